@@ -1,0 +1,1 @@
+"""Resharding, and conversion to and from other formats."""

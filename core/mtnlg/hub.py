@@ -1,0 +1,42 @@
+"""Finds files in a local folder or on the Hugging Face hub."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from mtnlg.errors import MtnlgError
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+def looks_like_hub_name(name: str) -> bool:
+    """Whether `name` could be `owner/model`. A name that starts with a local folder is a mistyped path instead."""
+    return _HUB_NAME.fullmatch(name) is not None and not Path(name.split("/")[0]).exists()
+
+
+def fetch(name: str, files: Sequence[str]) -> Path:
+    """The folder that holds those of `files` that hub model `name` has. Cached files need no network."""
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
+    folder: Path | None = None
+    for file in files:
+        try:
+            cached = try_to_load_from_cache(name, file)
+            if cached is not None and not isinstance(cached, str):
+                continue  # The hub is known not to have it.
+            path = cached or hf_hub_download(name, file)
+        except Exception as error:  # The hub client raises its own errors and those of its HTTP library.
+            if isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError):
+                continue
+            reason = str(error).strip().partition("\n")[0]
+            raise MtnlgError(
+                f"'{name}' is not a local folder, and the Hugging Face hub did not supply it ({reason}). "
+                "Check the spelling, the network and, for a gated model, HF_TOKEN."
+            ) from error
+        folder = Path(path).parent
+    if folder is None:
+        raise MtnlgError(f"'{name}' is not a local folder, and the hub has none of {', '.join(files)} by that name.")
+    return folder

@@ -1,0 +1,1 @@
+"""Generation over HTTP, gRPC and Python."""

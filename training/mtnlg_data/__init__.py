@@ -1,0 +1,1 @@
+"""Text to tokens: tokenizing, .bin/.idx datasets and blends."""

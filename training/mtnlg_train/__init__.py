@@ -1,0 +1,1 @@
+"""Training with tensor, pipeline and data parallelism on DeepSpeed."""
