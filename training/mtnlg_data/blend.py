@@ -1,0 +1,164 @@
+"""Cuts datasets into samples and mixes them by weight, in an order that any process can compute."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mtnlg.errors import MtnlgError
+from mtnlg_data.indexed import IndexedDataset
+from mtnlg_data.permutation import permuted
+
+_STATE_VERSION = 1
+
+
+class SampleId(NamedTuple):
+    source: int
+    window: int
+
+
+class Source:
+    """A dataset as windows of `context + 1` tokens, `context` apart. The last ones are held out for validation."""
+
+    def __init__(self, prefix: str | Path, context: int, validation_fraction: float) -> None:
+        self.dataset = IndexedDataset(prefix)
+        self.identity = self.dataset.identity
+        tokens = len(self.dataset.tokens)
+        windows = (tokens - 1) // context
+        self.validation_windows = (
+            max(1, int(windows * Fraction(str(validation_fraction)))) if validation_fraction else 0
+        )
+        self.training_windows = windows - self.validation_windows
+        if self.training_windows < 1:
+            purpose = "one training and one validation sample" if validation_fraction else "one sample"
+            raise MtnlgError(
+                f"{prefix} has {tokens:,} tokens, but a context of {context:,} needs "
+                f"{(1 + self.validation_windows) * context + 1:,} for {purpose}. Add text, or shorten the context."
+            )
+
+    def training_window(self, position: int, seed: int) -> int:
+        epoch, place = divmod(position, self.training_windows)
+        return permuted(place, self.training_windows, f"{seed}/{self.identity}/{epoch}")
+
+    def validation_window(self, position: int) -> int:
+        """Shuffled, so that a few samples span the held-out text; without the seed, so that runs compare."""
+        return self.training_windows + permuted(position, self.validation_windows, "validation")
+
+
+class Blend:
+    """An endless stream of samples from weighted .bin/.idx prefixes.
+
+    `vocab_size` bounds the ids that `tokens` returns; without it, each dataset's recorded size does.
+    """
+
+    def __init__(
+        self,
+        sources: Sequence[str | Path],
+        weights: Sequence[float],
+        context: int,
+        seed: int,
+        validation_fraction: float,
+        vocab_size: int | None = None,
+    ) -> None:
+        if len(weights) != len(sources) or not any(weights) or not all(0 <= weight < math.inf for weight in weights):
+            raise MtnlgError(f"Give each source a weight of 0 or more, and at least one above 0; got {list(weights)}.")
+        if context < 1:
+            raise MtnlgError(f"The context must be 1 token or more; got {context}.")
+        if not 0 <= validation_fraction < 1:
+            raise MtnlgError(f"The validation fraction must be at least 0 and below 1; got {validation_fraction}.")
+        self.sources = [Source(prefix, context, validation_fraction) for prefix in sources]
+        self._identities = [source.identity for source in self.sources]
+        for number, identity in enumerate(self._identities):
+            if (first := self._identities.index(identity)) != number:
+                raise MtnlgError(
+                    f"Data sources {first + 1} and {number + 1} hold the same tokens. Keep one and add up the weights."
+                )
+        self.context = context
+        self._seed = seed
+        self._vocab_size = vocab_size
+        self._settings = {"context": context, "seed": seed, "validation_fraction": validation_fraction}
+        self._shares = _whole_shares(weights)
+        self._credits = [0] * len(sources)
+        self._positions = dict.fromkeys(self._identities, 0)
+
+    def next_batch(self, n: int) -> list[SampleId]:
+        """The next `n` training samples. The stream is the same however it is divided into batches."""
+        batch = []
+        for _ in range(n):
+            number = _take_turn(self._credits, self._shares)
+            source = self.sources[number]
+            batch.append(SampleId(number, source.training_window(self._positions[source.identity], self._seed)))
+            self._positions[source.identity] += 1
+        return batch
+
+    def validation(self, limit: int | None = None) -> list[SampleId]:
+        """Up to `limit` distinct held-out samples, mixed by weight while each source lasts. Always the same ones."""
+        shares = [share * bool(s.validation_windows) for share, s in zip(self._shares, self.sources, strict=True)]
+        credits, taken = [0] * len(shares), [0] * len(shares)
+        samples: list[SampleId] = []
+        while any(shares) and (limit is None or len(samples) < limit):
+            number = _take_turn(credits, shares)
+            samples.append(SampleId(number, self.sources[number].validation_window(taken[number])))
+            taken[number] += 1
+            if taken[number] == self.sources[number].validation_windows:
+                shares[number] = 0
+        return samples
+
+    def tokens(self, sample_ids: Sequence[SampleId]) -> np.ndarray:
+        """int64 ids, `[len(sample_ids), context + 1]`."""
+        rows = np.empty((len(sample_ids), self.context + 1), np.int64)
+        for row, (number, window) in zip(rows, sample_ids, strict=True):
+            dataset = self.sources[number].dataset
+            row[:] = dataset.tokens[window * self.context : (window + 1) * self.context + 1]
+            recorded_size = dataset.sidecar.vocab_size if dataset.sidecar else 2**31
+            dataset.require_in_vocabulary(row, self._vocab_size or recorded_size)
+        return rows
+
+    def state(self) -> dict[str, Any]:
+        """The position in the stream, as JSON. Processes that hold the same data have equal states."""
+        return {
+            "version": _STATE_VERSION,
+            **self._settings,
+            "positions": dict(self._positions),
+            "shares": self._by_identity(self._shares),
+            "credits": self._by_identity(self._credits),
+        }
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """Carry each source on from its saved position, whatever the weights now are. A new source starts at 0."""
+        if state.get("version") != _STATE_VERSION:
+            raise MtnlgError(f"The saved data position has unknown version {state.get('version')}. Upgrade mtnlg.")
+        for name, value in self._settings.items():
+            if state[name] != value:
+                raise MtnlgError(
+                    f"The run was saved with {name} {state[name]}, and {value} would repeat or skip samples. "
+                    "Change it back, or start a new run from the checkpoint."
+                )
+        # The positions of sources that have left the blend stay, in case they return.
+        self._positions = dict.fromkeys(self._identities, 0) | state["positions"]
+        same_mix = state["shares"] == self._by_identity(self._shares)
+        self._credits = [state["credits"][identity] if same_mix else 0 for identity in self._identities]
+
+    def _by_identity(self, values: Iterable[int]) -> dict[str, int]:
+        return dict(zip(self._identities, values, strict=True))
+
+
+def _whole_shares(weights: Sequence[float]) -> list[int]:
+    """The smallest integers in the weights' ratio, so that no rounding error builds up over a long run."""
+    fractions = [Fraction(str(weight)) for weight in weights]
+    scale = Fraction(math.lcm(*(f.denominator for f in fractions)), math.gcd(*(f.numerator for f in fractions)))
+    return [int(fraction * scale) for fraction in fractions]
+
+
+def _take_turn(credits: list[int], shares: Sequence[int]) -> int:
+    """Smooth weighted round robin: every source earns its share, and the richest pays for the sample."""
+    for number, share in enumerate(shares):
+        credits[number] += share
+    richest = max((number for number, share in enumerate(shares) if share), key=credits.__getitem__)
+    credits[richest] -= sum(shares)
+    return richest

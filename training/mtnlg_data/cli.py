@@ -1,0 +1,84 @@
+"""The `mtnlg-data` command."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from mtnlg.command import positive_int, printable, run_command
+from mtnlg.errors import MtnlgError
+
+_WORRYING_UNKNOWN_SHARE = 0.01
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    arguments = _parser().parse_args(argv)
+    run_command("mtnlg-data", lambda: _tokenize(arguments))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="mtnlg-data", description="Prepare text for training.")
+    tokenize = parser.add_subparsers(dest="command", required=True).add_parser(
+        "tokenize",
+        help="turn text into a .bin/.idx dataset",
+        description="Turn text into a Megatron .bin/.idx dataset. A text file is one document; "
+        "a JSON Lines file has one on each line. Either may be gzipped.",
+        epilog="example: mtnlg-data tokenize web.jsonl.gz --tokenizer openai-community/gpt2 --out data/web",
+    )
+    tokenize.add_argument("files", nargs="+", type=Path, metavar="FILE")
+    vocabulary = tokenize.add_mutually_exclusive_group(required=True)
+    vocabulary.add_argument("--tokenizer", metavar="NAME", help="a hub name, a model or run folder, or tokenizer.json")
+    vocabulary.add_argument(
+        "--train-vocab", type=positive_int, metavar="N", help="train a BPE of N tokens, saved in PREFIX.tokenizer"
+    )
+    tokenize.add_argument("--out", required=True, metavar="PREFIX", help="writes PREFIX.bin, .idx and .meta.json")
+    tokenize.add_argument("--text-key", default="text", metavar="KEY", help="the JSON key to read (default: text)")
+    tokenize.add_argument("--skip-bad", action="store_true", help="count and leave out JSON lines that cannot be read")
+    tokenize.add_argument("--overwrite", action="store_true", help="replace an existing dataset")
+    return parser
+
+
+def _tokenize(arguments: argparse.Namespace) -> None:
+    # Imported here so that --help is instant.
+    from mtnlg.tokenizer import Tokenizer
+    from mtnlg_data.documents import DocumentReader
+    from mtnlg_data.indexed import dataset_files, dataset_prefix
+    from mtnlg_data.progress import tokenizing_progress
+    from mtnlg_data.tokenizing import learn_vocabulary, write_dataset
+
+    if arguments.out.endswith("/") or Path(arguments.out).is_dir():
+        raise MtnlgError(f"--out names a folder. Give a prefix for the files, such as {Path(arguments.out, 'corpus')}.")
+    prefix = dataset_prefix(arguments.out)
+    vocabulary_folder = Path(f"{prefix}.tokenizer")
+    for output in (*dataset_files(prefix), *([vocabulary_folder] if arguments.train_vocab else [])):
+        if output.exists() and not arguments.overwrite:
+            raise MtnlgError(f"{output} already exists. Choose another --out, or pass --overwrite.")
+
+    documents = DocumentReader(arguments.files, arguments.text_key, arguments.skip_bad)
+    if arguments.train_vocab:
+        print(f"Training a vocabulary of {arguments.train_vocab:,} tokens", file=sys.stderr)
+        tokenizer = learn_vocabulary(documents, arguments.train_vocab)
+    else:
+        tokenizer = Tokenizer.load(arguments.tokenizer)
+    with tokenizing_progress() as progress:
+        totals = write_dataset(documents, tokenizer, prefix, progress)
+
+    unknown_share = totals.unknown_tokens / totals.tokens
+    summary = {
+        "Dataset": f"{prefix} (.bin, .idx, .meta.json)",
+        "Documents": f"{totals.documents:,}",
+        "Tokens": f"{totals.tokens:,} ({unknown_share:.2%} unknown)",
+        "Skipped": f"{documents.empty_documents:,} empty, {documents.bad_lines:,} bad",
+    }
+    if documents.first_bad_line:
+        summary["First bad"] = documents.first_bad_line
+    if arguments.train_vocab:
+        tokenizer.save(vocabulary_folder)
+        shortfall = ", all that the text supports" if tokenizer.vocab_size < arguments.train_vocab else ""
+        summary["Tokenizer"] = f"{vocabulary_folder} ({tokenizer.vocab_size:,} tokens{shortfall})"
+    for label, value in summary.items():
+        print(printable(f"{label:<11}{value}"))
+    if unknown_share > _WORRYING_UNKNOWN_SHARE:
+        print("mtnlg-data: warning: many tokens are unknown. Does the tokenizer suit this text?", file=sys.stderr)

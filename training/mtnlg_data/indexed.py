@@ -1,0 +1,245 @@
+"""Megatron's .bin/.idx token datasets, with a sidecar that records the tokenizer."""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import json
+import os
+import struct
+from array import array
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, fields
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from mtnlg.errors import MtnlgError
+
+FORMAT_VERSION = 1
+
+_MAGIC = b"MMIDIDX\0\0"
+_HEADER = struct.Struct("<9sQBQQ")  # Magic, version, id type, sequences, documents + 1.
+_ID_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_SMALLEST_WIDE_VOCABULARY = 65500  # Where Megatron goes from 16 to 32 bits.
+_LONGEST_SEQUENCE = 2**31 - 1
+_ENTRIES_CHECKED_AT_ONCE = 1 << 20
+_PROBES, _PROBE_TOKENS = 256, 4096
+
+
+@dataclass(frozen=True)
+class Sidecar:
+    version: int
+    tokenizer_fingerprint: str
+    vocab_size: int
+    eos_id: int
+    documents: int
+    tokens: int
+
+
+def dataset_prefix(path: str | Path) -> Path:
+    """The prefix, given either it or the path of its .bin or .idx."""
+    path = Path(path)
+    return path.with_suffix("") if path.suffix in (".bin", ".idx") else path
+
+
+def dataset_files(prefix: str | Path) -> tuple[Path, Path, Path]:
+    """The tokens, the sidecar and the index."""
+    return Path(f"{prefix}.bin"), Path(f"{prefix}.meta.json"), Path(f"{prefix}.idx")
+
+
+class IndexedDataset:
+    """A memory-mapped dataset. `tokens` is the whole stream; indexing gives one document."""
+
+    def __init__(self, prefix: str | Path) -> None:
+        self.prefix = dataset_prefix(prefix)
+        bin_path, sidecar_path, idx_path = dataset_files(self.prefix)
+        for path in (idx_path, bin_path):
+            if not path.is_file():
+                raise MtnlgError(f"{path} is missing. A dataset needs both its .bin and its .idx.")
+        id_type = self._map_index(idx_path)
+        size = self._checked_size(id_type.itemsize)
+        if size != bin_path.stat().st_size:
+            raise self._damaged(f"the index describes {size:,} bytes, but the .bin has {bin_path.stat().st_size:,}")
+        if size == 0:
+            raise self._damaged("it holds no tokens")
+        self.tokens: np.ndarray = np.memmap(bin_path, id_type, "r")
+        self.sidecar = self._read_sidecar(sidecar_path) if sidecar_path.exists() else None
+
+    def __len__(self) -> int:
+        return len(self._document_starts) - 1
+
+    def __getitem__(self, document: int) -> np.ndarray:
+        document = range(len(self))[document]
+        start, end = (
+            int(self._offsets[sequence]) // self.tokens.itemsize if sequence < len(self._offsets) else len(self.tokens)
+            for sequence in self._document_starts[document : document + 2]
+        )
+        return self.tokens[start:end]
+
+    def probe(self) -> np.ndarray:
+        """About a million tokens from evenly spread places: all of them, in a smaller dataset."""
+        if len(self.tokens) <= _PROBES * _PROBE_TOKENS:
+            return np.asarray(self.tokens)
+        starts = (place * (len(self.tokens) - _PROBE_TOKENS) // (_PROBES - 1) for place in range(_PROBES))
+        return np.concatenate([self.tokens[start : start + _PROBE_TOKENS] for start in starts])
+
+    @cached_property
+    def identity(self) -> str:
+        """Names the content wherever it is stored, without reading terabytes."""
+        digest = hashlib.sha256(struct.pack("<Q", len(self.tokens)))
+        digest.update(self.probe().astype("<i8").tobytes())
+        return digest.hexdigest()[:32]
+
+    def require_in_vocabulary(self, ids: np.ndarray, vocab_size: int) -> None:
+        outside = ids[(ids < 0) | (ids >= vocab_size)]
+        if outside.size:
+            raise MtnlgError(
+                f"{self.prefix} holds token id {outside[0]}, outside the vocabulary of {vocab_size}. "
+                "Use the tokenizer that made the dataset, or tokenize its text again."
+            )
+
+    def _map_index(self, path: Path) -> np.dtype:
+        with path.open("rb") as file:
+            header = file.read(_HEADER.size)
+        if len(header) < _HEADER.size or not header.startswith(_MAGIC):
+            raise MtnlgError(
+                f"{path} is not a Megatron memory-mapped index. "
+                "Make it with `mtnlg-data tokenize`, or with Megatron's `--dataset-impl mmap`."
+            )
+        _, version, type_code, sequences, starts = _HEADER.unpack(header)
+        if version != 1:
+            raise self._damaged(f"its index has version {version}, and only 1 is known")
+        if type_code not in _ID_TYPES:
+            raise self._damaged(f"its id type, code {type_code}, is not an integer type")
+        expected = _HEADER.size + 12 * sequences + 8 * starts
+        if expected != path.stat().st_size:
+            raise self._damaged(f"the .idx should have {expected:,} bytes, but has {path.stat().st_size:,}")
+        index = np.memmap(path, np.uint8, "r")
+        self._lengths = np.frombuffer(index, "<i4", sequences, _HEADER.size)
+        self._offsets = np.frombuffer(index, "<i8", sequences, _HEADER.size + 4 * sequences)
+        self._document_starts = np.frombuffer(index, "<i8", starts, _HEADER.size + 12 * sequences)
+        return np.dtype(_ID_TYPES[type_code])
+
+    def _checked_size(self, id_bytes: int) -> int:
+        """The size of the .bin, given that the index lays its sequences end to end."""
+        size = 0
+        for first in range(0, len(self._lengths), _ENTRIES_CHECKED_AT_ONCE):
+            part = slice(first, first + _ENTRIES_CHECKED_AT_ONCE)
+            sizes = self._lengths[part].astype(np.int64) * id_bytes
+            ends = size + np.cumsum(sizes)
+            if sizes.min() < 0 or not np.array_equal(ends - sizes, self._offsets[part]):
+                raise self._damaged("its offsets do not follow from its lengths")
+            size = int(ends[-1])
+        starts = self._document_starts
+        if not len(starts) or starts[0] != 0 or starts[-1] != len(self._lengths) or (starts[1:] < starts[:-1]).any():
+            raise self._damaged("its documents do not cover its sequences in order")
+        return size
+
+    def _read_sidecar(self, path: Path) -> Sidecar:
+        try:
+            content = json.loads(path.read_bytes())
+            if content["version"] != FORMAT_VERSION:
+                raise MtnlgError(
+                    f"{path} has format version {content['version']}, but this release reads {FORMAT_VERSION}. "
+                    "Upgrade mtnlg, or tokenize the text again."
+                )
+            sidecar = Sidecar(**content)
+        except (ValueError, KeyError, TypeError) as error:
+            raise self._damaged(f"{path.name} cannot be read ({error})") from error
+        for field in fields(sidecar):
+            if type(content[field.name]).__name__ != field.type:
+                raise self._damaged(f"'{field.name}' in {path.name} should be of type {field.type}")
+        if (sidecar.documents, sidecar.tokens) != (len(self), len(self.tokens)):
+            raise self._damaged(f"the counts in {path.name} are those of another dataset")
+        return sidecar
+
+    def _damaged(self, cause: str) -> MtnlgError:
+        return MtnlgError(f"Dataset {self.prefix} is unusable: {cause}. Copy it again, or tokenize its text again.")
+
+
+class DatasetWriter:
+    """A context manager that streams documents to disk. The dataset appears only on a clean exit."""
+
+    def __init__(self, prefix: str | Path, tokenizer_fingerprint: str, vocab_size: int, eos_id: int) -> None:
+        self._files = dataset_files(prefix)
+        self._partials = [Path(f"{path}.partial") for path in self._files]
+        self._fingerprint, self._vocab_size, self._eos_id = tokenizer_fingerprint, vocab_size, eos_id
+        self._type_code = 8 if vocab_size < _SMALLEST_WIDE_VOCABULARY else 4
+        self._id_type = np.dtype(_ID_TYPES[self._type_code])
+        self._lengths = array("i")
+        self._document_starts = array("q", [0])
+        self._unindexed = 0
+        self.tokens = 0
+
+    @property
+    def documents(self) -> int:
+        return len(self._document_starts) - 1
+
+    def __enter__(self) -> Self:
+        partial = self._partials[0]
+        partial.parent.mkdir(parents=True, exist_ok=True)
+        # A fixed name under a lock: the next writer reuses what a killed one left, and never what a live one holds.
+        self._bin = partial.open("ab")
+        try:
+            fcntl.flock(self._bin, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            ours = os.path.samestat(os.fstat(self._bin.fileno()), partial.stat())
+        except (BlockingIOError, FileNotFoundError):
+            ours = False
+        if not ours:
+            self._bin.close()
+            raise MtnlgError(f"Another process is writing {self._files[0]}. Wait for it, or choose another prefix.")
+        self._bin.truncate(0)
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        with self._bin:
+            try:
+                if error_type is None:
+                    self._publish()
+            finally:
+                for partial in self._partials:
+                    partial.unlink(missing_ok=True)
+
+    def extend(self, ids: Sequence[int]) -> None:
+        """Add ids to the current document."""
+        wide = np.asarray(ids, np.int64)
+        if wide.size and not (wide.min() >= 0 and wide.max() < self._vocab_size):
+            raise MtnlgError(f"Cannot store ids {wide.min()} to {wide.max()} with a vocabulary of {self._vocab_size}.")
+        self._bin.write(wide.astype(self._id_type).tobytes())
+        self._unindexed += wide.size
+        self.tokens += wide.size
+
+    def end_document(self) -> None:
+        """Add the end token. A document too long for a 32-bit length takes several sequences."""
+        self.extend([self._eos_id])
+        while self._unindexed:
+            self._lengths.append(min(self._unindexed, _LONGEST_SEQUENCE))
+            self._unindexed -= self._lengths[-1]
+        self._document_starts.append(len(self._lengths))
+
+    def _publish(self) -> None:
+        lengths = np.asarray(self._lengths, "<i4")
+        offsets = (np.cumsum(lengths, dtype=np.int64) - lengths) * self._id_type.itemsize
+        header = _HEADER.pack(_MAGIC, 1, self._type_code, len(lengths), len(self._document_starts))
+        index = [lengths, offsets.astype("<i8", copy=False), np.asarray(self._document_starts, "<i8")]
+        sidecar = Sidecar(
+            FORMAT_VERSION, self._fingerprint, self._vocab_size, self._eos_id, self.documents, self.tokens
+        )
+        _write_durably(self._partials[1], [json.dumps(asdict(sidecar), indent=2).encode(), b"\n"])
+        _write_durably(self._partials[2], [header, *(part.data for part in index)])
+        self._bin.flush()
+        os.fsync(self._bin.fileno())
+        # Nothing opens without its index, so an old one goes first and the new one comes last.
+        self._files[2].unlink(missing_ok=True)
+        for partial, final in zip(self._partials, self._files, strict=True):
+            partial.replace(final)
+
+
+def _write_durably(path: Path, parts: Sequence[bytes | memoryview]) -> None:
+    with path.open("wb") as file:
+        file.writelines(parts)
+        file.flush()
+        os.fsync(file.fileno())

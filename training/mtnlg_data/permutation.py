@@ -1,0 +1,31 @@
+"""A shuffle that is computed one place at a time, so that it needs no memory and no index file."""
+
+from __future__ import annotations
+
+import hashlib
+import struct
+
+_ROUND_KEYS = struct.Struct("<8Q")
+_WORD = (1 << 64) - 1
+
+
+def permuted(place: int, size: int, key: str) -> int:
+    """The item at `place` in the shuffle of `range(size)` that `key` picks. Saved runs rely on this never changing."""
+    round_keys = _ROUND_KEYS.unpack(hashlib.sha512(key.encode()).digest())
+    half_bits = ((size - 1).bit_length() + 1) // 2
+    half_mask = (1 << half_bits) - 1
+    # A Feistel network shuffles a power of four; following its cycles back into range shuffles any size.
+    while True:
+        left, right = place >> half_bits, place & half_mask
+        for round_key in round_keys:
+            left, right = right, left ^ (_mix(right ^ round_key) & half_mask)
+        place = left << half_bits | right
+        if place < size:
+            return place
+
+
+def _mix(word: int) -> int:
+    """SplitMix64's finalizer."""
+    word = (word ^ word >> 30) * 0xBF58476D1CE4E5B9 & _WORD
+    word = (word ^ word >> 27) * 0x94D049BB133111EB & _WORD
+    return word ^ word >> 31

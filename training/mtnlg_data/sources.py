@@ -1,0 +1,119 @@
+"""Makes whatever a recipe names as data into a .bin/.idx dataset, through a cache."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import xxhash
+
+from mtnlg.errors import MtnlgError
+from mtnlg.tokenizer import Tokenizer
+from mtnlg_data.documents import DocumentReader, is_json_lines, require_file, text_blocks
+from mtnlg_data.indexed import FORMAT_VERSION, IndexedDataset, dataset_files, dataset_prefix
+from mtnlg_data.progress import tokenizing_progress
+from mtnlg_data.tokenizing import learn_vocabulary, write_dataset
+
+
+def is_tokenized(path: str | Path) -> bool:
+    """Whether `path` names a .bin/.idx dataset rather than text."""
+    path = Path(path)
+    return dataset_prefix(path) != path or (not path.is_file() and any(file.exists() for file in dataset_files(path)))
+
+
+def check_source(path: str | Path, text_key: str | None = None) -> str | None:
+    """What is wrong with a source, as far as its start shows. Records are checked only if `text_key` is given."""
+    path = Path(path)
+    try:
+        if is_tokenized(path):
+            IndexedDataset(path)
+            return None
+        require_file(path)
+        if text_key is not None:
+            next(iter(DocumentReader([path], text_key)))
+        elif not any(block.strip() for block in text_blocks(path)):
+            return f"There is no text in {path}. Give a file that holds some."
+    except (MtnlgError, OSError) as error:
+        return str(error)
+    return None
+
+
+def prepare(path: str | Path, tokenizer: Tokenizer, cache_dir: str | Path, text_key: str = "text") -> Path:
+    """The prefix of a dataset with `path`'s tokens. Text is tokenized once, however many processes ask at once."""
+    if is_tokenized(path):
+        dataset = IndexedDataset(path)
+        _require_same_tokenizer(dataset, tokenizer)
+        return dataset.prefix
+    documents = DocumentReader([path], text_key)
+    prefix = Path(cache_dir) / f"tokens-{_cache_key(documents, tokenizer.fingerprint, tokenizer.eos_id)}"
+    with _locked(prefix):
+        if not all(file.exists() for file in dataset_files(prefix)):
+            with tokenizing_progress() as progress:
+                write_dataset(documents, tokenizer, prefix, progress)
+    return prefix
+
+
+def train_vocabulary(
+    paths: Sequence[str | Path], vocab_size: int, cache_dir: str | Path, text_key: str = "text"
+) -> Tokenizer:
+    """A byte-level BPE for these files. The same text always gives the same one."""
+    for path in paths:
+        if is_tokenized(path):
+            raise MtnlgError(f"{path} is already tokenized, so it cannot train a vocabulary. Name its tokenizer.")
+    documents = DocumentReader(paths, text_key)
+    folder = Path(cache_dir) / f"vocabulary-{_cache_key(documents, vocab_size)}"
+    with _locked(folder):
+        if not folder.exists():
+            partial = Path(f"{folder}.partial")
+            learn_vocabulary(documents, vocab_size).save(partial)
+            partial.rename(folder)
+    return Tokenizer.load(folder)
+
+
+def _require_same_tokenizer(dataset: IndexedDataset, tokenizer: Tokenizer) -> None:
+    sidecar = dataset.sidecar
+    if sidecar is None:
+        dataset.require_in_vocabulary(dataset.probe(), tokenizer.vocab_size)
+    elif sidecar.tokenizer_fingerprint != tokenizer.fingerprint:
+        raise MtnlgError(
+            f"{dataset.prefix} was made with another tokenizer ({sidecar.tokenizer_fingerprint[:8]}, "
+            f"{sidecar.vocab_size:,} tokens) than this one ({tokenizer.fingerprint[:8]}, {tokenizer.vocab_size:,}). "
+            "Use that tokenizer, or tokenize the text again."
+        )
+    elif sidecar.eos_id != tokenizer.eos_id:
+        raise MtnlgError(
+            f"{dataset.prefix} ends its documents with id {sidecar.eos_id}, but this tokenizer uses "
+            f"{tokenizer.eos_id}. Use the tokenizer that made it, or tokenize the text again."
+        )
+
+
+def _cache_key(documents: DocumentReader, *settings: str | int | None) -> str:
+    files = [
+        (_content_hash(path), documents.text_key if is_json_lines(path, documents.text_key) else None)
+        for path in documents.paths
+    ]
+    return xxhash.xxh3_128_hexdigest(json.dumps([FORMAT_VERSION, settings, files]).encode())
+
+
+def _content_hash(path: Path) -> str:
+    digest = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 20):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+@contextmanager
+def _locked(entry: Path) -> Iterator[None]:
+    """Hold a cache entry. The kernel frees the lock when its owner ends, so none goes stale."""
+    try:
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        lock = Path(f"{entry}.lock").open("ab")  # noqa: SIM115
+    except OSError as error:
+        raise MtnlgError(f"Cannot write to the data cache {entry.parent} ({error.strerror}). Use another.") from error
+    with lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield

@@ -1,0 +1,100 @@
+"""Turns documents into a dataset or a vocabulary, in bounded memory."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
+from typing import NamedTuple
+
+from mtnlg.errors import MtnlgError
+from mtnlg.tokenizer import Tokenizer
+from mtnlg_data.documents import DocumentReader
+from mtnlg_data.indexed import DatasetWriter
+
+_BATCH_CHARACTERS = 1 << 20
+_BATCH_PIECES = 4096
+_MARGIN = 256  # Characters on each side of a cut; far longer than a token.
+_CUTS_TRIED_PER_BLOCK = 32
+_WORD_END = re.compile(r"(?<=[^\W_])(?=\W)")
+
+
+@dataclass(frozen=True)
+class Totals:
+    documents: int
+    tokens: int
+    unknown_tokens: int
+
+
+class _Piece(NamedTuple):
+    text: str
+    repeated_ids: int  # Those of the margin that this piece shares with the one before.
+    ends_document: bool
+
+
+def write_dataset(
+    documents: DocumentReader, tokenizer: Tokenizer, prefix: Path, progress: Callable[[int, int], None] | None = None
+) -> Totals:
+    """Write each document and one end token. `progress` is told the documents and tokens so far."""
+    if tokenizer.eos_id is None:
+        raise MtnlgError("The tokenizer has no token to end documents with. Set eos_token in tokenizer_config.json.")
+    # GPT-2 names its end token as the unknown token too, but never needs one.
+    unk_id = tokenizer.unk_id if tokenizer.unk_id != tokenizer.eos_id else None
+    unknown_tokens = 0
+    with DatasetWriter(prefix, tokenizer.fingerprint, tokenizer.vocab_size, tokenizer.eos_id) as writer:
+        for batch in _batches(piece for blocks in documents for piece in _pieces(blocks, tokenizer)):
+            for piece, ids in zip(batch, tokenizer.encode_batch([piece.text for piece in batch]), strict=True):
+                del ids[: piece.repeated_ids]
+                writer.extend(ids)
+                if unk_id is not None:
+                    unknown_tokens += ids.count(unk_id)
+                if piece.ends_document:
+                    writer.end_document()
+            if progress:
+                progress(writer.documents, writer.tokens)
+    return Totals(writer.documents, writer.tokens, unknown_tokens)
+
+
+def learn_vocabulary(documents: DocumentReader, vocab_size: int) -> Tokenizer:
+    return Tokenizer.train_bpe(chain.from_iterable(documents), vocab_size)
+
+
+def _pieces(blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator[_Piece]:
+    """Cut a document so that the pieces' ids add up to those of the whole.
+
+    Each piece repeats the end of the one before, because some tokenizers treat the start of a text specially.
+    """
+    text, repeated_ids = "", 0
+    for block in blocks:
+        start = len(text)
+        text += block
+        if start and (found := _find_cut(text, start, tokenizer)):
+            cut, margin_ids = found
+            yield _Piece(text[:cut], repeated_ids, False)
+            text, repeated_ids = text[cut - _MARGIN :], margin_ids
+    yield _Piece(text, repeated_ids, True)
+
+
+def _find_cut(text: str, start: int, tokenizer: Tokenizer) -> tuple[int, int] | None:
+    """A word's end that no token spans, and the number of ids in the margin before it."""
+    for word_end in islice(_WORD_END.finditer(text, max(start, _MARGIN), len(text) - _MARGIN), _CUTS_TRIED_PER_BLOCK):
+        cut = word_end.start()
+        before = tokenizer.encode(text[cut - _MARGIN : cut])
+        if tokenizer.encode(text[cut - _MARGIN : cut + _MARGIN])[: len(before)] == before:
+            return cut, len(before)
+    return None
+
+
+def _batches(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
+    batch: list[_Piece] = []
+    characters = 0
+    for piece in pieces:
+        batch.append(piece)
+        characters += len(piece.text)
+        if characters >= _BATCH_CHARACTERS or len(batch) >= _BATCH_PIECES:
+            yield batch
+            batch, characters = [], 0
+    if batch:
+        yield batch
