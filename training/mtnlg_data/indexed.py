@@ -9,6 +9,7 @@ import os
 import struct
 from array import array
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, fields
 from functools import cached_property
 from pathlib import Path
@@ -195,13 +196,12 @@ class DatasetWriter:
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        with self._bin:
-            try:
-                if error_type is None:
-                    self._publish()
-            finally:
-                for partial in self._partials:
-                    partial.unlink(missing_ok=True)
+        with self._bin, ExitStack() as clean_up:
+            for partial in self._partials:
+                clean_up.callback(partial.unlink, missing_ok=True)
+            if error_type is None:
+                self._publish()
+                clean_up.pop_all()  # The names may already belong to the next writer.
 
     def extend(self, ids: Sequence[int]) -> None:
         """Add ids to the current document."""

@@ -1,0 +1,66 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tokenizers
+
+from mtnlg.tokenizer import Tokenizer
+from mtnlg_data.cli import main
+from mtnlg_data.indexed import IndexedDataset
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder_with_text(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.chdir(tmp_path)
+    Path("a.jsonl").write_text('{"text": "a"}\n{"text": ""}\n{"text": "b c"}\n')
+    Path("d.txt").write_text("d")
+
+
+def tokenize(arguments: str) -> object:
+    with pytest.raises(SystemExit) as exit_:
+        main(["tokenize", *arguments.split()])
+    return exit_.value.code
+
+
+def test_each_document_comes_back_with_one_end_token(capsys: pytest.CaptureFixture[str]) -> None:
+    assert tokenize("a.jsonl d.txt --train-vocab 300 --out out/set") == 0
+    tokenizer = Tokenizer.load("out/set.tokenizer")
+    texts = [tokenizer.decode(ids.tolist()) for ids in IndexedDataset("out/set")]
+    assert texts == ["a<|endoftext|>", "b c<|endoftext|>", "d<|endoftext|>"]
+    summary = capsys.readouterr().out
+    assert "1 empty, 0 bad" in summary
+    assert "out/set.tokenizer" in summary
+
+
+def test_overwriting_is_opt_in(capsys: pytest.CaptureFixture[str]) -> None:
+    assert tokenize("a.jsonl --train-vocab 257 --out set") == 0
+    assert tokenize("d.txt --tokenizer set.tokenizer --out set") == 1
+    assert "--overwrite" in capsys.readouterr().err
+    assert len(IndexedDataset("set")) == 2
+    assert tokenize("d.txt --tokenizer set.tokenizer --out set --overwrite") == 0
+    assert len(IndexedDataset("set")) == 1
+
+
+def test_a_bad_line_leaves_no_output(small_tokenizer: Tokenizer, capsys: pytest.CaptureFixture[str]) -> None:
+    small_tokenizer.save("vocabulary")
+    Path("b.jsonl").write_text('{"body": "x"}\n{"body": "cu')
+    assert tokenize("b.jsonl --text-key body --tokenizer vocabulary --out set") == 1
+    assert "b.jsonl, line 2" in capsys.readouterr().err
+    assert not list(Path().glob("set*"))
+    assert tokenize("b.jsonl --text-key body --tokenizer vocabulary --out set --skip-bad") == 0
+    assert "0 empty, 1 bad" in capsys.readouterr().out
+
+
+def test_many_unknown_tokens_draw_a_warning(capsys: pytest.CaptureFixture[str]) -> None:
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<unk>": 0, "</s>": 1}, "<unk>"))
+    Tokenizer(backend, {"unk_token": "<unk>", "eos_token": "</s>"}).save("poor")
+    assert tokenize("d.txt --tokenizer poor --out set") == 0
+    output = capsys.readouterr()
+    assert "50.00% unknown" in output.out
+    assert "warning" in output.err
+
+
+def test_help_needs_no_heavy_import() -> None:
+    script = "import sys, mtnlg_data.cli; print(sorted({'numpy', 'tokenizers', 'torch'} & set(sys.modules)))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
