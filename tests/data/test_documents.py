@@ -44,7 +44,7 @@ def test_a_text_file_is_one_document(tmp_path: Path, encoding: str) -> None:
         ("a.jsonl", b'{"text": ' + b"[" * 100_000, "line 1: .*nested too deeply"),
         ("a.jsonl", b'\n{"text": "caf\xe9"}', "line 2: .*not UTF-8"),
         ("a.txt", b"fine\n" * 20_000 + b"caf\xe9", "line 20001: .*not UTF-8"),
-        ("a.txt", "no mark".encode("utf-16-le"), "line 1: .*not UTF-8"),
+        ("a.txt", "no mark".encode("utf-16-le"), "line 1: a NUL byte"),
         ("a.txt.gz", gzip.compress(b"some text")[:-6], "damaged or cut short"),
         ("a.zst", b"\x28\xb5\x2f\xfd\0\0", "Zstandard"),
     ],

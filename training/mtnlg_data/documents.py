@@ -29,7 +29,6 @@ _OTHER_FORMATS = {
     b"PAR1\x15": "Parquet",
     b"%PDF-": "PDF",
 }
-_NOT_UTF8 = "the bytes are not UTF-8 text. Convert the file to UTF-8, for example with iconv."
 
 
 class _BadRecord(Exception):
@@ -122,14 +121,20 @@ def text_blocks(path: Path) -> Iterator[str]:
         while block := file.read(BLOCK_CHARACTERS):
             if bad := _NOT_TEXT.search(block):
                 line += block.count("\n", 0, bad.start())
-                raise MtnlgError(f"{path}, line {line}: {_NOT_UTF8}")
+                raise MtnlgError(f"{path}, line {line}: {_why_not_text(bad[0])}")
             line += block.count("\n")
             yield block
 
 
+def _why_not_text(character: str) -> str:
+    if character == "\0":
+        return "a NUL byte, as in binary or UTF-16 data. Convert the file to UTF-8, or remove the NULs."
+    return "the bytes are not UTF-8 text. Convert the file to UTF-8, for example with iconv."
+
+
 def _record_text(line: str, text_key: str) -> str:
-    if _NOT_TEXT.search(line):
-        raise _BadRecord(_NOT_UTF8)
+    if bad := _NOT_TEXT.search(line):
+        raise _BadRecord(_why_not_text(bad[0]))
     try:
         record = json.loads(line, strict=False)
     except json.JSONDecodeError as error:
@@ -138,7 +143,8 @@ def _record_text(line: str, text_key: str) -> str:
                 "this JSON spans several lines. Put one object on each line (`jq -c .`, or `jq -c '.[]'` for an array)."
             ) from None
         reason = error.msg.removesuffix(" at")
-        raise _BadRecord(f"not valid JSON ({reason} at column {error.colno}). Is the line cut short?") from None
+        advice = "Is the line cut short?" if line.startswith("{") and not line.endswith("}") else "Correct the line."
+        raise _BadRecord(f"not valid JSON ({reason} at column {error.colno}). {advice}") from None
     except (ValueError, RecursionError):
         raise _BadRecord("the JSON is nested too deeply, or holds a number that is too long.") from None
     if not isinstance(record, dict):
