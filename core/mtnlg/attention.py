@@ -1,0 +1,80 @@
+"""How tokens see each other. The model is handed a `Batch`, and knows nothing of sequences, masks or caches."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Protocol
+
+import torch
+from torch.nn import functional
+
+from mtnlg.config import ModelConfig
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    """One layer's attention on one rank."""
+
+    layer: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    window: int | None
+
+
+class Batch(Protocol):
+    """The arrangement of the flat tokens of one forward pass."""
+
+    positions: torch.Tensor  # [tokens]
+
+    def attend(self, spec: AttentionSpec, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+        """[tokens, heads, head_size], from a query of that shape and a key and value with `spec.kv_heads`."""
+
+
+def visible(query_positions: torch.Tensor, key_positions: torch.Tensor, window: int | None) -> torch.Tensor:
+    """The causal mask [queries, keys]."""
+    distance = query_positions[:, None] - key_positions
+    return (distance >= 0) if window is None else (distance >= 0) & (distance < window)
+
+
+class CausalBatch:
+    """Whole sequences of one length, laid end to end."""
+
+    def __init__(self, sequences: int, length: int, device: torch.device | str = "cpu") -> None:
+        self._length = length
+        self.positions = torch.arange(length, device=device).repeat(sequences)
+
+    def attend(self, spec: AttentionSpec, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+        query, key, value = (x.unflatten(0, (-1, self._length)).transpose(1, 2) for x in (query, key, value))
+        mask = None
+        if spec.window is not None and spec.window < self._length:
+            mask = visible(self.positions[: self._length], self.positions[: self._length], spec.window)
+        mixed = functional.scaled_dot_product_attention(
+            query, key, value, mask, is_causal=mask is None, scale=spec.scale, enable_gqa=spec.heads != spec.kv_heads
+        )
+        return mixed.transpose(1, 2).flatten(0, 1)
+
+
+@lru_cache(maxsize=16)
+def rotary_frequencies(config: ModelConfig, device: torch.device | str = "cpu") -> torch.Tensor:
+    """Radians per position, for each pair of a head's features. Kept out of the modules, which get cast to 16 bits."""
+    frequencies = 1.0 / config.rope_theta ** (torch.arange(0, config.head_size, 2).float() / config.head_size)
+    scaling = config.rope_scaling
+    if scaling is not None and scaling.kind == "linear":
+        frequencies = frequencies / scaling.factor
+    elif scaling is not None:
+        turns = frequencies * scaling.original_context / (2 * math.pi)
+        low, high = scaling.low_frequency_factor, scaling.high_frequency_factor
+        kept = ((turns - low) / (high - low)).clamp(0, 1) if high > low else (turns > low).float()
+        frequencies = torch.lerp(frequencies / scaling.factor, frequencies, kept)
+    return frequencies.to(device)
+
+
+def rotate(heads: torch.Tensor, angles: torch.Tensor) -> torch.Tensor:
+    """Turn each pair (i, i + head_size / 2) of [tokens, heads, head_size] by `angles` [tokens, head_size / 2]."""
+    cos, sin = angles.cos()[:, None], angles.sin()[:, None]
+    first, second = heads.chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(heads.dtype)

@@ -1,0 +1,100 @@
+"""The manifest: what model a checkpoint holds, and where each slice of it lies."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, StringConstraints, ValidationError
+
+from mtnlg.config import ModelConfig
+from mtnlg.errors import MtnlgError
+from mtnlg.files import read_json_object
+from mtnlg.regions import Region, coverage_fault, label
+from mtnlg.sharding import stored_entries
+from mtnlg.validation import describe
+
+MANIFEST = "manifest.json"
+VERSION = 1
+
+
+class Slice(BaseModel):
+    """One box of one logical tensor, stored as one safetensors tensor."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    name: str
+    state: str  # "weight", or an optimizer moment of the same shape.
+    bounds: tuple[tuple[NonNegativeInt, NonNegativeInt], ...]
+    dtype: Literal["F64", "F32", "F16", "BF16"]
+    file: Annotated[str, StringConstraints(pattern=r"^[\w-]+\.safetensors$")]
+    checksums: tuple[str, ...]  # XXH3-64 of each 16 MiB.
+
+    @property
+    def region(self) -> Region:
+        return tuple(range(*pair) for pair in self.bounds)
+
+    @property
+    def key(self) -> str:
+        return slice_key(self.name, self.state, self.region)
+
+
+def slice_key(name: str, state: str, region: Region) -> str:
+    return f"{state}/{name}{label(region)}"
+
+
+class Manifest(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    format: Literal["mtnlg-checkpoint"] = "mtnlg-checkpoint"
+    version: int = VERSION
+    model: ModelConfig
+    tp: PositiveInt
+    pp: PositiveInt
+    training: dict[str, Any] | None = None  # The trainer's step and data position.
+    slices: tuple[Slice, ...]
+
+    @property
+    def states(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(["weight", *(item.state for item in self.slices)]))
+
+    def by_tensor(self) -> dict[tuple[str, str], list[Slice]]:
+        """The slices of each (name, state)."""
+        grouped = defaultdict(list)
+        for item in self.slices:
+            grouped[item.name, item.state].append(item)
+        return dict(grouped)
+
+    def fault(self) -> str | None:
+        """Why the slices are not exactly the model, or None if they are."""
+        grouped, states = self.by_tensor(), self.states
+        for entry in stored_entries(self.model):
+            for state in states:
+                slices = grouped.pop((entry.name, state), [])
+                if fault := coverage_fault(entry.shape, [item.region for item in slices]):
+                    return f"{state} of {entry.name}: {fault}"
+                if len({item.dtype for item in slices}) > 1:
+                    return f"{state} of {entry.name} is stored in several types"
+        return f"{next(iter(grouped))[0]} is no part of this model" if grouped else None
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    content = read_json_object(path)
+    if content.get("format") != "mtnlg-checkpoint":
+        raise MtnlgError(f"{path} is not the manifest of an mtnlg checkpoint.")
+    if content.get("version") != VERSION:
+        raise MtnlgError(
+            f"{path} has format version {content.get('version')!r}, and this mtnlg reads version {VERSION}. "
+            "Upgrade mtnlg."
+        )
+    try:
+        manifest = Manifest.model_validate(content)
+    except ValidationError as error:
+        raise MtnlgError(f"{path} is damaged: {describe(error)}. Use another checkpoint, or copy it again.") from error
+    # Each layer has several slices, so this bounds the table that the coverage check builds.
+    fault = "it lists too few slices" if manifest.model.layers > len(manifest.slices) else manifest.fault()
+    if fault:
+        raise MtnlgError(f"{path} is damaged: {fault}. Use another checkpoint, or copy it again.")
+    return manifest

@@ -1,0 +1,63 @@
+"""Reads any box of any tensor from a checkpoint of any layout, by intersecting it with the stored slices."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import torch
+
+from mtnlg import regions
+from mtnlg.checkpoint.manifest import Slice, read_manifest
+from mtnlg.errors import MtnlgError
+from mtnlg.regions import Region
+from mtnlg.sharding import Entry
+from mtnlg.tensor_file import CHECKSUM_BLOCK_BYTES, DTYPES, StoredTensor, read_header
+from mtnlg.weights import Weights
+
+
+class Checkpoint(Weights):
+    """No value is handed out before the block that holds it has matched its checksum."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.manifest = folder, read_manifest(folder)
+        super().__init__(self.manifest.model)
+        self.states = self.manifest.states
+        self._slices = self.manifest.by_tensor()
+        self._headers: dict[str, dict[str, StoredTensor]] = {}
+        self._verified: set[tuple[str, int]] = set()
+
+    def verify(self) -> None:
+        """Check every stored byte."""
+        for item in self.manifest.slices:
+            self._checked(item, range(len(item.region[0])))
+
+    def _dtype(self, entry: Entry, state: str) -> torch.dtype:
+        return DTYPES[self._slices[entry.name, state][0].dtype]
+
+    def _fill(self, entry: Entry, state: str, region: Region, out: torch.Tensor) -> None:
+        for item in self._slices[entry.name, state]:
+            if common := regions.intersect(item.region, region):
+                inside = regions.relative(common, item.region)
+                self._checked(item, inside[0]).read_into(inside, out[regions.index(regions.relative(common, region))])
+
+    def _checked(self, item: Slice, rows: range) -> StoredTensor:
+        if item.file not in self._headers:
+            if not (self.folder / item.file).is_file():
+                raise self._damaged(item, "is lost, because the file is missing")
+            self._headers[item.file] = read_header(self.folder / item.file)
+        stored = self._headers[item.file].get(item.key)
+        if stored is None or (stored.dtype_name, stored.shape) != (item.dtype, regions.shape_of(item.region)):
+            raise self._damaged(item, "is not in the file as the manifest describes it")
+        span = stored.byte_range(rows)
+        for block in range(span.start // CHECKSUM_BLOCK_BYTES, (span.stop - 1) // CHECKSUM_BLOCK_BYTES + 1):
+            if (item.key, block) not in self._verified:
+                if item.checksums[block : block + 1] != (stored.checksum(block),):
+                    raise self._damaged(item, "fails its checksum")
+                self._verified.add((item.key, block))
+        return stored
+
+    def _damaged(self, item: Slice, problem: str) -> MtnlgError:
+        return MtnlgError(
+            f"{self.folder / item.file}: the {item.state} of {item.name}{regions.label(item.region)} {problem}. "
+            "Use another checkpoint, or copy this one again."
+        )

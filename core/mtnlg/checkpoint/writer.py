@@ -1,0 +1,74 @@
+"""Writes a checkpoint: each rank's shard into a staging folder, then the manifest, then one rename."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from mtnlg.checkpoint.manifest import MANIFEST, Manifest, Slice, slice_key
+from mtnlg.config import ModelConfig
+from mtnlg.files import publish, staging_folder
+from mtnlg.layout import Layout, stage_of
+from mtnlg.regions import Region
+from mtnlg.sharding import Piece, shard_of, stored_entries
+from mtnlg.tensor_file import DTYPE_NAMES, TensorStream, write_tensors
+from mtnlg.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Part:
+    """A slice that is yet to be written."""
+
+    name: str
+    state: str
+    region: Region
+
+
+def owned_pieces(config: ModelConfig, layout: Layout, tp_rank: int, pp_rank: int) -> Iterator[tuple[str, Piece]]:
+    """What one rank saves, by parameter name. Over all ranks, that is each element once."""
+    stage = stage_of(config, layout.pp, pp_rank)
+    for entry in stored_entries(config):
+        if entry.held_by(stage):
+            pieces = shard_of(config, entry, layout.tp, tp_rank).pieces
+            yield from ((entry.name, piece) for piece in pieces if piece.primary)
+
+
+def write_shard(destination: Path, tp_rank: int, pp_rank: int, parts: Mapping[Part, TensorStream]) -> list[Slice]:
+    """Write one rank's file into the staging folder of `destination`; return its lines of the manifest."""
+    path = staging_folder(destination) / f"pp{pp_rank:03d}-tp{tp_rank:03d}.safetensors"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    keys = {part: slice_key(part.name, part.state, part.region) for part in parts}
+    checksums = write_tensors(path, {keys[part]: stream for part, stream in parts.items()})
+    return [
+        Slice.model_validate(
+            {
+                "name": part.name,
+                "state": part.state,
+                "bounds": [(span.start, span.stop) for span in part.region],
+                "dtype": DTYPE_NAMES[stream.dtype],
+                "file": path.name,
+                "checksums": checksums[keys[part]],
+            }
+        )
+        for part, stream in parts.items()
+    ]
+
+
+def finish_checkpoint(
+    destination: Path,
+    config: ModelConfig,
+    layout: Layout,
+    slices: Sequence[Slice],
+    tokenizer: Tokenizer | None,
+    training: dict[str, object] | None = None,
+) -> None:
+    """Make `destination` appear, once every rank's `write_shard` has returned."""
+    manifest = Manifest(model=config, tp=layout.tp, pp=layout.pp, training=training, slices=tuple(slices))
+    if fault := manifest.fault():
+        raise ValueError(f"refusing to finish an incomplete checkpoint: {fault}")
+    staging = staging_folder(destination)
+    if tokenizer is not None:
+        tokenizer.save(staging)
+    (staging / MANIFEST).write_text(manifest.model_dump_json() + "\n", encoding="utf-8")
+    publish(destination)

@@ -1,0 +1,47 @@
+"""Reading users' JSON, and making a folder appear only when it is whole."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+from mtnlg.errors import MtnlgError
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())  # Given bytes, json copes with a BOM and with UTF-16.
+    except (ValueError, RecursionError) as error:
+        raise MtnlgError(f"{path} is not valid JSON ({error}). Mend it, or copy it again.") from error
+    if not isinstance(content, dict):
+        raise MtnlgError(f"{path} must hold a JSON object. Mend it, or copy it again.")
+    return content
+
+
+def staging_folder(destination: Path) -> Path:
+    """Where `destination` is built: beside it, so that a rename can finish the job."""
+    return destination.with_name(f".{destination.name}.partial")
+
+
+def publish(destination: Path) -> None:
+    """Sync the staging folder and rename it into place. An older `destination` goes only after that."""
+    staging, replaced = staging_folder(destination), destination.with_name(f".{destination.name}.replaced")
+    for path in (*staging.iterdir(), staging):
+        _sync(path)
+    if destination.exists():
+        shutil.rmtree(replaced, ignore_errors=True)
+        destination.rename(replaced)
+    staging.rename(destination)
+    _sync(destination.parent)
+    shutil.rmtree(replaced, ignore_errors=True)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,50 @@
+"""The ranks that share one copy of each layer."""
+
+from __future__ import annotations
+
+from typing import Literal, Protocol
+
+import torch
+import torch.distributed as dist
+
+Reduction = Literal["sum", "max"]
+
+
+class TensorGroup(Protocol):
+    rank: int
+    size: int
+
+    def all_reduce(self, tensor: torch.Tensor, reduction: Reduction = "sum") -> None:
+        """Reduce a contiguous tensor in place; every rank gets the same bits."""
+
+    def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Every rank's tensor, stacked in rank order."""
+
+
+class Alone:
+    """A group of one."""
+
+    rank, size = 0, 1
+
+    def all_reduce(self, tensor: torch.Tensor, reduction: Reduction = "sum") -> None:
+        pass
+
+    def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor[None]
+
+
+class DistributedGroup:
+    """A torch.distributed process group: NCCL on GPUs, gloo on CPUs."""
+
+    def __init__(self, group: dist.ProcessGroup | None = None) -> None:
+        self._group = group
+        self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
+
+    def all_reduce(self, tensor: torch.Tensor, reduction: Reduction = "sum") -> None:
+        if self.size > 1:
+            dist.all_reduce(tensor, dist.ReduceOp.SUM if reduction == "sum" else dist.ReduceOp.MAX, self._group)
+
+    def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
+        gathered = tensor.new_empty(self.size, *tensor.shape)
+        dist.all_gather(list(gathered), tensor.contiguous(), self._group)
+        return gathered

@@ -1,0 +1,194 @@
+"""config.json to and from `ModelConfig`. What cannot be carried over exactly is refused by name."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from mtnlg.config import ModelConfig
+from mtnlg.errors import MtnlgError
+from mtnlg.files import read_json_object
+from mtnlg.validation import describe
+
+CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
+
+# Our field: (their field, the value that transformers assumes when it is absent).
+_GPT2_FIELDS: dict[str, tuple[str, Any]] = {
+    "layers": ("n_layer", 12),
+    "hidden": ("n_embd", 768),
+    "heads": ("n_head", 12),
+    "context": ("n_positions", 1024),
+    "vocab": ("vocab_size", 50257),
+    "ffn": ("n_inner", None),
+    "activation": ("activation_function", "gelu_new"),
+    "norm_eps": ("layer_norm_epsilon", 1e-5),
+    "tied_head": ("tie_word_embeddings", True),
+    "scale_by_head_size": ("scale_attn_weights", True),
+    "scale_by_layer": ("scale_attn_by_inverse_layer_idx", False),
+    "init_std": ("initializer_range", 0.02),
+}
+_LLAMA_LIKE_FIELDS: dict[str, tuple[str, Any]] = {
+    "layers": ("num_hidden_layers", 32),
+    "hidden": ("hidden_size", 4096),
+    "heads": ("num_attention_heads", 32),
+    "context": ("max_position_embeddings", 2048),
+    "vocab": ("vocab_size", 32000),
+    "kv_heads": ("num_key_value_heads", None),
+    "head_size": ("head_dim", None),
+    "ffn": ("intermediate_size", 11008),
+    "activation": ("hidden_act", "silu"),
+    "norm_eps": ("rms_norm_eps", 1e-6),
+    "tied_head": ("tie_word_embeddings", False),
+    "init_std": ("initializer_range", 0.02),
+}
+_FIELDS: dict[str, dict[str, tuple[str, Any]]] = {
+    "gpt2": _GPT2_FIELDS,
+    "llama": _LLAMA_LIKE_FIELDS
+    | {
+        "qkv_bias": ("attention_bias", False),
+        "output_bias": ("attention_bias", False),
+        "mlp_bias": ("mlp_bias", False),
+    },
+    "mistral": _LLAMA_LIKE_FIELDS | {"window": ("sliding_window", 4096), "kv_heads": ("num_key_value_heads", 8)},
+    "qwen2": _LLAMA_LIKE_FIELDS | {"window": ("sliding_window", 4096), "window_from_layer": ("max_window_layers", 28)},
+}
+_ARCHITECTURES = {
+    "gpt2": "GPT2LMHeadModel",
+    "llama": "LlamaForCausalLM",
+    "mistral": "MistralForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+}
+# The first name of each kind is the one that we write.
+_ACTIVATIONS = {
+    "gelu": ("gelu", "gelu_python"),
+    "gelu_tanh": ("gelu_new", "gelu_fast", "gelu_pytorch_tanh", "gelu_accurate"),
+    "relu": ("relu",),
+    "silu": ("silu", "swish"),
+}
+_LLAMA3_FIELDS = {
+    "low_frequency_factor": "low_freq_factor",
+    "high_frequency_factor": "high_freq_factor",
+    "original_context": "original_max_position_embeddings",
+}
+# Real configs are full of stray notes, so only an unknown field that is named like part of the network is refused.
+_STRUCTURAL = re.compile(
+    "rope|rotary|alibi|position|norm|bias|attn|attention|window|scal|softcap|clip|expert|activation|head|layer"
+    "|embed|hidden|residual|multiplier|quantiz|auto_map"
+)
+_HARMLESS = re.compile(r"_.*|summary_.*|output_.*|.*drop(out)?|reorder_and_upcast_attn|.*attn_implementation")
+
+
+def read_config(folder: Path) -> ModelConfig:
+    fields = read_json_object(folder / CONFIG)
+    if (folder / GENERATION_CONFIG).is_file():  # Chat models list their end-of-turn tokens only here.
+        more = read_json_object(folder / GENERATION_CONFIG).get("eos_token_id")
+        fields["eos_token_id"] = _as_list(fields.get("eos_token_id")) + _as_list(more)
+    try:
+        return from_fields(fields)
+    except MtnlgError as error:
+        raise MtnlgError(f"{folder / CONFIG}: {error}") from error
+
+
+def from_fields(given: dict[str, Any]) -> ModelConfig:
+    kind = given.get("model_type")
+    if not isinstance(kind, str) or kind not in _FIELDS:
+        raise MtnlgError(f"model_type {kind!r} is not supported. Use a model of type {', '.join(_FIELDS)}.")
+    ours = {field: given.get(theirs, default) for field, (theirs, default) in _FIELDS[kind].items()}
+    ours = {field: value for field, value in ours.items() if value is not None}
+    left = {key: value for key, value in given.items() if key not in {theirs for theirs, _ in _FIELDS[kind].values()}}
+    ours["family"] = "gpt" if kind == "gpt2" else "llama"
+    ours["activation"] = _activation(ours.get("activation"), _FIELDS[kind]["activation"][0])
+    if kind != "gpt2":
+        ours |= _rotary(left)
+    if kind == "qwen2":
+        ours["qkv_bias"] = True
+        if not left.pop("use_sliding_window", False):
+            ours |= {"window": None, "window_from_layer": 0}
+    layer_types = left.pop("layer_types", None)
+    for key, value in left.items():
+        if value and _STRUCTURAL.search(key) and not _HARMLESS.fullmatch(key):
+            raise MtnlgError(
+                f"the field {key} may change the model's results, and is not supported. Use another model."
+            )
+    try:
+        config = ModelConfig.model_validate(ours)
+    except ValidationError as error:
+        raise MtnlgError(f"{describe(error)}.") from error
+    if layer_types and layer_types != _layer_types(config):
+        raise MtnlgError("this pattern of layer_types is not supported: sliding layers must follow the full ones.")
+    # transformers fills in GPT-2's ids whatever the vocabulary, so ids outside it mean "none".
+    bos, eos = ([i for i in _as_list(given.get(f"{x}_token_id")) if i in range(config.vocab)] for x in ("bos", "eos"))
+    return config.model_copy(update={"bos_id": bos[0] if bos else None, "eos_ids": tuple(dict.fromkeys(eos))})
+
+
+def to_fields(config: ModelConfig) -> dict[str, Any]:
+    kind = _model_type(config)
+    ours = config.model_dump() | {"activation": _ACTIVATIONS[config.activation][0]}
+    fields = {"model_type": kind, "architectures": [_ARCHITECTURES[kind]]}
+    fields |= {theirs: ours[field] for field, (theirs, _) in _FIELDS[kind].items()}
+    eos = config.eos_ids[0] if len(config.eos_ids) == 1 else list(config.eos_ids) or None
+    written: dict[str, Any] = fields | {"bos_token_id": config.bos_id, "eos_token_id": eos}
+    if kind != "gpt2":
+        written |= {"rope_theta": config.rope_theta, "rope_scaling": _rope_scaling_fields(config)}
+    if kind == "qwen2":
+        written["use_sliding_window"] = config.window is not None
+    read_back = from_fields(written).model_dump()
+    if lost := [f"{field}={value!r}" for field, value in config.model_dump().items() if read_back[field] != value]:
+        raise MtnlgError(f"transformers' {kind} model has no way to say {', '.join(lost)}. Keep it in mtnlg's format.")
+    return written
+
+
+def _model_type(config: ModelConfig) -> str:
+    if config.positions == "learned":
+        return "gpt2"
+    if (config.qkv_bias and not config.output_bias) or config.window_from_layer:
+        return "qwen2"
+    return "llama" if config.window is None else "mistral"
+
+
+def _as_list(value: Any) -> list[Any]:
+    return [] if value is None else value if isinstance(value, list) else [value]
+
+
+def _activation(name: Any, field: str) -> str:
+    for ours, theirs in _ACTIVATIONS.items():
+        if name in theirs:
+            return ours
+    known = ", ".join(name for names in _ACTIVATIONS.values() for name in names)
+    raise MtnlgError(f"{field} {name!r} is not supported. Use a model with one of: {known}.")
+
+
+def _layer_types(config: ModelConfig) -> list[str]:
+    return ["sliding_attention" if config.attention_window(i) else "full_attention" for i in range(config.layers)]
+
+
+def _rotary(left: dict[str, Any]) -> dict[str, Any]:
+    """Take the rotary fields out of `left`. transformers 5 nests them all; 4 keeps the base outside."""
+    nested = [left.pop("rope_parameters", None) or {}, left.pop("rope_scaling", None) or {}]
+    if not all(isinstance(fields, dict) for fields in nested):
+        raise MtnlgError("rope_scaling and rope_parameters must be JSON objects.")
+    rope = (
+        {key: left.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in left} | nested[0] | nested[1]
+    )
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    if kind not in ("default", "linear", "llama3"):
+        raise MtnlgError(f"rope_scaling of type {kind!r} is not supported. Use a model with none, linear or llama3.")
+    if rope.get("partial_rotary_factor") not in (None, 1):
+        raise MtnlgError("a partial_rotary_factor other than 1 is not supported. Use another model.")
+    scaling = None if kind == "default" else {"kind": kind, "factor": rope.get("factor")}
+    if scaling and kind == "llama3":
+        scaling |= {ours: rope.get(theirs) for ours, theirs in _LLAMA3_FIELDS.items()}
+    return {"rope_theta": rope.get("rope_theta", 10000.0), "rope_scaling": scaling}
+
+
+def _rope_scaling_fields(config: ModelConfig) -> dict[str, Any] | None:
+    scaling = config.rope_scaling
+    if scaling is None:
+        return None
+    more = (
+        {theirs: getattr(scaling, ours) for ours, theirs in _LLAMA3_FIELDS.items()} if scaling.kind == "llama3" else {}
+    )
+    return {"rope_type": scaling.kind, "factor": scaling.factor} | more

@@ -1,0 +1,19 @@
+"""Which files hold a Hugging Face model's tensors."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from mtnlg.errors import MtnlgError
+from mtnlg.files import read_json_object
+
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+def weight_files(folder: Path) -> list[str]:
+    if (folder / WEIGHTS).is_file() or not (folder / INDEX).is_file():
+        return [WEIGHTS]
+    places = read_json_object(folder / INDEX).get("weight_map")
+    if not isinstance(places, dict) or not all(isinstance(x, str) and x == Path(x).name for x in places.values()):
+        raise MtnlgError(f"{folder / INDEX}: weight_map must give the name of a file in this folder for each tensor.")
+    return sorted(set(places.values()))

@@ -1,0 +1,85 @@
+"""Reads a Hugging Face folder in place, accounting for every tensor in it."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from functools import reduce
+from pathlib import Path
+
+import torch
+
+from mtnlg import regions
+from mtnlg.config import ModelConfig
+from mtnlg.errors import MtnlgError
+from mtnlg.huggingface.index import weight_files
+from mtnlg.huggingface.names import Counterpart, counterparts
+from mtnlg.regions import Region
+from mtnlg.sharding import TOKEN_EMBEDDING, Entry
+from mtnlg.tensor_file import StoredTensor, read_header
+from mtnlg.weights import CHUNK_ELEMENTS, Weights
+
+# Masks and rotary tables that older versions of transformers saved with the weights.
+_BUFFER = re.compile(r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)")
+
+
+def _bare(key: str) -> str:
+    """A model saved without its head has no prefix on its keys."""
+    return key.removeprefix("transformer.").removeprefix("model.")
+
+
+def _read(stored: StoredTensor, region: Region) -> torch.Tensor:
+    values = torch.empty(regions.shape_of(region), dtype=stored.dtype)
+    stored.read_into(region, values)
+    return values
+
+
+class HuggingFaceWeights(Weights):
+    def __init__(self, folder: Path, config: ModelConfig) -> None:
+        super().__init__(config)
+        left: dict[str, StoredTensor] = {}
+        for file in weight_files(folder):
+            if not (folder / file).is_file():
+                raise MtnlgError(f"{folder / file} is missing. Copy it again, or save the model as safetensors.")
+            left |= {_bare(key): tensor for key, tensor in read_header(folder / file).items()}
+        self._sources: dict[str, list[tuple[Counterpart, StoredTensor]]] = defaultdict(list)
+        for part in counterparts(config):
+            stored = left.pop(_bare(part.key), None)
+            if stored is None or stored.shape != part.shape:
+                found = "is missing" if stored is None else f"has shape {list(stored.shape)}"
+                raise MtnlgError(
+                    f"{folder}: {part.key} {found}, but config.json calls for {list(part.shape)}. "
+                    "Check that the config and the weights belong together."
+                )
+            self._sources[part.name].append((part, stored))
+        if (head := left.pop("lm_head.weight", None)) and not self._equals_embedding(head):
+            raise MtnlgError(
+                f"{folder}: lm_head.weight differs from the embedding that it is tied to. "
+                'Set "tie_word_embeddings": false in config.json.'
+            )
+        if extra := [tensor.key for key, tensor in left.items() if not _BUFFER.fullmatch(key)]:
+            raise MtnlgError(
+                f"{folder}: config.json has no place for {len(extra)} stored tensor(s), such as {extra[0]}. "
+                "Check that the config and the weights belong together."
+            )
+
+    def _equals_embedding(self, head: StoredTensor) -> bool:
+        return head.shape == self.table[TOKEN_EMBEDDING].shape and all(
+            torch.equal(_read(head, chunk).float(), self.read(TOKEN_EMBEDDING, chunk).float())
+            for chunk in regions.row_chunks(regions.whole(head.shape), CHUNK_ELEMENTS)
+        )
+
+    def _dtype(self, entry: Entry, state: str) -> torch.dtype:
+        return reduce(torch.promote_types, (stored.dtype for _, stored in self._sources[entry.name]))
+
+    def _fill(self, entry: Entry, state: str, region: Region, out: torch.Tensor) -> None:
+        for part, stored in self._sources[entry.name]:
+            if common := regions.intersect(part.region, region):
+                inside = regions.relative(common, part.region)
+                target = out[regions.index(regions.relative(common, region))]
+                if part.transposed:
+                    target.copy_(_read(stored, inside[::-1]).T)
+                elif stored.dtype == out.dtype:
+                    stored.read_into(inside, target)
+                else:
+                    target.copy_(_read(stored, inside))

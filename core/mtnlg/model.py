@@ -1,0 +1,138 @@
+"""The one model definition: an embedding, blocks and a head over flat [tokens, hidden]."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from mtnlg.attention import AttentionSpec, Batch, rotary_frequencies, rotate
+from mtnlg.layout import heads_of
+from mtnlg.parallel import ColumnLinear, Lookup, Parts, RowLinear
+from mtnlg.sharding import HEAD_OUTPUT
+from mtnlg.weights import Weights
+
+_ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu": functional.relu,
+    "silu": functional.silu,
+}
+
+
+class Norm(nn.Module):
+    def __init__(self, parts: Parts, name: str) -> None:
+        super().__init__()
+        self.name, self.eps, self.centred = name, parts.config.norm_eps, parts.config.norm == "layernorm"
+        self.weight = parts.parameter(f"{name}.weight")
+        self.bias = parts.optional_parameter(f"{name}.bias")
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        if self.centred:
+            return functional.layer_norm(hidden, self.weight.shape, self.weight, self.bias, self.eps)
+        return functional.rms_norm(hidden, self.weight.shape, self.weight, self.eps)
+
+
+class Activation(nn.Module):
+    """The MLP's non-linearity. When gated, the first half of the input gates the second."""
+
+    def __init__(self, parts: Parts) -> None:
+        super().__init__()
+        self.kind, self.gated = parts.config.activation, parts.config.gated
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        if not self.gated:
+            return _ACTIVATIONS[self.kind](inputs)
+        gate, up = inputs.chunk(2, dim=-1)
+        return _ACTIVATIONS[self.kind](gate) * up
+
+
+class Attention(nn.Module):
+    """From this rank's fused Q, K and V to its heads' outputs."""
+
+    def __init__(self, parts: Parts, layer: int) -> None:
+        super().__init__()
+        self.config = config = parts.config
+        heads = heads_of(config, parts.group.size, parts.group.rank)
+        scale, window = config.attention_scale(layer), config.attention_window(layer)
+        self.spec = AttentionSpec(layer, len(heads.query), len(heads.kv), config.head_size, scale, window)
+
+    def forward(self, qkv: torch.Tensor, batch: Batch) -> torch.Tensor:
+        spec = self.spec
+        query, key, value = qkv.unflatten(1, (-1, spec.head_size)).split([spec.heads, spec.kv_heads, spec.kv_heads], 1)
+        if self.config.positions == "rotary":
+            angles = batch.positions[:, None] * rotary_frequencies(self.config, qkv.device)
+            query, key = rotate(query, angles), rotate(key, angles)
+        return batch.attend(spec, query, key, value).flatten(1)
+
+
+class Embedding(nn.Module):
+    def __init__(self, parts: Parts) -> None:
+        super().__init__()
+        self.tokens = Lookup(parts, "embedding.tokens")
+        self.positions = Lookup(parts, "embedding.positions") if parts.config.positions == "learned" else None
+
+    def forward(self, ids: torch.Tensor, batch: Batch) -> torch.Tensor:
+        hidden: torch.Tensor = self.tokens(ids)
+        return hidden if self.positions is None else hidden + self.positions(batch.positions)
+
+
+class Block(nn.Module):
+    def __init__(self, parts: Parts, layer: int) -> None:
+        super().__init__()
+        name = f"blocks.{layer}"
+        self.attention_norm = Norm(parts, f"{name}.attention_norm")
+        self.qkv = ColumnLinear(parts, f"{name}.qkv")
+        self.attention = Attention(parts, layer)
+        self.attention_output = RowLinear(parts, f"{name}.attention_output")
+        self.mlp_norm = Norm(parts, f"{name}.mlp_norm")
+        self.mlp_up = ColumnLinear(parts, f"{name}.mlp_up")
+        self.activation = Activation(parts)
+        self.mlp_down = RowLinear(parts, f"{name}.mlp_down")
+
+    def forward(self, hidden: torch.Tensor, batch: Batch) -> torch.Tensor:
+        hidden = hidden + self.attention_output(self.attention(self.qkv(self.attention_norm(hidden)), batch))
+        return hidden + self.mlp_down(self.activation(self.mlp_up(self.mlp_norm(hidden))))
+
+
+class Head(nn.Module):
+    """Logits for this rank's share of the vocabulary, `ids`."""
+
+    def __init__(self, parts: Parts) -> None:
+        super().__init__()
+        self.norm = Norm(parts, "head.norm")
+        self.output = ColumnLinear(parts, "head.output")
+        self.ids = parts.shard(HEAD_OUTPUT).pieces[0].region[0]
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        logits: torch.Tensor = self.output(self.norm(hidden))
+        return logits
+
+
+class Model(nn.Module):
+    """One tensor rank's share of every layer. Parameters have the sharding table's names."""
+
+    def __init__(self, parts: Parts) -> None:
+        super().__init__()
+        self.parts = parts
+        self.embedding = Embedding(parts)
+        self.blocks = nn.ModuleList(Block(parts, layer) for layer in range(parts.config.layers))
+        self.head = Head(parts)
+        if parts.config.tied_head:
+            self.head.output.weight = self.embedding.tokens.weight
+
+    def forward(self, ids: torch.Tensor, batch: Batch, rows: torch.Tensor | None = None) -> torch.Tensor:
+        """This rank's logits for the tokens at `rows` of the flat `ids`; by default for all."""
+        hidden = self.embedding(ids, batch)
+        for block in self.blocks:
+            hidden = block(hidden, batch)
+        logits: torch.Tensor = self.head(hidden if rows is None else hidden[rows])
+        return logits
+
+    def load(self, weights: Weights) -> Model:
+        for name, parameter in self.named_parameters():
+            weights.read_shard(name, self.parts.group.size, self.parts.group.rank, parameter)
+        return self

@@ -1,0 +1,74 @@
+"""MODEL, as every command takes it: a checkpoint, a run folder, a Hugging Face folder or a hub name."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from mtnlg import hub
+from mtnlg.checkpoint.manifest import MANIFEST, read_manifest
+from mtnlg.checkpoint.runs import CHECKPOINTS, saved_steps
+from mtnlg.config import ModelConfig
+from mtnlg.errors import MtnlgError
+from mtnlg.huggingface.config import CONFIG, GENERATION_CONFIG, read_config
+from mtnlg.huggingface.index import INDEX, WEIGHTS, weight_files
+from mtnlg.tokenizer import TOKENIZER_FILES, Tokenizer
+
+if TYPE_CHECKING:
+    from mtnlg.weights import Weights
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """A model on the local disk. Finding one does not import torch; opening its weights does."""
+
+    folder: Path
+    format: Literal["mtnlg", "hf"]
+    config: ModelConfig
+
+    def weights(self) -> Weights:
+        from mtnlg.checkpoint.reader import Checkpoint
+        from mtnlg.huggingface.reader import HuggingFaceWeights
+
+        return Checkpoint(self.folder) if self.format == "mtnlg" else HuggingFaceWeights(self.folder, self.config)
+
+    def tokenizer(self) -> Tokenizer | None:
+        return Tokenizer.load(self.folder) if Tokenizer.present_in(self.folder) else None
+
+
+def find_model(model: str | Path) -> ModelSource:
+    path = Path(model).expanduser()
+    if not path.exists() and isinstance(model, str) and hub.looks_like_hub_name(model):
+        return _download(model)
+    if not path.exists():
+        raise MtnlgError(f"{path} does not exist.{_nearby_steps(path)}")
+    if not path.is_dir():
+        raise MtnlgError(f"{path} is a file. Name the folder that holds the model.")
+    if (path / CONFIG).is_file() and not (path / MANIFEST).is_file():
+        return ModelSource(path.resolve(), "hf", read_config(path))
+    if not (path / MANIFEST).is_file():
+        steps = saved_steps(path.parent if path.name == CHECKPOINTS else path)
+        if not steps:
+            raise MtnlgError(
+                f"{path} holds no model: it has no {MANIFEST} (a checkpoint), no saved step under {CHECKPOINTS}/ "
+                f"(a run folder) and no {CONFIG} (a Hugging Face model)."
+            )
+        path = steps[max(steps)]
+    return ModelSource(path.resolve(), "mtnlg", read_manifest(path).model)
+
+
+def _download(name: str) -> ModelSource:
+    folder = hub.fetch(name, [CONFIG, GENERATION_CONFIG])
+    config = read_config(folder)  # An unsupported model is refused before its weights are fetched.
+    hub.fetch(name, [CONFIG, WEIGHTS, *TOKENIZER_FILES])
+    if not (folder / WEIGHTS).is_file():
+        hub.fetch(name, weight_files(hub.fetch(name, [CONFIG, INDEX])))
+    return ModelSource(folder, "hf", config)
+
+
+def _nearby_steps(missing: Path) -> str:
+    for folder in missing.parents[:2]:
+        if steps := saved_steps(folder):
+            return f" {folder / CHECKPOINTS} has: {', '.join(path.name for path in steps.values())}."
+    return " Name a checkpoint, a run folder, a Hugging Face folder or a hub model."

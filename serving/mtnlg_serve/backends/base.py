@@ -1,0 +1,116 @@
+"""The interface between the engine and a back end. Importing it does not import torch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
+
+if TYPE_CHECKING:
+    import torch
+
+    from mtnlg.group import TensorGroup
+
+PAGE_SIZE = 16  # Tokens in a page of the KV cache.
+
+
+class Span(NamedTuple):
+    """A run of one sequence's tokens within a step."""
+
+    start: int  # The position of the first; all earlier ones are in the cache, or in an earlier span of this step.
+    length: int
+    pages: Sequence[int]  # The sequence's pages from position 0, enough for start + length.
+
+
+class Step(NamedTuple):
+    """One forward pass."""
+
+    tokens: Sequence[int]  # The spans' tokens, end to end.
+    spans: Sequence[Span]
+    rows: Sequence[int]  # The indices into `tokens` whose logits are wanted, ascending; may be empty.
+
+
+class Draw(NamedTuple):
+    """Asks for the token with the highest `logit / temperature + noise(key, id)` among logits above `floor`.
+
+    At temperature 0 the score is the logit. The lowest id wins a tie. With 32-bit unsigned arithmetic:
+
+        mix(x):  x ^= x >> 16;  x *= 0x7FEB352D;  x ^= x >> 15;  x *= 0x846CA68B;  x ^= x >> 16
+        bits = mix(mix(id ^ low half of key) + high half of key)
+        noise = -log(-log1p(-min((bits + 0.5) / 2**32, 1 - 2**-24)))
+    """
+
+    row: int
+    temperature: float
+    key: int  # 64 bits.
+    floor: float
+
+
+class Best(NamedTuple):
+    """The answer to a `Draw`. With no logit above the floor, the score is -inf and the token -1."""
+
+    score: float
+    logit: float
+    token: int  # Its id in the whole vocabulary.
+
+
+class Cut(NamedTuple):
+    """Asks how much of a row, at a temperature above 0, lies strictly above `threshold`."""
+
+    row: int
+    temperature: float
+    threshold: float
+
+
+class Mass(NamedTuple):
+    """The answer to a `Cut`. Masses are sums of exp((logit - top) / temperature), and 0 where top is -inf."""
+
+    top: float
+    total: float
+    above: float
+    count_above: int
+
+
+class Logits(Protocol):
+    """One rank's share of the vocabulary, for each wanted row. It holds until the next step."""
+
+    @property
+    def values(self) -> torch.Tensor:
+        """fp32 [rows, len(ids)]. Changes to it, such as penalties, show in the reductions."""
+
+    def best(self, draws: Sequence[Draw]) -> list[Best]: ...
+
+    def mass(self, cuts: Sequence[Cut]) -> list[Mass]: ...
+
+
+class Backend(Protocol):
+    """One tensor rank's share of a model, with its KV cache."""
+
+    group: TensorGroup
+    ids: range  # This rank's share of the vocabulary.
+    description: str  # For the start-up line, such as "cpu (avx2), int8, 2 threads".
+
+    def forward(self, step: Step) -> Logits: ...
+
+    def copy_page(self, source: int, target: int) -> None: ...
+
+
+@dataclass(frozen=True)
+class BackendOptions:
+    dtype: Literal["fp32", "bf16", "fp16"]
+    quantize: Literal["int8", "int4"] | None
+    threads: int  # Of this rank.
+    cores: tuple[int, ...]  # This rank's own cores, to bind its threads to; empty where ranks must share.
+    pages: int
+    step_tokens: int  # The most tokens in a step.
+    kernels: str | None = None  # Forces a variant of the cpu back end.
+
+
+@dataclass(frozen=True)
+class RankLink:
+    """How a worker finds the other tensor ranks of its host."""
+
+    rank: int = 0
+    size: int = 1
+    shared_memory: int = -1  # An inherited descriptor of one empty anonymous file, the same for all ranks.
+    rendezvous: str = ""  # The path of a torch.distributed file store.

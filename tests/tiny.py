@@ -1,0 +1,58 @@
+"""Tiny models and texts for tests. No two sizes are equal, and every parameter has values of its own."""
+
+import functools
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import pytest
+import torch
+
+from mtnlg.tokenizer import Tokenizer
+
+ROOT = Path(__file__).parents[1]
+TEXT = "\n".join(topics[name] for name in sorted(topics))
+
+_LLAMA_SIZES = {
+    "num_hidden_layers": 3,
+    "hidden_size": 48,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "intermediate_size": 88,
+    "max_position_embeddings": 80,
+}
+_SIZES = {
+    "gpt2": {"n_layer": 3, "n_embd": 48, "n_head": 4, "n_positions": 80},
+    "llama": _LLAMA_SIZES,
+    "mistral": _LLAMA_SIZES,
+    "qwen2": _LLAMA_SIZES,
+}
+
+
+def shared_data(relative):
+    path = ROOT.parent / "shared" / "data" / relative
+    if not path.exists():
+        pytest.skip(f"the data set {relative} is not beside this checkout")
+    return path
+
+
+@functools.cache
+def tokenizer():
+    """301 tokens, which no small tensor size divides."""
+    return Tokenizer.train_bpe([TEXT[:50_000]], 301)
+
+
+def save_hf_model(folder, kind="gpt2", seed=0, **fields):
+    """Save a random transformers model with the tiny tokenizer; return the model, in eager attention mode."""
+    import transformers
+
+    special = {"bos_token_id": tokenizer().eos_id, "eos_token_id": tokenizer().eos_id}
+    config = transformers.AutoConfig.for_model(kind, **(_SIZES[kind] | {"vocab_size": 301} | special | fields))
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            is_norm_weight = parameter.ndim == 1 and name.endswith("weight")
+            parameter.normal_(float(is_norm_weight), 0.2, generator=generator)
+    model.save_pretrained(folder)
+    tokenizer().save(folder)
+    return model
