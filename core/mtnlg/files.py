@@ -26,9 +26,23 @@ def staging_folder(destination: Path) -> Path:
     return destination.with_name(f".{destination.name}.partial")
 
 
+def replaced_folder(destination: Path) -> Path:
+    """Where an older `destination` waits while the new one takes its name."""
+    return destination.with_name(f".{destination.name}.replaced")
+
+
+def discard_unfinished(destination: Path) -> None:
+    """Remove what a stopped writer left. If it stopped between `publish`'s renames, the older folder comes back."""
+    if replaced_folder(destination).exists() and not destination.exists():
+        replaced_folder(destination).rename(destination)
+    for folder in (staging_folder(destination), replaced_folder(destination)):
+        if folder.exists():
+            shutil.rmtree(folder)
+
+
 def publish(destination: Path) -> None:
     """Sync the staging folder and rename it into place. An older `destination` goes only after that."""
-    staging, replaced = staging_folder(destination), destination.with_name(f".{destination.name}.replaced")
+    staging, replaced = staging_folder(destination), replaced_folder(destination)
     for path in (*staging.iterdir(), staging):
         _sync(path)
     if destination.exists():

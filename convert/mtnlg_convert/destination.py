@@ -1,0 +1,102 @@
+"""Guards DEST: what may be replaced, who may write it, and what is left when a conversion stops early."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from rich.filesize import decimal
+
+from mtnlg.checkpoint.manifest import MANIFEST
+from mtnlg.errors import MtnlgError
+from mtnlg.files import discard_unfinished, replaced_folder, staging_folder
+from mtnlg.huggingface.config import CONFIG
+from mtnlg.huggingface.index import INDEX, WEIGHTS
+
+
+def check_apart(destination: Path, source: Path) -> None:
+    """Refuse a `destination` whose replacement would remove the source or the folder that the user stands in."""
+    needed = [path.resolve() for path in (source, *source.iterdir()) if path == source or path.is_file()]
+    if any(path.is_relative_to(destination) for path in needed):
+        raise MtnlgError(f"{destination} holds the model that is being converted. Name another DEST.")
+    if Path.cwd().is_relative_to(destination) or destination.is_mount():
+        raise MtnlgError(
+            f"{destination} holds the working folder or is a mount point, so it cannot be replaced in one step. "
+            f"Name a new folder, such as {destination / 'model'}."
+        )
+    if any(map(source.is_relative_to, (staging_folder(destination), replaced_folder(destination)))):
+        raise MtnlgError(f"{source} lies where {destination} is built. Move it, or name another DEST.")
+
+
+def check_space(destination: Path, size: int) -> None:
+    free = shutil.disk_usage(destination.parent).free
+    if size > free:
+        raise MtnlgError(
+            f"{destination} needs {decimal(size)}, and its disk has {decimal(free)} free. "
+            "Free some space, use another disk, or write less with --weights-only or --dtype bf16."
+        )
+
+
+@contextmanager
+def claimed(destination: Path, overwrite: bool) -> Iterator[None]:
+    """Sole use of a fresh staging folder. Whatever has not been published by the end is removed."""
+    new_parents = [folder for folder in destination.parents if not folder.exists()]
+    try:
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        with _locked(destination):
+            try:
+                discard_unfinished(destination)
+                _check_replaceable(destination, overwrite)
+                staging_folder(destination).mkdir()
+                yield
+            finally:
+                discard_unfinished(destination)
+    finally:
+        for folder in new_parents:
+            with suppress(OSError):  # Not empty: the conversion succeeded.
+                folder.rmdir()
+
+
+@contextmanager
+def _locked(destination: Path) -> Iterator[None]:
+    """The kernel drops the lock when its holder dies, so a killed run blocks nobody."""
+    path = destination.with_name(f".{destination.name}.lock")
+    with path.open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            ours = os.path.samestat(os.fstat(file.fileno()), path.stat())  # The last holder may have just removed it.
+        except (BlockingIOError, FileNotFoundError):
+            ours = False
+        if not ours:
+            raise MtnlgError(f"another conversion is writing {destination}. Wait for it, or name another DEST.")
+        try:
+            yield
+        finally:
+            path.unlink(missing_ok=True)
+
+
+def _check_replaceable(destination: Path, overwrite: bool) -> None:
+    if not destination.exists():
+        return
+    if not destination.is_dir():
+        raise MtnlgError(f"{destination} is a file. Name a folder as DEST.")
+    if not _is_empty_or_model(destination):
+        raise MtnlgError(
+            f"{destination} already exists and is not just a model, so even --overwrite leaves it alone. "
+            "Name another DEST."
+        )
+    if not overwrite:
+        raise MtnlgError(f"{destination} already exists. Name another DEST, or pass --overwrite.")
+
+
+def _is_empty_or_model(folder: Path) -> bool:
+    """Many projects have a config.json or a manifest.json, so the weights must be there too."""
+    paths = list(folder.iterdir())
+    names = {path.name for path in paths}
+    checkpoint = MANIFEST in names and any(path.match("pp*-tp*.safetensors") for path in paths)
+    huggingface = CONFIG in names and not names.isdisjoint({WEIGHTS, INDEX})
+    return not paths or ((checkpoint or huggingface) and not any(path.is_dir() for path in paths))

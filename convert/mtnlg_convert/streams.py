@@ -1,0 +1,68 @@
+"""A model's tensors as streams of small chunks, cast and counted as they pass."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import torch
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
+
+from mtnlg import regions
+from mtnlg.checkpoint.reader import Checkpoint
+from mtnlg.errors import MtnlgError
+from mtnlg.regions import Region
+from mtnlg.sharding import stored_entries
+from mtnlg.tensor_file import TensorStream
+from mtnlg.weights import CHUNK_ELEMENTS, WEIGHT, Weights
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Streams:
+    """What a conversion keeps of `weights`."""
+
+    def __init__(self, weights: Weights, dtype: str | None, weights_only: bool) -> None:
+        self._weights, self._weight_dtype = weights, _DTYPES[dtype] if dtype else None
+        self.config = weights.config
+        self.states = (WEIGHT,) if weights_only else weights.states
+        self.training = weights.manifest.training if isinstance(weights, Checkpoint) and not weights_only else None
+        self.size = sum(
+            math.prod(entry.shape) * self.dtype(entry.name, state).itemsize
+            for entry in stored_entries(self.config)
+            for state in self.states
+        )
+        console = Console(stderr=True)
+        columns = ("Converting", BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn())
+        self.progress = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+        self._task = self.progress.add_task("", total=self.size)
+
+    def dtype(self, name: str, state: str = WEIGHT) -> torch.dtype:
+        """Optimizer moments keep their type: Adam's second would underflow in fp16."""
+        return self._weight_dtype if self._weight_dtype and state == WEIGHT else self._weights.dtype(name, state)
+
+    def of(self, name: str, region: Region, state: str = WEIGHT, transposed: bool = False) -> TensorStream:
+        """A box of a logical tensor. Nothing is read until the stream is written."""
+        dtype, written = self.dtype(name, state), region[::-1] if transposed else region
+
+        def chunks() -> Iterator[torch.Tensor]:
+            for rows in regions.row_chunks(written, CHUNK_ELEMENTS):
+                chunk = _cast(name, self._weights.read(name, rows[::-1] if transposed else rows, state), dtype)
+                yield chunk.T if transposed else chunk
+                self.progress.advance(self._task, chunk.nbytes)
+
+        return TensorStream(dtype, regions.shape_of(written), chunks())
+
+
+def _cast(name: str, values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    cast = values.to(dtype)
+    narrower = torch.finfo(dtype).max < torch.finfo(values.dtype).max
+    if narrower and not torch.stack(cast.aminmax()).isfinite().all():
+        overflowed = values[cast.isinf() & values.isfinite()]
+        if len(overflowed):
+            raise MtnlgError(
+                f"{name} holds {overflowed[0].item():g}, and {str(dtype).removeprefix('torch.')} ends at "
+                f"{torch.finfo(dtype).max:g}. Use a --dtype with a wider range, or none."
+            )
+    return cast

@@ -1,0 +1,74 @@
+"""The output formats. Each fills the destination's staging folder, then publishes it."""
+
+from __future__ import annotations
+
+import json
+from functools import reduce
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mtnlg.checkpoint.writer import Part, finish_checkpoint, owned_pieces, write_shard
+from mtnlg.files import publish, staging_folder
+from mtnlg.huggingface.config import CONFIG, GENERATION_CONFIG
+from mtnlg.huggingface.index import INDEX, WEIGHTS
+from mtnlg.huggingface.names import counterparts
+from mtnlg.layout import Layout
+from mtnlg.tensor_file import TensorStream, write_tensors
+from mtnlg.tokenizer import Tokenizer
+from mtnlg_convert.streams import Streams
+
+HUGGINGFACE_FILE_BYTES = 5 * 10**9
+
+
+def write_checkpoint(destination: Path, streams: Streams, layout: Layout, tokenizer: Tokenizer | None) -> None:
+    slices = []
+    for pp_rank, tp_rank in product(range(layout.pp), range(layout.tp)):
+        parts = {
+            Part(name, state, piece.region): streams.of(name, piece.region, state)
+            for name, piece in owned_pieces(streams.config, layout, tp_rank, pp_rank)
+            for state in streams.states
+        }
+        slices += write_shard(destination, tp_rank, pp_rank, parts)
+    finish_checkpoint(destination, streams.config, layout, slices, tokenizer, streams.training)
+
+
+def write_huggingface(destination: Path, streams: Streams, fields: dict[str, Any], tokenizer: Tokenizer | None) -> None:
+    staging = staging_folder(destination)
+    tensors = {
+        part.key: streams.of(part.name, part.region, transposed=part.transposed)
+        for part in counterparts(streams.config)
+    }
+    files = _divide_into_files(tensors)
+    for file, contents in files.items():
+        write_tensors(staging / file, contents)
+    if len(files) > 1:
+        places = {key: file for file, contents in files.items() for key in contents}
+        _write_json(staging / INDEX, {"metadata": {"total_size": streams.size}, "weight_map": places})
+    dtype = str(reduce(torch.promote_types, {stream.dtype for stream in tensors.values()})).removeprefix("torch.")
+    _write_json(staging / CONFIG, fields | {"dtype": dtype, "torch_dtype": dtype})  # transformers 5's name, and 4's.
+    _write_json(staging / GENERATION_CONFIG, {key: fields[key] for key in ("bos_token_id", "eos_token_id")})
+    if tokenizer is not None:
+        tokenizer.save(staging)
+    publish(destination)
+
+
+def _divide_into_files(tensors: dict[str, TensorStream]) -> dict[str, dict[str, TensorStream]]:
+    """The format cannot split a tensor, so one that is over the limit gets a file to itself."""
+    groups: list[dict[str, TensorStream]] = []
+    room = 0
+    for key, stream in tensors.items():
+        if stream.size > room:
+            groups.append({})
+            room = HUGGINGFACE_FILE_BYTES
+        groups[-1][key] = stream
+        room -= stream.size
+    if len(groups) == 1:
+        return {WEIGHTS: tensors}
+    return {f"model-{number:05d}-of-{len(groups):05d}.safetensors": group for number, group in enumerate(groups, 1)}
+
+
+def _write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n", encoding="utf-8")
