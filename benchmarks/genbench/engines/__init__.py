@@ -1,0 +1,16 @@
+"""One adapter for each engine. Each imports its library, so only a worker process imports one."""
+
+from abc import ABC, abstractmethod
+
+
+class Engine(ABC):
+    @abstractmethod
+    def generate(self, prompts: list[list[int]], new_tokens: int) -> list[list[int]]:
+        """Greedy continuations of prompts of equal length, going on past the end-of-text token."""
+
+    @abstractmethod
+    def log_probabilities(self, tokens: list[int]) -> list[float]:
+        """The log-probability of every token but the first."""
+
+    def close(self) -> None:  # noqa: B027 (most engines hold nothing that outlives the process)
+        pass

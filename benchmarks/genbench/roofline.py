@@ -1,0 +1,62 @@
+"""The speed that no engine can pass on this machine.
+
+A step costs max(bytes read / bandwidth, operations / peak). It reads every matrix once, and its requests' keys and
+values at 16 bits. All prompts share one step, and the head runs only for rows that need logits. Quantization scales,
+activations, norms and sampling are free.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from genbench.workloads import Workload
+
+WEIGHT_BYTES = {"bf16": 2.0, "int8": 1.0, "int4": 0.5}
+ARITHMETIC = {"bf16": "bf16", "int8": "int8", "int4": "int8"}
+KV_BYTES = 2
+
+
+@dataclass(frozen=True)
+class Shape:
+    layers: int
+    hidden: int
+    query_width: int
+    kv_width: int
+    mlp_weights: int
+    vocabulary: int
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Shape":
+        """From a Hugging Face config of the GPT-2 or Llama family."""
+        if config["model_type"] == "gpt2":
+            hidden = config["n_embd"]
+            inner = config.get("n_inner") or 4 * hidden
+            return cls(config["n_layer"], hidden, hidden, hidden, 2 * hidden * inner, config["vocab_size"])
+        hidden, heads = config["hidden_size"], config["num_attention_heads"]
+        head_size = config.get("head_dim") or hidden // heads
+        kv_width = (config.get("num_key_value_heads") or heads) * head_size
+        mlp_weights = 3 * hidden * config["intermediate_size"]
+        return cls(config["num_hidden_layers"], hidden, heads * head_size, kv_width, mlp_weights, config["vocab_size"])
+
+    @property
+    def block_weights(self) -> int:
+        return self.layers * (2 * self.hidden * (self.query_width + self.kv_width) + self.mlp_weights)
+
+    @property
+    def head_weights(self) -> int:
+        return self.hidden * self.vocabulary
+
+
+def step_cost(shape: Shape, precision: str, requests: int, cached: int, fed: int) -> tuple[float, int]:
+    """Bytes and operations of a step that feeds `fed` tokens to each request, after its `cached` ones."""
+    weight_bytes = (shape.block_weights + shape.head_weights) * WEIGHT_BYTES[precision]
+    kv_bytes = requests * (cached + fed) * shape.layers * 2 * shape.kv_width * KV_BYTES
+    attended_pairs = fed * cached + fed * (fed + 1) // 2
+    attention = attended_pairs * shape.layers * 2 * shape.query_width
+    return weight_bytes + kv_bytes, 2 * requests * (fed * shape.block_weights + shape.head_weights + attention)
+
+
+def least_seconds(shape: Shape, precision: str, workload: Workload, peaks: dict[str, float]) -> float:
+    prompt = workload.prompt_tokens
+    steps = [(0, prompt), *((prompt + done, 1) for done in range(workload.new_tokens - 1))]
+    costs = (step_cost(shape, precision, workload.requests, cached, fed) for cached, fed in steps)
+    return sum(max(read / peaks["bandwidth"], operations / peaks[ARITHMETIC[precision]]) for read, operations in costs)

@@ -1,0 +1,65 @@
+"""Each engine, in every setting that might be its best."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+OURS = "mtnlg"
+PEERS = ("openvino", "llama.cpp", "ctranslate2", "transformers")
+PRECISIONS = ("int8", "bf16", "int4")
+NO_TELEMETRY = {"OPENVINO_TELEMETRY_OPTOUT": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+
+
+@dataclass(frozen=True)
+class Setting:
+    engine: str
+    variant: str
+    options: dict[str, Any]
+    env: dict[str, str] = field(default_factory=dict)
+    # The variant that has the same weights and near enough the same arithmetic, and so stands for this one's quality.
+    quality_variant: str | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.engine} {self.variant}"
+
+
+def _llama_cpp(weights: str) -> list[Setting]:
+    file = f"{weights.lower()}.gguf"
+    return [
+        Setting("llama.cpp", weights, {"file": file, "flash_attention": False}),
+        Setting("llama.cpp", f"{weights} flash", {"file": file, "flash_attention": True}, quality_variant=weights),
+    ]
+
+
+REFERENCE = Setting("transformers", "fp32", {"dtype": "float32"})
+TRANSFORMERS_BF16 = Setting("transformers", "bf16", {"dtype": "bfloat16"})
+# Packing needs MKL, whose int8 products on other makers' CPUs are several times slower than the default oneDNN's.
+_CTRANSLATE2_PACKED = Setting("ctranslate2", "int8 packed", {}, {"CT2_USE_EXPERIMENTAL_PACKED_GEMM": "1"})
+# The likely winners come first, so that the probes of the rest can be cut short.
+_PEER_SETTINGS = {
+    "int8": [
+        Setting("openvino", "int8", {"properties": {}}),
+        Setting(
+            "openvino",
+            "int8 f32 group 64",
+            {"properties": {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 64}},
+        ),
+        *_llama_cpp("Q8_0"),
+        Setting("ctranslate2", "int8", {}),
+        *([_CTRANSLATE2_PACKED] if "GenuineIntel" in Path("/proc/cpuinfo").read_text() else []),
+        REFERENCE,
+        TRANSFORMERS_BF16,
+    ],
+    "bf16": [*_llama_cpp("BF16"), *_llama_cpp("F16"), TRANSFORMERS_BF16],
+    "int4": _llama_cpp("Q4_0"),
+}
+
+
+def peer_settings(precision: str, peers: list[str]) -> list[Setting]:
+    return [setting for setting in _PEER_SETTINGS[precision] if setting.engine in peers]
+
+
+def our_setting(precision: str, kernels: str | None) -> Setting:
+    weights = {"dtype": "bf16", "quantize": None} if precision == "bf16" else {"dtype": None, "quantize": precision}
+    return Setting(OURS, f"{precision} {kernels}" if kernels else precision, {**weights, "kernels": kernels})

@@ -1,0 +1,109 @@
+"""Generation speed and perplexity of mtnlg and its peers, taking turns in one run.
+
+Tables go to standard output, progress to standard error. Install the peers first with benchmarks/setup_peers.sh.
+"""
+
+import argparse
+import json
+import os
+import sys
+import time
+from contextlib import closing
+from pathlib import Path
+
+from genbench import machine, quality, report
+from genbench.paths import REPO, model_folder
+from genbench.results import Row, Run, Table
+from genbench.roofline import Shape
+from genbench.settings import PEERS, PRECISIONS, our_setting, peer_settings
+from genbench.speed import Race
+from genbench.workers import Workers
+from genbench.workloads import WORKLOADS
+
+MODELS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"]
+WIKITEXT = REPO.parent / "shared" / "data" / "wikitext-103" / "wiki.test.raw.gz"
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--model", action="append", help=f"hub name or Hugging Face folder; repeatable (default: {', '.join(MODELS)})")
+    add("--precision", action="append", choices=PRECISIONS, help="repeatable (default: all)")
+    add("--peers", nargs="*", choices=PEERS, default=list(PEERS), help="with no names, run only mtnlg (default: all)")
+    add("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS), help="default: all")
+    add("--rounds", type=positive, default=3, help="default: %(default)s")
+    add("--threads", type=positive, default=len(os.sched_getaffinity(0)), help="for each engine (default: %(default)s)")
+    add("--kernels", metavar="VARIANT", help="force one of our kernel variants, such as avx2")
+    add("--all", action="store_true", help="run and score every setting in full, however slow")
+    add("--json", type=Path, metavar="OUT", help="save the results here as they come")
+    add("--report", type=Path, nargs="+", metavar="FILE.json", help="print saved results instead of measuring")
+    add("--text", type=Path, default=WIKITEXT, metavar="FILE", help="text for perplexity, plain or .gz")
+    add("--quality-tokens", type=positive, default=4096, metavar="N", help="how much of it (default: %(default)s)")
+    only = parser.add_mutually_exclusive_group()
+    only.add_argument("--no-quality", action="store_true", help="measure only speed")
+    only.add_argument("--quality-only", action="store_true", help="measure only perplexity")
+    return parser.parse_args()
+
+
+def measure(run: Run, model: str, precision: str, args: argparse.Namespace) -> None:
+    def save() -> None:
+        if args.json:
+            run.save(args.json)
+
+    def progress(message: str) -> None:
+        print(f"{time.strftime('%T')} {model} {precision}: {message}", file=sys.stderr)
+        save()
+
+    shape = Shape.from_config(json.loads((model_folder(model) / "config.json").read_text()))
+    settings = [our_setting(precision, args.kernels), *peer_settings(precision, args.peers)]
+    workloads = [] if args.quality_only else args.workloads
+    table = Table(model, precision, shape, workloads, [Row(setting.engine, setting.name) for setting in settings])
+    if workloads:
+        # A disturbance can only lower a peak, so the highest seen in the run is the truest.
+        peaks = machine.measure_peaks(args.threads)
+        run.peaks = {name: max(peak, run.peaks.get(name, 0)) for name, peak in peaks.items()}
+    run.tables.append(table)
+    save()
+    with closing(Workers(model, shape, args.threads)) as workers:
+        if workloads:
+            race = Race(table, settings, workers, args.all, progress)
+            race.probe(run.peaks)
+            for number in range(1, args.rounds + 1):
+                race.round(number)
+        if args.no_quality:
+            table.quality_note = "Perplexity was skipped: --no-quality."
+        elif not args.text.is_file():
+            table.quality_note = f"Perplexity was skipped: there is no {args.text}; name a text with --text."
+        elif not (windows := quality.read_windows(model, args.text, args.quality_tokens)):
+            table.quality_note = "Perplexity was skipped: it needs at least 2 tokens."
+        else:
+            tokens = sum(map(len, windows))
+            table.quality_note = f"Perplexity is on {tokens:,} tokens of {args.text.name}, {quality.WINDOW} a window."
+            quality.Scorer(workers, windows, run.versions, progress).score(table, settings, args.all)
+    save()
+
+
+def main() -> int:
+    args = parse_arguments()
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    if args.report:
+        print("\n\n".join(report.render(Run.load(path)) for path in args.report))
+        return 0
+    run = Run(time.strftime("%F"), machine.describe_cpu(), args.threads, machine.versions())
+    try:
+        for model in args.model or MODELS:
+            for precision in args.precision or PRECISIONS:
+                measure(run, model, precision, args)
+    finally:
+        print(report.render(run))  # After an interruption too, with what there is.
+    return int(any(table.ours.failure or table.ours.quality_failure for table in run.tables))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

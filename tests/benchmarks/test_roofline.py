@@ -1,0 +1,50 @@
+import pytest
+
+from genbench.roofline import Shape, least_seconds, step_cost
+from genbench.workloads import WORKLOADS, Workload
+
+TINY = Shape(layers=1, hidden=4, query_width=4, kv_width=2, mlp_weights=52, vocabulary=10)  # 100 + 40 weights.
+
+
+def test_gpt2_weights_are_counted() -> None:
+    shape = Shape.from_config({"model_type": "gpt2", "n_layer": 12, "n_embd": 768, "vocab_size": 50257})
+    assert (shape.block_weights, shape.head_weights) == (12 * 12 * 768**2, 768 * 50257)
+
+
+def test_grouped_kv_heads_shrink_the_weights() -> None:
+    config = {"model_type": "llama", "num_hidden_layers": 32, "hidden_size": 960, "intermediate_size": 2560}
+    shape = Shape.from_config(config | {"num_attention_heads": 15, "num_key_value_heads": 5, "vocab_size": 49152})
+    norm_weights = 65 * 960
+    assert shape.block_weights + shape.head_weights + norm_weights == 361_821_120  # SmolLM2-360M.
+
+
+def test_a_prompt_pays_for_the_head_once_and_for_causal_attention() -> None:
+    read, operations = step_cost(TINY, "int8", requests=1, cached=0, fed=3)
+    assert read == 140 + 3 * 8
+    assert operations == 2 * (3 * 100 + 40 + (1 + 2 + 3) * 8)
+
+
+@pytest.mark.parametrize(("precision", "weight_bytes"), [("bf16", 280), ("int8", 140), ("int4", 70)])
+def test_a_batch_shares_the_weights_but_not_the_cache(precision: str, weight_bytes: int) -> None:
+    assert step_cost(TINY, precision, requests=5, cached=9, fed=1)[0] == weight_bytes + 5 * 10 * 8
+
+
+def test_each_step_is_bound_by_its_own_bottleneck() -> None:
+    prompt_operations, decode_bytes = 776, 140 + 4 * 8
+    seconds = least_seconds(TINY, "int8", Workload(1, 3, 2), {"bandwidth": 1, "int8": 2})
+    assert seconds == prompt_operations / 2 + decode_bytes
+
+
+def test_prefill_counts_prompt_tokens_and_the_others_new_ones() -> None:
+    assert {name: w.counted_tokens for name, w in WORKLOADS.items()} == {"single": 128, "batch": 1024, "prefill": 512}
+
+
+def test_a_probe_keeps_the_batch_and_a_least_size() -> None:
+    probe = WORKLOADS["batch"].probe(1e-6)
+    assert (probe.requests, probe.prompt_tokens, probe.new_tokens) == (16, 8, 4)
+    assert WORKLOADS["batch"].probe(7) == WORKLOADS["batch"]
+
+
+def test_prompts_follow_the_seed() -> None:
+    batch = WORKLOADS["batch"]
+    assert batch.prompts(100, "one") == batch.prompts(100, "one") != batch.prompts(100, "two")
