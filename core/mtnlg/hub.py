@@ -19,7 +19,6 @@ def looks_like_hub_name(name: str) -> bool:
 def fetch(name: str, files: Sequence[str]) -> Path:
     """The folder that holds those of `files` that hub model `name` has. Cached files need no network."""
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
-    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
     folder: Path | None = None
     for file in files:
@@ -29,7 +28,7 @@ def fetch(name: str, files: Sequence[str]) -> Path:
                 continue  # The hub is known not to have it.
             path = cached or hf_hub_download(name, file)
         except Exception as error:  # The hub client raises its own errors and those of its HTTP library.
-            if isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError):
+            if _says_absent(error):
                 continue
             reason = str(error).strip().partition("\n")[0]
             raise MtnlgError(
@@ -38,5 +37,14 @@ def fetch(name: str, files: Sequence[str]) -> Path:
             ) from error
         folder = Path(path).parent
     if folder is None:
-        raise MtnlgError(f"'{name}' is not a local folder, and the hub has none of {', '.join(files)} by that name.")
+        raise MtnlgError(
+            f"'{name}' is not a local folder, and the Hugging Face hub has none of {', '.join(files)} by that name. "
+            "Check the spelling."
+        )
     return folder
+
+
+def _says_absent(error: BaseException) -> bool:
+    # A mirror answers with a plain 404, which the client wraps in an error about the network.
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    return status == 404 or (error.__cause__ is not None and _says_absent(error.__cause__))

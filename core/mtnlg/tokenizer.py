@@ -223,32 +223,12 @@ def _locate(name: str) -> Path:
         if steps:
             path = steps[max(steps)]
     elif hub.looks_like_hub_name(name):
-        path = _fetch(name)
+        path = hub.fetch(name, [*TOKENIZER_FILES, "config.json"])
     else:
         raise MtnlgError(f"There is no tokenizer at '{name}'. Give a folder, a tokenizer.json or a hub name.")
     if not Tokenizer.present_in(path):
         raise MtnlgError(f"'{name}' has no tokenizer: it needs tokenizer.json, or vocab.json and merges.txt.")
     return path
-
-
-def _fetch(name: str) -> Path:
-    """One file at a time: most are optional, and a hub mirror reports an absent one as a plain HTTP 404."""
-    folder, absences = None, []
-    for file in (*TOKENIZER_FILES, "config.json"):
-        try:
-            folder = hub.fetch(name, [file])
-        except MtnlgError as error:
-            if error.__cause__ is not None and not _is_http_404(error):
-                raise
-            absences.append(error)
-    if folder is None:
-        raise absences[0]
-    return folder
-
-
-def _is_http_404(error: BaseException) -> bool:
-    status = getattr(getattr(error, "response", None), "status_code", None)
-    return status == 404 or (error.__cause__ is not None and _is_http_404(error.__cause__))
 
 
 def _read_text(path: Path) -> str:
