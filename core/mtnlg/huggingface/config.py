@@ -52,8 +52,22 @@ _FIELDS: dict[str, dict[str, tuple[str, Any]]] = {
         "output_bias": ("attention_bias", False),
         "mlp_bias": ("mlp_bias", False),
     },
-    "mistral": _LLAMA_LIKE_FIELDS | {"window": ("sliding_window", 4096), "kv_heads": ("num_key_value_heads", 8)},
-    "qwen2": _LLAMA_LIKE_FIELDS | {"window": ("sliding_window", 4096), "window_from_layer": ("max_window_layers", 28)},
+    "mistral": _LLAMA_LIKE_FIELDS
+    | {
+        "context": ("max_position_embeddings", 131072),
+        "kv_heads": ("num_key_value_heads", 8),
+        "ffn": ("intermediate_size", 14336),
+        "window": ("sliding_window", 4096),
+    },
+    "qwen2": _LLAMA_LIKE_FIELDS
+    | {
+        "context": ("max_position_embeddings", 32768),
+        "vocab": ("vocab_size", 151936),
+        "kv_heads": ("num_key_value_heads", 32),
+        "ffn": ("intermediate_size", 22016),
+        "window": ("sliding_window", 4096),
+        "window_from_layer": ("max_window_layers", 28),
+    },
 }
 _ARCHITECTURES = {
     "gpt2": "GPT2LMHeadModel",
@@ -107,6 +121,8 @@ def from_fields(given: dict[str, Any]) -> ModelConfig:
         ours["qkv_bias"] = True
         if not left.pop("use_sliding_window", False):
             ours |= {"window": None, "window_from_layer": 0}
+    if left.get("is_causal") is False:
+        raise MtnlgError("is_causal is false, and only causal attention is supported. Use another model.")
     layer_types = left.pop("layer_types", None)
     for key, value in left.items():
         if value and _STRUCTURAL.search(key) and not _HARMLESS.fullmatch(key):
@@ -116,7 +132,7 @@ def from_fields(given: dict[str, Any]) -> ModelConfig:
     try:
         config = ModelConfig.model_validate(ours)
     except ValidationError as error:
-        raise MtnlgError(f"{describe(error)}.") from error
+        raise MtnlgError(f"{_in_their_words(describe(error), kind)}.") from error
     if layer_types and layer_types != _layer_types(config):
         raise MtnlgError("this pattern of layer_types is not supported: sliding layers must follow the full ones.")
     # transformers fills in GPT-2's ids whatever the vocabulary, so ids outside it mean "none".
@@ -139,6 +155,12 @@ def to_fields(config: ModelConfig) -> dict[str, Any]:
     if lost := [f"{field}={value!r}" for field, value in config.model_dump().items() if read_back[field] != value]:
         raise MtnlgError(f"transformers' {kind} model has no way to say {', '.join(lost)}. Keep it in mtnlg's format.")
     return written
+
+
+def _in_their_words(mistakes: str, kind: str) -> str:
+    """Rename each `field:` and `field (value)` to what the user sees in config.json."""
+    names = {ours: theirs for ours, (theirs, _) in _FIELDS[kind].items()} | _LLAMA3_FIELDS
+    return re.sub(r"\w+(?=:| \()", lambda match: names.get(match[0], match[0]), mistakes)
 
 
 def _model_type(config: ModelConfig) -> str:
@@ -178,6 +200,9 @@ def _rotary(left: dict[str, Any]) -> dict[str, Any]:
         raise MtnlgError(f"rope_scaling of type {kind!r} is not supported. Use a model with none, linear or llama3.")
     if rope.get("partial_rotary_factor") not in (None, 1):
         raise MtnlgError("a partial_rotary_factor other than 1 is not supported. Use another model.")
+    known = {"rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", *_LLAMA3_FIELDS.values()}
+    if unknown := [key for key, value in rope.items() if value is not None and key not in known]:
+        raise MtnlgError(f"the rotary setting {unknown[0]} is not supported. Use another model.")
     scaling = None if kind == "default" else {"kind": kind, "factor": rope.get("factor")}
     if scaling and kind == "llama3":
         scaling |= {ours: rope.get(theirs) for ours, theirs in _LLAMA3_FIELDS.items()}

@@ -11,9 +11,14 @@ WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 def weight_files(folder: Path) -> list[str]:
+    return sorted(set(weight_map(folder).values())) or [WEIGHTS]
+
+
+def weight_map(folder: Path) -> dict[str, str]:
+    """The file of each tensor; empty for a model in one file."""
     if (folder / WEIGHTS).is_file() or not (folder / INDEX).is_file():
-        return [WEIGHTS]
+        return {}
     places = read_json_object(folder / INDEX).get("weight_map")
     if not isinstance(places, dict) or not all(isinstance(x, str) and x == Path(x).name for x in places.values()):
         raise MtnlgError(f"{folder / INDEX}: weight_map must give the name of a file in this folder for each tensor.")
-    return sorted(set(places.values()))
+    return places

@@ -12,7 +12,7 @@ import torch
 from mtnlg import regions
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
-from mtnlg.huggingface.index import weight_files
+from mtnlg.huggingface.index import weight_files, weight_map
 from mtnlg.huggingface.names import Counterpart, counterparts
 from mtnlg.regions import Region
 from mtnlg.sharding import TOKEN_EMBEDDING, Entry
@@ -34,14 +34,25 @@ def _read(stored: StoredTensor, region: Region) -> torch.Tensor:
     return values
 
 
+def _stored_tensors(folder: Path) -> dict[str, StoredTensor]:
+    found: dict[str, StoredTensor] = {}
+    for file in weight_files(folder):
+        if not (folder / file).is_file():
+            lost = [key for key, place in weight_map(folder).items() if place == file]
+            raise MtnlgError(
+                f"{folder / file} is missing, and with it {lost[0] if lost else 'every tensor'}. "
+                "Copy it again, or save the model as safetensors."
+            )
+        for key, tensor in read_header(folder / file).items():
+            if (first := found.setdefault(_bare(key), tensor)) is not tensor:
+                raise MtnlgError(f"{folder}: {key} is stored twice, in {first.path.name} and {file}. Copy it again.")
+    return found
+
+
 class HuggingFaceWeights(Weights):
     def __init__(self, folder: Path, config: ModelConfig) -> None:
         super().__init__(config)
-        left: dict[str, StoredTensor] = {}
-        for file in weight_files(folder):
-            if not (folder / file).is_file():
-                raise MtnlgError(f"{folder / file} is missing. Copy it again, or save the model as safetensors.")
-            left |= {_bare(key): tensor for key, tensor in read_header(folder / file).items()}
+        left = _stored_tensors(folder)
         self._sources: dict[str, list[tuple[Counterpart, StoredTensor]]] = defaultdict(list)
         for part in counterparts(config):
             stored = left.pop(_bare(part.key), None)
