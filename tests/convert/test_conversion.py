@@ -1,0 +1,190 @@
+import json
+import logging
+import os
+import shutil
+import warnings
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from mtnlg.attention import CausalBatch
+from mtnlg.checkpoint.reader import Checkpoint
+from mtnlg.errors import MtnlgError
+from mtnlg.model import Model
+from mtnlg.parallel import Parts
+from mtnlg.source import find_model
+from mtnlg_convert import streams, writers
+from mtnlg_convert.conversion import convert
+from tiny import ROOT, TEXT, save_hf_model, tokenizer
+
+TRAINED = ROOT / "tests" / "fixtures" / "checkpoint-v1"
+IDS = torch.randint(101, (2, 23), generator=torch.Generator().manual_seed(0))
+
+
+def load_quietly(folder, caplog):
+    """The model and tokenizer as transformers loads them, which it must do without a warning."""
+    caplog.clear()
+    library = logging.getLogger("transformers")  # It does not pass its records up to the root logger.
+    library.addHandler(caplog.handler)
+    try:
+        with warnings.catch_warnings(action="error"):
+            model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+            loaded = transformers.AutoTokenizer.from_pretrained(folder)
+    finally:
+        library.removeHandler(caplog.handler)
+    assert not any(report.values()) and not caplog.text
+    return model, loaded
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields"),
+    [
+        ("gpt2", {}),
+        ("gpt2", {"vocab_size": 101, "tie_word_embeddings": False, "scale_attn_by_inverse_layer_idx": True}),
+        ("llama", {"vocab_size": 101, "rope_parameters": {"rope_type": "linear", "rope_theta": 90.0, "factor": 2.0}}),
+        ("qwen2", {"tie_word_embeddings": True}),
+        ("mistral", {"sliding_window": 5}),
+    ],
+    ids=str,
+)
+@torch.no_grad()
+def test_a_model_is_unchanged_at_each_hop_from_hugging_face_and_back(tmp_path, monkeypatch, caplog, kind, fields):
+    monkeypatch.setattr(streams, "CHUNK_ELEMENTS", 1000)  # Tensors span several chunks, as large ones do.
+    original = save_hf_model(tmp_path / "0", kind, **fields)
+    expected = original(IDS).logits
+    for hop, options in enumerate([{"tp": 4}, {"tp": 2, "pp": 2}, {"tp": 3, "pp": 3}, {"to": "hf"}], 1):
+        convert(tmp_path / str(hop - 1), tmp_path / str(hop), **options)
+        source = find_model(tmp_path / str(hop))
+        logits = Model(Parts(source.config)).load(source.weights())(IDS.flatten(), CausalBatch(*IDS.shape))
+        torch.testing.assert_close(logits, expected.flatten(0, 1), atol=1e-4, rtol=0)
+        assert source.tokenizer().fingerprint == tokenizer().fingerprint
+    before, after = (load_file(tmp_path / hop / "model.safetensors") for hop in "04")
+    torch.testing.assert_close(after, before, atol=0, rtol=0)
+    exported, their_tokenizer = load_quietly(tmp_path / "4", caplog)
+    torch.testing.assert_close(exported(IDS).logits, expected, atol=1e-4, rtol=0)
+    if kind != "qwen2":  # For that type, transformers imposes Qwen's own word splitting on any vocabulary.
+        assert their_tokenizer.encode(TEXT[:500]) == tokenizer().encode(TEXT[:500])
+    assert sorted(os.listdir(tmp_path)) == list("01234")
+
+
+def test_each_shard_holds_its_own_ranks_rows(tmp_path):
+    attention = save_hf_model(tmp_path / "hf", "llama", vocab_size=101).model.layers[2].self_attn
+    convert(tmp_path / "hf", tmp_path / "out", tp=2, pp=2)
+    shard = load_file(tmp_path / "out" / "pp001-tp001.safetensors")
+    assert torch.equal(shard["weight/blocks.2.qkv.weight[60:72,0:48]"], attention.k_proj.weight[12:])
+    assert torch.equal(shard["weight/blocks.2.attention_output.weight[0:48,24:48]"], attention.o_proj.weight[:, 24:])
+    assert shard["weight/head.output.weight[51:101,0:48]"].shape == (50, 48)
+
+
+def test_a_large_export_is_split_into_files_with_an_index(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(writers, "HUGGINGFACE_FILE_BYTES", 25_000)
+    original = save_hf_model(tmp_path / "hf").bfloat16().state_dict()
+    convert(tmp_path / "hf", tmp_path / "out", to="hf", dtype="bf16")
+    index = json.loads((tmp_path / "out" / "model.safetensors.index.json").read_text())
+    files = [load_file(tmp_path / "out" / file) for file in set(index["weight_map"].values())]
+    sizes = [sum(tensor.nbytes for tensor in file.values()) for file in files]
+    assert len(files) > 5 and sum(sizes) == index["metadata"]["total_size"]
+    assert all(size <= 25_000 or len(file) == 1 for size, file in zip(sizes, files, strict=True))
+    torch.testing.assert_close(load_quietly(tmp_path / "out", caplog)[0].state_dict(), original, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [None, "fp16"])
+def test_resharding_carries_the_optimizer_state_uncast_and_the_training_position(tmp_path, dtype):
+    assert "with optimizer state" in convert(TRAINED, tmp_path / "out", pp=2, dtype=dtype)
+    before, after = Checkpoint(TRAINED), Checkpoint(tmp_path / "out")
+    assert (after.manifest.tp, after.manifest.pp, after.manifest.training) == (1, 2, {"step": 7})
+    for name, state in before.manifest.by_tensor():
+        expected = before.read(name, state=state).to(torch.float16 if dtype and state == "weight" else torch.float32)
+        torch.testing.assert_close(after.read(name, state=state), expected, atol=0, rtol=0)
+
+
+def test_weights_only_drops_the_optimizer_state_and_the_training_position(tmp_path):
+    convert(TRAINED, tmp_path / "out", weights_only=True)
+    checkpoint = Checkpoint(tmp_path / "out")
+    assert (checkpoint.states, checkpoint.manifest.training) == (("weight",), None)
+
+
+@pytest.mark.parametrize("to", ["mtnlg", "hf"])
+def test_a_cast_that_overflows_names_the_tensor_and_leaves_nothing(tmp_path, to):
+    model = save_hf_model(tmp_path / "hf")
+    model.transformer.h[2].mlp.c_fc.weight.data[3, 5] = -70_000
+    model.save_pretrained(tmp_path / "hf")
+    with pytest.raises(MtnlgError, match=r"blocks\.2\.mlp_up\.weight holds -70000, and float16 ends at 65504"):
+        convert(tmp_path / "hf", tmp_path / "new" / "parents" / "out", to=to, dtype="fp16")
+    assert os.listdir(tmp_path) == ["hf"]
+
+
+def test_a_damaged_source_leaves_the_older_destination_as_it_was(tmp_path):
+    shard = shutil.copytree(TRAINED, tmp_path / "damaged") / "pp001-tp001.safetensors"
+    shard.write_bytes(shard.read_bytes()[:-1] + b"?")
+    shutil.copytree(TRAINED, tmp_path / "out")
+    with pytest.raises(MtnlgError, match="fails its checksum"):
+        convert(tmp_path / "damaged", tmp_path / "out", pp=2, overwrite=True)
+    Checkpoint(tmp_path / "out").verify()
+    assert sorted(os.listdir(tmp_path)) == ["damaged", "out"]
+
+
+def test_a_full_disk_is_found_before_writing(tmp_path, monkeypatch):
+    nearly_full = shutil.disk_usage(tmp_path)._replace(free=1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: nearly_full)
+    with pytest.raises(MtnlgError, match=r"needs [\d.]+ kB, and its disk has 1\.0 kB free"):
+        convert(TRAINED, tmp_path / "out")
+    assert os.listdir(tmp_path) == []
+
+
+def test_only_overwrite_replaces_an_empty_folder_or_a_model(tmp_path):
+    (tmp_path / "out").mkdir()
+    for options, files in [({"tp": 2}, 3), ({"to": "hf"}, 3), ({}, 2)]:
+        with pytest.raises(MtnlgError, match=r"already exists.* pass --overwrite"):
+            convert(TRAINED, tmp_path / "out", **options)
+        convert(TRAINED, f"{tmp_path}/out/", overwrite=True, **options)
+        assert (os.listdir(tmp_path), len(os.listdir(tmp_path / "out"))) == (["out"], files)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        ["out"],
+        ["out/thesis.tex"],
+        ["out/config.json", "out/manifest.json"],
+        ["out/config.json", "out/model.safetensors", "out/logs/run.txt"],
+    ],
+    ids=str,
+)
+def test_overwrite_leaves_other_things_alone(tmp_path, files):
+    for file in files:
+        (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / file).write_text("mine")
+    with pytest.raises(MtnlgError, match=r"is a file|is not just a model"):
+        convert(TRAINED, tmp_path / "out", overwrite=True)
+    assert all((tmp_path / file).read_text() == "mine" for file in files)
+
+
+@pytest.mark.parametrize(
+    ("model", "destination"),
+    [("run/model", "run/model/"), ("run/model", "run"), ("run/model", "alias"), ("links", "run/model")],
+)
+def test_overwrite_never_replaces_the_source(tmp_path, monkeypatch, model, destination):
+    monkeypatch.chdir(tmp_path)
+    source = shutil.copytree(TRAINED, tmp_path / "run" / "model")
+    (tmp_path / "alias").symlink_to(source)
+    shutil.copytree(source, "links", copy_function=os.symlink)
+    with pytest.raises(MtnlgError, match="holds the model that is being converted"):
+        convert(model, destination, overwrite=True)
+    assert Checkpoint(source).manifest.tp == 2
+
+
+def test_the_working_folder_is_not_replaced_under_the_users_shell(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(MtnlgError, match=r"holds the working folder.* such as .*/model"):
+        convert(TRAINED, ".", overwrite=True)
+
+
+def test_a_destination_that_a_killed_overwrite_had_moved_aside_comes_back(tmp_path):
+    shutil.copytree(TRAINED, tmp_path / ".out.replaced")
+    with pytest.raises(MtnlgError, match="already exists"):
+        convert(TRAINED, tmp_path / "out")
+    assert os.listdir(tmp_path) == ["out"]
+    Checkpoint(tmp_path / "out").verify()

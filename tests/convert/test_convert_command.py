@@ -1,0 +1,113 @@
+"""What only a real process shows: exit codes, imports, signals and memory."""
+
+import json
+import math
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from mtnlg.config import ModelConfig
+from mtnlg.errors import MtnlgError
+from mtnlg.huggingface.config import to_fields
+from mtnlg.huggingface.names import counterparts
+from mtnlg_convert.conversion import convert
+from tiny import ROOT
+
+TRAINED = ROOT / "tests" / "fixtures" / "checkpoint-v1"
+MAIN = "from mtnlg_convert.cli import main; main()"
+WITHOUT_TORCH = f"import sys; sys.modules['torch'] = None; {MAIN}"
+STALLS_AFTER_ONE_FILE = f"""
+import os, signal, time
+signal.signal(signal.SIGINT, signal.default_int_handler)
+os.fsync = lambda _: (print("stalled", flush=True), time.sleep(300))
+{MAIN}
+"""
+# Unlike ru_maxrss, VmHWM does not start at the parent's size.
+PEAK_GROWTH = """
+import re, sys
+from pathlib import Path
+from mtnlg_convert.conversion import convert
+peak = lambda: 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
+convert(sys.argv[1], "warm-up")
+baseline = peak()
+convert("large", "sharded", tp=2)
+convert("sharded", "exported", to="hf", dtype="fp16")
+print(peak() - baseline)
+"""
+
+
+def run(script, *arguments, **options):
+    return subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True, **options)
+
+
+def test_help_does_not_import_torch():
+    result = run(WITHOUT_TORCH, "--help")
+    assert result.returncode == 0 and "--weights-only" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "message"),
+    [
+        ("--tp 0", 2, "--tp: expected a whole number of 1 or more"),
+        ("--tp 3 --pp 3", 1, "use --tp 2 or less; pp=3 is more than the model's 2 layers"),
+        ("--to hf --tp 2 --weights-only", 1, "Drop --tp and --weights-only"),
+    ],
+)
+def test_wrong_flags_are_refused_without_importing_torch(tmp_path, flags, status, message):
+    result = run(WITHOUT_TORCH, TRAINED, tmp_path / "out", *flags.split())
+    assert result.returncode == status and message in result.stderr and "Traceback" not in result.stderr
+    assert os.listdir(tmp_path) == []
+
+
+def test_a_terminal_gets_progress_and_paths_are_printed_as_they_are(tmp_path):
+    terminal = os.environ | {"FORCE_COLOR": "1", "TTY_COMPATIBLE": "1", "TERM": "xterm"}
+    result = run(MAIN, TRAINED, "[bold]out\x1b", "--tp", "2", cwd=tmp_path, env=terminal)
+    assert result.returncode == 0 and "Converting" in result.stderr
+    assert result.stdout.startswith(f"Wrote {tmp_path}/[bold]out\\x1b from {TRAINED}: tp=2 pp=1")
+
+
+@pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)])
+def test_a_running_conversion_excludes_others_and_a_stopped_one_leaves_no_destination(tmp_path, stop, status):
+    command = [sys.executable, "-c", STALLS_AFTER_ONE_FILE, TRAINED, tmp_path / "out", "--tp", "2", "--pp", "2"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            assert process.stdout.readline() == "stalled\n"
+            with pytest.raises(MtnlgError, match="another conversion is writing"):
+                convert(TRAINED, tmp_path / "out", overwrite=True)
+            assert os.listdir(tmp_path / ".out.partial") == ["pp000-tp000.safetensors"]
+            process.send_signal(stop)
+            assert process.wait(60) == status and "Traceback" not in process.stderr.read()
+        finally:
+            process.kill()
+    assert sorted(os.listdir(tmp_path)) == ([".out.lock", ".out.partial"] if stop == signal.SIGKILL else [])
+    convert(TRAINED, tmp_path / "out", to="hf")
+    assert os.listdir(tmp_path) == ["out"]
+    assert sorted(os.listdir(tmp_path / "out")) == ["config.json", "generation_config.json", "model.safetensors"]
+
+
+def save_zeros(folder, config):
+    """A Hugging Face model in a sparse file, which costs no memory or time to make."""
+    header, end = {}, 0
+    for part in counterparts(config):
+        start, end = end, end + 4 * math.prod(part.shape)
+        header[part.key] = {"dtype": "F32", "shape": part.shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(to_fields(config)))
+    (folder / "model.safetensors").write_bytes(len(text).to_bytes(8, "little") + text)
+    os.truncate(folder / "model.safetensors", 8 + len(text) + end)
+
+
+def test_memory_stays_far_below_the_size_of_one_transposed_tensor(tmp_path):
+    config = ModelConfig(family="gpt", layers=1, hidden=1024, heads=2, ffn=66_000, context=8, vocab=11)
+    assert 4 * config.hidden * config.ffn > 256 * 2**20
+    save_zeros(tmp_path / "large", config)
+    result = run(PEAK_GROWTH, TRAINED, cwd=tmp_path)
+    shutil.rmtree(tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert int(result.stdout) < 160 * 2**20

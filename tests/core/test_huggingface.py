@@ -1,0 +1,154 @@
+import json
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from mtnlg.errors import MtnlgError
+from mtnlg.huggingface.config import from_fields, read_config, to_fields
+from mtnlg.presets import PRESETS
+from mtnlg.sharding import parameter_count
+from mtnlg.source import find_model
+from tiny import save_hf_model
+
+# The values of published models, as transformers 4 spells them.
+COMMON = {
+    "attention_dropout": 0.0,
+    "hidden_act": "silu",
+    "initializer_range": 0.02,
+    "torch_dtype": "bfloat16",
+    "transformers_version": "4.43.1",
+    "use_cache": True,
+}
+
+
+def published(kind, layers, hidden, heads, kv_heads, ffn, context, vocab, **more):
+    sizes = {
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "intermediate_size": ffn,
+        "max_position_embeddings": context,
+        "vocab_size": vocab,
+    }
+    return COMMON | {"model_type": kind, "architectures": [f"{kind.title()}ForCausalLM"]} | sizes | more
+
+
+LLAMA_3_2_1B = published(
+    "llama", 16, 2048, 32, 8, 8192, 131072, 128256,
+    attention_bias=False, mlp_bias=False, head_dim=64, pretraining_tp=1, rms_norm_eps=1e-5, rope_theta=500000.0,
+    tie_word_embeddings=True, bos_token_id=128000, eos_token_id=128001,
+    rope_scaling={
+        "rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 8192,
+    },
+)  # fmt: skip
+QWEN_2_5_1_5B = published(
+    "qwen2", 28, 1536, 12, 2, 8960, 32768, 151936,
+    max_window_layers=21, sliding_window=32768, use_sliding_window=False, rms_norm_eps=1e-6, rope_theta=1e6,
+    tie_word_embeddings=True, bos_token_id=151643, eos_token_id=151645,
+)  # fmt: skip
+MISTRAL_NEMO = published(
+    "mistral", 40, 5120, 32, 8, 14336, 128000, 131072,
+    head_dim=128, sliding_window=None, rms_norm_eps=1e-5, rope_theta=1e6,
+    tie_word_embeddings=False, bos_token_id=1, eos_token_id=2,
+)  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("fields", "billions"),
+    [(LLAMA_3_2_1B, 1.24), (QWEN_2_5_1_5B, 1.54), (MISTRAL_NEMO, 12.25)],
+    ids=["llama", "qwen", "mistral"],
+)
+def test_published_configs_are_read_and_written_back(fields, billions):
+    config = from_fields(fields)
+    assert round(parameter_count(config) / 1e9, 2) == billions
+    assert (config.rope_theta, config.window, config.eos_ids) == (fields["rope_theta"], None, (fields["eos_token_id"],))
+    assert to_fields(config)["rope_scaling"] == fields.get("rope_scaling")
+    assert from_fields(transformers.AutoConfig.for_model(**fields).to_dict()) == config
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "mistral", "qwen2"])
+def test_absent_fields_mean_what_they_do_in_transformers(kind):
+    spelled_out = transformers.AutoConfig.for_model(kind).to_dict() | {"bos_token_id": None, "eos_token_id": None}
+    assert from_fields({"model_type": kind}) == from_fields(spelled_out)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"model_type": "gemma2"}, "model_type 'gemma2'"),
+        ({"hidden_act": "relu2"}, "hidden_act 'relu2'"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4.0}}, "rope_scaling of type 'yarn'"),
+        ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "rope_scaling of type 'dynamic'"),
+        ({"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}, "low_freq_factor"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 5.0}}}, "full_attention"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"layer_types": ["sliding_attention", "full_attention"] * 14}, "layer_types"),
+        ({"is_causal": False}, "is_causal"),
+        ({"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"auto_map": {"AutoModel": "mine.Model"}}, "auto_map"),
+        ({"model_type": "gpt2", "add_cross_attention": True}, "add_cross_attention"),
+        ({"num_hidden_layers": "many"}, "num_hidden_layers"),
+        ({"num_key_value_heads": 5}, r"num_key_value_heads \(5\)"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_field_that_cannot_be_honoured_is_refused_by_name(change, named):
+    with pytest.raises(MtnlgError, match=named):
+        from_fields(change if change.get("model_type") == "gpt2" else QWEN_2_5_1_5B | change)
+
+
+def test_a_model_that_transformers_cannot_express_is_refused_by_name():
+    with pytest.raises(MtnlgError, match="norm='rmsnorm'"):
+        to_fields(PRESETS["gpt2-124m"].model_copy(update={"norm": "rmsnorm"}))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_saved_on_windows_reads_the_same(tmp_path, encoding):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_3_2_1B, indent=2), encoding=encoding, newline="\r\n")
+    assert read_config(tmp_path) == from_fields(LLAMA_3_2_1B)
+
+
+def test_end_of_turn_tokens_come_from_the_generation_config(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_3_2_1B))
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [128001, 128009]}')
+    assert read_config(tmp_path).eos_ids == (128001, 128009)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"transformer.h.1.ln_2.bias": None}, "transformer.h.1.ln_2.bias is missing"),
+        ({"transformer.h.3.ln_1.bias": torch.ones(48)}, "no place for .* transformer.h.3.ln_1.bias"),
+        ({"transformer.wte.weight": torch.ones(384, 48)}, r"wte.weight has shape \[384, 48\]"),
+        ({"lm_head.weight": torch.ones(301, 48)}, "lm_head.weight differs from the embedding"),
+        ({"ln_f.bias": torch.ones(48)}, "ln_f.bias is stored twice"),
+        ({"transformer.ln_f.bias": torch.ones(48, dtype=torch.int8)}, "ln_f.bias is I8"),
+    ],
+    ids=["missing", "extra", "wrong shape", "untied", "twice", "integers"],
+)
+def test_every_stored_tensor_is_accounted_for(tmp_path, change, message):
+    save_hf_model(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors") | change
+    save_file({key: x.clone() for key, x in tensors.items() if x is not None}, tmp_path / "model.safetensors")
+    with pytest.raises(MtnlgError, match=message):
+        find_model(tmp_path).weights().read("head.norm.bias")
+
+
+def test_half_precision_data_labelled_as_fp32_is_refused(tmp_path):
+    save_hf_model(tmp_path).half().save_pretrained(tmp_path)
+    file = tmp_path / "model.safetensors"
+    file.write_bytes(file.read_bytes().replace(b'"F16"', b'"F32"', 1))
+    with pytest.raises(MtnlgError, match=r"transformer\.\S+ has \d+ bytes, which is not .* of F32"):
+        find_model(tmp_path).weights()
+
+
+def test_a_deleted_file_is_named_with_a_tensor_that_it_held(tmp_path):
+    save_hf_model(tmp_path / "whole").save_pretrained(tmp_path, max_shard_size="100KB")
+    next(tmp_path.glob("model-00002-*")).unlink()
+    with pytest.raises(MtnlgError, match=r"model-00002-\S+ is missing, and with it transformer\."):
+        find_model(tmp_path).weights()
