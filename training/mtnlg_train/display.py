@@ -1,0 +1,52 @@
+"""Shows a run's progress: a line that is redrawn on a terminal, and plain lines in a log."""
+
+from __future__ import annotations
+
+import shutil
+import sys
+import time
+from datetime import timedelta
+
+from mtnlg.command import printable
+
+_CLEAR_LINE = "\r\x1b[K"
+_BAR_WIDTH = 16
+_LOG_LINES_A_RUN = 20
+_SECONDS_BETWEEN_LOG_LINES = 30
+
+
+def clear_live_line() -> None:
+    if sys.stdout.isatty():
+        print(_CLEAR_LINE, end="", flush=True)
+
+
+def say(text: str) -> None:
+    clear_live_line()
+    print(printable(text), flush=True)
+
+
+class Progress:
+    def __init__(self, start_step: int, last_step: int) -> None:
+        self._start, self._last = start_step, last_step
+        self._stride = max(1, (last_step - start_step) // _LOG_LINES_A_RUN)
+        self._began = self._logged = time.monotonic()
+
+    def show(self, metrics: dict[str, float]) -> None:
+        step, now = int(metrics["step"]), time.monotonic()
+        left = timedelta(seconds=round((now - self._began) / (step - self._start) * (self._last - step)))
+        count = f"step {step:>{len(str(self._last))}}/{self._last}"
+        figures = (
+            f"loss {metrics['loss']:.4f}  {metrics['tokens_per_s']:,.0f} tokens/s  {left} left  "
+            f"lr {metrics['lr']:.2e}  norm {metrics['grad_norm']:.3g}"
+        )
+        due = step in (self._start + 1, self._last) or step % self._stride == 0
+        if due or (not sys.stdout.isatty() and now - self._logged >= _SECONDS_BETWEEN_LOG_LINES):
+            say(f"{count}  {figures}")
+            self._logged = now
+        if "validation_loss" in metrics:
+            loss, perplexity = metrics["validation_loss"], metrics["validation_perplexity"]
+            say(f"{count}  validation loss {loss:.4f}  perplexity {perplexity:,.2f}")
+        if sys.stdout.isatty() and step < self._last:
+            bar = ("#" * (_BAR_WIDTH * step // self._last)).ljust(_BAR_WIDTH, ".")
+            line = f"{count} [{bar}] {figures}"
+            print(_CLEAR_LINE + line[: shutil.get_terminal_size().columns - 1], end="", flush=True)

@@ -1,0 +1,64 @@
+"""ZeRO lays a rank's parameters end to end, and gives each data rank one run of the fp32 state. This maps that run."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from mtnlg.group import TensorGroup
+from mtnlg.parallel import Parts
+from mtnlg.sharding import Piece
+
+
+@dataclass(frozen=True)
+class Fragment:
+    """The elements of one flattened parameter that this data rank updates, and where they lie in its flat state."""
+
+    elements: range
+    offset: int
+
+
+@dataclass(frozen=True)
+class Span:
+    """The part of a fragment that lies in one piece, from that piece's element `first` on."""
+
+    name: str
+    piece: Piece
+    first: int
+    flat: slice
+
+
+class Partition:
+    def __init__(self, parts: Parts, fragments: dict[str, Fragment], data_group: TensorGroup) -> None:
+        self._parts, self._fragments, self._group = parts, fragments, data_group
+
+    def spans(self) -> Iterator[Span]:
+        for name, fragment in self._fragments.items():
+            shard = self._parts.shard(name)
+            row = math.prod(shard.shape[1:])
+            for piece in shard.pieces:  # Only rows are ever fused, so each piece is contiguous.
+                begin, end = piece.local[0].start * row, piece.local[0].stop * row
+                start, stop = max(begin, fragment.elements.start), min(end, fragment.elements.stop)
+                if start < stop:
+                    shift = fragment.offset - fragment.elements.start
+                    yield Span(name, piece, start - begin, slice(start + shift, stop + shift))
+
+    def read(self, name: str, flat: torch.Tensor) -> torch.Tensor:
+        """This tensor rank's shard of `name`, from every data rank's `flat`. They must all call this together."""
+        shape, elements = self._parts.shard(name).shape, self._fragments[name].elements
+        if self._group.size == 1:
+            return self._mine(name, flat).view(shape)
+        whole = flat.new_zeros(math.prod(shape))
+        whole[elements.start : elements.stop] = self._mine(name, flat)
+        self._group.all_reduce(whole.view(torch.int32))  # As integers, every bit survives, even of -0.0.
+        return whole.view(shape)
+
+    def write(self, name: str, flat: torch.Tensor, shard: torch.Tensor) -> None:
+        elements = self._fragments[name].elements
+        self._mine(name, flat).copy_(shard.flatten()[elements.start : elements.stop])
+
+    def _mine(self, name: str, flat: torch.Tensor) -> torch.Tensor:
+        return flat.detach().narrow(0, self._fragments[name].offset, len(self._fragments[name].elements))

@@ -1,0 +1,165 @@
+"""The recipe's keys, with their types and defaults."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
+
+from mtnlg.errors import MtnlgError, suggestion
+from mtnlg.layout import Layout
+from mtnlg.tokenizer import SMALLEST_BPE_VOCABULARY
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("Input should be a number")
+    return value
+
+
+_NUMBER = BeforeValidator(_not_boolean)
+Whole = Annotated[int, Field(ge=0), _NUMBER]
+Count = Annotated[int, Field(ge=1), _NUMBER]
+Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), _NUMBER]
+Fraction = Annotated[float, Field(ge=0, lt=1), _NUMBER]
+Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class DataSource(_Strict):
+    path: Text
+    weight: Amount = 1.0
+    text_key: Text = "text"
+
+
+class NewVocabulary(_Strict):
+    train: Annotated[int, Field(ge=SMALLEST_BPE_VOCABULARY, le=1 << 24), _NUMBER]
+
+
+class Recipe(_Strict):
+    """In a job's recipe, the keys whose default follows from other keys are filled in."""
+
+    model: Text | dict[str, Any]
+    tokenizer: Text | NewVocabulary | None = None
+    data: list[DataSource]
+    data_cache: Text | None = None
+    context: Count | None = None
+
+    steps: Count
+    stop_at: Count | None = None
+    batch: Count = 16
+    micro_batch: Count = 1
+    precision: Literal["fp32", "bf16"] = "fp32"
+    seed: Whole = 1
+
+    optimizer: Literal["adamw", "sgd"] = "adamw"
+    lr: Amount = 3e-4
+    min_lr: Amount | None = None
+    warmup_steps: Whole | None = None
+    betas: tuple[Fraction, Fraction] = (0.9, 0.95)
+    eps: Annotated[Amount, Field(gt=0)] = 1e-8
+    weight_decay: Amount = 0.1
+    gradient_clipping: Amount = 1.0
+
+    save_every: Count = 500
+    validate_every: Count = 100
+    validation_fraction: Fraction = 0.01
+    validation_samples: Count = 64
+
+    tp: Count = 1
+    pp: Count = 1
+    dp: Count | None = None
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.tp, self.pp, self.dp or 1)
+
+    @property
+    def last_step(self) -> int:
+        return min(self.steps, self.stop_at or self.steps)
+
+
+@dataclass
+class Draft:
+    """A recipe as written. Checks add to `mistakes` and carry on, so that the user sees them all at once."""
+
+    path: Path
+    given: dict[str, Any]
+    mistakes: list[str] = field(default_factory=list)
+
+    def sound_values(self) -> dict[str, Any]:
+        """Every key whose value, or default, has the right type. The others become mistakes."""
+        self.refuse_unknown(self.given, Recipe, "")
+        values = {}
+        for key, spec in Recipe.model_fields.items():
+            if key in self.given:
+                count = len(self.mistakes)
+                value = self._value(key, self.given[key])
+                if len(self.mistakes) == count or (key == "data" and value):
+                    values[key] = value
+            elif spec.is_required():
+                self.mistakes.append(f"{key}: missing. Add it to the recipe, or pass {key}=...")
+            else:
+                values[key] = spec.default
+        return values
+
+    def refuse_unknown(self, given: dict[str, Any], schema: type[BaseModel], prefix: str) -> dict[str, Any]:
+        """`given`, less the keys that `schema` lacks."""
+        known = schema.model_fields
+        self.mistakes += [f"{prefix}{key}: unknown key. {suggestion(key, known)}" for key in given if key not in known]
+        return {key: value for key, value in given.items() if key in known}
+
+    def typed(self, key: str, kind: Any, value: Any) -> Any:
+        """`value` as a `kind`, or None after noting why it is not one."""
+        try:
+            return TypeAdapter(kind).validate_python(value)
+        except ValidationError as error:
+            for item in error.errors():
+                problem = item["msg"].removeprefix("Value error, ").removeprefix("Input ").partition(", unable to")[0]
+                if item["type"] == "missing":
+                    problem = "missing"
+                elif item["loc"] or not isinstance(value, dict) or item["type"] != "value_error":
+                    problem += f"; got {'nothing' if item['input'] is None else reprlib.repr(item['input'])}"
+                self.mistakes.append(f"{'.'.join(map(str, [key, *item['loc']]))}: {problem}.")
+            return None
+
+    @contextmanager
+    def checking(self, key: str) -> Iterator[None]:
+        try:
+            yield
+        except (MtnlgError, OSError) as error:
+            self.mistakes.append(f"{key}: {error}")
+
+    def raise_mistakes(self) -> None:
+        if count := len(self.mistakes):
+            heading = f"{self.path} has {count} mistake{'s' * (count > 1)}:"
+            raise MtnlgError("\n  - ".join([heading, *self.mistakes]))
+
+    def _value(self, key: str, value: Any) -> Any:
+        # The shape picks the type here, as pydantic would report a failure for each member of a union.
+        if key == "model":
+            return value if isinstance(value, dict) else self.typed(key, Text, value)
+        if key == "tokenizer" and value is not None:
+            return self._mapping(key, NewVocabulary, value) if isinstance(value, dict) else self.typed(key, Text, value)
+        if key == "data":
+            return self._sources(value if isinstance(value, list) else [] if value is None else [value])
+        return self.typed(key, Recipe.model_fields[key].rebuild_annotation(), value)
+
+    def _sources(self, items: list[Any]) -> list[DataSource | None]:
+        if not items:
+            self.mistakes.append("data: names no file. List at least one.")
+        return [
+            self._mapping(f"data.{number}", DataSource, item if isinstance(item, dict) else {"path": item})
+            for number, item in enumerate(items)
+        ]
+
+    def _mapping(self, key: str, schema: type[BaseModel], value: dict[str, Any]) -> Any:
+        return self.typed(key, schema, self.refuse_unknown(value, schema, f"{key}."))

@@ -1,0 +1,46 @@
+"""Training in plain single-process fp32 torch: what `--verify` compares a layout with."""
+
+from __future__ import annotations
+
+import torch
+from torch.nn import functional
+
+from mtnlg.attention import CausalBatch
+from mtnlg.model import Model
+from mtnlg.parallel import Parts
+from mtnlg_train.job import Job
+from mtnlg_train.trainer import Sequences, StepResult, starting_weights
+
+
+class Reference:
+    def __init__(self, job: Job, device: torch.device) -> None:
+        self._recipe, self._device = job.recipe, device
+        self._model = Model(Parts(job.config, device=device)).load(starting_weights(job))
+        parameters = list(self._model.parameters())
+        groups = [
+            {"params": [p for p in parameters if p.ndim > 1], "weight_decay": job.recipe.weight_decay},
+            {"params": [p for p in parameters if p.ndim == 1], "weight_decay": 0.0},
+        ]
+        self._optimizer = (
+            torch.optim.AdamW(groups, betas=job.recipe.betas, eps=job.recipe.eps)
+            if job.recipe.optimizer == "adamw"
+            else torch.optim.SGD(groups)
+        )
+
+    def train(self, sequences: Sequences, lr: float) -> tuple[StepResult, dict[str, torch.Tensor]]:
+        """Take a step; also return the gradients before clipping."""
+        self._optimizer.zero_grad()
+        total = 0.0
+        for inputs, targets in zip(sequences.inputs.to(self._device), sequences.targets.to(self._device), strict=True):
+            logits = self._model(inputs, CausalBatch(1, len(inputs), self._device))
+            loss = functional.cross_entropy(logits, targets) / len(sequences.inputs)
+            loss.backward()
+            total += loss.item()
+        gradients = {name: p.grad.clone() for name, p in self._model.named_parameters() if p.grad is not None}
+        norm = torch.stack([gradient.double().norm() for gradient in gradients.values()]).norm()
+        if self._recipe.gradient_clipping:
+            torch.nn.utils.clip_grads_with_norm_(self._model.parameters(), self._recipe.gradient_clipping, norm)
+        for group in self._optimizer.param_groups:
+            group["lr"] = lr
+        self._optimizer.step()
+        return StepResult(total, norm.item()), gradients

@@ -1,0 +1,40 @@
+"""The life of one rank."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch.distributed as dist
+
+from mtnlg.layout import Layout
+from mtnlg_train.devices import claim_device
+from mtnlg_train.grid import Grid
+from mtnlg_train.job import Job
+from mtnlg_train.launcher import Place
+from mtnlg_train.loop import train
+from mtnlg_train.verify import verify
+
+
+def run_rank(job: Job, place: Place) -> None:
+    with joined(job.recipe.layout, place) as grid:
+        if job.run:
+            train(job, job.run, grid)
+        else:
+            verify(job, grid)
+
+
+@contextmanager
+def joined(layout: Layout, place: Place) -> Iterator[Grid]:
+    """After an error the groups stay open, so that the rank can report it before its peers fail."""
+    device = claim_device(place.local_rank, place.local_ranks)
+    dist.init_process_group(
+        "nccl" if device.type == "cuda" else "gloo",
+        store=dist.FileStore(place.store, place.ranks) if place.store else None,
+        rank=place.rank,
+        world_size=place.ranks,
+    )
+    grid = Grid(layout, device)
+    yield grid
+    grid.barrier()
+    dist.destroy_process_group()
