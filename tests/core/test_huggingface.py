@@ -92,6 +92,7 @@ def test_absent_fields_mean_what_they_do_in_transformers(kind):
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"auto_map": {"AutoModel": "mine.Model"}}, "auto_map"),
         ({"model_type": "gpt2", "add_cross_attention": True}, "add_cross_attention"),
+        ({"eos_token_id": [2, "</s>"]}, "eos_token_id holds '</s>'"),
         ({"num_hidden_layers": "many"}, "num_hidden_layers"),
         ({"num_key_value_heads": 5}, r"num_key_value_heads \(5\)"),
     ],
@@ -111,6 +112,19 @@ def test_a_model_that_transformers_cannot_express_is_refused_by_name():
 def test_a_config_saved_on_windows_reads_the_same(tmp_path, encoding):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_3_2_1B, indent=2), encoding=encoding, newline="\r\n")
     assert read_config(tmp_path) == from_fields(LLAMA_3_2_1B)
+
+
+@pytest.mark.parametrize("spell", [str, float])
+def test_token_ids_are_read_however_the_number_is_spelled(spell):
+    config = from_fields(LLAMA_3_2_1B | {"bos_token_id": spell(128000), "eos_token_id": [spell(128001)]})
+    assert repr((config.bos_id, config.eos_ids)) == "(128000, (128001,))"
+
+
+def test_a_bad_token_id_is_blamed_on_the_file_that_holds_it(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_3_2_1B))
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": 2.5}')
+    with pytest.raises(MtnlgError, match=r"generation_config\.json: eos_token_id holds 2\.5"):
+        read_config(tmp_path)
 
 
 def test_end_of_turn_tokens_come_from_the_generation_config(tmp_path):

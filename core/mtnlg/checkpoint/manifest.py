@@ -84,11 +84,10 @@ def read_manifest(folder: Path) -> Manifest:
     content = read_json_object(path)
     if content.get("format") != "mtnlg-checkpoint":
         raise MtnlgError(f"{path} is not the manifest of an mtnlg checkpoint.")
-    if content.get("version") != VERSION:
-        raise MtnlgError(
-            f"{path} has format version {content.get('version')!r}, and this mtnlg reads version {VERSION}. "
-            "Upgrade mtnlg."
-        )
+    if (version := content.get("version")) != VERSION:
+        newer = isinstance(version, int) and version > VERSION
+        fix = "Upgrade mtnlg." if newer else "It is damaged: use another checkpoint, or copy it again."
+        raise MtnlgError(f"{path} has format version {version!r}, and this mtnlg reads version {VERSION}. {fix}")
     try:
         manifest = Manifest.model_validate(content)
     except ValidationError as error:

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
@@ -87,6 +87,7 @@ _LLAMA3_FIELDS = {
     "high_frequency_factor": "high_freq_factor",
     "original_context": "original_max_position_embeddings",
 }
+_TOKEN_IDS = TypeAdapter(list[int])
 # Real configs are full of stray notes, so only an unknown field that is named like part of the network is refused.
 _STRUCTURAL = re.compile(
     "rope|rotary|alibi|position|norm|bias|attn|attention|window|scal|softcap|clip|expert|activation|head|layer"
@@ -98,8 +99,12 @@ _HARMLESS = re.compile(r"_.*|summary_.*|output_.*|.*drop(out)?|reorder_and_upcas
 def read_config(folder: Path) -> ModelConfig:
     fields = read_json_object(folder / CONFIG)
     if (folder / GENERATION_CONFIG).is_file():  # Chat models list their end-of-turn tokens only here.
-        more = read_json_object(folder / GENERATION_CONFIG).get("eos_token_id")
-        fields["eos_token_id"] = _as_list(fields.get("eos_token_id")) + _as_list(more)
+        generation = read_json_object(folder / GENERATION_CONFIG)
+        try:
+            more = _token_ids(generation, "eos_token_id")
+        except MtnlgError as error:
+            raise MtnlgError(f"{folder / GENERATION_CONFIG}: {error}") from error
+        fields["eos_token_id"] = _as_list(fields.get("eos_token_id")) + more
     try:
         return from_fields(fields)
     except MtnlgError as error:
@@ -136,7 +141,7 @@ def from_fields(given: dict[str, Any]) -> ModelConfig:
     if layer_types and layer_types != _layer_types(config):
         raise MtnlgError("this pattern of layer_types is not supported: sliding layers must follow the full ones.")
     # transformers fills in GPT-2's ids whatever the vocabulary, so ids outside it mean "none".
-    bos, eos = ([i for i in _as_list(given.get(f"{x}_token_id")) if i in range(config.vocab)] for x in ("bos", "eos"))
+    bos, eos = ([i for i in _token_ids(given, f"{x}_token_id") if i in range(config.vocab)] for x in ("bos", "eos"))
     return config.model_copy(update={"bos_id": bos[0] if bos else None, "eos_ids": tuple(dict.fromkeys(eos))})
 
 
@@ -173,6 +178,14 @@ def _model_type(config: ModelConfig) -> str:
 
 def _as_list(value: Any) -> list[Any]:
     return [] if value is None else value if isinstance(value, list) else [value]
+
+
+def _token_ids(fields: dict[str, Any], field: str) -> list[int]:
+    try:
+        return _TOKEN_IDS.validate_python(_as_list(fields.get(field)))
+    except ValidationError as error:
+        found = error.errors()[0]["input"]
+        raise MtnlgError(f"{field} holds {found!r}. Give a token's id, or a list of ids.") from error
 
 
 def _activation(name: Any, field: str) -> str:
