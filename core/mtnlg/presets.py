@@ -23,6 +23,7 @@ PRESETS: dict[str, ModelConfig] = {
     "megatron-2.5b": _gpt(54, 1920, 20, 1024),
     "megatron-4.2b": _gpt(64, 2304, 24, 1024),
     "megatron-8.3b": _gpt(72, 3072, 32, 1024),
+    "megatron-8.3b-24-heads": _gpt(72, 3072, 24, 1024),
     "turing-nlg-17b": _gpt(78, 4256, 28, 1024),
     "gpt3-175b": _gpt(96, 12288, 96, 2048, init_std=0.006),
     "mt-nlg-530b": _gpt(105, 20480, 128, 2048, init_std=math.sqrt(1 / (3 * 20480))),

@@ -125,6 +125,12 @@ def test_each_published_size_has_a_preset_of_that_size(billions):
         assert f"{parameter_count(config) / 1e9:.{len(billions.partition('.')[2])}f}" == billions
 
 
+def test_the_head_count_of_megatrons_accuracy_runs_leaves_the_size_unchanged():
+    config = PRESETS["megatron-8.3b-24-heads"]
+    assert (config.heads, config.head_size) == (24, 128)
+    assert parameter_count(config) == parameter_count(PRESETS["megatron-8.3b"])
+
+
 @pytest.mark.parametrize("tp", [2, 3, 6])
 def test_initial_weights_do_not_depend_on_the_layout(tp):
     config = ModelConfig(family="llama", layers=1, hidden=300, heads=6, kv_heads=2, ffn=270, context=8, vocab=515)
