@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import os
 import shutil
@@ -16,6 +17,8 @@ from mtnlg.errors import MtnlgError
 from mtnlg.files import discard_unfinished, replaced_folder, staging_folder
 from mtnlg.huggingface.config import CONFIG
 from mtnlg.huggingface.index import INDEX, WEIGHTS
+
+_WRITE_LESS = "Free some space, use another disk, or write less with --weights-only or --dtype bf16."
 
 
 def check_apart(destination: Path, source: Path) -> None:
@@ -35,10 +38,7 @@ def check_apart(destination: Path, source: Path) -> None:
 def check_space(destination: Path, size: int) -> None:
     free = shutil.disk_usage(destination.parent).free
     if size > free:
-        raise MtnlgError(
-            f"{destination} needs {decimal(size)}, and its disk has {decimal(free)} free. "
-            "Free some space, use another disk, or write less with --weights-only or --dtype bf16."
-        )
+        raise MtnlgError(f"{destination} needs {decimal(size)}, and its disk has {decimal(free)} free. {_WRITE_LESS}")
 
 
 @contextmanager
@@ -46,19 +46,34 @@ def claimed(destination: Path, overwrite: bool) -> Iterator[None]:
     """Sole use of a fresh staging folder. Whatever has not been published by the end is removed."""
     new_parents = [folder for folder in destination.parents if not folder.exists()]
     try:
-        destination.parent.mkdir(parents=True, exist_ok=True)
+        _make_parent(destination)
         with _locked(destination):
             try:
                 discard_unfinished(destination)
                 _check_replaceable(destination, overwrite)
                 staging_folder(destination).mkdir()
                 yield
+            except OSError as error:
+                if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                    raise
+                raise MtnlgError(f"{destination} was not written: {error.strerror}. {_WRITE_LESS}") from error
             finally:
                 discard_unfinished(destination)
     finally:
         for folder in new_parents:
             with suppress(OSError):  # Not empty: the conversion succeeded.
                 folder.rmdir()
+
+
+def _make_parent(destination: Path) -> None:
+    if file := next((path for path in destination.parents if path.is_file()), None):
+        raise MtnlgError(f"{destination} cannot be made, because {file} is a file. Name another DEST.")
+    try:
+        destination.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise MtnlgError(f"{destination} cannot be made ({error.strerror}). Name another DEST.") from error
+    if not os.access(destination.parent, os.W_OK):
+        raise MtnlgError(f"{destination.parent} cannot be written to. Change its permissions, or name another DEST.")
 
 
 @contextmanager

@@ -13,11 +13,15 @@ from mtnlg import regions
 from mtnlg.checkpoint.reader import Checkpoint
 from mtnlg.errors import MtnlgError
 from mtnlg.regions import Region
+from mtnlg.scratch import Scratch
 from mtnlg.sharding import stored_entries
 from mtnlg.tensor_file import TensorStream
 from mtnlg.weights import CHUNK_ELEMENTS, WEIGHT, Weights
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# Transposing takes a pass over the whole stored matrix for each band of its columns, so bands are wide.
+BAND_BYTES = 1 << 27
+_STRIP = 64  # Columns that are transposed together, so that their cache lines are used up before they are evicted.
 
 
 class Streams:
@@ -33,6 +37,7 @@ class Streams:
             for entry in stored_entries(self.config)
             for state in self.states
         )
+        self._read_buffer, self._write_buffer = Scratch(BAND_BYTES), Scratch()
         console = Console(stderr=True)
         columns = ("Converting", BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn())
         self.progress = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
@@ -43,20 +48,33 @@ class Streams:
         return self._weight_dtype if self._weight_dtype and state == WEIGHT else self._weights.dtype(name, state)
 
     def of(self, name: str, region: Region, state: str = WEIGHT, transposed: bool = False) -> TensorStream:
-        """A box of a logical tensor. Nothing is read until the stream is written."""
+        """A box of a logical tensor. Nothing is read until the stream is written; each chunk overwrites the last."""
         dtype, written = self.dtype(name, state), region[::-1] if transposed else region
 
         def chunks() -> Iterator[torch.Tensor]:
-            for rows in regions.row_chunks(written, CHUNK_ELEMENTS):
-                chunk = _cast(name, self._weights.read(name, rows[::-1] if transposed else rows, state), dtype)
-                yield chunk.T if transposed else chunk
-                self.progress.advance(self._task, chunk.nbytes)
+            across = transposed != self._weights.is_transposed(name)
+            elements = BAND_BYTES // self._weights.dtype(name, state).itemsize if across else CHUNK_ELEMENTS
+            for rows in regions.row_chunks(written, elements):
+                band = self._weights.read(name, rows[::-1] if transposed else rows, state, self._read_buffer)
+                band = band.T if transposed else band
+                for part in regions.row_chunks(regions.whole(band.shape), CHUNK_ELEMENTS):
+                    chunk = _cast(name, band[regions.index(part)], dtype, self._write_buffer)
+                    yield chunk
+                    self.progress.advance(self._task, chunk.nbytes)
 
         return TensorStream(dtype, regions.shape_of(written), chunks())
 
 
-def _cast(name: str, values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    cast = values.to(dtype)
+def _cast(name: str, values: torch.Tensor, dtype: torch.dtype, scratch: Scratch) -> torch.Tensor:
+    """`values` as a contiguous tensor of type `dtype`."""
+    if values.dtype == dtype and values.is_contiguous():
+        return values
+    cast = scratch.tensor(values.shape, dtype)
+    if values.is_contiguous():
+        cast.copy_(values)
+    else:
+        for target, source in zip(cast.split(_STRIP, -1), values.split(_STRIP, -1), strict=True):
+            target.copy_(source)
     narrower = torch.finfo(dtype).max < torch.finfo(values.dtype).max
     if narrower and not torch.stack(cast.aminmax()).isfinite().all():
         overflowed = values[cast.isinf() & values.isfinite()]

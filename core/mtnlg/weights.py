@@ -12,6 +12,7 @@ import xxhash
 from mtnlg import regions
 from mtnlg.config import ModelConfig
 from mtnlg.regions import Region
+from mtnlg.scratch import Scratch
 from mtnlg.sharding import Entry, shard_of, sharding_table
 
 WEIGHT = "weight"
@@ -39,21 +40,29 @@ class Weights(ABC):
     def dtype(self, name: str, state: str = WEIGHT) -> torch.dtype:
         return self._dtype(self._stored(name), state)
 
-    def read(self, name: str, region: Region | None = None, state: str = WEIGHT) -> torch.Tensor:
-        """A box of a logical tensor (by default all of it), in its stored type."""
+    def is_transposed(self, name: str) -> bool:
+        """Whether a matrix is stored as [in, out], so that each of its rows is spread over the whole of it."""
+        return False
+
+    def read(
+        self, name: str, region: Region | None = None, state: str = WEIGHT, scratch: Scratch | None = None
+    ) -> torch.Tensor:
+        """A box of a logical tensor (by default all of it), in its stored type; in `scratch` if one is given."""
         entry = self._stored(name)
         region = region or regions.whole(entry.shape)
-        out = torch.empty(regions.shape_of(region), dtype=self._dtype(entry, state))
+        shape, dtype = regions.shape_of(region), self._dtype(entry, state)
+        out = scratch.tensor(shape, dtype) if scratch else torch.empty(shape, dtype=dtype)
         self._fill(entry, state, region, out)
         return out
 
     @torch.no_grad()
     def read_shard(self, name: str, tp: int, rank: int, out: torch.Tensor, state: str = WEIGHT) -> None:
         """Fill `out`, of any type and on any device, with what tensor rank `rank` of `tp` holds."""
+        scratch = Scratch()
         for piece in shard_of(self.config, self.table[name], tp, rank).pieces:
             target = out[regions.index(piece.local)]
             for chunk in regions.row_chunks(piece.region, CHUNK_ELEMENTS):
-                target[regions.index(regions.relative(chunk, piece.region))] = self.read(name, chunk, state)
+                target[regions.index(regions.relative(chunk, piece.region))] = self.read(name, chunk, state, scratch)
 
 
 class InitialWeights(Weights):

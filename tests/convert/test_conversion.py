@@ -1,3 +1,4 @@
+import errno
 import json
 import logging
 import os
@@ -7,11 +8,12 @@ import warnings
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from mtnlg.attention import CausalBatch
 from mtnlg.checkpoint.reader import Checkpoint
 from mtnlg.errors import MtnlgError
+from mtnlg.huggingface import reader
 from mtnlg.model import Model
 from mtnlg.parallel import Parts
 from mtnlg.source import find_model
@@ -21,6 +23,10 @@ from tiny import ROOT, TEXT, save_hf_model, tokenizer
 
 TRAINED = ROOT / "tests" / "fixtures" / "checkpoint-v1"
 IDS = torch.randint(101, (2, 23), generator=torch.Generator().manual_seed(0))
+
+
+def names_in(folder):
+    return sorted(path.name for path in folder.iterdir())
 
 
 def load_quietly(folder, caplog):
@@ -52,6 +58,8 @@ def load_quietly(folder, caplog):
 @torch.no_grad()
 def test_a_model_is_unchanged_at_each_hop_from_hugging_face_and_back(tmp_path, monkeypatch, caplog, kind, fields):
     monkeypatch.setattr(streams, "CHUNK_ELEMENTS", 1000)  # Tensors span several chunks, as large ones do.
+    monkeypatch.setattr(streams, "BAND_BYTES", 14_000)
+    monkeypatch.setattr(reader, "_TILE_ELEMENTS", 700)
     original = save_hf_model(tmp_path / "0", kind, **fields)
     expected = original(IDS).logits
     for hop, options in enumerate([{"tp": 4}, {"tp": 2, "pp": 2}, {"tp": 3, "pp": 3}, {"to": "hf"}], 1):
@@ -66,7 +74,7 @@ def test_a_model_is_unchanged_at_each_hop_from_hugging_face_and_back(tmp_path, m
     torch.testing.assert_close(exported(IDS).logits, expected, atol=1e-4, rtol=0)
     if kind != "qwen2":  # For that type, transformers imposes Qwen's own word splitting on any vocabulary.
         assert their_tokenizer.encode(TEXT[:500]) == tokenizer().encode(TEXT[:500])
-    assert sorted(os.listdir(tmp_path)) == list("01234")
+    assert names_in(tmp_path) == list("01234")
 
 
 def test_each_shard_holds_its_own_ranks_rows(tmp_path):
@@ -113,7 +121,7 @@ def test_a_cast_that_overflows_names_the_tensor_and_leaves_nothing(tmp_path, to)
     model.save_pretrained(tmp_path / "hf")
     with pytest.raises(MtnlgError, match=r"blocks\.2\.mlp_up\.weight holds -70000, and float16 ends at 65504"):
         convert(tmp_path / "hf", tmp_path / "new" / "parents" / "out", to=to, dtype="fp16")
-    assert os.listdir(tmp_path) == ["hf"]
+    assert names_in(tmp_path) == ["hf"]
 
 
 def test_a_damaged_source_leaves_the_older_destination_as_it_was(tmp_path):
@@ -123,7 +131,7 @@ def test_a_damaged_source_leaves_the_older_destination_as_it_was(tmp_path):
     with pytest.raises(MtnlgError, match="fails its checksum"):
         convert(tmp_path / "damaged", tmp_path / "out", pp=2, overwrite=True)
     Checkpoint(tmp_path / "out").verify()
-    assert sorted(os.listdir(tmp_path)) == ["damaged", "out"]
+    assert names_in(tmp_path) == ["damaged", "out"]
 
 
 def test_a_full_disk_is_found_before_writing(tmp_path, monkeypatch):
@@ -131,7 +139,45 @@ def test_a_full_disk_is_found_before_writing(tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: nearly_full)
     with pytest.raises(MtnlgError, match=r"needs [\d.]+ kB, and its disk has 1\.0 kB free"):
         convert(TRAINED, tmp_path / "out")
-    assert os.listdir(tmp_path) == []
+    assert names_in(tmp_path) == []
+
+
+def test_a_disk_that_fills_while_writing_is_named_and_the_older_destination_stays(tmp_path, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    shutil.copytree(TRAINED, tmp_path / "out")
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(MtnlgError, match=r"out was not written: No space left on device\. Free some space"):
+        convert(TRAINED, tmp_path / "out", overwrite=True)
+    assert names_in(tmp_path) == ["out"] and Checkpoint(tmp_path / "out").manifest.tp == 2
+
+
+def test_a_destination_below_a_file_is_refused(tmp_path):
+    (tmp_path / "notes").write_text("mine")
+    with pytest.raises(MtnlgError, match=r"cannot be made, because \S+notes is a file"):
+        convert(TRAINED, tmp_path / "notes" / "models" / "out")
+    assert (tmp_path / "notes").read_text() == "mine"
+
+
+def test_a_norm_is_stored_once_and_an_export_stops_at_one_that_was_altered(tmp_path):
+    damaged = shutil.copytree(TRAINED, tmp_path / "damaged")
+    (item,) = Checkpoint(damaged).manifest.by_tensor()["blocks.1.mlp_norm.weight", "weight"]
+    tensors = load_file(TRAINED / item.file)
+    save_file(tensors | {item.key: tensors[item.key] + 1}, damaged / item.file)
+    with pytest.raises(MtnlgError, match=r"blocks\.1\.mlp_norm\.weight\S+ fails its checksum"):
+        convert(damaged, tmp_path / "out", to="hf")
+    assert names_in(tmp_path) == ["damaged"]
+
+
+def test_fused_parts_of_several_types_are_joined_in_the_widest(tmp_path):
+    save_hf_model(tmp_path / "hf", "llama")
+    tensors = load_file(tmp_path / "hf" / "model.safetensors")
+    keys = [f"model.layers.1.self_attn.{part}_proj.weight" for part in "qkv"]
+    tensors = {key: x.bfloat16() if key == keys[1] else x.clone() for key, x in tensors.items()}
+    save_file(tensors, tmp_path / "hf" / "model.safetensors")
+    convert(tmp_path / "hf", tmp_path / "out", tp=3)
+    assert torch.equal(Checkpoint(tmp_path / "out").read("blocks.1.qkv.weight"), torch.cat([tensors[k] for k in keys]))
 
 
 def test_only_overwrite_replaces_an_empty_folder_or_a_model(tmp_path):
@@ -140,7 +186,7 @@ def test_only_overwrite_replaces_an_empty_folder_or_a_model(tmp_path):
         with pytest.raises(MtnlgError, match=r"already exists.* pass --overwrite"):
             convert(TRAINED, tmp_path / "out", **options)
         convert(TRAINED, f"{tmp_path}/out/", overwrite=True, **options)
-        assert (os.listdir(tmp_path), len(os.listdir(tmp_path / "out"))) == (["out"], files)
+        assert (names_in(tmp_path), len(names_in(tmp_path / "out"))) == (["out"], files)
 
 
 @pytest.mark.parametrize(
@@ -186,5 +232,5 @@ def test_a_destination_that_a_killed_overwrite_had_moved_aside_comes_back(tmp_pa
     shutil.copytree(TRAINED, tmp_path / ".out.replaced")
     with pytest.raises(MtnlgError, match="already exists"):
         convert(TRAINED, tmp_path / "out")
-    assert os.listdir(tmp_path) == ["out"]
+    assert names_in(tmp_path) == ["out"]
     Checkpoint(tmp_path / "out").verify()

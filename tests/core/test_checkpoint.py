@@ -12,6 +12,7 @@ from mtnlg import regions
 from mtnlg.checkpoint.reader import Checkpoint
 from mtnlg.checkpoint.runs import step_folder
 from mtnlg.errors import MtnlgError
+from mtnlg.scratch import Scratch
 from mtnlg.sharding import stored_entries
 from mtnlg.source import find_model
 from mtnlg.tensor_file import CHECKSUM_BLOCK_BYTES, TensorStream, read_header, write_tensors
@@ -42,6 +43,16 @@ def test_a_version_1_checkpoint_keeps_its_values():
         counted = 1000.0 * number + torch.arange(math.prod(entry.shape)).reshape(entry.shape)
         for state, fraction in zip(checkpoint.states, (0, 0.25, 0.5), strict=True):
             assert torch.equal(checkpoint.read(entry.name, state=state), counted + fraction), (entry.name, state)
+
+
+def test_reads_into_scratch_share_one_buffer():
+    checkpoint, scratch = Checkpoint(FIXTURE), Scratch(1000)
+    places = set()
+    for entry in stored_entries(checkpoint.config):
+        values = checkpoint.read(entry.name, scratch=scratch)
+        assert torch.equal(values, checkpoint.read(entry.name))
+        places.add(values.data_ptr())
+    assert len(places) == 1
 
 
 def test_shards_open_with_the_safetensors_library():
@@ -90,6 +101,7 @@ def test_a_deleted_shard_is_named_and_a_rank_that_does_not_need_it_still_loads(f
     ("change", "message"),
     [
         (lambda m: m.update(version=2, novelty=1), "format version 2.* Upgrade mtnlg"),
+        (lambda m: m.pop("version"), "format version None.* damaged"),
         (lambda m: m["slices"].pop(0), r"embedding\.tokens\.weight: \[0:6,0:4\] is missing"),
         (lambda m: m["slices"].append(m["slices"][0]), r"embedding\.tokens\.weight: .* stored 2 times"),
         (lambda m: m["slices"].append(m["slices"][0] | {"name": "stray"}), "stray is no part of this model"),
@@ -97,7 +109,7 @@ def test_a_deleted_shard_is_named_and_a_rank_that_does_not_need_it_still_loads(f
         (lambda m: m["slices"][0].update(file="../other.safetensors"), r"slices\.0\.file"),
         (lambda m: m["model"].update(vocab=10), r"embedding\.tokens\.weight: .* outside its shape"),
     ],
-    ids=["future version", "missing", "twice", "extra", "wrong type", "outside the folder", "wrong size"],
+    ids=["future version", "no version", "missing", "twice", "extra", "wrong type", "outside the folder", "wrong size"],
 )
 def test_a_manifest_that_is_not_exactly_the_model_is_refused(folder, change, message):
     edit_manifest(folder, change)

@@ -15,12 +15,14 @@ from mtnlg.errors import MtnlgError
 from mtnlg.huggingface.index import weight_files, weight_map
 from mtnlg.huggingface.names import Counterpart, counterparts
 from mtnlg.regions import Region
+from mtnlg.scratch import Scratch
 from mtnlg.sharding import TOKEN_EMBEDDING, Entry
 from mtnlg.tensor_file import StoredTensor, read_header
-from mtnlg.weights import CHUNK_ELEMENTS, Weights
+from mtnlg.weights import Weights
 
 # Masks and rotary tables that older versions of transformers saved with the weights.
 _BUFFER = re.compile(r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)")
+_TILE_ELEMENTS = 1 << 18  # Small enough to be transposed within the cache.
 
 
 def _bare(key: str) -> str:
@@ -28,10 +30,17 @@ def _bare(key: str) -> str:
     return key.removeprefix("transformer.").removeprefix("model.")
 
 
-def _read(stored: StoredTensor, region: Region) -> torch.Tensor:
-    values = torch.empty(regions.shape_of(region), dtype=stored.dtype)
+def _read(stored: StoredTensor, region: Region, scratch: Scratch) -> torch.Tensor:
+    values = scratch.tensor(regions.shape_of(region), stored.dtype)
     stored.read_into(region, values)
     return values
+
+
+def _copy_in_tiles(stored: StoredTensor, region: Region, target: torch.Tensor) -> None:
+    """For a `target` of another type or order, without a second copy of the whole region."""
+    scratch = Scratch()
+    for tile in regions.row_chunks(region, _TILE_ELEMENTS):
+        target[regions.index(regions.relative(tile, region))] = _read(stored, tile, scratch)
 
 
 def _stored_tensors(folder: Path) -> dict[str, StoredTensor]:
@@ -75,10 +84,14 @@ class HuggingFaceWeights(Weights):
             )
 
     def _equals_embedding(self, head: StoredTensor) -> bool:
+        theirs, ours = Scratch(), Scratch()
         return head.shape == self.table[TOKEN_EMBEDDING].shape and all(
-            torch.equal(_read(head, chunk).float(), self.read(TOKEN_EMBEDDING, chunk).float())
-            for chunk in regions.row_chunks(regions.whole(head.shape), CHUNK_ELEMENTS)
+            torch.equal(_read(head, chunk, theirs).float(), self.read(TOKEN_EMBEDDING, chunk, scratch=ours).float())
+            for chunk in regions.row_chunks(regions.whole(head.shape), _TILE_ELEMENTS)
         )
+
+    def is_transposed(self, name: str) -> bool:
+        return any(part.transposed for part, _ in self._sources[self._stored(name).name])
 
     def _dtype(self, entry: Entry, state: str) -> torch.dtype:
         return reduce(torch.promote_types, (stored.dtype for _, stored in self._sources[entry.name]))
@@ -89,8 +102,8 @@ class HuggingFaceWeights(Weights):
                 inside = regions.relative(common, part.region)
                 target = out[regions.index(regions.relative(common, region))]
                 if part.transposed:
-                    target.copy_(_read(stored, inside[::-1]).T)
+                    _copy_in_tiles(stored, inside[::-1], target.T)
                 elif stored.dtype == out.dtype:
                     stored.read_into(inside, target)
                 else:
-                    target.copy_(_read(stored, inside))
+                    _copy_in_tiles(stored, inside, target)
