@@ -1,1 +1,18 @@
-"""Generation over HTTP, gRPC and Python."""
+"""Serves GPT and Llama models over HTTP and gRPC, and to Python as `LLM`."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mtnlg_serve.llm import LLM, Reply, Score
+
+__all__ = ["LLM", "Reply", "Score"]
+
+
+def __getattr__(name: str) -> Any:
+    # On demand, so that `mtnlg-serve --help` and the workers do not pay for these imports.
+    if name in __all__:
+        return getattr(import_module("mtnlg_serve.llm"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

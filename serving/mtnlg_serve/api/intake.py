@@ -1,0 +1,138 @@
+"""Turns what a client sends into requests that the engine can trust."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from pydantic import ValidationError
+
+from mtnlg.config import ModelConfig
+from mtnlg.errors import MtnlgError
+from mtnlg.tokenizer import Tokenizer
+from mtnlg_serve.engine.messages import Request, Sampling
+from mtnlg_serve.errors import BadRequest
+
+Prompt = str | Sequence[int]
+
+_MOST_CHARACTERS_IN_A_TOKEN = 128
+
+
+def read_sampling(options: Mapping[str, Any]) -> Sampling:
+    try:
+        return Sampling.model_validate(options)
+    except ValidationError as error:
+        raise BadRequest.from_validation(error) from None
+
+
+class Intake:
+    def __init__(self, config: ModelConfig, tokenizer: Tokenizer | None, context: int) -> None:
+        self._config, self._tokenizer, self.context = config, tokenizer, context
+        own_end = (tokenizer.eos_id,) if tokenizer and tokenizer.eos_id in range(config.vocab) else ()
+        self._eos_ids = frozenset(token for token in config.eos_ids or own_end if token is not None)
+        self._ids = itertools.count()
+
+    def generation(self, prompt: Prompt, sampling: Sampling, stream: bool = False) -> Request:
+        self._check_options(sampling)
+        tokens = self._tokens(prompt, "prompt", add_special=True) or self._opening("prompt")
+        room = self.context - len(tokens)
+        if room < 0:
+            raise BadRequest(f"prompt: it has {len(tokens)} tokens, and {self._limit()}. Shorten it.", "prompt")
+        max_tokens = room if sampling.max_tokens is None else sampling.max_tokens
+        if max_tokens > room:
+            raise BadRequest(
+                f"max_tokens: {max_tokens} new tokens do not fit after a prompt of {len(tokens)}, as {self._limit()}. "
+                f"Ask for {room} or fewer, or shorten the prompt.",
+                "max_tokens",
+            )
+        if sampling.top_k >= self._config.vocab:
+            sampling = sampling.model_copy(update={"top_k": 0})
+        return Request(
+            id=next(self._ids),
+            prompt=tokens,
+            sampling=sampling,
+            max_tokens=max_tokens,
+            seed=secrets.randbits(64) if sampling.seed is None else sampling.seed,
+            stop_ids=frozenset(sampling.stop_token_ids).union(() if sampling.ignore_eos else self._eos_ids),
+            score_from=1 if sampling.prompt_logprobs else None,
+            incremental=stream or bool(sampling.stop),
+        )
+
+    def scoring(self, context: Prompt, choices: Sequence[Prompt]) -> Request:
+        if isinstance(choices, str) or not len(choices):
+            raise BadRequest("choices: give a list of one or more texts or lists of token ids.", "choices")
+        spaces = ""
+        if isinstance(context, str) and all(isinstance(choice, str) for choice in choices):
+            # A word's token starts with the space before it.
+            context, spaces = context.rstrip(" "), context[len(context.rstrip(" ")) :]
+        known = self._tokens(context, "context", add_special=True)
+        endings = [self._ending(context, known, spaces + x if isinstance(x, str) else x) for x in choices]
+        prompt = known or self._opening("context")
+        if not all(endings):
+            raise BadRequest(f"choices: number {endings.index([])} is empty. Give each at least one token.", "choices")
+        if (longest := len(prompt) + max(map(len, endings))) > self.context:
+            message = f"context: with the longest choice it has {longest} tokens, and {self._limit()}. Shorten it."
+            raise BadRequest(message, "context")
+        return Request(
+            id=next(self._ids),
+            prompt=prompt,
+            sampling=Sampling(),
+            max_tokens=0,
+            seed=0,
+            endings=endings,
+            score_from=len(prompt),
+        )
+
+    def _ending(self, context: Prompt, known: list[int], choice: Prompt) -> list[int]:
+        """The choice's tokens in the joined text; or on its own, if one token of that would span both."""
+        if isinstance(context, str) and isinstance(choice, str):
+            joined = self._tokens(context + choice, "choices", add_special=True)
+            if joined[: len(known)] == known:
+                return joined[len(known) :]
+        return self._tokens(choice, "choices", add_special=False)
+
+    def _check_options(self, sampling: Sampling) -> None:
+        self._check_ids(sampling.logit_bias, "logit_bias")
+        self._check_ids(sampling.stop_token_ids, "stop_token_ids")
+        if sampling.stop and self._tokenizer is None:
+            raise BadRequest("stop: this model has no tokenizer. Use stop_token_ids.", "stop")
+        if sampling.top_logprobs and not (sampling.logprobs or sampling.prompt_logprobs):
+            raise BadRequest("top_logprobs: it needs logprobs or prompt_logprobs to be on.", "top_logprobs")
+
+    def _tokens(self, given: Prompt, field: str, add_special: bool) -> list[int]:
+        if not isinstance(given, str):
+            try:
+                tokens = list(map(operator.index, given))
+            except TypeError:
+                raise BadRequest(f"{field}: expected a text or a list of token ids.", field) from None
+        elif self._tokenizer is None:
+            raise BadRequest(f"{field}: this model has no tokenizer. Send token ids.", field)
+        elif len(given) > self.context * _MOST_CHARACTERS_IN_A_TOKEN:  # Not worth the time to tokenize.
+            raise BadRequest(f"{field}: it has {len(given)} characters, and {self._limit()}. Shorten it.", field)
+        else:
+            try:
+                tokens = self._tokenizer.encode(given, add_special)
+            except MtnlgError as error:
+                raise BadRequest(f"{field}: {error}", field) from None
+        self._check_ids(tokens, field)
+        return tokens
+
+    def _check_ids(self, ids: Iterable[int], field: str) -> None:
+        for token in (min(ids, default=0), max(ids, default=0)):
+            if not 0 <= token < self._config.vocab:
+                raise BadRequest(f"{field}: there is no token {token}. Use ids 0 to {self._config.vocab - 1}.", field)
+
+    def _opening(self, field: str) -> list[int]:
+        """What stands for an empty prompt: the token that precedes a document."""
+        for token in (self._config.bos_id, self._tokenizer and self._tokenizer.bos_id, *sorted(self._eos_ids)):
+            if isinstance(token, int) and token < self._config.vocab:
+                return [token]
+        raise BadRequest(f"{field}: it is empty, and this model has no token to begin a text with.", field)
+
+    def _limit(self) -> str:
+        if self.context < self._config.context:
+            return f"the cache holds {self.context} tokens (see --cache-tokens)"
+        return f"the model's context is {self.context} tokens"

@@ -1,0 +1,63 @@
+"""The reductions that sampling needs, in plain torch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from mtnlg_serve.backends.base import Best, Cut, Draw, Mass
+
+_LOW_HALF = 0xFFFFFFFF
+_ROWS_AT_ONCE = 16  # Bounds the temporaries, several of which have 8 bytes a logit.
+
+
+def _mix(bits: torch.Tensor) -> torch.Tensor:
+    bits = ((bits ^ (bits >> 16)) * 0x7FEB352D) & _LOW_HALF
+    bits = ((bits ^ (bits >> 15)) * 0x846CA68B) & _LOW_HALF
+    return bits ^ (bits >> 16)
+
+
+def gumbel_noise(keys: Sequence[int], ids: range, device: torch.device | str = "cpu") -> torch.Tensor:
+    """[keys, ids], as `Draw` defines it."""
+    low, high = torch.tensor([(key & _LOW_HALF, key >> 32) for key in keys], device=device).T[:, :, None]
+    bits = _mix((_mix(torch.arange(ids.start, ids.stop, device=device) ^ low) + high) & _LOW_HALF)
+    uniform = ((bits.float() + 0.5) / 2**32).clamp_(max=1 - 2**-24)
+    return -torch.log(-torch.log1p(-uniform))
+
+
+class TorchLogits:
+    def __init__(self, values: torch.Tensor, ids: range) -> None:
+        self.values, self._ids = values, ids
+
+    def best(self, draws: Sequence[Draw]) -> list[Best]:
+        return [best for at in range(0, len(draws), _ROWS_AT_ONCE) for best in self._best(draws[at:][:_ROWS_AT_ONCE])]
+
+    def mass(self, cuts: Sequence[Cut]) -> list[Mass]:
+        return [mass for at in range(0, len(cuts), _ROWS_AT_ONCE) for mass in self._mass(cuts[at:][:_ROWS_AT_ONCE])]
+
+    def _column(self, numbers: list[float]) -> torch.Tensor:
+        return self.values.new_tensor(numbers)[:, None]
+
+    def _best(self, draws: Sequence[Draw]) -> list[Best]:
+        logits = self.values[[draw.row for draw in draws]]
+        scores = logits / self._column([draw.temperature or 1.0 for draw in draws])
+        if noisy := [place for place, draw in enumerate(draws) if draw.temperature]:
+            scores[noisy] += gumbel_noise([draws[place].key for place in noisy], self._ids, logits.device)
+        allowed = logits > self._column([draw.floor for draw in draws])
+        top, columns = scores.masked_fill_(~allowed, -math.inf).max(dim=1)
+        chosen = logits.gather(1, columns[:, None])[:, 0]
+        return [
+            Best(score, logit, self._ids.start + column) if score > -math.inf else Best(-math.inf, -math.inf, -1)
+            for score, logit, column in zip(top.tolist(), chosen.tolist(), columns.tolist(), strict=True)
+        ]
+
+    def _mass(self, cuts: Sequence[Cut]) -> list[Mass]:
+        logits = self.values[[cut.row for cut in cuts]]
+        top = logits.amax(dim=1, keepdim=True)
+        weights = ((logits - top) / self._column([cut.temperature for cut in cuts])).exp_()
+        weights.masked_fill_(top == -math.inf, 0.0)
+        above = logits > self._column([cut.threshold for cut in cuts])
+        columns = (top[:, 0], weights.sum(1), (weights * above).sum(1), above.sum(1))
+        return [Mass(*row) for row in zip(*(column.tolist() for column in columns), strict=True)]

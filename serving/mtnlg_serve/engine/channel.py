@@ -1,0 +1,31 @@
+"""Messages between the front end and a worker: one line of JSON each, over a socket pair."""
+
+from __future__ import annotations
+
+import json
+import socket
+from typing import Any
+
+
+def encode(*message: Any) -> bytes:
+    return json.dumps(message, separators=(",", ":")).encode() + b"\n"
+
+
+class Inbox:
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self._partial = bytearray()
+
+    def read(self) -> list[Any]:
+        """The messages that one read completes. Raises EOFError once the other side has gone."""
+        try:
+            data = self._connection.recv(1 << 16)
+        except ConnectionError:
+            data = b""
+        if not data:
+            raise EOFError
+        self._partial += data
+        if b"\n" not in data:
+            return []
+        *lines, self._partial = self._partial.split(b"\n")
+        return [json.loads(line) for line in lines]

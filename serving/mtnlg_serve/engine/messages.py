@@ -1,0 +1,84 @@
+"""What goes into the engine and what comes out."""
+
+from __future__ import annotations
+
+from typing import Annotated, Literal, NamedTuple
+
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, field_validator
+
+MAX_CHOICES = 128
+MAX_TOP_LOGPROBS = 20
+
+FinishReason = Literal["stop", "length", "error"]
+Logprob = tuple[float, list[tuple[int, float]]]  # A token's own, and the likeliest (id, logprob) in its place.
+
+_Penalty = Annotated[float, Field(strict=True, ge=-2, le=2)]
+_Share = Annotated[float, Field(strict=True, ge=0, le=1)]
+_Bias = Annotated[float, Field(strict=True, ge=-100, le=100)]
+_StopString = Annotated[str, Field(strict=True, min_length=1, max_length=256)]
+
+
+class Sampling(BaseModel):
+    """A request's options, under the same names on every protocol."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    max_tokens: Annotated[StrictInt, Field(ge=0)] | None = 16  # None: until the context is full.
+    temperature: float = Field(1.0, strict=True, ge=0, le=100)
+    top_k: StrictInt = Field(0, ge=-1)  # 0 and -1 keep all.
+    top_p: _Share = 1.0
+    min_p: _Share = 0.0
+    seed: Annotated[StrictInt, Field(ge=-(2**63), lt=2**64)] | None = None
+    n: StrictInt = Field(1, ge=1, le=MAX_CHOICES)
+    presence_penalty: _Penalty = 0.0
+    frequency_penalty: _Penalty = 0.0
+    repetition_penalty: float = Field(1.0, strict=True, ge=0.01, le=100)
+    logit_bias: dict[int, _Bias] = {}
+    ignore_eos: StrictBool = False
+    stop: list[_StopString] = Field([], max_length=16)
+    stop_token_ids: list[StrictInt] = Field([], max_length=1024)
+    logprobs: StrictBool = False
+    prompt_logprobs: StrictBool = False
+    top_logprobs: StrictInt = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_or_many(cls, given: object) -> object:
+        return [given] if isinstance(given, str) else given
+
+
+class Request(BaseModel):
+    """One prompt and its choices, checked by the front end. The engine trusts it."""
+
+    id: int
+    prompt: list[int]
+    sampling: Sampling
+    max_tokens: int
+    seed: int
+    stop_ids: frozenset[int] = frozenset()
+    endings: list[list[int]] = []  # If given, there is a choice for each, whose prompt it extends.
+    score_from: int | None = None  # The first position of the prompt whose logprob is wanted.
+    incremental: bool = False  # Whether tokens are wanted as they come, or only at the end.
+
+    @property
+    def choices(self) -> int:
+        return len(self.endings) or self.sampling.n
+
+
+class Update(NamedTuple):
+    """What one choice has gained since its last update."""
+
+    request: int
+    choice: int
+    tokens: list[int]
+    logprobs: list[Logprob]
+    prompt_logprobs: list[Logprob]  # All of them, in the first update.
+    finish_reason: FinishReason | None
+
+
+class Ready(NamedTuple):
+    """What an engine says of itself once it has loaded."""
+
+    description: str
+    context: int  # The model's, or what the cache holds if that is less.
+    warning: str | None

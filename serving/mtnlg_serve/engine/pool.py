@@ -1,0 +1,205 @@
+"""Starts the worker processes, talks to them, and notices when one dies or stalls."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from queue import SimpleQueue
+from time import monotonic
+from typing import Any
+
+from mtnlg.errors import MtnlgError
+from mtnlg_serve.backends.base import RankLink
+from mtnlg_serve.engine.channel import Inbox, encode
+from mtnlg_serve.engine.deployment import Deployment
+from mtnlg_serve.engine.messages import Ready, Request, Update
+from mtnlg_serve.errors import Unavailable
+
+Event = Ready | list[Update] | MtnlgError  # An error is the last.
+
+_TICK = 1.0  # Seconds between looks at the workers' state.
+_LONGEST_STOP = 2.5  # Seconds for which a worker may be suspended.
+_log = logging.getLogger(__name__)
+
+
+class _Rank:
+    def __init__(self, deployment: Deployment, rank: int, files: list[int]) -> None:
+        self.rank, self.stopped_for = rank, 0.0
+        self.connection, theirs = socket.socketpair()
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "mtnlg_serve.engine.worker", str(theirs.fileno()), str(os.getpid())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno(), *files],
+                process_group=0,  # Ctrl-C is for the front end, which ends the workers when it is done with them.
+                env=os.environ | {"OMP_NUM_THREADS": str(deployment.placements[rank].threads)},
+            )
+        self.connection.setblocking(False)
+        self.inbox = Inbox(self.connection)
+        *memories, store = files
+        links = [RankLink(rank, deployment.settings.tp, memory, f"/proc/self/fd/{store}") for memory in memories]
+        self.outbox = bytearray(encode(deployment.model_dump(mode="json"), *map(asdict, links)))
+
+    def flush(self) -> None:
+        with contextlib.suppress(BlockingIOError, ConnectionError):  # A death shows on the reading side.
+            del self.outbox[: self.connection.send(self.outbox, socket.MSG_NOSIGNAL)]
+
+    def is_stopped(self) -> bool:
+        try:
+            return os.waitid(os.P_PID, self.process.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
+        except ChildProcessError:
+            return False
+
+    def obituary(self) -> str:
+        status = self.process.wait()
+        if status >= 0:
+            return f"Rank {self.rank} exited with status {status}."
+        hint = " The system may have run out of memory." if status == -signal.SIGKILL else ""
+        return f"Rank {self.rank} was killed by signal {-status} ({signal.strsignal(-status)}).{hint}"
+
+
+class WorkerPool:
+    """No method blocks on a worker. What they report arrives in `events`, and then `notify` is called."""
+
+    def __init__(self, deployment: Deployment) -> None:
+        if sys.platform != "linux":
+            raise MtnlgError("Worker processes need Linux. Elsewhere, use the LLM class with tp=1.")
+        self.events: SimpleQueue[Event] = SimpleQueue()
+        self.notify: Callable[[], object] = lambda: None
+        self._deployment = deployment
+        self._ranks: list[_Rank] = []
+        self._commands: SimpleQueue[bytes | None] = SimpleQueue()
+        self._bell, self._ear = socket.socketpair()
+        self._bell.setblocking(False)
+        self._loaded: list[Ready] = []
+        self._sent = 0
+        self._idle_at: int | None = 0  # How many commands the engine had applied when it went idle.
+        self._silence = 0.0
+        # The parent-death signal comes when the starting *thread* ends, so this one starts the workers.
+        self._thread = threading.Thread(target=self._supervise, name="mtnlg-workers", daemon=True)
+        self._thread.start()
+
+    def add(self, requests: Sequence[Request]) -> None:
+        self._send(encode("add", [request.model_dump(mode="json", exclude_defaults=True) for request in requests]))
+
+    def cancel(self, choices: Sequence[tuple[int, int | None]]) -> None:
+        """Drop each (request, choice); None stands for all of its choices."""
+        self._send(encode("cancel", choices))
+
+    def close(self) -> None:
+        self._send(None)
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+        self._bell.close()
+
+    def _send(self, command: bytes | None) -> None:
+        if self._thread.is_alive():
+            self._commands.put(command)
+            with contextlib.suppress(OSError):  # It is already ringing, or nobody is left to hear.
+                self._bell.send(b"!", socket.MSG_NOSIGNAL)
+
+    def _emit(self, event: Event) -> None:
+        self.events.put(event)
+        self.notify()
+
+    def _supervise(self) -> None:
+        try:
+            self._start()
+            self._relay()
+        except MtnlgError as error:
+            self._emit(error)
+        except Exception as error:
+            _log.debug("The workers' supervisor failed", exc_info=True)
+            self._emit(Unavailable(f"The workers could not be run: {error!r}."))
+        finally:
+            for rank in self._ranks:
+                rank.process.kill()
+            for rank in self._ranks:
+                rank.process.wait()
+                rank.connection.close()
+            self._ear.close()
+
+    def _start(self) -> None:
+        # Files without names, so that nothing outlives a killed server.
+        files = [os.memfd_create(f"mtnlg-{purpose}") for purpose in ("model", "draft", "rendezvous")]
+        try:
+            for rank in range(self._deployment.settings.tp):
+                self._ranks.append(_Rank(self._deployment, rank, files))
+        finally:
+            for file in files:
+                os.close(file)
+
+    def _relay(self) -> None:
+        poll, looked = select.poll(), monotonic()
+        poll.register(self._ear, select.POLLIN)
+        while True:
+            for rank in self._ranks:
+                if rank.outbox:
+                    rank.flush()
+                poll.register(rank.connection, select.POLLIN | (select.POLLOUT if rank.outbox else 0))
+            readable = {descriptor for descriptor, state in poll.poll(_TICK * 1000) if state != select.POLLOUT}
+            if self._ear.fileno() in readable and not self._take_commands():
+                return
+            for rank in self._ranks:
+                if rank.connection.fileno() in readable:
+                    self._hear(rank)
+            if (elapsed := monotonic() - looked) >= _TICK:
+                looked += elapsed
+                self._look(min(elapsed, 2 * _TICK))  # More means that this process was suspended too.
+
+    def _take_commands(self) -> bool:
+        self._ear.recv(4096)
+        while not self._commands.empty():
+            if (command := self._commands.get()) is None:
+                return False
+            self._sent += 1
+            for rank in self._ranks:
+                rank.outbox += command
+        return True
+
+    def _hear(self, rank: _Rank) -> None:
+        try:
+            messages = rank.inbox.read()
+        except EOFError:
+            raise Unavailable(rank.obituary()) from None
+        for kind, *content in messages:
+            if kind == "progress":
+                updates, self._idle_at = content
+                self._silence = 0.0
+                if updates:
+                    self._emit([Update(*update) for update in updates])
+            elif kind == "ready":
+                self._loaded.append(Ready(*content[0]))
+                if len(self._loaded) == len(self._ranks):
+                    self._emit(self._loaded[0])
+            else:
+                raise self._failure(rank, kind, content)
+
+    def _failure(self, rank: _Rank, kind: str, content: list[Any]) -> MtnlgError:
+        for other in self._ranks:  # A rank whose partner is killed fails too, and may be heard first.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                if other is not rank and other.process.wait(0.02) < 0:
+                    return Unavailable(other.obituary())
+        if kind == "refused":
+            return MtnlgError(content[0])
+        _log.error("Rank %d failed:\n%s", rank.rank, content[1])
+        return Unavailable(f"Rank {rank.rank} failed with {content[0]}")
+
+    def _look(self, elapsed: float) -> None:
+        for rank in self._ranks:
+            rank.stopped_for = rank.stopped_for + elapsed if rank.is_stopped() else 0.0
+            if rank.stopped_for > _LONGEST_STOP:
+                raise Unavailable(f"Rank {rank.rank} was suspended by a signal, and has not been continued.")
+        timeout = self._deployment.settings.step_timeout
+        if self._silence > timeout:
+            raise Unavailable(f"No step has finished in {timeout:g} s. If steps are that slow, raise --step-timeout.")
+        self._silence = 0.0 if self._idle_at == self._sent else self._silence + elapsed

@@ -1,0 +1,77 @@
+"""Decides how many tokens to guess. A guess counts only if it equals the sampled token, so replies do not change."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from time import perf_counter
+
+from mtnlg.group import TensorGroup
+from mtnlg_serve.engine.costs import Costs, Timing
+from mtnlg_serve.engine.draft_model import ModelDrafter
+from mtnlg_serve.engine.ngrams import NgramDrafter
+from mtnlg_serve.engine.scheduler import Scheduler
+from mtnlg_serve.engine.sequence import Sequence
+
+_LONGEST_DRAFT = 7
+_MARGIN = 0.05  # By which a draft token's chance must exceed its cost.
+_PROBING_SHARE = 0.01  # Of decoding time, for finding out whether an idle draft model would pay again.
+
+
+class Speculator:
+    def __init__(
+        self, group: TensorGroup, model: ModelDrafter | None = None, clock: Callable[[], float] = perf_counter
+    ) -> None:
+        self._ngrams, self._model, self._costs, self._clock = NgramDrafter(), model, Costs(group), clock
+        self._timing: tuple[int, int, int, float, float] | None = None
+        self._started = 0.0
+        self._last_paid = (0.0, 0.0)  # The drafting and decoding seconds when the draft model last seemed to pay.
+
+    def propose(self, batch: list[Sequence], scheduler: Scheduler) -> None:
+        """Give drafts to the sequences of a planned step."""
+        self._timing = None
+        for sequence in batch:
+            if sequence.computed + 1 != len(sequence.tokens):
+                return  # A step with a prompt in it has no arithmetic to spare.
+        room = min(_LONGEST_DRAFT, scheduler.tokens_left // len(batch)) if self._costs.has_baseline(len(batch)) else 0
+        least_chance = self._costs.token_cost(len(batch)) + _MARGIN
+        drafted = 0
+        for sequence in batch:
+            known = len(sequence.tokens)
+            draft = self._ngrams.propose(sequence, min(room, sequence.limit - known - 1), least_chance)
+            if draft and scheduler.grow(sequence, known + len(draft)):
+                sequence.draft = draft
+                drafted += len(draft)
+        rounds, catch_up_seconds, draft_seconds = 0, 0.0, 0.0
+        if self._model and (rounds := min(room, self._paying_rounds(self._model, least_chance))):
+            takers = [each for each in batch if _can_take(each, rounds, self._model, scheduler)]
+            rounds = rounds if takers else 0
+            started = self._clock()
+            self._model.catch_up(takers)
+            caught_up = self._clock()
+            self._model.propose(takers, rounds)
+            catch_up_seconds, draft_seconds = caught_up - started, self._clock() - caught_up
+            drafted += rounds * len(takers)
+        self._timing = (len(batch), drafted, rounds, catch_up_seconds, draft_seconds)
+        self._started = self._clock()
+
+    def learn(self) -> None:
+        """Call when the step's tokens are in their sequences."""
+        if self._timing:
+            self._costs.record(Timing(*self._timing, self._clock() - self._started))
+            self._ngrams.learn()
+            if self._model:
+                self._model.learn()
+
+    def _paying_rounds(self, model: ModelDrafter, least_chance: float) -> int:
+        costs = self._costs
+        bar = least_chance + costs.round_cost
+        if rounds := sum(model.acceptance**depth > bar for depth in range(1, _LONGEST_DRAFT + 1)):
+            self._last_paid = (costs.drafting_seconds, costs.decoding_seconds)
+            return rounds
+        drafting, decoding = costs.drafting_seconds - self._last_paid[0], costs.decoding_seconds - self._last_paid[1]
+        return int(drafting < _PROBING_SHARE * decoding)
+
+
+def _can_take(sequence: Sequence, rounds: int, model: ModelDrafter, scheduler: Scheduler) -> bool:
+    end = len(sequence.tokens) + rounds
+    return not sequence.draft and end < min(sequence.limit, model.context) and scheduler.grow(sequence, end)

@@ -1,0 +1,78 @@
+"""Questions about whole rows of logits. Each rank reduces its own slice, and only the results travel."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from mtnlg.group import TensorGroup
+from mtnlg_serve.backends.base import Backend, Best, Cut, Draw, Mass, Step
+
+
+def gather(group: TensorGroup, rows: Sequence[Sequence[float]]) -> list[list[list[float]]]:
+    """For each of `rows`, every rank's version of it, in rank order."""
+    if group.size == 1:
+        return [[list(row)] for row in rows]
+    gathered = group.all_gather(torch.from_numpy(np.array(rows, np.float64)))
+    versions: list[list[list[float]]] = gathered.numpy().transpose(1, 0, 2).tolist()
+    return versions
+
+
+class WholeLogits:
+    """Runs a step. Every rank must then ask the same questions, and gets the same answers."""
+
+    def __init__(self, backend: Backend, step: Step) -> None:
+        self._logits, self._group, self.ids = backend.forward(step), backend.group, backend.ids
+
+    def local(self) -> Any:
+        """This rank's slice, writable. Numpy where possible: it dispatches faster, and wakes none of torch's threads."""
+        values = self._logits.values
+        return values.numpy() if values.is_cpu else values
+
+    def best(self, draws: Sequence[Draw]) -> list[Best]:
+        mine = self._logits.best(draws)
+        if self._group.size == 1:
+            return mine
+        # `max` keeps the first of equals, and the first rank has the lowest ids.
+        winners = (max(versions, key=lambda best: best[0]) for versions in gather(self._group, mine))
+        return [Best(score, logit, int(token)) for score, logit, token in winners]
+
+    def mass(self, cuts: Sequence[Cut]) -> list[Mass]:
+        mine = self._logits.mass(cuts)
+        if self._group.size == 1:
+            return mine
+        merged = []
+        for cut, versions in zip(cuts, gather(self._group, mine), strict=True):
+            top = max(version[0] for version in versions)
+            total = above = count = 0.0
+            for its_top, its_total, its_above, its_count in versions:
+                scale = math.exp((its_top - top) / cut.temperature) if its_total else 0.0
+                total, above, count = total + scale * its_total, above + scale * its_above, count + its_count
+            merged.append(Mass(top, total, above, int(count)))
+        return merged
+
+    def at(self, rows: Sequence[int], tokens: Sequence[int]) -> list[float]:
+        """The logit of one token in each row."""
+        ids = self.ids
+        mine = self.local()[list(rows), [token - ids.start if token in ids else 0 for token in tokens]].tolist()
+        owned = [(logit if token in ids else 0.0,) for logit, token in zip(mine, tokens, strict=True)]
+        return [sum(logit for (logit,) in versions) for versions in gather(self._group, owned)]
+
+    def top(self, rows: Sequence[int], counts: Sequence[int]) -> list[list[tuple[int, float]]]:
+        """The highest (id, logit) of each row, in falling order."""
+        values = self._logits.values
+        candidates: list[tuple[float, float]] = []
+        for row, count in zip(rows, counts, strict=True):
+            logits, columns = values[row].topk(min(count, len(self.ids)))
+            candidates += zip((-logits).tolist(), (columns + self.ids.start).tolist(), strict=True)
+            candidates += [(math.inf, -1)] * (count - len(logits))  # Every rank must send as many.
+        gathered, found, start = gather(self._group, candidates), [], 0
+        for count in counts:
+            ranked = sorted(pair for versions in gathered[start : start + count] for pair in versions)[:count]
+            found.append([(int(token), -negated) for negated, token in ranked if token >= 0])
+            start += count
+        return found

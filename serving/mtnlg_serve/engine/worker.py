@@ -1,0 +1,114 @@
+"""A worker process: one tensor rank's engine.
+
+Every rank gets every command, and runs its own scheduler. Before each step the ranks agree on how many commands they
+have all received, and apply just those. So no plan is ever sent, and the front end is not on a step's path.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import os
+import select
+import signal
+import socket
+import sys
+import traceback
+from collections import deque
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+from mtnlg.errors import MtnlgError
+from mtnlg_serve.backends.base import RankLink
+from mtnlg_serve.engine.channel import Inbox, encode
+from mtnlg_serve.engine.deployment import Deployment
+from mtnlg_serve.engine.messages import Request
+
+if TYPE_CHECKING:
+    from mtnlg_serve.engine.engine import Engine
+
+_PR_SET_PDEATHSIG = 1
+# Each chunk of a stream costs the front end and its client time on the cores that the model is using. So the more
+# streams there are, the more tokens a chunk carries.
+_PAUSE_PER_STREAM = 0.002
+_LONGEST_PAUSE = 0.05
+_SIGN_OF_LIFE = 0.25  # Seconds between reports while there is nothing to report.
+
+
+class Worker:
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection, self._inbox = connection, Inbox(connection)
+        self._poll = select.poll()
+        self._poll.register(connection, select.POLLIN)
+        self._commands: deque[Any] = deque()
+
+    def load(self) -> Engine:
+        self._receive(wait=True)
+        planned, link, draft_link = self._commands.popleft()
+        deployment, link = Deployment.model_validate(planned), RankLink(**link)
+        if affinity := deployment.placements[link.rank].affinity:
+            os.sched_setaffinity(0, affinity)  # Before any weights, so that they land on this NUMA node.
+
+        from mtnlg_serve.engine.loading import load_engine
+
+        engine, ready = load_engine(deployment, link, RankLink(**draft_link))
+        gc.freeze()  # Otherwise a full collection walks all of torch's objects in the middle of a stream.
+        self._connection.sendall(encode("ready", ready))
+        return engine
+
+    def serve(self, engine: Engine) -> None:
+        from mtnlg_serve.engine.vocabulary import gather
+
+        group, applied, reported = engine.backend.group, 0, monotonic()
+        while True:
+            self._receive(wait=engine.idle)
+            agreed = int(min(gather(group, [[len(self._commands)]])[0])[0])
+            for _ in range(agreed):
+                _apply(engine, *self._commands.popleft())
+            applied += agreed
+            if not engine.idle:
+                engine.step()
+            streams, now = engine.unreported, monotonic()
+            pause = min(streams * _PAUSE_PER_STREAM, _LONGEST_PAUSE) if streams else _SIGN_OF_LIFE
+            if engine.urgent or engine.idle or now - reported >= pause:
+                updates, reported = engine.take_updates(), now
+                if group.rank == 0:
+                    self._connection.sendall(encode("progress", updates, applied if engine.idle else None))
+            if engine.idle:
+                engine.scheduler.audit()
+
+    def _receive(self, wait: bool) -> None:
+        while (wait and not self._commands) or self._poll.poll(0):
+            self._commands += self._inbox.read()
+
+
+def _apply(engine: Engine, kind: str, content: Any) -> None:
+    if kind == "add":
+        for request in content:
+            engine.add(Request.model_validate(request))
+    else:
+        for request, choice in content:
+            engine.cancel(request, choice)
+
+
+def main() -> None:
+    descriptor, parent = map(int, sys.argv[1:])
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:  # It died before the line above.
+        return
+    connection = socket.socket(fileno=descriptor)
+    try:
+        worker = Worker(connection)
+        worker.serve(worker.load())
+    except (EOFError, BrokenPipeError):
+        pass
+    except (MtnlgError, OSError) as error:
+        connection.sendall(encode("refused", str(error)))
+    except Exception as error:
+        # Not printed here: it may only be the echo of another rank's death, which the front end can tell.
+        connection.sendall(encode("crashed", f"{type(error).__name__}: {error}", traceback.format_exc()))
+    os._exit(1)  # A process group's destructor would wait for the other ranks.
+
+
+if __name__ == "__main__":
+    main()

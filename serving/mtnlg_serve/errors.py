@@ -1,0 +1,35 @@
+"""The ways in which a request can fail. Each protocol maps them to its own statuses."""
+
+from __future__ import annotations
+
+from pydantic import ValidationError
+
+from mtnlg.errors import MtnlgError
+from mtnlg.validation import describe
+
+
+class BadRequest(MtnlgError):
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+
+    @classmethod
+    def from_validation(cls, error: ValidationError) -> BadRequest:
+        place = error.errors()[0]["loc"]
+        return cls(f"{describe(error)}.", str(place[0]) if place else None)
+
+
+class UnknownModel(BadRequest):
+    pass
+
+
+class Overloaded(MtnlgError):
+    """The queue is full; the same request may succeed later."""
+
+
+class Unavailable(MtnlgError):
+    """The engine is loading, stopping or dead."""
+
+
+class NumericalFault(MtnlgError):
+    """The model's output for one request was not finite."""

@@ -1,0 +1,208 @@
+"""The Python interface."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from pathlib import Path
+from typing import Literal, Self
+
+from mtnlg.errors import MtnlgError
+from mtnlg_serve.api.intake import Intake, Prompt, read_sampling
+from mtnlg_serve.api.text import Spellings
+from mtnlg_serve.api.transcript import Piece, Transcript, join_pieces
+from mtnlg_serve.engine.deployment import plan_deployment
+from mtnlg_serve.engine.messages import Request
+from mtnlg_serve.engine.runners import InProcess, InWorkers, Runner
+from mtnlg_serve.settings import read_settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reply:
+    """One choice for one prompt. The logprob fields are None unless asked for; a prompt's first token has none."""
+
+    text: str
+    token_ids: list[int]
+    finish_reason: Literal["stop", "length"]
+    prompt_token_ids: list[int]
+    logprobs: list[float] | None
+    top_logprobs: list[dict[int, float]] | None
+    prompt_logprobs: list[float | None] | None
+    prompt_top_logprobs: list[dict[int, float] | None] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Score:
+    """How likely one choice is to follow a context."""
+
+    logprob: float  # The sum of `logprobs`.
+    token_ids: list[int]
+    logprobs: list[float]
+
+
+class LLM:
+    """A loaded model. With `tp` above 1 it runs in worker processes, which end when it is closed."""
+
+    def __init__(
+        self,
+        model: str | Path,
+        *,
+        tp: int = 1,
+        backend: str | None = None,
+        dtype: str | None = None,
+        quantize: str | None = None,
+        threads: int | None = None,
+        kernels: str | None = None,
+        prefix_cache: bool = True,
+        speculate: bool | None = None,
+        draft_model: str | Path | None = None,
+        cache_tokens: int | None = None,
+        step_tokens: int = 512,
+        max_sequences: int = 256,
+        step_timeout: float = 120.0,
+    ) -> None:
+        settings = read_settings(
+            tp=tp,
+            backend=backend,
+            dtype=dtype,
+            quantize=quantize,
+            threads=threads,
+            kernels=kernels,
+            prefix_cache=prefix_cache,
+            speculate=speculate,
+            draft_model=str(draft_model.absolute()) if isinstance(draft_model, Path) else draft_model,
+            cache_tokens=cache_tokens,
+            step_tokens=step_tokens,
+            max_sequences=max_sequences,
+            step_timeout=step_timeout,
+        )
+        deployment = plan_deployment(model, settings)
+        tokenizer = deployment.source.tokenizer()
+        self._runner: Runner = InProcess(deployment) if settings.tp == 1 else InWorkers(deployment)
+        self._finalizer = weakref.finalize(self, self._runner.close)
+        self._lock = threading.Lock()
+        self._intake = Intake(deployment.source.config, tokenizer, self.context)
+        self._spellings = Spellings(tokenizer)
+        if warning := self._runner.ready.warning:
+            warnings.warn(warning, RuntimeWarning, stacklevel=2)
+
+    @property
+    def context(self) -> int:
+        """The most tokens that a prompt and its reply may have together."""
+        return self._runner.ready.context
+
+    def __repr__(self) -> str:
+        return f"<LLM: {self._runner.ready.description}>"
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        max_tokens: int | None = 16,
+        temperature: float = 1.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        min_p: float = 0.0,
+        seed: int | None = None,
+        n: int = 1,
+        presence_penalty: float = 0.0,
+        frequency_penalty: float = 0.0,
+        repetition_penalty: float = 1.0,
+        logit_bias: Mapping[int, float] | None = None,
+        ignore_eos: bool = False,
+        stop: str | Sequence[str] | None = None,
+        stop_token_ids: Sequence[int] | None = None,
+        logprobs: bool = False,
+        prompt_logprobs: bool = False,
+        top_logprobs: int = 0,
+    ) -> list[Reply]:
+        """`n` replies for each prompt, in order. A prompt is a text or a list of token ids."""
+        sampling = read_sampling(
+            {
+                "max_tokens": max_tokens,
+                "temperature": temperature,
+                "top_k": top_k,
+                "top_p": top_p,
+                "min_p": min_p,
+                "seed": seed,
+                "n": n,
+                "presence_penalty": presence_penalty,
+                "frequency_penalty": frequency_penalty,
+                "repetition_penalty": repetition_penalty,
+                "logit_bias": logit_bias or {},
+                "ignore_eos": ignore_eos,
+                "stop": [] if stop is None else stop,
+                "stop_token_ids": stop_token_ids or [],
+                "logprobs": logprobs,
+                "prompt_logprobs": prompt_logprobs,
+                "top_logprobs": top_logprobs,
+            }
+        )
+        requests = [self._intake.generation(prompt, sampling) for prompt in _as_many(prompts)]
+        return [_reply(piece) for piece in self._run(requests)]
+
+    def score(self, context: Prompt, choices: Sequence[Prompt]) -> list[Score]:
+        """The log-probability of each choice after `context`, which is computed once."""
+        request = self._intake.scoring(context, choices)
+        scores = []
+        for ending, piece in zip(request.endings, self._run([request]), strict=True):
+            logprobs = [logprob for logprob, _ in piece.prompt_logprobs]
+            scores.append(Score(logprob=sum(logprobs), token_ids=ending, logprobs=logprobs))
+        return scores
+
+    def close(self) -> None:
+        with self._lock:
+            self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _run(self, requests: list[Request]) -> list[Piece]:
+        transcript, pieces = Transcript(requests, self._spellings), []
+        with self._lock:
+            if not self._finalizer.alive:
+                raise MtnlgError("This LLM is closed. Make a new one.")
+            try:
+                self._runner.add(requests)
+                while transcript.open:
+                    for update in self._runner.next_updates():
+                        if piece := transcript.read(update):
+                            pieces.append(piece)
+                            if piece.finish_reason and not update.finish_reason:
+                                self._runner.cancel(update.request, update.choice)
+            except BaseException:
+                self._runner.abandon(requests)
+                raise
+        return join_pieces(pieces)
+
+
+def _as_many(prompts: Prompt | Sequence[Prompt]) -> list[Prompt]:
+    if isinstance(prompts, str):
+        return [prompts]
+    try:
+        items: list = list(prompts)
+    except TypeError:
+        raise MtnlgError("prompts: expected a text, a list of token ids, or a list of either.") from None
+    return [items] if items and isinstance(items[0], Integral) else items
+
+
+def _reply(piece: Piece) -> Reply:
+    sampling, own, prompt = piece.request.sampling, piece.logprobs, piece.prompt_logprobs
+    has_top = sampling.top_logprobs > 0
+    return Reply(
+        text=piece.text,
+        token_ids=piece.tokens,
+        finish_reason="stop" if piece.finish_reason == "stop" else "length",
+        prompt_token_ids=list(piece.request.prompt),
+        logprobs=[logprob for logprob, _ in own] if sampling.logprobs else None,
+        top_logprobs=[dict(top) for _, top in own] if sampling.logprobs and has_top else None,
+        prompt_logprobs=[None, *(logprob for logprob, _ in prompt)] if sampling.prompt_logprobs else None,
+        prompt_top_logprobs=[None, *(dict(top) for _, top in prompt)] if sampling.prompt_logprobs and has_top else None,
+    )
