@@ -15,7 +15,7 @@ from mtnlg.errors import MtnlgError
 from mtnlg.regions import Region
 from mtnlg.scratch import Scratch
 from mtnlg.sharding import stored_entries
-from mtnlg.tensor_file import TensorStream
+from mtnlg.tensor_file import TensorStream, as_integers
 from mtnlg.weights import CHUNK_ELEMENTS, WEIGHT, Weights
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -37,7 +37,7 @@ class Streams:
             for entry in stored_entries(self.config)
             for state in self.states
         )
-        self._read_buffer, self._write_buffer = Scratch(BAND_BYTES), Scratch()
+        self._read_buffer, self._order_buffer, self._cast_buffer = Scratch(BAND_BYTES), Scratch(), Scratch()
         console = Console(stderr=True)
         columns = ("Converting", BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn())
         self.progress = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
@@ -58,23 +58,28 @@ class Streams:
                 band = self._weights.read(name, rows[::-1] if transposed else rows, state, self._read_buffer)
                 band = band.T if transposed else band
                 for part in regions.row_chunks(regions.whole(band.shape), CHUNK_ELEMENTS):
-                    chunk = _cast(name, band[regions.index(part)], dtype, self._write_buffer)
+                    chunk = _contiguous(band[regions.index(part)], self._order_buffer)
+                    chunk = _cast(name, chunk, dtype, self._cast_buffer)
                     yield chunk
                     self.progress.advance(self._task, chunk.nbytes)
 
         return TensorStream(dtype, regions.shape_of(written), chunks())
 
 
-def _cast(name: str, values: torch.Tensor, dtype: torch.dtype, scratch: Scratch) -> torch.Tensor:
-    """`values` as a contiguous tensor of type `dtype`."""
-    if values.dtype == dtype and values.is_contiguous():
-        return values
-    cast = scratch.tensor(values.shape, dtype)
+def _contiguous(values: torch.Tensor, scratch: Scratch) -> torch.Tensor:
     if values.is_contiguous():
-        cast.copy_(values)
-    else:
-        for target, source in zip(cast.split(_STRIP, -1), values.split(_STRIP, -1), strict=True):
-            target.copy_(source)
+        return values
+    ordered = scratch.tensor(values.shape, values.dtype)
+    target, source = as_integers(ordered), as_integers(values)
+    for start in range(0, values.shape[1], _STRIP):
+        target[:, start : start + _STRIP] = source[:, start : start + _STRIP]
+    return ordered
+
+
+def _cast(name: str, values: torch.Tensor, dtype: torch.dtype, scratch: Scratch) -> torch.Tensor:
+    if values.dtype == dtype:
+        return values
+    cast = scratch.tensor(values.shape, dtype).copy_(values)
     narrower = torch.finfo(dtype).max < torch.finfo(values.dtype).max
     if narrower and not torch.stack(cast.aminmax()).isfinite().all():
         overflowed = values[cast.isinf() & values.isfinite()]

@@ -27,6 +27,11 @@ _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 _WINDOW_BYTES = 1 << 24
 
 
+def as_integers(tensor: torch.Tensor) -> np.ndarray:
+    """The same memory for numpy, which has no bf16. Its copies use one thread, so a busy core cannot stall them."""
+    return tensor.view(_SAME_SIZE_INTEGER[tensor.dtype.itemsize]).numpy()
+
+
 @dataclass(frozen=True)
 class StoredTensor:
     """Where one tensor's bytes lie."""
@@ -64,7 +69,7 @@ class StoredTensor:
 
     def read_into(self, region: Region, out: torch.Tensor) -> None:
         """Copy `region` into `out`, a CPU tensor of the stored type that need not be contiguous."""
-        target = out.view(_SAME_SIZE_INTEGER[self.dtype.itemsize]).numpy()
+        target = as_integers(out)
         rows = regions.with_axis(regions.whole(self.shape), 0, region[0])
         for chunk in regions.row_chunks(rows, _WINDOW_BYTES // self.dtype.itemsize):
             span = self.byte_range(chunk[0])

@@ -40,7 +40,11 @@ def _copy_in_tiles(stored: StoredTensor, region: Region, target: torch.Tensor) -
     """For a `target` of another type or order, without a second copy of the whole region."""
     scratch = Scratch()
     for tile in regions.row_chunks(region, _TILE_ELEMENTS):
-        target[regions.index(regions.relative(tile, region))] = _read(stored, tile, scratch)
+        place = target[regions.index(regions.relative(tile, region))]
+        if place.dtype == stored.dtype:
+            stored.read_into(tile, place)
+        else:
+            place.copy_(_read(stored, tile, scratch))
 
 
 def _stored_tensors(folder: Path) -> dict[str, StoredTensor]:
