@@ -26,7 +26,7 @@ class FlatOptimizer(torch.optim.Optimizer):
     def __init__(self, parameters: Iterable[torch.nn.Parameter], recipe: Recipe) -> None:
         super().__init__(parameters, {"lr": recipe.lr})
         self._recipe = recipe
-        self.gradient_hooks: list[Callable[[torch.Tensor], None]] = []  # Each gets the gradient before clipping.
+        self.gradient_hooks: list[Callable[[torch.Tensor], object]] = []  # Each gets the gradient before clipping.
         self.prepare(0, 0.0)
 
     def bind(self, partition: Partition, world: TensorGroup) -> None:

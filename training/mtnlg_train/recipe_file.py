@@ -72,7 +72,8 @@ def _parse(text: str, origin: str, mistakes: list[str]) -> Any:
         return converted[node]
 
     def mapping(node: yaml.MappingNode) -> dict[str, Any]:
-        values, lines = {}, {}
+        values: dict[str, Any] = {}
+        lines: dict[str, int] = {}
         for key, value in node.value:
             line = key.start_mark.line + 1
             if not isinstance(key, yaml.ScalarNode):

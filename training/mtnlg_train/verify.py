@@ -31,7 +31,7 @@ def verify(asked: Job, grid: Grid) -> None:
     trainer = Trainer(job, grid)
     reference = Reference(job, grid.device) if grid.leads else None
     gradient = torch.empty_like(trainer.optimizer.master)
-    trainer.optimizer.gradient_hooks.append(lambda reduced: gradient.copy_(reduced))
+    trainer.optimizer.gradient_hooks.append(gradient.copy_)
     worst: dict[str, float] = {}
 
     def note(name: str, difference: float) -> None:
@@ -41,7 +41,7 @@ def verify(asked: Job, grid: Grid) -> None:
         samples, lr = blend.next_batch(recipe.batch), learning_rate(recipe, step)
         gradient.fill_(math.nan)
         ours = trainer.train(Sequences.read(blend, trainer.share_of(samples)), step, lr)
-        expected = {}
+        expected: dict[str, torch.Tensor] = {}
         if reference:
             theirs, expected = reference.train(Sequences.read(blend, samples), lr)
             say(f"step {step}  loss {ours.loss:.6f}  plain torch {theirs.loss:.6f}")

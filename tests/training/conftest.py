@@ -1,0 +1,178 @@
+"""A workshop of tiny models and data, a way to run the real command, and transformers as the oracle."""
+
+import functools
+import json
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+import tiny
+from mtnlg.checkpoint.reader import Checkpoint
+from mtnlg.checkpoint.runs import saved_steps, step_folder
+from mtnlg.huggingface.names import counterparts
+from mtnlg_data.blend import Blend
+from mtnlg_data.sources import prepare
+
+BIN = Path(sys.executable).parent
+RECIPE = {
+    "model": "gpt2",
+    # The first source is short enough for its epoch to end within the run.
+    "data": [{"path": "short.txt", "weight": 3}, {"path": "long.jsonl", "weight": 1}],
+    "data_cache": "cache",
+    "context": 16,
+    "steps": 10,
+    "batch": 8,
+    "micro_batch": 2,
+    "lr": 1e-3,
+    "min_lr": 1e-4,
+    "warmup_steps": 3,
+    "betas": [0.8, 0.95],
+    "eps": 1e-6,
+    "weight_decay": 0.2,
+    "gradient_clipping": 0.5,
+    "seed": 7,
+    "save_every": 1,
+    "validate_every": 4,
+    "validation_fraction": 0.05,
+    "validation_samples": 5,
+}
+
+
+class Run:
+    def __init__(self, path, output=""):
+        self.path, self.output = path, output
+
+    @property
+    def metrics(self):
+        return [json.loads(line) for line in (self.path / "metrics.jsonl").read_text().splitlines()]
+
+    @property
+    def steps(self):
+        return list(saved_steps(self.path))
+
+    def column(self, key):
+        return [line.get(key) for line in self.metrics]
+
+    def tensors(self, step, state="weight"):
+        """A checkpoint's tensors under transformers' names."""
+        checkpoint = Checkpoint(step_folder(self.path, step))
+        found = {part: checkpoint.read(part.name, part.region, state) for part in counterparts(checkpoint.config)}
+        return {part.key: tensor.T if part.transposed else tensor for part, tensor in found.items()}
+
+    def clipped_gradients(self, step):
+        """Solved from the first moment before and after the step."""
+        beta, after = RECIPE["betas"][0], self.tensors(step, "exp_avg")
+        before = self.tensors(step - 1, "exp_avg") if step > 1 else dict.fromkeys(after, 0)
+        return {key: (after[key] - beta * before[key]) / (1 - beta) for key in after}
+
+
+class Workshop:
+    def __init__(self, path):
+        self.path = path
+        self.environment = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+        for kind in ("gpt2", "llama"):
+            tiny.save_hf_model(path / kind, kind)
+        (path / "short.txt").write_text(tiny.TEXT[:900], encoding="utf-8")
+        documents = [json.dumps({"text": tiny.TEXT[start : start + 500]}) for start in range(1000, 9000, 500)]
+        (path / "long.jsonl").write_text("\n".join(documents))
+        (path / "recipe.yaml").write_text(yaml.safe_dump(RECIPE))
+        self.finished = functools.cache(self._finished)
+        self.oracle = functools.cache(self._oracle)
+
+    def command(self, *arguments, program=(BIN / "mtnlg-train",), cwd=None, **environment):
+        words = [str(word) for word in (*program, *arguments)]
+        return subprocess.run(
+            words, cwd=cwd or self.path, env=self.environment | environment, capture_output=True, text=True, timeout=500
+        )
+
+    def patched(self, code, *arguments):
+        """Run the command with a fault put in. The forked ranks inherit it."""
+        program = (sys.executable, "-c", f"{code}\nfrom mtnlg_train.cli import main\nmain()")
+        return self.command("recipe.yaml", *arguments, program=program, DS_ACCELERATOR="cpu")
+
+    def train(self, out, arguments="", recipe="recipe.yaml", **options):
+        result = self.command(recipe, "--out", out, *arguments.split(), **options)
+        assert (result.returncode, result.stderr) == (0, "")
+        return Run(out, result.stdout)
+
+    def run_at(self, path):
+        return Run(path)
+
+    def _finished(self, arguments):
+        """A run that tests share, and so must not change."""
+        return self.train(self.path / "runs" / arguments.replace(" ", ""), arguments)
+
+    def blend(self):
+        prefixes = [prepare(self.path / item["path"], tiny.tokenizer(), self.path / "cache") for item in RECIPE["data"]]
+        weights = [item["weight"] for item in RECIPE["data"]]
+        return Blend(prefixes, weights, RECIPE["context"], RECIPE["seed"], RECIPE["validation_fraction"])
+
+    def model(self, kind):
+        import transformers
+
+        return transformers.AutoModelForCausalLM.from_pretrained(self.path / kind, attn_implementation="eager").eval()
+
+    @staticmethod
+    def loss(model, tokens):
+        tokens = torch.from_numpy(tokens)
+        return torch.nn.functional.cross_entropy(model(tokens[:, :-1]).logits.flatten(0, 1), tokens[:, 1:].flatten())
+
+    def _oracle(self, kind, batch=RECIPE["batch"]):
+        """Each step of the recipe, by transformers' model and torch's optimizer on whole batches."""
+        model, blend = self.model(kind), self.blend()
+        groups = [
+            {"params": [p for p in model.parameters() if p.ndim == rank], "weight_decay": decay}
+            for rank, decay in ((2, RECIPE["weight_decay"]), (1, 0))
+        ]
+        optimizer = torch.optim.AdamW(groups, betas=RECIPE["betas"], eps=RECIPE["eps"])
+        held_out = blend.tokens(blend.validation(RECIPE["validation_samples"]))
+        rates = [1e-3 * n / 3 for n in (1, 2, 3)] + [5.5e-4 + 4.5e-4 * math.cos(math.pi * n / 7) for n in range(1, 8)]
+        steps = []
+        for lr in rates:
+            optimizer.zero_grad()
+            loss = self.loss(model, blend.tokens(blend.next_batch(batch)))
+            loss.backward()
+            norm = torch.nn.utils.clip_grad_norm_(model.parameters(), RECIPE["gradient_clipping"])
+            for group in optimizer.param_groups:
+                group["lr"] = lr
+            optimizer.step()
+            steps.append(
+                {
+                    "loss": loss.item(),
+                    "grad_norm": norm.item(),
+                    "lr": lr,
+                    "validation_loss": self.loss(model, held_out).item(),
+                    "gradients": {key: p.grad.clone() for key, p in model.named_parameters()},
+                }
+            )
+        return steps
+
+    def require_parity(self, run, kind="gpt2", batch=RECIPE["batch"]):
+        """`pytest -s` shows the largest differences."""
+        expected = self.oracle(kind, batch)
+        assert run.column("step") == list(range(1, 11))
+        assert min(step["grad_norm"] for step in expected) > RECIPE["gradient_clipping"]
+        loss = norm = gradient = 0
+        for line, wanted in zip(run.metrics, expected, strict=True):
+            assert line["lr"] == pytest.approx(wanted["lr"])
+            loss = max(loss, *(abs(line[key] - wanted[key]) for key in ("loss", "validation_loss") if key in line))
+            norm = max(norm, abs(line["grad_norm"] / wanted["grad_norm"] - 1))
+            found = run.clipped_gradients(line["step"])
+            for key, tensor in wanted["gradients"].items():
+                assert found[key].isfinite().all()
+                gradient = max(gradient, ((found[key] - tensor).norm() / tensor.norm()).item())
+        print(f"\n{run.path.name}: loss {loss:.1e}, norm {norm:.1e}, gradients {gradient:.1e}")
+        assert loss < 1e-5
+        assert norm < 1e-4
+        assert gradient < 1e-4
+
+
+@pytest.fixture(scope="session")
+def shop(tmp_path_factory):
+    return Workshop(tmp_path_factory.mktemp("workshop"))

@@ -1,0 +1,139 @@
+"""Reading and checking recipes."""
+
+import sys
+
+import pytest
+
+import tiny
+from mtnlg.errors import MtnlgError
+from mtnlg.tokenizer import Tokenizer
+from mtnlg_data.sources import prepare
+from mtnlg_train.job import plan_job
+from mtnlg_train.recipe_file import find_recipe, read_recipe
+from mtnlg_train.verify import affordable
+
+SMALL = """\
+model: {family: gpt, layers: 2, hidden: 48, heads: 4, context: 16}  # a comment
+tokenizer: gpt2
+data: [{path: long.jsonl, weight: 1}]
+data_cache: cache
+steps: 1e3
+lr: 1e-4
+eps: 1e-8
+seed: 010
+"""
+
+
+@pytest.fixture
+def plan(shop, tmp_path, monkeypatch):
+    monkeypatch.chdir(shop.path)
+
+    def plan(*overrides, text=SMALL, encoding="utf-8", ranks=None):
+        (tmp_path / "small.yaml").write_bytes(text.encode(encoding))
+        return plan_job(read_recipe(tmp_path / "small.yaml", overrides), None, ranks)
+
+    return plan
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_numbers_are_numbers_in_a_windows_file(plan, encoding):
+    job = plan(text=SMALL.replace("\n", "\r\n"), encoding=encoding)
+    recipe = job.recipe
+    assert (recipe.steps, recipe.lr, recipe.eps, recipe.seed) == (1000, 1e-4, 1e-8, 10)
+    assert (recipe.min_lr, recipe.warmup_steps, recipe.context) == (1e-5, 50, 16)
+    assert (job.config.vocab, job.config.eos_ids) == (301, (tiny.tokenizer().eos_id,))
+
+
+def test_overrides_reach_inside_mappings_and_lists(plan):
+    job = plan("model.layers=5", "data.0.weight=2.5", "betas=[0.5, 0.6]", "tp=2", ranks=8)
+    assert (job.config.layers, job.recipe.data[0].weight, job.recipe.betas, job.recipe.dp) == (5, 2.5, (0.5, 0.6), 4)
+
+
+def test_all_mistakes_are_reported_at_once_without_torch(shop, tmp_path):
+    text = SMALL + "gradient_cliping: 1\nseed: 2\nbatch: 7\nprecision: fp8\nmodel.x: 1\n"
+    (tmp_path / "bad.yaml").write_text(text)
+    code = "import sys; sys.modules['torch'] = None; from mtnlg_train.cli import main; main()"
+    arguments = ["--tp", 5, "lr=fast", "--dp", 2, "model.vocab=100", "data=[gone.txt, {path: short.txt, wieght: 2}]"]
+    result = shop.command(
+        tmp_path / "bad.yaml", *arguments, "--out", tmp_path / "run", program=(sys.executable, "-c", code)
+    )
+    expected = [
+        "has 10 mistakes",
+        "gradient_cliping: unknown key. Did you mean 'gradient_clipping'?",
+        "seed: given twice, on lines 8 and 10",
+        "batch: 7 is not a multiple of micro_batch x dp = 1 x 2",
+        "precision: should be 'fp32' or 'bf16'; got 'fp8'",
+        "model.x: unknown key",
+        "tp=5 is more than the model's 4 heads",
+        "lr: should be a valid number; got 'fast'",
+        "it has 301 tokens, but the model has room for 100",
+        "gone.txt",
+        "data.1.wieght: unknown key. Did you mean 'weight'?",
+    ]
+    assert result.returncode == 1
+    assert [part for part in expected if part not in result.stderr] == [], result.stderr
+    assert "Traceback" not in result.stderr
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["steps=true"], "steps: should be a number"),
+        (["steps=1.5"], "steps: should be a valid integer"),
+        (["steps="], "got nothing"),
+        (["lr=nan"], "lr: should be a finite number"),
+        (["steps"], "not of the form key=value"),
+        (["steps.x=1"], "steps has no part 'x'"),
+        (["stop_at=2000"], "more than steps"),
+        (["context=17"], "model's 16 positions"),
+        (["optimizer=sgd", "eps=1e-3"], "no effect"),
+        (["data=[]"], "names no file"),
+        (["data.0.weight=0"], "every weight is 0"),
+        (["data.0.text_key=body"], "body"),
+        (["data=short.txt", "model.context=2000"], "data: short.txt has"),
+        (["model.layers=true"], "model.layers: should be a number"),
+        (["model.heads=5"], "multiple of heads"),
+        (["model.layer=5"], "Did you mean 'layers'"),
+        (["model=gpt2/missing"], "does not exist"),
+        (["model=gpt2", "tokenizer={train: 300}"], "would not match"),
+        (["tokenizer="], "tokenizer: missing"),
+        (["tokenizer={train: 5}"], "tokenizer.train: should be greater"),
+    ],
+)
+def test_a_mistake_is_named(plan, overrides, message):
+    with pytest.raises(MtnlgError, match="has 1 mistake:") as caught:
+        plan(*overrides)
+    assert message in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("", "must hold"), ("a: 1\n\tb: 2", "line 2"), ("a: &a [*a]", "not valid YAML"), ("lr: 1", "steps: missing")],
+)
+def test_a_broken_file_is_explained(plan, text, message):
+    with pytest.raises(MtnlgError, match=message):
+        plan(text=text)
+
+
+def test_a_layout_must_fill_torchruns_ranks(plan):
+    with pytest.raises(MtnlgError, match="is 2 ranks, but torchrun started 3"):
+        plan("tp=2", ranks=3)
+
+
+def test_another_tokenizer_is_refused_for_a_model_and_for_a_dataset(plan, tmp_path):
+    other = Tokenizer.train_bpe([tiny.TEXT[:5000]], 290)
+    other.save(tmp_path / "other")
+    with pytest.raises(MtnlgError, match="not the one that the model was trained with"):
+        plan("model=gpt2", f"tokenizer={tmp_path / 'other'}")
+    with pytest.raises(MtnlgError, match="made with another tokenizer"):
+        plan(f"data={prepare('long.jsonl', other, tmp_path)}")
+
+
+def test_the_shipped_recipe_needs_only_data(plan):
+    text = find_recipe("gpt2-124m").read_text()
+    job = plan("data=long.jsonl", "data_cache=cache", "tokenizer=gpt2", text=text)
+    assert (job.config.layers, job.config.vocab, job.context) == (12, 50257, 1024)
+    assert affordable(job).config == job.config
+    with pytest.raises(MtnlgError, match="Did you mean 'gpt2-124m'"):
+        find_recipe("gpt2-125m")
