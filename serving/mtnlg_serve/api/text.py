@@ -33,7 +33,7 @@ class Spellings(dict[int, bytes]):
         """The character of `text` at which each of its tokens starts."""
         decoder, offsets, offset = _Decoder("replace"), [], 0
         for token in tokens:
-            offsets.append(offset)
+            offsets.append(offset + _breaks_off(decoder, self.true_bytes(token)))
             piece = decoder.decode(self.true_bytes(token))
             if not text.startswith(piece, offset):  # The tokenizer added it, or a space before it.
                 piece = "" if self.is_special(token) else piece.removeprefix(" ")
@@ -45,13 +45,17 @@ class TextStream:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops, self._decoder = stops, _Decoder("replace")
         self._held = ""
-        self.length = 0  # Characters so far, held back or not.
+        self._length = 0  # Characters so far, held back or not.
         self.stopped = False
+
+    def offset(self, data: bytes) -> int:
+        """The character at which `data` would start."""
+        return self._length + _breaks_off(self._decoder, data)
 
     def add(self, data: bytes, last: bool = False) -> str:
         """The text that is now sure to be part of the reply."""
         fresh = self._decoder.decode(data, last)
-        self.length += len(fresh)
+        self._length += len(fresh)
         if not self._stops:
             return fresh
         text = self._held + fresh
@@ -61,6 +65,11 @@ class TextStream:
         safe = len(text) if last else min(_possible_start(text, stop) for stop in self._stops)
         self._held = text[safe:]
         return text[:safe]
+
+
+def _breaks_off(decoder: codecs.IncrementalDecoder, data: bytes) -> bool:
+    """Whether `data` leaves a character unfinished, so that a replacement mark comes before it."""
+    return bool(decoder.getstate()[0] and data and data[0] & 0xC0 != 0x80)
 
 
 def _possible_start(text: str, stop: str) -> int:

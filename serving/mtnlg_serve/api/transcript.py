@@ -41,8 +41,9 @@ class Transcript:
         index, request, stream = entry
         reason, parts, offsets = update.finish_reason, [], []
         for token in update.tokens:
-            offsets.append(stream.length)
-            parts.append(stream.add(b"" if token in request.stop_ids else self._spellings[token]))
+            data = b"" if token in request.stop_ids else self._spellings[token]
+            offsets.append(stream.offset(data))
+            parts.append(stream.add(data))
             if stream.stopped:
                 break
         if reason and not stream.stopped:

@@ -29,7 +29,7 @@ class WholeLogits:
         self._logits, self._group, self.ids = backend.forward(step), backend.group, backend.ids
 
     def local(self) -> Any:
-        """This rank's slice, writable. Numpy where possible: it dispatches faster, and wakes none of torch's threads."""
+        """This rank's slice, writable. Numpy where possible: it is quicker to call, and wakes no threads."""
         values = self._logits.values
         return values.numpy() if values.is_cpu else values
 

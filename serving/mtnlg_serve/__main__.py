@@ -1,0 +1,3 @@
+from mtnlg_serve.cli import main
+
+main()

@@ -1,0 +1,75 @@
+"""Runs both protocols until a signal comes or a worker fails."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import signal
+import socket
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import uvicorn
+
+from mtnlg.command import printable
+from mtnlg.errors import MtnlgError
+from mtnlg_serve.api.grpc import build_server
+from mtnlg_serve.api.http import build_app
+from mtnlg_serve.api.ports import address_of
+from mtnlg_serve.api.service import Service
+
+_DRAIN_SECONDS = 10.0
+_FLUSH_SECONDS = 1  # For the last replies to leave.
+
+
+class _HttpServer(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # `serve` handles them, for both protocols.
+
+
+async def serve(service: Service, http_listener: socket.socket, grpc_listener: socket.socket) -> None:
+    signals: asyncio.Queue[int] = asyncio.Queue()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+    http_address, grpc_address = address_of(http_listener), address_of(grpc_listener)
+    grpc_server = build_server(service)
+    grpc_listener.close()  # It has only kept the port; gRPC makes its own socket.
+    try:
+        grpc_server.add_insecure_port(grpc_address)
+    except RuntimeError:
+        raise MtnlgError(f"Cannot listen on {grpc_address}. Use another --grpc-port.") from None
+    await grpc_server.start()
+    config = uvicorn.Config(
+        build_app(service),
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        timeout_graceful_shutdown=_FLUSH_SECONDS,
+    )
+    http_server = _HttpServer(config)
+    http_task = asyncio.create_task(http_server.serve([http_listener]))
+    signalled = asyncio.create_task(signals.get())
+    endings: list[asyncio.Future[Any]] = [signalled, service.failure, http_task]
+    try:
+        await asyncio.wait([service.ready, *endings], return_when=asyncio.FIRST_COMPLETED)
+        if service.ready.done():
+            ready = service.ready.result()
+            if ready.warning:
+                print(f"mtnlg-serve: warning: {ready.warning}", file=sys.stderr)
+            where = f"http://{http_address} and grpc://{grpc_address}"
+            print(printable(f"Serving {service.name} at {where} with {ready.description}"), flush=True)
+            await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+        if not signalled.done() and service.failure.done():
+            raise service.failure.result()
+        service.refuse_new_calls("The server is stopping.")
+        deadline = asyncio.get_running_loop().time() + _DRAIN_SECONDS
+        while service.busy and signals.empty() and asyncio.get_running_loop().time() < deadline:
+            await asyncio.sleep(0.02)
+    finally:
+        service.fail_open_calls()
+        http_server.should_exit = True
+        await asyncio.gather(http_task, grpc_server.stop(_FLUSH_SECONDS))

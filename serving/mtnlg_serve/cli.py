@@ -1,0 +1,99 @@
+"""The `mtnlg-serve` command."""
+
+from __future__ import annotations
+
+import argparse
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import closing
+from typing import Any
+
+from mtnlg.command import positive_int, run_command
+from mtnlg.errors import MtnlgError
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    arguments = _parser().parse_args(argv)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # Until the event loop takes over.
+    run_command("mtnlg-serve", lambda: _run(**vars(arguments)))
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected a whole number of 0 or more, got {text!r}")
+    return int(text)
+
+
+def _port(text: str) -> int:
+    if not text.isdecimal() or int(text) > 65535:
+        raise argparse.ArgumentTypeError(f"expected a port from 0 to 65535, got {text!r}")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="mtnlg-serve",
+        description="Serve a model over OpenAI's HTTP API and gRPC.",
+        epilog="example: mtnlg-serve openai-community/gpt2 --tp 2 --quantize int8",
+        argument_default=argparse.SUPPRESS,
+    )
+    parser.add_argument("model", metavar="MODEL", help="a checkpoint, run folder, Hugging Face folder or hub name")
+    count: dict[str, Any] = {"type": positive_int, "metavar": "N"}
+
+    add = parser.add_argument_group("model").add_argument
+    add("--tp", **count, help="tensor-parallel worker processes (default: 1)")
+    add("--pp", **count, default=1, help="pipeline stages; only 1 is supported")
+    add("--backend", choices=["cpu", "torch"], help="(default: torch with a GPU, else cpu)")
+    add("--dtype", choices=["fp32", "bf16", "fp16"], help="(default: fp32 for unquantized fp32 weights, else bf16)")
+    add("--quantize", choices=["int8", "int4"], help="quantize the weights while loading; cpu back end only")
+    add("--threads", **count, help="over all ranks (default: one for each usable core)")
+    add("--kernels", metavar="NAME", help="force a variant of the cpu back end, such as avx2 (default: the fastest)")
+
+    add = parser.add_argument_group("network").add_argument
+    add("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
+    add("--port", type=_port, default=8000, help="for HTTP; 0 picks a free one (default: 8000)")
+    add("--grpc-port", type=_port, default=None, metavar="PORT", help="(default: 8001; a free one with --port 0)")
+    add("--name", default=None, help="the model's name in the API (default: MODEL as given)")
+
+    add = parser.add_argument_group("scheduling").add_argument
+    add("--cache-tokens", **count, help="the size of the KV cache (default: from the free memory)")
+    add("--step-tokens", **count, help="the most tokens in one forward pass (default: 512)")
+    add("--max-sequences", **count, help="the most choices being generated at once (default: 256)")
+    add("--max-queue", type=_count, metavar="N", default=1024, help="how many more may wait (default: 1024)")
+    add("--step-timeout", type=float, metavar="SECONDS", help="exit if a step takes longer (default: 120)")
+    add("--prefix-cache", action=argparse.BooleanOptionalAction, help="reuse the prompts' common starts (default: on)")
+    add("--speculate", action=argparse.BooleanOptionalAction, help="guess tokens ahead (default: on with cpu)")
+    add("--draft-model", metavar="MODEL", help="a smaller model with the same vocabulary, to guess with")
+    return parser
+
+
+def _run(
+    model: str, pp: int, host: str, port: int, grpc_port: int | None, name: str | None, max_queue: int, **given: Any
+) -> None:
+    # Each import waits until it is needed: mistakes show at once, and the workers load while the protocols do.
+    from mtnlg_serve.api.ports import listen
+    from mtnlg_serve.settings import read_settings
+
+    if pp > 1:
+        raise MtnlgError("Serving has no pipeline parallelism. Drop --pp: any checkpoint loads at any --tp.")
+    settings = read_settings(**given)
+    http_listener = listen(host, port, "--port")
+    grpc_listener = listen(host, (8001 if port else 0) if grpc_port is None else grpc_port, "--grpc-port")
+
+    from mtnlg_serve.engine.deployment import plan_deployment
+    from mtnlg_serve.engine.pool import WorkerPool
+
+    deployment = plan_deployment(model, settings)
+    pool = WorkerPool(deployment)
+    with closing(pool):
+        import asyncio
+
+        from mtnlg_serve.api.server import serve
+        from mtnlg_serve.api.service import Service
+
+        async def run() -> None:
+            with closing(pool):  # While the loop that it notifies is still there.
+                await serve(Service(name or model, deployment, pool, max_queue), http_listener, grpc_listener)
+
+        asyncio.run(run())
