@@ -102,3 +102,17 @@ def test_a_terminal_gets_a_live_line(shop, tmp_path):
     os.close(ours)
     assert launcher.returncode == 0
     assert b"\r\x1b[Kstep 1/2 [########........] loss" in shown
+
+
+def test_ranks_that_hold_different_data_are_refused(shop, tmp_path):
+    fault = """
+import dataclasses, os
+from mtnlg_train.job import Job
+blend = Job.blend
+def swapped(job):
+    return blend(dataclasses.replace(job, datasets=job.datasets[::-1]) if os.environ.get("RANK") == "1" else job)
+Job.blend = swapped
+"""
+    result = shop.patched(fault, "--out", tmp_path, "--dp", 2)
+    assert result.returncode == 1
+    assert "Ranks 0 and 1 disagree on the data" in result.stderr

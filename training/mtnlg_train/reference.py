@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+from dataclasses import dataclass
+
 import torch
 from torch.nn import functional
 
@@ -9,13 +12,22 @@ from mtnlg.attention import CausalBatch
 from mtnlg.model import Model
 from mtnlg.parallel import Parts
 from mtnlg_train.job import Job
-from mtnlg_train.trainer import Sequences, StepResult, starting_weights
+from mtnlg_train.trainer import Sequences, starting_weights
+
+
+@dataclass(frozen=True)
+class ReferenceStep:
+    loss: float
+    gradients: dict[str, torch.Tensor]  # Before clipping.
+    gradient_norm: float
+    update_norm: float
 
 
 class Reference:
     def __init__(self, job: Job, device: torch.device) -> None:
         self._recipe, self._device = job.recipe, device
         self._model = Model(Parts(job.config, device=device)).load(starting_weights(job))
+        self.weights = {name: parameter.detach() for name, parameter in self._model.named_parameters()}
         parameters = list(self._model.parameters())
         groups = [
             {"params": [p for p in parameters if p.ndim > 1], "weight_decay": job.recipe.weight_decay},
@@ -27,8 +39,7 @@ class Reference:
             else torch.optim.SGD(groups)
         )
 
-    def train(self, sequences: Sequences, lr: float) -> tuple[StepResult, dict[str, torch.Tensor]]:
-        """Take a step; also return the gradients before clipping."""
+    def train(self, sequences: Sequences, lr: float) -> ReferenceStep:
         self._optimizer.zero_grad()
         total = 0.0
         for inputs, targets in zip(sequences.inputs.to(self._device), sequences.targets.to(self._device), strict=True):
@@ -42,5 +53,7 @@ class Reference:
             torch.nn.utils.clip_grads_with_norm_(self._model.parameters(), self._recipe.gradient_clipping, norm)
         for group in self._optimizer.param_groups:
             group["lr"] = lr
+        before = {name: weights.clone() for name, weights in self.weights.items()}
         self._optimizer.step()
-        return StepResult(total, norm.item()), gradients
+        update = math.sqrt(sum(float(before[name].sub_(after).square_().sum()) for name, after in self.weights.items()))
+        return ReferenceStep(total, gradients, norm.item(), update)

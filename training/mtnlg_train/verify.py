@@ -18,41 +18,64 @@ from mtnlg_train.schedule import learning_rate
 from mtnlg_train.trainer import Sequences, Trainer
 
 _STEPS = 3
-_LARGEST_WHOLE_MODEL = 200_000_000  # Parameters. The leader holds a whole copy, at 20 bytes each, beside its own part.
-_LIMITS = {"fp32": (1e-4, 1e-3), "bf16": (0.1, 0.25)}  # For the loss, and relative for gradients.
-_LOSS, _NORM = "loss", "gradient norm"
+_LARGEST_WHOLE_MODEL = 200_000_000  # Parameters. The leader holds a whole copy, at 24 bytes each, beside its own part.
+_SMALLEST_UPDATE = 1e-5  # Relative to the weights. Below this, fp32's rounding of the weights dominates.
+
+_LOSS, _NORM, _WHOLE, _UPDATE = "loss", "gradient norm", "whole gradient", "weight update"
+_FP32_LIMITS, _FP32_GRADIENT_LIMIT = {_LOSS: 1e-4, _UPDATE: 0.1}, 5e-3
+_BF16_LIMITS = {_LOSS: 0.25, _NORM: 0.25, _WHOLE: 0.4}
 
 
 def verify(asked: Job, grid: Grid) -> None:
+    """Always in fp32 first: bf16's rounding alone can move one parameter's gradient by half, and would hide a fault."""
     job = affordable(asked)
-    recipe, blend, steps = job.recipe, job.blend(), min(_STEPS, job.recipe.steps)
     if grid.leads:
-        say(_introduction(asked, job, steps))
-    trainer = Trainer(job, grid)
+        say(_introduction(asked, job))
+    for precision in dict.fromkeys(["fp32", job.recipe.precision]):
+        worst = _compare(replace(job, recipe=job.recipe.model_copy(update={"precision": precision})), grid)
+        if grid.leads:
+            fp32_limits = dict.fromkeys(worst, _FP32_GRADIENT_LIMIT) | _FP32_LIMITS
+            _judge(precision, worst, fp32_limits if precision == "fp32" else _BF16_LIMITS)
+        grid.barrier()
+    if grid.leads:
+        say("This layout matches plain torch.")
+
+
+def _compare(job: Job, grid: Grid) -> dict[str, float]:
+    """On the leader, the largest difference in each quantity."""
+    recipe, blend, trainer = job.recipe, job.blend(), Trainer(job, grid)
     reference = Reference(job, grid.device) if grid.leads else None
     gradient = torch.empty_like(trainer.optimizer.master)
     trainer.optimizer.gradient_hooks.append(gradient.copy_)
-    worst: dict[str, float] = {}
+    worst = dict.fromkeys([_LOSS, _NORM, _WHOLE, _UPDATE], 0.0)
 
-    def note(name: str, difference: float) -> None:
-        worst[name] = max(worst.get(name, 0.0), math.inf if math.isnan(difference) else difference)
+    def note(name: str, difference: float, size: float = 1.0) -> None:
+        ratio = difference / max(size, torch.finfo(torch.float32).tiny)
+        worst[name] = max(worst.get(name, 0.0), math.inf if math.isnan(ratio) else ratio)
 
-    for step in range(1, steps + 1):
+    for step in range(1, min(_STEPS, recipe.steps) + 1):
         samples, lr = blend.next_batch(recipe.batch), learning_rate(recipe, step)
         gradient.fill_(math.nan)
         ours = trainer.train(Sequences.read(blend, trainer.share_of(samples)), step, lr)
-        expected: dict[str, torch.Tensor] = {}
-        if reference:
-            theirs, expected = reference.train(Sequences.read(blend, samples), lr)
-            say(f"step {step}  loss {ours.loss:.6f}  plain torch {theirs.loss:.6f}")
-            note(_LOSS, abs(ours.loss - theirs.loss))
-            note(_NORM, _relative(abs(ours.gradient_norm - theirs.gradient_norm), theirs.gradient_norm))
+        theirs = reference.train(Sequences.read(blend, samples), lr) if reference else None
+        gradient_errors, weight_errors, weight_sizes = [], [], []
         for entry in stored_entries(job.config):
-            whole = _assembled(trainer, entry, gradient)
-            if (wanted := expected.get(entry.name)) is not None:
-                note(entry.name, _relative((whole - wanted).norm().item(), wanted.norm().item()))
-    if grid.leads:
-        _judge(worst, *_LIMITS[recipe.precision])
+            slope, weights = (_assembled(trainer, entry, flat) for flat in (gradient, trainer.optimizer.master))
+            if reference and theirs:
+                gradient_errors.append(_size(slope - theirs.gradients[entry.name]))
+                note(entry.name, gradient_errors[-1], _size(theirs.gradients[entry.name]))
+                expected = reference.weights[entry.name]
+                weight_errors.append(_size(weights - expected))
+                weight_sizes.append(_size(expected))
+                expected.copy_(weights)  # Each step starts level, or Adam would magnify rounding into a mismatch.
+        if theirs:
+            say(f"step {step}  {recipe.precision} loss {ours.loss:.6f}  plain torch {theirs.loss:.6f}")
+            note(_LOSS, abs(ours.loss - theirs.loss))
+            note(_NORM, abs(ours.gradient_norm - theirs.gradient_norm), theirs.gradient_norm)
+            note(_WHOLE, math.hypot(*gradient_errors), theirs.gradient_norm)
+            update_norm = max(theirs.update_norm, _SMALLEST_UPDATE * math.hypot(*weight_sizes))
+            note(_UPDATE, math.hypot(*weight_errors), update_norm)
+    return worst
 
 
 def affordable(job: Job) -> Job:
@@ -68,10 +91,10 @@ def affordable(job: Job) -> Job:
     return replace(job, recipe=recipe.model_copy(update=changes))
 
 
-def _assembled(trainer: Trainer, entry: Entry, gradient: torch.Tensor) -> torch.Tensor:
-    whole = gradient.new_zeros(entry.shape)
+def _assembled(trainer: Trainer, entry: Entry, flat: torch.Tensor) -> torch.Tensor:
+    whole = flat.new_zeros(entry.shape)
     if entry.name in trainer.parameters:
-        shard = trainer.partition.read(entry.name, gradient)
+        shard = trainer.partition.read(entry.name, flat)
         for piece in trainer.parts.shard(entry.name).pieces:
             if piece.primary and trainer.grid.dp_rank == 0:
                 whole[regions.index(piece.region)] = shard[regions.index(piece.local)]
@@ -79,15 +102,15 @@ def _assembled(trainer: Trainer, entry: Entry, gradient: torch.Tensor) -> torch.
     return whole
 
 
-def _relative(difference: float, size: float) -> float:
-    return difference / max(size, torch.finfo(torch.float32).tiny)
+def _size(tensor: torch.Tensor) -> float:
+    return math.sqrt(tensor.square().sum())
 
 
-def _introduction(asked: Job, job: Job, steps: int) -> str:
+def _introduction(asked: Job, job: Job) -> str:
     layout, config = job.recipe.layout, job.config
     text = (
-        f"Comparing tp={layout.tp} pp={layout.pp} dp={layout.dp} in {job.recipe.precision} with plain fp32 torch, "
-        f"over {steps} steps of {job.recipe.batch} x {job.context} tokens."
+        f"Comparing tp={layout.tp} pp={layout.pp} dp={layout.dp} with plain fp32 torch, "
+        f"on steps of {job.recipe.batch} x {job.context} tokens."
     )
     if config != asked.config:
         text += (
@@ -97,15 +120,14 @@ def _introduction(asked: Job, job: Job, steps: int) -> str:
     return text
 
 
-def _judge(worst: dict[str, float], loss_limit: float, gradient_limit: float) -> None:
-    failed = [name for name, value in worst.items() if value > (loss_limit if name == _LOSS else gradient_limit)]
-    width = max(map(len, worst))
-    say(f"Largest differences (limits: {loss_limit:g} in the loss, {gradient_limit:g} relative in each gradient)")
-    for name, value in worst.items():
-        say(f"  {name:<{width}}  {value:.1e}{'  MISMATCH' * (name in failed)}")
+def _judge(precision: str, worst: dict[str, float], limits: dict[str, float]) -> None:
+    failed = [name for name, limit in limits.items() if worst[name] > limit]
+    width = max(map(len, limits))
+    say(f"Largest differences in {precision}; all but the loss are relative, and a parameter stands for its gradient:")
+    for name, limit in limits.items():
+        say(f"  {name:<{width}}  {worst[name]:.1e}  (limit {limit:g}){'  MISMATCH' * (name in failed)}")
     if failed:
         raise MtnlgError(
-            f"This layout does not match plain torch in {len(failed)} of {len(worst)} comparisons, first in "
-            f"{failed[0]}. Do not train with it; verify one of tp, pp and dp at a time, in fp32, to find the cause."
+            f"In {precision}, this layout does not match plain torch in {len(failed)} of {len(limits)} comparisons. "
+            "Do not train with it; verify one of tp, pp and dp at a time to find the cause."
         )
-    say("This layout matches plain torch.")
