@@ -1,0 +1,1 @@
+"""The cpu back end: the model's operations, recorded once and run by C kernels."""

@@ -1,0 +1,168 @@
+// Causal attention over the paged cache. A task is one run of tokens under one KV head, with all its query heads.
+#include "attention.h"
+
+#include <math.h>
+
+#include "encode.h"
+#include "functions.h"
+#include "tile.h"
+
+#define QUERY_ROWS (4 * TILE_ROWS)
+#define WIDEST (MAX_VECTORS * LANES)
+
+// The pages that a task reads.
+typedef struct {
+    const Attention *attention;
+    const int32_t *pages;
+    int64_t count, first_position, kv_head;
+} Reach;
+
+// Working rows for up to QUERY_ROWS queries. `heads` holds the queries, and later the outputs.
+typedef struct {
+    float *heads, *scores;
+    int64_t head_stride, score_stride;
+} Work;
+
+INLINE int64_t head_stride(int64_t head_size) { return round_up(head_size, WIDEST); }
+INLINE int64_t score_stride(int64_t pages) { return round_up(pages * PAGE, WIDEST) + PAGE; }
+
+EXPORT int64_t attention_scratch_bytes(int64_t head_size, int64_t context) {
+    return QUERY_ROWS * (head_stride(head_size) + score_stride(divide_up(context, PAGE))) * sizeof(float);
+}
+
+INLINE Reach reach_of(const Attention *attention, const Step *step, int64_t task) {
+    const Run *run = &step->runs[task % step->run_count];
+    const int64_t first = larger(0, run->position - attention->window + 1) / PAGE;
+    return (Reach){attention, run->pages + first, run->position / PAGE + 1 - first, first * PAGE, task / step->run_count};
+}
+
+INLINE void prefetch_page(Format format, const Reach *reach, int64_t page, bool values) {
+    if (page >= reach->count) return;
+    const int64_t bytes = page_bytes(format, reach->attention);
+    const uint8_t *start = keys_of(format, reach->attention, reach->pages[page], reach->kv_head) + values * bytes;
+    for (int64_t offset = 0; offset < bytes; offset += 64) __builtin_prefetch(start + offset, 0, 2);
+}
+
+INLINE void score_tile(int rows, Format format, const Reach *reach, const Work *work, int first, const Reach *ahead) {
+    const int64_t words = padded_head(reach->attention) / weights_per_word(format), tokens = reach->count * PAGE;
+    const uint32_t *queries = (const uint32_t *)work->heads + first * work->head_stride;
+    for (int64_t start = 0; start < tokens; start += tile_vectors(rows) * LANES) {
+        const uint8_t *columns[MAX_VECTORS];
+        UNROLLED for (int vector = 0; vector < tile_vectors(rows); vector++) {
+            const uint64_t token = smaller(start + vector * LANES, tokens - LANES);  // Spare vectors repeat the last.
+            columns[vector] =
+                keys_of(format, reach->attention, reach->pages[token / PAGE], reach->kv_head) + token % PAGE * 4;
+            if (ahead && vector * LANES % PAGE == 0) prefetch_page(format, ahead, (start + vector * LANES) / PAGE, false);
+        }
+        Tile tile;
+        EACH_SUM(rows, row, vector) tile.sums[row][vector] = (Ints){0};
+        for (int64_t word = 0; word < words; word++)
+            multiply_word(rows, format, &tile, columns, word * PAGE * 4, queries + word * parts_of(format),
+                          work->head_stride);
+        float *scores = work->scores + first * work->score_stride + start;
+        EACH_SUM(rows, row, vector) store(scores + row * work->score_stride + vector * LANES, (Floats)tile.sums[row][vector]);
+    }
+}
+
+INLINE void mix_tile(int rows, Format format, const Reach *reach, const Work *work, int first, const Reach *ahead) {
+    const int64_t size = padded_head(reach->attention), words = PAGE / weights_per_word(format);
+    const uint32_t *weights = (const uint32_t *)work->scores + first * work->score_stride;
+    for (int64_t start = 0; start < size; start += tile_vectors(rows) * LANES) {
+        Tile tile;
+        EACH_SUM(rows, row, vector) tile.sums[row][vector] = (Ints){0};
+        for (int64_t page = 0; page < reach->count; page++) {
+            const uint8_t *values = keys_of(format, reach->attention, reach->pages[page], reach->kv_head) +
+                                    page_bytes(format, reach->attention);
+            const uint8_t *columns[MAX_VECTORS];
+            UNROLLED for (int vector = 0; vector < tile_vectors(rows); vector++)
+                columns[vector] = values + smaller(start + vector * LANES, size - LANES) * 4;
+            if (ahead && !start) prefetch_page(format, ahead, page, true);
+            _Pragma("GCC unroll 1") for (int64_t word = 0; word < words; word++)
+                multiply_word(rows, format, &tile, columns, word * size * 4,
+                              weights + (page * words + word) * parts_of(format), work->score_stride);
+        }
+        float *out = work->heads + first * work->head_stride + start;
+        EACH_SUM(rows, row, vector) store(out + row * work->head_stride + vector * LANES, (Floats)tile.sums[row][vector]);
+    }
+}
+
+// Turns the scores of the tokens from `oldest` to `newest` into weights, in place, and the rest into 0.
+// Returns 1 / their sum. A token's lane depends only on its position, so the order of that sum is fixed.
+INLINE float soften(Format format, float *scores, int32_t tokens, int32_t oldest, int32_t newest, float scale) {
+    for (int32_t token = 0; token < oldest; token++) scores[token] = -INFINITY;
+    for (int32_t start = tokens - PAGE; start < tokens; start += LANES)
+        store(scores + start, choose(lane_numbers() + start > newest, splat(-INFINITY), load(scores + start)));
+    Floats top = splat(-INFINITY), total = {0};
+    for (int32_t start = 0; start < tokens; start += LANES) top = maximum(top, load(scores + start));
+    top = max_lanes(top);
+    for (int32_t start = 0; start < tokens; start += LANES) {
+        Floats weights = power_of_two((load(scores + start) - top) * (scale * LOG2_E));
+        total += weights;
+        store_floating(format, scores, start, weights);
+    }
+    return 1 / sum_lanes(total)[0];
+}
+
+INLINE void write_head(const float *head, int64_t size, float gain, float *out) {
+    int64_t feature = 0;
+    for (; feature + LANES <= size; feature += LANES) store(out + feature, load(head + feature) * gain);
+    for (; feature < size; feature++) out[feature] = head[feature] * gain;
+}
+
+// A run's queries are numbered token by token, and within a token head by head.
+INLINE void attend_queries(Format format, const Reach *reach, const Work *work, const Run *run, int first, int count,
+                           const Reach *ahead) {
+    const Attention *attention = reach->attention;
+    const int group = attention->heads / attention->kv_heads;
+    struct {
+        int token, head;
+        float gain;
+    } queries[QUERY_ROWS];
+    for (int row = 0, token = first / group, head = first % group; row < count; row++) {
+        queries[row].token = token, queries[row].head = reach->kv_head * group + head;
+        if (++head == group) head = 0, token++;
+        float *query = work->heads + row * work->head_stride;
+        copy_head(attention, run->first_row + queries[row].token, queries[row].head, true, query);
+        if (input_bits(format) < 32)
+            for (int64_t feature = 0; feature < padded_head(attention); feature += LANES)
+                store_floating(format, query, feature, load(query + feature));
+    }
+    for (int row = 0, rows; row < count; row += rows) {
+        rows = next_tile_rows(count - row);
+        WITH_ROWS(rows, score_tile, format, reach, work, row, row ? NULL : ahead);
+        for (int each = row; each < row + rows; each++) {
+            const int64_t newest = run->position + queries[each].token - reach->first_position;
+            queries[each].gain = soften(format, work->scores + each * work->score_stride, reach->count * PAGE,
+                                        newest - attention->window + 1, newest, attention->scale);
+        }
+        WITH_ROWS(rows, mix_tile, format, reach, work, row, row ? NULL : ahead);
+    }
+    for (int row = 0; row < count; row++)
+        write_head(work->heads + row * work->head_stride, attention->head_size, queries[row].gain,
+                   row_of(&attention->output, run->first_row + queries[row].token) +
+                       queries[row].head * attention->head_size);
+}
+
+INLINE void attend_runs(Format format, Thread *thread, const Attention *shared) {
+    const Attention copy = *shared, *attention = &copy;
+    const Step *step = thread->step;
+    const int64_t tasks = attention->kv_heads * step->run_count;
+    Work work = {.heads = scratch_of(thread, &attention->scratch), .head_stride = head_stride(attention->head_size)};
+    work.scores = work.heads + QUERY_ROWS * work.head_stride;
+    for (int64_t task; next_task(thread, tasks, &task);) {
+        const Run *run = &step->runs[task % step->run_count];
+        const Reach reach = reach_of(attention, step, task), next = reach_of(attention, step, (task + 1) % tasks);
+        // The next run of the same prompt reads what this one has just brought in.
+        const bool cold = next.pages != reach.pages || next.kv_head != reach.kv_head;
+        const int queries = run->length * attention->heads / attention->kv_heads;
+        work.score_stride = score_stride(reach.count);
+        for (int first = 0; first < queries; first += QUERY_ROWS)
+            attend_queries(format, &reach, &work, run, first, smaller(QUERY_ROWS, queries - first),
+                           cold && !first ? &next : NULL);
+    }
+}
+
+EXPORT void attend(Thread *thread, const Attention *attention) {
+    if (attention->format == FP32) attend_runs(FP32, thread, attention);
+    else attend_runs(BF16, thread, attention);
+}

@@ -1,0 +1,54 @@
+// The paged KV cache. For each KV head, a page holds its keys and then its values, both in the words of formats.h:
+// keys as [feature word][token], values as [token word][feature]. Each is then a weight matrix to the tile code.
+#pragma once
+
+#include "formats.h"
+#include "step.h"
+
+typedef struct {
+    Rows qkv, output;
+    int64_t heads, kv_heads, head_size;
+    double scale;
+    int64_t window;
+    Rows turns;  // Each token's cosines, then its sines; no values without rotary positions.
+    int64_t format;
+    uint8_t *cache;  // This layer's part of page 0.
+    int64_t page_stride;
+    Scratch scratch;
+} Attention;
+
+INLINE int64_t padded_head(const Attention *attention) { return round_up(attention->head_size, PAGE); }
+
+// Of one head's keys, or values, in one page.
+INLINE int64_t page_bytes(Format format, const Attention *attention) {
+    return PAGE * padded_head(attention) * weight_bits(format) / 8;
+}
+
+INLINE uint8_t *keys_of(Format format, const Attention *attention, int64_t page, int64_t kv_head) {
+    return attention->cache + page * attention->page_stride + kv_head * 2 * page_bytes(format, attention);
+}
+
+// Copies head `head` of a row of the fused Q, K and V, turned if asked, and pads it with zeros.
+INLINE void copy_head(const Attention *attention, int64_t row, int64_t head, bool turn, float *restrict out) {
+    const int64_t size = attention->head_size, half = size / 2;
+    const float *source = row_of(&attention->qkv, row) + head * size;
+    int64_t done = 0;
+    if (turn && attention->turns.values) {
+        const float *cosines = row_of(&attention->turns, row), *sines = cosines + half;
+        for (; done + LANES <= half; done += LANES) {
+            Floats first = load(source + done), second = load(source + half + done);
+            store(out + done, first * load(cosines + done) - second * load(sines + done));
+            store(out + half + done, second * load(cosines + done) + first * load(sines + done));
+        }
+        for (; done < half; done++) {
+            out[done] = source[done] * cosines[done] - source[half + done] * sines[done];
+            out[half + done] = source[half + done] * cosines[done] + source[done] * sines[done];
+        }
+        done = size;
+    }
+    for (; done < padded_head(attention); done = (done / LANES + 1) * LANES) {
+        const int64_t start = done / LANES * LANES;
+        Floats kept = start < done ? load(out + start) : start < size ? load(source + start) : splat(0);
+        store(out + start, choose(lane_numbers() < (int32_t)(size - start), kept, splat(0)));
+    }
+}

@@ -1,0 +1,68 @@
+// How weights and their inputs are laid out. packing.py writes the weights.
+//
+// A matrix is cut into strips of 64 outputs. A strip is a run of lines, each with one 32-bit word for every output.
+// A word holds the weights of 1 (fp32), 2, 4 or 8 (int4) inputs in a row. Integers are stored unsigned, with an offset.
+// An int4 strip has 64 bf16 scales after the lines of every 32 inputs.
+//
+// Where the CPU cannot multiply weights as narrow as they are stored, a word is used in parts: part p is every
+// `parts`-th weight from the p-th on, masked to the width of an input.
+#pragma once
+
+#include "vector.h"
+
+typedef enum { FP32, BF16, INT8, INT4 } Format;
+
+#define STRIP 64
+#define LINE_BYTES (STRIP * 4)
+#define BLOCK_WORDS 64
+
+// A piece of one encoded input row. A buffer is [piece][row], so a tile finds its rows side by side.
+typedef struct {
+    uint32_t words[BLOCK_WORDS];
+    float scales[8];     // Of each group of integers.
+    int32_t offsets[8];  // What cancels the weights' offset in that group.
+} Block;
+
+INLINE bool is_integer(Format format) { return format >= INT8; }
+INLINE int weight_bits(Format format) { return 32 >> format; }
+INLINE int weights_per_word(Format format) { return 1 << format; }
+INLINE int weight_offset(Format format) { return format == INT8 ? 128 : 8; }
+INLINE int group_size(Format format) { return format == INT4 ? 32 : 64; }
+INLINE int group_lines(Format format) { return group_size(format) / weights_per_word(format); }
+INLINE int group_bytes(Format format) { return group_lines(format) * LINE_BYTES + (format == INT4 ? STRIP * 2 : 0); }
+
+INLINE int64_t strip_bytes(Format format, int64_t inputs) { return inputs / group_size(format) * group_bytes(format); }
+
+INLINE int input_bits(Format format) {
+#if defined(__AVX512BF16__)
+    if (format == BF16) return 16;
+#endif
+    if (format == INT8) return LANES == 16 ? 8 : 16;  // AVX2's byte product would saturate.
+    if (format == INT4) return LANES >= 8 ? 8 : 16;
+    return 32;
+}
+
+INLINE int parts_of(Format format) { return input_bits(format) / weight_bits(format); }
+INLINE int block_inputs(Format format) { return BLOCK_WORDS * 32 / input_bits(format); }
+
+// Calls `function` with the format as a constant, so that each format gets code of its own.
+#define WITH_FORMAT(format, function, ...)                                                                             \
+    ((format) == FP32   ? function(FP32, __VA_ARGS__)                                                                  \
+     : (format) == BF16 ? function(BF16, __VA_ARGS__)                                                                  \
+     : (format) == INT8 ? function(INT8, __VA_ARGS__)                                                                  \
+                        : function(INT4, __VA_ARGS__))
+
+typedef struct {
+    const uint8_t *strips;
+    const float *scales;  // Of each output; 1 unless int8.
+    int64_t format;
+    int64_t inputs;  // Padded to a multiple of 64.
+} Matrix;
+
+// Rows of fp32, padded with zeros to a multiple of 64.
+typedef struct {
+    float *values;
+    int64_t width, stride;
+} Rows;
+
+INLINE float *row_of(const Rows *rows, int64_t row) { return rows->values + row * rows->stride; }

@@ -1,0 +1,47 @@
+// The exponential and the activations, to about fp32's precision.
+#pragma once
+
+#include "vector.h"
+
+#define LOG2_E 1.44269504089f
+
+typedef enum { IDENTITY, GELU, GELU_TANH, RELU, SILU } Activation;
+
+// 2^x for x up to 127. It is exactly 0 from -127 down, so that a masked score counts for nothing.
+INLINE Floats power_of_two(Floats x) {
+    x = maximum(splat(-127), x);
+    Floats shifted = x + ROUNDER, fraction = x - (shifted - ROUNDER);
+    Floats series = splat(1.5403530e-4f);
+    series = multiply_add(series, fraction, splat(1.3400432e-3f));
+    series = multiply_add(series, fraction, splat(9.6181291e-3f));
+    series = multiply_add(series, fraction, splat(5.5503272e-2f));
+    series = multiply_add(series, fraction, splat(2.4022651e-1f));
+    series = multiply_add(series, fraction, splat(6.9314720e-1f));
+    series = multiply_add(series, fraction, splat(1));
+    return series * (Floats)(((Words)shifted + 127) << 23);
+}
+
+// x / (1 + 2^exponent)
+INLINE Floats logistic_gate(Floats x, Floats exponent) { return x / (1 + power_of_two(minimum(splat(64), exponent))); }
+
+// Through formula 7.1.26 of Abramowitz and Stegun for the error function.
+INLINE Floats exact_gelu(Floats x) {
+    Floats t = 1 / multiply_add(absolute(x), splat(0.3275911f * 0.70710678f), splat(1));
+    Floats series = multiply_add(t, splat(1.061405429f), splat(-1.453152027f));
+    series = multiply_add(series, t, splat(1.421413741f));
+    series = multiply_add(series, t, splat(-0.284496736f));
+    series = multiply_add(series, t, splat(0.254829592f));
+    Floats tail = 0.5f * series * t * power_of_two(x * x * (-0.5f * LOG2_E));
+    return x * choose(x > 0, 1 - tail, tail);
+}
+
+INLINE Floats activate(Activation activation, Floats x) {
+    const float slope = -2 * 0.79788456f * LOG2_E;
+    switch (activation) {
+    case GELU: return exact_gelu(x);
+    case GELU_TANH: return logistic_gate(x, x * multiply_add(x * x, splat(0.044715f * slope), splat(slope)));
+    case RELU: return maximum(splat(0), x);
+    case SILU: return logistic_gate(x, x * -LOG2_E);
+    default: return x;
+    }
+}

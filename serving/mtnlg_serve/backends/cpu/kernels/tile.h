@@ -1,0 +1,92 @@
+// The register tile behind every product: linear layers of each format, attention scores and attention outputs.
+// Each sum takes its terms in order, whatever the tile's shape, so a row's result never depends on other rows.
+#pragma once
+
+#include "formats.h"
+
+#define TILE_ROWS (LANES > 4 ? 6 : 4)
+#define MAX_VECTORS (LANES == 16 ? 4 : 8)
+
+// Few rows leave registers for more columns, which hides the latency of the sums.
+INLINE int tile_vectors(int rows) { return LANES == 16 ? 4 : rows == 1 ? 8 : rows == 2 ? 4 : 2; }
+
+typedef struct {
+    Ints sums[TILE_ROWS][MAX_VECTORS];  // Floats for the floating formats.
+} Tile;
+
+#define EACH_SUM(rows, row, vector)                                                                                    \
+    UNROLLED for (int row = 0; row < (rows); row++) UNROLLED for (int vector = 0; vector < tile_vectors(rows); vector++)
+
+// Calls `function` with the row count as a constant, which keeps the tile in registers.
+#define WITH_ROWS(rows, function, ...)                                                                                 \
+    ((rows) == TILE_ROWS       ? function(TILE_ROWS, __VA_ARGS__)                                                      \
+     : (rows) == TILE_ROWS - 1 ? function(TILE_ROWS - 1, __VA_ARGS__)                                                  \
+     : (rows) == 1             ? function(1, __VA_ARGS__)                                                              \
+     : (rows) == 2             ? function(2, __VA_ARGS__)                                                              \
+     : (rows) == 3             ? function(3, __VA_ARGS__)                                                              \
+                               : function(4, __VA_ARGS__))
+
+// The size of the next tile. The last ones are evened out: 16 rows go as 6, 5 and 5.
+INLINE int next_tile_rows(int left) {
+    if (left > TILE_ROWS * (TILE_ROWS - 1)) return TILE_ROWS;
+    unsigned tiles = (left + TILE_ROWS - 1) / TILE_ROWS;
+    return (left + tiles - 1) / tiles;
+}
+
+INLINE Ints part_of(Format format, Words words, int part) {
+    if (parts_of(format) == 1) return (Ints)words;
+    if (format == BF16) return (Ints)(part ? words & 0xFFFF0000 : words << 16);
+#if LANES == 8
+    if (format == INT8 && part) return (Ints)_mm256_srli_epi16((__m256i)words, 8);
+#endif
+    uint32_t mask = ((1u << weight_bits(format)) - 1) * (input_bits(format) == 8 ? 0x01010101 : 0x00010001);
+    return (Ints)(words >> part * weight_bits(format) & mask);
+}
+
+// AVX2 sums an int4 group in 16 bits, which just holds it: 16 x 15 x 127.
+INLINE bool has_short_sums(Format format) { return LANES == 8 && format == INT4; }
+
+// Assembly, because compilers copy or reorder these sums and then run out of registers.
+INLINE Ints dot(Format format, Ints sum, Ints weights, Ints inputs) {
+    if (input_bits(format) == 32) return (Ints)multiply_add((Floats)weights, (Floats)inputs, (Floats)sum);
+#if LANES == 16
+    if (format == BF16) __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
+    else __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
+    return sum;
+#elif LANES == 8
+    Ints pairs;
+    if (format == INT4)
+        __asm__("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0" : "+x"(sum), "=&x"(pairs) : "x"(weights), "x"(inputs));
+    else __asm__("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sum), "=&x"(pairs) : "x"(weights), "x"(inputs));
+    return sum;
+#elif defined(__SSE2__)
+    return sum + (Ints)_mm_madd_epi16((__m128i)weights, (__m128i)inputs);
+#else
+    return sum + (weights & 0xFFFF) * ((Ints)((Words)inputs << 16) >> 16) + (weights >> 16) * (inputs >> 16);
+#endif
+}
+
+INLINE Ints start_group(Format format, const int32_t *offset) {
+    return has_short_sums(format) ? (Ints){0} : splat_word(offset);
+}
+
+INLINE Floats end_group(Format format, Ints sum, const int32_t *offset) {
+#if LANES == 8
+    if (has_short_sums(format)) sum = (Ints)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)) + splat_word(offset);
+#endif
+    return to_floats(sum);
+}
+
+// Adds one word of weights, at `offset` bytes from each of `columns`, times each row's inputs.
+INLINE void multiply_word(int rows, Format format, Tile *tile, const uint8_t *const columns[], int64_t offset,
+                          const uint32_t *inputs, int64_t input_stride) {
+    UNROLLED for (int part = 0; part < parts_of(format); part++) {
+        Ints weights[MAX_VECTORS];
+        UNROLLED for (int vector = 0; vector < tile_vectors(rows); vector++)
+            weights[vector] = part_of(format, (Words)load(columns[vector] + offset), part);
+        EACH_SUM(rows, row, vector) {
+            Ints input = splat_word(inputs + row * input_stride + part);
+            tile->sums[row][vector] = dot(format, tile->sums[row][vector], weights[vector], input);
+        }
+    }
+}

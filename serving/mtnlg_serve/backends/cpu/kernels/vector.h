@@ -1,0 +1,153 @@
+// Vectors as wide as the target allows. Each variant is these same sources, compiled with other -m flags.
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+
+#if defined(__SSE2__)
+#include <immintrin.h>
+#endif
+
+#if defined(__AVX512VNNI__)
+#define LANES 16
+#define INTRINSIC(name) _mm512_##name
+#elif defined(__AVX2__)
+#define LANES 8
+#define INTRINSIC(name) _mm256_##name
+#else
+#define LANES 4
+#endif
+
+#define INLINE static inline __attribute__((always_inline))
+#define EXPORT __attribute__((visibility("default")))
+#define UNROLLED _Pragma("GCC unroll 16")
+#define VECTOR_OF(type) __attribute__((vector_size(LANES * sizeof(type))))
+
+typedef float Floats VECTOR_OF(float);
+typedef int32_t Ints VECTOR_OF(int32_t);
+typedef uint32_t Words VECTOR_OF(uint32_t);
+typedef uint16_t Halves VECTOR_OF(uint16_t);
+typedef uint8_t Bytes VECTOR_OF(uint8_t);
+
+INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
+INLINE int64_t divide_up(int64_t count, int64_t size) { return (count + size - 1) / size; }
+INLINE int64_t round_up(int64_t count, int64_t size) { return divide_up(count, size) * size; }
+
+INLINE Floats load(const void *source) {
+    Floats values;
+    memcpy(&values, source, sizeof values);
+    return values;
+}
+
+INLINE void store(void *target, Floats values) { memcpy(target, &values, sizeof values); }
+INLINE Floats splat(float value) { return value - (Floats){0}; }
+INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
+
+INLINE Ints splat_word(const void *source) {
+    int32_t word;
+    memcpy(&word, source, sizeof word);
+    return word + (Ints){0};
+}
+
+INLINE Ints lane_numbers(void) {
+    static const int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return (Ints)load(numbers);
+}
+
+INLINE Floats choose(Ints mask, Floats yes, Floats no) { return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no)); }
+INLINE Floats absolute(Floats values) { return (Floats)((Ints)values & INT32_MAX); }
+
+// The compiler may not fuse on its own (-ffp-contract=off), so every tile shape rounds alike.
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+#if LANES > 4
+    return INTRINSIC(fmadd_ps)(a, b, c);
+#else
+    return a * b + c;
+#endif
+}
+
+// These two give `b` where either is NaN.
+INLINE Floats maximum(Floats a, Floats b) {
+#if LANES > 4
+    return INTRINSIC(max_ps)(a, b);
+#else
+    return choose(a > b, a, b);
+#endif
+}
+
+INLINE Floats minimum(Floats a, Floats b) {
+#if LANES > 4
+    return INTRINSIC(min_ps)(a, b);
+#else
+    return choose(a < b, a, b);
+#endif
+}
+
+INLINE bool any_above(Floats a, Floats b) {
+#if LANES == 16
+    return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ);
+#elif LANES == 8
+    return _mm256_movemask_ps((Floats)(a > b));
+#else
+    Ints above = a > b;
+    return above[0] | above[1] | above[2] | above[3];
+#endif
+}
+
+INLINE Floats swap_lanes(Floats values, int distance) {
+#if defined(__clang__)
+    Floats swapped;
+    UNROLLED for (int lane = 0; lane < LANES; lane++) swapped[lane] = values[lane ^ distance];
+    return swapped;
+#else
+    return __builtin_shuffle(values, lane_numbers() ^ distance);
+#endif
+}
+
+// The reductions leave their result in every lane.
+INLINE Floats sum_lanes(Floats values) {
+    UNROLLED for (int level = 1; level < LANES; level *= 2) values += swap_lanes(values, level);
+    return values;
+}
+
+INLINE Floats max_lanes(Floats values) {
+    UNROLLED for (int level = 1; level < LANES; level *= 2) values = maximum(values, swap_lanes(values, level));
+    return values;
+}
+
+// Adding this to a float below 2^22 rounds it to a whole number, which then stands in the low bits.
+#define ROUNDER 12582912.0f
+
+INLINE Floats nearest_whole(Floats values) { return values + ROUNDER - ROUNDER; }
+
+INLINE Halves to_bf16(Floats values) {
+#if defined(__AVX512BF16__)
+    return (Halves)_mm512_cvtneps_pbh(values);
+#else
+    Words bits = (Words)values;
+    return __builtin_convertvector((bits + 0x7FFF + (bits >> 16 & 1)) >> 16, Halves);
+#endif
+}
+
+INLINE Words widen(Halves halves) {
+#if LANES == 16
+    return (Words)_mm512_cvtepu16_epi32((__m256i)halves);
+#elif LANES == 8
+    return (Words)_mm256_cvtepu16_epi32((__m128i)halves);
+#else
+    return __builtin_convertvector(halves, Words);
+#endif
+}
+
+INLINE Floats load_bf16(const void *source) {
+    Halves halves;
+    memcpy(&halves, source, sizeof halves);
+    return (Floats)(widen(halves) << 16);
+}
+
+INLINE void store_bf16(void *target, Floats values) {
+    Halves halves = to_bf16(values);
+    memcpy(target, &halves, sizeof halves);
+}

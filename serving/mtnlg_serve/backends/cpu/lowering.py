@@ -1,0 +1,231 @@
+"""Turns the model's graph into kernel calls, fusing each norm, activation and sum into the product beside it."""
+
+from __future__ import annotations
+
+import ctypes
+import operator
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import fx
+
+from mtnlg.attention import rotary_frequencies
+from mtnlg.model import Activation, Attention, Model, Norm
+from mtnlg.parallel import Linear, Lookup, RowLinear
+from mtnlg.sharding import sharding_table
+from mtnlg.weights import Weights
+from mtnlg_serve.backends.cpu import structs
+from mtnlg_serve.backends.cpu.cache import Cache
+from mtnlg_serve.backends.cpu.graph import LayerGraph, only_user, source_of
+from mtnlg_serve.backends.cpu.memory import Arena
+from mtnlg_serve.backends.cpu.native import Kernels, Program
+from mtnlg_serve.backends.cpu.packing import Packed, Packer
+from mtnlg_serve.backends.cpu.shared_group import SharedMemoryGroup
+from mtnlg_serve.backends.cpu.structs import Encoded, Format, Rows, round_up
+
+_Made = TypeVar("_Made")
+
+
+@dataclass(frozen=True)
+class Formats:
+    floating: Format
+    blocks: Format
+
+    @property
+    def head(self) -> Format:
+        return min(self.blocks, Format.INT8)  # At 4 bits, the head costs more quality than it saves time.
+
+
+class Lowering:
+    """`program` leaves the wanted rows' logits in `logits`. It works on memory that lives as long as this does."""
+
+    def __init__(
+        self, model: Model, weights: Weights, formats: Formats, kernels: Kernels, cache: Cache, step_tokens: int
+    ) -> None:
+        self._model, self._formats, self._kernels, self._cache = model, formats, kernels, cache
+        self._config, self._group, self._step_tokens = model.parts.config, model.parts.group, step_tokens
+        self._graph = LayerGraph(model)
+        self._weight_memory, self._memory = Arena(), Arena()
+        self._packer = Packer(weights, self._group, kernels, self._weight_memory)
+        self._made: dict[Hashable, Any] = {}
+        self._results: dict[fx.Node, Rows] = {}
+        self._tensors: dict[int, torch.Tensor] = {}
+        self._producers: dict[fx.Node, structs.Linear] = {}
+        self._calls: list[tuple[str, ctypes.Structure]] = []
+        for node in self._graph.nodes:
+            self._lower(node)
+        self.logit_rows = self._results[source_of(self._graph.nodes[-1])]
+        self.logits = self._tensors[self.logit_rows.values]
+        products = [arguments for name, arguments in self._calls if name == "linear"]
+        for product, following in zip(products, products[1:] + products[:1], strict=True):
+            product.following = ctypes.addressof(following)
+        self.program = Program(kernels, self._calls)
+        del self._packer  # It holds the model's files open.
+
+    def _lower(self, node: fx.Node) -> None:
+        layer = self._graph.layer(node)
+        if isinstance(layer, Lookup):
+            self._lookup(node, layer)
+        elif isinstance(layer, Linear):
+            self._linear(node, layer)
+        elif isinstance(layer, Attention):
+            self._attention(node, layer)
+        elif node.target is operator.getitem:
+            self._results[node] = self._read(source_of(node), node)
+        elif not (
+            node in self._results  # Fused into the product before it.
+            or (isinstance(layer, Norm) and isinstance(self._graph.layer(only_user(node)), Linear))
+            or node.op in ("placeholder", "output")
+            or node.target is getattr
+        ):
+            raise NotImplementedError(f"The cpu back end has no kernel for {node.format_node()}.")
+
+    def _once(self, key: Hashable, make: Callable[[], _Made]) -> _Made:
+        if key not in self._made:
+            self._made[key] = make()
+        made: _Made = self._made[key]
+        return made
+
+    def _buffer(self, role: str, width: int) -> Rows:
+        """Layers share a buffer for each role, since each has finished with it before the next begins."""
+        rows, tensor = self._once((role, width), lambda: self._memory.rows(self._step_tokens, width))
+        self._tensors[rows.values] = tensor
+        return rows
+
+    def _scratch(self, role: str, size: int) -> structs.Scratch:
+        return self._once((role, size), lambda: self._memory.scratch(self._kernels.threads, size))
+
+    def _selected(self, node: fx.Node) -> bool:
+        return node not in self._graph.needs_all_rows
+
+    def _read(self, source: fx.Node, user: fx.Node) -> Rows:
+        rows = self._results[source]
+        if self._selected(source) or not self._selected(user):
+            return rows
+
+        def select() -> Rows:
+            wanted = self._buffer(f"wanted {source}", rows.width)
+            self._calls.append(("select_rows", structs.Select(rows, wanted)))
+            return wanted
+
+        return self._once(source, select)
+
+    def _destination(self, node: fx.Node, role: str, width: int) -> tuple[Rows, bool]:
+        """Where `node` goes, and whether it is added to what is there: a residual sum happens in place."""
+        user = only_user(node)
+        if user and user.target is operator.add and node is user.all_input_nodes[1]:
+            self._results[user] = self._read(source_of(user), user)
+            return self._results[user], True
+        self._results[node] = self._buffer(role, width)
+        return self._results[node], False
+
+    def _matrix(self, name: str, kind: Format, gated: bool = False) -> Packed:
+        stored = sharding_table(self._config)[name].tied_to or name
+        return self._once(stored, lambda: self._packer.matrix(name, kind, gated))
+
+    def _sum_over_ranks(self, partial: Rows, bias: int, output: Rows, accumulate: bool, selected: bool) -> None:
+        assert isinstance(self._group, SharedMemoryGroup)
+        reduce = structs.Reduce(ctypes.addressof(self._group.exchange), partial, output, bias, selected, accumulate)
+        self._calls += [(name, reduce) for name in ("publish_rows", "meet_ranks", "sum_rows")]
+
+    def _zeros(self, length: int) -> int:
+        return self._once(("zeros", length), lambda: self._memory.floats(round_up(length)).data_ptr())
+
+    def _lookup(self, node: fx.Node, layer: Lookup) -> None:
+        by_position, width = source_of(node).target is getattr, self._config.hidden
+        kind = self._formats.floating if by_position else self._formats.head
+        matrix = self._matrix(f"{layer.name}.weight", kind).matrix
+        output, accumulate = self._destination(node, layer.name, width)
+        target = self._buffer("partial", width) if layer.split else output
+        lookup = structs.Lookup(
+            matrix, layer.ids.start, len(layer.ids), by_position, target, accumulate and not layer.split
+        )
+        self._calls.append(("lookup", lookup))
+        if layer.split:
+            self._sum_over_ranks(target, self._zeros(width), output, accumulate, selected=False)
+
+    def _linear(self, node: fx.Node, layer: Linear) -> None:
+        is_head, role = layer is self._model.head.output, layer.name.rpartition(".")[2]
+        user = only_user(node)
+        activation = self._graph.layer(user)
+        if not isinstance(activation, Activation):
+            activation = None
+        gated = bool(activation and activation.gated)
+        kind = self._formats.head if is_head else self._formats.blocks
+        packed = self._matrix(f"{layer.name}.weight", kind, gated)
+        bias = self._packer.vector(f"{layer.name}.bias", packed.outputs, gated).data_ptr()
+        # A few features of the head's input dwarf the rest, so 8 bits are too few for it.
+        planes = 2 if is_head and self._kernels.input_bits(kind) == 8 else 1
+        product = structs.Linear(
+            matrix=packed.matrix,
+            bias=bias,
+            output_strips=round_up(packed.outputs) // structs.STRIP,
+            gated=gated,
+            activation=structs.ACTIVATIONS[activation.kind if activation else None],
+            selected=self._selected(node),
+            input=self._encode(node, packed, planes),
+            sums=self._scratch("sums", self._kernels.library.linear_scratch_bytes()),
+        )
+        result = user if user and activation else node
+        output, accumulate = self._destination(result, role, packed.outputs)
+        self._calls.append(("linear", product))
+        if isinstance(layer, RowLinear) and self._group.size > 1:
+            product.output, product.bias = self._buffer("partial", packed.outputs), self._zeros(packed.outputs)
+            self._sum_over_ranks(product.output, bias, output, accumulate, self._selected(node))
+        else:
+            product.output, product.accumulate = output, accumulate
+            self._producers[result] = product
+
+    def _encode(self, node: fx.Node, packed: Packed, planes: int) -> Encoded:
+        """Arranges for the input of product `node` to be encoded: by the product before it, where that can."""
+        kind, source = Format(packed.matrix.format), source_of(node)
+        blocks = -(-packed.matrix.inputs * self._kernels.input_bits(kind) // structs.BLOCK_INPUT_BITS)
+        size = blocks * planes * self._step_tokens * structs.BLOCK_BYTES
+        producer = self._producers.get(source) if only_user(source) and not packed.lead else None
+        if producer and producer.matrix.format != kind:
+            producer = None
+        # Inputs take turns in one buffer, but a product that encodes needs a second to write to.
+        memory = self._once(("encoded", size, bool(producer)), lambda: self._memory.bytes(size))
+        encoded = Encoded(memory.data_ptr(), kind, planes)
+        if producer:
+            producer.encoded_output = encoded
+            return encoded
+        prepare = structs.Prepare(selected=self._selected(node), lead=packed.lead, output=encoded)
+        norm = self._graph.layer(source)
+        if isinstance(norm, Norm):
+            source = source_of(source)
+            prepare.weight = self._packer.vector(f"{norm.name}.weight", self._config.hidden).data_ptr()
+            prepare.bias = self._packer.vector(f"{norm.name}.bias", self._config.hidden).data_ptr()
+            prepare.centred, prepare.epsilon = norm.centred, norm.eps
+        prepare.input = self._read(source, node)
+        if packed.lead:
+            prepare.shifted = self._scratch("shifted", 4 * packed.matrix.inputs)
+        self._calls.append(("prepare", prepare))
+        return encoded
+
+    def _turns(self) -> Rows:
+        frequencies = self._memory.padded_copy(rotary_frequencies(self._config))
+        turns = self._buffer("turns", self._config.head_size)
+        self._calls.append(("compute_turns", structs.Turns(frequencies.data_ptr(), turns)))
+        return turns
+
+    def _attention(self, node: fx.Node, layer: Attention) -> None:
+        spec, context = layer.spec, self._config.context
+        self._results[node] = self._buffer("attention", spec.heads * spec.head_size)
+        attention = structs.Attention(
+            qkv=self._results[source_of(node)],
+            output=self._results[node],
+            heads=spec.heads,
+            kv_heads=spec.kv_heads,
+            head_size=spec.head_size,
+            scale=spec.scale,
+            window=min(spec.window or context, context),
+            turns=self._once("turns", self._turns) if self._config.positions == "rotary" else Rows(),
+            format=self._cache.format,
+            cache=self._cache.layer_address(spec.layer),
+            page_stride=self._cache.page_stride,
+            scratch=self._scratch("attention", self._kernels.library.attention_scratch_bytes(spec.head_size, context)),
+        )
+        self._calls += [("write_cache", attention), ("attend", attention)]

@@ -1,0 +1,63 @@
+"""Zeroed memory for the kernels: on huge pages, and resident only once it is touched."""
+
+from __future__ import annotations
+
+import mmap
+from contextlib import suppress
+
+import torch
+
+from mtnlg.errors import MtnlgError
+from mtnlg_serve.backends.cpu.structs import Rows, Scratch, round_up
+
+_HUGE_PAGE = 2 << 20
+_REGION = 256 << 20
+_CACHE_LINE = 64
+_MAP_NORESERVE = 0x4000  # The mmap module names it only from Python 3.13 on.
+
+
+class Arena:
+    """What it hands out lives as long as it does."""
+
+    def __init__(self) -> None:
+        self._regions: list[torch.Tensor] = []
+        self._free = torch.empty(0, dtype=torch.uint8)
+
+    def bytes(self, count: int) -> torch.Tensor:
+        size = round_up(count, _CACHE_LINE)
+        if size > len(self._free):
+            self._free = _map(max(size, _REGION))
+            self._regions.append(self._free)
+        taken, self._free = self._free[:count], self._free[size:]
+        return taken
+
+    def floats(self, count: int) -> torch.Tensor:
+        return self.bytes(4 * count).view(torch.float32)
+
+    def padded_copy(self, values: torch.Tensor) -> torch.Tensor:
+        copy = self.floats(round_up(len(values)))
+        copy[: len(values)] = values
+        return copy
+
+    def rows(self, count: int, width: int) -> tuple[Rows, torch.Tensor]:
+        # The extra line keeps rows of a power-of-two width from landing in the same cache sets.
+        stride = round_up(width) + _CACHE_LINE // 4
+        values = self.floats(count * stride).view(count, stride)
+        return Rows(values.data_ptr(), width, stride), values[:, :width]
+
+    def scratch(self, threads: int, count: int) -> Scratch:
+        stride = round_up(count, _CACHE_LINE)
+        return Scratch(self.bytes(threads * stride).data_ptr(), stride)
+
+
+def _map(size: int) -> torch.Tensor:
+    try:
+        region = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
+    except (OSError, OverflowError) as error:
+        raise MtnlgError(
+            f"The system would not reserve {size / 1e9:.1f} GB of memory. Use a smaller cache or --quantize."
+        ) from error
+    with suppress(OSError):  # Some kernels are built without huge pages.
+        region.madvise(mmap.MADV_HUGEPAGE)
+    whole = torch.frombuffer(region, dtype=torch.uint8)
+    return whole[-whole.data_ptr() % _HUGE_PAGE :]

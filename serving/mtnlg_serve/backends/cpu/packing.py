@@ -1,0 +1,117 @@
+"""Reads a rank's share of a matrix, a few rows at a time, into the layout of kernels/formats.h."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch.nn import functional
+
+from mtnlg.errors import MtnlgError
+from mtnlg.group import TensorGroup
+from mtnlg.sharding import shard_of
+from mtnlg.weights import Weights
+from mtnlg_serve.backends.cpu.memory import Arena
+from mtnlg_serve.backends.cpu.native import Kernels, Program
+from mtnlg_serve.backends.cpu.structs import STRIP, Format, Int4Scales, Matrix, round_up
+
+INT4_GROUP = 32
+_CHUNK_ELEMENTS = 1 << 19
+
+
+@dataclass(frozen=True)
+class Packed:
+    matrix: Matrix
+    outputs: int  # After gating.
+    lead: int  # Inputs of other ranks that come first, so that int4 groups are those of the whole matrix.
+
+
+class Packer:
+    def __init__(self, weights: Weights, group: TensorGroup, kernels: Kernels, arena: Arena) -> None:
+        self._weights, self._group, self._kernels, self._arena = weights, group, kernels, arena
+
+    def vector(self, name: str, length: int, gated: bool = False) -> torch.Tensor:
+        """This rank's share of a bias or a norm's weight, in the order of the strips; zeros if there is none."""
+        values = torch.zeros(1 + gated, length)
+        if name in self._weights.table:
+            self._weights.read_shard(name, self._group.size, self._group.rank, values.view(-1))
+        strips = functional.pad(values, (0, round_up(length) - length)).view(1 + gated, -1, STRIP)
+        return self._arena.padded_copy(strips.transpose(0, 1).flatten())
+
+    def matrix(self, name: str, kind: Format, gated: bool = False) -> Packed:
+        entry = self._weights.table[name]
+        pieces = shard_of(self._weights.config, entry, self._group.size, self._group.rank).pieces
+        columns = read = pieces[0].region[1]
+        if kind == Format.INT4:
+            end = min(entry.shape[1], round_up(columns.stop, INT4_GROUP))
+            read = range(columns.start // INT4_GROUP * INT4_GROUP, end)
+        halves = [[piece.region[0]] for piece in pieces] if gated else [[piece.region[0] for piece in pieces]]
+        outputs, inputs = sum(map(len, halves[0])), round_up(len(read))
+        strip_words = inputs * STRIP * kind.bits // 32 + (inputs if kind == Format.INT4 else 0)
+        shape = (round_up(outputs) // STRIP, len(halves))
+        strips = self._arena.floats(shape[0] * shape[1] * strip_words).view(torch.int32).view(*shape, -1)
+        scales = self._arena.floats(shape[0] * shape[1] * STRIP).view(*shape, STRIP).fill_(1)
+        # By the whole matrix's width, so that ranks that agree on scales do so in the same chunks.
+        step = max(1, _CHUNK_ELEMENTS // (STRIP * entry.shape[1]))
+        for half, spans in enumerate(halves):
+            for first in range(0, shape[0], step):
+                place = (slice(first, first + step), half)
+                rows = range(first * STRIP, min(first + step, shape[0]) * STRIP)
+                values = self._read(name, spans, rows, read, inputs)
+                if kind == Format.INT8:
+                    values, row_scales = self._to_int8(name, values, across_ranks=entry.axis == 1)
+                    scales[place] = row_scales.view(-1, STRIP)
+                if kind == Format.INT4:
+                    self._write_int4(name, values, strips[place])
+                else:
+                    stored = values.bfloat16() if kind == Format.BF16 else values
+                    _write_lines(self._in_parts(stored, kind), strips[place])
+        return Packed(Matrix(strips.data_ptr(), scales.data_ptr(), kind, inputs), outputs, columns.start - read.start)
+
+    def _read(self, name: str, spans: Sequence[range], rows: range, columns: range, width: int) -> torch.Tensor:
+        """`rows` of the joined `spans`, with zeros beyond their ends."""
+        values, start = torch.zeros(len(rows), width), 0
+        for span in spans:
+            if part := span[max(0, rows.start - start) : max(0, rows.stop - start)]:
+                first = max(0, start - rows.start)
+                values[first : first + len(part), : len(columns)] = self._weights.read(name, (part, columns))
+            start += len(span)
+        return values
+
+    def _in_parts(self, values: torch.Tensor, kind: Format) -> torch.Tensor:
+        """Orders each word's weights so that its parts meet the inputs in turn."""
+        input_bits = self._kernels.input_bits(kind)
+        return values.view(len(values), -1, input_bits // kind.bits, 32 // input_bits).transpose(2, 3).flatten(1)
+
+    def _to_int8(self, name: str, values: torch.Tensor, across_ranks: bool) -> tuple[torch.Tensor, torch.Tensor]:
+        peaks = torch.maximum(values.amax(1), -values.amin(1))
+        if across_ranks:
+            self._group.all_reduce(peaks, "max")
+        _check_finite(name, peaks)
+        scales = peaks.clamp_(min=1e-30) / 127
+        return values.div_(scales[:, None]).round_().to(torch.int8).view(torch.uint8).bitwise_xor_(128), scales
+
+    def _write_int4(self, name: str, values: torch.Tensor, strips: torch.Tensor) -> None:
+        _check_finite(name, values.sum())
+        groups = values.view(len(values), -1, INT4_GROUP)
+        fitted = torch.empty(groups.shape[:2])
+        fit = Int4Scales(groups.data_ptr(), fitted.data_ptr(), fitted.numel())
+        Program(self._kernels, [("fit_int4_scales", fit)]).run()
+        scales = fitted.bfloat16()
+        groups.div_(scales[..., None].float()).round_().clamp_(-8, 7).add_(8)
+        pairs = self._in_parts(values.to(torch.int8), Format.INT4).view(torch.int16)
+        words = (pairs | pairs >> 4).to(torch.uint8).view(torch.int32).view(len(strips), STRIP, -1, INT4_GROUP // 8)
+        target = strips.view(len(strips), groups.shape[1], -1)
+        target[..., : -STRIP // 2].unflatten(2, (-1, STRIP)).copy_(words.permute(0, 2, 3, 1))
+        target[..., -STRIP // 2 :].view(torch.bfloat16).copy_(scales.view(len(strips), STRIP, -1).transpose(1, 2))
+
+
+def _write_lines(values: torch.Tensor, strips: torch.Tensor) -> None:
+    words = values.view(torch.int32).view(len(strips), STRIP, -1)
+    strips.view(len(strips), -1, STRIP).copy_(words.transpose(1, 2))
+
+
+def _check_finite(name: str, values: torch.Tensor) -> None:
+    if not values.isfinite().all():
+        raise MtnlgError(f"{name} holds NaN or infinity, so it cannot be quantized. Use an earlier checkpoint.")

@@ -1,0 +1,153 @@
+"""The kernels' argument structures, field for field. Their C declarations say what the fields mean."""
+
+from __future__ import annotations
+
+from ctypes import Structure, c_double, c_int64, c_void_p
+from enum import IntEnum
+
+STRIP = 64
+BLOCK_BYTES, BLOCK_INPUT_BITS = 320, 2048
+RUN_BYTES = 24
+ACTIVATIONS = {None: 0, "gelu": 1, "gelu_tanh": 2, "relu": 3, "silu": 4}
+
+
+class Format(IntEnum):
+    FP32 = 0
+    BF16 = 1
+    INT8 = 2
+    INT4 = 3
+
+    @property
+    def bits(self) -> int:
+        return 32 >> self
+
+
+def round_up(count: int, size: int = STRIP) -> int:
+    return -(-count // size) * size
+
+
+def _fields(**types: type) -> list[tuple[str, type]]:
+    return list(types.items())
+
+
+class Operation(Structure):
+    _fields_ = _fields(run=c_void_p, arguments=c_void_p)
+
+
+class Scratch(Structure):
+    _fields_ = _fields(bytes=c_void_p, stride=c_int64)
+
+
+class Rows(Structure):
+    _fields_ = _fields(values=c_void_p, width=c_int64, stride=c_int64)
+
+
+class Matrix(Structure):
+    _fields_ = _fields(strips=c_void_p, scales=c_void_p, format=c_int64, inputs=c_int64)
+
+
+class Encoded(Structure):
+    _fields_ = _fields(blocks=c_void_p, format=c_int64, planes=c_int64)
+
+
+class StepState(Structure):
+    _fields_ = _fields(
+        rows=c_int64 * 2,
+        ids=c_void_p,
+        wanted=c_void_p,
+        positions=c_void_p,
+        runs=c_void_p,
+        run_count=c_int64,
+        max_tokens=c_int64,
+        context=c_int64,
+        vocabulary=c_int64,
+        cache_pages=c_int64,
+    )
+
+
+class Linear(Structure):
+    _fields_ = _fields(
+        matrix=Matrix,
+        bias=c_void_p,
+        output_strips=c_int64,
+        gated=c_int64,
+        activation=c_int64,
+        selected=c_int64,
+        input=Encoded,
+        output=Rows,
+        accumulate=c_int64,
+        encoded_output=Encoded,
+        sums=Scratch,
+        following=c_void_p,
+    )
+
+
+class Prepare(Structure):
+    _fields_ = _fields(
+        input=Rows,
+        selected=c_int64,
+        weight=c_void_p,
+        bias=c_void_p,
+        centred=c_int64,
+        epsilon=c_double,
+        lead=c_int64,
+        shifted=Scratch,
+        output=Encoded,
+    )
+
+
+class Lookup(Structure):
+    _fields_ = _fields(
+        matrix=Matrix, first_id=c_int64, id_count=c_int64, by_position=c_int64, output=Rows, accumulate=c_int64
+    )
+
+
+class Select(Structure):
+    _fields_ = _fields(input=Rows, output=Rows)
+
+
+class Turns(Structure):
+    _fields_ = _fields(frequencies=c_void_p, turns=Rows)
+
+
+class Attention(Structure):
+    _fields_ = _fields(
+        qkv=Rows,
+        output=Rows,
+        heads=c_int64,
+        kv_heads=c_int64,
+        head_size=c_int64,
+        scale=c_double,
+        window=c_int64,
+        turns=Rows,
+        format=c_int64,
+        cache=c_void_p,
+        page_stride=c_int64,
+        scratch=Scratch,
+    )
+
+
+class Exchange(Structure):
+    _fields_ = _fields(
+        barrier=c_void_p,
+        slots=c_void_p,
+        slot_bytes=c_int64,
+        rank=c_int64,
+        ranks=c_int64,
+        spin_ns=c_int64,
+        writing=c_int64,
+    )
+
+
+class Reduce(Structure):
+    _fields_ = _fields(
+        exchange=c_void_p, partial=Rows, output=Rows, bias=c_void_p, selected=c_int64, accumulate=c_int64
+    )
+
+
+class Reduction(Structure):
+    _fields_ = _fields(logits=Rows, first_id=c_int64, count=c_int64, questions=c_void_p, answers=c_void_p)
+
+
+class Int4Scales(Structure):
+    _fields_ = _fields(weights=c_void_p, scales=c_void_p, groups=c_int64)

@@ -1,0 +1,119 @@
+"""Models of awkward shapes for the cpu back end, and ways to run them."""
+
+import os
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from mtnlg.attention import CausalBatch
+from mtnlg.config import ModelConfig
+from mtnlg.model import Model
+from mtnlg.parallel import Parts
+from mtnlg.regions import index
+from mtnlg.sharding import stored_entries
+from mtnlg.weights import Weights
+from mtnlg_serve.backends.base import PAGE_SIZE, BackendOptions, RankLink, Span, Step
+from mtnlg_serve.backends.cpu.backend import CpuBackend
+
+PRECISIONS = ["fp32", "bf16", "int8", "int4"]
+STEP_TOKENS = 160
+_SMALL = {"layers": 2, "context": 170, "vocab": 131}
+SHAPES = {
+    "gpt": ModelConfig(family="gpt", hidden=60, heads=5, ffn=70, **_SMALL),
+    "wide gpt": ModelConfig(family="gpt", hidden=304, heads=2, ffn=577, activation="gelu", tied_head=False, **_SMALL),
+    "odd heads": ModelConfig(family="gpt", hidden=21, heads=3, activation="relu", scale_by_layer=True, **_SMALL),
+    "llama": ModelConfig(family="llama", hidden=132, heads=6, kv_heads=2, head_size=42, ffn=300, **_SMALL),
+    "windowed": ModelConfig(
+        family="llama", hidden=64, heads=7, kv_heads=1, head_size=64, window=21, qkv_bias=True, mlp_bias=True, **_SMALL
+    ),
+}
+
+
+class RandomModel(Weights):
+    """A model source. With `exact_in`, its matrices lose nothing when stored in that precision."""
+
+    def __init__(self, config, exact_in=None):
+        super().__init__(config)
+        generator = torch.Generator().manual_seed(5)
+        self.tensors = {entry.name: _draw(entry, exact_in, generator) for entry in stored_entries(config)}
+
+    def weights(self):
+        return self
+
+    def _dtype(self, entry, state):
+        return torch.float32
+
+    def _fill(self, entry, state, region, out):
+        out.copy_(self.tensors[entry.name][index(region)])
+
+    @torch.no_grad()
+    def torch_logits(self, tokens):
+        return Model(Parts(self.config)).load(self)(torch.tensor(tokens), CausalBatch(1, len(tokens)))
+
+
+def _draw(entry, exact_in, generator):
+    noise = torch.randn(entry.shape, generator=generator)
+    if len(entry.shape) == 1:
+        return entry.init_mean + 0.3 * noise
+    rows, columns = entry.shape
+    spread = 2.0 ** (torch.randint(-1, 1, (rows, 1), generator=generator) - columns.bit_length() // 2)
+    if exact_in == "int4" and entry.name.startswith("blocks"):
+        levels = (noise * 3).round().clamp(-8, 7)
+        levels[:, ::32] = -8
+        signs = torch.tensor([1, -1, 0.5])[torch.randint(3, (rows, columns // 32 + 1), generator=generator)]
+        return levels * signs.repeat_interleave(32, 1)[:, :columns] * spread / 4
+    if exact_in in ("int8", "int4"):
+        levels = (noise * 40).round().clamp(-127, 127)
+        levels[torch.arange(rows), torch.randint(columns, (rows,), generator=generator)] = 127
+        return levels * spread / 32
+    return (noise * spread).bfloat16().float() if exact_in == "bf16" else noise * spread
+
+
+def load(model, variant, precision, threads=1, link=None):
+    dtype, quantize = (precision, None) if precision in ("fp32", "bf16") else ("bf16", precision)
+    options = BackendOptions(dtype, quantize, threads, (), pages=64, step_tokens=STEP_TOKENS, kernels=variant)
+    return CpuBackend(model, options, link or RankLink())
+
+
+def on_ranks(size, work):
+    """The results of `work(link)` on each rank. Ranks are threads here; the server's tests have processes."""
+    memory = os.memfd_create("ranks")
+    try:
+        with ThreadPoolExecutor(size) as threads:
+            return list(threads.map(work, [RankLink(rank, size, memory) for rank in range(size)]))
+    finally:
+        os.close(memory)
+
+
+def random_tokens(count, seed=0):
+    return random.Random(seed).choices(range(_SMALL["vocab"]), k=count)
+
+
+def whole_logits(backend, tokens):
+    pages = range(-(-len(tokens) // PAGE_SIZE))
+    return backend.forward(Step(tokens, [Span(0, len(tokens), pages)], range(len(tokens)))).values.clone()
+
+
+def scattered_logits(backend, sequences, seed):
+    """Feed `sequences` together, in random chunks and on shuffled pages. Gives {(sequence, position): logits}."""
+    chance = random.Random(seed)
+    free = chance.sample(range(64), 64)
+    pages = [[free.pop() for _ in range(0, len(tokens), PAGE_SIZE)] for tokens in sequences]
+    done, found = [0] * len(sequences), {}
+    while waiting := [number for number, tokens in enumerate(sequences) if done[number] < len(tokens)]:
+        places, spans = [], []
+        for number in chance.choices(waiting, k=chance.randint(1, 4)):
+            start = done[number]
+            done[number] = min(len(sequences[number]), start + chance.choice([1, 1, 2, 3, 5, 16, 37]))
+            spans += [Span(start, done[number] - start, pages[number])] if done[number] > start else []
+            places += [(number, position) for position in range(start, done[number])]
+        rows = [row for row in range(len(places)) if chance.random() < 0.6]
+        logits = backend.forward(Step([sequences[number][position] for number, position in places], spans, rows))
+        found |= {places[row]: values.clone() for row, values in zip(rows, logits.values, strict=True)}
+    return found
+
+
+def relative_error(ours, theirs):
+    """Of the worst row."""
+    return ((ours - theirs).norm(dim=1) / theirs.norm(dim=1)).max().item()

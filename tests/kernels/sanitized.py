@@ -1,0 +1,45 @@
+"""Runs the kernels in FOLDER over every shape and precision, each buffer in an allocation that the sanitizer guards.
+
+python sanitized.py FOLDER VARIANT [overflow]
+"""
+
+import sys
+from pathlib import Path
+
+import torch
+
+from cpu_models import PRECISIONS, SHAPES, STEP_TOKENS, RandomModel, load, on_ranks, random_tokens, scattered_logits
+from mtnlg_serve.backends.base import Cut, Draw, Span, Step
+from mtnlg_serve.backends.cpu import library, memory
+
+folder, variant, *overflow = sys.argv[1:]
+library.FOLDER = Path(folder)
+allocations = []
+
+
+def guarded(self, count):
+    allocations.append(torch.zeros(count, dtype=torch.uint8))
+    return allocations[-1]
+
+
+def exercise(backend, config):
+    scattered_logits(backend, [random_tokens(length) for length in (1, 40)], seed=0)
+    pages = range(53, 64)
+    backend.forward(Step(random_tokens(STEP_TOKENS), [Span(0, STEP_TOKENS, pages)], range(STEP_TOKENS)))
+    backend.forward(Step([130], [Span(config.context - 1, 1, pages)], []))
+    logits = backend.forward(Step([0] * STEP_TOKENS, [Span(0, 1, [63])] * STEP_TOKENS, range(STEP_TOKENS)))
+    logits.best([Draw(STEP_TOKENS - 1, temperature, 1, -1.0) for temperature in (0, 1)])
+    logits.mass([Cut(STEP_TOKENS - 1, 1, 0)])
+
+
+memory.Arena.bytes = guarded
+if overflow:
+    backend = load(RandomModel(SHAPES["gpt"]), variant, "fp32")
+    backend._step.cache_pages += 1
+    backend.forward(Step([1], [Span(0, 1, [64])], []))
+for precision in PRECISIONS:
+    for config in SHAPES.values():
+        exercise(load(RandomModel(config), variant, precision, threads=2), config)
+    llama = RandomModel(SHAPES["llama"])
+    on_ranks(3, lambda link, at=precision, model=llama: exercise(load(model, variant, at, link=link), model.config))
+print("finished")
