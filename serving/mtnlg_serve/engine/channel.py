@@ -6,6 +6,8 @@ import json
 import socket
 from typing import Any
 
+SIGN_OF_LIFE = 0.25  # Seconds between a busy worker's reports while it has nothing to report.
+
 
 def encode(*message: Any) -> bytes:
     return json.dumps(message, separators=(",", ":")).encode() + b"\n"

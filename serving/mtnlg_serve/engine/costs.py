@@ -10,6 +10,7 @@ from mtnlg.group import TensorGroup
 from mtnlg_serve.engine.vocabulary import gather
 
 _STEPS_BETWEEN_UPDATES = 4
+_STEPS_BETWEEN_PLAIN_ONES = 64  # A plain step takes longer as the context grows.
 _LEARNING_RATE = 0.15
 _FORGETTING = 0.002  # A cost that is no longer measured drifts back to its first guess, and so gets tried again.
 
@@ -31,6 +32,7 @@ class Costs:
         self._unshared: list[Timing] = []
         self._plain: deque[float] = deque(maxlen=3)  # The latest plain steps with `_sequences` sequences.
         self._sequences = 0
+        self._steps_since_plain = 0
         self._token_costs: dict[int, float] = {}  # By the batch size's bit length.
         self.round_cost = 0.2  # Of a token from the draft model, before it is checked.
         self.drafting_seconds = 0.0  # All that the draft model has cost, with the checking of its drafts.
@@ -40,12 +42,16 @@ class Costs:
         """Of checking one draft token. It pays if its chance of being accepted is higher."""
         return self._token_costs.get(sequences.bit_length()) or _first_guess(sequences)
 
-    def has_baseline(self, sequences: int) -> bool:
+    def needs_plain_step(self, sequences: int) -> bool:
+        return self._steps_since_plain >= _STEPS_BETWEEN_PLAIN_ONES or not self._has_baseline(sequences)
+
+    def _has_baseline(self, sequences: int) -> bool:
         return len(self._plain) > 0 and abs(sequences - self._sequences) <= self._sequences // 4
 
     def record(self, timing: Timing) -> None:
         self._unshared.append(timing)
-        if len(self._unshared) >= _STEPS_BETWEEN_UPDATES or timing.rounds or not self.has_baseline(timing.sequences):
+        self._steps_since_plain = self._steps_since_plain + 1 if timing.drafted else 0
+        if len(self._unshared) >= _STEPS_BETWEEN_UPDATES or timing.rounds or not self._has_baseline(timing.sequences):
             # All ranks must plan the same steps, so all go by the first one's clock.
             for mine, versions in zip(self._unshared, gather(self._group, self._unshared), strict=True):
                 self._learn(Timing(mine.sequences, mine.drafted, mine.rounds, *versions[0][3:]))
@@ -55,7 +61,7 @@ class Costs:
         sequences, cost = timing.sequences, self.token_cost(timing.sequences)
         self.decoding_seconds += timing.step_seconds
         if not timing.drafted:
-            if not self.has_baseline(sequences):
+            if not self._has_baseline(sequences):
                 self._plain.clear()
                 self._sequences = sequences
             self._plain.append(timing.step_seconds)

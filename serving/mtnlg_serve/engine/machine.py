@@ -43,7 +43,7 @@ def place_ranks(machine: Machine, tp: int, threads: int | None) -> list[Placemen
         count = len(share(threads, tp, rank))
         nearby = tuple(cores[place] for place in share(len(cores), tp, rank))
         node = next((tuple(node) for node in machine.nodes if nearby and set(nearby) <= set(node)), ())
-        if count <= len(nearby) and threads > len(cores) - tp:
+        if len(cores) - tp < threads <= len(cores):
             placements.append(Placement(count, nearby[:count], nearby if tp > 1 else ()))
         else:
             # With cores to spare, other programs may be using any of them: leave the choice to the kernel.

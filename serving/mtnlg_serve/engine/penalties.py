@@ -62,11 +62,11 @@ class Penalties:
 
 class Applied(NamedTuple):
     values: Any
-    index: tuple[Any, Any]
+    places: tuple[Any, Any]
     before: Any
 
     def undo(self) -> None:
-        self.values[self.index] = self.before
+        self.values[self.places] = self.before
 
 
 def penalize(logits: WholeLogits, picks: Iterable[tuple[int, Sequence, int]]) -> Applied | None:

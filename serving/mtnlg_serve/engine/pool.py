@@ -19,7 +19,7 @@ from typing import Any
 
 from mtnlg.errors import MtnlgError
 from mtnlg_serve.backends.base import RankLink
-from mtnlg_serve.engine.channel import Inbox, encode
+from mtnlg_serve.engine.channel import SIGN_OF_LIFE, Inbox, encode
 from mtnlg_serve.engine.deployment import Deployment
 from mtnlg_serve.engine.messages import Ready, Request, Update
 from mtnlg_serve.errors import Unavailable
@@ -83,7 +83,7 @@ class WorkerPool:
         self._loaded: list[Ready] = []
         self._sent = 0
         self._idle_at: int | None = 0  # How many commands the engine had applied when it went idle.
-        self._silence = 0.0
+        self._heard = monotonic()  # When the engine last reported, or was given work while idle.
         # The parent-death signal comes when the starting *thread* ends, so this one starts the workers.
         self._thread = threading.Thread(target=self._supervise, name="mtnlg-workers", daemon=True)
         self._thread.start()
@@ -146,7 +146,8 @@ class WorkerPool:
                 if rank.outbox:
                     rank.flush()
                 poll.register(rank.connection, select.POLLIN | (select.POLLOUT if rank.outbox else 0))
-            readable = {descriptor for descriptor, state in poll.poll(_TICK * 1000) if state != select.POLLOUT}
+            patience = max(looked + _TICK - monotonic(), 0) * 1000
+            readable = {descriptor for descriptor, state in poll.poll(patience) if state != select.POLLOUT}
             if self._ear.fileno() in readable and not self._take_commands():
                 return
             for rank in self._ranks:
@@ -154,13 +155,18 @@ class WorkerPool:
                     self._hear(rank)
             if (elapsed := monotonic() - looked) >= _TICK:
                 looked += elapsed
-                self._look(min(elapsed, 2 * _TICK))  # More means that this process was suspended too.
+                if elapsed < 2 * _TICK:
+                    self._look(elapsed)
+                else:  # This process was suspended itself, and perhaps the workers with it.
+                    self._heard = looked
 
     def _take_commands(self) -> bool:
         self._ear.recv(4096)
         while not self._commands.empty():
             if (command := self._commands.get()) is None:
                 return False
+            if self._idle_at == self._sent:
+                self._heard = monotonic()
             self._sent += 1
             for rank in self._ranks:
                 rank.outbox += command
@@ -174,7 +180,7 @@ class WorkerPool:
         for kind, *content in messages:
             if kind == "progress":
                 updates, self._idle_at = content
-                self._silence = 0.0
+                self._heard = monotonic()
                 if updates:
                     self._emit([Update(*update) for update in updates])
             elif kind == "ready":
@@ -200,6 +206,5 @@ class WorkerPool:
             if rank.stopped_for > _LONGEST_STOP:
                 raise Unavailable(f"Rank {rank.rank} was suspended by a signal, and has not been continued.")
         timeout = self._deployment.settings.step_timeout
-        if self._silence > timeout:
+        if self._idle_at != self._sent and monotonic() - self._heard > timeout + SIGN_OF_LIFE:
             raise Unavailable(f"No step has finished in {timeout:g} s. If steps are that slow, raise --step-timeout.")
-        self._silence = 0.0 if self._idle_at == self._sent else self._silence + elapsed

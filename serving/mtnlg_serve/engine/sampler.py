@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+import numpy as np
+
 from mtnlg_serve.backends.base import Best, Cut, Draw, Mass
 from mtnlg_serve.engine.messages import Logprob
 from mtnlg_serve.engine.penalties import penalize
@@ -48,13 +50,12 @@ def _redraw_outsiders(
     Each keeps the logits above some bound, so a draw that falls outside rules out all below it too. Drawing again
     above it, with the same noise, ends at the best-scoring token inside: an exact sample of the truncated row.
     """
-    totals = _top_k_totals(logits, picks, doubtful)
     while doubtful := [place for place in doubtful if chosen[place].token >= 0]:
         masses = logits.mass([Cut(draws[at].row, draws[at].temperature, chosen[at].logit) for at in doubtful])
         doubtful = [
             at
             for at, mass in zip(doubtful, masses, strict=True)
-            if not _is_inside(picks[at].sequence, chosen[at].logit, mass, totals.get(at, mass.total))
+            if mass.count_above and not _is_inside(logits, picks[at], chosen[at].logit, mass)
         ]
         if doubtful:
             again = logits.best([draws[at]._replace(floor=chosen[at].logit) for at in doubtful])
@@ -62,25 +63,15 @@ def _redraw_outsiders(
                 chosen[at] = best
 
 
-def _is_inside(sequence: Sequence, logit: float, mass: Mass, total: float) -> bool:
-    sampling = sequence.sampling
-    return not mass.count_above or (
-        (sampling.top_k <= 0 or mass.count_above < sampling.top_k)
-        and (sampling.top_p == 1 or mass.above < sampling.top_p * total)
-        and math.exp((logit - mass.top) / sequence.temperature) >= sampling.min_p
-    )
-
-
-def _top_k_totals(logits: WholeLogits, picks: list[Pick], places: list[int]) -> dict[int, float]:
-    """Where both apply, top-p is a share of what top-k leaves, as in transformers."""
-    both = [at for at in places if picks[at].sequence.sampling.top_k > 0 and picks[at].sequence.sampling.top_p < 1]
-    if not both:
-        return {}
-    tops = logits.top([picks[at].row for at in both], [picks[at].sequence.sampling.top_k for at in both])
-    return {
-        at: sum(math.exp(min(logit - top[0][1], 0) / picks[at].sequence.temperature) for _, logit in top)
-        for at, top in zip(both, tops, strict=True)
-    }
+def _is_inside(logits: WholeLogits, pick: Pick, logit: float, mass: Mass) -> bool:
+    sampling, temperature = pick.sequence.sampling, pick.sequence.temperature
+    top_k, top_p, own = sampling.top_k, sampling.top_p, math.exp((logit - mass.top) / temperature)
+    if own < sampling.min_p or 0 < top_k <= mass.count_above or (top_p < 1 and mass.above >= top_p * mass.total):
+        return False
+    # As in transformers, top-p is a share of what top-k leaves. Often this token and those above it settle that.
+    if top_p == 1 or top_k <= 0 or mass.above < top_p * (mass.above + own):
+        return True
+    return bool(mass.above < top_p * np.exp((logits.highest(pick.row, top_k) - mass.top) / temperature).sum())
 
 
 def logprobs(logits: WholeLogits, wanted: list[tuple[int, int, int]]) -> list[Logprob]:

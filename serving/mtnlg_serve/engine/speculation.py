@@ -32,7 +32,9 @@ class Speculator:
         for sequence in batch:
             if sequence.computed + 1 != len(sequence.tokens):
                 return  # A step with a prompt in it has no arithmetic to spare.
-        room = min(_LONGEST_DRAFT, scheduler.tokens_left // len(batch)) if self._costs.has_baseline(len(batch)) else 0
+        room = min(_LONGEST_DRAFT, scheduler.tokens_left // len(batch))
+        if self._costs.needs_plain_step(len(batch)):
+            room = 0
         least_chance = self._costs.token_cost(len(batch)) + _MARGIN
         drafted = 0
         for sequence in batch:

@@ -62,6 +62,14 @@ class WholeLogits:
         owned = [(logit if token in ids else 0.0,) for logit, token in zip(mine, tokens, strict=True)]
         return [sum(logit for (logit,) in versions) for versions in gather(self._group, owned)]
 
+    def highest(self, row: int, count: int) -> np.ndarray:
+        """The `count` highest logits of a row, in rising order."""
+        mine = self._logits.values[row].cpu().numpy()
+        if len(mine) < count:  # Every rank must send as many.
+            mine = np.pad(mine, (0, count - len(mine)), constant_values=-np.inf)
+        gathered = self._group.all_gather(torch.from_numpy(np.partition(mine, -count)[-count:]))
+        return np.sort(gathered.numpy(), axis=None)[-count:]
+
     def top(self, rows: Sequence[int], counts: Sequence[int]) -> list[list[tuple[int, float]]]:
         """The highest (id, logit) of each row, in falling order."""
         values = self._logits.values

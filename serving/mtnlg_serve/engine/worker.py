@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any
 
 from mtnlg.errors import MtnlgError
 from mtnlg_serve.backends.base import RankLink
-from mtnlg_serve.engine.channel import Inbox, encode
+from mtnlg_serve.engine.channel import SIGN_OF_LIFE, Inbox, encode
 from mtnlg_serve.engine.deployment import Deployment
 from mtnlg_serve.engine.messages import Request
 
@@ -32,7 +32,6 @@ _PR_SET_PDEATHSIG = 1
 # streams there are, the more tokens a chunk carries.
 _PAUSE_PER_STREAM = 0.002
 _LONGEST_PAUSE = 0.05
-_SIGN_OF_LIFE = 0.25  # Seconds between reports while there is nothing to report.
 
 
 class Worker:
@@ -69,7 +68,7 @@ class Worker:
             if not engine.idle:
                 engine.step()
             streams, now = engine.unreported, monotonic()
-            pause = min(streams * _PAUSE_PER_STREAM, _LONGEST_PAUSE) if streams else _SIGN_OF_LIFE
+            pause = min(streams * _PAUSE_PER_STREAM, _LONGEST_PAUSE) if streams else SIGN_OF_LIFE
             if engine.urgent or engine.idle or now - reported >= pause:
                 updates, reported = engine.take_updates(), now
                 if group.rank == 0:

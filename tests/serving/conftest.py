@@ -1,0 +1,60 @@
+from typing import Any, NamedTuple
+
+import pytest
+import torch
+
+import tiny
+from serving.servers import Server
+
+
+class Saved(NamedTuple):
+    folder: Any
+    reference: Any  # The same model in transformers.
+
+    def greedy(self, prompt, count):
+        tokens = list(prompt)
+        for _ in range(count):
+            tokens.append(int(self.logprobs(tokens)[-1].argmax()))
+        return tokens[len(prompt) :]
+
+    @torch.no_grad()
+    def logprobs(self, tokens):
+        return self.reference(torch.tensor([tokens])).logits[0].log_softmax(-1)
+
+    def scores(self, tokens):
+        """The logprob of each token but the first."""
+        return self.logprobs(tokens)[range(len(tokens) - 1), tokens[1:]].tolist()
+
+
+def _save(factory, kind, **fields):
+    folder = factory.mktemp(kind)
+    return Saved(folder, tiny.save_hf_model(folder, kind, **fields))
+
+
+@pytest.fixture(scope="session")
+def gpt2(tmp_path_factory):
+    return _save(tmp_path_factory, "gpt2")
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    return _save(tmp_path_factory, "llama")
+
+
+@pytest.fixture(scope="session")
+def mistral(tmp_path_factory):
+    return _save(tmp_path_factory, "mistral", sliding_window=19)
+
+
+@pytest.fixture(scope="session")
+def endless(tmp_path_factory):
+    """A model with room for a reply that outlasts any test."""
+    return _save(tmp_path_factory, "llama", max_position_embeddings=200_000)
+
+
+@pytest.fixture(scope="session")
+def server(gpt2):
+    with Server(gpt2.folder, "--tp", 2) as running:
+        yield running
+        assert running.process.poll() is None
+        assert "Traceback" not in running.log()

@@ -1,0 +1,173 @@
+"""Start-up, overload, lost clients, dead workers and shutdown, with real processes."""
+
+import contextlib
+import shutil
+import signal
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+import grpc
+import httpx
+import psutil
+import pytest
+
+from mtnlg.errors import MtnlgError
+from mtnlg_serve import LLM
+from mtnlg_serve.v1 import service_pb2 as pb
+from serving.servers import COMMAND, Server, events, is_gone, wait_until
+
+FOREVER = {"max_tokens": 190_000, "ignore_eos": True}
+
+
+def cpu_seconds(processes):
+    return sum(sum(process.cpu_times()[:2]) for process in processes)
+
+
+def is_resting(processes):
+    before = cpu_seconds(processes)
+    time.sleep(1)
+    return cpu_seconds(processes) - before < 0.05
+
+
+@pytest.fixture(scope="module")
+def narrow(endless):
+    with Server(endless.folder, "--max-sequences", 2, "--max-queue", 4, "--threads", 1) as running:
+        yield running
+        assert not running.log()
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--pp", "2"], "Drop --pp"),
+        (["--tp", "5"], "use --tp 4 or less"),
+        (["--backend", "torch", "--quantize", "int8"], "does not take --quantize"),
+        (["--backend", "cpu", "--kernels", "mmx"], "mmx"),
+        (["--step-timeout", "-1"], "step_timeout"),
+        (["--port", "TAKEN"], "Use another --port"),
+        (["--grpc-port", "TAKEN"], "Use another --grpc-port"),
+    ],
+)
+def test_a_bad_flag_is_refused_before_torch_or_the_protocols_load(gpt2, flags, words):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        flags = [flag.replace("TAKEN", str(taken.getsockname()[1])) for flag in flags]
+        command = [COMMAND[0], "-X", "importtime", *COMMAND[1:], gpt2.folder, "--port", "0", *flags]
+        done = subprocess.run(command, capture_output=True, text=True)
+    *imports, message = done.stderr.splitlines()
+    assert (done.returncode, message.startswith("mtnlg-serve: error: "), words in message) == (1, True, True)
+    assert not {line.rpartition("|")[2].strip() for line in imports} & {"torch", "uvicorn", "grpc"}
+
+
+def test_a_workers_loading_error_reaches_the_user_plainly(gpt2, tmp_path):
+    shutil.copytree(gpt2.folder, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "model.safetensors").write_bytes(b"cut short")
+    done = subprocess.run([*COMMAND, tmp_path, "--port", "0"], capture_output=True, text=True)
+    assert (done.returncode, len(done.stderr.splitlines())) == (1, 1)
+    assert "model.safetensors is damaged" in done.stderr
+
+
+def test_an_idle_server_rests_and_then_answers_without_torch_in_its_front_end(server):
+    wait_until(lambda: is_resting([psutil.Process(server.process.pid), *server.workers()]))
+    assert server.post(prompt="a").status_code == 200
+    assert "libtorch" not in Path(f"/proc/{server.process.pid}/maps").read_text()
+
+
+def test_overflow_is_refused_and_dropped_clients_free_their_places(narrow):
+    request = pb.GenerateRequest(prompt="a", sampling=FOREVER)
+    with contextlib.ExitStack() as clients:
+        running = events(clients.enter_context(narrow.stream(prompt="a", **FOREVER)))
+        next(running)
+        streamed = narrow.grpc.GenerateStream(request)
+        clients.callback(streamed.cancel)
+        next(streamed)
+        for _ in range(2):
+            assert clients.enter_context(narrow.stream(prompt="a", **FOREVER)).status_code == 200
+        clients.callback(narrow.grpc.Generate.future(request).cancel)
+        body = b'{"prompt": "a", "max_tokens": 190000, "ignore_eos": true}'
+        plain = clients.enter_context(socket.create_connection(("127.0.0.1", narrow.port)))
+        plain.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body))
+        wait_until(lambda: narrow.post(prompt="a", max_tokens=0).status_code == 429)
+        with pytest.raises(grpc.RpcError) as caught:
+            narrow.grpc.Generate(request)
+        assert caught.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+    wait_until(lambda: narrow.post(prompt="a", n=6).status_code == 200)
+    wait_until(lambda: is_resting(narrow.workers()))
+
+
+def test_a_stop_string_ends_the_work_too(narrow):
+    assert narrow.post(prompt="a", stop="e", seed=1, **FOREVER).json()["choices"][0]["finish_reason"] == "stop"
+    wait_until(lambda: is_resting(narrow.workers()))
+
+
+@pytest.mark.parametrize(
+    ("backend", "fault", "busy", "words"),
+    [
+        (None, signal.SIGKILL, False, "Rank 1 was killed"),
+        (None, signal.SIGSTOP, False, "Rank 1 was suspended"),
+        (None, signal.SIGSTOP, True, "Rank 1 was suspended"),
+        ("torch", signal.SIGKILL, True, "Rank 1 was killed"),
+    ],
+)
+def test_a_lost_worker_fails_open_requests_and_ends_the_server(endless, backend, fault, busy, words):
+    with Server(endless.folder, "--tp", 2, *(["--backend", backend] if backend else [])) as server:
+        workers = server.workers()
+        if busy:
+            over_grpc = server.grpc.GenerateStream(pb.GenerateRequest(prompt="a", sampling=FOREVER))
+            next(over_grpc)
+            with server.stream(prompt="a", **FOREVER) as response:
+                workers[1].send_signal(fault)
+                assert words in list(events(response))[-1]["error"]["message"]
+            with pytest.raises(grpc.RpcError, match=words):
+                list(over_grpc)
+        else:
+            workers[1].send_signal(fault)
+        assert server.process.wait(30) == 1
+        assert words in server.log()
+        assert "Traceback" not in server.log()
+        assert all(map(is_gone, workers))
+
+
+def test_a_step_that_overruns_its_deadline_is_an_error_for_every_later_call(endless):
+    others = set(psutil.Process().children())
+    with LLM(endless.folder, tp=2, step_timeout=0.001) as llm:
+        (
+            set(psutil.Process().children()) - others
+        ).pop().suspend()  # The deadline passes before a suspension counts as lasting.
+        for _ in range(2):
+            with pytest.raises(MtnlgError, match="--step-timeout"):
+                llm.generate("a")
+
+
+def test_workers_die_with_a_killed_server_whose_port_is_free_again(endless):
+    with Server(endless.folder, "--tp", 2) as server, server.stream(prompt="a", **FOREVER):
+        workers = server.workers()
+        workers[1].suspend()  # Its partner now waits for it, and reads no socket.
+        server.process.kill()
+        wait_until(lambda: all(map(is_gone, workers)), 5)
+    with Server(endless.folder, "--tp", 2, port=server.port, wait=False) as loading:
+
+        def health():
+            with contextlib.suppress(httpx.TransportError):
+                return httpx.get(f"{server.url}/health", trust_env=False, timeout=30)
+
+        assert wait_until(health).status_code in (200, 503)
+        workers = loading.workers()
+        loading.process.kill()
+        wait_until(lambda: all(map(is_gone, workers)), 10)
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_lets_replies_finish_and_a_second_cuts_them_off(endless, stop):
+    with Server(endless.folder, "--threads", 1) as server:
+        workers = server.workers()
+        with server.stream(prompt="a", **FOREVER) as long, server.stream(prompt="a", max_tokens=200) as short:
+            server.process.send_signal(stop)
+            assert list(events(short))[-1]["choices"][0]["finish_reason"]
+            wait_until(lambda: server.http.get("/health").status_code == 503)
+            assert server.post(prompt="a").status_code == 503
+            server.process.send_signal(stop)
+            assert "stopping" in list(events(long))[-1]["error"]["message"]
+        assert (server.process.wait(30), server.log()) == (0, "")
+        assert all(map(is_gone, workers))
