@@ -18,8 +18,8 @@ from mtnlg_serve.backends.base import Span, Step
 from mtnlg_serve.backends.cpu.library import usable_variants
 
 pytestmark = pytest.mark.parametrize("variant", usable_variants())
-# The weights are exact, so this is the rounding of inputs and of the cache alone.
-TOLERANCES = {"fp32": 5e-6, "bf16": 0.015, "int8": 0.04, "int4": 0.04}
+# The blocks' weights are exact, so this is the rounding of inputs, the cache and an int8 embedding and head.
+TOLERANCES = {"fp32": 5e-6, "bf16": 0.015, "int8": 0.06, "int4": 0.06}
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)

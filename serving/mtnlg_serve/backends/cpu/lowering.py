@@ -123,7 +123,7 @@ class Lowering:
 
     def _matrix(self, name: str, kind: Format, gated: bool = False) -> Packed:
         stored = sharding_table(self._config)[name].tied_to or name
-        return self._once(stored, lambda: self._packer.matrix(name, kind, gated))
+        return self._once(stored, lambda: self._packer.matrix(stored, kind, gated))
 
     def _sum_over_ranks(self, partial: Rows, bias: int, output: Rows, accumulate: bool, selected: bool) -> None:
         assert isinstance(self._group, SharedMemoryGroup)
@@ -156,8 +156,6 @@ class Lowering:
         kind = self._formats.head if is_head else self._formats.blocks
         packed = self._matrix(f"{layer.name}.weight", kind, gated)
         bias = self._packer.vector(f"{layer.name}.bias", packed.outputs, gated).data_ptr()
-        # A few features of the head's input dwarf the rest, so 8 bits are too few for it.
-        planes = 2 if is_head and self._kernels.input_bits(kind) == 8 else 1
         product = structs.Linear(
             matrix=packed.matrix,
             bias=bias,
@@ -165,7 +163,7 @@ class Lowering:
             gated=gated,
             activation=structs.ACTIVATIONS[activation.kind if activation else None],
             selected=self._selected(node),
-            input=self._encode(node, packed, planes),
+            input=self._encode(node, packed),
             sums=self._scratch("sums", self._kernels.library.linear_scratch_bytes()),
         )
         result = user if user and activation else node
@@ -178,21 +176,22 @@ class Lowering:
             product.output, product.accumulate = output, accumulate
             self._producers[result] = product
 
-    def _encode(self, node: fx.Node, packed: Packed, planes: int) -> Encoded:
+    def _encode(self, node: fx.Node, packed: Packed) -> Encoded:
         """Arranges for the input of product `node` to be encoded: by the product before it, where that can."""
         kind, source = Format(packed.matrix.format), source_of(node)
         blocks = -(-packed.matrix.inputs * self._kernels.input_bits(kind) // structs.BLOCK_INPUT_BITS)
-        size = blocks * planes * self._step_tokens * structs.BLOCK_BYTES
+        size = blocks * self._step_tokens * structs.BLOCK_BYTES
         producer = self._producers.get(source) if only_user(source) and not packed.lead else None
         if producer and producer.matrix.format != kind:
             producer = None
         # Inputs take turns in one buffer, but a product that encodes needs a second to write to.
         memory = self._once(("encoded", size, bool(producer)), lambda: self._memory.bytes(size))
-        encoded = Encoded(memory.data_ptr(), kind, planes)
+        shifts = self._memory.floats(self._step_tokens).data_ptr() if packed.matrix.centres else None
+        encoded = Encoded(memory.data_ptr(), kind, shifts)
         if producer:
             producer.encoded_output = encoded
             return encoded
-        prepare = structs.Prepare(selected=self._selected(node), lead=packed.lead, output=encoded)
+        prepare = structs.Prepare(selected=self._selected(node), lead=packed.lead, matrix=packed.matrix, output=encoded)
         norm = self._graph.layer(source)
         if isinstance(norm, Norm):
             source = source_of(source)

@@ -10,7 +10,9 @@ from torch.nn import functional
 
 from mtnlg.errors import MtnlgError
 from mtnlg.group import TensorGroup
-from mtnlg.sharding import shard_of
+from mtnlg.layout import share
+from mtnlg.regions import whole
+from mtnlg.sharding import HEAD_OUTPUT, TOKEN_EMBEDDING, shard_of
 from mtnlg.weights import Weights
 from mtnlg_serve.backends.cpu.memory import Arena
 from mtnlg_serve.backends.cpu.native import Kernels, Program
@@ -52,6 +54,11 @@ class Packer:
         shape = (round_up(outputs) // STRIP, len(halves))
         strips = self._arena.floats(shape[0] * shape[1] * strip_words).view(torch.int32).view(*shape, -1)
         scales = self._arena.floats(shape[0] * shape[1] * STRIP).view(*shape, STRIP).fill_(1)
+        matrix = Matrix(strips.data_ptr(), scales.data_ptr(), format=kind, inputs=inputs)
+        standardize = kind == Format.INT8 and name in (TOKEN_EMBEDDING, HEAD_OUTPUT)
+        if standardize:
+            centres, spreads = map(self._arena.padded_copy, self._column_statistics(name))
+            matrix.centres, matrix.spreads = centres.data_ptr(), spreads.data_ptr()
         # By the whole matrix's width, so that ranks that agree on scales do so in the same chunks.
         step = max(1, _CHUNK_ELEMENTS // (STRIP * entry.shape[1]))
         for half, spans in enumerate(halves):
@@ -59,6 +66,8 @@ class Packer:
                 place = (slice(first, first + step), half)
                 rows = range(first * STRIP, min(first + step, shape[0]) * STRIP)
                 values = self._read(name, spans, rows, read, inputs)
+                if standardize:
+                    values[:, : len(read)].div_(spreads[: len(read)]).sub_(centres[: len(read)])
                 if kind == Format.INT8:
                     values, row_scales = self._to_int8(name, values, across_ranks=entry.axis == 1)
                     scales[place] = row_scales.view(-1, STRIP)
@@ -67,7 +76,20 @@ class Packer:
                 else:
                     stored = values.bfloat16() if kind == Format.BF16 else values
                     _write_lines(self._in_parts(stored, kind), strips[place])
-        return Packed(Matrix(strips.data_ptr(), scales.data_ptr(), kind, inputs), outputs, columns.start - read.start)
+        return Packed(matrix, outputs, columns.start - read.start)
+
+    def _column_statistics(self, name: str) -> tuple[torch.Tensor, torch.Tensor]:
+        """A table's centres and spreads, from rows that every layout samples alike.
+
+        In GPT-2's, a few columns are nearly constant and meet inputs 400 times the usual size. Rounded as they are,
+        they would cost more quality than all other matrices together.
+        """
+        rows, columns = whole(self._weights.table[name].shape)
+        runs = [share(len(rows), 16, number)[:128] for number in range(16)]
+        sample = torch.cat([self._weights.read(name, (run, columns)) for run in runs if run]).double()
+        spreads = sample.std(0, correction=0)
+        spreads.clamp_(min=max(1e-20, 1e-3 * spreads.max().item()))
+        return sample.mean(0) / spreads, spreads
 
     def _read(self, name: str, spans: Sequence[range], rows: range, columns: range, width: int) -> torch.Tensor:
         """`rows` of the joined `spans`, with zeros beyond their ends."""

@@ -43,11 +43,13 @@ class Rows(Structure):
 
 
 class Matrix(Structure):
-    _fields_ = _fields(strips=c_void_p, scales=c_void_p, format=c_int64, inputs=c_int64)
+    _fields_ = _fields(
+        strips=c_void_p, scales=c_void_p, centres=c_void_p, spreads=c_void_p, format=c_int64, inputs=c_int64
+    )
 
 
 class Encoded(Structure):
-    _fields_ = _fields(blocks=c_void_p, format=c_int64, planes=c_int64)
+    _fields_ = _fields(blocks=c_void_p, format=c_int64, shifts=c_void_p)
 
 
 class StepState(Structure):
@@ -92,6 +94,7 @@ class Prepare(Structure):
         epsilon=c_double,
         lead=c_int64,
         shifted=Scratch,
+        matrix=Matrix,
         output=Encoded,
     )
 

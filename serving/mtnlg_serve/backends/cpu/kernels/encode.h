@@ -9,7 +9,7 @@
 typedef struct {
     Block *blocks;
     int64_t format;
-    int64_t planes;  // 2 gives each row a second, which holds what rounding to 8 bits lost.
+    float *shifts;  // Each row's product with the matrix's centres, if it has any.
 } Encoded;
 
 INLINE void store_floating(Format format, void *row, int64_t position, Floats values) {
@@ -28,8 +28,7 @@ INLINE void store_integers(Format format, void *row, int64_t position, Words rou
     }
 }
 
-// Leaves the rounding errors in `values`.
-INLINE void quantize_group(Format format, Floats *values, Block *block, int position) {
+INLINE void quantize_group(Format format, const Floats *values, Block *block, int position) {
     const int vectors = group_size(format) / LANES, group = position / group_size(format);
     const float limit = input_bits(format) == 8 ? 127 : 32767;
     Floats peak = splat(1e-30f), total = {0};
@@ -40,7 +39,6 @@ INLINE void quantize_group(Format format, Floats *values, Block *block, int posi
         Floats shifted = multiply_add(values[vector], inverse, splat(ROUNDER)), whole = shifted - ROUNDER;
         store_integers(format, block->words, position + vector * LANES, (Words)shifted);
         total += whole;
-        values[vector] = multiply_add(whole, -scale, values[vector]);
     }
     total = sum_lanes(total);
     block->scales[group] = multiply_add(total, splat(0), scale)[0];  // A NaN input must not vanish.
@@ -51,14 +49,12 @@ INLINE void quantize_group(Format format, Floats *values, Block *block, int posi
 INLINE void encode_strip(Format format, const Encoded *target, int64_t rows, int64_t row, uint64_t column,
                          Floats values[STRIP_VECTORS]) {
     const int position = column % block_inputs(format);
-    Block *block = target->blocks + (column / block_inputs(format) * rows + row) * target->planes;
+    Block *block = target->blocks + column / block_inputs(format) * rows + row;
     if (!is_integer(format)) {
         UNROLLED for (int vector = 0; vector < STRIP_VECTORS; vector++)
             store_floating(format, block->words, position + vector * LANES, values[vector]);
         return;
     }
-    UNROLLED for (int start = 0; start < STRIP; start += group_size(format)) {
+    UNROLLED for (int start = 0; start < STRIP; start += group_size(format))
         quantize_group(format, values + start / LANES, block, position + start);
-        if (target->planes == 2) quantize_group(format, values + start / LANES, block + 1, position + start);
-    }
 }

@@ -55,6 +55,7 @@ INLINE int block_inputs(Format format) { return BLOCK_WORDS * 32 / input_bits(fo
 typedef struct {
     const uint8_t *strips;
     const float *scales;  // Of each output; 1 unless int8.
+    const float *centres, *spreads;  // Of each input, or NULL: a weight is (stored + centre) x spread.
     int64_t format;
     int64_t inputs;  // Padded to a multiple of 64.
 } Matrix;

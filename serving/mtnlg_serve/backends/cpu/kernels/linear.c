@@ -96,10 +96,6 @@ INLINE void multiply_strip(Format format, const uint8_t *weights, int64_t width,
 INLINE Floats take_sum(const Linear *linear, float *sum, int64_t output) {
     Floats total = load(sum);
     store(sum, splat(0));
-    if (linear->input.planes == 2) {
-        total += load(sum + STRIP);
-        store(sum + STRIP, splat(0));
-    }
     return multiply_add(total, load(linear->matrix.scales + output), load(linear->bias + output));
 }
 
@@ -110,22 +106,22 @@ INLINE void finish_strip(Format format, const Linear *shared, Sums sums[2], int6
         Floats values[STRIP_VECTORS];
         UNROLLED for (int vector = 0; vector < STRIP_VECTORS; vector++) {
             const int64_t column = vector * LANES, output = (strip << linear->gated) * STRIP + column;
-            const int64_t plane = row * linear->input.planes;
-            values[vector] = activate(linear->activation, take_sum(linear, &sums[0][plane][column], output));
-            if (linear->gated) values[vector] *= take_sum(linear, &sums[1][plane][column], output + STRIP);
+            values[vector] = activate(linear->activation, take_sum(linear, &sums[0][row][column], output));
+            if (linear->gated) values[vector] *= take_sum(linear, &sums[1][row][column], output + STRIP);
         }
         if (linear->encoded_output.blocks) {
             encode_strip(format, &linear->encoded_output, all_rows, first + row, strip * STRIP, values);
             continue;
         }
         float *out = row_of(&linear->output, first + row) + strip * STRIP;
+        const float shift = linear->input.shifts ? linear->input.shifts[first + row] : 0;
         UNROLLED for (int vector = 0; vector < STRIP_VECTORS; vector++, out += LANES)
-            store(out, linear->accumulate ? load(out) + values[vector] : values[vector]);
+            store(out, values[vector] + (linear->accumulate ? load(out) : splat(shift)));
     }
 }
 
 static int64_t chunks_of(const Thread *thread, const Linear *linear) {
-    return divide_up(thread->step->rows[linear->selected] * linear->input.planes, CHUNK_ROWS);
+    return divide_up(thread->step->rows[linear->selected], CHUNK_ROWS);
 }
 
 static const uint8_t *weights_of(const Linear *linear, int64_t task) {
@@ -135,7 +131,7 @@ static const uint8_t *weights_of(const Linear *linear, int64_t task) {
 
 // A task is one strip of outputs for one chunk of rows.
 INLINE void run_tasks(Format format, Thread *thread, const Linear *linear) {
-    const int64_t rows = thread->step->rows[linear->selected], planes = linear->input.planes;
+    const int64_t rows = thread->step->rows[linear->selected];
     const int64_t chunks = chunks_of(thread, linear), tasks = chunks * linear->output_strips;
     const int64_t width = linear->matrix.inputs, bytes = strip_bytes(format, width);
     const Linear *following = linear->following;
@@ -148,8 +144,8 @@ INLINE void run_tasks(Format format, Thread *thread, const Linear *linear) {
         const uint8_t *weights = weights_of(linear, task);
         const uint8_t *then = task + 1 == share_end(thread, tasks) ? afterwards : weights_of(linear, task + 1);
         for (int half = 0; half <= linear->gated; half++, weights += bytes)
-            multiply_strip(format, weights, width, linear->input.blocks + first * planes, count * planes, rows * planes,
-                           sums[half], half < linear->gated ? weights + bytes : then);
+            multiply_strip(format, weights, width, linear->input.blocks + first, count, rows, sums[half],
+                           half < linear->gated ? weights + bytes : then);
         finish_strip(format, linear, sums, task % linear->output_strips, first, count, rows);
     }
 }

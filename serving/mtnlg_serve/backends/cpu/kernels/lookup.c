@@ -30,8 +30,11 @@ INLINE void add_row(Format format, const Matrix *matrix, int64_t id, float *rest
     const float scale = matrix->scales[id];
     for (int64_t line = 0; line < matrix->inputs / weights_per_word(format); line++) {
         const uint32_t word = words[line * STRIP + id % STRIP];
-        UNROLLED for (int index = 0; index < weights_per_word(format); index++)
-            out[line * weights_per_word(format) + index] += scale * weight_in(format, word, index);
+        UNROLLED for (int index = 0; index < weights_per_word(format); index++) {
+            const int64_t column = line * weights_per_word(format) + index;
+            const float stored = weight_in(format, word, index);
+            out[column] += format == INT8 ? (scale * stored + matrix->centres[column]) * matrix->spreads[column] : stored;
+        }
     }
 }
 

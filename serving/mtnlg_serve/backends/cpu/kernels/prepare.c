@@ -12,6 +12,7 @@ typedef struct {
     double epsilon;
     int64_t lead;  // Zeros put before each row, where a rank's share starts inside a group of int4 weights.
     Scratch shifted;
+    Matrix matrix;  // The one that these rows will meet.
     Encoded output;
 } Prepare;
 
@@ -35,7 +36,7 @@ INLINE float variance_of(const float *row, int64_t width, float mean) {
 INLINE void prepare_rows(Format format, Thread *thread, const Prepare *shared) {
     const Prepare prepare = *shared;
     const int64_t rows = thread->step->rows[prepare.selected], width = prepare.input.width;
-    const int64_t padded = round_up(prepare.lead + width, STRIP);
+    const int64_t padded = prepare.matrix.inputs;
     EACH_OF_SHARE(thread, rows, row) {
         const float *source = row_of(&prepare.input, row);
         if (prepare.lead) {
@@ -45,6 +46,7 @@ INLINE void prepare_rows(Format format, Thread *thread, const Prepare *shared) {
         }
         const float mean = prepare.centred ? mean_of(source, width) : 0;
         const float gain = prepare.weight ? 1 / sqrtf(variance_of(source, width, mean) + (float)prepare.epsilon) : 1;
+        Floats shift = {0};
         for (int64_t start = 0; start < padded; start += STRIP) {
             Floats values[STRIP_VECTORS];
             UNROLLED for (int vector = 0; vector < STRIP_VECTORS; vector++) {
@@ -53,9 +55,14 @@ INLINE void prepare_rows(Format format, Thread *thread, const Prepare *shared) {
                 if (prepare.weight)
                     values[vector] = multiply_add((values[vector] - mean) * gain, load(prepare.weight + column),
                                                   load(prepare.bias + column));
+                if (prepare.matrix.spreads) {
+                    values[vector] *= load(prepare.matrix.spreads + column);
+                    shift = multiply_add(values[vector], load(prepare.matrix.centres + column), shift);
+                }
             }
             encode_strip(format, &prepare.output, rows, row, start, values);
         }
+        if (prepare.output.shifts) prepare.output.shifts[row] = sum_lanes(shift)[0];
     }
 }
 
