@@ -88,7 +88,9 @@ def test_overflow_is_refused_and_dropped_clients_free_their_places(narrow):
         body = b'{"prompt": "a", "max_tokens": 190000, "ignore_eos": true}'
         plain = clients.enter_context(socket.create_connection(("127.0.0.1", narrow.port)))
         plain.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body))
-        wait_until(lambda: narrow.post(prompt="a", max_tokens=0).status_code == 429)
+        # While there is room this gets a 400, and so never takes the place of a call that is still on its way.
+        wait_until(lambda: narrow.post(prompt=[-1]).status_code == 429)
+        assert narrow.post(prompt="a").status_code == 429
         with pytest.raises(grpc.RpcError) as caught:
             narrow.grpc.Generate(request)
         assert caught.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
