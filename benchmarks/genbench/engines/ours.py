@@ -5,7 +5,14 @@ from mtnlg_serve import LLM
 class Adapter(Engine):
     def __init__(self, model: str, threads: int, dtype: str | None, quantize: str | None, kernels: str | None) -> None:
         self.llm = LLM(
-            model, tp=1, dtype=dtype, quantize=quantize, threads=threads, kernels=kernels, prefix_cache=False
+            model,
+            tp=1,
+            dtype=dtype,
+            quantize=quantize,
+            threads=threads,
+            kernels=kernels,
+            prefix_cache=False,
+            speculate=False,
         )
 
     def generate(self, prompts: list[list[int]], new_tokens: int) -> list[list[int]]:
