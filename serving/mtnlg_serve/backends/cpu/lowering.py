@@ -200,7 +200,7 @@ class Lowering:
             prepare.centred, prepare.epsilon = norm.centred, norm.eps
         prepare.input = self._read(source, node)
         if packed.lead:
-            prepare.shifted = self._scratch("shifted", 4 * packed.matrix.inputs)
+            prepare.shifted = self._scratch("shifted", structs.MOST_LANES * 4 * packed.matrix.inputs)
         self._calls.append(("prepare", prepare))
         return encoded
 

@@ -6,6 +6,7 @@ from ctypes import Structure, c_double, c_int64, c_void_p
 from enum import IntEnum
 
 STRIP = 64
+MOST_LANES = 16
 BLOCK_BYTES, BLOCK_INPUT_BITS = 320, 2048
 RUN_BYTES = 24
 ACTIVATIONS = {None: 0, "gelu": 1, "gelu_tanh": 2, "relu": 3, "silu": 4}

@@ -36,53 +36,57 @@ INLINE Reach reach_of(const Attention *attention, const Step *step, int64_t task
     return (Reach){attention, run->pages + first, run->position / PAGE + 1 - first, first * PAGE, task / step->run_count};
 }
 
-INLINE void prefetch_page(Format format, const Reach *reach, int64_t page, bool values) {
-    if (page >= reach->count) return;
-    const int64_t bytes = page_bytes(format, reach->attention);
-    const uint8_t *start = keys_of(format, reach->attention, reach->pages[page], reach->kv_head) + values * bytes;
-    for (int64_t offset = 0; offset < bytes; offset += 64) __builtin_prefetch(start + offset, 0, 2);
+// Beyond the last page, this repeats the last.
+INLINE const uint8_t *keys_at(Format format, const Reach *reach, int64_t page) {
+    return keys_of(format, reach->attention, reach->pages[smaller(page, reach->count - 1)], reach->kv_head);
 }
 
 INLINE void score_tile(int rows, Format format, const Reach *reach, const Work *work, int first, const Reach *ahead) {
     const int64_t words = padded_head(reach->attention) / weights_per_word(format), tokens = reach->count * PAGE;
     const uint32_t *queries = (const uint32_t *)work->heads + first * work->head_stride;
     for (int64_t start = 0; start < tokens; start += tile_vectors(rows) * LANES) {
-        const uint8_t *columns[MAX_VECTORS];
+        const uint8_t *columns[MAX_VECTORS], *later[MAX_VECTORS];
         UNROLLED for (int vector = 0; vector < tile_vectors(rows); vector++) {
-            const uint64_t token = smaller(start + vector * LANES, tokens - LANES);  // Spare vectors repeat the last.
-            columns[vector] =
-                keys_of(format, reach->attention, reach->pages[token / PAGE], reach->kv_head) + token % PAGE * 4;
-            if (ahead && vector * LANES % PAGE == 0) prefetch_page(format, ahead, (start + vector * LANES) / PAGE, false);
+            const uint64_t token = start + vector * LANES;
+            columns[vector] = keys_at(format, reach, token / PAGE) + token % PAGE * 4;
+            later[vector] = keys_at(format, ahead ? ahead : reach, token / PAGE);
         }
         Tile tile;
-        EACH_SUM(rows, row, vector) tile.sums[row][vector] = (Ints){0};
-        for (int64_t word = 0; word < words; word++)
+        EACH_SUM(rows, row, vector) tile.sums[row][vector] = splat(0);
+        for (int64_t word = 0; word < words; word++) {
+            if (ahead)
+                UNROLLED for (int vector = 0; vector < tile_vectors(rows); vector += PAGE / LANES)
+                    prefetch(later[vector] + word * PAGE * 4);
             multiply_word(rows, format, &tile, columns, word * PAGE * 4, queries + word * parts_of(format),
                           work->head_stride);
+        }
         float *scores = work->scores + first * work->score_stride + start;
-        EACH_SUM(rows, row, vector) store(scores + row * work->score_stride + vector * LANES, (Floats)tile.sums[row][vector]);
+        EACH_SUM(rows, row, vector) store(scores + row * work->score_stride + vector * LANES, settled(tile.sums[row][vector]));
     }
 }
 
 INLINE void mix_tile(int rows, Format format, const Reach *reach, const Work *work, int first, const Reach *ahead) {
     const int64_t size = padded_head(reach->attention), words = PAGE / weights_per_word(format);
+    const int64_t bytes = page_bytes(format, reach->attention);
     const uint32_t *weights = (const uint32_t *)work->scores + first * work->score_stride;
     for (int64_t start = 0; start < size; start += tile_vectors(rows) * LANES) {
         Tile tile;
-        EACH_SUM(rows, row, vector) tile.sums[row][vector] = (Ints){0};
+        EACH_SUM(rows, row, vector) tile.sums[row][vector] = splat(0);
         for (int64_t page = 0; page < reach->count; page++) {
-            const uint8_t *values = keys_of(format, reach->attention, reach->pages[page], reach->kv_head) +
-                                    page_bytes(format, reach->attention);
-            const uint8_t *columns[MAX_VECTORS];
+            const uint8_t *values = keys_at(format, reach, page) + bytes, *columns[MAX_VECTORS];
+            const uint8_t *later = keys_at(format, ahead ? ahead : reach, page) + bytes + start * 4;
             UNROLLED for (int vector = 0; vector < tile_vectors(rows); vector++)
                 columns[vector] = values + smaller(start + vector * LANES, size - LANES) * 4;
-            if (ahead && !start) prefetch_page(format, ahead, page, true);
-            _Pragma("GCC unroll 1") for (int64_t word = 0; word < words; word++)
+            _Pragma("GCC unroll 1") for (int64_t word = 0; word < words; word++) {
+                if (ahead)
+                    UNROLLED for (int vector = 0; vector < tile_vectors(rows); vector += PAGE / LANES)
+                        prefetch(later + (word * size + vector * LANES) * 4);
                 multiply_word(rows, format, &tile, columns, word * size * 4,
                               weights + (page * words + word) * parts_of(format), work->score_stride);
+            }
         }
         float *out = work->heads + first * work->head_stride + start;
-        EACH_SUM(rows, row, vector) store(out + row * work->head_stride + vector * LANES, (Floats)tile.sums[row][vector]);
+        EACH_SUM(rows, row, vector) store(out + row * work->head_stride + vector * LANES, settled(tile.sums[row][vector]));
     }
 }
 
@@ -147,6 +151,7 @@ INLINE void attend_runs(Format format, Thread *thread, const Attention *shared) 
     const Attention copy = *shared, *attention = &copy;
     const Step *step = thread->step;
     const int64_t tasks = attention->kv_heads * step->run_count;
+    const int64_t group = attention->heads / attention->kv_heads;
     Work work = {.heads = scratch_of(thread, &attention->scratch), .head_stride = head_stride(attention->head_size)};
     work.scores = work.heads + QUERY_ROWS * work.head_stride;
     for (int64_t task; next_task(thread, tasks, &task);) {
@@ -154,7 +159,9 @@ INLINE void attend_runs(Format format, Thread *thread, const Attention *shared) 
         const Reach reach = reach_of(attention, step, task), next = reach_of(attention, step, (task + 1) % tasks);
         // The next run of the same prompt reads what this one has just brought in.
         const bool cold = next.pages != reach.pages || next.kv_head != reach.kv_head;
-        const int queries = run->length * attention->heads / attention->kv_heads;
+        const int queries = run->length * group;
+        const Run *next_run = &step->runs[(task + 1) % step->run_count];
+        prefetch_heads(attention, next_run, next.kv_head * group, group);
         work.score_stride = score_stride(reach.count);
         for (int first = 0; first < queries; first += QUERY_ROWS)
             attend_queries(format, &reach, &work, run, first, smaller(QUERY_ROWS, queries - first),

@@ -28,6 +28,12 @@ INLINE uint8_t *keys_of(Format format, const Attention *attention, int64_t page,
     return attention->cache + page * attention->page_stride + kv_head * 2 * page_bytes(format, attention);
 }
 
+INLINE void prefetch_heads(const Attention *attention, const Run *run, int64_t first_head, int64_t heads) {
+    for (int token = 0; token < run->length; token++)
+        prefetch_bytes(row_of(&attention->qkv, run->first_row + token) + first_head * attention->head_size,
+                       heads * attention->head_size * sizeof(float));
+}
+
 // Copies head `head` of a row of the fused Q, K and V, turned if asked, and pads it with zeros.
 INLINE void copy_head(const Attention *attention, int64_t row, int64_t head, bool turn, float *restrict out) {
     const int64_t size = attention->head_size, half = size / 2;

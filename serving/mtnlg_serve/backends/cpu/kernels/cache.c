@@ -37,6 +37,14 @@ INLINE void write_value(Format format, const float *value, int64_t size, uint8_t
     }
 }
 
+INLINE void prefetch_task(Format format, const Attention *attention, const Step *step, int64_t task) {
+    const Run *run = &step->runs[task % step->run_count];
+    const int64_t kv_head = task / step->run_count;
+    prefetch_heads(attention, run, attention->heads + kv_head, 1);
+    prefetch_heads(attention, run, attention->heads + attention->kv_heads + kv_head, 1);
+    prefetch_bytes(keys_of(format, attention, run->pages[run->position / PAGE], kv_head), 2 * page_bytes(format, attention));
+}
+
 INLINE void write_runs(Format format, Thread *thread, const Attention *shared) {
     const Attention copy = *shared, *attention = &copy;
     const Step *step = thread->step;
@@ -50,6 +58,7 @@ INLINE void write_runs(Format format, Thread *thread, const Attention *shared) {
         const int64_t page = run.pages[run.position / PAGE], place = kv_head * 256 + page * 157 % 256;
         if (place < first || place >= end) continue;
         uint8_t *keys = keys_of(format, attention, page, kv_head);
+        prefetch_task(format, attention, step, (task + 1) % (attention->kv_heads * step->run_count));
         // Slots not yet written get a weight of 0, which would not cancel a NaN left by the page's last user.
         if (run.position % PAGE == 0 && run.length < PAGE) memset(keys + bytes, 0, bytes);
         for (int token = 0; token < run.length; token++) {

@@ -3,7 +3,7 @@
 
 #include "formats.h"
 
-#define STRIP_VECTORS (STRIP / LANES)
+typedef float Strip[STRIP];
 
 // Where a linear layer reads its inputs.
 typedef struct {
@@ -17,7 +17,7 @@ INLINE void store_floating(Format format, void *row, int64_t position, Floats va
     else store((float *)row + position, values);
 }
 
-// `rounded` has its whole numbers in the low bits of each lane.
+// `rounded` has whole numbers in the low bits of each lane.
 INLINE void store_integers(Format format, void *row, int64_t position, Words rounded) {
     if (input_bits(format) == 8) {
         Bytes bytes = __builtin_convertvector(rounded, Bytes);
@@ -28,33 +28,60 @@ INLINE void store_integers(Format format, void *row, int64_t position, Words rou
     }
 }
 
-INLINE void quantize_group(Format format, const Floats *values, Block *block, int position) {
-    const int vectors = group_size(format) / LANES, group = position / group_size(format);
-    const float limit = input_bits(format) == 8 ? 127 : 32767;
-    Floats peak = splat(1e-30f), total = {0};
-    UNROLLED for (int vector = 0; vector < vectors; vector++) peak = maximum(peak, absolute(values[vector]));
-    peak = max_lanes(peak);
-    Floats scale = peak * (1 / limit), inverse = limit / peak;
-    UNROLLED for (int vector = 0; vector < vectors; vector++) {
-        Floats shifted = multiply_add(values[vector], inverse, splat(ROUNDER)), whole = shifted - ROUNDER;
-        store_integers(format, block->words, position + vector * LANES, (Words)shifted);
-        total += whole;
+// Lane i of the result is the maximum, or the sum, of `rows[i]`. Far cheaper than reducing each on its own.
+INLINE Floats reduce_each(Floats rows[LANES], bool to_maximum) {
+    UNROLLED for (int level = 1; level < LANES; level *= 2) {
+        const Ints lanes = lane_numbers(), upper = (lanes & level) != 0;
+        UNROLLED for (int pair = 0; pair < LANES / 2 / level; pair++) {
+            Floats kept = choose(upper, rows[2 * pair + 1], rows[2 * pair]);
+            Floats swapped = swap_lanes(choose(upper, rows[2 * pair], rows[2 * pair + 1]), level);
+            rows[pair] = to_maximum ? maximum(kept, swapped) : kept + swapped;
+        }
     }
-    total = sum_lanes(total);
-    block->scales[group] = multiply_add(total, splat(0), scale)[0];  // A NaN input must not vanish.
-    block->offsets[group] = __builtin_convertvector(total * (float)-weight_offset(format), Ints)[0];
+    return rows[0];
 }
 
-// Encodes the 64 values from `column` on, of one of `rows` rows.
-INLINE void encode_strip(Format format, const Encoded *target, int64_t rows, int64_t row, uint64_t column,
-                         Floats values[STRIP_VECTORS]) {
+// Quantizes one group, from `start` on, of up to LANES rows.
+INLINE void quantize_groups(Format format, const Strip *values, int count, int start, Block *blocks, int position) {
+    const int end = start + group_size(format), group = (position + start) / group_size(format);
+    const float limit = input_bits(format) == 8 ? 127 : 32767;
+    Floats partial[LANES];
+    for (int row = 0; row < LANES; row++) {
+        partial[row] = splat(1e-30f);
+        if (row < count)
+            UNROLLED for (int column = start; column < end; column += LANES)
+                partial[row] = maximum(partial[row], absolute(load(&values[row][column])));
+    }
+    const Floats peaks = reduce_each(partial, true);
+    float inverses[LANES], scales[LANES];
+    store(inverses, limit / peaks);
+    for (int row = 0; row < count; row++) {
+        Floats total = {0};
+        UNROLLED for (int column = start; column < end; column += LANES) {
+            Floats shifted = multiply_add(load(&values[row][column]), splat(inverses[row]), splat(ROUNDER));
+            store_integers(format, blocks[row].words, position + column, (Words)shifted);
+            total += shifted - ROUNDER;
+        }
+        partial[row] = total;
+    }
+    const Floats totals = reduce_each(partial, false);
+    int32_t offsets[LANES];
+    store(offsets, (Floats) __builtin_convertvector(totals * (float)-weight_offset(format), Ints));
+    store(scales, multiply_add(totals, splat(0), peaks * (1 / limit)));  // A NaN input must not vanish.
+    for (int row = 0; row < count; row++) blocks[row].scales[group] = scales[row], blocks[row].offsets[group] = offsets[row];
+}
+
+// Encodes the 64 values from `column` on, of `count` (up to LANES) rows from `first` on, out of `all_rows`.
+INLINE void encode_strips(Format format, const Encoded *target, int64_t all_rows, int64_t first, int count,
+                          uint64_t column, const Strip *values) {
     const int position = column % block_inputs(format);
-    Block *block = target->blocks + column / block_inputs(format) * rows + row;
-    if (!is_integer(format)) {
-        UNROLLED for (int vector = 0; vector < STRIP_VECTORS; vector++)
-            store_floating(format, block->words, position + vector * LANES, values[vector]);
+    Block *blocks = target->blocks + column / block_inputs(format) * all_rows + first;
+    if (is_integer(format)) {
+        for (int start = 0; start < STRIP; start += group_size(format))
+            quantize_groups(format, values, count, start, blocks, position);
         return;
     }
-    UNROLLED for (int start = 0; start < STRIP; start += group_size(format))
-        quantize_group(format, values + start / LANES, block, position + start);
+    for (int row = 0; row < count; row++)
+        UNROLLED for (int start = 0; start < STRIP; start += LANES)
+            store_floating(format, blocks[row].words, position + start, load(&values[row][start]));
 }

@@ -22,20 +22,18 @@ typedef struct Linear {
     const struct Linear *following;
 } Linear;
 
-typedef float Sums[CHUNK_ROWS][STRIP];
-
 // Memory is read one block of weights ahead, spread evenly over all the tiles that work on this block.
 typedef struct {
     uintptr_t address, step;
 } Lookahead;
 
 INLINE void look_ahead(Lookahead *ahead) {
-    __builtin_prefetch((const void *)ahead->address, 0, 2);
-    if (ahead->step > 64) __builtin_prefetch((const void *)(ahead->address + 64), 0, 2);
+    prefetch((const void *)ahead->address);
+    if (ahead->step > 64) prefetch((const void *)(ahead->address + 64));
     if (ahead->step > 128) {
-        __builtin_prefetch((const void *)(ahead->address + 128), 0, 2);
-        __builtin_prefetch((const void *)(ahead->address + 192), 0, 2);
-        if (ahead->step > 256) __builtin_prefetch((const void *)(ahead->address + 256), 0, 2);
+        prefetch((const void *)(ahead->address + 128));
+        prefetch((const void *)(ahead->address + 192));
+        if (ahead->step > 256) prefetch((const void *)(ahead->address + 256));
     }
     ahead->address += ahead->step;
 }
@@ -43,22 +41,22 @@ INLINE void look_ahead(Lookahead *ahead) {
 INLINE void multiply_lines(int rows, Format format, Tile *tile, const uint8_t *weights, int lines,
                            const uint32_t *inputs, Lookahead *ahead) {
     _Pragma("GCC unroll 1") for (int line = 0; line < lines; line++, weights += LINE_BYTES) {
+        look_ahead(ahead);
         const uint8_t *columns[MAX_VECTORS];
         UNROLLED for (int vector = 0; vector < tile_vectors(rows); vector++) columns[vector] = weights + vector * LANES * 4;
         multiply_word(rows, format, tile, columns, 0, inputs + line * parts_of(format), sizeof(Block) / 4);
-        look_ahead(ahead);
     }
 }
 
 INLINE void multiply_tile(int rows, Format format, const uint8_t *weights, int groups, const Block *inputs,
-                          float (*sums)[STRIP], Lookahead *ahead) {
+                          Strip *sums, Lookahead *ahead) {
     const int lines = group_lines(format);
     for (int column = 0; column < STRIP; column += tile_vectors(rows) * LANES) {
         Tile tile;
         if (!is_integer(format)) {
-            EACH_SUM(rows, row, vector) tile.sums[row][vector] = (Ints)load(&sums[row][column + vector * LANES]);
+            EACH_SUM(rows, row, vector) tile.sums[row][vector] = load(&sums[row][column + vector * LANES]);
             multiply_lines(rows, format, &tile, weights + column * 4, groups * lines, inputs->words, ahead);
-            EACH_SUM(rows, row, vector) store(&sums[row][column + vector * LANES], (Floats)tile.sums[row][vector]);
+            EACH_SUM(rows, row, vector) store(&sums[row][column + vector * LANES], settled(tile.sums[row][vector]));
             continue;
         }
         for (int group = 0; group < groups; group++) {
@@ -79,7 +77,7 @@ INLINE void multiply_tile(int rows, Format format, const uint8_t *weights, int g
 
 // `inputs` are the first blocks of `rows` rows, out of `all_rows`. `then` is where this thread will read next.
 INLINE void multiply_strip(Format format, const uint8_t *weights, int64_t width, const Block *inputs, int rows,
-                           int64_t all_rows, Sums sums, const uint8_t *then) {
+                           int64_t all_rows, Strip *sums, const uint8_t *then) {
     const int passes = divide_up(rows, TILE_ROWS) * STRIP / (tile_vectors(next_tile_rows(rows)) * LANES);
     const uintptr_t step = divide_up(group_bytes(format), group_lines(format) * passes);
     const int64_t block_bytes = strip_bytes(format, block_inputs(format));
@@ -93,30 +91,43 @@ INLINE void multiply_strip(Format format, const uint8_t *weights, int64_t width,
     }
 }
 
-INLINE Floats take_sum(const Linear *linear, float *sum, int64_t output) {
-    Floats total = load(sum);
-    store(sum, splat(0));
-    return multiply_add(total, load(linear->matrix.scales + output), load(linear->bias + output));
+// Moves `rows` rows of sums to `values`, scaled and with their bias, and leaves zeros for the next task.
+INLINE void take_sums(const Linear *linear, int64_t stored_strip, Strip *sums, int rows, Strip *values, bool multiply) {
+    for (int column = 0; column < STRIP; column += LANES) {
+        const Floats scale = load(linear->matrix.scales + stored_strip * STRIP + column);
+        const Floats bias = load(linear->bias + stored_strip * STRIP + column);
+        for (int row = 0; row < rows; row++) {
+            Floats value = multiply_add(load(&sums[row][column]), scale, bias);
+            store(&sums[row][column], splat(0));
+            store(&values[row][column], multiply ? value * load(&values[row][column]) : value);
+        }
+    }
 }
 
-INLINE void finish_strip(Format format, const Linear *shared, Sums sums[2], int64_t strip, int64_t first, int rows,
-                         int64_t all_rows) {
-    const Linear copy = *shared, *linear = &copy;  // No store below can touch a copy, so it stays in registers.
+static void activate_all(Activation activation, Strip *values, int rows) {
+    if (activation == IDENTITY) return;
+    for (int row = 0; row < rows; row++)
+        for (int column = 0; column < STRIP; column += LANES)
+            store(&values[row][column], activate(activation, load(&values[row][column])));
+}
+
+// Short loops, one for each stage: in one long loop, the CPU could not overlap one row's work with the next's.
+INLINE void finish_strips(Format format, const Linear *linear, Strip *sums, int64_t strip, int64_t first, int rows,
+                          int64_t all_rows) {
+    _Alignas(64) Strip values[LANES];
+    take_sums(linear, strip << linear->gated, sums, rows, values, false);
+    activate_all(linear->activation, values, rows);
+    if (linear->gated) take_sums(linear, 2 * strip + 1, sums + CHUNK_ROWS, rows, values, true);
+    if (linear->encoded_output.blocks) {
+        encode_strips(format, &linear->encoded_output, all_rows, first, rows, strip * STRIP, values);
+        return;
+    }
     for (int row = 0; row < rows; row++) {
-        Floats values[STRIP_VECTORS];
-        UNROLLED for (int vector = 0; vector < STRIP_VECTORS; vector++) {
-            const int64_t column = vector * LANES, output = (strip << linear->gated) * STRIP + column;
-            values[vector] = activate(linear->activation, take_sum(linear, &sums[0][row][column], output));
-            if (linear->gated) values[vector] *= take_sum(linear, &sums[1][row][column], output + STRIP);
-        }
-        if (linear->encoded_output.blocks) {
-            encode_strip(format, &linear->encoded_output, all_rows, first + row, strip * STRIP, values);
-            continue;
-        }
         float *out = row_of(&linear->output, first + row) + strip * STRIP;
         const float shift = linear->input.shifts ? linear->input.shifts[first + row] : 0;
-        UNROLLED for (int vector = 0; vector < STRIP_VECTORS; vector++, out += LANES)
-            store(out, values[vector] + (linear->accumulate ? load(out) : splat(shift)));
+        const bool accumulate = linear->accumulate;
+        UNROLLED for (int column = 0; column < STRIP; column += LANES)
+            store(out + column, load(&values[row][column]) + (accumulate ? load(out + column) : splat(shift)));
     }
 }
 
@@ -137,16 +148,18 @@ INLINE void run_tasks(Format format, Thread *thread, const Linear *linear) {
     const Linear *following = linear->following;
     const uint8_t *afterwards =
         weights_of(following, share_start(thread, chunks_of(thread, following) * following->output_strips));
-    Sums *sums = scratch_of(thread, &linear->sums);
+    Strip *sums = scratch_of(thread, &linear->sums);
     for (int64_t task; next_task(thread, tasks, &task);) {
         const int64_t chunk = task / linear->output_strips, first = rows * chunk / chunks;
         const int count = rows * (chunk + 1) / chunks - first;
         const uint8_t *weights = weights_of(linear, task);
         const uint8_t *then = task + 1 == share_end(thread, tasks) ? afterwards : weights_of(linear, task + 1);
         for (int half = 0; half <= linear->gated; half++, weights += bytes)
-            multiply_strip(format, weights, width, linear->input.blocks + first, count, rows, sums[half],
+            multiply_strip(format, weights, width, linear->input.blocks + first, count, rows, sums + half * CHUNK_ROWS,
                            half < linear->gated ? weights + bytes : then);
-        finish_strip(format, linear, sums, task % linear->output_strips, first, count, rows);
+        for (int row = 0; row < count; row += LANES)
+            finish_strips(format, linear, sums + row, task % linear->output_strips, first + row,
+                          smaller(LANES, count - row), rows);
     }
 }
 
@@ -154,5 +167,5 @@ EXPORT void linear(Thread *thread, const Linear *arguments) {
     WITH_FORMAT(arguments->matrix.format, run_tasks, thread, arguments);
 }
 
-EXPORT int64_t linear_scratch_bytes(void) { return 2 * sizeof(Sums); }
+EXPORT int64_t linear_scratch_bytes(void) { return 2 * CHUNK_ROWS * sizeof(Strip); }
 EXPORT int64_t format_input_bits(int64_t format) { return input_bits(format); }

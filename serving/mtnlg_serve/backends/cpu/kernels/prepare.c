@@ -33,36 +33,49 @@ INLINE float variance_of(const float *row, int64_t width, float mean) {
     return sum_lanes(totals[0] + totals[1])[0] / width;
 }
 
-INLINE void prepare_rows(Format format, Thread *thread, const Prepare *shared) {
-    const Prepare prepare = *shared;
-    const int64_t rows = thread->step->rows[prepare.selected], width = prepare.input.width;
-    const int64_t padded = prepare.matrix.inputs;
-    EACH_OF_SHARE(thread, rows, row) {
-        const float *source = row_of(&prepare.input, row);
-        if (prepare.lead) {
-            float *shifted = memset(scratch_of(thread, &prepare.shifted), 0, padded * sizeof(float));
-            memcpy(shifted + prepare.lead, source, width * sizeof(float));
-            source = shifted;
-        }
-        const float mean = prepare.centred ? mean_of(source, width) : 0;
-        const float gain = prepare.weight ? 1 / sqrtf(variance_of(source, width, mean) + (float)prepare.epsilon) : 1;
-        Floats shift = {0};
-        for (int64_t start = 0; start < padded; start += STRIP) {
-            Floats values[STRIP_VECTORS];
-            UNROLLED for (int vector = 0; vector < STRIP_VECTORS; vector++) {
-                const int64_t column = start + vector * LANES;
-                values[vector] = load(source + column);
-                if (prepare.weight)
-                    values[vector] = multiply_add((values[vector] - mean) * gain, load(prepare.weight + column),
-                                                  load(prepare.bias + column));
-                if (prepare.matrix.spreads) {
-                    values[vector] *= load(prepare.matrix.spreads + column);
-                    shift = multiply_add(values[vector], load(prepare.matrix.centres + column), shift);
+// Up to LANES rows at once, which is how they are quantized.
+INLINE void prepare_some(Format format, const Prepare *prepare, Rows input, int64_t first, int count, int64_t all_rows) {
+    float means[LANES], gains[LANES];
+    Floats shifts[LANES];
+    for (int row = 0; row < count; row++) shifts[row] = splat(0);
+    for (int row = 0; row < count && prepare->weight; row++) {
+        const float *source = row_of(&input, row);
+        means[row] = prepare->centred ? mean_of(source, input.width) : 0;
+        gains[row] = 1 / sqrtf(variance_of(source, input.width, means[row]) + (float)prepare->epsilon);
+    }
+    for (int64_t start = 0; start < prepare->matrix.inputs; start += STRIP) {
+        _Alignas(64) Strip values[LANES];
+        for (int row = 0; row < count; row++)
+            UNROLLED for (int column = 0; column < STRIP; column += LANES) {
+                const int64_t at = start + column;
+                Floats value = load(row_of(&input, row) + at);
+                if (prepare->weight)
+                    value = multiply_add((value - means[row]) * gains[row], load(prepare->weight + at), load(prepare->bias + at));
+                if (prepare->matrix.spreads) {
+                    value *= load(prepare->matrix.spreads + at);
+                    shifts[row] = multiply_add(value, load(prepare->matrix.centres + at), shifts[row]);
                 }
+                store(&values[row][column], value);
             }
-            encode_strip(format, &prepare.output, rows, row, start, values);
+        encode_strips(format, &prepare->output, all_rows, first, count, start, values);
+    }
+    for (int row = 0; row < count && prepare->output.shifts; row++) prepare->output.shifts[first + row] = sum_lanes(shifts[row])[0];
+}
+
+INLINE void prepare_rows(Format format, Thread *thread, const Prepare *shared) {
+    const Prepare prepare = *shared;  // No store can touch a copy, so it stays in registers.
+    const int64_t rows = thread->step->rows[prepare.selected], end = share_end(thread, rows);
+    for (int64_t first = share_start(thread, rows); first < end; first += LANES) {
+        const int count = smaller(LANES, end - first);
+        Rows input = {row_of(&prepare.input, first), prepare.input.width, prepare.input.stride};
+        if (prepare.lead) {
+            const Rows shifted = {scratch_of(thread, &prepare.shifted), prepare.matrix.inputs, prepare.matrix.inputs};
+            memset(shifted.values, 0, count * shifted.stride * sizeof(float));
+            for (int row = 0; row < count; row++)
+                memcpy(row_of(&shifted, row) + prepare.lead, row_of(&input, row), input.width * sizeof(float));
+            input = shifted;
         }
-        if (prepare.output.shifts) prepare.output.shifts[row] = sum_lanes(shift)[0];
+        prepare_some(format, &prepare, input, first, count, rows);
     }
 }
 

@@ -11,7 +11,7 @@
 INLINE int tile_vectors(int rows) { return LANES == 16 ? 4 : rows == 1 ? 8 : rows == 2 ? 4 : 2; }
 
 typedef struct {
-    Ints sums[TILE_ROWS][MAX_VECTORS];  // Floats for the floating formats.
+    Floats sums[TILE_ROWS][MAX_VECTORS];  // They hold integers' bits for the integer formats.
 } Tile;
 
 #define EACH_SUM(rows, row, vector)                                                                                    \
@@ -47,8 +47,8 @@ INLINE Ints part_of(Format format, Words words, int part) {
 INLINE bool has_short_sums(Format format) { return LANES == 8 && format == INT4; }
 
 // Assembly, because compilers copy or reorder these sums and then run out of registers.
-INLINE Ints dot(Format format, Ints sum, Ints weights, Ints inputs) {
-    if (input_bits(format) == 32) return (Ints)multiply_add((Floats)weights, (Floats)inputs, (Floats)sum);
+INLINE Floats dot(Format format, Floats sum, Ints weights, Ints inputs) {
+    if (input_bits(format) == 32) return multiply_add((Floats)weights, (Floats)inputs, sum);
 #if LANES == 16
     if (format == BF16) __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
     else __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
@@ -60,17 +60,27 @@ INLINE Ints dot(Format format, Ints sum, Ints weights, Ints inputs) {
     else __asm__("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sum), "=&x"(pairs) : "x"(weights), "x"(inputs));
     return sum;
 #elif defined(__SSE2__)
-    return sum + (Ints)_mm_madd_epi16((__m128i)weights, (__m128i)inputs);
+    return (Floats)((Ints)sum + (Ints)_mm_madd_epi16((__m128i)weights, (__m128i)inputs));
 #else
-    return sum + (weights & 0xFFFF) * ((Ints)((Words)inputs << 16) >> 16) + (weights >> 16) * (inputs >> 16);
+    Ints low = (weights & 0xFFFF) * ((Ints)((Words)inputs << 16) >> 16);
+    return (Floats)((Ints)sum + low + (weights >> 16) * (inputs >> 16));
 #endif
 }
 
-INLINE Ints start_group(Format format, const int32_t *offset) {
-    return has_short_sums(format) ? (Ints){0} : splat_word(offset);
+INLINE Floats start_group(Format format, const int32_t *offset) {
+    return has_short_sums(format) ? splat(0) : (Floats)splat_word(offset);
 }
 
-INLINE Floats end_group(Format format, Ints sum, const int32_t *offset) {
+// Takes a sum out of the tile. Without the empty assembly, GCC keeps a second copy of each all through the loop.
+INLINE Floats settled(Floats sum) {
+#if LANES > 4
+    __asm__("" : "+v"(sum));
+#endif
+    return sum;
+}
+
+INLINE Floats end_group(Format format, Floats bits, const int32_t *offset) {
+    Ints sum = (Ints)settled(bits);
 #if LANES == 8
     if (has_short_sums(format)) sum = (Ints)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)) + splat_word(offset);
 #endif

@@ -42,6 +42,12 @@ INLINE Floats load(const void *source) {
 }
 
 INLINE void store(void *target, Floats values) { memcpy(target, &values, sizeof values); }
+INLINE void prefetch(const void *address) { __builtin_prefetch(address, 0, 2); }
+
+INLINE void prefetch_bytes(const void *start, int64_t count) {
+    for (int64_t offset = 0; offset < count; offset += 64) prefetch((const uint8_t *)start + offset);
+}
+
 INLINE Floats splat(float value) { return value - (Floats){0}; }
 INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
 
