@@ -1,5 +1,6 @@
 """Models of awkward shapes for the cpu back end, and ways to run them."""
 
+import functools
 import os
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -31,7 +32,7 @@ SHAPES = {
 
 
 class RandomModel(Weights):
-    """A model source. With `exact_in`, its matrices lose nothing when stored in that precision."""
+    """A model source. Its matrices lose nothing in bf16, or its blocks' in int4, if `exact_in` says so."""
 
     def __init__(self, config, exact_in=None):
         super().__init__(config)
@@ -59,15 +60,23 @@ def _draw(entry, exact_in, generator):
     rows, columns = entry.shape
     spread = 2.0 ** (torch.randint(-1, 1, (rows, 1), generator=generator) - columns.bit_length() // 2)
     if exact_in == "int4" and entry.name.startswith("blocks"):
-        levels = (noise * 3).round().clamp(-8, 7)
-        levels[:, ::32] = -8
-        signs = torch.tensor([1, -1, 0.5])[torch.randint(3, (rows, columns // 32 + 1), generator=generator)]
-        return levels * signs.repeat_interleave(32, 1)[:, :columns] * spread / 4
-    if exact_in in ("int8", "int4"):
-        levels = (noise * 40).round().clamp(-127, 127)
-        levels[torch.arange(rows), torch.randint(columns, (rows,), generator=generator)] = 127
-        return levels * spread / 32
+        return _exact_in_int4(noise, generator) * spread
     return (noise * spread).bfloat16().float() if exact_in == "bf16" else noise * spread
+
+
+def _exact_in_int4(noise, generator):
+    """Whole levels once rotated. A last run of under 64 columns gets one weight, which rotates to equal magnitudes."""
+    rows, columns = noise.shape
+    full = columns // 64 * 64
+    levels = (noise[:, :full] * 3).round().clamp(-8, 7).view(rows, full // 32, 32)
+    levels[..., 0] = -8
+    levels *= torch.tensor([1, -1, 0.5])[torch.randint(3, (rows, full // 32, 1), generator=generator)]
+    hadamard = functools.reduce(torch.kron, [torch.tensor([[1.0, 1], [1, -1]])] * 6)
+    weights = torch.zeros(rows, columns)
+    weights[:, :full] = (levels.view(rows, full // 64, 64) @ hadamard).flatten(1) / 32
+    if full < columns:
+        weights[torch.arange(rows), torch.randint(full, columns, (rows,), generator=generator)] = 7 / 2
+    return weights
 
 
 def load(model, variant, precision, threads=1, link=None):

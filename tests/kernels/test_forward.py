@@ -18,7 +18,7 @@ from mtnlg_serve.backends.base import Span, Step
 from mtnlg_serve.backends.cpu.library import usable_variants
 
 pytestmark = pytest.mark.parametrize("variant", usable_variants())
-# The blocks' weights are exact, so this is the rounding of inputs, the cache and an int8 embedding and head.
+# int4 weights are drawn so that they round to themselves; otherwise their error would hide a fault.
 TOLERANCES = {"fp32": 5e-6, "bf16": 0.015, "int8": 0.06, "int4": 0.06}
 
 

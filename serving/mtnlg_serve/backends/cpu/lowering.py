@@ -164,7 +164,7 @@ class Lowering:
             activation=structs.ACTIVATIONS[activation.kind if activation else None],
             selected=self._selected(node),
             input=self._encode(node, packed),
-            sums=self._scratch("sums", self._kernels.library.linear_scratch_bytes()),
+            work=self._scratch("linear", self._kernels.library.linear_scratch_bytes()),
         )
         result = user if user and activation else node
         output, accumulate = self._destination(result, role, packed.outputs)
@@ -200,7 +200,7 @@ class Lowering:
             prepare.centred, prepare.epsilon = norm.centred, norm.eps
         prepare.input = self._read(source, node)
         if packed.lead:
-            prepare.shifted = self._scratch("shifted", structs.MOST_LANES * 4 * packed.matrix.inputs)
+            prepare.shifted = self._scratch("shifted", structs.ENCODED_ROWS * 4 * packed.matrix.inputs)
         self._calls.append(("prepare", prepare))
         return encoded
 
@@ -221,6 +221,7 @@ class Lowering:
             head_size=spec.head_size,
             scale=spec.scale,
             window=min(spec.window or context, context),
+            selected=all(map(self._selected, node.users)),
             turns=self._once("turns", self._turns) if self._config.positions == "rotary" else Rows(),
             format=self._cache.format,
             cache=self._cache.layer_address(spec.layer),

@@ -21,6 +21,7 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "pool_destroy": (None, [c_void_p]),
     "read_plan": (c_char_p, [c_void_p, c_void_p, c_int64]),
     "exchange_swap": (None, [c_void_p]),
+    "rotate_rows": (None, [c_void_p, c_int64]),
     "format_input_bits": (c_int64, [c_int64]),
     "linear_scratch_bytes": (c_int64, []),
     "attention_scratch_bytes": (c_int64, [c_int64, c_int64]),

@@ -26,7 +26,7 @@ _CHUNK_ELEMENTS = 1 << 19
 class Packed:
     matrix: Matrix
     outputs: int  # After gating.
-    lead: int  # Inputs of other ranks that come first, so that int4 groups are those of the whole matrix.
+    lead: int  # Inputs of other ranks that come first, so that rotations and groups are those of the whole matrix.
 
 
 class Packer:
@@ -45,9 +45,8 @@ class Packer:
         entry = self._weights.table[name]
         pieces = shard_of(self._weights.config, entry, self._group.size, self._group.rank).pieces
         columns = read = pieces[0].region[1]
-        if kind == Format.INT4:
-            end = min(entry.shape[1], round_up(columns.stop, INT4_GROUP))
-            read = range(columns.start // INT4_GROUP * INT4_GROUP, end)
+        if kind >= Format.INT8:
+            read = range(columns.start // STRIP * STRIP, min(entry.shape[1], round_up(columns.stop)))
         halves = [[piece.region[0]] for piece in pieces] if gated else [[piece.region[0] for piece in pieces]]
         outputs, inputs = sum(map(len, halves[0])), round_up(len(read))
         strip_words = inputs * STRIP * kind.bits // 32 + (inputs if kind == Format.INT4 else 0)
@@ -68,6 +67,8 @@ class Packer:
                 values = self._read(name, spans, rows, read, inputs)
                 if standardize:
                     values[:, : len(read)].div_(spreads[: len(read)]).sub_(centres[: len(read)])
+                if kind >= Format.INT8:
+                    self._kernels.library.rotate_rows(values.div_(STRIP).data_ptr(), values.numel())
                 if kind == Format.INT8:
                     values, row_scales = self._to_int8(name, values, across_ranks=entry.axis == 1)
                     scales[place] = row_scales.view(-1, STRIP)

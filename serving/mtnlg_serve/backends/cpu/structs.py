@@ -6,7 +6,7 @@ from ctypes import Structure, c_double, c_int64, c_void_p
 from enum import IntEnum
 
 STRIP = 64
-MOST_LANES = 16
+ENCODED_ROWS = 8
 BLOCK_BYTES, BLOCK_INPUT_BITS = 320, 2048
 RUN_BYTES = 24
 ACTIVATIONS = {None: 0, "gelu": 1, "gelu_tanh": 2, "relu": 3, "silu": 4}
@@ -80,7 +80,7 @@ class Linear(Structure):
         output=Rows,
         accumulate=c_int64,
         encoded_output=Encoded,
-        sums=Scratch,
+        work=Scratch,
         following=c_void_p,
     )
 
@@ -123,6 +123,7 @@ class Attention(Structure):
         head_size=c_int64,
         scale=c_double,
         window=c_int64,
+        selected=c_int64,
         turns=Rows,
         format=c_int64,
         cache=c_void_p,

@@ -156,6 +156,7 @@ INLINE void attend_runs(Format format, Thread *thread, const Attention *shared) 
     work.scores = work.heads + QUERY_ROWS * work.head_stride;
     for (int64_t task; next_task(thread, tasks, &task);) {
         const Run *run = &step->runs[task % step->run_count];
+        if (attention->selected && !run->wanted) continue;
         const Reach reach = reach_of(attention, step, task), next = reach_of(attention, step, (task + 1) % tasks);
         // The next run of the same prompt reads what this one has just brought in.
         const bool cold = next.pages != reach.pages || next.kv_head != reach.kv_head;

@@ -10,6 +10,7 @@ typedef struct {
     int64_t heads, kv_heads, head_size;
     double scale;
     int64_t window;
+    int64_t selected;  // Only the wanted rows' outputs will be read.
     Rows turns;  // Each token's cosines, then its sines; no values without rotary positions.
     int64_t format;
     uint8_t *cache;  // This layer's part of page 0.

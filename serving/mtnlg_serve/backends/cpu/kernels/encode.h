@@ -1,9 +1,10 @@
 // Turns fp32 values into the inputs that a format's product takes.
 #pragma once
 
-#include "formats.h"
+#include "rotation.h"
 
-typedef float Strip[STRIP];
+// The values of one block. The extra line keeps successive rows out of each other's cache sets.
+typedef float Staged[MOST_BLOCK_INPUTS + 16];
 
 // Where a linear layer reads its inputs.
 typedef struct {
@@ -28,60 +29,38 @@ INLINE void store_integers(Format format, void *row, int64_t position, Words rou
     }
 }
 
-// Lane i of the result is the maximum, or the sum, of `rows[i]`. Far cheaper than reducing each on its own.
-INLINE Floats reduce_each(Floats rows[LANES], bool to_maximum) {
-    UNROLLED for (int level = 1; level < LANES; level *= 2) {
-        const Ints lanes = lane_numbers(), upper = (lanes & level) != 0;
-        UNROLLED for (int pair = 0; pair < LANES / 2 / level; pair++) {
-            Floats kept = choose(upper, rows[2 * pair + 1], rows[2 * pair]);
-            Floats swapped = swap_lanes(choose(upper, rows[2 * pair], rows[2 * pair + 1]), level);
-            rows[pair] = to_maximum ? maximum(kept, swapped) : kept + swapped;
-        }
-    }
-    return rows[0];
-}
-
-// Quantizes one group, from `start` on, of up to LANES rows.
-INLINE void quantize_groups(Format format, const Strip *values, int count, int start, Block *blocks, int position) {
-    const int end = start + group_size(format), group = (position + start) / group_size(format);
+INLINE void quantize(Format format, const float *values, int count, float peak, Block *block) {
     const float limit = input_bits(format) == 8 ? 127 : 32767;
-    Floats partial[LANES];
-    for (int row = 0; row < LANES; row++) {
-        partial[row] = splat(1e-30f);
-        if (row < count)
-            UNROLLED for (int column = start; column < end; column += LANES)
-                partial[row] = maximum(partial[row], absolute(load(&values[row][column])));
-    }
-    const Floats peaks = reduce_each(partial, true);
-    float inverses[LANES], scales[LANES];
-    store(inverses, limit / peaks);
-    for (int row = 0; row < count; row++) {
+    const Floats inverse = splat(limit / peak);
+    const int group = format == INT4 ? INT4_GROUP : count;
+    for (int start = 0, number = 0; start < count; start += group, number++) {
         Floats total = {0};
-        UNROLLED for (int column = start; column < end; column += LANES) {
-            Floats shifted = multiply_add(load(&values[row][column]), splat(inverses[row]), splat(ROUNDER));
-            store_integers(format, blocks[row].words, position + column, (Words)shifted);
-            total += shifted - ROUNDER;
+        for (int position = start; position < start + group; position += 2 * LANES) {
+            Floats pair[2];
+            UNROLLED for (int half = 0; half < 2; half++) {
+                pair[half] = multiply_add(load(values + position + half * LANES), inverse, splat(ROUNDER));
+                store_integers(format, block->words, position + half * LANES, (Words)pair[half]);
+            }
+            total += (pair[0] - ROUNDER) + (pair[1] - ROUNDER);
         }
-        partial[row] = total;
+        total = sum_lanes(total);
+        block->offsets[number] = __builtin_convertvector(total * (float)-weight_offset(format), Ints)[0];
+        if (number == 0) block->scale = peak / limit;
+        if (total[0] != total[0]) block->scale = total[0];  // A NaN input must not vanish.
     }
-    const Floats totals = reduce_each(partial, false);
-    int32_t offsets[LANES];
-    store(offsets, (Floats) __builtin_convertvector(totals * (float)-weight_offset(format), Ints));
-    store(scales, multiply_add(totals, splat(0), peaks * (1 / limit)));  // A NaN input must not vanish.
-    for (int row = 0; row < count; row++) blocks[row].scales[group] = scales[row], blocks[row].offsets[group] = offsets[row];
 }
 
-// Encodes the 64 values from `column` on, of `count` (up to LANES) rows from `first` on, out of `all_rows`.
-INLINE void encode_strips(Format format, const Encoded *target, int64_t all_rows, int64_t first, int count,
-                          uint64_t column, const Strip *values) {
-    const int position = column % block_inputs(format);
-    Block *blocks = target->blocks + column / block_inputs(format) * all_rows + first;
-    if (is_integer(format)) {
-        for (int start = 0; start < STRIP; start += group_size(format))
-            quantize_groups(format, values, count, start, blocks, position);
+// Encodes `count` values of each of up to ENCODED_ROWS rows, and spoils them.
+#define ENCODED_ROWS 8
+INLINE void encode_blocks(Format format, Staged *values, int rows, int count, Block *blocks) {
+    if (!is_integer(format)) {
+        for (int row = 0; row < rows; row++)
+            for (int position = 0; position < count; position += LANES)
+                store_floating(format, blocks[row].words, position, load(&values[row][position]));
         return;
     }
-    for (int row = 0; row < count; row++)
-        UNROLLED for (int start = 0; start < STRIP; start += LANES)
-            store_floating(format, blocks[row].words, position + start, load(&values[row][start]));
+    // Two loops, so that the CPU can work on the next row while it waits for one's peak.
+    float peaks[ENCODED_ROWS];
+    for (int row = 0; row < rows; row++) peaks[row] = max_lanes(maximum(splat(1e-30f), rotate_all(values[row], count)))[0];
+    for (int row = 0; row < rows; row++) quantize(format, values[row], count, peaks[row], blocks + row);
 }

@@ -2,7 +2,7 @@
 //
 // A matrix is cut into strips of 64 outputs. A strip is a run of lines, each with one 32-bit word for every output.
 // A word holds the weights of 1 (fp32), 2, 4 or 8 (int4) inputs in a row. Integers are stored unsigned, with an offset.
-// An int4 strip has 64 bf16 scales after the lines of every 32 inputs.
+// An int4 strip has 64 bf16 scales after the lines of every 32 inputs. Integer weights are stored rotated (rotation.h).
 //
 // Where the CPU cannot multiply weights as narrow as they are stored, a word is used in parts: part p is every
 // `parts`-th weight from the p-th on, masked to the width of an input.
@@ -15,23 +15,26 @@ typedef enum { FP32, BF16, INT8, INT4 } Format;
 #define STRIP 64
 #define LINE_BYTES (STRIP * 4)
 #define BLOCK_WORDS 64
+#define MOST_BLOCK_INPUTS (BLOCK_WORDS * 4)
+#define INT4_GROUP 32
+#define INT4_LINES (INT4_GROUP / 8)
+#define INT4_GROUP_BYTES (INT4_LINES * LINE_BYTES + STRIP * 2)
 
 // A piece of one encoded input row. A buffer is [piece][row], so a tile finds its rows side by side.
 typedef struct {
     uint32_t words[BLOCK_WORDS];
-    float scales[8];     // Of each group of integers.
-    int32_t offsets[8];  // What cancels the weights' offset in that group.
-} Block;
+    float scale;         // Of integer inputs.
+    int32_t offsets[8];  // What cancels the weights' offset: in the whole block, or in each int4 group.
+} __attribute__((aligned(64))) Block;
 
 INLINE bool is_integer(Format format) { return format >= INT8; }
 INLINE int weight_bits(Format format) { return 32 >> format; }
 INLINE int weights_per_word(Format format) { return 1 << format; }
 INLINE int weight_offset(Format format) { return format == INT8 ? 128 : 8; }
-INLINE int group_size(Format format) { return format == INT4 ? 32 : 64; }
-INLINE int group_lines(Format format) { return group_size(format) / weights_per_word(format); }
-INLINE int group_bytes(Format format) { return group_lines(format) * LINE_BYTES + (format == INT4 ? STRIP * 2 : 0); }
 
-INLINE int64_t strip_bytes(Format format, int64_t inputs) { return inputs / group_size(format) * group_bytes(format); }
+INLINE int64_t strip_bytes(Format format, int64_t inputs) {
+    return format == INT4 ? inputs / INT4_GROUP * INT4_GROUP_BYTES : inputs / weights_per_word(format) * LINE_BYTES;
+}
 
 INLINE int input_bits(Format format) {
 #if defined(__AVX512BF16__)

@@ -18,9 +18,18 @@ typedef struct Linear {
     Rows output;
     int64_t accumulate;  // Adds to `output`.
     Encoded encoded_output;  // Used in place of `output` where it has blocks.
-    Scratch sums;            // All zeros between tasks.
+    Scratch work;
     const struct Linear *following;
 } Linear;
+
+typedef float Sums[STRIP];
+
+typedef struct {
+    Sums sums[CHUNK_ROWS];  // All zeros between strips.
+    Staged staged[CHUNK_ROWS];
+} Work;
+
+typedef enum { REPLACE, ADD, MULTIPLY, SHIFT } Join;
 
 // Memory is read one block of weights ahead, spread evenly over all the tiles that work on this block.
 typedef struct {
@@ -48,118 +57,126 @@ INLINE void multiply_lines(int rows, Format format, Tile *tile, const uint8_t *w
     }
 }
 
-INLINE void multiply_tile(int rows, Format format, const uint8_t *weights, int groups, const Block *inputs,
-                          Strip *sums, Lookahead *ahead) {
-    const int lines = group_lines(format);
-    for (int column = 0; column < STRIP; column += tile_vectors(rows) * LANES) {
-        Tile tile;
-        if (!is_integer(format)) {
-            EACH_SUM(rows, row, vector) tile.sums[row][vector] = load(&sums[row][column + vector * LANES]);
-            multiply_lines(rows, format, &tile, weights + column * 4, groups * lines, inputs->words, ahead);
-            EACH_SUM(rows, row, vector) store(&sums[row][column + vector * LANES], settled(tile.sums[row][vector]));
-            continue;
-        }
+// Floats add to the sums in memory directly. Integers are summed exactly first, as far as one scale reaches.
+INLINE void multiply_tile(int rows, Format format, const uint8_t *weights, int lines, const Block *inputs, Sums *sums,
+                          Lookahead *ahead) {
+    const int group_lines = format == INT4 ? INT4_LINES : lines, groups = format == INT4 ? lines / INT4_LINES : 1;
+    for (int column = 0; column < STRIP; column += tile_vectors(rows) * LANES)
         for (int group = 0; group < groups; group++) {
-            const uint8_t *start = weights + group * group_bytes(format);
-            const uint16_t *weight_scales = (const uint16_t *)(start + lines * LINE_BYTES) + column;
-            EACH_SUM(rows, row, vector) tile.sums[row][vector] = start_group(format, &inputs[row].offsets[group]);
-            multiply_lines(rows, format, &tile, start + column * 4, lines,
-                           inputs->words + group * lines * parts_of(format), ahead);
+            const uint8_t *start = weights + group * INT4_GROUP_BYTES;
+            const uint16_t *int4_scales = (const uint16_t *)(start + INT4_LINES * LINE_BYTES) + column;
+            Tile tile;
             EACH_SUM(rows, row, vector) {
-                float *sum = &sums[row][column + vector * LANES];
-                Floats product = end_group(format, tile.sums[row][vector], &inputs[row].offsets[group]);
-                if (format == INT4) product *= load_bf16(weight_scales + vector * LANES);
-                store(sum, multiply_add(product, splat(inputs[row].scales[group]), load(sum)));
+                const float *sum = &sums[row][column + vector * LANES];
+                tile.sums[row][vector] = is_integer(format) ? start_group(format, &inputs[row].offsets[group]) : load(sum);
+            }
+            multiply_lines(rows, format, &tile, start + column * 4, group_lines,
+                           inputs->words + group * INT4_LINES * parts_of(format), ahead);
+            UNROLLED for (int row = 0; row < rows; row++) {
+                const Floats scale = splat(inputs[row].scale);
+                UNROLLED for (int vector = 0; vector < tile_vectors(rows); vector++) {
+                    float *sum = &sums[row][column + vector * LANES];
+                    Floats result = settled(tile.sums[row][vector]);
+                    if (is_integer(format)) result = end_group(format, result, &inputs[row].offsets[group]);
+                    if (format == INT4) result *= load_bf16(int4_scales + vector * LANES);
+                    store(sum, is_integer(format) ? multiply_add(result, scale, load(sum)) : result);
+                }
             }
         }
-    }
 }
 
 // `inputs` are the first blocks of `rows` rows, out of `all_rows`. `then` is where this thread will read next.
 INLINE void multiply_strip(Format format, const uint8_t *weights, int64_t width, const Block *inputs, int rows,
-                           int64_t all_rows, Strip *sums, const uint8_t *then) {
+                           int64_t all_rows, Sums *sums, const uint8_t *then) {
     const int passes = divide_up(rows, TILE_ROWS) * STRIP / (tile_vectors(next_tile_rows(rows)) * LANES);
-    const uintptr_t step = divide_up(group_bytes(format), group_lines(format) * passes);
     const int64_t block_bytes = strip_bytes(format, block_inputs(format));
+    const uintptr_t step = divide_up(block_bytes * weights_per_word(format) / block_inputs(format), passes);
     for (int64_t left = width; left > 0; left -= block_inputs(format), weights += block_bytes, inputs += all_rows) {
-        const int groups = smaller(left, block_inputs(format)) / group_size(format);
+        const int lines = smaller(left, block_inputs(format)) / weights_per_word(format);
         Lookahead ahead = {(uintptr_t)(left > block_inputs(format) ? weights + block_bytes : then), step};
         for (int row = 0, count; row < rows; row += count) {
             count = next_tile_rows(rows - row);
-            WITH_ROWS(count, multiply_tile, format, weights, groups, inputs + row, sums + row, &ahead);
+            WITH_ROWS(count, multiply_tile, format, weights, lines, inputs + row, sums + row, &ahead);
         }
     }
 }
 
-// Moves `rows` rows of sums to `values`, scaled and with their bias, and leaves zeros for the next task.
-INLINE void take_sums(const Linear *linear, int64_t stored_strip, Strip *sums, int rows, Strip *values, bool multiply) {
-    for (int column = 0; column < STRIP; column += LANES) {
-        const Floats scale = load(linear->matrix.scales + stored_strip * STRIP + column);
-        const Floats bias = load(linear->bias + stored_strip * STRIP + column);
-        for (int row = 0; row < rows; row++) {
-            Floats value = multiply_add(load(&sums[row][column]), scale, bias);
-            store(&sums[row][column], splat(0));
-            store(&values[row][column], multiply ? value * load(&values[row][column]) : value);
-        }
+// Moves the sums of stored strip `stored` to their outputs, and leaves zeros for the next strip.
+INLINE void finish_as(Activation activation, Join join, const Linear *linear, int64_t stored, Sums *sums, int rows,
+                      Rows out, const float *shifts) {
+    Floats scales[STRIP_VECTORS], biases[STRIP_VECTORS];
+    UNROLLED for (int vector = 0; vector < STRIP_VECTORS; vector++) {
+        scales[vector] = load(linear->matrix.scales + stored * STRIP + vector * LANES);
+        biases[vector] = load(linear->bias + stored * STRIP + vector * LANES);
     }
-}
-
-static void activate_all(Activation activation, Strip *values, int rows) {
-    if (activation == IDENTITY) return;
     for (int row = 0; row < rows; row++)
-        for (int column = 0; column < STRIP; column += LANES)
-            store(&values[row][column], activate(activation, load(&values[row][column])));
+        _Pragma("GCC unroll 4") for (int vector = 0; vector < STRIP_VECTORS; vector++) {
+            float *sum = &sums[row][vector * LANES], *target = row_of(&out, row) + vector * LANES;
+            Floats value = activate(activation, multiply_add(load(sum), scales[vector], biases[vector]));
+            store(sum, splat(0));
+            if (join == ADD) value += load(target);
+            if (join == MULTIPLY) value *= load(target);
+            store(target, join == SHIFT ? value + shifts[row] : value);
+        }
 }
 
-// Short loops, one for each stage: in one long loop, the CPU could not overlap one row's work with the next's.
-INLINE void finish_strips(Format format, const Linear *linear, Strip *sums, int64_t strip, int64_t first, int rows,
-                          int64_t all_rows) {
-    _Alignas(64) Strip values[LANES];
-    take_sums(linear, strip << linear->gated, sums, rows, values, false);
-    activate_all(linear->activation, values, rows);
-    if (linear->gated) take_sums(linear, 2 * strip + 1, sums + CHUNK_ROWS, rows, values, true);
-    if (linear->encoded_output.blocks) {
-        encode_strips(format, &linear->encoded_output, all_rows, first, rows, strip * STRIP, values);
-        return;
-    }
-    for (int row = 0; row < rows; row++) {
-        float *out = row_of(&linear->output, first + row) + strip * STRIP;
-        const float shift = linear->input.shifts ? linear->input.shifts[first + row] : 0;
-        const bool accumulate = linear->accumulate;
-        UNROLLED for (int column = 0; column < STRIP; column += LANES)
-            store(out + column, load(&values[row][column]) + (accumulate ? load(out + column) : splat(shift)));
-    }
+static void finish_strip(const Linear *linear, int64_t strip, int half, Sums *sums, int64_t first, int rows, Rows out) {
+    const int64_t stored = (strip << linear->gated) + half;
+#define FINISH(activation, join) finish_as(activation, join, linear, stored, sums, rows, out, NULL)
+    if (half) FINISH(IDENTITY, MULTIPLY);
+    else if (linear->accumulate) FINISH(IDENTITY, ADD);
+    else if (linear->input.shifts) finish_as(IDENTITY, SHIFT, linear, stored, sums, rows, out, linear->input.shifts + first);
+    else if (linear->activation == GELU) FINISH(GELU, REPLACE);
+    else if (linear->activation == GELU_TANH) FINISH(GELU_TANH, REPLACE);
+    else if (linear->activation == RELU) FINISH(RELU, REPLACE);
+    else if (linear->activation == SILU) FINISH(SILU, REPLACE);
+    else FINISH(IDENTITY, REPLACE);
 }
 
-static int64_t chunks_of(const Thread *thread, const Linear *linear) {
-    return divide_up(thread->step->rows[linear->selected], CHUNK_ROWS);
+// A task is a chunk of rows times one strip of outputs; or, where those are encoded, times one block of them.
+typedef struct {
+    int64_t chunks, strips_each, per_chunk, count;
+} Tasks;
+
+static Tasks tasks_of(const Thread *thread, const Linear *linear) {
+    const int64_t chunks = divide_up(thread->step->rows[linear->selected], CHUNK_ROWS);
+    const int64_t strips_each = linear->encoded_output.blocks ? block_inputs(linear->matrix.format) / STRIP : 1;
+    const int64_t per_chunk = divide_up(linear->output_strips, strips_each);
+    return (Tasks){chunks, strips_each, per_chunk, chunks * per_chunk};
 }
 
-static const uint8_t *weights_of(const Linear *linear, int64_t task) {
+static const uint8_t *weights_of(const Linear *linear, const Tasks *tasks, int64_t task) {
     const Matrix *matrix = &linear->matrix;
-    return matrix->strips + (task % linear->output_strips << linear->gated) * strip_bytes(matrix->format, matrix->inputs);
+    const int64_t strip = task % tasks->per_chunk * tasks->strips_each;
+    return matrix->strips + (strip << linear->gated) * strip_bytes(matrix->format, matrix->inputs);
 }
 
-// A task is one strip of outputs for one chunk of rows.
 INLINE void run_tasks(Format format, Thread *thread, const Linear *linear) {
-    const int64_t rows = thread->step->rows[linear->selected];
-    const int64_t chunks = chunks_of(thread, linear), tasks = chunks * linear->output_strips;
-    const int64_t width = linear->matrix.inputs, bytes = strip_bytes(format, width);
-    const Linear *following = linear->following;
-    const uint8_t *afterwards =
-        weights_of(following, share_start(thread, chunks_of(thread, following) * following->output_strips));
-    Strip *sums = scratch_of(thread, &linear->sums);
-    for (int64_t task; next_task(thread, tasks, &task);) {
-        const int64_t chunk = task / linear->output_strips, first = rows * chunk / chunks;
-        const int count = rows * (chunk + 1) / chunks - first;
-        const uint8_t *weights = weights_of(linear, task);
-        const uint8_t *then = task + 1 == share_end(thread, tasks) ? afterwards : weights_of(linear, task + 1);
-        for (int half = 0; half <= linear->gated; half++, weights += bytes)
-            multiply_strip(format, weights, width, linear->input.blocks + first, count, rows, sums + half * CHUNK_ROWS,
-                           half < linear->gated ? weights + bytes : then);
-        for (int row = 0; row < count; row += LANES)
-            finish_strips(format, linear, sums + row, task % linear->output_strips, first + row,
-                          smaller(LANES, count - row), rows);
+    const int64_t rows = thread->step->rows[linear->selected], width = linear->matrix.inputs;
+    const Tasks tasks = tasks_of(thread, linear), following = tasks_of(thread, linear->following);
+    const uint8_t *afterwards = weights_of(linear->following, &following, share_start(thread, following.count));
+    Block *encoded = linear->encoded_output.blocks;
+    Work *work = scratch_of(thread, &linear->work);
+    for (int64_t task; next_task(thread, tasks.count, &task);) {
+        const int64_t chunk = task / tasks.per_chunk, place = task % tasks.per_chunk, first = rows * chunk / tasks.chunks;
+        const int64_t start = place * tasks.strips_each, end = smaller(start + tasks.strips_each, linear->output_strips);
+        const int count = rows * (chunk + 1) / tasks.chunks - first;
+        const uint8_t *weights = weights_of(linear, &tasks, task);
+        const uint8_t *then = task + 1 == share_end(thread, tasks.count) ? afterwards : weights_of(linear, &tasks, task + 1);
+        for (int64_t strip = start; strip < end; strip++) {
+            Rows out = {work->staged[0] + (strip - start) * STRIP, STRIP, sizeof(Staged) / sizeof(float)};
+            if (!encoded) out = (Rows){row_of(&linear->output, first) + strip * STRIP, STRIP, linear->output.stride};
+            for (int half = 0; half <= linear->gated; half++) {
+                const uint8_t *next = weights + strip_bytes(format, width);
+                multiply_strip(format, weights, width, linear->input.blocks + first, count, rows, work->sums,
+                               half < linear->gated || strip + 1 < end ? next : then);
+                finish_strip(linear, strip, half, work->sums, first, count, out);
+                weights = next;
+            }
+        }
+        for (int row = 0; encoded && row < count; row += ENCODED_ROWS)
+            encode_blocks(format, work->staged + row, smaller(ENCODED_ROWS, count - row), (end - start) * STRIP,
+                          encoded + place * rows + first + row);
     }
 }
 
@@ -167,5 +184,5 @@ EXPORT void linear(Thread *thread, const Linear *arguments) {
     WITH_FORMAT(arguments->matrix.format, run_tasks, thread, arguments);
 }
 
-EXPORT int64_t linear_scratch_bytes(void) { return 2 * CHUNK_ROWS * sizeof(Strip); }
+EXPORT int64_t linear_scratch_bytes(void) { return sizeof(Work); }
 EXPORT int64_t format_input_bits(int64_t format) { return input_bits(format); }

@@ -1,5 +1,5 @@
 // Fetches rows: embeddings out of a packed matrix, which a tied head shares, and the wanted rows out of all.
-#include "formats.h"
+#include "rotation.h"
 #include "step.h"
 
 typedef struct {
@@ -25,15 +25,19 @@ INLINE float weight_in(Format format, uint32_t word, int index) {
     return weight.value;
 }
 
-INLINE void add_row(Format format, const Matrix *matrix, int64_t id, float *restrict out) {
-    const uint32_t *words = (const uint32_t *)(matrix->strips + id / STRIP * strip_bytes(format, matrix->inputs));
-    const float scale = matrix->scales[id];
-    for (int64_t line = 0; line < matrix->inputs / weights_per_word(format); line++) {
-        const uint32_t word = words[line * STRIP + id % STRIP];
-        UNROLLED for (int index = 0; index < weights_per_word(format); index++) {
-            const int64_t column = line * weights_per_word(format) + index;
-            const float stored = weight_in(format, word, index);
-            out[column] += format == INT8 ? (scale * stored + matrix->centres[column]) * matrix->spreads[column] : stored;
+INLINE void add_row(Format format, const Matrix *matrix, int64_t id, float *out) {
+    const uint32_t *word = (const uint32_t *)(matrix->strips + id / STRIP * strip_bytes(format, matrix->inputs)) + id % STRIP;
+    for (int64_t start = 0; start < matrix->inputs; start += STRIP) {
+        _Alignas(64) float stored[STRIP];
+        for (int column = 0; column < STRIP; column += weights_per_word(format), word += STRIP)
+            UNROLLED for (int index = 0; index < weights_per_word(format); index++)
+                stored[column + index] = weight_in(format, *word, index);
+        if (format == INT8) rotate_all(stored, STRIP);
+        for (int64_t column = start; column < start + STRIP; column += LANES) {
+            Floats value = load(stored + column - start);
+            if (format == INT8)
+                value = (value * matrix->scales[id] + load(matrix->centres + column)) * load(matrix->spreads + column);
+            store(out + column, load(out + column) + value);
         }
     }
 }

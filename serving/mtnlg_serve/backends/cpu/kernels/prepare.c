@@ -10,7 +10,7 @@ typedef struct {
     const float *weight, *bias;  // Of the norm; NULL for none.
     int64_t centred;
     double epsilon;
-    int64_t lead;  // Zeros put before each row, where a rank's share starts inside a group of int4 weights.
+    int64_t lead;  // Zeros put before each row, where a rank's share starts inside 64 inputs that are rotated together.
     Scratch shifted;
     Matrix matrix;  // The one that these rows will meet.
     Encoded output;
@@ -33,40 +33,42 @@ INLINE float variance_of(const float *row, int64_t width, float mean) {
     return sum_lanes(totals[0] + totals[1])[0] / width;
 }
 
-// Up to LANES rows at once, which is how they are quantized.
 INLINE void prepare_some(Format format, const Prepare *prepare, Rows input, int64_t first, int count, int64_t all_rows) {
-    float means[LANES], gains[LANES];
-    Floats shifts[LANES];
-    for (int row = 0; row < count; row++) shifts[row] = splat(0);
+    float means[ENCODED_ROWS], gains[ENCODED_ROWS];
+    Floats shifts[ENCODED_ROWS] = {0};
     for (int row = 0; row < count && prepare->weight; row++) {
         const float *source = row_of(&input, row);
         means[row] = prepare->centred ? mean_of(source, input.width) : 0;
         gains[row] = 1 / sqrtf(variance_of(source, input.width, means[row]) + (float)prepare->epsilon);
     }
-    for (int64_t start = 0; start < prepare->matrix.inputs; start += STRIP) {
-        _Alignas(64) Strip values[LANES];
+    Block *blocks = prepare->output.blocks + first;
+    for (int64_t start = 0; start < prepare->matrix.inputs; start += block_inputs(format), blocks += all_rows) {
+        const int width = smaller(block_inputs(format), prepare->matrix.inputs - start);
+        _Alignas(64) Staged values[ENCODED_ROWS];
         for (int row = 0; row < count; row++)
-            UNROLLED for (int column = 0; column < STRIP; column += LANES) {
-                const int64_t at = start + column;
-                Floats value = load(row_of(&input, row) + at);
+            for (int64_t column = start; column < start + width; column += LANES) {
+                Floats value = load(row_of(&input, row) + column);
+                prefetch(row_of(&input, row + ENCODED_ROWS) + column);
                 if (prepare->weight)
-                    value = multiply_add((value - means[row]) * gains[row], load(prepare->weight + at), load(prepare->bias + at));
+                    value = multiply_add((value - means[row]) * gains[row], load(prepare->weight + column),
+                                         load(prepare->bias + column));
                 if (prepare->matrix.spreads) {
-                    value *= load(prepare->matrix.spreads + at);
-                    shifts[row] = multiply_add(value, load(prepare->matrix.centres + at), shifts[row]);
+                    value *= load(prepare->matrix.spreads + column);
+                    shifts[row] = multiply_add(value, load(prepare->matrix.centres + column), shifts[row]);
                 }
-                store(&values[row][column], value);
+                store(&values[row][column - start], value);
             }
-        encode_strips(format, &prepare->output, all_rows, first, count, start, values);
+        encode_blocks(format, values, count, width, blocks);
     }
-    for (int row = 0; row < count && prepare->output.shifts; row++) prepare->output.shifts[first + row] = sum_lanes(shifts[row])[0];
+    if (prepare->output.shifts)
+        for (int row = 0; row < count; row++) prepare->output.shifts[first + row] = sum_lanes(shifts[row])[0];
 }
 
 INLINE void prepare_rows(Format format, Thread *thread, const Prepare *shared) {
     const Prepare prepare = *shared;  // No store can touch a copy, so it stays in registers.
     const int64_t rows = thread->step->rows[prepare.selected], end = share_end(thread, rows);
-    for (int64_t first = share_start(thread, rows); first < end; first += LANES) {
-        const int count = smaller(LANES, end - first);
+    for (int64_t first = share_start(thread, rows); first < end; first += ENCODED_ROWS) {
+        const int count = smaller(ENCODED_ROWS, end - first);
         Rows input = {row_of(&prepare.input, first), prepare.input.width, prepare.input.stride};
         if (prepare.lead) {
             const Rows shifted = {scratch_of(thread, &prepare.shifted), prepare.matrix.inputs, prepare.matrix.inputs};

@@ -13,8 +13,7 @@ EXPORT const char *read_plan(Step *step, const int32_t *plan, int64_t size) {
     if (tokens > step->max_tokens || wanted > tokens) return "it has too many tokens";
     step->ids = plan + 2, step->wanted = step->ids + tokens, step->run_count = 0;
     if (!all_below(step->ids, tokens, step->vocabulary)) return "a token is outside the vocabulary";
-    if (!all_below(step->wanted, wanted, tokens)) return "a wanted row is not among its tokens";
-    int32_t row = 0;
+    int32_t row = 0, next_wanted = 0;
     for (const int32_t *span = step->wanted + wanted; span < plan + size; span += 3 + span[2]) {
         const int64_t start = span[0], end = start + span[1];
         if (start < 0 || end > step->context) return "a position is outside the context";
@@ -23,10 +22,13 @@ EXPORT const char *read_plan(Step *step, const int32_t *plan, int64_t size) {
         if (!all_below(span + 3, span[2], step->cache_pages)) return "a page is outside the cache";
         for (int32_t position = start; position < end; position++, row++) {
             if (position == start || position % PAGE == 0)
-                step->runs[step->run_count++] = (Run){span + 3, row, position, 0};
+                step->runs[step->run_count++] = (Run){span + 3, row, position, 0, false};
             step->runs[step->run_count - 1].length++;
             step->positions[row] = position;
+            if (next_wanted < wanted && step->wanted[next_wanted] == row)
+                step->runs[step->run_count - 1].wanted = true, next_wanted++;
         }
     }
-    return row == tokens ? NULL : "its spans hold fewer than its tokens";
+    if (row < tokens) return "its spans hold fewer than its tokens";
+    return next_wanted == wanted ? NULL : "the wanted rows are not among its tokens, in rising order";
 }

@@ -9,6 +9,7 @@
 typedef struct {
     const int32_t *pages;
     int32_t first_row, position, length;
+    bool wanted;  // Whether any of its rows is.
 } Run;
 
 struct Step {

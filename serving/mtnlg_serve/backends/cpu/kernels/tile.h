@@ -80,7 +80,7 @@ INLINE Floats settled(Floats sum) {
 }
 
 INLINE Floats end_group(Format format, Floats bits, const int32_t *offset) {
-    Ints sum = (Ints)settled(bits);
+    Ints sum = (Ints)bits;
 #if LANES == 8
     if (has_short_sums(format)) sum = (Ints)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)) + splat_word(offset);
 #endif
