@@ -65,11 +65,12 @@ def _draw(entry, exact_in, generator):
 
 
 def _exact_in_int4(noise, generator):
-    """Whole levels once rotated. A last run of under 64 columns gets one weight, which rotates to equal magnitudes."""
+    """int4's levels once rotated. A last run of under 64 columns gets one weight, which rotates to equal magnitudes."""
     rows, columns = noise.shape
     full = columns // 64 * 64
-    levels = (noise[:, :full] * 3).round().clamp(-8, 7).view(rows, full // 32, 32)
-    levels[..., 0] = -8
+    steps = (noise[:, :full] * 3).round().clamp(-8, 7).view(rows, full // 32, 32)
+    steps[..., 0] = -8
+    levels = (5.1 * steps / (1 - 0.045 * steps.abs())).round() / 8
     levels *= torch.tensor([1, -1, 0.5])[torch.randint(3, (rows, full // 32, 1), generator=generator)]
     hadamard = functools.reduce(torch.kron, [torch.tensor([[1.0, 1], [1, -1]])] * 6)
     weights = torch.zeros(rows, columns)

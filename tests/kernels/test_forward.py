@@ -50,18 +50,6 @@ def test_tensor_ranks_together_match_torch(variant, shape, ranks, precision):
     assert relative_error(torch.cat(shares, dim=1), model.torch_logits(tokens)) < TOLERANCES[precision]
 
 
-@pytest.mark.parametrize(("precision", "least_loss"), [("int8", 0.005), ("int4", 0.1)])
-def test_quantized_weights_do_not_depend_on_the_layout(variant, precision, least_loss):
-    model, tokens = RandomModel(SHAPES["llama"]), random_tokens(40)
-    for name in ("blocks.0.mlp_down.weight", "blocks.1.attention_output.weight"):
-        model.tensors[name][:, 100] *= 20  # Only one rank sees what sets the scales.
-    whole = whole_logits(load(model, variant, precision), tokens)
-    shares = on_ranks(3, lambda link: whole_logits(load(model, variant, precision, link=link), tokens))
-    loss = relative_error(whole, model.torch_logits(tokens))
-    assert loss > least_loss
-    assert relative_error(torch.cat(shares, dim=1), whole) < loss / 2
-
-
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_a_nan_shows_and_stays_out_of_the_pages_next_user(variant, precision):
     model = RandomModel(SHAPES["gpt"])

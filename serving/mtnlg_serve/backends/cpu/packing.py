@@ -16,7 +16,7 @@ from mtnlg.sharding import HEAD_OUTPUT, TOKEN_EMBEDDING, shard_of
 from mtnlg.weights import Weights
 from mtnlg_serve.backends.cpu.memory import Arena
 from mtnlg_serve.backends.cpu.native import Kernels, Program
-from mtnlg_serve.backends.cpu.structs import STRIP, Format, Int4Scales, Matrix, round_up
+from mtnlg_serve.backends.cpu.structs import STRIP, Format, Int4Fit, Matrix, round_up
 
 INT4_GROUP = 32
 _CHUNK_ELEMENTS = 1 << 19
@@ -119,10 +119,9 @@ class Packer:
         _check_finite(name, values.sum())
         groups = values.view(len(values), -1, INT4_GROUP)
         fitted = torch.empty(groups.shape[:2])
-        fit = Int4Scales(groups.data_ptr(), fitted.data_ptr(), fitted.numel())
-        Program(self._kernels, [("fit_int4_scales", fit)]).run()
+        fit = Int4Fit(groups.data_ptr(), fitted.data_ptr(), fitted.numel())
+        Program(self._kernels, [("fit_int4", fit)]).run()
         scales = fitted.bfloat16()
-        groups.div_(scales[..., None].float()).round_().clamp_(-8, 7).add_(8)
         pairs = self._in_parts(values.to(torch.int8), Format.INT4).view(torch.int16)
         words = (pairs | pairs >> 4).to(torch.uint8).view(torch.int32).view(len(strips), STRIP, -1, INT4_GROUP // 8)
         target = strips.view(len(strips), groups.shape[1], -1)

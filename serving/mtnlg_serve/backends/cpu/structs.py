@@ -154,5 +154,5 @@ class Reduction(Structure):
     _fields_ = _fields(logits=Rows, first_id=c_int64, count=c_int64, questions=c_void_p, answers=c_void_p)
 
 
-class Int4Scales(Structure):
+class Int4Fit(Structure):
     _fields_ = _fields(weights=c_void_p, scales=c_void_p, groups=c_int64)

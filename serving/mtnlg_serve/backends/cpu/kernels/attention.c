@@ -33,7 +33,8 @@ EXPORT int64_t attention_scratch_bytes(int64_t head_size, int64_t context) {
 INLINE Reach reach_of(const Attention *attention, const Step *step, int64_t task) {
     const Run *run = &step->runs[task % step->run_count];
     const int64_t first = larger(0, run->position - attention->window + 1) / PAGE;
-    return (Reach){attention, run->pages + first, run->position / PAGE + 1 - first, first * PAGE, task / step->run_count};
+    return (Reach){attention, run->pages + first, run->position / PAGE + 1 - first, first * PAGE,
+                   task / step->run_count};
 }
 
 // Beyond the last page, this repeats the last.
@@ -46,7 +47,7 @@ INLINE void score_tile(int rows, Format format, const Reach *reach, const Work *
     const uint32_t *queries = (const uint32_t *)work->heads + first * work->head_stride;
     for (int64_t start = 0; start < tokens; start += tile_vectors(rows) * LANES) {
         const uint8_t *columns[MAX_VECTORS], *later[MAX_VECTORS];
-        UNROLLED for (int vector = 0; vector < tile_vectors(rows); vector++) {
+    UNROLLED for (int vector = 0; vector < tile_vectors(rows); vector++) {
             const uint64_t token = start + vector * LANES;
             columns[vector] = keys_at(format, reach, token / PAGE) + token % PAGE * 4;
             later[vector] = keys_at(format, ahead ? ahead : reach, token / PAGE);
@@ -77,7 +78,7 @@ INLINE void mix_tile(int rows, Format format, const Reach *reach, const Work *wo
             const uint8_t *later = keys_at(format, ahead ? ahead : reach, page) + bytes + start * 4;
             UNROLLED for (int vector = 0; vector < tile_vectors(rows); vector++)
                 columns[vector] = values + smaller(start + vector * LANES, size - LANES) * 4;
-            _Pragma("GCC unroll 1") for (int64_t word = 0; word < words; word++) {
+            NOT_UNROLLED for (int64_t word = 0; word < words; word++) {
                 if (ahead)
                     UNROLLED for (int vector = 0; vector < tile_vectors(rows); vector += PAGE / LANES)
                         prefetch(later + (word * size + vector * LANES) * 4);
@@ -90,21 +91,29 @@ INLINE void mix_tile(int rows, Format format, const Reach *reach, const Work *wo
     }
 }
 
-// Turns the scores of the tokens from `oldest` to `newest` into weights, in place, and the rest into 0.
-// Returns 1 / their sum. A token's lane depends only on its position, so the order of that sum is fixed.
-INLINE float soften(Format format, float *scores, int32_t tokens, int32_t oldest, int32_t newest, float scale) {
+// Keeps the scores of the tokens from `oldest` to `newest`, which is in the last page.
+INLINE void hide_others(float *scores, int32_t tokens, int32_t oldest, int32_t newest) {
     for (int32_t token = 0; token < oldest; token++) scores[token] = -INFINITY;
     for (int32_t start = tokens - PAGE; start < tokens; start += LANES)
         store(scores + start, choose(lane_numbers() + start > newest, splat(-INFINITY), load(scores + start)));
-    Floats top = splat(-INFINITY), total = {0};
-    for (int32_t start = 0; start < tokens; start += LANES) top = maximum(top, load(scores + start));
-    top = max_lanes(top);
-    for (int32_t start = 0; start < tokens; start += LANES) {
-        Floats weights = power_of_two((load(scores + start) - top) * (scale * LOG2_E));
-        total += weights;
-        store_floating(format, scores, start, weights);
-    }
-    return 1 / sum_lanes(total)[0];
+}
+
+// Turns scores into weights in place, and gives 1 / each row's sum. A token's lane depends only on its position, so the
+// order of that sum is fixed.
+INLINE void soften(int rows, Format format, float *scores, int64_t stride, int64_t tokens, float scale, float *gains) {
+    Floats tops[TILE_ROWS], totals[TILE_ROWS];
+    UNROLLED for (int row = 0; row < rows; row++) tops[row] = splat(-INFINITY), totals[row] = splat(0);
+    for (int64_t start = 0; start < tokens; start += LANES)
+        UNROLLED for (int row = 0; row < rows; row++) tops[row] = maximum(tops[row], load(scores + row * stride + start));
+    UNROLLED for (int row = 0; row < rows; row++) tops[row] = max_lanes(tops[row]);
+    for (int64_t start = 0; start < tokens; start += LANES)
+        UNROLLED for (int row = 0; row < rows; row++) {
+            Floats exponents = (load(scores + row * stride + start) - tops[row]) * (scale * LOG2_E);
+            Floats weights = format == FP32 ? power_of_two(exponents) : rough_power_of_two(exponents);
+            totals[row] += weights;
+            store_floating(format, scores + row * stride, start, weights);
+        }
+    UNROLLED for (int row = 0; row < rows; row++) gains[row] = 1 / sum_lanes(totals[row])[0];
 }
 
 INLINE void write_head(const float *head, int64_t size, float gain, float *out) {
@@ -120,8 +129,8 @@ INLINE void attend_queries(Format format, const Reach *reach, const Work *work, 
     const int group = attention->heads / attention->kv_heads;
     struct {
         int token, head;
-        float gain;
     } queries[QUERY_ROWS];
+    float gains[QUERY_ROWS];
     for (int row = 0, token = first / group, head = first % group; row < count; row++) {
         queries[row].token = token, queries[row].head = reach->kv_head * group + head;
         if (++head == group) head = 0, token++;
@@ -136,13 +145,14 @@ INLINE void attend_queries(Format format, const Reach *reach, const Work *work, 
         WITH_ROWS(rows, score_tile, format, reach, work, row, row ? NULL : ahead);
         for (int each = row; each < row + rows; each++) {
             const int64_t newest = run->position + queries[each].token - reach->first_position;
-            queries[each].gain = soften(format, work->scores + each * work->score_stride, reach->count * PAGE,
-                                        newest - attention->window + 1, newest, attention->scale);
+            hide_others(work->scores + each * work->score_stride, reach->count * PAGE, newest - attention->window + 1, newest);
         }
+        WITH_ROWS(rows, soften, format, work->scores + row * work->score_stride, work->score_stride, reach->count * PAGE,
+                  attention->scale, gains + row);
         WITH_ROWS(rows, mix_tile, format, reach, work, row, row ? NULL : ahead);
     }
     for (int row = 0; row < count; row++)
-        write_head(work->heads + row * work->head_stride, attention->head_size, queries[row].gain,
+        write_head(work->heads + row * work->head_stride, attention->head_size, gains[row],
                    row_of(&attention->output, run->first_row + queries[row].token) +
                        queries[row].head * attention->head_size);
 }

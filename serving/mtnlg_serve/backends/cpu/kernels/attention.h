@@ -11,7 +11,7 @@ typedef struct {
     double scale;
     int64_t window;
     int64_t selected;  // Only the wanted rows' outputs will be read.
-    Rows turns;  // Each token's cosines, then its sines; no values without rotary positions.
+    Rows turns;        // Each token's cosines, then its sines; no values without rotary positions.
     int64_t format;
     uint8_t *cache;  // This layer's part of page 0.
     int64_t page_stride;

@@ -10,7 +10,7 @@ typedef struct {
 
 EXPORT void compute_turns(Thread *thread, const Turns *arguments) {
     const int64_t half = arguments->turns.width / 2;
-    EACH_OF_SHARE(thread, thread->step->rows[0], row) {
+    EACH_OF_SHARE (thread, thread->step->rows[0], row) {
         float *out = row_of(&arguments->turns, row);
         for (int64_t pair = 0; pair < half; pair++)
             sincosf(thread->step->positions[row] * arguments->frequencies[pair], out + half + pair, out + pair);
@@ -42,7 +42,8 @@ INLINE void prefetch_task(Format format, const Attention *attention, const Step 
     const int64_t kv_head = task / step->run_count;
     prefetch_heads(attention, run, attention->heads + kv_head, 1);
     prefetch_heads(attention, run, attention->heads + attention->kv_heads + kv_head, 1);
-    prefetch_bytes(keys_of(format, attention, run->pages[run->position / PAGE], kv_head), 2 * page_bytes(format, attention));
+    prefetch_bytes(keys_of(format, attention, run->pages[run->position / PAGE], kv_head),
+                   2 * page_bytes(format, attention));
 }
 
 INLINE void write_runs(Format format, Thread *thread, const Attention *shared) {
@@ -51,7 +52,8 @@ INLINE void write_runs(Format format, Thread *thread, const Attention *shared) {
     const int64_t size = padded_head(attention), bytes = page_bytes(format, attention);
     float *head = scratch_of(thread, &attention->scratch);
     // Two runs may write to one page, so threads divide heads and page numbers, not runs.
-    const int64_t first = share_start(thread, attention->kv_heads * 256), end = share_end(thread, attention->kv_heads * 256);
+    const int64_t first = share_start(thread, attention->kv_heads * 256),
+                  end = share_end(thread, attention->kv_heads * 256);
     for (int64_t task = first / 256 * step->run_count; task < divide_up(end, 256) * step->run_count; task++) {
         const Run run = step->runs[task % step->run_count];
         const int64_t kv_head = task / step->run_count, key_head = attention->heads + kv_head;

@@ -21,10 +21,10 @@ INLINE void store_floating(Format format, void *row, int64_t position, Floats va
 // `rounded` has whole numbers in the low bits of each lane.
 INLINE void store_integers(Format format, void *row, int64_t position, Words rounded) {
     if (input_bits(format) == 8) {
-        Bytes bytes = __builtin_convertvector(rounded, Bytes);
+        Bytes bytes = low_bytes(rounded);
         memcpy((uint8_t *)row + position, &bytes, sizeof bytes);
     } else {
-        Halves halves = __builtin_convertvector(rounded, Halves);
+        Halves halves = low_halves(rounded);
         memcpy((uint16_t *)row + position, &halves, sizeof halves);
     }
 }
@@ -37,7 +37,7 @@ INLINE void quantize(Format format, const float *values, int count, float peak, 
         Floats total = {0};
         for (int position = start; position < start + group; position += 2 * LANES) {
             Floats pair[2];
-            UNROLLED for (int half = 0; half < 2; half++) {
+    UNROLLED for (int half = 0; half < 2; half++) {
                 pair[half] = multiply_add(load(values + position + half * LANES), inverse, splat(ROUNDER));
                 store_integers(format, block->words, position + half * LANES, (Words)pair[half]);
             }

@@ -30,7 +30,7 @@ EXPORT void exchange_swap(Exchange *exchange) {
 EXPORT void publish_rows(Thread *thread, const Reduce *reduce) {
     const int64_t width = round_up(reduce->partial.width, STRIP);
     float *slot = slot_of(reduce->exchange, reduce->exchange->writing, reduce->exchange->rank);
-    EACH_OF_SHARE(thread, thread->step->rows[reduce->selected], row)
+    EACH_OF_SHARE (thread, thread->step->rows[reduce->selected], row)
         memcpy(slot + row * width, row_of(&reduce->partial, row), width * sizeof(float));
 }
 
@@ -42,7 +42,7 @@ EXPORT void meet_ranks(Thread *thread, const Reduce *reduce) {
 EXPORT void sum_rows(Thread *thread, const Reduce *reduce) {
     const Exchange exchange = *reduce->exchange;
     const int64_t width = round_up(reduce->partial.width, STRIP);
-    EACH_OF_SHARE(thread, thread->step->rows[reduce->selected], row) {
+    EACH_OF_SHARE (thread, thread->step->rows[reduce->selected], row) {
         float *out = row_of(&reduce->output, row);
         for (int64_t column = 0; column < width; column += LANES) {
             Floats total = load(reduce->bias + column);

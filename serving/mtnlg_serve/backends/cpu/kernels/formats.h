@@ -20,6 +20,9 @@ typedef enum { FP32, BF16, INT8, INT4 } Format;
 #define INT4_LINES (INT4_GROUP / 8)
 #define INT4_GROUP_BYTES (INT4_LINES * LINE_BYTES + STRIP * 2)
 
+// What the 16 int4 codes stand for, with the offset. They are closer near 0, where most weights are: see fitting.c.
+#define INT4_LEVELS 0, 12, 22, 31, 39, 46, 53, 59, 64, 69, 75, 82, 89, 97, 106, 116
+
 // A piece of one encoded input row. A buffer is [piece][row], so a tile finds its rows side by side.
 typedef struct {
     uint32_t words[BLOCK_WORDS];
@@ -30,7 +33,7 @@ typedef struct {
 INLINE bool is_integer(Format format) { return format >= INT8; }
 INLINE int weight_bits(Format format) { return 32 >> format; }
 INLINE int weights_per_word(Format format) { return 1 << format; }
-INLINE int weight_offset(Format format) { return format == INT8 ? 128 : 8; }
+INLINE int weight_offset(Format format) { return format == INT8 ? 128 : 64; }
 
 INLINE int64_t strip_bytes(Format format, int64_t inputs) {
     return format == INT4 ? inputs / INT4_GROUP * INT4_GROUP_BYTES : inputs / weights_per_word(format) * LINE_BYTES;
@@ -57,7 +60,7 @@ INLINE int block_inputs(Format format) { return BLOCK_WORDS * 32 / input_bits(fo
 
 typedef struct {
     const uint8_t *strips;
-    const float *scales;  // Of each output; 1 unless int8.
+    const float *scales;             // Of each output; 1 unless int8.
     const float *centres, *spreads;  // Of each input, or NULL: a weight is (stored + centre) x spread.
     int64_t format;
     int64_t inputs;  // Padded to a multiple of 64.

@@ -10,7 +10,7 @@ typedef enum { IDENTITY, GELU, GELU_TANH, RELU, SILU } Activation;
 // 2^x for x up to 127. It is exactly 0 from -127 down, so that a masked score counts for nothing.
 INLINE Floats power_of_two(Floats x) {
     x = maximum(splat(-127), x);
-    Floats shifted = x + ROUNDER, fraction = x - (shifted - ROUNDER);
+    Floats shifted = x + (ROUNDER + 127), fraction = x - (shifted - (ROUNDER + 127));
     Floats series = splat(1.5403530e-4f);
     series = multiply_add(series, fraction, splat(1.3400432e-3f));
     series = multiply_add(series, fraction, splat(9.6181291e-3f));
@@ -18,7 +18,16 @@ INLINE Floats power_of_two(Floats x) {
     series = multiply_add(series, fraction, splat(2.4022651e-1f));
     series = multiply_add(series, fraction, splat(6.9314720e-1f));
     series = multiply_add(series, fraction, splat(1));
-    return series * (Floats)(((Words)shifted + 127) << 23);
+    return series * (Floats)((Words)shifted << 23);
+}
+
+// The same to 1e-4, for results that are to be rounded to bf16.
+INLINE Floats rough_power_of_two(Floats x) {
+    x = maximum(splat(-127), x);
+    Floats shifted = x + (ROUNDER + 127), fraction = x - (shifted - (ROUNDER + 127));
+    Floats series = multiply_add(splat(0.05500893f), fraction, splat(0.24221096f));
+    series = multiply_add(series, fraction, splat(0.69328293f));
+    return multiply_add(series, fraction, splat(1)) * (Floats)((Words)shifted << 23);
 }
 
 // x / (1 + 2^exponent)

@@ -16,7 +16,7 @@ typedef struct Linear {
     int64_t selected;  // Works on the wanted rows only.
     Encoded input;
     Rows output;
-    int64_t accumulate;  // Adds to `output`.
+    int64_t accumulate;      // Adds to `output`.
     Encoded encoded_output;  // Used in place of `output` where it has blocks.
     Scratch work;
     const struct Linear *following;
@@ -49,7 +49,7 @@ INLINE void look_ahead(Lookahead *ahead) {
 
 INLINE void multiply_lines(int rows, Format format, Tile *tile, const uint8_t *weights, int lines,
                            const uint32_t *inputs, Lookahead *ahead) {
-    _Pragma("GCC unroll 1") for (int line = 0; line < lines; line++, weights += LINE_BYTES) {
+    NOT_UNROLLED for (int line = 0; line < lines; line++, weights += LINE_BYTES) {
         look_ahead(ahead);
         const uint8_t *columns[MAX_VECTORS];
         UNROLLED for (int vector = 0; vector < tile_vectors(rows); vector++) columns[vector] = weights + vector * LANES * 4;
@@ -68,7 +68,7 @@ INLINE void multiply_tile(int rows, Format format, const uint8_t *weights, int l
             Tile tile;
             EACH_SUM(rows, row, vector) {
                 const float *sum = &sums[row][column + vector * LANES];
-                tile.sums[row][vector] = is_integer(format) ? start_group(format, &inputs[row].offsets[group]) : load(sum);
+                tile.sums[row][vector] = is_integer(format) ? (Floats)splat_word(&inputs[row].offsets[group]) : load(sum);
             }
             multiply_lines(rows, format, &tile, start + column * 4, group_lines,
                            inputs->words + group * INT4_LINES * parts_of(format), ahead);
@@ -77,7 +77,7 @@ INLINE void multiply_tile(int rows, Format format, const uint8_t *weights, int l
                 UNROLLED for (int vector = 0; vector < tile_vectors(rows); vector++) {
                     float *sum = &sums[row][column + vector * LANES];
                     Floats result = settled(tile.sums[row][vector]);
-                    if (is_integer(format)) result = end_group(format, result, &inputs[row].offsets[group]);
+                    if (is_integer(format)) result = to_floats((Ints)result);
                     if (format == INT4) result *= load_bf16(int4_scales + vector * LANES);
                     store(sum, is_integer(format) ? multiply_add(result, scale, load(sum)) : result);
                 }
@@ -110,7 +110,7 @@ INLINE void finish_as(Activation activation, Join join, const Linear *linear, in
         biases[vector] = load(linear->bias + stored * STRIP + vector * LANES);
     }
     for (int row = 0; row < rows; row++)
-        _Pragma("GCC unroll 4") for (int vector = 0; vector < STRIP_VECTORS; vector++) {
+        UNROLLED for (int vector = 0; vector < STRIP_VECTORS; vector++) {
             float *sum = &sums[row][vector * LANES], *target = row_of(&out, row) + vector * LANES;
             Floats value = activate(activation, multiply_add(load(sum), scales[vector], biases[vector]));
             store(sum, splat(0));

@@ -18,14 +18,14 @@ typedef struct {
 
 INLINE float mean_of(const float *row, int64_t width) {
     Floats total = {0};
-    for (int64_t column = 0; column < width; column += 2 * LANES) total += load(row + column) + load(row + column + LANES);
+    for (int64_t column = 0; column < width; column += 2 * LANES)
+        total += load(row + column) + load(row + column + LANES);
     return sum_lanes(total)[0] / width;
 }
 
 INLINE float variance_of(const float *row, int64_t width, float mean) {
     Floats totals[2] = {0};
-    for (int32_t column = 0; column < width; column += 2 * LANES)
-        UNROLLED for (int half = 0; half < 2; half++) {
+    for (int32_t column = 0; column < width; column += 2 * LANES) UNROLLED for (int half = 0; half < 2; half++) {
             Ints inside = lane_numbers() + (column + half * LANES) < (int32_t)width;
             Floats deviation = choose(inside, load(row + column + half * LANES) - mean, splat(0));
             totals[half] = multiply_add(deviation, deviation, totals[half]);

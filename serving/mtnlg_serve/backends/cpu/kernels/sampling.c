@@ -36,13 +36,13 @@ typedef struct {
 
 INLINE Floats logits_at(const float *row, int64_t start, int64_t width) {
     Floats logits = load(row + start);
-    return start + LANES <= width ? logits : choose(lane_numbers() < (int32_t)(width - start), logits, splat(-INFINITY));
+    return start + LANES <= width ? logits
+                                  : choose(lane_numbers() < (int32_t)(width - start), logits, splat(-INFINITY));
 }
 
 INLINE float top_of(const float *row, int64_t width) {
     Floats tops[4] = {splat(-INFINITY), splat(-INFINITY), splat(-INFINITY), splat(-INFINITY)};
-    for (int64_t start = 0; start < width; start += 4 * LANES)
-        UNROLLED for (int index = 0; index < 4; index++)
+    for (int64_t start = 0; start < width; start += 4 * LANES) UNROLLED for (int index = 0; index < 4; index++)
             tops[index] = maximum(logits_at(row, start + index * LANES, width), tops[index]);
     return max_lanes(maximum(maximum(tops[0], tops[1]), maximum(tops[2], tops[3])))[0];
 }

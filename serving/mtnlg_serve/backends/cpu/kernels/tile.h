@@ -33,6 +33,17 @@ INLINE int next_tile_rows(int left) {
     return (left + tiles - 1) / tiles;
 }
 
+INLINE Ints int4_levels(Words codes) {
+    static const uint8_t levels[] = {INT4_LEVELS, INT4_LEVELS, INT4_LEVELS, INT4_LEVELS};
+#if LANES > 4
+    return (Ints)INTRINSIC(shuffle_epi8)((NativeInts)load(levels), (NativeInts)codes);
+#else
+    Ints found;
+    UNROLLED for (int lane = 0; lane < LANES; lane++) found[lane] = levels[codes[lane] & 15] | levels[codes[lane] >> 16] << 16;
+    return found;
+#endif
+}
+
 INLINE Ints part_of(Format format, Words words, int part) {
     if (parts_of(format) == 1) return (Ints)words;
     if (format == BF16) return (Ints)(part ? words & 0xFFFF0000 : words << 16);
@@ -40,11 +51,9 @@ INLINE Ints part_of(Format format, Words words, int part) {
     if (format == INT8 && part) return (Ints)_mm256_srli_epi16((__m256i)words, 8);
 #endif
     uint32_t mask = ((1u << weight_bits(format)) - 1) * (input_bits(format) == 8 ? 0x01010101 : 0x00010001);
-    return (Ints)(words >> part * weight_bits(format) & mask);
+    words = words >> part * weight_bits(format) & mask;
+    return format == INT4 ? int4_levels(words) : (Ints)words;
 }
-
-// AVX2 sums an int4 group in 16 bits, which just holds it: 16 x 15 x 127.
-INLINE bool has_short_sums(Format format) { return LANES == 8 && format == INT4; }
 
 // Assembly, because compilers copy or reorder these sums and then run out of registers.
 INLINE Floats dot(Format format, Floats sum, Ints weights, Ints inputs) {
@@ -54,9 +63,12 @@ INLINE Floats dot(Format format, Floats sum, Ints weights, Ints inputs) {
     else __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
     return sum;
 #elif LANES == 8
+    static const Ints ones = {0x10001, 0x10001, 0x10001, 0x10001, 0x10001, 0x10001, 0x10001, 0x10001};
     Ints pairs;
-    if (format == INT4)
-        __asm__("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0" : "+x"(sum), "=&x"(pairs) : "x"(weights), "x"(inputs));
+    if (format == INT4)  // Its levels have 7 bits, so a pair of products cannot saturate.
+        __asm__("vpmaddubsw %3, %2, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0"
+                : "+x"(sum), "=&x"(pairs)
+                : "x"(weights), "x"(inputs), "m"(ones));
     else __asm__("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sum), "=&x"(pairs) : "x"(weights), "x"(inputs));
     return sum;
 #elif defined(__SSE2__)
@@ -67,24 +79,12 @@ INLINE Floats dot(Format format, Floats sum, Ints weights, Ints inputs) {
 #endif
 }
 
-INLINE Floats start_group(Format format, const int32_t *offset) {
-    return has_short_sums(format) ? splat(0) : (Floats)splat_word(offset);
-}
-
 // Takes a sum out of the tile. Without the empty assembly, GCC keeps a second copy of each all through the loop.
 INLINE Floats settled(Floats sum) {
 #if LANES > 4
     __asm__("" : "+v"(sum));
 #endif
     return sum;
-}
-
-INLINE Floats end_group(Format format, Floats bits, const int32_t *offset) {
-    Ints sum = (Ints)bits;
-#if LANES == 8
-    if (has_short_sums(format)) sum = (Ints)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)) + splat_word(offset);
-#endif
-    return to_floats(sum);
 }
 
 // Adds one word of weights, at `offset` bytes from each of `columns`, times each row's inputs.

@@ -12,9 +12,11 @@
 #if defined(__AVX512VNNI__)
 #define LANES 16
 #define INTRINSIC(name) _mm512_##name
+typedef __m512i NativeInts;
 #elif defined(__AVX2__)
 #define LANES 8
 #define INTRINSIC(name) _mm256_##name
+typedef __m256i NativeInts;
 #else
 #define LANES 4
 #endif
@@ -22,6 +24,7 @@
 #define INLINE static inline __attribute__((always_inline))
 #define EXPORT __attribute__((visibility("default")))
 #define UNROLLED _Pragma("GCC unroll 16")
+#define NOT_UNROLLED _Pragma("GCC unroll 1")
 #define VECTOR_OF(type) __attribute__((vector_size(LANES * sizeof(type))))
 
 typedef float Floats VECTOR_OF(float);
@@ -42,7 +45,7 @@ INLINE Floats load(const void *source) {
 }
 
 INLINE void store(void *target, Floats values) { memcpy(target, &values, sizeof values); }
-INLINE void prefetch(const void *address) { __builtin_prefetch(address, 0, 2); }
+INLINE void prefetch(const void *address) { __builtin_prefetch(address); }
 
 INLINE void prefetch_bytes(const void *start, int64_t count) {
     for (int64_t offset = 0; offset < count; offset += 64) prefetch((const uint8_t *)start + offset);
@@ -128,12 +131,35 @@ INLINE Floats max_lanes(Floats values) {
 
 INLINE Floats nearest_whole(Floats values) { return values + ROUNDER - ROUNDER; }
 
+// The low half, or the low byte, of each lane. GCC's own conversion goes lane by lane.
+INLINE Halves low_halves(Words words) {
+#if LANES == 16
+    return (Halves)_mm512_cvtepi32_epi16((__m512i)words);
+#elif LANES == 8
+    const __m256i low = (__m256i)(words & 0xFFFF);
+    return (Halves)_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1));
+#else
+    return __builtin_convertvector(words, Halves);
+#endif
+}
+
+INLINE Bytes low_bytes(Words words) {
+#if LANES == 16
+    return (Bytes)_mm512_cvtepi32_epi8((__m512i)words);
+#elif LANES == 8
+    const __m128i halves = (__m128i)low_halves(words & 0xFF);
+    return (Bytes)_mm_cvtsi128_si64(_mm_packus_epi16(halves, halves));
+#else
+    return __builtin_convertvector(words, Bytes);
+#endif
+}
+
 INLINE Halves to_bf16(Floats values) {
 #if defined(__AVX512BF16__)
     return (Halves)_mm512_cvtneps_pbh(values);
 #else
     Words bits = (Words)values;
-    return __builtin_convertvector((bits + 0x7FFF + (bits >> 16 & 1)) >> 16, Halves);
+    return low_halves((bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
 #endif
 }
 

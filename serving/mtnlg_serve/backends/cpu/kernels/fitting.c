@@ -1,0 +1,57 @@
+// The inner loops of quantizing weights.
+#include "pool.h"
+#include "rotation.h"
+
+EXPORT void rotate_rows(float *values, int64_t count) { rotate_all(values, count); }
+
+typedef struct {
+    float *weights;  // [groups][INT4_GROUP]; they become their codes.
+    float *scales;
+    int64_t groups;  // A multiple of 16.
+} Int4Fit;
+
+// INT4_LEVELS are this curve's values at the steps from -8 to 7. It suits bell-shaped weights, and is easy to invert.
+INLINE Floats level_of(Floats step) {
+    return nearest_whole(5.1f * step / multiply_add(absolute(step), splat(-0.045f), splat(1)));
+}
+
+INLINE Floats step_near(Floats level) {
+    Floats step = level / multiply_add(absolute(level), splat(0.045f), splat(5.1f));
+    return nearest_whole(minimum(maximum(step, splat(-8)), splat(7)));
+}
+
+// Each lane works on a group of its own. Each trial puts the largest weight near the lowest level.
+static Floats fit_groups(Floats weights[INT4_GROUP]) {
+    Floats extreme = splat(1e-30f), energy = {0};
+    for (int index = 0; index < INT4_GROUP; index++) {
+        extreme = choose(absolute(weights[index]) > absolute(extreme), weights[index], extreme);
+        energy = multiply_add(weights[index], weights[index], energy);
+    }
+    Floats best_inverse = {0}, best_fit = {0}, scale = {0};
+    for (float lowest = -53; lowest >= -75; lowest -= 2) {
+        Floats inverse = lowest / extreme, product = {0}, norm = {0};
+        for (int index = 0; index < INT4_GROUP; index++) {
+            Floats level = level_of(step_near(weights[index] * inverse));
+            product = multiply_add(level, weights[index], product);
+            norm = multiply_add(level, level, norm);
+        }
+        const Floats fit = product * product / norm;
+        best_inverse = choose(fit > best_fit, inverse, best_inverse);
+        scale = choose(fit > best_fit, energy / product, scale);  // Least squares would shrink every weight a little.
+        best_fit = maximum(fit, best_fit);
+    }
+    for (int index = 0; index < INT4_GROUP; index++) weights[index] = step_near(weights[index] * best_inverse) + 8;
+    return scale;
+}
+
+EXPORT void fit_int4(Thread *thread, const Int4Fit *fit) {
+    EACH_OF_SHARE (thread, fit->groups / LANES, batch) {
+        float (*groups)[INT4_GROUP] = (void *)(fit->weights + batch * LANES * INT4_GROUP);
+        Floats weights[INT4_GROUP];
+        for (int lane = 0; lane < LANES; lane++)
+            for (int index = 0; index < INT4_GROUP; index++) weights[index][lane] = groups[lane][index];
+        store(fit->scales + batch * LANES, fit_groups(weights));
+        for (int lane = 0; lane < LANES; lane++)
+            for (int index = 0; index < INT4_GROUP; index++) groups[lane][index] = weights[index][lane];
+    }
+}
