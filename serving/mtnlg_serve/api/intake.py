@@ -6,12 +6,12 @@ import itertools
 import operator
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from mtnlg.config import ModelConfig
-from mtnlg.errors import MtnlgError
+from mtnlg.errors import MtnlgError, suggestion
 from mtnlg.tokenizer import Tokenizer
 from mtnlg_serve.engine.messages import Request, Sampling
 from mtnlg_serve.errors import BadRequest
@@ -19,6 +19,18 @@ from mtnlg_serve.errors import BadRequest
 Prompt = str | Sequence[int]
 
 _MOST_CHARACTERS_IN_A_TOKEN = 128
+_Model = TypeVar("_Model", bound=BaseModel)
+
+
+def read_fields(model: type[_Model], body: Mapping[str, Any]) -> _Model:
+    """A null stands for a field that is left out."""
+    given, known = {field: value for field, value in body.items() if value is not None}, model.model_fields
+    if (unknown := next((field[:100] for field in given if field not in known), None)) is not None:
+        raise BadRequest(f"{unknown!r} is not a field of this API. {suggestion(unknown, known)}", unknown)
+    try:
+        return model.model_validate(given)
+    except ValidationError as error:
+        raise BadRequest.from_validation(error) from None
 
 
 def read_sampling(options: Mapping[str, Any]) -> Sampling:

@@ -62,7 +62,7 @@ class TextStream:
         if found := [place for stop in self._stops if (place := text.find(stop)) >= 0]:
             self.stopped, self._held = True, ""
             return text[: min(found)]
-        safe = len(text) if last else min(_possible_start(text, stop) for stop in self._stops)
+        safe = len(text) if last else min(possible_start(text, stop) for stop in self._stops)
         self._held = text[safe:]
         return text[:safe]
 
@@ -72,7 +72,7 @@ def _breaks_off(decoder: codecs.IncrementalDecoder, data: bytes) -> bool:
     return bool(decoder.getstate()[0] and data and data[0] & 0xC0 != 0x80)
 
 
-def _possible_start(text: str, stop: str) -> int:
+def possible_start(text: str, stop: str) -> int:
     """The first place from which `text` is a beginning of `stop`; its end if there is none."""
     place = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while place >= 0 and not stop.startswith(text[place:]):

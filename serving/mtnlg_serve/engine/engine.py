@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from mtnlg.source import ModelSource
 from mtnlg_serve.backends.base import Backend, Span, Step
 from mtnlg_serve.engine.messages import Logprob, Request, Update
 from mtnlg_serve.engine.sampler import Pick, logprobs, sample
@@ -14,7 +15,11 @@ from mtnlg_serve.engine.vocabulary import WholeLogits
 
 
 class Engine:
-    def __init__(self, backend: Backend, limits: Limits, speculator: Speculator | None = None) -> None:
+    def __init__(
+        self, backend: Backend, limits: Limits, speculator: Speculator | None = None, source: ModelSource | None = None
+    ) -> None:
+        """Requests with a grammar need `source`, whose tokenizer is read when the first of them comes."""
+        self._source = source
         self.backend, self._limits, self._speculator = backend, limits, speculator
         self.reset()
 

@@ -1,0 +1,64 @@
+"""Reading comprehension: answers from each window of the passage, and keeps the surest answer."""
+
+from __future__ import annotations
+
+import json
+import re
+from statistics import fmean
+
+from mtnlg_serve.api.intake import Intake
+from mtnlg_serve.api.transcript import Piece
+from mtnlg_serve.engine.messages import Request, Sampling
+from mtnlg_serve.tasks.prompts import Prompter
+from mtnlg_serve.tasks.rounds import Steps, in_rounds
+from mtnlg_serve.tasks.shapes import AnswerReply, AnswerRequest
+from mtnlg_serve.tasks.windows import Window, windows
+
+_OVERLAP = 0.2
+# A span starts and ends at the edge of a word. Scripts from Thai onwards may have no spaces, so any character will do.
+_LETTER = r"[^\W\u0e00-\U0010ffff]"
+_CHUNK = re.compile(rf"(?:{_LETTER}|[\u0300-\u036f])+|.", re.DOTALL)
+
+
+def answer(intake: Intake, asked: AnswerRequest) -> Steps[AnswerReply]:
+    def query(passage: str, question: str) -> str:
+        return f"Passage: {passage}\nQuestion: {question}"
+
+    def prompt(passage: str) -> list[int]:
+        return prompter.tokens(query(passage, asked.question))
+
+    def request(window: Window) -> Request:
+        read.append(window)
+        grammar = intake.grammar(_span_grammar(window.text), "context") if asked.extractive else None
+        return intake.generation(window.prompt, sampling, grammar=grammar)
+
+    shots = [(query(example.context, example.question), example.answer) for example in asked.examples]
+    prompter = Prompter(intake, "context", "\nAnswer:", shots)
+    sampling = Sampling(max_tokens=asked.max_tokens, temperature=0.0, logprobs=True, stop=["\n"])
+    read: list[Window] = []
+    cut = windows(prompter, asked.context, prompt, asked.max_tokens, _OVERLAP, "question")
+    pieces = yield from in_rounds(map(request, cut))
+    window, piece = max(zip(read, pieces, strict=True), key=lambda pair: _confidence(pair[1]))
+    return _locate(piece, window)
+
+
+def _span_grammar(passage: str) -> str:
+    chunks = json.dumps({"substring_chunks": _CHUNK.findall(passage)}, ensure_ascii=False)
+    return f'start: REPLY\nREPLY: " "? (SPAN & /\\S[^\\n]*/) "."? "\\n"?\nSPAN: %regex {chunks}'
+
+
+def _confidence(piece: Piece) -> tuple[bool, float]:
+    return bool(piece.text.strip()), fmean(logprob for logprob, _ in piece.logprobs)
+
+
+def _locate(piece: Piece, window: Window) -> AnswerReply:
+    text = piece.text.strip()
+    if piece.finish_reason == "length" and text not in window.text:
+        text = text.removesuffix("\ufffd").rstrip()  # The limit fell inside a character.
+    if text.endswith(".") and len(text) > 1 and ("." not in text[:-1] or text not in window.text):
+        text = text[:-1].rstrip()
+    whole_words = re.search(rf"(?<!{_LETTER}){re.escape(text)}(?!{_LETTER})", window.text)
+    place = whole_words.start() if whole_words else window.text.find(text)
+    if place < 0 or not text:
+        return AnswerReply(answer=text, start=None, end=None)
+    return AnswerReply(answer=text, start=window.start + place, end=window.start + place + len(text))

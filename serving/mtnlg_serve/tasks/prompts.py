@@ -1,0 +1,36 @@
+"""Words a task as a document for a base model, or as a conversation for a chat model."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mtnlg_serve.api.intake import Intake
+from mtnlg_serve.errors import BadRequest
+
+
+@dataclass(frozen=True)
+class Prompter:
+    intake: Intake
+    field: str  # To blame for a prompt that cannot be tokenized.
+    cue: str  # What comes before each reply in a document, such as "\nAnswer:".
+    shots: Sequence[tuple[str, str]]  # Each example's query and reply.
+
+    def tokens(self, query: str, opening: str = "") -> list[int]:
+        """The prompt for `query`, with the reply begun by `opening`."""
+        if self.intake.is_chat_model:
+            turns = [turn for shot in self.shots for turn in zip(("user", "assistant"), shot, strict=True)]
+            messages = [{"role": role, "content": content} for role, content in (*turns, ("user", query))]
+            return self.intake.conversation(messages, self.field, opening=opening)
+        examples = "".join(f"{asked}{self.cue} {reply}\n\n" for asked, reply in self.shots)
+        return self.intake.plain(f"{examples}{query}{self.cue}{opening and ' '}{opening}", self.field)
+
+    def room(self, query: str, opening: str = "") -> int:
+        return self.intake.context - len(self.tokens(query, opening))
+
+    def no_room(self, field: str) -> BadRequest:
+        """`field` is what takes the room, if there are no examples."""
+        field = "examples" if self.shots else field
+        advice = "Give fewer or shorter examples" if self.shots else "Shorten the request"
+        message = f"{field}: the prompt and the reply do not fit, as {self.intake.limit}. {advice}"
+        return BadRequest(f"{message}, or lower max_tokens.", field)

@@ -1,0 +1,26 @@
+"""Feeds a task's requests to the engine a few at a time, so that a long text cannot fill the queue."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterable
+from typing import TypeVar
+
+from mtnlg_serve.api.transcript import Piece
+from mtnlg_serve.engine.messages import Request
+
+ROUND = 8
+
+_Result = TypeVar("_Result")
+Steps = Generator[list[Request], list[Piece], _Result]
+
+
+def in_rounds(requests: Iterable[Request]) -> Steps[list[Piece]]:
+    """A piece for each choice of each request, in order."""
+    pieces: list[Piece] = []
+    batch: list[Request] = []
+    for request in requests:
+        if batch and sum(each.choices for each in batch) + request.choices > ROUND:
+            pieces += yield batch
+            batch = []
+        batch.append(request)
+    return pieces + (yield batch)

@@ -1,0 +1,117 @@
+"""What each task takes and gives, under the same names on HTTP, gRPC and `LLM`."""
+
+from __future__ import annotations
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from mtnlg_serve.engine.messages import MAX_CHOICES
+
+Normalization = Literal["none", "tokens", "characters", "unconditional"]
+
+_Document = Annotated[str, Field(max_length=1_000_000, pattern=r"\S")]
+_Text = Annotated[str, Field(max_length=100_000, pattern=r"\S")]
+_Choices = Annotated[list[_Text], Field(min_length=1, max_length=MAX_CHOICES)]
+_MOST_EXAMPLES = 64
+
+
+class _Shape(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False, defer_build=True)
+
+
+class TaskRequest(_Shape):
+    model: str | None = None
+
+
+class TaskReply(_Shape):
+    pass
+
+
+class AnswerExample(_Shape):
+    context: _Text
+    question: _Text
+    answer: _Text
+
+
+class AnswerRequest(TaskRequest):
+    """Answers a question about a passage of any length."""
+
+    context: _Document
+    question: _Text
+    extractive: bool = Field(False, description="Hold the answer to a span of the context.")
+    examples: list[AnswerExample] = Field([], max_length=_MOST_EXAMPLES)
+    max_tokens: int = Field(32, ge=1, le=1024)
+
+
+class AnswerReply(TaskReply):
+    """`context[start:end]` is the answer, counting Unicode code points. Both are null if it is not in the context."""
+
+    answer: str
+    start: int | None
+    end: int | None
+
+
+class ChooseExample(_Shape):
+    prompt: _Text
+    answer: _Text
+
+
+class ChooseRequest(TaskRequest):
+    """Weighs each choice as the continuation of a prompt."""
+
+    prompt: str = Field(max_length=1_000_000)
+    choices: _Choices
+    normalize: Normalization = "none"
+    examples: list[ChooseExample] = Field([], max_length=_MOST_EXAMPLES)
+
+
+class ChooseReply(TaskReply):
+    """`probabilities` sum to 1. `logprobs` are the model's own, before any normalisation."""
+
+    index: int
+    probabilities: list[float]
+    logprobs: list[float]
+
+
+class ReasonExample(_Shape):
+    question: _Text
+    steps: list[_Text] = Field(min_length=1, max_length=64)
+    answer: _Text
+
+
+class ReasonRequest(TaskRequest):
+    """Samples step-by-step solutions, and takes a vote on their final answers."""
+
+    question: _Text
+    choices: _Choices | None = None
+    samples: int = Field(5, ge=1, le=MAX_CHOICES)
+    examples: list[ReasonExample] = Field([], max_length=_MOST_EXAMPLES)
+    max_tokens: int | None = Field(None, ge=1, description="Of each solution. By default 256, or what fits.")
+    temperature: float = Field(0.7, ge=0, le=100)
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+
+
+class ReasonReply(TaskReply):
+    """The commonest answer, the lines of one solution that reached it, and how many reached each answer."""
+
+    answer: str
+    steps: list[str]
+    votes: dict[str, int]
+
+
+class SummarizeExample(_Shape):
+    text: _Text
+    summary: _Text
+
+
+class SummarizeRequest(TaskRequest):
+    """Summarizes a text of any length."""
+
+    text: _Document
+    examples: list[SummarizeExample] = Field([], max_length=_MOST_EXAMPLES)
+    max_tokens: int | None = Field(None, ge=1, description="By default 96, or what fits.")
+
+
+class SummarizeReply(TaskReply):
+    summary: str

@@ -1,0 +1,51 @@
+"""Cuts a long text into stretches whose prompts fit the context."""
+
+from __future__ import annotations
+
+import re
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from mtnlg_serve.tasks.prompts import Prompter
+
+FEWEST_TOKENS = 8
+_BREAKS = (re.compile(r"[.!?]['\"\u201d)]?\s+|[\n\u3002]\s*"), re.compile(r"\s+"))
+
+
+class Window(NamedTuple):
+    start: int  # In characters.
+    text: str
+    prompt: list[int]
+
+
+def windows(
+    prompter: Prompter, text: str, prompt: Callable[[str], list[int]], reply_tokens: int, overlap: float, blame: str
+) -> Iterator[Window]:
+    """Windows that cover `text`, cut between sentences where possible. Neighbours share about `overlap` of one."""
+    longest = prompter.intake.context - reply_tokens
+    starts = [*prompter.intake.token_starts(text, prompter.field), len(text)]
+    room, start = longest - len(prompt("")), 0
+    while text[start:].strip():
+        first, size = bisect_left(starts, start), room
+        while True:
+            if size < min(FEWEST_TOKENS, len(starts) - 1):
+                raise prompter.no_room(blame)
+            end = starts[min(first + size, len(starts) - 1)]
+            if end < len(text):
+                end = _break_before(text, max(end, start + 1), start + (end - start) * 3 // 4)
+            tokens = prompt(text[start:end].strip())
+            if len(tokens) <= longest:
+                break
+            size -= len(tokens) - longest  # A stretch can take more tokens alone than it does in the whole.
+        if text[start:end].strip():
+            yield Window(start, text[start:end], tokens)
+        shared = int((end - start) * overlap) if end < len(text) else 0
+        start = _break_before(text, end - shared, end - shared * 3 // 2)
+
+
+def _break_before(text: str, place: int, earliest: int) -> int:
+    for pattern in _BREAKS:
+        if found := list(pattern.finditer(text, earliest, place)):
+            return found[-1].end()
+    return place
