@@ -7,6 +7,7 @@ import signal
 import sys
 from collections.abc import Sequence
 from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 from mtnlg.command import positive_int, run_command
@@ -34,7 +35,7 @@ def _port(text: str) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="mtnlg-serve",
-        description="Serve a model over OpenAI's HTTP API and gRPC.",
+        description="Serve a model over HTTP and gRPC, to OpenAI's and Triton's clients and to a page at /.",
         epilog="example: mtnlg-serve openai-community/gpt2 --tp 2 --quantize int8",
         argument_default=argparse.SUPPRESS,
     )
@@ -55,6 +56,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--port", type=_port, default=8000, help="for HTTP; 0 picks a free one (default: 8000)")
     add("--grpc-port", type=_port, default=None, metavar="PORT", help="(default: 8001; a free one with --port 0)")
     add("--name", default=None, help="the model's name in the API (default: MODEL as given)")
+    add("--api-key", default=None, metavar="KEY", help="require it of clients (default: $MTNLG_API_KEY, else none)")
+    add("--tls-cert", type=Path, default=None, metavar="FILE", help="a PEM certificate chain, for both protocols")
+    add("--tls-key", type=Path, default=None, metavar="FILE", help="its private key")
+    levels = ["debug", "info", "warning"]
+    add("--log-level", choices=levels, default="info", help="info logs each request, but no prompt (default: info)")
 
     add = parser.add_argument_group("scheduling").add_argument
     add("--cache-tokens", **count, help="the size of the KV cache (default: from the free memory)")
@@ -69,15 +75,28 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _run(
-    model: str, pp: int, host: str, port: int, grpc_port: int | None, name: str | None, max_queue: int, **given: Any
+    model: str,
+    pp: int,
+    host: str,
+    port: int,
+    grpc_port: int | None,
+    name: str | None,
+    api_key: str | None,
+    tls_cert: Path | None,
+    tls_key: Path | None,
+    log_level: str,
+    max_queue: int,
+    **given: Any,
 ) -> None:
     # Each import waits until it is needed: mistakes show at once, and the workers load while the protocols do.
+    from mtnlg_serve.api.access import Access
+    from mtnlg_serve.api.logs import json_logs
     from mtnlg_serve.api.ports import listen
     from mtnlg_serve.settings import read_settings
 
     if pp > 1:
         raise MtnlgError("Serving has no pipeline parallelism. Drop --pp: any checkpoint loads at any --tp.")
-    settings = read_settings(**given)
+    settings, access = read_settings(**given), Access(api_key, tls_cert, tls_key)
     http_listener = listen(host, port, "--port")
     grpc_listener = listen(host, (8001 if port else 0) if grpc_port is None else grpc_port, "--grpc-port")
 
@@ -85,8 +104,7 @@ def _run(
     from mtnlg_serve.engine.pool import WorkerPool
 
     deployment = plan_deployment(model, settings)
-    pool = WorkerPool(deployment)
-    with closing(pool):
+    with json_logs(log_level), closing(WorkerPool(deployment)) as pool:
         import asyncio
 
         from mtnlg_serve.api.server import serve
@@ -94,6 +112,7 @@ def _run(
 
         async def run() -> None:
             with closing(pool):  # While the loop that it notifies is still there.
-                await serve(Service(name or model, deployment, pool, max_queue), http_listener, grpc_listener)
+                service = Service(name or model, deployment, pool, max_queue)
+                await serve(service, access, http_listener, grpc_listener)
 
         asyncio.run(run())

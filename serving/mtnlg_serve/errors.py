@@ -23,6 +23,30 @@ class UnknownModel(BadRequest):
     pass
 
 
+class Unauthorized(MtnlgError):
+    pass
+
+
+class NotFound(MtnlgError):
+    pass
+
+
+class WrongMethod(MtnlgError):
+    pass
+
+
+class TooLarge(MtnlgError):
+    pass
+
+
+class TimedOut(MtnlgError):
+    pass
+
+
+class Cancelled(MtnlgError):
+    """The client has left, or has asked to stop."""
+
+
 class Overloaded(MtnlgError):
     """The queue is full; the same request may succeed later."""
 

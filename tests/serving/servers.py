@@ -1,5 +1,6 @@
 """Starts real servers for tests."""
 
+import collections
 import contextlib
 import json
 import re
@@ -64,6 +65,15 @@ class Server(contextlib.ExitStack):
     def log(self):
         self._log.seek(0)
         return self._log.read()
+
+    def complaints(self):
+        """The lines of the log that are not the record of a request."""
+        return [line for line in self.log().splitlines() if '"message": "request",' not in line]
+
+    def metrics(self):
+        """Each sample's value, by its name and labels as they are printed."""
+        lines = (line.rpartition(" ") for line in self.http.get("/metrics").text.splitlines() if line[0] != "#")
+        return collections.defaultdict(float, {name: float(value) for name, _, value in lines})
 
     def workers(self):
         return sorted(psutil.Process(self.process.pid).children(), key=lambda child: child.pid)

@@ -35,7 +35,7 @@ def is_resting(processes):
 def narrow(endless):
     with Server(endless.folder, "--max-sequences", 2, "--max-queue", 4, "--threads", 1) as running:
         yield running
-        assert not running.log()
+        assert not running.complaints()
 
 
 @pytest.mark.parametrize(
@@ -171,5 +171,5 @@ def test_a_signal_lets_replies_finish_and_a_second_cuts_them_off(endless, stop):
             assert server.post(prompt="a").status_code == 503
             server.process.send_signal(stop)
             assert "stopping" in list(events(long))[-1]["error"]["message"]
-        assert (server.process.wait(30), server.log()) == (0, "")
+        assert (server.process.wait(30), server.complaints()) == (0, [])
         assert all(map(is_gone, workers))

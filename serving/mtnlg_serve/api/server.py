@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import ipaddress
+import logging
 import signal
 import socket
-import sys
 from collections.abc import Iterator
 from typing import Any
 
+import grpc
 import uvicorn
 
 from mtnlg.command import printable
 from mtnlg.errors import MtnlgError
+from mtnlg_serve.api.access import Access
 from mtnlg_serve.api.grpc import build_server
 from mtnlg_serve.api.http import build_app
 from mtnlg_serve.api.ports import address_of
@@ -21,6 +24,8 @@ from mtnlg_serve.api.service import Service
 
 _DRAIN_SECONDS = 10.0
 _FLUSH_SECONDS = 1  # For the last replies to leave.
+_KEEP_ALIVE_SECONDS = 75  # Longer than clients and proxies keep theirs, or a request could meet a closing connection.
+_log = logging.getLogger(__name__)
 
 
 class _HttpServer(uvicorn.Server):
@@ -29,25 +34,35 @@ class _HttpServer(uvicorn.Server):
         yield  # `serve` handles them, for both protocols.
 
 
-async def serve(service: Service, http_listener: socket.socket, grpc_listener: socket.socket) -> None:
+async def serve(service: Service, access: Access, http_listener: socket.socket, grpc_listener: socket.socket) -> None:
     signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
     http_address, grpc_address = address_of(http_listener), address_of(grpc_listener)
-    grpc_server = build_server(service)
+    if not (access.has_key or ipaddress.ip_address(http_listener.getsockname()[0]).is_loopback):
+        _log.warning("Anyone who can reach %s can use this server. Set --api-key.", http_address)
+    grpc_server, tls = build_server(service), access.tls
     grpc_listener.close()  # It has only kept the port; gRPC makes its own socket.
     try:
-        grpc_server.add_insecure_port(grpc_address)
+        if tls:
+            credentials = grpc.ssl_server_credentials([(tls.key.read_bytes(), tls.cert.read_bytes())])
+            grpc_server.add_secure_port(grpc_address, credentials)
+        else:
+            grpc_server.add_insecure_port(grpc_address)
     except RuntimeError:
         raise MtnlgError(f"Cannot listen on {grpc_address}. Use another --grpc-port.") from None
     await grpc_server.start()
     config = uvicorn.Config(
-        build_app(service),
+        build_app(service, access),
         lifespan="off",
         ws="none",
         log_config=None,
         access_log=False,
         server_header=False,
+        proxy_headers=False,
+        ssl_certfile=tls.cert if tls else None,
+        ssl_keyfile=tls.key if tls else None,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=_FLUSH_SECONDS,
     )
     http_server = _HttpServer(config)
@@ -59,8 +74,9 @@ async def serve(service: Service, http_listener: socket.socket, grpc_listener: s
         if service.ready.done():
             ready = service.ready.result()
             if ready.warning:
-                print(f"mtnlg-serve: warning: {ready.warning}", file=sys.stderr)
-            where = f"http://{http_address} and grpc://{grpc_address}"
+                _log.warning(ready.warning)
+            secure = "s" if tls else ""
+            where = f"http{secure}://{http_address} and grpc{secure}://{grpc_address}"
             print(printable(f"Serving {service.name} at {where} with {ready.description}"), flush=True)
             await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
         if not signalled.done() and service.failure.done():

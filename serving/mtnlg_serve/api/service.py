@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
+from time import monotonic
 from typing import Self
 
 from mtnlg.errors import MtnlgError
 from mtnlg_serve.api.intake import Intake, Prompt
+from mtnlg_serve.api.metrics import Metrics
 from mtnlg_serve.api.text import Spellings
 from mtnlg_serve.api.transcript import Piece, Transcript, join_pieces
 from mtnlg_serve.engine.deployment import Deployment
@@ -25,6 +27,9 @@ class Call:
         self._service, self.requests = service, requests
         self.transcript = Transcript(requests, service.spellings)
         self.prompt_tokens, self.completion_tokens = sum(len(request.prompt) for request in requests), 0
+        self._admitted = monotonic()
+        self._first_tokens: dict[int, float] = {}  # The time of each request's.
+        self._lengths = [0] * len(self.transcript.open)
         self._pieces: list[Piece] = []
         self._error: MtnlgError | None = None
         self._changed = asyncio.Event()
@@ -37,8 +42,19 @@ class Call:
 
     def deliver(self, piece: Piece) -> None:
         self._pieces.append(piece)
-        self.completion_tokens += len(piece.tokens)
         self._changed.set()
+        if count := len(piece.tokens):
+            self.completion_tokens += count
+            self._service.metrics.generated_tokens += count
+            self._lengths[piece.index] += count
+            self.note_first_token(piece.request.id, monotonic())
+        if piece.finish_reason and (gaps := self._lengths[piece.index] - 1) > 0:
+            self._service.metrics.time_per_token.observe((monotonic() - self._first_tokens[piece.request.id]) / gaps)
+
+    def note_first_token(self, request: int, time: float) -> None:
+        if request not in self._first_tokens:
+            self._first_tokens[request] = time
+            self._service.metrics.time_to_first_token.observe(time - self._admitted)
 
     def fail(self, error: MtnlgError) -> None:
         self._error = error
@@ -71,6 +87,7 @@ class Service:
         self.spellings = Spellings(self._tokenizer)
         self._capacity = deployment.settings.max_sequences + max_queue
         self._open_choices = 0
+        self.metrics = Metrics(lambda: pool.load, lambda: self._open_choices)
         self._calls: dict[int, Call] = {}  # By request id.
         self._intake: Intake | None = None
         self._refusal = "The model is still loading."
@@ -131,6 +148,7 @@ class Service:
         self._check_room(len(call.transcript.open))
         self._open_choices += len(call.transcript.open)
         self._calls |= {request.id: call for request in requests}
+        self.metrics.prompt_tokens += call.prompt_tokens
         self._pool.add(requests)
         return call
 
@@ -145,6 +163,10 @@ class Service:
                 self.fail_open_calls()
                 self.failure.set_result(event)
             else:
+                while self._pool.first_tokens:
+                    request, time = self._pool.first_tokens.popleft()
+                    if call := self._calls.get(request):
+                        call.note_first_token(request, time)
                 for update in event:
                     self._route(update)
 

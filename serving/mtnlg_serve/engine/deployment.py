@@ -6,11 +6,13 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
 from mtnlg.layout import Layout
 from mtnlg.source import ModelSource, find_model
 from mtnlg_serve.backends.choice import choose_backend, may_have_gpu
 from mtnlg_serve.engine.machine import Placement, inspect_machine, place_ranks
+from mtnlg_serve.engine.sizing import cache_tokens
 from mtnlg_serve.settings import Settings
 
 
@@ -23,6 +25,10 @@ class Deployment(BaseModel):
     placements: list[Placement]
     memory: int
 
+    @property
+    def configs(self) -> list[ModelConfig]:
+        return [source.config for source in (self.source, self.draft) if source]
+
 
 def plan_deployment(model: str | Path, settings: Settings) -> Deployment:
     if settings.backend or not may_have_gpu():
@@ -32,7 +38,11 @@ def plan_deployment(model: str | Path, settings: Settings) -> Deployment:
     draft = None if settings.draft_model is None else _find_draft(settings.draft_model, source, settings.tp)
     machine = inspect_machine()
     placements = place_ranks(machine, settings.tp, settings.threads)
-    return Deployment(settings=settings, source=source, draft=draft, placements=placements, memory=machine.memory)
+    deployment = Deployment(settings=settings, source=source, draft=draft, placements=placements, memory=machine.memory)
+    if settings.backend == "cpu" or not may_have_gpu():
+        # For its errors. The ranks look again, once they know the weights' own type.
+        cache_tokens(deployment.configs, settings, settings.dtype or "bf16", machine.memory, on_gpu=False)
+    return deployment
 
 
 def _find_draft(name: str, source: ModelSource, tp: int) -> ModelSource:

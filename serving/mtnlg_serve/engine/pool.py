@@ -11,6 +11,7 @@ import socket
 import subprocess
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from queue import SimpleQueue
@@ -21,6 +22,7 @@ from mtnlg.errors import MtnlgError
 from mtnlg_serve.backends.base import RankLink
 from mtnlg_serve.engine.channel import SIGN_OF_LIFE, Inbox, encode
 from mtnlg_serve.engine.deployment import Deployment
+from mtnlg_serve.engine.gauges import FirstToken, Load
 from mtnlg_serve.engine.messages import Ready, Request, Update
 from mtnlg_serve.errors import Unavailable
 
@@ -75,6 +77,8 @@ class WorkerPool:
             raise MtnlgError("Worker processes need Linux. Elsewhere, use the LLM class with tp=1.")
         self.events: SimpleQueue[Event] = SimpleQueue()
         self.notify: Callable[[], object] = lambda: None
+        self.load = Load()  # As last reported.
+        self.first_tokens: deque[FirstToken] = deque(maxlen=4096)  # Bounded, as only a server takes them.
         self._deployment = deployment
         self._ranks: list[_Rank] = []
         self._commands: SimpleQueue[bytes | None] = SimpleQueue()
@@ -179,12 +183,14 @@ class WorkerPool:
             raise Unavailable(rank.obituary()) from None
         for kind, *content in messages:
             if kind == "progress":
-                updates, self._idle_at = content
-                self._heard = monotonic()
+                updates, self._idle_at, load, first_tokens = content
+                self._heard, self.load = monotonic(), Load(*load)
+                self.first_tokens += first_tokens
                 if updates:
                     self._emit([Update(*update) for update in updates])
             elif kind == "ready":
                 self._loaded.append(Ready(*content[0]))
+                self.load = Load(*content[1])
                 if len(self._loaded) == len(self._ranks):
                     self._emit(self._loaded[0])
             else:

@@ -22,6 +22,7 @@ from mtnlg.errors import MtnlgError
 from mtnlg_serve.backends.base import RankLink
 from mtnlg_serve.engine.channel import SIGN_OF_LIFE, Inbox, encode
 from mtnlg_serve.engine.deployment import Deployment
+from mtnlg_serve.engine.gauges import Gauges
 from mtnlg_serve.engine.messages import Request
 
 if TYPE_CHECKING:
@@ -52,27 +53,30 @@ class Worker:
 
         engine, ready = load_engine(deployment, link, RankLink(**draft_link))
         gc.freeze()  # Otherwise a full collection walks all of torch's objects in the middle of a stream.
-        self._connection.sendall(encode("ready", ready))
+        self._connection.sendall(encode("ready", ready, Gauges(engine.scheduler).load()))
         return engine
 
     def serve(self, engine: Engine) -> None:
         from mtnlg_serve.engine.vocabulary import gather
 
         group, applied, reported = engine.backend.group, 0, monotonic()
+        gauges = Gauges(engine.scheduler)
         while True:
             self._receive(wait=engine.idle)
             agreed = int(min(gather(group, [[len(self._commands)]])[0])[0])
             for _ in range(agreed):
-                _apply(engine, *self._commands.popleft())
+                _apply(engine, gauges, *self._commands.popleft())
             applied += agreed
             if not engine.idle:
                 engine.step()
+                gauges.after_step()
             streams, now = engine.unreported, monotonic()
             pause = min(streams * _PAUSE_PER_STREAM, _LONGEST_PAUSE) if streams else SIGN_OF_LIFE
             if engine.urgent or engine.idle or now - reported >= pause:
-                updates, reported = engine.take_updates(), now
+                updates, first_tokens, reported = engine.take_updates(), gauges.take_first_tokens(), now
                 if group.rank == 0:
-                    self._connection.sendall(encode("progress", updates, applied if engine.idle else None))
+                    idle_at = applied if engine.idle else None
+                    self._connection.sendall(encode("progress", updates, idle_at, gauges.load(), first_tokens))
             if engine.idle:
                 engine.scheduler.audit()
 
@@ -81,10 +85,12 @@ class Worker:
             self._commands += self._inbox.read()
 
 
-def _apply(engine: Engine, kind: str, content: Any) -> None:
+def _apply(engine: Engine, gauges: Gauges, kind: str, content: Any) -> None:
     if kind == "add":
-        for request in content:
-            engine.add(Request.model_validate(request))
+        for added in map(Request.model_validate, content):
+            engine.add(added)
+            if added.max_tokens and not added.incremental:
+                gauges.await_first_token(added.id)
     else:
         for request, choice in content:
             engine.cancel(request, choice)
