@@ -6,9 +6,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from mtnlg_serve.llm import LLM, Reply, Score
+    from mtnlg_serve.llm import LLM, ChatReply, Reply, Score
 
-__all__ = ["LLM", "Reply", "Score"]
+__all__ = ["LLM", "ChatReply", "Reply", "Score"]
 
 
 def __getattr__(name: str) -> Any:

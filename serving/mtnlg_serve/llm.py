@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
-from typing import Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from mtnlg.errors import MtnlgError
 from mtnlg_serve.api.intake import Intake, Prompt, read_sampling
@@ -19,6 +19,11 @@ from mtnlg_serve.engine.deployment import plan_deployment
 from mtnlg_serve.engine.messages import Request
 from mtnlg_serve.engine.runners import InProcess, InWorkers, Runner
 from mtnlg_serve.settings import read_settings
+
+if TYPE_CHECKING:
+    from mtnlg_serve.tasks.shapes import AnswerReply, ChooseReply, Normalization, ReasonReply, SummarizeReply
+
+Examples = Sequence[Mapping[str, Any]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +47,19 @@ class Score:
     logprob: float  # The sum of `logprobs`.
     token_ids: list[int]
     logprobs: list[float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatReply:
+    """One choice for a conversation. `message` has OpenAI's shape, ready to append to the messages."""
+
+    content: str
+    tool_calls: list[dict[str, Any]]
+    message: dict[str, Any]
+    finish_reason: Literal["stop", "length", "tool_calls"]
+    token_ids: list[int]
+    prompt_token_ids: list[int]
+    logprobs: list[dict[str, Any]] | None
 
 
 class LLM:
@@ -154,6 +172,49 @@ class LLM:
             scores.append(Score(logprob=sum(logprobs), token_ids=ending, logprobs=logprobs))
         return scores
 
+    def chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> list[ChatReply]:
+        """`n` replies to a conversation. The messages and options are those of OpenAI's chat API."""
+        from mtnlg_serve.api.chat import Chat
+
+        for option in ("model", "stream"):
+            if options.get(option):
+                raise MtnlgError(f"{option}: only the server has this option. Leave it out.")
+        chat = Chat({"messages": _plain(messages), **options}, "", self._spellings)
+        pieces = self._run(chat.requests(self._intake))
+        return [_chat_reply(*pair) for pair in zip(pieces, chat.reply(pieces)["choices"], strict=True)]
+
+    def answer(
+        self, context: str, question: str, *, extractive: bool = False, examples: Examples = (), max_tokens: int = 32
+    ) -> AnswerReply:
+        """Answer a question about a passage of any length; with `extractive`, by a span of it."""
+        options = {"extractive": extractive, "examples": examples, "max_tokens": max_tokens}
+        return self._task("answer", context=context, question=question, **options)
+
+    def choose(
+        self, prompt: str, choices: Sequence[str], *, normalize: Normalization = "none", examples: Examples = ()
+    ) -> ChooseReply:
+        """The probability of each choice as what follows the prompt."""
+        return self._task("choose", prompt=prompt, choices=choices, normalize=normalize, examples=examples)
+
+    def reason(
+        self,
+        question: str,
+        choices: Sequence[str] | None = None,
+        *,
+        samples: int = 5,
+        examples: Examples = (),
+        max_tokens: int | None = None,
+        temperature: float = 0.7,
+        seed: int | None = None,
+    ) -> ReasonReply:
+        """The commonest answer among `samples` step-by-step solutions."""
+        options = {"samples": samples, "max_tokens": max_tokens, "temperature": temperature, "seed": seed}
+        return self._task("reason", question=question, choices=choices, examples=examples, **options)
+
+    def summarize(self, text: str, *, examples: Examples = (), max_tokens: int | None = None) -> SummarizeReply:
+        """Summarize a text of any length."""
+        return self._task("summarize", text=text, examples=examples, max_tokens=max_tokens)
+
     def close(self) -> None:
         with self._lock:
             self._finalizer()
@@ -163,6 +224,15 @@ class LLM:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _task(self, name: str, **fields: Any) -> Any:
+        from mtnlg_serve.tasks import TASKS, advance
+
+        task = TASKS[name]
+        steps, pieces = task.run(self._intake, task.read({key: _plain(value) for key, value in fields.items()})), None
+        while isinstance(outcome := advance(steps, pieces), list):
+            pieces = self._run(outcome)
+        return outcome
 
     def _run(self, requests: list[Request]) -> list[Piece]:
         transcript, pieces = Transcript(requests, self._spellings), []
@@ -191,6 +261,24 @@ def _as_many(prompts: Prompt | Sequence[Prompt]) -> list[Prompt]:
     except TypeError:
         raise MtnlgError("prompts: expected a text, a list of token ids, or a list of either.") from None
     return [items] if items and isinstance(items[0], Integral) else items
+
+
+def _plain(value: Any) -> Any:
+    """The strict models take only lists."""
+    return list(value) if isinstance(value, Sequence) and not isinstance(value, str | bytes) else value
+
+
+def _chat_reply(piece: Piece, choice: dict[str, Any]) -> ChatReply:
+    message = choice["message"]
+    return ChatReply(
+        content=message["content"] or "",
+        tool_calls=message.get("tool_calls", []),
+        message=message,
+        finish_reason=choice["finish_reason"],
+        token_ids=piece.tokens,
+        prompt_token_ids=list(piece.request.prompt),
+        logprobs=choice["logprobs"] and choice["logprobs"]["content"],
+    )
 
 
 def _reply(piece: Piece) -> Reply:

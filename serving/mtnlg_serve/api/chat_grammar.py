@@ -12,6 +12,7 @@ from mtnlg_serve.errors import BadRequest
 
 # Free white space would let a weak model pad for ever.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_MOST_CHARACTERS = 100_000
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
@@ -23,6 +24,14 @@ class ReplyGrammar(NamedTuple):
 
 
 def reply_grammar(asked: ChatRequest) -> ReplyGrammar | None:
+    grammar = _build(asked)
+    if grammar and len(grammar.lark) > _MOST_CHARACTERS:
+        problem = f"its JSON has more than {_MOST_CHARACTERS:,} characters. Use fewer or smaller schemas."
+        raise BadRequest(f"{grammar.field}: {problem}", grammar.field)
+    return grammar
+
+
+def _build(asked: ChatRequest) -> ReplyGrammar | None:
     functions, content = _callable(asked), _content(asked)
     if not functions and not content:
         return None

@@ -6,15 +6,20 @@ import itertools
 import operator
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError, suggestion
 from mtnlg.tokenizer import Tokenizer
+from mtnlg_serve.api.chat_literal import LiteralTokenizer
 from mtnlg_serve.engine.messages import Request, Sampling
 from mtnlg_serve.errors import BadRequest
+
+if TYPE_CHECKING:
+    from mtnlg_serve.api.chat_template import ChatTemplate
 
 Prompt = str | Sequence[int]
 
@@ -46,17 +51,30 @@ class Intake:
         own_end = (tokenizer.eos_id,) if tokenizer and tokenizer.eos_id in range(config.vocab) else ()
         self._eos_ids = frozenset(token for token in config.eos_ids or own_end if token is not None)
         self._ids = itertools.count()
+        self._template: ChatTemplate | None = None
 
-    def generation(self, prompt: Prompt, sampling: Sampling, stream: bool = False) -> Request:
+    @property
+    def is_chat_model(self) -> bool:
+        return self._tokenizer is not None and bool(self._literal.settings.get("chat_template"))
+
+    def generation(
+        self,
+        prompt: Prompt,
+        sampling: Sampling,
+        stream: bool = False,
+        grammar: str | None = None,
+        field: str = "prompt",
+    ) -> Request:
+        """`grammar` comes from the method of that name."""
         self._check_options(sampling)
-        tokens = self._tokens(prompt, "prompt", add_special=True) or self._opening("prompt")
+        tokens = self._tokens(prompt, field, add_special=True) or self._opening(field)
         room = self.context - len(tokens)
         if room < 0:
-            raise BadRequest(f"prompt: it has {len(tokens)} tokens, and {self._limit()}. Shorten it.", "prompt")
+            raise BadRequest(f"{field}: it has {len(tokens)} tokens, and {self.limit}. Shorten it.", field)
         max_tokens = room if sampling.max_tokens is None else sampling.max_tokens
         if max_tokens > room:
             raise BadRequest(
-                f"max_tokens: {max_tokens} new tokens do not fit after a prompt of {len(tokens)}, as {self._limit()}. "
+                f"max_tokens: {max_tokens} new tokens do not fit after a prompt of {len(tokens)}, as {self.limit}. "
                 f"Ask for {room} or fewer, or shorten the prompt.",
                 "max_tokens",
             )
@@ -71,23 +89,27 @@ class Intake:
             stop_ids=frozenset(sampling.stop_token_ids).union(() if sampling.ignore_eos else self._eos_ids),
             score_from=1 if sampling.prompt_logprobs else None,
             incremental=stream or bool(sampling.stop),
+            grammar=grammar,
         )
 
-    def scoring(self, context: Prompt, choices: Sequence[Prompt]) -> Request:
+    def scoring(
+        self, context: Prompt, choices: Sequence[Prompt], field: str = "context", plain: bool = False
+    ) -> Request:
+        """With `plain`, special-token text stays text."""
         if isinstance(choices, str) or not len(choices):
             raise BadRequest("choices: give a list of one or more texts or lists of token ids.", "choices")
         spaces = ""
         if isinstance(context, str) and all(isinstance(choice, str) for choice in choices):
             # A word's token starts with the space before it.
             context, spaces = context.rstrip(" "), context[len(context.rstrip(" ")) :]
-        known = self._tokens(context, "context", add_special=True)
-        endings = [self._ending(context, known, spaces + x if isinstance(x, str) else x) for x in choices]
-        prompt = known or self._opening("context")
+        known = self._tokens(context, field, add_special=True, plain=plain)
+        endings = [self._ending(context, known, spaces + x if isinstance(x, str) else x, plain) for x in choices]
+        prompt = known or self._opening(field)
         if not all(endings):
             raise BadRequest(f"choices: number {endings.index([])} is empty. Give each at least one token.", "choices")
         if (longest := len(prompt) + max(map(len, endings))) > self.context:
-            message = f"context: with the longest choice it has {longest} tokens, and {self._limit()}. Shorten it."
-            raise BadRequest(message, "context")
+            message = f"{field}: with the longest choice it has {longest} tokens, and {self.limit}. Shorten it."
+            raise BadRequest(message, field)
         return Request(
             id=next(self._ids),
             prompt=prompt,
@@ -98,13 +120,62 @@ class Intake:
             score_from=len(prompt),
         )
 
-    def _ending(self, context: Prompt, known: list[int], choice: Prompt) -> list[int]:
+    def plain(self, text: str, field: str) -> list[int]:
+        """A document's tokens, in which special-token text stays text."""
+        return self._tokens(text, field, add_special=True, plain=True)
+
+    def following(self, text: str, field: str) -> list[int]:
+        """Like `plain`, for a text that comes after other tokens."""
+        return self._ending("A", self.plain("A", field), text, plain=True)
+
+    def token_starts(self, text: str, field: str) -> list[int]:
+        return self._literal.starts(text, field)
+
+    def template(self, field: str) -> ChatTemplate:
+        if not self.is_chat_model:
+            raise BadRequest(
+                f"{field}: this model has no chat template. Use completions, serve a chat model, "
+                "or put a chat_template.jinja beside its tokenizer.",
+                field,
+            )
+        if self._template is None:
+            from mtnlg_serve.api.chat_template import ChatTemplate
+
+            self._template = ChatTemplate(self._literal.settings, field)
+        return self._template
+
+    def conversation(
+        self, messages: list[Any], field: str, tools: list[Any] | None = None, opening: str = ""
+    ) -> list[int]:
+        """The prompt for the assistant's next message, begun with `opening`."""
+        template, literal = self.template(field), self._literal
+        try:
+            messages, tools = literal.hide(messages), literal.hide(tools)
+        except RecursionError:
+            raise BadRequest(f"{field}: the JSON in them is nested too deeply. Flatten it.", field) from None
+        text = literal.reveal(template.render(messages, tools, field)) + opening
+        return self._tokens(text, field, add_special=False, plain=True)
+
+    def grammar(self, lark: str, field: str) -> str:
+        """`lark`, if the workers can safely take it."""
+        from mtnlg_serve.engine.grammar_check import check_grammar
+
+        check_grammar(lark, field)
+        return lark
+
+    @cached_property
+    def _literal(self) -> LiteralTokenizer:
+        if self._tokenizer is None:
+            raise BadRequest("This model has no tokenizer, so it takes only token ids. Put one in its folder.")
+        return LiteralTokenizer(self._tokenizer)
+
+    def _ending(self, context: Prompt, known: list[int], choice: Prompt, plain: bool) -> list[int]:
         """The choice's tokens in the joined text; or on its own, if one token of that would span both."""
         if isinstance(context, str) and isinstance(choice, str):
-            joined = self._tokens(context + choice, "choices", add_special=True)
+            joined = self._tokens(context + choice, "choices", add_special=True, plain=plain)
             if joined[: len(known)] == known:
                 return joined[len(known) :]
-        return self._tokens(choice, "choices", add_special=False)
+        return self._tokens(choice, "choices", add_special=False, plain=plain)
 
     def _check_options(self, sampling: Sampling) -> None:
         self._check_ids(sampling.logit_bias, "logit_bias")
@@ -114,7 +185,7 @@ class Intake:
         if sampling.top_logprobs and not (sampling.logprobs or sampling.prompt_logprobs):
             raise BadRequest("top_logprobs: it needs logprobs or prompt_logprobs to be on.", "top_logprobs")
 
-    def _tokens(self, given: Prompt, field: str, add_special: bool) -> list[int]:
+    def _tokens(self, given: Prompt, field: str, add_special: bool, plain: bool = False) -> list[int]:
         if not isinstance(given, str):
             try:
                 tokens = list(map(operator.index, given))
@@ -123,7 +194,9 @@ class Intake:
         elif self._tokenizer is None:
             raise BadRequest(f"{field}: this model has no tokenizer. Send token ids.", field)
         elif len(given) > self.context * _MOST_CHARACTERS_IN_A_TOKEN:  # Not worth the time to tokenize.
-            raise BadRequest(f"{field}: it has {len(given)} characters, and {self._limit()}. Shorten it.", field)
+            raise BadRequest(f"{field}: it has {len(given)} characters, and {self.limit}. Shorten it.", field)
+        elif plain:
+            tokens = self._literal.encode(given, field, add_special)
         else:
             try:
                 tokens = self._tokenizer.encode(given, add_special)
@@ -144,7 +217,8 @@ class Intake:
                 return [token]
         raise BadRequest(f"{field}: it is empty, and this model has no token to begin a text with.", field)
 
-    def _limit(self) -> str:
+    @property
+    def limit(self) -> str:
         if self.context < self._config.context:
             return f"the cache holds {self.context} tokens (see --cache-tokens)"
         return f"the model's context is {self.context} tokens"

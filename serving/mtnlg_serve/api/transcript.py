@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from mtnlg_serve.api.text import Spellings, TextStream
 from mtnlg_serve.engine.messages import FinishReason, Logprob, Request, Update
-from mtnlg_serve.errors import NumericalFault
+from mtnlg_serve.errors import BadRequest, NumericalFault
 
 
 @dataclass(slots=True)
@@ -51,6 +51,8 @@ class Transcript:
         reason = "stop" if stream.stopped else reason
         if reason == "error" or any(math.isnan(logprob) for logprob, _ in update.prompt_logprobs):
             raise NumericalFault("The model's logits are not finite. Its weights may be damaged, or overflow --dtype.")
+        if reason == "grammar":
+            raise BadRequest("The schema proved too costly to enforce part-way through the reply. Simplify it.")
         if reason:
             del self.open[update.request, update.choice]
         tokens, logprobs = update.tokens[: len(offsets)], update.logprobs[: len(offsets)]

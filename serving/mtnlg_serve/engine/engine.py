@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import TYPE_CHECKING
 
 from mtnlg.source import ModelSource
 from mtnlg_serve.backends.base import Backend, Span, Step
@@ -13,6 +14,9 @@ from mtnlg_serve.engine.sequence import Sequence
 from mtnlg_serve.engine.speculation import Speculator
 from mtnlg_serve.engine.vocabulary import WholeLogits
 
+if TYPE_CHECKING:
+    from mtnlg_serve.engine.grammars import Grammars
+
 
 class Engine:
     def __init__(
@@ -20,6 +24,7 @@ class Engine:
     ) -> None:
         """Requests with a grammar need `source`, whose tokenizer is read when the first of them comes."""
         self._source = source
+        self._grammars: Grammars | None = None
         self.backend, self._limits, self._speculator = backend, limits, speculator
         self.reset()
 
@@ -44,6 +49,12 @@ class Engine:
         return self._has_first_token or bool(self.scheduler.finished)
 
     def add(self, request: Request) -> None:
+        if request.grammar and not self._grammars:
+            from mtnlg_serve.engine.grammars import Grammars
+
+            tokenizer = self._source and self._source.tokenizer()
+            assert self._source and tokenizer, "a request with a grammar needs the model's tokenizer"
+            self._grammars = Grammars(tokenizer, self._source.config.vocab, self.backend.group)
         self.scheduler.add(request)
 
     def cancel(self, request: int, choice: int | None = None) -> None:
@@ -76,7 +87,12 @@ class Engine:
             self._speculator.learn()
 
     def _extend(self, logits: WholeLogits, picks: list[Pick]) -> None:
-        tokens = sample(logits, picks)
+        if self._grammars and any(pick.sequence.request.grammar for pick in picks):
+            with self._grammars.masking(logits, picks):
+                tokens = sample(logits, picks)
+            self._grammars.follow(picks, tokens)
+        else:
+            tokens = sample(logits, picks)
         wanted = [
             (pick.row, max(token, 0), pick.sequence.sampling.top_logprobs)
             for pick, token in zip(picks, tokens, strict=True)
@@ -95,13 +111,13 @@ class Engine:
     def _append(self, sequence: Sequence, token: int, logprob: Logprob | None) -> bool:
         """Whether the sequence goes on."""
         if token < 0 or (logprob and math.isnan(logprob[0])):
-            self.scheduler.finish(sequence, "error")
+            self.scheduler.finish(sequence, "grammar" if sequence.verdict == "grammar" else "error")
             return False
         sequence.tokens.append(token)
         if logprob:
             sequence.logprobs.append(logprob)
-        if token in sequence.request.stop_ids:
-            self.scheduler.finish(sequence, "stop")
+        if token in sequence.request.stop_ids or sequence.verdict:
+            self.scheduler.finish(sequence, sequence.verdict or "stop")
         elif len(sequence.tokens) == sequence.limit:
             self.scheduler.finish(sequence, "length")
         elif sequence.request.incremental:

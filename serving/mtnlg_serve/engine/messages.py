@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, field_
 MAX_CHOICES = 128
 MAX_TOP_LOGPROBS = 20
 
-FinishReason = Literal["stop", "length", "error"]
+FinishReason = Literal["stop", "length", "error", "grammar"]  # The last two are failures: of logits, of a matcher.
 Logprob = tuple[float, list[tuple[int, float]]]  # A token's own, and the likeliest (id, logprob) in its place.
 
 _Penalty = Annotated[float, Field(strict=True, ge=-2, le=2)]
@@ -59,6 +59,7 @@ class Request(BaseModel):
     endings: list[list[int]] = []  # If given, there is a choice for each, whose prompt it extends.
     score_from: int | None = None  # The first position of the prompt whose logprob is wanted.
     incremental: bool = False  # Whether tokens are wanted as they come, or only at the end.
+    grammar: str | None = None  # That the reply must follow, in llguidance's dialect of Lark.
 
     @property
     def choices(self) -> int:

@@ -9,6 +9,8 @@ import xxhash
 from mtnlg_serve.engine.messages import FinishReason, Logprob, Request, Update
 
 if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
     from mtnlg_serve.engine.penalties import Penalties
 
 _COLDEST = 1e-5  # Below this, dividing by the temperature loses more than the noise adds.
@@ -39,6 +41,8 @@ class Sequence:
             or sampling.logit_bias
         )
         self.penalties: Penalties | None = None
+        self.matcher: LLMatcher | None = None  # The reply's place in its grammar, which outlasts pre-emption.
+        self.verdict: FinishReason | None = None  # Set when the grammar ends the reply.
         self._stream = xxhash.xxh3_64_intdigest(choice.to_bytes(8, "little"), request.seed % 2**64)
 
         self.draft: list[int] = []  # Guesses at the next tokens, which the step in progress checks.

@@ -38,6 +38,8 @@ class Speculator:
         least_chance = self._costs.token_cost(len(batch)) + _MARGIN
         drafted = 0
         for sequence in batch:
+            if sequence.request.grammar:
+                continue  # Its mask is known for one token only.
             known = len(sequence.tokens)
             draft = self._ngrams.propose(sequence, min(room, sequence.limit - known - 1), least_chance)
             if draft and scheduler.grow(sequence, known + len(draft)):
@@ -76,4 +78,5 @@ class Speculator:
 
 def _can_take(sequence: Sequence, rounds: int, model: ModelDrafter, scheduler: Scheduler) -> bool:
     end = len(sequence.tokens) + rounds
-    return not sequence.draft and end < min(sequence.limit, model.context) and scheduler.grow(sequence, end)
+    is_free = not (sequence.draft or sequence.request.grammar)
+    return is_free and end < min(sequence.limit, model.context) and scheduler.grow(sequence, end)

@@ -15,6 +15,7 @@ from mtnlg_serve.tasks.shapes import AnswerReply, AnswerRequest
 from mtnlg_serve.tasks.windows import Window, windows
 
 _OVERLAP = 0.2
+_LONGEST_SPAN_WINDOW = 4096  # Tokens. Its grammar grows with it.
 # A span starts and ends at the edge of a word. Scripts from Thai onwards may have no spaces, so any character will do.
 _LETTER = r"[^\W\u0e00-\U0010ffff]"
 _CHUNK = re.compile(rf"(?:{_LETTER}|[\u0300-\u036f])+|.", re.DOTALL)
@@ -36,7 +37,8 @@ def answer(intake: Intake, asked: AnswerRequest) -> Steps[AnswerReply]:
     prompter = Prompter(intake, "context", "\nAnswer:", shots)
     sampling = Sampling(max_tokens=asked.max_tokens, temperature=0.0, logprobs=True, stop=["\n"])
     read: list[Window] = []
-    cut = windows(prompter, asked.context, prompt, asked.max_tokens, _OVERLAP, "question")
+    most_tokens = _LONGEST_SPAN_WINDOW if asked.extractive else None
+    cut = windows(prompter, asked.context, prompt, asked.max_tokens, _OVERLAP, "question", most_tokens)
     pieces = yield from in_rounds(map(request, cut))
     window, piece = max(zip(read, pieces, strict=True), key=lambda pair: _confidence(pair[1]))
     return _locate(piece, window)

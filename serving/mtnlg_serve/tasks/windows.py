@@ -20,13 +20,20 @@ class Window(NamedTuple):
 
 
 def windows(
-    prompter: Prompter, text: str, prompt: Callable[[str], list[int]], reply_tokens: int, overlap: float, blame: str
+    prompter: Prompter,
+    text: str,
+    prompt: Callable[[str], list[int]],
+    reply_tokens: int,
+    overlap: float,
+    blame: str,
+    most_tokens: int | None = None,
 ) -> Iterator[Window]:
     """Windows that cover `text`, cut between sentences where possible. Neighbours share about `overlap` of one."""
     longest = prompter.intake.context - reply_tokens
     starts = [*prompter.intake.token_starts(text, prompter.field), len(text)]
     room, start = longest - len(prompt("")), 0
-    while text[start:].strip():
+    room = min(room, most_tokens or room)
+    while start < len(text):
         first, size = bisect_left(starts, start), room
         while True:
             if size < min(FEWEST_TOKENS, len(starts) - 1):

@@ -1,0 +1,74 @@
+"""Tokenizes users' words so that they stay words, even where they spell a special token such as `<|im_end|>`."""
+
+from __future__ import annotations
+
+import json
+import re
+import secrets
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from mtnlg.tokenizer import Tokenizer
+from mtnlg_serve.errors import BadRequest
+
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized")
+
+
+class LiteralTokenizer:
+    """A copy of a tokenizer that knows its special tokens only by secret aliases.
+
+    Cutting the text at special tokens instead would change the spaces that many tokenizers add or strip around them.
+    """
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            tokenizer.save(folder)
+            self.settings: dict[str, Any] = json.loads(Path(folder, "tokenizer_config.json").read_bytes())
+            self._backend = backend = tokenizers.Tokenizer.from_file(str(Path(folder, "tokenizer.json")))
+        backend.encode_special_tokens = True
+        self._secret = secret = secrets.token_hex(12)
+        special = {token: added for token, added in backend.get_added_tokens_decoder().items() if added.special}
+        self._aliases = {added.content: f"[{secret}a{token}]" for token, added in special.items()}
+        backend.add_tokens(
+            [
+                tokenizers.AddedToken(self._aliases[added.content], **{flag: getattr(added, flag) for flag in _FLAGS})
+                for added in special.values()
+            ]
+        )
+        self._ids = {backend.token_to_id(self._aliases[added.content]): token for token, added in special.items()}
+        self._special = re.compile("|".join(map(re.escape, sorted(self._aliases, key=len, reverse=True))) or "(?!)")
+        self._hidden = re.compile(f"{secret}h([0-9a-f]+)h")
+
+    def encode(self, text: str, field: str, add_special: bool) -> list[int]:
+        ids = self._backend.encode_batch_fast([_whole(text, field)], add_special_tokens=add_special)[0].ids
+        return [self._ids.get(token, token) for token in ids]
+
+    def starts(self, text: str, field: str) -> list[int]:
+        """The character at which each token starts."""
+        offsets = self._backend.encode_batch([_whole(text, field)], add_special_tokens=False)[0].offsets
+        return [start for start, _ in offsets]
+
+    def hide(self, value: Any) -> Any:
+        """`value` with its special-token text disguised, to go through a template."""
+        if isinstance(value, str):
+            return self._special.sub(lambda found: f"{self._secret}h{found[0].encode().hex()}h", value)
+        if isinstance(value, dict):
+            return {self.hide(key): self.hide(item) for key, item in value.items()}
+        return [self.hide(item) for item in value] if isinstance(value, list | tuple) else value
+
+    def reveal(self, rendered: str) -> str:
+        """The text to `encode`: the template's special tokens become aliases, and what was hidden comes back."""
+        aliased = self._special.sub(lambda found: self._aliases[found[0]], rendered)
+        return self._hidden.sub(lambda found: bytes.fromhex(found[1]).decode(), aliased)
+
+
+def _whole(text: str, field: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        problem = f"it has half of a surrogate pair, {text[error.start]!a}. Remove it or supply the whole character."
+        raise BadRequest(f"{field}: {problem}", field) from None
+    return text
