@@ -13,8 +13,10 @@ def test_the_committed_stubs_match_the_protos(tmp_path):
     subprocess.run(
         [tiny.ROOT / "protos/generate.sh", tmp_path], env=os.environ | {"PYTHON": sys.executable}, check=True
     )
-    fresh = {path.name: path.read_text() for path in (tmp_path / "mtnlg_serve/v1").iterdir()}
-    committed = {path.name: path.read_text() for path in (tiny.ROOT / "serving/mtnlg_serve/v1").glob("*_pb2*")}
+    fresh, committed = (
+        {path.relative_to(root): path.read_text() for path in root.rglob("*_pb2*.py*") if path.suffix != ".pyc"}
+        for root in (tmp_path, tiny.ROOT / "serving")
+    )
     assert fresh == committed, "run protos/generate.sh"
 
 

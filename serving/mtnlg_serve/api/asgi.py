@@ -33,15 +33,15 @@ class Operation:
     method: str
     path: str
     summary: str
-    handler: Callable[[Exchange], Awaitable[Json | Response | None]]  # None once it has streamed.
-    request: Any = None  # Types for pydantic to describe.
-    reply: Any = None
-    event: Any = None
-    errors: tuple[int, ...] = (503,)  # Besides those of the key and the body.
+    handler: Callable[[Incoming], Awaitable[Json | Response | None]]  # None once it has streamed.
+    request: str | None = None  # The names of schemas.
+    reply: str | None = None
+    event: str | None = None
+    errors: tuple[int, ...] = (503,)  # Besides those that come with a key, a name in the path or a body.
     open: bool = False  # Whether it needs no key.
 
 
-class Exchange:
+class Incoming:
     """One request, as its handler sees it."""
 
     def __init__(self, scope: Scope, body: Json, send: Send) -> None:
@@ -70,10 +70,10 @@ class Endpoint:
             if not self._operation.open:
                 self._access.check(headers.get("authorization"))
             if self._operation.method == "GET":
-                reply = await self._operation.handler(Exchange(scope, {}, send))
+                reply = await self._operation.handler(Incoming(scope, {}, send))
             else:
-                exchange = Exchange(scope, read_object(await _read_body(headers, receive)), send)
-                reply = await _unless_client_leaves(self._operation.handler(exchange), receive)
+                incoming = Incoming(scope, read_object(await _read_body(headers, receive)), send)
+                reply = await _unless_client_leaves(self._operation.handler(incoming), receive)
         except Exception as error:
             reply = error_response(scope, error)
         if reply is not None:

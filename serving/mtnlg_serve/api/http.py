@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import AsyncIterator
+from functools import cache, partial
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -14,17 +15,34 @@ from starlette.types import ASGIApp
 
 from mtnlg_serve.api import metrics
 from mtnlg_serve.api.access import Access
-from mtnlg_serve.api.asgi import Endpoint, Exchange, Json, Operation, Recorder, error_response
-from mtnlg_serve.api.completions import Completion
+from mtnlg_serve.api.asgi import Endpoint, Incoming, Json, Operation, Recorder, error_response
+from mtnlg_serve.api.call import Call
+from mtnlg_serve.api.chat import Chat
+from mtnlg_serve.api.completions import Completion, Exchange
 from mtnlg_serve.api.page import page_routes
-from mtnlg_serve.api.service import Call, Service
+from mtnlg_serve.api.service import Service
+from mtnlg_serve.api.triton.http import triton_operations
 from mtnlg_serve.errors import NotFound, WrongMethod
+from mtnlg_serve.tasks import TASKS, Task
 
 _DONE = b"data: [DONE]\n\n"
 
 
 def build_app(service: Service, access: Access) -> ASGIApp:
-    operations = _operations(service)
+    @cache
+    def document() -> Json:
+        from mtnlg_serve.api.openapi import describe_api  # On demand, to keep it out of the start-up.
+
+        return describe_api(operations, service.name, access.has_key)
+
+    async def describe(incoming: Incoming) -> Json:
+        return document()
+
+    operations = [
+        *_operations(service),
+        *triton_operations(service),
+        Operation("GET", "/openapi.json", "This document", describe, reply="Document", errors=()),
+    ]
     routes = [Route(each.path, Endpoint(each, access), methods=[each.method]) for each in operations]
     app = Starlette(routes=[*routes, *page_routes()], exception_handlers={HTTPException: _no_route})
     app.router.redirect_slashes = False
@@ -34,44 +52,64 @@ def build_app(service: Service, access: Access) -> ASGIApp:
 def _operations(service: Service) -> list[Operation]:
     started = int(time.time())
 
-    async def health(exchange: Exchange) -> Json:
+    async def health(incoming: Incoming) -> Json:
         service.intake()
         return {"status": "ok"}
 
-    async def scrape(exchange: Exchange) -> Response:
+    async def scrape(incoming: Incoming) -> Response:
         return Response(service.metrics.text(), media_type=metrics.CONTENT_TYPE)
 
-    async def model(exchange: Exchange) -> Json:
-        service.check_model(exchange.path.get("name"))
+    async def model(incoming: Incoming) -> Json:
+        service.check_model(incoming.path.get("name"))
         card = {"id": service.name, "object": "model", "created": started, "owned_by": "mtnlg"}
         return card | {"max_model_len": service.intake().context}
 
-    async def models(exchange: Exchange) -> Json:
-        return {"object": "list", "data": [await model(exchange)]}
+    async def models(incoming: Incoming) -> Json:
+        return {"object": "list", "data": [await model(incoming)]}
 
-    async def complete(exchange: Exchange) -> Json | None:
-        completion = Completion(exchange.body, service.name, service.spellings)
+    async def complete(incoming: Incoming) -> Json | None:
+        completion = Completion(incoming.body, service.name, service.spellings)
         service.check_model(completion.model)
-        with await service.generate(completion.prompts, completion.sampling, completion.stream) as call:
-            if not completion.stream:
-                return completion.reply(await call.result(), (call.prompt_tokens, call.completion_tokens))
-            await exchange.stream(_chunks(call, completion), _DONE)
-            return None
+        call = await service.generate(completion.prompts, completion.sampling, completion.stream)
+        return await _reply(incoming, completion, call)
 
-    return [
-        Operation("GET", "/health", "Whether the server can answer", health, open=True),
+    async def converse(incoming: Incoming) -> Json | None:
+        chat = Chat(incoming.body, service.name, service.spellings)
+        return await _reply(incoming, chat, await service.chat(chat))
+
+    async def perform(task: Task, incoming: Incoming) -> Json:
+        return (await service.perform(task, incoming.body)).model_dump()
+
+    operations = [
+        Operation("GET", "/health", "Whether the server can answer", health, reply="Health", open=True),
         Operation("GET", "/metrics", "Prometheus metrics", scrape, errors=()),
-        Operation("GET", "/v1/models", "List the model", models),
-        Operation("GET", "/v1/models/{name:path}", "Describe the model", model),
-        Operation("POST", "/v1/completions", "Continue a text", complete),
+        Operation("GET", "/v1/models", "List the model", models, reply="ModelList"),
+        Operation("GET", "/v1/models/{name:path}", "Describe the model", model, reply="Model"),
     ]
+    for path, summary, handler, shape in (
+        ("/v1/completions", "Continue a text", complete, "Completion"),
+        ("/v1/chat/completions", "Reply to a conversation", converse, "Chat"),
+    ):
+        shapes = f"{shape}Request", f"{shape}Response", f"{shape}Chunk"
+        operations.append(Operation("POST", path, summary, handler, *shapes))
+    for name, task in TASKS.items():
+        summary, request, reply = task.request.__doc__ or name, task.request.__name__, task.reply.__name__
+        operations.append(Operation("POST", f"/v1/{name}", summary, partial(perform, task), request, reply))
+    return operations
 
 
-async def _chunks(call: Call, completion: Completion) -> AsyncIterator[list[Json]]:
-    async for pieces in call.stream():
-        yield [completion.reply([piece]) for piece in pieces]
-    if completion.streams_usage:
-        yield [completion.reply([], (call.prompt_tokens, call.completion_tokens))]
+async def _reply(incoming: Incoming, exchange: Exchange, call: Call) -> Json | None:
+    async def chunks() -> AsyncIterator[list[Json]]:
+        async for pieces in call.stream():
+            yield [exchange.reply([piece]) for piece in pieces]
+        if exchange.streams_usage:
+            yield [exchange.reply([], call.usage)]
+
+    with call:
+        if not exchange.stream:
+            return exchange.reply(await call.result(), call.usage)
+        await incoming.stream(chunks(), _DONE)
+        return None
 
 
 async def _no_route(request: Request, error: Exception) -> Response:

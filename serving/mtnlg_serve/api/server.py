@@ -41,7 +41,7 @@ async def serve(service: Service, access: Access, http_listener: socket.socket, 
     http_address, grpc_address = address_of(http_listener), address_of(grpc_listener)
     if not (access.has_key or ipaddress.ip_address(http_listener.getsockname()[0]).is_loopback):
         _log.warning("Anyone who can reach %s can use this server. Set --api-key.", http_address)
-    grpc_server, tls = build_server(service), access.tls
+    grpc_server, tls = build_server(service, access), access.tls
     grpc_listener.close()  # It has only kept the port; gRPC makes its own socket.
     try:
         if tls:
@@ -86,6 +86,6 @@ async def serve(service: Service, access: Access, http_listener: socket.socket, 
         while service.busy and signals.empty() and asyncio.get_running_loop().time() < deadline:
             await asyncio.sleep(0.02)
     finally:
-        service.fail_open_calls()
+        service.close()
         http_server.should_exit = True
         await asyncio.gather(http_task, grpc_server.stop(_FLUSH_SECONDS))

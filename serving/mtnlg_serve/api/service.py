@@ -3,94 +3,41 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
-from time import monotonic
-from typing import Self
+import contextlib
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from typing import Any
 
 from mtnlg.errors import MtnlgError
+from mtnlg_serve.api.call import Call
+from mtnlg_serve.api.chat import Chat
 from mtnlg_serve.api.intake import Intake, Prompt
 from mtnlg_serve.api.metrics import Metrics
 from mtnlg_serve.api.text import Spellings
-from mtnlg_serve.api.transcript import Piece, Transcript, join_pieces
 from mtnlg_serve.engine.deployment import Deployment
 from mtnlg_serve.engine.messages import Ready, Request, Sampling, Update
 from mtnlg_serve.engine.pool import WorkerPool
-from mtnlg_serve.errors import BadRequest, NumericalFault, Overloaded, Unavailable, UnknownModel
+from mtnlg_serve.errors import BadRequest, Overloaded, Unavailable, UnknownModel
+from mtnlg_serve.tasks import Task, advance
+from mtnlg_serve.tasks.shapes import TaskReply
 
 _LONG_INPUT = 8192  # Characters or ids; more would hold up other streams if read on the event loop.
-
-
-class Call:
-    """One client's prompts. Leaving its `with` block cancels whatever is unfinished."""
-
-    def __init__(self, service: Service, requests: list[Request]) -> None:
-        self._service, self.requests = service, requests
-        self.transcript = Transcript(requests, service.spellings)
-        self.prompt_tokens, self.completion_tokens = sum(len(request.prompt) for request in requests), 0
-        self._admitted = monotonic()
-        self._first_tokens: dict[int, float] = {}  # The time of each request's.
-        self._lengths = [0] * len(self.transcript.open)
-        self._pieces: list[Piece] = []
-        self._error: MtnlgError | None = None
-        self._changed = asyncio.Event()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._service.drop(self)
-
-    def deliver(self, piece: Piece) -> None:
-        self._pieces.append(piece)
-        self._changed.set()
-        if count := len(piece.tokens):
-            self.completion_tokens += count
-            self._service.metrics.generated_tokens += count
-            self._lengths[piece.index] += count
-            self.note_first_token(piece.request.id, monotonic())
-        if piece.finish_reason and (gaps := self._lengths[piece.index] - 1) > 0:
-            self._service.metrics.time_per_token.observe((monotonic() - self._first_tokens[piece.request.id]) / gaps)
-
-    def note_first_token(self, request: int, time: float) -> None:
-        if request not in self._first_tokens:
-            self._first_tokens[request] = time
-            self._service.metrics.time_to_first_token.observe(time - self._admitted)
-
-    def fail(self, error: MtnlgError) -> None:
-        self._error = error
-        self._changed.set()
-        self._service.drop(self)
-
-    @property
-    def exhausted(self) -> bool:
-        return not (self.transcript.open or self._pieces or self._error)
-
-    async def stream(self) -> AsyncIterator[list[Piece]]:
-        """All that has come since the last time, so a slow reader gets larger pieces and holds up nobody."""
-        while not self.exhausted:
-            await self._changed.wait()
-            self._changed.clear()
-            if self._error:
-                raise self._error
-            pieces, self._pieces = self._pieces, []
-            yield join_pieces(pieces)
-
-    async def result(self) -> list[Piece]:
-        return join_pieces([piece async for pieces in self.stream() for piece in pieces])
 
 
 class Service:
     def __init__(self, name: str, deployment: Deployment, pool: WorkerPool, max_queue: int) -> None:
         """Make it on the event loop that will use it."""
-        self.name, self._config, self._pool = name, deployment.source.config, pool
+        self.name, self.config, self._pool = name, deployment.source.config, pool
         self._tokenizer = deployment.source.tokenizer()
         self.spellings = Spellings(self._tokenizer)
         self._capacity = deployment.settings.max_sequences + max_queue
         self._open_choices = 0
-        self.metrics = Metrics(lambda: pool.load, lambda: self._open_choices)
+        self._preparing = 0  # Calls that are being tokenized. Each holds a place, so that their backlog is bounded.
         self._calls: dict[int, Call] = {}  # By request id.
         self._intake: Intake | None = None
         self._refusal = "The model is still loading."
+        self._closed = False
+        self._changed = asyncio.Event()
+        self.metrics = Metrics(lambda: pool.load, lambda: self._open_choices)
         loop = asyncio.get_running_loop()
         self.ready: asyncio.Future[Ready] = loop.create_future()
         self.failure: asyncio.Future[MtnlgError] = loop.create_future()
@@ -98,8 +45,21 @@ class Service:
         self._take_events()
 
     @property
+    def serving(self) -> bool:
+        return self._intake is not None
+
+    @property
     def busy(self) -> bool:
-        return bool(self._calls)
+        return bool(self._calls or self._preparing)
+
+    async def changes(self) -> AsyncIterator[None]:
+        """Yields now, and whenever `serving` may have changed, until the server's end."""
+        while True:
+            changed, closed = self._changed, self._closed
+            yield
+            if closed:
+                return
+            await changed.wait()
 
     def intake(self) -> Intake:
         """Raises `Unavailable` unless the server can answer."""
@@ -118,49 +78,95 @@ class Service:
             return [intake.generation(prompt, sampling, stream) for prompt in prompts]
 
         self._check_room(choices)
-        requests = await asyncio.to_thread(read) if sum(map(len, prompts)) > _LONG_INPUT else read()
+        if sum(map(len, prompts)) <= _LONG_INPUT:
+            return self._start(read())
+        with self._holding_a_place():
+            requests = await asyncio.to_thread(read)
+        self._check_room(choices)
         return self._start(requests)
 
-    def drop(self, call: Call) -> None:
-        if unfinished := [request.id for request in call.requests if self._calls.pop(request.id, None)]:
-            self._open_choices -= len(call.transcript.open)
-            if call.transcript.open:
-                self._pool.cancel([(request, None) for request in unfinished])
+    async def chat(self, chat: Chat) -> Call:
+        self.check_model(chat.model)
+        intake = self.intake()
+        self._check_room(chat.sampling.n)
+        with self._holding_a_place():
+            requests = await asyncio.to_thread(chat.requests, intake)
+        self._check_room(chat.sampling.n)
+        return self._start(requests)
+
+    async def perform(self, task: Task, fields: Mapping[str, Any]) -> TaskReply:
+        """Once its first round is admitted, neither a full queue nor a drain cuts a task short."""
+        asked = task.read(fields)
+        self.check_model(asked.model)
+        steps, pieces = task.run(self.intake(), asked), None
+        self._check_room(1)
+        while True:
+            with self._holding_a_place():
+                outcome = await asyncio.to_thread(advance, steps, pieces)
+            if not isinstance(outcome, list):
+                return outcome
+            if pieces is None:
+                self._check_room(min(sum(request.choices for request in outcome), self._capacity))
+            with self._start(outcome) as call:
+                pieces = await call.result()
 
     def refuse_new_calls(self, reason: str) -> None:
         self._intake, self._refusal = None, reason
+        self._announce()
 
-    def fail_open_calls(self) -> None:
+    def close(self) -> None:
+        """Fail the open calls, for the reason that new ones are refused."""
+        self._closed = True
+        self._announce()
         for call in set(self._calls.values()):
             call.fail(Unavailable(self._refusal))
 
+    def _announce(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    @contextlib.contextmanager
+    def _holding_a_place(self) -> Iterator[None]:
+        self._preparing += 1
+        try:
+            yield
+        finally:
+            self._preparing -= 1
+
     def _check_room(self, choices: int) -> None:
-        self.intake()
         if choices > self._capacity:
             raise BadRequest(
                 f"n: this call has {choices} choices, and the server holds {self._capacity} at a time. Split it.", "n"
             )
-        if self._open_choices + choices > self._capacity:
+        if self._open_choices + self._preparing + choices > self._capacity:
             raise Overloaded(f"The queue is full: the server holds {self._capacity} choices at a time. Try again soon.")
 
     def _start(self, requests: list[Request]) -> Call:
-        call = Call(self, requests)
-        self._check_room(len(call.transcript.open))
+        if self._closed:
+            raise Unavailable(self._refusal)
+        call = Call(requests, self.spellings, self.metrics, self._drop)
         self._open_choices += len(call.transcript.open)
         self._calls |= {request.id: call for request in requests}
         self.metrics.prompt_tokens += call.prompt_tokens
         self._pool.add(requests)
         return call
 
+    def _drop(self, call: Call) -> None:
+        if unfinished := [request.id for request in call.requests if self._calls.pop(request.id, None)]:
+            self._open_choices -= len(call.transcript.open)
+            if call.transcript.open:
+                self._pool.cancel([(request, None) for request in unfinished])
+
     def _take_events(self) -> None:
         while not self._pool.events.empty():
             event = self._pool.events.get()
             if isinstance(event, Ready):
-                self._intake = Intake(self._config, self._tokenizer, event.context)
+                self._intake = Intake(self.config, self._tokenizer, event.context)
                 self.ready.set_result(event)
+                self._announce()
             elif isinstance(event, MtnlgError):
                 self.refuse_new_calls(str(event))
-                self.fail_open_calls()
+                self.close()
                 self.failure.set_result(event)
             else:
                 while self._pool.first_tokens:
@@ -175,7 +181,7 @@ class Service:
             return
         try:
             piece = call.transcript.read(update)
-        except NumericalFault as error:
+        except MtnlgError as error:
             call.fail(error)
             return
         if piece:

@@ -44,7 +44,7 @@ def load_engine(deployment: Deployment, link: RankLink, draft_link: RankLink) ->
     # Only the cpu back end rounds alike in any batch. Elsewhere, drafts chosen by the clock could tip a near tie.
     speculate = (choice.name == "cpu" or drafter is not None) if settings.speculate is None else settings.speculate
     limits = Limits(pages, settings.step_tokens, settings.max_sequences, settings.prefix_cache)
-    engine = Engine(backend, limits, Speculator(backend.group, drafter) if speculate else None)
+    engine = Engine(backend, limits, Speculator(backend.group, drafter) if speculate else None, source)
     ranks = f" on each of {settings.tp} ranks" if settings.tp > 1 else ""
     description = f"{backend.description}{ranks}, cache of {pages * PAGE_SIZE:,} tokens"
     return engine, Ready(description, min(source.config.context, pages * PAGE_SIZE), choice.warning)

@@ -26,8 +26,10 @@ if _version_not_supported:
 
 
 class LanguageModelStub:
-    """Errors: INVALID_ARGUMENT names the field; NOT_FOUND is a wrong model name; RESOURCE_EXHAUSTED is a full queue;
-    UNAVAILABLE is a server that is loading, stopping or has lost a worker; INTERNAL is logits that are not finite.
+    """Errors: INVALID_ARGUMENT names the field; UNAUTHENTICATED is a missing or wrong key; NOT_FOUND is a wrong model name;
+    RESOURCE_EXHAUSTED is a full queue or too large a message; UNAVAILABLE is a server that is loading, stopping or has
+    lost a worker; INTERNAL is logits that are not finite. A call that is cancelled or overruns its deadline stops.
+    In every request, `model` is optional; if set, it must be the name under which the model is served.
     """
 
     def __init__(self, channel):
@@ -36,6 +38,11 @@ class LanguageModelStub:
         Args:
             channel: A grpc.Channel.
         """
+        self.ModelInfo = channel.unary_unary(
+                '/mtnlg.v1.LanguageModel/ModelInfo',
+                request_serializer=mtnlg__serve_dot_v1_dot_service__pb2.ModelInfoRequest.SerializeToString,
+                response_deserializer=mtnlg__serve_dot_v1_dot_service__pb2.ModelInfoResponse.FromString,
+                _registered_method=True)
         self.Generate = channel.unary_unary(
                 '/mtnlg.v1.LanguageModel/Generate',
                 request_serializer=mtnlg__serve_dot_v1_dot_service__pb2.GenerateRequest.SerializeToString,
@@ -46,12 +53,50 @@ class LanguageModelStub:
                 request_serializer=mtnlg__serve_dot_v1_dot_service__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=mtnlg__serve_dot_v1_dot_service__pb2.GenerateResponse.FromString,
                 _registered_method=True)
+        self.Chat = channel.unary_unary(
+                '/mtnlg.v1.LanguageModel/Chat',
+                request_serializer=mtnlg__serve_dot_v1_dot_service__pb2.ChatRequest.SerializeToString,
+                response_deserializer=mtnlg__serve_dot_v1_dot_service__pb2.ChatResponse.FromString,
+                _registered_method=True)
+        self.ChatStream = channel.unary_stream(
+                '/mtnlg.v1.LanguageModel/ChatStream',
+                request_serializer=mtnlg__serve_dot_v1_dot_service__pb2.ChatRequest.SerializeToString,
+                response_deserializer=mtnlg__serve_dot_v1_dot_service__pb2.ChatResponse.FromString,
+                _registered_method=True)
+        self.Answer = channel.unary_unary(
+                '/mtnlg.v1.LanguageModel/Answer',
+                request_serializer=mtnlg__serve_dot_v1_dot_service__pb2.AnswerRequest.SerializeToString,
+                response_deserializer=mtnlg__serve_dot_v1_dot_service__pb2.AnswerResponse.FromString,
+                _registered_method=True)
+        self.Choose = channel.unary_unary(
+                '/mtnlg.v1.LanguageModel/Choose',
+                request_serializer=mtnlg__serve_dot_v1_dot_service__pb2.ChooseRequest.SerializeToString,
+                response_deserializer=mtnlg__serve_dot_v1_dot_service__pb2.ChooseResponse.FromString,
+                _registered_method=True)
+        self.Reason = channel.unary_unary(
+                '/mtnlg.v1.LanguageModel/Reason',
+                request_serializer=mtnlg__serve_dot_v1_dot_service__pb2.ReasonRequest.SerializeToString,
+                response_deserializer=mtnlg__serve_dot_v1_dot_service__pb2.ReasonResponse.FromString,
+                _registered_method=True)
+        self.Summarize = channel.unary_unary(
+                '/mtnlg.v1.LanguageModel/Summarize',
+                request_serializer=mtnlg__serve_dot_v1_dot_service__pb2.SummarizeRequest.SerializeToString,
+                response_deserializer=mtnlg__serve_dot_v1_dot_service__pb2.SummarizeResponse.FromString,
+                _registered_method=True)
 
 
 class LanguageModelServicer:
-    """Errors: INVALID_ARGUMENT names the field; NOT_FOUND is a wrong model name; RESOURCE_EXHAUSTED is a full queue;
-    UNAVAILABLE is a server that is loading, stopping or has lost a worker; INTERNAL is logits that are not finite.
+    """Errors: INVALID_ARGUMENT names the field; UNAUTHENTICATED is a missing or wrong key; NOT_FOUND is a wrong model name;
+    RESOURCE_EXHAUSTED is a full queue or too large a message; UNAVAILABLE is a server that is loading, stopping or has
+    lost a worker; INTERNAL is logits that are not finite. A call that is cancelled or overruns its deadline stops.
+    In every request, `model` is optional; if set, it must be the name under which the model is served.
     """
+
+    def ModelInfo(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
 
     def Generate(self, request, context):
         """Missing associated documentation comment in .proto file."""
@@ -66,9 +111,54 @@ class LanguageModelServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Chat(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ChatStream(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Answer(self, request, context):
+        """Answers a question about a passage of any length.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Choose(self, request, context):
+        """Weighs each choice as the continuation of a prompt.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Reason(self, request, context):
+        """Samples step-by-step solutions, and takes a vote on their final answers.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Summarize(self, request, context):
+        """Summarizes a text of any length.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_LanguageModelServicer_to_server(servicer, server):
     rpc_method_handlers = {
+            'ModelInfo': grpc.unary_unary_rpc_method_handler(
+                    servicer.ModelInfo,
+                    request_deserializer=mtnlg__serve_dot_v1_dot_service__pb2.ModelInfoRequest.FromString,
+                    response_serializer=mtnlg__serve_dot_v1_dot_service__pb2.ModelInfoResponse.SerializeToString,
+            ),
             'Generate': grpc.unary_unary_rpc_method_handler(
                     servicer.Generate,
                     request_deserializer=mtnlg__serve_dot_v1_dot_service__pb2.GenerateRequest.FromString,
@@ -79,6 +169,36 @@ def add_LanguageModelServicer_to_server(servicer, server):
                     request_deserializer=mtnlg__serve_dot_v1_dot_service__pb2.GenerateRequest.FromString,
                     response_serializer=mtnlg__serve_dot_v1_dot_service__pb2.GenerateResponse.SerializeToString,
             ),
+            'Chat': grpc.unary_unary_rpc_method_handler(
+                    servicer.Chat,
+                    request_deserializer=mtnlg__serve_dot_v1_dot_service__pb2.ChatRequest.FromString,
+                    response_serializer=mtnlg__serve_dot_v1_dot_service__pb2.ChatResponse.SerializeToString,
+            ),
+            'ChatStream': grpc.unary_stream_rpc_method_handler(
+                    servicer.ChatStream,
+                    request_deserializer=mtnlg__serve_dot_v1_dot_service__pb2.ChatRequest.FromString,
+                    response_serializer=mtnlg__serve_dot_v1_dot_service__pb2.ChatResponse.SerializeToString,
+            ),
+            'Answer': grpc.unary_unary_rpc_method_handler(
+                    servicer.Answer,
+                    request_deserializer=mtnlg__serve_dot_v1_dot_service__pb2.AnswerRequest.FromString,
+                    response_serializer=mtnlg__serve_dot_v1_dot_service__pb2.AnswerResponse.SerializeToString,
+            ),
+            'Choose': grpc.unary_unary_rpc_method_handler(
+                    servicer.Choose,
+                    request_deserializer=mtnlg__serve_dot_v1_dot_service__pb2.ChooseRequest.FromString,
+                    response_serializer=mtnlg__serve_dot_v1_dot_service__pb2.ChooseResponse.SerializeToString,
+            ),
+            'Reason': grpc.unary_unary_rpc_method_handler(
+                    servicer.Reason,
+                    request_deserializer=mtnlg__serve_dot_v1_dot_service__pb2.ReasonRequest.FromString,
+                    response_serializer=mtnlg__serve_dot_v1_dot_service__pb2.ReasonResponse.SerializeToString,
+            ),
+            'Summarize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Summarize,
+                    request_deserializer=mtnlg__serve_dot_v1_dot_service__pb2.SummarizeRequest.FromString,
+                    response_serializer=mtnlg__serve_dot_v1_dot_service__pb2.SummarizeResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'mtnlg.v1.LanguageModel', rpc_method_handlers)
@@ -88,9 +208,38 @@ def add_LanguageModelServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class LanguageModel:
-    """Errors: INVALID_ARGUMENT names the field; NOT_FOUND is a wrong model name; RESOURCE_EXHAUSTED is a full queue;
-    UNAVAILABLE is a server that is loading, stopping or has lost a worker; INTERNAL is logits that are not finite.
+    """Errors: INVALID_ARGUMENT names the field; UNAUTHENTICATED is a missing or wrong key; NOT_FOUND is a wrong model name;
+    RESOURCE_EXHAUSTED is a full queue or too large a message; UNAVAILABLE is a server that is loading, stopping or has
+    lost a worker; INTERNAL is logits that are not finite. A call that is cancelled or overruns its deadline stops.
+    In every request, `model` is optional; if set, it must be the name under which the model is served.
     """
+
+    @staticmethod
+    def ModelInfo(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mtnlg.v1.LanguageModel/ModelInfo',
+            mtnlg__serve_dot_v1_dot_service__pb2.ModelInfoRequest.SerializeToString,
+            mtnlg__serve_dot_v1_dot_service__pb2.ModelInfoResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
 
     @staticmethod
     def Generate(request,
@@ -136,6 +285,168 @@ class LanguageModel:
             '/mtnlg.v1.LanguageModel/GenerateStream',
             mtnlg__serve_dot_v1_dot_service__pb2.GenerateRequest.SerializeToString,
             mtnlg__serve_dot_v1_dot_service__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Chat(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mtnlg.v1.LanguageModel/Chat',
+            mtnlg__serve_dot_v1_dot_service__pb2.ChatRequest.SerializeToString,
+            mtnlg__serve_dot_v1_dot_service__pb2.ChatResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ChatStream(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/mtnlg.v1.LanguageModel/ChatStream',
+            mtnlg__serve_dot_v1_dot_service__pb2.ChatRequest.SerializeToString,
+            mtnlg__serve_dot_v1_dot_service__pb2.ChatResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Answer(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mtnlg.v1.LanguageModel/Answer',
+            mtnlg__serve_dot_v1_dot_service__pb2.AnswerRequest.SerializeToString,
+            mtnlg__serve_dot_v1_dot_service__pb2.AnswerResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Choose(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mtnlg.v1.LanguageModel/Choose',
+            mtnlg__serve_dot_v1_dot_service__pb2.ChooseRequest.SerializeToString,
+            mtnlg__serve_dot_v1_dot_service__pb2.ChooseResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Reason(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mtnlg.v1.LanguageModel/Reason',
+            mtnlg__serve_dot_v1_dot_service__pb2.ReasonRequest.SerializeToString,
+            mtnlg__serve_dot_v1_dot_service__pb2.ReasonResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Summarize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mtnlg.v1.LanguageModel/Summarize',
+            mtnlg__serve_dot_v1_dot_service__pb2.SummarizeRequest.SerializeToString,
+            mtnlg__serve_dot_v1_dot_service__pb2.SummarizeResponse.FromString,
             options,
             channel_credentials,
             insecure,

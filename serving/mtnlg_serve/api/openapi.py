@@ -1,0 +1,95 @@
+"""The OpenAPI document, made from the table of routes and the models that check the requests."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic.json_schema import models_json_schema
+
+from mtnlg_serve.api import schemas
+from mtnlg_serve.api.asgi import Json, Operation
+from mtnlg_serve.api.bodies import MAX_BODY_BYTES, MAX_NESTING
+from mtnlg_serve.api.visits import ID_HEADER
+
+_REFERENCE = "#/components/schemas/{model}"
+_POST_ERRORS = (400, 404, 408, 413, 429, 500)
+_MEANINGS = {
+    400: f"A field is wrong, the prompt does not fit, or the body is not a JSON object of up to {MAX_NESTING} levels.",
+    401: "The API key is missing or wrong.",
+    404: "The server has no model of that name.",
+    408: "The body did not arrive in time.",
+    413: f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.",
+    429: "The queue is full.",
+    500: "The model's logits are not finite, or the server has failed.",
+    503: "The server is loading or stopping, or has lost a worker.",
+}
+_HEADERS = {ID_HEADER: {"description": "The request's id in the log.", "required": True, "schema": {"type": "string"}}}
+_NULL = {"type": "null"}
+
+
+def describe_api(operations: Sequence[Operation], model: str, has_key: bool) -> Json:
+    shapes: Sequence[type[BaseModel]] = schemas.MODELS
+    found = models_json_schema([(shape, "validation") for shape in shapes], ref_template=_REFERENCE)[1]["$defs"]
+    found["GenerateRequest"] = schemas.generate_request(found["CompletionRequest"]["properties"])
+    for name in {operation.request for operation in operations if operation.path.startswith("/v1")} - {None}:
+        _allow_nulls(found[name])
+        found[name]["properties"]["model"] = {"enum": [model, "", None]}
+    document: Json = {
+        "openapi": "3.1.0",
+        "info": {"title": "mtnlg", "version": version("mtnlg")},
+        "paths": {
+            each.path.replace(":path}", "}"): {each.method.lower(): _operation(each, model, has_key)}
+            for each in operations
+        },
+        "components": {"schemas": found},
+    }
+    if has_key:
+        document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+    return document
+
+
+def _operation(operation: Operation, model: str, has_key: bool) -> Json:
+    error = _reference("TritonError" if operation.path.startswith("/v2") else "Error")
+    content: Json = {}
+    if operation.reply:
+        content["application/json"] = {"schema": _reference(operation.reply)}
+    if operation.event:
+        # OpenAPI 3.1 has no place for the shape of an event, so this is 3.2's `itemSchema` as an extension.
+        about = f"Server-sent events, each a {operation.event}; or an error, which ends the stream."
+        events = {"anyOf": [_reference(operation.event), error]}
+        content["text/event-stream"] = {"schema": {"description": about}, "x-itemSchema": events}
+    responses = {200: {"description": "Success.", "content": content or {"text/plain": {"schema": {"type": "string"}}}}}
+    described: Json = {
+        "operationId": "_".join(re.findall(r"\w+", operation.path.replace(":path", ""))),
+        "summary": operation.summary,
+    }
+    statuses = set(operation.errors)
+    if "{" in operation.path:
+        described["parameters"] = [{"name": "name", "in": "path", "required": True, "schema": {"enum": [model]}}]
+        statuses.add(404)
+    if operation.request:
+        body = {"application/json": {"schema": _reference(operation.request)}}
+        described["requestBody"] = {"required": True, "content": body}
+        statuses.update(_POST_ERRORS)
+    if has_key and not operation.open:
+        described["security"] = [{"key": []}]
+        statuses.add(401)
+    for status in sorted(statuses):
+        responses[status] = {"description": _MEANINGS[status], "content": {"application/json": {"schema": error}}}
+    return described | {"responses": {str(status): each | {"headers": _HEADERS} for status, each in responses.items()}}
+
+
+def _allow_nulls(schema: dict[str, Any]) -> None:
+    """In a request, a null stands for a field that is left out."""
+    schema["additionalProperties"] = _NULL
+    for name, field in schema["properties"].items():
+        if name not in schema.get("required", ()) and _NULL not in field.get("anyOf", ()):
+            schema["properties"][name] = {"anyOf": [field, _NULL]}
+
+
+def _reference(name: str) -> Json:
+    return {"$ref": _REFERENCE.format(model=name)}

@@ -1,0 +1,209 @@
+"""One request in Triton's terms, under the names of its vLLM and TensorRT-LLM back ends, on gRPC or HTTP."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from mtnlg.errors import suggestion
+from mtnlg_serve.api.bodies import read_object, to_json
+from mtnlg_serve.api.call import Call
+from mtnlg_serve.api.intake import Prompt, read_sampling
+from mtnlg_serve.api.service import Service
+from mtnlg_serve.api.transcript import Piece
+from mtnlg_serve.engine.messages import MAX_TOP_LOGPROBS, Logprob
+from mtnlg_serve.errors import BadRequest, UnknownModel
+
+VERSION = "1"
+
+# Sampling options that go by their own names.
+OPTIONS = (
+    *("max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "n", "logit_bias", "ignore_eos"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty", "stop", "stop_token_ids"),
+)
+ALIASES = {
+    "streaming": "stream",
+    "request_output_len": "max_tokens",
+    "runtime_top_k": "top_k",
+    "runtime_top_p": "top_p",
+    "random_seed": "seed",
+    "num_return_sequences": "n",
+    "stop_words": "stop",
+    "len_penalty": "length_penalty",
+    "min_length": "min_tokens",
+}
+OUTPUTS = {
+    "text_output": ("BYTES", [-1]),
+    "finish_reason": ("BYTES", [-1]),
+    "cumulative_logprob": ("FP32", [-1]),
+    "logprobs": ("BYTES", [-1]),
+    "num_input_tokens": ("UINT32", [1]),
+    "num_output_tokens": ("UINT32", [-1]),
+    "output_ids": ("INT32", [1, -1, -1]),
+    "sequence_length": ("INT32", [1, -1]),
+}
+
+_LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
+
+
+class Inputs(BaseModel):
+    """What a request has besides sampling options."""
+
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+    text_input: str | None = None
+    input_ids: list[int] | None = None
+    input_lengths: int | None = None
+    stream: bool | None = None
+    exclude_input_in_output: bool | None = None
+    end_id: int | None = Field(None, ge=-1)
+    pad_id: int = Field(0, ge=-(2**31), lt=2**31)
+    logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+    return_finish_reason: bool = False
+    return_cumulative_logprob: bool = False
+    return_logprobs: bool = False
+    return_num_input_tokens: bool = False
+    return_num_output_tokens: bool = False
+    # TensorRT-LLM's clients always send these, so the values that ask for nothing are accepted.
+    bad_words: Literal[""] | list[Literal[""]] = ""
+    beam_width: Literal[1] = 1
+    length_penalty: Annotated[float, Field(ge=1, le=1)] = 1.0
+    min_tokens: Literal[0, 1] = 0
+    return_log_probs: Literal[False] = False
+    return_context_logits: Literal[False] = False
+    return_generation_logits: Literal[False] = False
+
+
+class Tensor(NamedTuple):
+    name: str
+    shape: list[int]
+    values: list[Any]
+
+
+def check_model(service: Service, name: str, version: str) -> None:
+    service.check_model(name)
+    if version not in ("", VERSION):
+        raise UnknownModel(f"model: its only version is {VERSION}, not {version[:100]!r}.", "model")
+
+
+class Inference:
+    """Reads one request's fields, and words its replies."""
+
+    def __init__(
+        self, service: Service, fields: Iterable[tuple[str, Any]], wanted: Sequence[str] = (), stream: bool = False
+    ) -> None:
+        """`wanted` names the outputs, and `stream` is the default of that field."""
+        given = _merged(fields)
+        options = {name: given.pop(name) for name in OPTIONS if name in given}
+        try:
+            inputs = Inputs.model_validate(given)
+        except ValidationError as error:
+            raise BadRequest.from_validation(error) from None
+        self._service, self._prompt, self._pad = service, _prompt(inputs), inputs.pad_id
+        self.stream = stream if inputs.stream is None else inputs.stream
+        self._echo = not (self.stream if inputs.exclude_input_in_output is None else inputs.exclude_input_in_output)
+        self._outputs = _outputs(inputs, wanted)
+        if {"logprobs", "cumulative_logprob"} & set(self._outputs):
+            options |= {"logprobs": True, "top_logprobs": inputs.logprobs or 0}
+        self._sampling = sampling = read_sampling(options)
+        if inputs.end_id is not None:  # It replaces the model's own; -1 stands for none.
+            ends = sampling.stop_token_ids + [inputs.end_id] * (inputs.end_id >= 0 and not sampling.ignore_eos)
+            self._sampling = sampling.model_copy(update={"ignore_eos": True, "stop_token_ids": ends})
+        self._reasons = ["None"] * sampling.n  # As the vLLM back end spells a choice that goes on.
+        self._sums = [0.0] * sampling.n
+
+    async def start(self) -> Call:
+        return await self._service.generate([self._prompt], self._sampling, self.stream)
+
+    def reply(self, call: Call, pieces: list[Piece], cancelled: bool = False) -> list[Tensor]:
+        """Each output has an entry for every choice, whether or not it has gained anything."""
+        prompt, count = call.requests[0].prompt, self._sampling.n
+        text, ids = "", []
+        if self._echo:
+            text = self._prompt if isinstance(self._prompt, str) else self._service.spellings.prompt_text(prompt)
+            ids, self._echo = prompt, False
+        texts, rows, gained = [text] * count, [ids] * count, dict[int, Piece]()
+        for piece in pieces:
+            texts[piece.index], rows[piece.index], gained[piece.index] = text + piece.text, ids + piece.tokens, piece
+            self._reasons[piece.index] = piece.finish_reason or "None"
+            self._sums[piece.index] += sum(max(logprob, _LOWEST_LOGPROB) for logprob, _ in piece.logprobs)
+
+        def tensor(name: str) -> Tensor:
+            values: list[Any]
+            match name:
+                case "output_ids":
+                    width = max(map(len, rows))
+                    padded = [token for row in rows for token in row + [self._pad] * (width - len(row))]
+                    return Tensor(name, [1, count, width], padded)
+                case "sequence_length":
+                    return Tensor(name, [1, count], list(map(len, rows)))
+                case "text_output":
+                    values = texts
+                case "finish_reason":
+                    values = ["cancelled" if cancelled and x == "None" else x for x in self._reasons]
+                case "cumulative_logprob":
+                    values = self._sums
+                case "logprobs":
+                    values = [self._logprobs(gained.get(index)) for index in range(count)]
+                case "num_input_tokens":
+                    values = [len(prompt)]
+                case _:
+                    values = [len(row) - len(ids) for row in rows]
+            return Tensor(name, [len(values)], values)
+
+        return list(map(tensor, self._outputs))
+
+    def _logprobs(self, piece: Piece | None) -> str:
+        return to_json(list(map(self._place, piece.tokens, piece.logprobs)) if piece else [])
+
+    def _place(self, token: int, score: Logprob) -> dict[int, dict[str, Any]]:
+        """The chosen token and the likeliest. A rank is known only for those."""
+        ranks, spell = {other: rank for rank, (other, _) in enumerate(score[1], 1)}, self._service.spellings.true_bytes
+        return {
+            each: {
+                "logprob": max(logprob, _LOWEST_LOGPROB),
+                "rank": ranks.get(each),
+                "decoded_token": spell(each).decode(errors="replace"),
+            }
+            for each, logprob in ((token, score[0]), *score[1])
+        }
+
+
+def _merged(fields: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """The fields and those of `sampling_parameters`, each under its main name."""
+    pairs = []
+    for name, value in fields:
+        if name != "sampling_parameters":
+            pairs.append((name, value))
+        elif isinstance(value, str):
+            pairs += read_object(value, name).items()
+        elif value is not None:
+            raise BadRequest("sampling_parameters: expected a string that holds a JSON object.", name)
+    known, given = {*OPTIONS, *Inputs.model_fields, *ALIASES}, {}
+    for name, value in pairs:
+        if name not in known:
+            raise BadRequest(f"{name[:100]!r} is not an input of this model. {suggestion(name[:100], known)}", name)
+        if name == "stop_words":  # An empty word stands for none.
+            value = [word for word in value if word != ""] if isinstance(value, list) else value or None
+        if value is not None and given.setdefault(ALIASES.get(name, name), value) != value:
+            raise BadRequest(f"{name}: it is given twice, with different values. Give it once.", name)
+    return given
+
+
+def _prompt(inputs: Inputs) -> Prompt:
+    ids, length = inputs.input_ids, inputs.input_lengths
+    if (inputs.text_input is None) == (ids is None):
+        raise BadRequest("text_input: give either it or input_ids.", "text_input")
+    if length is not None and (ids is None or not 0 <= length <= len(ids)):
+        raise BadRequest("input_lengths: it must count some or all of input_ids.", "input_lengths")
+    return inputs.text_input or "" if ids is None else ids[:length]
+
+
+def _outputs(inputs: Inputs, wanted: Sequence[str]) -> list[str]:
+    if unknown := [name[:100] for name in wanted if name not in OUTPUTS]:
+        raise BadRequest(f"{unknown[0]!r} is not an output of this model. {suggestion(unknown[0], OUTPUTS)}")
+    usual = ["text_output", *(() if inputs.input_ids is None else ("output_ids", "sequence_length"))]
+    flagged = [name for name in OUTPUTS if getattr(inputs, f"return_{name}", False)]
+    return list(dict.fromkeys([*(wanted or usual), *flagged, *["logprobs"] * (inputs.logprobs is not None)]))
