@@ -21,6 +21,7 @@ from mtnlg_serve.api.completions import LOWEST_LOGPROB, Exchange, Json, token_na
 from mtnlg_serve.api.intake import Intake, read_fields
 from mtnlg_serve.api.text import Spellings
 from mtnlg_serve.api.transcript import Piece
+from mtnlg_serve.engine.grammar_check import check_grammar
 from mtnlg_serve.engine.messages import Request
 from mtnlg_serve.errors import BadRequest
 
@@ -65,8 +66,11 @@ class Chat(Exchange):
     def requests(self, intake: Intake) -> list[Request]:
         messages, tools = history(self._asked, intake.template("messages").knows_tools)
         prompt = intake.conversation(messages, "messages", tools)
-        grammar = self._grammar and intake.grammar(self._grammar.lark, self._grammar.field)
-        return [intake.generation(prompt, self.sampling, self.stream, grammar, "messages")]
+        grammar = self._grammar
+        request = intake.generation(prompt, self.sampling, self.stream, grammar.lark if grammar else None, "messages")
+        if grammar:
+            check_grammar(grammar.lark, grammar.field)
+        return [request]
 
     def turn(self, piece: Piece) -> Turn:
         reason: ChatFinishReason | None = None

@@ -10,8 +10,9 @@ from mtnlg_serve.api.chat_shapes import ChatRequest, Function, NamedTool
 from mtnlg_serve.api.chat_tools import AFTER_NAME, BEFORE_NAME, CLOSING, TAG
 from mtnlg_serve.errors import BadRequest
 
-# Free white space would let a weak model pad for ever.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Models like to indent JSON, but free white space would let a weak one pad for ever.
+_CONTENT_LAYOUT = {"whitespace_pattern": r"[ \t\n]{1,24}"}
+_ARGUMENT_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _MOST_CHARACTERS = 100_000
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 
@@ -74,18 +75,20 @@ def _content(asked: ChatRequest) -> str | None:
         raise BadRequest("response_format: give json_schema if, and only if, that is its type.", "response_format")
     if wanted.type == "text":
         return None
-    return _json(wanted.json_schema.schema_ if wanted.json_schema else {"type": "object"}, "response_format")
+    return _json(
+        wanted.json_schema.schema_ if wanted.json_schema else {"type": "object"}, _CONTENT_LAYOUT, "response_format"
+    )
 
 
 def _arguments(function: Function) -> str:
     schema = function.parameters or _NO_ARGUMENTS
     if schema.get("type", "object") != "object":
         raise BadRequest(f"tools: the parameters of {function.name!r} must have the type 'object'.", "tools")
-    return _json({"type": "object", **schema}, "tools")
+    return _json({"type": "object", **schema}, _ARGUMENT_LAYOUT, "tools")
 
 
-def _json(schema: dict[str, Any], field: str) -> str:
+def _json(schema: dict[str, Any], layout: dict[str, Any], field: str) -> str:
     try:
-        return f"%json {json.dumps({**schema, 'x-guidance': _LAYOUT}, allow_nan=False)}"
+        return f"%json {json.dumps({**schema, 'x-guidance': layout}, allow_nan=False)}"
     except (TypeError, ValueError, RecursionError) as error:
         raise BadRequest(f"{field}: the schema is not plain JSON ({error}).", field) from None

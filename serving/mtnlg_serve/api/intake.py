@@ -65,7 +65,7 @@ class Intake:
         grammar: str | None = None,
         field: str = "prompt",
     ) -> Request:
-        """`grammar` comes from the method of that name."""
+        """A `grammar` with anything of a user's in it, beyond literal text, must have passed `check_grammar`."""
         self._check_options(sampling)
         tokens = self._tokens(prompt, field, add_special=True) or self._opening(field)
         room = self.context - len(tokens)
@@ -155,13 +155,6 @@ class Intake:
             raise BadRequest(f"{field}: the JSON in them is nested too deeply. Flatten it.", field) from None
         text = literal.reveal(template.render(messages, tools, field)) + opening
         return self._tokens(text, field, add_special=False, plain=True)
-
-    def grammar(self, lark: str, field: str) -> str:
-        """`lark`, if the workers can safely take it."""
-        from mtnlg_serve.engine.grammar_check import check_grammar
-
-        check_grammar(lark, field)
-        return lark
 
     @cached_property
     def _literal(self) -> LiteralTokenizer:

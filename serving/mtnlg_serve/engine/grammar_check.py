@@ -1,37 +1,40 @@
-"""Compiles grammars, and tries each in the front end so that the workers get only sound and cheap ones."""
+"""Keeps unsound and costly grammars from the workers."""
 
 from __future__ import annotations
 
 import functools
 import re
-from time import thread_time
+import subprocess
+import sys
+from pathlib import Path
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
-
+from mtnlg.errors import MtnlgError
 from mtnlg_serve.errors import BadRequest
 
-_MOST_SECONDS = 0.25  # The workers compile between two steps, while every stream waits.
-_LIMITS = LLParserLimits(verbose_errors=False)  # The default fuel bounds the work of each mask.
-_QUOTED_LINE = re.compile(r"\s*(\d+ )?\|")
-
-
-def compile_grammar(vocabulary: LLTokenizer, grammar: str) -> LLMatcher:
-    """It never raises: a matcher that has failed says so."""
-    return LLMatcher(vocabulary, LLMatcher.grammar_from_lark(grammar), log_level=0, limits=_LIMITS)
+_TRIAL = [sys.executable, "-P", str(Path(__file__).with_name("grammar_trial.py"))]
+_NOISE = re.compile(
+    r"^\s*(\d+ +\|.*|\^+|<non-verbose/>)$|^at \d+\(\d+\): |failed to compile JSON schema: ", re.MULTILINE
+)
+_PLAINER = {
+    "NoExtensionBias": "no reply can satisfy it",
+    "Enable 'coerce_one_of' option to approximate oneOf with": "Use",
+}
 
 
 def check_grammar(grammar: str, field: str) -> None:
-    vocabulary, started = _bytes_only(), thread_time()
-    matcher = compile_grammar(vocabulary, grammar)
-    matcher.compute_bitmask()
-    if matcher.is_error():
-        lines = (line.strip() for line in matcher.get_error().splitlines() if not _QUOTED_LINE.match(line))
-        cause = re.sub(r"^at \d+\(\d+\): ", "", " ".join(filter(None, lines)))[:300]
-        raise BadRequest(f"{field}: it cannot be enforced ({cause}). Correct or simplify it.", field)
-    if thread_time() - started > _MOST_SECONDS:
-        raise BadRequest(f"{field}: it takes more than {_MOST_SECONDS} s to compile. Simplify it.", field)
+    if fault := _fault(grammar):
+        raise BadRequest(f"{field}: the schema cannot be enforced ({fault}). Correct or simplify it.", field)
 
 
-@functools.cache
-def _bytes_only() -> LLTokenizer:
-    return LLTokenizer("byte")
+@functools.lru_cache(256)
+def _fault(grammar: str) -> str:
+    trial = subprocess.run(_TRIAL, input=grammar.encode(), capture_output=True, check=False)
+    if trial.returncode < 0:
+        return "it is too deep or too large to compile"
+    if trial.returncode:
+        cause = trial.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise MtnlgError(f"Schemas cannot be checked ({cause}). Install llguidance again.")
+    fault = " ".join(_NOISE.sub("", trial.stdout.decode(errors="replace")).split())
+    for words, plainer in _PLAINER.items():
+        fault = fault.replace(words, plainer)
+    return fault if len(fault) <= 300 else f"{fault[:100]} ... {fault[-150:]}"

@@ -13,7 +13,7 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from mtnlg.group import TensorGroup
 from mtnlg.tokenizer import Tokenizer
-from mtnlg_serve.engine.grammar_check import compile_grammar
+from mtnlg_serve.engine.grammar_trial import compile_grammar
 from mtnlg_serve.engine.messages import FinishReason
 from mtnlg_serve.engine.sampler import Pick
 from mtnlg_serve.engine.sequence import Sequence

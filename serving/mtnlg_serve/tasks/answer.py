@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from dataclasses import replace
 from statistics import fmean
 
 from mtnlg_serve.api.intake import Intake
@@ -19,6 +20,25 @@ _LONGEST_SPAN_WINDOW = 4096  # Tokens. Its grammar grows with it.
 # A span starts and ends at the edge of a word. Scripts from Thai onwards may have no spaces, so any character will do.
 _LETTER = r"[^\W\u0e00-\U0010ffff]"
 _CHUNK = re.compile(rf"(?:{_LETTER}|[\u0300-\u036f])+|.", re.DOTALL)
+# Without examples, small models reply with whole sentences. These show what an answer looks like.
+_LESSONS = (
+    (
+        "The old mill at Harwick was built in 1824 by Thomas Greer. It ground wheat until a flood closed it.",
+        "Who built the mill?",
+        "Thomas Greer",
+    ),
+    (
+        "Sea otters live along the northern Pacific coast. They feed mainly on sea urchins, and can weigh 45 kg.",
+        "What do sea otters mostly eat?",
+        "sea urchins",
+    ),
+    (
+        "The club moved to Lisbon after the war. It won its first title in 1962, and its second nine years later.",
+        "When did the club first win a title?",
+        "1962",
+    ),
+)
+_SHORTEST_FOR_LESSONS = 512
 
 
 def answer(intake: Intake, asked: AnswerRequest) -> Steps[AnswerReply]:
@@ -30,11 +50,18 @@ def answer(intake: Intake, asked: AnswerRequest) -> Steps[AnswerReply]:
 
     def request(window: Window) -> Request:
         read.append(window)
-        grammar = intake.grammar(_span_grammar(window.text), "context") if asked.extractive else None
+        grammar = _span_grammar(window.text) if asked.extractive else None
         return intake.generation(window.prompt, sampling, grammar=grammar)
 
     shots = [(query(example.context, example.question), example.answer) for example in asked.examples]
     prompter = Prompter(intake, "context", "\nAnswer:", shots)
+    if not shots:
+        taught = replace(prompter, shots=[(query(passage, question), reply) for passage, question, reply in _LESSONS])
+        if (
+            intake.context >= _SHORTEST_FOR_LESSONS
+            and taught.room(query("", asked.question)) > intake.context // 2 + asked.max_tokens
+        ):
+            prompter = taught
     sampling = Sampling(max_tokens=asked.max_tokens, temperature=0.0, logprobs=True, stop=["\n"])
     read: list[Window] = []
     most_tokens = _LONGEST_SPAN_WINDOW if asked.extractive else None

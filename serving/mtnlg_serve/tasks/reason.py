@@ -35,7 +35,7 @@ def reason(intake: Intake, asked: ReasonRequest) -> Steps[ReasonReply]:
     answer_tokens = max(map(len, endings), default=_ANSWER_TOKENS)
     room = intake.context - len(prompt) - len(conclusion) - answer_tokens
     if room < (asked.max_tokens or 1):
-        raise prompter.no_room("question")
+        raise prompter.no_room("question" if room < 1 else "max_tokens")
 
     stops = [_CONCLUSION, "\nQuestion:"]
     sampling = Sampling(

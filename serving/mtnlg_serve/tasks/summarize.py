@@ -14,6 +14,7 @@ from mtnlg_serve.tasks.windows import FEWEST_TOKENS, windows
 
 _USUAL_TOKENS = 96
 _SHRINKAGE = 4  # A window is at least this many times as long as its summary, so that the passes come to an end.
+_ONE_LINE = r"start: / ?[^\s][^\n]*\n?/"  # Left to itself, a base model often ends the line at once.
 _WHOLE_SENTENCES = re.compile(r".*(?:[.!?]['\"\u201d)]?(?=\s|$)|\u3002)", re.DOTALL)
 
 
@@ -36,8 +37,7 @@ def summarize(intake: Intake, asked: SummarizeRequest) -> Steps[SummarizeReply]:
         sampling = Sampling(
             max_tokens=limit, temperature=0.0, frequency_penalty=0.3, stop=[] if intake.is_chat_model else ["\n"]
         )
-        # Left to itself, a base model often ends the line at once.
-        grammar = None if intake.is_chat_model else intake.grammar(r"start: / ?\w[^\n]*\n?/", "text")
+        grammar = None if intake.is_chat_model else _ONE_LINE
         pieces = yield from in_rounds(intake.generation(each.prompt, sampling, grammar=grammar) for each in cut)
         shorter = "\n".join(map(_whole_sentences, pieces))
         if len(cut) == 1:
