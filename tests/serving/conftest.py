@@ -58,3 +58,22 @@ def server(gpt2):
         yield running
         assert running.process.poll() is None
         assert "Traceback" not in running.log()
+
+
+@pytest.fixture(scope="session")
+def narrow(endless):
+    """Two places and a queue of four."""
+    with Server(endless.folder, "--tp", 2, "--max-sequences", 2, "--max-queue", 4) as running:
+        yield running
+        assert not running.complaints()
+
+
+@pytest.fixture(scope="session")
+def talker(tmp_path_factory):
+    """A chat model, whose cache holds two contexts."""
+    folder = _save(tmp_path_factory, "llama", max_position_embeddings=1024).folder
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
+    (folder / "chat_template.jinja").write_text(template)
+    with Server(folder, "--tp", 2, "--cache-tokens", 2048) as running:
+        yield running
+        assert not running.complaints()

@@ -1,9 +1,15 @@
+import json
 import os
+import shutil
 import subprocess
 import sys
 
 import grpc
 import pytest
+from google.protobuf.descriptor_pool import DescriptorPool
+from google.protobuf.json_format import MessageToDict
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
 import tiny
 from mtnlg_serve.v1 import service_pb2 as pb
@@ -68,3 +74,107 @@ def test_a_mistake_gets_its_status_on_both_calls(server, fields, status, words):
             call(pb.GenerateRequest(**fields))
         assert caught.value.code() == status
         assert words in caught.value.details()
+
+
+@pytest.mark.parametrize(
+    ("data", "status", "words"),
+    [
+        (b"\xff\xff", grpc.StatusCode.INVALID_ARGUMENT, "not a valid GenerateRequest"),
+        (b"\x12\x01a\x22\x03\x98\x06\x01", grpc.StatusCode.INVALID_ARGUMENT, "does not know"),  # Sampling's field 99.
+        (pb.GenerateRequest(prompt="a" * (17 << 20)).SerializeToString(), grpc.StatusCode.RESOURCE_EXHAUSTED, "larger"),
+    ],
+    ids=["damaged", "newer", "large"],
+)
+def test_a_message_that_cannot_be_honoured_is_refused(server, data, status, words):
+    with pytest.raises(grpc.RpcError) as caught:
+        server.channel.unary_unary("/mtnlg.v1.LanguageModel/Generate")(data)
+    assert (caught.value.code(), words in caught.value.details()) == (status, True)
+
+
+def test_no_id_beyond_the_vocabulary_is_sampled_or_listed(server):
+    sampling = pb.Sampling(temperature=2, max_tokens=64, n=16, ignore_eos=True, logprobs=True, top_logprobs=20)
+    choices = server.grpc.Generate(pb.GenerateRequest(prompt="a", sampling=sampling)).choices
+    entries = [entry for choice in choices for entry in choice.logprobs]
+    assert len(entries) == 1024
+    assert max(each.token_id for entry in entries for each in (entry, *entry.top_logprobs)) <= 300
+
+
+def test_model_info(server, talker):
+    info = server.grpc.ModelInfo(pb.ModelInfoRequest())
+    assert (info.name, info.context, info.vocab_size, info.has_chat_template) == ("tiny", 80, 301, False)
+    assert info.backend in server.banner
+    assert talker.grpc.ModelInfo(pb.ModelInfoRequest(model="tiny")).has_chat_template
+
+
+@pytest.mark.parametrize(
+    ("method", "fields"),
+    [
+        ("Answer", {"context": "Zoë sat in the café.", "question": "Who?", "extractive": True, "max_tokens": 9}),
+        ("Choose", {"prompt": "", "choices": ["a", "bcd"], "normalize": "characters"}),
+        ("Choose", {"prompt": "A", "choices": ["a", "b"], "examples": [{"prompt": "B", "answer": "b"}]}),
+        ("Reason", {"question": "Why?", "choices": ["a", "b"], "samples": 3, "seed": 0, "max_tokens": 9}),
+        ("Summarize", {"text": tiny.TEXT[:3000], "max_tokens": 9}),
+    ],
+)
+def test_a_task_gives_the_reply_that_it_gives_over_http(talker, method, fields):
+    reply = getattr(talker.grpc, method)(getattr(pb, f"{method}Request")(**fields))
+    over_http = talker.http.post(f"/v1/{method.lower()}", json=fields).json()
+    assert MessageToDict(reply, always_print_fields_with_no_presence=True) == over_http
+    with pytest.raises(grpc.RpcError, match="Field required") as caught:
+        getattr(talker.grpc, method)(getattr(pb, f"{method}Request")())
+    assert caught.value.code() == grpc.StatusCode.INVALID_ARGUMENT
+
+
+def test_chat_calls_a_tool_and_takes_its_result(talker):
+    parameters = {"type": "object", "properties": {"on": {"type": "boolean"}}, "required": ["on"]}
+    tools = [pb.Tool(name=name, parameters=json.dumps(parameters | {"additionalProperties": False})) for name in "ab"]
+    request = pb.ChatRequest(messages=[{"role": "user", "content": "Go"}], tools=tools, tool_name="b")
+    request.sampling.seed = 1
+    (choice,) = talker.grpc.Chat(request).choices
+    (call,) = choice.tool_calls
+    assert (call.name, choice.finish_reason) == ("b", pb.FINISH_REASON_TOOL_CALLS)
+    assert isinstance(json.loads(call.arguments)["on"], bool)
+    parts = [part for response in talker.grpc.ChatStream(request) for part in response.choices[0].tool_calls]
+    assert (parts[0].name, "".join(part.arguments for part in parts)) == ("b", call.arguments)
+    first = talker.grpc.Chat(request).usage.prompt_tokens
+    request.messages.add(role="assistant", tool_calls=[call])
+    request.messages.add(role="tool", tool_call_id=call.id, content="done")
+    assert talker.grpc.Chat(request).usage.prompt_tokens > first
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"messages": []}, "messages"),
+        ({"json_schema": "{"}, "json_schema: it is not valid JSON"),
+        ({"tool_choice": "some"}, "tool_choice"),
+        ({"sampling": {"prompt_logprobs": True}}, "prompt_logprobs"),
+    ],
+)
+def test_a_mistake_in_a_chat_is_named(talker, fields, words):
+    with pytest.raises(grpc.RpcError) as caught:
+        talker.grpc.Chat(pb.ChatRequest(**{"messages": [{"role": "user"}]} | fields))
+    assert (caught.value.code(), words in caught.value.details()) == (grpc.StatusCode.INVALID_ARGUMENT, True)
+
+
+def test_the_standard_health_service(server):
+    for name in ("", "mtnlg.v1.LanguageModel", "inference.GRPCInferenceService"):
+        assert server.health.Check(HealthCheckRequest(service=name)).status == HealthCheckResponse.SERVING
+    with pytest.raises(grpc.RpcError) as caught:
+        server.health.Check(HealthCheckRequest(service="other"))
+    assert caught.value.code() == grpc.StatusCode.NOT_FOUND
+
+
+def test_reflection_describes_every_service(server):
+    database = ProtoReflectionDescriptorDatabase(server.channel)
+    pool = DescriptorPool(database)
+    methods = {method.name for name in database.get_services() for method in pool.FindServiceByName(name).methods}
+    assert methods > {"ChatStream", "ModelStreamInfer", "Watch", "ServerReflectionInfo"}
+
+
+@pytest.mark.skipif(not shutil.which("grpcurl"), reason="grpcurl is not installed")
+def test_grpcurl_calls_the_model_with_no_proto_file(server):
+    body = json.dumps({"prompt": "The", "sampling": {"temperature": 0}})
+    command = ["grpcurl", "-plaintext", "-d", body, server.grpc_address, "mtnlg.v1.LanguageModel/Generate"]
+    reply = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    assert reply["choices"][0]["text"] == server.post(prompt="The", temperature=0).json()["choices"][0]["text"]

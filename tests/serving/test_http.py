@@ -86,6 +86,17 @@ def test_probabilities_sum_to_one_over_an_unevenly_split_vocabulary(server):
     assert sum(math.exp(choice.logprobs.token_logprobs[1]) for choice in reply.choices) == pytest.approx(1, abs=1e-5)
 
 
+def test_prompt_scores_are_the_same_with_a_cold_and_a_warm_prefix_cache(server, gpt2):
+    def scores(prompt):
+        return complete(server, prompt=prompt, echo=True, logprobs=0, max_tokens=0).choices[0].logprobs.token_logprobs
+
+    prompt = list(range(200, 233))
+    cold = scores(prompt)
+    complete(server, prompt=[*prompt[:32], 7, 8])
+    assert scores(prompt) == cold
+    assert cold[1:] == pytest.approx(gpt2.scores(prompt), abs=1e-4)
+
+
 @pytest.mark.parametrize(
     "field",
     [
@@ -177,13 +188,15 @@ def test_mistakes_beside_a_stream_leave_it_unchanged(server):
         ("POST", "/v1/completions", b"[]", 400),
         ("POST", "/v1/completions", b"\xff\xfe\xfd", 400),
         ("POST", "/v1/completions", b"[" * 100_000, 400),
+        ("POST", "/v1/answer", b'{"context": %s}' % (b"[" * 64 + b"]" * 64), 400),
         ("POST", "/v1/completions", b" " * (17 << 20), 413),
         ("GET", "/v1/completions", None, 405),
         ("GET", "/nowhere", None, 404),
     ],
-    ids=["cut", "list", "bytes", "deep", "large", "method", "path"],
+    ids=["cut", "list", "bytes", "deep", "nested", "large", "method", "path"],
 )
 def test_other_mistakes_get_the_standard_error_body(server, method, path, body, status):
     response = server.http.request(method, path, content=body)
     assert response.status_code == status
     assert set(response.json()["error"]) == {"message", "type", "param", "code"}
+    assert ("64 levels" in response.text) == (b"[[" in (body or b""))

@@ -1,6 +1,7 @@
 """Start-up, overload, lost clients, dead workers and shutdown, with real processes."""
 
 import contextlib
+import json
 import shutil
 import signal
 import socket
@@ -12,13 +13,14 @@ import grpc
 import httpx
 import psutil
 import pytest
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
 from mtnlg.errors import MtnlgError
 from mtnlg_serve import LLM
 from mtnlg_serve.v1 import service_pb2 as pb
-from serving.servers import COMMAND, Server, events, is_gone, wait_until
+from serving.servers import COMMAND, FOREVER, Server, events, is_gone, tensors, wait_until
 
-FOREVER = {"max_tokens": 190_000, "ignore_eos": True}
+REQUESTS = 'mtnlg_requests_total{protocol="grpc",route="/mtnlg.v1.LanguageModel/%s",status="%s"}'
 
 
 def cpu_seconds(processes):
@@ -31,13 +33,6 @@ def is_resting(processes):
     return cpu_seconds(processes) - before < 0.05
 
 
-@pytest.fixture(scope="module")
-def narrow(endless):
-    with Server(endless.folder, "--max-sequences", 2, "--max-queue", 4, "--threads", 1) as running:
-        yield running
-        assert not running.complaints()
-
-
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
@@ -46,6 +41,11 @@ def narrow(endless):
         (["--backend", "torch", "--quantize", "int8"], "does not take --quantize"),
         (["--backend", "cpu", "--kernels", "mmx"], "mmx"),
         (["--step-timeout", "-1"], "step_timeout"),
+        (["--cache-tokens", str(10**13)], "smaller --cache-tokens"),
+        (["--api-key", ""], "--api-key is empty"),
+        (["--tls-cert", __file__], "both --tls-cert and --tls-key"),
+        (["--tls-cert", __file__, "--tls-key", "missing.pem"], "--tls-key missing.pem is not a file"),
+        (["--tls-cert", __file__, "--tls-key", __file__], "Give a PEM certificate"),
         (["--port", "TAKEN"], "Use another --port"),
         (["--grpc-port", "TAKEN"], "Use another --grpc-port"),
     ],
@@ -58,6 +58,17 @@ def test_a_bad_flag_is_refused_before_torch_or_the_protocols_load(gpt2, flags, w
     *imports, message = done.stderr.splitlines()
     assert (done.returncode, message.startswith("mtnlg-serve: error: "), words in message) == (1, True, True)
     assert not {line.rpartition("|")[2].strip() for line in imports} & {"torch", "uvicorn", "grpc"}
+
+
+def test_a_model_that_does_not_fit_is_refused_before_its_weights_are_opened(gpt2, tmp_path):
+    shutil.copytree(gpt2.folder, tmp_path, dirs_exist_ok=True)
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"n_embd": 2**20}))
+    done = subprocess.run([*COMMAND, tmp_path, "--port", "0", "--backend", "cpu"], capture_output=True, text=True)
+    assert (done.returncode, len(done.stderr.splitlines())) == (1, 1)
+    assert "does not fit: its weights take 73,7" in done.stderr
+    with pytest.raises(MtnlgError, match="does not fit"):
+        LLM(tmp_path, backend="cpu")
 
 
 def test_a_workers_loading_error_reaches_the_user_plainly(gpt2, tmp_path):
@@ -90,12 +101,45 @@ def test_overflow_is_refused_and_dropped_clients_free_their_places(narrow):
         plain.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body))
         # While there is room this gets a 400, and so never takes the place of a call that is still on its way.
         wait_until(lambda: narrow.post(prompt=[-1]).status_code == 429)
-        assert narrow.post(prompt="a").status_code == 429
+        assert narrow.post(prompt="a").headers["retry-after"] == "1"
+        assert narrow.http.post("/v1/choose", json={"prompt": "a", "choices": ["b"]}).status_code == 429
+        assert [narrow.metrics()[f"mtnlg_choices_{state}"] for state in ("running", "waiting")] == [2, 4]
         with pytest.raises(grpc.RpcError) as caught:
             narrow.grpc.Generate(request)
         assert caught.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
     wait_until(lambda: narrow.post(prompt="a", n=6).status_code == 200)
     wait_until(lambda: is_resting(narrow.workers()))
+
+
+def test_a_task_may_have_more_choices_than_the_queue_and_stops_when_its_client_leaves(narrow):
+    assert len(narrow.grpc.Choose(pb.ChooseRequest(prompt="a", choices=list("bcdefghijk"))).probabilities) == 10
+    call = narrow.grpc.Reason.future(pb.ReasonRequest(question="Why?", samples=128, max_tokens=100_000))
+    wait_until(lambda: narrow.metrics()["mtnlg_choices_running"])
+    assert call.cancel()
+    narrow.wait_until_empty()
+    assert narrow.metrics()[REQUESTS % ("Reason", "CANCELLED")] == 1
+
+
+def test_a_deadline_ends_the_work(narrow):
+    request = pb.GenerateRequest(prompt="a", sampling=FOREVER)
+    for call in (narrow.grpc.Generate, lambda *given, **options: list(narrow.grpc.GenerateStream(*given, **options))):
+        with pytest.raises(grpc.RpcError) as caught:
+            call(request, timeout=0.3)
+        assert caught.value.code() == grpc.StatusCode.DEADLINE_EXCEEDED
+    narrow.wait_until_empty()
+
+
+def test_clients_that_do_not_read_hold_up_nobody_and_lose_nothing(narrow):
+    # Some megabytes each, which is more than the sockets hold.
+    prompt, options = [5] * 2500, {"max_tokens": 50, "n": 3, "seed": 1, "ignore_eos": True}
+    sampling = pb.Sampling(prompt_logprobs=True, top_logprobs=20, **options)
+    before = narrow.metrics()["mtnlg_generated_tokens_total"]
+    over_grpc = narrow.grpc.GenerateStream(pb.GenerateRequest(prompt_token_ids={"ids": prompt}, sampling=sampling))
+    with narrow.stream(prompt=prompt, echo=True, logprobs=20, **options) as over_http:
+        wait_until(lambda: narrow.metrics()["mtnlg_generated_tokens_total"] == before + 300, 120)
+        assert narrow.post(prompt="a", n=6).status_code == 200
+        assert sum(len(event["choices"][0]["logprobs"]["tokens"]) for event in events(over_http)) == 3 * 2550
+    assert sum(len(choice.token_ids) for response in over_grpc for choice in response.choices) == 150
 
 
 def test_a_stop_string_ends_the_work_too(narrow):
@@ -114,17 +158,24 @@ def test_a_stop_string_ends_the_work_too(narrow):
 )
 def test_a_lost_worker_fails_open_requests_and_ends_the_server(endless, backend, fault, busy, words):
     with Server(endless.folder, "--tp", 2, *(["--backend", backend] if backend else [])) as server:
-        workers = server.workers()
+        workers, watch = server.workers(), server.health.Watch(HealthCheckRequest())
+        assert next(watch).status == HealthCheckResponse.SERVING
         if busy:
             over_grpc = server.grpc.GenerateStream(pb.GenerateRequest(prompt="a", sampling=FOREVER))
             next(over_grpc)
-            with server.stream(prompt="a", **FOREVER) as response:
+            with server.stream(prompt="a", **FOREVER) as response, server.triton_stream() as reply:
+                server.triton.async_stream_infer("tiny", tensors(text_input="a", **FOREVER))
+                wait_until(lambda: server.metrics()["mtnlg_choices_running"] == 3)
                 workers[1].send_signal(fault)
                 assert words in list(events(response))[-1]["error"]["message"]
+                assert words in reply().message()
             with pytest.raises(grpc.RpcError, match=words):
                 list(over_grpc)
         else:
             workers[1].send_signal(fault)
+        assert [update.status for update in watch] == [HealthCheckResponse.NOT_SERVING]
+        with contextlib.suppress(httpx.TransportError):  # It may have exited already.
+            assert server.http.get("/health").status_code == 503
         assert server.process.wait(30) == 1
         assert words in server.log()
         assert "Traceback" not in server.log()
@@ -145,6 +196,8 @@ def test_a_step_that_overruns_its_deadline_is_an_error_for_every_later_call(endl
 def test_workers_die_with_a_killed_server_whose_port_is_free_again(endless):
     with Server(endless.folder, "--tp", 2) as server, server.stream(prompt="a", **FOREVER):
         workers = server.workers()
+        shared = [line for each in workers for line in Path(f"/proc/{each.pid}/maps").read_text().splitlines()]
+        assert not [line for line in shared if "/dev/shm/" in line and not line.endswith("(deleted)")]
         workers[1].suspend()  # Its partner now waits for it, and reads no socket.
         server.process.kill()
         wait_until(lambda: all(map(is_gone, workers)), 5)
@@ -169,6 +222,8 @@ def test_a_signal_lets_replies_finish_and_a_second_cuts_them_off(endless, stop):
             assert list(events(short))[-1]["choices"][0]["finish_reason"]
             wait_until(lambda: server.http.get("/health").status_code == 503)
             assert server.post(prompt="a").status_code == 503
+            assert server.health.Check(HealthCheckRequest()).status == HealthCheckResponse.NOT_SERVING
+            assert (server.triton.is_server_live(), server.triton.is_server_ready()) == (True, False)
             server.process.send_signal(stop)
             assert "stopping" in list(events(long))[-1]["error"]["message"]
         assert (server.process.wait(30), server.complaints()) == (0, [])

@@ -181,7 +181,7 @@ def _merged(fields: Iterable[tuple[str, Any]]) -> dict[str, Any]:
             pairs += read_object(value, name).items()
         elif value is not None:
             raise BadRequest("sampling_parameters: expected a string that holds a JSON object.", name)
-    known, given = {*OPTIONS, *Inputs.model_fields, *ALIASES}, {}
+    known, given = {*OPTIONS, *Inputs.model_fields, *ALIASES}, dict[str, Any]()
     for name, value in pairs:
         if name not in known:
             raise BadRequest(f"{name[:100]!r} is not an input of this model. {suggestion(name[:100], known)}", name)

@@ -57,9 +57,8 @@ def is_stop(request: messages.ModelInferRequest) -> bool:
 
 def read_fields(request: messages.ModelInferRequest) -> list[tuple[str, Any]]:
     """The inputs and the parameters, which mean the same here."""
-    for described in (*request.inputs, *request.outputs):
-        if described.parameters:
-            raise BadRequest(f"{described.name[:100]!r} has parameters. Send its data in the request, without any.")
+    if any(each.parameters for each in request.inputs) or any(each.parameters for each in request.outputs):
+        raise BadRequest("parameters: tensors take none, as there is no shared memory. Send the data in the request.")
     fields = [
         (tensor.name, _value(request, place))
         for place, tensor in enumerate(request.inputs)
