@@ -68,9 +68,9 @@ class Inputs(BaseModel):
     return_num_output_tokens: bool = False
     # TensorRT-LLM's clients always send these, so the values that ask for nothing are accepted.
     bad_words: Literal[""] | list[Literal[""]] = ""
-    beam_width: Literal[1] = 1
+    beam_width: int = Field(1, ge=1, le=1)
     length_penalty: Annotated[float, Field(ge=1, le=1)] = 1.0
-    min_tokens: Literal[0, 1] = 0
+    min_tokens: int = Field(0, ge=0, le=1)
     return_log_probs: Literal[False] = False
     return_context_logits: Literal[False] = False
     return_generation_logits: Literal[False] = False
@@ -110,7 +110,7 @@ class Inference:
         self._sampling = sampling = read_sampling(options)
         if inputs.end_id is not None:  # It replaces the model's own; -1 stands for none.
             ends = sampling.stop_token_ids + [inputs.end_id] * (inputs.end_id >= 0 and not sampling.ignore_eos)
-            self._sampling = sampling.model_copy(update={"ignore_eos": True, "stop_token_ids": ends})
+            self._sampling = read_sampling(options | {"ignore_eos": True, "stop_token_ids": ends})
         self._reasons = ["None"] * sampling.n  # As the vLLM back end spells a choice that goes on.
         self._sums = [0.0] * sampling.n
 
