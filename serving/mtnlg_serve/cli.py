@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ from mtnlg.errors import MtnlgError
 def main(argv: Sequence[str] | None = None) -> None:
     arguments = _parser().parse_args(argv)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # Until the event loop takes over.
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # Its C core's notices would break up the JSON log.
     run_command("mtnlg-serve", lambda: _run(**vars(arguments)))
 
 

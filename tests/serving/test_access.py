@@ -40,8 +40,9 @@ def guarded(gpt2, tmp_path_factory):
     flags = ["--tp", 2, "--tls-cert", cert, "--tls-key", key, "--log-level", "debug"]
     with Server(gpt2.folder, *flags, cert=cert, env=os.environ | {"MTNLG_API_KEY": KEY}) as running:
         yield running
+        running.process.terminate()
+        assert (running.process.wait(30), running.complaints()) == (0, [])
         assert KEY not in running.log()
-        assert "Traceback" not in running.log()
 
 
 def test_the_key_opens_every_protocol(guarded):

@@ -151,6 +151,8 @@ async def _unless_client_leaves(work: Awaitable[Json | Response | None], receive
             finally:
                 watcher.cancel()
     except TimeoutError:
+        if not limit.expired():
+            raise
         raise Cancelled("The client has gone.") from None
 
 

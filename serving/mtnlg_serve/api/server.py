@@ -33,6 +33,11 @@ class _HttpServer(uvicorn.Server):
     def capture_signals(self) -> Iterator[None]:
         yield  # `serve` handles them, for both protocols.
 
+    def hang_up(self) -> None:
+        """On clients that read nothing, or do not answer the closing of TLS."""
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+
 
 async def serve(service: Service, access: Access, http_listener: socket.socket, grpc_listener: socket.socket) -> None:
     signals: asyncio.Queue[int] = asyncio.Queue()
@@ -63,7 +68,7 @@ async def serve(service: Service, access: Access, http_listener: socket.socket, 
         ssl_certfile=tls.cert if tls else None,
         ssl_keyfile=tls.key if tls else None,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=_FLUSH_SECONDS,
+        timeout_graceful_shutdown=3 * _FLUSH_SECONDS,
     )
     http_server = _HttpServer(config)
     http_task = asyncio.create_task(http_server.serve([http_listener]))
@@ -85,7 +90,10 @@ async def serve(service: Service, access: Access, http_listener: socket.socket, 
         deadline = asyncio.get_running_loop().time() + _DRAIN_SECONDS
         while service.busy and signals.empty() and asyncio.get_running_loop().time() < deadline:
             await asyncio.sleep(0.02)
+        if service.failure.done():
+            raise service.failure.result()
     finally:
         service.close()
         http_server.should_exit = True
+        asyncio.get_running_loop().call_later(_FLUSH_SECONDS, http_server.hang_up)
         await asyncio.gather(http_task, grpc_server.stop(_FLUSH_SECONDS))
