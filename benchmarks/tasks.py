@@ -2,8 +2,7 @@
 
 python benchmarks/tasks.py MODEL --data DIR [--limit N] [--only NAME,NAME] [--quantize int8] [--show]
 
-DIR holds squad/dev-v1.1.json.gz, squad/train-v1.1-part.json.gz, piqa/valid.jsonl, piqa/valid-labels.lst and
-cnn_dailymail/test_sample.jsonl.
+DIR holds squad/dev-v1.1.json.gz, piqa/valid.jsonl, piqa/valid-labels.lst and cnn_dailymail/test_sample.jsonl.
 """
 
 from __future__ import annotations
@@ -57,16 +56,9 @@ def piqa(data: Path) -> list[Item]:
     return [json.loads(line) | {"label": int(label)} for line, label in zip(lines, labels, strict=True)]
 
 
-def answer(
-    llm: LLM, data: Path, count: int, extractive: bool, shots: int = 0, passage: str = "context"
-) -> Iterator[tuple[float, str]]:
-    short = [item for item in squad(data / "squad/train-v1.1-part.json.gz") if len(item["context"]) < 500]
-    examples = [
-        {"context": item["context"], "question": item["question"], "answer": item["answers"][0]}
-        for item in (spaced(short, shots) if shots else [])
-    ]
+def answer(llm: LLM, data: Path, count: int, extractive: bool, passage: str = "context") -> Iterator[tuple[float, str]]:
     for item in spaced(squad(data / "squad/dev-v1.1.json.gz"), count):
-        given = llm.answer(item[passage], item["question"], extractive=extractive, examples=examples).answer
+        given = llm.answer(item[passage], item["question"], extractive=extractive).answer
         score = max(overlap_f1(words(given), words(wanted)) for wanted in item["answers"])
         yield score, f"{item['question']} {given!r} (wanted {item['answers'][0]!r})"
 
@@ -93,16 +85,15 @@ def summarize(llm: LLM, data: Path, count: int) -> Iterator[tuple[float, str]]:
 
 
 MEASURES: dict[str, tuple[Measure, int]] = {  # With the usual number of items.
-    "answer": (partial(answer, extractive=False), 100),
-    "answer-extractive": (partial(answer, extractive=True), 100),
-    "answer-extractive-2-shot": (partial(answer, extractive=True, shots=2), 100),
-    "answer-extractive-long": (partial(answer, extractive=True, shots=2, passage="long"), 30),
-    "choose-none": (partial(choose, normalize="none"), 200),
-    "choose-tokens": (partial(choose, normalize="tokens"), 200),
-    "choose-characters": (partial(choose, normalize="characters"), 200),
-    "choose-unconditional": (partial(choose, normalize="unconditional"), 200),
-    "reason": (reason, 30),
-    "summarize": (summarize, 20),
+    "answer": (partial(answer, extractive=False), 50),
+    "answer-extractive": (partial(answer, extractive=True), 50),
+    "answer-extractive-long": (partial(answer, extractive=True, passage="long"), 20),
+    "choose-none": (partial(choose, normalize="none"), 100),
+    "choose-tokens": (partial(choose, normalize="tokens"), 100),
+    "choose-characters": (partial(choose, normalize="characters"), 100),
+    "choose-unconditional": (partial(choose, normalize="unconditional"), 100),
+    "reason": (reason, 20),
+    "summarize": (summarize, 10),
 }
 
 

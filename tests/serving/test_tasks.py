@@ -42,7 +42,7 @@ passages = st.lists(st.sampled_from(fragments) | st.text(max_size=3), max_size=6
 def llm(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     if request.param == "chat":
-        save_chat_model(folder, context=192)
+        save_chat_model(folder, context=240)
     else:
         tiny.save_hf_model(folder, "gpt2", n_positions=160)
     with LLM(folder) as loaded:
@@ -179,5 +179,5 @@ def test_smollm2_does_every_task():
         reply = smol.answer(passage, "Who designed the lighthouse?", extractive=True)
         assert passage[reply.start : reply.end] == "Irene Kowalski"
         assert "lighthouse" in smol.summarize(fact).summary.lower()
-        verdict = smol.reason("Which animal barks?", ["a fish", "a dog"], samples=3, max_tokens=48, seed=1)
-        assert verdict.answer == "a dog"
+        verdict = smol.reason("In which city is the Eiffel Tower?", ["Rome", "Paris"], samples=3, max_tokens=48, seed=1)
+        assert verdict.answer == "Paris"

@@ -72,6 +72,16 @@ class Chat(Exchange):
             check_grammar(grammar.lark, grammar.field)
         return [request]
 
+    def reply(self, pieces: list[Piece], usage: tuple[int, int] | None = None) -> Json:
+        reply = super().reply(pieces, usage)
+        # The first chunk opens every choice: the `openai` package miscounts one that first appears with tokens in it.
+        if len(self._begun) < self.sampling.n:
+            for index in sorted(set(range(self.sampling.n)) - self._begun):
+                delta = {"role": "assistant", "content": "", "refusal": None}
+                reply["choices"].append({"index": index, "delta": delta, "logprobs": None, "finish_reason": None})
+                self._begun.add(index)
+        return reply
+
     def turn(self, piece: Piece) -> Turn:
         reason: ChatFinishReason | None = None
         if piece.finish_reason:

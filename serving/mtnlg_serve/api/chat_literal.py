@@ -15,6 +15,9 @@ from mtnlg.tokenizer import Tokenizer
 from mtnlg_serve.errors import BadRequest
 
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized")
+# Two secrets, as a template's error message may show a disguise.
+_ALIAS, _DISGUISE = secrets.token_hex(12), secrets.token_hex(12)
+_DISGUISED = re.compile(f"{_DISGUISE}((?:[0-9a-f]{{2}})+)h")
 
 
 class LiteralTokenizer:
@@ -29,9 +32,8 @@ class LiteralTokenizer:
             self.settings: dict[str, Any] = json.loads(Path(folder, "tokenizer_config.json").read_bytes())
             self._backend = backend = tokenizers.Tokenizer.from_file(str(Path(folder, "tokenizer.json")))
         backend.encode_special_tokens = True
-        self._secret = secret = secrets.token_hex(12)
         special = {token: added for token, added in backend.get_added_tokens_decoder().items() if added.special}
-        self._aliases = {added.content: f"[{secret}a{token}]" for token, added in special.items()}
+        self._aliases = {added.content: f"[{_ALIAS}{token}]" for token, added in special.items()}
         backend.add_tokens(
             [
                 tokenizers.AddedToken(self._aliases[added.content], **{flag: getattr(added, flag) for flag in _FLAGS})
@@ -40,7 +42,6 @@ class LiteralTokenizer:
         )
         self._ids = {backend.token_to_id(self._aliases[added.content]): token for token, added in special.items()}
         self._special = re.compile("|".join(map(re.escape, sorted(self._aliases, key=len, reverse=True))) or "(?!)")
-        self._hidden = re.compile(f"{secret}h([0-9a-f]+)h")
 
     def encode(self, text: str, field: str, add_special: bool) -> list[int]:
         ids = self._backend.encode_batch_fast([_whole(text, field)], add_special_tokens=add_special)[0].ids
@@ -54,7 +55,7 @@ class LiteralTokenizer:
     def hide(self, value: Any) -> Any:
         """`value` with its special-token text disguised, to go through a template."""
         if isinstance(value, str):
-            return self._special.sub(lambda found: f"{self._secret}h{found[0].encode().hex()}h", value)
+            return self._special.sub(lambda found: f"{_DISGUISE}{found[0].encode().hex()}h", value)
         if isinstance(value, dict):
             return {self.hide(key): self.hide(item) for key, item in value.items()}
         return [self.hide(item) for item in value] if isinstance(value, list | tuple) else value
@@ -62,7 +63,7 @@ class LiteralTokenizer:
     def reveal(self, rendered: str) -> str:
         """The text to `encode`: the template's special tokens become aliases, and what was hidden comes back."""
         aliased = self._special.sub(lambda found: self._aliases[found[0]], rendered)
-        return self._hidden.sub(lambda found: bytes.fromhex(found[1]).decode(), aliased)
+        return _DISGUISED.sub(lambda found: bytes.fromhex(found[1]).decode(errors="replace"), aliased)
 
 
 def _whole(text: str, field: str) -> str:

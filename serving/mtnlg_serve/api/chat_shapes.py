@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
-from mtnlg_serve.api.completions import Options, Shape, Usage
+from mtnlg_serve.api.completions import Off, Options, Shape, Usage
 from mtnlg_serve.engine.messages import MAX_TOP_LOGPROBS
 
 ChatFinishReason = Literal["stop", "length", "tool_calls"]
@@ -85,7 +85,7 @@ class ChatRequest(Options):
     # Of these, only the values that describe this server are taken.
     modalities: list[Literal["text"]] | None = None
     service_tier: Literal["auto", "default"] | None = None
-    store: Literal[False] | None = None
+    store: Off | None = None
     safety_identifier: str | None = Field(None, description="A label for the client's own records.")
 
 

@@ -7,7 +7,7 @@ import time
 from abc import ABC, abstractmethod
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, GetJsonSchemaHandler, WithJsonSchema, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, GetJsonSchemaHandler, WithJsonSchema, model_validator
 
 from mtnlg_serve.api.intake import Intake, Prompt, read_fields, read_sampling
 from mtnlg_serve.api.text import Spellings
@@ -16,6 +16,8 @@ from mtnlg_serve.engine.messages import MAX_TOP_LOGPROBS, Logprob, Request, Samp
 from mtnlg_serve.errors import BadRequest
 
 Json = dict[str, Any]
+# A switch that can only be off. The literal alone would also take 0.
+Off = Annotated[Literal[False], BeforeValidator(lambda given: given is not False)]
 
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
 
@@ -36,7 +38,7 @@ class Shape(BaseModel):
 class StreamOptions(Shape):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = Field(None, description="Every chunk has the usage so far.")
-    include_obfuscation: Literal[False] | None = None
+    include_obfuscation: Off | None = None
 
 
 class Options(Shape):

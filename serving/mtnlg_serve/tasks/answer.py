@@ -16,10 +16,10 @@ from mtnlg_serve.tasks.shapes import AnswerReply, AnswerRequest
 from mtnlg_serve.tasks.windows import Window, windows
 
 _OVERLAP = 0.2
-_LONGEST_SPAN_WINDOW = 4096  # Tokens. Its grammar grows with it.
+_LONGEST_SPAN_WINDOW = 16_000  # Characters. Its grammar grows with it.
 # A span starts and ends at the edge of a word. Scripts from Thai onwards may have no spaces, so any character will do.
 _LETTER = r"[^\W\u0e00-\U0010ffff]"
-_CHUNK = re.compile(rf"(?:{_LETTER}|[\u0300-\u036f])+|.", re.DOTALL)
+_CHUNK = re.compile(rf"(?:{_LETTER}|[\u0300-\u036f]){{1,40}}|.", re.DOTALL)
 # Without examples, small models reply with whole sentences. These show what an answer looks like.
 _LESSONS = (
     (
@@ -43,7 +43,8 @@ _SHORTEST_FOR_LESSONS = 512
 
 def answer(intake: Intake, asked: AnswerRequest) -> Steps[AnswerReply]:
     def query(passage: str, question: str) -> str:
-        return f"Passage: {passage}\nQuestion: {question}"
+        instruction = "\nReply with only the answer, in a few words." if intake.is_chat_model else ""
+        return f"Passage: {passage}\nQuestion: {question}{instruction}"
 
     def prompt(passage: str) -> list[int]:
         return prompter.tokens(query(passage, asked.question))
@@ -54,7 +55,7 @@ def answer(intake: Intake, asked: AnswerRequest) -> Steps[AnswerReply]:
         return intake.generation(window.prompt, sampling, grammar=grammar)
 
     shots = [(query(example.context, example.question), example.answer) for example in asked.examples]
-    prompter = Prompter(intake, "context", "\nAnswer:", shots)
+    prompter = Prompter(intake, "context", "\nShort answer:", shots)
     if not shots:
         taught = replace(prompter, shots=[(query(passage, question), reply) for passage, question, reply in _LESSONS])
         if (
@@ -64,8 +65,8 @@ def answer(intake: Intake, asked: AnswerRequest) -> Steps[AnswerReply]:
             prompter = taught
     sampling = Sampling(max_tokens=asked.max_tokens, temperature=0.0, logprobs=True, stop=["\n"])
     read: list[Window] = []
-    most_tokens = _LONGEST_SPAN_WINDOW if asked.extractive else None
-    cut = windows(prompter, asked.context, prompt, asked.max_tokens, _OVERLAP, "question", most_tokens)
+    most_characters = _LONGEST_SPAN_WINDOW if asked.extractive else None
+    cut = windows(prompter, asked.context, prompt, asked.max_tokens, _OVERLAP, "question", most_characters)
     pieces = yield from in_rounds(map(request, cut))
     window, piece = max(zip(read, pieces, strict=True), key=lambda pair: _confidence(pair[1]))
     return _locate(piece, window)

@@ -82,7 +82,9 @@ def _free_answers(intake: Intake, prompts: Iterable[list[int]]) -> Steps[list[st
 
 
 def _tidy(text: str) -> str:
-    return text.lstrip(": \n").partition("\n")[0].strip(" *\"'`").rstrip(" .!*\"'`")
+    """Models often restate the sum, as in `3 + 4 = 7`."""
+    answer = re.split(r"(?<=\d) = ", text.lstrip(": \n").partition("\n")[0])[-1]
+    return answer.strip(" *\"'`").rstrip(" .!*\"'`")
 
 
 def _meaning(answer: str) -> str:

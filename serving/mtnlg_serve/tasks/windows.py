@@ -26,19 +26,18 @@ def windows(
     reply_tokens: int,
     overlap: float,
     blame: str,
-    most_tokens: int | None = None,
+    most_characters: int | None = None,
 ) -> Iterator[Window]:
     """Windows that cover `text`, cut between sentences where possible. Neighbours share about `overlap` of one."""
     longest = prompter.intake.context - reply_tokens
     starts = [*prompter.intake.token_starts(text, prompter.field), len(text)]
     room, start = longest - len(prompt("")), 0
-    room = min(room, most_tokens or room)
     while start < len(text):
         first, size = bisect_left(starts, start), room
         while True:
             if size < min(FEWEST_TOKENS, len(starts) - 1):
                 raise prompter.no_room(blame)
-            end = starts[min(first + size, len(starts) - 1)]
+            end = min(starts[min(first + size, len(starts) - 1)], start + (most_characters or len(text)))
             if end < len(text):
                 end = _break_before(text, max(end, start + 1), start + (end - start) * 3 // 4)
             tokens = prompt(text[start:end].strip())
