@@ -35,6 +35,7 @@ def describe_api(operations: Sequence[Operation], model: str, has_key: bool) -> 
     shapes: Sequence[type[BaseModel]] = schemas.MODELS
     found = models_json_schema([(shape, "validation") for shape in shapes], ref_template=_REFERENCE)[1]["$defs"]
     found["GenerateRequest"] = schemas.generate_request(found["CompletionRequest"]["properties"])
+    found["Message"]["anyOf"] = schemas.message_forms()
     for name in {operation.request for operation in operations if operation.path.startswith("/v1")} - {None}:
         _allow_nulls(found[name])
         found[name]["properties"]["model"] = {"enum": [model, "", None]}

@@ -136,6 +136,21 @@ MODELS: list[type[BaseModel]] = [
 ]
 
 
+def message_forms() -> list[Json]:
+    """The fields that each role needs: a text, an assistant's calls, or a tool's result."""
+
+    def form(roles: list[str], **needed: Json) -> Json:
+        absent = {"tool_calls": {"type": ["null", "array"], "maxItems": 0}, "tool_call_id": {"type": "null"}}
+        return {"properties": {"role": {"enum": roles}, **absent, **needed}, "required": list(needed)}
+
+    content = {"type": ["string", "array"]}
+    return [
+        form(["user", "system", "developer", "assistant"], content=content),
+        form(["assistant"], tool_calls={"type": "array", "minItems": 1}),
+        form(["tool"], content=content, tool_call_id={"type": "string"}),
+    ]
+
+
 def generate_request(completion_fields: Json) -> Json:
     """Triton's request. Its sampling options are a completion's, and any field may be in `parameters`."""
     text, null = {"type": "string"}, {"type": "null"}

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from mtnlg.errors import suggestion
 from mtnlg_serve.api.bodies import read_object, to_json
 from mtnlg_serve.api.call import Call
+from mtnlg_serve.api.completions import Off
 from mtnlg_serve.api.intake import Prompt, read_sampling
 from mtnlg_serve.api.service import Service
 from mtnlg_serve.api.transcript import Piece
@@ -71,9 +72,9 @@ class Inputs(BaseModel):
     beam_width: int = Field(1, ge=1, le=1)
     length_penalty: Annotated[float, Field(ge=1, le=1)] = 1.0
     min_tokens: int = Field(0, ge=0, le=1)
-    return_log_probs: Literal[False] = False
-    return_context_logits: Literal[False] = False
-    return_generation_logits: Literal[False] = False
+    return_log_probs: Off = False
+    return_context_logits: Off = False
+    return_generation_logits: Off = False
 
 
 class Tensor(NamedTuple):
@@ -185,11 +186,16 @@ def _merged(fields: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     for name, value in pairs:
         if name not in known:
             raise BadRequest(f"{name[:100]!r} is not an input of this model. {suggestion(name[:100], known)}", name)
-        if name == "stop_words":  # An empty word stands for none.
+        if name == "stop_words" and isinstance(value, list | str):  # An empty word stands for none.
             value = [word for word in value if word != ""] if isinstance(value, list) else value or None
-        if value is not None and given.setdefault(ALIASES.get(name, name), value) != value:
+        if value is not None and not _same(given.setdefault(ALIASES.get(name, name), value), value):
             raise BadRequest(f"{name}: it is given twice, with different values. Give it once.", name)
     return given
+
+
+def _same(first: Any, second: Any) -> bool:
+    """As in JSON, 1 is 1.0 but not true, however deep it lies."""
+    return first == second and ({type(first), type(second)} == {int, float} or repr(first) == repr(second))
 
 
 def _prompt(inputs: Inputs) -> Prompt:
