@@ -1,0 +1,76 @@
+"""Starts a server on free loopback ports, and reads its metrics, memory and log."""
+
+from __future__ import annotations
+
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
+from typing import IO
+
+import grpc
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
+
+from mtnlg.errors import MtnlgError
+from mtnlg_serve.v1 import service_pb2, service_pb2_grpc
+
+NAME = "soak"
+TIMEOUT = 300  # Seconds that one request may take.
+# Without the second, all of a process's channels would share one connection.
+CHANNEL_OPTIONS = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
+
+
+class Server:
+    def __init__(self, process: subprocess.Popen[str], log: IO[str]) -> None:
+        self._process, self._log = process, log
+        assert process.stdout
+        if not (found := re.search(r"http://(\S+) and grpc://(\S+)", process.stdout.readline())):
+            raise MtnlgError("The server did not start:\n" + "\n".join(self.complaints()))
+        self.http_address, self.grpc_address = found.groups()
+        with grpc.insecure_channel(self.grpc_address, CHANNEL_OPTIONS) as channel:
+            self.info = service_pb2_grpc.LanguageModelStub(channel).ModelInfo(service_pb2.ModelInfoRequest())
+        front = psutil.Process(process.pid)
+        workers = sorted(front.children(recursive=True), key=lambda child: child.pid)
+        self._processes = {"front end": front} | {f"worker {number}": each for number, each in enumerate(workers)}
+
+    def metrics(self) -> list[Sample]:
+        with closing(HTTPConnection(self.http_address, timeout=TIMEOUT)) as connection:
+            connection.request("GET", "/metrics")
+            text = connection.getresponse().read().decode()
+        return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+
+    def memory(self) -> dict[str, float]:
+        """Each process's resident MiB."""
+        return {name: process.memory_info().rss / 2**20 for name, process in self._processes.items()}
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def stop(self) -> int:
+        self._process.terminate()
+        return self._process.wait(TIMEOUT)
+
+    def complaints(self) -> list[str]:
+        """The lines of the log that are not routine."""
+        self._log.seek(0)
+        return [line.rstrip() for line in self._log if '"level": "info"' not in line]
+
+
+@contextmanager
+def serving(model: str, flags: Sequence[str]) -> Iterator[Server]:
+    own = ["--name", NAME, "--host", "127.0.0.1", "--port", "0", "--grpc-port", "0"]
+    command = [sys.executable, "-m", "mtnlg_serve", model, *flags, *own]
+    with (
+        tempfile.TemporaryFile("a+") as log,
+        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as process,
+    ):
+        try:
+            yield Server(process, log)
+        finally:
+            process.kill()

@@ -1,0 +1,75 @@
+import subprocess
+import sys
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+import tiny
+from soaking.mix import Job, Mix
+from soaking.replies import Part, Refused, joined
+from soaking.verdict import Record, judge
+
+GOOD = Job("http", "generate", {"prompt": "a"}, {"seed": 1})
+REPLY = [Part(0, "b", [-1.5], "stop")]
+SOUND = Record(
+    jobs=[GOOD, GOOD._replace(fate="malformed"), GOOD._replace(fate="dropped")],
+    outcomes=[REPLY, Refused(), None],
+    memory=[{"worker": size} for size in (50, 100, 100, 101)],
+    statuses=Counter(["200", "400", "499"]),
+    preemptions=1,
+    whole_context=REPLY,
+)
+
+
+def soak(*flags):
+    command = [sys.executable, tiny.ROOT / "benchmarks" / "soak.py", *map(str, flags)]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def test_a_short_soak_passes():
+    run = soak("--requests", 300, "--distinct", 120, "--cache-tokens", 512, "--growth", 16)  # It is still warming up.
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert "240 of 240" in run.stdout
+
+
+def test_a_server_that_turns_good_requests_away_fails_it():
+    run = soak("--requests", 100, "--distinct", 10, "--cache-tokens", 256, "--max-sequences", 3, "--max-queue", 0)
+    assert run.returncode == 1
+    assert "FAILED good requests" in run.stdout and "FAILED statuses" in run.stdout, run.stdout + run.stderr
+
+
+def test_a_fifth_of_the_mix_is_bad_and_the_rest_has_every_kind():
+    jobs = Mix(0, 1024, can_chat=True).draw(5000)
+    assert Counter(job.fate for job in jobs) == {"good": 4000, "malformed": 500, "dropped": 500}
+    assert len({job.kind for job in jobs if job.fate == "good"}) == 20
+
+
+@pytest.mark.parametrize(
+    ("fault", "failures"),
+    [
+        ({}, []),
+        ({"outcomes": [[Part(0, "b", [-1.5000001], "stop")], Refused(), None]}, ["good requests"]),
+        ({"outcomes": [REPLY, REPLY, None]}, ["malformed"]),
+        ({"outcomes": [REPLY, ConnectionResetError(), None]}, ["malformed"]),
+        ({"outcomes": [REPLY]}, ["server"]),
+        ({"statuses": Counter(["200", "400"])}, ["dropped"]),
+        ({"statuses": Counter(["499", "503"])}, ["statuses"]),
+        ({"statuses": Counter(["499", "INTERNAL"])}, ["statuses"]),
+        ({"preemptions": 0}, ["pre-emption"]),
+        ({"leftovers": {"mtnlg_cache_pages_used": 1}}, ["cache"]),
+        ({"whole_context": TimeoutError()}, ["cache"]),
+        ({"memory": [{"worker": size} for size in (100, 103, 106, 109)]}, ["memory, worker"]),
+        ({"complaints": ["Traceback"]}, ["server"]),
+        ({"exit_status": 1}, ["server"]),
+    ],
+)
+def test_each_fault_fails_its_own_check(fault, failures):
+    checks = judge(replace(SOUND, **fault), [REPLY, None, None], growth_mib=4)
+    assert [check.name for check in checks if not check.passed] == failures
+
+
+def test_a_stream_that_breaks_off_is_no_reply():
+    assert joined([Part(0, "a", [1], None), Part(0, "b", [2], "stop")]) == [Part(0, "ab", [1, 2], "stop")]
+    with pytest.raises(RuntimeError, match="finish reason"):
+        joined([Part(0, "a", [1], "stop"), Part(1, "b", [2], None)])
