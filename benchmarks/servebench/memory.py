@@ -1,0 +1,55 @@
+"""Resident memory, against the weights and the cache in use."""
+
+import importlib
+import json
+import re
+import subprocess
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from pathlib import Path
+
+from genbench.paths import BENCHMARKS
+from genbench.workloads import WORKLOADS
+from mtnlg.sharding import stored_entries
+from mtnlg.source import find_model
+from servebench.engine import seconds_of
+from servebench.turns import plain_llm
+
+BATCH = WORKLOADS["batch"]
+
+
+def _megabytes(field: str) -> float:
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
+
+
+def _in_fresh_process(args: Namespace) -> list[float]:
+    """The runtime's size (its imports and the tokenizer), and the peaks after loading and after the batch workload."""
+    for module in ("mtnlg_serve.engine.loading", "mtnlg_serve.backends.cpu.backend", "mtnlg.huggingface.reader"):
+        importlib.import_module(module)
+    tokenizer = find_model(args.model).tokenizer()
+    fixed = _megabytes("VmRSS")
+    del tokenizer
+    with plain_llm(args) as llm:
+        loaded = _megabytes("VmHWM")
+        seconds_of(args, llm, BATCH, 0)
+        return [fixed, loaded, _megabytes("VmHWM")]
+
+
+def measure(args: Namespace) -> Iterator[str]:
+    config = find_model(args.model).config
+    block_bytes = {"int8": 1, "int4": 4.5 / 8}[args.quantize]
+    matrices = [entry for entry in stored_entries(config) if len(entry.shape) == 2]
+    weights = sum(e.shape[0] * e.shape[1] * (block_bytes if e.name.startswith("blocks") else 1) for e in matrices) / 1e6
+    tokens = BATCH.requests * (BATCH.prompt_tokens + BATCH.new_tokens)
+    cache = tokens * config.layers * 2 * config.kv_heads * config.head_size * 2 / 1e6
+    model = str(find_model(args.model).folder)
+    command = [sys.executable, "-m", "servebench.memory", model, args.quantize]
+    fixed, loaded, peak = json.loads(subprocess.check_output(command, cwd=BENCHMARKS))
+    yield f"the runtime takes {fixed:.0f} MB"
+    yield f"while loading, {loaded - fixed:.0f} MB more: {(loaded - fixed) / weights:.2f}x the {weights:.0f} MB of weights"
+    yield f"in the batch workload, {(peak - fixed) / (weights + cache):.2f}x the weights and {cache:.0f} MB of cache"
+
+
+if __name__ == "__main__":
+    print(json.dumps(_in_fresh_process(Namespace(model=sys.argv[1], quantize=sys.argv[2]))))

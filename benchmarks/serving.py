@@ -1,0 +1,37 @@
+"""What the server's features gain and cost, each as a ratio to a baseline that takes turns with it in one run."""
+
+import argparse
+from pathlib import Path
+
+from genbench.paths import REPO
+from mtnlg.command import positive_int, run_command
+from servebench import engine, memory, server, speculation
+
+MEASURES = {
+    "speculation": speculation.measure,
+    "prefix": engine.prefix_cache,
+    "ranks": engine.ranks,
+    "scaling": engine.scaling,
+    "http": server.streams,
+    "start": server.start,
+    "memory": memory.measure,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--only", nargs="+", choices=list(MEASURES), default=list(MEASURES), help="default: all")
+    add("--model", default="openai-community/gpt2", help="default: %(default)s")
+    add("--draft-model", help="also measure speculation with this draft model")
+    add("--quantize", choices=["int8", "int4"], default="int8", help="default: %(default)s")
+    add("--rounds", type=positive_int, default=5, help="and prompts of each kind for speculation (default: 5)")
+    add("--data", type=Path, default=REPO.parent / "shared" / "data", help="the folder with squad/ and cnn_dailymail/")
+    args = parser.parse_args()
+    for name in args.only:
+        for line in MEASURES[name](args):
+            print(f"{name}: {line}", flush=True)
+
+
+if __name__ == "__main__":
+    run_command("serving.py", main)
