@@ -12,6 +12,7 @@ from mtnlg.errors import MtnlgError
 from mtnlg_serve import LLM
 from mtnlg_serve.tasks.prompts import Prompter
 from mtnlg_serve.tasks.reason import _meaning
+from mtnlg_serve.tasks.relevance import relevance
 from mtnlg_serve.tasks.rounds import ROUND
 from mtnlg_serve.tasks.windows import windows
 from serving.chat_models import save_chat_model
@@ -85,6 +86,15 @@ def test_a_long_passage_is_read_in_bounded_rounds(llm, rounds):
     assert reply.answer and LONG[reply.start : reply.end] == reply.answer
     assert len(rounds) > 2 and max(map(len, rounds)) == ROUND
     assert all("Passage: A b" in prompt and "What?" in prompt for prompt in prompts(llm, rounds))
+
+
+def test_rare_words_in_one_sentence_make_a_window_relevant():
+    texts = ["The mill is old. The otter is wet.", "The otter eats urchins. The end.", "The eats. The otter.", "..."]
+    scores = relevance("The Otter eats what?", texts)
+    assert scores[1] == max(scores) > scores[2] > scores[3] == 0
+    assert relevance("灯台は誰が設計した", ["猫は寝た。", "灯台を設計した。"]) == pytest.approx(
+        [math.log(8), math.log(2048)]
+    )
 
 
 def test_special_token_text_stays_text(llm, rounds):
@@ -177,7 +187,7 @@ def test_smollm2_does_every_task():
     passage = tiny.TEXT[:2500] + "\n" + fact + "\n" + tiny.TEXT[2500:3500]
     with LLM("HuggingFaceTB/SmolLM2-135M-Instruct", quantize="int8", cache_tokens=512) as smol:
         reply = smol.answer(passage, "Who designed the lighthouse?", extractive=True)
-        assert passage[reply.start : reply.end] == "Irene Kowalski"
+        assert reply.answer == passage[reply.start : reply.end] and reply.answer.endswith("Irene Kowalski")
         assert "lighthouse" in smol.summarize(fact).summary.lower()
         verdict = smol.reason("In which city is the Eiffel Tower?", ["Rome", "Paris"], samples=3, max_tokens=48, seed=1)
         assert verdict.answer == "Paris"

@@ -1,4 +1,4 @@
-"""Reading comprehension: answers from each window of the passage, and keeps the surest answer."""
+"""Reading comprehension: answers from each window of the passage, and keeps the best answer."""
 
 from __future__ import annotations
 
@@ -11,12 +11,15 @@ from mtnlg_serve.api.intake import Intake
 from mtnlg_serve.api.transcript import Piece
 from mtnlg_serve.engine.messages import Request, Sampling
 from mtnlg_serve.tasks.prompts import Prompter
+from mtnlg_serve.tasks.relevance import relevance
 from mtnlg_serve.tasks.rounds import Steps, in_rounds
 from mtnlg_serve.tasks.shapes import AnswerReply, AnswerRequest
 from mtnlg_serve.tasks.windows import Window, windows
 
 _OVERLAP = 0.2
-_LONGEST_SPAN_WINDOW = 16_000  # Characters. Its grammar grows with it.
+_WINDOW_CHARACTERS = 1000  # About a paragraph. Small models answer far worse from a window that fills their context.
+_LONGEST_FOR_SPANS = 16_000  # Characters. The grammar grows with them.
+_MOST_CHARACTERS_A_TOKEN = 16  # A passage with more is not worth tokenizing to see whether it fits.
 # A span starts and ends at the edge of a word. Scripts from Thai onwards may have no spaces, so any character will do.
 _LETTER = r"[^\W\u0e00-\U0010ffff]"
 _CHUNK = re.compile(rf"(?:{_LETTER}|[\u0300-\u036f]){{1,40}}|.", re.DOTALL)
@@ -50,7 +53,6 @@ def answer(intake: Intake, asked: AnswerRequest) -> Steps[AnswerReply]:
         return prompter.tokens(query(passage, asked.question))
 
     def request(window: Window) -> Request:
-        read.append(window)
         grammar = _span_grammar(window.text) if asked.extractive else None
         return intake.generation(window.prompt, sampling, grammar=grammar)
 
@@ -64,12 +66,16 @@ def answer(intake: Intake, asked: AnswerRequest) -> Steps[AnswerReply]:
         ):
             prompter = taught
     sampling = Sampling(max_tokens=asked.max_tokens, temperature=0.0, logprobs=True, stop=["\n"])
-    read: list[Window] = []
-    most_characters = _LONGEST_SPAN_WINDOW if asked.extractive else None
-    cut = windows(prompter, asked.context, prompt, asked.max_tokens, _OVERLAP, "question", most_characters)
+    longest = _LONGEST_FOR_SPANS if asked.extractive else len(asked.context)
+    is_whole = len(asked.context) <= min(longest, intake.context * _MOST_CHARACTERS_A_TOKEN) and (
+        prompter.room(query(asked.context.strip(), asked.question)) >= asked.max_tokens
+    )
+    size = None if is_whole else _WINDOW_CHARACTERS
+    cut = list(windows(prompter, asked.context, prompt, asked.max_tokens, _OVERLAP, "question", size))
     pieces = yield from in_rounds(map(request, cut))
-    window, piece = max(zip(read, pieces, strict=True), key=lambda pair: _confidence(pair[1]))
-    return _locate(piece, window)
+    merits = list(map(_merit, pieces, relevance(asked.question, [window.text for window in cut])))
+    best = merits.index(max(merits))
+    return _locate(pieces[best], cut[best])
 
 
 def _span_grammar(passage: str) -> str:
@@ -77,8 +83,9 @@ def _span_grammar(passage: str) -> str:
     return f'start: REPLY\nREPLY: " "? (SPAN & /\\S[^\\n]*/) "."? "\\n"?\nSPAN: %regex {chunks}'
 
 
-def _confidence(piece: Piece) -> tuple[bool, float]:
-    return bool(piece.text.strip()), fmean(logprob for logprob, _ in piece.logprobs)
+def _merit(piece: Piece, relevant: float) -> tuple[bool, float]:
+    """Confidence alone will not do: a model that finds no answer copies some sentence, and is sure of each token."""
+    return bool(piece.text.strip()), 2 * relevant + fmean(logprob for logprob, _ in piece.logprobs)
 
 
 def _locate(piece: Piece, window: Window) -> AnswerReply:

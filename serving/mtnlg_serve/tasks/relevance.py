@@ -1,0 +1,19 @@
+"""Which parts of a passage bear on a question, going by the words that they share."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+_WORD = re.compile(r"[^\W\u0e00-\U0010ffff]+|\w")  # Scripts from Thai onwards may have no spaces.
+_SENTENCE_END = re.compile(r"[.!?]\s|[\n\u3002]")
+
+
+def relevance(question: str, texts: Sequence[str]) -> list[float]:
+    """For each text, the inverse document frequencies of the question's words in its best sentence, summed."""
+    asked = set(_WORD.findall(question.casefold()))
+    shared = [[asked.intersection(_WORD.findall(x)) for x in _SENTENCE_END.split(text.casefold())] for text in texts]
+    counts, total = Counter(word for text in shared for sentence in text for word in sentence), sum(map(len, shared))
+    return [max(math.fsum(math.log(total / counts[word]) for word in sentence) for sentence in text) for text in shared]
