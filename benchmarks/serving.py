@@ -1,6 +1,7 @@
 """What the server's features gain and cost, each as a ratio to a baseline that takes turns with it in one run."""
 
 import argparse
+import os
 from pathlib import Path
 
 from genbench.paths import REPO
@@ -28,6 +29,7 @@ def main() -> None:
     add("--rounds", type=positive_int, default=5, help="and prompts of each kind for speculation (default: 5)")
     add("--data", type=Path, default=REPO.parent / "shared" / "data", help="the folder with squad/ and cnn_dailymail/")
     args = parser.parse_args()
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     for name in args.only:
         for line in MEASURES[name](args):
             print(f"{name}: {line}", flush=True)

@@ -62,7 +62,7 @@ def main(folder: Path) -> None:
     metrics = [json.loads(line) for line in (folder / "run" / "metrics.jsonl").read_text().splitlines()]
     print("Loss:", " -> ".join(f"{step['loss']:.2f}" for step in [*metrics[::80], metrics[-1]]))
     run("mtnlg-convert run resharded --tp 3 --pp 1", folder)
-    command = announce("mtnlg-serve resharded --tp 2 --port 0")
+    command = announce("mtnlg-serve resharded --tp 2 --port 0 --log-level warning")
     with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as server:
         try:
             ready = server.stdout.readline()

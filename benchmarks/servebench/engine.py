@@ -16,22 +16,18 @@ from mtnlg_serve.backends.base import Logits, Step
 from servebench.turns import GREEDY, compare, plain_llm, prompts_of, timed
 
 
-def _shape(requests: int, prompt_tokens: int, new_tokens: int) -> Workload:
-    return Workload(requests=requests, prompt_tokens=prompt_tokens, new_tokens=new_tokens)
-
-
 def seconds_of(args: Namespace, llm: LLM, workload: Workload, number: int) -> float:
     return timed(llm.generate, prompts_of(args, workload, number), max_tokens=workload.new_tokens, **GREEDY)[0]
 
 
 def prefix_cache(args: Namespace) -> Iterator[str]:
-    (shots,) = prompts_of(args, _shape(1, 900, 1), "shots")
+    (shots,) = prompts_of(args, Workload(1, 900, 1), "shots")
 
     def first_token(llm: LLM, number: int) -> float:
-        return timed(llm.generate, shots + prompts_of(args, _shape(1, 20, 1), number)[0], max_tokens=1)[0]
+        return timed(llm.generate, shots + prompts_of(args, Workload(1, 20, 1), number)[0], max_tokens=1)[0]
 
     def scoring(llm: LLM, calls: int, number: int) -> float:
-        choices = prompts_of(args, _shape(4, 8, 1), number)
+        choices = prompts_of(args, Workload(4, 8, 1), number)
         return sum(timed(llm.score, shots, choices[call::calls])[0] for call in range(calls))
 
     with plain_llm(args, prefix_cache=True) as warm, plain_llm(args) as cold:
@@ -62,12 +58,12 @@ def scaling(args: Namespace) -> Iterator[str]:
             return logits
 
         def token_seconds(context: int, number: int) -> float:
-            seconds_of(args, llm, _shape(1, context, 17), number)
+            seconds_of(args, llm, Workload(1, context, 17), number)
             return statistics.median(passes[-16:])
 
         def engine_seconds(requests: int, number: int) -> float:
             passes.clear()
-            return seconds_of(args, llm, _shape(requests, 8, 8), number) - sum(passes)
+            return seconds_of(args, llm, Workload(requests, 8, 8), number) - sum(passes)
 
         backend.forward = timed_forward
         short = min(llm.context - 17, 4000) // 10

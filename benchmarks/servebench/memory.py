@@ -1,6 +1,5 @@
 """Resident memory, against the weights and the cache in use."""
 
-import importlib
 import json
 import re
 import subprocess
@@ -9,7 +8,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
 
-from genbench.paths import BENCHMARKS
+from genbench.paths import BENCHMARKS, REPO
 from genbench.workloads import WORKLOADS
 from mtnlg.sharding import stored_entries
 from mtnlg.source import find_model
@@ -24,11 +23,11 @@ def _megabytes(field: str) -> float:
 
 
 def _in_fresh_process(args: Namespace) -> list[float]:
-    """The runtime's size (its imports and the tokenizer), and the peaks after loading and after the batch workload."""
-    for module in ("mtnlg_serve.engine.loading", "mtnlg_serve.backends.cpu.backend", "mtnlg.huggingface.reader"):
-        importlib.import_module(module)
-    tokenizer = find_model(args.model).tokenizer()
-    fixed = _megabytes("VmRSS")
+    """The runtime's size (with a tiny model and this tokenizer), and the peaks after loading and after a batch."""
+    with plain_llm(Namespace(model=REPO / "tests/fixtures/checkpoint-v1", quantize=args.quantize)) as tiny:
+        tiny.generate([1], max_tokens=2)
+        tokenizer = find_model(args.model).tokenizer()
+        fixed = _megabytes("VmRSS")
     del tokenizer
     with plain_llm(args) as llm:
         loaded = _megabytes("VmHWM")

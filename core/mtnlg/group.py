@@ -20,6 +20,9 @@ class TensorGroup(Protocol):
     def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
         """Every rank's tensor, stacked in rank order."""
 
+    def gather_bytes(self, data: bytes) -> list[bytes]:
+        """Every rank's `data`, all of one length. For messages so small that a tensor's overhead would show."""
+
 
 class Alone:
     """A group of one."""
@@ -31,6 +34,9 @@ class Alone:
 
     def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor[None]
+
+    def gather_bytes(self, data: bytes) -> list[bytes]:
+        return [data]
 
 
 class DistributedGroup:
@@ -48,3 +54,6 @@ class DistributedGroup:
         gathered = tensor.new_empty(self.size, *tensor.shape)
         dist.all_gather(list(gathered), tensor.contiguous(), self._group)
         return gathered
+
+    def gather_bytes(self, data: bytes) -> list[bytes]:
+        return [row.numpy().tobytes() for row in self.all_gather(torch.tensor(bytearray(data), dtype=torch.uint8))]

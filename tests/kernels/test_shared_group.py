@@ -8,11 +8,11 @@ from mtnlg_serve.backends.cpu.shared_group import SharedMemoryGroup
 
 def test_collectives_of_any_size_and_type_reach_every_rank():
     generator = torch.Generator().manual_seed(0)
-    shapes = [((3, 1), torch.float64), ((3, 7, 1001), torch.float32), ((3, 2, 5), torch.int64), ((3, 0), torch.int32)]
+    shapes = [((3, 1), torch.float64), ((3, 37, 1001), torch.float32), ((3, 2, 5), torch.int64), ((3, 0), torch.int32)]
     cases = [torch.randint(-99, 99, shape, generator=generator).to(dtype) for shape, dtype in shapes] * 20
 
     def work(link):
-        group, results = SharedMemoryGroup(Kernels(library_path("portable"), 1), link, slot_bytes=4096), []
+        group, results = SharedMemoryGroup(Kernels(library_path("portable"), 1), link, rows=1, width=1), []
         for case in cases:
             total, top = case[link.rank].clone(), case[link.rank].clone()
             group.all_reduce(total)

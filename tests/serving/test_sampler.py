@@ -90,14 +90,15 @@ def test_ranks_that_hold_slices_agree_with_one_that_holds_all(size):
         return tokens, [x for logprob, top in found for pair in [(logprob,), *top] for x in pair]
 
     def rank(index):
-        def all_gather(tensor):
-            slots[index] = tensor
+        def gather(part):
+            slots[index] = part
             barrier.wait()
-            gathered = torch.stack(slots)
+            gathered = list(slots)
             barrier.wait()
             return gathered
 
-        return answers(SimpleNamespace(rank=index, size=size, all_gather=all_gather))
+        stacked = {"all_gather": lambda tensor: torch.stack(gather(tensor))}
+        return answers(SimpleNamespace(rank=index, size=size, gather_bytes=gather, **stacked))
 
     with ThreadPoolExecutor(size) as pool:
         first, *others = pool.map(rank, range(size))

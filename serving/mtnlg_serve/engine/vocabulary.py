@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from array import array
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,9 +18,10 @@ def gather(group: TensorGroup, rows: Sequence[Sequence[float]]) -> list[list[lis
     """For each of `rows`, every rank's version of it, in rank order."""
     if group.size == 1:
         return [[list(row)] for row in rows]
-    gathered = group.all_gather(torch.from_numpy(np.array(rows, np.float64)))
-    versions: list[list[list[float]]] = gathered.numpy().transpose(1, 0, 2).tolist()
-    return versions
+    width = len(rows[0]) if rows else 1
+    mine = array("d", [number for row in rows for number in row]).tobytes()
+    versions = [array("d", data).tolist() for data in group.gather_bytes(mine)]
+    return [[version[start : start + width] for version in versions] for start in range(0, len(versions[0]), width)]
 
 
 class WholeLogits:

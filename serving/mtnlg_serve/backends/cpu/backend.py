@@ -18,7 +18,7 @@ from mtnlg_serve.backends.cpu.lowering import Formats, Lowering
 from mtnlg_serve.backends.cpu.memory import Arena
 from mtnlg_serve.backends.cpu.native import shared_kernels
 from mtnlg_serve.backends.cpu.shared_group import SharedMemoryGroup
-from mtnlg_serve.backends.cpu.structs import RUN_BYTES, Format, StepState, round_up
+from mtnlg_serve.backends.cpu.structs import RUN_BYTES, Format, StepState
 
 
 class CpuBackend:
@@ -34,7 +34,7 @@ class CpuBackend:
         kernels = shared_kernels(path, options.threads, options.cores, link.rank)
         self.group: TensorGroup = Alone()
         if link.size > 1:
-            self.group = SharedMemoryGroup(kernels, link, slot_bytes=4 * tokens * round_up(config.hidden))
+            self.group = SharedMemoryGroup(kernels, link, tokens, config.hidden)
         model = Model(Parts(config, self.group, device="meta"))
         formats = Formats(Format[options.dtype.upper()], Format[precision.upper()])
         spec = next(layer.spec for layer in model.modules() if isinstance(layer, Attention))

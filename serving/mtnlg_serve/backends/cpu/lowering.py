@@ -125,10 +125,12 @@ class Lowering:
         stored = sharding_table(self._config)[name].tied_to or name
         return self._once(stored, lambda: self._packer.matrix(stored, kind, gated))
 
-    def _sum_over_ranks(self, partial: Rows, bias: int, output: Rows, accumulate: bool, selected: bool) -> None:
+    def _sum_over_ranks(self, output: Rows, bias: int, accumulate: bool, selected: bool) -> Rows:
+        """Follows the call that makes this rank's part, and says where that call must put it."""
         assert isinstance(self._group, SharedMemoryGroup)
-        reduce = structs.Reduce(ctypes.addressof(self._group.exchange), partial, output, bias, selected, accumulate)
-        self._calls += [(name, reduce) for name in ("publish_rows", "meet_ranks", "sum_rows")]
+        mine, reduce = self._group.next_sum(output, bias, accumulate, selected)
+        self._calls += [("await_partials", reduce), ("sum_partials", reduce)]
+        return mine
 
     def _zeros(self, length: int) -> int:
         return self._once(("zeros", length), lambda: self._memory.floats(round_up(length)).data_ptr())
@@ -138,13 +140,12 @@ class Lowering:
         kind = self._formats.floating if by_position else self._formats.head
         matrix = self._matrix(f"{layer.name}.weight", kind).matrix
         output, accumulate = self._destination(node, layer.name, width)
-        target = self._buffer("partial", width) if layer.split else output
-        lookup = structs.Lookup(
-            matrix, layer.ids.start, len(layer.ids), by_position, target, accumulate and not layer.split
-        )
+        lookup = structs.Lookup(matrix, layer.ids.start, len(layer.ids), by_position)
         self._calls.append(("lookup", lookup))
         if layer.split:
-            self._sum_over_ranks(target, self._zeros(width), output, accumulate, selected=False)
+            lookup.output = self._sum_over_ranks(output, self._zeros(width), accumulate, selected=False)
+        else:
+            lookup.output, lookup.accumulate = output, accumulate
 
     def _linear(self, node: fx.Node, layer: Linear) -> None:
         is_head, role = layer is self._model.head.output, layer.name.rpartition(".")[2]
@@ -170,8 +171,8 @@ class Lowering:
         output, accumulate = self._destination(result, role, packed.outputs)
         self._calls.append(("linear", product))
         if isinstance(layer, RowLinear) and self._group.size > 1:
-            product.output, product.bias = self._buffer("partial", packed.outputs), self._zeros(packed.outputs)
-            self._sum_over_ranks(product.output, bias, output, accumulate, self._selected(node))
+            product.bias = self._zeros(packed.outputs)
+            product.output = self._sum_over_ranks(output, bias, accumulate, self._selected(node))
         else:
             product.output, product.accumulate = output, accumulate
             self._producers[result] = product

@@ -8,7 +8,7 @@ from contextlib import suppress
 import torch
 
 from mtnlg.errors import MtnlgError
-from mtnlg_serve.backends.cpu.structs import Rows, Scratch, round_up
+from mtnlg_serve.backends.cpu.structs import Rows, Scratch, round_up, row_stride
 
 _HUGE_PAGE = 2 << 20
 _REGION = 256 << 20
@@ -40,8 +40,7 @@ class Arena:
         return copy
 
     def rows(self, count: int, width: int) -> tuple[Rows, torch.Tensor]:
-        # The extra line keeps rows of a power-of-two width from landing in the same cache sets.
-        stride = round_up(width) + _CACHE_LINE // 4
+        stride = row_stride(width)
         values = self.floats(count * stride).view(count, stride)
         return Rows(values.data_ptr(), width, stride), values[:, :width]
 

@@ -27,6 +27,11 @@ def round_up(count: int, size: int = STRIP) -> int:
     return -(-count // size) * size
 
 
+def row_stride(width: int) -> int:
+    """The extra cache line keeps rows of a power-of-two width from landing in the same cache sets."""
+    return round_up(width) + 16
+
+
 def _fields(**types: type) -> list[tuple[str, type]]:
     return list(types.items())
 
@@ -132,21 +137,19 @@ class Attention(Structure):
     )
 
 
-class Exchange(Structure):
-    _fields_ = _fields(
-        barrier=c_void_p,
-        slots=c_void_p,
-        slot_bytes=c_int64,
-        rank=c_int64,
-        ranks=c_int64,
-        spin_ns=c_int64,
-        writing=c_int64,
-    )
+class Meeting(Structure):
+    _fields_ = _fields(barrier=c_void_p, ranks=c_int64, spin_ns=c_int64)
 
 
 class Reduce(Structure):
     _fields_ = _fields(
-        exchange=c_void_p, partial=Rows, output=Rows, bias=c_void_p, selected=c_int64, accumulate=c_int64
+        meeting=Meeting,
+        partials=Rows,
+        rank_stride=c_int64,
+        output=Rows,
+        bias=c_void_p,
+        selected=c_int64,
+        accumulate=c_int64,
     )
 
 

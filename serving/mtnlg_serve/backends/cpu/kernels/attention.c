@@ -8,6 +8,7 @@
 #include "tile.h"
 
 #define QUERY_ROWS (4 * TILE_ROWS)
+#define FIRST_PAGES 128  // As many as the L2 cache is sure to hold.
 #define WIDEST (MAX_VECTORS * LANES)
 
 // The pages that a task reads.
@@ -62,7 +63,8 @@ INLINE void score_tile(int rows, Format format, const Reach *reach, const Work *
                           work->head_stride);
         }
         float *scores = work->scores + first * work->score_stride + start;
-        EACH_SUM(rows, row, vector) store(scores + row * work->score_stride + vector * LANES, settled(tile.sums[row][vector]));
+        EACH_SUM(rows, row, vector)
+            store(scores + row * work->score_stride + vector * LANES, settled(tile.sums[row][vector]));
     }
 }
 
@@ -87,7 +89,8 @@ INLINE void mix_tile(int rows, Format format, const Reach *reach, const Work *wo
             }
         }
         float *out = work->heads + first * work->head_stride + start;
-        EACH_SUM(rows, row, vector) store(out + row * work->head_stride + vector * LANES, settled(tile.sums[row][vector]));
+        EACH_SUM(rows, row, vector)
+            store(out + row * work->head_stride + vector * LANES, settled(tile.sums[row][vector]));
     }
 }
 
@@ -104,7 +107,8 @@ INLINE void soften(int rows, Format format, float *scores, int64_t stride, int64
     Floats tops[TILE_ROWS], totals[TILE_ROWS];
     UNROLLED for (int row = 0; row < rows; row++) tops[row] = splat(-INFINITY), totals[row] = splat(0);
     for (int64_t start = 0; start < tokens; start += LANES)
-        UNROLLED for (int row = 0; row < rows; row++) tops[row] = maximum(tops[row], load(scores + row * stride + start));
+        UNROLLED for (int row = 0; row < rows; row++)
+            tops[row] = maximum(tops[row], load(scores + row * stride + start));
     UNROLLED for (int row = 0; row < rows; row++) tops[row] = max_lanes(tops[row]);
     for (int64_t start = 0; start < tokens; start += LANES)
         UNROLLED for (int row = 0; row < rows; row++) {
@@ -145,10 +149,11 @@ INLINE void attend_queries(Format format, const Reach *reach, const Work *work, 
         WITH_ROWS(rows, score_tile, format, reach, work, row, row ? NULL : ahead);
         for (int each = row; each < row + rows; each++) {
             const int64_t newest = run->position + queries[each].token - reach->first_position;
-            hide_others(work->scores + each * work->score_stride, reach->count * PAGE, newest - attention->window + 1, newest);
+            hide_others(work->scores + each * work->score_stride, reach->count * PAGE,
+                        newest - attention->window + 1, newest);
         }
-        WITH_ROWS(rows, soften, format, work->scores + row * work->score_stride, work->score_stride, reach->count * PAGE,
-                  attention->scale, gains + row);
+        WITH_ROWS(rows, soften, format, work->scores + row * work->score_stride, work->score_stride,
+                  reach->count * PAGE, attention->scale, gains + row);
         WITH_ROWS(rows, mix_tile, format, reach, work, row, row ? NULL : ahead);
     }
     for (int row = 0; row < count; row++)
@@ -169,7 +174,11 @@ INLINE void attend_runs(Format format, Thread *thread, const Attention *shared) 
         if (attention->selected && !run->wanted) continue;
         const Reach reach = reach_of(attention, step, task), next = reach_of(attention, step, (task + 1) % tasks);
         // The next run of the same prompt reads what this one has just brought in.
-        const bool cold = next.pages != reach.pages || next.kv_head != reach.kv_head;
+        const bool cold = task + 1 != share_end(thread, tasks) &&
+                          (next.pages != reach.pages || next.kv_head != reach.kv_head);
+        if (task == share_start(thread, tasks))  // No earlier task has looked ahead to this one.
+            for (int64_t page = 0; page < smaller(reach.count, FIRST_PAGES); page++)
+                prefetch_bytes(keys_at(format, &reach, page), 2 * page_bytes(format, attention));
         const int queries = run->length * group;
         const Run *next_run = &step->runs[(task + 1) % step->run_count];
         prefetch_heads(attention, next_run, next.kv_head * group, group);

@@ -61,6 +61,7 @@ INLINE void encode_blocks(Format format, Staged *values, int rows, int count, Bl
     }
     // Two loops, so that the CPU can work on the next row while it waits for one's peak.
     float peaks[ENCODED_ROWS];
-    for (int row = 0; row < rows; row++) peaks[row] = max_lanes(maximum(splat(1e-30f), rotate_all(values[row], count)))[0];
+    for (int row = 0; row < rows; row++)
+        peaks[row] = max_lanes(maximum(splat(1e-30f), rotate_all(values[row], count)))[0];
     for (int row = 0; row < rows; row++) quantize(format, values[row], count, peaks[row], blocks + row);
 }

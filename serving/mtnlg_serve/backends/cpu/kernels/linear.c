@@ -52,7 +52,8 @@ INLINE void multiply_lines(int rows, Format format, Tile *tile, const uint8_t *w
     NOT_UNROLLED for (int line = 0; line < lines; line++, weights += LINE_BYTES) {
         look_ahead(ahead);
         const uint8_t *columns[MAX_VECTORS];
-        UNROLLED for (int vector = 0; vector < tile_vectors(rows); vector++) columns[vector] = weights + vector * LANES * 4;
+        UNROLLED for (int vector = 0; vector < tile_vectors(rows); vector++)
+            columns[vector] = weights + vector * LANES * 4;
         multiply_word(rows, format, tile, columns, 0, inputs + line * parts_of(format), sizeof(Block) / 4);
     }
 }
@@ -68,7 +69,8 @@ INLINE void multiply_tile(int rows, Format format, const uint8_t *weights, int l
             Tile tile;
             EACH_SUM(rows, row, vector) {
                 const float *sum = &sums[row][column + vector * LANES];
-                tile.sums[row][vector] = is_integer(format) ? (Floats)splat_word(&inputs[row].offsets[group]) : load(sum);
+                tile.sums[row][vector] =
+                    is_integer(format) ? (Floats)splat_word(&inputs[row].offsets[group]) : load(sum);
             }
             multiply_lines(rows, format, &tile, start + column * 4, group_lines,
                            inputs->words + group * INT4_LINES * parts_of(format), ahead);
@@ -125,7 +127,8 @@ static void finish_strip(const Linear *linear, int64_t strip, int half, Sums *su
 #define FINISH(activation, join) finish_as(activation, join, linear, stored, sums, rows, out, NULL)
     if (half) FINISH(IDENTITY, MULTIPLY);
     else if (linear->accumulate) FINISH(IDENTITY, ADD);
-    else if (linear->input.shifts) finish_as(IDENTITY, SHIFT, linear, stored, sums, rows, out, linear->input.shifts + first);
+    else if (linear->input.shifts)
+        finish_as(IDENTITY, SHIFT, linear, stored, sums, rows, out, linear->input.shifts + first);
     else if (linear->activation == GELU) FINISH(GELU, REPLACE);
     else if (linear->activation == GELU_TANH) FINISH(GELU_TANH, REPLACE);
     else if (linear->activation == RELU) FINISH(RELU, REPLACE);
@@ -158,11 +161,14 @@ INLINE void run_tasks(Format format, Thread *thread, const Linear *linear) {
     Block *encoded = linear->encoded_output.blocks;
     Work *work = scratch_of(thread, &linear->work);
     for (int64_t task; next_task(thread, tasks.count, &task);) {
-        const int64_t chunk = task / tasks.per_chunk, place = task % tasks.per_chunk, first = rows * chunk / tasks.chunks;
-        const int64_t start = place * tasks.strips_each, end = smaller(start + tasks.strips_each, linear->output_strips);
+        const int64_t chunk = task / tasks.per_chunk, place = task % tasks.per_chunk;
+        const int64_t first = rows * chunk / tasks.chunks;
+        const int64_t start = place * tasks.strips_each;
+        const int64_t end = smaller(start + tasks.strips_each, linear->output_strips);
         const int count = rows * (chunk + 1) / tasks.chunks - first;
         const uint8_t *weights = weights_of(linear, &tasks, task);
-        const uint8_t *then = task + 1 == share_end(thread, tasks.count) ? afterwards : weights_of(linear, &tasks, task + 1);
+        const uint8_t *then =
+            task + 1 == share_end(thread, tasks.count) ? afterwards : weights_of(linear, &tasks, task + 1);
         for (int64_t strip = start; strip < end; strip++) {
             Rows out = {work->staged[0] + (strip - start) * STRIP, STRIP, sizeof(Staged) / sizeof(float)};
             if (!encoded) out = (Rows){row_of(&linear->output, first) + strip * STRIP, STRIP, linear->output.stride};

@@ -30,7 +30,8 @@ INLINE void add_row(Format format, const Matrix *matrix, int64_t id, float *out)
         (const uint32_t *)(matrix->strips + id / STRIP * strip_bytes(format, matrix->inputs)) + id % STRIP;
     for (int64_t start = 0; start < matrix->inputs; start += STRIP) {
         _Alignas(64) float stored[STRIP];
-        for (int column = 0; column < STRIP; column += weights_per_word(format), word += STRIP) UNROLLED for (int index = 0; index < weights_per_word(format); index++)
+        for (int column = 0; column < STRIP; column += weights_per_word(format), word += STRIP)
+            UNROLLED for (int index = 0; index < weights_per_word(format); index++)
                 stored[column + index] = weight_in(format, *word, index);
         if (format == INT8) rotate_all(stored, STRIP);
         for (int64_t column = start; column < start + STRIP; column += LANES) {

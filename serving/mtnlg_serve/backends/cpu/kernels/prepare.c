@@ -33,7 +33,8 @@ INLINE float variance_of(const float *row, int64_t width, float mean) {
     return sum_lanes(totals[0] + totals[1])[0] / width;
 }
 
-INLINE void prepare_some(Format format, const Prepare *prepare, Rows input, int64_t first, int count, int64_t all_rows) {
+INLINE void prepare_some(Format format, const Prepare *prepare, Rows input, int64_t first, int count,
+                         int64_t all_rows) {
     float means[ENCODED_ROWS], gains[ENCODED_ROWS];
     Floats shifts[ENCODED_ROWS] = {0};
     for (int row = 0; row < count && prepare->weight; row++) {

@@ -75,7 +75,8 @@ static Best highest_with_noise(const float *row, int64_t width, int64_t first_id
         // The noise is below -log(uniform), and a float's bits bound its logarithm. So few tokens need the real thing.
         const Floats log2_of_bits = to_floats((Ints)(to_floats((Ints)(bits >> 1)) + 0.25f)) * 0x1p-23f - 126;
         const Floats scaled = logits * inverse, slack = multiply_add(absolute(scaled), splat(1e-6f), splat(1e-3f));
-        const Floats bound = choose(logits > floor, scaled + slack + (32 - log2_of_bits) * (1 / LOG2_E), splat(-INFINITY));
+        const Floats bound =
+            choose(logits > floor, scaled + slack + (32 - log2_of_bits) * (1 / LOG2_E), splat(-INFINITY));
         if (!any_above(bound, to_beat)) continue;
         for (int lane = 0; lane < LANES; lane++) {
             if (!(bound[lane] > best.score)) continue;
@@ -122,6 +123,7 @@ static Mass mass_of(const float *row, int64_t width, const Cut *cut) {
 EXPORT void find_mass(Thread *thread, const Reduction *reduction) {
     EACH_OF_SHARE(thread, reduction->count, index) {
         const Cut *cut = (const Cut *)reduction->questions + index;
-        ((Mass *)reduction->answers)[index] = mass_of(row_of(&reduction->logits, cut->row), reduction->logits.width, cut);
+        ((Mass *)reduction->answers)[index] =
+            mass_of(row_of(&reduction->logits, cut->row), reduction->logits.width, cut);
     }
 }

@@ -39,7 +39,8 @@ INLINE Ints int4_levels(Words codes) {
     return (Ints)INTRINSIC(shuffle_epi8)((NativeInts)load(levels), (NativeInts)codes);
 #else
     Ints found;
-    UNROLLED for (int lane = 0; lane < LANES; lane++) found[lane] = levels[codes[lane] & 15] | levels[codes[lane] >> 16] << 16;
+    UNROLLED for (int lane = 0; lane < LANES; lane++)
+        found[lane] = levels[codes[lane] & 15] | levels[codes[lane] >> 16] << 16;
     return found;
 #endif
 }
