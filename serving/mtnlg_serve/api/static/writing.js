@@ -5,14 +5,15 @@ import { element, template } from "./dom.js";
 import { duration, panel } from "./panel.js";
 
 const ENDINGS = { stop: "Finished", length: "Token limit" };
+// An event may hold several tokens, so the server does the counting.
+const COUNTED = { stream_options: { include_usage: true, continuous_usage_stats: true } };
 
 export function setUpCompletion(form) {
   addSampling(form);
   panel(form, (run) => {
     const [prompt, written] = [run.fields.prompt.value, element("span", "written")];
     run.result.replaceChildren(element("p", "prose", element("span", "given", prompt), written));
-    const read = (choice) => [choice.text, choice.logprobs?.tokens];
-    return write(run, written, "v1/completions", { prompt, logprobs: 0 }, read);
+    return write(run, written, "v1/completions", { prompt }, (choice) => choice.text);
   });
 }
 
@@ -27,10 +28,9 @@ export function setUpChat(form) {
     run.result.append(...bubbles);
     run.result.scrollTop = run.result.scrollHeight;
     message.value = "";
-    const read = (choice) => [choice.delta.content, choice.logprobs?.content];
     let finished = false;
     try {
-      await write(run, written, "v1/chat/completions", { messages, logprobs: true }, read);
+      await write(run, written, "v1/chat/completions", { messages }, (choice) => choice.delta.content);
       finished = true;
     } finally {
       if (finished || written.textContent) {
@@ -72,7 +72,7 @@ function readSampling(fields) {
   return options;
 }
 
-/** Streams a reply into `written`. An event may hold several tokens, so they are counted by their logprobs. */
+/** Streams a reply into `written`. */
 async function write({ fields, result, signal, meter }, written, path, body, read) {
   const started = performance.now();
   let [unpainted, tokens] = ["", 0];
@@ -95,14 +95,14 @@ async function write({ fields, result, signal, meter }, written, path, body, rea
   }
 
   try {
-    for await (const event of stream(path, { ...body, ...readSampling(fields) }, signal)) {
-      const [choice] = event.choices;
-      const [text, scored] = read(choice);
-      unpainted += text ?? "";
-      ending = ENDINGS[choice.finish_reason];
-      if (scored?.length) {
+    for await (const { choices, usage } of stream(path, { ...body, ...readSampling(fields), ...COUNTED }, signal)) {
+      for (const choice of choices) {
+        unpainted += read(choice) ?? "";
+        ending = ENDINGS[choice.finish_reason];
+      }
+      if (usage.completion_tokens > tokens) {
         latest = performance.now();
-        tokens += scored.length;
+        tokens = usage.completion_tokens;
         first ??= { time: latest, tokens };
       }
       frame ??= requestAnimationFrame(paint);
