@@ -163,6 +163,7 @@ def generate_request(completion_fields: Json) -> Json:
     return {
         "type": "object",
         "description": "It needs either `text_input` or `input_ids`.",
+        "examples": [{"text_input": "Once upon a time", "parameters": {"max_tokens": 8}}],
         "properties": {"id": {"anyOf": [text, null]}, "parameters": parameters, **fields},
         "additionalProperties": False,
     }
