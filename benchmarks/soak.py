@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import shlex
 import sys
 import tempfile
 from pathlib import Path
@@ -19,28 +20,29 @@ _MOST_DETAILS = 5
 
 def main() -> None:
     parser = argparse.ArgumentParser(
-        description=__doc__, epilog="Other flags, such as --quantize int8, go to mtnlg-serve.", allow_abbrev=False
+        description=__doc__, epilog="example: soak.py openai-community/gpt2 --server-flags '--quantize int8'"
     )
     add = parser.add_argument
-    add("model", nargs="?", metavar="MODEL", help="before any flag (default: a tiny chat model with random weights)")
+    add("model", nargs="?", metavar="MODEL", help="(default: a tiny chat model with random weights)")
     add("--requests", type=positive_int, default=5000, metavar="N", help="at least 100 (default: 5000)")
     add("--clients", type=positive_int, default=64, metavar="N", help="(default: 64)")
     add("--distinct", type=positive_int, default=1000, metavar="N", help="good requests, then repeats (default: 1000)")
     add("--cache-tokens", type=positive_int, default=1024, metavar="N", help="(default: 1024)")
     add("--growth", type=float, default=4, metavar="MIB", help="that one process's memory may show (default: 4)")
     add("--seed", type=int, default=0, help="of the requests (default: 0)")
-    arguments, flags = parser.parse_known_args()
+    add("--server-flags", type=shlex.split, default=[], metavar="'FLAGS'", help="more for mtnlg-serve")
+    arguments = parser.parse_args()
     if arguments.requests < 100:
         parser.error("--requests: fewer than 100 show nothing")
     with tempfile.TemporaryDirectory() as scratch:
-        run_command("soak.py", lambda: _run(arguments, flags, Path(scratch)))
+        run_command("soak.py", lambda: _run(arguments, Path(scratch)))
 
 
-def _run(arguments: argparse.Namespace, flags: list[str], scratch: Path) -> None:
+def _run(arguments: argparse.Namespace, scratch: Path) -> None:
     if (model := arguments.model) is None:
         save_random_chat_model(scratch)
         model = str(scratch)
-    flags = ["--tp", "2", "--cache-tokens", str(arguments.cache_tokens), *flags]
+    flags = ["--tp", "2", "--cache-tokens", str(arguments.cache_tokens), *arguments.server_flags]
     with serving(model, flags) as server:
         mix = Mix(arguments.seed, server.info.context, server.info.has_chat_template)
         jobs = mix.draw(arguments.requests, arguments.distinct)

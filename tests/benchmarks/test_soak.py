@@ -34,7 +34,8 @@ def test_a_short_soak_passes():
 
 
 def test_a_server_that_turns_good_requests_away_fails_it():
-    run = soak("--requests", 100, "--distinct", 10, "--cache-tokens", 256, "--max-sequences", 3, "--max-queue", 0)
+    narrow = "--max-sequences 3 --max-queue 0"
+    run = soak("--requests", 100, "--distinct", 10, "--cache-tokens", 256, "--server-flags", narrow)
     assert run.returncode == 1
     assert "FAILED good requests" in run.stdout and "FAILED statuses" in run.stdout, run.stdout + run.stderr
 
