@@ -46,7 +46,7 @@ def measure(args: Namespace) -> Iterator[str]:
     command = [sys.executable, "-m", "servebench.memory", model, args.quantize]
     fixed, loaded, peak = json.loads(subprocess.check_output(command, cwd=BENCHMARKS))
     yield f"the runtime takes {fixed:.0f} MB"
-    yield f"while loading, {loaded - fixed:.0f} MB more: {(loaded - fixed) / weights:.2f}x the {weights:.0f} MB of weights"
+    yield f"beyond that, while loading, {(loaded - fixed) / weights:.2f}x the {weights:.0f} MB of weights"
     yield f"in the batch workload, {(peak - fixed) / (weights + cache):.2f}x the weights and {cache:.0f} MB of cache"
 
 

@@ -39,10 +39,10 @@ def _reply(llm: LLM, prompt: str, max_tokens: int, is_chat: bool) -> list[int]:
 
 
 def _unpredictable(llm: LLM, number: int) -> float:
-    """The reply is random among 100 tokens, so an earlier n-gram nearly always matches and nearly never holds."""
-    bias = dict.fromkeys(range(100, 200), 100.0)
+    """The reply is random among 40 tokens, so an earlier n-gram nearly always matches and nearly never holds."""
+    bias = dict.fromkeys(range(100, 140), 100.0)
     options = {"temperature": 10, "logit_bias": bias, "seed": number, "ignore_eos": True}
-    return timed(llm.generate, [list(bias)], max_tokens=64, **options)[0]
+    return timed(llm.generate, [list(bias)[:32]], max_tokens=32, **options)[0]
 
 
 def measure(args: Namespace) -> Iterator[str]:
@@ -66,7 +66,8 @@ def measure(args: Namespace) -> Iterator[str]:
                 tokens += len(reply)
             for name in list(llms)[1:]:
                 decoding, overall = (whole["off"] - reading) / (whole[name] - reading), whole["off"] / whole[name]
-                yield f"{kind}, {tokens} new tokens, {name}: {decoding:.2f}x after the first token, {overall:.2f}x in all"
+                yield f"{kind} ({tokens} tokens), {name}: {decoding:.2f}x after the first token, {overall:.2f}x in all"
         for name in list(llms)[1:]:
-            result = compare(args.rounds, partial(_unpredictable, llms[name]), partial(_unpredictable, llms["off"]))
+            contestants = (partial(_unpredictable, llms[each]) for each in (name, "off"))
+            result = compare(3 * args.rounds, *contestants)  # The difference is small beside the noise.
             yield f"unpredictable text, {name}: {result}"

@@ -37,5 +37,6 @@ def compare(rounds: int, ours: Callable[[int], float], baseline: Callable[[int],
         pairs.append((seconds[ours], seconds[baseline]))
     ratios = [theirs / mine for mine, theirs in pairs[1:]]
     mine, theirs = (1000 * statistics.median(column) for column in zip(*pairs[1:], strict=True))
-    spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+    ranked = sorted(ratios)
+    spread = f"quartiles {ranked[rounds // 4]:.2f} and {ranked[-1 - rounds // 4]:.2f}"
     return f"{statistics.median(ratios):.2f}x as fast ({spread}); {mine:.1f} ms against {theirs:.1f} ms"

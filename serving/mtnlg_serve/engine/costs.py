@@ -9,6 +9,7 @@ from typing import NamedTuple
 from mtnlg.group import TensorGroup
 from mtnlg_serve.engine.vocabulary import gather
 
+TOKENS_PER_READ = 15  # Reading the weights takes about as long as the arithmetic for this many tokens.
 _STEPS_BETWEEN_UPDATES = 4
 _STEPS_BETWEEN_PLAIN_ONES = 64  # A plain step takes longer as the context grows.
 _LEARNING_RATE = 0.15
@@ -79,5 +80,4 @@ class Costs:
 
 
 def _first_guess(sequences: int) -> float:
-    # Reading the weights takes about as long as the arithmetic for 15 tokens.
-    return sequences / (sequences + 15)
+    return sequences / (sequences + TOKENS_PER_READ)

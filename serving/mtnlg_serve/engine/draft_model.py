@@ -9,6 +9,7 @@ from mtnlg_serve.engine.sequence import Sequence
 from mtnlg_serve.engine.vocabulary import WholeLogits
 
 _LEARNING_RATE = 0.05
+_FIRST_ROUND_TOKENS = 24
 
 
 class ModelDrafter:
@@ -22,10 +23,11 @@ class ModelDrafter:
         self._guesses: list[tuple[Sequence, int, list[int]]] = []
 
     def catch_up(self, sequences: list[Sequence]) -> None:
-        """Compute all but each sequence's last token."""
+        """Compute all but each sequence's last few tokens."""
         for sequence in sequences:
-            # The last token of a wholly accepted draft is cheaper to leave to the first round.
-            while (behind := sequence.computed - sequence.draft_computed) > (2 * len(sequences) <= self._step_tokens):
+            # A few tokens, such as an accepted draft, are cheaper to leave to the first round.
+            left = min(_FIRST_ROUND_TOKENS, self._step_tokens // len(sequences)) - 1
+            while (behind := sequence.computed - sequence.draft_computed) > left:
                 start, length = sequence.draft_computed, min(behind, self._step_tokens)
                 tokens = self._known(sequence.tokens[start : start + length])
                 self._backend.forward(Step(tokens, [Span(start, length, sequence.pages)], []))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from time import perf_counter
 
 from mtnlg.group import TensorGroup
-from mtnlg_serve.engine.costs import Costs, Timing
+from mtnlg_serve.engine.costs import TOKENS_PER_READ, Costs, Timing
 from mtnlg_serve.engine.draft_model import ModelDrafter
 from mtnlg_serve.engine.ngrams import NgramDrafter
 from mtnlg_serve.engine.scheduler import Scheduler
@@ -47,7 +47,8 @@ class Speculator:
                 drafted += len(draft)
         rounds, catch_up_seconds, draft_seconds = 0, 0.0, 0.0
         if self._model and (rounds := min(room, self._paying_rounds(self._model, least_chance))):
-            takers = [each for each in batch if _can_take(each, rounds, self._model, scheduler)]
+            worthwhile = (each for each in batch if self._repays_catching_up(each, self._model, least_chance))
+            takers = [each for each in worthwhile if _can_take(each, rounds, self._model, scheduler)]
             rounds = rounds if takers else 0
             started = self._clock()
             self._model.catch_up(takers)
@@ -65,6 +66,15 @@ class Speculator:
             self._ngrams.learn()
             if self._model:
                 self._model.learn()
+
+    def _repays_catching_up(self, sequence: Sequence, model: ModelDrafter, least_chance: float) -> bool:
+        """Whether the rest of the reply may save more than the draft model spends on reading the prompt."""
+        round_cost, behind = self._costs.round_cost, sequence.computed - sequence.draft_computed
+        chances = (model.acceptance**depth for depth in range(1, _LONGEST_DRAFT + 1))
+        saving = sum(max(chance - least_chance - round_cost, 0) for chance in chances)
+        steps_left = (sequence.limit - len(sequence.tokens)) * max(1 - model.acceptance, 1 / _LONGEST_DRAFT)
+        # What would only be a probe is limited by its share of the time instead.
+        return not saving or behind <= TOKENS_PER_READ or saving * steps_left > round_cost * behind / TOKENS_PER_READ
 
     def _paying_rounds(self, model: ModelDrafter, least_chance: float) -> int:
         costs = self._costs
