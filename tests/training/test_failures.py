@@ -79,8 +79,9 @@ FULL_DISK = "import os, unittest.mock as m; os.fsync = m.Mock(side_effect=OSErro
         ("self.parameters['blocks.0.qkv.bias'].data[0] = torch.inf", "bf16", "diverged at step 3", [1, 2]),
         (FULL_DISK, "fp32", "No space left on device", [1]),
         ("raise RuntimeError('out of luck')", "fp32", "Rank 1 failed: RuntimeError: out of luck", [1]),
+        ("torch.empty(1 << 60, dtype=torch.uint8)", "fp32", "Rank 1 ran out of memory", [1]),
     ],
-    ids=["copy", "infinity-fp32", "infinity-bf16", "disk", "exception"],
+    ids=["copy", "infinity-fp32", "infinity-bf16", "disk", "exception", "memory"],
 )
 def test_a_fault_on_one_rank_stops_all_before_it_is_saved(shop, tmp_path, fault, precision, message, saved):
     result = shop.patched(AFTER_STEP_2.format(fault), "--out", tmp_path, "--tp", 2, f"precision={precision}")

@@ -49,6 +49,12 @@ def test_overrides_reach_inside_mappings_and_lists(plan):
     assert (job.config.layers, job.recipe.data[0].weight, job.recipe.betas, job.recipe.dp) == (5, 2.5, (0.5, 0.6), 4)
 
 
+@pytest.mark.parametrize("data", ["long.jsonl", "[long.jsonl]", "{path: long.jsonl}"])
+def test_overrides_reach_a_source_however_it_is_written(plan, data):
+    (source,) = plan(f"data={data}", "data.0.weight=2").recipe.data
+    assert (source.path, source.weight) == ("long.jsonl", 2)
+
+
 def test_all_mistakes_are_reported_at_once_without_torch(shop, tmp_path):
     text = SMALL + "gradient_cliping: 1\nseed: 2\nbatch: 7\nprecision: fp8\nmodel.x: 1\n"
     (tmp_path / "bad.yaml").write_text(text)

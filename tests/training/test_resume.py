@@ -124,3 +124,20 @@ def test_a_mistyped_step_lists_those_that_exist(shop, tmp_path):
     assert result.returncode == 1
     assert "step-00000009, step-00000010" in result.stderr
     assert not (tmp_path / "run").exists()
+
+
+def test_a_checkpoint_that_lost_its_manifest_does_not_restart_the_run(shop, tmp_path):
+    run = shutil.copytree(tiny.ROOT / "tests" / "fixtures" / "run-v1", tmp_path / "copy") / "run"
+    metrics = (run / "metrics.jsonl").read_text()
+    (step_folder(run, 2) / "manifest.json").unlink()
+    result = shop.command("run/recipe.yaml", cwd=run.parent)
+    assert result.returncode == 1
+    assert "step-00000002 has no manifest.json" in result.stderr
+    assert (run / "metrics.jsonl").read_text() == metrics
+
+
+def test_a_runs_checkpoints_folder_is_not_taken_for_a_new_run(shop, tmp_path):
+    run = shutil.copytree(tiny.ROOT / "tests" / "fixtures" / "run-v1", tmp_path / "copy") / "run"
+    result = shop.command("run/recipe.yaml", "--out", "run/checkpoints", cwd=run.parent)
+    assert result.returncode == 1
+    assert "Name the run itself, run." in result.stderr

@@ -108,6 +108,10 @@ def _apply(override: str, values: dict[str, Any], mistakes: list[str]) -> None:
         raise MtnlgError(f"'{override}' is not of the form key=value.")
     value = _parse(text, f"'{override}'", mistakes)
     names = key.split(".")
+    if names[0] == "data" and len(names) > 1 and names[1].isdecimal() and values.get("data") is not None:
+        # A lone source is short for a list of one, and a path for a mapping.
+        sources = values["data"] if isinstance(values["data"], list) else [values["data"]]
+        values["data"] = [dict(item) if isinstance(item, dict) else {"path": item} for item in sources]
     holder: Any = values
     for depth, name in enumerate(names):
         place: str | int = name

@@ -61,7 +61,9 @@ class RunFolder:
     def newest(self) -> Saved | None:
         """Where to resume; None for a new run."""
         self._check_is_ours()
-        if not (steps := saved_steps(self.path)):
+        steps = saved_steps(self.path)
+        self._check_none_is_passed_over(max(steps, default=0))
+        if not steps:
             return None
         folder = steps[max(steps)]
         manifest = read_manifest(folder)
@@ -113,6 +115,8 @@ class RunFolder:
     def _check_is_ours(self) -> None:
         if self.path.exists() and not self.path.is_dir():
             raise MtnlgError(f"{self.path} is a file. Name a folder.")
+        if self.path.name == CHECKPOINTS and self.path.with_name(MARKER).is_file():
+            raise MtnlgError(f"{self.path} holds a run's checkpoints. Name the run itself, {self.path.parent}.")
         if (self.path / MARKER).exists():
             marker = read_json_object(self.path / MARKER)
             if marker.get("format") != _FORMAT:
@@ -124,6 +128,14 @@ class RunFolder:
                 )
         elif taken := [name for name in (RECIPE, METRICS, MANIFEST, "config.json") if (self.path / name).exists()]:
             raise MtnlgError(f"{self.path} is not a run folder, and already holds {taken[0]}. Choose another folder.")
+
+    def _check_none_is_passed_over(self, newest: int) -> None:
+        """A save never leaves a step without its manifest, but a copy can. Starting earlier would overwrite it."""
+        for folder in sorted((self.path / CHECKPOINTS).glob("step-*")):
+            number = folder.name.removeprefix("step-")
+            if number.isdecimal() and int(number) > newest:
+                instead = f"resume from step {newest}" if newest else "start the run afresh"
+                raise MtnlgError(f"{folder} has no {MANIFEST}. Copy it again, or remove it to {instead}.")
 
     def _replace(self, name: str, text: str) -> None:
         partial = self.path / f".{name}.partial"

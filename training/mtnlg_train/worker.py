@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
 import torch.distributed as dist
 
+from mtnlg.errors import MtnlgError
 from mtnlg.layout import Layout
+from mtnlg.sharding import parameter_count
 from mtnlg_train.devices import claim_device
 from mtnlg_train.grid import Grid
 from mtnlg_train.job import Job
@@ -17,11 +20,20 @@ from mtnlg_train.verify import verify
 
 
 def run_rank(job: Job, place: Place) -> None:
-    with joined(job.recipe.layout, place) as grid:
-        if job.run:
-            train(job, job.run, grid)
-        else:
-            verify(job, grid)
+    try:
+        with joined(job.recipe.layout, place) as grid:
+            if job.run:
+                train(job, job.run, grid)
+            else:
+                verify(job, grid)
+    except (MemoryError, RuntimeError) as error:
+        # torch's CPU allocator raises a plain RuntimeError.
+        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "DefaultCPUAllocator" not in str(error):
+            raise
+        raise MtnlgError(
+            f"Rank {place.rank} ran out of memory, with a model of {parameter_count(job.config):,} parameters. "
+            "Lower micro_batch or context, use a smaller model, or spread it over more GPUs or hosts."
+        ) from error
 
 
 @contextmanager
