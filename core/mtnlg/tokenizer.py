@@ -103,18 +103,23 @@ class Tokenizer:
         backend.train_from_iterator(map(_checked, texts), trainer)
         return cls(backend)
 
-    def save(self, folder: str | Path) -> None:
-        """Write tokenizer.json and tokenizer_config.json, which transformers also loads."""
-        folder = Path(folder)
-        folder.mkdir(parents=True, exist_ok=True)
+    def serialize(self) -> tuple[str, dict[str, Any]]:
+        """The text of tokenizer.json, and the settings of tokenizer_config.json, such as `chat_template`."""
         settings = {
             "tokenizer_class": "PreTrainedTokenizerFast",  # The class that takes tokenizer.json as it stands.
             "clean_up_tokenization_spaces": False,
             **self._roles,
             **self._kept_settings,
         }
+        return self._backend.to_str(), settings
+
+    def save(self, folder: str | Path) -> None:
+        """Write tokenizer.json and tokenizer_config.json, which transformers also loads."""
+        folder = Path(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        pipeline, settings = self.serialize()
         (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
-        (folder / "tokenizer.json").write_text(self._backend.to_str(), encoding="utf-8")
+        (folder / "tokenizer.json").write_text(pipeline, encoding="utf-8")
 
     def encode(self, text: str, add_special: bool = False) -> list[int]:
         """With `add_special`, also the tokens that the model expects around a text, such as Llama's BOS."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import shutil
 import signal
 import socket
@@ -180,6 +181,49 @@ def test_a_lost_worker_fails_open_requests_and_ends_the_server(endless, backend,
         assert words in server.log()
         assert "Traceback" not in server.log()
         assert all(map(is_gone, workers))
+
+
+@pytest.fixture
+def hanging(tmp_path):
+    """Makes an environment whose processes run some code in their main thread on SIGUSR2."""
+
+    def environment(code):
+        lines = ["import signal, time", "def hang(*_):", f"    {code}", "signal.signal(signal.SIGUSR2, hang)"]
+        (tmp_path / "sitecustomize.py").write_text("\n".join(lines))
+        paths = filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")])
+        return os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
+
+    return environment
+
+
+@pytest.mark.parametrize(
+    ("code", "flags", "cause"),
+    [
+        ("time.sleep(1000)", ["--backend", "cpu"], "no rank has run"),
+        ("time.sleep(1000)", ["--backend", "torch"], "no rank has run"),
+        ("while True: pass", ["--step-timeout", 2], "--step-timeout"),
+    ],
+    ids=["asleep on cpu", "asleep on torch", "looping"],
+)
+def test_a_stuck_worker_is_named_and_ends_the_server(endless, hanging, code, flags, cause):
+    with Server(endless.folder, "--tp", 2, *flags, env=hanging(code)) as server:
+        watch = server.health.Watch(HealthCheckRequest())
+        assert next(watch).status == HealthCheckResponse.SERVING
+        server.workers()[1].send_signal(signal.SIGUSR2)
+        response = server.http.post("/v1/completions", json={"prompt": "a"}, timeout=30)
+        message = response.json()["error"]["message"]
+        assert (response.status_code, cause in message, "Rank 0" in message) == (503, True, False)
+        assert "Rank 1 is stuck in hang (sitecustomize.py:" in message
+        assert [update.status for update in watch] == [HealthCheckResponse.NOT_SERVING]
+        assert server.process.wait(30) == 1
+
+
+def test_a_slow_worker_is_not_stuck_though_its_partner_sleeps(endless, hanging):
+    slow = "end = time.monotonic() + 9\n    while time.monotonic() < end: pass"
+    with Server(endless.folder, "--tp", 2, env=hanging(slow)) as server:
+        server.workers()[1].send_signal(signal.SIGUSR2)
+        response = server.post(prompt="a")
+        assert (response.status_code, response.elapsed.total_seconds() > 8) == (200, True)
 
 
 def test_a_step_that_overruns_its_deadline_is_an_error_for_every_later_call(endless):

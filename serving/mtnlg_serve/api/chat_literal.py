@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import json
 import re
 import secrets
-import tempfile
-from pathlib import Path
 from typing import Any
 
 import tokenizers
@@ -27,10 +24,8 @@ class LiteralTokenizer:
     """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        with tempfile.TemporaryDirectory() as folder:
-            tokenizer.save(folder)
-            self.settings: dict[str, Any] = json.loads(Path(folder, "tokenizer_config.json").read_bytes())
-            self._backend = backend = tokenizers.Tokenizer.from_file(str(Path(folder, "tokenizer.json")))
+        pipeline, self.settings = tokenizer.serialize()
+        self._backend = backend = tokenizers.Tokenizer.from_str(pipeline)
         backend.encode_special_tokens = True
         special = {token: added for token, added in backend.get_added_tokens_decoder().items() if added.special}
         self._aliases = {added.content: f"[{_ALIAS}{token}]" for token, added in special.items()}

@@ -27,8 +27,8 @@ class Gauges:
         self._first_tokens: list[FirstToken] = []
 
     def load(self) -> Load:
-        scheduler, pages = self._scheduler, self._scheduler._pages
-        return Load(len(scheduler._running), pages.count - pages.available, pages.count, scheduler.preemptions)
+        scheduler = self._scheduler
+        return Load(len(scheduler.running), scheduler.pages_used, scheduler.pages, scheduler.preemptions)
 
     def await_first_token(self, request: int) -> None:
         """For a request whose tokens reach the front end only at its end."""
@@ -36,12 +36,12 @@ class Gauges:
 
     def after_step(self) -> None:
         if self._awaited:
-            for sequence in self._scheduler._running:
+            for sequence in self._scheduler.running:
                 if len(sequence.tokens) > sequence.prompt_length and sequence.request.id in self._awaited:
                     self._awaited.remove(sequence.request.id)
                     self._first_tokens.append((sequence.request.id, monotonic()))
 
     def take_first_tokens(self) -> list[FirstToken]:
-        self._awaited = {request for request in self._awaited if request in self._scheduler._open}
+        self._awaited = {request for request in self._awaited if self._scheduler.is_open(request)}
         taken, self._first_tokens = self._first_tokens, []
         return taken

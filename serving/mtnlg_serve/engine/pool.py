@@ -24,29 +24,32 @@ from mtnlg_serve.engine.channel import SIGN_OF_LIFE, Inbox, encode
 from mtnlg_serve.engine.deployment import Deployment
 from mtnlg_serve.engine.gauges import FirstToken, Load
 from mtnlg_serve.engine.messages import Ready, Request, Update
+from mtnlg_serve.engine.pulse import Monitor, blame
 from mtnlg_serve.errors import Unavailable
 
 Event = Ready | list[Update] | MtnlgError  # An error is the last.
 
 _TICK = 1.0  # Seconds between looks at the workers' state.
 _LONGEST_STOP = 2.5  # Seconds for which a worker may be suspended.
+_LONGEST_SLEEP = 4.5  # Seconds for which all workers may sleep while they have work.
 _log = logging.getLogger(__name__)
 
 
 class _Rank:
-    def __init__(self, deployment: Deployment, rank: int, files: list[int]) -> None:
+    def __init__(self, deployment: Deployment, rank: int, files: list[int], pulse: int) -> None:
         self.rank, self.stopped_for = rank, 0.0
         self.connection, theirs = socket.socketpair()
         with theirs:
+            arguments = map(str, (theirs.fileno(), pulse, os.getpid()))
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "mtnlg_serve.engine.worker", str(theirs.fileno()), str(os.getpid())],
+                [sys.executable, "-P", "-m", "mtnlg_serve.engine.worker", *arguments],
                 stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno(), *files],
+                pass_fds=[theirs.fileno(), pulse, *files],
                 process_group=0,  # Ctrl-C is for the front end, which ends the workers when it is done with them.
                 env=os.environ | {"OMP_NUM_THREADS": str(deployment.placements[rank].threads)},
             )
         self.connection.setblocking(False)
-        self.inbox = Inbox(self.connection)
+        self.inbox, self.monitor = Inbox(self.connection), Monitor(self.process.pid, pulse)
         *memories, store = files
         links = [RankLink(rank, deployment.settings.tp, memory, f"/proc/self/fd/{store}") for memory in memories]
         self.outbox = bytearray(encode(deployment.model_dump(mode="json"), *map(asdict, links)))
@@ -81,6 +84,7 @@ class WorkerPool:
         self.first_tokens: deque[FirstToken] = deque(maxlen=4096)  # Bounded, as only a server takes them.
         self._deployment = deployment
         self._ranks: list[_Rank] = []
+        self._pulses: list[int] = []
         self._commands: SimpleQueue[bytes | None] = SimpleQueue()
         self._bell, self._ear = socket.socketpair()
         self._bell.setblocking(False)
@@ -88,6 +92,7 @@ class WorkerPool:
         self._sent = 0
         self._idle_at: int | None = 0  # How many commands the engine had applied when it went idle.
         self._heard = monotonic()  # When the engine last reported, or was given work while idle.
+        self._slept_for = 0.0
         # The parent-death signal comes when the starting *thread* ends, so this one starts the workers.
         self._thread = threading.Thread(target=self._supervise, name="mtnlg-workers", daemon=True)
         self._thread.start()
@@ -130,6 +135,8 @@ class WorkerPool:
             for rank in self._ranks:
                 rank.process.wait()
                 rank.connection.close()
+            for pulse in self._pulses:
+                os.close(pulse)
             self._ear.close()
 
     def _start(self) -> None:
@@ -137,7 +144,8 @@ class WorkerPool:
         files = [os.memfd_create(f"mtnlg-{purpose}") for purpose in ("model", "draft", "rendezvous")]
         try:
             for rank in range(self._deployment.settings.tp):
-                self._ranks.append(_Rank(self._deployment, rank, files))
+                self._pulses.append(os.memfd_create("mtnlg-pulse"))
+                self._ranks.append(_Rank(self._deployment, rank, files, self._pulses[-1]))
         finally:
             for file in files:
                 os.close(file)
@@ -211,6 +219,15 @@ class WorkerPool:
             rank.stopped_for = rank.stopped_for + elapsed if rank.is_stopped() else 0.0
             if rank.stopped_for > _LONGEST_STOP:
                 raise Unavailable(f"Rank {rank.rank} was suspended by a signal, and has not been continued.")
+        has_work = self._idle_at != self._sent and len(self._loaded) == len(self._ranks)
+        silence = monotonic() - self._heard if has_work else 0.0
+        monitors = [rank.monitor for rank in self._ranks]
+        # One rank may sleep for long while it waits for another. If all do, none will wake the others.
+        sleepers = sum(monitor.has_slept() for monitor in monitors) if silence > elapsed else 0
+        self._slept_for = self._slept_for + elapsed if sleepers == len(monitors) else 0.0
+        if self._slept_for > _LONGEST_SLEEP:
+            raise Unavailable(f"{blame(monitors)} With work open, no rank has run for {self._slept_for:.0f} s.")
         timeout = self._deployment.settings.step_timeout
-        if self._idle_at != self._sent and monotonic() - self._heard > timeout + SIGN_OF_LIFE:
-            raise Unavailable(f"No step has finished in {timeout:g} s. If steps are that slow, raise --step-timeout.")
+        if silence > timeout + SIGN_OF_LIFE:
+            advice = "If steps are that slow, raise --step-timeout."
+            raise Unavailable(f"{blame(monitors)} No step has finished in {timeout:g} s. {advice}")

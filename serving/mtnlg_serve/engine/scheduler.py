@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from mtnlg_serve.backends.base import PAGE_SIZE
@@ -40,6 +40,22 @@ class Scheduler:
     @property
     def idle(self) -> bool:
         return not self._open
+
+    @property
+    def running(self) -> Collection[Sequence]:
+        return self._running.keys()
+
+    @property
+    def pages(self) -> int:
+        return self._pages.count
+
+    @property
+    def pages_used(self) -> int:
+        """Not counting those that only the prefix cache keeps."""
+        return self._pages.count - self._pages.available
+
+    def is_open(self, request: int) -> bool:
+        return request in self._open
 
     def add(self, request: Request) -> None:
         leader, *followers = choices = [Sequence(request, choice) for choice in range(request.choices)]

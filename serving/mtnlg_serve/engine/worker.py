@@ -24,6 +24,7 @@ from mtnlg_serve.engine.channel import SIGN_OF_LIFE, Inbox, encode
 from mtnlg_serve.engine.deployment import Deployment
 from mtnlg_serve.engine.gauges import Gauges
 from mtnlg_serve.engine.messages import Request
+from mtnlg_serve.engine.pulse import Pulse
 
 if TYPE_CHECKING:
     from mtnlg_serve.engine.engine import Engine
@@ -36,8 +37,8 @@ _LONGEST_PAUSE = 0.05
 
 
 class Worker:
-    def __init__(self, connection: socket.socket) -> None:
-        self._connection, self._inbox = connection, Inbox(connection)
+    def __init__(self, connection: socket.socket, pulse: Pulse) -> None:
+        self._connection, self._inbox, self._pulse = connection, Inbox(connection), pulse
         self._poll = select.poll()
         self._poll.register(connection, select.POLLIN)
         self._commands: deque[Any] = deque()
@@ -60,16 +61,19 @@ class Worker:
         from mtnlg_serve.engine.vocabulary import gather
 
         group, applied, reported = engine.backend.group, 0, monotonic()
-        gauges = Gauges(engine.scheduler)
+        gauges, beat = Gauges(engine.scheduler), self._pulse.beat  # All ranks beat at the same points.
         while True:
             self._receive(wait=engine.idle)
+            beat()
             agreed = int(min(gather(group, [[len(self._commands)]])[0])[0])
             for _ in range(agreed):
                 _apply(engine, gauges, *self._commands.popleft())
             applied += agreed
+            beat()
             if not engine.idle:
                 engine.step()
                 gauges.after_step()
+            beat()
             streams, now = engine.unreported, monotonic()
             pause = min(streams * _PAUSE_PER_STREAM, _LONGEST_PAUSE) if streams else SIGN_OF_LIFE
             if engine.urgent or engine.idle or now - reported >= pause:
@@ -97,13 +101,13 @@ def _apply(engine: Engine, gauges: Gauges, kind: str, content: Any) -> None:
 
 
 def main() -> None:
-    descriptor, parent = map(int, sys.argv[1:])
+    descriptor, pulse, parent = map(int, sys.argv[1:])
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:  # It died before the line above.
         return
     connection = socket.socket(fileno=descriptor)
     try:
-        worker = Worker(connection)
+        worker = Worker(connection, Pulse(pulse))
         worker.serve(worker.load())
     except (EOFError, BrokenPipeError):
         pass
