@@ -16,7 +16,8 @@ class BadRequest(MtnlgError):
     @classmethod
     def from_validation(cls, error: ValidationError) -> BadRequest:
         place = error.errors()[0]["loc"]
-        return cls(f"{describe(error)}.", str(place[0]) if place else None)
+        message = describe(error).replace("String should match pattern '\\S'", "it is blank. Give some text")
+        return cls(f"{message}.", str(place[0]) if place else None)
 
 
 class UnknownModel(BadRequest):

@@ -151,7 +151,7 @@ def test_a_long_text_is_summarized_in_passes(llm, rounds):
 @pytest.mark.parametrize(
     ("field", "call"),
     [
-        ("context", lambda llm: llm.answer(" ", "What?")),
+        ("context: it is blank", lambda llm: llm.answer(" ", "What?")),
         ("context", lambda llm: llm.answer("\ud800", "What?")),
         ("question", lambda llm: llm.answer("A", LONG)),
         ("examples", lambda llm: llm.answer("A", "B", examples=[{"context": LONG, "question": "C", "answer": "D"}])),
