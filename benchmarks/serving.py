@@ -23,7 +23,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--only", nargs="+", choices=list(MEASURES), default=list(MEASURES), help="default: all")
-    add("--model", default="openai-community/gpt2", help="default: %(default)s")
+    add("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="default: %(default)s")
     add("--draft-model", help="also measure speculation with this draft model")
     add("--quantize", choices=["int8", "int4"], default="int8", help="default: %(default)s")
     add("--rounds", type=positive_int, default=5, help="and prompts of each kind for speculation (default: 5)")

@@ -13,6 +13,7 @@ from genbench.workloads import WORKLOADS
 
 PROBE_SECONDS_AT_LIMIT = 0.25
 CHEAP_PROBE_SECONDS = 2.0
+COMPILING_SECONDS = 0.5
 # Multiples of the best peer's probe time.
 PROBE_CUTOFF = 1.5
 CLOSE_PROBE = 2.0
@@ -58,7 +59,7 @@ class Race:
         time_limit = 0 if math.isinf(best) else PROBE_TIME_LIMIT * best
         seconds = self.workers.seconds(setting, probe, f"{name} probe", time_limit)
         # One hiccup or a first compilation must not decide, so a cheap or a close probe gets a second try.
-        if seconds < CHEAP_PROBE_SECONDS or PROBE_CUTOFF < seconds / best < CLOSE_PROBE:
+        if seconds < CHEAP_PROBE_SECONDS or PROBE_CUTOFF * best < seconds < CLOSE_PROBE * best + COMPILING_SECONDS:
             seconds = min(seconds, self.workers.seconds(setting, probe, f"{name} second probe", time_limit))
         row.probe_seconds[name] = seconds
         if time_limit and seconds >= time_limit:
@@ -81,6 +82,8 @@ class Race:
             # The order alternates, so that a drift in the machine's speed favours nobody.
             for setting, row in entrants if number % 2 else reversed(entrants):
                 with self._recording_failure(row):
+                    if setting.name not in self.workers.loaded:  # It made room for others, and starts cold.
+                        self.workers.seconds(setting, WORKLOADS[name].probe(0), f"{name} warm-up")
                     seconds = self.workers.seconds(setting, WORKLOADS[name], f"{name} round {number}")
                     row.rates.setdefault(name, []).append(WORKLOADS[name].counted_tokens / seconds)
                     self.progress(f"round {number}, {name}, {row.name}: {row.rates[name][-1]:.1f} tokens/s")

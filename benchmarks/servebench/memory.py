@@ -23,11 +23,11 @@ def _megabytes(field: str) -> float:
 
 
 def _in_fresh_process(args: Namespace) -> list[float]:
-    """The runtime's size (with a tiny model and this tokenizer), and the peaks after loading and after a batch."""
+    """The runtime's size (after a tiny model, with this tokenizer), and the peaks after loading and after a batch."""
     with plain_llm(Namespace(model=REPO / "tests/fixtures/checkpoint-v1", quantize=args.quantize)) as tiny:
         tiny.generate([1], max_tokens=2)
-        tokenizer = find_model(args.model).tokenizer()
-        fixed = _megabytes("VmRSS")
+    tokenizer = find_model(args.model).tokenizer()
+    fixed = _megabytes("VmRSS")
     del tokenizer
     with plain_llm(args) as llm:
         loaded = _megabytes("VmHWM")

@@ -4,7 +4,6 @@ import gzip
 import json
 import random
 from argparse import Namespace
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
@@ -45,6 +44,12 @@ def _unpredictable(llm: LLM, number: int) -> float:
     return timed(llm.generate, [list(bias)[:32]], max_tokens=32, **options)[0]
 
 
+def _gain(ours: list[float], plain: list[float], reading: float) -> str:
+    each = [theirs / mine for mine, theirs in zip(ours, plain, strict=True)]
+    overall = f"{sum(plain) / sum(ours):.2f}x in all ({min(each):.2f} to {max(each):.2f} by prompt)"
+    return f"{overall}, {(sum(plain) - reading) / (sum(ours) - reading):.2f}x after the first token"
+
+
 def measure(args: Namespace) -> Iterator[str]:
     prompts, is_chat = _real_prompts(args), "instruct" in args.model.lower()
     settings = {"off": {}, "n-grams": {"speculate": True}}
@@ -52,21 +57,21 @@ def measure(args: Namespace) -> Iterator[str]:
         settings["n-grams and draft"] = {"speculate": True, "draft_model": args.draft_model}
     with ExitStack() as stack:
         llms = {name: stack.enter_context(plain_llm(args, **given)) for name, given in settings.items()}
+        _reply(llms["off"], "Hello", 2, is_chat)
         for kind, texts in prompts.items():
-            whole, reading, tokens = Counter[str](), 0.0, 0
+            whole, reading, tokens = {name: list[float]() for name in llms}, 0.0, 0
             for number, text in enumerate(texts):
                 reading += timed(_reply, llms["off"], text, 1, is_chat)[0]
                 replies = set()
                 for name in list(llms)[:: 1 if number % 2 else -1]:
                     seconds, reply = timed(_reply, llms[name], text, NEW_TOKENS, is_chat)
-                    whole[name] += seconds
+                    whole[name].append(seconds)
                     replies.add(tuple(reply))
                 if len(replies) > 1:
                     raise MtnlgError(f"Speculation changed the reply to {kind} prompt {number}.")
                 tokens += len(reply)
             for name in list(llms)[1:]:
-                decoding, overall = (whole["off"] - reading) / (whole[name] - reading), whole["off"] / whole[name]
-                yield f"{kind} ({tokens} tokens), {name}: {decoding:.2f}x after the first token, {overall:.2f}x in all"
+                yield f"{kind} ({tokens} tokens), {name}: {_gain(whole[name], whole['off'], reading)}"
         for name in list(llms)[1:]:
             contestants = (partial(_unpredictable, llms[each]) for each in (name, "off"))
             result = compare(3 * args.rounds, *contestants)  # The difference is small beside the noise.

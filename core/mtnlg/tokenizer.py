@@ -121,6 +121,9 @@ class Tokenizer:
         (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
         (folder / "tokenizer.json").write_text(pipeline, encoding="utf-8")
 
+    def stop_caching(self) -> None:
+        stop_caching(self._backend)
+
     def encode(self, text: str, add_special: bool = False) -> list[int]:
         """With `add_special`, also the tokens that the model expects around a text, such as Llama's BOS."""
         return self.encode_batch([text], add_special)[0]
@@ -190,6 +193,12 @@ class Tokenizer:
         # Only declared tokens count: "<s>" may be an ordinary word of the vocabulary.
         added = {token.content for token in self._backend.get_added_tokens_decoder().values()}
         return next((usual for usual in _USUAL_NAMES.get(role, ()) if usual in added), None)
+
+
+def stop_caching(backend: tokenizers.Tokenizer) -> None:
+    """Each thread that encodes would otherwise keep its own megabytes of words, for each tokenizer."""
+    if resize := getattr(backend.model, "_resize_cache", None):  # Only BPE and Unigram have a cache.
+        resize(0)
 
 
 def _checked(text: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import warnings
 import weakref
@@ -101,7 +102,8 @@ class LLM:
         deployment = plan_deployment(model, settings)
         tokenizer = deployment.source.tokenizer()
         self._runner: Runner = InProcess(deployment) if settings.tp == 1 else InWorkers(deployment)
-        self._finalizer = weakref.finalize(self, self._runner.close)
+        self._owner = os.getpid()
+        self._finalizer = weakref.finalize(self, _close_runner, self._runner, self._owner)
         self._lock = threading.Lock()
         self._intake = Intake(deployment.source.config, tokenizer, self.context)
         self._spellings = Spellings(tokenizer)
@@ -235,6 +237,8 @@ class LLM:
         return outcome
 
     def _run(self, requests: list[Request]) -> list[Piece]:
+        if os.getpid() != self._owner:
+            raise MtnlgError("An LLM's threads do not survive a fork. Make the LLM in the child, or use spawn.")
         transcript, pieces = Transcript(requests, self._spellings), []
         with self._lock:
             if not self._finalizer.alive:
@@ -251,6 +255,11 @@ class LLM:
                 self._runner.abandon(requests)
                 raise
         return join_pieces(pieces)
+
+
+def _close_runner(runner: Runner, owner: int) -> None:
+    if os.getpid() == owner:  # A forked child must leave its parent's workers alone.
+        runner.close()
 
 
 def _as_many(prompts: Prompt | Sequence[Prompt]) -> list[Prompt]:

@@ -17,7 +17,7 @@ class SteadyWorkers:
     """Engines with a fixed speed in tokens a second, or None for one that is broken."""
 
     def __init__(self, speeds: dict[str, float | None]) -> None:
-        self.speeds = speeds
+        self.speeds, self.loaded = speeds, {}
 
     def seconds(self, setting: Setting, workload: Workload, seed: str, time_limit: float = 0) -> float:
         speed = self.speeds[setting.engine]

@@ -3,6 +3,7 @@
 python sanitized.py FOLDER VARIANT [overflow]
 """
 
+import gc
 import sys
 from pathlib import Path
 
@@ -14,15 +15,15 @@ from mtnlg_serve.backends.cpu import library, memory
 
 folder, variant, *overflow = sys.argv[1:]
 library.FOLDER = Path(folder)
-allocations = []
 
 
 def guarded(self, count):
-    allocations.append(torch.zeros(count, dtype=torch.uint8))
-    return allocations[-1]
+    self._regions.append(torch.zeros(count, dtype=torch.uint8))
+    return self._regions[-1]
 
 
 def exercise(backend, config):
+    gc.collect()  # Frees whatever only a raw pointer refers to.
     scattered_logits(backend, [random_tokens(length) for length in (1, 40)], seed=0)
     pages = range(53, 64)
     backend.forward(Step(random_tokens(STEP_TOKENS), [Span(0, STEP_TOKENS, pages)], range(STEP_TOKENS)))
@@ -33,6 +34,8 @@ def exercise(backend, config):
 
 
 memory.Arena.bytes = guarded
+torch.set_num_threads(1)
+gc.freeze()
 if overflow:
     backend = load(RandomModel(SHAPES["gpt"]), variant, "fp32")
     backend._step.cache_pages += 1

@@ -46,7 +46,7 @@ def test_logits_have_the_same_bits_in_any_batch_chunks_pages_and_threads(variant
 @pytest.mark.parametrize(("shape", "ranks"), [("gpt", 3), ("llama", 2), ("llama", 5)])
 def test_tensor_ranks_together_match_torch(variant, shape, ranks, precision):
     model, tokens = RandomModel(SHAPES[shape], exact_in=precision), random_tokens(40)
-    shares = on_ranks(ranks, lambda link: whole_logits(load(model, variant, precision, link=link), tokens))
+    shares = on_ranks(ranks, lambda link: whole_logits(load(model, variant, precision, 2, link), tokens))
     assert relative_error(torch.cat(shares, dim=1), model.torch_logits(tokens)) < TOLERANCES[precision]
 
 
@@ -58,6 +58,14 @@ def test_a_nan_shows_and_stays_out_of_the_pages_next_user(variant, precision):
     clean = whole_logits(backend, tokens[:5])
     assert whole_logits(backend, tokens)[9].isnan().all()
     assert torch.equal(whole_logits(backend, tokens[:5]), clean)
+
+
+def test_a_long_context_matches_torch(variant):
+    model, tokens = RandomModel(SHAPES["llama"].model_copy(update={"context": 1024})), random_tokens(1024)
+    backend, pages = load(model, variant, "fp32", threads=2), range(63, -1, -1)
+    for start in range(0, 1024, 128):
+        logits = backend.forward(Step(tokens[start : start + 128], [Span(start, 128, pages)], range(128)))
+    assert relative_error(logits.values, model.torch_logits(tokens)[-128:]) < TOLERANCES["fp32"]
 
 
 def test_a_copied_page_continues_the_sequence(variant):

@@ -68,6 +68,16 @@ def test_mass_follows_its_specification(logits):
     assert logits.mass([Cut(3, 1, 0)]) == [(-math.inf, 0, 0, 0)]
 
 
+def test_a_top_logit_of_zero_is_found_when_the_caller_flushes_denormals(logits):
+    logits.values[0, -1] = 0
+    torch.set_flush_denormal(True)
+    try:
+        (best,) = logits.best([Draw(0, 0, 0, -math.inf)])
+    finally:
+        torch.set_flush_denormal(False)
+    assert best.token == FIRST_ID + logits.values.shape[1] - 1
+
+
 def test_a_row_that_the_step_did_not_give_is_refused(logits):
     with pytest.raises(IndexError, match="4 rows"):
         logits.best([Draw(4, 0, 0, -math.inf)])

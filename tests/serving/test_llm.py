@@ -1,3 +1,4 @@
+import multiprocessing
 import shutil
 
 import numpy as np
@@ -236,3 +237,21 @@ def test_damaged_weights_give_an_error_and_not_text(gpt2, tmp_path, backend, opt
     safetensors.torch.save_file(tensors, tmp_path / "model.safetensors")
     with pytest.raises(MtnlgError, match="not finite"):
         LLM(tmp_path, backend=backend, threads=1).generate("Hello", **options)
+
+
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+@pytest.mark.parametrize("tp", [1, 2])
+def test_a_forked_child_is_refused_and_leaves_its_parent_working(gpt2, tp):
+    def child():
+        with pytest.raises(MtnlgError, match="fork"):
+            llm.generate(PROMPTS)
+        llm.close()
+
+    with LLM(gpt2.folder, tp=tp, threads=2) as llm:
+        before = llm.generate(PROMPTS, temperature=0)
+        process = multiprocessing.get_context("fork").Process(target=child)
+        process.start()
+        process.join(30)
+        process.kill()
+        assert process.exitcode == 0
+        assert llm.generate(PROMPTS, temperature=0) == before

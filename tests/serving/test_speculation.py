@@ -49,6 +49,12 @@ def test_a_useless_draft_model_is_switched_off():
     assert race([request], hashed_logits, draft_model=lambda context: -hashed_logits(context)) < 1.04
 
 
+def test_a_draft_model_reads_a_long_prompt_only_for_a_long_reply():
+    short, long = (make_request([0, 1] * 700, max_tokens=count, seed=3) for count in (6, 500))
+    assert race([short], hashed_logits, draft_model=hashed_logits) < 1.03
+    assert race([long], hashed_logits, draft_model=hashed_logits) < 0.6
+
+
 def test_speculation_stops_where_checking_costs_as_much_as_generating():
     assert race([make_request([0, 1], max_tokens=1000, temperature=1.0)], looping_logits, compute_bound) < 1.05
 

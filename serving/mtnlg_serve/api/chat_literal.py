@@ -8,7 +8,7 @@ from typing import Any
 
 import tokenizers
 
-from mtnlg.tokenizer import Tokenizer
+from mtnlg.tokenizer import Tokenizer, stop_caching
 from mtnlg_serve.errors import BadRequest
 
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized")
@@ -26,6 +26,7 @@ class LiteralTokenizer:
     def __init__(self, tokenizer: Tokenizer) -> None:
         pipeline, self.settings = tokenizer.serialize()
         self._backend = backend = tokenizers.Tokenizer.from_str(pipeline)
+        stop_caching(backend)
         backend.encode_special_tokens = True
         special = {token: added for token, added in backend.get_added_tokens_decoder().items() if added.special}
         self._aliases = {added.content: f"[{_ALIAS}{token}]" for token, added in special.items()}

@@ -28,6 +28,8 @@ class Service:
         """Make it on the event loop that will use it."""
         self.name, self.config, self._pool = name, deployment.source.config, pool
         self._tokenizer = deployment.source.tokenizer()
+        if self._tokenizer is not None:
+            self._tokenizer.stop_caching()
         self.spellings = Spellings(self._tokenizer)
         self._capacity = deployment.settings.max_sequences + max_queue
         self._open_choices = 0

@@ -61,6 +61,7 @@ class Costs:
     def _learn(self, timing: Timing) -> None:
         sequences, cost = timing.sequences, self.token_cost(timing.sequences)
         self.decoding_seconds += timing.step_seconds
+        self.drafting_seconds += timing.catch_up_seconds
         if not timing.drafted:
             if not self._has_baseline(sequences):
                 self._plain.clear()
@@ -73,7 +74,7 @@ class Costs:
             # Bounded, so that a stall of the machine does not pass for a cost.
             cost += _LEARNING_RATE * (min(max(extra / plain * sequences / timing.drafted, 0.01), 2 * cost + 0.2) - cost)
             if timing.rounds:
-                self.drafting_seconds += timing.catch_up_seconds + timing.draft_seconds + max(extra, 0)
+                self.drafting_seconds += timing.draft_seconds + max(extra, 0)
                 measured = min(timing.draft_seconds / timing.rounds / plain, 2 * self.round_cost + 0.2)
                 self.round_cost += _LEARNING_RATE * (measured - self.round_cost)
         self._token_costs[sequences.bit_length()] = cost

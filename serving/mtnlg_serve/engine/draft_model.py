@@ -22,16 +22,21 @@ class ModelDrafter:
         self.acceptance = 0.7
         self._guesses: list[tuple[Sequence, int, list[int]]] = []
 
-    def catch_up(self, sequences: list[Sequence]) -> None:
-        """Compute all but each sequence's last few tokens."""
+    def catch_up(self, sequences: list[Sequence]) -> list[Sequence]:
+        """Read up to a step's worth of their tokens, so that no stream waits long. Gives those that are ready."""
+        ready, budget = [], self._step_tokens
         for sequence in sequences:
             # A few tokens, such as an accepted draft, are cheaper to leave to the first round.
-            left = min(_FIRST_ROUND_TOKENS, self._step_tokens // len(sequences)) - 1
-            while (behind := sequence.computed - sequence.draft_computed) > left:
-                start, length = sequence.draft_computed, min(behind, self._step_tokens)
+            few = min(_FIRST_ROUND_TOKENS, self._step_tokens // len(sequences)) - 1
+            if budget and (behind := sequence.computed - sequence.draft_computed) > few:
+                start, length = sequence.draft_computed, min(behind, budget)
                 tokens = self._known(sequence.tokens[start : start + length])
                 self._backend.forward(Step(tokens, [Span(start, length, sequence.pages)], []))
                 sequence.draft_computed += length
+                budget -= length
+            if sequence.computed - sequence.draft_computed <= few:
+                ready.append(sequence)
+        return ready
 
     def propose(self, sequences: list[Sequence], rounds: int) -> None:
         """Give each sequence, which has the pages for it, a draft of `rounds` tokens."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -87,5 +88,7 @@ def _available_memory(root: Path) -> int:
     for folder in _cgroups(root, "memory"):
         limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
         if limit.isdecimal():
-            limits.append(int(limit))
+            # File pages are not counted as used, since the kernel can take them back.
+            used = re.search(r"^(?:anon|total_rss) (\d+)", _read(folder / "memory.stat"), re.MULTILINE)
+            limits.append(max(int(limit) - (int(used[1]) if used else 0), 1))
     return min(limits, default=0) or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

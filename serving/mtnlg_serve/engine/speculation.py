@@ -49,9 +49,9 @@ class Speculator:
         if self._model and (rounds := min(room, self._paying_rounds(self._model, least_chance))):
             worthwhile = (each for each in batch if self._repays_catching_up(each, self._model, least_chance))
             takers = [each for each in worthwhile if _can_take(each, rounds, self._model, scheduler)]
-            rounds = rounds if takers else 0
             started = self._clock()
-            self._model.catch_up(takers)
+            takers = self._model.catch_up(takers)
+            rounds = rounds if takers else 0
             caught_up = self._clock()
             self._model.propose(takers, rounds)
             catch_up_seconds, draft_seconds = caught_up - started, self._clock() - caught_up
@@ -73,8 +73,8 @@ class Speculator:
         chances = (model.acceptance**depth for depth in range(1, _LONGEST_DRAFT + 1))
         saving = sum(max(chance - least_chance - round_cost, 0) for chance in chances)
         steps_left = (sequence.limit - len(sequence.tokens)) * max(1 - model.acceptance, 1 / _LONGEST_DRAFT)
-        # What would only be a probe is limited by its share of the time instead.
-        return not saving or behind <= TOKENS_PER_READ or saving * steps_left > round_cost * behind / TOKENS_PER_READ
+        affordable = max(saving, _PROBING_SHARE) * steps_left
+        return behind <= TOKENS_PER_READ or affordable > round_cost * behind / TOKENS_PER_READ
 
     def _paying_rounds(self, model: ModelDrafter, least_chance: float) -> int:
         costs = self._costs

@@ -51,6 +51,18 @@ static void take_part(Member *member) {
     }
 }
 
+// All threads must round alike, even if the caller flushes denormals. Gives the mode before.
+#define DEFAULT_FLOAT_MODE 0x1F80
+static unsigned set_float_mode(unsigned mode) {
+#if defined(__SSE2__)
+    const unsigned before = _mm_getcsr();
+    _mm_setcsr(mode);
+    return before;
+#else
+    return mode;
+#endif
+}
+
 static void bind_to(int64_t core) {
     cpu_set_t only;
     CPU_ZERO(&only);
@@ -61,6 +73,7 @@ static void bind_to(int64_t core) {
 static void *serve(void *argument) {
     Member *member = argument;
     Pool *pool = member->pool;
+    set_float_mode(DEFAULT_FLOAT_MODE);
     if (member->core >= 0) bind_to(member->core);
     pthread_mutex_lock(&pool->in_use);  // Waits until the pool's size is settled.
     pthread_mutex_unlock(&pool->in_use);
@@ -86,7 +99,9 @@ EXPORT void pool_run(Pool *pool, const Operation *operations, int64_t count, con
     if (pool->size > 1) move_to(pool->members[0].core);
     pool->operations = operations, pool->count = count, pool->step = step;
     meet(&pool->barrier, pool->size, pool->spin_ns);
+    const unsigned callers_mode = set_float_mode(DEFAULT_FLOAT_MODE);
     take_part(pool->members);
+    set_float_mode(callers_mode);
     pthread_mutex_unlock(&pool->in_use);
 }
 

@@ -50,7 +50,7 @@ INLINE float top_of(const float *row, int64_t width) {
 static Best highest(const float *row, int64_t width, int64_t first_id, float floor) {
     const float top = top_of(row, width);
     if (!(top > floor)) return (Best){-INFINITY, -INFINITY, -1};
-    const Floats just_below = splat(nextafterf(top, -INFINITY));
+    const Floats just_below = splat(fminf(nextafterf(top, -INFINITY), top - 1e-30f));  // Never a denormal.
     int64_t index = 0;
     while (!any_above(logits_at(row, index, width), just_below)) index += LANES;
     while (row[index] != top) index++;

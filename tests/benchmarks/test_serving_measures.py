@@ -1,0 +1,26 @@
+import re
+import subprocess
+import sys
+
+from servebench.turns import compare
+from tiny import ROOT, save_hf_model
+
+
+def test_a_comparison_alternates_and_drops_its_warm_up():
+    order = []
+
+    def contestant(name, seconds):
+        return lambda number: order.append(name) or seconds[number]
+
+    result = compare(3, contestant("ours", [9, 1, 1, 2]), contestant("plain", [1, 2, 4, 6]))
+    assert result == "3.00x as fast (quartiles 2.00 and 4.00); 1000.0 ms against 4000.0 ms"
+    assert order == ["plain", "ours", "ours", "plain"] * 2
+
+
+def test_the_measures_run_on_a_tiny_model(tmp_path):
+    save_hf_model(tmp_path, n_positions=1024)
+    measures = ["prefix", "scaling", "http", "memory"]
+    command = [sys.executable, ROOT / "benchmarks/serving.py", "--model", tmp_path, "--rounds", "1", "--only"]
+    result = subprocess.run([*command, *measures], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert set(re.findall(r"^(\w+): .*\dx", result.stdout, re.MULTILINE)) == set(measures)
