@@ -13,7 +13,9 @@ BATCH_TOKENS = 2048  # llama.cpp's default, which it runs in micro-batches of 51
 class Adapter(Engine):
     def __init__(self, model: str, threads: int, file: str, flash_attention: bool) -> None:
         llama.llama_backend_init()
-        self.model = llama.llama_model_load_from_file(bytes(converted(model, file)), llama.llama_model_default_params())
+        params = llama.llama_model_default_params()
+        params.load_mode = llama.LLAMA_LOAD_MODE_NONE  # A mapped file may be paged out while the others run.
+        self.model = llama.llama_model_load_from_file(bytes(converted(model, file)), params)
         if not self.model:
             raise RuntimeError(f"llama.cpp could not load {file}")
         self.vocabulary_size = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(self.model))

@@ -20,8 +20,10 @@ class Adapter(Engine):
         scheduler.num_kv_blocks = KV_BLOCKS
         scheduler.max_num_batched_tokens = 512  # The default would cut the prefill workload in two.
         scheduler.enable_prefix_caching = False
+        # A mapped file may be paged out while the others run.
+        properties = {"INFERENCE_NUM_THREADS": threads, "ENABLE_MMAP": False, **properties}
         self.pipeline = genai.ContinuousBatchingPipeline(
-            converted(model, "openvino-int8"), scheduler, "CPU", {"INFERENCE_NUM_THREADS": threads, **properties}
+            converted(model, "openvino-int8"), scheduler, "CPU", properties
         )
 
     def generate(self, prompts: list[list[int]], new_tokens: int) -> list[list[int]]:
