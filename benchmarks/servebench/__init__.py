@@ -1,1 +1,1 @@
-"""The measures of serving.py. Each takes its arguments and yields lines of results."""
+"""The measures of features.py. Each takes its arguments and yields lines of results."""

@@ -36,4 +36,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    run_command("serving.py", main)
+    run_command("features.py", main)
