@@ -1,6 +1,5 @@
 """Models of awkward shapes for the cpu back end, and ways to run them."""
 
-import functools
 import os
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -65,19 +64,11 @@ def _draw(entry, exact_in, generator):
 
 
 def _exact_in_int4(noise, generator):
-    """int4's levels once rotated. A last run of under 64 columns gets one weight, which rotates to equal magnitudes."""
     rows, columns = noise.shape
-    full = columns // 64 * 64
-    steps = (noise[:, :full] * 3).round().clamp(-8, 7).view(rows, full // 32, 32)
-    steps[..., 0] = -8
-    levels = (5.1 * steps / (1 - 0.045 * steps.abs())).round() / 8
-    levels *= torch.tensor([1, -1, 0.5])[torch.randint(3, (rows, full // 32, 1), generator=generator)]
-    hadamard = functools.reduce(torch.kron, [torch.tensor([[1.0, 1], [1, -1]])] * 6)
-    weights = torch.zeros(rows, columns)
-    weights[:, :full] = (levels.view(rows, full // 64, 64) @ hadamard).flatten(1) / 32
-    if full < columns:
-        weights[torch.arange(rows), torch.randint(full, columns, (rows,), generator=generator)] = 7 / 2
-    return weights
+    steps = (noise * 3).round().clamp(-8, 7)
+    steps[:, ::32] = -8
+    scales = torch.tensor([1, -1, 0.5])[torch.randint(3, (rows, columns // 32 + 1), generator=generator)]
+    return (5.1 * steps / (1 - 0.045 * steps.abs())).round() * scales.repeat_interleave(32, 1)[:, :columns] / 32
 
 
 def load(model, variant, precision, threads=1, link=None):

@@ -67,9 +67,8 @@ class Packer:
                 values = self._read(name, spans, rows, read, inputs)
                 if standardize:
                     values[:, : len(read)].div_(spreads[: len(read)]).sub_(centres[: len(read)])
-                if kind >= Format.INT8:
-                    self._kernels.library.rotate_rows(values.div_(STRIP).data_ptr(), values.numel())
                 if kind == Format.INT8:
+                    self._kernels.library.rotate_rows(values.div_(STRIP).data_ptr(), values.numel())
                     values, row_scales = self._to_int8(name, values, across_ranks=entry.axis == 1)
                     scales[place] = row_scales.view(-1, STRIP)
                 if kind == Format.INT4:

@@ -29,25 +29,29 @@ INLINE void store_integers(Format format, void *row, int64_t position, Words rou
     }
 }
 
-INLINE void quantize(Format format, const float *values, int count, float peak, Block *block) {
+// One group, which starts at `start`. `peaks` has each lane's largest magnitude.
+INLINE void quantize(Format format, const float *values, int start, int count, Floats peaks, Block *block) {
     const float limit = input_bits(format) == 8 ? 127 : 32767;
-    const Floats inverse = splat(limit / peak);
-    const int group = format == INT4 ? INT4_GROUP : count;
-    for (int start = 0, number = 0; start < count; start += group, number++) {
-        Floats total = {0};
-        for (int position = start; position < start + group; position += 2 * LANES) {
-            Floats pair[2];
-    UNROLLED for (int half = 0; half < 2; half++) {
-                pair[half] = multiply_add(load(values + position + half * LANES), inverse, splat(ROUNDER));
-                store_integers(format, block->words, position + half * LANES, (Words)pair[half]);
-            }
-            total += (pair[0] - ROUNDER) + (pair[1] - ROUNDER);
+    const Floats peak = max_lanes(maximum(splat(1e-30f), peaks)), inverse = limit / peak;
+    Floats total = {0};
+    for (int position = start; position < start + count; position += 2 * LANES) {
+        Floats pair[2];
+        UNROLLED for (int half = 0; half < 2; half++) {
+            pair[half] = multiply_add(load(values + position + half * LANES), inverse, splat(ROUNDER));
+            store_integers(format, block->words, position + half * LANES, (Words)pair[half]);
         }
-        total = sum_lanes(total);
-        block->offsets[number] = __builtin_convertvector(total * (float)-weight_offset(format), Ints)[0];
-        if (number == 0) block->scale = peak / limit;
-        if (total[0] != total[0]) block->scale = total[0];  // A NaN input must not vanish.
+        total += (pair[0] - ROUNDER) + (pair[1] - ROUNDER);
     }
+    total = sum_lanes(total);
+    block->offsets[start / INT4_GROUP] = __builtin_convertvector(total * (float)-weight_offset(format), Ints)[0];
+    block->scales[start / INT4_GROUP] = multiply_add(total, splat(0), peak / limit)[0];  // A NaN must not vanish.
+}
+
+INLINE Floats int4_group_peaks(const float *values) {
+    Floats peaks = {0};
+    UNROLLED for (int position = 0; position < INT4_GROUP; position += LANES)
+        peaks = maximum(peaks, absolute(load(values + position)));
+    return peaks;
 }
 
 // Encodes `count` values of each of up to ENCODED_ROWS rows, and spoils them.
@@ -59,9 +63,14 @@ INLINE void encode_blocks(Format format, Staged *values, int rows, int count, Bl
                 store_floating(format, blocks[row].words, position, load(&values[row][position]));
         return;
     }
+    if (format == INT4) {
+        for (int row = 0; row < rows; row++)
+            for (int start = 0; start < count; start += INT4_GROUP)
+                quantize(format, values[row], start, INT4_GROUP, int4_group_peaks(values[row] + start), blocks + row);
+        return;
+    }
     // Two loops, so that the CPU can work on the next row while it waits for one's peak.
-    float peaks[ENCODED_ROWS];
-    for (int row = 0; row < rows; row++)
-        peaks[row] = max_lanes(maximum(splat(1e-30f), rotate_all(values[row], count)))[0];
-    for (int row = 0; row < rows; row++) quantize(format, values[row], count, peaks[row], blocks + row);
+    Floats peaks[ENCODED_ROWS];
+    for (int row = 0; row < rows; row++) peaks[row] = rotate_all(values[row], count);
+    for (int row = 0; row < rows; row++) quantize(format, values[row], 0, count, peaks[row], blocks + row);
 }

@@ -32,12 +32,14 @@ static Floats fit_groups(Floats weights[INT4_GROUP]) {
         Floats inverse = lowest / extreme, product = {0}, norm = {0};
         for (int index = 0; index < INT4_GROUP; index++) {
             Floats level = level_of(step_near(weights[index] * inverse));
-            product = multiply_add(level, weights[index], product);
-            norm = multiply_add(level, level, norm);
+            // Large weights matter more, so their errors count for more.
+            Floats weighted = level * multiply_add(weights[index], weights[index], energy * (1.0f / INT4_GROUP));
+            product = multiply_add(weighted, weights[index], product);
+            norm = multiply_add(weighted, level, norm);
         }
-        const Floats fit = product * product / norm;
+        const Floats fit = product / norm * product;
         best_inverse = choose(fit > best_fit, inverse, best_inverse);
-        scale = choose(fit > best_fit, energy / product, scale);  // Least squares would shrink every weight a little.
+        scale = choose(fit > best_fit, product / norm, scale);
         best_fit = maximum(fit, best_fit);
     }
     for (int index = 0; index < INT4_GROUP; index++) weights[index] = step_near(weights[index] * best_inverse) + 8;

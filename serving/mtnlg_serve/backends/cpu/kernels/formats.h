@@ -2,7 +2,7 @@
 //
 // A matrix is cut into strips of 64 outputs. A strip is a run of lines, each with one 32-bit word for every output.
 // A word holds the weights of 1 (fp32), 2, 4 or 8 (int4) inputs in a row. Integers are stored unsigned, with an offset.
-// An int4 strip has 64 bf16 scales after the lines of every 32 inputs. Integer weights are stored rotated (rotation.h).
+// An int4 strip has 64 bf16 scales after the lines of every 32 inputs. int8 weights are stored rotated (rotation.h).
 //
 // Where the CPU cannot multiply weights as narrow as they are stored, a word is used in parts: part p is every
 // `parts`-th weight from the p-th on, masked to the width of an input.
@@ -26,8 +26,8 @@ typedef enum { FP32, BF16, INT8, INT4 } Format;
 // A piece of one encoded input row. A buffer is [piece][row], so a tile finds its rows side by side.
 typedef struct {
     uint32_t words[BLOCK_WORDS];
-    float scale;         // Of integer inputs.
-    int32_t offsets[8];  // What cancels the weights' offset: in the whole block, or in each int4 group.
+    float scales[8];     // Of integer inputs: one for the block, or one for each int4 group.
+    int32_t offsets[8];  // Likewise: what cancels the weights' offset.
 } __attribute__((aligned(64))) Block;
 
 INLINE bool is_integer(Format format) { return format >= INT8; }

@@ -75,7 +75,7 @@ INLINE void multiply_tile(int rows, Format format, const uint8_t *weights, int l
             multiply_lines(rows, format, &tile, start + column * 4, group_lines,
                            inputs->words + group * INT4_LINES * parts_of(format), ahead);
             UNROLLED for (int row = 0; row < rows; row++) {
-                const Floats scale = splat(inputs[row].scale);
+                const Floats scale = splat(inputs[row].scales[group]);
                 UNROLLED for (int vector = 0; vector < tile_vectors(rows); vector++) {
                     float *sum = &sums[row][column + vector * LANES];
                     Floats result = settled(tile.sums[row][vector]);
