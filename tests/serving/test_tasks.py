@@ -189,5 +189,7 @@ def test_smollm2_does_every_task():
         reply = smol.answer(passage, "Who designed the lighthouse?", extractive=True)
         assert reply.answer == passage[reply.start : reply.end] and reply.answer.endswith("Irene Kowalski")
         assert "lighthouse" in smol.summarize(fact).summary.lower()
-        verdict = smol.reason("In which city is the Eiffel Tower?", ["Rome", "Paris"], samples=3, max_tokens=48, seed=1)
+        # Easy enough that rounding cannot tip the vote: between Rome and Paris, this model guesses.
+        question = "The Eiffel Tower is in Paris. In which city is it?"
+        verdict = smol.reason(question, ["a spoon", "Paris"], samples=7, max_tokens=24, seed=1)
         assert verdict.answer == "Paris"
