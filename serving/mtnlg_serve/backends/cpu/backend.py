@@ -15,7 +15,7 @@ from mtnlg_serve.backends.cpu import library
 from mtnlg_serve.backends.cpu.cache import Cache
 from mtnlg_serve.backends.cpu.logits import CpuLogits
 from mtnlg_serve.backends.cpu.lowering import Formats, Lowering
-from mtnlg_serve.backends.cpu.memory import Arena
+from mtnlg_serve.backends.cpu.memory import Arena, return_freed_memory
 from mtnlg_serve.backends.cpu.native import shared_kernels
 from mtnlg_serve.backends.cpu.shared_group import SharedMemoryGroup
 from mtnlg_serve.backends.cpu.structs import RUN_BYTES, Format, StepState
@@ -42,7 +42,7 @@ class CpuBackend:
         self._lowered = Lowering(model, source.weights(), formats, kernels, self._cache, tokens)
         self.ids = model.head.ids
         self._logits = CpuLogits(kernels, self._lowered.logit_rows, self._lowered.logits, self.ids.start)
-        self._memory = Arena()
+        self._memory = Arena(huge_pages=False)
         self._step = StepState(
             positions=self._memory.bytes(4 * tokens).data_ptr(),
             runs=self._memory.bytes(RUN_BYTES * tokens).data_ptr(),
@@ -51,6 +51,7 @@ class CpuBackend:
             vocabulary=config.vocab,
             cache_pages=options.pages,
         )
+        return_freed_memory()
         self._read_plan = kernels.library.read_plan
         self.description = f"cpu ({variant}), {precision}, {options.threads} thread{'s' * (options.threads > 1)}"
 

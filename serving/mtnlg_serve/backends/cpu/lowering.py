@@ -48,6 +48,7 @@ class Lowering:
         self._config, self._group, self._step_tokens = model.parts.config, model.parts.group, step_tokens
         self._graph = LayerGraph(model)
         self._weight_memory, self._memory = Arena(), Arena()
+        self._sparse_memory = Arena(huge_pages=False)  # For buffers of which a step uses only a few rows.
         self._packer = Packer(weights, self._group, kernels, self._weight_memory)
         self._made: dict[Hashable, Any] = {}
         self._results: dict[fx.Node, Rows] = {}
@@ -88,9 +89,10 @@ class Lowering:
         made: _Made = self._made[key]
         return made
 
-    def _buffer(self, role: str, width: int) -> Rows:
+    def _buffer(self, role: str, width: int, sparse: bool = False) -> Rows:
         """Layers share a buffer for each role, since each has finished with it before the next begins."""
-        rows, tensor = self._once((role, width), lambda: self._memory.rows(self._step_tokens, width))
+        memory = self._sparse_memory if sparse else self._memory
+        rows, tensor = self._once((role, width), lambda: memory.rows(self._step_tokens, width))
         self._tensors[rows.values] = tensor
         return rows
 
@@ -106,7 +108,7 @@ class Lowering:
             return rows
 
         def select() -> Rows:
-            wanted = self._buffer(f"wanted {source}", rows.width)
+            wanted = self._buffer(f"wanted {source}", rows.width, sparse=True)
             self._calls.append(("select_rows", structs.Select(rows, wanted)))
             return wanted
 
@@ -118,7 +120,7 @@ class Lowering:
         if user and user.target is operator.add and node is user.all_input_nodes[1]:
             self._results[user] = self._read(source_of(user), user)
             return self._results[user], True
-        self._results[node] = self._buffer(role, width)
+        self._results[node] = self._buffer(role, width, sparse=self._selected(node))
         return self._results[node], False
 
     def _matrix(self, name: str, kind: Format, gated: bool = False) -> Packed:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import mmap
 from contextlib import suppress
 
@@ -19,14 +20,15 @@ _MAP_NORESERVE = 0x4000  # The mmap module names it only from Python 3.13 on.
 class Arena:
     """What it hands out lives as long as it does."""
 
-    def __init__(self) -> None:
+    def __init__(self, huge_pages: bool = True) -> None:
+        self._huge_pages = huge_pages
         self._regions: list[torch.Tensor] = []
         self._free = torch.empty(0, dtype=torch.uint8)
 
     def bytes(self, count: int) -> torch.Tensor:
         size = round_up(count, _CACHE_LINE)
         if size > len(self._free):
-            self._free = _map(max(size, _REGION))
+            self._free = _map(max(size, _REGION), self._huge_pages)
             self._regions.append(self._free)
         taken, self._free = self._free[:count], self._free[size:]
         return taken
@@ -49,7 +51,13 @@ class Arena:
         return Scratch(self.bytes(threads * stride).data_ptr(), stride)
 
 
-def _map(size: int) -> torch.Tensor:
+def return_freed_memory() -> None:
+    """glibc would keep what packing the weights used."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
+def _map(size: int, huge_pages: bool) -> torch.Tensor:
     try:
         region = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
     except (OSError, OverflowError) as error:
@@ -57,6 +65,6 @@ def _map(size: int) -> torch.Tensor:
             f"The system would not reserve {size / 1e9:.1f} GB of memory. Use a smaller cache or --quantize."
         ) from error
     with suppress(OSError):  # Some kernels are built without huge pages.
-        region.madvise(mmap.MADV_HUGEPAGE)
+        region.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
     whole = torch.frombuffer(region, dtype=torch.uint8)
     return whole[-whole.data_ptr() % _HUGE_PAGE :]
