@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 from mtnlg.attention import AttentionSpec, Batch, rotary_frequencies, rotate
-from mtnlg.layout import heads_of
+from mtnlg.layout import Stage, heads_of, stage_of
 from mtnlg.parallel import ColumnLinear, Lookup, Parts, RowLinear
 from mtnlg.sharding import HEAD_OUTPUT
 from mtnlg.weights import Weights
@@ -113,24 +113,29 @@ class Head(nn.Module):
 
 
 class Model(nn.Module):
-    """One tensor rank's share of every layer. Parameters have the sharding table's names."""
+    """One tensor rank's share of one stage, by default of all layers. Parameters have the sharding table's names."""
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: Parts, stage: Stage | None = None) -> None:
         super().__init__()
-        self.parts = parts
-        self.embedding = Embedding(parts)
-        self.blocks = nn.ModuleList(Block(parts, layer) for layer in range(parts.config.layers))
-        self.head = Head(parts)
-        if parts.config.tied_head:
+        self.parts, self.stage = parts, stage or stage_of(parts.config)
+        if self.stage.first:
+            self.embedding = Embedding(parts)
+        self.blocks = nn.ModuleDict({str(layer): Block(parts, layer) for layer in self.stage.blocks})
+        if self.stage.last:
+            self.head = Head(parts)
+        if self.stage.first and self.stage.last and parts.config.tied_head:
             self.head.output.weight = self.embedding.tokens.weight
 
-    def forward(self, ids: torch.Tensor, batch: Batch, rows: torch.Tensor | None = None) -> torch.Tensor:
-        """This rank's logits for the tokens at `rows` of the flat `ids`; by default for all."""
-        hidden = self.embedding(ids, batch)
-        for block in self.blocks:
+    def forward(self, inputs: torch.Tensor, batch: Batch, rows: torch.Tensor | None = None) -> torch.Tensor:
+        """From ids on the first stage, else from hidden states.
+
+        The last stage gives this rank's logits for the tokens at `rows`, by default for all; the others give all the
+        hidden states.
+        """
+        hidden: torch.Tensor = self.embedding(inputs, batch) if self.stage.first else inputs
+        for block in self.blocks.values():
             hidden = block(hidden, batch)
-        logits: torch.Tensor = self.head(hidden if rows is None else hidden[rows])
-        return logits
+        return self.head(hidden if rows is None else hidden[rows]) if self.stage.last else hidden
 
     def load(self, weights: Weights) -> Model:
         for name, parameter in self.named_parameters():

@@ -12,7 +12,7 @@ from torch.nn import functional
 from mtnlg.errors import MtnlgError
 from mtnlg.parallel import LinearKernel
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _NATIVE_BF16_FLAGS = {"avx512_bf16", "amx_bf16", "bf16"}
 
 

@@ -15,7 +15,8 @@ from mtnlg_train.job import Job
 from mtnlg_train.run_folder import RunFolder, TrainingState
 from mtnlg_train.saving import save_checkpoint
 from mtnlg_train.schedule import learning_rate
-from mtnlg_train.trainer import Sequences, Trainer
+from mtnlg_train.sequences import Sequences
+from mtnlg_train.trainer import Trainer
 
 _LARGEST_EXPONENT = 700  # exp() overflows beyond about 709.
 

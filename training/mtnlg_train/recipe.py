@@ -44,6 +44,14 @@ class NewVocabulary(_Strict):
     train: Annotated[int, Field(ge=SMALLEST_BPE_VOCABULARY, le=1 << 24), _NUMBER]
 
 
+class BatchRamp(_Strict):
+    """The batch grows from `start` to the recipe's `batch`, `step` sequences at a time, over `tokens` tokens."""
+
+    start: Count
+    step: Count
+    tokens: Count
+
+
 class Recipe(_Strict):
     """In a job's recipe, the keys whose default follows from other keys are filled in."""
 
@@ -57,8 +65,13 @@ class Recipe(_Strict):
     stop_at: Count | None = None
     batch: Count = 16
     micro_batch: Count = 1
-    precision: Literal["fp32", "bf16"] = "fp32"
+    batch_ramp: BatchRamp | None = None
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    loss_scale: Annotated[Amount, Field(ge=1)] = 65536.0  # Where fp16's dynamic scale starts.
     seed: Whole = 1
+    dropout: Fraction = 0.0  # Of the embedding's output and of each residual branch.
+    attention_dropout: Fraction = 0.0
+    isolate_documents: bool = False
 
     optimizer: Literal["adamw", "sgd"] = "adamw"
     lr: Amount = 3e-4
@@ -70,6 +83,7 @@ class Recipe(_Strict):
     gradient_clipping: Amount = 1.0
 
     save_every: Count = 500
+    keep: Count | None = None  # The newest checkpoints to keep; None for all.
     validate_every: Count = 100
     validation_fraction: Fraction = 0.01
     validation_samples: Count = 64
@@ -77,6 +91,24 @@ class Recipe(_Strict):
     tp: Count = 1
     pp: Count = 1
     dp: Count | None = None
+    zero: Annotated[Literal[1, 2, 3], _NUMBER] = 1
+    offload: bool = False
+    interleave: Count = 1  # Runs of layers on each pipeline rank.
+    sequence_parallel: bool = False
+    recompute: Literal["none", "selective", "full"] = "none"
+
+    restarts: Whole = 0
+    stall_timeout: Annotated[Amount, Field(gt=0)] | None = None  # Seconds; None follows the run's own step time.
+    max_skipped_steps: Count = 20
+    spike_threshold: Annotated[Amount, Field(gt=0)] | None = None
+    spike_skip: Whole = 0
+
+    tensorboard: bool = True
+    profile: tuple[Count, Count] | None = None  # The first and the last step to trace.
+    memory_check: bool = True
+    evaluate: list[Text] = []
+    evaluate_data: Text | None = None
+    evaluate_limit: Count | None = None
 
     @property
     def layout(self) -> Layout:

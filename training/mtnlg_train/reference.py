@@ -12,7 +12,8 @@ from mtnlg.attention import CausalBatch
 from mtnlg.model import Model
 from mtnlg.parallel import Parts
 from mtnlg_train.job import Job
-from mtnlg_train.trainer import Sequences, starting_weights
+from mtnlg_train.sequences import Sequences
+from mtnlg_train.trainer import starting_weights
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,23 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 
 from mtnlg_train.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class StepPlan:
+    batch: int  # Sequences, over all data ranks.
+    lr: float
+    tokens: int  # So far, this step's included.
+    is_last: bool  # Of this launch.
+
+
+def plan_step(recipe: Recipe, step: int, tokens_before: int) -> StepPlan:
+    assert recipe.context
+    tokens = tokens_before + recipe.batch * recipe.context
+    return StepPlan(recipe.batch, learning_rate(recipe, step), tokens, step >= recipe.last_step)
 
 
 def learning_rate(recipe: Recipe, step: int) -> float:

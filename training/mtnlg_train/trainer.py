@@ -13,7 +13,7 @@ from mtnlg.layout import stage_of
 from mtnlg.loss import token_losses
 from mtnlg.parallel import Parts
 from mtnlg.weights import WEIGHT, InitialWeights, Weights
-from mtnlg_data.blend import Blend, SampleId
+from mtnlg_data.blend import SampleId
 from mtnlg_train.copies import GradientLeveller
 from mtnlg_train.deepspeed_pipeline import MicroBatch, Pipeline
 from mtnlg_train.devices import DTYPES, linear_kernel
@@ -21,28 +21,16 @@ from mtnlg_train.grid import Grid
 from mtnlg_train.job import Job
 from mtnlg_train.optimizer import FlatOptimizer
 from mtnlg_train.partition import Partition
+from mtnlg_train.sequences import UNSCORED, Sequences
 from mtnlg_train.stage import StageModule
-
-UNSCORED = -1
-
-
-@dataclass(frozen=True)
-class Sequences:
-    """One data rank's samples, each [sequences, context]. A target of UNSCORED counts for nothing."""
-
-    inputs: torch.Tensor
-    targets: torch.Tensor
-
-    @classmethod
-    def read(cls, blend: Blend, samples: Sequence[SampleId]) -> Sequences:
-        tokens = torch.from_numpy(blend.tokens(samples))
-        return cls(tokens[:, :-1], tokens[:, 1:])
 
 
 @dataclass(frozen=True)
 class StepResult:
     loss: float
     gradient_norm: float
+    skipped: bool = False  # The loss or a gradient was not finite, and no rank changed anything.
+    loss_scale: float | None = None  # In fp16, for the next step.
 
 
 def starting_weights(job: Job) -> Weights:

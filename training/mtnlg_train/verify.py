@@ -15,7 +15,8 @@ from mtnlg_train.grid import Grid
 from mtnlg_train.job import Job
 from mtnlg_train.reference import Reference
 from mtnlg_train.schedule import learning_rate
-from mtnlg_train.trainer import Sequences, Trainer
+from mtnlg_train.sequences import Sequences
+from mtnlg_train.trainer import Trainer
 
 _STEPS = 3
 _LARGEST_WHOLE_MODEL = 200_000_000  # Parameters. The leader holds a whole copy, at 24 bytes each, beside its own part.

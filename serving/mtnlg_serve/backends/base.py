@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, runtime_checkable
 
 if TYPE_CHECKING:
     import torch
 
+    from mtnlg.attention import Batch
     from mtnlg.group import TensorGroup
+    from mtnlg.layout import Stage
+    from mtnlg.parallel import Parts
 
 PAGE_SIZE = 16  # Tokens in a page of the KV cache.
 
@@ -22,12 +25,20 @@ class Span(NamedTuple):
     pages: Sequence[int]  # The sequence's pages from position 0, enough for start + length.
 
 
+class Carried(NamedTuple):
+    """Tokens that an earlier step drew, and that have not left the device."""
+
+    places: Sequence[int]  # Indices into the step's tokens, which hold a stand-in there.
+    tokens: torch.Tensor  # int64, one for each place.
+
+
 class Step(NamedTuple):
     """One forward pass."""
 
     tokens: Sequence[int]  # The spans' tokens, end to end.
     spans: Sequence[Span]
     rows: Sequence[int]  # The indices into `tokens` whose logits are wanted, ascending; may be empty.
+    carried: Carried | None = None  # Only for a `DeviceBackend`.
 
 
 class Draw(NamedTuple):
@@ -83,16 +94,48 @@ class Logits(Protocol):
     def mass(self, cuts: Sequence[Cut]) -> list[Mass]: ...
 
 
+class DeviceLogits(Logits, Protocol):
+    def start_best(self, draws: Sequence[Draw]) -> torch.Tensor:
+        """`best` as fp32 [draws, 3] on the device, which stays valid after later steps. It waits for nothing."""
+
+
 class Backend(Protocol):
-    """One tensor rank's share of a model, with its KV cache."""
+    """One tensor rank's share of one pipeline stage, with its KV cache.
+
+    `hidden` is what the stage before gave for the same step: [tokens, hidden]. The first stage takes None.
+    """
 
     group: TensorGroup
     ids: range  # This rank's share of the vocabulary.
     description: str  # For the start-up line, such as "cpu (avx2), int8, 2 threads".
 
-    def forward(self, step: Step) -> Logits: ...
+    def forward(self, step: Step, hidden: torch.Tensor | None = None) -> Logits:
+        """Run the last stage."""
+
+    def hidden_states(self, step: Step, hidden: torch.Tensor | None = None) -> torch.Tensor:
+        """Run any other stage. The result holds until the next step."""
 
     def copy_page(self, source: int, target: int) -> None: ...
+
+
+@runtime_checkable
+class DeviceBackend(Backend, Protocol):
+    """A back end whose `forward` only queues work, so that the next step can be prepared meanwhile."""
+
+    device: torch.device
+    device_group: TensorGroup  # The ranks of `group`, for tensors on `device`.
+
+    def forward(self, step: Step, hidden: torch.Tensor | None = None) -> DeviceLogits: ...
+
+
+class Network(Protocol):
+    """One rank's dense layers, called like `mtnlg.model.Model`."""
+
+    def __call__(self, inputs: torch.Tensor, batch: Batch, rows: torch.Tensor | None = None, /) -> torch.Tensor: ...
+
+
+class NetworkLoader(Protocol):
+    def __call__(self, parts: Parts, stage: Stage, /) -> Network: ...
 
 
 @dataclass(frozen=True)
@@ -108,9 +151,12 @@ class BackendOptions:
 
 @dataclass(frozen=True)
 class RankLink:
-    """How a worker finds the other tensor ranks of its host."""
+    """A worker's place, and how it finds the others. `rank` and `size` count the tensor ranks of its stage."""
 
     rank: int = 0
     size: int = 1
     shared_memory: int = -1  # An inherited descriptor of one empty anonymous file, the same for all ranks.
     rendezvous: str = ""  # The path of a torch.distributed file store.
+    stage: int = 0
+    stages: int = 1
+    local_rank: int = 0  # Among the workers of this host; also the number of its GPU.

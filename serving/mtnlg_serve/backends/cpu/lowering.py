@@ -12,13 +12,13 @@ import torch
 from torch import fx
 
 from mtnlg.attention import rotary_frequencies
+from mtnlg.graph import LayerGraph, only_user, source_of
 from mtnlg.model import Activation, Attention, Model, Norm
 from mtnlg.parallel import Linear, Lookup, RowLinear
 from mtnlg.sharding import sharding_table
 from mtnlg.weights import Weights
 from mtnlg_serve.backends.cpu import structs
 from mtnlg_serve.backends.cpu.cache import Cache
-from mtnlg_serve.backends.cpu.graph import LayerGraph, only_user, source_of
 from mtnlg_serve.backends.cpu.memory import Arena
 from mtnlg_serve.backends.cpu.native import Kernels, Program
 from mtnlg_serve.backends.cpu.packing import Packed, Packer

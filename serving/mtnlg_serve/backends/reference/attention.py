@@ -23,8 +23,8 @@ class _Bundle(NamedTuple):
 class PagedBatch:
     """One step's spans. `cache` is [layers, 2, pages * PAGE_SIZE, kv_heads, head_size]."""
 
-    def __init__(self, spans: Sequence[Span], cache: torch.Tensor) -> None:
-        self._cache = cache
+    def __init__(self, spans: Sequence[Span], cache: torch.Tensor, first_layer: int = 0) -> None:
+        self._cache, self._first_layer = cache, first_layer
         positions: list[int] = []
         written: list[int] = []
         alike = defaultdict(list)
@@ -39,7 +39,7 @@ class PagedBatch:
         self._masks: dict[int | None, list[torch.Tensor]] = {}
 
     def attend(self, spec: AttentionSpec, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-        keys, values = self._cache[spec.layer]
+        keys, values = self._cache[spec.layer - self._first_layer]
         keys[self._written], values[self._written] = key, value
         if spec.window not in self._masks:
             self._masks[spec.window] = [self._mask(bundle, spec.window) for bundle in self._bundles]

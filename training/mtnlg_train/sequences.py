@@ -1,0 +1,41 @@
+"""Samples as tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from mtnlg_data.blend import Blend, SampleId
+
+UNSCORED = -1
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """Some samples, as int64 on the host."""
+
+    inputs: torch.Tensor  # [sequences, length]
+    targets: torch.Tensor  # The same shape. UNSCORED counts for nothing.
+    documents: torch.Tensor  # The same shape: each input's document, counted from 0 within its sequence.
+    keys: torch.Tensor  # [sequences]: a hash of the seed and the sample's id, from which its dropout follows.
+
+    @classmethod
+    def read(cls, blend: Blend, samples: Sequence[SampleId]) -> Sequences:
+        tokens = torch.from_numpy(blend.tokens(samples))
+        inputs = tokens[:, :-1]
+        return cls(inputs, tokens[:, 1:], torch.zeros_like(inputs), torch.arange(len(tokens)))
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    def split(self, count: int, size: int) -> list[Sequences]:
+        """`count` parts of `size` sequences, filled up with unscored ones."""
+
+        def parts(tensor: torch.Tensor, fill: int) -> tuple[torch.Tensor, ...]:
+            filler = tensor.new_full((count * size - len(tensor), *tensor.shape[1:]), fill)
+            return torch.cat([tensor, filler]).split(size)
+
+        columns = parts(self.inputs, 0), parts(self.targets, UNSCORED), parts(self.documents, 0), parts(self.keys, 0)
+        return [Sequences(*part) for part in zip(*columns, strict=True)][:count]
