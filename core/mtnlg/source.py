@@ -13,6 +13,7 @@ from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
 from mtnlg.huggingface.config import CONFIG, GENERATION_CONFIG, read_config
 from mtnlg.huggingface.index import INDEX, WEIGHTS, weight_files
+from mtnlg.pieces.manifest import PIECES, Conversion, read_pieces
 from mtnlg.tokenizer import TOKENIZER_FILES, Tokenizer
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ class ModelSource:
     folder: Path
     format: Literal["mtnlg", "hf"]
     config: ModelConfig
+    pieces: Conversion | None = None  # Set for a checkpoint that also holds ONNX pieces.
 
     def weights(self) -> Weights:
         from mtnlg.checkpoint.reader import Checkpoint
@@ -55,7 +57,8 @@ def find_model(model: str | Path) -> ModelSource:
                 f"(a run folder) and no {CONFIG} (a Hugging Face model)."
             )
         path = steps[max(steps)]
-    return ModelSource(path.resolve(), "mtnlg", read_manifest(path).model)
+    pieces = read_pieces(path).conversion if (path / PIECES).is_file() else None
+    return ModelSource(path.resolve(), "mtnlg", read_manifest(path).model, pieces)
 
 
 def _download(name: str) -> ModelSource:
