@@ -7,8 +7,10 @@ from typing import Any
 
 from mtnlg.config import ModelConfig
 
+GPT2_TOKENIZER, GPT2_VOCABULARY = "openai-community/gpt2", 50257
 
-def _gpt(layers: int, hidden: int, heads: int, context: int, vocab: int = 50257, **more: Any) -> ModelConfig:
+
+def _gpt(layers: int, hidden: int, heads: int, context: int, vocab: int = GPT2_VOCABULARY, **more: Any) -> ModelConfig:
     return ModelConfig(family="gpt", layers=layers, hidden=hidden, heads=heads, context=context, vocab=vocab, **more)
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
 from pathlib import Path
@@ -20,6 +22,7 @@ _STATE_VERSION = 1
 class SampleId(NamedTuple):
     source: int
     window: int
+    draw: int = -1  # How many training samples the source gave before this one; -1 for a held-out one.
 
 
 class Source:
@@ -92,9 +95,20 @@ class Blend:
         for _ in range(n):
             number = _take_turn(self._credits, self._shares)
             source = self.sources[number]
-            batch.append(SampleId(number, source.training_window(self._positions[source.identity], self._seed)))
+            draw = self._positions[source.identity]
+            batch.append(SampleId(number, source.training_window(draw, self._seed), draw))
             self._positions[source.identity] += 1
         return batch
+
+    def skip(self, n: int) -> None:
+        """Pass over `n` training samples. The turns repeat, so the cost stops growing with `n`."""
+        while n:
+            credits, turns = list(self._credits), min(n, sum(self._shares))
+            taken = Counter(_take_turn(self._credits, self._shares) for _ in range(turns))
+            rounds = n // turns if self._credits == credits else 1
+            for number, count in taken.items():
+                self._positions[self._identities[number]] += rounds * count
+            n -= rounds * turns
 
     def validation(self, limit: int | None = None) -> list[SampleId]:
         """Up to `limit` distinct held-out samples, mixed by weight while each source lasts. Always the same ones."""
@@ -112,12 +126,29 @@ class Blend:
     def tokens(self, sample_ids: Sequence[SampleId]) -> np.ndarray:
         """int64 ids, `[len(sample_ids), context + 1]`."""
         rows = np.empty((len(sample_ids), self.context + 1), np.int64)
-        for row, (number, window) in zip(rows, sample_ids, strict=True):
+        for row, (number, window, _) in zip(rows, sample_ids, strict=True):
             dataset = self.sources[number].dataset
             row[:] = dataset.tokens[window * self.context : (window + 1) * self.context + 1]
             recorded_size = dataset.sidecar.vocab_size if dataset.sidecar else 2**31
             dataset.require_in_vocabulary(row, self._vocab_size or recorded_size)
         return rows
+
+    def documents(self, sample_ids: Sequence[SampleId]) -> np.ndarray:
+        """For each input token, its document, counted from 0 within the sample."""
+        begins = np.zeros((len(sample_ids), self.context), np.int64)
+        for row, (number, window, _) in zip(begins, sample_ids, strict=True):
+            start = window * self.context
+            row[self.sources[number].dataset.boundaries(start, start + self.context) - start] = 1
+        return begins.cumsum(axis=1)
+
+    def scored_tokens(self, sample_ids: Sequence[SampleId]) -> int:
+        """How many tokens of these samples the loss counts."""
+        return len(sample_ids) * self.context
+
+    def key(self, sample: SampleId) -> int:
+        """63 bits that follow from the seed and the draw alone. Saved runs rely on this never changing."""
+        name = f"{self._seed}/{self._identities[sample.source]}/{sample.window}/{sample.draw}"
+        return int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "little") >> 1
 
     def state(self) -> dict[str, Any]:
         """The position in the stream, as JSON. Processes that hold the same data have equal states."""

@@ -8,6 +8,7 @@ import json
 import os
 import struct
 from array import array
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, fields
@@ -79,6 +80,14 @@ class IndexedDataset:
             for sequence in self._document_starts[document : document + 2]
         )
         return self.tokens[start:end]
+
+    def boundaries(self, start: int, stop: int) -> np.ndarray:
+        """The places after `start` and before `stop` at which a document begins."""
+        # Not np.searchsorted, which would copy the whole index because the format leaves it unaligned.
+        width, starts = self.tokens.itemsize, self._document_starts
+        first, last = bisect_right(self._offsets, start * width), bisect_left(self._offsets, stop * width)
+        places: np.ndarray = self._offsets[starts[bisect_left(starts, first) : bisect_left(starts, last)]] // width
+        return places
 
     def probe(self) -> np.ndarray:
         """About a million tokens from evenly spread places: all of them, in a smaller dataset."""

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from mtnlg.config import ModelConfig
-from mtnlg.layout import Layout
 from mtnlg.source import ModelSource
 from mtnlg.tokenizer import Tokenizer
 from mtnlg_data.blend import Blend
 from mtnlg_data.sources import check_source, is_tokenized, prepare, train_vocabulary
+from mtnlg_train.checks import layout_mistakes, schedule_mistakes, setting_mistakes
 from mtnlg_train.recipe import DataSource, Draft, NewVocabulary, Recipe
 from mtnlg_train.run_folder import RunFolder, Saved
-from mtnlg_train.start import Start, find_start, new_config, resumed_start
+from mtnlg_train.schedule import steps_to_reach
+from mtnlg_train.start import Start, find_config, find_start, new_config, resumed_start
+
+_SCHEDULE_KEYS = {"context", "batch", "batch_ramp", "lr", "min_lr", "tokens"} | {
+    f"{span}_{unit}" for span in ("warmup", "decay") for unit in ("steps", "tokens")
+}
 
 
 @dataclass(frozen=True)
@@ -53,10 +57,9 @@ def plan_job(draft: Draft, run: RunFolder | None, torchrun_ranks: int | None = N
     with draft.checking("--out"):
         saved = run.newest() if run else None
     start = resumed_start(draft, values, saved) if saved else find_start(draft, values)
-    if {"tp", "pp", "dp"} <= values.keys():
-        values["dp"] = values["dp"] or max(1, (torchrun_ranks or 1) // (values["tp"] * values["pp"]))
-    draft.mistakes += _layout_mistakes(values, start.config, torchrun_ranks)
-    draft.mistakes += _setting_mistakes(values, start.config)
+    _settle_dp(draft, values, torchrun_ranks)
+    draft.mistakes += layout_mistakes(values, start.config, resuming=saved is not None)
+    _check_settings(draft, values, start.config, saved)
     _check_data(draft, values, start)
     draft.raise_mistakes()
 
@@ -70,7 +73,7 @@ def plan_job(draft: Draft, run: RunFolder | None, torchrun_ranks: int | None = N
     datasets = tuple(
         prepare(path, start.tokenizer, cache, source.text_key) for path, source in zip(paths, recipe.data, strict=True)
     )
-    job = Job(_filled_in(recipe, start.config), start.config, start.source, start.tokenizer, datasets, run, saved)
+    job = Job(recipe, start.config, start.source, start.tokenizer, datasets, run, saved)
     with draft.checking("data"):
         job.blend()
     for dataset, source in zip(datasets, recipe.data, strict=True):  # The user knows the text, not its cached tokens.
@@ -79,41 +82,54 @@ def plan_job(draft: Draft, run: RunFolder | None, torchrun_ranks: int | None = N
     return job
 
 
+def outline(draft: Draft) -> tuple[Recipe, ModelConfig]:
+    """A recipe's settings and its model's shape, with no look at data or weights. `refusals` judges the layout."""
+    values = draft.sound_values(optional={"data"})
+    config = find_config(draft, values)
+    _check_settings(draft, values, config, None)
+    draft.raise_mistakes()
+    assert config
+    return Recipe.model_validate({"data": []} | values), config
+
+
+def refusals(recipe: Recipe, config: ModelConfig) -> list[str]:
+    """Why a new run could not use this recipe's layout."""
+    return list(layout_mistakes(dict(recipe), config))
+
+
 def _default_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mtnlg" / "data"
 
 
-def _filled_in(recipe: Recipe, config: ModelConfig) -> Recipe:
-    defaults = {"context": config.context, "min_lr": float(f"{recipe.lr / 10:g}"), "warmup_steps": recipe.steps // 20}
-    return recipe.model_copy(update={key: value for key, value in defaults.items() if getattr(recipe, key) is None})
+def _settle_dp(draft: Draft, values: dict[str, Any], ranks: int | None) -> None:
+    if {"tp", "pp", "dp"} <= values.keys():
+        tp, pp = values["tp"], values["pp"]
+        dp = values["dp"] = values["dp"] or max(1, (ranks or 1) // (tp * pp))
+        if ranks not in (None, tp * pp * dp):
+            draft.mistakes.append(
+                f"tp={tp} x pp={pp} x dp={dp} is {tp * pp * dp} ranks, but torchrun started {ranks}. Make them equal."
+            )
 
 
-def _layout_mistakes(values: dict[str, Any], config: ModelConfig | None, torchrun_ranks: int | None) -> Iterator[str]:
-    layout = Layout(values.get("tp", 1), values.get("pp", 1), values.get("dp") or 1)
-    if config:
-        yield from (f"{problem}." for problem in layout.problems(config))
-    if torchrun_ranks not in (None, layout.ranks):
-        yield (
-            f"tp={layout.tp} x pp={layout.pp} x dp={layout.dp} is {layout.ranks} ranks, "
-            f"but torchrun started {torchrun_ranks}. Make them equal."
-        )
-    if {"batch", "micro_batch"} <= values.keys() and values["batch"] % (unit := values["micro_batch"] * layout.dp):
-        yield (
-            f"batch: {values['batch']} is not a multiple of micro_batch x dp = {values['micro_batch']} x {layout.dp}. "
-            f"Use {(values['batch'] // unit + 1) * unit}, or another micro_batch."
-        )
+def _check_settings(draft: Draft, values: dict[str, Any], config: ModelConfig | None, saved: Saved | None) -> None:
+    """Also fills in `values` where a key's default follows from others."""
+    draft.mistakes += setting_mistakes(values, config)
+    if config and values.keys() >= _SCHEDULE_KEYS and (values.get("steps") or values["tokens"]):
+        values |= _derived_values(values, config, saved)
+        draft.mistakes += schedule_mistakes(Recipe.model_construct(**values))
 
 
-def _setting_mistakes(values: dict[str, Any], config: ModelConfig | None) -> Iterator[str]:
-    for key, limit in (("stop_at", "steps"), ("warmup_steps", "steps"), ("min_lr", "lr")):
-        if values.get(key) and limit in values and values[key] > values[limit]:
-            yield f"{key}: {values[key]} is more than {limit} ({values[limit]}). Lower it, or raise {limit}."
-    if config and (values.get("context") or 0) > config.context:
-        yield f"context: {values['context']} is more than the model's {config.context} positions. Lower it."
-    if values.get("optimizer") == "sgd":
-        for key in ("betas", "eps"):
-            if values.get(key) not in (None, Recipe.model_fields[key].default):
-                yield f"{key}: has no effect with optimizer: sgd. Remove it."
+def _derived_values(values: dict[str, Any], config: ModelConfig, saved: Saved | None) -> dict[str, Any]:
+    derived = {"context": values["context"] or config.context}
+    if tokens := values["tokens"]:
+        step, so_far = (saved.state.step, saved.state.tokens) if saved else (0, 0)
+        derived["steps"] = step + steps_to_reach(Recipe.model_construct(**values | derived), tokens, so_far)
+    if values["min_lr"] is None:
+        derived["min_lr"] = float(f"{values['lr'] / 10:g}")
+    if values["warmup_steps"] is None and values["warmup_tokens"] is None:
+        span = next(key for key in ("decay_steps", "decay_tokens", "tokens", "steps") if values[key])
+        derived[f"warmup_{span.removeprefix('decay_')}"] = values[span] // 20
+    return derived
 
 
 def _check_data(draft: Draft, values: dict[str, Any], start: Start) -> None:

@@ -3,13 +3,22 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SerializerFunctionWrapHandler,
+    TypeAdapter,
+    ValidationError,
+    model_serializer,
+)
 
 from mtnlg.errors import MtnlgError, suggestion
 from mtnlg.layout import Layout
@@ -61,7 +70,8 @@ class Recipe(_Strict):
     data_cache: Text | None = None
     context: Count | None = None
 
-    steps: Count
+    steps: Count  # Follows from `tokens` where that is given.
+    tokens: Count | None = None
     stop_at: Count | None = None
     batch: Count = 16
     micro_batch: Count = 1
@@ -77,6 +87,9 @@ class Recipe(_Strict):
     lr: Amount = 3e-4
     min_lr: Amount | None = None
     warmup_steps: Whole | None = None
+    warmup_tokens: Whole | None = None
+    decay_steps: Count | None = None  # Where the rate reaches min_lr; the run's end if neither is given.
+    decay_tokens: Count | None = None
     betas: tuple[Fraction, Fraction] = (0.9, 0.95)
     eps: Annotated[Amount, Field(gt=0)] = 1e-8
     weight_decay: Amount = 0.1
@@ -118,6 +131,15 @@ class Recipe(_Strict):
     def last_step(self) -> int:
         return min(self.steps, self.stop_at or self.steps)
 
+    @model_serializer(mode="wrap")
+    def _with_one_length(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """A saved recipe is read again, and may give its length only once."""
+        return {key: value for key, value in dump(self).items() if key != "steps" or self.tokens is None}
+
+
+# Two units for one length. A recipe gives either, and one on the command line replaces the other in the file.
+UNIT_PAIRS = (("steps", "tokens"), ("warmup_steps", "warmup_tokens"), ("decay_steps", "decay_tokens"))
+
 
 @dataclass
 class Draft:
@@ -127,7 +149,7 @@ class Draft:
     given: dict[str, Any]
     mistakes: list[str] = field(default_factory=list)
 
-    def sound_values(self) -> dict[str, Any]:
+    def sound_values(self, optional: Collection[str] = ()) -> dict[str, Any]:
         """Every key whose value, or default, has the right type. The others become mistakes."""
         self.refuse_unknown(self.given, Recipe, "")
         values = {}
@@ -137,6 +159,11 @@ class Draft:
                 value = self._value(key, self.given[key])
                 if len(self.mistakes) == count or (key == "data" and value):
                     values[key] = value
+            elif key in optional:
+                continue
+            elif key == "steps":
+                if self.given.get("tokens") is None:
+                    self.mistakes.append("steps: missing. Add it to the recipe, or pass steps=... or tokens=...")
             elif spec.is_required():
                 self.mistakes.append(f"{key}: missing. Add it to the recipe, or pass {key}=...")
             else:
@@ -181,6 +208,15 @@ class Draft:
             return value if isinstance(value, dict) else self.typed(key, Text, value)
         if key == "tokenizer" and value is not None:
             return self._mapping(key, NewVocabulary, value) if isinstance(value, dict) else self.typed(key, Text, value)
+        if key == "batch_ramp" and value is not None:
+            if isinstance(value, dict):
+                return self._mapping(key, BatchRamp, value)
+            self.mistakes.append(
+                f"{key}: should be like {{start: 32, step: 32, tokens: 12e9}}; got {reprlib.repr(value)}."
+            )
+            return None
+        if key == "evaluate" and isinstance(value, str):
+            value = [name.strip() for name in value.split(",")]
         if key == "data":
             return self._sources(value if isinstance(value, list) else [] if value is None else [value])
         return self.typed(key, Recipe.model_fields[key].rebuild_annotation(), value)

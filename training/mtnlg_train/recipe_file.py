@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from mtnlg.errors import MtnlgError, suggestion
-from mtnlg_train.recipe import Draft
+from mtnlg_train.recipe import UNIT_PAIRS, Draft
 
 _SHIPPED = Path(__file__).parent / "recipes"
 _LARGEST_RECIPE_BYTES = 1 << 22
@@ -38,6 +38,9 @@ def read_recipe(path: Path, overrides: Sequence[str] = ()) -> Draft:
     values = _parse(_text(path), str(path), mistakes)
     if not isinstance(values, dict):
         raise MtnlgError(f"{path} must hold `key: value` lines, such as `steps: 100`.")
+    overridden = {override.partition("=")[0] for override in overrides}
+    for key in (key for pair in UNIT_PAIRS if overridden.intersection(pair) for key in pair):
+        values.pop(key, None)
     for override in overrides:
         try:
             _apply(override, values, mistakes)

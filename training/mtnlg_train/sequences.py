@@ -24,11 +24,15 @@ class Sequences:
     @classmethod
     def read(cls, blend: Blend, samples: Sequence[SampleId]) -> Sequences:
         tokens = torch.from_numpy(blend.tokens(samples))
-        inputs = tokens[:, :-1]
-        return cls(inputs, tokens[:, 1:], torch.zeros_like(inputs), torch.arange(len(tokens)))
+        keys = torch.tensor([blend.key(sample) for sample in samples], dtype=torch.int64)
+        return cls(tokens[:, :-1], tokens[:, 1:], torch.from_numpy(blend.documents(samples)), keys)
 
     def __len__(self) -> int:
         return len(self.inputs)
+
+    @property
+    def scored_tokens(self) -> int:
+        return int((self.targets != UNSCORED).sum())
 
     def split(self, count: int, size: int) -> list[Sequences]:
         """`count` parts of `size` sequences, filled up with unscored ones."""

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import difflib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+from mtnlg import hub
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
-from mtnlg.presets import PRESETS
+from mtnlg.huggingface.config import CONFIG, GENERATION_CONFIG, read_config
+from mtnlg.presets import GPT2_TOKENIZER, GPT2_VOCABULARY, PRESETS
 from mtnlg.source import ModelSource, find_model
 from mtnlg.tokenizer import Tokenizer
 from mtnlg_train.recipe import Count, Draft, NewVocabulary
@@ -33,8 +38,8 @@ def find_start(draft: Draft, values: dict[str, Any]) -> Start:
         with draft.checking("tokenizer"):
             start.tokenizer = Tokenizer.load(named)
     if isinstance(model, str) and model not in PRESETS:
-        with draft.checking("model"):
-            start.source = _find_source(model)
+        with draft.checking("model"), _suggesting_presets(model):
+            start.source = find_model(model)
         if start.source is None:
             return start
         with draft.checking("tokenizer"):
@@ -54,6 +59,31 @@ def find_start(draft: Draft, values: dict[str, Any]) -> Start:
             "Use the model's own tokenizer, or a larger model.vocab."
         )
     return start
+
+
+def find_config(draft: Draft, values: dict[str, Any]) -> ModelConfig | None:
+    """The model's shape alone. A tokenizer is opened only if nothing else gives the size of the vocabulary."""
+    model, named = values.get("model"), values.get("tokenizer")
+    if model is None:
+        return None
+    if isinstance(model, str) and model not in PRESETS:
+        with draft.checking("model"), _suggesting_presets(model):
+            if not Path(model).expanduser().exists() and hub.looks_like_hub_name(model):
+                return read_config(hub.fetch(model, [CONFIG, GENERATION_CONFIG]))
+            return find_model(model).config
+        return None
+    vocab = None
+    if isinstance(model, dict) and "vocab" not in model:
+        if isinstance(named, NewVocabulary):
+            vocab = named.train
+        elif named == GPT2_TOKENIZER:
+            vocab = GPT2_VOCABULARY
+        elif named is not None:
+            with draft.checking("tokenizer"):
+                vocab = Tokenizer.load(named).vocab_size
+        elif "tokenizer" in values:
+            draft.mistakes.append("model.vocab: missing. Give it, or name a tokenizer.")
+    return new_config(draft, model, vocab, None)
 
 
 def resumed_start(draft: Draft, values: dict[str, Any], saved: Saved) -> Start:
@@ -99,9 +129,10 @@ def new_config(
     return config
 
 
-def _find_source(name: str) -> ModelSource:
+@contextmanager
+def _suggesting_presets(name: str) -> Iterator[None]:
     try:
-        return find_model(name)
+        yield
     except MtnlgError as error:
         if near := difflib.get_close_matches(name, PRESETS, n=1):
             raise MtnlgError(f"{error} Did you mean the preset '{near[0]}'?") from error

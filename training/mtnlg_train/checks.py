@@ -1,0 +1,75 @@
+"""What a recipe's keys may not say together. `values` lacks each key whose own value is at fault."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from mtnlg.config import ModelConfig
+from mtnlg.layout import Layout
+from mtnlg_train.recipe import UNIT_PAIRS, Recipe
+from mtnlg_train.schedule import warmup_and_decay
+
+
+def layout_mistakes(values: dict[str, Any], config: ModelConfig | None, resuming: bool = False) -> Iterator[str]:
+    layout = Layout(values.get("tp", 1), values.get("pp", 1), values.get("dp") or 1)
+    if config:
+        yield from (f"{problem}." for problem in layout.problems(config))
+    # Padding makes any batch right. A new run should not plan on that waste, but an old one takes the devices it gets.
+    unit = values.get("micro_batch", 1) * layout.dp
+    if {"batch", "micro_batch"} <= values.keys() and values["batch"] % unit and not resuming:
+        yield (
+            f"batch: {values['batch']} is not a multiple of micro_batch x dp = {values['micro_batch']} x {layout.dp}. "
+            f"Use {(values['batch'] // unit + 1) * unit}, or another micro_batch."
+        )
+
+
+def setting_mistakes(values: dict[str, Any], config: ModelConfig | None) -> Iterator[str]:
+    for first, second in UNIT_PAIRS:
+        if values.get(first) is not None and values.get(second) is not None:
+            yield f"{second}: {first} gives the same length in another unit. Keep one."
+    if values.get("min_lr") and "lr" in values and values["min_lr"] > values["lr"]:
+        yield f"min_lr: {values['min_lr']} is more than lr ({values['lr']}). Lower it, or raise lr."
+    if config and (values.get("context") or 0) > config.context:
+        yield f"context: {values['context']} is more than the model's {config.context} positions. Lower it."
+    if (ramp := values.get("batch_ramp")) and "batch" in values and ramp.start >= values["batch"]:
+        yield (
+            f"batch_ramp.start: {ramp.start} leaves no room to grow to batch ({values['batch']}). "
+            "Lower it, or turn the ramp off with batch_ramp=null."
+        )
+    if (profile := values.get("profile")) and profile[0] > profile[1]:
+        yield f"profile: the first step, {profile[0]}, comes after the last, {profile[1]}. Swap them."
+    yield from _idle_settings(values)
+
+
+def schedule_mistakes(recipe: Recipe) -> Iterator[str]:
+    """For a recipe whose defaults are filled in."""
+    length, count = (
+        ("tokens", f"the run's {recipe.steps} steps") if recipe.tokens else ("steps", f"steps ({recipe.steps})")
+    )
+    for key, step in (("stop_at", recipe.stop_at), ("profile", recipe.profile and recipe.profile[0])):
+        if step and step > recipe.steps:
+            yield f"{key}: {step} is more than {count}. Lower it, or raise {length}."
+    peak, end, in_tokens = warmup_and_decay(recipe)
+    if (recipe.warmup_steps or recipe.warmup_tokens) and peak > end:
+        key = "warmup_tokens" if recipe.warmup_tokens else "warmup_steps"
+        limit = "decay_steps" if recipe.decay_steps else "decay_tokens" if recipe.decay_tokens else length
+        yield (
+            f"{key}: the warm-up takes {peak:,} {'tokens' if in_tokens else 'steps'}, "
+            f"which is more than {limit} ({end:,}). Lower it, or raise {limit}."
+        )
+
+
+def _idle_settings(values: dict[str, Any]) -> Iterator[str]:
+    """A key at its default passes, since a run's saved recipe lists them all."""
+    idle_when: list[tuple[str, tuple[Any, ...], list[str], str]] = [
+        ("optimizer", ("sgd",), ["betas", "eps"], "with optimizer: sgd"),
+        ("precision", ("fp32", "bf16"), ["loss_scale"], "without precision: fp16"),
+        ("spike_threshold", (None,), ["spike_skip"], "without spike_threshold"),
+        ("evaluate", ([],), ["evaluate_data", "evaluate_limit"], "without tasks under evaluate"),
+    ]
+    for switch, off, keys, condition in idle_when:
+        if switch in values and values[switch] in off:
+            for key in keys:
+                if key in values and values[key] != Recipe.model_fields[key].default:
+                    yield f"{key}: has no effect {condition}. Remove it."
