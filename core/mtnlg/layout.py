@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import lru_cache
+from itertools import accumulate, pairwise
 
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
@@ -48,6 +50,36 @@ class Stage:
 
 def stage_of(config: ModelConfig, pp: int = 1, index: int = 0) -> Stage:
     return Stage(share(config.layers, pp, index), first=index == 0, last=index == pp - 1)
+
+
+def block_cost(config: ModelConfig) -> int:
+    """Multiply-adds for one token in one block, at the model's full context."""
+    query, kv = config.heads * config.head_size, config.kv_heads * config.head_size
+    return config.hidden * (2 * query + 2 * kv + (2 + config.gated) * config.ffn) + config.context * query
+
+
+@lru_cache(maxsize=256)
+def balanced_stages(config: ModelConfig, pp: int = 1, interleave: int = 1) -> tuple[Stage, ...]:
+    """Training's `pp` x `interleave` stages, in order, which leave the busiest rank the least work.
+
+    Each has a block, except that the last may hold the head alone.
+    """
+    count, block = pp * interleave, block_cost(config)
+    sizes = [1] * (count - 1) + [0]
+    costs = [block] * (count - 1) + [config.vocab * config.hidden]
+    for _ in range(config.layers - count + 1):
+        # Ties go to later ranks, which hold fewer activations at a time.
+        rank = min(reversed(range(pp)), key=lambda rank: sum(costs[rank::pp]))
+        index = min(range(rank, count, pp), key=costs.__getitem__)
+        sizes[index] += 1
+        costs[index] += block
+    bounds = pairwise(accumulate(sizes, initial=0))
+    return tuple(Stage(range(*pair), first=index == 0, last=index == count - 1) for index, pair in enumerate(bounds))
+
+
+def chunks_of(config: ModelConfig, pp: int, interleave: int, pp_rank: int) -> tuple[Stage, ...]:
+    """The stages that one pipeline rank trains: every `pp`th."""
+    return balanced_stages(config, pp, interleave)[pp_rank::pp]
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from pathlib import Path
 from mtnlg.checkpoint.manifest import MANIFEST, Manifest, Slice, slice_key
 from mtnlg.config import ModelConfig
 from mtnlg.files import publish, staging_folder
-from mtnlg.layout import Layout, stage_of
+from mtnlg.layout import Layout, Stage, stage_of
 from mtnlg.regions import Region
 from mtnlg.sharding import Piece, shard_of, stored_entries
 from mtnlg.tensor_file import DTYPE_NAMES, TensorStream, write_tensors
@@ -25,11 +25,16 @@ class Part:
     region: Region
 
 
-def owned_pieces(config: ModelConfig, layout: Layout, tp_rank: int, pp_rank: int) -> Iterator[tuple[str, Piece]]:
-    """What one rank saves, by parameter name. Over all ranks, that is each element once."""
-    stage = stage_of(config, layout.pp, pp_rank)
+def owned_pieces(
+    config: ModelConfig, layout: Layout, tp_rank: int, pp_rank: int, stages: Sequence[Stage] | None = None
+) -> Iterator[tuple[str, Piece]]:
+    """What one rank saves, by parameter name. Over all ranks, that is each element once.
+
+    `stages` are those that the rank holds; by default, its even share of the layers.
+    """
+    stages = stages or [stage_of(config, layout.pp, pp_rank)]
     for entry in stored_entries(config):
-        if entry.held_by(stage):
+        if any(entry.held_by(stage) for stage in stages):
             pieces = shard_of(config, entry, layout.tp, tp_rank).pieces
             yield from ((entry.name, piece) for piece in pieces if piece.primary)
 
