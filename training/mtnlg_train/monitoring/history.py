@@ -1,0 +1,110 @@
+"""What a run folder records about a run, read for the report. A live run's files may end in half a line."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from array import array
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from mtnlg.errors import MtnlgError
+from mtnlg.files import read_json_object
+from mtnlg_train.run_folder import METRICS
+
+VERSION = 1
+RANKS, ROLLBACKS, EVALUATIONS = "ranks.json", "rollbacks.jsonl", "evaluations"
+
+
+@dataclass
+class Column:
+    steps: array[float] = field(default_factory=lambda: array("d"))
+    values: array[float] = field(default_factory=lambda: array("d"))
+
+    def add(self, step: float, value: float) -> None:
+        self.steps.append(step)
+        self.values.append(value)
+
+
+def is_number(value: Any) -> bool:
+    return type(value) in (int, float) and -1e300 < value < 1e300
+
+
+class History:
+    """The steps in `metrics.jsonl`. The other files are small, and are read when they are asked for."""
+
+    def __init__(self, run: Path) -> None:
+        self.run = run
+        self.columns: defaultdict[str, Column] = defaultdict(Column)
+        self.skipped: list[int] = []
+        self.problems: dict[str, None] = {}  # What could not be read, in order and once each.
+        self.last_step = 0
+        for line in self._lines(METRICS, "step"):
+            self.add(line)
+
+    def add(self, metrics: Mapping[str, Any]) -> None:
+        self.last_step = step = int(metrics["step"])
+        if metrics.get("skipped"):
+            self.skipped.append(step)
+        for key, value in metrics.items():
+            if key != "step" and is_number(value):
+                self.columns[key].add(step, value)
+
+    def last(self, key: str) -> float:
+        return self.columns[key].values[-1] if self.columns[key].values else math.nan
+
+    def rollbacks(self) -> list[tuple[int, int]]:
+        """The step at which each took place, and the step that it went back to."""
+        return [(int(line["from"]), int(line["to"])) for line in self._lines(ROLLBACKS, "from", "to")]
+
+    def ranks(self) -> dict[str, Any]:
+        content = self._object(self.run / RANKS)
+        if content and content.get("version") != VERSION:
+            self.problems[f"{RANKS} has format version {content.get('version')!r}, and is left out."] = None
+            return {}
+        return content
+
+    def scores(self) -> dict[tuple[str, str], Column]:
+        """By task and metric. Steps that the run has since taken back are left out."""
+        scores: defaultdict[tuple[str, str], Column] = defaultdict(Column)
+        names = (re.fullmatch(r"step-([0-9]+)\.json", path.name) for path in (self.run / EVALUATIONS).glob("*"))
+        for step, name in sorted((int(match[1]), match[0]) for match in names if match):
+            results = self._object(self.run / EVALUATIONS / name).get("results")
+            if step > self.last_step or not isinstance(results, dict):
+                continue
+            for task, metrics in results.items():
+                for metric, value in metrics.items() if isinstance(metrics, dict) else ():
+                    if is_number(value) and "stderr" not in metric:
+                        scores[task, metric].add(step, value)
+        return scores
+
+    def _object(self, path: Path) -> dict[str, Any]:
+        try:
+            return read_json_object(path) if path.exists() else {}
+        except (MtnlgError, OSError):
+            self.problems[f"{path.name} cannot be read as a JSON object, and is left out."] = None
+            return {}
+
+    def _lines(self, name: str, *required: str) -> Iterator[dict[str, Any]]:
+        if not (self.run / name).exists():
+            return
+        unread = []
+        with (self.run / name).open("rb") as file:
+            utf16 = file.read(2) in (b"\xff\xfe", b"\xfe\xff")
+        with (self.run / name).open(encoding="utf-16" if utf16 else "utf-8-sig", errors="replace") as lines:
+            for number, text in enumerate(lines, 1):
+                try:
+                    line = json.loads(text)
+                except (ValueError, RecursionError):
+                    line = None
+                if isinstance(line, dict) and all(is_number(line.get(key)) for key in required):
+                    yield line
+                elif text.strip() and text.endswith("\n"):
+                    unread.append(number)
+        if unread:
+            more = f" and {len(unread) - 1:,} more" if len(unread) > 1 else ""
+            self.problems[f"{name}: line {unread[0]:,}{more} could not be read."] = None

@@ -1,0 +1,130 @@
+"""All that the training loop tells the monitoring."""
+
+from __future__ import annotations
+
+import json
+import socket
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from mtnlg.sharding import parameter_count
+from mtnlg_train.display import say
+from mtnlg_train.grid import Grid
+from mtnlg_train.job import Job
+from mtnlg_train.monitoring.gauges import peak_flops, peak_memory
+from mtnlg_train.monitoring.history import RANKS, ROLLBACKS, VERSION, History
+from mtnlg_train.monitoring.report import REPORT, render, replace_file
+from mtnlg_train.monitoring.tracing import Tracer
+from mtnlg_train.planner import units
+from mtnlg_train.planner.flops import model_flops_per_token
+
+if TYPE_CHECKING:
+    from mtnlg_train.monitoring.events import Events
+
+
+class Monitor:
+    """Every rank makes every call. Only the leader writes, and a file that cannot be written does not end the run."""
+
+    def __init__(self, job: Job, run: Path, grid: Grid) -> None:
+        self._job, self._run, self._grid = job, run, grid
+        self._flops_per_token = model_flops_per_token(job.config, job.context)
+        self._peak, self._peak_source = 0.0, ""
+        self._tracer = Tracer(job.recipe.profile, run, grid)
+        self._history: History | None = None
+        self._events: Events | None = None
+        self._memory_seen = False
+        self._warned: set[str] = set()
+
+    def __enter__(self) -> Monitor:
+        if self._grid.leads:
+            rate, self._peak_source = peak_flops(self._grid.device, self._job.recipe.precision)
+            self._peak = rate * self._grid.layout.ranks
+            self._history = History(self._run)
+            if self._job.recipe.tensorboard:
+                from mtnlg_train.monitoring.events import Events
+
+                with self._writing("TensorBoard events"):
+                    self._events = Events(self._run, self._job.start_step)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._tracer.finish()
+        self.write_report()
+        if self._events:
+            with self._writing("TensorBoard events"):
+                self._events.close()
+
+    @property
+    def introduction(self) -> str:
+        return f"Utilisation is measured against {units.flops(self._peak)}, from {self._peak_source}"
+
+    def tracing(self, step: int) -> AbstractContextManager[None]:
+        return self._tracer.step(step)
+
+    def measure(self, metrics: Mapping[str, Any]) -> dict[str, float]:
+        """More figures for the leader's line of this step. At times the ranks communicate here."""
+        step, recipe = int(metrics["step"]), self._job.recipe
+        ranks = []
+        if not self._memory_seen or step % recipe.validate_every == 0 or step == recipe.last_step:
+            self._memory_seen = True
+            ranks = self._grid.gather(self._describe_rank())
+        if not self._grid.leads:
+            return {}
+        rate = metrics["tokens_per_s"] * self._flops_per_token
+        figures = {"model_flops_per_s": float(f"{rate:.5g}"), "utilisation": float(f"{rate / self._peak:.4g}")}
+        if ranks:
+            figures["peak_memory"] = max(rank["peak_memory"] for rank in ranks)
+            self._write_ranks(step, ranks)
+        return figures
+
+    def record(self, metrics: Mapping[str, Any]) -> None:
+        if self._history:
+            self._history.add(metrics)
+        if self._events:
+            with self._writing("TensorBoard events"):
+                self._events.add(metrics)
+
+    def rolled_back(self, from_step: int, to_step: int) -> None:
+        """Call this once `metrics.jsonl` ends at `to_step`."""
+        if not self._history:
+            return
+        with self._writing(ROLLBACKS), (self._run / ROLLBACKS).open("a", encoding="utf-8") as file:
+            file.write(json.dumps({"version": VERSION, "from": from_step, "to": to_step}) + "\n")
+        self._history = History(self._run)
+        if self._events:
+            with self._writing("TensorBoard events"):
+                self._events.forget_after(to_step)
+
+    def write_report(self) -> None:
+        if self._history:
+            with self._writing(REPORT):
+                replace_file(self._run / REPORT, render([self._history]))
+
+    def _describe_rank(self) -> dict[str, Any]:
+        grid = self._grid
+        place = {"rank": grid.rank, "tp": grid.tp_rank, "pp": grid.pp_rank, "dp": grid.dp_rank}
+        return place | {"host": socket.gethostname(), "peak_memory": peak_memory(grid.device)}
+
+    def _write_ranks(self, step: int, ranks: list[dict[str, Any]]) -> None:
+        content = {
+            "version": VERSION,
+            "step": step,
+            "parameters": parameter_count(self._job.config),
+            "device": self._grid.device.type,
+            "peak_flops_per_s": self._peak,
+            "peak_source": self._peak_source,
+            "ranks": ranks,
+        }
+        with self._writing(RANKS):
+            replace_file(self._run / RANKS, json.dumps(content) + "\n")
+
+    @contextmanager
+    def _writing(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if what not in self._warned:
+                say(f"Could not write {what} in {self._run}: {error.strerror or error}. Training goes on.")
+            self._warned.add(what)
