@@ -121,6 +121,15 @@ class Tokenizer:
         (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
         (folder / "tokenizer.json").write_text(pipeline, encoding="utf-8")
 
+    @property
+    def chat_template(self) -> Any:
+        """Its text, or a list of named ones; None for a base model."""
+        return self._kept_settings.get("chat_template") or None
+
+    def with_chat_template(self, template: str) -> Tokenizer:
+        pipeline, settings = self.serialize()
+        return Tokenizer(tokenizers.Tokenizer.from_str(pipeline), settings | {"chat_template": template})
+
     def stop_caching(self) -> None:
         stop_caching(self._backend)
 

@@ -1,0 +1,1 @@
+"""Conversations as tokens, the same in training and in serving."""
