@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,7 +12,7 @@ import xxhash
 from mtnlg import regions
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
-from mtnlg.group import DistributedGroup
+from mtnlg.group import DistributedGroup, Reduction
 from mtnlg.parallel import Parts
 from mtnlg.sharding import HEAD_OUTPUT, TOKEN_EMBEDDING, Entry, sharding_table
 from mtnlg_train.grid import Grid
@@ -35,47 +35,59 @@ def tied_across_stages(config: ModelConfig, name: str, pp: int) -> bool:
 @dataclass(frozen=True)
 class _Exchange:
     group: DistributedGroup
+    reduction: Reduction
     size: int
     places: list[tuple[slice, int]]  # A run of the flat gradient, and its offset in the exchanged buffer.
 
 
-class GradientLeveller:
+class CopiedGradients:
     """Gives all copies the same gradient bits, after the sum over data ranks.
 
-    With three or more terms, the order of that sum depends on an element's place in the flat buffer, and copies have
-    different places. Each takes the largest of the results, which differ only by rounding.
+    Of a `partial` parameter, each tensor rank has seen only some tokens, so the copies' gradients add up. The other
+    copies' are equal but for rounding: with three or more data ranks, the order of their sum depends on an element's
+    place in the flat buffer. Each then takes the largest of the results.
     """
 
-    def __init__(self, parts: Parts, names: Iterable[str], partition: Partition, grid: Grid) -> None:
+    def __init__(
+        self, parts: Parts, names: Iterable[str], partial: Sequence[str], partition: Partition, grid: Grid
+    ) -> None:
         config, layout, table = parts.config, grid.layout, sharding_table(parts.config)
+        self._device = grid.device
         self._exchanges: list[_Exchange] = []
-        if layout.dp < 3:
-            return
         if layout.tp > 1:
-            size, origins = 0, {}
-            for name in names:
-                rows, row = copied_rows(config, table[name], layout.tp), math.prod(table[name].shape[1:])
-                origins[name] = (rows, row, size)
-                size += len(rows) * row
-            places = []
-            for span in partition.spans():
-                rows, row, origin = origins[span.name]
-                if (first_row := span.piece.region[0].start) in rows:
-                    places.append((span.flat, origin + (first_row - rows.start) * row + span.first))
-            self._exchanges.append(_Exchange(DistributedGroup(grid.group_of(grid.ranks.flatten(1))), size, places))
-        if tied_across_stages(config, HEAD_OUTPUT, layout.pp) and (
-            ends := grid.group_of(grid.ranks[[0, -1]].flatten(0, 1).T)
+            stage = DistributedGroup(grid.group_of(grid.ranks.flatten(1)))
+            levelled = [name for name in names if name not in partial and layout.dp > 2]
+            reductions: dict[Reduction, Sequence[str]] = {"sum": partial, "max": levelled}
+            for reduction, chosen in reductions.items():
+                size, origins = 0, {}
+                for name in chosen:
+                    rows, row = copied_rows(config, table[name], layout.tp), math.prod(table[name].shape[1:])
+                    origins[name] = (rows, row, size)
+                    size += len(rows) * row
+                places = []
+                for span in partition.spans():
+                    rows, row, origin = origins.get(span.name, (range(0), 0, 0))
+                    if (first_row := span.piece.region[0].start) in rows:
+                        places.append((span.flat, origin + (first_row - rows.start) * row + span.first))
+                if size:
+                    self._exchanges.append(_Exchange(stage, reduction, size, places))
+        if (
+            layout.dp > 2
+            and tied_across_stages(config, HEAD_OUTPUT, layout.pp)
+            and (ends := grid.group_of(grid.ranks[[0, -1]].flatten(0, 1).T))
         ):
             places = [(s.flat, s.first) for s in partition.spans() if tied_across_stages(config, s.name, layout.pp)]
-            self._exchanges.append(_Exchange(DistributedGroup(ends), math.prod(parts.shard(HEAD_OUTPUT).shape), places))
+            size = math.prod(parts.shard(HEAD_OUTPUT).shape)
+            self._exchanges.append(_Exchange(DistributedGroup(ends), "max", size, places))
 
-    def level(self, gradient: torch.Tensor) -> None:
+    def settle(self, gradient: torch.Tensor) -> None:
         for exchange in self._exchanges:
-            buffer = gradient.new_full((exchange.size,), -math.inf)
+            nothing = 0.0 if exchange.reduction == "sum" else -math.inf
+            buffer = gradient.new_full((exchange.size,), nothing, device=self._device)
             pairs = [(gradient[run], buffer[at : at + run.stop - run.start]) for run, at in exchange.places]
             for mine, shared in pairs:
-                shared.copy_(mine)
-            exchange.group.all_reduce(buffer, "max")
+                shared.copy_(mine).nan_to_num_(math.inf, math.inf, math.inf)  # A maximum could lose the others.
+            exchange.group.all_reduce(buffer, exchange.reduction)
             for mine, shared in pairs:
                 mine.copy_(shared)
 

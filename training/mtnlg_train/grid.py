@@ -20,8 +20,9 @@ class Grid:
         self.ranks = torch.arange(layout.ranks).view(layout.pp, layout.dp, layout.tp)
         self.pp_rank, self.dp_rank, self.tp_rank = (self.ranks == self.rank).nonzero()[0].tolist()
         self.world = DistributedGroup()
-        self.tensor = DistributedGroup(self.group_of(self.ranks.flatten(0, 1)))
-        self.data = DistributedGroup(self.group_of(self.ranks.transpose(1, 2).flatten(0, 1)))
+        self.tensor_group = self.group_of(self.ranks.flatten(0, 1))
+        self.data_group = self.group_of(self.ranks.transpose(1, 2).flatten(0, 1))
+        self.tensor, self.data = DistributedGroup(self.tensor_group), DistributedGroup(self.data_group)
 
     @property
     def leads(self) -> bool:

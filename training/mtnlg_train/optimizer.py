@@ -1,75 +1,95 @@
-"""Clipping, weight decay and the update, on one data rank's flat fp32 partition."""
+"""Unscaling, clipping, weight decay and the update, on one data rank's flat fp32 partition."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable
 
 import torch
+from torch.nn import functional
+from torch.optim.adamw import adamw
 
-from mtnlg.group import TensorGroup
+from mtnlg_train.counters import Counters
+from mtnlg_train.grid import Grid
 from mtnlg_train.partition import Partition
 from mtnlg_train.recipe import Recipe
 
 MOMENTS = {"adamw": ("exp_avg", "exp_avg_sq"), "sgd": ()}
-_CHUNK_ELEMENTS = {"cpu": 1 << 16, "cuda": 1 << 24}  # On a CPU, what stays in the cache through all the passes.
+_NORM_ELEMENTS = {"cpu": 1 << 16, "cuda": 1 << 26}  # On a CPU, what stays in the cache.
+_UPDATE_ELEMENTS = {"cpu": 1 << 22, "cuda": 1 << 26}
+_VECTOR_ELEMENTS = 64  # A multiple of every device's vector.
 
 
-class FlatOptimizer(torch.optim.Optimizer):
-    """AdamW or plain SGD. DeepSpeed replaces the one parameter group by the flat partition; `bind` then describes it.
+class FlatOptimizer:
+    """AdamW or plain SGD. `spans` says which part of which tensor each run of `master` is.
 
-    Every operation here rounds once. torch's fused ones may round differently in a vector's tail, and copies of a
-    tensor, which lie at different offsets, would drift apart.
+    A fused kernel may round differently in a vector's tail, and copies of a tensor, which lie at different offsets,
+    would drift apart. So it only ever gets whole vectors, and every other operation here rounds once.
     """
 
-    def __init__(self, parameters: Iterable[torch.nn.Parameter], recipe: Recipe) -> None:
-        super().__init__(parameters, {"lr": recipe.lr})
-        self._recipe = recipe
-        self.gradient_hooks: list[Callable[[torch.Tensor], object]] = []  # Each gets the gradient before clipping.
-        self.prepare(0, 0.0)
-
-    def bind(self, partition: Partition, world: TensorGroup) -> None:
-        (self.master,) = self.param_groups[0]["params"]
-        self.moments = {name: torch.zeros_like(self.master) for name in MOMENTS[self._recipe.optimizer]}
-        self._world = world
-        self._chunk = _CHUNK_ELEMENTS[self.master.device.type]
-        self._counted = [span.flat for span in partition.spans() if span.piece.primary]
-        self._decayed = [span.flat for span in partition.spans() if len(span.piece.region) > 1]
-
-    def prepare(self, step: int, lr: float) -> None:
-        """Set up the next update. `gradient_norm` stays NaN if it does not take place."""
-        self._step, self._lr, self.gradient_norm = step, lr, math.nan
+    def __init__(self, master: torch.Tensor, partition: Partition, recipe: Recipe, grid: Grid) -> None:
+        self.master, self.spans = master, list(partition.spans())
+        self.moments = {name: torch.zeros_like(master) for name in MOMENTS[recipe.optimizer]}
+        self.gradient_hooks: list[Callable[[torch.Tensor], object]] = []  # Each gets the scaled, unclipped gradient.
+        self._recipe, self._grid = recipe, grid
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> Any:
-        recipe, gradient = self._recipe, self.master.grad
+    def step(self, gradient: torch.Tensor, lr: float, counters: Counters) -> float:
+        """Returns the gradient's norm, the same on all ranks. If it is not finite, nothing has changed."""
+        recipe, scale = self._recipe, counters.loss_scale or 1.0
         for hook in self.gradient_hooks:
             hook(gradient)
-        self.gradient_norm = self._norm(gradient)
-        if not math.isfinite(self.gradient_norm):
-            return
-        scale = min(1.0, recipe.gradient_clipping / (self.gradient_norm + 1e-6)) if recipe.gradient_clipping else 1.0
-        if recipe.weight_decay:
-            for run in self._decayed:
-                self.master[run].mul_(1 - self._lr * recipe.weight_decay)
+        norm = self._norm(gradient) / scale
+        if not math.isfinite(norm):
+            return norm
+        if recipe.gradient_clipping:
+            scale *= max(1.0, (norm + 1e-6) / recipe.gradient_clipping)
+        decayed = [self.master[span.flat] for span in self.spans if len(span.piece.region) > 1]
+        if recipe.weight_decay and decayed:
+            torch._foreach_mul_(decayed, 1 - lr * recipe.weight_decay)
+        size = _UPDATE_ELEMENTS[self.master.device.type]
         tensors = (self.master, gradient, *self.moments.values())
-        for weights, slope, *moments in zip(*(tensor.split(self._chunk) for tensor in tensors), strict=True):
-            clipped = slope * scale
-            weights.sub_(self._adam(clipped, *moments) if moments else clipped.mul_(self._lr))
+        for weights, slope, *moments in zip(*(tensor.split(size) for tensor in tensors), strict=True):
+            if moments:
+                self._adam([weights, slope.to(weights.device), *moments], lr, scale, counters.updates)
+            else:
+                weights.sub_(slope.to(weights.device) * (lr / scale))
+        return norm
 
     def _norm(self, gradient: torch.Tensor) -> float:
-        """Over the whole model, with each logical parameter counted once."""
-        total = gradient.new_zeros((), dtype=torch.float64)
-        for run in self._counted:
-            for chunk in gradient[run].split(self._chunk):
-                total += chunk.square().sum()
-        self._world.all_reduce(total)
+        """Over the whole model, with each logical parameter counted once. A copy can only make it NaN."""
+        squares = [gradient.new_zeros(())]
+        for span in self.spans:
+            for chunk in gradient[span.flat].split(_NORM_ELEMENTS[gradient.device.type]):
+                squares.append(chunk.square().sum() if span.piece.primary else chunk.sum() * 0)
+        total = torch.stack(squares).double().sum().to(self._grid.device)
+        self._grid.world.all_reduce(total)
         return total.sqrt().item()
 
-    def _adam(self, gradient: torch.Tensor, mean: torch.Tensor, square: torch.Tensor) -> torch.Tensor:
-        beta1, beta2 = self._recipe.betas
-        mean.mul_(beta1).add_(gradient * (1 - beta1))
-        square.mul_(beta2).add_(gradient.square_().mul_(1 - beta2))
-        spread = square.sqrt().mul_((1 - beta2**self._step) ** -0.5).add_(self._recipe.eps)
-        return (mean / spread).mul_(self._lr / (1 - beta1**self._step))
+    def _adam(self, tensors: list[torch.Tensor], lr: float, scale: float, updates: int) -> None:
+        """`tensors` are the weights, the gradient times `scale`, and the moments."""
+        tail = len(tensors[0]) % _VECTOR_ELEMENTS
+        body = len(tensors[0]) - tail
+        padded = [functional.pad(tensor[body:], (0, _VECTOR_ELEMENTS - tail)) for tensor in tensors]
+        weights, gradients, means, squares = (
+            [last, tensor[:body]] if body else [last] for tensor, last in zip(tensors, padded, strict=True)
+        )
+        adamw(
+            weights,
+            gradients,
+            means,
+            squares,
+            [],
+            [last.new_full((), updates) for last in weights],
+            fused=True,
+            grad_scale=weights[0].new_full((), scale),
+            amsgrad=False,
+            beta1=self._recipe.betas[0],
+            beta2=self._recipe.betas[1],
+            lr=lr,
+            weight_decay=0.0,
+            eps=self._recipe.eps,
+            maximize=False,
+        )
+        for tensor, last in zip(tensors, padded, strict=True):
+            tensor[body:] = last[:tail]

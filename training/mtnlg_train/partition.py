@@ -1,4 +1,4 @@
-"""ZeRO lays a rank's parameters end to end, and gives each data rank one run of the fp32 state. This maps that run."""
+"""ZeRO gives each data rank a flat fp32 state, which holds at most one run of each parameter. This maps it."""
 
 from __future__ import annotations
 
@@ -35,6 +35,9 @@ class Partition:
     def __init__(self, parts: Parts, fragments: dict[str, Fragment], data_group: TensorGroup) -> None:
         self._parts, self._fragments, self._group = parts, fragments, data_group
 
+    def holds(self, name: str) -> bool:
+        return bool(self._fragments[name].elements)
+
     def spans(self) -> Iterator[Span]:
         for name, fragment in self._fragments.items():
             shard = self._parts.shard(name)
@@ -51,7 +54,7 @@ class Partition:
         shape, elements = self._parts.shard(name).shape, self._fragments[name].elements
         if self._group.size == 1:
             return self._mine(name, flat).view(shape)
-        whole = flat.new_zeros(math.prod(shape))
+        whole = flat.new_zeros(math.prod(shape), device=self._parts.device)
         whole[elements.start : elements.stop] = self._mine(name, flat)
         self._group.all_reduce(whole.view(torch.int32))  # As integers, every bit survives, even of -0.0.
         return whole.view(shape)

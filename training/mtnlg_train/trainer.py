@@ -9,20 +9,23 @@ from dataclasses import dataclass
 import torch
 
 from mtnlg.errors import MtnlgError
-from mtnlg.layout import stage_of
-from mtnlg.loss import token_losses
+from mtnlg.layout import chunks_of
 from mtnlg.parallel import Parts
+from mtnlg.sharding import sharding_table
 from mtnlg.weights import WEIGHT, InitialWeights, Weights
 from mtnlg_data.blend import SampleId
-from mtnlg_train.copies import GradientLeveller
-from mtnlg_train.deepspeed_pipeline import MicroBatch, Pipeline
-from mtnlg_train.devices import DTYPES, linear_kernel
+from mtnlg_train.chunk import Chunk
+from mtnlg_train.copies import CopiedGradients, copied_rows, digests, tied_across_stages
+from mtnlg_train.counters import Counters
+from mtnlg_train.deepspeed_engine import start_zero
+from mtnlg_train.devices import DTYPES
 from mtnlg_train.grid import Grid
 from mtnlg_train.job import Job
 from mtnlg_train.optimizer import FlatOptimizer
 from mtnlg_train.partition import Partition
-from mtnlg_train.sequences import UNSCORED, Sequences
-from mtnlg_train.stage import StageModule
+from mtnlg_train.pipeline import run_pipeline
+from mtnlg_train.run_folder import Saved
+from mtnlg_train.sequences import Sequences
 
 
 @dataclass(frozen=True)
@@ -42,58 +45,84 @@ class Trainer:
 
     def __init__(self, job: Job, grid: Grid) -> None:
         recipe, dtype = job.recipe, DTYPES[job.recipe.precision]
-        self.grid, self._micro_batch = grid, recipe.micro_batch
-        self.parts = Parts(job.config, grid.tensor, linear_kernel(grid.device, dtype), dtype, grid.device)
-        stage = stage_of(job.config, recipe.pp, grid.pp_rank)
-        self._module = StageModule(self.parts, stage, recipe.micro_batch, job.context)
-        self.parameters = dict(self._module.named_parameters())
-        self.optimizer = FlatOptimizer(self.parameters.values(), recipe)
-        self._pipeline = Pipeline(self._module, self._loss, self.optimizer, recipe, grid)
-        fragments = {name: Pipeline.fragment(parameter) for name, parameter in self.parameters.items()}
+        self.grid, self._job = grid, job
+        self.parts = Parts(job.config, grid.tensor, dtype=dtype, device=grid.device)
+        self.stages = chunks_of(job.config, recipe.pp, recipe.interleave, grid.pp_rank)
+        self._zero = start_zero(lambda: [Chunk(self.parts, stage, recipe) for stage in self.stages], recipe, grid)
+        self.parameters = self._zero.parameters
+        fragments = {name: self._zero.fragment(name) for name in self.parameters}
         self.partition = Partition(self.parts, fragments, grid.data)
-        self.optimizer.bind(self.partition, grid.world)
-        self.optimizer.gradient_hooks.append(GradientLeveller(self.parts, self.parameters, self.partition, grid).level)
+        self.optimizer = FlatOptimizer(self._zero.master, self.partition, recipe, grid)
+        partial = [name for chunk in self._zero.chunks for name in chunk.partial_gradients()]
+        copies = CopiedGradients(self.parts, self.parameters, partial, self.partition, grid)
+        self.optimizer.gradient_hooks.append(copies.settle)
         self.states = {WEIGHT: self.optimizer.master, **self.optimizer.moments}
-        self._load(starting_weights(job), list(self.states) if job.saved else [WEIGHT])
+        self.restore(job.saved)
 
     def share_of(self, samples: Sequence[SampleId]) -> Sequence[SampleId]:
         return samples[self.grid.dp_rank :: self.grid.layout.dp]
 
-    def train(self, sequences: Sequences, step: int, lr: float) -> StepResult:
-        self.optimizer.prepare(step, lr)
-        loss = self._pipeline.train(self._micro_batches(sequences))
-        return StepResult(loss, self.optimizer.gradient_norm)
+    def train(self, sequences: Sequences, step: int = 0, lr: float = 0.0) -> StepResult:
+        """One step. Data ranks may have different numbers of sequences, or none, and other numbers at the next."""
+        loss, norm = self._mean_loss(sequences, self.counters.loss_scale or 1.0), math.inf
+
+        def update(gradient: torch.Tensor) -> None:
+            nonlocal norm
+            if math.isfinite(loss):
+                norm = self.optimizer.step(gradient, lr, self.counters)
+
+        self._zero.step(update)
+        skipped = not math.isfinite(norm)
+        self.counters = self.counters.after_skip() if skipped else self.counters.after_update()
+        return StepResult(loss, norm, skipped, self.counters.loss_scale)
 
     def evaluate(self, sequences: Sequences) -> float:
-        """The mean loss. Data ranks may have different numbers of sequences, or none."""
-        return self._pipeline.evaluate(self._micro_batches(sequences))
-
-    def _micro_batches(self, sequences: Sequences) -> list[MicroBatch]:
-        """Equally many on each data rank, padded with unscored sequences where need be."""
-        rows, scored = len(sequences.inputs), int((sequences.targets != UNSCORED).sum())
-        counts = self.grid.data.all_gather(torch.tensor([rows, scored], device=self.grid.device))
-        count = math.ceil(int(counts[:, 0].max()) / self._micro_batch)
-        padding = (0, 0, 0, count * self._micro_batch - rows)
-        inputs = torch.nn.functional.pad(sequences.inputs, padding).reshape(count, -1)
-        targets = torch.nn.functional.pad(sequences.targets, padding, value=UNSCORED).reshape(count, -1)
-        # The pipeline takes a mean of micro-batches. This turns it into one division by all the scored tokens.
-        scale = torch.tensor(count * self.grid.layout.dp / max(1, int(counts[:, 1].sum())))
-        return [(ids, (wanted, scale)) for ids, wanted in zip(inputs, targets, strict=True)]
-
-    def _loss(self, logits: torch.Tensor, labels: tuple[torch.Tensor, ...]) -> torch.Tensor:
-        assert self._module.head is not None
-        targets, scale = labels
-        return token_losses(logits, targets, self._module.head.ids, self.grid.tensor).sum() * scale
+        """The mean loss, without dropout. The sequences may be of any number and length."""
+        return self._mean_loss(sequences, None)
 
     @torch.no_grad()
-    def _load(self, weights: Weights, states: Sequence[str]) -> None:
-        """The master weights come straight from the source, not through the model's rounded copy."""
+    def restore(self, saved: Saved | None) -> None:
+        """Go back to a checkpoint of any layout; with None, to the job's own weights and a new optimizer."""
+        recipe, weights = self._job.recipe, saved.source.weights() if saved else starting_weights(self._job)
+        states = list(self.states) if saved else [WEIGHT]
         if missing := [state for state in states if state not in weights.states]:
             raise MtnlgError(f"The newest checkpoint has no {missing[0]}. Name it as the model of a new run instead.")
+        for flat in self.states.values():
+            flat.zero_()
+        for name in self.parameters:  # The master weights come straight from the source, not through a rounded copy.
+            if self.partition.holds(name):
+                shard = torch.empty(self.parts.shard(name).shape)
+                for state in states:
+                    weights.read_shard(name, recipe.tp, self.grid.tp_rank, shard, state)
+                    self.partition.write(name, self.states[state], shard)
+        self._zero.publish_master()
+        counters = (
+            (getattr(saved.state, "counters", None) or Counters(updates=saved.state.step)) if saved else Counters()
+        )
+        scale = (counters.loss_scale or recipe.loss_scale) if recipe.precision == "fp16" else None
+        self.counters: Counters = counters.model_copy(update={"loss_scale": scale})
+
+    def digests(self) -> dict[str, str]:
+        """A hash of everything here that another rank may hold too, under a label that the copies share."""
+        config, layout = self.parts.config, self.grid.layout
+        found: dict[str, str] = {}
         for name, parameter in self.parameters.items():
-            shard = torch.empty(parameter.shape)
-            for state in states:
-                weights.read_shard(name, self.grid.layout.tp, self.grid.tp_rank, shard, state)
-                self.partition.write(name, self.states[state], shard)
-                if state == WEIGHT:
-                    parameter.copy_(shard)
+            with self._zero.gathered(name):
+                found |= digests(self.parts, name, "working weight", parameter)
+            entry = sharding_table(config)[name]
+            if copied_rows(config, entry, layout.tp) or tied_across_stages(config, name, layout.pp):
+                for state, flat in self.states.items():
+                    found |= digests(self.parts, name, state, self.partition.read(name, flat))
+        return found
+
+    def _mean_loss(self, sequences: Sequences, loss_scale: float | None) -> float:
+        """One division by all ranks' scored tokens. With a `loss_scale`, it takes the gradients too."""
+        grid, size = self.grid, self._job.recipe.micro_batch
+        counts = grid.data.all_gather(torch.tensor([len(sequences), sequences.scored_tokens], device=grid.device))
+        # Every data rank runs equally many micro-batches, so that all call the same collectives.
+        micro_batches = sequences.split(max(1, math.ceil(int(counts[:, 0].max()) / size)), size)
+        scored = max(1, int(counts[:, 1].sum()))
+        total = run_pipeline(self._zero, grid, micro_batches, loss_scale and loss_scale / scored)
+        total *= grid.tp_rank == 0
+        grid.world.all_reduce(total)
+        return total.item() / scored

@@ -14,9 +14,9 @@ from mtnlg_train.display import say
 from mtnlg_train.grid import Grid
 from mtnlg_train.job import Job
 from mtnlg_train.reference import Reference
-from mtnlg_train.schedule import learning_rate
+from mtnlg_train.schedule import plan_step
 from mtnlg_train.sequences import Sequences
-from mtnlg_train.trainer import Trainer
+from mtnlg_train.trainer import StepResult, Trainer
 
 _STEPS = 3
 _LARGEST_WHOLE_MODEL = 200_000_000  # Parameters. The leader holds a whole copy, at 24 bytes each, beside its own part.
@@ -24,11 +24,11 @@ _SMALLEST_UPDATE = 1e-5  # Relative to the weights. Below this, fp32's rounding 
 
 _LOSS, _NORM, _WHOLE, _UPDATE = "loss", "gradient norm", "whole gradient", "weight update"
 _FP32_LIMITS, _FP32_GRADIENT_LIMIT = {_LOSS: 1e-4, _UPDATE: 0.1}, 5e-3
-_BF16_LIMITS = {_LOSS: 0.25, _NORM: 0.25, _WHOLE: 0.4}
+_16_BIT_LIMITS = {_LOSS: 0.25, _NORM: 0.25, _WHOLE: 0.4}
 
 
 def verify(asked: Job, grid: Grid) -> None:
-    """Always in fp32 first: bf16's rounding alone can move one parameter's gradient by half, and would hide a fault."""
+    """Always in fp32 first: 16-bit rounding alone can move one parameter's gradient by half, and would hide a fault."""
     job = affordable(asked)
     if grid.leads:
         say(_introduction(asked, job))
@@ -36,7 +36,7 @@ def verify(asked: Job, grid: Grid) -> None:
         worst = _compare(replace(job, recipe=job.recipe.model_copy(update={"precision": precision})), grid)
         if grid.leads:
             fp32_limits = dict.fromkeys(worst, _FP32_GRADIENT_LIMIT) | _FP32_LIMITS
-            _judge(precision, worst, fp32_limits if precision == "fp32" else _BF16_LIMITS)
+            _judge(precision, worst, fp32_limits if precision == "fp32" else _16_BIT_LIMITS)
         grid.barrier()
     if grid.leads:
         say("This layout matches plain torch.")
@@ -49,16 +49,17 @@ def _compare(job: Job, grid: Grid) -> dict[str, float]:
     gradient = torch.empty_like(trainer.optimizer.master)
     trainer.optimizer.gradient_hooks.append(gradient.copy_)
     worst = dict.fromkeys([_LOSS, _NORM, _WHOLE, _UPDATE], 0.0)
+    tokens = 0
 
     def note(name: str, difference: float, size: float = 1.0) -> None:
         ratio = difference / max(size, torch.finfo(torch.float32).tiny)
         worst[name] = max(worst.get(name, 0.0), math.inf if math.isnan(ratio) else ratio)
 
     for step in range(1, min(_STEPS, recipe.steps) + 1):
-        samples, lr = blend.next_batch(recipe.batch), learning_rate(recipe, step)
-        gradient.fill_(math.nan)
-        ours = trainer.train(Sequences.read(blend, trainer.share_of(samples)), step, lr)
-        theirs = reference.train(Sequences.read(blend, samples), lr) if reference else None
+        plan = plan_step(recipe, step, tokens)
+        samples, tokens = blend.next_batch(plan.batch), plan.tokens
+        ours = _our_step(trainer, Sequences.read(blend, trainer.share_of(samples)), plan.lr, gradient)
+        theirs = reference.train(Sequences.read(blend, samples), plan.lr) if reference else None
         gradient_errors, weight_errors, weight_sizes = [], [], []
         for entry in stored_entries(job.config):
             slope, weights = (_assembled(trainer, entry, flat) for flat in (gradient, trainer.optimizer.master))
@@ -79,13 +80,26 @@ def _compare(job: Job, grid: Grid) -> dict[str, float]:
     return worst
 
 
+def _our_step(trainer: Trainer, sequences: Sequences, lr: float, gradient: torch.Tensor) -> StepResult:
+    """Leaves the unscaled gradient in `gradient`. In fp16 it tries again until the loss scale is low enough."""
+    while True:
+        scale = trainer.counters.loss_scale or 1.0
+        gradient.fill_(math.nan)
+        result = trainer.train(sequences, lr=lr)
+        if not result.skipped or scale == 1:
+            gradient /= scale
+            return result
+
+
 def affordable(job: Job) -> Job:
     """`job` with only enough micro-batches to fill the pipeline, and with a shrunk model if it is too large."""
     recipe, config = job.recipe, job.config
-    changes = {"batch": min(recipe.batch, recipe.micro_batch * recipe.layout.dp * (recipe.pp + 1))}
+    batch = min(recipe.batch, recipe.micro_batch * recipe.layout.dp * (recipe.pp + 1))
+    changes: dict[str, object] = {"batch": batch}
     if parameter_count(config) > _LARGEST_WHOLE_MODEL:
         # The heads, the vocabulary and the family's parts stay, as they decide how the model is split.
-        sizes = {"layers": recipe.pp + 1, "hidden": 64, "head_size": 8, "ffn": max(256, recipe.tp), "context": 128}
+        layers = recipe.pp * recipe.interleave + 1
+        sizes = {"layers": layers, "hidden": 64, "head_size": 8, "ffn": max(256, recipe.tp), "context": 128}
         config = config.model_copy(update={key: min(size, getattr(config, key)) for key, size in sizes.items()})
         changes["context"] = min(job.context, config.context)
         job = replace(job, config=config, source=None)
@@ -93,7 +107,7 @@ def affordable(job: Job) -> Job:
 
 
 def _assembled(trainer: Trainer, entry: Entry, flat: torch.Tensor) -> torch.Tensor:
-    whole = flat.new_zeros(entry.shape)
+    whole = flat.new_zeros(entry.shape, device=trainer.grid.device)
     if entry.name in trainer.parameters:
         shard = trainer.partition.read(entry.name, flat)
         for piece in trainer.parts.shard(entry.name).pieces:
@@ -110,8 +124,8 @@ def _size(tensor: torch.Tensor) -> float:
 def _introduction(asked: Job, job: Job) -> str:
     layout, config = job.recipe.layout, job.config
     text = (
-        f"Comparing tp={layout.tp} pp={layout.pp} dp={layout.dp} with plain fp32 torch, "
-        f"on steps of {job.recipe.batch} x {job.context} tokens."
+        f"Comparing tp={layout.tp} pp={layout.pp} dp={layout.dp} zero={job.recipe.zero} with plain fp32 torch, "
+        f"on steps of up to {job.recipe.batch} x {job.context} tokens."
     )
     if config != asked.config:
         text += (
@@ -130,5 +144,5 @@ def _judge(precision: str, worst: dict[str, float], limits: dict[str, float]) ->
     if failed:
         raise MtnlgError(
             f"In {precision}, this layout does not match plain torch in {len(failed)} of {len(limits)} comparisons. "
-            "Do not train with it; verify one of tp, pp and dp at a time to find the cause."
+            "Do not train with it; verify one of tp, pp, dp and zero at a time to find the cause."
         )
