@@ -1,7 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-KERNELS := $(wildcard serving/mtnlg_serve/backends/cpu/kernels/*) serving/mtnlg_serve/backends/cpu/variants.py
+KERNELS := $(wildcard serving/mtnlg_serve/backends/cpu/kernels/* training/mtnlg_train/layers/kernels/*)
+KERNELS += $(wildcard core/mtnlg/native/*.h) core/mtnlg/native/variants.py
 
 .PHONY: setup demo test lint
 

@@ -8,7 +8,9 @@ from pathlib import Path
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-BACKEND = Path("serving/mtnlg_serve/backends/cpu")
+SHARED = Path("core/mtnlg/native")
+# Each package with a kernels/ folder, and its own flags. The trainer's kernels run on torch's OpenMP threads.
+PACKAGES = {Path("serving/mtnlg_serve/backends/cpu"): [], Path("training/mtnlg_train/layers"): ["-fopenmp"]}
 
 
 class BuildVariants(build_ext):
@@ -27,13 +29,15 @@ setup(
     cmdclass={"build_ext": BuildVariants},
     ext_modules=[
         Extension(
-            f"mtnlg_serve.backends.cpu._kernels_{name}",
-            sources=sorted(map(str, BACKEND.glob("kernels/*.c"))),
-            depends=sorted(map(str, BACKEND.glob("kernels/*.h"))),
-            extra_compile_args=[*variant.compiler_flags, "-g0"],
+            ".".join([*package.parts[1:], f"_kernels_{name}"]),
+            sources=sorted(map(str, package.glob("kernels/*.c"))),
+            depends=sorted(map(str, [*package.glob("kernels/*.h"), *SHARED.glob("*.h")])),
+            extra_compile_args=[*variant.compiler_flags, *flags, "-g0"],
+            extra_link_args=flags,
             libraries=["m", "pthread"],
             optional=True,
         )
-        for name, variant in runpy.run_path(str(BACKEND / "variants.py"))["VARIANTS"].items()
+        for package, flags in PACKAGES.items()
+        for name, variant in runpy.run_path(str(SHARED / "variants.py"))["VARIANTS"].items()
     ],
 )

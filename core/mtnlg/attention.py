@@ -23,6 +23,7 @@ class AttentionSpec:
     head_size: int
     scale: float
     window: int | None
+    first_head: int = 0  # This rank's, among all the query heads.
 
 
 class Batch(Protocol):

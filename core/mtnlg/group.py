@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Literal, Protocol
 
 import torch
@@ -54,6 +55,20 @@ class DistributedGroup:
         gathered = tensor.new_empty(self.size, *tensor.shape)
         dist.all_gather(list(gathered), tensor.contiguous(), self._group)
         return gathered
+
+    def start_sum(self, tensor: torch.Tensor, scatter: bool) -> Callable[[], torch.Tensor]:
+        """Begin to sum `tensor`, which is given up. The result waits for the sum, or for this rank's equal share."""
+        if scatter:
+            total = tensor.new_empty(len(tensor) // self.size, *tensor.shape[1:])
+            work = dist.reduce_scatter_tensor(total, tensor, group=self._group, async_op=True)
+        else:
+            total, work = tensor, dist.all_reduce(tensor, group=self._group, async_op=True)
+
+        def finish() -> torch.Tensor:
+            work.wait()
+            return total
+
+        return finish
 
     def gather_bytes(self, data: bytes) -> list[bytes]:
         return [row.numpy().tobytes() for row in self.all_gather(torch.tensor(bytearray(data), dtype=torch.uint8))]

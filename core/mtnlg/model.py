@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
-
 import torch
 from torch import nn
-from torch.nn import functional
 
 from mtnlg.attention import AttentionSpec, Batch, rotary_frequencies, rotate
 from mtnlg.layout import Stage, heads_of, stage_of
@@ -15,25 +11,16 @@ from mtnlg.parallel import ColumnLinear, Lookup, Parts, RowLinear
 from mtnlg.sharding import HEAD_OUTPUT
 from mtnlg.weights import Weights
 
-_ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
-    "gelu": functional.gelu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-    "relu": functional.relu,
-    "silu": functional.silu,
-}
-
 
 class Norm(nn.Module):
     def __init__(self, parts: Parts, name: str) -> None:
         super().__init__()
         self.name, self.eps, self.centred = name, parts.config.norm_eps, parts.config.norm == "layernorm"
-        self.weight = parts.parameter(f"{name}.weight")
+        self.kernels, self.weight = parts.kernels, parts.parameter(f"{name}.weight")
         self.bias = parts.optional_parameter(f"{name}.bias")
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
-        if self.centred:
-            return functional.layer_norm(hidden, self.weight.shape, self.weight, self.bias, self.eps)
-        return functional.rms_norm(hidden, self.weight.shape, self.weight, self.eps)
+        return self.kernels.norm(hidden, self.weight, self.bias, self.eps, self.centred)
 
 
 class Activation(nn.Module):
@@ -41,13 +28,10 @@ class Activation(nn.Module):
 
     def __init__(self, parts: Parts) -> None:
         super().__init__()
-        self.kind, self.gated = parts.config.activation, parts.config.gated
+        self.kind, self.gated, self.kernels = parts.config.activation, parts.config.gated, parts.kernels
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        if not self.gated:
-            return _ACTIVATIONS[self.kind](inputs)
-        gate, up = inputs.chunk(2, dim=-1)
-        return _ACTIVATIONS[self.kind](gate) * up
+        return self.kernels.activation(inputs, self.kind, self.gated)
 
 
 class Attention(nn.Module):
@@ -58,7 +42,9 @@ class Attention(nn.Module):
         self.config = config = parts.config
         heads = heads_of(config, parts.group.size, parts.group.rank)
         scale, window = config.attention_scale(layer), config.attention_window(layer)
-        self.spec = AttentionSpec(layer, len(heads.query), len(heads.kv), config.head_size, scale, window)
+        self.spec = AttentionSpec(
+            layer, len(heads.query), len(heads.kv), config.head_size, scale, window, heads.query.start
+        )
 
     def forward(self, qkv: torch.Tensor, batch: Batch) -> torch.Tensor:
         spec = self.spec
@@ -72,18 +58,21 @@ class Attention(nn.Module):
 class Embedding(nn.Module):
     def __init__(self, parts: Parts) -> None:
         super().__init__()
+        self.dropout = parts.kernels.dropout
         self.tokens = Lookup(parts, "embedding.tokens")
         self.positions = Lookup(parts, "embedding.positions") if parts.config.positions == "learned" else None
 
     def forward(self, ids: torch.Tensor, batch: Batch) -> torch.Tensor:
         hidden: torch.Tensor = self.tokens(ids)
-        return hidden if self.positions is None else hidden + self.positions(batch.positions)
+        if self.positions is not None:
+            hidden = hidden + self.positions(batch.positions)
+        return self.dropout(hidden, batch, "embedding")
 
 
 class Block(nn.Module):
     def __init__(self, parts: Parts, layer: int) -> None:
         super().__init__()
-        name = f"blocks.{layer}"
+        name, self.dropout = f"blocks.{layer}", parts.kernels.dropout
         self.attention_norm = Norm(parts, f"{name}.attention_norm")
         self.qkv = ColumnLinear(parts, f"{name}.qkv")
         self.attention = Attention(parts, layer)
@@ -94,8 +83,10 @@ class Block(nn.Module):
         self.mlp_down = RowLinear(parts, f"{name}.mlp_down")
 
     def forward(self, hidden: torch.Tensor, batch: Batch) -> torch.Tensor:
-        hidden = hidden + self.attention_output(self.attention(self.qkv(self.attention_norm(hidden)), batch))
-        return hidden + self.mlp_down(self.activation(self.mlp_up(self.mlp_norm(hidden))))
+        mixed = self.attention_output(self.attention(self.qkv(self.attention_norm(hidden)), batch))
+        hidden = hidden + self.dropout(mixed, batch, self.attention_output.name)
+        expanded = self.mlp_down(self.activation(self.mlp_up(self.mlp_norm(hidden))))
+        return hidden + self.dropout(expanded, batch, self.mlp_down.name)
 
 
 class Head(nn.Module):

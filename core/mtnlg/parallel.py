@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn import functional
 
 from mtnlg.config import ModelConfig
 from mtnlg.group import Alone, TensorGroup
+from mtnlg.kernels import Kernels, sum_over_ranks
 from mtnlg.regions import index
 from mtnlg.sharding import Shard, shard_of, sharding_table
 
-LinearKernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
+Product = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None, TensorGroup], torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Parts:
 
     config: ModelConfig
     group: TensorGroup = field(default_factory=Alone)
-    linear: LinearKernel = functional.linear
+    kernels: Kernels = field(default_factory=Kernels)
     dtype: torch.dtype = torch.float32
     device: torch.device | str = "cpu"
 
@@ -37,35 +37,6 @@ class Parts:
 
     def optional_parameter(self, name: str) -> nn.Parameter | None:
         return self.parameter(name) if name in sharding_table(self.config) else None
-
-
-class _Enter(torch.autograd.Function):
-    """Where every rank starts using the same input: their gradients add up."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor, group: TensorGroup) -> torch.Tensor:
-        ctx.group = group
-        return tensor
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        total = gradient.clone(memory_format=torch.contiguous_format)
-        ctx.group.all_reduce(total)
-        return total, None
-
-
-class _Leave(torch.autograd.Function):
-    """Where the ranks' partial outputs add up."""
-
-    @staticmethod
-    def forward(ctx: Any, partial: torch.Tensor, group: TensorGroup) -> torch.Tensor:
-        ctx.mark_dirty(partial)
-        group.all_reduce(partial)
-        return partial
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return gradient, None
 
 
 class _ShareKV(torch.autograd.Function):
@@ -100,7 +71,7 @@ class Linear(nn.Module):
 
     def __init__(self, parts: Parts, name: str) -> None:
         super().__init__()
-        self.name, self.group, self.linear = name, parts.group, parts.linear
+        self.name, self.group, self.kernels = name, parts.group, parts.kernels
         self.weight = parts.parameter(f"{name}.weight")
         self.bias = parts.optional_parameter(f"{name}.bias")
 
@@ -115,26 +86,22 @@ class ColumnLinear(Linear):
         repeats_kv = self.group.size > parts.config.kv_heads and entry.segments[-1].by == "kv"
         self._repeated_rows = range(entry.segments[0].size, entry.shape[0]) if repeats_kv else None
 
-    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+    def forward(self, inputs: torch.Tensor, product: Product | None = None) -> torch.Tensor:
+        """`product` takes the kernel's place, as when the loss is fused with the head."""
         weight: torch.Tensor = self.weight
         bias: torch.Tensor | None = self.bias
-        if self.group.size > 1 and torch.is_grad_enabled():
-            inputs = _Enter.apply(inputs, self.group)
-            if self._repeated_rows:
-                sharing = (self._shard, self._repeated_rows, self.group)
-                weight = _ShareKV.apply(weight, *sharing)
-                bias = None if bias is None else _ShareKV.apply(bias, *sharing)
-        return self.linear(inputs, weight, bias)
+        if self._repeated_rows and torch.is_grad_enabled():
+            sharing = (self._shard, self._repeated_rows, self.group)
+            weight = _ShareKV.apply(weight, *sharing)
+            bias = None if bias is None else _ShareKV.apply(bias, *sharing)
+        return (product or self.kernels.column)(inputs, weight, bias, self.group)
 
 
 class RowLinear(Linear):
     """Each rank multiplies its share of the input; the bias joins once, after the sum."""
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        if self.group.size == 1:
-            return self.linear(inputs, self.weight, self.bias)
-        total: torch.Tensor = _Leave.apply(self.linear(inputs, self.weight, None), self.group)
-        return total if self.bias is None else total + self.bias
+        return self.kernels.row(inputs, self.weight, self.bias, self.group)
 
 
 class Lookup(nn.Module):
@@ -142,15 +109,14 @@ class Lookup(nn.Module):
 
     def __init__(self, parts: Parts, name: str) -> None:
         super().__init__()
-        self.name, self.group = name, parts.group
+        self.name, self.group, self.kernels = name, parts.group, parts.kernels
         self.weight = parts.parameter(f"{name}.weight")
         self.ids = parts.shard(f"{name}.weight").pieces[0].region[0]
         self.split = len(self.ids) < sharding_table(parts.config)[f"{name}.weight"].shape[0]
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         if not self.split:
-            return functional.embedding(ids, self.weight)
+            return self.kernels.lookup(ids, self.weight)
         foreign = (ids < self.ids.start) | (ids >= self.ids.stop)
-        rows = functional.embedding((ids - self.ids.start).masked_fill(foreign, 0), self.weight)
-        total: torch.Tensor = _Leave.apply(rows.masked_fill(foreign[:, None], 0), self.group)
-        return total
+        rows = self.kernels.lookup((ids - self.ids.start).masked_fill(foreign, 0), self.weight)
+        return sum_over_ranks(rows.masked_fill(foreign[:, None], 0), self.group)

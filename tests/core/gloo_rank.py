@@ -8,10 +8,13 @@ import torch.distributed as dist
 
 from mtnlg.attention import CausalBatch
 from mtnlg.group import DistributedGroup
-from mtnlg.loss import token_losses
+from mtnlg.layout import stage_of
 from mtnlg.model import Model
 from mtnlg.parallel import Parts
 from mtnlg.source import find_model
+from mtnlg_train.chunk import Chunk
+from mtnlg_train.recipe import Recipe
+from mtnlg_train.sequences import Sequences
 
 
 def main(folder, rank):
@@ -24,12 +27,20 @@ def main(folder, rank):
         source = find_model(path)
         for tp in range(rank + 1, 5):
             group = DistributedGroup(groups[tp])
-            model = Model(Parts(source.config, group)).load(source.weights())
-            logits = model(ids.flatten(), CausalBatch(*ids.shape))
-            losses = token_losses(logits, targets, model.head.ids, group)
-            losses.mean().backward()
-            gradients = {name: parameter.grad for name, parameter in model.named_parameters()}
-            results[path.name, tp] = {"logits": logits.detach(), "losses": losses.detach(), "gradients": gradients}
+            with torch.no_grad():
+                logits = Model(Parts(source.config, group)).load(source.weights())(
+                    ids.flatten(), CausalBatch(*ids.shape)
+                )
+            for divided in (False, True):
+                recipe = Recipe.model_construct(sequence_parallel=divided, recompute="selective" if divided else "none")
+                chunk = Chunk(Parts(source.config, group), stage_of(source.config), recipe)
+                chunk.model.load(source.weights())
+                loss = chunk(None, Sequences(ids, targets.view(ids.shape), ids * 0, ids[:, 0])) / len(targets)
+                loss.backward()
+                gradients = {name: parameter.grad for name, parameter in chunk.model.named_parameters()}
+                for name in chunk.partial_gradients():
+                    group.all_reduce(gradients[name])
+                results[path.name, tp, divided] = {"logits": logits, "loss": loss.detach(), "gradients": gradients}
     torch.save(results, folder / f"rank-{rank}.pt")
     dist.barrier()
     dist.destroy_process_group()

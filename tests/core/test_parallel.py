@@ -16,6 +16,7 @@ from tiny import save_hf_model
 # Llama's output biases are all 1.0. LayerNorm would hide such an even shift, so GPT-2's stay random.
 MODELS = {"gpt2": {}, "llama": {"attention_bias": True, "mlp_bias": True}, "mistral": {"sliding_window": 5}}
 pytestmark = [pytest.mark.parametrize("kind", MODELS), pytest.mark.parametrize("tp", [1, 2, 3, 4])]
+either_split = pytest.mark.parametrize("divided", [False, True], ids=["all tokens", "sequence parallel"])
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +24,7 @@ def runs(tmp_path_factory):
     """What transformers computes for each model, and what each of four ranks did."""
     folder = tmp_path_factory.mktemp("gloo")
     generator = torch.Generator().manual_seed(2)
-    ids, targets = torch.randint(101, (2, 60), generator=generator), torch.arange(120) % 101
+    ids, targets = torch.randint(101, (2, 61), generator=generator), torch.arange(122) % 101
     targets[-3:] = -100
     torch.save((ids, targets), folder / "batch.pt")
     expected = {}
@@ -40,7 +41,7 @@ def runs(tmp_path_factory):
             parameter.data = parameter.grad
         model.save_pretrained(folder / "gradients" / kind)
         gradients = find_model(folder / "gradients" / kind).weights()
-        expected[kind] = {"logits": logits.detach(), "losses": losses.detach(), "gradients": gradients}
+        expected[kind] = {"logits": logits.detach(), "loss": losses.mean().detach(), "gradients": gradients}
 
     command = [sys.executable, Path(__file__).with_name("gloo_rank.py"), folder]
     ranks = [subprocess.Popen([*command, str(i)], env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}) for i in range(4)]
@@ -55,21 +56,25 @@ def runs(tmp_path_factory):
 
 def test_joined_logits_match_with_no_padding_and_each_bias_added_once(runs, kind, tp):
     expected, ranks = runs
-    logits = torch.cat([rank[kind, tp]["logits"] for rank in ranks[:tp]], dim=1)
+    logits = torch.cat([rank[kind, tp, False]["logits"] for rank in ranks[:tp]], dim=1)
     torch.testing.assert_close(logits, expected[kind]["logits"], atol=1e-4, rtol=0)
 
 
-def test_every_rank_gets_the_whole_loss(runs, kind, tp):
+@either_split
+def test_every_rank_gets_the_whole_loss(runs, kind, tp, divided):
     expected, ranks = runs
     for rank in ranks[:tp]:
-        torch.testing.assert_close(rank[kind, tp]["losses"], expected[kind]["losses"], atol=1e-4, rtol=0)
+        torch.testing.assert_close(rank[kind, tp, divided]["loss"], expected[kind]["loss"], atol=1e-5, rtol=0)
 
 
-def test_every_copy_of_a_parameter_gets_the_whole_gradient(runs, kind, tp):
+@either_split
+def test_every_copy_of_a_parameter_gets_the_whole_gradient(runs, kind, tp, divided):
     expected, ranks = runs
     theirs = expected[kind]["gradients"]
     for rank in range(tp):
         for entry in stored_entries(theirs.config):
             share = torch.empty(shard_of(theirs.config, entry, tp, rank).shape)
             theirs.read_shard(entry.name, tp, rank, share)
-            torch.testing.assert_close(ranks[rank][kind, tp]["gradients"][entry.name], share, atol=1e-5, rtol=1e-4)
+            torch.testing.assert_close(
+                ranks[rank][kind, tp, divided]["gradients"][entry.name], share, atol=1e-5, rtol=1e-4
+            )

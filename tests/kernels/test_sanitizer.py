@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from mtnlg.native.variants import VARIANTS
 from mtnlg_serve.backends.cpu import library
-from mtnlg_serve.backends.cpu.variants import VARIANTS
 from tiny import ROOT
 
 

@@ -4,8 +4,8 @@ import sys
 import pytest
 
 from mtnlg.errors import MtnlgError
+from mtnlg.native.variants import VARIANTS, Variant
 from mtnlg_serve.backends.cpu import library
-from mtnlg_serve.backends.cpu.variants import VARIANTS, Variant
 
 
 def test_every_variant_was_built():

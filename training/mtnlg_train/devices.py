@@ -1,19 +1,18 @@
-"""Picks the device, the thread count and the matrix product for this host."""
+"""Picks the device and the thread count for this host."""
 
 from __future__ import annotations
 
+import ctypes
 import os
-from pathlib import Path
 from typing import Literal
 
 import torch
-from torch.nn import functional
 
 from mtnlg.errors import MtnlgError
-from mtnlg.parallel import LinearKernel
+from mtnlg_train.layers.native import native_kernels
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_NATIVE_BF16_FLAGS = {"avx512_bf16", "amx_bf16", "bf16"}
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def choose_accelerator(ranks_here: int) -> Literal["cpu", "cuda"]:
@@ -33,20 +32,21 @@ def claim_device(local_rank: int, local_ranks: int) -> torch.device:
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // local_ranks))
     if not torch.cuda.device_count():
+        _keep_freed_memory()
         return torch.device("cpu")
     torch.cuda.set_device(local_rank)
     return torch.device("cuda", local_rank)
 
 
-def linear_kernel(device: torch.device, dtype: torch.dtype) -> LinearKernel:
-    emulated = device.type == "cpu" and dtype == torch.bfloat16 and not _NATIVE_BF16_FLAGS & _cpu_flags()
-    return linear_through_fp32 if emulated else functional.linear
+def _keep_freed_memory() -> None:
+    """Otherwise glibc returns each large activation to the system, and the next one pays a fault for every page."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # The most that it accepts.
+        mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
-def linear_through_fp32(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    """What a bf16 unit computes: exact products, summed in fp32 and rounded once. torch's own emulation is slow."""
-    return functional.linear(inputs.float(), weight.float(), None if bias is None else bias.float()).to(inputs.dtype)
-
-
-def _cpu_flags() -> set[str]:
-    return set(Path("/proc/cpuinfo").read_text().split())
+def describe_device(device: torch.device) -> str:
+    if device.type != "cpu":
+        return device.type
+    kernels = native_kernels()
+    return f"cpu ({kernels.variant})" if kernels else "cpu (slow: install gcc, then mtnlg again, to build its kernels)"

@@ -2,31 +2,22 @@
 
 from __future__ import annotations
 
-import re
-from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
 from mtnlg.errors import MtnlgError
-from mtnlg_serve.backends.cpu.variants import VARIANTS
+from mtnlg.native import builds
+from mtnlg.native.builds import missing_cpu_flags
+from mtnlg.native.variants import VARIANTS
 
 FOLDER = Path(__file__).parent
 
 
 def library_path(variant: str) -> Path | None:
-    paths = (FOLDER / f"_kernels_{variant}{suffix}" for suffix in EXTENSION_SUFFIXES)
-    return next((path for path in paths if path.is_file()), None)
-
-
-def missing_cpu_flags(variant: str) -> list[str]:
-    info = Path("/proc/cpuinfo")
-    listed = re.search(r"^flags\s*:(.*)", info.read_text() if info.exists() else "", re.MULTILINE)
-    present = listed[1].split() if listed else []
-    return [flag for flag in VARIANTS[variant].cpu_flags if flag not in present]
+    return builds.library_path(FOLDER, variant)
 
 
 def usable_variants() -> list[str]:
-    """The variants that were built and that this CPU can run, the fastest first."""
-    return [name for name in VARIANTS if library_path(name) and not missing_cpu_flags(name)]
+    return builds.usable_variants(FOLDER)
 
 
 def choose_variant(requested: str | None) -> str | None:

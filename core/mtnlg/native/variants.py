@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import platform
+from pathlib import Path
 from typing import NamedTuple
 
 
@@ -12,7 +13,8 @@ class Variant(NamedTuple):
     @property
     def compiler_flags(self) -> list[str]:
         common = ["-std=gnu11", "-D_GNU_SOURCE", "-O2", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing"]
-        return [*common, "-fvisibility=hidden", "-pthread", *(f"-m{flag.replace('_', '')}" for flag in self.cpu_flags)]
+        common += ["-fvisibility=hidden", "-pthread", f"-I{Path(__file__).parent}"]
+        return [*common, *(f"-m{flag.replace('_', '')}" for flag in self.cpu_flags)]
 
 
 _AVX2 = ("avx2", "fma")

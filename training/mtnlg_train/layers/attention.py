@@ -1,0 +1,75 @@
+"""Attention that keeps no scores: our C kernel on a CPU, and flash attention on a GPU."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from mtnlg.attention import AttentionSpec
+from mtnlg_train.layers.batch import PlainBatch
+from mtnlg_train.layers.native import NativeKernels, native_kernels
+from mtnlg_train.layers.products import arithmetic_type
+from mtnlg_train.recipe import Recipe
+from mtnlg_train.sequences import Sequences
+
+
+class FusedBatch(PlainBatch):
+    def __init__(self, sequences: Sequences, recipe: Recipe, device: torch.device | str, training: bool) -> None:
+        super().__init__(sequences, recipe, device, training)
+        self._forgets_scores = recipe.recompute == "selective"
+
+    def attend(self, spec: AttentionSpec, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+        first, dtype = self.first_seen(spec.window), query.dtype
+        mixed: torch.Tensor
+        if not self.attention_dropout and query.is_cpu and (kernels := native_kernels()):
+            mixed = _NativeAttention.apply(query, key, value, first.int().contiguous(), spec.scale, kernels)
+            return mixed
+        heads = [x.to(arithmetic_type(dtype, x.device)) for x in (query, key, value)]
+        if not self.attention_dropout:
+            mask = self.visible(spec.window) if first.any() else None
+            if mask is not None:  # On a GPU, the fused kernel that takes a mask takes no grouped heads.
+                heads[1:] = (x.repeat_interleave(spec.heads // spec.kv_heads, dim=1) for x in heads[1:])
+            query, key, value = map(self.by_head, heads)
+            mixed = functional.scaled_dot_product_attention(
+                query, key, value, mask, is_causal=mask is None, scale=spec.scale, enable_gqa=key.shape != query.shape
+            )
+            return mixed.transpose(1, 2).flatten(0, 1).to(dtype)
+        # A fused kernel would draw its own masks, which differ from one layout to the next.
+        if self._forgets_scores:
+            mixed = checkpoint(super().attend, spec, *heads, use_reentrant=False, preserve_rng_state=False)
+            return mixed.to(dtype)
+        return super().attend(spec, *heads).to(dtype)
+
+
+def _as_rows(heads: torch.Tensor) -> torch.Tensor:
+    wide = heads.float()
+    return wide if wide[0].is_contiguous() else wide.contiguous()
+
+
+class _NativeAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        first: torch.Tensor,
+        scale: float,
+        kernels: NativeKernels,
+    ) -> torch.Tensor:
+        output, log_sums = torch.empty(query.shape), torch.empty(query.shape[:2].numel())
+        kernels.attention([*map(_as_rows, (query, key, value)), output], log_sums, first, scale)
+        output = output.to(query.dtype)
+        ctx.save_for_backward(query, key, value, output, log_sums)
+        ctx.first, ctx.scale, ctx.kernels = first, scale, kernels
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        *given, log_sums = ctx.saved_tensors
+        found = [torch.empty(tensor.shape) for tensor in given[:3]]
+        ctx.kernels.attention([*map(_as_rows, (*given, gradient)), *found], log_sums, ctx.first, ctx.scale)
+        return *(tensor.to(gradient.dtype) for tensor in found), None, None, None

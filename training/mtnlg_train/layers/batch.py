@@ -1,0 +1,75 @@
+"""Training's view of a micro-batch, in plain torch: which tokens see which, and what dropout hides."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+import xxhash
+from torch.nn import functional
+
+from mtnlg.attention import AttentionSpec, Batch
+from mtnlg.kernels import Kernels
+from mtnlg_train.recipe import Recipe
+from mtnlg_train.sequences import Sequences
+
+
+class PlainBatch:
+    """A mask follows from the sample and the layer alone: it replays under recomputation, and on any layout."""
+
+    def __init__(self, sequences: Sequences, recipe: Recipe, device: torch.device | str, training: bool) -> None:
+        self.sequences, self.length = sequences.inputs.shape
+        self.device, self._keys = torch.device(device), sequences.keys.tolist()
+        self.dropout, self.attention_dropout = (recipe.dropout, recipe.attention_dropout) if training else (0.0, 0.0)
+        self._places = torch.arange(self.length).expand(sequences.inputs.shape)
+        self._starts = torch.zeros_like(sequences.inputs)  # Of each token's document.
+        if recipe.isolate_documents:
+            begins = sequences.documents.diff(prepend=sequences.documents[:, :1]) != 0
+            self._starts = (self._places * begins).cummax(dim=1).values
+        self.positions = (self._places - self._starts).flatten().to(device, non_blocking=True)
+
+    def first_seen(self, window: int | None) -> torch.Tensor:
+        """[sequences, length], on the host. Each token sees from there up to itself."""
+        return self._starts if window is None else self._starts.maximum(self._places - window + 1)
+
+    def kept(self, names: Iterable[str], shape: tuple[int, ...], rate: float) -> torch.Tensor:
+        """A mask [sequences, names, *shape]."""
+        names, generator = list(names), torch.Generator(self.device)
+        mask = torch.empty(self.sequences, len(names), *shape, dtype=torch.bool, device=self.device)
+        for key, masks in zip(self._keys, mask, strict=True):
+            for name, one in zip(names, masks, strict=True):
+                generator.manual_seed(xxhash.xxh3_64_intdigest(f"{key}/{name}".encode()))
+                torch.ge(torch.rand(shape, generator=generator, device=self.device), rate, out=one)
+        return mask
+
+    def by_head(self, flat: torch.Tensor) -> torch.Tensor:
+        return flat.unflatten(0, (self.sequences, self.length)).transpose(1, 2)
+
+    def visible(self, window: int | None) -> torch.Tensor:
+        """[sequences, 1, queries, keys]."""
+        keys = torch.arange(self.length, device=self.device)
+        return ((keys >= self.first_seen(window).to(self.device)[:, :, None]) & (keys <= keys[:, None]))[:, None]
+
+    def attend(self, spec: AttentionSpec, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+        key, value = (self.by_head(x).repeat_interleave(spec.heads // spec.kv_heads, dim=1) for x in (key, value))
+        scores = self.by_head(query * spec.scale) @ key.mT
+        weights = functional.softmax(
+            scores.masked_fill(~self.visible(spec.window), -torch.inf), -1, dtype=torch.float32
+        )
+        if rate := self.attention_dropout:
+            names = (f"blocks.{spec.layer}.head.{spec.first_head + head}" for head in range(spec.heads))
+            weights = weights * self.kept(names, (self.length, self.length), rate) / (1 - rate)
+        return (weights.to(value.dtype) @ value).transpose(1, 2).flatten(0, 1)
+
+
+class PlainDropout(Kernels):
+    def dropout(self, hidden: torch.Tensor, batch: Batch, name: str) -> torch.Tensor:
+        assert isinstance(batch, PlainBatch)
+        if not batch.dropout:
+            return hidden
+        kept = batch.kept([name], (batch.length, hidden.shape[1]), batch.dropout).flatten(0, 2)
+        return hidden * self.rows_of(kept, hidden) / (1 - batch.dropout)
+
+    def rows_of(self, whole: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
+        """The rows of `whole`, which has one for each token, that go with those of `hidden`."""
+        return whole
