@@ -174,8 +174,8 @@ def _scores(runs: Sequence[History], labels: Sequence[str]) -> str:
         rows.append([f"{_text(task)} <small>{_text(metric)}</small>", *cells])
         if any(len(column.values) > 1 for column in columns):
             lines = [Line(number, column) for number, column in enumerate(columns)]
-            scale = "linear" if percent else "wide"
-            figures.append(plot(printable(f"{task}: {metric}"), lines, end, (), scale, percent))  # type: ignore[arg-type]
+            title = printable(f"{task}: {metric}")
+            figures.append(plot(title, lines, end, (), "linear" if percent else "wide", percent))
     return _table(["Task", *labels], rows, "narrow") + f'<div class="plots">{"".join(figures)}</div>' if rows else ""
 
 

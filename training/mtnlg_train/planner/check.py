@@ -2,9 +2,83 @@
 
 from __future__ import annotations
 
+import json
+import subprocess
+import sys
+from dataclasses import replace
+
 from mtnlg.config import ModelConfig
+from mtnlg.errors import MtnlgError
+from mtnlg.host import available_memory
+from mtnlg_train.planner import search
+from mtnlg_train.planner.hardware import GPUS
+from mtnlg_train.planner.memory import KINDS, RUNTIME, rank_memories
+from mtnlg_train.planner.units import GIB, size
 from mtnlg_train.recipe import Recipe
+
+_OVERRULE = "This is a prediction: memory_check=false launches anyway."
+_USUAL_HOST = GPUS["a100-80gb"]
+_ASK_GPUS = "import torch.cuda as c; print([c.get_device_properties(n).total_memory for n in range(c.device_count())])"
+_SECONDS_TO_ASK = 300
 
 
 def check_memory(config: ModelConfig, recipe: Recipe, accelerator: str, local_ranks: int) -> None:
-    """In progress."""
+    """Raises if the fullest GPU, or the fullest host of `local_ranks` ranks, is not predicted to hold its share."""
+    if recipe.memory_check:
+        gpu_bytes = min(_gpu_sizes()[:local_ranks]) if accelerator == "cuda" else None
+        require_fit(config, recipe, local_ranks, available_memory(), gpu_bytes)
+
+
+def require_fit(config: ModelConfig, recipe: Recipe, local_ranks: int, host_bytes: int, gpu_bytes: int | None) -> None:
+    device = "cpu" if gpu_bytes is None else "cuda"
+
+    def shortage(recipe: Recipe, local_ranks: int = local_ranks) -> str | None:
+        memories = list(rank_memories(config, recipe, device))
+        fullest = max(memories, key=lambda memory: memory.total)
+        if gpu_bytes is not None and fullest.total > gpu_bytes:
+            kinds = ", ".join(f"{kind} {size(getattr(fullest, kind))}" for kind in KINDS)
+            return (
+                f"pipeline rank {memories.index(fullest)} needs {size(fullest.total)} ({kinds}), "
+                f"and a GPU has {size(gpu_bytes)}"
+            )
+        # Most of a CPU rank's runtime is libraries, which a host holds once.
+        shares = [memory.host if gpu_bytes else memory.total - memory.runtime for memory in memories]
+        ranks = [share for share in shares for _ in range(recipe.layout.ranks // recipe.pp)]
+        need = RUNTIME["cpu"] + max(sum(ranks[n : n + local_ranks]) for n in range(0, len(ranks), local_ranks))
+        if need > host_bytes:
+            who = "this host's rank needs" if local_ranks == 1 else f"a host's {local_ranks} ranks need"
+            return f"{who} {size(need)}{' beside the GPUs' * bool(gpu_bytes)}, and {size(host_bytes)} is available"
+        return None
+
+    if not (cause := shortage(recipe)):
+        return
+    if other := search.nearest_fit(config, recipe, local_ranks, lambda other: not shortage(other)):
+        advice = f"It would fit with {' '.join(search.changes(recipe, other))}."
+    elif gpu_bytes is None:
+        alone = recipe.model_copy(update={"tp": 1, "pp": 1, "dp": 1, "interleave": 1, "sequence_parallel": False})
+        other = search.nearest_fit(config, alone, 1, lambda other: not shortage(other, 1))
+        if other and recipe.layout.ranks == local_ranks:
+            advice = f"It would fit as one rank, with {' '.join(search.changes(recipe, other))}."
+        else:
+            advice = "No layout of these ranks fits. Use a smaller model or more hosts; mtnlg-plan says how many GPUs."
+    else:
+        gpu = replace(_USUAL_HOST, memory=gpu_bytes / GIB, per_host=max(local_ranks, _USUAL_HOST.per_host))
+        advice = "No layout of these GPUs fits."
+        if other := search.fewest_gpus(config, recipe, gpu):
+            advice += f" It would fit on {other.layout.ranks:,}, with {' '.join(search.changes(recipe, other))}."
+    raise MtnlgError(f"The run would not fit in memory: {cause}. {advice} {_OVERRULE}")
+
+
+def _gpu_sizes() -> list[int]:
+    """Asked of another process, because CUDA, once started, does not survive the launcher's fork."""
+    try:
+        answer = subprocess.run(
+            [sys.executable, "-P", "-c", _ASK_GPUS], capture_output=True, text=True, timeout=_SECONDS_TO_ASK, check=True
+        )
+        first, *others = json.loads(answer.stdout.splitlines()[-1])
+    except (subprocess.SubprocessError, ValueError, IndexError) as error:
+        said = str(getattr(error, "stderr", None) or error).strip().rpartition("\n")[2]
+        raise MtnlgError(
+            f"The memory check could not ask the GPUs their size ({said}). Mend that, or set memory_check=false."
+        ) from error
+    return [first, *others]

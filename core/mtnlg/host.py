@@ -1,0 +1,36 @@
+"""What this process's host and cgroups allow it."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def read_setting(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
+
+
+def cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's cgroup folders and their ancestors, in version 2 and version 1."""
+    for line in read_setting(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            inner = Path(path.lstrip("/"))
+            yield from (root / "sys/fs/cgroup" / controllers / folder for folder in (inner, *inner.parents))
+
+
+def available_memory(root: Path = Path("/")) -> int:
+    lines = read_setting(root / "proc/meminfo").splitlines()
+    limits = [int(line.split()[1]) * 1024 for line in lines if line.startswith("MemAvailable:")]
+    for folder in cgroups(root, "memory"):
+        limit = read_setting(folder / "memory.max") or read_setting(folder / "memory.limit_in_bytes")
+        if limit.isdecimal():
+            # File pages are not counted as used, since the kernel can take them back.
+            used = re.search(r"^(?:anon|total_rss) (\d+)", read_setting(folder / "memory.stat"), re.MULTILINE)
+            limits.append(max(int(limit) - (int(used[1]) if used else 0), 1))
+    return min(limits, default=0) or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

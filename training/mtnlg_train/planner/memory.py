@@ -1,0 +1,127 @@
+"""The peak memory of each pipeline rank, by kind. It follows the trainer's own buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from mtnlg.config import ModelConfig
+from mtnlg.sharding import parameter_count
+from mtnlg_train.planner.shapes import Holding, holdings, widths_of
+from mtnlg_train.planner.timing import micro_batches
+from mtnlg_train.recipe import Recipe
+
+KINDS = ("weights", "gradients", "optimizer", "activations", "workspace", "runtime")
+# A CPU rank's is Python with torch and DeepSpeed. A GPU's is an allowance for CUDA's context, cuBLAS and NCCL.
+RUNTIME = {"cpu": 350 << 20, "cuda": 2 << 30}
+_BUCKET_ELEMENTS = {"cpu": 5_000_000, "cuda": 200_000_000}
+_UPDATE_ELEMENTS = {"cpu": 1 << 22, "cuda": 1 << 26}
+_LOGITS_AT_ONCE, _FEWEST_HEAD_ROWS = 1 << 25, 512
+_SENDS_IN_FLIGHT = 4
+
+
+@dataclass(frozen=True)
+class RankMemory:
+    """Bytes."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+    workspace: int
+    runtime: int
+    host: int  # Of a GPU's rank, what lies in the host's memory instead.
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.gradients + self.optimizer + self.activations + self.workspace + self.runtime
+
+
+def checkpoint_bytes(config: ModelConfig, recipe: Recipe) -> int:
+    return parameter_count(config) * _state_bytes(recipe)
+
+
+def rank_memories(config: ModelConfig, recipe: Recipe, device: str) -> Iterator[RankMemory]:
+    """One for each pipeline rank. `device` is cpu or cuda."""
+    sizes = _Sizes(config, recipe, device)
+    return (sizes.rank(rank, holding) for rank, holding in enumerate(holdings(config, recipe.pp, recipe.interleave)))
+
+
+def _state_bytes(recipe: Recipe) -> int:
+    """A parameter's fp32 value and moments."""
+    return 12 if recipe.optimizer == "adamw" else 4
+
+
+class _Sizes:
+    def __init__(self, config: ModelConfig, recipe: Recipe, device: str) -> None:
+        self.config, self.recipe, self.device = config, recipe, device
+        self.widths, self.dp = widths_of(config, recipe.tp), recipe.layout.dp
+        self.context = recipe.context or config.context
+        self.tokens = recipe.micro_batch * self.context
+        self.element = 4 if recipe.precision == "fp32" else 2
+        self.residual = config.hidden / (recipe.tp if recipe.sequence_parallel else 1)
+
+    def rank(self, rank: int, holding: Holding) -> RankMemory:
+        recipe, on_gpu = self.recipe, self.device == "cuda"
+        parameters = holding.parameters(self.widths)
+        own = parameters / self.dp
+        weights = self.element * (own if recipe.zero == 3 else parameters)
+        gradients = 4 * (parameters if recipe.zero == 1 else own)
+        master_is_weight = recipe.zero == 1 and recipe.precision == "fp32" and not recipe.offload
+        optimizer = own * (_state_bytes(recipe) - 4 * master_is_weight)
+        host = 0.0
+        if recipe.offload and on_gpu:
+            host, optimizer = optimizer, 0
+        activations = self._activations(rank, holding)
+        # The update runs after the activations are gone, so only its excess over them adds to the peak.
+        workspace = max(self._pass_workspace(holding, parameters), self._update_workspace(own) - activations)
+        return RankMemory(
+            *map(round, (weights, gradients, optimizer, activations, workspace, RUNTIME[self.device], host))
+        )
+
+    def _kept(self, recompute: str) -> float:
+        """What one block keeps of one micro-batch for the backward pass."""
+        recipe, widths = self.recipe, self.widths
+        if recompute == "full":
+            return self.tokens * self.residual * self.element
+        elements = 2 * self.residual + 2 * widths.query + 2 * widths.kv + widths.up
+        masks = 2 * self.residual * bool(recipe.dropout)
+        if recompute == "none":
+            elements += 2 * self.residual + widths.ffn
+            masks += 9 * widths.heads * self.context * bool(recipe.attention_dropout)
+        return self.tokens * (elements * self.element + masks)
+
+    def _activations(self, rank: int, holding: Holding) -> float:
+        recipe, count = self.recipe, micro_batches(self.recipe)
+        pp, chunks = recipe.pp, len(holding.chunks)
+        if chunks == 1:
+            passes = min(count, pp - rank)
+            blocks = passes * holding.blocks
+        else:  # Forward passes go round the chunks, `pp` micro-batches at a time.
+            passes = min(count * chunks, (chunks - 1) * pp + 2 * (pp - 1 - rank) + 1)
+            run = min(count, pp)
+            rounds, rest = divmod(passes, run)
+            blocks = run * sum(holding.chunks[turn % chunks] for turn in range(rounds))
+            blocks += rest * holding.chunks[rounds % chunks]
+        outputs = passes + _SENDS_IN_FLIGHT * (pp > 1)
+        return blocks * self._kept(recipe.recompute) + outputs * self.tokens * self.residual * self.element
+
+    def _pass_workspace(self, holding: Holding, parameters: int) -> float:
+        """The larger of one block's backward pass and the head's, and ZeRO's buffers."""
+        recipe, widths, hidden = self.recipe, self.widths, self.config.hidden
+        block = self._kept("none") - self._kept(recipe.recompute)
+        block += self.tokens * (widths.up + widths.ffn + 2 * hidden) * self.element
+        rows = min(self.tokens, max(_FEWEST_HEAD_ROWS, _LOGITS_AT_ONCE // widths.vocab))
+        head = (
+            rows * widths.vocab * (self.element + 4 * (self.device == "cuda")) + 2 * self.tokens * hidden * self.element
+        )
+        total = max(block, head * holding.last)
+        if recipe.zero > 1:
+            total += widths.largest * (self.element + 4) + 4 * min(parameters, _BUCKET_ELEMENTS[self.device])
+        if recipe.zero == 3:
+            total += self.element * max(2 * widths.block, widths.embedding, widths.head)
+        return total
+
+    def _update_workspace(self, own: float) -> float:
+        copy = 4 * own * (self.recipe.zero > 1 and not self.recipe.offload)
+        return copy + 4 * min(own, _UPDATE_ELEMENTS[self.device])

@@ -1,0 +1,82 @@
+"""From MODEL_OR_RECIPE and `key=value` arguments to what is to be planned."""
+
+from __future__ import annotations
+
+import difflib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from mtnlg.config import ModelConfig
+from mtnlg.errors import MtnlgError
+from mtnlg.presets import PRESETS
+from mtnlg.sharding import parameter_count
+from mtnlg_train.job import outline
+from mtnlg_train.planner.hardware import Gpu
+from mtnlg_train.recipe import Draft, Recipe
+from mtnlg_train.recipe_file import find_recipe, read_recipe, with_overrides
+
+_TOKENS_A_PARAMETER = 20  # Chinchilla's rule (arXiv 2203.15556).
+_USUAL_BATCH = 512
+_MOST_LAYERS = 2000
+
+
+@dataclass(frozen=True)
+class Request:
+    name: str
+    recipe: Recipe
+    config: ModelConfig
+    is_recipe: bool
+    fixed: frozenset[str]  # The keys on the command line, which the search leaves alone.
+    assumed: tuple[str, ...]  # For a bare model, the keys that we chose.
+
+
+def read_request(name: str, overrides: Sequence[str], gpu: Gpu | None, ranks: int) -> Request:
+    """A shipped recipe comes before the preset of the same name."""
+    path, assumed = _recipe_path(name), {}
+    if path:
+        draft = read_recipe(path, overrides)
+    else:
+        draft = with_overrides(Path(name), {"model": name}, overrides)
+        precision = "fp32" if gpu is None else "bf16" if gpu.bf16 else "fp16"
+        defaults = {"precision": precision, "batch": ranks * math.ceil(_USUAL_BATCH / ranks)}
+        if not draft.given.keys() & {"steps", "tokens"}:
+            _, config = outline(Draft(draft.path, {"model": draft.given["model"], "steps": 1} | _tokenizer(draft)))
+            defaults["tokens"] = int(float(f"{_TOKENS_A_PARAMETER * parameter_count(_bounded(config)):.2g}"))
+        assumed = {key: value for key, value in defaults.items() if key not in draft.given}
+        draft.given |= assumed
+    recipe, config = outline(draft)
+    if gpu and recipe.precision == "bf16" and not gpu.bf16:
+        raise MtnlgError(f"A {gpu.name} has no bf16 arithmetic. Add precision=fp16.")
+    fixed = frozenset(
+        key for override in overrides if getattr(recipe, key := override.partition("=")[0], 0) is not None
+    )
+    return Request(name, recipe, _bounded(config), path is not None, fixed, tuple(assumed))
+
+
+def _tokenizer(draft: Draft) -> dict[str, object]:
+    return {"tokenizer": draft.given["tokenizer"]} if "tokenizer" in draft.given else {}
+
+
+def _bounded(config: ModelConfig) -> ModelConfig:
+    if config.layers > _MOST_LAYERS:
+        raise MtnlgError(f"model.layers: {config.layers:,} is more than the {_MOST_LAYERS:,} that can be planned.")
+    return config
+
+
+def _recipe_path(name: str) -> Path | None:
+    """None for a model."""
+    try:
+        return find_recipe(name)
+    except MtnlgError:
+        path = Path(name).expanduser()
+        if name in PRESETS or path.is_dir():
+            return None
+        if path.suffix in (".yaml", ".yml"):
+            raise
+        if "/" not in name and (near := difflib.get_close_matches(name, PRESETS, n=1, cutoff=0.75)):
+            raise MtnlgError(
+                f"'{name}' is no recipe, preset or folder. Did you mean '{near[0]}'? Name a hub model as OWNER/NAME."
+            ) from None
+        return None

@@ -1,0 +1,113 @@
+"""The layouts that the trainer accepts for a number of devices, and the best of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator
+from itertools import product
+from typing import Any
+
+from mtnlg.config import ModelConfig
+from mtnlg_train.job import refusals
+from mtnlg_train.planner.hardware import Gpu
+from mtnlg_train.planner.memory import rank_memories
+from mtnlg_train.planner.timing import step_time
+from mtnlg_train.recipe import Recipe
+
+# The simplest value comes first, and wins a tie.
+CHOICES: dict[str, tuple[Any, ...]] = {
+    "offload": (False, True),
+    "zero": (1, 2, 3),
+    "interleave": (1, 2, 3, 4),
+    "recompute": ("none", "selective", "full"),
+    "sequence_parallel": (False, True),
+    "micro_batch": (1, 2, 4, 8, 16, 32),
+}
+SIZES = ("tp", "pp", "dp")
+
+Fits = Callable[[Recipe], bool]
+
+
+def grids(config: ModelConfig, recipe: Recipe, ranks: int, per_host: int, fixed: Collection[str]) -> Iterator[Recipe]:
+    """Each way to fill `ranks` that keeps the `fixed` sizes, and that keeps a tensor group inside a host."""
+    tps = [recipe.tp] if "tp" in fixed else range(1, min(ranks, per_host) + 1)
+    pps = [recipe.pp] if "pp" in fixed else range(1, min(ranks, config.layers) + 1)
+    for tp, pp in product(tps, pps):
+        dp, spare = divmod(ranks, tp * pp)
+        if not spare and inside_a_host(tp, ranks, per_host) and ("dp" not in fixed or dp == recipe.dp):
+            yield recipe.model_copy(update={"tp": tp, "pp": pp, "dp": dp})
+
+
+def inside_a_host(tp: int, ranks: int, per_host: int) -> bool:
+    return ranks <= per_host or per_host % tp == 0
+
+
+def variants(config: ModelConfig, recipe: Recipe, fixed: Collection[str]) -> Iterator[Recipe]:
+    """The accepted settings of the keys that are not `fixed`, in the recipe's own grid."""
+    choices = {key: values for key, values in CHOICES.items() if key not in fixed}
+    # These save only time, as the trainer would refuse them.
+    idle = {"zero": recipe.pp > 1, "interleave": recipe.pp == 1, "sequence_parallel": recipe.tp == 1}
+    options = [values[:1] if idle.get(key) else values for key, values in choices.items()]
+    for values in product(*options):
+        variant = recipe.model_copy(update=dict(zip(choices, values, strict=True)))
+        if variant.batch % (variant.micro_batch * variant.layout.dp) == 0 and not refusals(variant, config):
+            yield variant
+
+
+def fits_on(config: ModelConfig, gpu: Gpu) -> Fits:
+    return lambda recipe: all(rank.total <= gpu.bytes for rank in rank_memories(config, recipe, "cuda"))
+
+
+def ranking(config: ModelConfig, recipe: Recipe, gpu: Gpu, gpus: int, fixed: Collection[str]) -> list[Recipe]:
+    """For each grid, its fastest settings that fit; the fastest grid first."""
+
+    def seconds(recipe: Recipe) -> float:
+        return float(f"{step_time(config, recipe, gpu).total:.9g}")
+
+    fits = fits_on(config, gpu)
+    best = (
+        min(filter(fits, variants(config, grid, fixed)), key=seconds, default=None)
+        for grid in grids(config, recipe, gpus, gpu.per_host, fixed)
+    )
+    return sorted(filter(None, best), key=seconds)
+
+
+def nearest_fit(config: ModelConfig, recipe: Recipe, per_host: int, fits: Fits) -> Recipe | None:
+    """The fewest changes that make a recipe fit on its own number of ranks."""
+    candidates = (
+        variant
+        for grid in grids(config, recipe, recipe.layout.ranks, per_host, ())
+        for variant in (grid, *variants(config, grid, ()))
+    )
+
+    def cost(other: Recipe) -> tuple[bool, int, int]:
+        return other.offload > recipe.offload, len(changes(recipe, other)), -other.micro_batch
+
+    return next((other for other in sorted(candidates, key=cost) if not refusals(other, config) and fits(other)), None)
+
+
+def fewest_gpus(config: ModelConfig, recipe: Recipe, gpu: Gpu) -> Recipe | None:
+    """The smallest single replica that fits with no offloading. Tensor groups fill a host before stages are added."""
+    lean = {"zero": 1, "offload": False, "interleave": 1, "recompute": "full", "micro_batch": 1, "dp": 1}
+    fits = fits_on(config, gpu)
+    for tp, pp in replicas(config, gpu.per_host):
+        other = recipe.model_copy(update=lean | {"tp": tp, "pp": pp, "sequence_parallel": tp > 1})
+        if not refusals(other, config) and fits(other):
+            return other
+    return None
+
+
+def replicas(config: ModelConfig, per_host: int) -> Iterator[tuple[int, int]]:
+    """Growing pairs of tp and pp."""
+    tps = [tp for tp in range(1, min(per_host, config.heads, config.ffn, config.vocab) + 1) if per_host % tp == 0]
+    yield from ((tp, 1) for tp in tps)
+    yield from ((tps[-1], pp) for pp in range(2, config.layers + 1))
+
+
+def changes(recipe: Recipe, other: Recipe) -> list[str]:
+    """The arguments that turn `recipe` into `other`."""
+    before = dict(recipe) | {"dp": recipe.layout.dp}
+    return [argument(key, getattr(other, key)) for key in (*SIZES, *CHOICES) if getattr(other, key) != before[key]]
+
+
+def argument(key: str, value: Any) -> str:
+    return f"--{key} {value}" if key in SIZES else f"{key}={str(value).lower()}"

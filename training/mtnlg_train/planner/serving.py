@@ -1,0 +1,36 @@
+"""The smallest layout that serves a model in 16 bits."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from mtnlg.config import ModelConfig
+from mtnlg.layout import stage_of
+from mtnlg_train.planner.hardware import Gpu
+from mtnlg_train.planner.memory import RUNTIME
+from mtnlg_train.planner.search import replicas
+from mtnlg_train.planner.shapes import Holding, widths_of
+
+_ELEMENT = 2
+_USABLE_SHARE = 0.95  # The rest is for a step's activations.
+
+
+@dataclass(frozen=True)
+class Serving:
+    tp: int
+    pp: int
+    weight_bytes: int  # On the fullest GPU.
+    cache_tokens: int
+
+
+def smallest_serving(config: ModelConfig, gpu: Gpu) -> Serving | None:
+    """It leaves room for the cache of one sequence of the model's whole context."""
+    room = gpu.bytes * _USABLE_SHARE - RUNTIME["cuda"]
+    for tp, pp in replicas(config, gpu.per_host):
+        widths = widths_of(config, tp)
+        stages = {Holding.of((stage_of(config, pp, index),)) for index in range(pp)}
+        weights = {stage: stage.parameters(widths) * _ELEMENT for stage in stages}
+        tokens = min((room - size) // (stage.blocks * 2 * widths.kv * _ELEMENT) for stage, size in weights.items())
+        if tokens >= config.context:
+            return Serving(tp, pp, max(weights.values()), int(tokens))
+    return None

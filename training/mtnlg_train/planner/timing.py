@@ -1,0 +1,174 @@
+"""A step's time: products at a share of the GPU's peak, the rest at a share of its bandwidth, and the messages."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+from mtnlg.config import ModelConfig
+from mtnlg_train.planner.hardware import Gpu
+from mtnlg_train.planner.shapes import Holding, holdings, widths_of
+from mtnlg_train.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Efficiency:
+    """Shares of the data sheet's figures."""
+
+    products: float
+    memory: float
+    links: float
+
+
+# The only fitted numbers. They make three published runs come out right: see docs/planning.md.
+FITTED = Efficiency(products=0.79, memory=0.701, links=0.672)
+
+# Assumed, not fitted.
+_KERNEL_SECONDS = 5e-6
+_KERNELS_A_BLOCK = 12  # In the forward pass.
+_HOP_SECONDS = {"link": 2e-6, "network": 1e-5}
+_HOST_LINK = 12e9  # Bytes a second between a GPU and its host.
+_HOST_UPDATES = 5e8  # Parameters a second, on a rank's share of the host's cores.
+_UPDATE_BYTES = 40  # The norm, clipping and Adam, for each parameter.
+
+
+@dataclass(frozen=True)
+class Software:
+    """Where trainers differ. The defaults describe this one."""
+
+    flash_attention: bool = True
+    overlapped_sums: bool = True  # The backward pass's tensor messages hide behind the weights' gradients.
+    scattered_messages: bool = False  # Each tensor rank sends only its part of the hidden states to the next stage.
+
+
+@dataclass(frozen=True)
+class StepTime:
+    """Seconds. The first three are those of the busiest pipeline rank."""
+
+    compute: float
+    tensor_messages: float
+    pipeline_messages: float
+    bubble: float
+    data_messages: float
+    update: float
+
+    @property
+    def busy(self) -> float:
+        """The part that grows with the batch."""
+        return self.compute + self.tensor_messages + self.pipeline_messages
+
+    @property
+    def total(self) -> float:
+        return self.busy + self.bubble + self.data_messages + self.update
+
+
+_OURS = Software()
+
+
+def micro_batches(recipe: Recipe) -> int:
+    return math.ceil(recipe.batch / (recipe.micro_batch * recipe.layout.dp))
+
+
+def step_time(
+    config: ModelConfig, recipe: Recipe, gpu: Gpu, software: Software = _OURS, efficiency: Efficiency = FITTED
+) -> StepTime:
+    costs, count = _Costs(config, recipe, gpu, software, efficiency), micro_batches(recipe)
+    kinds = Counter(holdings(config, recipe.pp, recipe.interleave))
+    passes = {holding: costs.micro_batch(holding) for holding in kinds}
+    busiest = max(passes.values(), key=sum)
+    # While the pipeline fills and drains, the busiest rank waits for one chunk of each of the others.
+    others = sum(sum(passes[holding]) * ranks for holding, ranks in kinds.items()) - sum(busiest)
+    parameters = max(holding.parameters(costs.widths) for holding in kinds)
+    compute, tensor, pipeline = (count * seconds for seconds in busiest)
+    bubble = others / recipe.interleave
+    return StepTime(compute, tensor, pipeline, bubble, costs.data_messages(parameters), costs.update(parameters))
+
+
+class _Costs:
+    def __init__(self, config: ModelConfig, recipe: Recipe, gpu: Gpu, software: Software, shares: Efficiency) -> None:
+        self.config, self.recipe, self.gpu, self.software = config, recipe, gpu, software
+        self.widths = widths_of(config, recipe.tp)
+        self.context = recipe.context or config.context
+        self.tokens = recipe.micro_batch * self.context
+        self.element = 4 if recipe.precision == "fp32" else 2
+        self.flops = gpu.peak(recipe.precision) * shares.products
+        self.bandwidth = gpu.bandwidth * 1e9 * shares.memory
+        self.link = gpu.link * 1e9 * shares.links
+        self.network = gpu.network * 1e9 / 8 * shares.links
+        self.hidden_bytes = self.tokens * config.hidden * self.element
+        self.block = self._block()
+
+    def micro_batch(self, holding: Holding) -> tuple[float, float, float]:
+        """One rank's compute, tensor messages and pipeline messages, forward and backward."""
+        recipe, vocab = self.recipe, self.widths.vocab
+        # The loss reads and writes the logits about eight times, half of them in fp32.
+        head = 3 * self._product(self.config.hidden, vocab) + self.tokens * vocab * 24 / self.bandwidth
+        one_sum = 2 * self._ring(self.hidden_bytes, recipe.tp, 1)
+        covers = (self.widths.query + 2 * self.widths.kv, self.widths.up)
+        hidden = sum(min(one_sum, self._product(self.config.hidden, outputs)) for outputs in covers)
+        block = (6 if recipe.recompute == "full" else 4) * one_sum - self.software.overlapped_sums * hidden
+        tensor = holding.blocks * block + (holding.first + holding.last) * one_sum
+        sends = 2 * len(holding.chunks) - holding.first - holding.last
+        return holding.blocks * self.block + holding.last * head, tensor, sends * self._send()
+
+    def data_messages(self, parameters: int) -> float:
+        recipe = self.recipe
+        gradients, weights = (self._ring(parameters * size, recipe.layout.dp, recipe.tp) for size in (4, self.element))
+        if recipe.zero == 1:
+            return gradients + weights
+        # Gradients are summed after each micro-batch, and stage 3 gathers the weights for each of its two passes.
+        count = micro_batches(recipe)
+        return count * gradients + weights * (1 if recipe.zero == 2 else 2 * count)
+
+    def update(self, parameters: int) -> float:
+        own = parameters / self.recipe.layout.dp
+        if self.recipe.offload:
+            return own * ((4 + self.element) / _HOST_LINK + 1 / _HOST_UPDATES)
+        return own * _UPDATE_BYTES / self.bandwidth
+
+    def _block(self) -> float:
+        recipe, widths, hidden = self.recipe, self.widths, self.config.hidden
+        qkv = widths.query + 2 * widths.kv
+        shapes = [(hidden, qkv), (widths.query, hidden), (hidden, widths.up), (widths.ffn, hidden)]
+        products = sum(self._product(*shape) for shape in shapes)
+        # Elements read and written: two norms, two residual sums, the activation and the heads' rearrangement.
+        residual = (10 + bool(recipe.dropout)) * hidden / (recipe.tp if recipe.sequence_parallel else 1)
+        moved = self.tokens * (residual + widths.up + widths.ffn + qkv + widths.query) * self.element
+        small = moved / self.bandwidth + _KERNELS_A_BLOCK * _KERNEL_SECONDS
+        attention, attention_backward = self._attention()
+        forward = products + small + attention
+        selective = small / 2 if self.software.flash_attention else attention
+        again = {"none": 0.0, "selective": selective, "full": forward}[recipe.recompute]
+        accumulation = widths.block * 8 / self.bandwidth  # Into fp32 gradients.
+        return forward + again + 2 * (products + small) + attention_backward + accumulation
+
+    def _attention(self) -> tuple[float, float]:
+        """Forward and backward."""
+        square = 4 * self.tokens * self.context * self.widths.query / self.flops
+        if self.software.flash_attention:  # It skips the masked half, and makes the scores again in the backward pass.
+            return square / 2, square / 2 * 2.5
+        # Each product, the softmax and dropout with its mask reads or writes all the scores.
+        scores = self.tokens * self.context * self.widths.heads / self.bandwidth
+        return square + scores * (6 * self.element + 1), 2 * square + scores * (9 * self.element + 1)
+
+    def _product(self, inputs: int, outputs: int) -> float:
+        moved = (inputs * outputs + self.tokens * (inputs + outputs)) * self.element
+        return max(2 * self.tokens * inputs * outputs / self.flops, moved / self.bandwidth)
+
+    def _ring(self, size: float, members: int, stride: int) -> float:
+        """A gather or a scattered sum, which is half an all-reduce, among ranks that lie `stride` apart."""
+        if members * stride <= self.gpu.per_host:
+            rate, hop = self.link, _HOP_SECONDS["link"]
+        else:  # The members on one host pool their network cards.
+            rate, hop = min(self.link, self.network * max(1, self.gpu.per_host // stride)), _HOP_SECONDS["network"]
+        return size * (members - 1) / members / rate + hop * math.log2(members)
+
+    def _send(self) -> float:
+        recipe = self.recipe
+        scattered = self.software.scattered_messages and not recipe.sequence_parallel
+        size = self.hidden_bytes / (recipe.tp if scattered or recipe.sequence_parallel else 1)
+        gather = self._ring(self.hidden_bytes, recipe.tp, 1) if scattered else 0.0
+        if recipe.layout.ranks <= self.gpu.per_host:
+            return size / self.link + _HOP_SECONDS["link"] + gather
+        return size / self.network + _HOP_SECONDS["network"] + gather
