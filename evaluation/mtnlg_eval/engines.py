@@ -1,0 +1,60 @@
+"""What an evaluation needs of a model, and that for a model loaded here."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from mtnlg.errors import MtnlgError
+from mtnlg.source import find_model
+from mtnlg_eval.files import Row
+
+
+class Engine(Protocol):
+    context: int
+    description: str
+    identity: Any  # As JSON. It changes whenever the responses would.
+
+    def perform(self, task: str, requests: Sequence[Row]) -> list[Row]:
+        """The replies of one of the server's tasks, such as `tokenize`, `likelihoods` or `answer`."""
+
+    def generate(self, prompts: list[list[int]], **sampling: Any) -> list[str]: ...
+
+    def close(self) -> None: ...
+
+
+def is_url(model: str) -> bool:
+    return model.lower().startswith(("http://", "https://"))
+
+
+def open_engine(model: str, **settings: Any) -> Engine:
+    if not is_url(model):
+        return LocalEngine(model, **settings)
+    from mtnlg_eval.remote import RemoteEngine
+
+    return RemoteEngine(model, **settings)
+
+
+class LocalEngine:
+    def __init__(self, model: str, **settings: Any) -> None:
+        from mtnlg_serve import LLM
+        from mtnlg_serve.settings import read_settings
+
+        chosen, source = read_settings(**settings), find_model(model)
+        if not (tokenizer := source.tokenizer()):
+            raise MtnlgError(f"{source.folder} has no tokenizer, and tasks are text. Put its tokenizer.json there.")
+        self._llm = LLM(source.folder, **settings)
+        self.context = self._llm.context
+        self.description = repr(self._llm).removeprefix("<LLM: ").removesuffix(">")
+        weights = [(path.name, path.stat().st_mtime_ns) for path in sorted(source.folder.glob("*.safetensors"))]
+        shape = [source.config.model_dump(mode="json"), tokenizer.fingerprint, self.context]
+        self.identity = [str(source.folder), weights, shape, chosen.backend, chosen.dtype, chosen.quantize]
+
+    def perform(self, task: str, requests: Sequence[Row]) -> list[Row]:
+        return [getattr(self._llm, task)(**request).model_dump() for request in requests]
+
+    def generate(self, prompts: list[list[int]], **sampling: Any) -> list[str]:
+        return [reply.text for reply in self._llm.generate(prompts, **sampling)]
+
+    def close(self) -> None:
+        self._llm.close()

@@ -1,0 +1,48 @@
+"""Each task's main metric across checkpoints."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+
+import matplotlib
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from mtnlg_eval.results import Results, is_fraction
+
+_PANELS_ACROSS = 3
+
+
+def plot(columns: Mapping[str, Results], path: Path) -> None:
+    with matplotlib.rc_context({"text.parse_math": False}):  # A $ in a file's name stays a $.
+        draw(columns).savefig(path, dpi=120)
+
+
+def draw(columns: Mapping[str, Results]) -> Figure:
+    """Against the training step where each evaluation has its own, and else side by side."""
+    steps = [found.model.step for found in columns.values()]
+    by_step = None not in steps and len(set(steps)) == len(steps)
+    panels = defaultdict(list)
+    for place, found in enumerate(columns.values()):
+        for task, conditions in found.tasks.items():
+            metric, scores = conditions.metrics[0], found.results[task]
+            scale = 100 if is_fraction(metric) else 1
+            value, error = (scale * (scores.get(key) or 0) for key in (metric, f"{metric}_stderr"))
+            panels[task, conditions.shots, metric].append((found.model.step if by_step else place, value, error))
+    across = min(len(panels), _PANELS_ACROSS)
+    down = -(-len(panels) // across)
+    figure = Figure(figsize=(4 * across, 3 * down), layout="constrained")
+    for number, ((task, shots, metric), points) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(down, across, number)
+        places, values, errors = zip(*sorted(points), strict=True)
+        axes.errorbar(places, values, errors, fmt="o-" if by_step else "o", capsize=3)
+        axes.set(title=f"{task}, {shots}-shot", ylabel=metric + " %" * is_fraction(metric))
+        axes.grid(alpha=0.3)
+        if by_step:
+            axes.set_xlabel("step")
+            axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+        else:
+            axes.set_xticks(range(len(columns)), list(columns), rotation=30, ha="right")
+    return figure

@@ -1,0 +1,84 @@
+"""A model behind a running `mtnlg-serve`."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import requests as http
+
+from mtnlg.errors import MtnlgError
+from mtnlg_eval.files import Row
+
+_CALLS_AT_ONCE = 8
+_TIMEOUTS = (10, 3600)  # Seconds to connect, and for a reply.
+_BUSY_SECONDS = 300  # How long to wait for a server that is loading or full.
+_PROBE = "A server's name says little, so its scores for this sentence stand for its weights."
+
+
+class RemoteEngine:
+    def __init__(self, url: str, api_key: str | None = None, **settings: Any) -> None:
+        if settings:
+            raise MtnlgError(f"A running server has chosen its own {', '.join(settings)}. Set that on mtnlg-serve.")
+        self._url = url.rstrip("/").removesuffix("/completions").removesuffix("/v1")
+        key = api_key or os.environ.get("MTNLG_API_KEY")
+        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
+        try:
+            card = self._call("models")["data"][0]
+            self.context, self.description = int(card["max_model_len"]), f"served as {card['id']}"
+        except (LookupError, TypeError, ValueError):
+            raise self._stranger() from None
+        tokens = self._call("tokenize", {"texts": [_PROBE]})["token_ids"][0][: self.context]
+        probe = self._call("likelihoods", {"questions": [{"context": tokens[:1], "choices": [tokens[1:]]}]})
+        self.identity = [card["id"], self.context, tokens, round(probe["logprobs"][0][0], 2)]
+
+    def perform(self, task: str, requests: Sequence[Row]) -> list[Row]:
+        pool = ThreadPoolExecutor(_CALLS_AT_ONCE)
+        try:
+            return list(pool.map(lambda request: self._call(task, request), requests))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def generate(self, prompts: list[list[int]], **sampling: Any) -> list[str]:
+        replies = self.perform("completions", [{"prompt": prompt, **sampling} for prompt in prompts])
+        return [reply["choices"][0]["text"] for reply in replies]
+
+    def close(self) -> None:
+        """No connection outlasts its call."""
+
+    def _call(self, route: str, body: Row | None = None) -> Row:
+        deadline = time.monotonic() + _BUSY_SECONDS
+        while (response := self._send(route, body)).status_code in (429, 503) and time.monotonic() < deadline:
+            time.sleep(1)
+        if response.status_code == 401:
+            raise MtnlgError(f"{self._url} wants its API key. Give it with --api-key, or in MTNLG_API_KEY.")
+        try:
+            if response.status_code == 200:
+                return response.json()
+            message = response.json()["error"]["message"]
+        except (LookupError, TypeError, ValueError):
+            raise self._stranger() from None
+        raise self._stranger() if response.status_code == 404 else MtnlgError(f"{self._url}: {message}")
+
+    def _send(self, route: str, body: Row | None) -> http.Response:
+        method, url = "GET" if body is None else "POST", f"{self._url}/v1/{route}"
+        try:
+            return http.request(method, url, json=body, headers=self._headers, timeout=_TIMEOUTS, allow_redirects=False)
+        except http.exceptions.SSLError:
+            raise MtnlgError(
+                f"{self._url} has no certificate that is trusted. Name its CA in REQUESTS_CA_BUNDLE."
+            ) from None
+        except (http.RequestException, ValueError) as error:
+            raise MtnlgError(
+                f"No reply from {self._url} ({type(error).__name__}). Check the address, and that mtnlg-serve is "
+                "running. The same command then carries on."
+            ) from None
+
+    def _stranger(self) -> MtnlgError:
+        return MtnlgError(
+            f"{self._url} does not answer like this version of mtnlg-serve. Give that server's HTTP address, "
+            "such as http://127.0.0.1:8000."
+        )

@@ -1,0 +1,67 @@
+"""The results file."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from mtnlg.errors import MtnlgError
+from mtnlg_eval.files import Row, read_json
+
+VERSION = 1
+
+
+class Scored(BaseModel):
+    name: str
+    description: str
+    context: int
+    step: int | None  # Of a training checkpoint.
+
+
+class Conditions(BaseModel):
+    """How a task was run. Each kind of task adds facts of its own."""
+
+    model_config = ConfigDict(extra="allow")
+
+    protocol: str
+    metrics: list[str]
+    shots: int
+    data: str
+    items: int
+    total: int
+    comparable: bool
+    caveats: list[str]
+
+
+class Results(BaseModel):
+    version: int = VERSION
+    model: Scored
+    seed: int
+    command: str  # A digest of the options that bear on the scores.
+    results: dict[str, dict[str, float | None]]
+    tasks: dict[str, Conditions]
+    items: dict[str, list[Row]]
+
+    def write(self, path: Path) -> None:
+        unfinished = path.with_name(f".{path.name}.writing")
+        unfinished.write_text(json.dumps(self.model_dump()) + "\n")
+        unfinished.replace(path)
+
+
+def read_results(path: Path) -> Results:
+    content = read_json(path)
+    if isinstance(content, dict) and isinstance(version := content.get("version"), int) and version > VERSION:
+        raise MtnlgError(f"{path} has format version {version}, and this mtnlg reads up to {VERSION}. Upgrade mtnlg.")
+    try:
+        found = Results.model_validate(content)
+    except ValidationError:
+        found = None
+    if not found or not found.results.keys() == found.tasks.keys() == found.items.keys():
+        raise MtnlgError(f"{path} does not hold results. Name a file that mtnlg-eval --output wrote.")
+    return found
+
+
+def is_fraction(metric: str) -> bool:
+    return "perplexity" not in metric and "bits" not in metric

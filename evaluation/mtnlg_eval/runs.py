@@ -1,0 +1,76 @@
+"""Scores one model, or each checkpoint of a run, and keeps the results."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from mtnlg.checkpoint.manifest import MANIFEST
+from mtnlg.checkpoint.runs import saved_steps
+from mtnlg.errors import MtnlgError
+from mtnlg.source import find_model
+from mtnlg_eval.engines import is_url
+from mtnlg_eval.journal import digest
+from mtnlg_eval.results import Results, read_results
+from mtnlg_eval.tasks.base import Data, Options, Task
+
+Loaded = Sequence[tuple[Task, Data]]
+
+
+def score_model(name: str, settings: dict[str, Any], tasks: Loaded, options: Options, output: Path | None) -> Results:
+    from mtnlg_eval.evaluation import evaluate
+    from mtnlg_eval.model import MtnlgLM
+
+    folder = None if is_url(name) else find_model(name).folder  # Found once, as a live run's newest step moves on.
+    step = re.fullmatch(r"step-([0-9]+)", folder.name) if folder else None
+    with closing(MtnlgLM(str(folder or name), **settings)) as model:
+        engine = model.engine
+        if output:
+            journal = output.with_name(f".{output.name}.partial")
+        else:
+            cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mtnlg" / "evaluations"
+            journal = cache / f"{digest([engine.identity, [task.name for task, _ in tasks], asdict(options)])}.partial"
+        journal.parent.mkdir(parents=True, exist_ok=True)
+        scores = evaluate(model, tasks, options, journal)
+    scored = {"name": name, "description": engine.description, "context": engine.context, "step": step and int(step[1])}
+    found = Results(model=scored, seed=options.seed, command=_command(settings, tasks, options), **scores)
+    if output:
+        found.write(output)
+    journal.unlink(missing_ok=True)
+    return found
+
+
+def score_checkpoints(run: Path, settings: dict[str, Any], tasks: Loaded, options: Options) -> dict[str, Results]:
+    """A checkpoint that was already scored in the same way keeps its results."""
+    if not (steps := saved_steps(run)):
+        raise MtnlgError(f"{run} has no saved steps. Name a run folder, or drop --every-checkpoint.")
+    command, columns = _command(settings, tasks, options), {}
+    for step, checkpoint in steps.items():
+        output = run / "evaluations" / f"{checkpoint.name}.json"
+        is_fresh = output.exists() and output.stat().st_mtime_ns >= (checkpoint / MANIFEST).stat().st_mtime_ns
+        if not (is_fresh and (found := read_results(output)).command == command):
+            found = score_model(str(checkpoint), settings, tasks, options, output)
+        columns[f"Step {step}"] = found
+    return columns
+
+
+def read_columns(paths: Sequence[Path]) -> dict[str, Results]:
+    """Each file under its name. A folder stands for its results, and a run for its evaluations."""
+    files = []
+    for path in paths:
+        folder = path / "evaluations" if (path / "evaluations").is_dir() else path
+        if not (inside := sorted(folder.glob("[!.]*.json")) if path.is_dir() else [path]) or not path.exists():
+            raise MtnlgError(f"There are no results at {path}. Name a file that mtnlg-eval --output wrote.")
+        files += inside
+    stems_differ = len({path.stem for path in files}) == len(files)
+    return {path.stem if stems_differ else str(path): read_results(path) for path in files}
+
+
+def _command(settings: dict[str, Any], tasks: Loaded, options: Options) -> str:
+    numerics = [settings.get(key) for key in ("backend", "dtype", "quantize", "cache_tokens")]
+    return digest([numerics, asdict(options), [(task.name, data.source, len(data.rows)) for task, data in tasks]])

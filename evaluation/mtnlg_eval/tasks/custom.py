@@ -1,0 +1,76 @@
+"""A user's own JSON Lines of choices or of questions."""
+
+from __future__ import annotations
+
+from operator import itemgetter
+from pathlib import Path
+
+from mtnlg.errors import MtnlgError
+from mtnlg_eval.files import Row, convert, find, read_json_lines, text
+from mtnlg_eval.tasks.base import File, Task
+
+_CHOICES = {
+    "output_type": "multiple_choice",
+    # Functions, since the harness would treat what a template gives as Python.
+    "doc_to_text": itemgetter("prompt"),
+    "doc_to_choice": itemgetter("choices"),
+    "doc_to_target": itemgetter("label"),
+    "metric_list": [{"metric": name, "aggregation": "mean", "higher_is_better": True} for name in ("acc", "acc_norm")],
+    "metadata": {"version": 1, "protocol": "the file's prompts and choices"},
+}
+
+
+def looks_like_file(name: str) -> bool:
+    return "." in name or "/" in name
+
+
+def read_task(name: str) -> Task:
+    if not (path := find(Path(name).expanduser().absolute())) or not path.is_file():
+        raise MtnlgError(f"There is no file {name}. Name a task or a JSON Lines file.")
+    if (first := next(read_json_lines(path), None)) is None:
+        raise MtnlgError(f"{path} is empty. Write one JSON object on each line.")
+    shown = path.name.removesuffix(".gz")
+    if "choices" in first[1]:
+        files = (File(str(path), _read_choices),)
+        return Task(
+            name=shown, kind="harness:HarnessExam", definition=_CHOICES, metrics=("acc", "acc_norm"), files=files
+        )
+    if "question" in first[1]:
+        files = (File(str(path), _read_questions),)
+        return Task(name=shown, kind="written:AnswerExam", metrics=("f1", "exact_match"), files=files)
+    raise MtnlgError(
+        f"{path}, line {first[0]}: expected the keys prompt, choices and answer, or question and answer. Rename them."
+    )
+
+
+def _read_choices(path: Path) -> list[Row]:
+    def to_row(row: Row) -> Row:
+        choices, answer = _texts(row["choices"], "choices"), row["answer"]
+        if not isinstance(row["choices"], list) or len(choices) < 2:
+            raise ValueError("'choices' should be a list of two or more texts")
+        if isinstance(answer, str) and answer in choices:
+            answer = choices.index(answer)
+        if isinstance(answer, bool) or answer not in range(len(choices)):
+            raise ValueError(f"'answer' should be one of the choices, or its number from 0 to {len(choices) - 1}")
+        return {"prompt": text(row, "prompt"), "choices": choices, "label": int(answer)}
+
+    return convert(path, read_json_lines(path), to_row)
+
+
+def _read_questions(path: Path) -> list[Row]:
+    def to_row(row: Row) -> Row:
+        if "choices" in row:
+            raise ValueError("it has choices, and the first line has none")
+        key = "answers" if "answers" in row else "answer"
+        context = text(row, "context") if row.get("context") else None
+        return {"context": context, "question": text(row, "question"), "answers": {"text": _texts(row[key], key)}}
+
+    rows = convert(path, read_json_lines(path), to_row)
+    if len({row["context"] is None for row in rows}) > 1:
+        raise MtnlgError(f"{path}: only some questions have a context. Give one to all of them, or to none.")
+    return rows
+
+
+def _texts(given: object, key: str) -> list[str]:
+    values = given if isinstance(given, list) and given else [given]
+    return [text({key: str(value) if type(value) is int else value}, key) for value in values]

@@ -1,0 +1,160 @@
+"""Turns each publisher's files into rows with the columns of the hub's copy, which the harness's tasks expect."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+from mtnlg.errors import MtnlgError
+from mtnlg_eval.files import Row, convert, find, label, read_json, read_json_lines, read_lines, read_text, text
+
+
+def lambada(path: Path) -> list[Row]:
+    return convert(path, read_json_lines(path), lambda row: {"text": text(row, "text")})
+
+
+def piqa(path: Path) -> list[Row]:
+    rows = convert(path, read_json_lines(path), lambda row: {key: text(row, key) for key in ("goal", "sol1", "sol2")})
+    return _labelled(rows, path, path.name.split(".")[0] + "-labels.lst", ["0", "1"])
+
+
+def winogrande(path: Path) -> list[Row]:
+    def to_row(row: Row) -> Row:
+        label(row["answer"], ["1", "2"])
+        if "_" not in text(row, "sentence"):
+            raise ValueError("the sentence has no _ to fill")
+        return {key: text(row, key) for key in ("sentence", "option1", "option2", "answer")}
+
+    return convert(path, read_json_lines(path), to_row)
+
+
+def wikitext_articles(path: Path) -> list[Row]:
+    # The hub's copy is cut before each line that looks like a title, which two lines within articles do too.
+    pages = re.split(r"\n(?= *= (?!=).* = *$)", read_text(path), flags=re.MULTILINE)
+    return [{"page": page} for page in pages if page.strip()]
+
+
+def wikitext_lines(path: Path) -> list[Row]:
+    return [{"text": line} for line in re.findall(r".*\n|.+", read_text(path))]
+
+
+def boolq(path: Path) -> list[Row]:
+    """Google's release or SuperGLUE's, which puts the title before the passage."""
+
+    def to_row(row: Row) -> Row:
+        title = f"{text(row, 'title')} -- " if "title" in row else ""
+        answer = label(row["answer" if "answer" in row else "label"], [False, True])
+        return {"question": text(row, "question"), "passage": title + text(row, "passage"), "label": answer}
+
+    return convert(path, read_json_lines(path), to_row)
+
+
+def race(folder: Path) -> list[Row]:
+    def to_row(row: Row) -> Row:
+        problems = []
+        for question, answer, options in zip(row["questions"], row["answers"], row["options"], strict=True):
+            label(answer, list("ABCD"))
+            if len(options) != 4:
+                raise ValueError("a question should have four options")
+            problems.append({"question": question, "answer": answer, "options": options})
+        if not problems:
+            raise ValueError("it has no questions")
+        return {"article": text(row, "article"), "problems": repr(problems)}
+
+    plain = {path.with_name(path.name.removesuffix(".gz")) for path in folder.glob("[!.]*.txt*")}
+    paths = [found for path in sorted(plain) if path.suffix == ".txt" and (found := find(path))]
+    return [row for path in paths for row in convert(path, [(1, read_json(path))], to_row)]
+
+
+def hellaswag(path: Path) -> list[Row]:
+    def to_row(row: Row) -> Row:
+        texts = {"activity_label": text(row, "activity_label"), "ctx_a": text(row, "ctx_a"), "ctx_b": row["ctx_b"]}
+        return texts | {"endings": list(row["endings"]), "label": str(label(str(row["label"]), list("0123")))}
+
+    return convert(path, read_json_lines(path), to_row)
+
+
+def hellaswag_text(path: Path) -> list[Row]:
+    """llama.cpp's copy: six lines a question. It joins `ctx_a` to `ctx_b`, the start of an unfinished sentence."""
+
+    def to_row(six: list[str]) -> Row:
+        if len(six) != 6 or ": " not in six[0]:
+            raise ValueError("expected 'activity: context', a label and four endings, on six lines")
+        activity, context = six[0].split(": ", 1)
+        parts = re.fullmatch(r"(.*[.!?]) ([^A-Z.!?][^.!?]*)", context)
+        first, second = parts.groups() if parts else (context, "")
+        answer = str(label(six[1].strip(), list("0123")))
+        return {"activity_label": activity, "ctx_a": first, "ctx_b": second, "endings": six[2:], "label": answer}
+
+    lines = read_lines(path)
+    sixes = [(lines[at][0], [line for _, line in lines[at : at + 6]]) for at in range(0, len(lines), 6)]
+    return convert(path, sixes, to_row)
+
+
+def anli(path: Path) -> list[Row]:
+    def to_row(row: Row) -> Row:
+        answer = label(row["label"], list("enc"))
+        return {"premise": text(row, "context"), "hypothesis": text(row, "hypothesis"), "label": answer}
+
+    return convert(path, read_json_lines(path), to_row)
+
+
+def hans(path: Path) -> list[Row]:
+    lines = read_lines(path)
+
+    def to_row(line: str) -> Row:
+        row = dict(zip(lines[0][1].split("\t"), line.split("\t"), strict=False))
+        answer = label(row["gold_label"], ["entailment", "non-entailment"])
+        return {"premise": text(row, "sentence1"), "hypothesis": text(row, "sentence2"), "label": answer}
+
+    return convert(path, lines[1:], to_row)
+
+
+def wic(path: Path) -> list[Row]:
+    """The authors' package, which places the word by its number among the sentence's words."""
+
+    def to_row(line: str) -> Row:
+        _, _, places, first, second = line.split("\t")
+        start, end = list(re.finditer(r"\S+", first))[int(places.split("-")[0])].span()
+        return {"sentence1": first, "sentence2": second, "start1": start, "end1": end}
+
+    rows = convert(path, read_lines(path), to_row)
+    return _labelled(rows, path, path.name.split(".")[0] + ".gold.txt", ["F", "T"])
+
+
+def wic_superglue(path: Path) -> list[Row]:
+    def to_row(row: Row) -> Row:
+        sentences = {key: text(row, key) for key in ("sentence1", "sentence2")}
+        places = {key: int(row[key]) for key in ("start1", "end1")}
+        return sentences | places | {"label": label(row["label"], [False, True])}
+
+    return convert(path, read_json_lines(path), to_row)
+
+
+def squad(path: Path) -> list[Row]:
+    try:
+        return [
+            {
+                "context": text(paragraph, "context"),
+                "question": text(asked, "question"),
+                "answers": {"text": [text(answer, "text") for answer in [asked["answers"][0], *asked["answers"][1:]]]},
+            }
+            for article in read_json(path)["data"]
+            for paragraph in article["paragraphs"]
+            for asked in paragraph["qas"]
+        ]
+    except (LookupError, TypeError, ValueError):
+        raise MtnlgError(f"{path} is not SQuAD 1.1, where each question has an answer. Get that version.") from None
+
+
+def cnn_dailymail(path: Path) -> list[Row]:
+    return convert(path, read_json_lines(path), lambda row: {key: text(row, key) for key in ("article", "highlights")})
+
+
+def _labelled(rows: list[Row], path: Path, name: str, names: list[str]) -> list[Row]:
+    if not (labels_path := find(path.with_name(name))):
+        raise MtnlgError(f"{path} has no labels. Get {name}, which is published with it, and put it in {path.parent}.")
+    labels = convert(labels_path, read_lines(labels_path), lambda line: {"label": label(line.strip(), names)})
+    if len(labels) != len(rows):
+        raise MtnlgError(f"{path} has {len(rows):,} items, and {name} has {len(labels):,} labels. Get both again.")
+    return [row | answer for row, answer in zip(rows, labels, strict=True)]

@@ -1,0 +1,62 @@
+"""Megatron's WikiText perplexity: one window slides over the whole file."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+from lm_eval.tasks.wikitext.preprocess_wikitext import wikitext_detokenizer
+
+from mtnlg.errors import MtnlgError
+from mtnlg_eval.files import Row
+from mtnlg_eval.journal import digest
+from mtnlg_eval.statistics import ratio_stderr
+from mtnlg_eval.tasks.base import Data, Item, Options, Task
+
+if TYPE_CHECKING:
+    from mtnlg_eval.model import MtnlgLM
+
+_MEGATRON_STRIDE = 32
+
+
+class SlidingExam:
+    """An item is a window. The first scores all of its tokens, and each later one only those that it adds."""
+
+    def __init__(self, task: Task, data: Data, options: Options, model: MtnlgLM) -> None:
+        self._model, self._window = model, model.max_length
+        self._stride = options.stride or min(_MEGATRON_STRIDE, self._window)
+        if self._stride > self._window:
+            raise MtnlgError(f"A stride of {self._stride} would skip tokens. Use --stride {self._window} or less.")
+        text = "".join(row["text"] or " \n" for row in data.rows)  # The hub's copy empties the blank lines.
+        self._words = len(text.strip().split(" ")) - 1
+        (self._tokens,) = model.encode([wikitext_detokenizer({"page": text})], add_special=False)
+        if self._words < 1 or len(self._tokens) < 2:
+            raise MtnlgError(f"{data.source} has too little text. Get it again.")
+        self.protocol = f"Megatron-LM's sliding window of {self._window} tokens, stride {self._stride}"
+        starts = range(0, max(len(self._tokens) - 1 - self._window, 0) + self._stride, self._stride)
+        self.total, named = len(starts), [digest(self._tokens), self._stride]
+        self.items = [Item(place, [starts[place], *named]) for place in options.sample(self.total)]
+
+    def ask(self, requests: list[Any]) -> list[Row]:
+        pairs = []
+        for start, *_ in requests:
+            tokens, known = self._tokens[start : start + self._window + 1], self._window + 1 - self._stride
+            pairs.append((tokens[:known], tokens[known:]) if start else (tokens[:1], tokens[1:]))
+        return [
+            {"loglikelihoods": [score.logprob], "tokens": score.tokens} for score in self._model.score_tokens(pairs)
+        ]
+
+    def mark(self, item: Item, response: Row) -> Row:
+        return {"id": item.id, **response}
+
+    def summarize(self, records: list[Row]) -> tuple[dict[str, float | None], Row]:
+        pairs = [(-record["loglikelihoods"][0], record["tokens"]) for record in records]
+        tokens = sum(count for _, count in pairs)
+        loss, error = sum(loss for loss, _ in pairs) / tokens, ratio_stderr(pairs)
+        results: dict[str, float | None] = {}
+        for unit, scale in (("word", (len(self._tokens) - 1) / self._words), ("token", 1.0)):
+            results[f"{unit}_perplexity"] = perplexity = math.exp(loss * scale)
+            results[f"{unit}_perplexity_stderr"] = None if error is None else perplexity * error * scale
+        caveats = [f"Megatron's stride is {_MEGATRON_STRIDE}"] if self._stride != _MEGATRON_STRIDE else []
+        facts = {"unit": "word", "words": self._words, "window": self._window, "stride": self._stride}
+        return results, facts | {"tokens": tokens, "caveats": caveats}

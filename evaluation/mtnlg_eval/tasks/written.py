@@ -1,0 +1,111 @@
+"""Tasks whose answer the model writes: questions and summaries."""
+
+from __future__ import annotations
+
+import random
+import re
+import string
+from abc import ABC, abstractmethod
+from collections import Counter
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
+
+from mtnlg_eval.files import Row
+from mtnlg_eval.statistics import stderr
+from mtnlg_eval.tasks.base import Data, Item, Options, Task
+
+if TYPE_CHECKING:
+    from mtnlg_eval.model import MtnlgLM
+
+_ANSWER_TOKENS = 32
+_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+
+
+class _WrittenExam(ABC):
+    protocol: str
+
+    def __init__(self, task: Task, data: Data, options: Options, model: MtnlgLM) -> None:
+        self._rows, self._model, self.total = data.rows, model, len(data.rows)
+        pool = data.rows if data.shots is None else data.shots
+        self.items = []
+        for place in options.sample(self.total):
+            row, draws = data.rows[place], random.Random(f"{options.seed} {place}")
+            others = (pool[at] for at in draws.sample(range(len(pool)), len(pool) if options.shots else 0))
+            unlike = (other for other in others if self._request(other, []) != self._request(row, []))
+            shots = [shot for _, shot in zip(range(options.shots), unlike, strict=False)]
+            self.items.append(Item(place, self._request(row, shots)))
+
+    @abstractmethod
+    def _request(self, row: Row, shots: list[Row]) -> Row: ...
+
+    def summarize(self, records: list[Row]) -> tuple[dict[str, float | None], Row]:
+        results: dict[str, float | None] = {}
+        for metric in records[0]["metrics"]:
+            values = [record["metrics"][metric] for record in records]
+            results |= {metric: fmean(values), f"{metric}_stderr": stderr(values)}
+        return results, {}
+
+
+class AnswerExam(_WrittenExam):
+    def __init__(self, task: Task, data: Data, options: Options, model: MtnlgLM) -> None:
+        self._has_context = data.rows[0]["context"] is not None
+        super().__init__(task, data, options, model)
+        self.protocol = "the first line after 'Question: ... Answer:'"
+        if self._has_context:
+            self.protocol = "the server's answer task" + (", with its built-in examples" if not options.shots else "")
+        self.protocol += "; SQuAD's metrics"
+
+    def ask(self, requests: list[Any]) -> list[Row]:
+        if self._has_context:
+            return [{"answer": reply["answer"]} for reply in self._model.engine.perform("answer", requests)]
+        options = {"until": ["\n"], "max_gen_toks": min(_ANSWER_TOKENS, self._model.max_length // 2)}
+        return [{"answer": text.strip()} for text in self._model.complete([(x["prompt"], options) for x in requests])]
+
+    def mark(self, item: Item, response: Row) -> Row:
+        row = self._rows[item.id]
+        expected = row["answers"]["text"]
+        metrics = squad_metrics(response["answer"], expected)
+        return {"id": item.id, "metrics": metrics, "question": row["question"], "expected": expected, **response}
+
+    def _request(self, row: Row, shots: list[Row]) -> Row:
+        solved = [
+            {"context": x["context"], "question": x["question"], "answer": x["answers"]["text"][0]} for x in shots
+        ]
+        if self._has_context:
+            return {"context": row["context"], "question": row["question"], "examples": solved}
+        examples = "".join(f"Question: {each['question']}\nAnswer: {each['answer']}\n\n" for each in solved)
+        return {"prompt": f"{examples}Question: {row['question']}\nAnswer:"}
+
+
+class SummaryExam(_WrittenExam):
+    protocol = "the server's summarize task; rouge-score's F-measure, with stemming"
+
+    def ask(self, requests: list[Any]) -> list[Row]:
+        return self._model.engine.perform("summarize", requests)
+
+    def mark(self, item: Item, response: Row) -> Row:
+        from rouge_score.rouge_scorer import RougeScorer
+
+        expected = self._rows[item.id]["highlights"]
+        scores = RougeScorer(["rouge1", "rouge2", "rougeL"], use_stemmer=True).score(expected, response["summary"])
+        metrics = {name: float(score.fmeasure) for name, score in scores.items()}
+        return {"id": item.id, "metrics": metrics, "expected": expected, **response}
+
+    def _request(self, row: Row, shots: list[Row]) -> Row:
+        return {"text": row["article"], "examples": [{"text": x["article"], "summary": x["highlights"]} for x in shots]}
+
+
+def squad_metrics(answer: str, expected: list[str]) -> dict[str, float]:
+    """Against the nearest of the expected answers."""
+    given, wanted = _words(answer), list(map(_words, expected))
+    return {"exact_match": float(given in wanted), "f1": max(_f1(given, each) for each in wanted)}
+
+
+def _words(text: str) -> list[str]:
+    return re.sub(r"\b(?:a|an|the)\b", " ", text.lower().translate(_NO_PUNCTUATION)).split()
+
+
+def _f1(given: list[str], wanted: list[str]) -> float:
+    if not given or not wanted:
+        return float(given == wanted)
+    return 2 * (Counter(given) & Counter(wanted)).total() / (len(given) + len(wanted))

@@ -1,0 +1,91 @@
+"""Tokenizing and scoring in bulk: what `mtnlg-eval` asks of a server or an `LLM`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from mtnlg_serve.api.intake import Intake
+from mtnlg_serve.api.transcript import Piece
+from mtnlg_serve.engine.messages import MAX_CHOICES, Request, Sampling
+from mtnlg_serve.errors import BadRequest
+from mtnlg_serve.tasks.choose import total_logprob
+from mtnlg_serve.tasks.rounds import Steps
+from mtnlg_serve.tasks.shapes import TaskReply, TaskRequest
+
+_Ids = Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1)]
+
+
+class TokenizeRequest(TaskRequest):
+    """Turns texts of any length into token ids."""
+
+    texts: list[str] = Field(max_length=4096)
+    add_special: bool = Field(True, description="Add what the tokenizer puts around a prompt.")
+
+
+class TokenizeReply(TaskReply):
+    """`start_id` is the token that precedes a document."""
+
+    token_ids: list[list[int]]
+    start_id: int | None
+
+
+class Question(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
+
+    context: _Ids
+    choices: list[_Ids] = Field(min_length=1, max_length=MAX_CHOICES)
+
+
+class LikelihoodsRequest(TaskRequest):
+    """Scores choices after contexts, all as token ids. Each context is computed once."""
+
+    questions: list[Question] = Field(min_length=1, max_length=4096)
+
+
+class LikelihoodsReply(TaskReply):
+    """For each choice of each question: its log-probability, and whether each of its tokens is the likeliest."""
+
+    logprobs: list[list[float]]
+    greedy: list[list[bool]]
+
+
+def tokenize(intake: Intake, asked: TokenizeRequest) -> Steps[TokenizeReply]:
+    yield from ()  # It needs nothing of the engine.
+    token_ids = [intake.document(text, "texts", asked.add_special) for text in asked.texts]
+    return TokenizeReply(token_ids=token_ids, start_id=intake.start_id)
+
+
+def likelihoods(intake: Intake, asked: LikelihoodsRequest) -> Steps[LikelihoodsReply]:
+    requests = [_request(intake, question) for question in asked.questions]
+    pieces = iter((yield requests))
+    grouped = [[next(pieces) for _ in question.choices] for question in asked.questions]
+    return LikelihoodsReply(
+        logprobs=[list(map(total_logprob, own)) for own in grouped],
+        greedy=[list(map(_is_greedy, each.choices, own)) for each, own in zip(asked.questions, grouped, strict=True)],
+    )
+
+
+def _request(intake: Intake, question: Question) -> Request:
+    context, choices = question.context, question.choices
+    # A choice's last token is only predicted, so it needs no place in the context.
+    if (read := len(context) + max(map(len, choices)) - 1) > intake.context:
+        raise BadRequest(
+            f"questions: one has the model read {read} tokens, and {intake.limit}. Shorten it.", "questions"
+        )
+    for choice in choices:
+        intake.check_ids(choice, "questions")
+    shared = 0  # What all choices begin with is computed once too.
+    while all(len(choice) > shared + 1 and choice[shared] == choices[0][shared] for choice in choices):
+        shared += 1
+    request = intake.generation(context + choices[0][:shared], Sampling(max_tokens=0), field="questions")
+    endings = [choice[shared:] for choice in choices]
+    return request.model_copy(
+        update={"endings": endings, "score_from": len(context), "sampling": Sampling(top_logprobs=1)}
+    )
+
+
+def _is_greedy(tokens: Sequence[int], piece: Piece) -> bool:
+    return all(top and top[0][0] == token for token, (_, top) in zip(tokens, piece.prompt_logprobs, strict=True))
