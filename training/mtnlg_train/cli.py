@@ -4,15 +4,22 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Sequence
-from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from mtnlg.command import positive_int, printable, run_command
 
+if TYPE_CHECKING:
+    from mtnlg_train.recipe import Draft
+
 
 def main(argv: Sequence[str] | None = None) -> None:
-    arguments = _parser().parse_intermixed_args(argv)
-    run_command("mtnlg-train", lambda: _run(arguments))
+    parser = _parser()
+    arguments = parser.parse_intermixed_args(argv)
+    if arguments.report and (flags := [name for name in ("tp", "pp", "dp", "verify") if getattr(arguments, name)]):
+        parser.error(f"--report takes run folders and --out, but not --{flags[0]}")
+    run_command("mtnlg-train", lambda: _report(arguments) if arguments.report else _run(arguments))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -33,13 +40,24 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--verify", action="store_true", help="instead of training, compare a few steps with plain one-process torch"
     )
+    parser.add_argument(
+        "--report", action="store_true", help="instead of training, plot the run folders named in place of RECIPE"
+    )
     return parser
 
 
-def _run(arguments: argparse.Namespace) -> None:
+def _report(arguments: argparse.Namespace) -> None:
+    from mtnlg_train.monitoring.report import write_report
+
+    runs = [Path(run).expanduser() for run in (arguments.recipe, *arguments.overrides)]
+    print(printable(f"Wrote {write_report(runs, arguments.out)}"))
+
+
+def _run(arguments: argparse.Namespace) -> int:
     # Imported here so that --help is instant. None of these imports torch.
     from mtnlg_train.job import plan_job
-    from mtnlg_train.launcher import launch, torchrun_place
+    from mtnlg_train.launcher import launch
+    from mtnlg_train.place import torchrun_place, torchrun_restarts
     from mtnlg_train.recipe_file import find_recipe, read_recipe
     from mtnlg_train.run_folder import RunFolder, default_run_path
 
@@ -48,12 +66,18 @@ def _run(arguments: argparse.Namespace) -> None:
     draft = read_recipe(path, [*arguments.overrides, *sizes])
     place = torchrun_place()
     run = None if arguments.verify else RunFolder((arguments.out or default_run_path(path)).expanduser())
-    job = plan_job(draft, run, place.ranks if place else None)
-    leads = place is None or place.rank == 0
+    ranks = place and (_ranks_in_whole_replicas(draft, place.ranks) if torchrun_restarts() else place.ranks)
+    job = plan_job(draft, run, ranks)
     if run and job.start_step >= job.recipe.last_step:
-        if leads:
-            key = "steps" if job.start_step >= job.recipe.steps else "stop_at"
+        if place is None or place.rank == 0:
+            key = "stop_at" if job.start_step < job.recipe.steps else "tokens" if job.recipe.tokens else "steps"
             print(printable(f"{run.path} is already at step {job.start_step}. Raise {key} to train further."))
-        return
-    with run.claimed(job.start_step) if run and leads else nullcontext():
-        launch(job, place)
+        return 0
+    return launch(job, place)
+
+
+def _ranks_in_whole_replicas(draft: Draft, ranks: int) -> int:
+    """After a restart torchrun may bring any number of hosts. Unless dp is set, the ranks left over stand by."""
+    values = replace(draft, mistakes=[]).sound_values()
+    replica: int = values.get("tp", 1) * values.get("pp", 1)
+    return ranks if values.get("dp") or ranks < replica else ranks - ranks % replica

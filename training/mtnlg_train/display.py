@@ -5,7 +5,9 @@ from __future__ import annotations
 import shutil
 import sys
 import time
+from collections.abc import Mapping
 from datetime import timedelta
+from typing import Any
 
 from mtnlg.command import printable
 
@@ -25,21 +27,31 @@ def say(text: str) -> None:
     print(printable(text), flush=True)
 
 
+def warn(text: str) -> None:
+    clear_live_line()
+    print(f"mtnlg-train: warning: {printable(text)}", file=sys.stderr, flush=True)
+
+
 class Progress:
     def __init__(self, start_step: int, last_step: int) -> None:
         self._start, self._last = start_step, last_step
         self._stride = max(1, (last_step - start_step) // _LOG_LINES_A_RUN)
         self._began = self._logged = time.monotonic()
 
-    def show(self, metrics: dict[str, float]) -> None:
+    def show(self, metrics: Mapping[str, Any]) -> None:
         step, now = int(metrics["step"]), time.monotonic()
         left = timedelta(seconds=round((now - self._began) / (step - self._start) * (self._last - step)))
         count = f"step {step:>{len(str(self._last))}}/{self._last}"
+        skipped = metrics.get("skipped")
         figures = (
-            f"loss {metrics['loss']:.4f}  {metrics['tokens_per_s']:,.0f} tokens/s  {left} left  "
-            f"lr {metrics['lr']:.2e}  norm {metrics['grad_norm']:.3g}"
+            _why_skipped(metrics)
+            if skipped
+            else (
+                f"loss {metrics['loss']:.4f}  {metrics['tokens_per_s']:,.0f} tokens/s  {left} left  "
+                f"lr {metrics['lr']:.2e}  norm {metrics['grad_norm']:.3g}"
+            )
         )
-        due = step in (self._start + 1, self._last) or step % self._stride == 0
+        due = skipped or step in (self._start + 1, self._last) or step % self._stride == 0
         if due or (not sys.stdout.isatty() and now - self._logged >= _SECONDS_BETWEEN_LOG_LINES):
             say(f"{count}  {figures}")
             self._logged = now
@@ -50,3 +62,8 @@ class Progress:
             bar = ("#" * (_BAR_WIDTH * step // self._last)).ljust(_BAR_WIDTH, ".")
             line = f"{count} [{bar}] {figures}"
             print(_CLEAR_LINE + line[: shutil.get_terminal_size().columns - 1], end="", flush=True)
+
+
+def _why_skipped(metrics: Mapping[str, Any]) -> str:
+    scale = f"; the loss scale is now {metrics['loss_scale']:,.0f}" if "loss_scale" in metrics else ""
+    return f"skipped by all ranks: the {'loss' if metrics['loss'] is None else 'gradient'} is not finite{scale}"

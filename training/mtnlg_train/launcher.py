@@ -1,54 +1,131 @@
-"""Starts this host's ranks and watches them, or runs the one rank that torchrun started."""
+"""Starts this host's ranks, or the one that torchrun asked for, and watches over them until the run ends."""
 
 from __future__ import annotations
 
-import ctypes
-import gc
 import importlib
-import json
-import multiprocessing
 import os
 import signal
 import sys
 import tempfile
 import time
-import traceback
-from collections.abc import Callable
-from dataclasses import dataclass
-from multiprocessing.connection import Connection, wait
-from multiprocessing.process import BaseProcess
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 
+from mtnlg.checkpoint.runs import saved_steps
 from mtnlg.errors import MtnlgError
-from mtnlg_train.display import clear_live_line
+from mtnlg_train.display import say, warn
+from mtnlg_train.evaluations import evaluating
 from mtnlg_train.job import Job
+from mtnlg_train.place import Place, torchrun_restarts, torchrun_store_address
+from mtnlg_train.pulse import Pulse
+from mtnlg_train.ranks import Failure, Work, first_failure, forked
 
-_PR_SET_PDEATHSIG = 1
-_SECONDS_TO_FIND_FIRST_CAUSE = 1.0
+STOPPED = 75  # EX_TEMPFAIL: a signal stopped the run, and the same command carries on.
 
-
-@dataclass(frozen=True)
-class Place:
-    """One rank's place among all ranks, and among those of its host."""
-
-    rank: int
-    ranks: int
-    local_rank: int
-    local_ranks: int
-    store: str | None = None  # The file where ranks meet; None for torchrun's rendezvous.
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+_SPARE_TICK_SECONDS = 0.2
 
 
-def torchrun_place() -> Place | None:
-    names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
-    if not all(name in os.environ for name in names[:3]):
-        return None
-    values = [os.environ.get(name, "1") for name in names]
-    if not all(value.isdecimal() for value in values):
-        raise MtnlgError(f"{', '.join(names)} must be whole numbers, as torchrun sets them. Unset them otherwise.")
-    rank, ranks, local_rank, local_ranks = map(int, values)
-    return Place(rank, ranks, local_rank, local_ranks)
+def launch(job: Job, place: Place | None) -> int:
+    """Returns the exit status."""
+    return _serve_torchrun(job, place) if place else _run_here(job)
 
 
-def launch(job: Job, place: Place | None) -> None:
+def fork_ranks(count: int, work: Work) -> None:
+    """Run `work` in `count` processes. The first failure ends them all."""
+    if failure := _attempt(work, [Pulse.shared() for _ in range(count)]):
+        raise _error(failure)
+
+
+def _run_here(job: Job) -> int:
+    restarts, count = job.recipe.restarts if job.run else 0, job.recipe.layout.ranks
+    pulses = [Pulse.shared() for _ in range(count)]
+    _check_host(job, count)
+    with _claim(job):
+        work = _work(job, count)
+        _pass_on_stop_signals(job, pulses)
+        restarted = 0
+        while failure := _attempt(work, pulses):
+            if not failure.restartable or restarted == restarts or any(pulse.stop_signal for pulse in pulses):
+                raise _error(failure, job)
+            restarted += 1
+            print(failure.trace, end="", file=sys.stderr)
+            warn(f"{failure.message} Restarting ({restarted} of {restarts}).")
+    return STOPPED if pulses[0].stopped_early else 0
+
+
+def _attempt(work: Work, pulses: Sequence[Pulse]) -> Failure | None:
+    for interface in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        os.environ.setdefault(interface, "lo")
+    with tempfile.TemporaryFile() as store:  # It has no name and needs no port, so nothing can be left behind.
+        count, path = len(pulses), f"/proc/self/fd/{store.fileno()}"
+        places = [Place(rank, count, rank, count, path, pulse=pulse) for rank, pulse in enumerate(pulses)]
+        with forked(work, places) as ranks:
+            return first_failure(ranks)
+
+
+def _serve_torchrun(job: Job, place: Place) -> int:
+    """The rank is a child here too, so that someone is left to tell the other hosts how it died."""
+    layout = job.recipe.layout
+    if job.run and job.recipe.restarts > torchrun_restarts():
+        raise MtnlgError(
+            f"restarts: under torchrun, restarting is its job. Pass it --max-restarts {job.recipe.restarts}, "
+            "or set restarts=0."
+        )
+    torchrun_store_address()
+    from mtnlg_train.peers import Peers, meet
+
+    work = _work(job, place.local_rank + 1)
+    with ExitStack() as stack:
+        refusal = ""
+        try:
+            stack.enter_context(_claim(job) if place.rank == 0 else nullcontext())
+            if place.local_rank == 0:
+                _check_host(job, place.local_ranks)
+        except (MtnlgError, OSError) as error:
+            refusal = str(error)
+        meeting = meet(place, layout, refusal)
+        if place.rank == layout.ranks:
+            say(f"Ranks {layout.ranks} to {place.ranks - 1} stand by: too few for another {layout.tp} x {layout.pp}")
+        _pass_on_stop_signals(job, [place.pulse])
+        working = [replace(place, ranks=layout.ranks, launch=meeting.launch)] if place.rank < layout.ranks else []
+        ranks = stack.enter_context(forked(work, working, meeting.hosts[place.rank]))
+        peers = Peers(meeting, place, layout, next(iter(ranks), None))
+        stack.enter_context(peers.talking())
+        failure = first_failure(ranks, peers)
+        while not ranks and peers.status is None and not (failure := peers.failure()):
+            time.sleep(_SPARE_TICK_SECONDS)
+        if failure:
+            raise _error(peers.announce(failure), job)
+        status = STOPPED if place.pulse.stopped_early else peers.status or 0
+        peers.announce_end(status)
+        return status
+
+
+@contextmanager
+def _claim(job: Job) -> Iterator[None]:
+    """Hold the run folder, and have its checkpoints scored meanwhile."""
+    if job.run is None:
+        yield
+        return
+    with job.run.claimed(job.start_step):
+        with evaluating(job.recipe, job.run.path):
+            yield
+        if job.recipe.evaluate and job.recipe.last_step in saved_steps(job.run.path):
+            job.run.keep_newest(job.recipe.keep)  # One that was being scored has been left over.
+
+
+def _check_host(job: Job, ranks_here: int) -> None:
+    from mtnlg_train.devices import choose_accelerator
+    from mtnlg_train.planner.check import check_memory
+
+    accelerator = choose_accelerator(ranks_here)
+    if job.run:
+        check_memory(job.config, job.recipe, accelerator, ranks_here)
+
+
+def _work(job: Job, devices_needed: int) -> Work:
     from mtnlg_train.devices import choose_accelerator
 
     def work(place: Place) -> None:
@@ -56,96 +133,28 @@ def launch(job: Job, place: Place | None) -> None:
 
         run_rank(job, place)
 
-    ranks = job.recipe.layout.ranks
-    accelerator = choose_accelerator(place.local_rank + 1 if place else ranks)
-    if place:
-        work(place)
-        return
-    if accelerator == "cpu":  # On GPUs, importing DeepSpeed may start CUDA, which does not survive a fork.
+    # On GPUs, importing DeepSpeed may start CUDA, which does not survive a fork.
+    if choose_accelerator(devices_needed) == "cpu":
         for module in ("mtnlg_train.worker", "torch._dynamo"):  # Every torch optimizer imports the latter.
             importlib.import_module(module)
-    fork_ranks(ranks, work)
+    return work
 
 
-def fork_ranks(count: int, work: Callable[[Place], None]) -> None:
-    """Run `work` in `count` processes. The first failure ends them all."""
-    for interface in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-        os.environ.setdefault(interface, "lo")
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # Its threads do not survive the fork, and it would warn.
-    gc.freeze()  # Collections in the ranks would otherwise copy every page of the imported modules.
-    context = multiprocessing.get_context("fork")
-    processes: list[BaseProcess] = []
-    reports: list[Connection] = []
-    with tempfile.TemporaryFile() as store:  # It has no name and needs no port, so nothing can be left behind.
-        try:
-            for rank in range(count):
-                reader, writer = context.Pipe(duplex=False)
-                place = Place(rank, count, rank, count, f"/proc/self/fd/{store.fileno()}")
-                process = context.Process(target=_rank_main, args=(work, place, os.getpid(), writer))
-                process.start()
-                writer.close()
-                processes.append(process)
-                reports.append(reader)
-            failure = _first_failure(processes, reports)
-        finally:
-            for started in processes:
-                started.kill()
-            for started in processes:
-                started.join()
-            clear_live_line()
-    if failure:
-        print(failure.trace, end="", file=sys.stderr)
-        raise MtnlgError(failure.message)
+def _pass_on_stop_signals(job: Job, pulses: Sequence[Pulse]) -> None:
+    """The ranks inherit the handler, so it does not matter which process gets the signal."""
+
+    def note(number: int, _frame: object) -> None:
+        for pulse in pulses:
+            pulse.stop_signal = number
+
+    for number in _STOP_SIGNALS if job.run else ():
+        signal.signal(number, note)
+        signal.siginterrupt(number, False)
 
 
-@dataclass(frozen=True, order=True)
-class _Failure:
-    when: float
-    message: str
-    trace: str = ""  # Only for an error that we did not foresee.
-
-
-def _rank_main(work: Callable[[Place], None], place: Place, launcher: int, report: Connection) -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != launcher:
-        os._exit(1)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The launcher answers Ctrl-C.
-    os.environ.update(RANK=str(place.rank), LOCAL_RANK=str(place.rank), WORLD_SIZE=str(place.ranks))
-    try:
-        work(place)
-        return
-    except MtnlgError as error:
-        message, trace = str(error), ""
-    except Exception as error:
-        message = f"Rank {place.rank} failed: {type(error).__name__}: {error}"
-        trace = "" if isinstance(error, OSError) else traceback.format_exc()
-    report.send_bytes(json.dumps([time.monotonic(), message, trace]).encode())
-    os._exit(1)
-
-
-def _first_failure(processes: list[BaseProcess], reports: list[Connection]) -> _Failure | None:
-    """Wait for the ranks to end. When one fails, its peers fail too, and may be heard from first."""
-    running = list(reports)
-    failures: list[_Failure] = []
-    while running and (ready := wait(running, _SECONDS_TO_FIND_FIRST_CAUSE if failures else None)):
-        for report in [report for report in running if report in ready]:
-            running.remove(report)
-            rank = reports.index(report)
-            try:
-                failures.append(_Failure(*json.loads(report.recv_bytes())))
-            except (EOFError, OSError):
-                processes[rank].join()
-                if status := processes[rank].exitcode:
-                    failures.append(_Failure(0, _obituary(rank, status)))
-        if any(not failure.trace for failure in failures):
-            break
-    return min(failures, default=None)
-
-
-def _obituary(rank: int, status: int) -> str:
-    cause = f"exited with status {status}" if status > 0 else f"was ended by signal {-status}"
-    if status < 0:
-        cause += f" ({signal.strsignal(-status)})"
-    if status == -signal.SIGKILL:
-        cause += ", which is also what happens when memory runs out"
-    return f"Rank {rank} {cause}. The same command resumes from the newest checkpoint."
+def _error(failure: Failure, job: Job | None = None) -> MtnlgError:
+    print(failure.trace, end="", file=sys.stderr)
+    resumes = job and job.run and failure.restartable
+    separator = " " if failure.message.endswith(".") else ". "
+    advice = f"{separator}The same command resumes from the newest checkpoint." if resumes else ""
+    return MtnlgError(failure.message + advice)

@@ -3,92 +3,203 @@
 from __future__ import annotations
 
 import math
+import signal
 import time
+from collections import deque
+from typing import Any
 
-from mtnlg.checkpoint.runs import step_folder
 from mtnlg.errors import MtnlgError
 from mtnlg.sharding import parameter_count
-from mtnlg_data.blend import Blend
-from mtnlg_train.display import Progress, say
+from mtnlg_train.devices import describe_device
+from mtnlg_train.display import Progress, say, warn
 from mtnlg_train.grid import Grid
 from mtnlg_train.job import Job
+from mtnlg_train.monitoring.monitor import Monitor
+from mtnlg_train.pulse import Pace, Pulse
+from mtnlg_train.resuming import from_newest_checkpoint, largest, require_same_start
 from mtnlg_train.run_folder import RunFolder, TrainingState
-from mtnlg_train.saving import save_checkpoint
-from mtnlg_train.schedule import learning_rate
+from mtnlg_train.saving import Saver
+from mtnlg_train.schedule import StepPlan, plan_step
 from mtnlg_train.sequences import Sequences
+from mtnlg_train.spikes import LOSSES_REMEMBERED, Spike, Spikes, is_spike
 from mtnlg_train.trainer import Trainer
+
+Metrics = dict[str, Any]
 
 _LARGEST_EXPONENT = 700  # exp() overflows beyond about 709.
 
 
-def train(job: Job, run: RunFolder, grid: Grid) -> None:
-    recipe, blend = job.recipe, job.blend()
-    _require_same_start(job, blend, grid)
+def train(job: Job, run: RunFolder, grid: Grid, pulse: Pulse) -> None:
+    require_same_start(job, run, grid)
+    job = from_newest_checkpoint(job, run, grid)
     trainer = Trainer(job, grid)
     if grid.leads:
-        run.begin(recipe, job.start_step)
-        say(_introduction(job, run, grid))
-    progress = Progress(job.start_step, recipe.last_step)
-    tokens = job.saved.state.tokens if job.saved else 0
-    for step in range(job.start_step + 1, recipe.last_step + 1):
-        tokens += recipe.batch * job.context
-        metrics = {"step": step, **_take_step(job, trainer, blend, step), "tokens": tokens}
-        if step % recipe.validate_every == 0 or step == recipe.last_step:
-            metrics |= _validate(job, trainer, blend)
-        saves = step % recipe.save_every == 0 or step == recipe.last_step
-        if grid.leads:
-            run.record(metrics, sync=saves)  # Before the save, so that no saved step lacks its line.
-            progress.show(metrics)
-        if saves:
-            fixed = {"model": recipe.model, "tokenizer": recipe.tokenizer, "optimizer": recipe.optimizer}
-            state = TrainingState.model_validate({"step": step, "tokens": tokens, "data": blend.state(), **fixed})
-            save_checkpoint(trainer, step_folder(run.path, step), job.tokenizer, state)
-            if grid.leads:
-                say(f"Saved {step_folder(run.path, step)}")
+        run.begin(job.recipe, job.start_step)
+    with Monitor(job, run.path, grid) as monitor:
+        for line in (_introduction(job, run, grid), *job.notes, monitor.introduction) if grid.leads else ():
+            say(line)
+        _Loop(job, run, trainer, monitor, pulse).run()
 
 
-def _take_step(job: Job, trainer: Trainer, blend: Blend, step: int) -> dict[str, float]:
-    began, lr = time.perf_counter(), learning_rate(job.recipe, step)
-    result = trainer.train(Sequences.read(blend, trainer.share_of(blend.next_batch(job.recipe.batch))), step, lr)
-    if not math.isfinite(result.loss + result.gradient_norm):
-        raise MtnlgError(
-            f"Training diverged at step {step}: the loss or its gradient is not finite. This step was not saved. "
-            "Lower lr or raise warmup_steps; the run resumes from its newest checkpoint."
-        )
-    speed = job.recipe.batch * job.context / (time.perf_counter() - began)
-    return {"loss": result.loss, "grad_norm": result.gradient_norm, "lr": lr, "tokens_per_s": round(speed, 1)}
+class _Loop:
+    """Every decision here rests on values that all ranks share, so they make the same collective calls."""
 
+    def __init__(self, job: Job, run: RunFolder, trainer: Trainer, monitor: Monitor, pulse: Pulse) -> None:
+        self._recipe, self._run, self._trainer, self._grid = job.recipe, run, trainer, trainer.grid
+        self._monitor, self._pulse, self._pace = monitor, pulse, Pace(pulse, job.recipe)
+        self._saver, self._spikes = Saver(trainer, run, job.tokenizer), Spikes.read(run)
+        self._stand_at(job)
 
-def _validate(job: Job, trainer: Trainer, blend: Blend) -> dict[str, float]:
-    if not (samples := blend.validation(job.recipe.validation_samples)):
-        return {}
-    loss = trainer.evaluate(Sequences.read(blend, trainer.share_of(samples)))
-    if not math.isfinite(loss):
-        raise MtnlgError("Training diverged: the validation loss is not finite. This step was not saved. Lower lr.")
-    return {
-        "validation_loss": loss,
-        "validation_perplexity": math.exp(min(loss, _LARGEST_EXPONENT)),
-        "validation_tokens": len(samples) * job.context,
-    }
+    def run(self) -> None:
+        stop = self._stop_signal()
+        while not stop and self._step < self._recipe.last_step:
+            plan, metrics = self._take_step()
+            stop = self._stop_signal()
+            if self._spiked(metrics["loss"]):
+                self._roll_back(metrics["loss"], plan)
+                continue
+            # A signal comes with a short grace period, and the save needs that more than validation does.
+            if plan.is_last or (self._step % self._recipe.validate_every == 0 and not stop):
+                metrics |= self._validate(plan)
+                stop = self._stop_signal()
+            # A loss that is not finite may mean that the weights are beyond use.
+            sound = metrics["loss"] is not None
+            saves = bool(stop) or plan.is_last or (self._step % self._recipe.save_every == 0 and sound)
+            self._record(metrics, saves)
+            if self._skipped_in_a_row >= self._recipe.max_skipped_steps:
+                self._give_up(
+                    f"Training diverged: the loss or its gradient was not finite in {self._skipped_in_a_row} "
+                    f"steps in a row, up to step {self._step}. Lower lr, or raise warmup_steps or max_skipped_steps."
+                )
+            if saves:
+                self._save()
+        self._finish(stop)
 
+    def _stand_at(self, job: Job) -> None:
+        state = job.saved.state if job.saved else None
+        self._job, self._step, self._blend = job, job.start_step, job.blend()
+        self._tokens, self._skipped_in_a_row = (state.tokens, state.skipped_in_a_row) if state else (0, 0)
+        self._losses = deque(state.recent_losses if state else (), LOSSES_REMEMBERED)
+        self._progress = Progress(self._step, self._recipe.last_step)
 
-def _require_same_start(job: Job, blend: Blend, grid: Grid) -> None:
-    """Under torchrun, each rank has read the recipe, the data and the run folder for itself."""
-    views = grid.gather(
-        {
-            "data": blend.state(),
-            "newest checkpoint": job.start_step,
-            "model": job.config.model_dump(mode="json"),
-            "recipe": job.recipe.model_dump(mode="json", exclude={"model", "tokenizer", "data", "data_cache"}),
+    def _take_step(self) -> tuple[StepPlan, Metrics]:
+        if position := self._spikes.data_after(self._step):
+            self._blend.restore(position)
+        self._step += 1
+        self._pace.training(self._step)
+        plan = plan_step(self._recipe, self._step, self._tokens)
+        with self._monitor.tracing(self._step):
+            began = time.perf_counter()
+            samples = self._trainer.share_of(self._blend.next_batch(plan.batch))
+            result = self._trainer.train(Sequences.read(self._blend, samples), lr=plan.lr)
+            seconds = time.perf_counter() - began
+        self._pace.trained(seconds)
+        metrics: Metrics = {
+            "step": self._step,
+            "loss": _finite(result.loss),
+            "grad_norm": _finite(result.gradient_norm),
+            "lr": plan.lr,
+            "tokens_per_s": round((plan.tokens - self._tokens) / seconds, 1),
+            "tokens": plan.tokens,
+            "batch": plan.batch,
         }
-    )
-    for rank, view in enumerate(views):
-        if different := [key for key in view if view[key] != views[0][key]]:
-            raise MtnlgError(
-                f"Ranks 0 and {rank} disagree on the {' and the '.join(different)}. "
-                "Give every host the same command and data, and one shared run folder."
+        if result.loss_scale is not None:
+            metrics["loss_scale"] = result.loss_scale
+        if result.skipped:
+            metrics["skipped"] = True
+        self._tokens, self._skipped_in_a_row = plan.tokens, (self._skipped_in_a_row + 1) * result.skipped
+        return plan, metrics
+
+    def _spiked(self, loss: float | None) -> bool:
+        if loss is None:
+            return False
+        spiked = is_spike(loss, self._losses, self._recipe.spike_threshold)
+        self._losses.append(loss)
+        return spiked
+
+    def _roll_back(self, loss: float, plan: StepPlan) -> None:
+        spiked = self._step
+        self._pace.starting("while rolling back from step {}", spiked)
+        self._collect_save(wait=True)
+        job = from_newest_checkpoint(self._job, self._run, self._grid)
+        self._blend.skip(self._recipe.spike_skip * plan.batch)
+        self._spikes.add(Spike(step=spiked, loss=loss, back_to=job.start_step, data=self._blend.state()))
+        if self._grid.leads:
+            self._spikes.write(self._run)
+            self._run.forget_after(job.start_step)
+            warn(
+                f"The loss spiked to {loss:.4f} at step {spiked}. Going back to step {job.start_step}, "
+                f"and skipping {spiked - job.start_step + self._recipe.spike_skip} batches."
             )
-    grid.barrier()
+        self._monitor.rolled_back(spiked, job.start_step)
+        self._trainer.restore(job.saved)
+        self._stand_at(job)
+
+    def _validate(self, plan: StepPlan) -> Metrics:
+        if not (samples := self._blend.validation(self._recipe.validation_samples)):
+            return {}
+        self._pace.validating(self._step, plan.batch)
+        loss = self._trainer.evaluate(Sequences.read(self._blend, self._trainer.share_of(samples)))
+        if not math.isfinite(loss):
+            self._give_up(f"Training diverged: the validation loss is not finite at step {self._step}. Lower lr.")
+        return {
+            "validation_loss": loss,
+            "validation_perplexity": math.exp(min(loss, _LARGEST_EXPONENT)),
+            "validation_tokens": self._blend.scored_tokens(samples),
+        }
+
+    def _record(self, metrics: Metrics, saves: bool) -> None:
+        self._collect_save(wait=False)
+        metrics |= self._monitor.measure(metrics)
+        if self._grid.leads:
+            self._run.record(metrics, sync=saves)  # Before the save, so that no saved step lacks its line.
+            self._progress.show(metrics)
+        self._monitor.record(metrics)
+
+    def _save(self) -> None:
+        recipe = self._recipe
+        self._pace.saving(self._step)
+        self._collect_save(wait=True)
+        state = TrainingState(
+            step=self._step,
+            tokens=self._tokens,
+            data=self._blend.state(),
+            model=recipe.model,
+            tokenizer=recipe.tokenizer,
+            optimizer=recipe.optimizer,
+            counters=self._trainer.counters,
+            skipped_in_a_row=self._skipped_in_a_row,
+            recent_losses=tuple(self._losses),
+        )
+        # A checkpoint from within a streak of skips must not push out those before it.
+        self._saver.start(state, keep=None if self._skipped_in_a_row else recipe.keep)
+
+    def _collect_save(self, wait: bool) -> None:
+        if folder := self._saver.collect(wait):
+            say(f"Saved {folder}")
+            self._monitor.write_report()
+
+    def _stop_signal(self) -> int:
+        return largest(self._grid, self._pulse.stop_signal)
+
+    def _give_up(self, reason: str) -> None:
+        self._pace.saving(self._step)
+        self._collect_save(wait=True)
+        self._grid.barrier()  # The first rank to fail ends the others, and the save with them.
+        raise MtnlgError(f"{reason} This step was not saved; the same command resumes from the newest checkpoint.")
+
+    def _finish(self, stop: int) -> None:
+        self._pace.saving(self._step)
+        self._collect_save(wait=True)
+        self._grid.barrier()
+        self._pulse.stopped_early = self._step < self._recipe.last_step
+        if self._pulse.stopped_early and self._grid.leads:
+            say(f"Stopped by {signal.Signals(stop).name} at step {self._step}. The same command carries on.")
+
+
+def _finite(value: float) -> float | None:
+    """JSON has no NaN."""
+    return value if math.isfinite(value) else None
 
 
 def _introduction(job: Job, run: RunFolder, grid: Grid) -> str:
@@ -99,6 +210,6 @@ def _introduction(job: Job, run: RunFolder, grid: Grid) -> str:
         origin = f"Starting {run.path} from {job.recipe.model if job.source else 'random weights'}"
     return (
         f"{origin}: {parameter_count(job.config):,} parameters, {job.recipe.precision}, "
-        f"tp={layout.tp} pp={layout.pp} dp={layout.dp} on {grid.device.type}, "
+        f"tp={layout.tp} pp={layout.pp} dp={layout.dp} on {describe_device(grid.device)}, "
         f"{job.recipe.batch} x {job.context} tokens a step"
     )

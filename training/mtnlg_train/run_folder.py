@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
-import fcntl
+import itertools
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import yaml
-from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, ValidationError
 
-from mtnlg.checkpoint.manifest import MANIFEST, read_manifest
-from mtnlg.checkpoint.runs import CHECKPOINTS, saved_steps
+from mtnlg.checkpoint.manifest import MANIFEST, Manifest, NewerFormat, read_manifest
+from mtnlg.checkpoint.runs import CHECKPOINTS, keep_newest, saved_steps, step_folder
 from mtnlg.errors import MtnlgError
 from mtnlg.files import discard_unfinished, read_json_object
 from mtnlg.source import ModelSource
 from mtnlg.validation import describe
+from mtnlg_train import lease
+from mtnlg_train.counters import Counters
 from mtnlg_train.recipe import NewVocabulary, Recipe
 
 VERSION = 1
@@ -39,6 +42,9 @@ class TrainingState(BaseModel):
     model: str | dict[str, Any]
     tokenizer: str | NewVocabulary | None
     optimizer: str
+    counters: Counters | None = None
+    skipped_in_a_row: NonNegativeInt = 0
+    recent_losses: tuple[float, ...] = ()  # What a spike is measured against.
 
 
 @dataclass(frozen=True)
@@ -57,46 +63,64 @@ def default_run_path(recipe: Path) -> Path:
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
+    owner: str = field(default_factory=lambda: uuid.uuid4().hex, compare=False)  # This launch's name in the lease.
 
-    def newest(self) -> Saved | None:
-        """Where to resume; None for a new run."""
+    def newest(self, damaged: dict[int, str] | None = None) -> Saved | None:
+        """Where to resume; None for a new run. Steps in `damaged` are passed over; any that do not open join them."""
         self._check_is_ours()
-        steps = saved_steps(self.path)
-        self._check_none_is_passed_over(max(steps, default=0))
-        if not steps:
-            return None
-        folder = steps[max(steps)]
-        manifest = read_manifest(folder)
-        try:
-            state = TrainingState.model_validate(manifest.training or {})
-        except ValidationError as error:
+        damaged = {} if damaged is None else damaged
+        for step in reversed(self._steps()):
+            if step in damaged:
+                continue
+            try:
+                source = self._open(step)
+            except NewerFormat:
+                raise
+            except MtnlgError as error:
+                damaged[step] = str(error)
+            else:
+                return self._with_state(*source)
+        if damaged:  # Starting afresh would overwrite what a new copy might mend.
             raise MtnlgError(
-                f"{folder} has no training position to resume from ({describe(error, 1)}). "
-                "Move it out of the run, or name it as the model of a new run."
-            ) from error
-        return Saved(self.path, ModelSource(folder, "mtnlg", manifest.model), state)
+                f"{damaged[max(damaged)]} No earlier checkpoint verifies; "
+                f"to start the run afresh, remove {self.path / CHECKPOINTS}."
+            )
+        return None
+
+    def saved_at(self, step: int) -> Saved:
+        return self._with_state(*self._open(step))
 
     @contextmanager
     def claimed(self, step: int) -> Iterator[None]:
-        """Keep other launches out of a run that stands at `step`. The lock ends with its owner."""
+        """Keep other launches out of a run that stands at `step`."""
         self.path.mkdir(parents=True, exist_ok=True)
-        busy = MtnlgError(f"Another mtnlg-train is using {self.path}. Wait for it, or choose another --out.")
-        with (self.path / ".lock").open("ab") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise busy from None
-            if max(saved_steps(self.path), default=0) > step:
-                raise busy
+        with lease.held(self.path, self.owner):
+            if max(saved_steps(self.path), default=0) > step and (saved := self.newest()) and saved.state.step > step:
+                raise MtnlgError(f"Another mtnlg-train has just moved {self.path} on. Run the same command again.")
             yield
+
+    def holder(self) -> str | None:
+        """The launch that has the folder, as this host sees it."""
+        with suppress(OSError):  # A listing makes NFS forget that it has seen no such name.
+            for folder in (self.path.parent, self.path):
+                list(folder.iterdir())
+        found = lease.read_lease(self.path)
+        return found.owner if found else None
+
+    def require_held(self) -> None:
+        lease.require_held(self.path, self.owner)
 
     def begin(self, recipe: Recipe, step: int) -> None:
         """Record the recipe, and drop what a stopped launch left beyond `step`."""
-        self._replace(MARKER, json.dumps({"format": _FORMAT, "version": VERSION}) + "\n")
-        self._replace(RECIPE, yaml.safe_dump(recipe.model_dump(mode="json", exclude_none=True), sort_keys=False))
-        for staging in (self.path / CHECKPOINTS).glob(".step-*.partial"):
-            discard_unfinished(staging.with_name(staging.stem.removeprefix(".")))
-        with (self.path / METRICS).open("a+b") as metrics:
+        with self._writing():
+            for staging in (self.path / CHECKPOINTS).glob(".step-*.partial"):  # First, as it may be filling the disk.
+                discard_unfinished(staging.with_name(staging.stem.removeprefix(".")))
+        self.replace(MARKER, json.dumps({"format": _FORMAT, "version": VERSION}) + "\n")
+        self.replace(RECIPE, yaml.safe_dump(recipe.model_dump(mode="json", exclude_none=True), sort_keys=False))
+        self.forget_after(step)
+
+    def forget_after(self, step: int) -> None:
+        with self._writing(), (self.path / METRICS).open("a+b") as metrics:
             metrics.seek(0)
             size = 0
             for line in metrics:
@@ -105,12 +129,68 @@ class RunFolder:
                 size += len(line)
             metrics.truncate(size)
 
-    def record(self, metrics: dict[str, float], sync: bool) -> None:
-        with (self.path / METRICS).open("a", encoding="utf-8") as file:
+    def record(self, metrics: Mapping[str, Any], sync: bool) -> None:
+        with self._writing(), (self.path / METRICS).open("a", encoding="utf-8") as file:
             file.write(json.dumps(metrics) + "\n")
             if sync:
                 file.flush()
                 os.fsync(file.fileno())
+
+    def replace(self, name: str, text: str) -> None:
+        partial = self.path / f".{name}.partial"
+        with self._writing():
+            with partial.open("w", encoding="utf-8") as file:
+                file.write(text)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(self.path / name)
+
+    def set_aside(self, step: int) -> Path:
+        """Keep a damaged checkpoint under a name that nothing takes for a checkpoint."""
+        folder = self._steps()[step]
+        names = (folder.with_suffix(f".damaged{number or ''}") for number in itertools.count())
+        with self._writing():
+            return folder.rename(next(name for name in names if not name.exists()))
+
+    def keep_newest(self, count: int | None) -> None:
+        if count:
+            with self._writing():
+                keep_newest(self.path, count)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            self.require_held()
+            yield
+        except OSError as error:
+            raise MtnlgError(
+                f"Could not write in {self.path}: {error.strerror or error}. "
+                "Its checkpoints are intact; mend that and run the same command."
+            ) from error
+
+    def _steps(self) -> dict[int, Path]:
+        """With or without a manifest. A save never leaves a step without one, but a copy can."""
+        numbered = ((folder.name.removeprefix("step-"), folder) for folder in (self.path / CHECKPOINTS).glob("step-*"))
+        return dict(sorted((int(number), folder) for number, folder in numbered if number.isdecimal()))
+
+    def _open(self, step: int) -> tuple[ModelSource, Manifest]:
+        folder = self._steps().get(step, step_folder(self.path, step))
+        if not (folder / MANIFEST).is_file():
+            raise MtnlgError(f"{folder} has no {MANIFEST}. Copy it again.")
+        manifest = read_manifest(folder)
+        source = ModelSource(folder, "mtnlg", manifest.model)
+        if source.tokenizer() is None:
+            raise MtnlgError(f"{folder} has lost its tokenizer. Copy it again.")
+        return source, manifest
+
+    def _with_state(self, source: ModelSource, manifest: Manifest) -> Saved:
+        try:
+            return Saved(self.path, source, TrainingState.model_validate(manifest.training or {}))
+        except ValidationError as error:
+            raise MtnlgError(
+                f"{source.folder} has no training position to resume from ({describe(error, 1)}). "
+                "Move it out of the run, or name it as the model of a new run."
+            ) from error
 
     def _check_is_ours(self) -> None:
         if self.path.exists() and not self.path.is_dir():
@@ -128,22 +208,6 @@ class RunFolder:
                 )
         elif taken := [name for name in (RECIPE, METRICS, MANIFEST, "config.json") if (self.path / name).exists()]:
             raise MtnlgError(f"{self.path} is not a run folder, and already holds {taken[0]}. Choose another folder.")
-
-    def _check_none_is_passed_over(self, newest: int) -> None:
-        """A save never leaves a step without its manifest, but a copy can. Starting earlier would overwrite it."""
-        for folder in sorted((self.path / CHECKPOINTS).glob("step-*")):
-            number = folder.name.removeprefix("step-")
-            if number.isdecimal() and int(number) > newest:
-                instead = f"resume from step {newest}" if newest else "start the run afresh"
-                raise MtnlgError(f"{folder} has no {MANIFEST}. Copy it again, or remove it to {instead}.")
-
-    def _replace(self, name: str, text: str) -> None:
-        partial = self.path / f".{name}.partial"
-        with partial.open("w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(self.path / name)
 
 
 def _step_of(line: bytes) -> int:

@@ -14,16 +14,19 @@ from mtnlg.sharding import parameter_count
 from mtnlg_train.devices import claim_device
 from mtnlg_train.grid import Grid
 from mtnlg_train.job import Job
-from mtnlg_train.launcher import Place
 from mtnlg_train.loop import train
+from mtnlg_train.place import Place, torchrun_store_address
+from mtnlg_train.pulse import Pace
 from mtnlg_train.verify import verify
 
 
 def run_rank(job: Job, place: Place) -> None:
+    if job.run:
+        Pace(place.pulse, job.recipe).starting()
     try:
         with joined(job.recipe.layout, place) as grid:
             if job.run:
-                train(job, job.run, grid)
+                train(job, job.run, grid, place.pulse)
             else:
                 verify(job, grid)
     except (MemoryError, RuntimeError) as error:
@@ -42,7 +45,7 @@ def joined(layout: Layout, place: Place) -> Iterator[Grid]:
     device = claim_device(place.local_rank, place.local_ranks)
     dist.init_process_group(
         "nccl" if device.type == "cuda" else "gloo",
-        store=dist.FileStore(place.store, place.ranks) if place.store else None,
+        store=_store(place),
         rank=place.rank,
         world_size=place.ranks,
     )
@@ -50,3 +53,9 @@ def joined(layout: Layout, place: Place) -> Iterator[Grid]:
     yield grid
     grid.barrier()
     dist.destroy_process_group()
+
+
+def _store(place: Place) -> dist.Store:
+    if place.store:
+        return dist.FileStore(place.store, place.ranks)
+    return dist.PrefixStore(f"{place.launch}/ranks", dist.TCPStore(*torchrun_store_address()))

@@ -19,6 +19,10 @@ MANIFEST = "manifest.json"
 VERSION = 1
 
 
+class NewerFormat(MtnlgError):
+    """The checkpoint is not damaged, but a later release wrote it."""
+
+
 class Slice(BaseModel):
     """One box of one logical tensor, stored as one safetensors tensor."""
 
@@ -87,7 +91,8 @@ def read_manifest(folder: Path) -> Manifest:
     if (version := content.get("version")) != VERSION:
         newer = isinstance(version, int) and version > VERSION
         fix = "Upgrade mtnlg." if newer else "It is damaged: use another checkpoint, or copy it again."
-        raise MtnlgError(f"{path} has format version {version!r}, and this mtnlg reads version {VERSION}. {fix}")
+        kind = NewerFormat if newer else MtnlgError
+        raise kind(f"{path} has format version {version!r}, and this mtnlg reads version {VERSION}. {fix}")
     try:
         manifest = Manifest.model_validate(content)
     except ValidationError as error:

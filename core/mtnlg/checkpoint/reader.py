@@ -9,6 +9,7 @@ import torch
 from mtnlg import regions
 from mtnlg.checkpoint.manifest import Slice, read_manifest
 from mtnlg.errors import MtnlgError
+from mtnlg.layout import share
 from mtnlg.regions import Region
 from mtnlg.sharding import Entry
 from mtnlg.tensor_file import CHECKSUM_BLOCK_BYTES, DTYPES, StoredTensor, read_header
@@ -26,9 +27,10 @@ class Checkpoint(Weights):
         self._headers: dict[str, dict[str, StoredTensor]] = {}
         self._verified: set[tuple[str, int]] = set()
 
-    def verify(self) -> None:
-        """Check every stored byte."""
-        for item in self.manifest.slices:
+    def verify(self, part: int = 0, parts: int = 1) -> None:
+        """Check every stored byte, or one of `parts` shares of them."""
+        mine = share(len(self.manifest.slices), parts, part)
+        for item in self.manifest.slices[mine.start : mine.stop]:
             self._checked(item, range(len(item.region[0])))
 
     def _dtype(self, entry: Entry, state: str) -> torch.dtype:

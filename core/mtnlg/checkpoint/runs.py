@@ -1,11 +1,18 @@
-"""Where a run folder keeps its checkpoints."""
+"""Where a run folder keeps its checkpoints, and how many."""
 
 from __future__ import annotations
 
+import fcntl
 import re
+import shutil
+import stat
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 from mtnlg.checkpoint.manifest import MANIFEST
+from mtnlg.files import staging_folder
 
 CHECKPOINTS = "checkpoints"
 
@@ -22,3 +29,33 @@ def saved_steps(run: Path) -> dict[int, Path]:
         if (match := re.fullmatch(r"step-([0-9]+)", manifest.parent.name))
     }
     return dict(sorted(found.items()))
+
+
+@contextmanager
+def in_use(checkpoint: Path) -> Iterator[None]:
+    """Keep `keep_newest` from deleting a checkpoint. It has no effect on one that has gone, or without file locks."""
+    with ExitStack() as stack:
+        with suppress(OSError):
+            fcntl.flock(stack.enter_context((checkpoint / MANIFEST).open("rb")), fcntl.LOCK_SH)
+        yield
+
+
+def keep_newest(run: Path, count: int) -> None:
+    """Delete the older checkpoints. Each first loses its name, so that a kill leaves none half there."""
+    for step, folder in list(saved_steps(run).items())[:-count]:
+        # A link, or a checkpoint made read-only, is one that the user means to keep.
+        if folder == step_folder(run, step) and not folder.is_symlink() and folder.stat().st_mode & stat.S_IWUSR:
+            with (folder / MANIFEST).open("r+b") as manifest:  # NFS grants this lock only to a writer.
+                if try_lock(manifest) is False:
+                    continue
+                folder.rename(staging_folder(folder))
+            shutil.rmtree(staging_folder(folder))
+
+
+def try_lock(file: IO[bytes]) -> bool | None:
+    """None where the file system has no locks."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return False if isinstance(error, BlockingIOError) else None
+    return True
