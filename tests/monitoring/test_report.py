@@ -56,7 +56,8 @@ def write_run(folder, lines, **files):
 
 
 def test_a_long_run_stays_small_and_keeps_a_spike_of_one_step(tmp_path):
-    run = write_run(tmp_path / "long", [], **{"rollbacks.jsonl": '{"version": 1, "from": 75000, "to": 74000}\n'})
+    spikes = {"version": 1, "spikes": [{"step": 75_000, "loss": 8, "back_to": 74_000, "data": {}}]}
+    run = write_run(tmp_path / "long", [], **{"spikes.json": spikes})
     with (run / "metrics.jsonl").open("w") as file:
         for step in range(1, 300_001):
             skipped = step == 30_000 or 200_000 <= step < 205_000
@@ -109,7 +110,7 @@ def test_stored_versions_are_read(tmp_path):
     assert "5.5008" in Page(write_report([run])).text
     shutil.copytree(FIXTURES / "monitoring-v1", run, dirs_exist_ok=True)
     text = Page(write_report([run])).text
-    assert "from step 4 to 2" in text and "412 MiB" in text and "80 GFLOP/s" in text
+    assert "412 MiB" in text and "80 GFLOP/s" in text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -14,10 +14,11 @@ from typing import Any
 
 from mtnlg.errors import MtnlgError
 from mtnlg.files import read_json_object
-from mtnlg_train.run_folder import METRICS
+from mtnlg_train.run_folder import METRICS, RunFolder
+from mtnlg_train.spikes import SPIKES, Spikes
 
 VERSION = 1
-RANKS, ROLLBACKS, EVALUATIONS = "ranks.json", "rollbacks.jsonl", "evaluations"
+RANKS, EVALUATIONS = "ranks.json", "evaluations"
 
 
 @dataclass
@@ -43,7 +44,7 @@ class History:
         self.skipped: list[int] = []
         self.problems: dict[str, None] = {}  # What could not be read, in order and once each.
         self.last_step = 0
-        for line in self._lines(METRICS, "step"):
+        for line in self._lines():
             self.add(line)
 
     def add(self, metrics: Mapping[str, Any]) -> None:
@@ -59,7 +60,11 @@ class History:
 
     def rollbacks(self) -> list[tuple[int, int]]:
         """The step at which each took place, and the step that it went back to."""
-        return [(int(line["from"]), int(line["to"])) for line in self._lines(ROLLBACKS, "from", "to")]
+        try:
+            return [(spike.step, spike.back_to) for spike in Spikes.read(RunFolder(self.run)).spikes]
+        except (MtnlgError, OSError):
+            self.problems[f"{SPIKES} cannot be read, so roll-backs are left out."] = None
+            return []
 
     def ranks(self) -> dict[str, Any]:
         content = self._object(self.run / RANKS)
@@ -89,22 +94,22 @@ class History:
             self.problems[f"{path.name} cannot be read as a JSON object, and is left out."] = None
             return {}
 
-    def _lines(self, name: str, *required: str) -> Iterator[dict[str, Any]]:
-        if not (self.run / name).exists():
+    def _lines(self) -> Iterator[dict[str, Any]]:
+        if not (path := self.run / METRICS).exists():
             return
         unread = []
-        with (self.run / name).open("rb") as file:
+        with path.open("rb") as file:
             utf16 = file.read(2) in (b"\xff\xfe", b"\xfe\xff")
-        with (self.run / name).open(encoding="utf-16" if utf16 else "utf-8-sig", errors="replace") as lines:
+        with path.open(encoding="utf-16" if utf16 else "utf-8-sig", errors="replace") as lines:
             for number, text in enumerate(lines, 1):
                 try:
                     line = json.loads(text)
                 except (ValueError, RecursionError):
                     line = None
-                if isinstance(line, dict) and all(is_number(line.get(key)) for key in required):
+                if isinstance(line, dict) and is_number(line.get("step")) and line["step"] > 0:
                     yield line
                 elif text.strip() and text.endswith("\n"):
                     unread.append(number)
         if unread:
             more = f" and {len(unread) - 1:,} more" if len(unread) > 1 else ""
-            self.problems[f"{name}: line {unread[0]:,}{more} could not be read."] = None
+            self.problems[f"{METRICS}: line {unread[0]:,}{more} could not be read."] = None

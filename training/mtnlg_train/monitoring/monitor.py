@@ -14,7 +14,7 @@ from mtnlg_train.display import say
 from mtnlg_train.grid import Grid
 from mtnlg_train.job import Job
 from mtnlg_train.monitoring.gauges import peak_flops, peak_memory
-from mtnlg_train.monitoring.history import RANKS, ROLLBACKS, VERSION, History
+from mtnlg_train.monitoring.history import RANKS, VERSION, History
 from mtnlg_train.monitoring.report import REPORT, render, replace_file
 from mtnlg_train.monitoring.tracing import Tracer
 from mtnlg_train.planner import units
@@ -87,15 +87,15 @@ class Monitor:
                 self._events.add(metrics)
 
     def rolled_back(self, from_step: int, to_step: int) -> None:
-        """Call this once `metrics.jsonl` ends at `to_step`."""
-        if not self._history:
-            return
-        with self._writing(ROLLBACKS), (self._run / ROLLBACKS).open("a", encoding="utf-8") as file:
-            file.write(json.dumps({"version": VERSION, "from": from_step, "to": to_step}) + "\n")
-        self._history = History(self._run)
+        self.forget_after(to_step)
+
+    def forget_after(self, step: int) -> None:
+        """Call this on a roll-back, once `metrics.jsonl` ends at `step`."""
+        if self._history:
+            self._history = History(self._run)
         if self._events:
             with self._writing("TensorBoard events"):
-                self._events.forget_after(to_step)
+                self._events.forget_after(step)
 
     def write_report(self) -> None:
         if self._history:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from html import escape
@@ -16,7 +17,7 @@ from mtnlg_train.monitoring.history import Column
 _WIDTH, _HEIGHT = 560, 280
 _LEFT, _RIGHT, _TOP, _BOTTOM = 58, _WIDTH - 22, 12, _HEIGHT - 36
 _MOST_POINTS, _MOST_DOTS = 500, 40
-_LOGARITHMIC_FROM = 30  # The largest value over the smallest.
+_LOGARITHMIC_FROM = 10  # The largest value over the smallest.
 COLOURS = 8
 
 
@@ -47,10 +48,10 @@ def plot(
         return ""
     values = np.concatenate([line.column.values for line in lines])
     low, high = float(values.min()), float(values.max())
-    logarithmic = scale == "wide" and low > 0 and high > low * _LOGARITHMIC_FROM
+    logarithmic = scale == "wide" and low > 1e-30 and high > low * _LOGARITHMIC_FROM
     if scale == "from zero":
         low = min(low, 0)
-    ticks = _powers_of_ten(low, high) if logarithmic else _round_ticks(low, high)
+    ticks = _logarithmic_ticks(low, high) if logarithmic else _round_ticks(low, high)
     warp: Callable[..., NDArray[np.float64]] = np.log10 if logarithmic else np.asarray
     end = max(last_step, 1, *(mark.step for mark in marks))
 
@@ -115,10 +116,13 @@ def _round_ticks(low: float, high: float) -> list[float]:
     return [stride * count for count in range(math.floor(low / stride), math.ceil(high / stride) + 1)]
 
 
-def _powers_of_ten(low: float, high: float) -> list[float]:
-    first, last = math.floor(math.log10(max(low, 1e-300))), math.ceil(math.log10(high))
-    stride = math.ceil((last - first) / 6)
-    return [10.0 ** min(power, 300) for power in range(first, last + stride, stride)]
+def _logarithmic_ticks(low: float, high: float) -> list[float]:
+    first, last = math.floor(math.log10(low)), math.ceil(math.log10(high))
+    if last - first > 3:
+        stride = math.ceil((last - first) / 6)
+        return [10.0 ** min(power, 300) for power in range(first, last + stride, stride)]
+    ticks = [factor * 10.0**power for power in range(first, last + 1) for factor in (1, 2, 5)]
+    return ticks[max(0, bisect_right(ticks, low) - 1) : bisect_left(ticks, high) + 1]
 
 
 def _short(value: float) -> str:

@@ -12,7 +12,7 @@ from mtnlg.errors import MtnlgError
 from mtnlg.host import available_memory
 from mtnlg_train.planner import search
 from mtnlg_train.planner.hardware import GPUS
-from mtnlg_train.planner.memory import KINDS, RUNTIME, rank_memories
+from mtnlg_train.planner.memory import KINDS, host_bytes_needed, rank_memories
 from mtnlg_train.planner.units import GIB, size
 from mtnlg_train.recipe import Recipe
 
@@ -41,13 +41,10 @@ def require_fit(config: ModelConfig, recipe: Recipe, local_ranks: int, host_byte
                 f"pipeline rank {memories.index(fullest)} needs {size(fullest.total)} ({kinds}), "
                 f"and a GPU has {size(gpu_bytes)}"
             )
-        # Most of a CPU rank's runtime is libraries, which a host holds once.
-        shares = [memory.host if gpu_bytes else memory.total - memory.runtime for memory in memories]
-        ranks = [share for share in shares for _ in range(recipe.layout.ranks // recipe.pp)]
-        need = RUNTIME["cpu"] + max(sum(ranks[n : n + local_ranks]) for n in range(0, len(ranks), local_ranks))
+        need = host_bytes_needed(memories, recipe, device, local_ranks)
         if need > host_bytes:
-            who = "this host's rank needs" if local_ranks == 1 else f"a host's {local_ranks} ranks need"
-            return f"{who} {size(need)}{' beside the GPUs' * bool(gpu_bytes)}, and {size(host_bytes)} is available"
+            who = "a host's rank needs" if local_ranks == 1 else f"a host's {local_ranks} ranks need"
+            return f"{who} {size(need)} of its memory while saving, and {size(host_bytes)} is available"
         return None
 
     if not (cause := shortage(recipe)):

@@ -47,8 +47,7 @@ def _layout(plan: dict[str, Any]) -> Iterator[str]:
     if gpu:
         verdict = f" of {size(gpu['memory'] * GIB)}: it {'fits' if layout['fits'] else 'DOES NOT FIT'}"
     yield f"  Memory     {size(layout['peak_bytes'])} on the fullest rank{verdict}"
-    if host := max(rank["host"] for rank in layout["memory"]):
-        yield f"  Host       {size(host)} more for each GPU, in its host's memory"
+    yield f"  Host       {size(layout['host_bytes'])} on the fullest host, during a save"
     if gpu:
         parts = [f"{name.replace('_', ' ')} {figure(part)}" for name, part in layout["seconds"].items() if part]
         yield f"  Step       {figure(layout['step_seconds'])} s: {', '.join(parts)}"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from mtnlg.config import ModelConfig
@@ -30,7 +30,9 @@ class RankMemory:
     activations: int
     workspace: int
     runtime: int
-    host: int  # Of a GPU's rank, what lies in the host's memory instead.
+    # In the host's memory, and not in the total.
+    offloaded: int
+    saving: int  # The copy that a background save writes from. Only the first data rank makes one.
 
     @property
     def total(self) -> int:
@@ -45,6 +47,15 @@ def rank_memories(config: ModelConfig, recipe: Recipe, device: str) -> Iterator[
     """One for each pipeline rank. `device` is cpu or cuda."""
     sizes = _Sizes(config, recipe, device)
     return (sizes.rank(rank, holding) for rank, holding in enumerate(holdings(config, recipe.pp, recipe.interleave)))
+
+
+def host_bytes_needed(memories: Sequence[RankMemory], recipe: Recipe, device: str, local_ranks: int) -> int:
+    """On the fullest host, during a save. Most of a rank's runtime is libraries, which a host holds once."""
+    ranks = []
+    for memory in memories:
+        own = memory.offloaded if device == "cuda" else memory.total - memory.runtime
+        ranks += [own + memory.saving] * recipe.tp + [own] * recipe.tp * (recipe.layout.dp - 1)
+    return RUNTIME["cpu"] + max(sum(ranks[first : first + local_ranks]) for first in range(0, len(ranks), local_ranks))
 
 
 def _state_bytes(recipe: Recipe) -> int:
@@ -69,15 +80,15 @@ class _Sizes:
         gradients = 4 * (parameters if recipe.zero == 1 else own)
         master_is_weight = recipe.zero == 1 and recipe.precision == "fp32" and not recipe.offload
         optimizer = own * (_state_bytes(recipe) - 4 * master_is_weight)
-        host = 0.0
+        offloaded = 0.0
         if recipe.offload and on_gpu:
-            host, optimizer = optimizer, 0
+            offloaded, optimizer = optimizer, 0
         activations = self._activations(rank, holding)
         # The update runs after the activations are gone, so only its excess over them adds to the peak.
         workspace = max(self._pass_workspace(holding, parameters), self._update_workspace(own) - activations)
-        return RankMemory(
-            *map(round, (weights, gradients, optimizer, activations, workspace, RUNTIME[self.device], host))
-        )
+        saved = parameters - (holding.last and not holding.first) * self.widths.tied
+        kinds = (weights, gradients, optimizer, activations, workspace, RUNTIME[self.device])
+        return RankMemory(*map(round, (*kinds, offloaded, saved * _state_bytes(recipe))))
 
     def _kept(self, recompute: str) -> float:
         """What one block keeps of one micro-batch for the backward pass."""

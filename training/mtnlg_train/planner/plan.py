@@ -12,7 +12,7 @@ from mtnlg_train.job import refusals
 from mtnlg_train.planner import search
 from mtnlg_train.planner.flops import model_flops_per_token
 from mtnlg_train.planner.hardware import Gpu
-from mtnlg_train.planner.memory import checkpoint_bytes, rank_memories
+from mtnlg_train.planner.memory import checkpoint_bytes, host_bytes_needed, rank_memories
 from mtnlg_train.planner.request import Request
 from mtnlg_train.planner.serving import smallest_serving
 from mtnlg_train.planner.shapes import holdings, widths_of
@@ -102,7 +102,8 @@ def _smallest(request: Request, ranks: int, per_host: int) -> Recipe:
 
 def _describe(request: Request, recipe: Recipe, gpu: Gpu | None) -> dict[str, Any]:
     config = request.config
-    memories = list(rank_memories(config, recipe, "cuda" if gpu else "cpu"))
+    device, per_host = ("cuda", gpu.per_host) if gpu else ("cpu", recipe.layout.ranks)
+    memories = list(rank_memories(config, recipe, device))
     held = holdings(config, recipe.pp, recipe.interleave)
     peak = max(memory.total for memory in memories)
     arguments = [search.argument(key, getattr(recipe, key)) for key in search.SIZES]
@@ -112,6 +113,7 @@ def _describe(request: Request, recipe: Recipe, gpu: Gpu | None) -> dict[str, An
         "arguments": " ".join(arguments),
         "micro_batches": micro_batches(recipe),
         "peak_bytes": peak,
+        "host_bytes": host_bytes_needed(memories, recipe, device, per_host),
         "memory": [
             {"pp_rank": rank, "blocks": holding.blocks, "parameters": holding.parameters(widths_of(config, recipe.tp))}
             | asdict(memory)

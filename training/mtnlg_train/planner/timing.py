@@ -138,7 +138,9 @@ class _Costs:
         small = moved / self.bandwidth + _KERNELS_A_BLOCK * _KERNEL_SECONDS
         attention, attention_backward = self._attention()
         forward = products + small + attention
-        selective = small / 2 if self.software.flash_attention else attention
+        selective = attention
+        if self.software.flash_attention:  # We make the outputs of norms and activations again, and any scores.
+            selective = small / 2 + attention * bool(recipe.attention_dropout)
         again = {"none": 0.0, "selective": selective, "full": forward}[recipe.recompute]
         accumulation = widths.block * 8 / self.bandwidth  # Into fp32 gradients.
         return forward + again + 2 * (products + small) + attention_backward + accumulation
@@ -146,11 +148,12 @@ class _Costs:
     def _attention(self) -> tuple[float, float]:
         """Forward and backward."""
         square = 4 * self.tokens * self.context * self.widths.query / self.flops
-        if self.software.flash_attention:  # It skips the masked half, and makes the scores again in the backward pass.
-            return square / 2, square / 2 * 2.5
-        # Each product, the softmax and dropout with its mask reads or writes all the scores.
         scores = self.tokens * self.context * self.widths.heads / self.bandwidth
-        return square + scores * (6 * self.element + 1), 2 * square + scores * (9 * self.element + 1)
+        if not self.software.flash_attention:  # Each product, the softmax and dropout reads or writes all the scores.
+            return square + scores * (6 * self.element + 1), 2 * square + scores * (9 * self.element + 1)
+        if self.recipe.attention_dropout:  # We then use plain torch, which moves them more often and mostly in fp32.
+            return square + scores * (6 * self.element + 34), 2 * square + scores * (8 * self.element + 37)
+        return square / 2, square / 2 * 2.5  # It skips the masked half, and makes the scores again when going backward.
 
     def _product(self, inputs: int, outputs: int) -> float:
         moved = (inputs * outputs + self.tokens * (inputs + outputs)) * self.element
