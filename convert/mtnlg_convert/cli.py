@@ -21,17 +21,25 @@ def main(argv: Sequence[str] | None = None) -> None:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="mtnlg-convert",
-        description="Reshard a model, or convert it to or from the Hugging Face format, a few megabytes at a time.",
+        description="Reshard a model, or convert it for transformers or TensorRT, a few megabytes at a time.",
         epilog="example: mtnlg-convert runs/small export/small --to hf --dtype bf16",
     )
     parser.add_argument("model", metavar="MODEL", help="a checkpoint, run folder, Hugging Face folder or hub name")
     parser.add_argument("destination", metavar="DEST", help="the folder to make; it appears only when whole")
-    parser.add_argument("--to", choices=["mtnlg", "hf"], default="mtnlg", help="the format of DEST (default: mtnlg)")
+    formats = ["mtnlg", "hf", "tensorrt"]
+    parser.add_argument("--to", choices=formats, default="mtnlg", help="the format of DEST (default: mtnlg)")
     parser.add_argument("--tp", type=positive_int, metavar="N", help="tensor-parallel size (default: 1)")
     parser.add_argument("--pp", type=positive_int, metavar="N", help="pipeline-parallel size (default: 1)")
     parser.add_argument("--dtype", choices=["fp32", "bf16", "fp16"], help="the weights' type (default: as stored)")
     parser.add_argument("--weights-only", action="store_true", help="drop the optimizer state and training position")
     parser.add_argument("--overwrite", action="store_true", help="replace DEST if it is a model or an empty folder")
+    tensorrt = parser.add_argument_group("with --to tensorrt")
+    tensorrt.add_argument("--quantize", choices=["int8", "int4"], help="the type of the matrices in the engines")
+    tensorrt.add_argument(
+        "--engines-for",
+        metavar="sm_NN",
+        help="build with tensorrt-rtx for this GPU, which need not be present (default: this machine's GPU, if any)",
+    )
     return parser
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
@@ -10,6 +11,9 @@ from rich.filesize import decimal
 from mtnlg.errors import MtnlgError
 from mtnlg.huggingface.config import to_fields
 from mtnlg.layout import Layout
+from mtnlg.pieces.builder import rtx_target
+from mtnlg.pieces.library import RTX, load_library
+from mtnlg.pieces.manifest import Conversion
 from mtnlg.sharding import parameter_count
 from mtnlg.source import find_model
 from mtnlg_convert.destination import check_apart, check_space, claimed
@@ -19,17 +23,26 @@ def convert(
     model: str | Path,
     destination: str | Path,
     *,
-    to: Literal["mtnlg", "hf"] = "mtnlg",
+    to: Literal["mtnlg", "hf", "tensorrt"] = "mtnlg",
     tp: int | None = None,
     pp: int | None = None,
     dtype: Literal["fp32", "bf16", "fp16"] | None = None,
+    quantize: Literal["int8", "int4"] | None = None,
+    engines_for: str | None = None,
     weights_only: bool = False,
     overwrite: bool = False,
 ) -> str:
-    """Write `model` to `destination`, and return a line that says what was written."""
+    """Write `model` to `destination`, and return a line or two that say what was written."""
     given = [flag for flag, value in {"--tp": tp, "--pp": pp, "--weights-only": weights_only}.items() if value]
     if to == "hf" and given:
         raise MtnlgError(f"--to hf always writes whole tensors and no optimizer state. Drop {' and '.join(given)}.")
+    given = [
+        flag for flag, value in {"--quantize": quantize, "--engines-for": engines_for}.items() if value is not None
+    ]
+    if to != "tensorrt" and given:
+        raise MtnlgError(f"Only --to tensorrt takes {' and '.join(given)}. Add it, or drop {' and '.join(given)}.")
+    if to == "tensorrt":
+        _check_tools(engines_for)
     layout = Layout(1 if tp is None else tp, 1 if pp is None else pp)
     source = find_model(model)
     layout.check(source.config)
@@ -42,20 +55,40 @@ def convert(
         from mtnlg_convert.streams import Streams
         from mtnlg_convert.writers import write_checkpoint, write_huggingface
 
-        streams = Streams(source.weights(), dtype, weights_only or to == "hf")
-        tokenizer = source.tokenizer()
-        check_space(folder, streams.size)
+        weights, tokenizer, pieces = source.weights(), source.tokenizer(), None
+        if to == "tensorrt":
+            from mtnlg_convert import tensorrt
+
+            dtype = dtype or tensorrt.stored_precision(weights)
+            pieces = Conversion(layout.tp, layout.pp, dtype, quantize)
+        streams = Streams(weights, dtype, weights_only or to != "mtnlg", fp32_norms=pieces is not None)
+        size = streams.size + (tensorrt.quantized_size(source.config, pieces) if pieces else 0)
+        check_space(folder, size)
         with streams.progress:
-            if fields is None:
+            if pieces:
+                tensorrt.write_pieces(folder, streams, pieces, tokenizer)
+            elif fields is None:
                 write_checkpoint(folder, streams, layout, tokenizer)
             else:
                 write_huggingface(folder, streams, fields, tokenizer)
+        # After DEST has appeared, so that stopping a long build loses neither it nor the finished engines.
+        engines = f"\n{tensorrt.build_engines(folder, engines_for)}" if pieces else ""
 
     facts = [
         "Hugging Face format" if to == "hf" else f"tp={layout.tp} pp={layout.pp}",
+        *([f"ONNX pieces in {dtype}" + f" with {quantize} weights" * bool(quantize)] if pieces else []),
         f"{parameter_count(source.config):,} parameters",
-        decimal(streams.size),
+        decimal(size),
         "with optimizer state" if len(streams.states) > 1 else "weights only",
         *([] if tokenizer else ["no tokenizer (the source has none)"]),
     ]
-    return f"Wrote {folder} from {source.folder}: {', '.join(facts)}"
+    return f"Wrote {folder} from {source.folder}: {', '.join(facts)}{engines}"
+
+
+def _check_tools(engines_for: str | None) -> None:
+    if not find_spec("onnx"):
+        raise MtnlgError("--to tensorrt needs the onnx package. Install it with: pip install 'mtnlg[onnx]'")
+    if engines_for is not None:
+        if not find_spec(RTX):
+            raise MtnlgError("--engines-for needs tensorrt-rtx. Install it with: pip install 'mtnlg[tensorrt-rtx]'")
+        rtx_target(load_library(RTX), engines_for)

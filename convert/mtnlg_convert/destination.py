@@ -17,6 +17,8 @@ from mtnlg.errors import MtnlgError
 from mtnlg.files import discard_unfinished, replaced_folder, staging_folder
 from mtnlg.huggingface.config import CONFIG
 from mtnlg.huggingface.index import INDEX, WEIGHTS
+from mtnlg.pieces.engines import ENGINES
+from mtnlg.pieces.manifest import PIECES
 
 _WRITE_LESS = "Free some space, use another disk, or write less with --weights-only or --dtype bf16."
 
@@ -114,4 +116,5 @@ def _is_empty_or_model(folder: Path) -> bool:
     names = {path.name for path in paths}
     checkpoint = MANIFEST in names and any(path.match("pp*-tp*.safetensors") for path in paths)
     huggingface = CONFIG in names and not names.isdisjoint({WEIGHTS, INDEX})
-    return not paths or ((checkpoint or huggingface) and not any(path.is_dir() for path in paths))
+    subfolders = {path.name for path in paths if path.is_dir()} - ({ENGINES} if PIECES in names else set())
+    return not paths or ((checkpoint or huggingface) and not subfolders)

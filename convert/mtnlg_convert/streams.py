@@ -12,6 +12,7 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColu
 from mtnlg import regions
 from mtnlg.checkpoint.reader import Checkpoint
 from mtnlg.errors import MtnlgError
+from mtnlg.pieces.manifest import is_norm
 from mtnlg.regions import Region
 from mtnlg.scratch import Scratch
 from mtnlg.sharding import stored_entries
@@ -27,7 +28,8 @@ _STRIP = 64  # Columns that are transposed together, so that their cache lines a
 class Streams:
     """What a conversion keeps of `weights`."""
 
-    def __init__(self, weights: Weights, dtype: str | None, weights_only: bool) -> None:
+    def __init__(self, weights: Weights, dtype: str | None, weights_only: bool, fp32_norms: bool = False) -> None:
+        self._fp32_norms = fp32_norms
         self._weights, self._weight_dtype = weights, _DTYPES[dtype] if dtype else None
         self.config = weights.config
         self.states = (WEIGHT,) if weights_only else weights.states
@@ -39,12 +41,14 @@ class Streams:
         )
         self._read_buffer, self._order_buffer, self._cast_buffer = Scratch(BAND_BYTES), Scratch(), Scratch()
         console = Console(stderr=True)
-        columns = ("Converting", BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn())
+        columns = ("{task.description}", BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn())
         self.progress = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
-        self._task = self.progress.add_task("", total=self.size)
+        self._task = self.progress.add_task("Converting", total=self.size)
 
     def dtype(self, name: str, state: str = WEIGHT) -> torch.dtype:
         """Optimizer moments keep their type: Adam's second would underflow in fp16."""
+        if self._fp32_norms and is_norm(name):
+            return torch.float32
         return self._weight_dtype if self._weight_dtype and state == WEIGHT else self._weights.dtype(name, state)
 
     def of(self, name: str, region: Region, state: str = WEIGHT, transposed: bool = False) -> TensorStream:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from mtnlg.checkpoint.manifest import Slice
 from mtnlg.checkpoint.writer import Part, finish_checkpoint, owned_pieces, write_shard
 from mtnlg.files import publish, staging_folder
 from mtnlg.huggingface.config import CONFIG, GENERATION_CONFIG
@@ -24,6 +25,11 @@ HUGGINGFACE_FILE_BYTES = 5 * 10**9
 
 
 def write_checkpoint(destination: Path, streams: Streams, layout: Layout, tokenizer: Tokenizer | None) -> None:
+    slices = write_shards(destination, streams, layout)
+    finish_checkpoint(destination, streams.config, layout, slices, tokenizer, streams.training)
+
+
+def write_shards(destination: Path, streams: Streams, layout: Layout) -> list[Slice]:
     slices = []
     for pp_rank, tp_rank in product(range(layout.pp), range(layout.tp)):
         parts = {
@@ -32,7 +38,7 @@ def write_checkpoint(destination: Path, streams: Streams, layout: Layout, tokeni
             for state in streams.states
         }
         slices += write_shard(destination, tp_rank, pp_rank, parts)
-    finish_checkpoint(destination, streams.config, layout, slices, tokenizer, streams.training)
+    return slices
 
 
 def write_huggingface(destination: Path, streams: Streams, fields: dict[str, Any], tokenizer: Tokenizer | None) -> None:

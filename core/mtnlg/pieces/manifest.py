@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, 
 
 from mtnlg.errors import MtnlgError
 from mtnlg.files import read_json_object
+from mtnlg.sharding import HEAD_OUTPUT
 from mtnlg.validation import describe
 
 PIECES = "pieces.json"
@@ -35,6 +36,12 @@ class Conversion:
     @property
     def flags(self) -> str:
         return " ".join(f"--{name} {value}" for name, value in vars(self).items() if value)
+
+    def quantization_of(self, name: str) -> Literal["int8", "int4"] | None:
+        """How parameter `name` is stored for the pieces. At 4 bits, the head would cost too much quality."""
+        if not self.quantize or not name.endswith(".weight") or name.startswith("embedding.") or is_norm(name):
+            return None
+        return "int8" if name == HEAD_OUTPUT else self.quantize
 
     def check(self, folder: Path, **given: object) -> None:
         """Refuse any of `tp`, `pp`, `dtype` and `quantize` that is given, not None, and differs."""
@@ -136,6 +143,10 @@ class PiecesManifest(_Strict):
         if len(self.programs) != self.conversion.tp * self.conversion.pp:
             return f"it has {len(self.programs)} programs for {self.conversion.flags}"
         return next(filter(None, (program.fault() for program in self.programs)), None)
+
+
+def is_norm(name: str) -> bool:
+    return name.endswith(("norm.weight", "norm.bias"))
 
 
 def rank_name(stage: int, rank: int) -> str:

@@ -1,0 +1,77 @@
+"""`--to tensorrt`: a checkpoint with ONNX pieces that point into its shards, and their engines where possible."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from itertools import product
+from pathlib import Path
+
+import torch
+
+from mtnlg.checkpoint.manifest import MANIFEST, Manifest
+from mtnlg.checkpoint.reader import Checkpoint
+from mtnlg.config import ModelConfig
+from mtnlg.errors import MtnlgError
+from mtnlg.files import publish, staging_folder
+from mtnlg.layout import Layout
+from mtnlg.pieces.engines import USUAL_TOKENS, Engines
+from mtnlg.pieces.export import export_pieces
+from mtnlg.pieces.library import RTX, installed_library, load_library
+from mtnlg.pieces.manifest import Conversion, Precision, read_pieces
+from mtnlg.quantization import INT4_GROUP
+from mtnlg.sharding import sharding_table, stored_entries
+from mtnlg.tokenizer import Tokenizer
+from mtnlg.weights import Weights
+from mtnlg_convert.streams import Streams
+from mtnlg_convert.writers import write_shards
+
+
+def stored_precision(weights: Weights) -> Precision:
+    """The narrowest type that holds every matrix as it is stored."""
+    types = {weights.dtype(entry.name) for entry in stored_entries(weights.config) if len(entry.shape) == 2}
+    return "bf16" if types == {torch.bfloat16} else "fp16" if types == {torch.float16} else "fp32"
+
+
+def quantized_size(config: ModelConfig, conversion: Conversion) -> int:
+    """In bytes, but for the little that is added to fill a group or repeat a KV head."""
+    scale = 4 if conversion.dtype == "fp32" else 2
+    each = {None: 0, "int8": 1, "int4": 1 / 2 + scale / INT4_GROUP}
+    table = sharding_table(config)
+    return int(sum(math.prod(entry.shape) * each[conversion.quantization_of(name)] for name, entry in table.items()))
+
+
+def write_pieces(destination: Path, streams: Streams, conversion: Conversion, tokenizer: Tokenizer | None) -> None:
+    staging, progress = staging_folder(destination), streams.progress
+    slices = write_shards(destination, streams, Layout(conversion.tp, conversion.pp))
+    manifest = Manifest(model=streams.config, tp=conversion.tp, pp=conversion.pp, slices=tuple(slices))
+    (staging / MANIFEST).write_text(manifest.model_dump_json() + "\n", encoding="utf-8")
+    size = quantized_size(streams.config, conversion)
+    task = progress.add_task("Quantizing", total=size, visible=size > 0)
+    export_pieces(Checkpoint(staging), conversion, partial(progress.advance, task))
+    if tokenizer is not None:
+        tokenizer.save(staging)
+    publish(destination)
+
+
+def build_engines(folder: Path, gpu: str | None) -> str:
+    """Build for `gpu`, or else for this machine's GPU if it has one. Returns a line that says what was done."""
+    name = RTX if gpu else installed_library()
+    if name is None or not (gpu or torch.cuda.is_available()):
+        lacking = "TensorRT" if name is None else "GPU"
+        return (
+            f"Built no engines, as this machine has no {lacking}. mtnlg-serve builds them at its first start on a GPU."
+        )
+    manifest = read_pieces(folder)
+    try:
+        library = load_library(name)
+        gpu = gpu or library.gpu_label(torch.cuda.current_device())
+        for stage, rank in product(range(manifest.conversion.pp), range(manifest.conversion.tp)):
+            engines = Engines(folder, stage, rank, manifest)
+            engines.prepare(library, gpu, USUAL_TOKENS)
+    except MtnlgError as error:
+        raise MtnlgError(
+            f"{folder} is whole but lacks engines, which mtnlg-serve will try to build. {error}"
+        ) from error
+    count = sum(len(program.pieces) for program in manifest.programs)
+    return f"Built {count} engines in {engines.folder}, with {library.name} {library.version} for {gpu}."

@@ -1,0 +1,72 @@
+"""Builds one ONNX piece into a serialized TensorRT engine."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from mtnlg.errors import MtnlgError
+from mtnlg.pieces.library import INSTALL, RTX, Library
+
+# TensorRT tunes its kernels for one size in each profile, and decoding needs other kernels than prompts do.
+DECODE_PROFILE, PROMPT_PROFILE = 0, 1
+DECODE_TOKENS = 64
+_USUAL_DECODE_TOKENS = 8
+
+
+def rtx_target(library: Library, gpu: str) -> Any:
+    """The member of `ComputeCapability` for a label such as sm_80."""
+    members = library.api.ComputeCapability.__members__
+    targets = {f"sm_{name[2:]}": member for name, member in members.items() if name.startswith("SM")}
+    if gpu not in targets:
+        raise MtnlgError(
+            f"{RTX} builds for {', '.join(targets)}, and not for {gpu}. Plain TensorRT builds for the GPU that it "
+            f"runs on. {INSTALL}"
+        )
+    return targets[gpu]
+
+
+class Builder:
+    """Plain TensorRT builds for the current CUDA device; RTX builds for `gpu`, and needs none."""
+
+    def __init__(self, library: Library, gpu: str, max_tokens: int) -> None:
+        self._library, self._max_tokens = library, max_tokens
+        api, need = library.api, library.need
+        self._builder = need(api.Builder(library.logger), "start")
+        self._target = rtx_target(library, gpu) if library.name == RTX else None
+        self._timings: Any = None
+
+    def build(self, path: Path) -> Any:
+        """The engine's bytes, as a buffer."""
+        library = self._library
+        api, need = library.api, library.need
+        library.messages.clear()
+        strongly_typed = 1 << int(api.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
+        network = need(self._builder.create_network(strongly_typed), "make a network")
+        parser = api.OnnxParser(network, library.logger)  # It owns the weights until the build is over.
+        need(parser.parse_from_file(str(path)), f"parse {path}")
+        plan = need(self._builder.build_serialized_network(network, self._config(network)), f"build {path}")
+        # Such an engine builds and runs, but ignores part of what it is given.
+        if unused := next((message for message in library.messages if "unused input" in message.lower()), None):
+            raise MtnlgError(f"{library.name} {library.version} dropped an input of {path}: {unused}")
+        return plan
+
+    def _config(self, network: Any) -> Any:
+        api, need = self._library.api, self._library.need
+        config = need(self._builder.create_builder_config(), "make a configuration")
+        config.clear_flag(api.BuilderFlag.TF32)  # fp32 means fp32.
+        if self._target is None:
+            # Layers are alike, so all but the first find their kernels already timed.
+            self._timings = self._timings or need(config.create_timing_cache(b""), "make a timing cache")
+            need(config.set_timing_cache(self._timings, False), "use its timing cache")
+        else:
+            config.set_flag(api.BuilderFlag.REQUIRE_USER_ALLOCATION)  # Otherwise CUDA graphs cannot capture it.
+            config.num_compute_capabilities = 1
+            need(config.set_compute_capability(self._target, 0), "choose the GPU")
+        sizes = {DECODE_PROFILE: (1, _USUAL_DECODE_TOKENS, DECODE_TOKENS), PROMPT_PROFILE: (1, *[self._max_tokens] * 2)}
+        for index, counts in sizes.items():
+            profile = self._builder.create_optimization_profile()
+            for tensor in map(network.get_input, range(network.num_inputs)):
+                profile.set_shape(tensor.name, *((count, *tuple(tensor.shape)[1:]) for count in counts))
+            need(config.add_optimization_profile(profile) == index, "add a range of shapes")
+        return config

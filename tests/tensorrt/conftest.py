@@ -1,0 +1,39 @@
+import functools
+
+import pytest
+import torch
+
+import tiny
+
+_MODELS = {
+    "gpt2": ("gpt2", {"n_layer": 2}),
+    # Its MLP's ranks start inside an int4 group, and at tp=3 a KV head is repeated.
+    "llama": ("llama", {"num_hidden_layers": 2}),
+    "qwen2": ("qwen2", {"tie_word_embeddings": True, "hidden_act": "gelu"}),
+    "mistral": ("mistral", {"sliding_window": 7, "hidden_act": "relu"}),
+}
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    """Gives a tiny model's folder, and a function from ids to its logits in transformers."""
+
+    @functools.cache
+    def save(name):
+        folder, (kind, fields) = tmp_path_factory.mktemp(name), _MODELS[name]
+        model = tiny.save_hf_model(folder, kind, **fields).requires_grad_(False)
+        return folder, lambda ids: model(ids[None]).logits[0]
+
+    return save
+
+
+@pytest.fixture
+def ids():
+    """With the first and last ids of each rank of two."""
+    return torch.cat([torch.tensor([0, 150, 151, 300]), torch.arange(66) * 37 % 301])
+
+
+@pytest.fixture(autouse=True)
+def _own_engine_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("MTNLG_ENGINES", "")
+    monkeypatch.setattr("mtnlg.pieces.engines.user_cache", lambda: tmp_path / "cache")
