@@ -109,3 +109,38 @@ def test_mistakes_are_explained(prefixes: list[Path]) -> None:
     for weight in (0, -1, float("nan"), float("inf")):
         with pytest.raises(MtnlgError, match="weight"):
             blend(prefixes[:1], [weight])
+
+
+@pytest.mark.parametrize("weights", [[1, 1, 1], [0.7, 0, 0.3], [14.336, 19.336, 0.208]])
+def test_skipping_equals_drawing_and_costs_little(prefixes: list[Path], weights: list[float]) -> None:
+    drawn, skipped = blend(prefixes, weights), blend(prefixes, weights)
+    for count in (0, 1, 7, 9000):
+        drawn.next_batch(count)
+        skipped.skip(count)
+        assert skipped.state() == drawn.state()
+    skipped.skip(10**15)
+    positions = np.array(list(skipped.state()["positions"].values()))
+    assert positions.sum() == 10**15 + 9008
+    assert np.abs(positions - positions.sum() * (np.array(weights) / sum(weights))).max() < 2
+
+
+def test_every_draw_has_its_own_key(prefixes: list[Path]) -> None:
+    def keys(sources: list[Path], seed: int) -> set[int]:
+        stream = blend(sources, [1, 1], seed, held_out=0.25)
+        return {stream.key(sample) for sample in stream.next_batch(200) + stream.validation()}
+
+    assert len(keys(prefixes[:2], 1)) == 220  # Over three epochs.
+    assert keys(prefixes[:2], 1) == keys(prefixes[1::-1], 1)
+    assert not keys(prefixes[:2], 1) & keys(prefixes[:2], 2)
+
+
+def test_documents_follow_the_index_and_not_the_end_tokens(tmp_path: Path) -> None:
+    lengths = [1, 3, 4, 1, 1, 9, 2, 4]
+    with DatasetWriter(tmp_path / "set", "", 10, eos_id=0) as writer:
+        for length in lengths:
+            writer.extend([0] * (length - 1))
+            writer.end_document()
+    expected = np.repeat(range(len(lengths)), lengths)[:24].reshape(6, CONTEXT)
+    stream = blend([tmp_path / "set"], [1])
+    assert (stream.rows([SampleId(0, window) for window in range(6)]).documents == expected - expected[:, :1]).all()
+    assert stream.rows([]).documents.shape == (0, CONTEXT)

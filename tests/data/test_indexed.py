@@ -68,8 +68,8 @@ def test_every_damaged_index_byte_is_refused(tmp_path: Path) -> None:
 
 def test_a_newer_format_is_refused(tmp_path: Path) -> None:
     shutil.copytree(VERSION_1, tmp_path, dirs_exist_ok=True)
-    (tmp_path / "tiny.meta.json").write_text('{"version": 2}')
-    with pytest.raises(MtnlgError, match="format version 2"):
+    (tmp_path / "tiny.meta.json").write_text('{"version": 3}')
+    with pytest.raises(MtnlgError, match="format version 3"):
         IndexedDataset(tmp_path / "tiny")
 
 

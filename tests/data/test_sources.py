@@ -6,6 +6,7 @@ import pytest
 
 from mtnlg.errors import MtnlgError
 from mtnlg.tokenizer import Tokenizer
+from mtnlg_data.conversations import Keys
 from mtnlg_data.indexed import IndexedDataset
 from mtnlg_data.sources import check_source, prepare, train_vocabulary
 
@@ -33,7 +34,7 @@ def test_the_cache_is_keyed_by_content_and_tokenizer(corpus: Path, small_tokeniz
 def test_the_cache_is_keyed_by_the_text_key(small_tokenizer: Tokenizer, tmp_path: Path) -> None:
     (tmp_path / "a.jsonl").write_text('{"text": "one", "title": "two"}')
     for key, expected in [("text", "one"), ("title", "two")]:
-        dataset = IndexedDataset(prepare(tmp_path / "a.jsonl", small_tokenizer, tmp_path / "cache", key))
+        dataset = IndexedDataset(prepare(tmp_path / "a.jsonl", small_tokenizer, tmp_path / "cache", Keys(key)))
         assert small_tokenizer.decode(dataset[0].tolist(), skip_special=True) == expected
 
 
@@ -74,8 +75,8 @@ def test_a_bad_line_stops_vocabulary_training(tmp_path: Path) -> None:
 def test_check_source(corpus: Path, tmp_path: Path) -> None:
     for name, content in {"empty.txt": "", "half.bin": "xx", "a.jsonl": '{"body": "x"}'}.items():
         (tmp_path / name).write_text(content)
-    assert check_source(corpus) is check_source(tmp_path / "a.jsonl", "body") is None
-    assert "no key 'text'" in str(check_source(tmp_path / "a.jsonl", "text"))
+    assert check_source(corpus) is check_source(tmp_path / "a.jsonl", Keys("body")) is None
+    assert "no key 'text'" in str(check_source(tmp_path / "a.jsonl", Keys()))
     for name, problem in {
         "empty.txt": "no text",
         "half": "half.idx is missing",

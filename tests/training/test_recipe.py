@@ -3,13 +3,16 @@
 import sys
 
 import pytest
+import yaml
 
 import tiny
 from mtnlg.errors import MtnlgError
+from mtnlg.sharding import parameter_count
 from mtnlg.tokenizer import Tokenizer
 from mtnlg_data.sources import prepare
-from mtnlg_train.job import plan_job
+from mtnlg_train.job import outline, plan_job, refusals
 from mtnlg_train.recipe_file import find_recipe, read_recipe
+from mtnlg_train.schedule import tokens_after
 from mtnlg_train.verify import affordable
 
 SMALL = """\
@@ -68,7 +71,7 @@ def test_all_mistakes_are_reported_at_once_without_torch(shop, tmp_path):
         "gradient_cliping: unknown key. Did you mean 'gradient_clipping'?",
         "seed: given twice, on lines 8 and 10",
         "batch: 7 is not a multiple of micro_batch x dp = 1 x 2",
-        "precision: should be 'fp32' or 'bf16'; got 'fp8'",
+        "precision: should be 'fp32', 'bf16' or 'fp16'; got 'fp8'",
         "model.x: unknown key",
         "tp=5 is more than the model's 4 heads",
         "lr: should be a valid number; got 'fast'",
@@ -94,6 +97,24 @@ def test_all_mistakes_are_reported_at_once_without_torch(shop, tmp_path):
         (["stop_at=2000"], "more than steps"),
         (["context=17"], "model's 16 positions"),
         (["optimizer=sgd", "eps=1e-3"], "no effect"),
+        (["loss_scale=8"], "loss_scale: has no effect"),
+        (["spike_skip=2"], "spike_skip: has no effect"),
+        (["evaluate_limit=2"], "evaluate_limit: has no effect"),
+        (["data.0.skip_long=true"], "data.0.skip_long: has no effect"),
+        (["data.0.prompt_key=text"], "no key 'reply'"),
+        (["steps=5", "tokens=500"], "Keep one"),
+        (["tokens=0"], "tokens: should be greater"),
+        (["tokens=2560", "stop_at=11"], "more than the run's 10 steps"),
+        (["warmup_steps=1001"], "more than steps"),
+        (["warmup_tokens=1e6"], "takes 3,907 steps, which is more than steps"),
+        (["warmup_steps=9", "decay_tokens=2000"], "takes 2,304 tokens, which is more than decay_tokens"),
+        (["batch_ramp=4"], "should be like {start"),
+        (["batch_ramp={start: 2, step: 2, tokens: 9, token: 1}"], "batch_ramp.token: unknown key. Did you mean"),
+        (["batch_ramp={start: 2, step: 2}"], "batch_ramp.tokens: missing"),
+        (["batch_ramp={start: 16, step: 2, tokens: 9}"], "no room to grow"),
+        (["profile=[3, 2]"], "Swap them"),
+        (["profile=[3, 1001]"], "more than steps"),
+        (["zero=2", "pp=2"], "Use zero=1"),
         (["data=[]"], "names no file"),
         (["data.0.weight=0"], "every weight is 0"),
         (["data.0.text_key=body"], "body"),
@@ -136,10 +157,35 @@ def test_another_tokenizer_is_refused_for_a_model_and_for_a_dataset(plan, tmp_pa
         plan(f"data={prepare('long.jsonl', other, tmp_path)}")
 
 
-def test_the_shipped_recipe_needs_only_data(plan):
-    text = find_recipe("gpt2-124m").read_text()
-    job = plan("data=long.jsonl", "data_cache=cache", "tokenizer=gpt2", text=text)
-    assert (job.config.layers, job.config.vocab, job.context) == (12, 50257, 1024)
-    assert affordable(job).config == job.config
+@pytest.mark.parametrize(
+    ("name", "billions", "ranks", "tokens"),
+    [
+        ("gpt2-124m", 0.124, 1, 10.5e9),
+        ("megatron-1.2b", 1.21, 1, 157e9),
+        ("megatron-8.3b", 8.32, 8, 157e9),
+        ("turing-nlg-17b", 17.2, 4, 157e9),
+        ("mt-nlg-530b", 529.6, 280, 270e9),
+    ],
+)
+def test_a_shipped_recipe_needs_only_data(plan, name, billions, ranks, tokens):
+    text = find_recipe(name).read_text()
+    job = plan("data=long.jsonl", "data_cache=cache", "tokenizer=gpt2", text=text)  # The tiny one, to stay offline.
+    assert parameter_count(job.config) == pytest.approx(billions * 1e9, rel=5e-3)
+    assert (job.recipe.layout.ranks, job.config.vocab) == (ranks, 50257)
+    assert tokens_after(job.recipe, job.recipe.steps) == pytest.approx(tokens, rel=5e-3)
+    assert (affordable(job).config == job.config) == (name == "gpt2-124m")
+    assert plan(text=yaml.safe_dump(job.recipe.model_dump(mode="json", exclude_none=True))).recipe == job.recipe
+    assert plan("data=long.jsonl", "data_cache=cache", "tokenizer=gpt2", "steps=3", text=text).recipe.steps == 3
+
+
+def test_a_misspelt_recipe_gets_a_suggestion():
     with pytest.raises(MtnlgError, match="Did you mean 'gpt2-124m'"):
         find_recipe("gpt2-125m")
+
+
+def test_an_outline_needs_neither_data_nor_tokenizer(tmp_path, monkeypatch):
+    monkeypatch.setattr(Tokenizer, "load", None)
+    (tmp_path / "small.yaml").write_text(SMALL)
+    recipe, config = outline(read_recipe(tmp_path / "small.yaml", ["tokenizer=openai-community/gpt2", "pp=3"]))
+    assert (recipe.context, config.vocab) == (16, 50257)
+    assert "pp=3 is more than the model's 2 layers" in refusals(recipe, config)[0]

@@ -1,11 +1,11 @@
-"""Cuts datasets into samples and mixes them by weight, in an order that any process can compute."""
+"""Mixes datasets' samples by weight, in an order that any process can compute."""
 
 from __future__ import annotations
 
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +14,9 @@ import numpy as np
 
 from mtnlg.errors import MtnlgError
 from mtnlg_data.indexed import IndexedDataset
-from mtnlg_data.permutation import permuted
+from mtnlg_data.samples import ExampleSource, Sample, Source, TextSource
+
+UNSCORED = -1
 
 _STATE_VERSION = 1
 
@@ -25,38 +27,19 @@ class SampleId(NamedTuple):
     draw: int = -1  # How many training samples the source gave before this one; -1 for a held-out one.
 
 
-class Source:
-    """A dataset as windows of `context + 1` tokens, `context` apart. The last ones are held out for validation."""
+class Rows(NamedTuple):
+    """Samples as int64 arrays of `[samples, context]`."""
 
-    def __init__(self, prefix: str | Path, context: int, validation_fraction: float) -> None:
-        self.dataset = IndexedDataset(prefix)
-        self.identity = self.dataset.identity
-        tokens = len(self.dataset.tokens)
-        windows = (tokens - 1) // context
-        self.validation_windows = (
-            max(1, int(windows * Fraction(str(validation_fraction)))) if validation_fraction else 0
-        )
-        self.training_windows = windows - self.validation_windows
-        if self.training_windows < 1:
-            purpose = "one training and one validation sample" if validation_fraction else "one sample"
-            raise MtnlgError(
-                f"{prefix} has {tokens:,} tokens, but a context of {context:,} needs "
-                f"{(1 + self.validation_windows) * context + 1:,} for {purpose}. Add text, or shorten the context."
-            )
-
-    def training_window(self, position: int, seed: int) -> int:
-        epoch, place = divmod(position, self.training_windows)
-        return permuted(place, self.training_windows, f"{seed}/{self.identity}/{epoch}")
-
-    def validation_window(self, position: int) -> int:
-        """Shuffled, so that a few samples span the held-out text; without the seed, so that runs compare."""
-        return self.training_windows + permuted(position, self.validation_windows, "validation")
+    inputs: np.ndarray
+    targets: np.ndarray  # UNSCORED for prompts and padding.
+    documents: np.ndarray  # Each input's document, counted from 0 within its sample.
 
 
 class Blend:
     """An endless stream of samples from weighted .bin/.idx prefixes.
 
     `vocab_size` bounds the ids that `tokens` returns; without it, each dataset's recorded size does.
+    Fine-tuning examples share a sample if `packed`. `skip_long` lists the sources that may drop overlong ones.
     """
 
     def __init__(
@@ -67,6 +50,8 @@ class Blend:
         seed: int,
         validation_fraction: float,
         vocab_size: int | None = None,
+        packed: bool = False,
+        skip_long: Container[int] = (),
     ) -> None:
         if len(weights) != len(sources) or not any(weights) or not all(0 <= weight < math.inf for weight in weights):
             raise MtnlgError(f"Give each source a weight of 0 or more, and at least one above 0; got {list(weights)}.")
@@ -74,7 +59,12 @@ class Blend:
             raise MtnlgError(f"The context must be 1 token or more; got {context}.")
         if not 0 <= validation_fraction < 1:
             raise MtnlgError(f"The validation fraction must be at least 0 and below 1; got {validation_fraction}.")
-        self.sources = [Source(prefix, context, validation_fraction) for prefix in sources]
+        self.sources: list[Source] = [
+            ExampleSource(dataset, context, validation_fraction, packed, number in skip_long)
+            if dataset.holds_examples
+            else TextSource(dataset, context, validation_fraction)
+            for number, dataset in enumerate(map(IndexedDataset, sources))
+        ]
         self._identities = [source.identity for source in self.sources]
         for number, identity in enumerate(self._identities):
             if (first := self._identities.index(identity)) != number:
@@ -85,6 +75,8 @@ class Blend:
         self._seed = seed
         self._vocab_size = vocab_size
         self._settings = {"context": context, "seed": seed, "validation_fraction": validation_fraction}
+        if any(source.dataset.holds_examples for source in self.sources):
+            self._settings["isolate_documents"] = packed
         self._shares = _whole_shares(weights)
         self._credits = [0] * len(sources)
         self._positions = dict.fromkeys(self._identities, 0)
@@ -125,25 +117,19 @@ class Blend:
 
     def tokens(self, sample_ids: Sequence[SampleId]) -> np.ndarray:
         """int64 ids, `[len(sample_ids), context + 1]`."""
-        rows = np.empty((len(sample_ids), self.context + 1), np.int64)
-        for row, (number, window, _) in zip(rows, sample_ids, strict=True):
-            dataset = self.sources[number].dataset
-            row[:] = dataset.tokens[window * self.context : (window + 1) * self.context + 1]
-            recorded_size = dataset.sidecar.vocab_size if dataset.sidecar else 2**31
-            dataset.require_in_vocabulary(row, self._vocab_size or recorded_size)
-        return rows
+        return np.array([self._sample(item).tokens for item in sample_ids], np.int64).reshape(-1, self.context + 1)
 
-    def documents(self, sample_ids: Sequence[SampleId]) -> np.ndarray:
-        """For each input token, its document, counted from 0 within the sample."""
-        begins = np.zeros((len(sample_ids), self.context), np.int64)
-        for row, (number, window, _) in zip(begins, sample_ids, strict=True):
-            start = window * self.context
-            row[self.sources[number].dataset.boundaries(start, start + self.context) - start] = 1
-        return begins.cumsum(axis=1)
+    def rows(self, sample_ids: Sequence[SampleId]) -> Rows:
+        rows = Rows(*np.zeros((3, len(sample_ids), self.context), np.int64))
+        for row, (tokens, scored, boundaries) in enumerate(map(self._sample, sample_ids)):
+            rows.inputs[row], rows.targets[row] = tokens[:-1], tokens[1:]
+            rows.targets[row, ~scored[1:]] = UNSCORED
+            rows.documents[row, boundaries[boundaries < self.context]] = 1
+        return rows._replace(documents=rows.documents.cumsum(axis=1))
 
     def scored_tokens(self, sample_ids: Sequence[SampleId]) -> int:
         """How many tokens of these samples the loss counts."""
-        return len(sample_ids) * self.context
+        return sum(int(self._sample(item).scored[1:].sum()) for item in sample_ids)
 
     def key(self, sample: SampleId) -> int:
         """63 bits that follow from the seed and the draw alone. Saved runs rely on this never changing."""
@@ -165,7 +151,7 @@ class Blend:
         if state.get("version") != _STATE_VERSION:
             raise MtnlgError(f"The saved data position has unknown version {state.get('version')}. Upgrade mtnlg.")
         for name, value in self._settings.items():
-            if state[name] != value:
+            if state.get(name, value) != value:
                 raise MtnlgError(
                     f"The run was saved with {name} {state[name]}, and {value} would repeat or skip samples. "
                     "Change it back, or start a new run from the checkpoint."
@@ -174,6 +160,13 @@ class Blend:
         self._positions = dict.fromkeys(self._identities, 0) | state["positions"]
         same_mix = state["shares"] == self._by_identity(self._shares)
         self._credits = [state["credits"][identity] if same_mix else 0 for identity in self._identities]
+
+    def _sample(self, sample_id: SampleId) -> Sample:
+        source = self.sources[sample_id.source]
+        sample, dataset = source.sample(sample_id.window), source.dataset
+        recorded_size = dataset.sidecar.vocab_size if dataset.sidecar else 2**31
+        dataset.require_in_vocabulary(sample.tokens, self._vocab_size or recorded_size)
+        return sample
 
     def _by_identity(self, values: Iterable[int]) -> dict[str, int]:
         return dict(zip(self._identities, values, strict=True))

@@ -24,7 +24,7 @@ def _parser() -> argparse.ArgumentParser:
         "tokenize",
         help="turn text into a .bin/.idx dataset",
         description="Turn text into a Megatron .bin/.idx dataset. A text file is one document; "
-        "a JSON Lines file has one on each line. Either may be gzipped.",
+        "a JSON Lines file has one on each line, or a fine-tuning example. Either may be gzipped.",
         epilog="example: mtnlg-data tokenize web.jsonl.gz --tokenizer openai-community/gpt2 --out data/web",
     )
     tokenize.add_argument("files", nargs="+", type=Path, metavar="FILE")
@@ -35,6 +35,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     tokenize.add_argument("--out", required=True, metavar="PREFIX", help="writes PREFIX.bin, .idx and .meta.json")
     tokenize.add_argument("--text-key", default="text", metavar="KEY", help="the JSON key to read (default: text)")
+    tokenize.add_argument("--messages-key", metavar="KEY", help="for fine-tuning: the key of each line's chat messages")
+    tokenize.add_argument("--prompt-key", metavar="KEY", help="for fine-tuning: the key of each line's prompt")
+    tokenize.add_argument("--reply-key", metavar="KEY", help="for fine-tuning: the key of each line's reply")
     tokenize.add_argument("--skip-bad", action="store_true", help="count and leave out JSON lines that cannot be read")
     tokenize.add_argument("--overwrite", action="store_true", help="replace an existing dataset")
     return parser
@@ -43,7 +46,7 @@ def _parser() -> argparse.ArgumentParser:
 def _tokenize(arguments: argparse.Namespace) -> None:
     # Imported here so that --help is instant.
     from mtnlg.tokenizer import Tokenizer
-    from mtnlg_data.documents import DocumentReader
+    from mtnlg_data.conversations import Keys, open_reader
     from mtnlg_data.indexed import dataset_files, dataset_prefix
     from mtnlg_data.progress import tokenizing_progress
     from mtnlg_data.tokenizing import learn_vocabulary, write_dataset
@@ -56,7 +59,8 @@ def _tokenize(arguments: argparse.Namespace) -> None:
         if output.exists() and not arguments.overwrite:
             raise MtnlgError(f"{output} already exists. Choose another --out, or pass --overwrite.")
 
-    documents = DocumentReader(arguments.files, arguments.text_key, arguments.skip_bad)
+    keys = Keys(arguments.text_key, arguments.messages_key, arguments.prompt_key, arguments.reply_key)
+    documents = open_reader(arguments.files, keys, arguments.skip_bad)
     if arguments.train_vocab:
         print(f"Training a vocabulary of {arguments.train_vocab:,} tokens", file=sys.stderr)
         tokenizer = learn_vocabulary(documents, arguments.train_vocab)
@@ -68,10 +72,12 @@ def _tokenize(arguments: argparse.Namespace) -> None:
     unknown_share = totals.unknown_tokens / totals.tokens
     summary = {
         "Dataset": f"{prefix} (.bin, .idx, .meta.json)",
-        "Documents": f"{totals.documents:,}",
+        "Documents" if totals.reply_tokens is None else "Examples": f"{totals.documents:,}",
         "Tokens": f"{totals.tokens:,} ({unknown_share:.2%} unknown)",
         "Skipped": f"{documents.empty_documents:,} empty, {documents.bad_lines:,} bad",
     }
+    if totals.reply_tokens is not None:
+        summary["Replies"] = f"{totals.reply_tokens:,} tokens, which alone are scored"
     if documents.first_bad_line:
         summary["First bad"] = documents.first_bad_line
     if arguments.train_vocab:

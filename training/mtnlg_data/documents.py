@@ -8,10 +8,11 @@ import io
 import json
 import re
 import zlib
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import islice
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO, TypeVar
 
 from mtnlg.errors import MtnlgError, suggestion
 
@@ -19,6 +20,8 @@ BLOCK_CHARACTERS = 1 << 16
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _LONGEST_SNIFFED_LINE = 1 << 22
+_SNIFFED_LINES = 20
+_Item = TypeVar("_Item")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 _OTHER_FORMATS = {
@@ -31,64 +34,83 @@ _OTHER_FORMATS = {
 }
 
 
-class _BadRecord(Exception):
+class BadRecord(Exception):
     """Why one line of a JSON Lines file cannot be used."""
 
 
-class DocumentReader:
-    """Yields each document as blocks of text, and counts what it leaves out.
+class Reader:
+    """Reads files, and counts what it leaves out."""
 
-    A text file is one document, read as its blocks are taken: take them all before asking for the next document.
-    """
-
-    def __init__(self, paths: Iterable[str | Path], text_key: str = "text", skip_bad: bool = False) -> None:
+    def __init__(self, paths: Iterable[str | Path], skip_bad: bool) -> None:
         self.paths = [Path(path) for path in paths]
         for path in self.paths:
             require_file(path)
-        self.text_key = text_key
         self.skip_bad = skip_bad
         self.empty_documents = 0
         self.bad_lines = 0
         self.first_bad_line: str | None = None
 
-    def __iter__(self) -> Iterator[Iterable[str]]:
+    def _from_all_files(self, read: Callable[[Path], Iterable[_Item]]) -> Iterator[_Item]:
         self.empty_documents = self.bad_lines = 0
         self.first_bad_line = None
         found = False
         for path in self.paths:
-            for document in self._records(path) if is_json_lines(path, self.text_key) else self._whole_file(path):
+            for item in read(path):
                 found = True
-                yield document
+                yield item
         if not found:
             where = self.paths[0] if len(self.paths) == 1 else f"any of the {len(self.paths)} files"
             advice = f"The first bad line: {self.first_bad_line}" if self.bad_lines else "Give a file that holds some."
             raise MtnlgError(f"There is no text in {where}. {advice}")
 
-    def _whole_file(self, path: Path) -> Iterator[Iterable[str]]:
-        if any(block.strip() for block in text_blocks(path)):
-            yield text_blocks(path)
-        else:
-            self.empty_documents += 1
-
-    def _records(self, path: Path) -> Iterator[Iterable[str]]:
+    def _records(self, path: Path, convert: Callable[[dict[str, Any]], _Item]) -> Iterator[_Item]:
         with _open_text(path) as file:
             for number, line in enumerate(file, 1):
-                line = line.lstrip("\ufeff").strip()  # Joining files leaves byte-order marks in the middle.
-                if not line:
+                if not (line := _trimmed(line)):
                     continue
                 try:
-                    text = _record_text(line, self.text_key)
-                except _BadRecord as cause:
+                    item = convert(_parsed(line))
+                except BadRecord as cause:
                     problem = f"{path}, line {number}: {cause}"
                     if not self.skip_bad:
                         raise MtnlgError(f"{problem} `mtnlg-data tokenize --skip-bad` leaves such lines out.") from None
                     self.bad_lines += 1
                     self.first_bad_line = self.first_bad_line or problem
-                    continue
+                else:
+                    yield item
+
+
+class DocumentReader(Reader):
+    """Yields each document as blocks of text.
+
+    A text file is one document, read as its blocks are taken: take them all before asking for the next document.
+    """
+
+    def __init__(self, paths: Iterable[str | Path], text_key: str = "text", skip_bad: bool = False) -> None:
+        super().__init__(paths, skip_bad)
+        self.text_key = text_key
+
+    def __iter__(self) -> Iterator[Iterable[str]]:
+        return self._from_all_files(self._documents)
+
+    def _documents(self, path: Path) -> Iterator[Iterable[str]]:
+        if is_json_lines(path, self.text_key):
+            for text in self._records(path, self._text):
                 if text.strip():
                     yield [text[start : start + BLOCK_CHARACTERS] for start in range(0, len(text), BLOCK_CHARACTERS)]
                 else:
                     self.empty_documents += 1
+        elif any(block.strip() for block in text_blocks(path)):
+            yield text_blocks(path)
+        else:
+            self.empty_documents += 1
+
+    def _text(self, record: dict[str, Any]) -> str:
+        if self.text_key not in record:
+            advice = "Set the key with --text-key or text_key; for fine-tuning, set prompt_key and reply_key."
+            choices = f" {suggestion(self.text_key, record)} {advice}" if record else ""
+            raise BadRecord(f"the object has no key '{self.text_key}'.{choices}")
+        return checked_text(record[self.text_key], f"'{self.text_key}'")
 
 
 def require_file(path: Path) -> None:
@@ -102,16 +124,26 @@ def require_file(path: Path) -> None:
 
 def is_json_lines(path: Path, text_key: str) -> bool:
     """By its name; or else by its first line, so that a misnamed file is not trained on, braces and all."""
-    if path.name.lower().removesuffix(".gz").endswith(_JSON_SUFFIXES):
-        return True
+    return _is_named_json(path) or text_key in first_record(path)
+
+
+def first_record(path: Path) -> dict[str, Any]:
+    """Empty if the file does not begin as JSON Lines. One that is named so may begin with a few bad lines."""
     with _open_text(path) as file:
-        lines = iter(lambda: file.readline(_LONGEST_SNIFFED_LINE), "")
-        first = next((line for line in lines if line.strip()), "")
-    try:
-        record = json.loads(first, strict=False)
-    except (ValueError, RecursionError):
-        return False
-    return isinstance(record, dict) and text_key in record
+        lines = filter(None, map(_trimmed, iter(lambda: file.readline(_LONGEST_SNIFFED_LINE), "")))
+        for line in islice(lines, _SNIFFED_LINES if _is_named_json(path) else 1):
+            with suppress(ValueError, RecursionError):
+                if isinstance(record := json.loads(line, strict=False), dict):
+                    return record
+    return {}
+
+
+def checked_text(value: Any, name: str) -> str:
+    if not isinstance(value, str):
+        raise BadRecord(f"{name} should be a string, but is {json.dumps(value)[:40]}.")
+    if half := _SURROGATE.search(value):
+        raise BadRecord(f"the text has half of a surrogate pair, {half[0]!a}. Remove it.")
+    return value
 
 
 def text_blocks(path: Path) -> Iterator[str]:
@@ -132,32 +164,32 @@ def _why_not_text(character: str) -> str:
     return "the bytes are not UTF-8 text. Convert the file to UTF-8, for example with iconv."
 
 
-def _record_text(line: str, text_key: str) -> str:
+def _is_named_json(path: Path) -> bool:
+    return path.name.lower().removesuffix(".gz").endswith(_JSON_SUFFIXES)
+
+
+def _trimmed(line: str) -> str:
+    return line.lstrip("\ufeff").strip()  # Joining files leaves byte-order marks in the middle.
+
+
+def _parsed(line: str) -> dict[str, Any]:
     if bad := _NOT_TEXT.search(line):
-        raise _BadRecord(_why_not_text(bad[0]))
+        raise BadRecord(_why_not_text(bad[0]))
     try:
         record = json.loads(line, strict=False)
     except json.JSONDecodeError as error:
         if line in ("{", "[") or (line.startswith("[") and not line.endswith("]")):
-            raise _BadRecord(
+            raise BadRecord(
                 "this JSON spans several lines. Put one object on each line (`jq -c .`, or `jq -c '.[]'` for an array)."
             ) from None
         reason = error.msg.removesuffix(" at")
         advice = "Is the line cut short?" if line.startswith("{") and not line.endswith("}") else "Correct the line."
-        raise _BadRecord(f"not valid JSON ({reason} at column {error.colno}). {advice}") from None
+        raise BadRecord(f"not valid JSON ({reason} at column {error.colno}). {advice}") from None
     except (ValueError, RecursionError):
-        raise _BadRecord("the JSON is nested too deeply, or holds a number that is too long.") from None
+        raise BadRecord("the JSON is nested too deeply, or holds a number that is too long.") from None
     if not isinstance(record, dict):
-        raise _BadRecord("expected one JSON object on each line (`jq -c '.[]'` converts an array).")
-    if text_key not in record:
-        choices = f" {suggestion(text_key, record)} Set the key with --text-key." if record else ""
-        raise _BadRecord(f"the object has no key '{text_key}'.{choices}")
-    text = record[text_key]
-    if not isinstance(text, str):
-        raise _BadRecord(f"'{text_key}' should be a string, but is {json.dumps(text)[:40]}.")
-    if half := _SURROGATE.search(text):
-        raise _BadRecord(f"the text has half of a surrogate pair, {half[0]!a}. Remove it.")
-    return text
+        raise BadRecord("expected one JSON object on each line (`jq -c '.[]'` converts an array).")
+    return record
 
 
 @contextmanager

@@ -20,7 +20,7 @@ import numpy as np
 
 from mtnlg.errors import MtnlgError
 
-FORMAT_VERSION = 1
+TEXT_VERSION, EXAMPLES_VERSION = 1, 2  # Of the sidecar.
 
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")  # Magic, version, id type, sequences, documents + 1.
@@ -39,6 +39,8 @@ class Sidecar:
     eos_id: int
     documents: int
     tokens: int
+    # For fine-tuning examples, whose sequences are prompts and replies by turns: a hash of their chat template.
+    chat_format: str = ""
 
 
 def dataset_prefix(path: str | Path) -> Path:
@@ -81,6 +83,18 @@ class IndexedDataset:
         )
         return self.tokens[start:end]
 
+    @property
+    def holds_examples(self) -> bool:
+        return self.sidecar is not None and self.sidecar.version == EXAMPLES_VERSION
+
+    def document_lengths(self) -> np.ndarray:
+        return np.diff(np.append(self._offsets // self.tokens.itemsize, len(self.tokens))[self._document_starts])
+
+    def replies(self, document: int) -> np.ndarray:
+        """For each token of an example, whether it belongs to a reply."""
+        lengths = self._lengths[self._document_starts[document] : self._document_starts[document + 1]]
+        return np.repeat(np.arange(len(lengths)) % 2 == 1, lengths)
+
     def boundaries(self, start: int, stop: int) -> np.ndarray:
         """The places after `start` and before `stop` at which a document begins."""
         # Not np.searchsorted, which would copy the whole index because the format leaves it unaligned.
@@ -101,6 +115,8 @@ class IndexedDataset:
         """Names the content wherever it is stored, without reading terabytes."""
         digest = hashlib.sha256(struct.pack("<Q", len(self.tokens)))
         digest.update(self.probe().astype("<i8").tobytes())
+        if self.holds_examples:
+            digest.update(self._lengths[:_ENTRIES_CHECKED_AT_ONCE].tobytes())
         return digest.hexdigest()[:32]
 
     def require_in_vocabulary(self, ids: np.ndarray, vocab_size: int) -> None:
@@ -151,19 +167,21 @@ class IndexedDataset:
     def _read_sidecar(self, path: Path) -> Sidecar:
         try:
             content = json.loads(path.read_bytes())
-            if content["version"] != FORMAT_VERSION:
+            if content["version"] not in (TEXT_VERSION, EXAMPLES_VERSION):
                 raise MtnlgError(
-                    f"{path} has format version {content['version']}, but this release reads {FORMAT_VERSION}. "
-                    "Upgrade mtnlg, or tokenize the text again."
+                    f"{path} has format version {content['version']}, but this release reads "
+                    f"{TEXT_VERSION} and {EXAMPLES_VERSION}. Upgrade mtnlg, or tokenize the text again."
                 )
             sidecar = Sidecar(**content)
         except (ValueError, KeyError, TypeError) as error:
             raise self._damaged(f"{path.name} cannot be read ({error})") from error
         for field in fields(sidecar):
-            if type(content[field.name]).__name__ != field.type:
+            if type(getattr(sidecar, field.name)).__name__ != field.type:
                 raise self._damaged(f"'{field.name}' in {path.name} should be of type {field.type}")
         if (sidecar.documents, sidecar.tokens) != (len(self), len(self.tokens)):
             raise self._damaged(f"the counts in {path.name} are those of another dataset")
+        if sidecar.version == EXAMPLES_VERSION and (self._document_starts % 2).any():
+            raise self._damaged("its examples are not made of prompts and replies")
         return sidecar
 
     def _damaged(self, cause: str) -> MtnlgError:
@@ -173,8 +191,10 @@ class IndexedDataset:
 class DatasetWriter:
     """A context manager that streams documents to disk. The dataset appears only on a clean exit."""
 
-    def __init__(self, prefix: str | Path, tokenizer_fingerprint: str, vocab_size: int, eos_id: int) -> None:
-        self._files = dataset_files(prefix)
+    def __init__(
+        self, prefix: str | Path, tokenizer_fingerprint: str, vocab_size: int, eos_id: int, chat_format: str = ""
+    ) -> None:
+        self._files, self._chat_format = dataset_files(prefix), chat_format
         self._partials = [Path(f"{path}.partial") for path in self._files]
         self._fingerprint, self._vocab_size, self._eos_id = tokenizer_fingerprint, vocab_size, eos_id
         self._type_code = 8 if vocab_size < _SMALLEST_WIDE_VOCABULARY else 4
@@ -229,15 +249,22 @@ class DatasetWriter:
             self._unindexed -= self._lengths[-1]
         self._document_starts.append(len(self._lengths))
 
+    def add_example(self, runs: Sequence[Sequence[int]]) -> None:
+        """A whole document, as prompts and replies by turns. The last reply has its end token already."""
+        self.extend([token for run in runs for token in run])
+        self._lengths.extend(map(len, runs))
+        self._unindexed = 0
+        self._document_starts.append(len(self._lengths))
+
     def _publish(self) -> None:
         lengths = np.asarray(self._lengths, "<i4")
         offsets = (np.cumsum(lengths, dtype=np.int64) - lengths) * self._id_type.itemsize
         header = _HEADER.pack(_MAGIC, 1, self._type_code, len(lengths), len(self._document_starts))
         index = [lengths, offsets.astype("<i8", copy=False), np.asarray(self._document_starts, "<i8")]
-        sidecar = Sidecar(
-            FORMAT_VERSION, self._fingerprint, self._vocab_size, self._eos_id, self.documents, self.tokens
-        )
-        _write_durably(self._partials[1], [json.dumps(asdict(sidecar), indent=2).encode(), b"\n"])
+        version, counts = EXAMPLES_VERSION if self._chat_format else TEXT_VERSION, (self.documents, self.tokens)
+        sidecar = Sidecar(version, self._fingerprint, self._vocab_size, self._eos_id, *counts, self._chat_format)
+        content = {key: value for key, value in asdict(sidecar).items() if key != "chat_format" or value}
+        _write_durably(self._partials[1], [json.dumps(content, indent=2).encode(), b"\n"])
         _write_durably(self._partials[2], [header, *(part.data for part in index)])
         self._bin.flush()
         os.fsync(self._bin.fileno())

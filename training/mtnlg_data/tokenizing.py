@@ -11,11 +11,14 @@ from typing import NamedTuple
 
 from mtnlg.errors import MtnlgError
 from mtnlg.tokenizer import Tokenizer
+from mtnlg_data.chat_format import ChatFormat
+from mtnlg_data.conversations import ConversationReader
 from mtnlg_data.documents import DocumentReader
 from mtnlg_data.indexed import DatasetWriter
 
 _BATCH_CHARACTERS = 1 << 20
 _BATCH_PIECES = 4096
+_BATCH_CONVERSATIONS = 64
 _MARGIN = 256  # Characters on each side of a cut; far longer than a token.
 _CUTS_TRIED_PER_BLOCK = 32
 _WORD_END = re.compile(r"(?<=[^\W_])(?=\W)")
@@ -26,6 +29,7 @@ class Totals:
     documents: int
     tokens: int
     unknown_tokens: int
+    reply_tokens: int | None = None  # None for text.
 
 
 class _Piece(NamedTuple):
@@ -35,13 +39,18 @@ class _Piece(NamedTuple):
 
 
 def write_dataset(
-    documents: DocumentReader, tokenizer: Tokenizer, prefix: Path, progress: Callable[[int, int], None] | None = None
+    documents: DocumentReader | ConversationReader,
+    tokenizer: Tokenizer,
+    prefix: Path,
+    progress: Callable[[int, int], None] | None = None,
 ) -> Totals:
-    """Write each document and one end token. `progress` is told the documents and tokens so far."""
+    """Write each document and one end token, or each example. `progress` is told the documents and tokens so far."""
     if tokenizer.eos_id is None:
         raise MtnlgError("The tokenizer has no token to end documents with. Set eos_token in tokenizer_config.json.")
     # GPT-2 names its end token as the unknown token too, but never needs one.
     unk_id = tokenizer.unk_id if tokenizer.unk_id != tokenizer.eos_id else None
+    if isinstance(documents, ConversationReader):
+        return _write_examples(documents, ChatFormat(tokenizer), prefix, progress, unk_id)
     unknown_tokens = 0
     with DatasetWriter(prefix, tokenizer.fingerprint, tokenizer.vocab_size, tokenizer.eos_id) as writer:
         for batch in _batches(piece for blocks in documents for piece in _pieces(blocks, tokenizer)):
@@ -57,8 +66,29 @@ def write_dataset(
     return Totals(writer.documents, writer.tokens, unknown_tokens)
 
 
-def learn_vocabulary(documents: DocumentReader, vocab_size: int) -> Tokenizer:
+def learn_vocabulary(documents: Iterable[Iterable[str]], vocab_size: int) -> Tokenizer:
     return Tokenizer.train_bpe(chain.from_iterable(documents), vocab_size)
+
+
+def _write_examples(
+    reader: ConversationReader,
+    chat: ChatFormat,
+    prefix: Path,
+    progress: Callable[[int, int], None] | None,
+    unk_id: int | None,
+) -> Totals:
+    tokenizer, conversations = chat.tokenizer, reader.read(chat.turns)
+    unknown_tokens = reply_tokens = 0
+    with DatasetWriter(prefix, tokenizer.fingerprint, tokenizer.vocab_size, chat.end_id, chat.fingerprint) as writer:
+        while batch := list(islice(conversations, _BATCH_CONVERSATIONS)):
+            for runs in chat.examples(batch):
+                writer.add_example(runs)
+                reply_tokens += sum(map(len, runs[1::2]))
+                if unk_id is not None:
+                    unknown_tokens += sum(run.count(unk_id) for run in runs)
+            if progress:
+                progress(writer.documents, writer.tokens)
+    return Totals(writer.documents, writer.tokens, unknown_tokens, reply_tokens)
 
 
 def _pieces(blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator[_Piece]:

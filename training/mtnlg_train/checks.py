@@ -7,6 +7,7 @@ from typing import Any
 
 from mtnlg.config import ModelConfig
 from mtnlg.layout import Layout
+from mtnlg_train.combinations import combination_mistakes
 from mtnlg_train.recipe import UNIT_PAIRS, Recipe
 from mtnlg_train.schedule import warmup_and_decay
 
@@ -15,6 +16,7 @@ def layout_mistakes(values: dict[str, Any], config: ModelConfig | None, resuming
     layout = Layout(values.get("tp", 1), values.get("pp", 1), values.get("dp") or 1)
     if config:
         yield from (f"{problem}." for problem in layout.problems(config))
+    yield from combination_mistakes(values, config)
     # Padding makes any batch right. A new run should not plan on that waste, but an old one takes the devices it gets.
     unit = values.get("micro_batch", 1) * layout.dp
     if {"batch", "micro_batch"} <= values.keys() and values["batch"] % unit and not resuming:
@@ -47,7 +49,7 @@ def schedule_mistakes(recipe: Recipe) -> Iterator[str]:
     length, count = (
         ("tokens", f"the run's {recipe.steps} steps") if recipe.tokens else ("steps", f"steps ({recipe.steps})")
     )
-    for key, step in (("stop_at", recipe.stop_at), ("profile", recipe.profile and recipe.profile[0])):
+    for key, step in (("stop_at", recipe.stop_at), ("profile", recipe.profile and recipe.profile[1])):
         if step and step > recipe.steps:
             yield f"{key}: {step} is more than {count}. Lower it, or raise {length}."
     peak, end, in_tokens = warmup_and_decay(recipe)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +11,15 @@ from mtnlg.config import ModelConfig
 from mtnlg.source import ModelSource
 from mtnlg.tokenizer import Tokenizer
 from mtnlg_data.blend import Blend
-from mtnlg_data.sources import check_source, is_tokenized, prepare, train_vocabulary
+from mtnlg_data.conversations import Keys
+from mtnlg_data.samples import ExampleSource
+from mtnlg_data.sources import check_source, holds_examples, is_tokenized, prepare, train_vocabulary
 from mtnlg_train.checks import layout_mistakes, schedule_mistakes, setting_mistakes
+from mtnlg_train.evaluations import evaluation_mistakes
 from mtnlg_train.recipe import DataSource, Draft, NewVocabulary, Recipe
 from mtnlg_train.run_folder import RunFolder, Saved
 from mtnlg_train.schedule import steps_to_reach
-from mtnlg_train.start import Start, find_config, find_start, new_config, resumed_start
+from mtnlg_train.start import Start, find_config, find_start, new_config, prepare_for_chat, resumed_start
 
 _SCHEDULE_KEYS = {"context", "batch", "batch_ramp", "lr", "min_lr", "tokens"} | {
     f"{span}_{unit}" for span in ("warmup", "decay") for unit in ("steps", "tokens")
@@ -32,6 +35,7 @@ class Job:
     datasets: tuple[Path, ...]
     run: RunFolder | None  # None: verify instead of training.
     saved: Saved | None
+    notes: tuple[str, ...] = ()  # What the user should know about the data.
 
     @property
     def start_step(self) -> int:
@@ -45,7 +49,16 @@ class Job:
         """The samples from `start_step` on."""
         recipe = self.recipe
         weights = [source.weight for source in recipe.data]
-        blend = Blend(self.datasets, weights, self.context, recipe.seed, recipe.validation_fraction, self.config.vocab)
+        blend = Blend(
+            self.datasets,
+            weights,
+            self.context,
+            recipe.seed,
+            recipe.validation_fraction,
+            self.config.vocab,
+            packed=recipe.isolate_documents,
+            skip_long={number for number, source in enumerate(recipe.data) if source.skip_long},
+        )
         if self.saved:
             blend.restore(self.saved.state.data)
         return blend
@@ -60,22 +73,31 @@ def plan_job(draft: Draft, run: RunFolder | None, torchrun_ranks: int | None = N
     _settle_dp(draft, values, torchrun_ranks)
     draft.mistakes += layout_mistakes(values, start.config, resuming=saved is not None)
     _check_settings(draft, values, start.config, saved)
-    _check_data(draft, values, start)
+    has_examples = _check_data(draft, values, start)
+    if has_examples and "isolate_documents" not in draft.given:
+        values["isolate_documents"] = True
+    draft.mistakes += evaluation_mistakes(values)
     draft.raise_mistakes()
 
     recipe = Recipe.model_validate(values)
     cache = Path(recipe.data_cache).expanduser() if recipe.data_cache else _default_cache()
     paths = [Path(source.path).expanduser() for source in recipe.data]
     if start.tokenizer is None and isinstance(recipe.tokenizer, NewVocabulary):
-        start.tokenizer = train_vocabulary(paths, recipe.tokenizer.train, cache, recipe.data[0].text_key)
+        start.tokenizer = train_vocabulary(paths, recipe.tokenizer.train, cache, list(map(_keys, recipe.data)))
         start.config = new_config(draft, recipe.model, start.tokenizer.vocab_size, start.tokenizer)
+    if has_examples:
+        with draft.checking("tokenizer"):
+            prepare_for_chat(start)
+        draft.raise_mistakes()
     assert start.config and start.tokenizer
     datasets = tuple(
-        prepare(path, start.tokenizer, cache, source.text_key) for path, source in zip(paths, recipe.data, strict=True)
+        prepare(path, start.tokenizer, cache, _keys(source)) for path, source in zip(paths, recipe.data, strict=True)
     )
     job = Job(recipe, start.config, start.source, start.tokenizer, datasets, run, saved)
     with draft.checking("data"):
-        job.blend()
+        opened = zip(recipe.data, job.blend().sources, strict=True)
+        notes = [f"{named.path}: {source.summary}" for named, source in opened if isinstance(source, ExampleSource)]
+        job = replace(job, notes=tuple(notes))
     for dataset, source in zip(datasets, recipe.data, strict=True):  # The user knows the text, not its cached tokens.
         draft.mistakes = [mistake.replace(str(dataset), source.path) for mistake in draft.mistakes]
     draft.raise_mistakes()
@@ -132,22 +154,32 @@ def _derived_values(values: dict[str, Any], config: ModelConfig, saved: Saved | 
     return derived
 
 
-def _check_data(draft: Draft, values: dict[str, Any], start: Start) -> None:
+def _keys(source: DataSource) -> Keys:
+    return Keys(source.text_key, source.messages_key, source.prompt_key, source.reply_key)
+
+
+def _check_data(draft: Draft, values: dict[str, Any], start: Start) -> bool:
+    """Returns whether any source holds fine-tuning examples."""
     sources: dict[int, DataSource] = {number: item for number, item in enumerate(values.get("data", [])) if item}
     new_vocabulary = start.tokenizer is None and isinstance(values.get("tokenizer"), NewVocabulary)
     if sources and not any(source.weight for source in sources.values()):
         draft.mistakes.append("data: every weight is 0. Give at least one source a weight above 0.")
-    if new_vocabulary and len({source.text_key for source in sources.values()}) > 1:
-        draft.mistakes.append("data: training a vocabulary needs one text_key. Give all sources the same.")
+    has_examples = False
     for number, source in sources.items():
         key, path = f"data.{number}", Path(source.path).expanduser()
-        if problem := check_source(path, source.text_key):
+        if problem := check_source(path, _keys(source)):
             beside = draft.path.parent / path
             if not path.exists() and check_source(beside) is None:
                 problem += f" Paths start from the working folder; did you mean {beside}?"
             draft.mistakes.append(f"{key}: {problem}")
-        elif is_tokenized(path) and new_vocabulary:
+            continue
+        if holds_examples(path, _keys(source)):
+            has_examples = True
+        elif source.skip_long:
+            draft.mistakes.append(f"{key}.skip_long: has no effect, as {path} holds text, not examples. Remove it.")
+        if is_tokenized(path) and new_vocabulary:
             draft.mistakes.append(f"{key}: {path} is already tokenized. Name its tokenizer instead of training one.")
         elif is_tokenized(path) and start.tokenizer:
             with draft.checking(key):
                 prepare(path, start.tokenizer, _default_cache())  # For a dataset, this only compares tokenizers.
+    return has_examples

@@ -47,6 +47,10 @@ class DataSource(_Strict):
     path: Text
     weight: Amount = 1.0
     text_key: Text = "text"
+    messages_key: Text | None = None
+    prompt_key: Text | None = None
+    reply_key: Text | None = None
+    skip_long: bool = False
 
 
 class NewVocabulary(_Strict):

@@ -38,7 +38,12 @@ def read_recipe(path: Path, overrides: Sequence[str] = ()) -> Draft:
     values = _parse(_text(path), str(path), mistakes)
     if not isinstance(values, dict):
         raise MtnlgError(f"{path} must hold `key: value` lines, such as `steps: 100`.")
-    overridden = {override.partition("=")[0] for override in overrides}
+    return with_overrides(path, values, overrides, mistakes)
+
+
+def with_overrides(path: Path, values: dict[str, Any], overrides: Sequence[str], mistakes: Sequence[str] = ()) -> Draft:
+    mistakes = list(mistakes)
+    overridden = {override.partition("=")[0] for override in overrides if "=" in override}
     for key in (key for pair in UNIT_PAIRS if overridden.intersection(pair) for key in pair):
         values.pop(key, None)
     for override in overrides:

@@ -7,9 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from mtnlg_data.blend import Blend, SampleId
-
-UNSCORED = -1
+from mtnlg_data.blend import UNSCORED, Blend, SampleId
 
 
 @dataclass(frozen=True)
@@ -23,9 +21,9 @@ class Sequences:
 
     @classmethod
     def read(cls, blend: Blend, samples: Sequence[SampleId]) -> Sequences:
-        tokens = torch.from_numpy(blend.tokens(samples))
+        inputs, targets, documents = map(torch.from_numpy, blend.rows(samples))
         keys = torch.tensor([blend.key(sample) for sample in samples], dtype=torch.int64)
-        return cls(tokens[:, :-1], tokens[:, 1:], torch.from_numpy(blend.documents(samples)), keys)
+        return cls(inputs, targets, documents, keys)
 
     def __len__(self) -> int:
         return len(self.inputs)

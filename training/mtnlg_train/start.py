@@ -16,6 +16,7 @@ from mtnlg.huggingface.config import CONFIG, GENERATION_CONFIG, read_config
 from mtnlg.presets import GPT2_TOKENIZER, GPT2_VOCABULARY, PRESETS
 from mtnlg.source import ModelSource, find_model
 from mtnlg.tokenizer import Tokenizer
+from mtnlg_data.chat_format import ChatFormat
 from mtnlg_train.recipe import Count, Draft, NewVocabulary
 from mtnlg_train.run_folder import Saved
 
@@ -96,11 +97,16 @@ def resumed_start(draft: Draft, values: dict[str, Any], saved: Saved) -> Start:
         model = values["model"]
         from_scratch = all(isinstance(x, dict) or x in PRESETS for x in (model, saved.state.model))
         config = new_config(draft, model, start.tokenizer.vocab_size, start.tokenizer) if from_scratch else None
-        same["model"] = config == start.config
+        ends = {"eos_ids": saved.source.config.eos_ids}  # Fine-tuning may have added one.
+        same["model"] = config is not None and config.model_copy(update=ends) == start.config
     if (named := values.get("tokenizer")) not in (None, saved.state.tokenizer):
         with draft.checking("tokenizer"):
             other = Tokenizer.load(named) if isinstance(named, str) else None
-            same["tokenizer"] = other is not None and other.fingerprint == start.tokenizer.fingerprint
+            same["tokenizer"] = (
+                other is not None
+                and other.fingerprint == start.tokenizer.fingerprint
+                and other.chat_template in (None, start.tokenizer.chat_template)
+            )
     same["optimizer"] = values.get("optimizer", saved.state.optimizer) == saved.state.optimizer
     began = saved.state.model_dump(mode="json")
     draft.mistakes += [
@@ -110,6 +116,15 @@ def resumed_start(draft: Draft, values: dict[str, Any], saved: Saved) -> Start:
         if not same[key]
     ]
     return start
+
+
+def prepare_for_chat(start: Start) -> None:
+    """Checkpoints then carry the template of the examples, and a server stops where their replies end."""
+    assert start.config and start.tokenizer
+    chat = ChatFormat(start.tokenizer)
+    ends = (*(start.config.eos_ids or [start.tokenizer.eos_id]), chat.end_id)
+    start.config = start.config.model_copy(update={"eos_ids": tuple(dict.fromkeys(ends))})
+    start.tokenizer = chat.tokenizer
 
 
 def new_config(

@@ -13,7 +13,7 @@ decay_steps: 300000
 weight_decay: 0.01
 gradient_clipping: 1
 dropout: 0.1
-attention_dropout: 0.1
+attention_dropout: 0.1  # Above 0, it rules out flash attention.
 
 # Our choices.
 betas: [0.9, 0.999]

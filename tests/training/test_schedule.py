@@ -1,0 +1,104 @@
+"""Batch sizes, learning rates and the order of the samples, over whole runs."""
+
+import random
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+
+import tiny
+from mtnlg_data.blend import Blend
+from mtnlg_data.indexed import DatasetWriter
+from mtnlg_train.job import outline
+from mtnlg_train.recipe import Draft
+from mtnlg_train.recipe_file import find_recipe, read_recipe
+from mtnlg_train.schedule import plan_step, steps_to_reach, tokens_after
+
+
+def recipe_with(**keys):
+    return outline(Draft(Path("recipe"), {"model": "gpt2-124m", "context": 10, "lr": 1, **keys}))[0]
+
+
+def walk(recipe):
+    plans = [plan_step(recipe, 1, 0)]
+    while not plans[-1].is_last:
+        plans.append(plan_step(recipe, len(plans) + 1, plans[-1].tokens))
+    return plans
+
+
+def test_the_rate_is_that_of_transformers_in_any_units():
+    from transformers.optimization import get_cosine_with_min_lr_schedule_with_warmup as cosine
+
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1)
+    (rate,) = cosine(optimizer, num_warmup_steps=5, num_training_steps=30, min_lr=0.1).lr_lambdas
+    for length in ({"steps": 40}, {"tokens": 40 * 160 - 7}):
+        for warmup in ({"warmup_steps": 5}, {"warmup_tokens": 5 * 160}):
+            for decay in ({"decay_steps": 30}, {"decay_tokens": 30 * 160}):
+                rates = [plan.lr for plan in walk(recipe_with(**length, **warmup, **decay))]
+                assert rates == pytest.approx([rate(min(step, 30)) for step in range(1, 41)])
+
+
+def test_counting_by_stretches_equals_counting_by_steps():
+    rng = random.Random(5)
+    for _ in range(40):
+        ramp = {"start": rng.randint(1, 15), "step": rng.randint(1, 20), "tokens": rng.choice([1, 333, 4000, 99999])}
+        recipe = recipe_with(batch_ramp=ramp, tokens=rng.randint(3000, 6000))
+        totals = [0] + [plan.tokens for plan in walk(recipe)]
+        assert totals[-2] < recipe.tokens <= totals[-1]
+        assert [tokens_after(recipe, step) for step in range(len(totals))] == totals
+        done = rng.randrange(len(totals))
+        assert done + steps_to_reach(recipe, recipe.tokens, totals[done]) == recipe.steps
+
+
+def test_the_530b_schedule_is_the_published_one():
+    plans = walk(outline(read_recipe(find_recipe("mt-nlg-530b")))[0])
+    spent = Counter()
+    for plan in plans:
+        spent[plan.batch] += plan.batch * 2048
+    assert list(spent) == list(range(32, 1921, 32))
+    assert [spent[batch] for batch in range(32, 1920, 32)] == pytest.approx([12e9 / 59] * 59, abs=1920 * 2048)
+    assert plans[-1].tokens == pytest.approx(270e9, abs=1920 * 2048)
+    peak = max(plans, key=lambda plan: plan.lr)
+    assert (peak.lr, peak.tokens) == pytest.approx((5e-5, 1e9), rel=1e-3)
+    assert plans[-1].lr == pytest.approx(9.57e-6, rel=1e-3)  # 269/339 of the way down a cosine to 5e-6.
+
+
+def test_a_ramped_run_is_lengthened_reweighted_and_moved_with_no_sample_repeated(shop, tmp_path):
+    """It starts on two ranks with their own caches and read-only data, and with batches that two does not divide."""
+    data, rng, tokenizer = tmp_path / "data", random.Random(1), tiny.tokenizer()
+    with DatasetWriter(data / "a", tokenizer.fingerprint, 301, tokenizer.eos_id) as writer:
+        writer.extend(rng.choices(range(301), k=40 * 16))
+        writer.end_document()
+    (data / "b.txt").write_text(tiny.TEXT[:1200], encoding="utf-8")
+    data.chmod(0o555)
+    files = sorted(data.iterdir())
+    (tmp_path / "ramp.yaml").write_text(
+        f"model: gpt2\ndata: [{data / 'a'}, {data / 'b.txt'}]\ncontext: 16\nvalidation_fraction: 0\n"
+        "batch: 8\nmicro_batch: 2\nbatch_ramp: {start: 1, step: 2, tokens: 256}\ntokens: 300\nwarmup_tokens: 32\n"
+        "decay_tokens: 900\noptimizer: sgd\nlr: 0.1\nweight_decay: 0\ngradient_clipping: 0\n"
+    )
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    torchrun += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "--no-python", "sh", "-c"]
+    script = 'exec "$0" -m mtnlg_train "$1/ramp.yaml" --out "$1/run" "data_cache=$1/cache$RANK"'
+    result = shop.command(script, sys.executable, tmp_path, program=torchrun, GLOO_SOCKET_IFNAME="lo")
+    assert result.returncode == 0, result.stderr
+    run = shop.train(tmp_path / "run", "tokens=800 batch=6 data.0.weight=2", recipe=tmp_path / "run/recipe.yaml")
+    assert sorted(data.iterdir()) == files
+
+    (text,), (again,) = ((tmp_path / cache).glob("*.bin") for cache in ("cache0", "cache1"))
+    assert text.read_bytes() == again.read_bytes()
+    alone = {name: Blend([prefix], [1], 16, 1, 0) for name, prefix in (("a", data / "a"), ("b", text))}
+    batches = [1, 1, 1, 1, 3, 3, 5, 7] + [6] * 5
+    turns, seen, model = iter("ab" * 11 + "aba" * 10), [], shop.model("gpt2")
+    assert run.column("tokens") == [16 * sum(batches[: step + 1]) for step in range(len(batches))]
+    for batch, line in zip(batches, run.metrics, strict=True):
+        drawn = [(name, alone[name].next_batch(1)) for name in (next(turns) for _ in range(batch))]
+        seen += [(name, sample.window) for name, (sample,) in drawn]
+        loss = sum(shop.loss(model, alone[name].tokens(samples)) for name, samples in drawn) / batch
+        assert line["loss"] == pytest.approx(loss.item(), abs=1e-4)
+        model.zero_grad()
+        loss.backward()
+        torch.optim.SGD(model.parameters(), line["lr"]).step()
+    assert len(set(seen)) == len(seen)
