@@ -11,23 +11,29 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-from genbench import machine, quality, report
+from genbench import gpu, machine, quality, report
 from genbench.paths import REPO, model_folder
 from genbench.results import Row, Run, Table
 from genbench.roofline import Shape
-from genbench.settings import PEERS, PRECISIONS, our_setting, peer_settings
+from genbench.settings import (
+    GPU_PEERS,
+    GPU_REFERENCE,
+    OUR_PYTHON,
+    OURS,
+    PEERS,
+    PRECISIONS,
+    REFERENCE,
+    gpu_peer_settings,
+    our_setting,
+    peer_settings,
+)
 from genbench.speed import Race
 from genbench.workers import Workers
 from genbench.workloads import WORKLOADS
+from mtnlg.command import positive_int
 
 MODELS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"]
 WIKITEXT = REPO.parent / "shared" / "data" / "wikitext-103" / "wiki.test.raw.gz"
-
-
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError("must be at least 1")
-    return int(text)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -35,20 +41,34 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--model", action="append", help=f"hub name or Hugging Face folder; repeatable (default: {', '.join(MODELS)})")
     add("--precision", action="append", choices=PRECISIONS, help="repeatable (default: all)")
-    add("--peers", nargs="*", choices=PEERS, default=list(PEERS), help="with no names, run only mtnlg (default: all)")
+    add("--peers", nargs="*", choices=[*PEERS, "vllm"], help="with no names, run only mtnlg (default: all)")
     add("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS), help="default: all")
-    add("--rounds", type=positive, default=3, help="default: %(default)s")
-    add("--threads", type=positive, default=len(os.sched_getaffinity(0)), help="for each engine (default: %(default)s)")
+    add("--rounds", type=positive_int, default=3, help="default: %(default)s")
+    add(
+        "--threads",
+        type=positive_int,
+        default=len(os.sched_getaffinity(0)),
+        help="for each engine (default: %(default)s)",
+    )
     add("--kernels", metavar="VARIANT", help="force one of our kernel variants, such as avx2")
+    add("--gpu", action="store_true", help="measure the cuda back end, beside transformers and vLLM if it is installed")
+    add("--vllm-python", type=Path, default=OUR_PYTHON, metavar="FILE", help="where vLLM is (default: this Python)")
     add("--all", action="store_true", help="run and score every setting in full, however slow")
     add("--json", type=Path, metavar="OUT", help="save the results here as they come")
     add("--report", type=Path, nargs="+", metavar="FILE.json", help="print saved results instead of measuring")
     add("--text", type=Path, default=WIKITEXT, metavar="FILE", help="text for perplexity, plain or .gz")
-    add("--quality-tokens", type=positive, default=4096, metavar="N", help="how much of it (default: %(default)s)")
+    add("--quality-tokens", type=positive_int, default=4096, metavar="N", help="how much of it (default: %(default)s)")
     only = parser.add_mutually_exclusive_group()
     only.add_argument("--no-quality", action="store_true", help="measure only speed")
     only.add_argument("--quality-only", action="store_true", help="measure only perplexity")
-    return parser.parse_args()
+    args = parser.parse_args()
+    if unfit := set(args.peers or ()) - set(GPU_PEERS if args.gpu else PEERS):
+        parser.error(f"{', '.join(sorted(unfit))} cannot be measured {'with' if args.gpu else 'without'} --gpu")
+    if args.gpu and args.kernels:
+        parser.error("--kernels is for the cpu back end, not for --gpu")
+    if args.vllm_python != OUR_PYTHON and not (args.gpu and args.vllm_python.is_file()):
+        parser.error("--vllm-python needs --gpu, and the path of a Python")
+    return args
 
 
 def measure(run: Run, model: str, precision: str, args: argparse.Namespace) -> None:
@@ -61,12 +81,13 @@ def measure(run: Run, model: str, precision: str, args: argparse.Namespace) -> N
         save()
 
     shape = Shape.from_config(json.loads((model_folder(model) / "config.json").read_text()))
-    settings = [our_setting(precision, args.kernels), *peer_settings(precision, args.peers)]
+    peers = gpu_peer_settings(args.peers, args.vllm_python) if args.gpu else peer_settings(precision, args.peers)
+    settings = [our_setting(precision, args.kernels, args.gpu), *peers]
     workloads = [] if args.quality_only else args.workloads
     table = Table(model, precision, shape, workloads, [Row(setting.engine, setting.name) for setting in settings])
     if workloads:
         # A disturbance can only lower a peak, so the highest seen in the run is the truest.
-        peaks = machine.measure_peaks(args.threads)
+        peaks = gpu.measure_peaks() if args.gpu else machine.measure_peaks(args.threads)
         run.peaks = {name: max(peak, run.peaks.get(name, 0)) for name, peak in peaks.items()}
     run.tables.append(table)
     save()
@@ -85,7 +106,8 @@ def measure(run: Run, model: str, precision: str, args: argparse.Namespace) -> N
         else:
             tokens = sum(map(len, windows))
             table.quality_note = f"Perplexity is on {tokens:,} tokens of {args.text.name}, {quality.WINDOW} a window."
-            quality.Scorer(workers, windows, run.versions, progress).score(table, settings, args.all)
+            reference = GPU_REFERENCE if args.gpu else REFERENCE
+            quality.Scorer(workers, windows, run.versions, progress, reference).score(table, settings, args.all)
     save()
 
 
@@ -96,6 +118,16 @@ def main() -> int:
         print("\n\n".join(report.render(Run.load(path)) for path in args.report))
         return 0
     run = Run(time.strftime("%F"), machine.describe_cpu(), args.threads, machine.versions())
+    if args.gpu:
+        if not (name := gpu.name()):
+            print("Skipped: --gpu needs an NVIDIA GPU, and torch finds none.")
+            return 0
+        run.cpu, run.versions = f"{name}, {run.cpu}", {OURS: run.versions[OURS], **gpu.versions(args.vllm_python)}
+        if args.peers is None and "vllm" not in run.versions:
+            print("vLLM is left out: it is not installed. See --vllm-python.", file=sys.stderr)
+            args.peers = ["transformers"]
+    if args.peers is None:
+        args.peers = list(GPU_PEERS if args.gpu else PEERS)
     try:
         for model in args.model or MODELS:
             for precision in args.precision or PRECISIONS:

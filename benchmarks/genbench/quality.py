@@ -33,6 +33,7 @@ class Scorer:
     windows: list[list[int]]
     versions: dict[str, str]
     progress: Callable[[str], None]
+    reference: Setting = REFERENCE
 
     def _cache_file(self, setting: Setting) -> Path:
         key = json.dumps([setting.name, setting.options, setting.env, self.versions.get(setting.engine), self.windows])
@@ -61,7 +62,7 @@ class Scorer:
         unraced = [] if table.workloads else [setting for setting in settings if setting != TRANSFORMERS_BF16]
         needed = {setting.name for setting, row in wanted if score_all or row.rates or setting in unraced}
         try:
-            table.reference_perplexity = self._perplexity(REFERENCE)
+            table.reference_perplexity = self._perplexity(self.reference)
         except EngineError as error:
             table.quality_note += f" The fp32 reference failed: {error}"
         for setting, row in wanted:

@@ -35,7 +35,7 @@ def _serve(reply: Callable[[dict[str, Any]], None], engine_name: str, arguments:
             request = json.loads(line)
             start = time.perf_counter()
             try:
-                signal.setitimer(signal.ITIMER_REAL, request["time_limit"])
+                signal.setitimer(signal.ITIMER_REAL, request["time_limit"] if engine.interruptible else 0)
                 result = getattr(engine, request["method"])(*request["arguments"])
                 signal.setitimer(signal.ITIMER_REAL, 0)
             except OutOfTime:

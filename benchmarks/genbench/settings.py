@@ -1,13 +1,18 @@
 """Each engine, in every setting that might be its best."""
 
+import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from genbench.paths import PEERS_PYTHON
+
 OURS = "mtnlg"
 PEERS = ("openvino", "llama.cpp", "ctranslate2", "transformers")
+GPU_PEERS = ("vllm", "transformers")
 PRECISIONS = ("int8", "bf16", "int4")
-NO_TELEMETRY = {"OPENVINO_TELEMETRY_OPTOUT": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+OUR_PYTHON = Path(sys.executable)
+NO_TELEMETRY = {"VLLM_NO_USAGE_STATS": "1", "OPENVINO_TELEMETRY_OPTOUT": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 
 @dataclass(frozen=True)
@@ -18,6 +23,7 @@ class Setting:
     env: dict[str, str] = field(default_factory=dict)
     # The variant that has the same weights and near enough the same arithmetic, and so stands for this one's quality.
     quality_variant: str | None = None
+    python: Path = PEERS_PYTHON
 
     @property
     def name(self) -> str:
@@ -60,6 +66,22 @@ def peer_settings(precision: str, peers: list[str]) -> list[Setting]:
     return [setting for setting in _PEER_SETTINGS[precision] if setting.engine in peers]
 
 
-def our_setting(precision: str, kernels: str | None) -> Setting:
+# The peers' own environment has torch's CPU build, so on a GPU transformers runs in ours.
+GPU_REFERENCE = Setting("transformers", "cuda fp32", {"dtype": "float32", "device": "cuda"}, python=OUR_PYTHON)
+
+
+def gpu_peer_settings(peers: list[str], vllm_python: Path) -> list[Setting]:
+    """In bf16 at every precision: for int8 or int4 weights, they need another checkpoint or another library."""
+    settings = [
+        Setting("vllm", "bf16", {}, python=vllm_python),
+        Setting("transformers", "cuda bf16", {"dtype": "bfloat16", "device": "cuda"}, python=OUR_PYTHON),
+    ]
+    return [setting for setting in settings if setting.engine in peers]
+
+
+def our_setting(precision: str, kernels: str | None, gpu: bool = False) -> Setting:
     weights = {"dtype": "bf16", "quantize": None} if precision == "bf16" else {"dtype": None, "quantize": precision}
-    return Setting(OURS, f"{precision} {kernels}" if kernels else precision, {**weights, "kernels": kernels})
+    # On a GPU the cache would take the memory that the peers need.
+    place = {"backend": "cuda", "cache_tokens": 8192} if gpu else {"backend": "cpu", "kernels": kernels}
+    variant = f"cuda {precision}" if gpu else f"{precision} {kernels}" if kernels else precision
+    return Setting(OURS, variant, weights | place, python=OUR_PYTHON)

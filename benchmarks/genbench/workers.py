@@ -4,14 +4,13 @@ import json
 import os
 import signal
 import subprocess
-import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from genbench.paths import BENCHMARKS, PEERS_PYTHON, model_cache
+from genbench.paths import BENCHMARKS, model_cache
 from genbench.roofline import Shape
-from genbench.settings import NO_TELEMETRY, OURS, REFERENCE, Setting
+from genbench.settings import NO_TELEMETRY, REFERENCE, Setting
 from genbench.workloads import Workload
 
 
@@ -21,8 +20,7 @@ class EngineError(Exception):
 
 class Worker:
     def __init__(self, setting: Setting, model: str, threads: int) -> None:
-        python = Path(sys.executable) if setting.engine == OURS else PEERS_PYTHON
-        if not python.exists():
+        if not setting.python.exists():
             raise EngineError("not installed: run benchmarks/setup_peers.sh")
         arguments = json.dumps({"model": model, "threads": threads, **setting.options})
         env = {"PYTHONPATH": os.pathsep.join(filter(None, [str(BENCHMARKS), os.environ.get("PYTHONPATH")]))}
@@ -33,7 +31,7 @@ class Worker:
             # A group of its own lets a signal reach the engine's children too. It stays in our session, so that the
             # kernel hangs it up if we are killed while it is stopped.
             self.process = subprocess.Popen(
-                [python, "-m", "genbench.serve", setting.engine, arguments],
+                [setting.python, "-m", "genbench.serve", setting.engine, arguments],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,

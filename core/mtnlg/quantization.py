@@ -10,11 +10,17 @@ import torch
 from torch.nn import functional
 
 from mtnlg import regions
+from mtnlg.errors import MtnlgError
 from mtnlg.sharding import shard_of
 from mtnlg.weights import CHUNK_ELEMENTS, Weights
 
 Quantization = Literal["int8", "int4"]
 INT4_GROUP = 64  # Inputs that share a scale.
+
+
+def is_quantized(name: str) -> bool:
+    """Only the blocks' matrices are. The embeddings and the head are small beside them, and cost more quality."""
+    return name.startswith("blocks.") and name.endswith(".weight") and "norm" not in name
 
 
 @dataclass(frozen=True)
@@ -50,6 +56,10 @@ class QuantizedShard:
         for piece in self._pieces:
             for region in regions.row_chunks((piece.region[0], read), CHUNK_ELEMENTS):
                 exact = self._weights.read(self._name, region).to(device).float()
+                if not exact.isfinite().all():
+                    raise MtnlgError(
+                        f"{self._name} holds NaN or infinity, so it cannot be quantized. Use an earlier checkpoint."
+                    )
                 rows = regions.shifted(region[0], piece.local[0].start - piece.region[0].start)
                 yield QuantizedRows(rows, *(self._int4(exact) if self.kind == "int4" else self._int8(exact)))
 

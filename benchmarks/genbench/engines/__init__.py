@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 
 
 class Engine(ABC):
+    interruptible = True  # Whether a call that is cut short leaves no work behind.
+
     @abstractmethod
     def generate(self, prompts: list[list[int]], new_tokens: int) -> list[list[int]]:
         """Greedy continuations of prompts of equal length, going on past the end-of-text token."""

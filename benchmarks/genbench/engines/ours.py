@@ -1,19 +1,12 @@
+from typing import Any
+
 from genbench.engines import Engine
 from mtnlg_serve import LLM
 
 
 class Adapter(Engine):
-    def __init__(self, model: str, threads: int, dtype: str | None, quantize: str | None, kernels: str | None) -> None:
-        self.llm = LLM(
-            model,
-            tp=1,
-            dtype=dtype,
-            quantize=quantize,
-            threads=threads,
-            kernels=kernels,
-            prefix_cache=False,
-            speculate=False,
-        )
+    def __init__(self, model: str, **options: Any) -> None:
+        self.llm = LLM(model, prefix_cache=False, speculate=False, **options)
 
     def generate(self, prompts: list[list[int]], new_tokens: int) -> list[list[int]]:
         replies = self.llm.generate(prompts, max_tokens=new_tokens, temperature=0, ignore_eos=True)

@@ -1,0 +1,1 @@
+"""The cuda back end: torch's dense layers and Triton kernels, in CUDA graphs."""

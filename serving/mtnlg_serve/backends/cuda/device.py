@@ -1,0 +1,75 @@
+"""Every call of the cuda back end that needs a GPU. Under Triton's interpreter, the CPU stands in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+
+import torch
+
+from mtnlg.errors import MtnlgError
+from mtnlg_serve.backends.base import RankLink
+
+Replay = Callable[[], None]
+
+
+def free_gpu_memory(link: RankLink) -> int:
+    """Make this rank's GPU the current one, and give its free bytes."""
+    if link.local_rank >= (count := torch.cuda.device_count()):
+        raise MtnlgError(
+            f"Each rank needs a GPU of its own, and this host has {count}. Use a smaller --tp or --pp, or more hosts."
+        )
+    torch.cuda.set_device(link.local_rank)
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(link.local_rank)[0]
+
+
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copy without waiting. torch reuses a pinned block only once its copy is done, so any number may be in flight."""
+    if tensor.is_cpu and device.type == "cuda":
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)
+
+
+class Interpreter:
+    """Its replay, like a graph's, is told nothing of the step but what the static buffers hold."""
+
+    device, name = torch.device("cpu"), "interpreted on the CPU"
+
+    def use(self) -> None:
+        pass
+
+    def capture(self, run: Callable[[], None]) -> Replay:
+        return run
+
+
+class Gpu:
+    def __init__(self, index: int) -> None:
+        self.device, self.name = torch.device("cuda", index), torch.cuda.get_device_name(index)
+        if torch.cuda.get_device_capability(index) < (8, 0):
+            raise MtnlgError(
+                f"The GPU kernels need compute capability 8.0, which {self.name} lacks. Use --backend torch."
+            )
+        self._stream, self._pool = _stream_of(index), torch.cuda.graph_pool_handle()
+
+    def use(self) -> None:
+        """Send this thread's work to our stream, after what it has queued elsewhere."""
+        torch.cuda.set_device(self.device)
+        if (current := torch.cuda.current_stream()) != self._stream:
+            self._stream.wait_stream(current)
+            torch.cuda.set_stream(self._stream)
+
+    def capture(self, run: Callable[[], None]) -> Replay:
+        """`run` must leave its results in buffers made beforehand: then all graphs can share their memory."""
+        run()  # Compiling kernels and connecting NCCL's ranks cannot be captured.
+        graph = torch.cuda.CUDAGraph()
+        # NCCL's watchdog thread polls events meanwhile, which the default mode forbids.
+        with torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"):
+            run()
+        return graph.replay
+
+
+@cache
+def _stream_of(index: int) -> torch.cuda.Stream:
+    """One for a model and its draft model. The default stream cannot be captured, and slows TensorRT."""
+    return torch.cuda.Stream(index)

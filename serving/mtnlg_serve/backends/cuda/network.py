@@ -1,0 +1,62 @@
+"""`mtnlg.model.Model`, with Triton kernels for its quantized products, its rotary positions and its logits."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import torch
+from torch import nn
+
+from mtnlg.attention import AttentionSpec, Batch, rotary_frequencies
+from mtnlg.kernels import Kernels
+from mtnlg.layout import Stage
+from mtnlg.model import Block, Model
+from mtnlg.parallel import Parts
+from mtnlg.quantization import Quantization, QuantizedShard, is_quantized
+from mtnlg.weights import Weights
+from mtnlg_serve.backends.cuda.kernels.heads import rotate_in_place
+from mtnlg_serve.backends.cuda.kernels.products import Matrix, multiply, pack
+from mtnlg_serve.backends.hollow import hollow_model
+
+
+def load_model(weights: Weights, quantize: Quantization | None, parts: Parts, stage: Stage) -> Model:
+    config, group, device = parts.config, parts.group, torch.device(parts.device)
+    model, emptied = hollow_model(parts, stage, lambda name: bool(quantize) and is_quantized(name))
+    if quantize:
+        for name, layer in emptied.items():
+            matrix = pack(QuantizedShard(weights, name, group.size, group.rank, quantize), device)
+            layer.kernels = Kernels(partial(_quantized_product, matrix))
+    if config.positions == "rotary":
+        angles = torch.arange(config.context)[:, None] * rotary_frequencies(config)
+        turns = torch.cat([angles.cos(), angles.sin()], dim=1).to(device)
+        for block in model.blocks.values():
+            assert isinstance(block, Block)
+            block.add_module("attention", _RotaryAttention(block.attention.spec, turns))
+    if stage.last and parts.dtype != torch.float32:
+        model.head.output.kernels = Kernels(_fp32_product)
+    return model.load(weights).requires_grad_(False)
+
+
+def _quantized_product(
+    matrix: Matrix, inputs: torch.Tensor, _: torch.Tensor, bias: torch.Tensor | None
+) -> torch.Tensor:
+    return multiply(inputs, matrix, bias, inputs.dtype)
+
+
+def _fp32_product(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """GPT-2's logits lie near -100, where bf16 has steps of 0.5."""
+    return multiply(inputs, Matrix(weight), bias, torch.float32)
+
+
+class _RotaryAttention(nn.Module):
+    """`mtnlg.model.Attention`, with one kernel where its rotation takes about twenty."""
+
+    def __init__(self, spec: AttentionSpec, turns: torch.Tensor) -> None:
+        super().__init__()
+        self.spec, self._turns = spec, turns
+
+    def forward(self, qkv: torch.Tensor, batch: Batch) -> torch.Tensor:
+        spec = self.spec
+        heads = qkv.unflatten(1, (-1, spec.head_size))
+        rotate_in_place(heads[:, : spec.heads + spec.kv_heads], batch.positions, self._turns)
+        return batch.attend(spec, *heads.split([spec.heads, spec.kv_heads, spec.kv_heads], 1)).flatten(1)

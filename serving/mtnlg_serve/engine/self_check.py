@@ -1,0 +1,83 @@
+"""`mtnlg-serve --self-check`. The ranks compare their stages while they load; this tries the whole engine."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from contextlib import closing
+from itertools import count
+from time import perf_counter
+from typing import Any
+
+from mtnlg.errors import MtnlgError
+from mtnlg_serve.engine.deployment import Deployment
+from mtnlg_serve.engine.messages import Request, Sampling, Update
+from mtnlg_serve.engine.peers import Peer
+from mtnlg_serve.engine.runners import InWorkers, Runner
+
+_PROMPT_TOKENS, _NEW_TOKENS, _STREAMS = 16, 32, 16
+_LOGPROB_SLACK = 2  # A logprob has the errors of two logits: its token's and the likeliest one's.
+_request_ids = count()
+
+
+def run_self_check(deployment: Deployment, peers: Sequence[Peer] = ()) -> None:
+    """Print the errors and the speed. Raises if the back end is wrong."""
+    with closing(InWorkers(deployment, peers)) as runner:
+        ready, report = runner.ready, runner.ready.check
+        assert report, "the deployment did not ask for a check"
+        if ready.warning:
+            _show("Warning", ready.warning)
+        _show("Back end", ready.description)
+        _show("Reference", f"torch, fp32{', with the weights rounded alike' * report['rounded']}")
+        _show("Layers", f"error {report['error']:.1e}, limit {report['tolerance']:g}")
+        error, limit = _logprob_error(runner, report), _LOGPROB_SLACK * report["tolerance"]
+        _show("Logprobs", f"error {error:.1e}, limit {limit:g}")
+        if not error <= limit:
+            raise MtnlgError(
+                "The self-check fails: each stage agrees with the reference, but the whole engine does not. "
+                "Try --pp 1, or another --backend."
+            )
+        for streams in (1, _STREAMS):
+            rate = _tokens_per_second(runner, report["texts"][0], streams)
+            _show(f"{streams} stream{'s' * (streams > 1)}", f"{rate:,.1f} tokens/s")
+        print("The self-check passed.")
+
+
+def _show(label: str, text: str) -> None:
+    print(f"{label:<12}{text}", flush=True)
+
+
+def _logprob_error(runner: Runner, report: dict[str, Any]) -> float:
+    """As a share of the logits' spread, like the layers' error."""
+    sampling, squares = Sampling(max_tokens=0, prompt_logprobs=True), []
+    for text, expected in zip(report["texts"], report["logprobs"], strict=True):
+        first = len(text) - len(expected)
+        request = Request(id=next(_request_ids), prompt=text, sampling=sampling, max_tokens=0, seed=0, score_from=first)
+        found = [logprob for update in _complete(runner, [request]) for logprob, _ in update.prompt_logprobs]
+        squares += [(ours - theirs) ** 2 for ours, theirs in zip(found, expected, strict=True)]
+    return math.sqrt(sum(squares) / max(1, len(squares))) / max(float(report["spread"]), 1e-15)
+
+
+def _tokens_per_second(runner: Runner, text: list[int], streams: int) -> float:
+    """Sampled tokens over the time for whole requests, after a short run that warms the engine up."""
+    length = max(1, min(_PROMPT_TOKENS, runner.ready.context // 2))
+    most = min(_NEW_TOKENS, runner.ready.context - length)
+    for new_tokens in (min(2, most), most):
+        sampling = Sampling(max_tokens=new_tokens, ignore_eos=True)
+        requests = [
+            Request(id=number, prompt=text[:length], sampling=sampling, max_tokens=new_tokens, seed=number)
+            for number in (next(_request_ids) for _ in range(streams))
+        ]
+        started = perf_counter()
+        tokens = sum(len(update.tokens) for update in _complete(runner, requests))
+    return tokens / (perf_counter() - started)
+
+
+def _complete(runner: Runner, requests: list[Request]) -> list[Update]:
+    runner.add(requests)
+    updates: list[Update] = []
+    while sum(update.finish_reason is not None for update in updates) < len(requests):
+        updates += runner.next_updates()
+    if any(update.finish_reason == "error" for update in updates):
+        raise MtnlgError("The self-check fails: the model gave logits that are not finite. Try a wider --dtype.")
+    return updates

@@ -1,0 +1,16 @@
+import os
+
+import pytest
+
+from mtnlg_serve.backends.choice import may_have_gpu
+
+if not may_have_gpu():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it once, and torch or DeepSpeed may import Triton at any time.
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs an NVIDIA GPU, and torch finds none")
