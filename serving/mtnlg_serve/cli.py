@@ -9,10 +9,16 @@ import sys
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mtnlg.command import positive_int, run_command
-from mtnlg.errors import MtnlgError
+
+if TYPE_CHECKING:
+    import socket
+
+    from mtnlg_serve.api.access import Access
+    from mtnlg_serve.engine.deployment import Deployment
+    from mtnlg_serve.engine.pool import WorkerPool
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -46,12 +52,15 @@ def _parser() -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("model").add_argument
     add("--tp", **count, help="tensor-parallel worker processes (default: 1)")
-    add("--pp", **count, default=1, help="pipeline stages; only 1 is supported")
-    add("--backend", choices=["cpu", "torch"], help="(default: torch with a GPU, else cpu)")
+    add("--pp", **count, help="pipeline stages, each of --tp workers; torchrun spreads them over hosts (default: 1)")
+    backends = ["cpu", "cuda", "tensorrt", "onnxruntime", "torch"]
+    add("--backend", choices=backends, help="(default: cuda with a GPU, else cpu; a converted model runs its pieces)")
     add("--dtype", choices=["fp32", "bf16", "fp16"], help="(default: fp32 for unquantized fp32 weights, else bf16)")
-    add("--quantize", choices=["int8", "int4"], help="quantize the weights while loading; cpu back end only")
-    add("--threads", **count, help="over all ranks (default: one for each usable core)")
+    add("--quantize", choices=["int8", "int4"], help="quantize the weights while loading; for cpu and cuda")
+    add("--threads", **count, help="over a host's ranks (default: one for each usable core)")
     add("--kernels", metavar="NAME", help="force a variant of the cpu back end, such as avx2 (default: the fastest)")
+    check = "compare the back end with the reference, print the error and tokens/s, and exit"
+    add("--self-check", action="store_true", default=False, help=check)
 
     add = parser.add_argument_group("network").add_argument
     add("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
@@ -73,12 +82,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--prefix-cache", action=argparse.BooleanOptionalAction, help="reuse the prompts' common starts (default: on)")
     add("--speculate", action=argparse.BooleanOptionalAction, help="guess tokens ahead (default: on with cpu)")
     add("--draft-model", metavar="MODEL", help="a smaller model with the same vocabulary, to guess with")
+    add("--overlap", action=argparse.BooleanOptionalAction, help="plan a step while one runs (default: on with a GPU)")
     return parser
 
 
 def _run(
     model: str,
-    pp: int,
+    self_check: bool,
     host: str,
     port: int,
     grpc_port: int | None,
@@ -94,27 +104,45 @@ def _run(
     from mtnlg_serve.api.access import Access
     from mtnlg_serve.api.logs import json_logs
     from mtnlg_serve.api.ports import listen
+    from mtnlg_serve.engine.hosts import check_processes, is_spare, meet_hosts
     from mtnlg_serve.settings import read_settings
 
-    if pp > 1:
-        raise MtnlgError("Serving has no pipeline parallelism. Drop --pp: any checkpoint loads at any --tp.")
-    settings, access = read_settings(**given), Access(api_key, tls_cert, tls_key)
-    http_listener = listen(host, port, "--port")
-    grpc_listener = listen(host, (8001 if port else 0) if grpc_port is None else grpc_port, "--grpc-port")
+    if is_spare():
+        return
+    settings = read_settings(**given)
+    with meet_hosts() as (site, peers):
+        if site.host == 0 and not self_check:
+            access = Access(api_key, tls_cert, tls_key)
+            http_listener = listen(host, port, "--port")
+            grpc_listener = listen(host, (8001 if port else 0) if grpc_port is None else grpc_port, "--grpc-port")
 
-    from mtnlg_serve.engine.deployment import plan_deployment
-    from mtnlg_serve.engine.pool import WorkerPool
+        from mtnlg_serve.engine.deployment import plan_deployment
+        from mtnlg_serve.engine.following import follow
+        from mtnlg_serve.engine.pool import WorkerPool
+        from mtnlg_serve.engine.self_check import run_self_check
 
-    deployment = plan_deployment(model, settings)
-    with json_logs(log_level), closing(WorkerPool(deployment)) as pool:
-        import asyncio
+        deployment = plan_deployment(model, settings, site, self_check)
+        check_processes(len(deployment.ranks))
+        with json_logs(log_level):
+            if site.host:
+                follow(deployment, peers)
+            elif self_check:
+                run_self_check(deployment, peers)
+            else:
+                with closing(WorkerPool(deployment, peers)) as pool:
+                    _serve(name or model, deployment, pool, max_queue, access, http_listener, grpc_listener)
 
-        from mtnlg_serve.api.server import serve
-        from mtnlg_serve.api.service import Service
 
-        async def run() -> None:
-            with closing(pool):  # While the loop that it notifies is still there.
-                service = Service(name or model, deployment, pool, max_queue)
-                await serve(service, access, http_listener, grpc_listener)
+def _serve(
+    name: str, deployment: Deployment, pool: WorkerPool, max_queue: int, access: Access, *listeners: socket.socket
+) -> None:
+    import asyncio
 
-        asyncio.run(run())
+    from mtnlg_serve.api.server import serve
+    from mtnlg_serve.api.service import Service
+
+    async def run() -> None:
+        with closing(pool):  # While the loop that it notifies is still there.
+            await serve(Service(name, deployment, pool, max_queue), access, *listeners)
+
+    asyncio.run(run())

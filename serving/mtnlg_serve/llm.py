@@ -64,13 +64,14 @@ class ChatReply:
 
 
 class LLM:
-    """A loaded model. With `tp` above 1 it runs in worker processes, which end when it is closed."""
+    """A loaded model. With `tp` or `pp` above 1 it runs in worker processes, which end when it is closed."""
 
     def __init__(
         self,
         model: str | Path,
         *,
-        tp: int = 1,
+        tp: int | None = None,
+        pp: int | None = None,
         backend: str | None = None,
         dtype: str | None = None,
         quantize: str | None = None,
@@ -79,13 +80,14 @@ class LLM:
         prefix_cache: bool = True,
         speculate: bool | None = None,
         draft_model: str | Path | None = None,
+        overlap: bool | None = None,
         cache_tokens: int | None = None,
         step_tokens: int = 512,
         max_sequences: int = 256,
         step_timeout: float = 120.0,
     ) -> None:
         settings = read_settings(
-            tp=tp,
+            **{name: size for name, size in (("tp", tp), ("pp", pp)) if size is not None},
             backend=backend,
             dtype=dtype,
             quantize=quantize,
@@ -94,6 +96,7 @@ class LLM:
             prefix_cache=prefix_cache,
             speculate=speculate,
             draft_model=str(draft_model.absolute()) if isinstance(draft_model, Path) else draft_model,
+            overlap=overlap,
             cache_tokens=cache_tokens,
             step_tokens=step_tokens,
             max_sequences=max_sequences,
@@ -101,7 +104,7 @@ class LLM:
         )
         deployment = plan_deployment(model, settings)
         tokenizer = deployment.source.tokenizer()
-        self._runner: Runner = InProcess(deployment) if settings.tp == 1 else InWorkers(deployment)
+        self._runner: Runner = InProcess(deployment) if deployment.settings.ranks == 1 else InWorkers(deployment)
         self._owner = os.getpid()
         self._finalizer = weakref.finalize(self, _close_runner, self._runner, self._owner)
         self._lock = threading.Lock()

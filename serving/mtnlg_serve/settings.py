@@ -16,18 +16,24 @@ class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     tp: PositiveInt = 1
-    backend: Literal["cpu", "torch"] | None = None
+    pp: PositiveInt = 1
+    backend: Literal["cpu", "cuda", "onnxruntime", "tensorrt", "torch"] | None = None
     dtype: Literal["fp32", "bf16", "fp16"] | None = None
     quantize: Literal["int8", "int4"] | None = None
-    threads: PositiveInt | None = None  # Over all ranks.
+    threads: PositiveInt | None = None  # Over all ranks of a host.
     kernels: str | None = None
     prefix_cache: bool = True
     speculate: bool | None = None
     draft_model: str | None = None
+    overlap: bool | None = None
     cache_tokens: PositiveInt | None = None
     step_tokens: PositiveInt = 512
     max_sequences: PositiveInt = 256
     step_timeout: PositiveFloat = 120.0
+
+    @property
+    def ranks(self) -> int:
+        return self.tp * self.pp
 
 
 def read_settings(**given: Any) -> Settings:
@@ -37,4 +43,11 @@ def read_settings(**given: Any) -> Settings:
         raise MtnlgError(f"{describe(error)}.") from None
     if settings.draft_model is not None and settings.speculate is False:
         raise MtnlgError("A draft model is used only for speculation, which is switched off. Drop one of the two.")
+    guessing = "--draft-model" if settings.draft_model is not None else "--speculate" if settings.speculate else None
+    if guessing and settings.pp > 1:
+        raise MtnlgError(f"Speculation does not work across pipeline stages. Drop {guessing}, or use --pp 1.")
+    if settings.overlap and guessing:
+        raise MtnlgError(f"Speculation needs each step's tokens before it plans on. Drop --overlap or {guessing}.")
+    if settings.overlap and settings.pp > 1:
+        raise MtnlgError("Pipeline stages overlap whole batches instead of steps. Drop --overlap, or use --pp 1.")
     return settings

@@ -32,6 +32,7 @@ class FakeBackend:
     """Its cache holds the tokens themselves, and it reads each row's context back through the pages."""
 
     group, ids, description = Alone(), range(VOCAB), "fake"
+    device, device_group = torch.device("cpu"), group
 
     def __init__(self, pages, model=hashed_logits, seconds=lambda step: 1.0):
         self.cache = np.full((pages, PAGE_SIZE), 255)
@@ -42,16 +43,25 @@ class FakeBackend:
     def tokens_computed(self):
         return sum(len(step.tokens) for step in self.steps)
 
-    def forward(self, step):
+    def forward(self, step, hidden=None):
+        contexts = self.hidden_states(step, hidden)
+        values = np.array([self.model(context) for context in contexts], np.float32).reshape(-1, VOCAB)
+        return TorchLogits(torch.from_numpy(values), self.ids)
+
+    def hidden_states(self, step, hidden=None):
+        """The context of each wanted row, which every stage must find alike in its own cache."""
         self.steps.append(step)
+        tokens = np.array(step.tokens)
+        if step.carried:
+            tokens[step.carried.places] = step.carried.tokens.numpy()
         self.elapsed += self.seconds(step)
         places = [(span, position) for span in step.spans for position in range(span.start, span.start + span.length)]
-        for (span, position), token in zip(places, step.tokens, strict=True):
+        for (span, position), token in zip(places, tokens, strict=True):
             self.cache[span.pages[position // PAGE_SIZE], position % PAGE_SIZE] = token
         contexts = [self.cache[places[row][0].pages].ravel()[: places[row][1] + 1].tolist() for row in step.rows]
         assert all(255 not in context for context in contexts), "a row reads a slot that was never written"
-        values = np.array([self.model(context) for context in contexts], np.float32).reshape(-1, VOCAB)
-        return TorchLogits(torch.from_numpy(values), self.ids)
+        assert hidden in (None, contexts)
+        return contexts
 
     def copy_page(self, source, target):
         self.cache[target] = self.cache[source]

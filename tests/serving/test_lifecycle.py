@@ -37,7 +37,9 @@ def is_resting(processes):
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        (["--pp", "2"], "Drop --pp"),
+        (["--pp", "4"], "use --pp 3 or less"),
+        (["--pp", "2", "--speculate"], "Drop --speculate"),
+        (["--backend", "cpu", "--overlap"], "Drop --overlap"),
         (["--tp", "5"], "use --tp 4 or less"),
         (["--backend", "torch", "--quantize", "int8"], "does not take --quantize"),
         (["--backend", "cpu", "--kernels", "mmx"], "mmx"),

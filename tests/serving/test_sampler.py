@@ -24,7 +24,7 @@ def whole(values, group=None):
     group = group or Alone()
     ids = share(VOCAB, group.size, group.rank)
     mine = TorchLogits(values[:, ids.start : ids.stop].clone(), ids)
-    return WholeLogits(SimpleNamespace(forward=lambda step: mine, group=group, ids=ids), None)
+    return WholeLogits(SimpleNamespace(group=group, ids=ids), mine)
 
 
 def picks(count, prompt=(2, 5), **options):

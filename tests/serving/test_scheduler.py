@@ -4,34 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mtnlg_serve.engine.pages import Pages
-from serving.fakes import VOCAB, FakeBackend, hashed_logits, make_engine, make_request, run
-
-TEXT = np.random.default_rng(0).integers(VOCAB, size=300).tolist()
-
-prompts = st.builds(
-    lambda shared, own: TEXT[:shared] + own,
-    st.sampled_from([0, 15, 16, 32, 33]),
-    st.lists(st.integers(0, VOCAB - 1), min_size=1, max_size=18),
-)
-generations = st.builds(
-    make_request,
-    prompts,
-    stop_ids=st.sampled_from([(), (3,)]),
-    max_tokens=st.sampled_from([0, 1, 2, 20]),
-    temperature=st.sampled_from([0.0, 1.0]),
-    top_p=st.sampled_from([1.0, 0.7]),
-    frequency_penalty=st.sampled_from([0.0, 0.5]),
-    n=st.integers(1, 3),
-    seed=st.integers(0, 9),
-    logprobs=st.booleans(),
-    prompt_logprobs=st.booleans(),
-)
-scorings = st.builds(
-    make_request,
-    prompts,
-    endings=st.lists(st.lists(st.integers(0, VOCAB - 1), min_size=1, max_size=18), min_size=1, max_size=3),
-    max_tokens=st.just(0),
-)
+from serving.fakes import FakeBackend, hashed_logits, make_engine, make_request, run
+from serving.workloads import TEXT, generations, scorings
 
 
 def log_softmax(context):

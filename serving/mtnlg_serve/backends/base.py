@@ -155,8 +155,13 @@ class RankLink:
 
     rank: int = 0
     size: int = 1
-    shared_memory: int = -1  # An inherited descriptor of one empty anonymous file, the same for all ranks.
-    rendezvous: str = ""  # The path of a torch.distributed file store.
+    shared_memory: int = -1  # An inherited descriptor of one empty anonymous file, the same for all of the stage.
+    rendezvous: str = ""  # The absolute path of a torch.distributed file store, or else a prefix in torchrun's store.
     stage: int = 0
     stages: int = 1
     local_rank: int = 0  # Among the workers of this host; also the number of its GPU.
+    interface: str = "lo"  # The network interface that reaches the other ranks.
+
+    @property
+    def global_rank(self) -> int:
+        return self.stage * self.size + self.rank

@@ -49,7 +49,7 @@ class ModelDrafter:
                 sequence.draft_computed += len(fresh)
                 tokens += fresh
                 rows.append(len(tokens) - 1)
-            logits = WholeLogits(self._backend, Step(tokens, spans, rows))
+            logits = WholeLogits(self._backend, self._backend.forward(Step(tokens, spans, rows)))
             chosen = logits.best([draw_for(row, sequence, depth) for row, sequence in enumerate(sequences)])
             for sequence, best in zip(sequences, chosen, strict=True):
                 sequence.draft.append(min(max(best.token, 0), self._last_id))

@@ -3,19 +3,29 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from mtnlg.source import ModelSource
-from mtnlg_serve.backends.base import Backend, Span, Step
-from mtnlg_serve.engine.messages import Logprob, Request, Update
+from mtnlg_serve.backends.base import Backend
+from mtnlg_serve.engine.messages import FinishReason, Logprob, Request, Update
+from mtnlg_serve.engine.plans import Plan, lay_out
 from mtnlg_serve.engine.sampler import Pick, logprobs, sample
 from mtnlg_serve.engine.scheduler import Limits, Scheduler
 from mtnlg_serve.engine.sequence import Sequence
 from mtnlg_serve.engine.speculation import Speculator
-from mtnlg_serve.engine.vocabulary import WholeLogits
+from mtnlg_serve.engine.vocabulary import WholeLogits, gather
 
 if TYPE_CHECKING:
     from mtnlg_serve.engine.grammars import Grammars
+
+
+class Outcome(NamedTuple):
+    """What a step's logits come to, as plain data."""
+
+    scores: list[Logprob]  # For each scored row of its plan.
+    tokens: list[int]  # This and the rest, for each pick.
+    logprobs: list[Logprob | None]
+    verdicts: list[FinishReason | None]
 
 
 class Engine:
@@ -48,13 +58,11 @@ class Engine:
         """Whether a first or a last token is waiting."""
         return self._has_first_token or bool(self.scheduler.finished)
 
-    def add(self, request: Request) -> None:
-        if request.grammar and not self._grammars:
-            from mtnlg_serve.engine.grammars import Grammars
+    def agree(self, commands: int) -> int:
+        """Given how many commands this rank has waiting, how many all ranks apply before the next step."""
+        return int(min(gather(self.backend.group, [[commands]])[0])[0])
 
-            tokenizer = self._source and self._source.tokenizer()
-            assert self._source and tokenizer, "a request with a grammar needs the model's tokenizer"
-            self._grammars = Grammars(tokenizer, self._source.config.vocab, self.backend.group)
+    def add(self, request: Request) -> None:
         self.scheduler.add(request)
 
     def cancel(self, request: int, choice: int | None = None) -> None:
@@ -72,39 +80,53 @@ class Engine:
         batch = self.scheduler.plan()
         if self._speculator:
             self._speculator.propose(batch, self.scheduler)
-        step, picks, scored = _lay_out(batch)
-        logits = WholeLogits(self.backend, step)
-        if scored:
-            wanted = [(row, token, sequence.sampling.top_logprobs) for row, sequence, token in scored]
-            for (_, sequence, _), logprob in zip(scored, logprobs(logits, wanted), strict=True):
-                sequence.prompt_logprobs.append(logprob)
-                sequence.scored += 1
-        for sequence in batch:
-            self.scheduler.advance(sequence)
-        if picks:
-            self._extend(logits, picks)
+        plan = lay_out(batch)
+        self._record(plan, self._decide(WholeLogits(self.backend, self.backend.forward(plan.step)), plan))
         if self._speculator:
             self._speculator.learn()
 
-    def _extend(self, logits: WholeLogits, picks: list[Pick]) -> None:
-        if self._grammars and any(pick.sequence.request.grammar for pick in picks):
-            with self._grammars.masking(logits, picks):
-                tokens = sample(logits, picks)
-            self._grammars.follow(picks, tokens)
-        else:
-            tokens = sample(logits, picks)
+    def _decide(self, logits: WholeLogits, plan: Plan) -> Outcome:
+        """Changes nothing that the scheduler sees."""
+        picks, wanted = plan.picks, [(row, token, each.sampling.top_logprobs) for row, each, token in plan.scored]
+        scores = logprobs(logits, wanted) if wanted else []
+        tokens = self._sample(logits, picks) if picks else []
         wanted = [
             (pick.row, max(token, 0), pick.sequence.sampling.top_logprobs)
             for pick, token in zip(picks, tokens, strict=True)
             if pick.sequence.sampling.logprobs
         ]
         found = dict(zip((row for row, _, _ in wanted), logprobs(logits, wanted), strict=True)) if wanted else {}
+        return Outcome(scores, tokens, [found.get(row) for row, _, _ in picks], [each.verdict for _, each, _ in picks])
+
+    def _sample(self, logits: WholeLogits, picks: list[Pick]) -> list[int]:
+        if not any(pick.sequence.request.grammar for pick in picks):
+            return sample(logits, picks)
+        if not self._grammars:
+            from mtnlg_serve.engine.grammars import Grammars
+
+            tokenizer = self._source and self._source.tokenizer()
+            assert self._source and tokenizer, "a request with a grammar needs the model's tokenizer"
+            self._grammars = Grammars(tokenizer, self._source.config.vocab, self.backend.group)
+        with self._grammars.masking(logits, picks):
+            tokens = sample(logits, picks)
+        self._grammars.follow(picks, tokens)
+        return tokens
+
+    def _record(self, plan: Plan, outcome: Outcome) -> None:
+        running = self.scheduler.running  # A sequence may have ended while the step was in flight.
+        for (_, sequence, _), score in zip(plan.scored, outcome.scores, strict=True):
+            sequence.prompt_logprobs.append(score)
+            sequence.scored += 1
+        for sequence in plan.batch:
+            if sequence in running:
+                self.scheduler.advance(sequence)
         holds = False
-        for (row, sequence, depth), token in zip(picks, tokens, strict=True):
-            if depth and not holds:
+        for (_, sequence, depth), token, logprob, verdict in zip(plan.picks, *outcome[1:], strict=True):
+            if (depth and not holds) or sequence not in running:
                 continue
+            sequence.verdict = verdict
             sequence.computed += depth > 0  # The draft token before this one was right, and so are its keys and values.
-            holds = self._append(sequence, token, found.get(row)) and sequence.draft[depth : depth + 1] == [token]
+            holds = self._append(sequence, token, logprob) and sequence.draft[depth : depth + 1] == [token]
             if not holds and sequence.draft:
                 sequence.draft = []
 
@@ -124,25 +146,3 @@ class Engine:
             self._gained[sequence] = None
             self._has_first_token |= len(sequence.tokens) == sequence.prompt_length + 1
         return sequence.finish_reason is None
-
-
-def _lay_out(batch: list[Sequence]) -> tuple[Step, list[Pick], list[tuple[int, Sequence, int]]]:
-    """The step, the rows to sample from, and each (row, sequence, prompt token) to score."""
-    tokens: list[int] = []
-    rows: list[int] = []
-    spans, picks, scored = [], [], []
-    for sequence in batch:
-        start, end = sequence.computed, sequence.computed + sequence.chunk
-        shift = len(tokens) - start - 1  # From a position to the index of the token that predicts it.
-        tokens += sequence.tokens[start:end]
-        if sequence.scored < sequence.prompt_length:
-            for position in range(sequence.scored, min(end + 1, sequence.prompt_length)):
-                scored.append((len(rows), sequence, sequence.tokens[position]))
-                rows.append(shift + position)
-        if end == len(sequence.tokens):
-            tokens += sequence.draft
-            for depth in range(len(sequence.draft) + 1):
-                picks.append(Pick(len(rows), sequence, depth))
-                rows.append(shift + end + depth)
-        spans.append(Span(start, sequence.chunk + len(sequence.draft), sequence.pages))
-    return Step(tokens, spans, rows), picks, scored

@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
-from typing import Literal
+import json
+from dataclasses import replace
+from typing import Any, Literal
 
 import torch
 
 from mtnlg.errors import MtnlgError
+from mtnlg.group import TensorGroup
 from mtnlg.sharding import stored_entries
-from mtnlg_serve.backends.base import PAGE_SIZE, BackendOptions, RankLink
-from mtnlg_serve.backends.choice import build_backend, choose_backend, may_have_gpu
-from mtnlg_serve.engine.deployment import Deployment
+from mtnlg_serve.backends.base import PAGE_SIZE, Backend, BackendOptions, DeviceBackend, RankLink
+from mtnlg_serve.backends.checking import check_backend
+from mtnlg_serve.backends.choice import Choice, build_backend, choose_backend, may_have_gpu
+from mtnlg_serve.backends.groups import join_all_ranks
+from mtnlg_serve.backends.stages import Pipe
+from mtnlg_serve.engine.deployment import Deployment, check_choice
 from mtnlg_serve.engine.draft_model import ModelDrafter
 from mtnlg_serve.engine.engine import Engine
 from mtnlg_serve.engine.messages import Ready
+from mtnlg_serve.engine.overlap import OverlappingEngine
 from mtnlg_serve.engine.pages import pages_for
+from mtnlg_serve.engine.pipeline import StageEngine
 from mtnlg_serve.engine.scheduler import Limits
 from mtnlg_serve.engine.sizing import cache_tokens
 from mtnlg_serve.engine.speculation import Speculator
@@ -22,32 +30,74 @@ from mtnlg_serve.engine.speculation import Speculator
 
 def load_engine(deployment: Deployment, link: RankLink, draft_link: RankLink) -> tuple[Engine, Ready]:
     settings, source = deployment.settings, deployment.source
-    has_gpu = may_have_gpu() and torch.cuda.is_available()
-    choice = choose_backend(settings, has_gpu)
-    on_gpu = has_gpu and choice.name == "torch"
-    if on_gpu and settings.tp > (count := torch.cuda.device_count()):
-        raise MtnlgError(f"--tp {settings.tp} needs a GPU for each rank, and there are {count}. Use a smaller --tp.")
-    dtype = settings.dtype or _default_dtype(deployment)
-    memory = deployment.memory
-    if on_gpu:
-        memory = settings.tp * min(torch.cuda.get_device_properties(rank).total_memory for rank in range(settings.tp))
-    pages = pages_for(cache_tokens(deployment.configs, settings, dtype, memory, on_gpu))
-    place = deployment.placements[link.rank]
-    options = BackendOptions(
-        dtype, settings.quantize, place.threads, place.cores, pages, settings.step_tokens, settings.kernels
-    )
+    choice = choose_backend(settings, may_have_gpu() and torch.cuda.is_available(), source)
+    check_choice(choice, settings, deployment.site)
+    options = _agree_on_options(deployment, choice, link)
     backend = build_backend(choice, source, options, link)
+    check = check_backend(choice, backend, source, options, link, asked=deployment.self_check)
     drafter = None
     if draft := deployment.draft:
-        draft_backend = build_backend(choice, draft, options, draft_link)
+        its_choice = choice.for_draft()
+        draft_backend = build_backend(its_choice, draft, replace(options, quantize=its_choice.quantize), draft_link)
         drafter = ModelDrafter(draft_backend, draft.config, source.config.vocab, settings.step_tokens)
+    limits = Limits(options.pages, settings.step_tokens, settings.max_sequences, settings.prefix_cache)
+    engine, tokens = _make_engine(deployment, choice, backend, drafter, limits, link), options.pages * PAGE_SIZE
+    description = f"{backend.description}{_describe_ranks(deployment)}, cache of {tokens:,} tokens"
+    return engine, Ready(description, min(source.config.context, tokens), choice.warning, check)
+
+
+def _agree_on_options(deployment: Deployment, choice: Choice, link: RankLink) -> BackendOptions:
+    settings = deployment.settings.model_copy(update={"quantize": choice.quantize})
+    dtype, memory = choice.dtype or _default_dtype(deployment), deployment.memory
+    if choice.on_gpu:
+        from mtnlg_serve.backends.cuda.device import free_gpu_memory
+
+        memory = free_gpu_memory(link)
+    pages = pages_for(cache_tokens(deployment.configs, settings, dtype, memory, choice.on_gpu, deployment.site.hosts))
+    if choice.name != "cpu" or settings.pp > 1:  # Else they have one host's memory, and need no sockets.
+        kind = f"{choice.name} on a {'GPU' if choice.on_gpu else 'CPU'}"
+        kinds, sizes = zip(*_gather(join_all_ranks(link), [kind, pages]), strict=True)
+        if len(set(kinds)) > 1:
+            raise MtnlgError(f"The hosts differ in their back ends: {' and '.join(sorted(set(kinds)))}. Set --backend.")
+        pages = min(sizes)  # Every rank's scheduler hands out the same pages.
+    place = deployment.placements[link.local_rank]
+    return BackendOptions(
+        dtype, choice.quantize, place.threads, place.cores, pages, settings.step_tokens, settings.kernels
+    )
+
+
+def _make_engine(
+    deployment: Deployment,
+    choice: Choice,
+    backend: Backend,
+    drafter: ModelDrafter | None,
+    limits: Limits,
+    link: RankLink,
+) -> Engine:
+    settings, source = deployment.settings, deployment.source
+    device = backend.device if isinstance(backend, DeviceBackend) else torch.device("cpu")
+    if settings.pp > 1:
+        return StageEngine(backend, limits, Pipe(link, device, source.config.hidden), source)
     # Only the cpu back end rounds alike in any batch. Elsewhere, drafts chosen by the clock could tip a near tie.
-    speculate = (choice.name == "cpu" or drafter is not None) if settings.speculate is None else settings.speculate
-    limits = Limits(pages, settings.step_tokens, settings.max_sequences, settings.prefix_cache)
-    engine = Engine(backend, limits, Speculator(backend.group, drafter) if speculate else None, source)
-    ranks = f" on each of {settings.tp} ranks" if settings.tp > 1 else ""
-    description = f"{backend.description}{ranks}, cache of {pages * PAGE_SIZE:,} tokens"
-    return engine, Ready(description, min(source.config.context, pages * PAGE_SIZE), choice.warning)
+    if (choice.name == "cpu" or drafter is not None) if settings.speculate is None else settings.speculate:
+        return Engine(backend, limits, Speculator(backend.group, drafter), source)
+    if device.type == "cuda" if settings.overlap is None else settings.overlap:
+        if not isinstance(backend, DeviceBackend):
+            raise MtnlgError(f"The {choice.name} back end cannot run a step while it plans the next. Drop --overlap.")
+        return OverlappingEngine(backend, limits, source)
+    return Engine(backend, limits, None, source)
+
+
+def _gather(group: TensorGroup, data: Any) -> list[Any]:
+    text = json.dumps(data).encode()
+    longest = int(group.all_gather(torch.tensor(len(text))).max())
+    return [json.loads(version) for version in group.gather_bytes(text.ljust(longest))]
+
+
+def _describe_ranks(deployment: Deployment) -> str:
+    settings, hosts = deployment.settings, deployment.site.hosts
+    ranks = f" on each of {settings.ranks} ranks" * (settings.ranks > 1)
+    return ranks + f" in {settings.pp} stages" * (settings.pp > 1) + f" on {hosts} hosts" * (hosts > 1)
 
 
 def _default_dtype(deployment: Deployment) -> Literal["fp32", "bf16"]:

@@ -17,6 +17,15 @@ class Machine(NamedTuple):
     memory: int  # Bytes available.
 
 
+class Site(NamedTuple):
+    """This host's place among the hosts."""
+
+    host: int = 0
+    hosts: int = 1
+    run: str = ""  # A random name, which the hosts of one start share.
+    interface: str = "lo"
+
+
 class Placement(NamedTuple):
     threads: int
     cores: tuple[int, ...]  # The rank's own, a thread to each; empty where it has to share.
@@ -33,19 +42,19 @@ def inspect_machine(root: Path = Path("/"), allowed: set[int] | None = None) -> 
     return Machine([list(cores.values()) for cores in nodes.values()], _cpu_quota(root), _available_memory(root))
 
 
-def place_ranks(machine: Machine, tp: int, threads: int | None) -> list[Placement]:
+def place_ranks(machine: Machine, ranks: int, threads: int | None) -> list[Placement]:
     cores = [core for node in machine.nodes for core in node]
     if threads is None:
         # The slowest rank sets the pace, so a core that only some ranks get is no use.
-        threads = min(len(cores), machine.quota or len(cores)) // tp * tp
-    threads = max(threads, tp)
+        threads = min(len(cores), machine.quota or len(cores)) // ranks * ranks
+    threads = max(threads, ranks)
     placements = []
-    for rank in range(tp):
-        count = len(share(threads, tp, rank))
-        nearby = tuple(cores[place] for place in share(len(cores), tp, rank))
+    for rank in range(ranks):
+        count = len(share(threads, ranks, rank))
+        nearby = tuple(cores[place] for place in share(len(cores), ranks, rank))
         node = next((tuple(node) for node in machine.nodes if nearby and set(nearby) <= set(node)), ())
-        if len(cores) - tp < threads <= len(cores):
-            placements.append(Placement(count, nearby[:count], nearby if tp > 1 else ()))
+        if len(cores) - ranks < threads <= len(cores):
+            placements.append(Placement(count, nearby[:count], nearby if ranks > 1 else ()))
         else:
             # With cores to spare, other programs may be using any of them: leave the choice to the kernel.
             on_node = len(machine.nodes) > 1 and threads <= len(cores)

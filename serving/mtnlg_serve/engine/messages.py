@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, field_validator
 
@@ -83,3 +83,4 @@ class Ready(NamedTuple):
     description: str
     context: int  # The model's, or what the cache holds if that is less.
     warning: str | None
+    check: dict[str, Any] | None = None  # How the back end compared with the reference, if that was due.

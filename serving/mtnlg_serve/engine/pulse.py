@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import faulthandler
 import mmap
 import os
@@ -11,13 +12,18 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+_PR_SET_PDEATHSIG = 1
 _COUNT_BYTES = 8
 _TELL_YOUR_STACK = signal.SIGUSR1
 _FRAME = re.compile(r'File "(?:.*/)?(.+)", line (\d+) in (.+)')
 
 
+def die_with_parent() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
 class Pulse:
-    """A worker's end of a nameless file: a count of the stages that it has begun and then, if asked for, its stack."""
+    """A worker's end of a nameless file: a count of the phases that it has begun and then, if asked for, its stack."""
 
     def __init__(self, file: int) -> None:
         os.write(file, bytes(_COUNT_BYTES))
@@ -60,11 +66,17 @@ class Monitor:
         return ""
 
 
-def blame(monitors: Sequence[Monitor]) -> str:
-    """Names the ranks that are furthest behind, since the others are only waiting for them."""
-    beats = [monitor.beats() for monitor in monitors]
+def blame(monitors: Sequence[Monitor], other_hosts: Sequence[Sequence[int]] = ()) -> str:
+    """Names the ranks that are furthest behind, since the others are only waiting for them.
+
+    `other_hosts` has the beats of each later host's ranks.
+    """
+    beats = [*(monitor.beats() for monitor in monitors), *(count for counts in other_hosts for count in counts)]
     behind = [rank for rank, count in enumerate(beats) if count == min(beats)]
-    return " ".join(f"Rank {rank} is stuck{monitors[rank].place()}." for rank in behind)
+    places = (
+        monitors[rank].place() if rank < len(monitors) else f" on host {rank // len(monitors)}" for rank in behind
+    )
+    return " ".join(f"Rank {rank} is stuck{place}." for rank, place in zip(behind, places, strict=True))
 
 
 def _stat(thread: Path) -> list[str]:

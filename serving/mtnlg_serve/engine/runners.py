@@ -9,6 +9,7 @@ from mtnlg.errors import MtnlgError
 from mtnlg_serve.backends.base import RankLink
 from mtnlg_serve.engine.deployment import Deployment
 from mtnlg_serve.engine.messages import Ready, Request, Update
+from mtnlg_serve.engine.peers import Peer
 from mtnlg_serve.engine.pool import WorkerPool
 
 
@@ -57,8 +58,8 @@ class InProcess:
 
 
 class InWorkers:
-    def __init__(self, deployment: Deployment) -> None:
-        self._pool = WorkerPool(deployment)
+    def __init__(self, deployment: Deployment, peers: Sequence[Peer] = ()) -> None:
+        self._pool = WorkerPool(deployment, peers)
         try:
             event = self._pool.events.get()
             if isinstance(event, MtnlgError):

@@ -54,6 +54,12 @@ class Scheduler:
         """Not counting those that only the prefix cache keeps."""
         return self._pages.count - self._pages.available
 
+    @property
+    def must_preempt(self) -> bool:
+        """Whether the next plan may take a sequence's pages, which must wait until no step is in flight."""
+        lacking = (max(pages_for(each.computed + each.pending) - len(each.pages), 0) for each in self._running)
+        return sum(lacking) > self._pages.available
+
     def is_open(self, request: int) -> bool:
         return request in self._open
 
@@ -78,12 +84,18 @@ class Scheduler:
         self.finished.append(sequence)
         self._remove(sequence)
 
-    def plan(self) -> list[Sequence]:
+    def plan(self, most_decoding: int | None = None) -> list[Sequence]:
         """The sequences of the next step, each with its `chunk` set and the pages for it."""
         self.tokens_left, self._rows_left = self._limits.step_tokens, _SCORED_ROWS
         batch: list[Sequence] = []
         running, preemptions = self._running, self.preemptions
         for sequence in list(running):
+            if sequence.held:
+                continue
+            if most_decoding is not None and sequence.pending == 1:
+                if not most_decoding:
+                    continue
+                most_decoding -= 1
             while sequence in running and not self.grow(sequence, sequence.computed + sequence.pending):
                 self._preempt(next(reversed(running)))
             if sequence in running:
@@ -128,7 +140,7 @@ class Scheduler:
         sequence.chunk = chunk
         self.tokens_left -= chunk
         # Published before they are computed, so that a later sequence of this same step can already use them.
-        full = (sequence.computed + chunk) // PAGE_SIZE
+        full = (sequence.computed + chunk - sequence.awaited) // PAGE_SIZE
         if full > sequence.published and self._limits.prefix_cache:
             extend_digests(sequence.digests, sequence.tokens, full)
             for place in range(sequence.published, full):

@@ -27,6 +27,8 @@ class Sequence:
         self.pages: list[int] = []
         self.computed = 0  # Tokens whose keys and values are in `pages`.
         self.chunk = 0  # Tokens that the step in progress adds to those.
+        self.awaited = 0  # 1 while its next token is drawn, but still on the device.
+        self.held = False  # Whether it has to wait for a step in flight.
         self.digests: list[bytes] = []  # The prefix cache's key for each full page.
         self.published = 0  # Pages offered to the prefix cache.
         self.followers: list[Sequence] = []  # Other choices, waiting for this one to compute their prompt.
@@ -56,8 +58,8 @@ class Sequence:
 
     @property
     def pending(self) -> int:
-        """Known tokens that have yet to go through the model. With nothing to generate, the last never does."""
-        return min(len(self.tokens), self.limit - 1) - self.computed
+        """Tokens that have yet to go through the model. With nothing to generate, the last never does."""
+        return min(len(self.tokens) + self.awaited, self.limit - 1) - self.computed
 
     @property
     def reusable(self) -> int:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from mtnlg.group import TensorGroup
-from mtnlg_serve.backends.base import Backend, Best, Cut, Draw, Mass, Step
+from mtnlg_serve.backends.base import Backend, Best, Cut, Draw, Logits, Mass
 
 
 def gather(group: TensorGroup, rows: Sequence[Sequence[float]]) -> list[list[list[float]]]:
@@ -25,10 +25,10 @@ def gather(group: TensorGroup, rows: Sequence[Sequence[float]]) -> list[list[lis
 
 
 class WholeLogits:
-    """Runs a step. Every rank must then ask the same questions, and gets the same answers."""
+    """Every rank must ask the same questions, and gets the same answers."""
 
-    def __init__(self, backend: Backend, step: Step) -> None:
-        self._logits, self._group, self.ids = backend.forward(step), backend.group, backend.ids
+    def __init__(self, backend: Backend, logits: Logits) -> None:
+        self._logits, self._group, self.ids = logits, backend.group, backend.ids
 
     def local(self) -> Any:
         """This rank's slice, writable. Numpy where possible: it is quicker to call, and wakes no threads."""

@@ -1,4 +1,4 @@
-"""A worker process: one tensor rank's engine.
+"""A worker process: one rank's engine.
 
 Every rank gets every command, and runs its own scheduler. Before each step the ranks agree on how many commands they
 have all received, and apply just those. So no plan is ever sent, and the front end is not on a step's path.
@@ -6,11 +6,9 @@ have all received, and apply just those. So no plan is ever sent, and the front 
 
 from __future__ import annotations
 
-import ctypes
 import gc
 import os
 import select
-import signal
 import socket
 import sys
 import traceback
@@ -24,12 +22,11 @@ from mtnlg_serve.engine.channel import SIGN_OF_LIFE, Inbox, encode
 from mtnlg_serve.engine.deployment import Deployment
 from mtnlg_serve.engine.gauges import Gauges
 from mtnlg_serve.engine.messages import Request
-from mtnlg_serve.engine.pulse import Pulse
+from mtnlg_serve.engine.pulse import Pulse, die_with_parent
 
 if TYPE_CHECKING:
     from mtnlg_serve.engine.engine import Engine
 
-_PR_SET_PDEATHSIG = 1
 # Each chunk of a stream costs the front end and its client time on the cores that the model is using. So the more
 # streams there are, the more tokens a chunk carries.
 _PAUSE_PER_STREAM = 0.002
@@ -42,12 +39,14 @@ class Worker:
         self._poll = select.poll()
         self._poll.register(connection, select.POLLIN)
         self._commands: deque[Any] = deque()
+        self._reports = False
 
     def load(self) -> Engine:
-        self._receive(wait=True)
+        self._receive(1)
         planned, link, draft_link = self._commands.popleft()
         deployment, link = Deployment.model_validate(planned), RankLink(**link)
-        if affinity := deployment.placements[link.rank].affinity:
+        self._reports = link.global_rank == 0
+        if affinity := deployment.placements[link.local_rank].affinity:
             os.sched_setaffinity(0, affinity)  # Before any weights, so that they land on this NUMA node.
 
         from mtnlg_serve.engine.loading import load_engine
@@ -58,14 +57,14 @@ class Worker:
         return engine
 
     def serve(self, engine: Engine) -> None:
-        from mtnlg_serve.engine.vocabulary import gather
-
-        group, applied, reported = engine.backend.group, 0, monotonic()
+        applied, reported = 0, monotonic()
         gauges, beat = Gauges(engine.scheduler), self._pulse.beat  # All ranks beat at the same points.
         while True:
-            self._receive(wait=engine.idle)
+            self._receive(int(engine.idle))  # An idle rank waits here, where nothing spins or times out.
             beat()
-            agreed = int(min(gather(group, [[len(self._commands)]])[0])[0])
+            agreed = engine.agree(len(self._commands))
+            if agreed > len(self._commands):  # The first stage has them sooner.
+                self._receive(agreed)
             for _ in range(agreed):
                 _apply(engine, gauges, *self._commands.popleft())
             applied += agreed
@@ -78,14 +77,14 @@ class Worker:
             pause = min(streams * _PAUSE_PER_STREAM, _LONGEST_PAUSE) if streams else SIGN_OF_LIFE
             if engine.urgent or engine.idle or now - reported >= pause:
                 updates, first_tokens, reported = engine.take_updates(), gauges.take_first_tokens(), now
-                if group.rank == 0:
+                if self._reports:
                     idle_at = applied if engine.idle else None
                     self._connection.sendall(encode("progress", updates, idle_at, gauges.load(), first_tokens))
             if engine.idle:
                 engine.scheduler.audit()
 
-    def _receive(self, wait: bool) -> None:
-        while (wait and not self._commands) or self._poll.poll(0):
+    def _receive(self, at_least: int) -> None:
+        while len(self._commands) < at_least or self._poll.poll(0):
             self._commands += self._inbox.read()
 
 
@@ -102,7 +101,7 @@ def _apply(engine: Engine, gauges: Gauges, kind: str, content: Any) -> None:
 
 def main() -> None:
     descriptor, pulse, parent = map(int, sys.argv[1:])
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    die_with_parent()
     if os.getppid() != parent:  # It died before the line above.
         return
     connection = socket.socket(fileno=descriptor)
@@ -114,8 +113,10 @@ def main() -> None:
     except (MtnlgError, OSError) as error:
         connection.sendall(encode("refused", str(error)))
     except Exception as error:
-        # Not printed here: it may only be the echo of another rank's death, which the front end can tell.
-        connection.sendall(encode("crashed", f"{type(error).__name__}: {error}", traceback.format_exc()))
+        # Not printed here: it may only be the echo of another rank's death, which the supervisor can tell.
+        is_echo = "gloo" in str(error).lower() or type(error).__name__.startswith("Dist")
+        summary = f"{type(error).__name__}: {error}"
+        connection.sendall(encode("cut off" if is_echo else "crashed", summary, traceback.format_exc()))
     os._exit(1)  # A process group's destructor would wait for the other ranks.
 
 

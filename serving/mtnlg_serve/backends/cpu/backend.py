@@ -1,12 +1,15 @@
-"""One tensor rank's share of a model, on the C kernels."""
+"""One tensor rank's share of a pipeline stage, on the C kernels."""
 
 from __future__ import annotations
 
 import ctypes
 from array import array
 
+import torch
+
 from mtnlg.errors import MtnlgError
 from mtnlg.group import Alone, TensorGroup
+from mtnlg.layout import share, stage_of
 from mtnlg.model import Attention, Model
 from mtnlg.parallel import Parts
 from mtnlg.source import ModelSource
@@ -35,13 +38,13 @@ class CpuBackend:
         self.group: TensorGroup = Alone()
         if link.size > 1:
             self.group = SharedMemoryGroup(kernels, link, tokens, config.hidden)
-        model = Model(Parts(config, self.group, device="meta"))
+        model = Model(Parts(config, self.group, device="meta"), stage_of(config, link.stages, link.stage))
         formats = Formats(Format[options.dtype.upper()], Format[precision.upper()])
         spec = next(layer.spec for layer in model.modules() if isinstance(layer, Attention))
-        self._cache = Cache(spec, config.layers, options.pages, formats.floating)
+        self._cache = Cache(spec, model.stage.blocks, options.pages, formats.floating)
         self._lowered = Lowering(model, source.weights(), formats, kernels, self._cache, tokens)
-        self.ids = model.head.ids
-        self._logits = CpuLogits(kernels, self._lowered.logit_rows, self._lowered.logits, self.ids.start)
+        self.ids = share(config.vocab, link.size, link.rank)
+        self._logits = CpuLogits(kernels, self._lowered.output_rows, self._lowered.output, self.ids.start)
         self._memory = Arena(huge_pages=False)
         self._step = StepState(
             positions=self._memory.bytes(4 * tokens).data_ptr(),
@@ -55,16 +58,25 @@ class CpuBackend:
         self._read_plan = kernels.library.read_plan
         self.description = f"cpu ({variant}), {precision}, {options.threads} thread{'s' * (options.threads > 1)}"
 
-    def forward(self, step: Step) -> Logits:
+    def forward(self, step: Step, hidden: torch.Tensor | None = None) -> Logits:
+        self._run(step, hidden)
+        self._logits.count = len(step.rows)
+        return self._logits
+
+    def hidden_states(self, step: Step, hidden: torch.Tensor | None = None) -> torch.Tensor:
+        self._run(step, hidden)
+        return self._lowered.output[: len(step.tokens)]
+
+    def copy_page(self, source: int, target: int) -> None:
+        self._cache.copy_page(source, target)
+
+    def _run(self, step: Step, hidden: torch.Tensor | None) -> None:
         numbers = [len(step.tokens), len(step.rows), *step.tokens, *step.rows]
         for start, length, pages in step.spans:
             numbers += (start, length, len(pages), *pages)
         plan, state = array("i", numbers), ctypes.addressof(self._step)
         if fault := self._read_plan(state, *plan.buffer_info()):
             raise ValueError(f"The step cannot run: {fault.decode()}.")
+        if hidden is not None:
+            self._lowered.input.numpy()[: len(hidden)] = hidden.numpy()  # torch would wake its own threads for this.
         self._lowered.program.run(state)
-        self._logits.count = len(step.rows)
-        return self._logits
-
-    def copy_page(self, source: int, target: int) -> None:
-        self._cache.copy_page(source, target)

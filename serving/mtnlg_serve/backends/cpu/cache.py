@@ -9,15 +9,15 @@ from mtnlg_serve.backends.cpu.structs import Format, round_up
 
 
 class Cache:
-    def __init__(self, spec: AttentionSpec, layers: int, pages: int, kind: Format) -> None:
-        self.format = kind
+    def __init__(self, spec: AttentionSpec, layers: range, pages: int, kind: Format) -> None:
+        self.format, self._layers = kind, layers
         self._layer_bytes = 2 * spec.kv_heads * PAGE_SIZE * round_up(spec.head_size, PAGE_SIZE) * kind.bits // 8
         # Three extra lines, or the same head of every page would compete for the same cache sets.
-        self.page_stride = layers * self._layer_bytes + 192
+        self.page_stride = len(layers) * self._layer_bytes + 192
         self._pages = Arena().bytes(pages * self.page_stride).view(pages, -1)
 
     def layer_address(self, layer: int) -> int:
-        return self._pages.data_ptr() + layer * self._layer_bytes
+        return self._pages.data_ptr() + self._layers.index(layer) * self._layer_bytes
 
     def copy_page(self, source: int, target: int) -> None:
         pages = self._pages.numpy()  # torch would wake its own threads for this.

@@ -39,7 +39,10 @@ class Formats:
 
 
 class Lowering:
-    """`program` leaves the wanted rows' logits in `logits`. It works on memory that lives as long as this does."""
+    """`program` leaves the wanted rows' logits in `output` or, before the last stage, all rows' hidden states.
+
+    After the first stage it starts from those in `input`. It works on memory that lives as long as this does.
+    """
 
     def __init__(
         self, model: Model, weights: Weights, formats: Formats, kernels: Kernels, cache: Cache, step_tokens: int
@@ -55,10 +58,13 @@ class Lowering:
         self._tensors: dict[int, torch.Tensor] = {}
         self._producers: dict[fx.Node, structs.Linear] = {}
         self._calls: list[tuple[str, ctypes.Structure]] = []
+        if not model.stage.first:
+            rows = self._results[self._graph.nodes[0]] = self._buffer("hidden", self._config.hidden)
+            self.input = self._tensors[rows.values]
         for node in self._graph.nodes:
             self._lower(node)
-        self.logit_rows = self._results[source_of(self._graph.nodes[-1])]
-        self.logits = self._tensors[self.logit_rows.values]
+        self.output_rows = self._results[source_of(self._graph.nodes[-1])]
+        self.output = self._tensors[self.output_rows.values]
         products = [arguments for name, arguments in self._calls if name == "linear"]
         for product, following in zip(products, products[1:] + products[:1], strict=True):
             product.following = ctypes.addressof(following)
@@ -100,7 +106,7 @@ class Lowering:
         return self._once((role, size), lambda: self._memory.scratch(self._kernels.threads, size))
 
     def _selected(self, node: fx.Node) -> bool:
-        return node not in self._graph.needs_all_rows
+        return self._model.stage.last and node not in self._graph.needs_all_rows
 
     def _read(self, source: fx.Node, user: fx.Node) -> Rows:
         rows = self._results[source]
@@ -150,7 +156,8 @@ class Lowering:
             lookup.output, lookup.accumulate = output, accumulate
 
     def _linear(self, node: fx.Node, layer: Linear) -> None:
-        is_head, role = layer is self._model.head.output, layer.name.rpartition(".")[2]
+        is_head = self._model.stage.last and layer is self._model.head.output
+        role = layer.name.rpartition(".")[2]
         user = only_user(node)
         activation = self._graph.layer(user)
         if not isinstance(activation, Activation):

@@ -31,9 +31,11 @@ class TorchBackend:
         torch.set_num_threads(options.threads)
         config, dtype = source.config, DTYPES[options.dtype]
         device = device or (torch.device("cuda", link.local_rank) if torch.cuda.is_available() else torch.device("cpu"))
-        self.group, device_group = join_tensor_ranks(link, device)
+        self.device = device
+        self.group, self.device_group = join_tensor_ranks(link, device)
         stage = stage_of(config, link.stages, link.stage)
-        self._network = (load_network or load_model)(Parts(config, device_group, dtype=dtype, device=device), stage)
+        parts = Parts(config, self.device_group, dtype=dtype, device=device)
+        self._network = (load_network or load_model)(parts, stage)
         self.ids = share(config.vocab, link.size, link.rank)
         kv_heads = len(heads_of(config, link.size, link.rank).kv)
         shape = (len(stage.blocks), 2, options.pages * PAGE_SIZE, kv_heads, config.head_size)
@@ -47,6 +49,8 @@ class TorchBackend:
     @torch.no_grad()
     def hidden_states(self, step: Step, hidden: torch.Tensor | None = None) -> torch.Tensor:
         tokens, rows = (torch.tensor(x, dtype=torch.long, device=self._cache.device) for x in (step.tokens, step.rows))
+        if step.carried:
+            tokens[list(step.carried.places)] = step.carried.tokens
         batch = PagedBatch(step.spans, self._cache, self._first_layer)
         return self._network(tokens if hidden is None else hidden.to(self._cache), batch, rows)
 

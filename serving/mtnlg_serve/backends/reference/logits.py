@@ -32,7 +32,11 @@ class TorchLogits:
         self.values, self._ids = values, ids
 
     def best(self, draws: Sequence[Draw]) -> list[Best]:
-        return [best for at in range(0, len(draws), _ROWS_AT_ONCE) for best in self._best(draws[at:][:_ROWS_AT_ONCE])]
+        return [Best(score, logit, int(token)) for score, logit, token in self.start_best(draws).tolist()]
+
+    def start_best(self, draws: Sequence[Draw]) -> torch.Tensor:
+        parts = [self._best(draws[at:][:_ROWS_AT_ONCE]) for at in range(0, len(draws), _ROWS_AT_ONCE)]
+        return torch.cat(parts) if parts else self.values.new_empty(0, 3)
 
     def mass(self, cuts: Sequence[Cut]) -> list[Mass]:
         return [mass for at in range(0, len(cuts), _ROWS_AT_ONCE) for mass in self._mass(cuts[at:][:_ROWS_AT_ONCE])]
@@ -40,7 +44,7 @@ class TorchLogits:
     def _column(self, numbers: list[float]) -> torch.Tensor:
         return self.values.new_tensor(numbers)[:, None]
 
-    def _best(self, draws: Sequence[Draw]) -> list[Best]:
+    def _best(self, draws: Sequence[Draw]) -> torch.Tensor:
         logits = self.values[[draw.row for draw in draws]]
         scores = logits / self._column([draw.temperature or 1.0 for draw in draws])
         if noisy := [place for place, draw in enumerate(draws) if draw.temperature]:
@@ -48,10 +52,8 @@ class TorchLogits:
         allowed = logits > self._column([draw.floor for draw in draws])
         top, columns = scores.masked_fill_(~allowed, -math.inf).max(dim=1)
         chosen = logits.gather(1, columns[:, None])[:, 0]
-        return [
-            Best(score, logit, self._ids.start + column) if score > -math.inf else Best(-math.inf, -math.inf, -1)
-            for score, logit, column in zip(top.tolist(), chosen.tolist(), columns.tolist(), strict=True)
-        ]
+        found = torch.stack([top, chosen, (columns + self._ids.start).to(top)], dim=1)
+        return found.where(top[:, None] > -math.inf, found.new_tensor([-math.inf, -math.inf, -1]))
 
     def _mass(self, cuts: Sequence[Cut]) -> list[Mass]:
         logits = self.values[[cut.row for cut in cuts]]
