@@ -11,7 +11,7 @@ from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
 from mtnlg.host import available_memory
 from mtnlg_train.planner import search
-from mtnlg_train.planner.hardware import GPUS
+from mtnlg_train.planner.hardware import GPUS, USABLE_SHARE
 from mtnlg_train.planner.memory import KINDS, host_bytes_needed, rank_memories
 from mtnlg_train.planner.units import GIB, size
 from mtnlg_train.recipe import Recipe
@@ -32,28 +32,28 @@ def check_memory(config: ModelConfig, recipe: Recipe, accelerator: str, local_ra
 def require_fit(config: ModelConfig, recipe: Recipe, local_ranks: int, host_bytes: int, gpu_bytes: int | None) -> None:
     device = "cpu" if gpu_bytes is None else "cuda"
 
-    def shortage(recipe: Recipe, local_ranks: int = local_ranks) -> str | None:
+    def shortage(recipe: Recipe, share: float = USABLE_SHARE, local_ranks: int = local_ranks) -> str | None:
         memories = list(rank_memories(config, recipe, device))
         fullest = max(memories, key=lambda memory: memory.total)
-        if gpu_bytes is not None and fullest.total > gpu_bytes:
+        if gpu_bytes is not None and fullest.total > gpu_bytes * share:
             kinds = ", ".join(f"{kind} {size(getattr(fullest, kind))}" for kind in KINDS)
             return (
                 f"pipeline rank {memories.index(fullest)} needs {size(fullest.total)} ({kinds}), "
                 f"and a GPU has {size(gpu_bytes)}"
             )
         need = host_bytes_needed(memories, recipe, device, local_ranks)
-        if need > host_bytes:
+        if need > host_bytes * share:
             who = "a host's rank needs" if local_ranks == 1 else f"a host's {local_ranks} ranks need"
             return f"{who} {size(need)} of its memory while saving, and {size(host_bytes)} is available"
         return None
 
-    if not (cause := shortage(recipe)):
+    if not (cause := shortage(recipe, share=1)):
         return
     if other := search.nearest_fit(config, recipe, local_ranks, lambda other: not shortage(other)):
         advice = f"It would fit with {' '.join(search.changes(recipe, other))}."
     elif gpu_bytes is None:
         alone = recipe.model_copy(update={"tp": 1, "pp": 1, "dp": 1, "interleave": 1, "sequence_parallel": False})
-        other = search.nearest_fit(config, alone, 1, lambda other: not shortage(other, 1))
+        other = search.nearest_fit(config, alone, 1, lambda other: not shortage(other, local_ranks=1))
         if other and recipe.layout.ranks == local_ranks:
             advice = f"It would fit as one rank, with {' '.join(search.changes(recipe, other))}."
         else:

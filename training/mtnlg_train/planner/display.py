@@ -45,13 +45,16 @@ def _layout(plan: dict[str, Any]) -> Iterator[str]:
     yield f"{_HEADINGS[plan['chosen']]}: tp={layout['tp']} pp={layout['pp']} dp={layout['dp']} {' '.join(settings)}"
     verdict = ""
     if gpu:
-        verdict = f" of {size(gpu['memory'] * GIB)}: it {'fits' if layout['fits'] else 'DOES NOT FIT'}"
+        too_large = layout["peak_bytes"] > gpu["memory"] * GIB
+        outcome = "fits" if layout["fits"] else "DOES NOT FIT" if too_large else "leaves TOO LITTLE to spare"
+        verdict = f", of {size(gpu['memory'] * GIB)}: it {outcome}"
     yield f"  Memory     {size(layout['peak_bytes'])} on the fullest rank{verdict}"
     yield f"  Host       {size(layout['host_bytes'])} on the fullest host, during a save"
     if gpu:
         parts = [f"{name.replace('_', ' ')} {figure(part)}" for name, part in layout["seconds"].items() if part]
         yield f"  Step       {figure(layout['step_seconds'])} s: {', '.join(parts)}"
-        yield f"  Bubble     {layout['bubble']:.1%} on top of the work of {layout['micro_batches']:,} micro-batches"
+        if layout["pp"] > 1:
+            yield f"  Bubble     {layout['bubble']:.1%} on top of {layout['micro_batches']:,} micro-batches' work"
         yield (
             f"  Speed      {figure(layout['tokens_per_s'])} tokens/s; {flops(layout['model_flops_per_gpu'])} a GPU, "
             f"{layout['utilisation']:.0%} of its peak"

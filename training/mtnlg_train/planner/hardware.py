@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from mtnlg.errors import MtnlgError, suggestion
 from mtnlg_train.planner.units import GIB
 
+USABLE_SHARE = 0.95  # What we advise filling. The rest is for the driver and the allocator's gaps.
+
 
 @dataclass(frozen=True)
 class Gpu:
@@ -22,8 +24,8 @@ class Gpu:
     bf16: bool = True
 
     @property
-    def bytes(self) -> int:
-        return int(self.memory * GIB)
+    def usable_bytes(self) -> int:
+        return int(self.memory * GIB * USABLE_SHARE)
 
     def peak(self, precision: str) -> float:
         return (self.fp32_tflops if precision == "fp32" else self.tflops) * 1e12

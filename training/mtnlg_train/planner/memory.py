@@ -51,10 +51,11 @@ def rank_memories(config: ModelConfig, recipe: Recipe, device: str) -> Iterator[
 
 def host_bytes_needed(memories: Sequence[RankMemory], recipe: Recipe, device: str, local_ranks: int) -> int:
     """On the fullest host, during a save. Most of a rank's runtime is libraries, which a host holds once."""
-    ranks = []
+    ranks, others = [], recipe.layout.dp - 1
+    others = min(others, local_ranks + others % local_ranks)  # More of them would only fill more hosts alike.
     for memory in memories:
         own = memory.offloaded if device == "cuda" else memory.total - memory.runtime
-        ranks += [own + memory.saving] * recipe.tp + [own] * recipe.tp * (recipe.layout.dp - 1)
+        ranks += [own + memory.saving] * recipe.tp + [own] * recipe.tp * others
     return RUNTIME["cpu"] + max(sum(ranks[first : first + local_ranks]) for first in range(0, len(ranks), local_ranks))
 
 

@@ -130,7 +130,7 @@ def _describe(request: Request, recipe: Recipe, gpu: Gpu | None) -> dict[str, An
     seconds = full_steps * time.busy + recipe.steps * (time.total - time.busy)
     flops = speed * model_flops_per_token(config, context) / recipe.layout.ranks
     return described | {
-        "fits": peak <= gpu.bytes,
+        "fits": peak <= gpu.usable_bytes,
         "step_seconds": time.total,
         "seconds": asdict(time),
         "bubble": time.bubble / time.busy,

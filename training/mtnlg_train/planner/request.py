@@ -19,7 +19,7 @@ from mtnlg_train.recipe_file import find_recipe, read_recipe, with_overrides
 
 _TOKENS_A_PARAMETER = 20  # Chinchilla's rule (arXiv 2203.15556).
 _USUAL_BATCH = 512
-_MOST_LAYERS = 2000
+_MOST_LAYERS, _MOST_RANKS = 2000, 1_000_000
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,8 @@ class Request:
 
 def read_request(name: str, overrides: Sequence[str], gpu: Gpu | None, ranks: int) -> Request:
     """A shipped recipe comes before the preset of the same name."""
+    if ranks > _MOST_RANKS:
+        raise MtnlgError(f"--gpus {ranks} is more than the {_MOST_RANKS:,} that can be planned.")
     path, assumed = _recipe_path(name), {}
     if path:
         draft = read_recipe(path, overrides)
@@ -49,6 +51,8 @@ def read_request(name: str, overrides: Sequence[str], gpu: Gpu | None, ranks: in
     recipe, config = outline(draft)
     if gpu and recipe.precision == "bf16" and not gpu.bf16:
         raise MtnlgError(f"A {gpu.name} has no bf16 arithmetic. Add precision=fp16.")
+    if gpu and not gpu.peak(recipe.precision):
+        raise MtnlgError("For precision fp32, add fp32_tflops=... to the description in --gpu, or use precision=bf16.")
     fixed = frozenset(
         key for override in overrides if getattr(recipe, key := override.partition("=")[0], 0) is not None
     )

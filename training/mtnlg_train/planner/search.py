@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator
-from itertools import product
+from itertools import islice, product
 from typing import Any
 
 from mtnlg.config import ModelConfig
@@ -53,22 +53,26 @@ def variants(config: ModelConfig, recipe: Recipe, fixed: Collection[str]) -> Ite
             yield variant
 
 
-def fits_on(config: ModelConfig, gpu: Gpu) -> Fits:
-    return lambda recipe: all(rank.total <= gpu.bytes for rank in rank_memories(config, recipe, "cuda"))
+def fits_on(config: ModelConfig, gpu: Gpu, ranks: int | None = None) -> Fits:
+    def fits(recipe: Recipe) -> bool:
+        return all(rank.total <= gpu.usable_bytes for rank in islice(rank_memories(config, recipe, "cuda"), ranks))
+
+    return fits
 
 
 def ranking(config: ModelConfig, recipe: Recipe, gpu: Gpu, gpus: int, fixed: Collection[str]) -> list[Recipe]:
-    """For each grid, its fastest settings that fit; the fastest grid first."""
+    """For each grid, its fastest settings that fit, with offloading as the last resort. The fastest grid is first."""
 
     def seconds(recipe: Recipe) -> float:
         return float(f"{step_time(config, recipe, gpu).total:.9g}")
 
-    fits = fits_on(config, gpu)
-    best = (
-        min(filter(fits, variants(config, grid, fixed)), key=seconds, default=None)
-        for grid in grids(config, recipe, gpus, gpu.per_host, fixed)
-    )
-    return sorted(filter(None, best), key=seconds)
+    def fastest(grid: Recipe) -> Recipe | None:
+        # The first pipeline rank is nearly always the fullest, and is quick to try.
+        likely = filter(fits_on(config, gpu, ranks=1), variants(config, grid, fixed))
+        in_order = sorted(likely, key=lambda recipe: (recipe.offload, seconds(recipe)))
+        return next(filter(fits_on(config, gpu), in_order), None)
+
+    return sorted(filter(None, map(fastest, grids(config, recipe, gpus, gpu.per_host, fixed))), key=seconds)
 
 
 def nearest_fit(config: ModelConfig, recipe: Recipe, per_host: int, fits: Fits) -> Recipe | None:

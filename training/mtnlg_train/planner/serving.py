@@ -12,7 +12,6 @@ from mtnlg_train.planner.search import replicas
 from mtnlg_train.planner.shapes import Holding, widths_of
 
 _ELEMENT = 2
-_USABLE_SHARE = 0.95  # The rest is for a step's activations.
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,7 @@ class Serving:
 
 def smallest_serving(config: ModelConfig, gpu: Gpu) -> Serving | None:
     """It leaves room for the cache of one sequence of the model's whole context."""
-    room = gpu.bytes * _USABLE_SHARE - RUNTIME["cuda"]
+    room = gpu.usable_bytes - RUNTIME["cuda"]
     for tp, pp in replicas(config, gpu.per_host):
         widths = widths_of(config, tp)
         stages = {Holding.of((stage_of(config, pp, index),)) for index in range(pp)}
