@@ -52,7 +52,8 @@ class Host(NamedTuple):
 
     def processes(self):
         """The ids of the processes on this host."""
-        return [pid for pid in map(int, _run_ip("netns", "pids", self.namespace).split()) if pid != os.getpid()]
+        listed = map(int, _run_ip("netns", "pids", self.namespace).split())  # Within `entered`, `ip` lists itself.
+        return [pid for pid in listed if pid != os.getpid() and Path(f"/proc/{pid}").exists()]
 
     def _remove(self):
         for pid in self.processes():  # Only the test can have put them there.

@@ -22,6 +22,7 @@ from mtnlg_serve.engine.runners import InProcess, InWorkers, Runner
 from mtnlg_serve.settings import read_settings
 
 if TYPE_CHECKING:
+    from mtnlg_serve.tasks.bulk import LikelihoodsReply, TokenizeReply
     from mtnlg_serve.tasks.shapes import AnswerReply, ChooseReply, Normalization, ReasonReply, SummarizeReply
 
 Examples = Sequence[Mapping[str, Any]]
@@ -219,6 +220,14 @@ class LLM:
     def summarize(self, text: str, *, examples: Examples = (), max_tokens: int | None = None) -> SummarizeReply:
         """Summarize a text of any length."""
         return self._task("summarize", text=text, examples=examples, max_tokens=max_tokens)
+
+    def tokenize(self, texts: Sequence[str], *, add_special: bool = True) -> TokenizeReply:
+        """The token ids of texts of any length."""
+        return self._task("tokenize", texts=texts, add_special=add_special)
+
+    def likelihoods(self, questions: Sequence[Mapping[str, Any]]) -> LikelihoodsReply:
+        """`score` for many questions at once, each a `context` and its `choices` as lists of token ids."""
+        return self._task("likelihoods", questions=questions)
 
     def close(self) -> None:
         with self._lock:

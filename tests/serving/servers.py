@@ -44,6 +44,15 @@ def is_gone(process):
         return True
 
 
+def is_resting(processes):
+    def cpu_seconds():
+        return sum(sum(process.cpu_times()[:2]) for process in processes)
+
+    before = cpu_seconds()
+    time.sleep(1)
+    return cpu_seconds() - before < 0.05
+
+
 def events(response):
     """The JSON events of a streamed reply."""
     return (json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {"))
@@ -64,17 +73,19 @@ def is_final(result):
 
 
 class Server(contextlib.ExitStack):
-    def __init__(self, model, *flags, port=0, wait=True, cert=None, env=None):
+    def __init__(self, model, *flags, port=0, wait=True, cert=None, env=None, launcher=COMMAND):
         """With `cert`, the clients use TLS and trust it."""
         super().__init__()
         self._log = self.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
-        command = [*COMMAND, str(model), "--name", "tiny", "--port", str(port), "--grpc-port", "0", *map(str, flags)]
+        command = [*launcher, str(model), "--name", "tiny", "--port", str(port), "--grpc-port", "0", *map(str, flags)]
         self.process = self.enter_context(
             subprocess.Popen(command, stdout=subprocess.PIPE, stderr=self._log, text=True, env=env)
         )
         self.callback(self.process.kill)
-        if not wait:
-            return
+        if wait:
+            self.connect(cert)
+
+    def connect(self, cert=None):
         self.banner = self.process.stdout.readline()
         found = re.search(r"(https?://\S+:(\d+)) and grpcs?://(\S+)", self.banner)
         assert found, self.log()

@@ -7,7 +7,6 @@ import shutil
 import signal
 import socket
 import subprocess
-import time
 from pathlib import Path
 
 import grpc
@@ -19,19 +18,9 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from mtnlg.errors import MtnlgError
 from mtnlg_serve import LLM
 from mtnlg_serve.v1 import service_pb2 as pb
-from serving.servers import COMMAND, FOREVER, Server, events, is_gone, tensors, wait_until
+from serving.servers import COMMAND, FOREVER, Server, events, is_gone, is_resting, tensors, wait_until
 
 REQUESTS = 'mtnlg_requests_total{protocol="grpc",route="/mtnlg.v1.LanguageModel/%s",status="%s"}'
-
-
-def cpu_seconds(processes):
-    return sum(sum(process.cpu_times()[:2]) for process in processes)
-
-
-def is_resting(processes):
-    before = cpu_seconds(processes)
-    time.sleep(1)
-    return cpu_seconds(processes) - before < 0.05
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,8 @@ BODIES = {
     "/v1/choose": [{"prompt": "a", "choices": ["b", "c"], "model": "tiny"}],
     "/v1/reason": [{"question": "a", "max_tokens": 5}],
     "/v1/summarize": [{"text": "a", "max_tokens": 5}],
+    "/v1/tokenize": [{"texts": ["a b", ""]}],
+    "/v1/likelihoods": [{"questions": [{"context": [1], "choices": [[2, 3], [2]]}]}],
     "/v2/models/{name}/generate": [TRITON, TRITON | {"n": 2}],
     "/v2/models/{name}/generate_stream": [TRITON, TRITON | {"n": 2}],
 }

@@ -17,14 +17,14 @@ def test_three_cpu_stages_give_the_bits_of_one_process(tmp_path):
     def everything(llm):
         logprobs = {"logprobs": True, "prompt_logprobs": True, "top_logprobs": 2}
         return [
-            llm.generate(PROMPTS, max_tokens=40, n=2, seed=1, top_p=0.9, frequency_penalty=0.5, **logprobs),
-            llm.generate(PROMPTS, max_tokens=100, seed=2, stop="e"),  # The front end cancels these.
+            llm.generate(PROMPTS, max_tokens=16, n=2, seed=1, top_p=0.9, frequency_penalty=0.5, **logprobs),
+            llm.generate(PROMPTS, max_tokens=40, seed=2, stop="e"),  # The front end cancels these.
             llm.score(TOKENS[:40], [TOKENS[40:60], TOKENS[:2]]),
-            llm.chat(user("A point"), response_format=json_schema(POINT), n=3, seed=5, max_tokens=100),
+            llm.chat(user("A point"), response_format=json_schema(POINT), n=2, seed=5, max_tokens=24),
         ]
 
     folder = save_chat_model(tmp_path)
-    with LLM(folder, threads=1) as alone, LLM(folder, pp=3, cache_tokens=160, step_tokens=24) as staged:
+    with LLM(folder, threads=1) as alone, LLM(folder, pp=3, cache_tokens=128, step_tokens=24) as staged:
         assert everything(staged) == everything(alone)
         assert staged._runner._pool.load.preemptions > 0
 

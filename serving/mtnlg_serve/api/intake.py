@@ -124,6 +124,22 @@ class Intake:
         """A document's tokens, in which special-token text stays text."""
         return self._tokens(text, field, add_special=True, plain=True)
 
+    def document(self, text: str, field: str, add_special: bool) -> list[int]:
+        """A text's tokens, however many."""
+        if self._tokenizer is None:
+            raise BadRequest(f"{field}: this model has no tokenizer. Put one in its folder.", field)
+        try:
+            return self._tokenizer.encode(text, add_special)
+        except MtnlgError as error:
+            raise BadRequest(f"{field}: {error}", field) from None
+
+    @property
+    def start_id(self) -> int | None:
+        """The tokenizer's token for the start of a document."""
+        if self._tokenizer is None:
+            return None
+        return self._tokenizer.eos_id if self._tokenizer.bos_id is None else self._tokenizer.bos_id
+
     def following(self, text: str, field: str) -> list[int]:
         """Like `plain`, for a text that comes after other tokens."""
         return self._ending("A", self.plain("A", field), text, plain=True)
@@ -171,8 +187,8 @@ class Intake:
         return self._tokens(choice, "choices", add_special=False, plain=plain)
 
     def _check_options(self, sampling: Sampling) -> None:
-        self._check_ids(sampling.logit_bias, "logit_bias")
-        self._check_ids(sampling.stop_token_ids, "stop_token_ids")
+        self.check_ids(sampling.logit_bias, "logit_bias")
+        self.check_ids(sampling.stop_token_ids, "stop_token_ids")
         if sampling.stop and self._tokenizer is None:
             raise BadRequest("stop: this model has no tokenizer. Use stop_token_ids.", "stop")
         if sampling.top_logprobs and not (sampling.logprobs or sampling.prompt_logprobs):
@@ -195,10 +211,10 @@ class Intake:
                 tokens = self._tokenizer.encode(given, add_special)
             except MtnlgError as error:
                 raise BadRequest(f"{field}: {error}", field) from None
-        self._check_ids(tokens, field)
+        self.check_ids(tokens, field)
         return tokens
 
-    def _check_ids(self, ids: Iterable[int], field: str) -> None:
+    def check_ids(self, ids: Iterable[int], field: str) -> None:
         for token in (min(ids, default=0), max(ids, default=0)):
             if not 0 <= token < self._config.vocab:
                 raise BadRequest(f"{field}: there is no token {token}. Use ids 0 to {self._config.vocab - 1}.", field)

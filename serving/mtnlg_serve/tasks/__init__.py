@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 from mtnlg_serve.api.intake import Intake, read_fields
 from mtnlg_serve.api.transcript import Piece
 from mtnlg_serve.engine.messages import Request
-from mtnlg_serve.tasks import shapes
+from mtnlg_serve.tasks import bulk, shapes
 from mtnlg_serve.tasks.answer import answer
 from mtnlg_serve.tasks.choose import choose
 from mtnlg_serve.tasks.reason import reason
@@ -44,6 +44,8 @@ TASKS = {
     "choose": Task(shapes.ChooseRequest, shapes.ChooseReply, choose),
     "reason": Task(shapes.ReasonRequest, shapes.ReasonReply, reason),
     "summarize": Task(shapes.SummarizeRequest, shapes.SummarizeReply, summarize),
+    "tokenize": Task(bulk.TokenizeRequest, bulk.TokenizeReply, bulk.tokenize),
+    "likelihoods": Task(bulk.LikelihoodsRequest, bulk.LikelihoodsReply, bulk.likelihoods),
 }
 
 
