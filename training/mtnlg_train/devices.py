@@ -25,6 +25,7 @@ def choose_accelerator(ranks_here: int) -> Literal["cpu", "cuda"]:
         )
     accelerator: Literal["cpu", "cuda"] = "cuda" if gpus else "cpu"
     os.environ["DS_ACCELERATOR"] = accelerator
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Huge pages for large tensors; read at the first allocation.
     return accelerator
 
 

@@ -1,0 +1,153 @@
+"""Training speed and memory beside transformers, and how the speed scales with the layout."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import shlex
+import shutil
+import sys
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+
+from genbench.machine import describe_cpu
+from mtnlg.command import positive_int
+from mtnlg.layout import Layout
+from mtnlg_train.layers.products import arithmetic_type
+from trainbench.runs import Result, RunFailed, measure
+
+MICRO_BATCHES = 8
+SHAPES = {
+    "124m": {"layers": 12, "hidden": 768, "heads": 12, "context": 512, "micro_batch": 2},
+    "small": {"layers": 6, "hidden": 384, "heads": 6, "context": 256, "micro_batch": 8},
+    "tiny": {"layers": 2, "hidden": 32, "heads": 2, "context": 16, "micro_batch": 1},
+}
+
+
+@dataclass(frozen=True)
+class Bench:
+    options: argparse.Namespace
+    folder: Path
+
+    def peer(self, shape: str, compiled: bool) -> Result:
+        job = SHAPES[shape] | {"micro_batches": MICRO_BATCHES, "compiled": compiled}
+        job["bf16"] = self.options.precision == "bf16"
+        log, script = self.folder / "peer.log", Path(__file__).parent / "trainbench" / "peer.py"
+        # With no pool of compilers, all the memory that is counted is the training loop's.
+        environment = {"OMP_NUM_THREADS": str(self.options.threads), "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+        return measure([sys.executable, str(script), json.dumps(job)], environment, log, log, self.options.steps)
+
+    def ours(self, shape: str, layout: Layout) -> Result:
+        options, run = self.options, self.folder / "run"
+        shutil.rmtree(run, ignore_errors=True)
+        hosts, per_host = -(-layout.ranks // options.per_host), min(layout.ranks, options.per_host)
+        launcher = shlex.split(options.launcher.format(hosts=hosts, per_host=per_host)) or [sys.executable]
+        steps = options.steps + (1 if options.launcher else 2)  # On this host it is stopped before the final save.
+        recipe = [options.recipe] if options.recipe else [str(self._recipe(shape))]
+        keys = [f"{name}={size}" for name, size in vars(layout).items()] + [f"stop_at={steps}", *options.overrides]
+        command = [*launcher, "-m", "mtnlg_train", *recipe, *keys, "--out", str(run)]
+        environment = {"OMP_NUM_THREADS": str(max(1, options.threads // per_host))}
+        metrics = run / "metrics.jsonl"
+        result = measure(command, environment, self.folder / "ours.log", metrics, options.steps, not options.launcher)
+        if torch.cuda.is_available():
+            return replace(result, memory=json.loads(metrics.read_text().partition("\n")[0])["peak_memory"])
+        return result
+
+    def _recipe(self, shape: str) -> Path:
+        sizes, text, path = dict(SHAPES[shape]), self.folder / "text.txt", self.folder / "recipe.yaml"
+        micro_batch = sizes.pop("micro_batch")
+        text.write_text("\n".join(topics.values()))
+        batch, first = MICRO_BATCHES * micro_batch, 2 * micro_batch
+        recipe = {
+            "model": {"family": "gpt", "vocab": 50257, **sizes},
+            "tokenizer": {"train": 1000},
+            "data": str(text),
+            "data_cache": str(self.folder / "cache"),
+            "steps": 1000,
+            "batch": batch,
+            "batch_ramp": {"start": first, "step": batch - first, "tokens": 1},  # A short step to warm up.
+            "micro_batch": micro_batch,
+            "precision": self.options.precision,
+            "recompute": "selective",
+        }
+        path.write_text(json.dumps(recipe))
+        return path
+
+
+def race(bench: Bench, shape: str) -> Result:
+    ours = bench.ours(shape, Layout())
+    peers = {"transformers": bench.peer(shape, False), "transformers, compiled": bench.peer(shape, True)}
+    print(f"\n| {shape} | Tokens/s | Each step | Peak GB | mtnlg's speed | mtnlg's memory |\n|---|---|---|---|---|---|")
+    for name, result in ({"mtnlg": ours} | peers).items():
+        ratios = f"{ours.speed / result.speed:.2f}x | {ours.memory / result.memory:.2f}x"
+        print(f"| {name} | {_speeds(result)} | {result.memory / 1e9:.2f} | {ratios} |", flush=True)
+    return ours
+
+
+def scaling(bench: Bench, shape: str, known: dict[Layout, Result]) -> None:
+    """CPU ranks on one host divide the same cores, so there the ideal is the first layout's speed."""
+    options = bench.options
+    own_devices = bool(options.launcher) or torch.cuda.is_available()
+    print(f"\n| {options.recipe or shape}: tp, pp, dp | Ranks | Tokens/s | Each step | Efficiency |\n{'|---' * 5}|")
+    first = None
+    for layout in options.layouts:
+        result = known.get(layout) or bench.ours(shape, layout)
+        rate = result.speed / (layout.ranks if own_devices else 1)
+        first = first or rate
+        sizes = f"{layout.tp}, {layout.pp}, {layout.dp} | {layout.ranks}"
+        print(f"| {sizes} | {_speeds(result)} | {rate / first:.0%} |", flush=True)
+
+
+def _speeds(result: Result) -> str:
+    return f"{result.speed:,.0f} | {', '.join(f'{speed:,.0f}' for speed in result.speeds)}"
+
+
+def _layout(text: str) -> Layout:
+    if text.count(",") != 2:
+        raise argparse.ArgumentTypeError(f"expected TP,PP,DP, such as 2,1,4; got {text!r}")
+    return Layout(*map(positive_int, text.split(",")))
+
+
+def _options() -> argparse.Namespace:
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    fastest = "bf16" if arithmetic_type(torch.bfloat16, device) == torch.bfloat16 else "fp32"
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("overrides", nargs="*", metavar="key=value", help="for our recipe")
+    add("--shapes", nargs="+", choices=SHAPES, default=["124m", "small"], help="the first is also used for scaling")
+    add("--only", choices=["peers", "scaling"])
+    add("--precision", choices=["bf16", "fp32"], default=fastest, help="(default: bf16 where the hardware has it)")
+    add("--steps", type=positive_int, default=3, help="timed steps, after one to warm up (default: 3)")
+    add("--threads", type=positive_int, default=torch.get_num_threads(), help="over all ranks of a host")
+    pairs = [Layout(), Layout(dp=2), Layout(tp=2), Layout(pp=2)]
+    add("--layouts", nargs="+", type=_layout, default=pairs, metavar="TP,PP,DP", help="the first counts as 100%%")
+    add("--recipe", help="scale this recipe instead of a shape")
+    add("--launcher", default="", help="what takes python's place, with {hosts} and {per_host} filled in")
+    add("--per-host", type=positive_int, default=8, metavar="N", help="ranks on a host (default: 8)")
+    add("--folder", help="for the runs; on a cluster, one that all hosts share (default: a temporary one)")
+    return parser.parse_args()
+
+
+def main() -> None:
+    options = _options()
+    hardware = torch.cuda.get_device_name() if torch.cuda.is_available() else describe_cpu()
+    print(f"{hardware}, {options.threads} threads, {options.precision}, torch {torch.__version__}")
+    with tempfile.TemporaryDirectory(dir=options.folder) as folder:
+        bench, known = Bench(options, Path(os.path.realpath(folder))), {}
+        try:
+            if options.only != "scaling" and not (options.recipe or options.launcher):
+                for shape in reversed(options.shapes):
+                    known = {Layout(): race(bench, shape)}
+            if options.only != "peers":
+                scaling(bench, options.shapes[0], known)
+        except RunFailed as error:
+            sys.exit(f"A run failed: {error}")
+
+
+if __name__ == "__main__":
+    main()
