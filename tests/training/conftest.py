@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -18,6 +19,9 @@ from mtnlg.checkpoint.runs import saved_steps, step_folder
 from mtnlg.huggingface.names import counterparts
 from mtnlg_data.blend import Blend
 from mtnlg_data.sources import prepare
+from mtnlg_train.layers.batch import PlainBatch
+from mtnlg_train.recipe import Recipe
+from mtnlg_train.sequences import Sequences
 
 BIN = Path(sys.executable).parent
 RECIPE = {
@@ -42,6 +46,12 @@ RECIPE = {
     "validation_fraction": 0.05,
     "validation_samples": 5,
 }
+# What changes the result, and so the oracle. The batches are those of the ramp.
+DROPOUT, ATTENTION_DROPOUT, RAMPED_BATCHES = 0.3, 0.2, (2, 2, 2, 5, 5, 8, 8, 8, 8, 8)
+FULL_RECIPE = (
+    f"dropout={DROPOUT} attention_dropout={ATTENTION_DROPOUT} isolate_documents=true "
+    "batch_ramp.start=2 batch_ramp.step=3 batch_ramp.tokens=192"
+)
 
 
 class Run:
@@ -73,6 +83,8 @@ class Run:
 
 
 class Workshop:
+    full_recipe = FULL_RECIPE
+
     def __init__(self, path):
         self.path = path
         self.environment = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
@@ -123,7 +135,28 @@ class Workshop:
         tokens = torch.from_numpy(tokens)
         return torch.nn.functional.cross_entropy(model(tokens[:, :-1]).logits.flatten(0, 1), tokens[:, 1:].flatten())
 
-    def _oracle(self, kind, batch=RECIPE["batch"]):
+    @staticmethod
+    def isolated_loss(model, sequences, training):
+        """transformers' GPT-2, told the documents' bounds. In training, its dropout gets our masks."""
+        together = (sequences.documents[:, :, None] == sequences.documents[:, None]).tril()
+        masks = PlainBatch(sequences, Recipe.model_construct(), "cpu", training)
+        names = ["embedding"]
+        for layer in range(model.config.n_layer):
+            names += [f"blocks.{layer}.{part}" for part in ("head", "attention_output", "mlp_down")]
+
+        def dropout(tensor, *_, **__):
+            name = names.pop(0)
+            if tensor.ndim == 3:
+                return tensor * masks.kept([name], tensor.shape[1:], DROPOUT)[:, 0] / (1 - DROPOUT)
+            heads = [f"{name}.{head}" for head in range(tensor.shape[1])]
+            return tensor * masks.kept(heads, tensor.shape[2:], ATTENTION_DROPOUT) / (1 - ATTENTION_DROPOUT)
+
+        with mock.patch("torch.nn.functional.dropout", dropout if training else torch.nn.functional.dropout):
+            bias = torch.where(together, 0, -math.inf)[:, None]
+            logits = model(sequences.inputs, attention_mask=bias, position_ids=together.sum(2) - 1).logits
+        return torch.nn.functional.cross_entropy(logits.flatten(0, 1), sequences.targets.flatten())
+
+    def _oracle(self, kind, batch=RECIPE["batch"], full_recipe=False):
         """Each step of the recipe, by transformers' model and torch's optimizer on whole batches."""
         model, blend = self.model(kind), self.blend()
         groups = [
@@ -131,12 +164,19 @@ class Workshop:
             for rank, decay in ((2, RECIPE["weight_decay"]), (1, 0))
         ]
         optimizer = torch.optim.AdamW(groups, betas=RECIPE["betas"], eps=RECIPE["eps"])
-        held_out = blend.tokens(blend.validation(RECIPE["validation_samples"]))
+        held_out, packed = blend.validation(RECIPE["validation_samples"]), []
+
+        def loss_on(samples, training):
+            if not full_recipe:
+                return self.loss(model, blend.tokens(samples))
+            packed.append(training and blend.documents(samples).any())
+            return self.isolated_loss(model, Sequences.read(blend, samples), training)
+
         rates = [1e-3 * n / 3 for n in (1, 2, 3)] + [5.5e-4 + 4.5e-4 * math.cos(math.pi * n / 7) for n in range(1, 8)]
         steps = []
-        for lr in rates:
+        for lr, size in zip(rates, RAMPED_BATCHES if full_recipe else [batch] * 10, strict=True):
             optimizer.zero_grad()
-            loss = self.loss(model, blend.tokens(blend.next_batch(batch)))
+            loss = loss_on(blend.next_batch(size), training=True)
             loss.backward()
             norm = torch.nn.utils.clip_grad_norm_(model.parameters(), RECIPE["gradient_clipping"])
             for group in optimizer.param_groups:
@@ -147,15 +187,16 @@ class Workshop:
                     "loss": loss.item(),
                     "grad_norm": norm.item(),
                     "lr": lr,
-                    "validation_loss": self.loss(model, held_out).item(),
+                    "validation_loss": loss_on(held_out, training=False).item(),
                     "gradients": {key: p.grad.clone() for key, p in model.named_parameters()},
                 }
             )
+        assert any(packed) == full_recipe
         return steps
 
-    def require_parity(self, run, kind="gpt2", batch=RECIPE["batch"]):
+    def require_parity(self, run, kind="gpt2", batch=RECIPE["batch"], full_recipe=False):
         """`pytest -s` shows the largest differences."""
-        expected = self.oracle(kind, batch)
+        expected = self.oracle(kind, batch, full_recipe)
         assert run.column("step") == list(range(1, 11))
         assert min(step["grad_norm"] for step in expected) > RECIPE["gradient_clipping"]
         loss = norm = gradient = 0

@@ -1,6 +1,7 @@
 """Every layout trains the same model as plain torch."""
 
 import math
+import shutil
 import sys
 
 import pytest
@@ -8,9 +9,9 @@ import torch
 from torch.nn import functional
 
 from mtnlg.checkpoint.reader import Checkpoint
+from mtnlg.checkpoint.runs import step_folder
 from mtnlg.sharding import stored_entries
 from mtnlg.weights import InitialWeights
-from mtnlg_train import devices
 
 
 @pytest.mark.parametrize("layout", ["tp=1", "--tp 2", "--pp 2", "--dp 2", "--tp 3", "--tp 2 --pp 2 --dp 2"])
@@ -26,6 +27,36 @@ def test_llama_with_repeated_kv_heads_matches_transformers(shop):
 def test_copies_stay_equal_over_three_data_ranks(shop, layout, kind):
     """Every save compares the copies, whose sums over three ranks come in different orders."""
     shop.require_parity(shop.finished(f"{layout} --dp 3 batch=6 model={kind}"), kind, batch=6)
+
+
+def test_the_full_recipe_matches_transformers_on_an_interleaved_pipeline(shop):
+    """The ramp gives 1, 3 and 4 micro-batches, unequal shares, and the last stage holds the head alone."""
+    layout = "tp=2 pp=2 dp=2 interleave=2 micro_batch=1 sequence_parallel=true recompute=selective offload=true"
+    shop.require_parity(shop.finished(f"{layout} {shop.full_recipe}"), full_recipe=True)
+
+
+def test_the_full_recipe_matches_transformers_while_resuming_across_zero_stages(shop, tmp_path):
+    for layout in (
+        "stop_at=4 zero=3 tp=2 dp=2 sequence_parallel=true recompute=full",
+        "stop_at=7 zero=2 tp=3 dp=2 sequence_parallel=true micro_batch=1",
+        "zero=3 dp=3 offload=true recompute=selective",
+    ):
+        run = shop.train(tmp_path, f"{layout} {shop.full_recipe}")
+    shop.require_parity(run, full_recipe=True)
+
+
+def test_fp16_lowers_its_scale_until_it_trains_and_resumes_exactly(shop, tmp_path):
+    arguments = f"pp=2 precision=fp16 loss_scale={2**22}"
+    whole = shop.finished(arguments)
+    scales = whole.column("loss_scale")
+    assert scales[:2] == [2**21, 2**20] and scales[-1] == scales[-2]
+    shutil.copytree(whole.path, tmp_path, dirs_exist_ok=True)
+    for step in (8, 9, 10):
+        shutil.rmtree(step_folder(tmp_path, step))
+    resumed = shop.train(tmp_path, arguments)
+    assert (resumed.column("loss"), resumed.column("loss_scale")) == (whole.column("loss"), scales)
+    torch.testing.assert_close(resumed.tensors(10), whole.tensors(10), rtol=0, atol=0)
+    assert not torch.equal(*(whole.tensors(step)["transformer.wte.weight"] for step in (6, 7)))
 
 
 def test_runs_as_ranks_of_torchrun(shop, tmp_path):
@@ -81,13 +112,15 @@ def test_random_weights_do_not_depend_on_the_layout(shop, tmp_path):
 def test_loss_is_one_division_by_all_scored_tokens(shop, tmp_path):
     """Samples with 0, 1, 2 and 12 scored tokens, one a micro-batch, on two data ranks."""
     mask = """
-from mtnlg_train.trainer import Sequences, Trainer, UNSCORED
+from mtnlg_train.sequences import UNSCORED
+from mtnlg_train.trainer import Trainer
+from dataclasses import replace
 train = Trainer.train
-def masked(self, sequences, step, lr):
+def masked(self, sequences, lr):
     targets = sequences.targets.clone()
     for row, scored in zip(targets, [0, 1, 2, 12][self.grid.dp_rank :: 2]):
         row[scored:] = UNSCORED
-    return train(self, Sequences(sequences.inputs, targets), step, lr)
+    return train(self, replace(sequences, targets=targets), lr=lr)
 Trainer.train = masked
 """
     result = shop.patched(mask, "--out", tmp_path, "dp=2", "batch=4", "micro_batch=1", "stop_at=1")
@@ -101,16 +134,3 @@ Trainer.train = masked
     assert line["loss"] == pytest.approx(loss.item(), abs=1e-5)
     norm = torch.nn.utils.get_total_norm([p.grad for p in model.parameters()])
     assert line["grad_norm"] == pytest.approx(norm.item(), rel=1e-4)
-
-
-def test_a_cpu_without_bf16_multiplies_through_fp32(monkeypatch):
-    monkeypatch.setattr(devices, "_cpu_flags", lambda: {"avx2"})
-    kernel = devices.linear_kernel(torch.device("cpu"), torch.bfloat16)
-    assert kernel is devices.linear_through_fp32
-    generator = torch.Generator().manual_seed(0)
-    ours = [torch.randn(shape, generator=generator).bfloat16().requires_grad_() for shape in ((5, 7), (3, 7), (3,))]
-    exact = [tensor.detach().double().requires_grad_() for tensor in ours]
-    output, expected = kernel(*ours), functional.linear(*exact)
-    (output.sum() + expected.sum()).backward()
-    torch.testing.assert_close(output, expected.bfloat16())
-    torch.testing.assert_close([x.grad for x in ours], [x.grad.bfloat16() for x in exact])

@@ -3,12 +3,19 @@
 import pytest
 
 
-@pytest.mark.parametrize("arguments", ["--tp 3 --dp 2 model=llama", "--tp 2 --pp 2 precision=bf16"])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "--tp 3 --dp 2 model=llama zero=3 recompute=full precision=fp16 loss_scale=4e6",
+        "--tp 2 --pp 2 precision=bf16 interleave=2 sequence_parallel=true",
+    ],
+)
 def test_a_right_layout_passes_and_writes_no_run(shop, tmp_path, arguments):
-    result = shop.command("recipe.yaml", "--verify", "--out", tmp_path / "run", *arguments.split())
+    words = f"{arguments} {shop.full_recipe}".split()
+    result = shop.command("recipe.yaml", "--verify", "--out", tmp_path / "run", *words)
     assert (result.returncode, result.stderr) == (0, "")
     assert "blocks.2.mlp_down.weight" in result.stdout
-    assert ("differences in bf16" in result.stdout) == ("bf16" in arguments)
+    assert f"differences in {'bf16' if 'bf16' in arguments else 'fp16'}" in result.stdout
     assert "matches plain torch" in result.stdout
     assert not (tmp_path / "run").exists()
 
@@ -20,7 +27,7 @@ def test_a_model_too_large_for_one_process_is_shrunk(shop):
 
 
 def test_a_missing_sum_of_tied_gradients_fails(shop):
-    fault = "from mtnlg_train.deepspeed_pipeline import _OwnStage\n_OwnStage.get_tied_weights_and_groups = lambda _: []"
+    fault = "from mtnlg_train.deepspeed_engine import _Zero1\n_Zero1._sum_tied_gradients = lambda _: None"
     result = shop.patched(fault, "--verify", "--pp", 2)
     assert result.returncode == 1
     assert "does not match plain torch" in result.stderr
@@ -28,7 +35,7 @@ def test_a_missing_sum_of_tied_gradients_fails(shop):
 
 
 def test_a_wrong_update_fails_though_the_gradients_are_right(shop):
-    fault = "from mtnlg_train.optimizer import FlatOptimizer\nFlatOptimizer._adam = lambda _, g, *m: g * 1e-3"
+    fault = "from mtnlg_train.optimizer import FlatOptimizer\nFlatOptimizer._adam = lambda _, t, *a: t[0].sub_(t[1])"
     result = shop.patched(fault, "--verify")
     assert result.returncode == 1
     assert [line.split()[:2] for line in result.stdout.splitlines() if "MISMATCH" in line] == [["weight", "update"]]

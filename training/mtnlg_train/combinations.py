@@ -13,9 +13,11 @@ def combination_mistakes(values: Mapping[str, Any], config: ModelConfig | None) 
     pp, zero, interleave = (values.get(key, 1) for key in ("pp", "zero", "interleave"))
     if zero > 1 and pp > 1:
         yield (
-            f"zero: stage {zero} sums gradients over the data ranks after each micro-batch, which a pipeline "
-            f"(pp={pp}) overlaps with others. Use zero=1 with pp={pp}, or zero={zero} with pp=1."
+            f"zero: stage {zero} needs each micro-batch to end before the next begins, and a pipeline overlaps them. "
+            f"Use zero=1 with pp={pp}, or zero={zero} with pp=1."
         )
+    if values.get("sequence_parallel") and values.get("tp") == 1:
+        yield "sequence_parallel: there is one tensor rank to divide tokens among. Use tp=2 or more, or turn it off."
     if interleave > 1 and values.get("pp") == 1:
         yield f"interleave: {interleave} needs a pipeline. Use interleave=1, or pp=2 or more with zero=1."
     elif config and pp <= config.layers and pp * interleave > config.layers + 1:

@@ -67,8 +67,7 @@ class _Run:
     def _forward(self, action: Action) -> None:
         stage = self._zero.chunks[action.chunk].model.stage
         hidden = None if stage.first else self._arrived(action).requires_grad_(self._factor is not None)
-        extra = [self._factor] if "loss_gradient" in type(self._zero.chunks[0]).forward.__annotations__ else []
-        output = self._zero.forward(action.chunk, hidden, self._micro_batches[action.micro_batch], *extra)
+        output = self._zero.forward(action.chunk, hidden, self._micro_batches[action.micro_batch], self._factor)
         if stage.last:
             self.loss += output.detach()
         else:

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import torch
 from torch.nn import functional
 
-from mtnlg.attention import CausalBatch
 from mtnlg.model import Model
 from mtnlg.parallel import Parts
 from mtnlg_train.job import Job
-from mtnlg_train.sequences import Sequences
+from mtnlg_train.layers.batch import PlainBatch, PlainDropout
+from mtnlg_train.sequences import UNSCORED, Sequences
 from mtnlg_train.trainer import starting_weights
 
 
@@ -27,7 +27,7 @@ class ReferenceStep:
 class Reference:
     def __init__(self, job: Job, device: torch.device) -> None:
         self._recipe, self._device = job.recipe, device
-        self._model = Model(Parts(job.config, device=device)).load(starting_weights(job))
+        self._model = Model(Parts(job.config, kernels=PlainDropout(), device=device)).load(starting_weights(job))
         self.weights = {name: parameter.detach() for name, parameter in self._model.named_parameters()}
         parameters = list(self._model.parameters())
         groups = [
@@ -42,10 +42,11 @@ class Reference:
 
     def train(self, sequences: Sequences, lr: float) -> ReferenceStep:
         self._optimizer.zero_grad()
-        total = 0.0
-        for inputs, targets in zip(sequences.inputs.to(self._device), sequences.targets.to(self._device), strict=True):
-            logits = self._model(inputs, CausalBatch(1, len(inputs), self._device))
-            loss = functional.cross_entropy(logits, targets) / len(sequences.inputs)
+        total, scored = 0.0, max(1, sequences.scored_tokens)
+        for one in sequences.split(len(sequences), 1):
+            inputs, targets = one.inputs[0].to(self._device), one.targets[0].to(self._device)
+            logits = self._model(inputs, PlainBatch(one, self._recipe, self._device, training=True))
+            loss = functional.cross_entropy(logits, targets, ignore_index=UNSCORED, reduction="sum") / scored
             loss.backward()
             total += loss.item()
         gradients = {name: p.grad.clone() for name, p in self._model.named_parameters() if p.grad is not None}

@@ -62,7 +62,7 @@ class Trainer:
     def share_of(self, samples: Sequence[SampleId]) -> Sequence[SampleId]:
         return samples[self.grid.dp_rank :: self.grid.layout.dp]
 
-    def train(self, sequences: Sequences, step: int = 0, lr: float = 0.0) -> StepResult:
+    def train(self, sequences: Sequences, lr: float) -> StepResult:
         """One step. Data ranks may have different numbers of sequences, or none, and other numbers at the next."""
         loss, norm = self._mean_loss(sequences, self.counters.loss_scale or 1.0), math.inf
 
@@ -96,9 +96,7 @@ class Trainer:
                     weights.read_shard(name, recipe.tp, self.grid.tp_rank, shard, state)
                     self.partition.write(name, self.states[state], shard)
         self._zero.publish_master()
-        counters = (
-            (getattr(saved.state, "counters", None) or Counters(updates=saved.state.step)) if saved else Counters()
-        )
+        counters = (saved.state.counters or Counters(updates=saved.state.step)) if saved else Counters()
         scale = (counters.loss_scale or recipe.loss_scale) if recipe.precision == "fp16" else None
         self.counters: Counters = counters.model_copy(update={"loss_scale": scale})
 
