@@ -126,7 +126,7 @@ def test_every_spelling_of_an_example_gives_the_same_tokens(read):
     for record, keys in [
         *(({"prompt": "one\ntwo", key: "three", "id": 4}, {}) for key in ("reply", "completion", "response")),
         ({"prompt": [user], "completion": [assistant]}, {}),
-        ({"messages": [{**user, "content": parts}, {**assistant, "tool_calls": None}, user]}, {}),
+        ({"messages": [{"role": "User", "content": parts}, {**assistant, "tool_calls": None}, user]}, {}),
         ({"text": "one\ntwo", "summary": "three"}, {"prompt": "text", "reply": "summary"}),
         ({"text": "other", "turns": [user, assistant]}, {"messages": "turns"}),
     ]:

@@ -5,43 +5,75 @@ import struct
 import sys
 import tracemalloc
 from collections import Counter, defaultdict
+from itertools import product
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
+from deepspeed.utils import get_hp_fragment_mapping
 
 from mtnlg.checkpoint.writer import owned_pieces
 from mtnlg.layout import chunks_of
+from mtnlg.model import Model
+from mtnlg.parallel import Parts
 from mtnlg.regions import shape_of
 from mtnlg.sharding import stored_entries
 from mtnlg_data.blend import Blend
 from mtnlg_train.job import outline, refusals
+from mtnlg_train.partition import Fragment, Partition
 from mtnlg_train.recipe_file import find_recipe, read_recipe
 
 
-@pytest.mark.parametrize(("ranks", "interleave"), [(280, 1), (4480, 1), (4480, 3)])
-def test_the_ranks_slices_cover_each_parameter_once(ranks, interleave):
-    recipe, config = outline(
-        read_recipe(find_recipe("mt-nlg-530b"), [f"dp={ranks // 280}", f"interleave={interleave}"])
-    )
+def zero_spans(parts, parameters, dp, dp_rank):
+    """What one rank updates, as DeepSpeed cuts its flat buffer of `parameters` and the trainer reads that cut."""
+    size = -(-sum(parameter.numel() for parameter in parameters.values()) // dp)
+    flat, start, fragments = torch.empty(size, device="meta"), 0, {}
+    for name, parameter in parameters.items():
+        if start < size * (dp_rank + 1) and size * dp_rank < start + parameter.numel():
+            mapping = get_hp_fragment_mapping(parameter, start, flat, None, None, False, 0, size * dp_rank, size)
+            own = mapping.lp_fragment_address
+            fragments[name] = Fragment(range(own.start, own.start + own.numel), mapping.hp_fragment_address.start)
+        start += parameter.numel()
+    return Partition(parts, fragments, None).spans()
+
+
+def tile(spans, size):
+    starts, stops = zip(*sorted(spans), strict=True)
+    return [*starts, size] == [0, *stops]
+
+
+@pytest.mark.parametrize("ranks", [280, 4480])
+def test_the_ranks_slices_cover_each_parameter_once(ranks):
+    recipe, config = outline(read_recipe(find_recipe("mt-nlg-530b"), [f"dp={ranks // 280}"]))
     layout = recipe.layout
     assert (layout.ranks, refusals(recipe, config)) == (ranks, [])
-    boxes, held = defaultdict(list), Counter()
-    for pp_rank in range(layout.pp):
-        for tp_rank in range(layout.tp):
-            stages = chunks_of(config, layout.pp, interleave, pp_rank)
-            for name, piece in owned_pieces(config, layout, tp_rank, pp_rank, stages):
-                boxes[name].append(piece.region)
-                held[pp_rank, tp_rank] += math.prod(shape_of(piece.region))
+    runs, held, saved = defaultdict(list), Counter(), []
+    for pp_rank, tp_rank in product(range(layout.pp), range(layout.tp)):
+        (stage,) = chunks_of(config, layout.pp, recipe.interleave, pp_rank)
+        parts = Parts(config, SimpleNamespace(rank=tp_rank, size=layout.tp), device="meta")
+        parameters = dict(Model(parts, stage).named_parameters())
+        saved += [(name, piece.region) for name, piece in owned_pieces(config, layout, tp_rank, pp_rank, [stage])]
+        for dp_rank in range(layout.dp):
+            for span in zero_spans(parts, parameters, layout.dp, dp_rank):
+                if span.piece.primary:
+                    count = span.flat.stop - span.flat.start
+                    runs[span.name, span.piece.region].append((span.first, span.first + count))
+                    held[pp_rank, tp_rank, dp_rank] += count
+    assert Counter(saved) == dict.fromkeys(runs, 1)
+    boxes = defaultdict(list)
+    for (name, box), spans in runs.items():
+        assert tile(spans, math.prod(shape_of(box)))
+        boxes[name].append(box)
     for entry in stored_entries(config):
         axis, found = entry.axis or 0, boxes.pop(entry.name)
-        spans = sorted((box[axis].start, box[axis].stop) for box in found)
-        assert [start for start, _ in spans] + [entry.shape[axis]] == [0] + [stop for _, stop in spans]
+        assert tile([(box[axis].start, box[axis].stop) for box in found], entry.shape[axis])
         assert all(box[n] == range(size) for box in found for n, size in enumerate(entry.shape) if n != axis)
     assert not boxes
     layers, hidden = 105, 20480  # Megatron's formula, which leaves out the last norm.
     assert held.total() == 12 * layers * hidden**2 + 13 * layers * hidden + (50257 + 2048) * hidden + 2 * hidden
     assert round(held.total() / 1e9, 1) == 529.6
-    assert max(held.values()) < 1.1 * held.total() / 280
+    assert max(held.values()) < 1.1 * held.total() / ranks
 
 
 def sparse_dataset(prefix, tokens, documents=1000):

@@ -93,13 +93,13 @@ def _conversation(record: dict[str, Any], keys: Keys) -> Conversation:
     if record.get("tools") or record.get("functions"):
         raise BadRecord(_NO_TOOLS)
     # Each key, the role that a plain string has there, and whether the assistant's messages in it are learned.
-    parts = (
-        [(keys.messages, None, True)]
-        if keys.messages
-        else [(keys.prompt, "user", False), (keys.reply, "assistant", True)]
-    )
+    parts: list[tuple[str | None, str | None, bool]] = []
     if record.get("system") and "system" not in astuple(keys):
-        parts.insert(0, ("system", "system", False))
+        parts.append(("system", "system", False))
+    if keys.messages:
+        parts.append((keys.messages, None, True))
+    else:
+        parts += [(keys.prompt, "user", False), (keys.reply, "assistant", True)]
     messages: list[dict[str, Any]] = []
     replies = []
     for key, role, learned in parts:
@@ -127,6 +127,7 @@ def _message(item: Any, place: str) -> dict[str, Any]:
     """As the server passes it to a template."""
     if not isinstance(item, dict) or not isinstance(role := item.get("role"), str):
         raise BadRecord(f'{place} should be like {{"role": "user", "content": "Hello"}}.')
+    role = role.strip().lower()
     if role in ("tool", "function") or item.get("tool_calls") or item.get("function_call"):
         raise BadRecord(_NO_TOOLS)
     if role not in _ROLES:

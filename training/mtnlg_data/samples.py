@@ -114,8 +114,8 @@ def _pack(examples: np.ndarray, lengths: np.ndarray, room: int) -> list[list[int
     examples = examples[np.argsort(-lengths[examples], kind="stable")]
     for example, length in zip(examples.tolist(), lengths[examples].tolist(), strict=True):
         if (place := bisect_left(spaces, length)) == len(spaces):
-            space, row = room, []
-            rows.append(row)
+            rows.append([])
+            space, row = room, rows[-1]
         else:
             space = spaces[place]
             row = rows_by_space[space].pop()

@@ -45,6 +45,11 @@ class Job:
     def context(self) -> int:
         return self.recipe.context or self.config.context
 
+    def resumed_from(self, saved: Saved) -> Job:
+        """From another checkpoint of the run, which may lie another number of steps from its last token."""
+        recipe = self.recipe.model_copy(update={"steps": _steps(self.recipe, saved)})
+        return replace(self, recipe=recipe, saved=saved, source=saved.source)
+
     def blend(self) -> Blend:
         """The samples from `start_step` on."""
         recipe = self.recipe
@@ -142,16 +147,19 @@ def _check_settings(draft: Draft, values: dict[str, Any], config: ModelConfig | 
 
 
 def _derived_values(values: dict[str, Any], config: ModelConfig, saved: Saved | None) -> dict[str, Any]:
-    derived = {"context": values["context"] or config.context}
-    if tokens := values["tokens"]:
-        step, so_far = (saved.state.step, saved.state.tokens) if saved else (0, 0)
-        derived["steps"] = step + steps_to_reach(Recipe.model_construct(**values | derived), tokens, so_far)
+    derived: dict[str, Any] = {"context": values["context"] or config.context}
+    derived["steps"] = _steps(Recipe.model_construct(**values | derived), saved)
     if values["min_lr"] is None:
         derived["min_lr"] = float(f"{values['lr'] / 10:g}")
     if values["warmup_steps"] is None and values["warmup_tokens"] is None:
         span = next(key for key in ("decay_steps", "decay_tokens", "tokens", "steps") if values[key])
         derived[f"warmup_{span.removeprefix('decay_')}"] = values[span] // 20
     return derived
+
+
+def _steps(recipe: Recipe, saved: Saved | None) -> int:
+    step, tokens = (saved.state.step, saved.state.tokens) if saved else (0, 0)
+    return step + steps_to_reach(recipe, recipe.tokens, tokens) if recipe.tokens else recipe.steps
 
 
 def _keys(source: DataSource) -> Keys:
