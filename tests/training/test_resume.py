@@ -1,6 +1,7 @@
 """The same command again carries on from the newest checkpoint."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -8,7 +9,8 @@ import torch
 import yaml
 
 import tiny
-from mtnlg.checkpoint.runs import step_folder
+from launches import finished, require_bit_equal
+from mtnlg.checkpoint.runs import in_use, keep_newest, step_folder
 
 ALL_THREE = "--tp 2 --pp 2 --dp 2"
 
@@ -26,30 +28,166 @@ def cut_back(run, destination, step):
     return destination
 
 
-def require_bit_equal(run, expected):
-    for key in ("step", "loss", "grad_norm", "lr", "tokens"):
-        assert run.column(key) == expected.column(key)
-    for state in ("weight", "exp_avg", "exp_avg_sq"):
-        ours, theirs = run.tensors(10, state), expected.tensors(10, state)
-        assert all(torch.equal(ours[key], theirs[key]) for key in theirs)
-
-
 @pytest.mark.parametrize("layout", [ALL_THREE, f"{ALL_THREE} precision=bf16"])
 def test_resume_on_the_same_layout_is_bit_equal(shop, tmp_path, layout):
     whole = shop.finished(layout)
-    resumed = shop.train(cut_back(whole, tmp_path / "run", 3), layout)
+    resumed = finished(shop, cut_back(whole, tmp_path / "run", 3), layout)
     assert "from step 3" in resumed.output
-    require_bit_equal(resumed, whole)
-    assert not list(resumed.path.rglob("pp009*"))
+    require_bit_equal(resumed.run, whole)
+    assert not list(tmp_path.rglob("pp009*"))
 
 
 def test_stopping_early_leaves_the_curve_unchanged(shop, tmp_path):
-    assert shop.train(tmp_path, "stop_at=7 save_every=5").steps == [5, 7]
-    assert "already at step 7. Raise stop_at" in shop.train(tmp_path, "stop_at=7").output
-    require_bit_equal(shop.train(tmp_path), shop.finished("tp=1"))
-    positions = json.loads((step_folder(tmp_path, 10) / "manifest.json").read_text())["training"]["data"]["positions"]
+    """With dropout, warm-up and decay; stopped within an epoch, and at the step where one ends."""
+    whole = finished(shop, tmp_path / "whole", shop.full_recipe).run
     short = shop.blend().sources[0]
-    assert positions[short.identity] > short.training_windows  # An epoch ended on the way.
+
+    def position(step):
+        manifest = json.loads((step_folder(whole.path, step) / "manifest.json").read_text())
+        return manifest["training"]["data"]["positions"][short.identity]
+
+    epoch_end = next(step for step in whole.steps if position(step) >= short.training_windows)
+    assert 3 < epoch_end < 10
+    out, arguments = tmp_path / "run", f"{shop.full_recipe} save_every=100"
+    assert finished(shop, out, f"{arguments} stop_at=3").run.steps == [3]
+    assert "already at step 3. Raise stop_at" in finished(shop, out, f"{arguments} stop_at=3").output
+    assert finished(shop, out, f"{arguments} stop_at={epoch_end}").run.steps == [3, epoch_end]
+    require_bit_equal(finished(shop, out, arguments).run, whole)
+
+
+def test_a_kill_at_each_write_of_a_save_leaves_only_whole_checkpoints(shop, tmp_path):
+    """Each attempt gets one call further into a save and the deletion after it, and dies there."""
+    fault = """
+import itertools, shutil, threading
+from mtnlg.checkpoint.reader import Checkpoint
+calls = itertools.count()
+def die(*_):
+    saving = threading.current_thread() is not threading.main_thread() and rank() == 0
+    if saving and first_time(next(calls)) and not pathlib.Path(MARKS, "13").exists():
+        os.kill(os.getpid(), signal.SIGKILL)
+for owner, name in ((os, "fsync"), (pathlib.Path, "write_text"), (pathlib.Path, "rename"), (os, "unlink")):
+    before(owner, name)(die)
+@before(_Loop, "run")
+def check(loop):
+    for folder in loop._run.path.glob("checkpoints/step-*"):
+        Checkpoint(folder).verify()
+"""
+    launch = finished(shop, cut_back(shop.finished("tp=1"), tmp_path / "run", 2), "restarts=13 keep=2", fault)
+    assert len(re.findall("signal 9", launch.errors)) == len(launch.errors.splitlines()) == 13
+    assert len(set(re.findall(r"from step (\d+)", launch.output))) > 1  # Some died after their save was whole.
+    require_bit_equal(launch.run, shop.finished("tp=1"))
+    assert sorted(path.name for path in launch.run.path.glob("checkpoints/*")) == ["step-00000009", "step-00000010"]
+
+
+def flip_last_byte(path):
+    data = path.read_bytes()
+    path.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+
+
+def test_damaged_checkpoints_are_set_aside_with_a_warning(shop, tmp_path):
+    whole = shop.finished("--tp 2")
+    out, shard = cut_back(whole, tmp_path / "run", 9), "pp000-tp001.safetensors"
+    flip_last_byte(step_folder(out, 9) / shard)
+    (step_folder(out, 8) / shard).write_bytes((step_folder(out, 8) / shard).read_bytes()[:-100])
+    (step_folder(out, 7) / shard).unlink()
+    (step_folder(out, 6) / "manifest.json").write_text('{"format": "mtnlg-chec')
+    (step_folder(out, 5) / "manifest.json").unlink()
+    (step_folder(out, 4) / "tokenizer.json").write_text("{")
+    launch = finished(shop, out, "--tp 2")
+    causes = ("its checksum", "it ends before", "is missing", "not valid JSON", "no manifest.json", "valid tokenizer")
+    for step, cause, line in zip(range(9, 3, -1), causes, launch.errors.splitlines(), strict=True):
+        assert cause in line
+        assert line.endswith(f"step-{step:08d}.damaged, and the run goes back to step 3.")
+    assert len(list(out.glob("checkpoints/*.damaged"))) == 6
+    require_bit_equal(launch.run, whole)
+
+
+def test_a_run_is_left_alone_when_no_checkpoint_verifies_or_one_is_from_a_later_release(shop, tmp_path):
+    out = cut_back(shop.finished("tp=1"), tmp_path / "run", 2)
+    metrics = (out / "metrics.jsonl").read_text()
+    manifest = step_folder(out, 2) / "manifest.json"
+    content = manifest.read_text()
+    manifest.write_text(json.dumps(json.loads(content) | {"version": 99}))
+    assert "Upgrade mtnlg" in finished(shop, out, status=1).errors
+    manifest.write_text(content)
+    for step in (1, 2):
+        flip_last_byte(step_folder(out, step) / "pp000-tp000.safetensors")
+    assert "No earlier checkpoint verifies" in finished(shop, out, status=1).errors
+    assert (shop.run_at(out).steps, (out / "metrics.jsonl").read_text()) == ([1, 2], metrics)
+
+
+def test_retention_deletes_only_its_own_older_checkpoints(tmp_path):
+    folder, ours = tmp_path / "checkpoints", [step_folder(tmp_path, step) for step in (6, 8, 9, 10, 100, 10**8)]
+    others = [folder / name for name in ("step-5", "step-00000001.damaged", ".step-00000101.partial", "best")]
+    keep_newest(tmp_path, 2)
+    for path in (*ours, *others):
+        path.mkdir(parents=True)
+        (path / "manifest.json").touch()
+    others += [folder / "notes.txt", step_folder(tmp_path, 7)]
+    others[-2].touch()
+    others[-1].symlink_to(folder / "best")
+    ours[0].chmod(0o555)
+    with in_use(ours[1]):
+        keep_newest(tmp_path, 2)
+    assert set(folder.iterdir()) == {*ours[:2], *ours[-2:], *others}
+    keep_newest(tmp_path, 2)
+    assert set(folder.iterdir()) == {ours[0], *ours[-2:], *others}
+
+
+# The data's seventh batch gives a loss 5 higher; with ALWAYS, so does any batch at step 7.
+BAD_BATCH = """
+import dataclasses
+from mtnlg_data.blend import Blend
+next_batch, train = Blend.next_batch, Trainer.train
+def noted(blend, size):
+    global bad
+    first = sum(blend.state()["positions"].values())
+    bad = first == 6 * 8 or ALWAYS and step == 7
+    if rank() == 0:
+        print("reading from", first, flush=True)
+    return next_batch(blend, size)
+def spoilt(self, *arguments, **options):
+    result = train(self, *arguments, **options)
+    return dataclasses.replace(result, loss=result.loss + 5 * bad)
+Blend.next_batch, Trainer.train = noted, spoilt
+"""
+SPIKES = "--dp 2 save_every=4 spike_threshold=2 spike_skip=2"
+
+
+def test_a_spike_rolls_back_and_its_batches_stay_skipped_after_a_restart(shop, tmp_path):
+    def batches(launch):
+        return [int(first) // 8 + 1 for first in re.findall(r"reading from (\d+)", launch.output)]
+
+    fault = f"ALWAYS = False\n{BAD_BATCH}"
+    whole = finished(shop, tmp_path / "whole", SPIKES, fault)
+    assert re.search(r"spiked to [\d.]+ at step 7. Going back to step 4, and skipping 5 batches", whole.errors)
+    assert batches(whole) == [*range(1, 8), *range(10, 16)]
+    assert whole.run.column("step") == list(range(1, 11))
+
+    # Back to before the rollback's own checkpoint, as after damage; and with the record as version 1 wrote it.
+    out = cut_back(whole.run, tmp_path / "run", 0)
+    recorded = json.loads((tiny.ROOT / "tests" / "fixtures" / "spikes-v1.json").read_text())
+    recorded["spikes"][0]["data"] = json.loads((out / "spikes.json").read_text())["spikes"][0]["data"]
+    (out / "spikes.json").write_text(json.dumps(recorded))
+    again = finished(shop, out, SPIKES, fault)
+    assert (batches(again), again.errors) == ([*range(1, 5), *range(10, 16)], "")
+    require_bit_equal(again.run, whole.run)
+
+    # The same updates, from a run that never saw a spike and was only moved on in its data.
+    moved_on = """
+from mtnlg_data.blend import Blend
+@before(Blend, "next_batch")
+def jump(blend, size):
+    if step == 5 and first_time(rank()):
+        blend.skip(5 * size)
+"""
+    require_bit_equal(whole.run, finished(shop, tmp_path / "plain", "--dp 2 save_every=4", moved_on).run)
+
+
+def test_a_spike_that_returns_on_other_batches_ends_the_run(shop, tmp_path):
+    launch = finished(shop, tmp_path, "save_every=100 spike_threshold=2", f"ALWAYS = True\n{BAD_BATCH}", status=1)
+    assert launch.errors.count("Going back to step 0") == 3
+    assert "after 3 rollbacks to step 0" in launch.errors
 
 
 @pytest.mark.parametrize(
@@ -57,9 +195,9 @@ def test_stopping_early_leaves_the_curve_unchanged(shop, tmp_path):
     [(ALL_THREE, "--tp 3 micro_batch=4", "gpt2"), ("--tp 4 model=llama", "--pp 2 --dp 2 model=llama", "llama")],
 )
 def test_resume_on_another_layout_matches_plain_torch(shop, tmp_path, before, after, kind):
-    resumed = shop.train(cut_back(shop.finished(before), tmp_path / "resumed", 5), after)
+    resumed = finished(shop, cut_back(shop.finished(before), tmp_path / "resumed", 5), after)
     assert "from step 5" in resumed.output
-    shop.require_parity(resumed, kind)
+    shop.require_parity(resumed.run, kind)
 
 
 def test_the_run_folder_records_settings_and_metrics(shop):

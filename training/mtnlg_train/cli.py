@@ -56,7 +56,7 @@ def _report(arguments: argparse.Namespace) -> None:
 def _run(arguments: argparse.Namespace) -> int:
     # Imported here so that --help is instant. None of these imports torch.
     from mtnlg_train.job import plan_job
-    from mtnlg_train.launcher import launch
+    from mtnlg_train.launcher import finish_scores, launch
     from mtnlg_train.place import torchrun_place, torchrun_restarts
     from mtnlg_train.recipe_file import find_recipe, read_recipe
     from mtnlg_train.run_folder import RunFolder, default_run_path
@@ -72,6 +72,7 @@ def _run(arguments: argparse.Namespace) -> int:
         if place is None or place.rank == 0:
             key = "stop_at" if job.start_step < job.recipe.steps else "tokens" if job.recipe.tokens else "steps"
             print(printable(f"{run.path} is already at step {job.start_step}. Raise {key} to train further."))
+            finish_scores(job)
         return 0
     return launch(job, place)
 

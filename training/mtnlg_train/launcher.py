@@ -32,6 +32,12 @@ def launch(job: Job, place: Place | None) -> int:
     return _serve_torchrun(job, place) if place else _run_here(job)
 
 
+def finish_scores(job: Job) -> None:
+    """For a run that has ended: score the checkpoints that an earlier launch left unscored."""
+    with _claim(job) if job.recipe.evaluate else nullcontext():
+        pass
+
+
 def fork_ranks(count: int, work: Work) -> None:
     """Run `work` in `count` processes. The first failure ends them all."""
     if failure := _attempt(work, [Pulse.shared() for _ in range(count)]):
@@ -42,16 +48,15 @@ def _run_here(job: Job) -> int:
     restarts, count = job.recipe.restarts if job.run else 0, job.recipe.layout.ranks
     pulses = [Pulse.shared() for _ in range(count)]
     _check_host(job, count)
-    with _claim(job):
-        work = _work(job, count)
-        _pass_on_stop_signals(job, pulses)
+    work = _work(job, count)
+    with _claim(job), _stop_signals_passed_on(job, pulses):
         restarted = 0
         while failure := _attempt(work, pulses):
             if not failure.restartable or restarted == restarts or any(pulse.stop_signal for pulse in pulses):
                 raise _error(failure, job)
             restarted += 1
             print(failure.trace, end="", file=sys.stderr)
-            warn(f"{failure.message} Restarting ({restarted} of {restarts}).")
+            warn(f"{failure.message.rstrip('.')}. Restarting ({restarted} of {restarts}).")
     return STOPPED if pulses[0].stopped_early else 0
 
 
@@ -88,7 +93,7 @@ def _serve_torchrun(job: Job, place: Place) -> int:
         meeting = meet(place, layout, refusal)
         if place.rank == layout.ranks:
             say(f"Ranks {layout.ranks} to {place.ranks - 1} stand by: too few for another {layout.tp} x {layout.pp}")
-        _pass_on_stop_signals(job, [place.pulse])
+        stack.enter_context(_stop_signals_passed_on(job, [place.pulse]))
         working = [replace(place, ranks=layout.ranks, launch=meeting.launch)] if place.rank < layout.ranks else []
         ranks = stack.enter_context(forked(work, working, meeting.hosts[place.rank]))
         peers = Peers(meeting, place, layout, next(iter(ranks), None))
@@ -137,24 +142,31 @@ def _work(job: Job, devices_needed: int) -> Work:
     if choose_accelerator(devices_needed) == "cpu":
         for module in ("mtnlg_train.worker", "torch._dynamo"):  # Every torch optimizer imports the latter.
             importlib.import_module(module)
+        if job.run and job.recipe.tensorboard:  # Once, and not at each restart.
+            importlib.import_module("mtnlg_train.monitoring.events")
     return work
 
 
-def _pass_on_stop_signals(job: Job, pulses: Sequence[Pulse]) -> None:
+@contextmanager
+def _stop_signals_passed_on(job: Job, pulses: Sequence[Pulse]) -> Iterator[None]:
     """The ranks inherit the handler, so it does not matter which process gets the signal."""
 
     def note(number: int, _frame: object) -> None:
         for pulse in pulses:
             pulse.stop_signal = number
 
-    for number in _STOP_SIGNALS if job.run else ():
+    numbers = _STOP_SIGNALS if job.run else ()
+    for number in numbers:
         signal.signal(number, note)
         signal.siginterrupt(number, False)
+    yield
+    if not any(pulse.stopped_early for pulse in pulses):  # The wait for the last scores may follow.
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def _error(failure: Failure, job: Job | None = None) -> MtnlgError:
     print(failure.trace, end="", file=sys.stderr)
-    resumes = job and job.run and failure.restartable
-    separator = " " if failure.message.endswith(".") else ". "
-    advice = f"{separator}The same command resumes from the newest checkpoint." if resumes else ""
-    return MtnlgError(failure.message + advice)
+    if job and job.run and failure.restartable:
+        return MtnlgError(f"{failure.message.rstrip('.')}. The same command resumes from the newest checkpoint.")
+    return MtnlgError(failure.message)

@@ -45,7 +45,7 @@ class _Loop:
     """Every decision here rests on values that all ranks share, so they make the same collective calls."""
 
     def __init__(self, job: Job, run: RunFolder, trainer: Trainer, monitor: Monitor, pulse: Pulse) -> None:
-        self._recipe, self._run, self._trainer, self._grid = job.recipe, run, trainer, trainer.grid
+        self._run, self._trainer, self._grid = run, trainer, trainer.grid
         self._monitor, self._pulse, self._pace = monitor, pulse, Pace(pulse, job.recipe)
         self._saver, self._spikes = Saver(trainer, run, job.tokenizer), Spikes.read(run)
         self._stand_at(job)
@@ -77,7 +77,7 @@ class _Loop:
 
     def _stand_at(self, job: Job) -> None:
         state = job.saved.state if job.saved else None
-        self._job, self._step, self._blend = job, job.start_step, job.blend()
+        self._job, self._recipe, self._step, self._blend = job, job.recipe, job.start_step, job.blend()
         self._tokens, self._skipped_in_a_row = (state.tokens, state.skipped_in_a_row) if state else (0, 0)
         self._losses = deque(state.recent_losses if state else (), LOSSES_REMEMBERED)
         self._progress = Progress(self._step, self._recipe.last_step)
@@ -131,7 +131,7 @@ class _Loop:
                 f"The loss spiked to {loss:.4f} at step {spiked}. Going back to step {job.start_step}, "
                 f"and skipping {spiked - job.start_step + self._recipe.spike_skip} batches."
             )
-        self._monitor.rolled_back(spiked, job.start_step)
+        self._monitor.forget_after(job.start_step)
         self._trainer.restore(job.saved)
         self._stand_at(job)
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import torch
 
 from mtnlg.checkpoint.reader import Checkpoint
@@ -54,7 +52,7 @@ def from_newest_checkpoint(job: Job, run: RunFolder, grid: Grid) -> Job:
     for later, problem in damaged.items() if grid.leads else ():
         cause = problem.rpartition(". ")[0]  # The rest is advice, which this follows.
         warn(f"{cause}. That checkpoint is now {run.set_aside(later)}, and the run goes back to step {step}.")
-    return replace(job, saved=saved, source=saved.source)
+    return job.resumed_from(saved)
 
 
 def largest(grid: Grid, value: int) -> int:
