@@ -64,17 +64,22 @@ class QuantizedShard:
                 yield QuantizedRows(rows, *(self._int4(exact) if self.kind == "int4" else self._int8(exact)))
 
     def _int8(self, exact: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        scales = _usable(exact.abs().amax(1, keepdim=True) / 127)
+        scales = _usable(_divided(exact.abs().amax(1, keepdim=True), 127))
         mine = exact[:, self._columns.start : self._columns.stop]
         return (mine / scales).round_().clamp_(-127, 127).to(torch.int8), scales
 
     def _int4(self, exact: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         grouped = functional.pad(exact, (0, self.width - exact.shape[1])).unflatten(1, (-1, INT4_GROUP))
-        scales = _usable(torch.maximum(grouped.amax(2, keepdim=True) / 7, grouped.amin(2, keepdim=True) / -8))
+        scales = _usable(torch.maximum(_divided(grouped.amax(2, keepdim=True), 7), grouped.amin(2, keepdim=True) / -8))
         values = (grouped / scales).round_().clamp_(-8, 7).to(torch.int8).flatten(1)
         values[:, : self.lead] = 0
         values[:, self.lead + self.inputs :] = 0
         return values, scales[:, :, 0]
+
+
+def _divided(peaks: torch.Tensor, steps: int) -> torch.Tensor:
+    """Alike on any device. A GPU multiplies by a Python number's reciprocal, which would tip ties the other way."""
+    return peaks / torch.full_like(peaks, steps)
 
 
 def _usable(scales: torch.Tensor) -> torch.Tensor:

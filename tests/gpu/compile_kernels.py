@@ -35,10 +35,10 @@ def compile_instead(kernel, grid):
     return launch
 
 
-def attend(dtype, size, group, rows, splits):
+def attend(dtype, size, group, rows, splits, window=None):
     numbers, query = torch.zeros(2, dtype=torch.int64), torch.zeros(2, group, size, dtype=dtype)
     tiles = attention.Tiles(numbers, numbers, numbers, numbers, rows, splits)
-    attention.attend(AttentionSpec(0, group, 1, size, 1.0, None), query, query, query, numbers, tiles)
+    attention.attend(AttentionSpec(0, group, 1, size, 1.0, window), query, query, query, numbers, tiles)
 
 
 def multiply(dtype, stored, tokens):
@@ -60,7 +60,8 @@ def main():
     attend(torch.bfloat16, 160, 4, 64, 1)
     multiply(torch.bfloat16, torch.int8, 128)
     multiply(torch.float16, torch.uint8, 1)
-    if "--all" in sys.argv:
+    if "--all" in sys.argv:  # Some minutes.
+        attend(torch.bfloat16, 12, 1, 16, 1, window=1)  # Triton compiles an argument of 1 as a constant.
         for dtype in (torch.bfloat16, torch.float32):
             for size, (rows, splits) in itertools.product((64, 128, 160, 256), ((16, 16), (64, 1))):
                 attend(dtype, size, 3, rows, splits)

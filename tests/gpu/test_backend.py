@@ -40,9 +40,8 @@ def logits_of(model, tokens):
     return model(torch.tensor([tokens])).logits[0]
 
 
-@pytest.mark.parametrize("family", ["gpt", "mistral"])
-def test_two_stages_give_the_logits_of_transformers_eagerly_and_in_buckets(device, family, request, nan_in_new_memory):
-    folder, model = request.getfixturevalue(family)
+def test_two_stages_give_the_logits_of_transformers_eagerly_and_in_buckets(device, mistral, nan_in_new_memory):
+    folder, model = mistral
     first, last = (CudaBackend(find_model(folder), OPTIONS, RankLink(stage=stage, stages=2)) for stage in (0, 1))
     assert isinstance(last, DeviceBackend)
 

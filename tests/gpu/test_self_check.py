@@ -27,6 +27,7 @@ from mtnlg_serve.backends.reference.backend import TorchBackend
 from mtnlg_serve.engine.deployment import plan_deployment
 from mtnlg_serve.engine.runners import InWorkers
 from mtnlg_serve.settings import read_settings
+from tiny import save_hf_model
 
 
 def serve(*arguments):
@@ -58,11 +59,12 @@ def test_the_command_prints_errors_and_speed_for_two_stages(gpt):
     assert len(re.findall(r"streams? +[\d,.]+ tokens/s", done.stdout)) == 2
 
 
-def test_cuda_with_int4_on_two_ranks_agrees_with_the_reference_rounded_alike(device, mistral):
+def test_cuda_with_int4_on_two_ranks_agrees_with_the_reference_rounded_alike(device, tmp_path):
     if device.type == "cuda" and torch.cuda.device_count() < 2:
         pytest.skip("needs 2 GPUs")
+    save_hf_model(tmp_path, "llama", num_hidden_layers=1, max_position_embeddings=8)
     settings = read_settings(backend="cuda", tp=2, dtype="fp32", quantize="int4", cache_tokens=16)
-    with closing(InWorkers(plan_deployment(mistral[0], settings, self_check=True))) as runner:
+    with closing(InWorkers(plan_deployment(tmp_path, settings, self_check=True))) as runner:
         assert 0 < runner.ready.check["error"] < 1e-4
 
 

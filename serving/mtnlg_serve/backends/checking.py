@@ -25,13 +25,13 @@ from mtnlg_serve.backends.reference.logits import TorchLogits
 from mtnlg_serve.backends.streaming import Rounding, StreamedModel
 
 # The cpu back end rounds weights and activations in its own way, so its reference is the unrounded model.
-_TOLERANCES = {"fp32": 0.001, "fp16": 0.03, "bf16": 0.15, "int8": 0.2, "int4": 0.75}
+_TOLERANCES = {"fp32": 0.001, "fp16": 0.03, "bf16": 0.15, "int8": 0.1, "int4": 0.6}
 _GPU_LENGTH, _CPU_LENGTH = 160, 40  # Of each text. Two of the first make a step too large for a CUDA graph.
 _SCORED = 12  # The last tokens of each text, whose logits are compared.
 _DECODED = 3  # The last of those, which go one a step.
 _TEXTS = (
     "The river rises in the hills to the north, and runs for two hundred miles before it reaches the sea. In spring, "
-    "when the snow melts, it often floods the fields on both banks, and the farmers move their cattle to higher ground.",
+    "when the snow melts, it often floods the fields on both banks, and farmers move their cattle to higher ground.",
     "To make bread, mix the flour with water, salt and yeast, and knead the dough for ten minutes. Leave it in a warm "
     "place until it has doubled in size. Then shape it, let it rise again, and bake it in a very hot oven.",
 )

@@ -11,7 +11,7 @@ from mtnlg.errors import MtnlgError
 from mtnlg.layout import heads_of, share, stage_of
 from mtnlg.parallel import Parts
 from mtnlg.source import ModelSource
-from mtnlg_serve.backends.base import PAGE_SIZE, BackendOptions, NetworkLoader, RankLink, Span, Step
+from mtnlg_serve.backends.base import PAGE_SIZE, BackendOptions, Cut, Draw, NetworkLoader, RankLink, Span, Step
 from mtnlg_serve.backends.cuda.device import Gpu, Interpreter, Replay, upload
 from mtnlg_serve.backends.cuda.kernels.common import INTERPRETED
 from mtnlg_serve.backends.cuda.logits import CudaLogits
@@ -46,17 +46,23 @@ class CudaBackend:
             self._outputs = (
                 zeros(tokens, len(self.ids), dtype=torch.float32) if stage.last else zeros(tokens, config.hidden)
             )
-            self._graphs = self._capture(tokens)
+            self._warm_up(1 if INTERPRETED else tokens)
+            self._graphs = self._capture()
         except torch.OutOfMemoryError:
             raise MtnlgError(
                 f"GPU {link.local_rank} ran out of memory while loading, with a cache of {options.pages * PAGE_SIZE:,} "
                 "tokens. Use a smaller --cache-tokens or --step-tokens, or more GPUs."
             ) from None
 
-    def _capture(self, most_tokens: int) -> dict[Shape, Replay]:
-        if most_tokens > self._plan.buckets[-1].tokens and not INTERPRETED:
-            # The largest step: a lack of memory shows now, and no request waits for its kernels to compile.
-            self._run(self._plan.write(Step([0] * most_tokens, [Span(0, 1, [0])] * most_tokens, range(most_tokens))))
+    def _warm_up(self, tokens: int) -> None:
+        """The largest step: a lack of memory shows now, and no request waits for its kernels to compile."""
+        self._run(self._plan.write(Step([0] * tokens, [Span(0, 1, [0])] * tokens, range(tokens))))
+        if self._stage.last:
+            logits = CudaLogits(self._outputs, self.ids)
+            logits.best([Draw(0, 1.0, 0, 0.0)])
+            logits.mass([Cut(0, 1.0, 0.0)])
+
+    def _capture(self) -> dict[Shape, Replay]:
         self._plan.write(Step([], [], []))
         gc.collect()  # Freeing another model's graphs would spoil a capture.
         # The largest first, so that the others fit in its memory.
