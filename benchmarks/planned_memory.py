@@ -38,26 +38,29 @@ CASES = [
 
 
 def compare(case, folder):
-    """For each rank: its bytes as measured before the only save, as predicted, and the runtime's part of the latter."""
+    """For each rank: its bytes as measured, as predicted, and the runtime's part of the latter."""
     generator = random.Random(0)
     words = ("".join(generator.choices("abcdefgh", k=5)) for _ in range(10_000))
     (folder / "text.txt").write_text(" ".join(words))
     (folder / "job.yaml").write_text(json.dumps(RECIPE))
 
-    def command(name, *more):
-        arguments = [BIN / name, "job.yaml", *case.split(), *more]
-        return subprocess.run(arguments, cwd=folder, check=True, stdout=subprocess.PIPE, text=True).stdout
-
-    command("mtnlg-train", "--out", "run")
+    arguments = ["job.yaml", *case.split()]
+    options = {"cwd": folder, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([BIN / "mtnlg-train", *arguments, "--out", "run"], **options) as run:
+        measured = any(line.startswith("step 2/2") for line in run.stdout)
+        run.kill()  # The save would only take time.
+    if not measured:
+        raise SystemExit(f"The run with '{case}' failed.")
     ranks = json.loads((folder / "run" / "ranks.json").read_text())["ranks"]
-    planned = json.loads(command("mtnlg-plan", "--gpu", "cpu", "--gpus", str(len(ranks)), "--json"))["layout"]["memory"]
+    plan = [BIN / "mtnlg-plan", *arguments, "--gpu", "cpu", "--gpus", str(len(ranks)), "--json"]
+    planned = json.loads(subprocess.run(plan, check=True, **options).stdout)["layout"]["memory"]
     return [(rank["peak_memory"], planned[rank["pp"]]["total"], planned[rank["pp"]]["runtime"]) for rank in ranks]
 
 
 if __name__ == "__main__":
     print("| Arguments | Measured, MiB | Predicted, MiB | Error |\n|---|---|---|---|")
     for case in sys.argv[1:] or CASES:
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             measured, predicted, _ = max(compare(case, Path(folder)), key=lambda rank: abs(rank[1] / rank[0] - 1))
         name = f"`{case}`" if case else "none"
         print(f"| {name} | {measured >> 20:,} | {predicted >> 20:,} | {predicted / measured - 1:+.1%} |", flush=True)

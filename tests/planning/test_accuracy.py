@@ -2,15 +2,15 @@
 
 from pathlib import Path
 
-import planned_memory
 import pytest
-from published_runs import CALIBRATION, HELD_OUT, ZERO_3, calibrate, median_error, table
 
+import planned_memory
 from mtnlg.presets import PRESETS
 from mtnlg_train.planner.flops import model_flops_per_token
 from mtnlg_train.planner.hardware import GPUS
 from mtnlg_train.planner.timing import FITTED, step_time
 from mtnlg_train.recipe import Recipe
+from published_runs import CALIBRATION, HELD_OUT, ZERO_3, calibrate, median_error, table
 
 MANUAL = Path(__file__).parents[2] / "docs" / "planning.md"
 
@@ -41,6 +41,6 @@ def test_flops_and_the_bubble_follow_the_papers(interleave):
 
 
 def test_a_real_run_needs_the_predicted_memory(tmp_path):
-    ((measured, predicted, runtime),) = planned_memory.compare("model.layers=5 batch=1 steps=2", tmp_path)
+    ((measured, predicted, runtime),) = planned_memory.compare("model.layers=6 context=128 batch=1", tmp_path)
     assert runtime < measured / 3
     assert predicted == pytest.approx(measured, rel=0.15)

@@ -128,6 +128,8 @@ class _Sizes:
             rows * widths.vocab * (self.element + 4 * (self.device == "cuda")) + 2 * self.tokens * hidden * self.element
         )
         total = max(block, head * holding.last)
+        if self.device == "cpu" and self.element == 2:  # Most CPUs multiply fp32 copies.
+            total += 4 * (widths.largest + max(self.tokens * widths.up, rows * widths.vocab * holding.last))
         if recipe.zero > 1:
             total += widths.largest * (self.element + 4) + 4 * min(parameters, _BUCKET_ELEMENTS[self.device])
         if recipe.zero == 3:
