@@ -23,7 +23,7 @@ class Peer:
         self.name = f"Host {host} ({plain_address(connection.getpeername())})"
         self.outbox, self._inbox = bytearray(), Inbox(connection)
         self.beats: list[int] = []  # Of its ranks, as last reported.
-        self._asleep_until = 0.0
+        self._asleep_until = self._silent_for = 0.0
         self._fault: OSError | None = None
         connection.setblocking(False)
         # The kernels probe each other, so a cut link shows whether this host is idle, loading or busy.
@@ -38,6 +38,13 @@ class Peer:
 
     def note_vitals(self, has_slept: bool, beats: list[int]) -> None:
         self._asleep_until, self.beats = monotonic() + _NEWS_LASTS * has_slept, beats
+        self._silent_for = 0.0
+
+    def await_vitals(self, elapsed: float) -> None:
+        """A frozen server's kernel still answers."""
+        self._silent_for += elapsed
+        if self._silent_for > _LONGEST_SILENCE + 2:
+            raise Unavailable(f"{self.name} has not answered for {_LONGEST_SILENCE} s. Its server may be suspended.")
 
     def flush(self) -> None:
         try:

@@ -214,6 +214,8 @@ class WorkerPool:
             slept = [monitor.has_slept() for monitor in monitors]
             self._tell_first_host("vitals", all(slept), [monitor.beats() for monitor in monitors])
             return
+        for peer in () if self._loading else self._peers:
+            peer.await_vitals(elapsed)
         has_work = self._idle_at != self._sent and not self._loading
         silence = monotonic() - self._heard if has_work else 0.0
         # One rank may sleep for long while it waits for another. If all do, none will wake the others.
