@@ -128,7 +128,7 @@ lease.try_lock, lease._kernel = lambda file: True, lambda: "another"
         second = finished(shop, tmp_path, "stop_at=1", f"{elsewhere}lease._SECONDS_TO_LAPSE = 1")
         os.killpg(first.pid, signal.SIGCONT)
         assert "has taken over" in first.ended(1).errors
-    assert second.run.column("step") == [1]
+    assert second.run.steps == [1]
 
 
 def test_signals_save_one_step_on_all_ranks(shop, tmp_path):

@@ -12,7 +12,6 @@ import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Any, NamedTuple
 
 import psutil
@@ -20,12 +19,11 @@ import torch.distributed as dist
 
 from mtnlg.errors import MtnlgError
 from mtnlg.layout import Layout
-from mtnlg_train.place import Place, torchrun_store_address
+from mtnlg_train.place import TIME_TO_MEET, Place, torchrun_store_address
 from mtnlg_train.pulse import Stillness
 from mtnlg_train.ranks import Failure, Rank, rank_name
 from mtnlg_train.stalls import Finding, verdict
 
-_TIME_TO_MEET = timedelta(minutes=30)  # Another host may still be tokenizing.
 _TURN_SECONDS = 0.5
 _SECONDS_OF_SILENCE = 15.0
 _TURNS_FOR_FINDINGS = 10
@@ -55,7 +53,8 @@ def meet(place: Place, layout: Layout, refusal: str) -> Meeting:
     address, port = torchrun_store_address()
     greeting = _Greeting(uuid.uuid4().hex, socket.gethostname(), os.environ.get("GROUP_RANK", ""), refusal)
     try:
-        store, _, _ = next(dist.rendezvous("env://", place.rank, place.ranks, timeout=_TIME_TO_MEET))
+        store, _, _ = next(dist.rendezvous("env://", place.rank, place.ranks, timeout=TIME_TO_MEET))
+        _choose_interface(address, port)
         launch = _welcome(store, place, layout, greeting) if place.rank == 0 else _greet(store, place, greeting)
         hosts, refusal = json.loads(store.get(f"{launch}/outcome"))
     except dist.DistError as error:
@@ -63,14 +62,13 @@ def meet(place: Place, layout: Layout, refusal: str) -> Meeting:
     if refusal:
         time.sleep(_TURN_SECONDS * _TURNS_TO_LINGER * (place.ranks > 1))
         raise MtnlgError(refusal)
-    _choose_interface(address, port)
     return Meeting(dist.PrefixStore(f"{launch}/watch", store), launch, hosts)
 
 
 def _welcome(store: dist.Store, place: Place, layout: Layout, own: _Greeting) -> str:
     launch = f"mtnlg/{own.nonce}"
     store.set("mtnlg/launch", launch)
-    greetings, patience = [own], _turns(f"Rank 0 waited {_TIME_TO_MEET} for the other ranks to start.")
+    greetings, patience = [own], _turns(f"Rank 0 waited {TIME_TO_MEET} for the other ranks to start.")
     for rank in range(1, place.ranks):
         while not store.check([f"{launch}/greeting/{rank}"]):
             next(patience)
@@ -83,7 +81,7 @@ def _welcome(store: dist.Store, place: Place, layout: Layout, own: _Greeting) ->
 
 
 def _greet(store: dist.Store, place: Place, own: _Greeting) -> str:
-    patience = _turns(f"Rank {place.rank} waited {_TIME_TO_MEET} for the other ranks to start.")
+    patience = _turns(f"Rank {place.rank} waited {TIME_TO_MEET} for the other ranks to start.")
     while True:
         launch = store.get("mtnlg/launch").decode()
         store.set(f"{launch}/greeting/{place.rank}", json.dumps(own))
@@ -93,7 +91,7 @@ def _greet(store: dist.Store, place: Place, own: _Greeting) -> str:
 
 
 def _turns(complaint: str) -> Iterator[None]:
-    for _ in range(round(_TIME_TO_MEET.total_seconds() / _TURN_SECONDS)):
+    for _ in range(round(TIME_TO_MEET.total_seconds() / _TURN_SECONDS)):
         time.sleep(_TURN_SECONDS)
         yield
     raise MtnlgError(f"{complaint} Read the other hosts' logs.")

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, field
+from datetime import timedelta
 
 from mtnlg.errors import MtnlgError
 from mtnlg_train.pulse import Pulse
+
+TIME_TO_MEET = timedelta(minutes=30)  # Another host may still be tokenizing.
 
 
 @dataclass(frozen=True)

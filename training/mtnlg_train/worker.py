@@ -15,7 +15,7 @@ from mtnlg_train.devices import claim_device
 from mtnlg_train.grid import Grid
 from mtnlg_train.job import Job
 from mtnlg_train.loop import train
-from mtnlg_train.place import Place, torchrun_store_address
+from mtnlg_train.place import TIME_TO_MEET, Place, torchrun_store_address
 from mtnlg_train.pulse import Pace
 from mtnlg_train.verify import verify
 
@@ -58,4 +58,4 @@ def joined(layout: Layout, place: Place) -> Iterator[Grid]:
 def _store(place: Place) -> dist.Store:
     if place.store:
         return dist.FileStore(place.store, place.ranks)
-    return dist.PrefixStore(f"{place.launch}/ranks", dist.TCPStore(*torchrun_store_address()))
+    return dist.PrefixStore(f"{place.launch}/ranks", dist.TCPStore(*torchrun_store_address(), timeout=TIME_TO_MEET))
