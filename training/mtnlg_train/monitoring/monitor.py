@@ -86,9 +86,6 @@ class Monitor:
             with self._writing("TensorBoard events"):
                 self._events.add(metrics)
 
-    def rolled_back(self, from_step: int, to_step: int) -> None:
-        self.forget_after(to_step)
-
     def forget_after(self, step: int) -> None:
         """Call this on a roll-back, once `metrics.jsonl` ends at `step`."""
         if self._history:

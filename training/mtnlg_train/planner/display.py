@@ -59,7 +59,8 @@ def _layout(plan: dict[str, Any]) -> Iterator[str]:
             f"  Speed      {figure(layout['tokens_per_s'])} tokens/s; {flops(layout['model_flops_per_gpu'])} a GPU, "
             f"{layout['utilisation']:.0%} of its peak"
         )
-        yield f"  Training   {figure(layout['days'])} days"
+        days = layout["days"]
+        yield f"  Training   {figure(days)} days" if days >= 1 else f"  Training   {figure(days * 24)} hours"
     yield ""
     yield from _memory(layout["memory"], layout["peak_bytes"])
 

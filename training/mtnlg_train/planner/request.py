@@ -44,11 +44,12 @@ def read_request(name: str, overrides: Sequence[str], gpu: Gpu | None, ranks: in
         precision = "fp32" if gpu is None else "bf16" if gpu.bf16 else "fp16"
         defaults = {"precision": precision, "batch": ranks * math.ceil(_USUAL_BATCH / ranks)}
         if not draft.given.keys() & {"steps", "tokens"}:
-            _, config = outline(Draft(draft.path, {"model": draft.given["model"], "steps": 1} | _tokenizer(draft)))
+            shape = {key: value for key, value in draft.given.items() if key in ("model", "tokenizer")}
+            _, config = _outline_of_model(Draft(draft.path, shape | {"steps": 1}))
             defaults["tokens"] = int(float(f"{_TOKENS_A_PARAMETER * parameter_count(_bounded(config)):.2g}"))
         assumed = {key: value for key, value in defaults.items() if key not in draft.given}
         draft.given |= assumed
-    recipe, config = outline(draft)
+    recipe, config = outline(draft) if path else _outline_of_model(draft)
     if gpu and recipe.precision == "bf16" and not gpu.bf16:
         raise MtnlgError(f"A {gpu.name} has no bf16 arithmetic. Add precision=fp16.")
     if gpu and not gpu.peak(recipe.precision):
@@ -59,8 +60,12 @@ def read_request(name: str, overrides: Sequence[str], gpu: Gpu | None, ranks: in
     return Request(name, recipe, _bounded(config), path is not None, fixed, tuple(assumed))
 
 
-def _tokenizer(draft: Draft) -> dict[str, object]:
-    return {"tokenizer": draft.given["tokenizer"]} if "tokenizer" in draft.given else {}
+def _outline_of_model(draft: Draft) -> tuple[Recipe, ModelConfig]:
+    """There is no recipe file to blame for a mistake."""
+    try:
+        return outline(draft)
+    except MtnlgError as error:
+        raise MtnlgError("\n".join(line.removeprefix("model: ") for line in draft.mistakes) or str(error)) from error
 
 
 def _bounded(config: ModelConfig) -> ModelConfig:
