@@ -42,7 +42,7 @@ def _parser() -> argparse.ArgumentParser:
     others = [name for name in TASKS if name not in GROUPS["mt-nlg"]]
     parser = argparse.ArgumentParser(
         prog="mtnlg-eval",
-        description="Score a model on the tasks of the MT-NLG paper. After an interruption, the same command carries on.",
+        description="Score a model on the MT-NLG paper's tasks. After an interruption, the same command carries on.",
         epilog="example: mtnlg-eval openai-community/gpt2 --tasks mt-nlg --shots 0 --limit 100",
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import gzip
 import json
+import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -14,6 +15,7 @@ from mtnlg.errors import MtnlgError
 
 Row = dict[str, Any]
 _Raw = TypeVar("_Raw")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def find(path: Path) -> Path | None:
@@ -66,6 +68,8 @@ def convert(path: Path, numbered: Iterable[tuple[int, _Raw]], to_row: Callable[[
 def text(row: Row, key: str) -> str:
     if not isinstance(value := row[key], str) or not value.strip():
         raise ValueError(f"'{key}' should be a text that is not blank")
+    if _SURROGATE.search(value):
+        raise ValueError(f"'{key}' has half of a surrogate pair")
     return value
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -29,7 +30,8 @@ def draw(columns: Mapping[str, Results]) -> Figure:
         for task, conditions in found.tasks.items():
             metric, scores = conditions.metrics[0], found.results[task]
             scale = 100 if is_fraction(metric) else 1
-            value, error = (scale * (scores.get(key) or 0) for key in (metric, f"{metric}_stderr"))
+            value = math.nan if (score := scores.get(metric)) is None else scale * score
+            error = scale * (scores.get(f"{metric}_stderr") or 0)
             panels[task, conditions.shots, metric].append((found.model.step if by_step else place, value, error))
     across = min(len(panels), _PANELS_ACROSS)
     down = -(-len(panels) // across)

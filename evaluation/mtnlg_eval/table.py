@@ -36,7 +36,7 @@ def scores_table(columns: Mapping[str, Results]) -> str:
     table = _markdown(["Task", "Metric", "Shots", *columns, *models], lines, 2)
     legend = "± is one standard error."
     if models:
-        legend += f" The figures for {' and '.join(models)} are published ones."
+        legend += f" Published figures: {', '.join(models)}."
     if any(not each.comparable for found in columns.values() for each in found.tasks.values()):
         legend += " * is not comparable with published figures."
     notes = dict.fromkeys(note for found in columns.values() for note in _notes(found))

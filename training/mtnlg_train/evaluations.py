@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from mtnlg.checkpoint.manifest import MANIFEST
-from mtnlg.checkpoint.runs import saved_steps
+from mtnlg.checkpoint.runs import in_use, saved_steps
 from mtnlg.command import printable
 from mtnlg_train.recipe import Recipe
 
@@ -96,15 +96,16 @@ def _score(run: Path, checkpoint: Path, flags: list[str]) -> None:
     from mtnlg_train.monitoring.report import write_report
 
     results = _results_file(checkpoint)
-    scored = subprocess.run(
-        [*_COMMAND, str(checkpoint), f"--output={results}", *flags],
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        errors="replace",
-        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},  # The GPUs' memory is training's.
-        preexec_fn=_end_with_parent,
-    )
+    with in_use(checkpoint):
+        scored = subprocess.run(
+            [*_COMMAND, str(checkpoint), f"--output={results}", *flags],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},  # The GPUs' memory is training's.
+            preexec_fn=_end_with_parent,
+        )
     if scored.returncode:
         cause = (
             _cause(scored.stderr) if checkpoint.exists() else "training removed it first. Use a smaller evaluate_limit."

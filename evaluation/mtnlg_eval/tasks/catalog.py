@@ -66,7 +66,7 @@ _PAPER = [
             File(
                 "hellaswag/hellaswag_val_full.txt",
                 publishers.hellaswag_text,
-                "llama.cpp's copy, whose prompts differ a little from the authors'",
+                "llama.cpp's copy, which drops a space before some endings",
             ),
             File("hellaswag/hellaswag_val_sample.jsonl", publishers.hellaswag),
         ),

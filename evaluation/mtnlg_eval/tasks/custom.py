@@ -48,8 +48,10 @@ def _read_choices(path: Path) -> list[Row]:
         choices, answer = _texts(row["choices"], "choices"), row["answer"]
         if not isinstance(row["choices"], list) or len(choices) < 2:
             raise ValueError("'choices' should be a list of two or more texts")
-        if isinstance(answer, str) and answer in choices:
-            answer = choices.index(answer)
+        if type(answer) in (str, int) and str(answer) in choices:
+            if answer in range(len(choices)) and choices[answer] != str(answer):
+                raise ValueError(f"the answer {answer} could be a choice or the number of one; quote the choice")
+            answer = choices.index(str(answer))
         if isinstance(answer, bool) or answer not in range(len(choices)):
             raise ValueError(f"'answer' should be one of the choices, or its number from 0 to {len(choices) - 1}")
         return {"prompt": text(row, "prompt"), "choices": choices, "label": int(answer)}

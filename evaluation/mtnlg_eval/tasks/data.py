@@ -39,10 +39,19 @@ def _load(task: Task, folder: Path | None, shots: int) -> Data:
             data.caveats.append("there is no training file, so shots come from the other scored items")
         elif task.shot_rows and data.shots is not None and len(data.shots) != task.shot_rows:
             data.caveats.append(f"shots come from {len(data.shots):,} examples, not the official {task.shot_rows:,}")
-        # One more is drawn than is used, in case it is the item itself.
-        if shots > (most := len(data.rows if data.shots is None else data.shots) - 1):
-            raise MtnlgError(f"{task.name} has examples for {max(most, 0):,} shots at most. Use a smaller --shots.")
+        if shots > (most := _most_shots(data.rows if data.shots is None else data.shots, shots)):
+            raise MtnlgError(f"{task.name} has examples for {most:,} shots at most. Use a smaller --shots.")
     return data
+
+
+def _most_shots(pool: Sequence[Row], enough: int) -> int:
+    """One fewer than the different rows, since one of them may be the item itself."""
+    different = set()
+    for row in pool:
+        different.add(repr(row))
+        if len(different) > enough:
+            break
+    return max(len(different) - 1, 0)
 
 
 def _from_files(task: Task, folder: Path, wants_shots: bool) -> Data:

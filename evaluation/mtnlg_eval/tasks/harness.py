@@ -30,13 +30,13 @@ def read_definition(task: Task) -> dict[str, Any]:
 def harness_task(task: Task, data: Data, options: Options) -> ConfigurableTask:
     """The harness's own task, with nothing changed but where its rows come from."""
     definition = read_definition(task)
-    splits = {"test": _dataset(data.rows)}
+    splits, has_test_split = {"test": _dataset(data.rows)}, bool(definition.get("test_split"))
     # Only if its shots' split is named like its test split does the harness keep an item out of its own shots.
     definition |= {"test_split": "test", "validation_split": None, "training_split": None, "fewshot_split": "test"}
     if data.shots is not None:
         splits["train"] = _dataset(data.shots)
         definition |= {"training_split": "train", "fewshot_split": None}
-        if read_definition(task).get("test_split") is None:  # Keeps the harness's draws, which depend on this.
+        if not has_test_split:  # Keeps the harness's draws, which depend on this.
             definition |= {"test_split": None, "validation_split": "test"}
     definition |= {"custom_dataset": lambda **_: splits, "num_fewshot": options.shots if task.takes_shots else 0}
     logging.getLogger("lm_eval.api.task").setLevel(logging.ERROR)  # Its notices are for those who write tasks.
@@ -95,7 +95,11 @@ class HarnessExam:
         results: dict[str, float | None] = {}
         for metric, aggregate in self._task.aggregation().items():
             values = [record["metrics"][metric] for record in records]
-            results[metric] = score = float(aggregate(values))
+            try:
+                results[metric] = score = float(aggregate(values))
+            except OverflowError:  # The perplexity of a model that has diverged.
+                results[metric] = results[f"{metric}_stderr"] = None
+                continue
             error = ratio_stderr(values) if self._rolling else stderr(values)
             if error is not None and metric.endswith("perplexity"):
                 error *= score  # To first order, as the score is the exponential of that mean.

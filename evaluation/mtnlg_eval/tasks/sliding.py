@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from mtnlg_eval.model import MtnlgLM
 
 _MEGATRON_STRIDE = 32
+_LARGEST_EXPONENT = 700  # exp() overflows beyond about 709.
 
 
 class SlidingExam:
@@ -55,8 +56,9 @@ class SlidingExam:
         loss, error = sum(loss for loss, _ in pairs) / tokens, ratio_stderr(pairs)
         results: dict[str, float | None] = {}
         for unit, scale in (("word", (len(self._tokens) - 1) / self._words), ("token", 1.0)):
-            results[f"{unit}_perplexity"] = perplexity = math.exp(loss * scale)
-            results[f"{unit}_perplexity_stderr"] = None if error is None else perplexity * error * scale
+            perplexity = math.exp(loss * scale) if loss * scale < _LARGEST_EXPONENT else None
+            results[f"{unit}_perplexity"] = perplexity
+            results[f"{unit}_perplexity_stderr"] = perplexity and error and perplexity * error * scale
         caveats = [f"Megatron's stride is {_MEGATRON_STRIDE}"] if self._stride != _MEGATRON_STRIDE else []
         facts = {"unit": "word", "words": self._words, "window": self._window, "stride": self._stride}
         return results, facts | {"tokens": tokens, "caveats": caveats}

@@ -30,10 +30,11 @@ class _WrittenExam(ABC):
         self.items = []
         for place in options.sample(self.total):
             row, draws = data.rows[place], random.Random(f"{options.seed} {place}")
-            others = (pool[at] for at in draws.sample(range(len(pool)), len(pool) if options.shots else 0))
-            unlike = (other for other in others if self._request(other, []) != self._request(row, []))
-            shots = [shot for _, shot in zip(range(options.shots), unlike, strict=False)]
-            self.items.append(Item(place, self._request(row, shots)))
+            shots: dict[int, Row] = {}
+            while len(shots) < options.shots:  # Loading has checked that enough rows differ from each other.
+                if (other := pool[at := draws.randrange(len(pool))]) != row:
+                    shots[at] = other
+            self.items.append(Item(place, self._request(row, list(shots.values()))))
 
     @abstractmethod
     def _request(self, row: Row, shots: list[Row]) -> Row: ...
@@ -106,6 +107,4 @@ def _words(text: str) -> list[str]:
 
 
 def _f1(given: list[str], wanted: list[str]) -> float:
-    if not given or not wanted:
-        return float(given == wanted)
-    return 2 * (Counter(given) & Counter(wanted)).total() / (len(given) + len(wanted))
+    return 2 * (Counter(given) & Counter(wanted)).total() / max(len(given) + len(wanted), 1)

@@ -1,0 +1,72 @@
+import contextlib
+import signal
+from types import SimpleNamespace
+
+import pytest
+
+import tiny
+from evaluation.sets import write_sets
+from mtnlg_eval.cli import main
+from serving.servers import Server
+
+CONTEXT = 176  # Some items fit, and some lose their start.
+
+
+@pytest.fixture(scope="session")
+def desk(tmp_path_factory):
+    """A tiny model, the publishers' files and the hub's stand-in."""
+    path = tmp_path_factory.mktemp("evaluation")
+    network = tiny.save_hf_model(path / "model", n_positions=CONTEXT)
+    write_sets(path / "data", path / "hub")
+    return SimpleNamespace(path=path, model=str(path / "model"), data=path / "data", network=network, context=CONTEXT)
+
+
+@pytest.fixture(autouse=True)
+def offline(desk, monkeypatch):
+    """`datasets` takes a folder named like a hub data set in its place, and may ask nothing of the real hub."""
+    import datasets
+
+    monkeypatch.chdir(desk.path / "hub")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", desk.path / "datasets")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(desk.path / "cache"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+
+
+@pytest.fixture(scope="session")
+def model(desk):
+    from mtnlg_eval.model import MtnlgLM
+
+    with contextlib.closing(MtnlgLM(desk.model, threads=1)) as loaded:
+        yield loaded
+
+
+@pytest.fixture(scope="session")
+def peer(desk):
+    from lm_eval.models.huggingface import HFLM
+
+    return HFLM(desk.model, dtype="float32", device="cpu", batch_size=4)
+
+
+@pytest.fixture(scope="module")
+def server(desk):
+    with Server(desk.model, "--tp", 2) as started:
+        yield started
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs mtnlg-eval in this process."""
+
+    def run(*arguments, status=0):
+        handler = signal.getsignal(signal.SIGTERM)
+        with pytest.raises(SystemExit) as ended:
+            main(list(map(str, arguments)))
+        signal.signal(signal.SIGTERM, handler)
+        output = capsys.readouterr()
+        assert ended.value.code == status, output.err
+        return output
+
+    return run
