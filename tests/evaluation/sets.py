@@ -36,7 +36,7 @@ def write_sets(files, hub):
         (folder / "README.md").write_text(f"---\n{yaml.safe_dump(card)}---\n")
 
     each = range(ITEMS)
-    rows = [{"text": f"{words(4)}\n\n{words(3 + 6 * n)}"} for n in each]
+    rows = [{"text": f"{words(4)}\n\n{words(3 + 14 * n)}"} for n in each]
     write("lambada/lambada_test.jsonl.gz", json_lines(rows))
     publish("EleutherAI/lambada_openai", "default", "test", rows)
 
@@ -46,7 +46,7 @@ def write_sets(files, hub):
             {"question": words(2) + end, "answer": draws.choice("ABCD"), "options": [words(k) for k in (1, 2, 3, 1)]}
             for end in draws.sample(["?", "   _  .", " "], 2)
         ]
-        rows.append({"article": words(5 * n + 1), "problems": str(problems)})
+        rows.append({"article": words(14 * n + 1), "problems": str(problems)})
         columns = {name: [x[key] for x in problems] for name, key in _RACE_COLUMNS.items()}
         write(f"race/test/high/{n}.txt", json.dumps({"article": rows[-1]["article"], **columns}))
     publish("EleutherAI/race", "high", "test", rows)

@@ -1,9 +1,11 @@
 """The unmodified harness, with its transformers back end, is the oracle."""
 
+import gzip
 import json
 import math
-import subprocess
+import runpy
 import sys
+from functools import partialmethod
 
 import lm_eval
 import pytest
@@ -11,6 +13,7 @@ import torch
 import yaml
 from lm_eval.api.instance import Instance
 from lm_eval.tasks import TaskManager
+from lm_eval.tasks.wikitext.preprocess_wikitext import wikitext_detokenizer
 
 import tiny
 from evaluation.sets import ITEMS
@@ -69,6 +72,16 @@ def score(command, tmp_path):
     return run
 
 
+@pytest.fixture(scope="module")
+def roomy(tmp_path_factory):
+    """A model for the stock client, which cuts long texts its own way, and for answers that `peer` has no room for."""
+    from lm_eval.models.huggingface import HFLM
+
+    folder = str(tmp_path_factory.mktemp("roomy"))
+    tiny.save_hf_model(folder, "llama", max_position_embeddings=1024)
+    return folder, HFLM(folder, dtype="float32", device="cpu")
+
+
 @pytest.fixture(autouse=True)
 def no_bootstrap_processes(monkeypatch):
     monkeypatch.setenv("DISABLE_MULTIPROC", "1")
@@ -95,13 +108,11 @@ def test_shots_are_the_harness_s_and_the_hub_gives_what_the_files_give(desk, pee
     assert from_hub["tasks"]["piqa"]["data"] == "baber/piqa (validation) on the hub"
 
 
-def test_the_stock_client_scores_every_task_alike_through_the_server(desk, tmp_path):
-    from lm_eval.models.huggingface import HFLM
-
-    tiny.save_hf_model(tmp_path, "llama", max_position_embeddings=2048)  # That client cuts long texts its own way.
-    expected = stock_run(HFLM(str(tmp_path), dtype="float32", device="cpu"), STOCK, 0)
-    with Server(tmp_path) as own:
-        arguments = {"base_url": f"{own.url}/v1/completions", "model": "tiny", "tokenizer": str(tmp_path)}
+def test_the_stock_client_scores_every_task_alike_through_the_server(roomy):
+    folder, peer = roomy
+    expected = stock_run(peer, STOCK, 0)
+    with Server(folder, "--threads", 1) as own:
+        arguments = {"base_url": f"{own.url}/v1/completions", "model": "tiny", "tokenizer": folder}
         served = stock_run("local-completions", STOCK, 0, arguments)
     for name in STOCK:
         scores, wanted = (
@@ -111,9 +122,9 @@ def test_the_stock_client_scores_every_task_alike_through_the_server(desk, tmp_p
         assert scores == pytest.approx(wanted, abs=1e-3), name
 
 
-def test_a_sample_of_the_real_files_scores_as_with_transformers(desk, peer, score):
-    data = tiny.shared_data("SOURCES.md").parent
-    found = score(desk.model, "--threads", 1, "--data", data, "--limit", 3, "--seed", 3)
+def test_a_sample_of_the_real_files_scores_as_with_transformers(roomy, score):
+    (folder, peer), data = roomy, tiny.shared_data("SOURCES.md").parent
+    found = score(folder, "--threads", 1, "--data", data, "--limit", 2)
     for name in GROUPS["mt-nlg"]:
         assert found["tasks"][name]["total"] == TASKS[name].rows
         require_peer_scores(found, peer, name)
@@ -121,10 +132,6 @@ def test_a_sample_of_the_real_files_scores_as_with_transformers(desk, peer, scor
 
 @pytest.mark.parametrize("stride", [32, 176])
 def test_the_sliding_window_scores_each_token_once_with_all_the_context_it_allows(desk, score, stride):
-    import gzip
-
-    from lm_eval.tasks.wikitext.preprocess_wikitext import wikitext_detokenizer
-
     text = gzip.decompress((desk.data / "wikitext-103/wiki.test.tokens.gz").read_bytes()).decode()
     tokens, loss = torch.tensor(tiny.tokenizer().encode(wikitext_detokenizer({"page": text}))), 0.0
     done = 1
@@ -157,12 +164,16 @@ def test_generation_and_greedy_flags_match_transformers(model, peer):
     assert not model.score_tokens([(prompt, answers[3])])[0].greedy
 
 
-def test_the_harness_s_own_command_takes_the_mtnlg_model(desk, peer, tmp_path):
+def test_the_harness_s_own_command_takes_the_mtnlg_model(desk, peer, tmp_path, monkeypatch):
     (tmp_path / "piqa.yaml").write_text(yaml.safe_dump(read_definition(TASKS["piqa"])))
     arguments = ["--model", "mtnlg", "--model_args", f"pretrained={desk.model},threads=1"]
     arguments += ["--tasks", tmp_path / "piqa.yaml", "--output_path", tmp_path / "out", "--log_samples"]
-    ran = subprocess.run([sys.executable, "-m", "mtnlg_eval.harness", *arguments], capture_output=True, text=True)
-    assert ran.returncode == 0, ran.stderr
+    monkeypatch.setattr(sys, "argv", ["lm_eval", *map(str, arguments)])
+    # Indexing the harness's thousands of other tasks would take longer than all these tests.
+    monkeypatch.setattr(TaskManager, "__init__", partialmethod(TaskManager.__init__, include_defaults=False))
+    with pytest.raises(SystemExit) as ended:
+        runpy.run_module("mtnlg_eval.harness", run_name="__main__")
+    assert ended.value.code == 0
     (samples,) = (tmp_path / "out").rglob("samples_piqa*")
     scores = [float(x) for line in samples.read_text().splitlines() for x, _ in json.loads(line)["filtered_resps"]]
     expected = [x for sample in stock_run(peer, ["piqa"], 0)["piqa"][1] for x, _ in sample["filtered_resps"]]

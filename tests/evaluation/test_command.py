@@ -187,7 +187,7 @@ def test_a_mistake_names_its_fix(desk, command, tmp_path, monkeypatch, arguments
         ("mine.jsonl", json_lines(CHOICES).encode() + b'\n{"prompt": ', "line 4: not valid JSON"),
         ("mine.jsonl", json_lines([CHOICES[0], CHOICES[1] | {"answer": 2}]).encode(), "line 2: 'answer' should be"),
         ("mine.jsonl", b'{"choices": ["a", "b"], "answer": 0}', "line 1: it has no 'prompt'"),
-        ("mine.jsonl", b'{"prompt": "a", "choices": [2, 1], "answer": 1}', "could be a choice or the number of one"),
+        ("mine.jsonl", b'{"prompt": "a", "choices": [1, 2], "answer": 1}', "could be a choice or the number of one"),
         ("mine.jsonl", b'{"question": "\\ud800", "answer": "a"}', "line 1: 'question' has half of a surrogate pair"),
         ("mine.jsonl", b'{"question": "caf\xe9", "answer": "a"}', "line 1: not UTF-8"),
         ("piqa/valid.jsonl", gzip.compress(b"{}" * 99)[:-9], "damaged gzip"),

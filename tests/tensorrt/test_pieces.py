@@ -46,8 +46,8 @@ def test_quantized_pieces_hold_the_whole_matrices_rounding(saved, ids, tmp_path,
     source = find_model(tmp_path / "out")
     model = Model(Parts(source.config)).load(source.weights()).requires_grad_(False)
     for key, layer in model.named_modules():
-        if key.endswith(("qkv", "output", "mlp_up", "mlp_down")):
-            kind = "int8" if key == "head.output" else quantize
+        kind = {"int8": None, "int4": "int8"}[quantize] if key == "head.output" else quantize
+        if kind and key.endswith(("qkv", "output", "mlp_up", "mlp_down")):
             chunks = list(QuantizedShard(source.weights(), f"{key}.weight", 1, 0, kind).chunks())
             values, scales = torch.cat([rows.values for rows in chunks]), torch.cat([rows.scales for rows in chunks])
             rounded = values * (scales.repeat_interleave(INT4_GROUP, 1) if kind == "int4" else scales)
@@ -152,7 +152,7 @@ def replace(old, new):
 @pytest.mark.parametrize(
     ("file", "damage", "message"),
     [
-        ("pp000-tp001-int8.safetensors", flip_bit, "int8.safetensors: head.output.weight fails its checksum"),
+        ("pp000-tp001-int8.safetensors", flip_bit, "int8.safetensors: blocks.0.mlp_down.weight fails its checksum"),
         ("pp000-tp000.safetensors", partial(flip_bit, key="weight/head.norm.weight[0:8]"), "norm.* fails its"),
         ("pp000-tp000-001.onnx", flip_bit, "001.onnx fails its checksum"),
         ("pp000-tp000-001.onnx", lambda path: path.unlink(), "001.onnx is missing"),

@@ -13,6 +13,7 @@ import pytest
 import torch
 import yaml
 
+import launches
 import tiny
 from mtnlg.checkpoint.reader import Checkpoint
 from mtnlg.checkpoint.runs import saved_steps, step_folder
@@ -109,6 +110,10 @@ class Workshop:
         return self.command("recipe.yaml", *arguments, program=program, DS_ACCELERATOR="cpu")
 
     def train(self, out, arguments="", recipe="recipe.yaml", **options):
+        if recipe == "recipe.yaml" and not options:  # Forked from a process that has imported torch.
+            launch = launches.finished(self, out, arguments)
+            assert launch.errors == ""
+            return Run(out, launch.output)
         result = self.command(recipe, "--out", out, *arguments.split(), **options)
         assert (result.returncode, result.stderr) == (0, "")
         return Run(out, result.stdout)
@@ -169,8 +174,9 @@ class Workshop:
         def loss_on(samples, training):
             if not full_recipe:
                 return self.loss(model, blend.tokens(samples))
-            packed.append(training and blend.documents(samples).any())
-            return self.isolated_loss(model, Sequences.read(blend, samples), training)
+            sequences = Sequences.read(blend, samples)
+            packed.append(training and bool(sequences.documents.any()))
+            return self.isolated_loss(model, sequences, training)
 
         rates = [1e-3 * n / 3 for n in (1, 2, 3)] + [5.5e-4 + 4.5e-4 * math.cos(math.pi * n / 7) for n in range(1, 8)]
         steps = []

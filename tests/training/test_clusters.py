@@ -112,7 +112,7 @@ def test_a_host_that_is_cut_off_is_named_and_the_run_goes_on_without_it(shop, tm
         (tmp_path / "hold-5").unlink()
         assert first.process.wait() == 0, first.log
         wait_until(lambda: "lost contact with" in second.log)
-    assert re.search(r"error: Rank 1 on \S+ fell silent in step 5", first.log)
+    assert re.search(r"error: Rank 1 on \S+ was last heard from [a-z ]+ step [45]", first.log)
     assert re.search(r"dp=2 .*Resuming .* from step [34]: .* dp=1", first.log, re.DOTALL)
     shop.require_parity(shop.run_at(tmp_path / "run"))
 

@@ -12,7 +12,6 @@ from mtnlg.presets import PRESETS
 from mtnlg_train.combinations import combination_mistakes
 from mtnlg_train.copies import require_equal_copies
 from mtnlg_train.counters import Counters
-from mtnlg_train.pipeline_order import FORWARD_KINDS, Kind, pipeline_order
 
 TOLERANCES = {"fp32": 1e-5, "bf16": 2e-2, "fp16": 2e-3}
 CASES = [
@@ -90,6 +89,8 @@ def test_the_loss_scale_doubles_after_a_thousand_updates_in_a_row():
 @pytest.mark.parametrize("forward_only", [False, True])
 def test_every_order_finishes_even_if_each_transfer_blocks(forward_only):
     """NCCL runs a pair's transfers one after another, whatever their directions."""
+    from mtnlg_train.pipeline_order import FORWARD_KINDS, Kind, pipeline_order  # It imports DeepSpeed.
+
     partners = {Kind.SEND_OUTPUT: (1, Kind.RECEIVE_INPUT), Kind.SEND_GRADIENT: (-1, Kind.RECEIVE_GRADIENT)}
     computing = {Kind.FORWARD} if forward_only else {Kind.FORWARD, Kind.BACKWARD}
     for pp, interleave, count in itertools.product((2, 3, 5), (1, 2, 3), (1, 2, 4, 7, 11)):

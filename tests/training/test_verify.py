@@ -2,6 +2,8 @@
 
 import pytest
 
+from launches import finished
+
 
 @pytest.mark.parametrize(
     "arguments",
@@ -11,12 +13,11 @@ import pytest
     ],
 )
 def test_a_right_layout_passes_and_writes_no_run(shop, tmp_path, arguments):
-    words = f"{arguments} {shop.full_recipe}".split()
-    result = shop.command("recipe.yaml", "--verify", "--out", tmp_path / "run", *words)
-    assert (result.returncode, result.stderr) == (0, "")
-    assert "blocks.2.mlp_down.weight" in result.stdout
-    assert f"differences in {'bf16' if 'bf16' in arguments else 'fp16'}" in result.stdout
-    assert "matches plain torch" in result.stdout
+    result = finished(shop, tmp_path / "run", f"--verify {arguments} {shop.full_recipe}")
+    assert result.errors == ""
+    assert "blocks.2.mlp_down.weight" in result.output
+    assert f"differences in {'bf16' if 'bf16' in arguments else 'fp16'}" in result.output
+    assert "matches plain torch" in result.output
     assert not (tmp_path / "run").exists()
 
 
@@ -26,16 +27,14 @@ def test_a_model_too_large_for_one_process_is_shrunk(shop):
     assert "2 layers, width 64, 96 heads" in result.stdout
 
 
-def test_a_missing_sum_of_tied_gradients_fails(shop):
+def test_a_missing_sum_of_tied_gradients_fails(shop, tmp_path):
     fault = "from mtnlg_train.deepspeed_engine import _Zero1\n_Zero1._sum_tied_gradients = lambda _: None"
-    result = shop.patched(fault, "--verify", "--pp", 2)
-    assert result.returncode == 1
-    assert "does not match plain torch" in result.stderr
-    assert any("embedding.tokens.weight" in line and "MISMATCH" in line for line in result.stdout.splitlines())
+    result = finished(shop, tmp_path, "--verify --pp 2", fault, status=1)
+    assert "does not match plain torch" in result.errors
+    assert any("embedding.tokens.weight" in line and "MISMATCH" in line for line in result.output.splitlines())
 
 
-def test_a_wrong_update_fails_though_the_gradients_are_right(shop):
+def test_a_wrong_update_fails_though_the_gradients_are_right(shop, tmp_path):
     fault = "from mtnlg_train.optimizer import FlatOptimizer\nFlatOptimizer._adam = lambda _, t, *a: t[0].sub_(t[1])"
-    result = shop.patched(fault, "--verify")
-    assert result.returncode == 1
-    assert [line.split()[:2] for line in result.stdout.splitlines() if "MISMATCH" in line] == [["weight", "update"]]
+    result = finished(shop, tmp_path, "--verify", fault, status=1)
+    assert [line.split()[:2] for line in result.output.splitlines() if "MISMATCH" in line] == [["weight", "update"]]

@@ -24,6 +24,7 @@ from mtnlg.sharding import HEAD_OUTPUT, sharding_table
 from mtnlg_train.chunk import Chunk
 from mtnlg_train.copies import tied_across_stages
 from mtnlg_train.grid import Grid
+from mtnlg_train.optimizer import VECTOR_ELEMENTS
 from mtnlg_train.partition import Fragment
 from mtnlg_train.recipe import Recipe
 
@@ -82,6 +83,13 @@ class _Delegate(torch.optim.Optimizer):
         self.update(self.param_groups[0]["params"][0].grad)
 
 
+class _AlignedBuffers(BF16_Optimizer):
+    """Starts each data rank's partition on a whole vector, so that all take the same path through a fused kernel."""
+
+    def _flatten_dense_tensors_aligned(self, tensor_list: list[torch.Tensor], alignment: int) -> Any:
+        return super()._flatten_dense_tensors_aligned(tensor_list, alignment * VECTOR_ELEMENTS)
+
+
 class _Zero1:
     """The flat buffers of DeepSpeed's mixed-precision ZeRO-1, which serve every precision.
 
@@ -91,7 +99,7 @@ class _Zero1:
     def __init__(self, build: Callable[[], list[Chunk]], recipe: Recipe, grid: Grid) -> None:
         self.chunks, self._grid = build(), grid
         self.parameters = _parameters(self.chunks)
-        self._flat = flat = BF16_Optimizer(
+        self._flat = flat = _AlignedBuffers(
             _Delegate(self.parameters),
             {parameter: name for name, parameter in self.parameters.items()},
             SimpleNamespace(enabled=True, immediate_grad_update=False),

@@ -17,7 +17,7 @@ from mtnlg_train.recipe import Recipe
 MOMENTS = {"adamw": ("exp_avg", "exp_avg_sq"), "sgd": ()}
 _NORM_ELEMENTS = {"cpu": 1 << 16, "cuda": 1 << 26}  # On a CPU, what stays in the cache.
 _UPDATE_ELEMENTS = {"cpu": 1 << 22, "cuda": 1 << 26}
-_VECTOR_ELEMENTS = 64  # A multiple of every device's vector.
+VECTOR_ELEMENTS = 64  # A multiple of every device's vector.
 
 
 class FlatOptimizer:
@@ -68,9 +68,9 @@ class FlatOptimizer:
 
     def _adam(self, tensors: list[torch.Tensor], lr: float, scale: float, updates: int) -> None:
         """`tensors` are the weights, the gradient times `scale`, and the moments."""
-        tail = len(tensors[0]) % _VECTOR_ELEMENTS
+        tail = len(tensors[0]) % VECTOR_ELEMENTS
         body = len(tensors[0]) - tail
-        padded = [functional.pad(tensor[body:], (0, _VECTOR_ELEMENTS - tail)) for tensor in tensors]
+        padded = [functional.pad(tensor[body:], (0, VECTOR_ELEMENTS - tail)) for tensor in tensors]
         weights, gradients, means, squares = (
             [last, tensor[:body]] if body else [last] for tensor, last in zip(tensors, padded, strict=True)
         )

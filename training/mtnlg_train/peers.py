@@ -167,7 +167,9 @@ class Peers:
                 f"torchrun's store, {self._place.pulse.when}: that host died, or the network is cut."
             )
         if silence - no_contact > _SECONDS_OF_SILENCE:
-            return Failure(f"{self._name(self._next)} fell silent {self._beat[1]}: it or its host died, or is cut off.")
+            return Failure(
+                f"{self._name(self._next)} was last heard from {self._beat[1]}: it or its host died, or is cut off."
+            )
         return None
 
     def inquire(self, seconds: float) -> None:

@@ -38,10 +38,12 @@ class Conversion:
         return " ".join(f"--{name} {value}" for name, value in vars(self).items() if value)
 
     def quantization_of(self, name: str) -> Literal["int8", "int4"] | None:
-        """How parameter `name` is stored for the pieces. At 4 bits, the head would cost too much quality."""
+        """How parameter `name` is stored for the pieces. The head's rounding costs most, so it is a step wider."""
         if not self.quantize or not name.endswith(".weight") or name.startswith("embedding.") or is_norm(name):
             return None
-        return "int8" if name == HEAD_OUTPUT else self.quantize
+        if name == HEAD_OUTPUT:
+            return "int8" if self.quantize == "int4" else None
+        return self.quantize
 
     def check(self, folder: Path, **given: object) -> None:
         """Refuse any of `tp`, `pp`, `dtype` and `quantize` that is given, not None, and differs."""
