@@ -62,7 +62,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--check", action="store_true", help="only check the tasks and their data; needs no model")
 
     add = parser.add_argument_group("output").add_argument
-    add("--output", type=_path, metavar="FILE", help="write the results and each item's record as JSON")
+    add("--out", type=_path, metavar="FILE", help="write the results and each item's record as JSON")
     add("--every-checkpoint", action="store_true", help="score all of a run's checkpoints, into RUN/evaluations")
     add("--compare", type=_path, metavar="FILE", nargs="+", help="score nothing; show these results side by side")
     add("--plot", type=_path, metavar="FILE", help=f"draw the scores across checkpoints ({', '.join(_PLOT_FORMATS)})")
@@ -112,7 +112,7 @@ def _run(given: dict[str, Any]) -> None:
         if "every_checkpoint" in given:
             columns = score_checkpoints(_path(model), settings, loaded, options)
         else:
-            found = score_model(model, settings, loaded, options, given.get("output"))
+            found = score_model(model, settings, loaded, options, given.get("out"))
             columns = {"Score": found}
             print(printable(f"{found.model.name}: {found.model.description}"), end="\n\n")
     print(scores_table(columns))
@@ -127,10 +127,10 @@ def _run(given: dict[str, Any]) -> None:
 def _check_flags(given: dict[str, Any]) -> None:
     if "compare" in given and (extra := sorted(given.keys() - {"compare", "plot"})):
         raise MtnlgError(f"--compare only reads results. Drop {', '.join(map(_flag, extra))}.")
-    if "check" in given and (extra := sorted(given.keys() & {"output", "plot", "every_checkpoint"})):
+    if "check" in given and (extra := sorted(given.keys() & {"out", "plot", "every_checkpoint"})):
         raise MtnlgError(f"--check scores nothing. Drop {', '.join(map(_flag, extra))}.")
-    if "every_checkpoint" in given and "output" in given:
-        raise MtnlgError("--every-checkpoint writes a file for each step in RUN/evaluations. Drop --output.")
+    if "every_checkpoint" in given and "out" in given:
+        raise MtnlgError("--every-checkpoint writes a file for each step in RUN/evaluations. Drop --out.")
     if "plot" in given and given["plot"].suffix.lower() not in _PLOT_FORMATS:
         raise MtnlgError(f"--plot: end the file's name with one of {', '.join(_PLOT_FORMATS)}.")
     for module in ["lm_eval"] * ("compare" not in given) + ["matplotlib"] * ("plot" in given):
@@ -138,7 +138,7 @@ def _check_flags(given: dict[str, Any]) -> None:
             raise MtnlgError(
                 f"{module} is not installed. Install mtnlg with its eval extra: pip install 'mtnlg[eval]'."
             )
-    for key in sorted(given.keys() & {"output", "plot"}):
+    for key in sorted(given.keys() & {"out", "plot"}):
         folder = next(parent for parent in given[key].absolute().parents if parent.exists())
         if given[key].exists() and not given[key].is_file():
             raise MtnlgError(f"--{key}: {given[key]} is not a file. Name a file to write.")

@@ -59,7 +59,7 @@ def read_results(path: Path) -> Results:
     except ValidationError:
         found = None
     if not found or not found.results.keys() == found.tasks.keys() == found.items.keys():
-        raise MtnlgError(f"{path} does not hold results. Name a file that mtnlg-eval --output wrote.")
+        raise MtnlgError(f"{path} does not hold results. Name a file that mtnlg-eval --out wrote.")
     return found
 
 

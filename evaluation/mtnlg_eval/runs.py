@@ -65,7 +65,7 @@ def read_columns(paths: Sequence[Path]) -> dict[str, Results]:
     for path in paths:
         folder = path / "evaluations" if (path / "evaluations").is_dir() else path
         if not (inside := sorted(folder.glob("[!.]*.json")) if path.is_dir() else [path]) or not path.exists():
-            raise MtnlgError(f"There are no results at {path}. Name a file that mtnlg-eval --output wrote.")
+            raise MtnlgError(f"There are no results at {path}. Name a file that mtnlg-eval --out wrote.")
         files += inside
     stems_differ = len({path.stem for path in files}) == len(files)
     return {path.stem if stems_differ else str(path): read_results(path) for path in files}

@@ -66,7 +66,7 @@ def require_peer_scores(found, peer, name):
 @pytest.fixture
 def score(command, tmp_path):
     def run(*arguments):
-        command(*arguments, "--output", tmp_path / "results.json")
+        command(*arguments, "--out", tmp_path / "results.json")
         return json.loads((tmp_path / "results.json").read_text())
 
     return run

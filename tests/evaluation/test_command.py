@@ -33,7 +33,7 @@ def cells(output, *start):
 
 def test_the_table_has_errors_published_figures_protocols_and_caveats(desk, command, tmp_path):
     flags = ["--tasks", "piqa,wikitext", "--data", desk.data, "--threads", 1]
-    output = command(desk.model, *flags, "--limit", 4, "--output", tmp_path / "new" / "fp32.json")
+    output = command(desk.model, *flags, "--limit", 4, "--out", tmp_path / "new" / "fp32.json")
     found = json.loads((tmp_path / "new" / "fp32.json").read_text())
     piqa = found["results"]["piqa"]
     score = f"{100 * piqa['acc_norm']:.2f} ± {100 * piqa['acc_norm_stderr']:.2f} *"
@@ -44,7 +44,7 @@ def test_the_table_has_errors_published_figures_protocols_and_caveats(desk, comm
     assert "4/4" in output.err
     assert [path.name for path in (tmp_path / "new").iterdir()] == ["fp32.json"]
 
-    command(desk.model, *flags, "--quantize", "int4", "--output", tmp_path / "new" / "int4.json")
+    command(desk.model, *flags, "--quantize", "int4", "--out", tmp_path / "new" / "int4.json")
     other = json.loads((tmp_path / "new" / "int4.json").read_text())["items"]["piqa"]
     pairs = [(record, other[record["id"]]) for record in found["items"]["piqa"]]
     shift = sum(sum(new["loglikelihoods"]) - sum(old["loglikelihoods"]) for old, new in pairs) / 8
@@ -80,7 +80,7 @@ def test_llama_cpp_s_hellaswag_gives_the_authors_prompts():
 @pytest.mark.parametrize("named", [True, False])
 def test_an_interrupted_evaluation_carries_on(desk, command, tmp_path, monkeypatch, named):
     flags = [desk.model, "--tasks=piqa,wic", "--data", desk.data, "--threads=1"]
-    flags += ["--output", tmp_path / "out.json"] * named
+    flags += ["--out", tmp_path / "out.json"] * named
     asked, score_pairs, most = [], MtnlgLM.score_pairs, 100
 
     def counted(self, pairs):
@@ -115,7 +115,7 @@ def test_a_user_s_files_as_people_save_them(desk, command, tmp_path):
     for name, content in forms.items():
         (tmp_path / name).write_bytes(content)
     tasks = ",".join(str(tmp_path / name) for name in forms)
-    command(desk.model, "--threads=1", "--tasks", tasks, "--output", tmp_path / "out")
+    command(desk.model, "--threads=1", "--tasks", tasks, "--out", tmp_path / "out")
     first, *others = json.loads((tmp_path / "out").read_text())["items"].values()
     assert others == [first, first]
     assert first[0]["requests"] == [["{{7*7}} é", " [1]"], ["{{7*7}} é", " 12"]]
@@ -139,7 +139,7 @@ def test_answers_and_summaries_are_the_server_s_and_are_marked(desk, command, tm
         assert "wants its API key" in command(server.url, *flags, status=1).err
         assert "does not answer like" in command(f"{server.url}/other", *flags, "--api-key=secret", status=1).err
         for target in ([desk.model, "--threads=1"], [server.url, "--api-key=secret"]):
-            command(*target, *flags, "--output", tmp_path / "out")
+            command(*target, *flags, "--out", tmp_path / "out")
             results = json.loads((tmp_path / "out").read_text())["results"]
             assert results["read.jsonl"] == {"exact_match": 0.5, "exact_match_stderr": 0.5, "f1": 0.5, "f1_stderr": 0.5}
             assert (results["know.jsonl"]["exact_match"], results["cnn-dailymail"]["rouge1"]) == (1, 0.5)
@@ -157,7 +157,7 @@ def test_answers_and_summaries_are_the_server_s_and_are_marked(desk, command, tm
         ("MODEL --stride 8", "Only wikitext-megatron"),
         ("MODEL --tasks wikitext-megatron --data DATA --stride 177", "would skip tokens"),
         ("MODEL --tasks mine.jsonl", "no file mine.jsonl"),
-        ("MODEL --output .", "is not a file"),
+        ("MODEL --out .", "is not a file"),
         ("MODEL --plot scores.txt", ".png"),
         ("MODEL --api-key k", "Only a server"),
         ("MODEL --data DATA --every-checkpoint", "no saved steps"),

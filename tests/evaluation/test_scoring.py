@@ -96,7 +96,7 @@ def test_an_item_is_never_its_own_shot(desk, command, tmp_path, monkeypatch):
     prompts, complete = [], MtnlgLM.complete
     monkeypatch.setattr(MtnlgLM, "complete", lambda self, asked: prompts.extend(asked) or complete(self, asked))
     tasks = f"lambada,race-h,{tmp_path}/choices.jsonl,{tmp_path}/questions.jsonl"
-    command(desk.model, "--threads=1", "--tasks", tasks, "--shots=3", "--data", desk.data, "--output", tmp_path / "out")
+    command(desk.model, "--threads=1", "--tasks", tasks, "--shots=3", "--data", desk.data, "--out", tmp_path / "out")
     items = json.loads((tmp_path / "out").read_text())["items"]
     contexts = [record["requests"][0][0] for record in items["choices.jsonl"]] + [text for text, _ in prompts]
     assert len(contexts) == 10

@@ -98,7 +98,7 @@ def _score(run: Path, checkpoint: Path, flags: list[str]) -> None:
     results = _results_file(checkpoint)
     with in_use(checkpoint):
         scored = subprocess.run(
-            [*_COMMAND, str(checkpoint), f"--output={results}", *flags],
+            [*_COMMAND, str(checkpoint), f"--out={results}", *flags],
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
