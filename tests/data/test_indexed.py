@@ -66,6 +66,21 @@ def test_every_damaged_index_byte_is_refused(tmp_path: Path) -> None:
             IndexedDataset(tmp_path / "tiny")
 
 
+@pytest.mark.parametrize("column", [34 + 4 * 50, 34 + 4 * 100 + 8 * 50, 34 + 12 * 100 + 8 * 50])
+def test_a_large_index_is_checked_as_it_is_used(tmp_path: Path, monkeypatch: pytest.MonkeyPatch, column: int) -> None:
+    monkeypatch.setattr(indexed, "_PROBES", 2)
+    monkeypatch.setattr(indexed, "_PROBE_LENGTH", 4)
+    write(tmp_path / "a", [[1, 2]] * 100)
+    with (tmp_path / "a.idx").open("r+b") as index:
+        index.seek(column + 1)  # Document 50's length, offset or first sequence.
+        index.write(b"\x7f")
+    dataset = IndexedDataset(tmp_path / "a")
+    assert dataset.boundaries(0, 10).tolist() == [3, 6, 9]
+    with pytest.raises(MtnlgError, match="unusable"):
+        for start in range(0, 300, 10):
+            dataset.boundaries(start, start + 11)
+
+
 def test_a_newer_format_is_refused(tmp_path: Path) -> None:
     shutil.copytree(VERSION_1, tmp_path, dirs_exist_ok=True)
     (tmp_path / "tiny.meta.json").write_text('{"version": 3}')

@@ -27,8 +27,8 @@ _HEADER = struct.Struct("<9sQBQQ")  # Magic, version, id type, sequences, docume
 _ID_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _SMALLEST_WIDE_VOCABULARY = 65500  # Where Megatron goes from 16 to 32 bits.
 _LONGEST_SEQUENCE = 2**31 - 1
-_ENTRIES_CHECKED_AT_ONCE = 1 << 20
-_PROBES, _PROBE_TOKENS = 256, 4096
+_LENGTHS_IN_IDENTITY = 1 << 20
+_PROBES, _PROBE_LENGTH = 256, 4096
 
 
 @dataclass(frozen=True)
@@ -71,6 +71,9 @@ class IndexedDataset:
             raise self._damaged("it holds no tokens")
         self.tokens: np.ndarray = np.memmap(bin_path, id_type, "r")
         self.sidecar = self._read_sidecar(sidecar_path) if sidecar_path.exists() else None
+        if self.holds_examples:  # Packing reads the whole index.
+            self._check_sequences(slice(None), id_type.itemsize)
+            self._check_documents(slice(None))
 
     def __len__(self) -> int:
         return len(self._document_starts) - 1
@@ -100,15 +103,15 @@ class IndexedDataset:
         # Not np.searchsorted, which would copy the whole index because the format leaves it unaligned.
         width, starts = self.tokens.itemsize, self._document_starts
         first, last = bisect_right(self._offsets, start * width), bisect_left(self._offsets, stop * width)
-        places: np.ndarray = self._offsets[starts[bisect_left(starts, first) : bisect_left(starts, last)]] // width
+        documents = slice(bisect_left(starts, first), bisect_left(starts, last))
+        self._check_sequences(slice(max(0, first - 1), last + 1), width)
+        self._check_documents(documents)
+        places: np.ndarray = self._offsets[starts[documents]] // width
         return places
 
     def probe(self) -> np.ndarray:
         """About a million tokens from evenly spread places: all of them, in a smaller dataset."""
-        if len(self.tokens) <= _PROBES * _PROBE_TOKENS:
-            return np.asarray(self.tokens)
-        starts = (place * (len(self.tokens) - _PROBE_TOKENS) // (_PROBES - 1) for place in range(_PROBES))
-        return np.concatenate([self.tokens[start : start + _PROBE_TOKENS] for start in starts])
+        return np.concatenate([self.tokens[part] for part in _spread(len(self.tokens))])
 
     @cached_property
     def identity(self) -> str:
@@ -116,7 +119,7 @@ class IndexedDataset:
         digest = hashlib.sha256(struct.pack("<Q", len(self.tokens)))
         digest.update(self.probe().astype("<i8").tobytes())
         if self.holds_examples:
-            digest.update(self._lengths[:_ENTRIES_CHECKED_AT_ONCE].tobytes())
+            digest.update(self._lengths[:_LENGTHS_IN_IDENTITY].tobytes())
         return digest.hexdigest()[:32]
 
     def require_in_vocabulary(self, ids: np.ndarray, vocab_size: int) -> None:
@@ -150,19 +153,26 @@ class IndexedDataset:
         return np.dtype(_ID_TYPES[type_code])
 
     def _checked_size(self, id_bytes: int) -> int:
-        """The size of the .bin, given that the index lays its sequences end to end."""
-        size = 0
-        for first in range(0, len(self._lengths), _ENTRIES_CHECKED_AT_ONCE):
-            part = slice(first, first + _ENTRIES_CHECKED_AT_ONCE)
-            sizes = self._lengths[part].astype(np.int64) * id_bytes
-            ends = size + np.cumsum(sizes)
-            if sizes.min() < 0 or not np.array_equal(ends - sizes, self._offsets[part]):
-                raise self._damaged("its offsets do not follow from its lengths")
-            size = int(ends[-1])
-        starts = self._document_starts
-        if not len(starts) or starts[0] != 0 or starts[-1] != len(self._lengths) or (starts[1:] < starts[:-1]).any():
-            raise self._damaged("its documents do not cover its sequences in order")
-        return size
+        """The size of the .bin. Every rank opens the index, so most of a large one is checked only as it is used."""
+        starts, count = self._document_starts, len(self._lengths)
+        if not len(starts) or starts[0] != 0 or starts[-1] != count or self._offsets[:1].any():
+            raise self._damaged("its documents do not cover its sequences")
+        for part in _spread(count):
+            self._check_sequences(part, id_bytes)
+        for part in _spread(len(starts)):
+            self._check_documents(part)
+        return int(self._offsets[-1]) + int(self._lengths[-1]) * id_bytes if count else 0
+
+    def _check_sequences(self, part: slice, id_bytes: int) -> None:
+        sizes = self._lengths[part].astype(np.int64) * id_bytes
+        if (sizes < 0).any() or not np.array_equal(np.diff(self._offsets[part]), sizes[:-1]):
+            raise self._damaged("its offsets do not follow from its lengths")
+
+    def _check_documents(self, part: slice) -> None:
+        first, last, _ = part.indices(len(self._document_starts))
+        starts = self._document_starts[max(0, first - 1) : last + 1]
+        if (starts[1:] < starts[:-1]).any() or starts[0] < 0 or starts[-1] > len(self._lengths):
+            raise self._damaged("its documents are out of order")
 
     def _read_sidecar(self, path: Path) -> Sidecar:
         try:
@@ -272,6 +282,14 @@ class DatasetWriter:
         self._files[2].unlink(missing_ok=True)
         for partial, final in zip(self._partials, self._files, strict=True):
             partial.replace(final)
+
+
+def _spread(count: int) -> list[slice]:
+    """About a million of `count` places, in even runs from first to last. Saved runs rely on this never changing."""
+    if count <= _PROBES * _PROBE_LENGTH:
+        return [slice(0, count)]
+    starts = (place * (count - _PROBE_LENGTH) // (_PROBES - 1) for place in range(_PROBES))
+    return [slice(start, start + _PROBE_LENGTH) for start in starts]
 
 
 def _write_durably(path: Path, parts: Sequence[bytes | memoryview]) -> None:
