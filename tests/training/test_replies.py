@@ -10,6 +10,7 @@ import tiny
 from mtnlg.tokenizer import Tokenizer
 from mtnlg_train.job import plan_job
 from mtnlg_train.recipe_file import read_recipe
+from mtnlg_train.verify import affordable
 from serving.servers import Server
 
 REPLIES = {"sky?": "blue", "grass?": "green", "2+2": "4, I think", "hi": "Hello!"}
@@ -72,6 +73,14 @@ def test_examples_blend_with_text_and_are_padded_unless_isolated(recipe, tmp_pat
     rows = blend.rows(samples)
     assert [blend.scored_tokens([sample]) == 80 for sample in samples] == [False, True] * 6
     assert rows.documents[::2].max() == 1  # An example, then padding.
+
+
+def test_the_shrunk_copy_that_verifies_a_large_model_has_room_for_examples(recipe, tmp_path):
+    lines = [json.dumps({"prompt": "hi", "reply": "\u2603" * count}) for count in (60, 70, 200)]
+    (tmp_path / "chat.jsonl").write_text("\n".join(lines))
+    job = affordable(plan_job(read_recipe(recipe, ["model=megatron-1.2b", "tokenizer=gpt2"]), None))
+    blend = job.blend()
+    assert 128 < job.context < 600 and blend.scored_tokens(blend.next_batch(2)) == 3 * (60 + 70) + 2
 
 
 def test_a_templates_own_end_token_becomes_one_of_the_models(recipe, tmp_path):

@@ -35,6 +35,6 @@ def test_a_missing_sum_of_tied_gradients_fails(shop, tmp_path):
 
 
 def test_a_wrong_update_fails_though_the_gradients_are_right(shop, tmp_path):
-    fault = "from mtnlg_train.optimizer import FlatOptimizer\nFlatOptimizer._adam = lambda _, t, *a: t[0].sub_(t[1])"
-    result = finished(shop, tmp_path, "--verify", fault, status=1)
+    fault = "from mtnlg_train.optimizer import FlatOptimizer\nFlatOptimizer._adam = lambda *_: None"
+    result = finished(shop, tmp_path, "--verify warmup_steps=1e6 steps=2e6", fault, status=1)
     assert [line.split()[:2] for line in result.output.splitlines() if "MISMATCH" in line] == [["weight", "update"]]

@@ -45,4 +45,4 @@ class Grid:
         return [json.loads(item.cpu().numpy().tobytes()) for item in received or []]
 
     def barrier(self) -> None:
-        dist.barrier()
+        dist.barrier(device_ids=[self.device.index] if self.device.type == "cuda" else None)  # Or NCCL guesses.

@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+import numpy as np
 import torch
 
 from mtnlg import regions
 from mtnlg.errors import MtnlgError
 from mtnlg.sharding import Entry, parameter_count, stored_entries
+from mtnlg_data.indexed import IndexedDataset
 from mtnlg_train.display import say
 from mtnlg_train.grid import Grid
 from mtnlg_train.job import Job
@@ -20,6 +22,7 @@ from mtnlg_train.trainer import StepResult, Trainer
 
 _STEPS = 3
 _LARGEST_WHOLE_MODEL = 200_000_000  # Parameters. The leader holds a whole copy, at 24 bytes each, beside its own part.
+_LOWEST_RATE = 1e-5  # A long warm-up's first updates would be lost in rounding, right or wrong.
 _SMALLEST_UPDATE = 1e-5  # Relative to the weights. Below this, fp32's rounding of the weights dominates.
 
 _LOSS, _NORM, _WHOLE, _UPDATE = "loss", "gradient norm", "whole gradient", "weight update"
@@ -58,8 +61,9 @@ def _compare(job: Job, grid: Grid) -> dict[str, float]:
     for step in range(1, min(_STEPS, recipe.steps) + 1):
         plan = plan_step(recipe, step, tokens)
         samples, tokens = blend.next_batch(plan.batch), plan.tokens
-        ours = _our_step(trainer, Sequences.read(blend, trainer.share_of(samples)), plan.lr, gradient)
-        theirs = reference.train(Sequences.read(blend, samples), plan.lr) if reference else None
+        lr = max(plan.lr, _LOWEST_RATE)
+        ours = _our_step(trainer, Sequences.read(blend, trainer.share_of(samples)), lr, gradient)
+        theirs = reference.train(Sequences.read(blend, samples), lr) if reference else None
         gradient_errors, weight_errors, weight_sizes = [], [], []
         for entry in stored_entries(job.config):
             slope, weights = (_assembled(trainer, entry, flat) for flat in (gradient, trainer.optimizer.master))
@@ -99,9 +103,12 @@ def affordable(job: Job) -> Job:
     if parameter_count(config) > _LARGEST_WHOLE_MODEL:
         # The heads, the vocabulary and the family's parts stay, as they decide how the model is split.
         layers = recipe.pp * recipe.interleave + 1
-        sizes = {"layers": layers, "hidden": 64, "head_size": 8, "ffn": max(256, recipe.tp), "context": 128}
+        datasets = map(IndexedDataset, job.datasets)  # Examples are never cut, so half of each source's must fit.
+        context = max([128, *(int(np.median(d.document_lengths())) for d in datasets if d.holds_examples)])
+        sizes = {"layers": layers, "hidden": 64, "head_size": 8, "ffn": max(256, recipe.tp), "context": context}
         config = config.model_copy(update={key: min(size, getattr(config, key)) for key, size in sizes.items()})
-        changes["context"] = min(job.context, config.context)
+        changes["context"], changes["validation_fraction"] = min(job.context, config.context), 0.0
+        changes["data"] = [source.model_copy(update={"skip_long": True}) for source in recipe.data]
         job = replace(job, config=config, source=None)
     return replace(job, recipe=recipe.model_copy(update=changes))
 
