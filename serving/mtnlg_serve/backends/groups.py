@@ -29,6 +29,7 @@ def join_all_ranks(link: RankLink) -> TensorGroup:
         store: dist.Store
         if link.rendezvous.startswith("/"):
             store = dist.FileStore(link.rendezvous, ranks)
+            store.set_timeout(_PATIENCE)  # NCCL's ranks wait for each other in the store, not in their group.
         else:
             store = dist.PrefixStore(link.rendezvous, torchrun_store(link.global_rank == 0, _PATIENCE))
         dist.init_process_group("gloo", store=store, rank=link.global_rank, world_size=ranks, timeout=_PATIENCE)
@@ -44,6 +45,7 @@ def join_tensor_ranks(link: RankLink, device: torch.device) -> tuple[TensorGroup
     join_all_ranks(link)
     backends = ("gloo", "gloo" if device.type == "cpu" else "nccl")
     on_host, on_device = (DistributedGroup(_tensor_ranks(link.size, backend)) for backend in backends)
+    on_device.all_reduce(torch.zeros(1, device=device))  # NCCL connects at first use. Let it fail before a long load.
     return on_host, on_device
 
 

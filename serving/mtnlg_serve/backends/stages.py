@@ -25,6 +25,15 @@ class Pipe:
         self._sending: defaultdict[int, deque[tuple[dist.Work, torch.Tensor]]] = defaultdict(deque)
         self._has_sent_hidden = False
         self._incoming_dtype: torch.dtype | None = None
+        self._connect()
+
+    def _connect(self) -> None:
+        """NCCL connects two ranks at their first message. That may fail, so it must not wait for the first request."""
+        greeting = torch.zeros(1, device=self._device)
+        if self.stage:
+            dist.recv(greeting, self._ranks[self.stage - 1], self._device_group)
+        if self.stage < self.stages - 1:
+            dist.send(greeting, self._ranks[self.stage + 1], self._device_group)
 
     def send_count(self, count: int) -> None:
         self._send(torch.tensor([count]), self.stage + 1)
