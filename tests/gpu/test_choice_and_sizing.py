@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -42,6 +43,26 @@ def test_a_gpu_gets_the_cuda_back_end_or_is_told_what_is_missing(gpt, monkeypatc
         assert (choose().name, fix in choose().warning) == ("torch", True)
         with pytest.raises(MtnlgError, match=fix):
             choose(backend="cuda")
+
+
+@pytest.mark.parametrize(
+    ("driver", "cuda", "hip", "visible", "expected"),
+    [
+        ("nvidiactl", "13.0", None, "0,1", True),
+        ("nvidiactl", "13.0", None, "", False),
+        ("nvidiactl", None, None, "0", False),
+        ("kfd", "13.0", None, "0", False),
+        ("kfd", None, "7.0", "0", True),
+        ("dxg", None, None, "0", False),
+        ("null", "13.0", None, "0", False),
+    ],
+)
+def test_a_driver_that_torch_cannot_use_is_no_gpu(tmp_path, monkeypatch, driver, cuda, hip, visible, expected):
+    (tmp_path / driver).touch()
+    (tmp_path / "version.py").write_text(f"debug = False\ncuda: Optional[str] = {cuda!r}\nhip: Optional[str] = {hip!r}")
+    monkeypatch.setattr(choice, "find_spec", lambda name: SimpleNamespace(origin=tmp_path / "__init__.py"))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert choice.may_have_gpu(tmp_path) == expected
 
 
 def test_530b_fits_sixteen_80_gb_cards_in_bf16_and_eight_in_int8():

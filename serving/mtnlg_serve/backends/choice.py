@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from mtnlg.errors import MtnlgError
+from mtnlg.host import read_setting
 from mtnlg.source import ModelSource
 from mtnlg_serve.backends.base import Backend, BackendOptions, RankLink
 from mtnlg_serve.settings import Settings
 
 Name = Literal["cpu", "cuda", "onnxruntime", "tensorrt", "torch"]
 
+_DRIVERS = {"nvidiactl": "cuda", "kfd": "hip", "dxg": "cuda|hip"}  # NVIDIA's, AMD's and WSL's, with torch's names.
 _NOT_BUILT = "The cpu back end's kernels were not built"
 _HOW_TO_BUILD = "Install a C compiler, then install mtnlg again."
 
@@ -37,9 +40,14 @@ class Choice(NamedTuple):
         return self._replace(name="cuda") if self.on_gpu else self._replace(name="torch", quantize=None)
 
 
-def may_have_gpu() -> bool:
-    """False where torch is sure to find no GPU: there is no NVIDIA, AMD or WSL driver."""
-    return any(Path("/dev", name).exists() for name in ("nvidiactl", "kfd", "dxg"))
+def may_have_gpu(devices: Path = Path("/dev")) -> bool:
+    """False where torch is sure to find no GPU: all are hidden, or there is no driver of the kind it was built for."""
+    kinds = "|".join(kind for name, kind in _DRIVERS.items() if (devices / name).exists())
+    if not kinds or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return False
+    spec = find_spec("torch")
+    build = read_setting(Path(spec.origin).with_name("version.py")) if spec and spec.origin else ""
+    return not build or bool(re.search(rf"^({kinds})\b.*= (?!None)", build, re.MULTILINE))
 
 
 def choose_backend(settings: Settings, gpu: bool, source: ModelSource | None = None) -> Choice:
