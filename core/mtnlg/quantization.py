@@ -18,11 +18,6 @@ Quantization = Literal["int8", "int4"]
 INT4_GROUP = 64  # Inputs that share a scale.
 
 
-def is_quantized(name: str) -> bool:
-    """Only the blocks' matrices are. The embeddings and the head are small beside them, and cost more quality."""
-    return name.startswith("blocks.") and name.endswith(".weight") and "norm" not in name
-
-
 @dataclass(frozen=True)
 class QuantizedRows:
     """Some rows of a shard, which are `values * scales`."""

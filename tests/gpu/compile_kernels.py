@@ -60,6 +60,7 @@ def main():
     attend(torch.bfloat16, 160, 4, 64, 1)
     multiply(torch.bfloat16, torch.int8, 128)
     multiply(torch.float16, torch.uint8, 1)
+    multiply(torch.bfloat16, torch.bfloat16, 1)  # The head.
     if "--all" in sys.argv:  # Some minutes.
         attend(torch.bfloat16, 12, 1, 16, 1, window=1)  # Triton compiles an argument of 1 as a constant.
         for dtype in (torch.bfloat16, torch.float32):

@@ -110,6 +110,23 @@ def test_quantized_products_are_near_the_exact_one_and_alike_in_any_layout(devic
     torch.testing.assert_close(found, inputs.float() @ rounded.T + bias, rtol=0, atol=1e-5)
 
 
+@pytest.mark.parametrize("kind", ["int8", "int4"])
+@pytest.mark.parametrize("name", ["blocks.0.qkv.weight", "blocks.0.mlp_down.weight"])
+def test_a_matrix_is_quantized_slice_by_slice_to_the_same_bits(kind, name, monkeypatch):
+    weights = InitialWeights(ModelConfig(family="gpt", layers=1, hidden=80, heads=4, ffn=300, context=8, vocab=9), 0)
+    shard, cpu, sizes, read = QuantizedShard(weights, name, 2, 1, kind), torch.device("cpu"), [], weights.read
+    whole = products.pack(shard, cpu)
+
+    def counted_read(*args):
+        sizes.append((box := read(*args)).numel())
+        return box
+
+    monkeypatch.setattr("mtnlg.quantization.CHUNK_ELEMENTS", 1000)
+    monkeypatch.setattr(weights, "read", counted_read)
+    torch.testing.assert_close(products.pack(shard, cpu), whole, rtol=0, atol=0)
+    assert max(sizes) <= 1000
+
+
 def test_weights_that_are_not_finite_are_not_quantized():
     class Poisoned(InitialWeights):
         def _fill(self, entry, state, region, out):

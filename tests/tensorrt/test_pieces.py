@@ -46,11 +46,10 @@ def test_quantized_pieces_hold_the_whole_matrices_rounding(saved, ids, tmp_path,
     source = find_model(tmp_path / "out")
     model = Model(Parts(source.config)).load(source.weights()).requires_grad_(False)
     for key, layer in model.named_modules():
-        kind = {"int8": None, "int4": "int8"}[quantize] if key == "head.output" else quantize
-        if kind and key.endswith(("qkv", "output", "mlp_up", "mlp_down")):
-            chunks = list(QuantizedShard(source.weights(), f"{key}.weight", 1, 0, kind).chunks())
+        if key.endswith(("qkv", "attention_output", "mlp_up", "mlp_down")):
+            chunks = list(QuantizedShard(source.weights(), f"{key}.weight", 1, 0, quantize).chunks())
             values, scales = torch.cat([rows.values for rows in chunks]), torch.cat([rows.scales for rows in chunks])
-            rounded = values * (scales.repeat_interleave(INT4_GROUP, 1) if kind == "int4" else scales)
+            rounded = values * (scales.repeat_interleave(INT4_GROUP, 1) if quantize == "int4" else scales)
             layer.weight = torch.nn.Parameter(rounded[:, : layer.weight.shape[1]], requires_grad=False)
     expected = model(ids, CausalBatch(1, len(ids)))
     torch.testing.assert_close(Ranks(tmp_path / "out").logits(ids), expected, atol=1e-4, rtol=0)

@@ -58,8 +58,7 @@ def test_lower_precisions_stay_close_to_transformers(pretrained, out, dtype, qua
     convert(folder, out, to="tensorrt", tp=2, dtype=dtype, quantize=quantize)
     ours, theirs = Ranks(out).logits(ids[0]).log_softmax(-1), model(ids).logits[0].log_softmax(-1)
     divergence = (theirs.exp() * (theirs - ours)).sum(-1).mean()
-    print("MEASURED", ids.shape, dtype, quantize, divergence, (ours.argmax(-1) == theirs.argmax(-1)).float().mean())
-    assert divergence < tolerance
+    assert 0 < divergence < tolerance
 
 
 def greedy(reference, prompt, count):

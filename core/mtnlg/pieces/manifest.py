@@ -11,7 +11,6 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, 
 
 from mtnlg.errors import MtnlgError
 from mtnlg.files import read_json_object
-from mtnlg.sharding import HEAD_OUTPUT
 from mtnlg.validation import describe
 
 PIECES = "pieces.json"
@@ -38,12 +37,8 @@ class Conversion:
         return " ".join(f"--{name} {value}" for name, value in vars(self).items() if value)
 
     def quantization_of(self, name: str) -> Literal["int8", "int4"] | None:
-        """How parameter `name` is stored for the pieces. The head's rounding costs most, so it is a step wider."""
-        if not self.quantize or not name.endswith(".weight") or name.startswith("embedding.") or is_norm(name):
-            return None
-        if name == HEAD_OUTPUT:
-            return "int8" if self.quantize == "int4" else None
-        return self.quantize
+        """How parameter `name` is stored for the pieces."""
+        return self.quantize if is_quantized(name) else None
 
     def check(self, folder: Path, **given: object) -> None:
         """Refuse any of `tp`, `pp`, `dtype` and `quantize` that is given, not None, and differs."""
@@ -149,6 +144,11 @@ class PiecesManifest(_Strict):
 
 def is_norm(name: str) -> bool:
     return name.endswith(("norm.weight", "norm.bias"))
+
+
+def is_quantized(name: str) -> bool:
+    """Only the blocks' matrices are. The embeddings and the head are small beside them, and cost more quality."""
+    return name.startswith("blocks.") and name.endswith(".weight") and not is_norm(name)
 
 
 def rank_name(stage: int, rank: int) -> str:

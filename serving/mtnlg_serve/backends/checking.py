@@ -16,7 +16,7 @@ from mtnlg.attention import CausalBatch
 from mtnlg.errors import MtnlgError
 from mtnlg.group import TensorGroup
 from mtnlg.layout import stage_of
-from mtnlg.quantization import is_quantized
+from mtnlg.pieces.manifest import is_quantized
 from mtnlg.source import ModelSource
 from mtnlg_serve.backends.base import PAGE_SIZE, Backend, BackendOptions, Cut, Draw, Logits, RankLink, Span, Step
 from mtnlg_serve.backends.choice import Choice
@@ -49,7 +49,7 @@ def check_backend(
     own_rounding = choice.name == "cpu" and options.quantize
     tolerance = _TOLERANCES[own_rounding or options.dtype]
     device = torch.device("cuda", link.local_rank) if choice.on_gpu else torch.device("cpu")
-    reference = StreamedModel(source.weights(), backend.group, _rounding(choice, source), device)
+    reference = StreamedModel(source.weights(), backend.group, _rounding(choice), device)
     trial = _Trial(source, options, _GPU_LENGTH if choice.on_gpu else _CPU_LENGTH)
     given = expected = trial.tokens
     for index in range(link.stage + 1):
@@ -108,10 +108,8 @@ def _is_due(choice: Choice, group: TensorGroup, source: ModelSource, link: RankL
     return not group.all_gather(torch.tensor([float(engines_checked(source, link))])).all()
 
 
-def _rounding(choice: Choice, source: ModelSource) -> Rounding:
-    if choice.runs_pieces and source.pieces:
-        return source.pieces.quantization_of
-    return lambda name: choice.quantize if choice.name == "cuda" and is_quantized(name) else None
+def _rounding(choice: Choice) -> Rounding:
+    return lambda name: choice.quantize if choice.name != "cpu" and is_quantized(name) else None
 
 
 def _fix(choice: Choice, options: BackendOptions) -> str:

@@ -12,7 +12,8 @@ from mtnlg.kernels import Kernels
 from mtnlg.layout import Stage
 from mtnlg.model import Block, Model
 from mtnlg.parallel import Parts
-from mtnlg.quantization import Quantization, QuantizedShard, is_quantized
+from mtnlg.pieces.manifest import is_quantized
+from mtnlg.quantization import Quantization, QuantizedShard
 from mtnlg.weights import Weights
 from mtnlg_serve.backends.cuda.kernels.heads import rotate_in_place
 from mtnlg_serve.backends.cuda.kernels.products import Matrix, multiply, pack
