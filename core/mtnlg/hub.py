@@ -17,15 +17,18 @@ def looks_like_hub_name(name: str) -> bool:
 
 
 def fetch(name: str, files: Sequence[str]) -> Path:
-    """The folder that holds those of `files` that hub model `name` has. Cached files need no network."""
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    """The folder that holds those of `files` that hub model `name` has. Cached files need no network.
+
+    With HF_HUB_OFFLINE, the cache stands for the whole model.
+    """
+    from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
 
     folder: Path | None = None
     for file in files:
         try:
             cached = try_to_load_from_cache(name, file)
-            if cached is not None and not isinstance(cached, str):
-                continue  # The hub is known not to have it.
+            if not isinstance(cached, str) and (cached is not None or constants.HF_HUB_OFFLINE):
+                continue  # The hub is known not to have it, or may not be asked.
             path = cached or hf_hub_download(name, file)
         except Exception as error:  # The hub client raises its own errors and those of its HTTP library.
             if _says_absent(error):
@@ -36,6 +39,11 @@ def fetch(name: str, files: Sequence[str]) -> Path:
                 "Check the spelling, the network and, for a gated model, HF_TOKEN."
             ) from error
         folder = Path(path).parent
+    if folder is None and constants.HF_HUB_OFFLINE:
+        raise MtnlgError(
+            f"'{name}' is not a local folder, the Hugging Face cache has none of its {', '.join(files)}, and "
+            "HF_HUB_OFFLINE is set. Check the spelling, or unset that and run once with a network."
+        )
     if folder is None:
         raise MtnlgError(
             f"'{name}' is not a local folder, and the Hugging Face hub has none of {', '.join(files)} by that name. "

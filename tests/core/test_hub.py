@@ -1,0 +1,29 @@
+import pytest
+
+import tiny
+from mtnlg.errors import MtnlgError
+from mtnlg.source import find_model
+
+
+@pytest.fixture
+def snapshot(tmp_path, monkeypatch):
+    """A cache as `hf download` leaves it: with no note of the files that the model lacks."""
+    model, commit = tmp_path / "models--owner--tiny", "a" * 40
+    tiny.save_hf_model(model / "snapshots" / commit, "gpt2")
+    (model / "refs").mkdir()
+    (model / "refs/main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    return model / "snapshots" / commit
+
+
+def test_a_downloaded_model_opens_offline(snapshot):
+    assert find_model("owner/tiny").folder == snapshot
+
+
+def test_offline_mistakes_name_what_is_missing(snapshot):
+    with pytest.raises(MtnlgError, match="HF_HUB_OFFLINE is set"):
+        find_model("owner/other")
+    (snapshot / "model.safetensors").unlink()
+    with pytest.raises(MtnlgError, match="safetensors"):
+        find_model("owner/tiny")
