@@ -102,7 +102,8 @@ class Run:
         self.launcher.wait()
 
 
-def kill(run: Run, step: int, moment: str, victim: str, chance: random.Random) -> None:
+def kill(run: Run, step: int, moment: str, victim: str, chance: random.Random) -> bool:
+    """Returns whether it left a checkpoint half written, or half deleted."""
     run.wait_for(lambda: len(run.ranks()) == RANKS)
     ranks, rank, delay = run.ranks(), chance.randrange(RANKS), chance.random()
     if moment == "during start-up":
@@ -120,9 +121,11 @@ def kill(run: Run, step: int, moment: str, victim: str, chance: random.Random) -
             process.send_signal(signal.SIGKILL)
     while any(map(is_alive, ranks)):
         time.sleep(0.002)
+    torn = moment != "during start-up" and run.is_saving()
     if victim != "a rank":
         run.launcher.wait()
         run.launch()
+    return torn
 
 
 def is_alive(process: psutil.Process) -> bool:
@@ -189,20 +192,20 @@ def prepare(workshop: Path, steps: int) -> None:
     (workshop / "recipe.yaml").write_text(json.dumps(RECIPE | {"steps": steps}))
 
 
-def disturb(run: Run, kills: int, own_disk: bool, chance: random.Random) -> Counter[str]:
-    """Returns how many kills fell at each kind of moment."""
+def disturb(run: Run, kills: int, own_disk: bool, chance: random.Random) -> tuple[Counter[str], int]:
+    """Returns how many kills fell at each kind of moment, and how many of them tore a checkpoint."""
     moments, victims = ([kinds[n % len(kinds)] for n in range(kills)] for kinds in (MOMENTS, VICTIMS))
     chance.shuffle(moments)
     chance.shuffle(victims)
-    full_at = chance.randrange(kills)
+    full_at, torn = chance.randrange(kills), 0
     for number, (moment, victim) in enumerate(zip(moments, victims, strict=True)):
         step = number * STEPS_A_KILL + chance.randint(1, STEPS_A_KILL)
         if number == full_at:
             print(f"step {step}: {'a full disk' if own_disk else 'a limit on file size, as no tmpfs can be mounted'}")
             fill_disk(run, step, own_disk)
-        kill(run, step, moment, victim, chance)
+        torn += kill(run, step, moment, victim, chance)
         print(f"step {step}: kill {number + 1}, of {victim}, {moment}", flush=True)
-    return Counter(moments)
+    return Counter(moments), torn
 
 
 def main() -> None:
@@ -217,12 +220,12 @@ def main() -> None:
         with Run(workshop, workshop / "undisturbed") as expected:
             expected.finish()
         with Run(workshop, workshop / "disk" / "disturbed") as run:
-            moments = disturb(run, arguments.kills, own_disk, random.Random(arguments.seed))
+            moments, torn = disturb(run, arguments.kills, own_disk, random.Random(arguments.seed))
             run.finish()
         if different := differences(run, expected, steps):
             sys.exit(f"The runs differ in: {', '.join(different)}")
     counts = ", ".join(f"{count} {moment}" for moment, count in moments.most_common())
-    print(f"Bit-equal after {steps} steps and {arguments.kills} kills ({counts}).")
+    print(f"Bit-equal after {steps} steps and {arguments.kills} kills ({counts}); {torn} left a partial checkpoint.")
 
 
 if __name__ == "__main__":

@@ -43,8 +43,8 @@ def first_time(name):
 
 @before(_Loop, "_take_step")
 def count(loop):
-    global step, trainer
-    step, trainer = loop._step + 1, loop._trainer
+    global step, trainer, pulse
+    step, trainer, pulse = loop._step + 1, loop._trainer, loop._pulse
 """
 
 
@@ -77,10 +77,10 @@ class Launch:
         return (self._files / "errors").read_text()
 
     def ranks(self):
-        """Once the first step is done."""
+        """In order, even if process ids wrap around. It waits for the first step."""
         wait_until(lambda: "\nstep" in self.output or self._has_ended())
         assert self.status is None, self.errors
-        return sorted(psutil.Process(self.pid).children(), key=lambda rank: int(rank.pid))
+        return sorted(psutil.Process(self.pid).children(), key=lambda rank: (rank.pid - self.pid) % 2**32)
 
     def ended(self, status=0):
         wait_until(self._has_ended)

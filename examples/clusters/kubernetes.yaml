@@ -35,6 +35,8 @@ spec:
           image: YOUR_IMAGE
           workingDir: /shared
           env:
+            - name: TORCH_DISABLE_SHARE_RDZV_TCP_STORE # Or a pod that comes later cannot join.
+              value: "1"
             - name: POD_IP
               valueFrom:
                 fieldRef:

@@ -16,6 +16,7 @@
 set -u
 
 first_host=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1  # Or a host that comes later cannot join.
 
 srun --cpu-bind=none torchrun \
     --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node gpu --max-restarts 10 \

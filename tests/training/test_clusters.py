@@ -15,7 +15,7 @@ from namespaces import two_hosts
 GATED = """
 @before(Trainer, "train")
 def gate(*_):
-    while pathlib.Path(MARKS, f"hold-{step}").exists():
+    while pathlib.Path(MARKS, f"hold-{step}").exists() and not pulse.stop_signal:
         pathlib.Path(MARKS, f"at-{step}-{rank()}").touch()
         time.sleep(0.05)
 """
@@ -24,13 +24,13 @@ def gate(*_):
 class Agent:
     """One host's torchrun."""
 
-    def __init__(self, shop, host, folder, flags, arguments, fault):
+    def __init__(self, shop, host, folder, flags, arguments, fault, environment):
         self._log = folder / f"{host.address}.log"
         script = folder / f"{host.address}.py"
         script.write_text(f"{with_prelude(GATED + fault, folder)}\nfrom mtnlg_train.cli import main\nmain()\n")
         torchrun = [sys.executable, "-m", "torch.distributed.run", *flags.split()]
         command = host.command(*torchrun, script, "recipe.yaml", "--out", folder / "run", *arguments.split())
-        environment = shop.environment | {"DS_ACCELERATOR": "cpu"}
+        environment = shop.environment | {"DS_ACCELERATOR": "cpu"} | environment
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(command, cwd=shop.path, env=environment, stdout=log, stderr=log)
 
@@ -40,22 +40,26 @@ class Agent:
 
 
 @contextmanager
-def cluster(shop, folder, flags, arguments, fault=""):
-    """`flags` may name {address}, {first} and {leads}."""
+def cluster(shop, folder, flags, arguments, fault="", **environment):
+    """Yields the hosts, and a way to start torchrun on one. `flags` may name {address}, {first} and {leads}."""
     with ExitStack() as cleanup:
         agents = []
         cleanup.callback(lambda: [agent.process.wait() for agent in agents])
         hosts = cleanup.enter_context(two_hosts())
-        for number, host in enumerate(hosts):
-            own = flags.format(address=host.address, first=hosts.first.address, leads=int(not number))
-            agents.append(Agent(shop, host, folder, own, arguments, fault))
-        yield hosts, *agents
+
+        def start(host):
+            own = flags.format(address=host.address, first=hosts.first.address, leads=int(host == hosts.first))
+            agents.append(Agent(shop, host, folder, own, arguments, fault, environment))
+            return agents[-1]
+
+        yield hosts, start
 
 
 ELASTIC = (
     "--nnodes 1:2 --nproc-per-node 1 --max-restarts 3 --rdzv-backend c10d --rdzv-endpoint {first} --rdzv-id test "
-    "--local-addr {address} --rdzv-conf is_host={leads},last_call_timeout=3"
+    "--local-addr {address} --rdzv-conf is_host={leads},last_call_timeout=1"
 )
+OWN_STORE = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}  # As in the examples.
 
 
 def wait_at(folder, step, agents):
@@ -69,10 +73,6 @@ def wait_at(folder, step, agents):
 def test_two_hosts_match_one_through_a_death_a_stall_and_a_signal(shop, tmp_path):
     """torchrun restarts on the store of the launch that failed, and stops with its own signal."""
     fault = """
-@before(_Loop, "run")
-def remember(loop):
-    global pulse
-    pulse = loop._pulse
 @before(Trainer, "train")
 def fail(*_):
     if (rank(), step) == (1, 3) and first_time("killed"):
@@ -88,7 +88,8 @@ def fail(*_):
 """
     layout = f"--pp 2 save_every=2 {shop.full_recipe}"
     flags = ELASTIC.replace("1:2", "2")
-    with cluster(shop, tmp_path, flags, layout, fault) as (_, *agents):
+    with cluster(shop, tmp_path, flags, layout, fault) as (hosts, start):
+        agents = list(map(start, hosts))
         wait_until(lambda: any(agent.process.poll() is not None for agent in agents))
         wait_until(lambda: any("Stopped by SIGTERM at step 8" in agent.log for agent in agents))
     for agent in agents:
@@ -99,21 +100,23 @@ def fail(*_):
     require_bit_equal(run, finished(shop, tmp_path / "one-host", layout).run)
 
 
-def test_a_host_that_is_cut_off_is_named_and_the_run_goes_on_without_it(shop, tmp_path):
+def test_a_host_joins_the_run_is_cut_off_and_named_and_the_run_goes_on_without_it(shop, tmp_path):
     fault = "from mtnlg_train import peers\npeers._SECONDS_OF_SILENCE = 5"
     flags = f"{ELASTIC},keep_alive_interval=1,keep_alive_max_attempt=5"
-    (tmp_path / "hold-1").touch()
+    (tmp_path / "hold-2").touch()
     (tmp_path / "hold-5").touch()
-    with cluster(shop, tmp_path, flags, "", fault) as (hosts, first, second):
-        wait_at(tmp_path, 1, (first, second))  # The first host may have begun alone.
-        (tmp_path / "hold-1").unlink()
+    with cluster(shop, tmp_path, flags, "", fault, **OWN_STORE) as (hosts, start):
+        first = start(hosts.first)
+        wait_at(tmp_path, 2, [first])
+        second = start(hosts.second)
         wait_at(tmp_path, 5, (first, second))
         hosts.cut()
         (tmp_path / "hold-5").unlink()
         assert first.process.wait() == 0, first.log
         wait_until(lambda: "lost contact with" in second.log)
     assert re.search(r"error: Rank 1 on \S+ was last heard from [a-z ]+ step [45]", first.log)
-    assert re.search(r"dp=2 .*Resuming .* from step [34]: .* dp=1", first.log, re.DOTALL)
+    assert re.search(r"dp=1 .* from step 2: .* dp=2 .* from step [34]: .* dp=1", first.log, re.DOTALL)
+    assert "or its host died, or the network is cut" in second.log
     shop.require_parity(shop.run_at(tmp_path / "run"))
 
 
@@ -143,6 +146,13 @@ def test_ranks_too_few_for_another_replica_stand_by(shop, tmp_path):
         outputs = [launch.ended().output for launch in launches]
     assert "stand by" in outputs[2]
     require_bit_equal(launches[0].run, shop.finished("--tp 2"))
+
+
+def test_a_restart_before_the_first_save_takes_the_ranks_that_are_left(shop, tmp_path):
+    finished(shop, tmp_path, "--dp 2", "before(Trainer, 'train')(lambda *_: os._exit(1))", status=1)
+    with workers(shop, tmp_path, "stop_at=1", hosts=[0, 1, 2]) as launches:  # Three do not divide the batch.
+        outputs = [launch.ended().output for launch in launches]
+    assert "dp=3" in outputs[0]
 
 
 def test_restarts_are_left_to_torchrun(shop, tmp_path):

@@ -15,19 +15,16 @@ import tiny
 from launches import Launch, finished, require_bit_equal, wait_until
 from mtnlg_train import pulse
 from mtnlg_train.recipe import Recipe
+from mtnlg_train.stalls import Finding, Suspicion, verdict
 
 ENDLESS = "steps=1e6 save_every=1e6 validate_every=1"
 # Long enough for a healthy step on a busy machine. Only the step that is to stall gets less.
 IMPATIENT = """
-from mtnlg_train.pulse import Pace
 @before(Trainer, "train")
 def hurry(*_):
     if step in STALLS and first_time(f"hurried-{step}-{rank()}"):
-        pace._pulse.allowance = 2
-@before(Pace, "training")
-def remember(self, _):
-    global pace
-    pace = self
+        trainer.grid.barrier()
+        pulse.allowance = 2
 """
 
 
@@ -83,7 +80,7 @@ def fail(*_):
 
 def test_the_stall_limit_follows_the_step_time():
     beats = pulse.Pulse.shared()
-    pace = pulse.Pace(beats, Recipe(model="m", data=[], steps=1, validation_samples=64))
+    pace = pulse.Pace(beats, Recipe(model="m", data=[], steps=9, validation_samples=64, profile=(5, 6)), 10**12)
 
     def allowed(*durations):
         for seconds in durations:
@@ -94,6 +91,17 @@ def test_the_stall_limit_follows_the_step_time():
     assert [allowed(), allowed(0.1), allowed(400), allowed(*[45] * 50)] == [1800, 60, 4000, 450]
     pace.validating(1, batch=16)
     assert beats.allowance == 4 * 450
+    pace.training(6)
+    assert beats.allowance == 1800
+    for last_save, seconds in ((0, 10_000), (1, 600), (700, 2100), (1, 2100)):
+        pace.saved(last_save)
+        pace.saving(1)
+        assert beats.allowance == seconds
+
+
+def test_of_ranks_that_all_look_busy_the_odd_one_is_named():
+    findings = [Finding(Suspicion.BUSY, f"Rank {n}", "in step 2", "reads" if n == 2 else "sums") for n in range(4)]
+    assert verdict(findings, 60).startswith("Rank 2 stalled in step 2, for 60 s: reads. If")
 
 
 def test_time_spent_suspended_is_no_stall(monkeypatch):
@@ -138,10 +146,6 @@ def test_signals_save_one_step_on_all_ranks(shop, tmp_path):
     for step, (method, target) in enumerate(cases, 1):
         name = ("SIGTERM", "SIGUSR1")[step % 2]
         fault = f"""
-@before(_Loop, "run")
-def remember(loop):
-    global pulse
-    pulse = loop._pulse
 @before(Trainer, {method!r})
 def pre_empt(*_):
     if rank() == 3:
@@ -155,6 +159,18 @@ def pre_empt(*_):
         )
         assert (launch.run.steps, launch.errors) == (list(range(1, step + 1)), "")
     require_bit_equal(finished(shop, tmp_path / "run", layout).run, finished(shop, tmp_path / "calm", layout).run)
+
+
+def test_a_signal_that_also_ends_the_logs_reader_still_saves(shop, tmp_path):
+    fault = """
+@before(Trainer, "train")
+def pre_empt(*_):
+    reader, writer = os.pipe()
+    os.dup2(writer, 1)
+    os.close(reader)
+    signal.raise_signal(signal.SIGTERM)
+"""
+    assert finished(shop, tmp_path, "", fault, status=75).run.steps == [1]
 
 
 def test_nothing_is_compiled(shop, tmp_path):
@@ -218,6 +234,20 @@ def fill(path, *_):
     require_bit_equal(finished(shop, tmp_path).run, shop.finished("tp=1"))
 
 
+def test_a_checkpoint_that_cannot_be_deleted_ends_no_run(shop, tmp_path):
+    fault = """
+import shutil
+@before(shutil, "rmtree")
+def busy(path):
+    if path.name == ".step-00000001.partial":
+        raise OSError(39, "Directory not empty")
+"""
+    for last in (3, 4):  # The second launch finds what the first had to leave.
+        launch = finished(shop, tmp_path, f"keep=1 stop_at={last}", fault)
+        assert launch.errors.count("warning: Could not delete an old checkpoint") == 1
+        assert launch.run.steps == [last]
+
+
 def test_all_ranks_skip_together_and_a_streak_ends_the_run(shop, tmp_path):
     fault = """
 @before(_Loop, "run")
@@ -233,6 +263,7 @@ def poison(loop):
     assert [line["step"] for line in run.metrics if line.get("skipped")] == [3, 6, 7, 8]
     assert re.findall(r"(\d)/10  skipped by all ranks: the gradient", launch.output) == list("3678")
     assert not re.search("NaN|Infinity", (tmp_path / "metrics.jsonl").read_text())
+    assert "4 skipped steps: 3, 6, 7, 8." in (tmp_path / "report.html").read_text()
     assert run.steps == [2, 3, 4, 5, 6, 7]  # The streak has pushed out no checkpoint.
     for state in ("weight", "exp_avg"):
         before, skipped, after = (run.tensors(step, state) for step in (2, 3, 4))

@@ -39,7 +39,8 @@ def test_resume_on_the_same_layout_is_bit_equal(shop, tmp_path, layout):
 
 def test_stopping_early_leaves_the_curve_unchanged(shop, tmp_path):
     """With dropout, warm-up and decay; stopped within an epoch, and at the step where one ends."""
-    whole = finished(shop, tmp_path / "whole", shop.full_recipe).run
+    recipe = f"{shop.full_recipe} data.0.weight=12"
+    whole = finished(shop, tmp_path / "whole", recipe).run
     short = shop.blend().sources[0]
 
     def position(step):
@@ -48,7 +49,7 @@ def test_stopping_early_leaves_the_curve_unchanged(shop, tmp_path):
 
     epoch_end = next(step for step in whole.steps if position(step) >= short.training_windows)
     assert 3 < epoch_end < 10
-    out, arguments = tmp_path / "run", f"{shop.full_recipe} save_every=100"
+    out, arguments = tmp_path / "run", f"{recipe} save_every=100"
     assert finished(shop, out, f"{arguments} stop_at=3").run.steps == [3]
     assert "already at step 3. Raise stop_at" in finished(shop, out, f"{arguments} stop_at=3").output
     assert finished(shop, out, f"{arguments} stop_at={epoch_end}").run.steps == [3, epoch_end]
@@ -182,6 +183,22 @@ def jump(blend, size):
         blend.skip(5 * size)
 """
     require_bit_equal(whole.run, finished(shop, tmp_path / "plain", "--dp 2 save_every=4", moved_on).run)
+
+
+def test_a_slow_reader_in_a_rollback_is_waited_for_before_the_next_step(shop, tmp_path):
+    fault = """
+restore = Trainer.restore
+def slow(self, saved):
+    restore(self, saved)
+    if saved and rank() == 1:
+        time.sleep(0.5)
+        first_time("restored")
+Trainer.restore = slow
+@before(Trainer, "train")
+def check(*_):
+    assert step != 5 or first_time(f"at-5-{rank()}") or pathlib.Path(MARKS, "restored").exists()
+"""
+    assert "Going back to step 4" in finished(shop, tmp_path, SPIKES, f"ALWAYS = False{BAD_BATCH}{fault}").errors
 
 
 def test_a_spike_that_returns_on_other_batches_ends_the_run(shop, tmp_path):

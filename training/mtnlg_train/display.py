@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 import sys
 import time
 from collections.abc import Mapping
 from datetime import timedelta
-from typing import Any
+from typing import Any, TextIO
 
 from mtnlg.command import printable
 
@@ -24,12 +25,20 @@ def clear_live_line() -> None:
 
 def say(text: str) -> None:
     clear_live_line()
-    print(printable(text), flush=True)
+    _print(printable(text), sys.stdout)
 
 
 def warn(text: str) -> None:
     clear_live_line()
-    print(f"mtnlg-train: warning: {printable(text)}", file=sys.stderr, flush=True)
+    _print(f"mtnlg-train: warning: {printable(text)}", sys.stderr)
+
+
+def _print(line: str, stream: TextIO) -> None:
+    """A signal to the process group also ends a `tee` that reads the log. The save must still be made."""
+    try:
+        print(line, file=stream, flush=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 class Progress:

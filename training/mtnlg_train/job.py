@@ -76,7 +76,8 @@ def plan_job(draft: Draft, run: RunFolder | None, torchrun_ranks: int | None = N
         saved = run.newest() if run else None
     start = resumed_start(draft, values, saved) if saved else find_start(draft, values)
     _settle_dp(draft, values, torchrun_ranks)
-    draft.mistakes += layout_mistakes(values, start.config, resuming=saved is not None)
+    restarted = bool(torchrun_ranks and run and run.has_begun())  # A host may be lost before the first save.
+    draft.mistakes += layout_mistakes(values, start.config, resuming=saved is not None or restarted)
     _check_settings(draft, values, start.config, saved)
     has_examples = _check_data(draft, values, start)
     if has_examples and "isolate_documents" not in draft.given:

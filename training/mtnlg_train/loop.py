@@ -6,7 +6,7 @@ import math
 import signal
 import time
 from collections import deque
-from typing import Any
+from typing import Any, NoReturn
 
 from mtnlg.errors import MtnlgError
 from mtnlg.sharding import parameter_count
@@ -15,6 +15,7 @@ from mtnlg_train.display import Progress, say, warn
 from mtnlg_train.grid import Grid
 from mtnlg_train.job import Job
 from mtnlg_train.monitoring.monitor import Monitor
+from mtnlg_train.planner.memory import checkpoint_bytes
 from mtnlg_train.pulse import Pace, Pulse
 from mtnlg_train.resuming import from_newest_checkpoint, largest, require_same_start
 from mtnlg_train.run_folder import RunFolder, TrainingState
@@ -46,7 +47,8 @@ class _Loop:
 
     def __init__(self, job: Job, run: RunFolder, trainer: Trainer, monitor: Monitor, pulse: Pulse) -> None:
         self._run, self._trainer, self._grid = run, trainer, trainer.grid
-        self._monitor, self._pulse, self._pace = monitor, pulse, Pace(pulse, job.recipe)
+        self._monitor, self._pulse = monitor, pulse
+        self._pace = Pace(pulse, job.recipe, checkpoint_bytes(job.config, job.recipe))
         self._saver, self._spikes = Saver(trainer, run, job.tokenizer), Spikes.read(run)
         self._stand_at(job)
 
@@ -119,11 +121,13 @@ class _Loop:
 
     def _roll_back(self, loss: float, plan: StepPlan) -> None:
         spiked = self._step
+        self._wait_for_save()
         self._pace.starting("while rolling back from step {}", spiked)
-        self._collect_save(wait=True)
         job = from_newest_checkpoint(self._job, self._run, self._grid)
+        if reason := self._spikes.why_futile(spiked, loss, job.start_step):
+            self._give_up(reason)
         self._blend.skip(self._recipe.spike_skip * plan.batch)
-        self._spikes.add(Spike(step=spiked, loss=loss, back_to=job.start_step, data=self._blend.state()))
+        self._spikes.spikes.append(Spike(step=spiked, loss=loss, back_to=job.start_step, data=self._blend.state()))
         if self._grid.leads:
             self._spikes.write(self._run)
             self._run.forget_after(job.start_step)
@@ -134,6 +138,7 @@ class _Loop:
         self._monitor.forget_after(job.start_step)
         self._trainer.restore(job.saved)
         self._stand_at(job)
+        self._grid.barrier()  # Or the wait for a slow reader would count against the next step.
 
     def _validate(self, plan: StepPlan) -> Metrics:
         if not (samples := self._blend.validation(self._recipe.validation_samples)):
@@ -158,8 +163,7 @@ class _Loop:
 
     def _save(self) -> None:
         recipe = self._recipe
-        self._pace.saving(self._step)
-        self._collect_save(wait=True)
+        self._wait_for_save()
         state = TrainingState(
             step=self._step,
             tokens=self._tokens,
@@ -174,6 +178,12 @@ class _Loop:
         # A checkpoint from within a streak of skips must not push out those before it.
         self._saver.start(state, keep=None if self._skipped_in_a_row else recipe.keep)
 
+    def _wait_for_save(self) -> None:
+        """All ranks together, those that write nothing too."""
+        self._pace.saving(self._step)
+        self._collect_save(wait=True)
+        self._pace.saved(largest(self._grid, math.ceil(self._saver.seconds)))
+
     def _collect_save(self, wait: bool) -> None:
         if folder := self._saver.collect(wait):
             say(f"Saved {folder}")
@@ -182,16 +192,14 @@ class _Loop:
     def _stop_signal(self) -> int:
         return largest(self._grid, self._pulse.stop_signal)
 
-    def _give_up(self, reason: str) -> None:
-        self._pace.saving(self._step)
-        self._collect_save(wait=True)
-        self._grid.barrier()  # The first rank to fail ends the others, and the save with them.
+    def _give_up(self, reason: str) -> NoReturn:
+        self._wait_for_save()
+        self._monitor.write_report()
+        self._grid.barrier()  # The first rank to fail ends the others, and their writing with them.
         raise MtnlgError(f"{reason} This step was not saved; the same command resumes from the newest checkpoint.")
 
     def _finish(self, stop: int) -> None:
-        self._pace.saving(self._step)
-        self._collect_save(wait=True)
-        self._grid.barrier()
+        self._wait_for_save()
         self._pulse.stopped_early = self._step < self._recipe.last_step
         if self._pulse.stopped_early and self._grid.leads:
             say(f"Stopped by {signal.Signals(stop).name} at step {self._step}. The same command carries on.")

@@ -47,8 +47,8 @@ class Meeting:
 def meet(place: Place, layout: Layout, refusal: str) -> Meeting:
     """Agree on a name for this launch, or all raise one rank's `refusal`.
 
-    torchrun keeps its store through a restart, with the addresses of the ranks that died, and its hosts count restarts
-    differently. So rank 0 draws a name, and nothing counts as its answer unless it bears the asker's nonce.
+    By default torchrun keeps its store through a restart, with the addresses of the ranks that died, and its hosts
+    count restarts differently. So rank 0 draws a name, and only an answer that bears the asker's nonce counts.
     """
     address, port = torchrun_store_address()
     greeting = _Greeting(uuid.uuid4().hex, socket.gethostname(), os.environ.get("GROUP_RANK", ""), refusal)
@@ -156,6 +156,8 @@ class Peers:
         finally:
             self._leaving.set()
             thread.join(_TURN_SECONDS * _TURNS_TO_LINGER)
+            if self._place.rank == 0 and self._place.ranks > 1:  # The store may be its own, so it leaves last.
+                self._linger()
 
     def failure(self) -> Failure | None:
         if self._alarm or self.status is not None:
@@ -163,8 +165,8 @@ class Peers:
         silence = self._silence.seconds(self._beat)
         if (no_contact := self._contact.seconds(self._turn)) > _SECONDS_OF_SILENCE:
             return Failure(
-                f"{self._name(self._place.rank)} lost contact with {torchrun_store_address()[0]}, the host of "
-                f"torchrun's store, {self._place.pulse.when}: that host died, or the network is cut."
+                f"{self._name(self._place.rank)} lost contact with the ranks' store {self._place.pulse.when}: "
+                f"{self._name(0).replace('Rank', 'rank', 1)} or its host died, or the network is cut."
             )
         if silence - no_contact > _SECONDS_OF_SILENCE:
             return Failure(
@@ -187,7 +189,7 @@ class Peers:
             self._linger()
 
     def _linger(self) -> None:
-        """When a worker exits with an error, its torchrun may exit too, and take the store with it."""
+        """The store may end with this process, or with its torchrun."""
         time.sleep(_TURN_SECONDS * _TURNS_TO_LINGER)
 
     def _name(self, rank: int) -> str:

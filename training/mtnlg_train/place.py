@@ -10,6 +10,7 @@ from mtnlg.errors import MtnlgError
 from mtnlg_train.pulse import Pulse
 
 TIME_TO_MEET = timedelta(minutes=30)  # Another host may still be tokenizing.
+NO_TIMEOUT = timedelta(days=30)  # A stall is for the ranks' watchers to notice.
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,8 @@ _STEPS_REMEMBERED = 50
 _STEP_TIMES_ALLOWED = 10
 _LEAST_SECONDS = 60.0
 _SECONDS_TO_SAVE = 600.0
+_SAVE_TIMES_ALLOWED = 3
+_SLOW_DISK_BYTES_A_SECOND = 100e6
 _SECONDS_TO_START = 1800.0
 _LONGEST_TICK = 1.0
 
@@ -43,22 +45,24 @@ class Pulse(ctypes.Structure):
 
 
 class Pace:
-    """Beats a pulse with allowances that follow the run's own step time.
+    """Beats a pulse with allowances that follow the run's own times for a step and a save.
 
     A rank that moves on waits for the others under its next allowance, so a long activity must end in a collective.
     """
 
-    def __init__(self, pulse: Pulse, recipe: Recipe) -> None:
-        self._pulse, self._recipe = pulse, recipe
+    def __init__(self, pulse: Pulse, recipe: Recipe, checkpoint_bytes: int = 0) -> None:
+        self._pulse, self._recipe, self._checkpoint_bytes = pulse, recipe, checkpoint_bytes
+        self._longest_save = 0.0
         self._durations: deque[float] = deque(maxlen=_STEPS_REMEMBERED)
 
     def starting(self, activity: str = "while starting", step: int = 0) -> None:
         self._pulse.beat(activity, step, max(_SECONDS_TO_START, self._recipe.stall_timeout or 0))
 
     def training(self, step: int) -> None:
-        if self._durations:
+        first, last = self._recipe.profile or (0, 0)
+        if self._durations and not first <= step <= last:
             self._pulse.beat("in step {}", step, self._allowance())
-        else:  # The first step may compile kernels and open connections.
+        else:  # The first step may compile kernels and open connections, and a trace can take minutes to write.
             self.starting("in step {}", step)
 
     def trained(self, seconds: float) -> None:
@@ -68,7 +72,12 @@ class Pace:
         self._pulse.beat("while validating step {}", step, self._allowance(self._recipe.validation_samples / batch))
 
     def saving(self, step: int) -> None:
-        self._pulse.beat("while saving step {}", step, max(_SECONDS_TO_SAVE, self._allowance()))
+        by_size = self._checkpoint_bytes / _SLOW_DISK_BYTES_A_SECOND
+        seconds = max(_SECONDS_TO_SAVE, self._allowance(), _SAVE_TIMES_ALLOWED * self._longest_save or by_size)
+        self._pulse.beat("while saving step {}", step, seconds)
+
+    def saved(self, seconds: float) -> None:
+        self._longest_save = max(self._longest_save, seconds)
 
     def _allowance(self, steps: float = 1.0) -> float:
         usual = max(self._durations, default=0) * max(1.0, steps)

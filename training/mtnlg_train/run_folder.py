@@ -23,6 +23,7 @@ from mtnlg.source import ModelSource
 from mtnlg.validation import describe
 from mtnlg_train import lease
 from mtnlg_train.counters import Counters
+from mtnlg_train.display import warn
 from mtnlg_train.recipe import NewVocabulary, Recipe
 
 VERSION = 1
@@ -87,6 +88,9 @@ class RunFolder:
             )
         return None
 
+    def has_begun(self) -> bool:
+        return (self.path / MARKER).is_file()
+
     def saved_at(self, step: int) -> Saved:
         return self._with_state(*self._open(step))
 
@@ -112,8 +116,8 @@ class RunFolder:
 
     def begin(self, recipe: Recipe, step: int) -> None:
         """Record the recipe, and drop what a stopped launch left beyond `step`."""
-        with self._writing():
-            for staging in (self.path / CHECKPOINTS).glob(".step-*.partial"):  # First, as it may be filling the disk.
+        for staging in (self.path / CHECKPOINTS).glob(".step-*.partial"):  # First, as it may be filling the disk.
+            with self._deleting():
                 discard_unfinished(staging.with_name(staging.stem.removeprefix(".")))
         self.replace(MARKER, json.dumps({"format": _FORMAT, "version": VERSION}) + "\n")
         self.replace(RECIPE, yaml.safe_dump(recipe.model_dump(mode="json", exclude_none=True), sort_keys=False))
@@ -154,8 +158,17 @@ class RunFolder:
 
     def keep_newest(self, count: int | None) -> None:
         if count:
-            with self._writing():
+            with self._deleting():
                 keep_newest(self.path, count)
+
+    @contextmanager
+    def _deleting(self) -> Iterator[None]:
+        """It may fail without ending the run: NFS keeps a folder for as long as someone has a file of it open."""
+        try:
+            self.require_held()
+            yield
+        except OSError as error:
+            warn(f"Could not delete an old checkpoint in {self.path / CHECKPOINTS} ({error}). Training goes on.")
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

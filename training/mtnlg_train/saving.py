@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 import shutil
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -24,10 +24,9 @@ from mtnlg.files import staging_folder
 from mtnlg.tensor_file import TensorStream
 from mtnlg.tokenizer import Tokenizer
 from mtnlg_train.copies import require_equal_copies
+from mtnlg_train.place import NO_TIMEOUT
 from mtnlg_train.run_folder import RunFolder, TrainingState
 from mtnlg_train.trainer import Trainer
-
-_NO_TIMEOUT = timedelta(days=30)  # A stall is for the ranks' watchers to notice.
 
 
 class Saver:
@@ -36,8 +35,9 @@ class Saver:
     def __init__(self, trainer: Trainer, run: RunFolder, tokenizer: Tokenizer) -> None:
         self._trainer, self._run, self._tokenizer = trainer, run, tokenizer
         # The threads' own group: collectives from two threads on one group would be matched out of order.
-        self._writers = dist.new_group(trainer.grid.ranks[:, 0].flatten().tolist(), _NO_TIMEOUT, "gloo")
+        self._writers = dist.new_group(trainer.grid.ranks[:, 0].flatten().tolist(), NO_TIMEOUT, "gloo")
         self._pending: Future[Path] | None = None
+        self.seconds = 0.0  # On the leader, how long the last whole save took to write.
 
     def start(self, state: TrainingState, keep: int | None) -> None:
         """The last save must have been collected. Once this one is whole, all but the newest `keep` are deleted."""
@@ -68,6 +68,7 @@ class Saver:
 
     def _save(self, snapshot: dict[Part, torch.Tensor], state: TrainingState, keep: int | None) -> Path:
         destination, grid = step_folder(self._run.path, state.step), self._trainer.grid
+        began = time.monotonic()
         reports = self._gather(self._write(snapshot, destination, state.step))
         if not grid.leads:
             return destination
@@ -86,6 +87,7 @@ class Saver:
             shutil.rmtree(staging_folder(destination), ignore_errors=True)
             raise MtnlgError(problem)
         self._run.keep_newest(keep)
+        self.seconds = time.monotonic() - began
         return destination
 
     def _write(self, snapshot: dict[Part, torch.Tensor], destination: Path, step: int) -> list[Any] | str:

@@ -53,14 +53,14 @@ class Spikes(BaseModel):
                 f"{path} cannot be read ({describe(error, 1)}). Upgrade mtnlg, or remove it to skip no batches."
             ) from error
 
-    def add(self, spike: Spike) -> None:
-        if sum(earlier.back_to == spike.back_to for earlier in self.spikes) >= _MOST_ROLLBACKS_TO_ONE_STEP:
-            raise MtnlgError(
-                f"The loss spiked again, to {spike.loss:.4f} at step {spike.step}, after "
-                f"{_MOST_ROLLBACKS_TO_ONE_STEP} rollbacks to step {spike.back_to}, so the batches are not the cause. "
-                "Lower lr, or raise spike_threshold."
-            )
-        self.spikes.append(spike)
+    def why_futile(self, step: int, loss: float, back_to: int) -> str | None:
+        """None while another rollback is worth a try."""
+        if sum(earlier.back_to == back_to for earlier in self.spikes) < _MOST_ROLLBACKS_TO_ONE_STEP:
+            return None
+        return (
+            f"The loss spiked again, to {loss:.4f} at step {step}, after {_MOST_ROLLBACKS_TO_ONE_STEP} rollbacks "
+            f"to step {back_to}, so the batches are not the cause. Lower lr, or raise spike_threshold."
+        )
 
     def write(self, run: RunFolder) -> None:
         run.replace(SPIKES, self.model_dump_json() + "\n")

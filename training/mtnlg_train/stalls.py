@@ -8,6 +8,7 @@ import os
 import re
 import signal
 import time
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from enum import IntEnum
@@ -59,13 +60,15 @@ def examine(pid: int, stacks: IO[bytes]) -> tuple[Suspicion, str]:
 
 
 def verdict(findings: Sequence[Finding], seconds: float) -> str:
-    worst = max(findings, key=lambda finding: finding.suspicion)
+    # On a GPU, a rank waits at whatever line next needs a result, and looks busy. But many wait at the same one.
+    crowds = Counter(finding.cause for finding in findings)
+    worst = max(findings, key=lambda finding: (finding.suspicion, -crowds[finding.cause]))
     if worst.suspicion == Suspicion.WAITING:
         return (
             f"The run stalled {worst.when}, for {seconds:.0f} s, with every rank waiting for another; "
             f"as for {worst.rank.replace('Rank', 'rank')}, {worst.cause}. Check the network and the devices."
         )
-    alike = sum(finding.suspicion == worst.suspicion for finding in findings) - 1
+    alike = crowds[worst.cause] - 1
     others = f" So did {alike} more." if alike else ""
     advice = " If it is only slow, raise stall_timeout." if worst.suspicion == Suspicion.BUSY else ""
     return f"{worst.rank} stalled {worst.when}, for {seconds:.0f} s: {worst.cause}.{others}{advice}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -15,7 +16,7 @@ from mtnlg_train.devices import claim_device
 from mtnlg_train.grid import Grid
 from mtnlg_train.job import Job
 from mtnlg_train.loop import train
-from mtnlg_train.place import TIME_TO_MEET, Place, torchrun_store_address
+from mtnlg_train.place import NO_TIMEOUT, TIME_TO_MEET, Place, torchrun_store_address
 from mtnlg_train.pulse import Pace
 from mtnlg_train.verify import verify
 
@@ -24,7 +25,7 @@ def run_rank(job: Job, place: Place) -> None:
     if job.run:
         Pace(place.pulse, job.recipe).starting()
     try:
-        with joined(job.recipe.layout, place) as grid:
+        with joined(job.recipe.layout, place, NO_TIMEOUT if job.run else None) as grid:
             if job.run:
                 train(job, job.run, grid, place.pulse)
             else:
@@ -40,14 +41,18 @@ def run_rank(job: Job, place: Place) -> None:
 
 
 @contextmanager
-def joined(layout: Layout, place: Place) -> Iterator[Grid]:
-    """After an error the groups stay open, so that the rank can report it before its peers fail."""
+def joined(layout: Layout, place: Place, timeout: timedelta | None = None) -> Iterator[Grid]:
+    """After an error the groups stay open, so that the rank can report it before its peers fail.
+
+    `timeout` is for the group of all ranks, in which they wait for a slow disk.
+    """
     device = claim_device(place.local_rank, place.local_ranks)
     dist.init_process_group(
         "nccl" if device.type == "cuda" else "gloo",
         store=_store(place),
         rank=place.rank,
         world_size=place.ranks,
+        timeout=timeout,
     )
     grid = Grid(layout, device)
     yield grid

@@ -88,6 +88,7 @@ class Monitor:
 
     def forget_after(self, step: int) -> None:
         """Call this on a roll-back, once `metrics.jsonl` ends at `step`."""
+        self._tracer.finish()
         if self._history:
             self._history = History(self._run)
         if self._events:

@@ -27,8 +27,6 @@ class Tracer:
 
     @contextmanager
     def step(self, step: int) -> Iterator[None]:
-        if self._profiler and step != self._last + 1:  # A roll-back.
-            self.finish()
         if step not in self._wanted:
             yield
             return
