@@ -62,7 +62,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--check", action="store_true", help="only check the tasks and their data; needs no model")
 
     add = parser.add_argument_group("output").add_argument
-    add("--out", type=_path, metavar="FILE", help="write the results and each item's record as JSON")
+    add("--out", type=_path, metavar="FILE.json", help="write the results and each item's record as JSON")
     add("--every-checkpoint", action="store_true", help="score all of a run's checkpoints, into RUN/evaluations")
     add("--compare", type=_path, metavar="FILE", nargs="+", help="score nothing; show these results side by side")
     add("--plot", type=_path, metavar="FILE", help=f"draw the scores across checkpoints ({', '.join(_PLOT_FORMATS)})")
@@ -105,6 +105,8 @@ def _run(given: dict[str, Any]) -> None:
         if model and not is_url(model):
             _check_model(model, settings)
         loaded = load_data(tasks, given.get("data"), options.shots)
+        if "out" in given and any(given["out"].resolve() == Path(data.source).resolve() for _, data in loaded):
+            raise MtnlgError(f"--out: the results would replace the data in {given['out']}. Name another file.")
         if "check" in given:
             for task, data in loaded:
                 print(printable("; ".join([f"{task.name}: {len(data.rows):,} rows in {data.source}", *data.caveats])))

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from mtnlg.errors import MtnlgError
 from mtnlg.source import find_model
+from mtnlg.tokenizer import TOKENIZER_FILES, Tokenizer
 from mtnlg_eval.files import Row
 
 
@@ -41,14 +42,15 @@ class LocalEngine:
         from mtnlg_serve.settings import read_settings
 
         chosen, source = read_settings(**settings), find_model(model)
-        if not (tokenizer := source.tokenizer()):
+        if not Tokenizer.present_in(source.folder):
             raise MtnlgError(f"{source.folder} has no tokenizer, and tasks are text. Put its tokenizer.json there.")
         self._llm = LLM(source.folder, **settings)
         self.context = self._llm.context
         self.description = repr(self._llm).removeprefix("<LLM: ").removesuffix(">")
-        weights = [(path.name, path.stat().st_mtime_ns) for path in sorted(source.folder.glob("*.safetensors"))]
-        shape = [source.config.model_dump(mode="json"), tokenizer.fingerprint, self.context]
-        self.identity = [str(source.folder), weights, shape, chosen.backend, chosen.dtype, chosen.quantize]
+        paths = [x for x in sorted(source.folder.iterdir()) if x.suffix == ".safetensors" or x.name in TOKENIZER_FILES]
+        files = [(path.name, path.stat().st_mtime_ns, path.stat().st_size) for path in paths]
+        shape = [source.config.model_dump(mode="json"), self.context]
+        self.identity = [str(source.folder), files, shape, chosen.backend, chosen.dtype, chosen.quantize]
 
     def perform(self, task: str, requests: Sequence[Row]) -> list[Row]:
         return [getattr(self._llm, task)(**request).model_dump() for request in requests]

@@ -12,11 +12,13 @@ import requests as http
 
 from mtnlg.errors import MtnlgError
 from mtnlg_eval.files import Row
+from mtnlg_serve.errors import BadRequest
 
 _CALLS_AT_ONCE = 8
 _TIMEOUTS = (10, 3600)  # Seconds to connect, and for a reply.
 _BUSY_SECONDS = 300  # How long to wait for a server that is loading or full.
 _PROBE = "A server's name says little, so its scores for this sentence stand for its weights."
+_PROBE_SCORES = 8
 
 
 class RemoteEngine:
@@ -32,8 +34,10 @@ class RemoteEngine:
         except (LookupError, TypeError, ValueError):
             raise self._stranger() from None
         tokens = self._call("tokenize", {"texts": [_PROBE]})["token_ids"][0][: self.context]
-        probe = self._call("likelihoods", {"questions": [{"context": tokens[:1], "choices": [tokens[1:]]}]})
-        self.identity = [card["id"], self.context, tokens, round(probe["logprobs"][0][0], 2)]
+        # Several scores, since two checkpoints of a run may well agree on one.
+        beginnings = [tokens[1:end] for end in range(len(tokens), 1, -max(1, len(tokens) // _PROBE_SCORES))]
+        probe = self._call("likelihoods", {"questions": [{"context": tokens[:1], "choices": beginnings}]})
+        self.identity = [card["id"], self.context, tokens, [round(score, 2) for score in probe["logprobs"][0]]]
 
     def perform(self, task: str, requests: Sequence[Row]) -> list[Row]:
         pool = ThreadPoolExecutor(_CALLS_AT_ONCE)
@@ -58,10 +62,13 @@ class RemoteEngine:
         try:
             if response.status_code == 200:
                 return response.json()
-            message = response.json()["error"]["message"]
+            error = response.json()["error"]
+            message = f"{self._url}: {error['message']}"
         except (LookupError, TypeError, ValueError):
             raise self._stranger() from None
-        raise self._stranger() if response.status_code == 404 else MtnlgError(f"{self._url}: {message}")
+        if response.status_code == 400:
+            raise BadRequest(message, error.get("param"))
+        raise self._stranger() if response.status_code == 404 else MtnlgError(message)
 
     def _send(self, route: str, body: Row | None) -> http.Response:
         method, url = "GET" if body is None else "POST", f"{self._url}/v1/{route}"

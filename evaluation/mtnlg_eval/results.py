@@ -44,6 +44,13 @@ class Results(BaseModel):
     tasks: dict[str, Conditions]
     items: dict[str, list[Row]]
 
+    def keep_other_tasks(self, earlier: Results) -> None:
+        """Adds the tasks that only `earlier` has. Each says how it was scored."""
+        for task in [name for name in earlier.tasks if name not in self.tasks]:
+            origin = {"description": earlier.model.description, "seed": earlier.seed}
+            self.tasks[task] = Conditions(**origin | earlier.tasks[task].model_dump())
+            self.results[task], self.items[task] = earlier.results[task], earlier.items[task]
+
     def write(self, path: Path) -> None:
         unfinished = path.with_name(f".{path.name}.writing")
         unfinished.write_text(json.dumps(self.model_dump()) + "\n")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import asdict
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from mtnlg.checkpoint.manifest import MANIFEST
-from mtnlg.checkpoint.runs import saved_steps
+from mtnlg.checkpoint.runs import in_use, saved_steps
 from mtnlg.errors import MtnlgError
 from mtnlg.source import find_model
 from mtnlg_eval.engines import is_url
@@ -22,7 +23,14 @@ from mtnlg_eval.tasks.base import Data, Options, Task
 Loaded = Sequence[tuple[Task, Data]]
 
 
-def score_model(name: str, settings: dict[str, Any], tasks: Loaded, options: Options, output: Path | None) -> Results:
+def score_model(
+    name: str,
+    settings: dict[str, Any],
+    tasks: Loaded,
+    options: Options,
+    output: Path | None,
+    earlier: Results | None = None,
+) -> Results:
     from mtnlg_eval.evaluation import evaluate
     from mtnlg_eval.model import MtnlgLM
 
@@ -39,6 +47,8 @@ def score_model(name: str, settings: dict[str, Any], tasks: Loaded, options: Opt
         scores = evaluate(model, tasks, options, journal)
     scored = {"name": name, "description": engine.description, "context": engine.context, "step": step and int(step[1])}
     found = Results(model=scored, seed=options.seed, command=_command(settings, tasks, options), **scores)
+    if earlier:
+        found.keep_other_tasks(earlier)
     if output:
         found.write(output)
     journal.unlink(missing_ok=True)
@@ -46,15 +56,20 @@ def score_model(name: str, settings: dict[str, Any], tasks: Loaded, options: Opt
 
 
 def score_checkpoints(run: Path, settings: dict[str, Any], tasks: Loaded, options: Options) -> dict[str, Results]:
-    """A checkpoint that was already scored in the same way keeps its results."""
+    """A checkpoint that was already scored in the same way keeps its results, and any keeps its other tasks."""
     if not (steps := saved_steps(run)):
         raise MtnlgError(f"{run} has no saved steps. Name a run folder, or drop --every-checkpoint.")
     command, columns = _command(settings, tasks, options), {}
     for step, checkpoint in steps.items():
         output = run / "evaluations" / f"{checkpoint.name}.json"
-        is_fresh = output.exists() and output.stat().st_mtime_ns >= (checkpoint / MANIFEST).stat().st_mtime_ns
-        if not (is_fresh and (found := read_results(output)).command == command):
-            found = score_model(str(checkpoint), settings, tasks, options, output)
+        with in_use(checkpoint):
+            if not checkpoint.exists():
+                print(f"Step {step} is left out, as training has removed it.", file=sys.stderr)
+                continue
+            is_fresh = output.exists() and output.stat().st_mtime_ns >= (checkpoint / MANIFEST).stat().st_mtime_ns
+            found = read_results(output) if is_fresh else None
+            if not found or found.command != command:
+                found = score_model(str(checkpoint), settings, tasks, options, output, found)
         columns[f"Step {step}"] = found
     return columns
 
@@ -73,4 +88,9 @@ def read_columns(paths: Sequence[Path]) -> dict[str, Results]:
 
 def _command(settings: dict[str, Any], tasks: Loaded, options: Options) -> str:
     numerics = [settings.get(key) for key in ("backend", "dtype", "quantize", "cache_tokens")]
-    return digest([numerics, asdict(options), [(task.name, data.source, len(data.rows)) for task, data in tasks]])
+    return digest([numerics, asdict(options), [(task.name, _content(data)) for task, data in tasks]])
+
+
+def _content(data: Data) -> object:
+    """Files may have been edited since, and the hub's data sets are too large to read for this."""
+    return [data.rows, data.shots] if isinstance(data.rows, list) else [data.source, len(data.rows)]

@@ -143,6 +143,8 @@ def test_answers_and_summaries_are_the_server_s_and_are_marked(desk, command, tm
             results = json.loads((tmp_path / "out").read_text())["results"]
             assert results["read.jsonl"] == {"exact_match": 0.5, "exact_match_stderr": 0.5, "f1": 0.5, "f1_stderr": 0.5}
             assert (results["know.jsonl"]["exact_match"], results["cnn-dailymail"]["rouge1"]) == (1, 0.5)
+            crowded = command(*target, "--tasks=squad,cnn-dailymail", "--data", desk.data, "--shots=5", "--limit=2")
+            assert crowded.out.count("2 of the items had no room for all of their shots") == 2
 
 
 @pytest.mark.parametrize(
@@ -158,6 +160,7 @@ def test_answers_and_summaries_are_the_server_s_and_are_marked(desk, command, tm
         ("MODEL --tasks wikitext-megatron --data DATA --stride 177", "would skip tokens"),
         ("MODEL --tasks mine.jsonl", "no file mine.jsonl"),
         ("MODEL --out .", "is not a file"),
+        ("MODEL --tasks piqa --data DATA --out DATA/piqa/valid.jsonl", "would replace the data"),
         ("MODEL --plot scores.txt", ".png"),
         ("MODEL --api-key k", "Only a server"),
         ("MODEL --data DATA --every-checkpoint", "no saved steps"),
@@ -227,8 +230,9 @@ def test_a_recipe_s_tasks_are_scored_on_each_checkpoint_and_reach_the_report(des
     recipe = {"model": desk.model, "data": "text.txt", "context": 16, "steps": 2, "batch": 2, "micro_batch": 2}
     tasks = {"evaluate": ["piqa"], "evaluate_data": str(desk.data), "evaluate_limit": 3}
     (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe | tasks | {"save_every": 1, "lr": 0.01}))
-    refused = train("evaluate_data=.")
+    refused = train("evaluate_data=.", "evaluate=[piqa,wic]")
     assert "evaluate: piqa has no data. Get valid.jsonl" in refused.stderr
+    assert "evaluate: wic has no data" in refused.stderr
     assert not (tmp_path / "run").exists()
 
     trained = train()
@@ -252,3 +256,10 @@ def test_a_recipe_s_tasks_are_scored_on_each_checkpoint_and_reach_the_report(des
     assert kept.stat().st_mtime_ns == written
     assert json.loads(lost.read_text())["items"]["piqa"] == second
     assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
+
+    # Another task leaves the recipe's scores in place, and an edited file is scored again.
+    for prompt in ("before", "after"):
+        (tmp_path / "own.jsonl").write_text(json_lines([CHOICES[1] | {"prompt": prompt}]))
+        command("run", "--every-checkpoint", "--tasks=own.jsonl", "--threads=1")
+        items = json.loads(lost.read_text())["items"]
+        assert (items["piqa"], items["own.jsonl"][0]["requests"][0][0]) == (second, prompt)

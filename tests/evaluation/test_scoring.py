@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 
 import pytest
 import torch
@@ -9,8 +10,13 @@ import torch
 import tiny
 from evaluation.sets import json_lines
 from mtnlg.errors import MtnlgError
+from mtnlg_eval.evaluation import open_exam
 from mtnlg_eval.model import MtnlgLM
+from mtnlg_eval.remote import RemoteEngine
 from mtnlg_eval.statistics import ratio_stderr
+from mtnlg_eval.tasks.base import Data, Options
+from mtnlg_eval.tasks.catalog import TASKS, find_tasks
+from mtnlg_eval.tasks.data import load_data
 from mtnlg_eval.tasks.written import squad_metrics
 from mtnlg_serve.backends.cpu.backend import CpuBackend
 
@@ -106,6 +112,50 @@ def test_an_item_is_never_its_own_shot(desk, command, tmp_path, monkeypatch):
     for record in items["lambada"] + items["race-h"]:
         context = record["requests"][0][0]
         assert context.count("\n\n".join(context.split("\n\n")[-2:])) == 1
+
+
+def requests(model, task, data, **options):
+    return {item.id: item.request for item in open_exam(task, data, Options(**options), model).items}
+
+
+def test_an_item_is_not_its_own_shot_from_the_training_split_or_in_another_order(model):
+    rows = [{"premise": f"p{n}", "hypothesis": "h", "label": 0} for n in range(4)]
+    asked = requests(model, TASKS["anli-r2"], Data(rows=rows, shots=rows, source=""), shots=3)
+    assert [sorted(re.findall("p[0-9]", pairs[0][0])) for pairs in asked.values()] == [["p0", "p1", "p2", "p3"]] * 4
+
+    rows = [{"goal": f"p{n}", "sol1": "a", "sol2": "b", "label": 0} for n in range(3)]
+    rows.append(rows[0] | {"sol1": "b", "sol2": "a", "label": 1})
+    assert requests(model, TASKS["piqa"], Data(rows=rows, source=""), shots=2)[0][0][0].count("p0") == 1
+    with pytest.raises(MtnlgError, match="smaller --shots"):
+        requests(model, TASKS["piqa"], Data(rows=rows, source=""), shots=3)
+
+    rows = [{"context": "c", "question": f"q{n % 3}", "answers": {"text": [f"a{n}"]}} for n in range(6)]
+    for request in requests(model, TASKS["squad"], Data(rows=rows, source=""), shots=4).values():
+        assert len({each["answer"] for each in request["examples"] if each["question"] != request["question"]}) == 4
+
+
+def test_an_item_in_a_sample_has_the_shots_of_a_whole_run(desk, model):
+    for task, data in load_data([TASKS["piqa"], TASKS["lambada"], TASKS["squad"]], desk.data, 2):
+        assert requests(model, task, data, shots=2, limit=2).items() <= requests(model, task, data, shots=2).items()
+
+
+def test_spaces_around_a_user_s_choice_count_once(model, tmp_path):
+    (tmp_path / "own.jsonl").write_text(json_lines([{"prompt": "into a ", "choices": [" mug", "cup"], "answer": 0}]))
+    (loaded,) = load_data(find_tasks([str(tmp_path / "own.jsonl")]), None, 0)
+    assert requests(model, *loaded) == {0: [("into a", " mug"), ("into a", " cup")]}
+
+
+def test_servers_that_agree_on_a_whole_sentence_are_still_told_apart(monkeypatch):
+    def identity(logprobs):
+        def reply(self, route, body=None):
+            if route == "likelihoods":
+                return {"logprobs": [[sum(logprobs[x] for x in each) for each in body["questions"][0]["choices"]]]}
+            return {"data": [{"id": "run", "max_model_len": 99}], "token_ids": [[0, 1, 2, 3]]}
+
+        monkeypatch.setattr(RemoteEngine, "_call", reply)
+        return RemoteEngine("unused").identity
+
+    assert identity([0, -1, -2, -3]) == identity([0, -1, -2, -3]) != identity([0, -2, -1, -3])
 
 
 def test_squad_s_metrics_are_the_harness_s():

@@ -28,7 +28,7 @@ def evaluation_mistakes(values: Mapping[str, Any]) -> list[str]:
     if not values.get("evaluate") or not {"evaluate_data", "evaluate_limit"} <= values.keys():
         return []
     checked = subprocess.run([*_COMMAND, "--check", *_flags(values)], capture_output=True, text=True, errors="replace")
-    return [f"evaluate: {_cause(checked.stderr).replace('--data DIR', 'evaluate_data')}"] if checked.returncode else []
+    return [f"evaluate: {line}" for line in _cause(checked).split("\n")] if checked.returncode else []
 
 
 @contextmanager
@@ -57,9 +57,11 @@ def _flags(values: Mapping[str, Any]) -> list[str]:
     return [f"--{flag}={value}" for flag, value in given.items() if value is not None]
 
 
-def _cause(errors: str) -> str:
-    last = errors.strip().split("\n")[-1]
-    return last.removeprefix("mtnlg-eval: error: ") or "mtnlg-eval was killed, perhaps for lack of memory."
+def _cause(failed: subprocess.CompletedProcess[str]) -> str:
+    if failed.returncode == -signal.SIGKILL:
+        return "mtnlg-eval was killed, perhaps for lack of memory."
+    message = failed.stderr.partition("mtnlg-eval: error: ")[2].strip() or failed.stderr.strip().split("\n")[-1]
+    return message.replace("--data DIR", "evaluate_data") or f"mtnlg-eval ended with status {failed.returncode}."
 
 
 def _results_file(checkpoint: Path) -> Path:
@@ -107,9 +109,7 @@ def _score(run: Path, checkpoint: Path, flags: list[str]) -> None:
             preexec_fn=_end_with_parent,
         )
     if scored.returncode:
-        cause = (
-            _cause(scored.stderr) if checkpoint.exists() else "training removed it first. Use a smaller evaluate_limit."
-        )
+        cause = _cause(scored) if checkpoint.exists() else "training removed it first. Use a smaller evaluate_limit."
         print(printable(f"Could not score {checkpoint}: {cause}"), file=sys.stderr, flush=True)
     else:
         write_report([run])

@@ -54,7 +54,9 @@ def _read_choices(path: Path) -> list[Row]:
             answer = choices.index(str(answer))
         if isinstance(answer, bool) or answer not in range(len(choices)):
             raise ValueError(f"'answer' should be one of the choices, or its number from 0 to {len(choices) - 1}")
-        return {"prompt": text(row, "prompt"), "choices": choices, "label": int(answer)}
+        # The harness puts a space between the two, and a second would be scored as a token of its own.
+        prompt, choices = text(row, "prompt").rstrip(" "), [choice.lstrip(" ") for choice in choices]
+        return {"prompt": prompt, "choices": choices, "label": int(answer)}
 
     return convert(path, read_json_lines(path), to_row)
 

@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 import datasets
 import lm_eval.tasks
+from lm_eval.api.samplers import FirstNSampler
 from lm_eval.api.task import ConfigurableTask
 from lm_eval.tasks._yaml_loader import load_yaml
 
 from mtnlg_eval.files import Row
 from mtnlg_eval.statistics import ratio_stderr, stderr
 from mtnlg_eval.tasks.base import Data, Item, Options, Task
+from mtnlg_eval.tasks.shots import without_item
 
 if TYPE_CHECKING:
     from mtnlg_eval.model import MtnlgLM
@@ -54,7 +56,9 @@ class HarnessExam:
         name = config.metadata.get("protocol") or f"{config.task} version {config.metadata['version']}"
         self.protocol = f"lm-evaluation-harness {lm_eval.__version__}, {name}"
         self.total = len(self._docs)
-        self.items = [Item(place, self._request(self._docs[place])) for place in options.sample(self.total)]
+        places = options.sample(self.total)
+        shots = self._draw_shots(places) if config.num_fewshot else {}
+        self.items = [Item(place, self._request(self._docs[place], shots.get(place, []))) for place in places]
 
     def ask(self, requests: list[Any]) -> list[Row]:
         if self._rolling:
@@ -117,8 +121,20 @@ class HarnessExam:
             facts["unit"] = "last word"
         return results, facts
 
-    def _request(self, doc: Row) -> list[tuple[str, ...]]:
-        context = self._task.fewshot_context(doc, self._task.config.num_fewshot)
+    def _draw_shots(self, places: list[int]) -> dict[int, list[Row]]:
+        """The harness draws for every item in turn, so that an item in a sample has the shots of a whole run."""
+        sampler, config = self._task.sampler, self._task.config
+        shows_item = self._task.fewshot_cfg.split == config.test_split  # As the harness decides it.
+        drawn = [sampler.sample(config.num_fewshot, doc if shows_item else None) for doc in self._docs]
+        return {place: without_item(self._docs[place], drawn[place], sampler.df, self._asks) for place in places}
+
+    def _asks(self, doc: Row) -> object:
+        choices = self._task.doc_to_choice(doc) if self._task.config.doc_to_choice else []
+        return self._task.doc_to_text(doc), sorted(choices)
+
+    def _request(self, doc: Row, shots: list[Row]) -> list[tuple[str, ...]]:
+        self._task.sampler = FirstNSampler(shots)
+        context = self._task.fewshot_context(doc, len(shots))
         built = self._task.construct_requests(doc=doc, ctx=context)
         return [instance.args for instance in (built if isinstance(built, list) else [built])]
 

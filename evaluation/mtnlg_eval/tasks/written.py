@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, Any
 from mtnlg_eval.files import Row
 from mtnlg_eval.statistics import stderr
 from mtnlg_eval.tasks.base import Data, Item, Options, Task
+from mtnlg_eval.tasks.shots import without_item
+from mtnlg_serve.errors import BadRequest
 
 if TYPE_CHECKING:
     from mtnlg_eval.model import MtnlgLM
@@ -30,11 +32,9 @@ class _WrittenExam(ABC):
         self.items = []
         for place in options.sample(self.total):
             row, draws = data.rows[place], random.Random(f"{options.seed} {place}")
-            shots: dict[int, Row] = {}
-            while len(shots) < options.shots:  # Loading has checked that enough rows differ from each other.
-                if (other := pool[at := draws.randrange(len(pool))]) != row:
-                    shots[at] = other
-            self.items.append(Item(place, self._request(row, list(shots.values()))))
+            drawn = [pool[at] for at in draws.sample(range(len(pool)), options.shots)]
+            shots = without_item(row, drawn, pool, lambda each: self._request(each, []))
+            self.items.append(Item(place, self._request(row, shots)))
 
     @abstractmethod
     def _request(self, row: Row, shots: list[Row]) -> Row: ...
@@ -44,7 +44,20 @@ class _WrittenExam(ABC):
         for metric in records[0]["metrics"]:
             values = [record["metrics"][metric] for record in records]
             results |= {metric: fmean(values), f"{metric}_stderr": stderr(values)}
-        return results, {}
+        short = sum("dropped_shots" in record for record in records)
+        return results, {"caveats": [f"{short:,} of the items had no room for all of their shots"] if short else []}
+
+    def _perform(self, task: str, requests: list[Row]) -> list[Row]:
+        """A request that does not fit the model's context loses examples, from the first on."""
+        try:
+            return self._model.engine.perform(task, requests)
+        except BadRequest as error:
+            if error.field != "examples" or not any(request["examples"] for request in requests):
+                raise
+        if len(requests) > 1:
+            return [reply for request in requests for reply in self._perform(task, [request])]
+        (reply,) = self._perform(task, [requests[0] | {"examples": requests[0]["examples"][1:]}])
+        return [reply | {"dropped_shots": reply.get("dropped_shots", 0) + 1}]
 
 
 class AnswerExam(_WrittenExam):
@@ -58,7 +71,7 @@ class AnswerExam(_WrittenExam):
 
     def ask(self, requests: list[Any]) -> list[Row]:
         if self._has_context:
-            return [{"answer": reply["answer"]} for reply in self._model.engine.perform("answer", requests)]
+            return self._perform("answer", requests)
         options = {"until": ["\n"], "max_gen_toks": min(_ANSWER_TOKENS, self._model.max_length // 2)}
         return [{"answer": text.strip()} for text in self._model.complete([(x["prompt"], options) for x in requests])]
 
@@ -82,7 +95,7 @@ class SummaryExam(_WrittenExam):
     protocol = "the server's summarize task; rouge-score's F-measure, with stemming"
 
     def ask(self, requests: list[Any]) -> list[Row]:
-        return self._model.engine.perform("summarize", requests)
+        return self._perform("summarize", requests)
 
     def mark(self, item: Item, response: Row) -> Row:
         from rouge_score.rouge_scorer import RougeScorer
