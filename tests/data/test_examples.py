@@ -136,6 +136,13 @@ def test_every_spelling_of_an_example_gives_the_same_tokens(read):
     assert replies_of(read([{"system": "Hm", "prompt": "one\ntwo", "reply": "three"}]), 0) == replies_of(instructed, 0)
 
 
+@pytest.mark.parametrize("key", ["input", "context"])
+def test_an_instruction_keeps_what_it_is_about(read, key):
+    records = [{"instruction": "Add.", key: about, "output": "4"} for about in ("2 and 2", "")]
+    pairs = [{"prompt": prompt, "reply": "4"} for prompt in ("Add.\n\n2 and 2", "Add.")]
+    assert read(records, prompt="instruction", reply="output").tokens.tolist() == read(pairs).tokens.tolist()
+
+
 def test_a_reply_of_weight_0_is_only_context(read):
     messages = talk("a", "b", "c", "d")
     both = replies_of(read([{"messages": messages}]), 0)

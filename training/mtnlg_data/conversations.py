@@ -13,6 +13,7 @@ from mtnlg_data.documents import BadRecord, DocumentReader, Reader, checked_text
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 _USUAL_REPLY_KEYS = ("reply", "completion", "response")
+_INSTRUCTION_INPUTS = ("input", "context")  # Alpaca's and Dolly's names for what an instruction is about.
 _NO_TOOLS = "Fine-tuning takes no tool fields. Write the tools, calls and results into the messages' content."
 _Item = TypeVar("_Item")
 
@@ -110,7 +111,9 @@ def _conversation(record: dict[str, Any], keys: Keys) -> Conversation:
             raise BadRecord(f"the object has no key '{key}'.{choices}")
         given = record[key]
         if role and not isinstance(given, list):
-            given = [{"role": role, "content": checked_text(given, f"'{key}'")}]
+            inputs = [name for name in _INSTRUCTION_INPUTS if record.get(name) and name not in astuple(keys)]
+            names = [key, *inputs] if key == "instruction" and role == "user" else [key]
+            given = [{"role": role, "content": "\n\n".join(checked_text(record[n], f"'{n}'") for n in names)}]
         if not isinstance(given, list):
             raise BadRecord(f"'{key}' should be a list of messages, each with a role and a content.")
         for number, item in enumerate(given):
