@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
 import signal
 from collections.abc import Sequence
 from importlib.util import find_spec
@@ -155,6 +156,8 @@ def _check_model(model: str, settings: dict[str, Any]) -> None:
     from mtnlg_serve.settings import read_settings
 
     read_settings(**settings)
+    if re.fullmatch(r"[\w.-]+:[0-9]+(/.*)?", model) and not _path(model).exists():
+        raise MtnlgError(f"{model} does not exist. For a server, write http://{model}.")
     if _path(model).exists() or not hub.looks_like_hub_name(model):  # A download waits until the data is found.
         find_model(model)
 

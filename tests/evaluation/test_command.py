@@ -165,6 +165,7 @@ def test_answers_and_summaries_are_the_server_s_and_are_marked(desk, command, tm
         ("MODEL --api-key k", "Only a server"),
         ("MODEL --data DATA --every-checkpoint", "no saved steps"),
         ("./absent --data DATA", "does not exist"),
+        ("127.0.0.1:1 --data DATA", "write http://127.0.0.1:1"),
         ("URL --data DATA --tp 2", "has chosen its own tp"),
         ("URL --data DATA", "No reply from"),
         ("--compare absent.json", "no results at"),
