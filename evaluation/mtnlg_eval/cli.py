@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import io
 import os
 import re
 import signal
+import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -25,6 +27,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     given = vars(parser.parse_args(argv))
     if not given.keys() & {"model", "compare", "check"}:
         parser.error("name a MODEL_OR_URL to score, or results to --compare")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # An ASCII locale must not cost a finished table.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     run_command("mtnlg-eval", lambda: _run(given))
 

@@ -213,6 +213,11 @@ def test_checking_waits_for_no_heavy_import(desk):
     assert not {b"torch", b"datasets", b"lm_eval"} & set(ran.stdout.split())
 
 
+def test_the_table_prints_in_an_ascii_locale():
+    arguments = [sys.executable, "-m", "mtnlg_eval", "--compare", FIXTURES / "evaluation-v1.json"]
+    assert b"62.51" in subprocess.check_output(arguments, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+
+
 def test_results_of_version_1_still_read_and_later_ones_are_refused(command, tmp_path):
     path = FIXTURES / "evaluation-v1.json"
     assert cells(command("--compare", path), "piqa", "acc_norm %")[1] == "100.00 ± 0.00 *"
