@@ -57,9 +57,8 @@ def test_an_infinity_on_one_rank_is_skipped_by_all_and_leaves_no_trace(probed):
             assert (seen["first"]["skipped"], seen["poisoned"]["skipped"]) == (False, True), case
             assert (seen["unchanged"], seen["updates"]) == (True, 2), case
             assert seen["poisoned"]["loss_scale"] == (32768 if "fp16" in case else None), case
-            assert seen["drift"] <= (1e-3 if "fp16" in case else 0), (
-                case
-            )  # Half the scale rounds tiny values otherwise.
+            # Half the scale rounds tiny values otherwise.
+            assert seen["drift"] <= (1e-3 if "fp16" in case else 0), case
         require_equal_copies(seen["digests"] for seen in ranks)
 
 

@@ -114,9 +114,8 @@ class _Zero1:
         self.master = master.detach()
         self._fragments = {name: _flat_fragment(parameter) for name, parameter in self.parameters.items()}
         for parameter, gradient in zip(self.parameters.values(), gradients, strict=True):
-            vars(parameter).update(
-                main_grad=gradient.view(parameter.shape), _hp_mapping=None
-            )  # It pins the old master.
+            vars(parameter)["main_grad"] = gradient.view(parameter.shape)
+            vars(parameter)["_hp_mapping"] = None  # It pins the old master.
             parameter.register_post_accumulate_grad_hook(_add_to_main_grad)
         config, pp = self.chunks[0].model.parts.config, grid.layout.pp
         self._tied = [p for name, p in self.parameters.items() if tied_across_stages(config, name, pp)]
@@ -145,7 +144,16 @@ class _Zero1:
         whole.zero_()
 
     def publish_master(self) -> None:
-        self._flat.update_lp_params()
+        if self._grid.device.type == "cuda":
+            self._flat.update_lp_params()
+            return
+        # gloo's all-gather would hold a second copy of all the weights.
+        partitions, group = [part.data for part in self._flat.bf16_partitioned_groups[0]], self._grid.data_group
+        partitions[self._grid.dp_rank].copy_(self.master)
+        if len(partitions) > 1:
+            sends = [dist.broadcast(part, group=group, group_src=n, async_op=True) for n, part in enumerate(partitions)]
+            for send in sends:
+                send.wait()
 
     def gathered(self, name: str) -> AbstractContextManager[object]:
         return nullcontext()
@@ -190,6 +198,8 @@ class _Zero2:
     def step(self, update: Update) -> None:
         self._delegate.update = lambda mean: update(mean.mul_(self._grid.layout.dp))
         self._engine.step()
+        if self._engine.zero_optimization_stage() == 2:  # With offload, a skipped step's sums would stay for good.
+            self._flat.averaged_gradients = dict.fromkeys(self._flat.averaged_gradients)
 
     def publish_master(self) -> None:
         self._flat.update_lp_params()
