@@ -40,6 +40,33 @@ def test_flops_and_the_bubble_follow_the_papers(interleave):
     assert time.bubble / time.busy == pytest.approx(34 / (interleave * 280), rel=0.08)  # The head is one rank's extra.
 
 
+def slots_of_the_trainers_order(pp, interleave, count):
+    """How long it takes if a chunk's forward pass takes one slot, its backward pass two, and messages none."""
+    from mtnlg_train.pipeline_order import Kind, pipeline_order  # It imports DeepSpeed.
+
+    stages, clocks, ended = pp * interleave, [0] * pp, {}
+    orders = [[a for a in pipeline_order(pp, interleave, rank, count) if a.kind.value in "FB"] for rank in range(pp)]
+    while any(orders):
+        for rank, order in enumerate(orders):
+            if order:
+                kind, chunk, micro_batch = order[0]
+                stage = chunk * pp + rank
+                turn, slots = (stage, 1) if kind == Kind.FORWARD else (2 * stages - 1 - stage, 2)
+                if turn == 0 or (micro_batch, turn - 1) in ended:
+                    start = max(clocks[rank], ended.get((micro_batch, turn - 1), 0))
+                    ended[micro_batch, turn] = clocks[rank] = start + slots
+                    del order[0]
+    return max(clocks)
+
+
+@pytest.mark.parametrize(("pp", "interleave", "count"), [(7, 1, 9), (7, 3, 14), (7, 3, 16), (7, 3, 3), (5, 3, 6)])
+def test_the_bubble_is_that_of_the_trainers_own_order(pp, interleave, count):
+    recipe = Recipe(model="-", data=[], steps=1, tp=8, pp=pp, batch=count, interleave=interleave, precision="bf16")
+    time = step_time(PRESETS["mt-nlg-530b"], recipe, GPUS["a100-80gb"])
+    slowdown = slots_of_the_trainers_order(pp, interleave, count) / (3 * interleave * count)
+    assert 1 + time.bubble / time.busy == pytest.approx(slowdown, rel=0.03)
+
+
 def test_a_real_run_needs_the_predicted_memory(tmp_path):
     ((measured, predicted, runtime),) = planned_memory.compare("model.layers=6 context=128 batch=1", tmp_path)
     assert runtime < measured / 3

@@ -31,7 +31,7 @@ def _job(plan: dict[str, Any]) -> Iterator[str]:
         f"{plan['batch']:,} x {plan['context']:,} tokens a step, {plan['tokens']:,} tokens in {plan['steps']:,} steps"
     )
     if plan["assumed"]:
-        yield f"With no recipe, this assumes the {_listed(plan['assumed'])}. Set any of them as key=value."
+        yield f"With no recipe, this assumes the {_listed(plan['assumed'])}. Give your own as key=value."
     yield f"A checkpoint takes {size(plan['checkpoint_bytes'])}."
     for problem in plan["problems"]:
         yield f"The recipe cannot run as written: {problem}"

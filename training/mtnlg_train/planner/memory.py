@@ -18,6 +18,8 @@ _BUCKET_ELEMENTS = {"cpu": 5_000_000, "cuda": 200_000_000}
 _UPDATE_ELEMENTS = {"cpu": 1 << 22, "cuda": 1 << 26}
 _LOGITS_AT_ONCE, _FEWEST_HEAD_ROWS = 1 << 25, 512
 _SENDS_IN_FLIGHT = 4
+# A CPU rank takes smaller tensors from a heap that keeps its gaps. The share is fitted: see docs/planning.md.
+_HEAP_TENSOR_BYTES, _HEAP_GAPS = 32 << 20, 0.4
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,8 @@ class _Sizes:
         activations = self._activations(rank, holding)
         # The update runs after the activations are gone, so only its excess over them adds to the peak.
         workspace = max(self._pass_workspace(holding, parameters), self._update_workspace(own) - activations)
+        if not on_gpu and self.tokens * self.config.hidden * self.element < _HEAP_TENSOR_BYTES:
+            workspace += _HEAP_GAPS * activations
         saved = parameters - (holding.last and not holding.first) * self.widths.tied
         kinds = (weights, gradients, optimizer, activations, workspace, RUNTIME[self.device])
         return RankMemory(*map(round, (*kinds, offloaded, saved * _state_bytes(recipe))))
@@ -115,7 +119,8 @@ class _Sizes:
             rounds, rest = divmod(passes, run)
             blocks = run * sum(holding.chunks[turn % chunks] for turn in range(rounds))
             blocks += rest * holding.chunks[rounds % chunks]
-        outputs = passes + _SENDS_IN_FLIGHT * (pp > 1)
+        early = min(count, pp) * (chunks > 1 and rank in (0, pp - 1))  # Messages wait where the ring closes.
+        outputs = passes + early + _SENDS_IN_FLIGHT * (pp > 1)
         return blocks * self._kept(recipe.recompute) + outputs * self.tokens * self.residual * self.element
 
     def _pass_workspace(self, holding: Holding, parameters: int) -> float:
@@ -138,4 +143,6 @@ class _Sizes:
 
     def _update_workspace(self, own: float) -> float:
         copy = 4 * own * (self.recipe.zero > 1 and not self.recipe.offload)
+        if self.recipe.zero == 2 and self.device == "cpu" and self.dp > 1:  # gloo gathers the weights into a copy.
+            copy = max(copy, self.element * own * self.dp)
         return copy + 4 * min(own, _UPDATE_ELEMENTS[self.device])

@@ -81,7 +81,10 @@ def step_time(
     others = sum(sum(passes[holding]) * ranks for holding, ranks in kinds.items()) - sum(busiest)
     parameters = max(holding.parameters(costs.widths) for holding in kinds)
     compute, tensor, pipeline = (count * seconds for seconds in busiest)
-    bubble = others / recipe.interleave
+    # A last round of fewer than `pp` micro-batches leaves gaps, each time that it goes round the ranks again.
+    # Those of its forward passes, a third, are filled by an earlier round's backward passes.
+    gaps = (recipe.interleave - 1) * (-count % recipe.pp) * sum(busiest) * (2 / 3 if count > recipe.pp else 1)
+    bubble = (others + gaps) / recipe.interleave
     return StepTime(compute, tensor, pipeline, bubble, costs.data_messages(parameters), costs.update(parameters))
 
 
