@@ -1,5 +1,6 @@
 """The trainer's layers in one process, beside plain torch. test_parity.py covers them across ranks."""
 
+import itertools
 import random
 
 import pytest
@@ -63,14 +64,17 @@ def test_every_variant_was_built():
 
 def test_products_match_torch_in_any_arrangement_and_on_any_number_of_threads(kernels):
     dice, generator = random.Random(1), torch.Generator().manual_seed(1)
-    shapes = [(1, 1, 1), (2900, 9, 5), (7, 700, 431), *([dice.randint(1, 130) for _ in range(3)] for _ in range(40))]
+    shapes = [(1, 1, 1), (2900, 9, 5), (7, 700, 431), (41, 2101, 70)]
+    shapes += [[dice.randint(1, 130) for _ in range(3)] for _ in range(40)]
+    dtypes = [torch.float32, torch.bfloat16][: 1 + kernels.multiplies_bf16]
 
     def matrix(rows, columns):
         flipped = dice.random() < 0.5
-        values = torch.randn(*((columns, rows + 3) if flipped else (rows, columns + 3)), generator=generator)[:, 1:-2]
+        values = torch.randn(*((columns, rows + 3) if flipped else (rows, columns + 3)), generator=generator)
+        values = values.to(dtype)[:, 1:-2]
         return values.T if flipped else values
 
-    for rows, depth, columns in shapes:
+    for dtype, (rows, depth, columns) in itertools.product(dtypes, shapes * 2):
         a, b, start, bias = (
             matrix(rows, depth),
             matrix(depth, columns),
@@ -86,6 +90,9 @@ def test_products_match_torch_in_any_arrangement_and_on_any_number_of_threads(ke
             kernels.product(a, b, bias, biased)
             kernels.product(a, b, summed.copy_(start), summed)
             results.append(inside.clone())
+            rounded = torch.full((rows + 2, columns + 2), 7.0, dtype=dtype)
+            kernels.product(a, b, bias, rounded[1:-1, 1:-1])
+            assert torch.equal(rounded, framed[1].to(dtype))
             inside.fill_(7)
             assert (framed == 7).all()
         exact = a.double() @ b.double()

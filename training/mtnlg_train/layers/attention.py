@@ -45,8 +45,8 @@ class FusedBatch(PlainBatch):
 
 
 def _as_rows(heads: torch.Tensor) -> torch.Tensor:
-    wide = heads.float()
-    return wide if wide[0].is_contiguous() else wide.contiguous()
+    rows = heads.float() if heads.dtype == torch.float16 else heads
+    return rows if rows[0].is_contiguous() else rows.contiguous()
 
 
 class _NativeAttention(torch.autograd.Function):
@@ -60,8 +60,9 @@ class _NativeAttention(torch.autograd.Function):
         scale: float,
         kernels: NativeKernels,
     ) -> torch.Tensor:
-        output, log_sums = torch.empty(query.shape), torch.empty(query.shape[:2].numel())
-        kernels.attention([*map(_as_rows, (query, key, value)), output], log_sums, first, scale)
+        rows = [*map(_as_rows, (query, key, value))]
+        output, log_sums = rows[0].new_empty(query.shape), torch.empty(query.shape[:2].numel())
+        kernels.attention([*rows, output], log_sums, first, scale)
         output = output.to(query.dtype)
         ctx.save_for_backward(query, key, value, output, log_sums)
         ctx.first, ctx.scale, ctx.kernels = first, scale, kernels
@@ -70,6 +71,7 @@ class _NativeAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         *given, log_sums = ctx.saved_tensors
-        found = [torch.empty(tensor.shape) for tensor in given[:3]]
-        ctx.kernels.attention([*map(_as_rows, (*given, gradient)), *found], log_sums, ctx.first, ctx.scale)
+        rows = [*map(_as_rows, (*given, gradient))]
+        found = [tensor.new_empty(tensor.shape) for tensor in rows[:3]]
+        ctx.kernels.attention([*rows, *found], log_sums, ctx.first, ctx.scale)
         return *(tensor.to(gradient.dtype) for tensor in found), None, None, None

@@ -79,10 +79,10 @@ def _cross_entropy(
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """Each row's loss, and `scale` times the logits' gradient. `targets` count from this rank's first id."""
     mine = (targets >= 0) & (targets < logits.shape[1])
-    columns = targets.masked_fill(~mine, 0)[:, None]
+    rows, columns = torch.arange(len(logits), device=logits.device), targets.masked_fill(~mine, 0)
     tops = logits.amax(dim=1).float()
     group.all_reduce(tops, "max")
-    picked = logits.gather(1, columns)[:, 0] - tops
+    picked = logits[rows, columns] - tops
     if kernels := kernels_for(logits):
         weights, sums = logits, kernels.exponentiate(logits, tops)
     else:
@@ -94,7 +94,6 @@ def _cross_entropy(
     if not learns:
         return losses, None
     at_target = (picked.exp() / totals[0] - mine.float()) * scale  # In fp32, as it may be a small difference.
-    weights.mul_((scale / totals[0])[:, None].to(weights.dtype)).scatter_(
-        1, columns, at_target[:, None].to(weights.dtype)
-    )
+    weights.mul_((scale / totals[0])[:, None].to(weights.dtype))
+    weights[rows, columns] = at_target.to(weights.dtype)  # scatter_ would copy all of a bf16 tensor, and back.
     return losses, weights.to(logits.dtype)

@@ -10,6 +10,7 @@ from mtnlg.native.builds import cpu_flags
 from mtnlg_train.layers.native import NativeKernels, native_kernels
 
 _BF16_FLAGS = {"avx512_bf16", "amx_bf16", "bf16"}
+_PART_ELEMENTS = {"cpu": 1 << 21, "cuda": 1 << 26}  # On a CPU, each rounded part is added from the cache.
 
 
 def arithmetic_type(dtype: torch.dtype, device: torch.device) -> torch.dtype:
@@ -24,31 +25,35 @@ def _own_product() -> NativeKernels | None:
     return kernels if kernels and kernels.variant != "portable" else None  # torch's BLAS beats four lanes.
 
 
-def _fp32_product(a: torch.Tensor, b: torch.Tensor, addend: torch.Tensor | None, out: torch.Tensor) -> torch.Tensor:
-    if out.is_cpu and a.numel() and (kernels := _own_product()):
-        kernels.product(a, b, addend, out)
-        return out
-    return torch.mm(a, b, out=out) if addend is None else torch.addmm(addend, a, b, out=out)
+def _kernels_for(a: torch.Tensor) -> NativeKernels | None:
+    """Ours, where they beat the library's product. With AMX, oneDNN has the faster instructions."""
+    if not (a.is_cpu and a.numel() and (kernels := _own_product())):
+        return None
+    return kernels if a.dtype == torch.float32 or (kernels.multiplies_bf16 and "amx_bf16" not in cpu_flags()) else None
 
 
 def multiply(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     """`a @ b + bias`, outside autograd."""
-    if arithmetic_type(a.dtype, a.device) != torch.float32:
-        return a @ b if bias is None else torch.addmm(bias, a, b)
-    out = a.new_empty(len(a), b.shape[1], dtype=torch.float32)
-    return _fp32_product(a.float(), b.float(), None if bias is None else bias.float(), out).to(a.dtype)
+    stored, dtype = a.dtype, arithmetic_type(a.dtype, a.device)
+    a, b = a.to(dtype), b.to(dtype)
+    if kernels := _kernels_for(a):
+        kernels.product(a, b, None if bias is None else bias.float(), out := a.new_empty(len(a), b.shape[1]))
+        return out.to(stored)
+    return (a @ b if bias is None else torch.addmm(bias.to(dtype), a, b)).to(stored)
 
 
 def accumulate(total: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> None:
     """`total += a @ b`, for a contiguous fp32 total."""
-    if arithmetic_type(a.dtype, a.device) == torch.float32:
-        _fp32_product(a.float(), b.float(), total, total)
-        return
-    rows = max(
-        1024, (1 << (21 if total.is_cpu else 26)) // total.shape[1]
-    )  # Each rounded part is added from the cache.
-    for part, factors in zip(total.split(rows), a.split(rows), strict=True):
-        part.add_(factors @ b)
+    dtype = arithmetic_type(a.dtype, a.device)
+    a, b = a.to(dtype), b.to(dtype)
+    if kernels := _kernels_for(a):
+        kernels.product(a, b, total, total)
+    elif dtype == torch.float32:
+        total.addmm_(a, b)
+    else:
+        rows = max(1024, _PART_ELEMENTS[total.device.type] // total.shape[1])
+        for part, factors in zip(total.split(rows), a.split(rows), strict=True):
+            part.add_(factors @ b)
 
 
 def main_gradient(weight: torch.Tensor) -> torch.Tensor | None:

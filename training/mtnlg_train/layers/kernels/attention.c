@@ -2,18 +2,19 @@
 #include <math.h>
 #include <omp.h>
 
+#include "elements.h"
 #include "functions.h"
 #include "tile.h"
 
 #define BLOCK (LANES == 8 ? 48 : 32)  // A multiple of both sides of a tile.
 
-// Each Matrix is [tokens, heads * head_size]. A query sees the keys from its `first` up to itself.
+// Each Matrix is [tokens, heads * head_size], in fp32 or `bf16`. A query sees the keys from its `first` up to itself.
 typedef struct {
     Matrix query, key, value, output, output_gradient, query_gradient, key_gradient, value_gradient;
     float *log_sums;  // [sequences, heads, length], to base 2.
     const int32_t *first;  // [sequences, length], never falling.
     float *scratch;
-    int64_t sequences, length, heads, kv_heads, head_size, threads;
+    int64_t sequences, length, heads, kv_heads, head_size, threads, bf16;
     float scale;
 } Attention;
 
@@ -45,21 +46,28 @@ static Work work_of(const Attention *job) {
     return work;
 }
 
-static void copy(Matrix source, int64_t rows, int64_t columns, float factor, Matrix target) {
+static void clear(Matrix matrix, int64_t rows) { memset(matrix.values, 0, rows * matrix.row * sizeof(float)); }
+
+// Copies one head of some tokens, times `factor`, and fills up with zeros.
+static void take(const Attention *job, Matrix source, int64_t token, int64_t head, int64_t rows, float factor,
+                 Matrix target) {
+    const int64_t size = job->head_size;
+    if (size < target.row || rows % BLOCK) clear(target, round_up(rows, BLOCK));
     for (int64_t i = 0; i < rows; i++) {
-        const float *values = from(source, i, 0).values;
-        float *copied = from(target, i, 0).values;
-        int64_t j = 0;
-        for (; j + LANES <= columns; j += LANES) store(copied + j, load(values + j) * factor);
-        for (; j < columns; j++) copied[j] = values[j] * factor;
+        const int64_t start = (token + i) * source.row + head * size;
+        prefetch_bytes(part(source, job->bf16, token + i + 8, head * size).values, size * (job->bf16 ? 2 : 4));
+        for (int64_t j = 0; j < size; j += LANES)
+            store(from(target, i, j).values, read_at(source.values, start + j, size - j, job->bf16, 0) * factor);
     }
 }
 
-static void clear(Matrix matrix, int64_t rows) { memset(matrix.values, 0, rows * matrix.row * sizeof(float)); }
-
-static void copy_padded(Matrix source, int64_t rows, int64_t columns, float factor, Matrix target) {
-    if (columns < target.row || rows % BLOCK) clear(target, round_up(rows, BLOCK));
-    copy(source, rows, columns, factor, target);
+static void give(const Attention *job, Matrix source, int64_t rows, float factor, Matrix target, int64_t token,
+                 int64_t head) {
+    const int64_t size = job->head_size;
+    for (int64_t i = 0; i < rows; i++)
+        for (int64_t j = 0; j < size; j += LANES)
+            write_at(target.values, (token + i) * target.row + head * size + j, size - j, job->bf16,
+                     load(from(source, i, j).values) * factor);
 }
 
 // c = a b, or c += a b, on whole tiles. The next TILE_COLUMNS of b lie `panel` floats further on.
@@ -67,7 +75,7 @@ static __attribute__((noinline)) void multiply(Matrix a, Matrix b, int64_t panel
                                                int64_t columns, bool add, Matrix c) {
     for (int64_t j = 0; j < columns; j += TILE_COLUMNS, b.values += panel)
         for (int64_t i = 0; i < rows; i += TILE_ROWS)
-            multiply_tile(from(a, i, 0), b, depth, add ? from(c, i, j) : (Matrix){0}, from(c, i, j));
+            multiply_tile(false, from(a, i, 0), b, depth, add ? from(c, i, j) : (Matrix){0}, from(c, i, j));
 }
 
 // Some queries, and the whole blocks of keys that any of them sees.
@@ -92,19 +100,19 @@ static void hide_unseen(Block block, int64_t row, float *scores) {
     for (int64_t j = block.start + row + 1 - block.first_key; j < block.keys; j++) scores[j] = -INFINITY;
 }
 
-static void pack_keys(const Attention *job, const Matrix source, Matrix rows, float *panels) {
-    copy_padded(source, job->length, job->head_size, 1, rows);
+static void pack_keys(const Attention *job, Matrix source, int64_t token, int64_t kv, Matrix rows, float *panels) {
+    take(job, source, token, kv, job->length, 1, rows);
     if (panels) pack_panels(transposed(rows), job->head_size, round_up(job->length, BLOCK), panels);
 }
 
 static void forward(const Attention *job, Work work, int64_t sequence, int64_t head) {
     const int64_t size = job->head_size, token = sequence * job->length, kv = head / (job->heads / job->kv_heads);
     float *log_sums = job->log_sums + (sequence * job->heads + head) * job->length;
-    pack_keys(job, from(job->key, token, kv * size), work.keys, work.key_panels);
-    pack_keys(job, from(job->value, token, kv * size), work.values, NULL);
+    pack_keys(job, job->key, token, kv, work.keys, work.key_panels);
+    pack_keys(job, job->value, token, kv, work.values, NULL);
     for (int64_t start = 0; start < job->length; start += BLOCK) {
         const Block block = block_at(job, sequence, start);
-        copy_padded(from(job->query, token + start, head * size), block.rows, size, job->scale * LOG2_E, work.queries);
+        take(job, job->query, token + start, head, block.rows, job->scale * LOG2_E, work.queries);
         score(job, block, work.queries, work.key_panels, work.scores);
         float sums[BLOCK];
         for (int64_t i = 0; i < block.rows; i++) {
@@ -124,29 +132,27 @@ static void forward(const Attention *job, Work work, int64_t sequence, int64_t h
         multiply(work.scores, from(work.values, block.first_key, 0), TILE_COLUMNS, block.rows, block.keys, size, false,
                  work.result);
         for (int64_t i = 0; i < block.rows; i++)
-            copy(from(work.result, i, 0), 1, size, 1 / sums[i], from(job->output, token + start + i, head * size));
+            give(job, from(work.result, i, 0), 1, 1 / sums[i], job->output, token + start + i, head);
     }
 }
 
 static float dot(const float *a, const float *b, int64_t count) {
     Floats sums = {0};
-    int64_t j = 0;
-    for (; j + LANES <= count; j += LANES) sums = multiply_add(load(a + j), load(b + j), sums);
-    float sum = sum_lanes(sums)[0];
-    for (; j < count; j++) sum += a[j] * b[j];
-    return sum;
+    for (int64_t j = 0; j < count; j += LANES) sums = multiply_add(load(a + j), load(b + j), sums);
+    return sum_lanes(sums)[0];
 }
 
 static void backward_block(const Attention *job, Work work, int64_t sequence, int64_t head, Block block) {
     const int64_t size = job->head_size, token = sequence * job->length + block.start;
     const float *log_sums = job->log_sums + (sequence * job->heads + head) * job->length + block.start;
-    copy_padded(from(job->query, token, head * size), block.rows, size, job->scale * LOG2_E, work.queries);
-    copy_padded(from(job->output_gradient, token, head * size), block.rows, size, 1, work.slopes);
+    take(job, job->query, token, head, block.rows, job->scale * LOG2_E, work.queries);
+    take(job, job->output_gradient, token, head, block.rows, 1, work.slopes);
+    take(job, job->output, token, head, block.rows, 1, work.result);
     score(job, block, work.queries, work.key_panels, work.scores);
     score(job, block, work.slopes, work.value_panels, work.score_slopes);
     for (int64_t i = 0; i < block.rows; i++) {
         float *scores = from(work.scores, i, 0).values, *slopes = from(work.score_slopes, i, 0).values;
-        const float mean = dot(from(work.slopes, i, 0).values, from(job->output, token + i, head * size).values, size);
+        const float mean = dot(from(work.slopes, i, 0).values, from(work.result, i, 0).values, work.result.row);
         hide_unseen(block, i, scores);
         for (int64_t j = 0; j < block.keys; j += LANES) {
             const Floats weight = power_of_two(load(scores + j) - log_sums[i]);
@@ -156,7 +162,7 @@ static void backward_block(const Attention *job, Work work, int64_t sequence, in
     }
     multiply(work.score_slopes, from(work.keys, block.first_key, 0), TILE_COLUMNS, block.rows, block.keys, size, false,
              work.result);
-    copy(work.result, block.rows, size, job->scale, from(job->query_gradient, token, head * size));
+    give(job, work.result, block.rows, job->scale, job->query_gradient, token, head);
     multiply(transposed(work.score_slopes), work.queries, TILE_COLUMNS, block.keys, block.rows, size, true,
              from(work.key_sums, block.first_key, 0));
     multiply(transposed(work.scores), work.slopes, TILE_COLUMNS, block.keys, block.rows, size, true,
@@ -164,16 +170,16 @@ static void backward_block(const Attention *job, Work work, int64_t sequence, in
 }
 
 static void backward(const Attention *job, Work work, int64_t sequence, int64_t kv) {
-    const int64_t size = job->head_size, token = sequence * job->length, group = job->heads / job->kv_heads;
-    pack_keys(job, from(job->key, token, kv * size), work.keys, work.key_panels);
-    pack_keys(job, from(job->value, token, kv * size), work.values, work.value_panels);
+    const int64_t token = sequence * job->length, group = job->heads / job->kv_heads;
+    pack_keys(job, job->key, token, kv, work.keys, work.key_panels);
+    pack_keys(job, job->value, token, kv, work.values, work.value_panels);
     clear(work.key_sums, round_up(job->length, BLOCK));
     clear(work.value_sums, round_up(job->length, BLOCK));
     for (int64_t head = kv * group; head < (kv + 1) * group; head++)
         for (int64_t start = 0; start < job->length; start += BLOCK)
             backward_block(job, work, sequence, head, block_at(job, sequence, start));
-    copy(work.key_sums, job->length, size, 1 / LOG2_E, from(job->key_gradient, token, kv * size));
-    copy(work.value_sums, job->length, size, 1, from(job->value_gradient, token, kv * size));
+    give(job, work.key_sums, job->length, 1 / LOG2_E, job->key_gradient, token, kv);
+    give(job, work.value_sums, job->length, 1, job->value_gradient, token, kv);
 }
 
 EXPORT void attention_forward(const Attention *job) {

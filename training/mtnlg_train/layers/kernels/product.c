@@ -1,23 +1,47 @@
-// c = a b + addend in fp32. Each element is summed in one order, whatever its place and the number of threads.
+// c = a b + addend, summed in fp32. Each element is summed in one order, whatever its place and the number of threads.
 #include <omp.h>
 
-#include "tile.h"
+#include "pairs.h"
 
-#define DEPTH 256                   // A tile's rows of a then stay in the L1 cache,
-#define COLUMNS 192                 // a block of b in L2,
-#define ROWS (TILE_ROWS * 344)      // and a block of a in L3.
-#define SCRATCH (DEPTH * (ROWS + COLUMNS))
+#define DEPTH (LANES == 16 ? 512 : 256)    // In words. A tile's rows of a then stay in the L1 cache,
+#define COLUMNS (LANES == 16 ? 256 : 192)  // a block of b in L2,
+#define ROWS (LANES == 16 ? 1024 : 2064)   // and a block of a in L3. Threads share none: that is slower.
+#define PITCH (DEPTH + 16)                 // Off a power of two, so that packed rows share no cache set.
+#define SCRATCH (PITCH * ROWS + DEPTH * COLUMNS)
+#define SHARE (TILE_ROWS * PITCH * TILE_COLUMNS / COLUMNS)
+
+// `a` and `b` have a stride of 1 in some direction. `addend` is empty, c, or with a row stride of 0 a bias.
+typedef struct {
+    Matrix a, b, addend, c;
+    Matrix rounded;  // If given, it gets the result in bf16, and c is needed only beyond product_depth().
+    int64_t rows, depth, columns, paired;  // With `paired`, a and b are bf16.
+} Product;
 
 EXPORT int64_t product_scratch(void) { return SCRATCH; }
+
+// How deep a bf16 product goes in one pass; 0 in a build that has none.
+EXPORT int64_t product_depth(void) {
+#if defined(__AVX512BF16__)
+    return 2 * DEPTH;
+#endif
+    return 0;
+}
+
+// The share of `whole` that starts at (i, j), and is at most `rows` by `columns`.
+INLINE Product block_of(Product whole, int64_t i, int64_t j, int64_t rows, int64_t columns) {
+    return (Product){part(whole.a, whole.paired, i, 0), part(whole.b, whole.paired, 0, j),
+                     part(whole.addend, false, i, j), part(whole.c, false, i, j), part(whole.rounded, true, i, j),
+                     smaller(rows, whole.rows - i), whole.depth, smaller(columns, whole.columns - j), whole.paired};
+}
 
 // Each TILE_ROWS rows go together, in whichever order needs no transposing.
 static void pack_rows(Matrix a, int64_t rows, int64_t depth, float *packed) {
     const int64_t whole = rows / TILE_ROWS * TILE_ROWS, run = 16 * TILE_ROWS;
-    if (whole < rows) memset(packed + whole * DEPTH, 0, sizeof(float[TILE_ROWS * DEPTH]));
+    if (whole < rows) memset(packed + whole * PITCH, 0, sizeof(float[TILE_ROWS * PITCH]));
     if (a.column == 1) {
         for (int64_t i = 0; i < rows; i++) {
             prefetch_bytes(from(a, i + 2, 0).values, depth * sizeof(float));
-            memcpy(packed + i * DEPTH, from(a, i, 0).values, depth * sizeof(float));
+            memcpy(packed + i * PITCH, from(a, i, 0).values, depth * sizeof(float));
         }
         return;
     }
@@ -25,58 +49,96 @@ static void pack_rows(Matrix a, int64_t rows, int64_t depth, float *packed) {
         for (int64_t k = 0; k < depth; k++) {
             prefetch_bytes(from(a, first, k + 6).values, run * sizeof(float));
             for (int64_t i = first; i < smaller(first + run, whole); i += TILE_ROWS)
-                memcpy(packed + i * DEPTH + k * TILE_ROWS, from(a, i, k).values, sizeof(float[TILE_ROWS]));
+                memcpy(packed + i * PITCH + k * TILE_ROWS, from(a, i, k).values, sizeof(float[TILE_ROWS]));
         }
     }
     for (int64_t k = 0; k < depth; k++)
-        for (int64_t i = whole; i < rows; i++) packed[whole * DEPTH + k * TILE_ROWS + i - whole] = *from(a, i, k).values;
+        for (int64_t i = whole; i < rows; i++) packed[whole * PITCH + k * TILE_ROWS + i - whole] = *from(a, i, k).values;
 }
 
-static __attribute__((noinline)) void whole_tile(bool by_row, float *a, float *b, int64_t depth, float *addend,
-                                                 int64_t addend_row, float *c, int64_t c_row) {
-    const Matrix panel = {b, TILE_COLUMNS, 1}, added = {addend, addend_row, 1}, result = {c, c_row, 1};
-    UNROLLED for (int i = 0; i < TILE_ROWS; i++) {
-        prefetch(c + i * c_row);
-        prefetch(c + i * c_row + TILE_COLUMNS - 1);
+static void pack_a(Product job, float *packed) {
+#if defined(__AVX512BF16__)
+    if (job.paired) return pack_paired_rows(job.a, job.rows, job.depth, PITCH, packed);
+#endif
+    pack_rows(job.a, job.rows, job.depth, packed);
+}
+
+static void pack_b(Product job, float *panels) {
+#if defined(__AVX512BF16__)
+    if (job.paired) return pack_paired_panels(job.b, job.depth, job.columns, panels);
+#endif
+    pack_panels(job.b, job.depth, job.columns, panels);
+}
+
+static __attribute__((noinline)) void whole_tile(const Product *job, float *a, float *b, int64_t words, float *addend,
+                                                 float *c, int64_t c_row) {
+    const Matrix panel = {b, TILE_COLUMNS, 1}, added = {addend, job->addend.row, 1}, result = {c, c_row, 1};
+    const Matrix by_row = {a, PITCH, 1}, by_depth = {a, 1, TILE_ROWS};
+    if (job->paired && job->a.column == 1) multiply_tile(true, by_row, panel, words, added, result);
+    else if (job->paired) multiply_tile(true, by_depth, panel, words, added, result);
+    else if (job->a.column == 1) multiply_tile(false, by_row, panel, words, added, result);
+    else multiply_tile(false, by_depth, panel, words, added, result);
+}
+
+// Writes a tile that lies on an edge, or that is to be rounded.
+static void put_tile(const Product *job, int64_t i, int64_t j, float sums[TILE_ROWS][TILE_COLUMNS]) {
+    const int64_t columns = smaller(TILE_COLUMNS, job->columns - j);
+    for (int64_t y = 0; y < smaller(TILE_ROWS, job->rows - i); y++) {
+        if (!job->rounded.values) {
+            memcpy(from(job->c, i + y, j).values, sums[y], columns * sizeof(float));
+            continue;
+        }
+        const Halves halves[2] = {to_bf16(load(sums[y])), to_bf16(load(sums[y] + LANES))};
+        float *target = part(job->rounded, true, i + y, j).values;
+        if (columns == TILE_COLUMNS) memcpy(target, halves, sizeof halves);
+        else memcpy(target, halves, columns * sizeof(uint16_t));
     }
-    if (by_row) multiply_tile((Matrix){a, DEPTH, 1}, panel, depth, added, result);
-    else multiply_tile((Matrix){a, 1, TILE_ROWS}, panel, depth, added, result);
 }
 
-static void multiply_block(bool by_row, float *a, float *b, int64_t rows, int64_t depth, int64_t columns, Matrix addend,
-                           Matrix c) {
-    for (int64_t i = 0; i < rows; i += TILE_ROWS) {
-        for (int64_t j = 0; j < columns; j += TILE_COLUMNS) {
-            float *left = a + i * DEPTH, *right = b + j * depth;
-            float *added = addend.values ? from(addend, i, j).values : NULL, *result = from(c, i, j).values;
-            const int64_t share = TILE_ROWS * DEPTH * TILE_COLUMNS / COLUMNS;  // Of the next rows of a.
-            prefetch_bytes(left + TILE_ROWS * DEPTH + j / TILE_COLUMNS * share, share * sizeof(float));
-            if (i + TILE_ROWS <= rows && j + TILE_COLUMNS <= columns) {
-                whole_tile(by_row, left, right, depth, added, addend.row, result, c.row);
+static void multiply_block(const Product *job, float *a, float *b) {
+    const int64_t words = job->paired ? divide_up(job->depth, 2) : job->depth;
+    const bool rounds = job->rounded.values;
+    for (int64_t i = 0; i < job->rows; i += TILE_ROWS) {
+        for (int64_t j = 0; j < job->columns; j += TILE_COLUMNS) {
+            float *left = a + i * PITCH, *right = b + j * words, *added = part(job->addend, false, i, j).values;
+            const bool whole = i + TILE_ROWS <= job->rows && j + TILE_COLUMNS <= job->columns;
+            // Narrower vectors wait for the next rows of a; on wide ones this costs more than it saves.
+            if (LANES < 16) prefetch_bytes(left + TILE_ROWS * PITCH + j / TILE_COLUMNS * SHARE, SHARE * sizeof(float));
+            UNROLLED for (int y = 0; y < TILE_ROWS; y++) {
+                const float *target = part(rounds ? job->rounded : job->c, rounds, i + y, j).values;
+                prefetch(target);
+                prefetch(target + (rounds ? TILE_COLUMNS / 2 : TILE_COLUMNS) - 1);
+            }
+            if (whole && !rounds) {
+                whole_tile(job, left, right, words, added, from(job->c, i, j).values, job->c.row);
                 continue;
             }
-            float edge[TILE_ROWS][TILE_COLUMNS];
-            whole_tile(by_row, left, right, depth, NULL, 0, edge[0], TILE_COLUMNS);
-            for (int64_t y = 0; y < smaller(TILE_ROWS, rows - i); y++)
-                for (int64_t x = 0; x < smaller(TILE_COLUMNS, columns - j); x++)
-                    result[y * c.row + x] = added ? edge[y][x] + added[y * addend.row + x] : edge[y][x];
+            float sums[TILE_ROWS][TILE_COLUMNS];
+            whole_tile(job, left, right, words, whole ? added : NULL, sums[0], TILE_COLUMNS);
+            for (int64_t y = 0; added && !whole && y < smaller(TILE_ROWS, job->rows - i); y++)
+                for (int64_t x = 0; x < smaller(TILE_COLUMNS, job->columns - j); x++)
+                    sums[y][x] += added[y * job->addend.row + x];
+            put_tile(job, i, j, sums);
         }
     }
 }
 
-static void multiply(Matrix a, Matrix b, int64_t rows, int64_t depth, int64_t columns, Matrix addend, Matrix c,
-                     float *scratch) {
-    float *packed_a = scratch, *packed_b = scratch + DEPTH * ROWS;
-    const int64_t stride = divide_up(depth, divide_up(depth, DEPTH));
-    for (int64_t i = 0; i < rows; i += ROWS) {
-        for (int64_t k = 0; k < depth; k += stride) {
-            const int64_t height = smaller(ROWS, rows - i), deep = smaller(stride, depth - k);
-            pack_rows(from(a, i, k), height, deep, packed_a);
-            for (int64_t j = 0; j < columns; j += COLUMNS) {
-                const int64_t width = smaller(COLUMNS, columns - j);
-                const Matrix block = from(c, i, j), added = k ? block : addend.values ? from(addend, i, j) : addend;
-                pack_panels(from(b, k, j), deep, width, packed_b);
-                multiply_block(a.column == 1, packed_a, packed_b, height, deep, width, added, block);
+static void multiply(Product job, float *scratch) {
+    float *packed_a = scratch, *packed_b = scratch + PITCH * ROWS;
+    const int64_t stride = round_up(divide_up(job.depth, divide_up(job.depth, DEPTH << job.paired)), 2);
+    const int64_t height = round_up(divide_up(job.rows, divide_up(job.rows, ROWS)), TILE_ROWS);
+    for (int64_t i = 0; i < job.rows; i += height) {
+        for (int64_t k = 0; k < job.depth; k += stride) {
+            Product pass = block_of(job, i, 0, height, job.columns);
+            pass.a = part(pass.a, job.paired, 0, k), pass.b = part(pass.b, job.paired, k, 0);
+            pass.depth = smaller(stride, job.depth - k);
+            if (k) pass.addend = pass.c;
+            if (k + stride < job.depth) pass.rounded.values = NULL;
+            pack_a(pass, packed_a);
+            for (int64_t j = 0; j < job.columns; j += COLUMNS) {
+                const Product block = block_of(pass, 0, j, height, COLUMNS);
+                pack_b(block, packed_b);
+                multiply_block(&block, packed_a, packed_b);
             }
         }
     }
@@ -91,17 +153,13 @@ static int row_parts(int threads, int64_t rows, int64_t columns) {
     return best;
 }
 
-// `a` has a stride of 1 in some direction. `addend` is NULL, c, or with a row stride of 0 a bias.
-EXPORT void product(const Matrix *a, const Matrix *b, const Matrix *addend, const Matrix *c, int64_t rows, int64_t depth,
-                    int64_t columns, float *scratch, int64_t threads) {
+EXPORT void product(const Product *job, float *scratch, int64_t threads) {
 #pragma omp parallel num_threads(threads)
     {
-        const int thread = omp_get_thread_num(), down = row_parts(omp_get_num_threads(), rows, columns);
-        const int64_t height = round_up(divide_up(rows, down), TILE_ROWS), i = thread % down * height;
-        const int64_t width = round_up(divide_up(columns, omp_get_num_threads() / down), TILE_COLUMNS);
+        const int thread = omp_get_thread_num(), down = row_parts(omp_get_num_threads(), job->rows, job->columns);
+        const int64_t height = round_up(divide_up(job->rows, down), TILE_ROWS), i = thread % down * height;
+        const int64_t width = round_up(divide_up(job->columns, omp_get_num_threads() / down), TILE_COLUMNS);
         const int64_t j = thread / down * width;
-        if (i < rows && j < columns)
-            multiply(from(*a, i, 0), from(*b, 0, j), smaller(height, rows - i), depth, smaller(width, columns - j),
-                     addend ? from(*addend, i, j) : (Matrix){0}, from(*c, i, j), scratch + thread * SCRATCH);
+        if (i < job->rows && j < job->columns) multiply(block_of(*job, i, j, height, width), scratch + thread * SCRATCH);
     }
 }

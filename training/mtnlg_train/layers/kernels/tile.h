@@ -1,4 +1,4 @@
-// The register tile that all fp32 products share.
+// The register tile that all products share.
 #pragma once
 
 #include "vector.h"
@@ -16,17 +16,32 @@ INLINE Matrix from(Matrix matrix, int64_t row, int64_t column) {
     return (Matrix){matrix.values + row * matrix.row + column * matrix.column, matrix.row, matrix.column};
 }
 
+// As `from`, for a matrix that may be empty, or with `halves` hold bf16.
+INLINE Matrix part(Matrix matrix, bool halves, int64_t row, int64_t column) {
+    if (matrix.values)
+        matrix.values = (float *)((char *)matrix.values + (row * matrix.row + column * matrix.column) * (halves ? 2 : 4));
+    return matrix;
+}
+
 INLINE Matrix transposed(Matrix matrix) { return (Matrix){matrix.values, matrix.column, matrix.row}; }
 
+// With `paired`, each lane of `a` and `b` holds two bf16 values, and both products are added.
+INLINE Floats add_products(bool paired, Floats a, Floats b, Floats sums) {
+#if defined(__AVX512BF16__)
+    if (paired) return _mm512_dpbf16_ps(sums, (__m512bh)b, (__m512bh)a);
+#endif
+    return multiply_add(a, b, sums);
+}
+
 // c = a b + addend, for one whole tile. Only `a` may have gaps between its columns. `addend` may be empty, or c.
-INLINE void multiply_tile(Matrix a, Matrix b, int64_t depth, Matrix addend, Matrix c) {
+INLINE void multiply_tile(bool paired, Matrix a, Matrix b, int64_t depth, Matrix addend, Matrix c) {
     Floats sums[TILE_ROWS][2] = {0};
     _Pragma("GCC unroll 4") for (int64_t k = 0; k < depth; k++) {
         const Floats left = load(b.values + k * b.row), right = load(b.values + k * b.row + LANES);
         UNROLLED for (int i = 0; i < TILE_ROWS; i++) {
-            const Floats factor = splat(a.values[i * a.row + k * a.column]);
-            sums[i][0] = multiply_add(factor, left, sums[i][0]);
-            sums[i][1] = multiply_add(factor, right, sums[i][1]);
+            const Floats factor = (Floats)splat_word(a.values + i * a.row + k * a.column);
+            sums[i][0] = add_products(paired, factor, left, sums[i][0]);
+            sums[i][1] = add_products(paired, factor, right, sums[i][1]);
         }
     }
     UNROLLED for (int i = 0; i < TILE_ROWS; i++) {
