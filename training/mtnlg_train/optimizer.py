@@ -11,12 +11,13 @@ from torch.optim.adamw import adamw
 
 from mtnlg_train.counters import Counters
 from mtnlg_train.grid import Grid
-from mtnlg_train.partition import Partition
+from mtnlg_train.partition import Partition, Span
 from mtnlg_train.recipe import Recipe
+from mtnlg_train.split_master import FlatState
 
 MOMENTS = {"adamw": ("exp_avg", "exp_avg_sq"), "sgd": ()}
 _NORM_ELEMENTS = {"cpu": 1 << 16, "cuda": 1 << 26}  # On a CPU, what stays in the cache.
-_UPDATE_ELEMENTS = {"cpu": 1 << 22, "cuda": 1 << 26}
+_UPDATE_ELEMENTS = {"cpu": 1 << 19, "cuda": 1 << 26}
 VECTOR_ELEMENTS = 64  # A multiple of every device's vector.
 
 
@@ -27,11 +28,11 @@ class FlatOptimizer:
     would drift apart. So it only ever gets whole vectors, and every other operation here rounds once.
     """
 
-    def __init__(self, master: torch.Tensor, partition: Partition, recipe: Recipe, grid: Grid) -> None:
+    def __init__(self, master: FlatState, partition: Partition, recipe: Recipe, grid: Grid) -> None:
         self.master, self.spans = master, list(partition.spans())
-        self.moments = {name: torch.zeros_like(master) for name in MOMENTS[recipe.optimizer]}
+        self.moments = {name: torch.zeros(len(master), device=master.device) for name in MOMENTS[recipe.optimizer]}
         self.gradient_hooks: list[Callable[[torch.Tensor], object]] = []  # Each gets the scaled, unclipped gradient.
-        self._recipe, self._grid = recipe, grid
+        self._recipe, self._grid, self._runs = recipe, grid, _runs(master, self.spans)
 
     @torch.no_grad()
     def step(self, gradient: torch.Tensor, lr: float, counters: Counters) -> float:
@@ -44,16 +45,15 @@ class FlatOptimizer:
             return norm
         if recipe.gradient_clipping:
             scale *= max(1.0, (norm + 1e-6) / recipe.gradient_clipping)
-        decayed = [self.master[span.flat] for span in self.spans if len(span.piece.region) > 1]
-        if recipe.weight_decay and decayed:
-            torch._foreach_mul_(decayed, 1 - lr * recipe.weight_decay)
-        size = _UPDATE_ELEMENTS[self.master.device.type]
-        tensors = (self.master, gradient, *self.moments.values())
-        for weights, slope, *moments in zip(*(tensor.split(size) for tensor in tensors), strict=True):
-            if moments:
-                self._adam([weights, slope.to(weights.device), *moments], lr, scale, counters.updates)
+        for run, decayed in self._runs:
+            weights, slope = self.master[run], gradient[run].to(self.master.device)
+            if recipe.weight_decay and decayed:
+                torch._foreach_mul_([weights[part] for part in decayed], 1 - lr * recipe.weight_decay)
+            if moments := [moment[run] for moment in self.moments.values()]:
+                self._adam([weights, slope, *moments], lr, scale, counters.updates)
             else:
-                weights.sub_(slope.to(weights.device) * (lr / scale))
+                weights.sub_(slope * (lr / scale))
+            self.master[run] = weights
         return norm
 
     def _norm(self, gradient: torch.Tensor) -> float:
@@ -93,3 +93,13 @@ class FlatOptimizer:
         )
         for tensor, last in zip(tensors, padded, strict=True):
             tensor[body:] = last[:tail]
+
+
+def _runs(master: FlatState, spans: list[Span]) -> list[tuple[slice, list[slice]]]:
+    """The runs that are updated one at a time, each with its parts that belong to matrices, and so decay."""
+    size = _UPDATE_ELEMENTS[master.device.type]
+    decayed: list[list[slice]] = [[] for _ in range(0, len(master), size)]
+    for flat in (span.flat for span in spans if len(span.piece.region) > 1):
+        for run in range(flat.start // size, math.ceil(flat.stop / size)):
+            decayed[run].append(slice(max(0, flat.start - run * size), flat.stop - run * size))
+    return [(slice(run * size, (run + 1) * size), parts) for run, parts in enumerate(decayed)]

@@ -11,6 +11,7 @@ import torch
 from mtnlg.group import TensorGroup
 from mtnlg.parallel import Parts
 from mtnlg.sharding import Piece
+from mtnlg_train.split_master import FlatState
 
 
 @dataclass(frozen=True)
@@ -49,19 +50,20 @@ class Partition:
                     shift = fragment.offset - fragment.elements.start
                     yield Span(name, piece, start - begin, slice(start + shift, stop + shift))
 
-    def read(self, name: str, flat: torch.Tensor) -> torch.Tensor:
+    def read(self, name: str, flat: FlatState) -> torch.Tensor:
         """This tensor rank's shard of `name`, from every data rank's `flat`. They must all call this together."""
         shape, elements = self._parts.shard(name).shape, self._fragments[name].elements
         if self._group.size == 1:
-            return self._mine(name, flat).view(shape)
-        whole = flat.new_zeros(math.prod(shape), device=self._parts.device)
-        whole[elements.start : elements.stop] = self._mine(name, flat)
+            return flat[self._run(name)].view(shape)
+        whole = torch.zeros(math.prod(shape), device=self._parts.device)
+        whole[elements.start : elements.stop] = flat[self._run(name)]
         self._group.all_reduce(whole.view(torch.int32))  # As integers, every bit survives, even of -0.0.
         return whole.view(shape)
 
-    def write(self, name: str, flat: torch.Tensor, shard: torch.Tensor) -> None:
+    def write(self, name: str, flat: FlatState, shard: torch.Tensor) -> None:
         elements = self._fragments[name].elements
-        self._mine(name, flat).copy_(shard.flatten()[elements.start : elements.stop])
+        flat[self._run(name)] = shard.flatten()[elements.start : elements.stop]
 
-    def _mine(self, name: str, flat: torch.Tensor) -> torch.Tensor:
-        return flat.detach().narrow(0, self._fragments[name].offset, len(self._fragments[name].elements))
+    def _run(self, name: str) -> slice:
+        fragment = self._fragments[name]
+        return slice(fragment.offset, fragment.offset + len(fragment.elements))

@@ -26,6 +26,7 @@ from mtnlg_train.partition import Partition
 from mtnlg_train.pipeline import run_pipeline
 from mtnlg_train.run_folder import Saved
 from mtnlg_train.sequences import Sequences
+from mtnlg_train.split_master import FlatState
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Trainer:
         partial = [name for chunk in self._zero.chunks for name in chunk.partial_gradients()]
         copies = CopiedGradients(self.parts, self.parameters, partial, self.partition, grid)
         self.optimizer.gradient_hooks.append(copies.settle)
-        self.states = {WEIGHT: self.optimizer.master, **self.optimizer.moments}
+        self.states: dict[str, FlatState] = {WEIGHT: self.optimizer.master, **self.optimizer.moments}
         self.restore(job.saved)
 
     def share_of(self, samples: Sequence[SampleId]) -> Sequence[SampleId]:
@@ -87,8 +88,8 @@ class Trainer:
         states = list(self.states) if saved else [WEIGHT]
         if missing := [state for state in states if state not in weights.states]:
             raise MtnlgError(f"The newest checkpoint has no {missing[0]}. Name it as the model of a new run instead.")
-        for flat in self.states.values():
-            flat.zero_()
+        for moment in self.optimizer.moments.values():
+            moment.zero_()
         for name in self.parameters:  # The master weights come straight from the source, not through a rounded copy.
             if self.partition.holds(name):
                 shard = torch.empty(self.parts.shard(name).shape)

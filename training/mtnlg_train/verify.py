@@ -18,6 +18,7 @@ from mtnlg_train.job import Job
 from mtnlg_train.reference import Reference
 from mtnlg_train.schedule import plan_step
 from mtnlg_train.sequences import Sequences
+from mtnlg_train.split_master import FlatState
 from mtnlg_train.trainer import StepResult, Trainer
 
 _STEPS = 3
@@ -49,7 +50,7 @@ def _compare(job: Job, grid: Grid) -> dict[str, float]:
     """On the leader, the largest difference in each quantity."""
     recipe, blend, trainer = job.recipe, job.blend(), Trainer(job, grid)
     reference = Reference(job, grid.device) if grid.leads else None
-    gradient = torch.empty_like(trainer.optimizer.master)
+    gradient = torch.empty(len(trainer.optimizer.master), device=trainer.optimizer.master.device)
     trainer.optimizer.gradient_hooks.append(gradient.copy_)
     worst = dict.fromkeys([_LOSS, _NORM, _WHOLE, _UPDATE], 0.0)
     tokens = 0
@@ -113,7 +114,7 @@ def affordable(job: Job) -> Job:
     return replace(job, recipe=recipe.model_copy(update=changes))
 
 
-def _assembled(trainer: Trainer, entry: Entry, flat: torch.Tensor) -> torch.Tensor:
+def _assembled(trainer: Trainer, entry: Entry, flat: FlatState) -> torch.Tensor:
     whole = flat.new_zeros(entry.shape, device=trainer.grid.device)
     if entry.name in trainer.parameters:
         shard = trainer.partition.read(entry.name, flat)
