@@ -32,7 +32,7 @@ def probe(job, grid):
     first, second = (Sequences.read(blend, trainer.share_of(blend.next_batch(8))) for _ in range(2))
 
     def state():
-        return torch.cat(list(trainer.states.values()))
+        return torch.cat([flat[:] for flat in trainer.states.values()])
 
     def evaluate(count, length):
         return trainer.evaluate(cut(Sequences.read(blend, trainer.share_of(blend.validation(count))), length))

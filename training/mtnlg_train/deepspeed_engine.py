@@ -27,6 +27,7 @@ from mtnlg_train.grid import Grid
 from mtnlg_train.optimizer import VECTOR_ELEMENTS
 from mtnlg_train.partition import Fragment
 from mtnlg_train.recipe import Recipe
+from mtnlg_train.split_master import FlatState, SplitMaster
 
 Update = Callable[[torch.Tensor], object]  # Changes the master weights, given their gradient.
 
@@ -38,7 +39,7 @@ class Zero(Protocol):
 
     chunks: list[Chunk]
     parameters: dict[str, nn.Parameter]
-    master: torch.Tensor  # This data rank's flat fp32 weights.
+    master: FlatState  # This data rank's flat fp32 weights.
 
     def fragment(self, name: str) -> Fragment: ...
 
@@ -107,16 +108,12 @@ class _Zero1:
             grad_acc_dtype=torch.float32,
         )
         (master,), (gradients,) = flat.fp32_groups_flat_partition, flat.fp32_groups_gradients
-        if recipe.offload:
-            master.data = master.data.cpu().pin_memory() if master.is_cuda else master.data
-        elif recipe.precision == "fp32":
-            master.data = flat.bf16_partitioned_groups[0][grid.dp_rank].data
-        self.master = master.detach()
         self._fragments = {name: _flat_fragment(parameter) for name, parameter in self.parameters.items()}
         for parameter, gradient in zip(self.parameters.values(), gradients, strict=True):
             vars(parameter)["main_grad"] = gradient.view(parameter.shape)
             vars(parameter)["_hp_mapping"] = None  # It pins the old master.
             parameter.register_post_accumulate_grad_hook(_add_to_main_grad)
+        self.master = _smallest_master(master, flat.bf16_partitioned_groups[0][grid.dp_rank].data, recipe.offload)
         config, pp = self.chunks[0].model.parts.config, grid.layout.pp
         self._tied = [p for name, p in self.parameters.items() if tied_across_stages(config, name, pp)]
         if tied_across_stages(config, HEAD_OUTPUT, pp):
@@ -144,13 +141,12 @@ class _Zero1:
         whole.zero_()
 
     def publish_master(self) -> None:
-        if self._grid.device.type == "cuda":
-            self._flat.update_lp_params()
-            return
-        # gloo's all-gather would hold a second copy of all the weights.
         partitions, group = [part.data for part in self._flat.bf16_partitioned_groups[0]], self._grid.data_group
-        partitions[self._grid.dp_rank].copy_(self.master)
-        if len(partitions) > 1:
+        if isinstance(self.master, torch.Tensor):
+            partitions[self._grid.dp_rank].copy_(self.master)
+        if len(partitions) > 1 and self._grid.device.type == "cuda":
+            dist.all_gather_into_tensor(self._flat.bf16_groups_flat[0].data, partitions[self._grid.dp_rank], group)
+        elif len(partitions) > 1:  # gloo's all-gather would hold a second copy of all the weights.
             sends = [dist.broadcast(part, group=group, group_src=n, async_op=True) for n, part in enumerate(partitions)]
             for send in sends:
                 send.wait()
@@ -181,7 +177,7 @@ class _Zero2:
         self._engine, self._flat, *_ = deepspeed.initialize(
             model=self.chunks[0], optimizer=self._delegate, mpu=self._groups, config=settings
         )
-        self.master = self._master().detach()
+        self.master: FlatState = self._master().detach()
 
     def fragment(self, name: str) -> Fragment:
         return _flat_fragment(self.parameters[name])
@@ -263,6 +259,18 @@ class _Zero3(_Zero2):
 
 def _parameters(chunks: Sequence[Chunk]) -> dict[str, nn.Parameter]:
     return {name: parameter for chunk in chunks for name, parameter in chunk.model.named_parameters()}
+
+
+def _smallest_master(made: torch.Tensor, working: torch.Tensor, offload: bool) -> FlatState:
+    """Moves or frees the fp32 copy that DeepSpeed has `made` of this rank's `working` weights."""
+    if offload:
+        made.data = made.data.cpu().pin_memory() if made.is_cuda else made.data
+    elif working.dtype == torch.float32:
+        made.data = working
+    elif working.dtype == torch.bfloat16:
+        made.data = made.new_empty(0)
+        return SplitMaster(working)
+    return made.detach()
 
 
 def _add_to_main_grad(parameter: torch.Tensor) -> None:

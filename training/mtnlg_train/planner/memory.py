@@ -15,7 +15,7 @@ KINDS = ("weights", "gradients", "optimizer", "activations", "workspace", "runti
 # A CPU rank's is Python with torch and DeepSpeed. A GPU's is an allowance for CUDA's context, cuBLAS and NCCL.
 RUNTIME = {"cpu": 350 << 20, "cuda": 2 << 30}
 _BUCKET_ELEMENTS = {"cpu": 5_000_000, "cuda": 200_000_000}
-_UPDATE_ELEMENTS = {"cpu": 1 << 22, "cuda": 1 << 26}
+_UPDATE_ELEMENTS = {"cpu": 1 << 19, "cuda": 1 << 26}
 _LOGITS_AT_ONCE, _FEWEST_HEAD_ROWS = 1 << 25, 512
 _SENDS_IN_FLIGHT = 4
 # A CPU rank takes smaller tensors from a heap that keeps its gaps. The share is fitted: see docs/planning.md.
@@ -81,8 +81,8 @@ class _Sizes:
         own = parameters / self.dp
         weights = self.element * (own if recipe.zero == 3 else parameters)
         gradients = 4 * (parameters if recipe.zero == 1 else own)
-        master_is_weight = recipe.zero == 1 and recipe.precision == "fp32" and not recipe.offload
-        optimizer = own * (_state_bytes(recipe) - 4 * master_is_weight)
+        weight_is_part_of_master = recipe.zero == 1 and recipe.precision != "fp16" and not recipe.offload
+        optimizer = own * (_state_bytes(recipe) - self.element * weight_is_part_of_master)
         offloaded = 0.0
         if recipe.offload and on_gpu:
             offloaded, optimizer = optimizer, 0
@@ -145,4 +145,4 @@ class _Sizes:
         copy = 4 * own * (self.recipe.zero > 1 and not self.recipe.offload)
         if self.recipe.zero == 2 and self.device == "cpu" and self.dp > 1:  # gloo gathers the weights into a copy.
             copy = max(copy, self.element * own * self.dp)
-        return copy + 4 * min(own, _UPDATE_ELEMENTS[self.device])
+        return copy + 8 * min(own, _UPDATE_ELEMENTS[self.device])
