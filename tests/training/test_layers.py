@@ -64,7 +64,7 @@ def test_every_variant_was_built():
 
 def test_products_match_torch_in_any_arrangement_and_on_any_number_of_threads(kernels):
     dice, generator = random.Random(1), torch.Generator().manual_seed(1)
-    shapes = [(1, 1, 1), (2900, 9, 5), (7, 700, 431), (41, 2101, 70)]
+    shapes = [(1, 1, 1), (2900, 90, 9), (7, 700, 531), (41, 2101, 70)]
     shapes += [[dice.randint(1, 130) for _ in range(3)] for _ in range(40)]
     dtypes = [torch.float32, torch.bfloat16][: 1 + kernels.multiplies_bf16]
 

@@ -182,14 +182,18 @@ static void backward(const Attention *job, Work work, int64_t sequence, int64_t 
     give(job, work.value_sums, job->length, 1, job->value_gradient, token, kv);
 }
 
+static bool worth_threads(const Attention *job) {
+    return job->sequences * job->heads * job->length * job->length * job->head_size > WORTH_THREADS;
+}
+
 EXPORT void attention_forward(const Attention *job) {
-#pragma omp parallel for num_threads(job->threads) schedule(dynamic)
+#pragma omp parallel for num_threads(job->threads) schedule(dynamic) if (worth_threads(job))
     for (int64_t task = 0; task < job->sequences * job->heads; task++)
         forward(job, work_of(job), task / job->heads, task % job->heads);
 }
 
 EXPORT void attention_backward(const Attention *job) {
-#pragma omp parallel for num_threads(job->threads) schedule(dynamic)
+#pragma omp parallel for num_threads(job->threads) schedule(dynamic) if (worth_threads(job))
     for (int64_t task = 0; task < job->sequences * job->kv_heads; task++)
         backward(job, work_of(job), task / job->kv_heads, task % job->kv_heads);
 }

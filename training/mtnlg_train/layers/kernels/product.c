@@ -154,7 +154,7 @@ static int row_parts(int threads, int64_t rows, int64_t columns) {
 }
 
 EXPORT void product(const Product *job, float *scratch, int64_t threads) {
-#pragma omp parallel num_threads(threads)
+#pragma omp parallel num_threads(threads) if (job->rows * job->depth * job->columns > WORTH_THREADS)
     {
         const int thread = omp_get_thread_num(), down = row_parts(omp_get_num_threads(), job->rows, job->columns);
         const int64_t height = round_up(divide_up(job->rows, down), TILE_ROWS), i = thread % down * height;

@@ -5,6 +5,7 @@
 
 #define TILE_ROWS (LANES == 16 ? 8 : LANES == 8 ? 6 : 4)
 #define TILE_COLUMNS (2 * LANES)
+#define WORTH_THREADS (1 << 21)  // Multiply-adds. On a busy machine, each meeting of threads can cost milliseconds.
 
 // Element (i, j) is at values[i * row + j * column].
 typedef struct {
