@@ -53,7 +53,10 @@ class DistributedGroup:
 
     def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
         gathered = tensor.new_empty(self.size, *tensor.shape)
-        dist.all_gather(list(gathered), tensor.contiguous(), self._group)
+        if tensor.is_cuda:  # Given a list, NCCL gathers into a copy.
+            dist.all_gather_into_tensor(gathered, tensor.contiguous(), self._group)
+        else:
+            dist.all_gather(list(gathered), tensor.contiguous(), self._group)
         return gathered
 
     def start_sum(self, tensor: torch.Tensor, scatter: bool) -> Callable[[], torch.Tensor]:

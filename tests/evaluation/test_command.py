@@ -248,7 +248,7 @@ def test_a_recipe_s_tasks_are_scored_on_each_checkpoint_and_reach_the_report(des
     first, second = (found.items["piqa"] for found in columns.values())
     assert len(first) == 3
     assert first[0]["loglikelihoods"] != second[0]["loglikelihoods"]
-    assert "piqa" in (tmp_path / "run" / "report.html").read_text()
+    assert "piqa (sample of 3)" in (tmp_path / "run" / "report.html").read_text()
     (axes,) = draw(columns).axes
     assert axes.lines[0].get_xydata().tolist() == [
         [found.model.step, 100 * found.results["piqa"]["acc_norm"]] for found in columns.values()

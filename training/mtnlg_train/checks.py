@@ -20,9 +20,10 @@ def layout_mistakes(values: dict[str, Any], config: ModelConfig | None, resuming
     # Padding makes any batch right. A new run should not plan on that waste, but an old one takes the devices it gets.
     unit = values.get("micro_batch", 1) * layout.dp
     if {"batch", "micro_batch"} <= values.keys() and values["batch"] % unit and not resuming:
+        other = "dp" if values["batch"] % layout.dp else "micro_batch"
         yield (
             f"batch: {values['batch']} is not a multiple of micro_batch x dp = {values['micro_batch']} x {layout.dp}. "
-            f"Use {(values['batch'] // unit + 1) * unit}, or another micro_batch."
+            f"Use {(values['batch'] // unit + 1) * unit}, or another {other}."
         )
 
 

@@ -66,7 +66,9 @@ def _run(arguments: argparse.Namespace) -> int:
     draft = read_recipe(path, [*arguments.overrides, *sizes])
     place = torchrun_place()
     run = None if arguments.verify else RunFolder((arguments.out or default_run_path(path)).expanduser())
-    ranks = place and (_ranks_in_whole_replicas(draft, place.ranks) if torchrun_restarts() else place.ranks)
+    ranks = place.ranks if place else None
+    if ranks and torchrun_restarts():
+        ranks = _ranks_in_whole_replicas(draft, ranks)
     job = plan_job(draft, run, ranks)
     if run and job.start_step >= job.recipe.last_step:
         if place is None or place.rank == 0:

@@ -63,8 +63,9 @@ def start_zero(build: Callable[[], list[Chunk]], recipe: Recipe, grid: Grid) -> 
     deepspeed.utils.logger.setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)  # DeepSpeed's calls.
     deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
+    stages: dict[int, Callable[..., Zero]] = {1: _Zero1, 2: _Zero2, 3: _Zero3}
     with redirect_stdout(io.StringIO()):
-        return {1: _Zero1, 2: _Zero2, 3: _Zero3}[recipe.zero](build, recipe, grid)
+        return stages[recipe.zero](build, recipe, grid)
 
 
 def pipeline_instructions(pp: int, pp_rank: int, micro_batches: int) -> list[str]:

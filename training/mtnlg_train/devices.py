@@ -33,16 +33,18 @@ def claim_device(local_rank: int, local_ranks: int) -> torch.device:
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // local_ranks))
     if not torch.cuda.device_count():
-        _keep_freed_memory()
         return torch.device("cpu")
     torch.cuda.set_device(local_rank)
     return torch.device("cuda", local_rank)
 
 
-def _keep_freed_memory() -> None:
-    """Otherwise glibc returns each large activation to the system, and the next one pays a fault for every page."""
+def tune_heap(thrifty: bool) -> None:
+    """Makes glibc keep freed tensors, as a new one pays a fault for every page.
+
+    `thrifty` is for ZeRO-3, whose passing copies of the weights would leave the heap half gaps.
+    """
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # The most that it accepts.
+        mallopt(_M_MMAP_THRESHOLD, 1 << 20 if thrifty else 32 << 20)  # It accepts no more.
         mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 

@@ -222,7 +222,7 @@ class Peers:
                 self._store.compare_set("judge", "", me)
             yield
         if self._child:
-            self._store.append("findings", json.dumps(self._child.finding()) + "\n")
+            self._store.append("findings", json.dumps(self._child.finding()) + "\n")  # type: ignore[attr-defined]
         if self._store.get("judge").decode() != me:
             return
         for turn in itertools.count():

@@ -18,7 +18,7 @@ from mtnlg_train.chunk import Chunk
 from mtnlg_train.copies import CopiedGradients, copied_rows, digests, tied_across_stages
 from mtnlg_train.counters import Counters
 from mtnlg_train.deepspeed_engine import start_zero
-from mtnlg_train.devices import DTYPES
+from mtnlg_train.devices import DTYPES, tune_heap
 from mtnlg_train.grid import Grid
 from mtnlg_train.job import Job
 from mtnlg_train.optimizer import FlatOptimizer
@@ -44,9 +44,13 @@ def starting_weights(job: Job) -> Weights:
 class Trainer:
     """All ranks must call each method together."""
 
+    counters: Counters
+
     def __init__(self, job: Job, grid: Grid) -> None:
         recipe, dtype = job.recipe, DTYPES[job.recipe.precision]
         self.grid, self._job = grid, job
+        if grid.device.type == "cpu":
+            tune_heap(thrifty=recipe.zero == 3)
         self.parts = Parts(job.config, grid.tensor, dtype=dtype, device=grid.device)
         self.stages = chunks_of(job.config, recipe.pp, recipe.interleave, grid.pp_rank)
         self._zero = start_zero(lambda: [Chunk(self.parts, stage, recipe) for stage in self.stages], recipe, grid)
@@ -99,7 +103,7 @@ class Trainer:
         self._zero.publish_master()
         counters = (saved.state.counters or Counters(updates=saved.state.step)) if saved else Counters()
         scale = (counters.loss_scale or recipe.loss_scale) if recipe.precision == "fp16" else None
-        self.counters: Counters = counters.model_copy(update={"loss_scale": scale})
+        self.counters = counters.model_copy(update={"loss_scale": scale})
 
     def digests(self) -> dict[str, str]:
         """A hash of everything here that another rank may hold too, under a label that the copies share."""

@@ -115,7 +115,7 @@ def affordable(job: Job) -> Job:
 
 
 def _assembled(trainer: Trainer, entry: Entry, flat: FlatState) -> torch.Tensor:
-    whole = flat.new_zeros(entry.shape, device=trainer.grid.device)
+    whole = torch.zeros(entry.shape, device=trainer.grid.device)
     if entry.name in trainer.parameters:
         shard = trainer.partition.read(entry.name, flat)
         for piece in trainer.parts.shard(entry.name).pieces:

@@ -62,7 +62,8 @@ class Graphs:
 
     def constant(self, dtype: str, content: float | list[int]) -> str:
         name = f"constant_{len(self._constants)}"
-        shape, values = ([len(content)], content) if isinstance(content, list) else ([], [content])
+        values: list[float] = [*content] if isinstance(content, list) else [content]
+        shape = [len(values)] if isinstance(content, list) else []
         self._constants[name] = helper.make_tensor(name, TYPES[dtype], shape, values), ()
         return name
 

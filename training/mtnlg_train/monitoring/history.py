@@ -74,14 +74,18 @@ class History:
         return content
 
     def scores(self) -> dict[tuple[str, str], Column]:
-        """By task and metric. Steps that the run has since taken back are left out."""
+        """By task and metric. A sample is a task of its own. Steps that the run has since taken back are left out."""
         scores: defaultdict[tuple[str, str], Column] = defaultdict(Column)
         names = (re.fullmatch(r"step-([0-9]+)\.json", path.name) for path in (self.run / EVALUATIONS).glob("*"))
         for step, name in sorted((int(match[1]), match[0]) for match in names if match):
-            results = self._object(self.run / EVALUATIONS / name).get("results")
+            content = self._object(self.run / EVALUATIONS / name)
+            results, details = content.get("results"), content.get("tasks")
             if step > self.last_step or not isinstance(results, dict):
                 continue
             for task, metrics in results.items():
+                about = details.get(task) if isinstance(details, dict) else None
+                if isinstance(about, dict) and is_number(about.get("items")) and is_number(about.get("total")):
+                    task += f" (sample of {about['items']:,})" * (about["items"] < about["total"])
                 for metric, value in metrics.items() if isinstance(metrics, dict) else ():
                     if is_number(value) and "stderr" not in metric:
                         scores[task, metric].add(step, value)

@@ -124,7 +124,7 @@ def _summary(runs: Sequence[History], ranks: Sequence[dict[str, Any]], labels: S
                 _shown(median(run, "utilisation"), "{:.1%}".format),
             ]
         )
-        if is_number(peak := facts.get("peak_flops_per_s")):
+        if is_number(peak := facts.get("peak_flops_per_s", "")):
             notes.append(f"{label}: utilisation is of {units.flops(peak)}, from {_text(facts.get('peak_source'))}.")
     return _table([*head, "Utilisation"], rows) + f'<p class="note">{"<br>".join(notes)}</p>'
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 from mtnlg.errors import MtnlgError, suggestion
 from mtnlg_train.planner.units import GIB
@@ -62,8 +63,8 @@ def find_gpu(text: str) -> Gpu:
         if missing := [key for key in _REQUIRED if key not in given]:
             raise MtnlgError(f"--gpu: the description lacks {', '.join(missing)}. A whole one is {EXAMPLE}.")
         base = replace(GPUS["a100-80gb"], fp32_tflops=0.0)
-    figures = {key: given.get(key, getattr(base, key)) for key in _FIGURES}
-    return Gpu(**figures | {"name": ",".join(text.lower().split()).replace(",,", ","), "bf16": base.bf16})
+    figures: dict[str, Any] = {key: given.get(key, getattr(base, key)) for key in _FIGURES}
+    return Gpu(name=",".join(text.lower().split()).replace(",,", ","), bf16=base.bf16, **figures)
 
 
 def gpu_called(device_name: str) -> Gpu | None:

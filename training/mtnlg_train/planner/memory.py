@@ -89,7 +89,7 @@ class _Sizes:
         activations = self._activations(rank, holding)
         # The update runs after the activations are gone, so only its excess over them adds to the peak.
         workspace = max(self._pass_workspace(holding, parameters), self._update_workspace(own) - activations)
-        if not on_gpu and self.tokens * self.config.hidden * self.element < _HEAP_TENSOR_BYTES:
+        if not on_gpu and recipe.zero < 3 and self.tokens * self.config.hidden * self.element < _HEAP_TENSOR_BYTES:
             workspace += _HEAP_GAPS * activations
         saved = parameters - (holding.last and not holding.first) * self.widths.tied
         kinds = (weights, gradients, optimizer, activations, workspace, RUNTIME[self.device])
