@@ -4,6 +4,8 @@ import pytest
 
 from mtnlg_serve.backends.choice import may_have_gpu
 
+# Tests run side by side, and an OpenMP thread that spins while it waits takes another test's core.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 if not may_have_gpu():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it once, and torch or DeepSpeed may import Triton at any time.
 
