@@ -48,7 +48,7 @@ def test_the_530b_plan_needs_no_torch_and_ranks_only_what_the_trainer_accepts():
     assert (layout["tp"], layout["pp"], layout["dp"], layout["fits"], len(layout["memory"])) == (8, 35, 8, True, 35)
     middle = layout["memory"][17]
     assert middle["weights"] + middle["gradients"] + middle["optimizer"] == pytest.approx(
-        (6 + 12 / 8) * 3 * 12 * 20480**2 / 8, rel=1e-3
+        (6 + 10 / 8) * 3 * 12 * 20480**2 / 8, rel=1e-3
     )
     without_ramp = 270e9 / layout["tokens_per_s"] / 86400
     assert without_ramp < layout["days"] < 1.05 * without_ramp

@@ -5,6 +5,7 @@ Clipping, loss scaling and the decision to skip a step are ours: DeepSpeed's nor
 
 from __future__ import annotations
 
+import importlib
 import io
 import logging
 import warnings
@@ -12,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
 from types import SimpleNamespace
 from typing import Any, Protocol
+from unittest import mock
 
 import deepspeed
 import torch
@@ -32,6 +34,10 @@ from mtnlg_train.split_master import FlatState, SplitMaster
 Update = Callable[[torch.Tensor], object]  # Changes the master weights, given their gradient.
 
 _BUCKET_ELEMENTS = {"cpu": 5_000_000, "cuda": 200_000_000}
+
+# DeepSpeed's optimizers import Muon, which we never run. Wrapping it in torch.compile would cost every rank seconds.
+with mock.patch("deepspeed.runtime.compiler.compile", return_value=lambda function: function):
+    importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
 
 
 class Zero(Protocol):
