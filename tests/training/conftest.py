@@ -92,7 +92,7 @@ class Workshop:
         for kind in ("gpt2", "llama"):
             tiny.save_hf_model(path / kind, kind)
         (path / "short.txt").write_text(tiny.TEXT[:900], encoding="utf-8")
-        documents = [json.dumps({"text": tiny.TEXT[start : start + 500]}) for start in range(1000, 9000, 500)]
+        documents = [json.dumps({"text": tiny.TEXT[start : start + 80]}) for start in range(1000, 9000, 80)]
         (path / "long.jsonl").write_text("\n".join(documents))
         (path / "recipe.yaml").write_text(yaml.safe_dump(RECIPE))
         self.finished = functools.cache(self._finished)

@@ -20,6 +20,7 @@ import torch
 import torch.distributed as dist
 from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from deepspeed.runtime.pipe.schedule import TrainSchedule
+from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch import nn
 
 from mtnlg.sharding import HEAD_OUTPUT, sharding_table
@@ -236,6 +237,8 @@ class _Zero3(_Zero2):
 
     @contextmanager
     def gathered(self, name: str) -> Iterator[None]:
+        if vars(self.parameters[name])["ds_status"] is ZeroParamStatus.INFLIGHT:
+            self._flat._partition_all_parameters()  # Validation prefetches for a backward pass that never comes.
         with deepspeed.zero.GatheredParameters(self.parameters[name]):
             yield
 
