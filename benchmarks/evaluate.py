@@ -18,7 +18,7 @@ from mtnlg.errors import MtnlgError
 
 WORKLOADS = {"piqa": (5, 32), "race-h": (0, 10)}  # Shots, and items by default.
 PROBE_TOKENS = 4096
-TOLERANCES = {"fp32": 1e-3}
+FP32_TOLERANCE = 1e-3
 TORCH_TYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
@@ -82,6 +82,15 @@ def best_batch_size(peer: Any, requests: list[Any]) -> tuple[int, dict[int, floa
     return max(speeds, key=speeds.__getitem__), speeds
 
 
+def disputes(peer: Any, requests: list[Any], ours: list[Any], theirs: list[Any]) -> list[dict[str, float]]:
+    """Where the two differ by over the tolerance, each one's error against the peer in fp64."""
+    apart = [(r, a, b) for r, (a, _), (b, _) in zip(requests, ours, theirs, strict=True) if abs(a - b) > FP32_TOLERANCE]
+    peer.model.double()
+    exact = [peer.loglikelihood([request], disable_tqdm=True)[0][0] for request, _, _ in apart]
+    peer.model.float()
+    return [{"mtnlg": a - x, "transformers": b - x} for (_, a, b), x in zip(apart, exact, strict=True)]
+
+
 def race(ours: Any, peer: Any, name: str, arguments: argparse.Namespace) -> dict[str, Any]:
     from lm_eval.api.instance import Instance
 
@@ -114,6 +123,7 @@ def race(ours: Any, peer: Any, name: str, arguments: argparse.Namespace) -> dict
         "padding": 1 - unpadded,
         "speed_up": their_work.seconds * unpadded / our_work.seconds,
         "largest_difference": max(abs(a - b) for (a, _), (b, _) in zip(our_scores, their_scores, strict=True)),
+        "disputes": disputes(peer, requests, our_scores, their_scores) if arguments.dtype == "fp32" else [],
     }
 
 
@@ -127,6 +137,8 @@ def show(found: dict[str, Any]) -> None:
         f"padding. Log-likelihoods differ by at most {found['largest_difference']:.1e}.",
         flush=True,
     )
+    for errors in found["disputes"]:
+        print("  Against fp64, mtnlg is off by {mtnlg:+.1e} and transformers by {transformers:+.1e}.".format(**errors))
 
 
 def main(arguments: argparse.Namespace) -> None:
@@ -147,8 +159,8 @@ def main(arguments: argparse.Namespace) -> None:
             show(results[-1])
     if arguments.json:
         arguments.json.write_text(json.dumps(results, indent=2))
-    if any(found["largest_difference"] > TOLERANCES.get(arguments.dtype, float("inf")) for found in results):
-        raise MtnlgError("The two sides' scores differ by more than 0.001, so their times cannot be compared.")
+    if any(abs(errors["mtnlg"]) > FP32_TOLERANCE for found in results for errors in found["disputes"]):
+        raise MtnlgError("Our scores are wrong by more than 0.001, so the times cannot be compared.")
 
 
 if __name__ == "__main__":

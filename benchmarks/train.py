@@ -6,10 +6,9 @@ import argparse
 import json
 import os
 import shlex
-import shutil
 import sys
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -19,7 +18,7 @@ from genbench.machine import describe_cpu
 from mtnlg.command import positive_int
 from mtnlg.layout import Layout
 from mtnlg_train.layers.products import arithmetic_type
-from trainbench.runs import Result, RunFailed, measure
+from trainbench.runs import Result, Run, RunFailed, alone, in_turns
 
 MICRO_BATCHES = 8
 SHAPES = {
@@ -34,29 +33,37 @@ class Bench:
     options: argparse.Namespace
     folder: Path
 
-    def peer(self, shape: str, compiled: bool) -> Result:
+    def peer(self, shape: str, compiled: bool) -> Run:
         job = SHAPES[shape] | {"micro_batches": MICRO_BATCHES, "compiled": compiled}
         job["bf16"] = self.options.precision == "bf16"
-        log, script = self.folder / "peer.log", Path(__file__).parent / "trainbench" / "peer.py"
+        log, script = self._new_folder() / "log", Path(__file__).parent / "trainbench" / "peer.py"
         # With no pool of compilers, all the memory that is counted is the training loop's.
         environment = {"OMP_NUM_THREADS": str(self.options.threads), "TORCHINDUCTOR_COMPILE_THREADS": "1"}
-        return measure([sys.executable, str(script), json.dumps(job)], environment, log, log, self.options.steps)
+        return Run([sys.executable, str(script), json.dumps(job)], environment, log, log)
 
-    def ours(self, shape: str, layout: Layout) -> Result:
-        options, run = self.options, self.folder / "run"
-        shutil.rmtree(run, ignore_errors=True)
+    def ours(self, shape: str, layout: Layout) -> Run:
+        options, run = self.options, self._new_folder() / "run"
         hosts, per_host = -(-layout.ranks // options.per_host), min(layout.ranks, options.per_host)
         launcher = shlex.split(options.launcher.format(hosts=hosts, per_host=per_host)) or [sys.executable]
-        steps = options.steps + (1 if options.launcher else 2)  # On this host it is stopped before the final save.
+        # On this host it is suspended between its turns, and killed before any save.
+        ending = [f"stop_at={options.steps + 1}"] if options.launcher else ["stall_timeout=86400"]
         recipe = [options.recipe] if options.recipe else [str(self._recipe(shape))]
-        keys = [f"{name}={size}" for name, size in vars(layout).items()] + [f"stop_at={steps}", *options.overrides]
+        keys = [f"{name}={size}" for name, size in vars(layout).items()] + [*ending, *options.overrides]
         command = [*launcher, "-m", "mtnlg_train", *recipe, *keys, "--out", str(run)]
         environment = {"OMP_NUM_THREADS": str(max(1, options.threads // per_host))}
-        metrics = run / "metrics.jsonl"
-        result = measure(command, environment, self.folder / "ours.log", metrics, options.steps, not options.launcher)
-        if torch.cuda.is_available():
-            return replace(result, memory=json.loads(metrics.read_text().partition("\n")[0])["peak_memory"])
-        return result
+        return Run(command, environment, run.with_name("log"), run / "metrics.jsonl")
+
+    @property
+    def own_devices(self) -> bool:
+        return bool(self.options.launcher) or torch.cuda.is_available()
+
+    def measure(self, runs: list[Run]) -> list[Result]:
+        if self.own_devices:
+            return [alone(run, self.options.steps, stop=not self.options.launcher) for run in runs]
+        return in_turns(runs, self.options.steps)
+
+    def _new_folder(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self.folder))
 
     def _recipe(self, shape: str) -> Path:
         sizes, text, path = dict(SHAPES[shape]), self.folder / "text.txt", self.folder / "recipe.yaml"
@@ -79,25 +86,23 @@ class Bench:
         return path
 
 
-def race(bench: Bench, shape: str) -> Result:
-    ours = bench.ours(shape, Layout())
-    peers = {"transformers": bench.peer(shape, False), "transformers, compiled": bench.peer(shape, True)}
+def race(bench: Bench, shape: str) -> None:
+    results = bench.measure([bench.ours(shape, Layout()), bench.peer(shape, False), bench.peer(shape, True)])
+    ours = results[0]
     print(f"\n| {shape} | Tokens/s | Each step | Peak GB | mtnlg's speed | mtnlg's memory |\n|---|---|---|---|---|---|")
-    for name, result in ({"mtnlg": ours} | peers).items():
+    for name, result in zip(("mtnlg", "transformers", "transformers, compiled"), results, strict=True):
         ratios = f"{ours.speed / result.speed:.2f}x | {ours.memory / result.memory:.2f}x"
         print(f"| {name} | {_speeds(result)} | {result.memory / 1e9:.2f} | {ratios} |", flush=True)
-    return ours
 
 
-def scaling(bench: Bench, shape: str, known: dict[Layout, Result]) -> None:
+def scaling(bench: Bench, shape: str) -> None:
     """CPU ranks on one host divide the same cores, so there the ideal is the first layout's speed."""
     options = bench.options
-    own_devices = bool(options.launcher) or torch.cuda.is_available()
+    results = bench.measure([bench.ours(shape, layout) for layout in options.layouts])
     print(f"\n| {options.recipe or shape}: tp, pp, dp | Ranks | Tokens/s | Each step | Efficiency |\n{'|---' * 5}|")
     first = None
-    for layout in options.layouts:
-        result = known.get(layout) or bench.ours(shape, layout)
-        rate = result.speed / (layout.ranks if own_devices else 1)
+    for layout, result in zip(options.layouts, results, strict=True):
+        rate = result.speed / (layout.ranks if bench.own_devices else 1)
         first = first or rate
         sizes = f"{layout.tp}, {layout.pp}, {layout.dp} | {layout.ranks}"
         print(f"| {sizes} | {_speeds(result)} | {rate / first:.0%} |", flush=True)
@@ -138,13 +143,13 @@ def main() -> None:
     hardware = torch.cuda.get_device_name() if torch.cuda.is_available() else describe_cpu()
     print(f"{hardware}, {options.threads} threads, {options.precision}, torch {torch.__version__}")
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
-        bench, known = Bench(options, Path(os.path.realpath(folder))), {}
+        bench = Bench(options, Path(os.path.realpath(folder)))
         try:
             if options.only != "scaling" and not (options.recipe or options.launcher):
-                for shape in reversed(options.shapes):
-                    known = {Layout(): race(bench, shape)}
+                for shape in options.shapes:
+                    race(bench, shape)
             if options.only != "peers":
-                scaling(bench, options.shapes[0], known)
+                scaling(bench, options.shapes[0])
         except RunFailed as error:
             sys.exit(f"A run failed: {error}")
 

@@ -28,6 +28,7 @@ def train(
             return model(ids, labels=ids).loss / micro_batches
 
     forward = torch.compile(loss_of) if compiled else loss_of
+    tokens = 0
     for step in itertools.count(1):
         began, count = time.perf_counter(), micro_batches if step > 1 else 2  # The first step only warms up.
         for ids in torch.randint(config.vocab_size, (count, micro_batch, context), device=device):
@@ -35,7 +36,8 @@ def train(
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        line = {"step": step, "grad_norm": norm.item()}
+        tokens += count * micro_batch * context
+        line = {"step": step, "tokens": tokens, "grad_norm": norm.item()}
         line["tokens_per_s"] = count * micro_batch * context / (time.perf_counter() - began)
         if device == "cuda":
             line["gpu_bytes"] = torch.cuda.max_memory_allocated()

@@ -9,7 +9,8 @@ import signal
 import statistics
 import subprocess
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,25 +31,73 @@ class Result:
         return statistics.median(self.speeds)
 
 
-def measure(
-    command: Sequence[str], environment: Mapping[str, str], log: Path, metrics: Path, steps: int, stop: bool = True
-) -> Result:
-    """The `steps` steps after the first, read from `metrics`. Without `stop`, the command must end by itself."""
-    with log.open("w") as output:
-        process = subprocess.Popen(command, stdout=output, stderr=output, env=os.environ | environment, process_group=0)
+@dataclass(frozen=True)
+class Run:
+    command: Sequence[str]
+    environment: Mapping[str, str]
+    log: Path
+    metrics: Path  # It gets a line of JSON for each step.
+
+
+def alone(run: Run, steps: int, stop: bool) -> Result:
+    """The `steps` steps after the first, by the run's own clock. Without `stop`, it must end by itself."""
+    with _started(run, signal.SIGKILL if stop else signal.SIGTERM) as process:
+        if not stop:
+            process.wait()
+        lines = _await_step(run, process, steps + 1)[1 : steps + 1]
+        return Result(
+            [line["tokens_per_s"] for line in lines], lines[-1].get("gpu_bytes", lines[-1].get("peak_memory"))
+        )
+
+
+def in_turns(runs: Sequence[Run], steps: int) -> list[Result]:
+    """Each takes a step while the others are suspended, so that a machine's slow minutes fall on all alike."""
+    with ExitStack() as stack:
+        processes = []
+        for run in runs:
+            processes.append(stack.enter_context(_started(run, signal.SIGKILL)))
+            _turn(run, processes[-1], 1)
+        rounds = [
+            [_turn(run, process, step) for run, process in zip(runs, processes, strict=True)]
+            for step in range(2, steps + 2)
+        ]
+        return [
+            Result(list(speeds), _peak_memory(process.pid))
+            for speeds, process in zip(zip(*rounds, strict=True), processes, strict=True)
+        ]
+
+
+def _turn(run: Run, process: subprocess.Popen, step: int) -> float:
+    """Tokens a second, until it has taken `step`."""
+    before, began = _lines(run.metrics), time.perf_counter()
+    os.killpg(process.pid, signal.SIGCONT)
+    after = _await_step(run, process, max(step, len(before) + 1))
+    os.killpg(process.pid, signal.SIGSTOP)
+    return (after[-1]["tokens"] - (before[-1]["tokens"] if before else 0)) / (time.perf_counter() - began)
+
+
+@contextmanager
+def _started(run: Run, ending: signal.Signals) -> Iterator[subprocess.Popen]:
+    with run.log.open("w") as log:
+        process = subprocess.Popen(
+            run.command, stdout=log, stderr=log, env=os.environ | run.environment, process_group=0
+        )
     try:
-        while process.poll() is None and not (stop and len(_lines(metrics)) > steps):
-            time.sleep(0.5)
-        lines = _lines(metrics)[1 : steps + 1]
-        if len(lines) < steps:
-            raise RunFailed(f"it ended with status {process.returncode}:\n{log.read_text()[-2000:]}")
-        on_gpu = lines[-1].get("gpu_bytes")
-        memory = on_gpu or (_peak_memory(process.pid) if process.poll() is None else None)
-        return Result([line["tokens_per_s"] for line in lines], memory)
+        yield process
     finally:
         if process.poll() is None:
-            os.killpg(process.pid, signal.SIGKILL if stop else signal.SIGTERM)
+            os.killpg(process.pid, ending)
         process.wait()
+
+
+def _await_step(run: Run, process: subprocess.Popen, step: int) -> list[dict]:
+    while True:
+        ended = process.poll() is not None
+        if len(lines := _lines(run.metrics)) >= step:
+            return lines
+        if ended:
+            raise RunFailed(f"it ended with status {process.returncode}:\n{run.log.read_text()[-2000:]}")
+        time.sleep(0.05)
 
 
 def _lines(metrics: Path) -> list[dict]:

@@ -196,7 +196,7 @@ NO_SPACE = "__import__('unittest.mock').mock.Mock(side_effect=OSError(28, 'No sp
     ("fault", "precision", "message", "saved"),
     [
         ("trainer.parameters['head.norm.bias'].data[0] += 1", "bf16", "copies of the working weight of head.norm", [1]),
-        ("trainer.parameters['blocks.0.qkv.bias'].data[0] = torch.inf", "bf16", "in 2 steps in a row", [1, 2]),
+        ("trainer.parameters['blocks.0.qkv.bias'].data[0] = torch.inf", "bf16 zero=2", "2 steps in a row", [1, 2]),
         (
             "trainer.parameters['blocks.0.qkv.bias'].data[0] = torch.inf",
             "fp32",
