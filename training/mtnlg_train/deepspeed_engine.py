@@ -24,6 +24,7 @@ from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch import nn
 
 from mtnlg.sharding import HEAD_OUTPUT, sharding_table
+from mtnlg_train.buffer_sizes import BUCKET_ELEMENTS
 from mtnlg_train.chunk import Chunk
 from mtnlg_train.copies import tied_across_stages
 from mtnlg_train.grid import Grid
@@ -34,7 +35,6 @@ from mtnlg_train.split_master import FlatState, SplitMaster
 
 Update = Callable[[torch.Tensor], object]  # Changes the master weights, given their gradient.
 
-_BUCKET_ELEMENTS = {"cpu": 5_000_000, "cuda": 200_000_000}
 
 # DeepSpeed's optimizers import Muon, which we never run. Wrapping it in torch.compile would cost every rank seconds.
 with mock.patch("deepspeed.runtime.compiler.compile", return_value=lambda function: function):
@@ -310,7 +310,7 @@ def _groups(grid: Grid) -> SimpleNamespace:
 
 
 def _settings(recipe: Recipe, grid: Grid) -> dict[str, Any]:
-    bucket = _BUCKET_ELEMENTS[grid.device.type]
+    bucket = BUCKET_ELEMENTS[grid.device.type]
     zero: dict[str, Any] = {"stage": recipe.zero, "reduce_bucket_size": bucket, "allgather_bucket_size": bucket}
     if recipe.offload:
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": grid.device.type == "cuda"}

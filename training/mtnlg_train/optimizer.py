@@ -9,6 +9,7 @@ import torch
 from torch.nn import functional
 from torch.optim.adamw import adamw
 
+from mtnlg_train.buffer_sizes import UPDATE_ELEMENTS
 from mtnlg_train.counters import Counters
 from mtnlg_train.grid import Grid
 from mtnlg_train.partition import Partition, Span
@@ -17,7 +18,6 @@ from mtnlg_train.split_master import FlatState
 
 MOMENTS = {"adamw": ("exp_avg", "exp_avg_sq"), "sgd": ()}
 _NORM_ELEMENTS = {"cpu": 1 << 16, "cuda": 1 << 26}  # On a CPU, what stays in the cache.
-_UPDATE_ELEMENTS = {"cpu": 1 << 19, "cuda": 1 << 26}
 VECTOR_ELEMENTS = 64  # A multiple of every device's vector.
 
 
@@ -97,7 +97,7 @@ class FlatOptimizer:
 
 def _runs(master: FlatState, spans: list[Span]) -> list[tuple[slice, list[slice]]]:
     """The runs that are updated one at a time, each with its parts that belong to matrices, and so decay."""
-    size = _UPDATE_ELEMENTS[master.device.type]
+    size = UPDATE_ELEMENTS[master.device.type]
     decayed: list[list[slice]] = [[] for _ in range(0, len(master), size)]
     for flat in (span.flat for span in spans if len(span.piece.region) > 1):
         for run in range(flat.start // size, math.ceil(flat.stop / size)):

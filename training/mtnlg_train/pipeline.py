@@ -8,12 +8,11 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 
+from mtnlg_train.buffer_sizes import SENDS_IN_FLIGHT
 from mtnlg_train.deepspeed_engine import Zero
 from mtnlg_train.grid import Grid
 from mtnlg_train.pipeline_order import FORWARD_KINDS, Action, Kind, pipeline_order
 from mtnlg_train.sequences import Sequences
-
-_SENDS_IN_FLIGHT = 4
 
 _Transfer = tuple[torch.Tensor, dist.Work]
 
@@ -101,4 +100,4 @@ class _Run:
         work = dist.isend(tensor, destination)
         assert work is not None
         self._sends.append((tensor, work))
-        self.await_sends(_SENDS_IN_FLIGHT)
+        self.await_sends(SENDS_IN_FLIGHT)

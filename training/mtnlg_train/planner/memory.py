@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from mtnlg.config import ModelConfig
 from mtnlg.sharding import parameter_count
+from mtnlg_train.buffer_sizes import BUCKET_ELEMENTS, SENDS_IN_FLIGHT, UPDATE_ELEMENTS
 from mtnlg_train.planner.shapes import Holding, holdings, widths_of
 from mtnlg_train.planner.timing import micro_batches
 from mtnlg_train.recipe import Recipe
@@ -14,10 +15,7 @@ from mtnlg_train.recipe import Recipe
 KINDS = ("weights", "gradients", "optimizer", "activations", "workspace", "runtime")
 # A CPU rank's is Python with torch and DeepSpeed. A GPU's is an allowance for CUDA's context, cuBLAS and NCCL.
 RUNTIME = {"cpu": 350 << 20, "cuda": 2 << 30}
-_BUCKET_ELEMENTS = {"cpu": 5_000_000, "cuda": 200_000_000}
-_UPDATE_ELEMENTS = {"cpu": 1 << 19, "cuda": 1 << 26}
 _LOGITS_AT_ONCE, _FEWEST_HEAD_ROWS = 1 << 25, 512
-_SENDS_IN_FLIGHT = 4
 # A CPU rank takes smaller tensors from a heap that keeps its gaps. The share is fitted: see docs/planning.md.
 _HEAP_TENSOR_BYTES, _HEAP_GAPS = 32 << 20, 0.4
 
@@ -120,7 +118,7 @@ class _Sizes:
             blocks = run * sum(holding.chunks[turn % chunks] for turn in range(rounds))
             blocks += rest * holding.chunks[rounds % chunks]
         early = min(count, pp) * (chunks > 1 and rank in (0, pp - 1))  # Messages wait where the ring closes.
-        outputs = passes + early + _SENDS_IN_FLIGHT * (pp > 1)
+        outputs = passes + early + SENDS_IN_FLIGHT * (pp > 1)
         return blocks * self._kept(recipe.recompute) + outputs * self.tokens * self.residual * self.element
 
     def _pass_workspace(self, holding: Holding, parameters: int) -> float:
@@ -136,7 +134,7 @@ class _Sizes:
         if self.device == "cpu" and self.element == 2:  # Most CPUs multiply fp32 copies.
             total += 4 * (widths.largest + max(self.tokens * widths.up, rows * widths.vocab * holding.last))
         if recipe.zero > 1:
-            total += widths.largest * (self.element + 4) + 4 * min(parameters, _BUCKET_ELEMENTS[self.device])
+            total += widths.largest * (self.element + 4) + 4 * min(parameters, BUCKET_ELEMENTS[self.device])
         if recipe.zero == 3:
             total += self.element * max(2 * widths.block, widths.embedding, widths.head)
         return total
@@ -145,4 +143,4 @@ class _Sizes:
         copy = 4 * own * (self.recipe.zero > 1 and not self.recipe.offload)
         if self.recipe.zero == 2 and self.device == "cpu" and self.dp > 1:  # gloo gathers the weights into a copy.
             copy = max(copy, self.element * own * self.dp)
-        return copy + 8 * min(own, _UPDATE_ELEMENTS[self.device])
+        return copy + 8 * min(own, UPDATE_ELEMENTS[self.device])
