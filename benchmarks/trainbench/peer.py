@@ -40,7 +40,7 @@ def train(
         line = {"step": step, "tokens": tokens, "grad_norm": norm.item()}
         line["tokens_per_s"] = count * micro_batch * context / (time.perf_counter() - began)
         if device == "cuda":
-            line["gpu_bytes"] = torch.cuda.max_memory_allocated()
+            line["peak_memory"] = torch.cuda.max_memory_allocated()
         print(json.dumps(line), flush=True)
 
 

@@ -44,10 +44,9 @@ def alone(run: Run, steps: int, stop: bool) -> Result:
     with _started(run, signal.SIGKILL if stop else signal.SIGTERM) as process:
         if not stop:
             process.wait()
-        lines = _await_step(run, process, steps + 1)[1 : steps + 1]
-        return Result(
-            [line["tokens_per_s"] for line in lines], lines[-1].get("gpu_bytes", lines[-1].get("peak_memory"))
-        )
+        lines = _await_step(run, process, steps + 1)[: steps + 1]
+        peaks = [line["peak_memory"] for line in lines if "peak_memory" in line]  # Ours reports it on some steps only.
+        return Result([line["tokens_per_s"] for line in lines[1:]], max(peaks, default=None))
 
 
 def in_turns(runs: Sequence[Run], steps: int) -> list[Result]:
