@@ -1,8 +1,23 @@
-"""Turns pydantic's errors into sentences."""
+"""The types that settings share, and pydantic's errors as sentences."""
 
 from __future__ import annotations
 
-from pydantic import ValidationError
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, ValidationError
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("Input should be a number")
+    return value
+
+
+NUMBER = BeforeValidator(_not_boolean)
+Whole = Annotated[int, Field(ge=0), NUMBER]
+Count = Annotated[int, Field(ge=1), NUMBER]
+Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), NUMBER]
+Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
 
 
 def describe(error: ValidationError, limit: int = 5) -> str:
