@@ -16,6 +16,7 @@ from mtnlg.files import publish, staging_folder
 from mtnlg.huggingface.config import CONFIG, GENERATION_CONFIG
 from mtnlg.huggingface.index import INDEX, WEIGHTS
 from mtnlg.huggingface.names import counterparts
+from mtnlg.huggingface.pooling import pooling_files
 from mtnlg.layout import Layout
 from mtnlg.tensor_file import TensorStream, write_tensors
 from mtnlg.tokenizer import Tokenizer
@@ -55,7 +56,10 @@ def write_huggingface(destination: Path, streams: Streams, fields: dict[str, Any
         _write_json(staging / INDEX, {"metadata": {"total_size": streams.size}, "weight_map": places})
     dtype = str(reduce(torch.promote_types, {stream.dtype for stream in tensors.values()})).removeprefix("torch.")
     _write_json(staging / CONFIG, fields | {"dtype": dtype, "torch_dtype": dtype})  # transformers 5's name, and 4's.
-    _write_json(staging / GENERATION_CONFIG, {key: fields[key] for key in ("bos_token_id", "eos_token_id")})
+    if not streams.config.is_encoder:
+        _write_json(staging / GENERATION_CONFIG, {key: fields[key] for key in ("bos_token_id", "eos_token_id")})
+    for file, content in pooling_files(streams.config).items():
+        _write_json(staging / file, content)
     if tokenizer is not None:
         tokenizer.save(staging)
     publish(destination)
@@ -76,5 +80,6 @@ def _divide_into_files(tensors: dict[str, TensorStream]) -> dict[str, dict[str, 
     return {f"model-{number:05d}-of-{len(groups):05d}.safetensors": group for number, group in enumerate(groups, 1)}
 
 
-def _write_json(path: Path, content: dict[str, Any]) -> None:
+def _write_json(path: Path, content: Any) -> None:
+    path.parent.mkdir(exist_ok=True)
     path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n", encoding="utf-8")

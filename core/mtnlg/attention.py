@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import accumulate, groupby
 from typing import Protocol
 
 import torch
@@ -35,6 +37,12 @@ class Batch(Protocol):
         """[tokens, heads, head_size], from a query of that shape and a key and value with `spec.kv_heads`."""
 
 
+class SegmentedBatch(Batch, Protocol):
+    """An encoder's batch, which also tells the first text of a pair from the second."""
+
+    segments: torch.Tensor  # [tokens]
+
+
 def visible(query_positions: torch.Tensor, key_positions: torch.Tensor, window: int | None) -> torch.Tensor:
     """The causal mask [queries, keys]."""
     distance = query_positions[:, None] - key_positions
@@ -59,10 +67,30 @@ class CausalBatch:
         return mixed.transpose(1, 2).flatten(0, 1)
 
 
+class BidirectionalBatch:
+    """Whole sequences of any lengths, laid end to end with no padding. A token sees all of its own."""
+
+    def __init__(self, lengths: Sequence[int], segments: torch.Tensor) -> None:
+        self.segments, self.lengths = segments, lengths
+        self.first_rows = torch.tensor([0, *accumulate(lengths[:-1])], device=segments.device)
+        self.positions = torch.cat([torch.arange(length) for length in lengths]).to(segments.device)
+
+    def attend(self, spec: AttentionSpec, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+        mixed, start = [], 0
+        for length, alike in groupby(self.lengths):
+            rows = slice(start, start := start + length * len(list(alike)))
+            q, k, v = (x[rows].unflatten(0, (-1, length)).transpose(1, 2) for x in (query, key, value))
+            mixed.append(
+                functional.scaled_dot_product_attention(q, k, v, scale=spec.scale).transpose(1, 2).flatten(0, 1)
+            )
+        return torch.cat(mixed)
+
+
 @lru_cache(maxsize=16)
 def rotary_frequencies(config: ModelConfig, device: torch.device | str = "cpu") -> torch.Tensor:
-    """Radians per position, for each pair of a head's features. Kept out of the modules, which get cast to 16 bits."""
-    frequencies = 1.0 / config.rope_theta ** (torch.arange(0, config.head_size, 2).float() / config.head_size)
+    """Radians per position, for each pair of features that turns. Kept out of the modules, which get cast down."""
+    size = config.rotary_size or config.head_size
+    frequencies = 1.0 / config.rope_theta ** (torch.arange(0, size, 2).float() / size)
     scaling = config.rope_scaling
     if scaling is not None and scaling.kind == "linear":
         frequencies = frequencies / scaling.factor
@@ -75,7 +103,8 @@ def rotary_frequencies(config: ModelConfig, device: torch.device | str = "cpu") 
 
 
 def rotate(heads: torch.Tensor, angles: torch.Tensor) -> torch.Tensor:
-    """Turn each pair (i, i + head_size / 2) of [tokens, heads, head_size] by `angles` [tokens, head_size / 2]."""
+    """Turn each pair (i, i + pairs) of [tokens, heads, head_size] by `angles` [tokens, pairs]. The rest stay."""
     cos, sin = angles.cos()[:, None], angles.sin()[:, None]
-    first, second = heads.chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(heads.dtype)
+    pairs = angles.shape[-1]
+    first, second, rest = heads.split([pairs, pairs, heads.shape[-1] - 2 * pairs], dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1).to(heads.dtype)

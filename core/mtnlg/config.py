@@ -3,23 +3,38 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 ActivationName = Literal["gelu", "gelu_tanh", "relu", "silu"]
+# An encoder's heads: masked words, whether a sentence follows another, an answer's span, and labels.
+Task = Literal["mask", "pair", "span", "classify"]
+PoolingMode = Literal["cls", "max", "mean", "mean_sqrt_len"]
 
+_GPT_PARTS = {
+    "positions": "learned",
+    "norm": "layernorm",
+    "activation": "gelu_tanh",
+    "gated": False,
+    "qkv_bias": True,
+    "output_bias": True,
+    "mlp_bias": True,
+    "tied_head": True,
+}
 FAMILY_PARTS: dict[str, dict[str, Any]] = {
-    "gpt": {
-        "positions": "learned",
-        "norm": "layernorm",
-        "activation": "gelu_tanh",
-        "gated": False,
-        "qkv_bias": True,
-        "output_bias": True,
-        "mlp_bias": True,
-        "tied_head": True,
-    },
+    "gpt": _GPT_PARTS,
+    "bert": _GPT_PARTS
+    | {"activation": "gelu", "norm_eps": 1e-12, "post_norm": True, "segments": 2, "tasks": ("mask", "pair")},
     "llama": {
         "positions": "rotary",
         "norm": "rmsnorm",
@@ -31,6 +46,8 @@ FAMILY_PARTS: dict[str, dict[str, Any]] = {
         "tied_head": False,
     },
 }
+_ENCODER_ONLY = ("post_norm", "segments", "tasks", "pooler", "labels", "multi_label", "pooling")
+_DECODER_ONLY = ("parallel_residual", "window")
 
 
 class _Strict(BaseModel):
@@ -47,10 +64,18 @@ class RopeScaling(_Strict):
     original_context: PositiveInt = 8192
 
 
+class Pooling(_Strict):
+    """How a text's states become its embedding, as sentence-transformers describes it. Several modes are joined."""
+
+    modes: tuple[PoolingMode, ...] = Field(("mean",), min_length=1)
+    normalize: bool = False
+    max_tokens: PositiveInt | None = None
+
+
 class ModelConfig(_Strict):
     """A complete description of a model. Fields that are left out follow from `family` and the sizes."""
 
-    family: Literal["gpt", "llama"]
+    family: Literal["gpt", "llama", "bert"]
     layers: PositiveInt
     hidden: PositiveInt
     heads: PositiveInt
@@ -72,6 +97,8 @@ class ModelConfig(_Strict):
     norm_eps: PositiveFloat = 1e-5
     rope_theta: PositiveFloat = 10000.0
     rope_scaling: RopeScaling | None = None
+    rotary_size: PositiveInt | None = None  # How many of a head's features turn, if not all.
+    parallel_residual: bool = False  # Attention and the MLP both read the block's input.
     window: PositiveInt | None = None
     window_from_layer: NonNegativeInt = 0
     scale_by_head_size: bool = True
@@ -80,12 +107,27 @@ class ModelConfig(_Strict):
     bos_id: NonNegativeInt | None = None
     eos_ids: tuple[NonNegativeInt, ...] = ()
 
+    post_norm: bool = False
+    segments: NonNegativeInt = 0
+    tasks: tuple[Task, ...] = ()
+    pooler: Literal["tanh", "relu"] | None = None  # A layer on the first token, which pair and classify read.
+    labels: tuple[str, ...] = ()  # A single one names a regression's score.
+    multi_label: bool = False
+    pooling: Pooling | None = None
+
+    @property
+    def is_encoder(self) -> bool:
+        """Whether every token sees its whole sequence. Such a model reads text, and does not write it."""
+        return self.family == "bert"
+
     @model_validator(mode="before")
     @classmethod
     def _fill_in(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
         fields = FAMILY_PARTS.get(str(given.get("family")), {}) | given
+        if isinstance(tasks := fields.get("tasks"), list | tuple) and ("pair" in tasks or "classify" in tasks):
+            fields.setdefault("pooler", "tanh")
         try:
             hidden, heads = int(fields["hidden"]), int(fields["heads"])
         except (KeyError, TypeError, ValueError, OverflowError):
@@ -98,14 +140,35 @@ class ModelConfig(_Strict):
         ffn = 64 * math.ceil(hidden * 8 / 3 / 64) if fields.get("gated") else 4 * hidden
         return {"kv_heads": heads, "head_size": hidden // heads, "ffn": ffn} | fields
 
+    @field_validator("tasks")
+    @classmethod
+    def _in_order(cls, tasks: tuple[Task, ...]) -> tuple[Task, ...]:
+        return tuple(task for task in get_args(Task) if task in tasks)
+
+    @model_validator(mode="after")
+    def _check_family(self) -> ModelConfig:
+        if given := [name for name in (_DECODER_ONLY if self.is_encoder else _ENCODER_ONLY) if getattr(self, name)]:
+            raise ValueError(f"the {self.family} family does not take {given[0]}")
+        if self.is_encoder and (self.positions, self.kv_heads) != ("learned", self.heads):
+            raise ValueError("the bert family has learned positions, and as many kv_heads as heads")
+        if ("classify" in self.tasks) != bool(self.labels) or (self.multi_label and not self.labels):
+            raise ValueError("labels and the task classify go together")
+        if len(set(self.labels)) < len(self.labels):
+            raise ValueError("labels must all differ")
+        if self.pooler is None and {"pair", "classify"}.intersection(self.tasks):
+            raise ValueError("the tasks pair and classify need a pooler")
+        return self
+
     @model_validator(mode="after")
     def _check_sizes(self) -> ModelConfig:
         if self.heads % self.kv_heads:
             raise ValueError(f"heads ({self.heads}) must be a multiple of kv_heads ({self.kv_heads})")
         if self.positions == "rotary" and self.head_size % 2:
             raise ValueError(f"rotary positions need an even head size, not {self.head_size}")
-        if self.positions != "rotary" and (self.rope_scaling or self.rope_theta != 10000.0):
-            raise ValueError("rope_theta and rope_scaling apply only with positions: rotary")
+        if self.positions != "rotary" and (self.rope_scaling or self.rotary_size or self.rope_theta != 10000.0):
+            raise ValueError("rope_theta, rope_scaling and rotary_size apply only with positions: rotary")
+        if self.rotary_size and (self.rotary_size % 2 or self.rotary_size > self.head_size):
+            raise ValueError(f"rotary_size ({self.rotary_size}) must be even, and at most head_size ({self.head_size})")
         return self
 
     def attention_scale(self, layer: int) -> float:

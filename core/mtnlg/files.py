@@ -11,12 +11,15 @@ from typing import Any
 from mtnlg.errors import MtnlgError
 
 
-def read_json_object(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> Any:
     try:
-        content = json.loads(path.read_bytes())  # Given bytes, json copes with a BOM and with UTF-16.
+        return json.loads(path.read_bytes())  # Given bytes, json copes with a BOM and with UTF-16.
     except (ValueError, RecursionError) as error:
         raise MtnlgError(f"{path} is not valid JSON ({error}). Mend it, or copy it again.") from error
-    if not isinstance(content, dict):
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    if not isinstance(content := read_json(path), dict):
         raise MtnlgError(f"{path} must hold a JSON object. Mend it, or copy it again.")
     return content
 
@@ -43,7 +46,7 @@ def discard_unfinished(destination: Path) -> None:
 def publish(destination: Path) -> None:
     """Sync the staging folder and rename it into place. An older `destination` goes only after that."""
     staging, replaced = staging_folder(destination), replaced_folder(destination)
-    for path in (*staging.iterdir(), staging):
+    for path in (*staging.rglob("*"), staging):
         _sync(path)
     if destination.exists():
         shutil.rmtree(replaced, ignore_errors=True)

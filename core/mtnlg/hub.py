@@ -38,7 +38,7 @@ def fetch(name: str, files: Sequence[str]) -> Path:
                 f"'{name}' is not a local folder, and the Hugging Face hub did not supply it ({reason}). "
                 "Check the spelling, the network and, for a gated model, HF_TOKEN."
             ) from error
-        folder = Path(path).parent
+        folder = Path(path).parents[file.count("/")]
     if folder is None and constants.HF_HUB_OFFLINE:
         raise MtnlgError(
             f"'{name}' is not a local folder, the Hugging Face cache has none of its {', '.join(files)}, and "

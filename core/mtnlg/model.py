@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from typing import cast
+
 import torch
 from torch import nn
 
-from mtnlg.attention import AttentionSpec, Batch, rotary_frequencies, rotate
+from mtnlg.attention import AttentionSpec, Batch, SegmentedBatch, rotary_frequencies, rotate
 from mtnlg.layout import Stage, heads_of, stage_of
-from mtnlg.parallel import ColumnLinear, Lookup, Parts, RowLinear
-from mtnlg.sharding import HEAD_OUTPUT
+from mtnlg.parallel import ColumnLinear, CopiedLinear, Lookup, Parts, RowLinear
+from mtnlg.sharding import HEAD_OUTPUT, sharding_table
 from mtnlg.weights import Weights
 
 
@@ -58,21 +60,31 @@ class Attention(nn.Module):
 class Embedding(nn.Module):
     def __init__(self, parts: Parts) -> None:
         super().__init__()
-        self.dropout = parts.kernels.dropout
+        self.dropout, self.post_norm = parts.kernels.dropout, parts.config.post_norm
         self.tokens = Lookup(parts, "embedding.tokens")
         self.positions = Lookup(parts, "embedding.positions") if parts.config.positions == "learned" else None
+        self.segments = Lookup(parts, "embedding.segments") if parts.config.segments else None
 
     def forward(self, ids: torch.Tensor, batch: Batch) -> torch.Tensor:
         hidden: torch.Tensor = self.tokens(ids)
         if self.positions is not None:
             hidden = hidden + self.positions(batch.positions)
-        return self.dropout(hidden, batch, "embedding")
+        if self.segments is not None:
+            hidden = hidden + self.segments(cast(SegmentedBatch, batch).segments)
+        return hidden if self.post_norm else self.dropout(hidden, batch, "embedding")
 
 
 class Block(nn.Module):
+    """A post-norm model has the same layers in the same order. Only its residuals differ: they start after the norms.
+
+    So BERT's embedding norm opens the first block, and each block's last norm opens the next one, or the head.
+    """
+
     def __init__(self, parts: Parts, layer: int) -> None:
         super().__init__()
         name, self.dropout = f"blocks.{layer}", parts.kernels.dropout
+        self.post_norm, self.parallel = parts.config.post_norm, parts.config.parallel_residual
+        self.ends_embedding = self.post_norm and layer == 0
         self.attention_norm = Norm(parts, f"{name}.attention_norm")
         self.qkv = ColumnLinear(parts, f"{name}.qkv")
         self.attention = Attention(parts, layer)
@@ -83,10 +95,14 @@ class Block(nn.Module):
         self.mlp_down = RowLinear(parts, f"{name}.mlp_down")
 
     def forward(self, hidden: torch.Tensor, batch: Batch) -> torch.Tensor:
-        mixed = self.attention_output(self.attention(self.qkv(self.attention_norm(hidden)), batch))
-        hidden = hidden + self.dropout(mixed, batch, self.attention_output.name)
-        expanded = self.mlp_down(self.activation(self.mlp_up(self.mlp_norm(hidden))))
-        return hidden + self.dropout(expanded, batch, self.mlp_down.name)
+        normed = self.attention_norm(hidden)
+        if self.ends_embedding:
+            normed = self.dropout(normed, batch, "embedding")
+        mixed = self.attention_output(self.attention(self.qkv(normed), batch))
+        attended = (normed if self.post_norm else hidden) + self.dropout(mixed, batch, self.attention_output.name)
+        normed = self.mlp_norm(hidden if self.parallel else attended)
+        expanded = self.mlp_down(self.activation(self.mlp_up(normed)))
+        return (normed if self.post_norm else attended) + self.dropout(expanded, batch, self.mlp_down.name)
 
 
 class Head(nn.Module):
@@ -103,6 +119,44 @@ class Head(nn.Module):
         return logits
 
 
+class EncoderHead(nn.Module):
+    """Gives the final states, the same on every tensor rank. Each of the model's tasks has a layer that reads them.
+
+    `span` takes any rows, and gives a start and an end logit. `pair` and `classify` take `pooled` first tokens.
+    """
+
+    def __init__(self, parts: Parts) -> None:
+        super().__init__()
+        self.config, self.kernels = parts.config, parts.kernels
+        self.norm = Norm(parts, "head.norm")
+        if "mask" in self.config.tasks:
+            self.transform = CopiedLinear(parts, "head.transform")
+            self.transform_norm = Norm(parts, "head.transform_norm")
+            self.output = ColumnLinear(parts, "head.output")
+            self.ids = parts.shard(HEAD_OUTPUT).pieces[0].region[0]
+        if self.config.pooler:
+            self.pooler = CopiedLinear(parts, "head.pooler")
+        if "pair" in self.config.tasks:
+            self.pair = CopiedLinear(parts, "head.pair")
+        if "span" in self.config.tasks:
+            self.span = CopiedLinear(parts, "head.span")
+        if "classify" in self.config.tasks:
+            self.classify = CopiedLinear(parts, "head.classify")
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        states: torch.Tensor = self.norm(hidden)
+        return states
+
+    def transformed(self, states: torch.Tensor) -> torch.Tensor:
+        """What `output` turns into the logits of masked words, for this rank's `ids`."""
+        activated = self.kernels.activation(self.transform(states), self.config.activation, False)
+        transformed: torch.Tensor = self.transform_norm(activated)
+        return transformed
+
+    def pooled(self, first_states: torch.Tensor) -> torch.Tensor:
+        return (torch.tanh if self.config.pooler == "tanh" else torch.relu)(self.pooler(first_states))
+
+
 class Model(nn.Module):
     """One tensor rank's share of one stage, by default of all layers. Parameters have the sharding table's names."""
 
@@ -113,15 +167,16 @@ class Model(nn.Module):
             self.embedding = Embedding(parts)
         self.blocks = nn.ModuleDict({str(layer): Block(parts, layer) for layer in self.stage.blocks})
         if self.stage.last:
-            self.head = Head(parts)
-        if self.stage.first and self.stage.last and parts.config.tied_head:
+            self.head = EncoderHead(parts) if parts.config.is_encoder else Head(parts)
+        output = sharding_table(parts.config).get(HEAD_OUTPUT)
+        if self.stage.first and self.stage.last and output and output.tied_to:
             self.head.output.weight = self.embedding.tokens.weight
 
     def forward(self, inputs: torch.Tensor, batch: Batch, rows: torch.Tensor | None = None) -> torch.Tensor:
         """From ids on the first stage, else from hidden states.
 
-        The last stage gives this rank's logits for the tokens at `rows`, by default for all; the others give all the
-        hidden states.
+        The last stage gives this rank's logits, or an encoder's final states, for the tokens at `rows`, by default for
+        all. The others give all the hidden states.
         """
         hidden: torch.Tensor = self.embedding(inputs, batch) if self.stage.first else inputs
         for block in self.blocks.values():

@@ -67,7 +67,7 @@ class _ShareKV(torch.autograd.Function):
 
 
 class Linear(nn.Module):
-    """The parameters that both kinds of parallel product hold. `name` is their prefix in the sharding table."""
+    """The parameters that every kind of product holds. `name` is their prefix in the sharding table."""
 
     def __init__(self, parts: Parts, name: str) -> None:
         super().__init__()
@@ -102,6 +102,13 @@ class RowLinear(Linear):
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         return self.kernels.row(inputs, self.weight, self.bias, self.group)
+
+
+class CopiedLinear(Linear):
+    """Too small to be worth splitting: every rank computes all of it."""
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        return self.kernels.linear(inputs, self.weight, self.bias)
 
 
 class Lookup(nn.Module):

@@ -8,6 +8,7 @@ from typing import Any
 from mtnlg.config import ModelConfig
 
 GPT2_TOKENIZER, GPT2_VOCABULARY = "openai-community/gpt2", 50257
+BERT_TOKENIZER, BERT_VOCABULARY = "google-bert/bert-base-uncased", 30522
 
 
 def _gpt(layers: int, hidden: int, heads: int, context: int, vocab: int = GPT2_VOCABULARY, **more: Any) -> ModelConfig:
@@ -19,7 +20,17 @@ def _scaling_study(layers: int, hidden: int, heads: int) -> ModelConfig:
     return _gpt(layers, hidden, heads, 2048, vocab=51200)
 
 
+def _bert(layers: int, hidden: int, heads: int, **more: Any) -> ModelConfig:
+    sizes = {"layers": layers, "hidden": hidden, "heads": heads, "context": 512, "vocab": BERT_VOCABULARY}
+    return ModelConfig.model_validate({"family": "bert"} | sizes | more)
+
+
 PRESETS: dict[str, ModelConfig] = {
+    "bert-base": _bert(12, 768, 12),
+    "bert-large": _bert(24, 1024, 16),
+    "megatron-bert-336m": _bert(24, 1024, 16, post_norm=False, norm_eps=1e-5),
+    "megatron-bert-1.3b": _bert(24, 2048, 32, post_norm=False, norm_eps=1e-5),
+    "megatron-bert-3.9b": _bert(48, 2560, 40, post_norm=False, norm_eps=1e-5),
     "gpt2-124m": _gpt(12, 768, 12, 1024),
     "megatron-1.2b": _gpt(40, 1536, 16, 1024),
     "megatron-2.5b": _gpt(54, 1920, 20, 1024),

@@ -111,14 +111,21 @@ def _entries(config: ModelConfig) -> Iterator[Entry]:
             yield Entry(f"{name}.bias", (outputs,), 0, segments)
 
     def row(name: str, inputs: Segment, bias: bool) -> Iterator[Entry]:
-        # These write to the residual stream, whose variance would otherwise grow with depth.
-        yield Entry(f"{name}.weight", (hidden, inputs.size), 1, (inputs,), init_std=std / math.sqrt(2 * config.layers))
+        # These write to the residual stream, whose variance grows with depth unless it is itself normed.
+        spread = std if config.post_norm else std / math.sqrt(2 * config.layers)
+        yield Entry(f"{name}.weight", (hidden, inputs.size), 1, (inputs,), init_std=spread)
         if bias:
             yield Entry(f"{name}.bias", (hidden,))
+
+    def copied(name: str, outputs: int) -> Iterator[Entry]:
+        yield Entry(f"{name}.weight", (outputs, hidden), init_std=std)
+        yield Entry(f"{name}.bias", (outputs,))
 
     yield Entry(TOKEN_EMBEDDING, (config.vocab, hidden), 0, (vocab,), init_std=std)
     if config.positions == "learned":
         yield Entry("embedding.positions.weight", (config.context, hidden), init_std=std)
+    if config.segments:
+        yield Entry("embedding.segments.weight", (config.segments, hidden), init_std=std)
     for layer in range(config.layers):
         block = f"blocks.{layer}"
         yield from norm(f"{block}.attention_norm")
@@ -129,4 +136,16 @@ def _entries(config: ModelConfig) -> Iterator[Entry]:
         yield from row(f"{block}.mlp_down", ffn, config.mlp_bias)
     yield from norm("head.norm")
     tie = TOKEN_EMBEDDING if config.tied_head else None
-    yield Entry(HEAD_OUTPUT, (config.vocab, hidden), 0, (vocab,), tied_to=tie, init_std=std)
+    output = Entry(HEAD_OUTPUT, (config.vocab, hidden), 0, (vocab,), tied_to=tie, init_std=std)
+    if not config.is_encoder:
+        yield output
+    if "mask" in config.tasks:
+        yield from copied("head.transform", hidden)
+        yield from norm("head.transform_norm")
+        yield output
+        yield Entry("head.output.bias", (config.vocab,), 0, (vocab,))
+    if config.pooler:
+        yield from copied("head.pooler", hidden)
+    for task, outputs in (("pair", 2), ("span", 2), ("classify", len(config.labels))):
+        if task in config.tasks:
+            yield from copied(f"head.{task}", outputs)

@@ -13,8 +13,10 @@ from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
 from mtnlg.huggingface.config import CONFIG, GENERATION_CONFIG, read_config
 from mtnlg.huggingface.index import INDEX, WEIGHTS, weight_files
+from mtnlg.huggingface.pooling import POOLING_FILES
 from mtnlg.pieces.manifest import PIECES, Conversion, read_pieces
-from mtnlg.tokenizer import TOKENIZER_FILES, Tokenizer
+from mtnlg.tokenizer import Tokenizer
+from mtnlg.tokenizer_files import TOKENIZER_FILES
 
 if TYPE_CHECKING:
     from mtnlg.weights import Weights
@@ -67,7 +69,9 @@ def _download(name: str) -> ModelSource:
     hub.fetch(name, [CONFIG, WEIGHTS, *TOKENIZER_FILES])
     if not (folder / WEIGHTS).is_file():
         hub.fetch(name, weight_files(hub.fetch(name, [CONFIG, INDEX])))
-    return ModelSource(folder, "hf", config)
+    if config.is_encoder:
+        hub.fetch(name, [CONFIG, *POOLING_FILES])
+    return ModelSource(folder, "hf", read_config(folder))  # Only its tensors tell all of an encoder's heads.
 
 
 def _nearby_steps(missing: Path) -> str:

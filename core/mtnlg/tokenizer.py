@@ -5,34 +5,33 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers import decoders, models, pre_tokenizers, processors, trainers
+from tokenizers import models, trainers
 
-from mtnlg import hub
 from mtnlg.errors import MtnlgError
-
-TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "vocab.json",
-    "merges.txt",
+from mtnlg.tokenizer_files import (
+    END_OF_TEXT,
+    WORDPIECE_ROLES,
+    byte_level,
+    present_in,
+    read_tokenizer,
+    token_name,
+    wordpiece,
 )
-END_OF_TEXT = "<|endoftext|>"
+
 SMALLEST_BPE_VOCABULARY = 257  # Every byte, and END_OF_TEXT.
 
 _USUAL_NAMES = {
     "eos_token": (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]"),
     "bos_token": ("<|begin_of_text|>", "<s>", "<bos>", "[CLS]", END_OF_TEXT),
-}
+} | {role: (name,) for role, name in WORDPIECE_ROLES.items()}
 _ROLES = ("eos_token", "bos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
-_KEPT_SETTINGS = ("chat_template", "model_max_length")
+_KEPT_SETTINGS = ("chat_template", "model_max_length", "model_input_names")
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 
 # Byte-level BPE spells a visible Latin-1 byte as itself, and the others as U+0100 onwards.
@@ -60,30 +59,16 @@ class Tokenizer:
         self.eos_id = self._role_id("eos_token")
         self.bos_id = self._role_id("bos_token")
         self.unk_id = self._role_id("unk_token")
+        self.cls_id, self.sep_id, self.mask_id = (self._role_id(f"{role}_token") for role in ("cls", "sep", "mask"))
 
     @staticmethod
     def present_in(folder: str | Path) -> bool:
-        folder = Path(folder)
-        return (folder / "tokenizer.json").is_file() or all(
-            (folder / name).is_file() for name in ("vocab.json", "merges.txt")
-        )
+        return present_in(Path(folder))
 
     @classmethod
     def load(cls, name_or_path: str | Path) -> Tokenizer:
-        """Load from a folder, a tokenizer.json, a run folder (its newest checkpoint) or a hub name."""
-        path = _locate(str(name_or_path))
-        folder, file = (path.parent, path) if path.is_file() else (path, path / "tokenizer.json")
-        settings = _read_settings(folder)
-        try:
-            if file.is_file():
-                backend = tokenizers.Tokenizer.from_str(_read_text(file))
-            else:
-                backend = _read_gpt2_files(folder, settings)
-        except MtnlgError:
-            raise
-        except Exception as error:  # The library raises plain Exception.
-            raise MtnlgError(f"{path} does not hold a valid tokenizer ({error}). Copy or download it again.") from error
-        return cls(backend, settings)
+        """Load from a folder, a tokenizer.json, a vocab.txt, a run folder (its newest checkpoint) or a hub name."""
+        return cls(*read_tokenizer(str(name_or_path)))
 
     @classmethod
     def train_bpe(cls, texts: Iterable[str], vocab_size: int) -> Tokenizer:
@@ -93,7 +78,7 @@ class Tokenizer:
                 f"A vocabulary of {vocab_size} cannot hold the 256 bytes and {END_OF_TEXT}. "
                 f"Ask for {SMALLEST_BPE_VOCABULARY} or more."
             )
-        backend = _byte_level(models.BPE())
+        backend = byte_level(models.BPE())
         trainer = trainers.BpeTrainer(
             vocab_size=vocab_size,
             special_tokens=[END_OF_TEXT],
@@ -103,11 +88,30 @@ class Tokenizer:
         backend.train_from_iterator(map(_checked, texts), trainer)
         return cls(backend)
 
+    @classmethod
+    def train_wordpiece(cls, texts: Callable[[], Iterable[str]], vocab_size: int) -> Tokenizer:
+        """Train an uncased BERT vocabulary, reading `texts()` twice. Every character gets in, whatever the size."""
+        specials = list(WORDPIECE_ROLES.values())
+        backend = wordpiece({token: index for index, token in enumerate(specials)}, lowercase=True)
+        seen: set[str] = set()
+        for text in texts():
+            seen.update(text)
+        characters = set(backend.normalizer.normalize_str(_checked(" ".join(seen)))) - {" "}
+        # Left to itself, the trainer numbers these in a different order each time, and then breaks ties differently.
+        endings = [f"##{character}" for character in sorted(characters)]
+        trainer = trainers.WordPieceTrainer(
+            vocab_size=vocab_size, special_tokens=specials + endings, show_progress=False
+        )
+        backend.train_from_iterator(texts(), trainer)
+        return cls(wordpiece(backend.get_vocab(), lowercase=True))
+
     def serialize(self) -> tuple[str, dict[str, Any]]:
         """The text of tokenizer.json, and the settings of tokenizer_config.json, such as `chat_template`."""
         settings = {
             "tokenizer_class": "PreTrainedTokenizerFast",  # The class that takes tokenizer.json as it stands.
             "clean_up_tokenization_spaces": False,
+            # Without this, transformers would drop a pair's segment ids.
+            **({} if self.cls_id is None else {"model_input_names": ["input_ids", "token_type_ids", "attention_mask"]}),
             **self._roles,
             **self._kept_settings,
         }
@@ -141,6 +145,15 @@ class Tokenizer:
         """Encode on several threads, without holding the GIL."""
         encodings = self._backend.encode_batch_fast([_checked(text) for text in texts], add_special_tokens=add_special)
         return [encoding.ids for encoding in encodings]
+
+    def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """The ids, and the run of characters behind each."""
+        encoding = self._backend.encode(_checked(text), add_special_tokens=False)
+        return encoding.ids, encoding.offsets
+
+    def token(self, token_id: int) -> str:
+        """As the vocabulary spells it, such as `##ing`."""
+        return self._backend.id_to_token(token_id) or ""
 
     def decode(self, ids: Sequence[int], skip_special: bool = False) -> str:
         return self._backend.decode(list(ids), skip_special_tokens=skip_special)
@@ -188,7 +201,7 @@ class Tokenizer:
         return self._backend.token_to_id(self._roles[role]) if role in self._roles else None
 
     def _find_role(self, role: str, settings: dict[str, Any]) -> str | None:
-        name, token_id = _token_name(settings.get(role)), settings.get(f"{role}_id")
+        name, token_id = token_name(settings.get(role)), settings.get(f"{role}_id")
         if name is not None and self._backend.token_to_id(name) is not None:
             return name
         if name is not None and role == "eos_token":
@@ -226,95 +239,3 @@ def _set_options(node: Any) -> Any:
     if isinstance(node, dict):
         return {key: _set_options(value) for key, value in node.items() if value and key != "trim_offsets"}
     return [_set_options(item) for item in node] if isinstance(node, list) else node
-
-
-def _token_name(entry: Any) -> str | None:
-    name = entry.get("content") if isinstance(entry, dict) else entry
-    return name if isinstance(name, str) and name else None
-
-
-def _locate(name: str) -> Path:
-    path = Path(name).expanduser()
-    if path.is_file():
-        return path
-    if path.is_dir():
-        steps = {
-            int(number): manifest.parent
-            for manifest in path.glob("checkpoints/step-*/manifest.json")
-            if (number := manifest.parent.name.removeprefix("step-")).isdecimal()
-        }
-        if steps:
-            path = steps[max(steps)]
-    elif hub.looks_like_hub_name(name):
-        path = hub.fetch(name, [*TOKENIZER_FILES, "config.json"])
-    else:
-        raise MtnlgError(f"There is no tokenizer at '{name}'. Give a folder, a tokenizer.json or a hub name.")
-    if not Tokenizer.present_in(path):
-        raise MtnlgError(f"'{name}' has no tokenizer: it needs tokenizer.json, or vocab.json and merges.txt.")
-    return path
-
-
-def _read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise MtnlgError(f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from error
-
-
-def _read_object(path: Path) -> dict[str, Any]:
-    """A JSON file's object; empty if there is no such file."""
-    try:
-        content = json.loads(_read_text(path)) if path.is_file() else {}
-    except json.JSONDecodeError as error:
-        raise MtnlgError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}). Copy it again.") from error
-    if not isinstance(content, dict):
-        raise MtnlgError(f"{path} should hold a JSON object. Copy it again.")
-    return content
-
-
-def _read_settings(folder: Path) -> dict[str, Any]:
-    model_config = _read_object(folder / "config.json")
-    settings = {key: model_config.get(key) for key in ("eos_token_id", "bos_token_id")}
-    for name in ("special_tokens_map.json", "tokenizer_config.json"):
-        settings |= {key: value for key, value in _read_object(folder / name).items() if value is not None}
-    if (folder / "chat_template.jinja").is_file():
-        settings["chat_template"] = _read_text(folder / "chat_template.jinja")
-    return settings
-
-
-def _byte_level(model: models.Model, add_prefix_space: bool = False) -> tokenizers.Tokenizer:
-    backend = tokenizers.Tokenizer(model)
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=add_prefix_space)
-    backend.post_processor = processors.ByteLevel(trim_offsets=False)
-    backend.decoder = decoders.ByteLevel()
-    return backend
-
-
-def _read_gpt2_files(folder: Path, settings: dict[str, Any]) -> tokenizers.Tokenizer:
-    if not str(settings.get("tokenizer_class", "GPT2")).startswith("GPT2"):
-        raise MtnlgError(
-            f"{folder} is a {settings['tokenizer_class']}, whose rules vocab.json and merges.txt do not record. "
-            "Add the model's tokenizer.json."
-        )
-    vocabulary = _read_object(folder / "vocab.json")
-    merges = []
-    for number, line in enumerate(_read_text(folder / "merges.txt").split("\n"), 1):
-        pair = line.split()
-        if not pair or (number == 1 and line.startswith("#version")):
-            continue
-        if len(pair) != 2:
-            raise MtnlgError(f"{folder / 'merges.txt'}, line {number}: expected two tokens. Copy the file again.")
-        merges.append((pair[0], pair[1]))
-    backend = _byte_level(models.BPE(vocabulary, merges), bool(settings.get("add_prefix_space")))
-    if END_OF_TEXT in vocabulary:
-        backend.add_special_tokens([END_OF_TEXT])
-    for token_id, entry in sorted((int(key), entry) for key, entry in settings.get("added_tokens_decoder", {}).items()):
-        backend.add_tokens([tokenizers.AddedToken(**entry)])
-        if backend.token_to_id(entry["content"]) != token_id:
-            raise MtnlgError(f"{folder}: {entry['content']!r} cannot take id {token_id}. Add the tokenizer.json.")
-    if settings.get("add_bos_token"):
-        bos = _token_name(settings.get("bos_token")) or END_OF_TEXT
-        backend.post_processor = processors.TemplateProcessing(
-            single=[bos, "$A"], special_tokens=[(bos, backend.token_to_id(bos))]
-        )
-    return backend

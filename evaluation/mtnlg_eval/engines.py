@@ -7,8 +7,9 @@ from typing import Any, Protocol
 
 from mtnlg.errors import MtnlgError
 from mtnlg.source import find_model
-from mtnlg.tokenizer import TOKENIZER_FILES, Tokenizer
-from mtnlg_eval.files import Row
+from mtnlg.tokenizer import Tokenizer
+from mtnlg.tokenizer_files import TOKENIZER_FILES
+from mtnlg_data.records import Row
 
 
 class Engine(Protocol):

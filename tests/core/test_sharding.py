@@ -114,9 +114,7 @@ PUBLISHED = {
 
 @pytest.mark.parametrize("billions", PUBLISHED)
 def test_each_published_size_has_a_preset_of_that_size(billions):
-    presets = [
-        config for config in PRESETS.values() if (config.layers, config.hidden, config.heads) == PUBLISHED[billions]
-    ]
+    presets = [x for x in PRESETS.values() if (x.layers, x.hidden, x.heads) == PUBLISHED[billions] and not x.is_encoder]
     assert presets
     for config in presets:
         layers, hidden = config.layers, config.hidden

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,10 @@ from pydantic import TypeAdapter, ValidationError
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
 from mtnlg.files import read_json_object
+from mtnlg.huggingface import encoders
+from mtnlg.huggingface.index import stored_keys
+from mtnlg.huggingface.names import counterparts
+from mtnlg.huggingface.pooling import read_pooling
 from mtnlg.validation import describe
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
@@ -44,7 +49,37 @@ _LLAMA_LIKE_FIELDS: dict[str, tuple[str, Any]] = {
     "tied_head": ("tie_word_embeddings", False),
     "init_std": ("initializer_range", 0.02),
 }
+_BERT_FIELDS: dict[str, tuple[str, Any]] = {
+    "layers": ("num_hidden_layers", 12),
+    "hidden": ("hidden_size", 768),
+    "heads": ("num_attention_heads", 12),
+    "context": ("max_position_embeddings", 512),
+    "vocab": ("vocab_size", 30522),
+    "segments": ("type_vocab_size", 2),
+    "ffn": ("intermediate_size", 3072),
+    "activation": ("hidden_act", "gelu"),
+    "norm_eps": ("layer_norm_eps", 1e-12),
+    "tied_head": ("tie_word_embeddings", True),
+    "init_std": ("initializer_range", 0.02),
+}
 _FIELDS: dict[str, dict[str, tuple[str, Any]]] = {
+    "bert": _BERT_FIELDS,
+    "distilbert": {field: _BERT_FIELDS[field] for field in ("context", "vocab", "tied_head", "init_std")}
+    | {
+        "layers": ("n_layers", 6),
+        "hidden": ("dim", 768),
+        "heads": ("n_heads", 12),
+        "ffn": ("hidden_dim", 3072),
+        "activation": ("activation", "gelu"),
+    },
+    "megatron-bert": _BERT_FIELDS
+    | {
+        "layers": ("num_hidden_layers", 24),
+        "hidden": ("hidden_size", 1024),
+        "heads": ("num_attention_heads", 16),
+        "vocab": ("vocab_size", 29056),
+        "ffn": ("intermediate_size", 4096),
+    },
     "gpt2": _GPT2_FIELDS,
     "llama": _LLAMA_LIKE_FIELDS
     | {
@@ -93,7 +128,7 @@ _STRUCTURAL = re.compile(
     "rope|rotary|alibi|position|norm|bias|attn|attention|window|scal|softcap|clip|expert|activation|head|layer"
     "|embed|hidden|residual|multiplier|quantiz|auto_map"
 )
-_HARMLESS = re.compile(r"_.*|summary_.*|output_.*|.*drop(out)?|reorder_and_upcast_attn|.*attn_implementation")
+_HARMLESS = re.compile(r"_.*|summary_.*|output_.*|.*drop(out)?(_prob)?|reorder_and_upcast_attn|.*attn_implementation")
 
 
 def read_config(folder: Path) -> ModelConfig:
@@ -106,12 +141,15 @@ def read_config(folder: Path) -> ModelConfig:
             raise MtnlgError(f"{folder / GENERATION_CONFIG}: {error}") from error
         fields["eos_token_id"] = _as_list(fields.get("eos_token_id")) + more
     try:
-        return from_fields(fields)
+        is_encoder = fields.get("model_type") in list(encoders.CLASS_PREFIXES)
+        config = from_fields(fields, stored_keys(folder) if is_encoder else ())
     except MtnlgError as error:
         raise MtnlgError(f"{folder / CONFIG}: {error}") from error
+    return config.model_copy(update={"pooling": read_pooling(folder)}) if is_encoder else config
 
 
-def from_fields(given: dict[str, Any]) -> ModelConfig:
+def from_fields(given: dict[str, Any], keys: Collection[str] = ()) -> ModelConfig:
+    """`keys`, the names of the stored tensors, tell which heads an encoder has."""
     kind = given.get("model_type")
     if not isinstance(kind, str) or kind not in _FIELDS:
         raise MtnlgError(f"model_type {kind!r} is not supported. Use a model of type {', '.join(_FIELDS)}.")
@@ -120,13 +158,15 @@ def from_fields(given: dict[str, Any]) -> ModelConfig:
     left = {key: value for key, value in given.items() if key not in {theirs for theirs, _ in _FIELDS[kind].values()}}
     ours["family"] = "gpt" if kind == "gpt2" else "llama"
     ours["activation"] = _activation(ours.get("activation"), _FIELDS[kind]["activation"][0])
-    if kind != "gpt2":
+    if kind in encoders.CLASS_PREFIXES:
+        ours |= encoders.take_fields(kind, left, keys)
+    elif kind != "gpt2":
         ours |= _rotary(left)
     if kind == "qwen2":
         ours["qkv_bias"] = True
         if not left.pop("use_sliding_window", False):
             ours |= {"window": None, "window_from_layer": 0}
-    if left.get("is_causal") is False:
+    if left.get("is_causal") is False and ours["family"] != "bert":
         raise MtnlgError("is_causal is false, and only causal attention is supported. Use another model.")
     layer_types = left.pop("layer_types", None)
     for key, value in left.items():
@@ -148,15 +188,17 @@ def from_fields(given: dict[str, Any]) -> ModelConfig:
 def to_fields(config: ModelConfig) -> dict[str, Any]:
     kind = _model_type(config)
     ours = config.model_dump() | {"activation": _ACTIVATIONS[config.activation][0]}
-    fields = {"model_type": kind, "architectures": [_ARCHITECTURES[kind]]}
+    fields: dict[str, Any] = {"model_type": kind}
+    fields |= encoders.more_fields(config) if config.is_encoder else {"architectures": [_ARCHITECTURES[kind]]}
     fields |= {theirs: ours[field] for field, (theirs, _) in _FIELDS[kind].items()}
     eos = config.eos_ids[0] if len(config.eos_ids) == 1 else list(config.eos_ids) or None
     written: dict[str, Any] = fields | {"bos_token_id": config.bos_id, "eos_token_id": eos}
-    if kind != "gpt2":
+    if config.positions == "rotary":
         written |= {"rope_theta": config.rope_theta, "rope_scaling": _rope_scaling_fields(config)}
     if kind == "qwen2":
         written["use_sliding_window"] = config.window is not None
-    read_back = from_fields(written).model_dump()
+    keys = [part.key for part in counterparts(config)] if config.is_encoder else []
+    read_back = from_fields(written, keys).model_dump() | {"pooling": ours["pooling"]}  # It has files of its own.
     if lost := [f"{field}={value!r}" for field, value in config.model_dump().items() if read_back[field] != value]:
         raise MtnlgError(f"transformers' {kind} model has no way to say {', '.join(lost)}. Keep it in mtnlg's format.")
     return written
@@ -169,6 +211,8 @@ def _in_their_words(mistakes: str, kind: str) -> str:
 
 
 def _model_type(config: ModelConfig) -> str:
+    if config.is_encoder:
+        return encoders.model_type(config)
     if config.positions == "learned":
         return "gpt2"
     if (config.qkv_bias and not config.output_bias) or config.window_from_layer:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from safetensors import SafetensorError, safe_open
+
 from mtnlg.errors import MtnlgError
 from mtnlg.files import read_json_object
 
@@ -12,6 +14,17 @@ WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 def weight_files(folder: Path) -> list[str]:
     return sorted(set(weight_map(folder).values())) or [WEIGHTS]
+
+
+def stored_keys(folder: Path) -> list[str]:
+    """The tensors' names, without importing torch. Reporting a missing or damaged file is left to the reader."""
+    if places := weight_map(folder):
+        return list(places)
+    try:
+        with safe_open(folder / WEIGHTS, "numpy") as file:
+            return list(file.keys())
+    except (OSError, SafetensorError):
+        return []
 
 
 def weight_map(folder: Path) -> dict[str, str]:

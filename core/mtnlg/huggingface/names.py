@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from mtnlg.config import ModelConfig
+from mtnlg.errors import MtnlgError
+from mtnlg.huggingface import encoders
 from mtnlg.regions import Region, shape_of, whole, with_axis
 from mtnlg.sharding import stored_entries
 
@@ -32,6 +34,54 @@ _LLAMA = {
     "head.norm": ("model.norm",),
     "head.output": ("lm_head",),
 }
+# In a post-norm model, the norm that opens one of our blocks closes what comes before it.
+_BERT = {
+    "embedding.tokens": ("bert.embeddings.word_embeddings",),
+    "embedding.positions": ("bert.embeddings.position_embeddings",),
+    "embedding.segments": ("bert.embeddings.token_type_embeddings",),
+    "first_norm": ("bert.embeddings.LayerNorm",),
+    "qkv": tuple(f"bert.encoder.layer.{{}}.attention.self.{part}" for part in ("query", "key", "value")),
+    "attention_output": ("bert.encoder.layer.{}.attention.output.dense",),
+    "mlp_norm": ("bert.encoder.layer.{}.attention.output.LayerNorm",),
+    "mlp_up": ("bert.encoder.layer.{}.intermediate.dense",),
+    "mlp_down": ("bert.encoder.layer.{}.output.dense",),
+    "closing_norm": ("bert.encoder.layer.{}.output.LayerNorm",),
+    "head.transform": ("cls.predictions.transform.dense",),
+    "head.transform_norm": ("cls.predictions.transform.LayerNorm",),
+    "head.output": ("cls.predictions.decoder",),
+    "head.pooler": ("bert.pooler.dense",),
+    "head.pair": ("cls.seq_relationship",),
+    "head.span": ("qa_outputs",),
+    "head.classify": ("classifier",),
+}
+_ENCODERS = {
+    "bert": _BERT,
+    "megatron-bert": _BERT
+    | {
+        "attention_norm": ("bert.encoder.layer.{}.attention.ln",),
+        "mlp_norm": ("bert.encoder.layer.{}.ln",),
+        "head.norm": ("bert.encoder.ln",),
+    },
+    "distilbert": {
+        "embedding.tokens": ("distilbert.embeddings.word_embeddings",),
+        "embedding.positions": ("distilbert.embeddings.position_embeddings",),
+        "first_norm": ("distilbert.embeddings.LayerNorm",),
+        "qkv": tuple(f"distilbert.transformer.layer.{{}}.attention.{part}_lin" for part in "qkv"),
+        "attention_output": ("distilbert.transformer.layer.{}.attention.out_lin",),
+        "mlp_norm": ("distilbert.transformer.layer.{}.sa_layer_norm",),
+        "mlp_up": ("distilbert.transformer.layer.{}.ffn.lin1",),
+        "mlp_down": ("distilbert.transformer.layer.{}.ffn.lin2",),
+        "closing_norm": ("distilbert.transformer.layer.{}.output_layer_norm",),
+        "head.transform": ("vocab_transform",),
+        "head.transform_norm": ("vocab_layer_norm",),
+        "head.output": ("vocab_projector",),
+        "head.pooler": ("pre_classifier",),
+        "head.span": ("qa_outputs",),
+        "head.classify": ("classifier",),
+    },
+}
+# BERT holds this bias under two names. A tied model is saved with the first; an untied one computes with the second.
+WORD_BIAS, DECODER_BIAS = "cls.predictions.bias", "cls.predictions.decoder.bias"
 
 
 @dataclass(frozen=True)
@@ -49,18 +99,41 @@ class Counterpart:
 
 
 def counterparts(config: ModelConfig) -> list[Counterpart]:
-    gpt2 = config.positions == "learned"
+    table = _table(config)
     found = []
     for entry in stored_entries(config):
         module, _, kind = entry.name.rpartition(".")
-        layer = None
-        if module.startswith("blocks."):
-            _, layer, module = module.split(".")
-        theirs = (_GPT2 if gpt2 else _LLAMA)[module]
+        module, layer = _place(config, module)
+        if module not in table:
+            raise MtnlgError(f"transformers has no model of this kind with {entry.name}. Keep it in mtnlg's format.")
+        theirs = table[module]
         sizes = [segment.size for segment in entry.segments] if len(theirs) > 1 else [entry.shape[0]]
-        transposed, start = gpt2 and layer is not None and len(entry.shape) == 2, 0
+        transposed, start = table is _GPT2 and layer is not None and len(entry.shape) == 2, 0
         for pattern, size in zip(theirs, sizes, strict=True):
             region = with_axis(whole(entry.shape), 0, range(start, start + size))
-            found.append(Counterpart(f"{pattern.format(layer)}.{kind}", entry.name, region, transposed))
+            key = f"{pattern.format(layer)}.{kind}"
+            keys = [key] if key != DECODER_BIAS else [WORD_BIAS] if config.tied_head else [WORD_BIAS, DECODER_BIAS]
+            found += [Counterpart(key, entry.name, region, transposed) for key in keys]
             start += size
     return found
+
+
+def tied_head_key(config: ModelConfig) -> str:
+    """Where some files repeat the embedding."""
+    return f"{_table(config)['head.output'][0]}.weight"
+
+
+def _table(config: ModelConfig) -> dict[str, tuple[str, ...]]:
+    if config.is_encoder:
+        return _ENCODERS[encoders.model_type(config)]
+    return _GPT2 if config.positions == "learned" else _LLAMA
+
+
+def _place(config: ModelConfig, module: str) -> tuple[str, int | None]:
+    """The row of the table, and the layer that fills it in."""
+    if not module.startswith("blocks."):
+        return ("closing_norm", config.layers - 1) if config.post_norm and module == "head.norm" else (module, None)
+    _, number, module = module.split(".")
+    if config.post_norm and module == "attention_norm":
+        return "closing_norm" if int(number) else "first_norm", int(number) - 1
+    return module, int(number)

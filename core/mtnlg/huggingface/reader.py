@@ -13,21 +13,22 @@ from mtnlg import regions
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
 from mtnlg.huggingface.index import weight_files, weight_map
-from mtnlg.huggingface.names import Counterpart, counterparts
+from mtnlg.huggingface.names import DECODER_BIAS, WORD_BIAS, Counterpart, counterparts, tied_head_key
 from mtnlg.regions import Region
 from mtnlg.scratch import Scratch
 from mtnlg.sharding import TOKEN_EMBEDDING, Entry
 from mtnlg.tensor_file import StoredTensor, read_header
 from mtnlg.weights import Weights
 
-# Masks and rotary tables that older versions of transformers saved with the weights.
-_BUFFER = re.compile(r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)")
+# Masks, positions and rotary tables that older versions of transformers saved with the weights.
+_BUFFER = re.compile(r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq|position_ids|token_type_ids)")
+_PREFIX = re.compile(r"^(bert\.|distilbert\.)?(transformer\.)?(model\.)?")
 _TILE_ELEMENTS = 1 << 18  # Small enough to be transposed within the cache.
 
 
 def _bare(key: str) -> str:
-    """A model saved without its head has no prefix on its keys."""
-    return key.removeprefix("transformer.").removeprefix("model.")
+    """A model saved without its head has no prefix on its keys, and the first BERTs named their norms otherwise."""
+    return _PREFIX.sub("", key).replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
 
 
 def _read(stored: StoredTensor, region: Region, scratch: Scratch) -> torch.Tensor:
@@ -66,6 +67,8 @@ class HuggingFaceWeights(Weights):
     def __init__(self, folder: Path, config: ModelConfig) -> None:
         super().__init__(config)
         left = _stored_tensors(folder)
+        if biases := [left.pop(key) for key in (WORD_BIAS, DECODER_BIAS) if key in left]:
+            left |= dict.fromkeys([WORD_BIAS] if config.tied_head else [WORD_BIAS, DECODER_BIAS], biases[-1])
         self._sources: dict[str, list[tuple[Counterpart, StoredTensor]]] = defaultdict(list)
         for part in counterparts(config):
             stored = left.pop(_bare(part.key), None)
@@ -76,9 +79,9 @@ class HuggingFaceWeights(Weights):
                     "Check that the config and the weights belong together."
                 )
             self._sources[part.name].append((part, stored))
-        if (head := left.pop("lm_head.weight", None)) and not self._equals_embedding(head):
+        if (head := left.pop(tied_head_key(config), None)) and not self._equals_embedding(head):
             raise MtnlgError(
-                f"{folder}: lm_head.weight differs from the embedding that it is tied to. "
+                f"{folder}: {head.key} differs from the embedding that it is tied to. "
                 'Set "tie_word_embeddings": false in config.json.'
             )
         if extra := [tensor.key for key, tensor in left.items() if not _BUFFER.fullmatch(key)]:

@@ -128,6 +128,28 @@ class DeviceBackend(Backend, Protocol):
     def forward(self, step: Step, hidden: torch.Tensor | None = None) -> DeviceLogits: ...
 
 
+class Reading(NamedTuple):
+    """One forward pass of an encoder: whole sequences, end to end, with no padding and no cache."""
+
+    tokens: Sequence[int]
+    segments: Sequence[int]  # One for each token; a model with no segment embedding ignores them.
+    lengths: Sequence[int]
+    rows: Sequence[int]  # The indices into `tokens` whose final states are wanted, ascending; at least one.
+
+
+class EncoderBackend(Protocol):
+    """One tensor rank's share of one pipeline stage of an encoder, up to the head's norm."""
+
+    group: TensorGroup
+    description: str
+
+    def read(self, reading: Reading, hidden: torch.Tensor | None = None) -> torch.Tensor:
+        """The last stage gives fp32 [rows, hidden], alike on every rank; another gives all the tokens' hidden states.
+
+        The result holds until the next reading.
+        """
+
+
 class Network(Protocol):
     """One rank's dense layers, called like `mtnlg.model.Model`."""
 

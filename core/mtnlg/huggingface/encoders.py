@@ -1,0 +1,93 @@
+"""What is particular to BERT's configs: which heads a folder has, and its labels."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+from mtnlg.config import ModelConfig
+from mtnlg.errors import MtnlgError
+
+CLASS_PREFIXES = {"bert": "Bert", "distilbert": "DistilBert", "megatron-bert": "MegatronBert"}
+
+# The first class with all of a model's tasks is the one that we write.
+_TASKS_OF_CLASS: dict[str, tuple[str, ...]] = {
+    "Model": (),
+    "ForMaskedLM": ("mask",),
+    "ForNextSentencePrediction": ("pair",),
+    "ForPreTraining": ("mask", "pair"),
+    "ForQuestionAnswering": ("span",),
+    "ForSequenceClassification": ("classify",),
+}
+_TASK_OF_MODULE = {
+    "cls.predictions": "mask",
+    "vocab_transform": "mask",
+    "cls.seq_relationship": "pair",
+    "qa_outputs": "span",
+    "classifier": "classify",
+}
+# These say how a model was trained or run, and leave its results alone.
+_UNUSED = ("sinusoidal_pos_embds", "directionality", "pooler_num_attention_heads", "pooler_num_fc_layers")
+_UNUSED += ("pooler_size_per_head",)
+
+
+def model_type(config: ModelConfig) -> str:
+    return "megatron-bert" if not config.post_norm else "bert" if config.segments else "distilbert"
+
+
+def take_fields(kind: str, left: dict[str, Any], keys: Collection[str]) -> dict[str, Any]:
+    """Take an encoder's own fields out of `left`. `keys` name the stored tensors, often more than its class uses."""
+    for name in _UNUSED:
+        left.pop(name, None)
+    if left.get("is_decoder") or left.get("is_causal"):
+        raise MtnlgError("is_decoder makes BERT's attention causal, which is not supported. Use another model.")
+    if (positions := left.pop("position_embedding_type", None) or "absolute") != "absolute":
+        raise MtnlgError(f"position_embedding_type {positions!r} is not supported. Use a model with absolute ones.")
+    tasks = {task for module, task in _TASK_OF_MODULE.items() if any(key.startswith(f"{module}.") for key in keys)}
+    tasks.update(_promised_tasks(left.get("architectures") or [], "classify" in tasks))
+    ours: dict[str, Any] = {"family": "bert", "post_norm": kind != "megatron-bert", "tasks": tuple(tasks)}
+    if kind == "distilbert":
+        ours |= {"segments": 0, "pooler": "relu" if "classify" in tasks else None}
+    elif any("pooler.dense." in key for key in keys):
+        ours["pooler"] = "tanh"
+    if "classify" in tasks:
+        ours |= {"labels": _labels(left), "multi_label": left.get("problem_type") == "multi_label_classification"}
+    return ours
+
+
+def more_fields(config: ModelConfig) -> dict[str, Any]:
+    ending = next((name for name, tasks in _TASKS_OF_CLASS.items() if set(config.tasks) <= set(tasks)), None)
+    if ending is None:
+        raise MtnlgError(
+            f"No class of transformers has the tasks {', '.join(config.tasks)}. Keep it in mtnlg's format."
+        )
+    fields: dict[str, Any] = {"architectures": [CLASS_PREFIXES[model_type(config)] + ending]}
+    if config.labels:
+        fields["id2label"] = {str(index): label for index, label in enumerate(config.labels)}
+        fields["label2id"] = {label: index for index, label in enumerate(config.labels)}
+    return fields | ({"problem_type": "multi_label_classification"} if config.multi_label else {})
+
+
+def _promised_tasks(classes: Any, has_classifier: bool) -> tuple[str, ...]:
+    name = str(classes[0]) if isinstance(classes, list) and classes else ""
+    tasks = next((tasks for ending, tasks in _TASKS_OF_CLASS.items() if name.endswith(f"Bert{ending}")), None)
+    # The heads for tokens and for choices are also stored as "classifier", and would be misread.
+    if tasks is None and (has_classifier or name.endswith(("TokenClassification", "MultipleChoice"))):
+        raise MtnlgError(
+            f"the head of {name or 'a model with no architectures field'} is not supported. "
+            f"Use a model whose class ends in {', '.join(_TASKS_OF_CLASS)}."
+        )
+    return tasks or ()
+
+
+def _labels(left: dict[str, Any]) -> list[Any]:
+    named = left.get("id2label")
+    if not named:
+        count = left.get("num_labels", left.get("_num_labels", 2))
+        if not isinstance(count, int) or not 0 < count <= 10**6:
+            raise MtnlgError(f"num_labels holds {count!r}. Give the number of labels.")
+        return [f"LABEL_{index}" for index in range(count)]
+    by_number = {str(index): label for index, label in named.items()} if isinstance(named, dict) else {}
+    if by_number.keys() != set(map(str, range(len(by_number) or 1))):
+        raise MtnlgError('id2label must name each label by its number, as in {"0": "no", "1": "yes"}.')
+    return [str(by_number[str(index)]) for index in range(len(by_number))]

@@ -1,0 +1,165 @@
+"""The BERT family beside transformers: every head, both norm placements, and the way back."""
+
+import json
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from mtnlg.attention import BidirectionalBatch
+from mtnlg.config import ModelConfig, Pooling
+from mtnlg.errors import MtnlgError
+from mtnlg.huggingface.config import from_fields
+from mtnlg.model import Model
+from mtnlg.parallel import Parts
+from mtnlg.presets import PRESETS
+from mtnlg.sharding import parameter_count
+from mtnlg.source import find_model
+from mtnlg_convert.conversion import convert
+from tiny import save_hf_bert
+
+LENGTHS = [7, 23, 23, 4]
+LABELS = {"id2label": {0: "low", 1: "middle", 2: "high"}}
+CASES = [
+    ("bert", "ForPreTraining", {}),
+    ("bert", "ForMaskedLM", {"tie_word_embeddings": False, "hidden_act": "gelu_new"}),
+    ("bert", "ForQuestionAnswering", {"layer_norm_eps": 0.1}),
+    ("bert", "ForSequenceClassification", LABELS),
+    ("bert", "Model", {}),
+    ("megatron-bert", "ForPreTraining", {}),
+    ("megatron-bert", "ForSequenceClassification", {"num_labels": 1}),
+    ("distilbert", "ForMaskedLM", {}),
+    ("distilbert", "ForQuestionAnswering", {}),
+    ("distilbert", "ForSequenceClassification", LABELS),
+    ("distilbert", "Model", {}),
+]
+MASK = torch.arange(max(LENGTHS)) < torch.tensor(LENGTHS)[:, None]
+IDS = torch.randint(5, 401, MASK.shape, generator=torch.Generator().manual_seed(1))
+SEGMENTS = (torch.arange(max(LENGTHS)) >= torch.tensor(LENGTHS)[:, None] // 2).long()
+
+
+@torch.no_grad()
+def ours(folder):
+    source = find_model(folder)
+    model = Model(Parts(source.config)).load(source.weights())
+    batch, head = BidirectionalBatch(LENGTHS, SEGMENTS[MASK]), model.head
+    states = model(IDS[MASK], batch)
+    readers = {
+        "mask": lambda: head.output(head.transformed(states)),
+        "pair": lambda: head.pair(head.pooled(states[batch.first_rows])),
+        "span": lambda: head.span(states),
+        "classify": lambda: head.classify(head.pooled(states[batch.first_rows])),
+    }
+    return {task: readers[task]() for task in source.config.tasks} or {"states": states}
+
+
+@torch.no_grad()
+def theirs(model):
+    segments = {} if model.config.model_type == "distilbert" else {"token_type_ids": SEGMENTS}
+    out = model(IDS, attention_mask=MASK.long(), **segments)
+    if "prediction_logits" in out:
+        return {"mask": out.prediction_logits[MASK], "pair": out.seq_relationship_logits}
+    if "start_logits" in out:
+        return {"span": torch.stack([out.start_logits[MASK], out.end_logits[MASK]], 1)}
+    if "logits" in out:
+        return {"mask": out.logits[MASK]} if out.logits.ndim == 3 else {"classify": out.logits}
+    return {"states": out.last_hidden_state[MASK]}
+
+
+def edit_json(path, **fields):
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+
+
+@pytest.mark.parametrize(("kind", "head", "fields"), CASES)
+def test_unpadded_outputs_match_and_survive_resharding_and_export(tmp_path, kind, head, fields):
+    model = save_hf_bert(tmp_path / "source", head, kind, **fields)
+    expected = theirs(model)
+    torch.testing.assert_close(ours(tmp_path / "source"), expected, atol=1e-4, rtol=0)
+
+    convert(tmp_path / "source", tmp_path / "split", tp=3, pp=2)
+    convert(tmp_path / "split", tmp_path / "back", to="hf")
+    back, report = type(model).from_pretrained(tmp_path / "back", attn_implementation="eager", output_loading_info=True)
+    assert not report["missing_keys"] and not report["unexpected_keys"]
+    assert back.config.architectures == [type(model).__name__] and back.config.id2label == model.config.id2label
+    torch.testing.assert_close(theirs(back), expected, atol=1e-6, rtol=0)
+
+
+def test_the_first_berts_names_and_heads_beyond_the_class_load(tmp_path):
+    expected = theirs(save_hf_bert(tmp_path))
+    stored = load_file(tmp_path / "model.safetensors")
+    old = {key.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): x for key, x in stored.items()}
+    old["bert.embeddings.position_ids"] = torch.arange(80)[None]
+    old["cls.predictions.decoder.weight"] = stored["bert.embeddings.word_embeddings.weight"].clone()
+    save_file(old, tmp_path / "model.safetensors")
+    edit_json(tmp_path / "config.json", architectures=["BertForMaskedLM"])
+    torch.testing.assert_close(ours(tmp_path), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"architectures": ["BertForTokenClassification"]}, "BertForTokenClassification"),
+        ({"architectures": ["BertForQuestionAnswering"]}, "qa_outputs.weight is missing"),
+        ({"position_embedding_type": "relative_key"}, "position_embedding_type"),
+        ({"is_decoder": True}, "is_decoder"),
+        ({"add_cross_attention": True}, "add_cross_attention"),
+        ({"id2label": {"0": "a", "2": "b"}}, "id2label"),
+        ({"id2label": {"0": "a", "1": "b", "2": "c"}}, "classifier.weight has shape"),
+    ],
+)
+def test_what_would_change_the_result_is_refused_by_name(tmp_path, change, named):
+    save_hf_bert(tmp_path, "ForSequenceClassification")
+    edit_json(tmp_path / "config.json", **change)
+    with pytest.raises(MtnlgError, match=named):
+        find_model(tmp_path).weights()
+
+
+@pytest.mark.parametrize("kind", ["bert", "distilbert", "megatron-bert"])
+def test_absent_fields_mean_what_they_do_in_transformers(kind):
+    assert from_fields({"model_type": kind}) == from_fields(transformers.AutoConfig.for_model(kind).to_dict())
+
+
+def test_presets_have_the_published_sizes():
+    with torch.device("meta"):
+        base = transformers.BertForPreTraining(transformers.BertConfig())
+    assert parameter_count(PRESETS["bert-base"]) == base.num_parameters()
+    assert round(parameter_count(PRESETS["bert-large"]) / 1e6) == 336
+    assert round(parameter_count(PRESETS["megatron-bert-3.9b"]) / 1e9, 1) == 3.9
+
+
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [
+        ({"family": "gpt", "post_norm": True}, "does not take post_norm"),
+        ({"family": "bert", "window": 4}, "does not take window"),
+        ({"family": "bert", "tasks": ["classify"]}, "labels"),
+        ({"family": "bert", "pooler": None}, "need a pooler"),
+    ],
+)
+def test_parts_that_do_not_go_together_are_refused(fields, named):
+    with pytest.raises(ValueError, match=named):
+        ModelConfig(layers=1, hidden=8, heads=2, context=8, vocab=9, **fields)
+
+
+def test_a_sentence_transformers_pooling_is_read_kept_and_written(tmp_path):
+    folder = tmp_path / "source"
+    save_hf_bert(folder, "Model")
+    modules = [
+        {"path": path, "type": f"sentence_transformers.models.{kind}"}
+        for kind, path in [("Transformer", ""), ("Pooling", "1_Pooling"), ("Normalize", "2_Normalize")]
+    ]
+    (folder / "modules.json").write_text(json.dumps(modules), encoding="utf-8-sig")
+    (folder / "sentence_bert_config.json").write_text('{"max_seq_length": 32}')
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling/config.json").write_text('{"pooling_mode_cls_token": true, "pooling_mode_mean_tokens": true}')
+    convert(folder, tmp_path / "split", tp=2)
+    convert(tmp_path / "split", tmp_path / "back", to="hf")
+    assert find_model(tmp_path / "back").config.pooling == Pooling(modes=("cls", "mean"), normalize=True, max_tokens=32)
+
+    edit_json(folder / "1_Pooling/config.json", pooling_mode_lasttoken=True)
+    with pytest.raises(MtnlgError, match="pooling_mode_lasttoken"):
+        find_model(folder)
+    (folder / "modules.json").write_text(json.dumps([*modules, {"type": "sentence_transformers.models.Dense"}]))
+    with pytest.raises(MtnlgError, match="Dense"):
+        find_model(folder)
