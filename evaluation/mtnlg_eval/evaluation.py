@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from mtnlg.command import printable
 from mtnlg.errors import MtnlgError
-from mtnlg_eval.files import Row
+from mtnlg_data.records import Row
 from mtnlg_eval.journal import Journal, digest
 from mtnlg_eval.tasks.base import Data, Exam, Options, Task
 

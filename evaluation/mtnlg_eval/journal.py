@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from mtnlg_eval.files import Row
+from mtnlg_data.records import Row
 
 _VERSION = 1
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 
 from mtnlg.command import printable
-from mtnlg_eval.files import Row
+from mtnlg_data.records import Row
 from mtnlg_eval.published import published
 from mtnlg_eval.results import Results, is_fraction
 

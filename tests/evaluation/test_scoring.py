@@ -10,6 +10,7 @@ import torch
 import tiny
 from evaluation.sets import json_lines
 from mtnlg.errors import MtnlgError
+from mtnlg_data.metrics import squad_metrics
 from mtnlg_eval.evaluation import open_exam
 from mtnlg_eval.model import MtnlgLM
 from mtnlg_eval.remote import RemoteEngine
@@ -17,7 +18,6 @@ from mtnlg_eval.statistics import ratio_stderr
 from mtnlg_eval.tasks.base import Data, Options
 from mtnlg_eval.tasks.catalog import TASKS, find_tasks
 from mtnlg_eval.tasks.data import load_data
-from mtnlg_eval.tasks.written import squad_metrics
 from mtnlg_serve.backends.cpu.backend import CpuBackend
 
 encode = tiny.tokenizer().encode

@@ -6,7 +6,7 @@ from operator import itemgetter
 from pathlib import Path
 
 from mtnlg.errors import MtnlgError
-from mtnlg_eval.files import Row, convert, find, read_json_lines, text
+from mtnlg_data.records import Row, convert, find, read_json_lines, text
 from mtnlg_eval.tasks.base import File, Task
 
 _CHOICES = {

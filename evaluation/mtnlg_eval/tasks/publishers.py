@@ -6,7 +6,8 @@ import re
 from pathlib import Path
 
 from mtnlg.errors import MtnlgError
-from mtnlg_eval.files import Row, convert, find, label, read_json, read_json_lines, read_lines, read_text, text
+from mtnlg_data.labelled import read_questions
+from mtnlg_data.records import Row, convert, find, label, read_json, read_json_lines, read_lines, read_text, text
 
 
 def lambada(path: Path) -> list[Row]:
@@ -132,19 +133,9 @@ def wic_superglue(path: Path) -> list[Row]:
 
 
 def squad(path: Path) -> list[Row]:
-    try:
-        return [
-            {
-                "context": text(paragraph, "context"),
-                "question": text(asked, "question"),
-                "answers": {"text": [text(answer, "text") for answer in [asked["answers"][0], *asked["answers"][1:]]]},
-            }
-            for article in read_json(path)["data"]
-            for paragraph in article["paragraphs"]
-            for asked in paragraph["qas"]
-        ]
-    except (LookupError, TypeError, ValueError):
-        raise MtnlgError(f"{path} is not SQuAD 1.1, where each question has an answer. Get that version.") from None
+    return [
+        {"context": x.context, "question": x.question, "answers": {"text": x.answers}} for x in read_questions(path)
+    ]
 
 
 def cnn_dailymail(path: Path) -> list[Row]:

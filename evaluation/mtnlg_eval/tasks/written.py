@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import random
-import re
-import string
 from abc import ABC, abstractmethod
-from collections import Counter
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from mtnlg_eval.files import Row
+from mtnlg_data.metrics import squad_metrics
+from mtnlg_data.records import Row
 from mtnlg_eval.statistics import stderr
 from mtnlg_eval.tasks.base import Data, Item, Options, Task
 from mtnlg_eval.tasks.shots import without_item
@@ -20,7 +18,6 @@ if TYPE_CHECKING:
     from mtnlg_eval.model import MtnlgLM
 
 _ANSWER_TOKENS = 32
-_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
 class _WrittenExam(ABC):
@@ -107,17 +104,3 @@ class SummaryExam(_WrittenExam):
 
     def _request(self, row: Row, shots: list[Row]) -> Row:
         return {"text": row["article"], "examples": [{"text": x["article"], "summary": x["highlights"]} for x in shots]}
-
-
-def squad_metrics(answer: str, expected: list[str]) -> dict[str, float]:
-    """Against the nearest of the expected answers."""
-    given, wanted = _words(answer), list(map(_words, expected))
-    return {"exact_match": float(given in wanted), "f1": max(_f1(given, each) for each in wanted)}
-
-
-def _words(text: str) -> list[str]:
-    return re.sub(r"\b(?:a|an|the)\b", " ", text.lower().translate(_NO_PUNCTUATION)).split()
-
-
-def _f1(given: list[str], wanted: list[str]) -> float:
-    return 2 * (Counter(given) & Counter(wanted)).total() / max(len(given) + len(wanted), 1)

@@ -1,9 +1,11 @@
-"""Reads data files as people save them: plain or gzipped, with or without a byte-order mark, with any line ends."""
+"""Reads labelled files whole, as people save them: plain or gzipped, with any byte-order mark and line ends."""
 
 from __future__ import annotations
 
 import codecs
+import csv
 import gzip
+import io
 import json
 import re
 import zlib
@@ -15,6 +17,7 @@ from mtnlg.errors import MtnlgError
 
 Row = dict[str, Any]
 _Raw = TypeVar("_Raw")
+_Made = TypeVar("_Made")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -53,7 +56,34 @@ def read_json_lines(path: Path) -> Iterator[tuple[int, Row]]:
         yield number, row
 
 
-def convert(path: Path, numbered: Iterable[tuple[int, _Raw]], to_row: Callable[[_Raw], Row]) -> list[Row]:
+def read_table(path: Path, content: str) -> Iterator[tuple[int, list[str]]]:
+    """The cells of each row that is not blank, the header too, with the number of the row's first line."""
+    header = content.lstrip("\n").partition("\n")[0]
+    delimiter = "\t" if "\t" in header else max(",;", key=header.count)
+    # Spreadsheets quote cells. GLUE's files do not, and have stray quotes that would swallow whole lines.
+    cell = rf'(?:"(?:[^"]++|"")*+"|[^"{delimiter}\n]*+)'
+    is_quoted = delimiter != "\t" or re.fullmatch(rf"{cell}(?:[\t\n]{cell})*+", content)
+    csv.field_size_limit(max(csv.field_size_limit(), len(content)))
+    reader = csv.reader(
+        io.StringIO(content),
+        delimiter=delimiter,
+        quoting=csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE,
+        skipinitialspace=delimiter != "\t",
+        strict=True,
+    )
+    number = 1
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                yield number, cells
+            number = reader.line_num + 1
+    except csv.Error as error:
+        raise MtnlgError(
+            f"{path}, line {number}: a quote is not closed ({error}). Double the quotes in a cell."
+        ) from None
+
+
+def convert(path: Path, numbered: Iterable[tuple[int, _Raw]], to_row: Callable[[_Raw], _Made]) -> list[_Made]:
     """Apply `to_row` to each line, and name the line that it fails on."""
     rows = []
     for number, raw in numbered:
