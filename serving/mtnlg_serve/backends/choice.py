@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 from mtnlg.errors import MtnlgError
 from mtnlg.host import read_setting
 from mtnlg.source import ModelSource
-from mtnlg_serve.backends.base import Backend, BackendOptions, RankLink
+from mtnlg_serve.backends.base import Backend, BackendOptions, EncoderBackend, RankLink
 from mtnlg_serve.settings import Settings
 
 Name = Literal["cpu", "cuda", "onnxruntime", "tensorrt", "torch"]
@@ -136,3 +136,22 @@ def build_backend(choice: Choice, source: ModelSource, options: BackendOptions, 
     from mtnlg_serve.backends.piecewise import build_piecewise
 
     return build_piecewise(choice.name, source, options, link)
+
+
+def build_encoder(choice: Choice, source: ModelSource, options: BackendOptions, link: RankLink) -> EncoderBackend:
+    if choice.name == "cpu":
+        from mtnlg_serve.backends.cpu.encoder import CpuEncoder
+
+        return CpuEncoder(source, options, link)
+    if choice.name == "cuda":
+        from mtnlg_serve.backends.cuda.encoder import CudaEncoder
+
+        return CudaEncoder(source, options, link)
+    if choice.name == "torch":
+        from mtnlg_serve.backends.reference.encoder import TorchEncoder
+
+        return TorchEncoder(source, options, link)
+
+    from mtnlg_serve.backends.piecewise import build_piecewise_encoder
+
+    return build_piecewise_encoder(choice.name, source, options, link)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from mtnlg.config import ModelConfig
 from mtnlg.layout import Stage
 from mtnlg.model import Model
 from mtnlg.parallel import Linear, Parts
@@ -29,3 +30,8 @@ def hollow_model(parts: Parts, stage: Stage, left_out: Callable[[str], bool]) ->
     for layer in emptied.values():
         layer.register_parameter("weight", None)
     return model, emptied
+
+
+def without_tasks(config: ModelConfig) -> ModelConfig:
+    """What a back end loads. It stops at an encoder's final states, and the engine runs the tasks' layers."""
+    return config.model_copy(update={"tasks": (), "pooler": None, "labels": (), "multi_label": False})

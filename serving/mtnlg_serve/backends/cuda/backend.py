@@ -18,7 +18,7 @@ from mtnlg_serve.backends.cuda.logits import CudaLogits
 from mtnlg_serve.backends.cuda.network import load_model
 from mtnlg_serve.backends.cuda.plan import Plan, PlannedBatch, Shape
 from mtnlg_serve.backends.groups import join_tensor_ranks
-from mtnlg_serve.backends.reference.backend import DTYPES
+from mtnlg_serve.backends.reference.rank import DTYPES
 
 
 class CudaBackend:

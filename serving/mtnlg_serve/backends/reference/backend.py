@@ -4,19 +4,15 @@ from __future__ import annotations
 
 import torch
 
-from mtnlg.layout import Stage, heads_of, share, stage_of
-from mtnlg.model import Model
-from mtnlg.parallel import Parts
+from mtnlg.layout import heads_of, share
 from mtnlg.source import ModelSource
-from mtnlg_serve.backends.base import PAGE_SIZE, BackendOptions, Network, NetworkLoader, RankLink, Step
-from mtnlg_serve.backends.groups import join_tensor_ranks
+from mtnlg_serve.backends.base import PAGE_SIZE, BackendOptions, NetworkLoader, RankLink, Step
 from mtnlg_serve.backends.reference.attention import PagedBatch
 from mtnlg_serve.backends.reference.logits import TorchLogits
+from mtnlg_serve.backends.reference.rank import TorchRank
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
-
-class TorchBackend:
+class TorchBackend(TorchRank):
     def __init__(
         self,
         source: ModelSource,
@@ -25,23 +21,12 @@ class TorchBackend:
         load_network: NetworkLoader | None = None,
         device: torch.device | None = None,
     ) -> None:
-        def load_model(parts: Parts, stage: Stage) -> Network:
-            return Model(parts, stage).load(source.weights()).requires_grad_(False)
-
-        torch.set_num_threads(options.threads)
-        config, dtype = source.config, DTYPES[options.dtype]
-        device = device or (torch.device("cuda", link.local_rank) if torch.cuda.is_available() else torch.device("cpu"))
-        self.device = device
-        self.group, self.device_group = join_tensor_ranks(link, device)
-        stage = stage_of(config, link.stages, link.stage)
-        parts = Parts(config, self.device_group, dtype=dtype, device=device)
-        self._network = (load_network or load_model)(parts, stage)
+        super().__init__(source, options, link, load_network, device)
+        config, stage = source.config, self._stage
         self.ids = share(config.vocab, link.size, link.rank)
         kv_heads = len(heads_of(config, link.size, link.rank).kv)
         shape = (len(stage.blocks), 2, options.pages * PAGE_SIZE, kv_heads, config.head_size)
-        self._cache, self._first_layer = torch.empty(shape, dtype=dtype, device=device), stage.blocks.start
-        threads = f", {options.threads} thread{'s' * (options.threads > 1)}" if device.type == "cpu" else ""
-        self.description = f"torch ({device.type}), {options.dtype}{threads}"
+        self._cache = torch.empty(shape, dtype=self._dtype, device=self.device)
 
     def forward(self, step: Step, hidden: torch.Tensor | None = None) -> TorchLogits:
         return TorchLogits(self.hidden_states(step, hidden).float(), self.ids)
@@ -51,7 +36,7 @@ class TorchBackend:
         tokens, rows = (torch.tensor(x, dtype=torch.long, device=self._cache.device) for x in (step.tokens, step.rows))
         if step.carried:
             tokens[list(step.carried.places)] = step.carried.tokens
-        batch = PagedBatch(step.spans, self._cache, self._first_layer)
+        batch = PagedBatch(step.spans, self._cache, self._stage.blocks.start)
         return self._network(tokens if hidden is None else hidden.to(self._cache), batch, rows)
 
     def copy_page(self, source: int, target: int) -> None:

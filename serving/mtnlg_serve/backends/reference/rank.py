@@ -1,0 +1,38 @@
+"""What the torch back end's decoders and encoders share: a rank's device, its groups and its loaded network."""
+
+from __future__ import annotations
+
+import torch
+
+from mtnlg.layout import Stage, stage_of
+from mtnlg.model import Model
+from mtnlg.parallel import Parts
+from mtnlg.source import ModelSource
+from mtnlg_serve.backends.base import BackendOptions, Network, NetworkLoader, RankLink
+from mtnlg_serve.backends.groups import join_tensor_ranks
+from mtnlg_serve.backends.hollow import without_tasks
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class TorchRank:
+    def __init__(
+        self,
+        source: ModelSource,
+        options: BackendOptions,
+        link: RankLink,
+        load_network: NetworkLoader | None = None,
+        device: torch.device | None = None,
+    ) -> None:
+        def load_model(parts: Parts, stage: Stage) -> Network:
+            return Model(parts, stage).load(source.weights()).requires_grad_(False)
+
+        torch.set_num_threads(options.threads)
+        device = device or (torch.device("cuda", link.local_rank) if torch.cuda.is_available() else torch.device("cpu"))
+        self.device, self._dtype = device, DTYPES[options.dtype]
+        self.group, self.device_group = join_tensor_ranks(link, device)
+        self._stage = stage_of(source.config, link.stages, link.stage)
+        parts = Parts(without_tasks(source.config), self.device_group, dtype=self._dtype, device=device)
+        self._network = (load_network or load_model)(parts, self._stage)
+        threads = f", {options.threads} thread{'s' * (options.threads > 1)}" if device.type == "cpu" else ""
+        self.description = f"torch ({device.type}), {options.dtype}{threads}"
