@@ -1,13 +1,57 @@
-"""How every command reads counts, reports errors and exits."""
+"""How every command reads its flags, reports errors and exits."""
 
 from __future__ import annotations
 
 import argparse
+import os
+import select
 import sys
 from collections.abc import Callable
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from mtnlg.errors import MtnlgError
+from mtnlg.errors import MtnlgError, suggestion
+
+
+class Parser(argparse.ArgumentParser):
+    """Flags are never abbreviated, so that a new one cannot break a script."""
+
+    def __init__(self, prog: str, **options: Any) -> None:
+        super().__init__(prog, allow_abbrev=False, **options)
+        self._subcommands: dict[str, Parser] = {}
+        if " " not in prog:
+            self.add_argument(
+                "--version", action=_Version, nargs=0, default=argparse.SUPPRESS, help="print it and exit"
+            )
+
+    def add_subparsers(self, **options: Any) -> Any:
+        action = super().add_subparsers(**options)
+        self._subcommands = action.choices
+        return action
+
+    def error(self, message: str) -> NoReturn:
+        kind, _, given = message.partition(": ")
+        if kind == "unrecognized arguments" and given.startswith("--"):
+            flag = given.split()[0].partition("=")[0]
+            known = {name for parser in (self, *self._subcommands.values()) for name in parser._option_string_actions}
+            if flag not in known and (advice := suggestion(flag, known)).endswith("?"):
+                message = f"there is no flag {flag}. {advice}"
+        name = self.prog.split()[0]
+        self.exit(2, f"{name}: error: {printable(message)}\nSee {self.prog} --help.\n")
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any) -> None:  # type: ignore[override]
+        from importlib.metadata import version  # Too slow to import for every command.
+
+        print(f"{parser.prog} {version('mtnlg')}")
+        parser.exit()
+
+
+def whole_number(text: str) -> int:
+    """An argparse type."""
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected a whole number of 0 or more, got {text!r}")
+    return int(text)
 
 
 def positive_int(text: str) -> int:
@@ -25,10 +69,22 @@ def printable(text: str) -> str:
 def run_command(name: str, body: Callable[[], int | None]) -> NoReturn:
     """Run a command's body and exit: with 1 and a plain message on a user's error, with 130 on Ctrl-C."""
     try:
-        sys.exit(body() or 0)
+        status = body() or 0
+        sys.stdout.flush()
+        sys.exit(status)
     except (MtnlgError, OSError) as error:
+        if isinstance(error, BrokenPipeError) and _reader_has_left():
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            sys.exit(141)
         print(f"{name}: error: {printable(str(error))}", file=sys.stderr)
         sys.exit(1)
     except KeyboardInterrupt:
         print(f"{name}: interrupted", file=sys.stderr)
         sys.exit(130)
+
+
+def _reader_has_left() -> bool:
+    """As `head` does, which is no error."""
+    poll = select.poll()
+    poll.register(1, select.POLLERR)
+    return bool(poll.poll(0))

@@ -13,7 +13,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from mtnlg.command import positive_int, printable, run_command
+from mtnlg.command import Parser, positive_int, printable, run_command, whole_number
 from mtnlg.errors import MtnlgError
 from mtnlg_eval.tasks.base import Options
 from mtnlg_eval.tasks.catalog import GROUPS, TASKS, find_tasks
@@ -33,36 +33,29 @@ def main(argv: Sequence[str] | None = None) -> None:
     run_command("mtnlg-eval", lambda: _run(given))
 
 
-def _count(text: str) -> int:
-    if not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"expected a whole number of 0 or more, got {text!r}")
-    return int(text)
-
-
 def _path(text: str) -> Path:
     return Path(text).expanduser()
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser() -> Parser:
     others = [name for name in TASKS if name not in GROUPS["mt-nlg"]]
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="mtnlg-eval",
-        description="Score a model on the MT-NLG paper's tasks. After an interruption, the same command carries on.",
+        description="Score a model on MT-NLG's tasks, SQuAD or GLUE. If interrupted, the same command carries on.",
         epilog="example: mtnlg-eval openai-community/gpt2 --tasks mt-nlg --shots 0 --limit 100",
         argument_default=argparse.SUPPRESS,
-        allow_abbrev=False,
     )
     models = "a checkpoint, run folder, Hugging Face folder or hub name, or the address of mtnlg-serve"
     parser.add_argument("model", metavar="MODEL_OR_URL", nargs="?", help=models)
     count: dict[str, Any] = {"type": positive_int, "metavar": "N"}
 
     add = parser.add_argument_group("tasks").add_argument
-    names = f"mt-nlg (the default: {', '.join(GROUPS['mt-nlg'])}), {', '.join(others)}, or a JSON Lines file"
+    names = f"mt-nlg (the default: {', '.join(GROUPS['mt-nlg'])}), {', '.join(others)}, or a file of your own"
     add("--tasks", metavar="A,B", action="append", help=names)
-    add("--shots", type=_count, metavar="N", help="solved examples before each item (default: 0)")
+    add("--shots", type=whole_number, metavar="N", help="solved examples before each item (default: 0)")
     add("--data", type=_path, metavar="DIR", help="read the publishers' files from here (default: the hub)")
     add("--limit", **count, help="score a random sample of each task (default: all items)")
-    add("--seed", type=_count, metavar="N", help=f"for the sample and the shots (default: {Options.seed})")
+    add("--seed", type=whole_number, metavar="N", help=f"for the sample and the shots (default: {Options.seed})")
     add("--stride", **count, help="of wikitext-megatron's window (default: 32)")
     add("--check", action="store_true", help="only check the tasks and their data; needs no model")
 
@@ -104,7 +97,7 @@ def _run(given: dict[str, Any]) -> None:
         if options.stride and TASKS["wikitext-megatron"] not in tasks:
             raise MtnlgError("Only wikitext-megatron has a stride. Add that task, or drop --stride.")
         if options.shots and not any(task.takes_shots for task in tasks):
-            raise MtnlgError("Perplexity takes no shots. Drop --shots.")
+            raise MtnlgError("Perplexity and classification take no shots. Drop --shots.")
         if "api_key" in given and not is_url(model):
             raise MtnlgError("Only a server needs a key. Give its URL, or drop --api-key.")
         if model and not is_url(model):

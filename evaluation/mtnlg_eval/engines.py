@@ -15,6 +15,8 @@ from mtnlg_data.records import Row
 class Engine(Protocol):
     context: int
     description: str
+    is_encoder: bool
+    labels: Sequence[str]  # Of an encoder's classifier.
     identity: Any  # As JSON. It changes whenever the responses would.
 
     def perform(self, task: str, requests: Sequence[Row]) -> list[Row]:
@@ -46,7 +48,7 @@ class LocalEngine:
         if not Tokenizer.present_in(source.folder):
             raise MtnlgError(f"{source.folder} has no tokenizer, and tasks are text. Put its tokenizer.json there.")
         self._llm = LLM(source.folder, **settings)
-        self.context = self._llm.context
+        self.context, self.is_encoder, self.labels = self._llm.context, source.config.is_encoder, source.config.labels
         self.description = repr(self._llm).removeprefix("<LLM: ").removesuffix(">")
         paths = [x for x in sorted(source.folder.iterdir()) if x.suffix == ".safetensors" or x.name in TOKENIZER_FILES]
         files = [(path.name, path.stat().st_mtime_ns, path.stat().st_size) for path in paths]
@@ -54,6 +56,8 @@ class LocalEngine:
         self.identity = [str(source.folder), files, shape, chosen.backend, chosen.dtype, chosen.quantize]
 
     def perform(self, task: str, requests: Sequence[Row]) -> list[Row]:
+        if task == "answers":
+            return [{"answers": [x.model_dump() for x in self._llm.answers(each["questions"])]} for each in requests]
         return [getattr(self._llm, task)(**request).model_dump() for request in requests]
 
     def generate(self, prompts: list[list[int]], **sampling: Any) -> list[str]:

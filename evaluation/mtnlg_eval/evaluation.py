@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _BATCH_SECONDS = 5.0  # About what an interruption loses.
 _LARGEST_BATCH = 1024
+_ENCODER_KINDS = ("labels:LabelExam", "written:AnswerExam")
 
 
 def evaluate(model: MtnlgLM, tasks: Sequence[tuple[Task, Data]], options: Options, journal_path: Path) -> Row:
@@ -30,6 +31,8 @@ def evaluate(model: MtnlgLM, tasks: Sequence[tuple[Task, Data]], options: Option
     found: Row = {"results": {}, "tasks": {}, "items": {}}
     for task, data in tasks:
         try:
+            if model.engine.is_encoder and task.kind not in _ENCODER_KINDS:
+                raise MtnlgError("a BERT model writes no text. Use --tasks with squad, a GLUE task or a labelled file.")
             exam = open_exam(task, data, options, model)
             records = _sit(task.name, exam, journal)
         except MtnlgError as error:

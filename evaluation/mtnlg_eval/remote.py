@@ -31,13 +31,19 @@ class RemoteEngine:
         try:
             card = self._call("models")["data"][0]
             self.context, self.description = int(card["max_model_len"]), f"served as {card['id']}"
+            self.is_encoder, self.labels = "completions" not in card["tasks"], list(card.get("labels") or [])
         except (LookupError, TypeError, ValueError):
             raise self._stranger() from None
         tokens = self._call("tokenize", {"texts": [_PROBE]})["token_ids"][0][: self.context]
-        # Several scores, since two checkpoints of a run may well agree on one.
+        self.identity = [card["id"], self.context, tokens, [round(score, 2) for score in self._probe(tokens)]]
+
+    def _probe(self, tokens: list[int]) -> list[float]:
+        """Several numbers, since two checkpoints of a run may well agree on one."""
+        if self.is_encoder:
+            return list(self._call("embeddings", {"input": tokens[:_PROBE_SCORES]})["data"][0]["embedding"])
         beginnings = [tokens[1:end] for end in range(len(tokens), 1, -max(1, len(tokens) // _PROBE_SCORES))]
         probe = self._call("likelihoods", {"questions": [{"context": tokens[:1], "choices": beginnings}]})
-        self.identity = [card["id"], self.context, tokens, [round(score, 2) for score in probe["logprobs"][0]]]
+        return list(probe["logprobs"][0])
 
     def perform(self, task: str, requests: Sequence[Row]) -> list[Row]:
         pool = ThreadPoolExecutor(_CALLS_AT_ONCE)

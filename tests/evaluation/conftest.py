@@ -1,4 +1,5 @@
 import contextlib
+import json
 import signal
 from types import SimpleNamespace
 
@@ -68,5 +69,14 @@ def command(capsys):
         output = capsys.readouterr()
         assert ended.value.code == status, output.err
         return output
+
+    return run
+
+
+@pytest.fixture
+def score(command, tmp_path):
+    def run(*arguments):
+        command(*arguments, "--out", tmp_path / "results.json")
+        return json.loads((tmp_path / "results.json").read_text())
 
     return run

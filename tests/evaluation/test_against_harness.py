@@ -18,10 +18,12 @@ from lm_eval.tasks.wikitext.preprocess_wikitext import wikitext_detokenizer
 import tiny
 from evaluation.sets import ITEMS
 from mtnlg_eval.tasks.catalog import GROUPS, TASKS
+from mtnlg_eval.tasks.glue import GLUE
 from mtnlg_eval.tasks.harness import read_definition
 from serving.servers import Server
 
 STOCK = [name for name, task in TASKS.items() if task.definition and isinstance(task.definition, str)]
+DECODER_TASKS = [name for name, task in TASKS.items() if task not in GLUE]
 LIKELIHOOD_TASKS = ",".join([*STOCK, "hans"])
 OWN_SHOTS = {"lambada", "lambada-cloze", "race-h"}  # The stock harness may give these an item as its own shot.
 
@@ -63,15 +65,6 @@ def require_peer_scores(found, peer, name):
     assert scores == pytest.approx([score for score, _ in expected], abs=1e-3), name
 
 
-@pytest.fixture
-def score(command, tmp_path):
-    def run(*arguments):
-        command(*arguments, "--out", tmp_path / "results.json")
-        return json.loads((tmp_path / "results.json").read_text())
-
-    return run
-
-
 @pytest.fixture(scope="module")
 def roomy(tmp_path_factory):
     """A model for the stock client, which cuts long texts its own way, and for answers that `peer` has no room for."""
@@ -101,7 +94,7 @@ def test_every_task_scores_as_in_the_harness_at_tp_1_and_2_and_through_a_server(
 
 def test_shots_are_the_harness_s_and_the_hub_gives_what_the_files_give(desk, peer, score):
     names = [name for name in STOCK if name not in OWN_SHOTS and name != "wikitext"]
-    flags = [desk.model, "--threads", 1, "--shots", 1, "--tasks", ",".join(TASKS), "--stride", 100]
+    flags = [desk.model, "--threads", 1, "--shots", 1, "--tasks", ",".join(DECODER_TASKS), "--stride", 100]
     from_hub, from_files = score(*flags), score(*flags, "--data", desk.data)
     require_same(from_hub, stock_run(peer, names, 1))
     assert from_hub["items"] == from_files["items"]

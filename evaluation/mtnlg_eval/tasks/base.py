@@ -28,6 +28,7 @@ class Hub(NamedTuple):
     split: str
     shots_split: str | None = None
     revision: str | None = None
+    convert: Callable[[list[Row]], list[Row]] | None = None  # Where its rows are not those that the task takes.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from mtnlg.errors import MtnlgError, suggestion
 from mtnlg_eval.tasks import custom, publishers
 from mtnlg_eval.tasks.base import File, Hub, Task
+from mtnlg_eval.tasks.glue import GLUE
 
 _HARNESS = "harness:HarnessExam"
 
@@ -188,9 +189,9 @@ _OTHERS = [
     ),
 ]
 
-TASKS = {task.name: task for task in _PAPER + _OTHERS}
+TASKS = {task.name: task for task in _PAPER + _OTHERS + GLUE}
 GROUPS = {"mt-nlg": [task.name for task in _PAPER]}
-_HARNESS_NAMES = {"lambada-openai": "lambada", "race": "race-h"}
+_OTHER_NAMES = {"lambada-openai": "lambada", "race": "race-h", "sst-2": "sst2", "sts-b": "stsb"}
 
 
 def find_tasks(names: Iterable[str]) -> list[Task]:
@@ -198,7 +199,7 @@ def find_tasks(names: Iterable[str]) -> list[Task]:
     found: dict[str, Task] = {}
     for given in names:
         name = given.lower().replace("_", "-")
-        name = _HARNESS_NAMES.get(name, name)
+        name = _OTHER_NAMES.get(name, name)
         if name in GROUPS or name in TASKS:
             tasks = [TASKS[each] for each in GROUPS.get(name, [name])]
         elif custom.looks_like_file(given):

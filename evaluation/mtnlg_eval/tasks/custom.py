@@ -1,12 +1,15 @@
-"""A user's own JSON Lines of choices or of questions."""
+"""A user's own file of choices, of questions or of labelled texts."""
 
 from __future__ import annotations
 
+import re
 from operator import itemgetter
 from pathlib import Path
 
 from mtnlg.errors import MtnlgError
-from mtnlg_data.records import Row, convert, find, read_json_lines, text
+from mtnlg_data.labelled import SCORE, read_labelled
+from mtnlg_data.records import Row, convert, find, read_json_lines, read_text, text
+from mtnlg_eval.tasks import glue, publishers
 from mtnlg_eval.tasks.base import File, Task
 
 _CHOICES = {
@@ -26,20 +29,41 @@ def looks_like_file(name: str) -> bool:
 
 def read_task(name: str) -> Task:
     if not (path := find(Path(name).expanduser().absolute())) or not path.is_file():
-        raise MtnlgError(f"There is no file {name}. Name a task or a JSON Lines file.")
+        raise MtnlgError(f"There is no file {name}. Name a task, or a JSON Lines, TSV or CSV file.")
+    shown, content = path.name.removesuffix(".gz"), read_text(path).lstrip()
+    if re.match(r'{\s*("version"\s*:[^,]*,\s*)?"data"\s*:\s*\[', content):
+        return _questions_task(shown, File(str(path), publishers.squad))
+    if content and not content.startswith(("{", "[")) and not shown.endswith((".json", ".jsonl")):
+        return _labels_task(shown, path)
     if (first := next(read_json_lines(path), None)) is None:
         raise MtnlgError(f"{path} is empty. Write one JSON object on each line.")
-    shown = path.name.removesuffix(".gz")
     if "choices" in first[1]:
         files = (File(str(path), _read_choices),)
         return Task(
             name=shown, kind="harness:HarnessExam", definition=_CHOICES, metrics=("acc", "acc_norm"), files=files
         )
+    if first[1].keys() & {"label", "gold_label", SCORE} and not first[1].keys() & {"answer", "answers"}:
+        return _labels_task(shown, path)
     if "question" in first[1]:
-        files = (File(str(path), _read_questions),)
-        return Task(name=shown, kind="written:AnswerExam", metrics=("f1", "exact_match"), files=files)
+        return _questions_task(shown, File(str(path), _read_questions))
     raise MtnlgError(
-        f"{path}, line {first[0]}: expected the keys prompt, choices and answer, or question and answer. Rename them."
+        f"{path}, line {first[0]}: expected the keys prompt, choices and answer, or question and answer, "
+        "or text and label. Rename them."
+    )
+
+
+def _questions_task(name: str, file: File) -> Task:
+    return Task(name=name, kind="written:AnswerExam", metrics=("f1", "exact_match"), files=(file,))
+
+
+def _labels_task(name: str, path: Path) -> Task:
+    labelled = read_labelled(path)
+    usual = ("acc", "f1" if len(labelled.labels) <= 2 else "macro_f1")
+    metrics = (
+        ("pearson", "spearman") if labelled.labels == (SCORE,) else (labelled.metric,) if labelled.metric else usual
+    )
+    return Task(
+        name=name, kind=glue.KIND, metrics=metrics, files=(File(str(path), glue.read_examples),), takes_shots=False
     )
 
 

@@ -85,10 +85,11 @@ def _download(task: Task, hub: Hub, split: str) -> Sequence[Row]:
     import datasets
 
     try:
-        return datasets.load_dataset(hub.path, hub.name, split=split, revision=hub.revision)
+        rows = datasets.load_dataset(hub.path, hub.name, split=split, revision=hub.revision)
     except Exception as error:  # It raises its own, the hub client's and the HTTP client's.
         cause = str(error).strip().split("\n")[0].rstrip(".") or type(error).__name__
         raise MtnlgError(
             f"{task.name}: could not get {hub.path} from the hub ({cause}). "
             f"Without a network, use --data DIR with {task.files[0].path} from {task.publisher}."
         ) from None
+    return hub.convert(list(rows)) if hub.convert else rows

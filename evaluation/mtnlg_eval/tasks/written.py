@@ -1,4 +1,4 @@
-"""Tasks whose answer the model writes: questions and summaries."""
+"""Tasks whose answer is a text: questions and summaries."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
+from mtnlg.errors import MtnlgError
 from mtnlg_data.metrics import squad_metrics
 from mtnlg_data.records import Row
 from mtnlg_eval.statistics import stderr
@@ -60,13 +61,20 @@ class _WrittenExam(ABC):
 class AnswerExam(_WrittenExam):
     def __init__(self, task: Task, data: Data, options: Options, model: MtnlgLM) -> None:
         self._has_context = data.rows[0]["context"] is not None
+        if model.engine.is_encoder and (options.shots or not self._has_context):
+            raise MtnlgError("a BERT model picks a span of each question's context. Give contexts, and no --shots.")
         super().__init__(task, data, options, model)
         self.protocol = "the first line after 'Question: ... Answer:'"
-        if self._has_context:
+        if model.engine.is_encoder:
+            self.protocol = "the server's answer task: the best span of any window"
+        elif self._has_context:
             self.protocol = "the server's answer task" + (", with its built-in examples" if not options.shots else "")
         self.protocol += "; SQuAD's metrics"
 
     def ask(self, requests: list[Any]) -> list[Row]:
+        if self._model.engine.is_encoder:
+            questions = [{key: request[key] for key in ("context", "question")} for request in requests]
+            return list(self._perform("answers", [{"questions": questions}])[0]["answers"])
         if self._has_context:
             return self._perform("answer", requests)
         options = {"until": ["\n"], "max_gen_toks": min(_ANSWER_TOKENS, self._model.max_length // 2)}
