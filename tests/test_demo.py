@@ -2,11 +2,9 @@ import re
 import subprocess
 import sys
 
-from tiny import ROOT
-
 
 def test_the_demo_learns_and_answers_on_both_protocols():
-    result = subprocess.run([sys.executable, ROOT / "examples/demo.py"], capture_output=True, text=True)
+    result = subprocess.run([sys.executable, "-m", "mtnlg_serve.demo"], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     losses = [float(loss) for loss in re.search(r"^Loss: (.*)", result.stdout, re.MULTILINE)[1].split(" -> ")]
     assert losses[-1] < losses[0] - 2

@@ -38,15 +38,19 @@ def run(command: str, folder: Path) -> None:
         sys.exit(status)
 
 
+def fetch(url: str, body: bytes | None = None) -> bytes:
+    request = urllib.request.Request(url, body, {"Content-Type": "application/json"})
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
+        return bytes(response.read())
+
+
 def ask_over_http(address: str) -> str:
     body = json.dumps({"prompt": PROMPT, "max_tokens": NEW_TOKENS, "temperature": 0.7, "seed": 1}).encode()
-    request = urllib.request.Request(f"http://{address}/v1/completions", body, {"Content-Type": "application/json"})
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
-        return json.load(response)["choices"][0]["text"]
+    return str(json.loads(fetch(f"http://{address}/v1/completions", body))["choices"][0]["text"])
 
 
 def ask_over_grpc(address: str) -> str:
-    sampling = {"max_tokens": NEW_TOKENS, "temperature": 0.7, "seed": 1}
+    sampling = service_pb2.Sampling(max_tokens=NEW_TOKENS, temperature=0.7, seed=1)
     with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
         stream = service_pb2_grpc.LanguageModelStub(channel).GenerateStream(
             service_pb2.GenerateRequest(prompt=PROMPT, sampling=sampling)
@@ -65,10 +69,10 @@ def main(folder: Path) -> None:
     command = announce("mtnlg-serve resharded --tp 2 --port 0 --log-level warning")
     with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as server:
         try:
-            ready = server.stdout.readline()
+            ready = server.stdout.readline() if server.stdout else ""
             if not (addresses := re.search(r"http://(\S+) and grpc://(\S+)", ready)):
                 sys.exit("The server did not start.")
-            print(ready)
+            print(f"{ready}Its page has {len(fetch(f'http://{addresses[1]}/')):,} bytes of HTML.\n")
             over_http, over_grpc = ask_over_http(addresses[1]), ask_over_grpc(addresses[2])
         finally:
             server.terminate()
