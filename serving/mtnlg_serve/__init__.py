@@ -1,4 +1,4 @@
-"""Serves GPT and Llama models over HTTP and gRPC, and to Python as `LLM`."""
+"""Serves GPT, Llama and BERT models over HTTP and gRPC, and to Python as `LLM`."""
 
 from __future__ import annotations
 

@@ -75,8 +75,8 @@ def _parser() -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("scheduling").add_argument
     add("--cache-tokens", **count, help="the size of the KV cache (default: from the free memory)")
-    add("--step-tokens", **count, help="the most tokens in one forward pass (default: 512)")
-    add("--max-sequences", **count, help="the most choices being generated at once (default: 256)")
+    add("--step-tokens", **count, help="the most tokens in one forward pass (default: 512, or more for an encoder)")
+    add("--max-sequences", **count, help="the most choices, or an encoder's calls, run at once (default: 256)")
     add("--max-queue", type=_count, metavar="N", default=1024, help="how many more may wait (default: 1024)")
     add("--step-timeout", type=float, metavar="SECONDS", help="exit if a step takes longer (default: 120)")
     add("--prefix-cache", action=argparse.BooleanOptionalAction, help="reuse the prompts' common starts (default: on)")

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from mtnlg.errors import MtnlgError
+from mtnlg_serve.api.abilities import require, tasks_of
 from mtnlg_serve.api.intake import Intake, Prompt, read_sampling
 from mtnlg_serve.api.text import Spellings
 from mtnlg_serve.api.transcript import Piece, Transcript, join_pieces
@@ -22,8 +23,14 @@ from mtnlg_serve.engine.runners import InProcess, InWorkers, Runner
 from mtnlg_serve.settings import read_settings
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from mtnlg_serve.tasks.bulk import LikelihoodsReply, TokenizeReply
+    from mtnlg_serve.tasks.classify import ClassifyReply
+    from mtnlg_serve.tasks.fill_mask import FillMaskReply
+    from mtnlg_serve.tasks.rounds import Steps
     from mtnlg_serve.tasks.shapes import AnswerReply, ChooseReply, Normalization, ReasonReply, SummarizeReply
+    from mtnlg_serve.tasks.spans import AnswersReply
 
 Examples = Sequence[Mapping[str, Any]]
 
@@ -78,28 +85,27 @@ class LLM:
         quantize: str | None = None,
         threads: int | None = None,
         kernels: str | None = None,
-        prefix_cache: bool = True,
+        prefix_cache: bool | None = None,
         speculate: bool | None = None,
         draft_model: str | Path | None = None,
         overlap: bool | None = None,
         cache_tokens: int | None = None,
-        step_tokens: int = 512,
+        step_tokens: int | None = None,
         max_sequences: int = 256,
         step_timeout: float = 120.0,
     ) -> None:
+        optional = {"tp": tp, "pp": pp, "prefix_cache": prefix_cache, "step_tokens": step_tokens}
         settings = read_settings(
-            **{name: size for name, size in (("tp", tp), ("pp", pp)) if size is not None},
+            **{name: value for name, value in optional.items() if value is not None},
             backend=backend,
             dtype=dtype,
             quantize=quantize,
             threads=threads,
             kernels=kernels,
-            prefix_cache=prefix_cache,
             speculate=speculate,
             draft_model=str(draft_model.absolute()) if isinstance(draft_model, Path) else draft_model,
             overlap=overlap,
             cache_tokens=cache_tokens,
-            step_tokens=step_tokens,
             max_sequences=max_sequences,
             step_timeout=step_timeout,
         )
@@ -118,6 +124,16 @@ class LLM:
     def context(self) -> int:
         """The most tokens that a prompt and its reply may have together."""
         return self._runner.ready.context
+
+    @property
+    def tasks(self) -> list[str]:
+        """What this model can serve, by the names of the server's routes."""
+        return tasks_of(self._intake.config)
+
+    @property
+    def labels(self) -> list[str]:
+        """Those of `classify`."""
+        return list(self._intake.config.labels)
 
     def __repr__(self) -> str:
         return f"<LLM: {self._runner.ready.description}>"
@@ -190,11 +206,43 @@ class LLM:
         return [_chat_reply(*pair) for pair in zip(pieces, chat.reply(pieces)["choices"], strict=True)]
 
     def answer(
-        self, context: str, question: str, *, extractive: bool = False, examples: Examples = (), max_tokens: int = 32
+        self,
+        context: str,
+        question: str,
+        *,
+        extractive: bool = False,
+        examples: Examples = (),
+        max_tokens: int | None = None,
     ) -> AnswerReply:
-        """Answer a question about a passage of any length; with `extractive`, by a span of it."""
+        """Answer a question about a passage of any length; with `extractive` or an encoder, by a span of it."""
         options = {"extractive": extractive, "examples": examples, "max_tokens": max_tokens}
         return self._task("answer", context=context, question=question, **options)
+
+    def answers(self, questions: Sequence[Mapping[str, str]]) -> AnswersReply:
+        """An encoder's `answer` to many at once, each a `context` and its `question`."""
+        return self._task("answers", questions=questions)
+
+    def classify(
+        self, texts: str | Sequence[str], second_texts: str | Sequence[str] | None = None, *, truncate: bool = False
+    ) -> ClassifyReply:
+        """An encoder's labels for each text, or for each pair."""
+        return self._task("classify", texts=_listed(texts), second_texts=_listed(second_texts), truncate=truncate)
+
+    def fill_mask(self, texts: str | Sequence[str], *, top_k: int = 5) -> FillMaskReply:
+        """An encoder's likeliest tokens for each `[MASK]`."""
+        return self._task("fill-mask", texts=_listed(texts), top_k=top_k)
+
+    def embed(
+        self, inputs: Prompt | Sequence[Prompt], *, dimensions: int | None = None, truncate: bool = False
+    ) -> np.ndarray:
+        """An encoder's embeddings, as a row of fp32 for each input. Token ids are taken as they stand."""
+        from mtnlg_serve.tasks.embeddings import vectors
+
+        inputs = _listed(inputs)
+        items = [_plain(item) for item in inputs] if isinstance(inputs, list) else inputs
+        asked = self._read("embeddings", input=items, dimensions=dimensions, truncate=truncate)
+        found: np.ndarray = self._perform(vectors(self._intake, asked))[1]
+        return found
 
     def choose(
         self, prompt: str, choices: Sequence[str], *, normalize: Normalization = "none", examples: Examples = ()
@@ -240,10 +288,20 @@ class LLM:
         self.close()
 
     def _task(self, name: str, **fields: Any) -> Any:
-        from mtnlg_serve.tasks import TASKS, advance
+        from mtnlg_serve.tasks import TASKS
 
-        task = TASKS[name]
-        steps, pieces = task.run(self._intake, task.read({key: _plain(value) for key, value in fields.items()})), None
+        return self._perform(TASKS[name].run(self._intake, self._read(name, **fields)))
+
+    def _read(self, name: str, **fields: Any) -> Any:
+        from mtnlg_serve.tasks import TASKS
+
+        require(self._intake.config, name)
+        return TASKS[name].read({key: _plain(value) for key, value in fields.items()})
+
+    def _perform(self, steps: Steps[Any]) -> Any:
+        from mtnlg_serve.tasks import advance
+
+        pieces = None
         while isinstance(outcome := advance(steps, pieces), list):
             pieces = self._run(outcome)
         return outcome
@@ -286,7 +344,13 @@ def _as_many(prompts: Prompt | Sequence[Prompt]) -> list[Prompt]:
 
 def _plain(value: Any) -> Any:
     """The strict models take only lists."""
+    if hasattr(value, "tolist"):  # An array, a tensor or a column.
+        return value.tolist()
     return list(value) if isinstance(value, Sequence) and not isinstance(value, str | bytes) else value
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else _plain(value)
 
 
 def _chat_reply(piece: Piece, choice: dict[str, Any]) -> ChatReply:

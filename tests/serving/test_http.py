@@ -167,7 +167,7 @@ def test_a_mistake_gets_a_400_that_names_its_field(server, fields, param):
 
 
 @pytest.mark.parametrize(
-    "fields", [{"prompt": ""}, {"prompt": []}, {"temperature": 1e-300}, {"top_k": 10**30}, {"seed": -5}]
+    "fields", [{"prompt": ""}, {"prompt": [[]]}, {"temperature": 1e-300}, {"top_k": 10**30}, {"seed": -5}]
 )
 def test_odd_but_valid_requests_are_answered(server, fields):
     assert server.post(**{"prompt": "a", "ignore_eos": True} | fields).json()["usage"]["completion_tokens"] == 16

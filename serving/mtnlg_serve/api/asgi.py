@@ -39,6 +39,7 @@ class Operation:
     event: str | None = None
     errors: tuple[int, ...] = (503,)  # Besides those that come with a key, a name in the path or a body.
     open: bool = False  # Whether it needs no key.
+    task: str | None = None  # What the model must be able to serve, for the document to list it.
 
 
 class Incoming:

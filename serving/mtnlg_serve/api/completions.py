@@ -31,7 +31,7 @@ LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
 
 _SAMPLING_FIELDS = set(Sampling.model_fields) - {"logprobs", "prompt_logprobs", "top_logprobs"}
 _ONE_PROMPT = [{"type": "string"}, {"type": "array", "items": {"type": "integer", "minimum": 0}}]
-_PROMPT_SCHEMA = {"anyOf": [*_ONE_PROMPT, {"type": "array", "items": {"anyOf": _ONE_PROMPT}}]}
+_PROMPT_SCHEMA = {"anyOf": [*_ONE_PROMPT, {"type": "array", "items": {"anyOf": _ONE_PROMPT}}], "minItems": 1}
 
 
 class Shape(BaseModel):
@@ -225,6 +225,8 @@ def _prompts(given: Any) -> list[Prompt]:
     def is_prompt(item: Any) -> bool:
         return isinstance(item, str) or (isinstance(item, list) and all(type(token) is int for token in item))
 
+    if given == []:
+        raise BadRequest('prompt: the list is empty. Give at least one prompt; "" starts a new text.', "prompt")
     if is_prompt(given):
         return [given]
     if isinstance(given, list) and all(map(is_prompt, given)):

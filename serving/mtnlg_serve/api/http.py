@@ -14,6 +14,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from mtnlg_serve.api import metrics
+from mtnlg_serve.api.abilities import tasks_of
 from mtnlg_serve.api.access import Access
 from mtnlg_serve.api.asgi import Endpoint, Incoming, Json, Operation, Recorder, error_response
 from mtnlg_serve.api.call import Call
@@ -33,7 +34,8 @@ def build_app(service: Service, access: Access) -> ASGIApp:
     def document() -> Json:
         from mtnlg_serve.api.openapi import describe_api  # On demand, to keep it out of the start-up.
 
-        return describe_api(operations, service.name, access.has_key)
+        served = [each for each in operations if each.task in (None, *tasks_of(service.config))]
+        return describe_api(served, service.name, access.has_key)
 
     async def describe(incoming: Incoming) -> Json:
         return document()
@@ -62,7 +64,8 @@ def _operations(service: Service) -> list[Operation]:
     async def model(incoming: Incoming) -> Json:
         service.check_model(incoming.path.get("name"))
         card = {"id": service.name, "object": "model", "created": started, "owned_by": "mtnlg"}
-        return card | {"max_model_len": service.intake().context}
+        abilities = {"tasks": tasks_of(service.config), "labels": list(service.config.labels)}
+        return card | {"max_model_len": service.intake().context} | abilities
 
     async def models(incoming: Incoming) -> Json:
         return {"object": "list", "data": [await model(incoming)]}
@@ -91,10 +94,10 @@ def _operations(service: Service) -> list[Operation]:
         ("/v1/chat/completions", "Reply to a conversation", converse, "Chat"),
     ):
         shapes = f"{shape}Request", f"{shape}Response", f"{shape}Chunk"
-        operations.append(Operation("POST", path, summary, handler, *shapes))
+        operations.append(Operation("POST", path, summary, handler, *shapes, task=path.split("/")[2]))
     for name, task in TASKS.items():
         summary, request, reply = task.request.__doc__ or name, task.request.__name__, task.reply.__name__
-        operations.append(Operation("POST", f"/v1/{name}", summary, partial(perform, task), request, reply))
+        operations.append(Operation("POST", f"/v1/{name}", summary, partial(perform, task), request, reply, task=name))
     return operations
 
 

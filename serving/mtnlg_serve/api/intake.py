@@ -14,16 +14,19 @@ from pydantic import BaseModel, ValidationError
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError, suggestion
 from mtnlg.tokenizer import Tokenizer
-from mtnlg_serve.api.chat_literal import LiteralTokenizer
-from mtnlg_serve.engine.messages import Request, Sampling
+from mtnlg_serve.api.abilities import require
+from mtnlg_serve.api.chat_literal import LiteralTokenizer, blaming
+from mtnlg_serve.engine.messages import Head, Request, Sampling, Texts
 from mtnlg_serve.errors import BadRequest
 
 if TYPE_CHECKING:
+    from mtnlg.pairs import Pair
     from mtnlg_serve.api.chat_template import ChatTemplate
 
 Prompt = str | Sequence[int]
 
 _MOST_CHARACTERS_IN_A_TOKEN = 128
+_NO_SAMPLING = Sampling()
 _Model = TypeVar("_Model", bound=BaseModel)
 
 
@@ -46,8 +49,9 @@ def read_sampling(options: Mapping[str, Any]) -> Sampling:
 
 
 class Intake:
-    def __init__(self, config: ModelConfig, tokenizer: Tokenizer | None, context: int) -> None:
-        self._config, self._tokenizer, self.context = config, tokenizer, context
+    def __init__(self, config: ModelConfig, tokenizer: Tokenizer | None, context: int, is_shared: bool = False) -> None:
+        """A server `is_shared` among clients, so it bounds the size of a call."""
+        self.config, self._tokenizer, self.context, self.is_shared = config, tokenizer, context, is_shared
         own_end = (tokenizer.eos_id,) if tokenizer and tokenizer.eos_id in range(config.vocab) else ()
         self._eos_ids = frozenset(token for token in config.eos_ids or own_end if token is not None)
         self._ids = itertools.count()
@@ -66,6 +70,7 @@ class Intake:
         field: str = "prompt",
     ) -> Request:
         """A `grammar` with anything of a user's in it, beyond literal text, must have passed `check_grammar`."""
+        require(self.config, "completions")
         self._check_options(sampling)
         tokens = self._tokens(prompt, field, add_special=True) or self._opening(field)
         room = self.context - len(tokens)
@@ -78,7 +83,7 @@ class Intake:
                 f"Ask for {room} or fewer, or shorten the prompt.",
                 "max_tokens",
             )
-        if sampling.top_k >= self._config.vocab:
+        if sampling.top_k >= self.config.vocab:
             sampling = sampling.model_copy(update={"top_k": 0})
         return Request(
             id=next(self._ids),
@@ -96,6 +101,7 @@ class Intake:
         self, context: Prompt, choices: Sequence[Prompt], field: str = "context", plain: bool = False
     ) -> Request:
         """With `plain`, special-token text stays text."""
+        require(self.config, "likelihoods")
         if isinstance(choices, str) or not len(choices):
             raise BadRequest("choices: give a list of one or more texts or lists of token ids.", "choices")
         spaces = ""
@@ -120,18 +126,33 @@ class Intake:
             score_from=len(prompt),
         )
 
+    def reading(self, head: Head, pairs: Sequence[Pair], field: str, top_k: int = 0) -> Request:
+        """For an encoder. The pairs must fit its context."""
+        tokens = list(itertools.chain.from_iterable(pair.ids for pair in pairs))
+        self.check_ids(tokens, field)
+        texts = Texts(
+            head=head,
+            lengths=[len(pair.ids) for pair in pairs],
+            boundaries=[pair.boundary for pair in pairs],
+            mask_id=self._tokenizer.mask_id if self._tokenizer else None,
+            top_k=top_k,
+        )
+        return Request(id=next(self._ids), prompt=tokens, sampling=_NO_SAMPLING, max_tokens=0, seed=0, texts=texts)
+
+    def tokenizer(self, field: str) -> Tokenizer:
+        if self._tokenizer is None:
+            raise BadRequest(f"{field}: this model has no tokenizer. Put one in its folder.", field)
+        return self._tokenizer
+
     def plain(self, text: str, field: str) -> list[int]:
         """A document's tokens, in which special-token text stays text."""
         return self._tokens(text, field, add_special=True, plain=True)
 
     def document(self, text: str, field: str, add_special: bool) -> list[int]:
         """A text's tokens, however many."""
-        if self._tokenizer is None:
-            raise BadRequest(f"{field}: this model has no tokenizer. Put one in its folder.", field)
-        try:
-            return self._tokenizer.encode(text, add_special)
-        except MtnlgError as error:
-            raise BadRequest(f"{field}: {error}", field) from None
+        tokenizer = self.tokenizer(field)
+        with blaming(field):
+            return tokenizer.encode(text, add_special)
 
     @property
     def start_id(self) -> int | None:
@@ -148,6 +169,7 @@ class Intake:
         return self._literal.starts(text, field)
 
     def template(self, field: str) -> ChatTemplate:
+        require(self.config, "chat")
         if not self.is_chat_model:
             raise BadRequest(
                 f"{field}: this model has no chat template. Use completions, serve a chat model, "
@@ -216,18 +238,18 @@ class Intake:
 
     def check_ids(self, ids: Iterable[int], field: str) -> None:
         for token in (min(ids, default=0), max(ids, default=0)):
-            if not 0 <= token < self._config.vocab:
-                raise BadRequest(f"{field}: there is no token {token}. Use ids 0 to {self._config.vocab - 1}.", field)
+            if not 0 <= token < self.config.vocab:
+                raise BadRequest(f"{field}: there is no token {token}. Use ids 0 to {self.config.vocab - 1}.", field)
 
     def _opening(self, field: str) -> list[int]:
         """What stands for an empty prompt: the token that precedes a document."""
-        for token in (self._config.bos_id, self._tokenizer and self._tokenizer.bos_id, *sorted(self._eos_ids)):
-            if isinstance(token, int) and token < self._config.vocab:
+        for token in (self.config.bos_id, self._tokenizer and self._tokenizer.bos_id, *sorted(self._eos_ids)):
+            if isinstance(token, int) and token < self.config.vocab:
                 return [token]
         raise BadRequest(f"{field}: it is empty, and this model has no token to begin a text with.", field)
 
     @property
     def limit(self) -> str:
-        if self.context < self._config.context:
+        if self.context < self.config.context:
             return f"the cache holds {self.context} tokens (see --cache-tokens)"
         return f"the model's context is {self.context} tokens"

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from google.protobuf.message import Message
 
+from mtnlg_serve.api.abilities import tasks_of
 from mtnlg_serve.api.bodies import read_object
 from mtnlg_serve.api.call import Call
 from mtnlg_serve.api.chat import Chat as OpenAIChat
@@ -17,6 +18,7 @@ from mtnlg_serve.api.transcript import Piece
 from mtnlg_serve.engine.messages import Logprob
 from mtnlg_serve.errors import BadRequest
 from mtnlg_serve.tasks import TASKS
+from mtnlg_serve.tasks.embeddings import EmbeddingsReply
 from mtnlg_serve.v1 import service_pb2 as messages
 
 DESCRIPTOR = messages.DESCRIPTOR.services_by_name["LanguageModel"]
@@ -43,6 +45,8 @@ class LanguageModel:
             vocab_size=service.config.vocab,
             has_chat_template=intake.is_chat_model,
             backend=service.ready.result().description,
+            tasks=tasks_of(service.config),
+            labels=service.config.labels,
         )
 
     async def Generate(self, request: messages.GenerateRequest) -> messages.GenerateResponse:
@@ -77,6 +81,25 @@ class LanguageModel:
 
     async def Summarize(self, request: messages.SummarizeRequest) -> messages.SummarizeResponse:
         return await self._perform("summarize", request, messages.SummarizeResponse)
+
+    async def Answers(self, request: messages.AnswersRequest) -> messages.AnswersResponse:
+        return await self._perform("answers", request, messages.AnswersResponse)
+
+    async def Classify(self, request: messages.ClassifyRequest) -> messages.ClassifyResponse:
+        return await self._perform("classify", request, messages.ClassifyResponse)
+
+    async def FillMask(self, request: messages.FillMaskRequest) -> messages.FillMaskResponse:
+        return await self._perform("fill-mask", request, messages.FillMaskResponse)
+
+    async def Embed(self, request: messages.EmbedRequest) -> messages.EmbedResponse:
+        if bool(request.texts) == bool(request.token_ids):
+            raise BadRequest("texts: give either them or token_ids.", "texts")
+        fields = _fields(request)
+        fields["input"] = fields.pop("texts", None) or [each.get("ids", []) for each in fields.pop("token_ids")]
+        reply = await self._service.perform(TASKS["embeddings"], fields)
+        assert isinstance(reply, EmbeddingsReply)
+        results = [each.model_dump(include={"embedding", "dropped_tokens"}) for each in reply.data]
+        return messages.EmbedResponse(results=results, usage=messages.Usage(prompt_tokens=reply.usage.prompt_tokens))
 
     async def _perform(self, task: str, request: Message, response: Callable[..., _Response]) -> _Response:
         return response(**(await self._service.perform(TASKS[task], _fields(request))).model_dump())

@@ -55,6 +55,8 @@ class Model(_Closed):
     created: int
     owned_by: str
     max_model_len: int
+    tasks: list[str]
+    labels: list[str]
 
 
 class ModelList(_Closed):

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from typing import Any
 
 from mtnlg.errors import MtnlgError
+from mtnlg_serve.api.abilities import require
 from mtnlg_serve.api.call import Call
 from mtnlg_serve.api.chat import Chat
 from mtnlg_serve.api.intake import Intake, Prompt
@@ -98,9 +99,10 @@ class Service:
 
     async def perform(self, task: Task, fields: Mapping[str, Any]) -> TaskReply:
         """Once its first round is admitted, neither a full queue nor a drain cuts a task short."""
+        require(self.config, task.name)
         asked = task.read(fields)
         self.check_model(asked.model)
-        steps, pieces = task.run(self.intake(), asked), None
+        steps, pieces = task.run(self.intake(), asked.model_copy(update={"model": self.name})), None
         self._check_room(1)
         while True:
             with self._holding_a_place():
@@ -163,7 +165,7 @@ class Service:
         while not self._pool.events.empty():
             event = self._pool.events.get()
             if isinstance(event, Ready):
-                self._intake = Intake(self.config, self._tokenizer, event.context)
+                self._intake = Intake(self.config, self._tokenizer, event.context, is_shared=True)
                 self.ready.set_result(event)
                 self._announce()
             elif isinstance(event, MtnlgError):

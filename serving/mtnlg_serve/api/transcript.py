@@ -23,6 +23,7 @@ class Piece:
     logprobs: list[Logprob]
     prompt_logprobs: list[Logprob]
     finish_reason: FinishReason | None
+    values: str = ""  # From an encoder, as in `Update`.
 
 
 class Transcript:
@@ -56,7 +57,8 @@ class Transcript:
         if reason:
             del self.open[update.request, update.choice]
         tokens, logprobs = update.tokens[: len(offsets)], update.logprobs[: len(offsets)]
-        return Piece(index, request, "".join(parts), tokens, offsets, logprobs, update.prompt_logprobs, reason)
+        text = "".join(parts)
+        return Piece(index, request, text, tokens, offsets, logprobs, update.prompt_logprobs, reason, update.values)
 
 
 def join_pieces(pieces: Iterable[Piece]) -> list[Piece]:

@@ -17,7 +17,7 @@ from mtnlg.source import ModelSource, find_model
 from mtnlg_serve.backends.choice import Choice, choose_backend, may_have_gpu
 from mtnlg_serve.engine.machine import Placement, Site, inspect_machine, place_ranks
 from mtnlg_serve.engine.sizing import cache_tokens
-from mtnlg_serve.settings import Settings, read_settings
+from mtnlg_serve.settings import Settings, for_encoder, read_settings
 
 _ONE_HOST = Site()
 _OWN_TO_A_HOST = {"threads", "kernels", "draft_model"}
@@ -62,6 +62,8 @@ def plan_deployment(
         given = settings.model_dump(exclude_unset=True)
         source.pieces.check(source.folder, **{name: given.get(name) for name in vars(source.pieces)})
         settings = read_settings(**given | vars(source.pieces))
+    if source.config.is_encoder:
+        settings = for_encoder(settings, source.config.context, choice.on_gpu and not choice.runs_pieces)
     Layout(settings.tp, settings.pp).check(source.config)
     if settings.ranks % site.hosts:
         raise MtnlgError(
@@ -113,6 +115,8 @@ def _fingerprint(source: ModelSource) -> str:
 
 def _find_draft(name: str, source: ModelSource, tp: int) -> ModelSource:
     draft = find_model(name)
+    if draft.config.is_encoder:
+        raise MtnlgError(f"The draft model {name} is an encoder, which cannot guess tokens. Choose a small decoder.")
     if problems := Layout(tp).problems(draft.config):
         raise MtnlgError(f"The draft model is split over the same ranks, and {problems[0]}.")
     ours, theirs = source.tokenizer(), draft.tokenizer()

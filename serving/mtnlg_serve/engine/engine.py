@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, NamedTuple
 
+from mtnlg.group import TensorGroup
 from mtnlg.source import ModelSource
 from mtnlg_serve.backends.base import Backend
 from mtnlg_serve.engine.messages import FinishReason, Logprob, Request, Update
@@ -16,6 +17,7 @@ from mtnlg_serve.engine.speculation import Speculator
 from mtnlg_serve.engine.vocabulary import WholeLogits, gather
 
 if TYPE_CHECKING:
+    from mtnlg_serve.backends.stages import Pipe
     from mtnlg_serve.engine.grammars import Grammars
 
 
@@ -26,6 +28,14 @@ class Outcome(NamedTuple):
     tokens: list[int]  # This and the rest, for each pick.
     logprobs: list[Logprob | None]
     verdicts: list[FinishReason | None]
+
+
+def agree(commands: int, group: TensorGroup, pipe: Pipe | None = None) -> int:
+    """Given how many commands this rank has waiting, how many all ranks apply before the next step."""
+    agreed = pipe.receive_count() if pipe and pipe.stage else int(min(gather(group, [[commands]])[0])[0])
+    if pipe and pipe.stage < pipe.stages - 1:
+        pipe.send_count(agreed)
+    return agreed
 
 
 class Engine:
@@ -59,14 +69,16 @@ class Engine:
         return self._has_first_token or bool(self.scheduler.finished)
 
     def agree(self, commands: int) -> int:
-        """Given how many commands this rank has waiting, how many all ranks apply before the next step."""
-        return int(min(gather(self.backend.group, [[commands]])[0])[0])
+        return agree(commands, self.backend.group)
 
     def add(self, request: Request) -> None:
         self.scheduler.add(request)
 
     def cancel(self, request: int, choice: int | None = None) -> None:
         self.scheduler.cancel(request, choice)
+
+    def audit(self) -> None:
+        self.scheduler.audit()
 
     def take_updates(self) -> list[Update]:
         self._gained.update(dict.fromkeys(self.scheduler.finished))

@@ -5,6 +5,8 @@ from __future__ import annotations
 from time import monotonic
 from typing import TYPE_CHECKING, NamedTuple
 
+from mtnlg_serve.engine.turns import Turns
+
 if TYPE_CHECKING:
     from mtnlg_serve.engine.scheduler import Scheduler
 
@@ -21,13 +23,15 @@ class Load(NamedTuple):
 class Gauges:
     """Only reads the scheduler, which must stay free of clocks."""
 
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, scheduler: Scheduler | Turns) -> None:
         self._scheduler = scheduler
         self._awaited: set[int] = set()
         self._first_tokens: list[FirstToken] = []
 
     def load(self) -> Load:
         scheduler = self._scheduler
+        if isinstance(scheduler, Turns):
+            return Load(scheduler.running)
         return Load(len(scheduler.running), scheduler.pages_used, scheduler.pages, scheduler.preemptions)
 
     def await_first_token(self, request: int) -> None:
@@ -35,7 +39,7 @@ class Gauges:
         self._awaited.add(request)
 
     def after_step(self) -> None:
-        if self._awaited:
+        if self._awaited and not isinstance(self._scheduler, Turns):
             for sequence in self._scheduler.running:
                 if len(sequence.tokens) > sequence.prompt_length and sequence.request.id in self._awaited:
                     self._awaited.remove(sequence.request.id)

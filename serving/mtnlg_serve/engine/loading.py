@@ -13,12 +13,14 @@ from mtnlg.group import TensorGroup
 from mtnlg.sharding import stored_entries
 from mtnlg_serve.backends.base import PAGE_SIZE, Backend, BackendOptions, DeviceBackend, RankLink
 from mtnlg_serve.backends.checking import check_backend
-from mtnlg_serve.backends.choice import Choice, build_backend, choose_backend, may_have_gpu
+from mtnlg_serve.backends.choice import Choice, build_backend, build_encoder, choose_backend, may_have_gpu
 from mtnlg_serve.backends.groups import join_all_ranks
 from mtnlg_serve.backends.stages import Pipe
 from mtnlg_serve.engine.deployment import Deployment, check_choice
 from mtnlg_serve.engine.draft_model import ModelDrafter
+from mtnlg_serve.engine.encoder import EncoderEngine
 from mtnlg_serve.engine.engine import Engine
+from mtnlg_serve.engine.heads import Heads
 from mtnlg_serve.engine.messages import Ready
 from mtnlg_serve.engine.overlap import OverlappingEngine
 from mtnlg_serve.engine.pages import pages_for
@@ -27,12 +29,17 @@ from mtnlg_serve.engine.scheduler import Limits
 from mtnlg_serve.engine.sizing import cache_tokens
 from mtnlg_serve.engine.speculation import Speculator
 
+AnyEngine = Engine | EncoderEngine
 
-def load_engine(deployment: Deployment, link: RankLink, draft_link: RankLink) -> tuple[Engine, Ready]:
+
+def load_engine(deployment: Deployment, link: RankLink, draft_link: RankLink) -> tuple[AnyEngine, Ready]:
     settings, source = deployment.settings, deployment.source
     choice = choose_backend(settings, may_have_gpu() and torch.cuda.is_available(), source)
     check_choice(choice, settings, deployment.site)
     options = _agree_on_options(deployment, choice, link)
+    limits = Limits(options.pages, settings.step_tokens, settings.max_sequences, settings.prefix_cache)
+    if source.config.is_encoder:
+        return _load_encoder(deployment, choice, options, limits, link)
     backend = build_backend(choice, source, options, link)
     check = check_backend(choice, backend, source, options, link, asked=deployment.self_check)
     drafter = None
@@ -40,10 +47,25 @@ def load_engine(deployment: Deployment, link: RankLink, draft_link: RankLink) ->
         its_choice = choice.for_draft()
         draft_backend = build_backend(its_choice, draft, replace(options, quantize=its_choice.quantize), draft_link)
         drafter = ModelDrafter(draft_backend, draft.config, source.config.vocab, settings.step_tokens)
-    limits = Limits(options.pages, settings.step_tokens, settings.max_sequences, settings.prefix_cache)
     engine, tokens = _make_engine(deployment, choice, backend, drafter, limits, link), options.pages * PAGE_SIZE
     description = f"{backend.description}{_describe_ranks(deployment)}, cache of {tokens:,} tokens"
     return engine, Ready(description, min(source.config.context, tokens), choice.warning, check)
+
+
+def _load_encoder(
+    deployment: Deployment, choice: Choice, options: BackendOptions, limits: Limits, link: RankLink
+) -> tuple[EncoderEngine, Ready]:
+    source, config = deployment.source, deployment.source.config
+    backend = build_encoder(choice, source, options, link)
+    check = check_backend(choice, backend, source, options, link, asked=deployment.self_check)
+    device = torch.device("cuda", link.local_rank) if choice.on_gpu else torch.device("cpu")
+    is_last, has_own_threads = link.stage == link.stages - 1, choice.name in ("cpu", "onnxruntime")
+    heads = Heads(source, backend.group, device, alone=has_own_threads) if is_last else None
+    pipe = Pipe(link, device, config.hidden) if link.stages > 1 else None
+    description = f"{backend.description}{_describe_ranks(deployment)}, steps of {limits.step_tokens:,} tokens"
+    return EncoderEngine(backend, config, limits, heads, pipe), Ready(
+        description, config.context, choice.warning, check
+    )
 
 
 def _agree_on_options(deployment: Deployment, choice: Choice, link: RankLink) -> BackendOptions:

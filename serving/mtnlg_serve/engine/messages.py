@@ -10,6 +10,7 @@ MAX_CHOICES = 128
 MAX_TOP_LOGPROBS = 20
 
 FinishReason = Literal["stop", "length", "error", "grammar"]  # The last two are failures: of logits, of a matcher.
+Head = Literal["classify", "span", "mask", "pool"]
 Logprob = tuple[float, list[tuple[int, float]]]  # A token's own, and the likeliest (id, logprob) in its place.
 
 _Penalty = Annotated[float, Field(strict=True, ge=-2, le=2)]
@@ -47,6 +48,20 @@ class Sampling(BaseModel):
         return [given] if isinstance(given, str) else given
 
 
+class Texts(BaseModel):
+    """How an encoder is to read a prompt, which is several texts end to end.
+
+    A text gives fp32 numbers: for `classify` each label's logit, for `span` each token's start and end logit, for
+    `mask` the `top_k` likeliest (id, logprob) at each `mask_id`, and for `pool` its embedding before normalization.
+    """
+
+    head: Head
+    lengths: list[int]
+    boundaries: list[int]  # Where each one's second segment starts.
+    mask_id: int | None = None
+    top_k: int = 0
+
+
 class Request(BaseModel):
     """One prompt and its choices, checked by the front end. The engine trusts it."""
 
@@ -60,6 +75,7 @@ class Request(BaseModel):
     score_from: int | None = None  # The first position of the prompt whose logprob is wanted.
     incremental: bool = False  # Whether tokens are wanted as they come, or only at the end.
     grammar: str | None = None  # That the reply must follow, in llguidance's dialect of Lark.
+    texts: Texts | None = None  # For an encoder. Such a request is one choice, with one update.
 
     @property
     def choices(self) -> int:
@@ -75,6 +91,7 @@ class Update(NamedTuple):
     logprobs: list[Logprob]
     prompt_logprobs: list[Logprob]  # All of them, in the first update.
     finish_reason: FinishReason | None
+    values: str = ""  # The numbers of all its `Texts`, in base64.
 
 
 class Ready(NamedTuple):

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from mtnlg.source import ModelSource
 from mtnlg_serve.backends.base import Backend
 from mtnlg_serve.backends.stages import Pipe
-from mtnlg_serve.engine.engine import Engine, Outcome
+from mtnlg_serve.engine.engine import Engine, Outcome, agree
 from mtnlg_serve.engine.plans import Plan, lay_out
 from mtnlg_serve.engine.scheduler import Limits
 from mtnlg_serve.engine.vocabulary import WholeLogits
@@ -34,10 +34,7 @@ class StageEngine(Engine):
         return self.scheduler.idle and not self._flights
 
     def agree(self, commands: int) -> int:
-        agreed = super().agree(commands) if self._is_first else self._pipe.receive_count()
-        if not self._is_last:
-            self._pipe.send_count(agreed)
-        return agreed
+        return agree(commands, self.backend.group, self._pipe)
 
     def step(self) -> None:
         """Start a batch if one can start, or else wait for the oldest."""

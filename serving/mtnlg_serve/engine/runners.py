@@ -44,7 +44,7 @@ class InProcess:
         while not (engine.urgent or engine.unreported):
             engine.step()
         if engine.idle:
-            engine.scheduler.audit()
+            engine.audit()
         return engine.take_updates()
 
     def cancel(self, request: int, choice: int) -> None:

@@ -22,7 +22,7 @@ _SMALLEST_DEFAULT_CACHE = 1024  # Tokens.
 def cache_tokens(
     configs: Sequence[ModelConfig], settings: Settings, dtype: str, memory: int, on_gpu: bool, hosts: int = 1
 ) -> int:
-    """The cache's size for a model and its draft model. Raises if they do not fit.
+    """The cache's size for a model and its draft model; an encoder has none. Raises if they do not fit.
 
     `memory` is what is free before loading: on one GPU, which is sized for the fullest rank, or else on one host.
     """
@@ -49,6 +49,8 @@ def cache_tokens(
             f"{_gib(memory)} of memory is available. "
             + _how_to_fit({name: weight_bytes(name) for name in ("bf16", "int8", "int4")}, memory, on_gpu)
         )
+    if configs[0].is_encoder:
+        return 0
     if (least := settings.cache_tokens or smallest) > fitting:
         raise MtnlgError(
             f"A cache of {least:,} tokens takes {_gib(least * token_bytes)}, and the weights leave room for "

@@ -25,7 +25,7 @@ from mtnlg_serve.engine.messages import Request
 from mtnlg_serve.engine.pulse import Pulse, die_with_parent
 
 if TYPE_CHECKING:
-    from mtnlg_serve.engine.engine import Engine
+    from mtnlg_serve.engine.loading import AnyEngine
 
 # Each chunk of a stream costs the front end and its client time on the cores that the model is using. So the more
 # streams there are, the more tokens a chunk carries.
@@ -41,7 +41,7 @@ class Worker:
         self._commands: deque[Any] = deque()
         self._reports = False
 
-    def load(self) -> Engine:
+    def load(self) -> AnyEngine:
         self._receive(1)
         planned, link, draft_link = self._commands.popleft()
         deployment, link = Deployment.model_validate(planned), RankLink(**link)
@@ -56,7 +56,7 @@ class Worker:
         self._connection.sendall(encode("ready", ready, Gauges(engine.scheduler).load()))
         return engine
 
-    def serve(self, engine: Engine) -> None:
+    def serve(self, engine: AnyEngine) -> None:
         applied, reported = 0, monotonic()
         gauges, beat = Gauges(engine.scheduler), self._pulse.beat  # All ranks beat at the same points.
         while True:
@@ -81,14 +81,14 @@ class Worker:
                     idle_at = applied if engine.idle else None
                     self._connection.sendall(encode("progress", updates, idle_at, gauges.load(), first_tokens))
             if engine.idle:
-                engine.scheduler.audit()
+                engine.audit()
 
     def _receive(self, at_least: int) -> None:
         while len(self._commands) < at_least or self._poll.poll(0):
             self._commands += self._inbox.read()
 
 
-def _apply(engine: Engine, gauges: Gauges, kind: str, content: Any) -> None:
+def _apply(engine: AnyEngine, gauges: Gauges, kind: str, content: Any) -> None:
     if kind == "add":
         for added in map(Request.model_validate, content):
             engine.add(added)

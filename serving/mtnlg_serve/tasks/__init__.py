@@ -1,10 +1,10 @@
-"""Answer, choose, reason and summarize, each written once, with no transport in it.
+"""The tasks of decoders and encoders, each written once, with no transport in it.
 
 A task is a generator. It yields a round of engine requests, is sent one joined `Piece` for each of their choices, in
 order, and at last returns its reply. A round is one request, or several with at most `rounds.ROUND` choices in all.
 
     task = TASKS[name]
-    request = task.read(body)  # Raises BadRequest. The caller checks `request.model`.
+    request = task.read(body)  # Raises BadRequest. The caller checks `task.name` and `request.model`.
     steps, pieces = task.run(intake, request), None
     while isinstance(outcome := advance(steps, pieces), list):
         pieces = run_to_the_end(outcome)
@@ -16,12 +16,12 @@ order, and at last returns its reply. A round is one request, or several with at
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from mtnlg_serve.api.intake import Intake, read_fields
 from mtnlg_serve.api.transcript import Piece
 from mtnlg_serve.engine.messages import Request
-from mtnlg_serve.tasks import bulk, shapes
+from mtnlg_serve.tasks import bulk, classify, embeddings, fill_mask, shapes, spans
 from mtnlg_serve.tasks.answer import answer
 from mtnlg_serve.tasks.choose import choose
 from mtnlg_serve.tasks.reason import reason
@@ -31,6 +31,7 @@ from mtnlg_serve.tasks.summarize import summarize
 
 
 class Task(NamedTuple):
+    name: str
     request: type[TaskRequest]
     reply: type[TaskReply]
     run: Callable[[Intake, Any], Steps[TaskReply]]
@@ -39,20 +40,26 @@ class Task(NamedTuple):
         return read_fields(self.request, body)
 
 
-TASKS = {
-    "answer": Task(shapes.AnswerRequest, shapes.AnswerReply, answer),
-    "choose": Task(shapes.ChooseRequest, shapes.ChooseReply, choose),
-    "reason": Task(shapes.ReasonRequest, shapes.ReasonReply, reason),
-    "summarize": Task(shapes.SummarizeRequest, shapes.SummarizeReply, summarize),
-    "tokenize": Task(bulk.TokenizeRequest, bulk.TokenizeReply, bulk.tokenize),
-    "likelihoods": Task(bulk.LikelihoodsRequest, bulk.LikelihoodsReply, bulk.likelihoods),
-}
+_TASKS = (
+    Task("answer", shapes.AnswerRequest, shapes.AnswerReply, answer),
+    Task("choose", shapes.ChooseRequest, shapes.ChooseReply, choose),
+    Task("reason", shapes.ReasonRequest, shapes.ReasonReply, reason),
+    Task("summarize", shapes.SummarizeRequest, shapes.SummarizeReply, summarize),
+    Task("tokenize", bulk.TokenizeRequest, bulk.TokenizeReply, bulk.tokenize),
+    Task("likelihoods", bulk.LikelihoodsRequest, bulk.LikelihoodsReply, bulk.likelihoods),
+    Task("answers", spans.AnswersRequest, spans.AnswersReply, spans.answers),
+    Task("classify", classify.ClassifyRequest, classify.ClassifyReply, classify.classify),
+    Task("fill-mask", fill_mask.FillMaskRequest, fill_mask.FillMaskReply, fill_mask.fill_mask),
+    Task("embeddings", embeddings.EmbeddingsRequest, embeddings.EmbeddingsReply, embeddings.embeddings),
+)
+TASKS = {task.name: task for task in _TASKS}
+_Reply = TypeVar("_Reply")
 
 
-def advance(steps: Steps[TaskReply], pieces: list[Piece] | None) -> list[Request] | TaskReply:
+def advance(steps: Steps[_Reply], pieces: list[Piece] | None) -> list[Request] | _Reply:
     """The next round, or the reply. StopIteration is caught here, as it cannot pass through a future."""
     try:
         return next(steps) if pieces is None else steps.send(pieces)
     except StopIteration as end:
-        reply: TaskReply = end.value
+        reply: _Reply = end.value
         return reply

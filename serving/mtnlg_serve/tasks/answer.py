@@ -14,6 +14,7 @@ from mtnlg_serve.tasks.prompts import Prompter
 from mtnlg_serve.tasks.relevance import relevance
 from mtnlg_serve.tasks.rounds import Steps, in_rounds
 from mtnlg_serve.tasks.shapes import AnswerReply, AnswerRequest
+from mtnlg_serve.tasks.spans import answer_by_span
 from mtnlg_serve.tasks.windows import Window, windows
 
 _OVERLAP = 0.2
@@ -45,6 +46,9 @@ _SHORTEST_FOR_LESSONS = 512
 
 
 def answer(intake: Intake, asked: AnswerRequest) -> Steps[AnswerReply]:
+    if intake.config.is_encoder:
+        return (yield from answer_by_span(intake, asked))
+
     def query(passage: str, question: str) -> str:
         instruction = "\nReply with only the answer, in a few words." if intake.is_chat_model else ""
         return f"Passage: {passage}\nQuestion: {question}{instruction}"

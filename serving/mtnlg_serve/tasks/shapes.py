@@ -15,6 +15,11 @@ _Text = Annotated[str, Field(max_length=100_000, pattern=r"\S")]
 _Choices = Annotated[list[_Text], Field(min_length=1, max_length=MAX_CHOICES)]
 _MOST_EXAMPLES = 64
 
+MOST_TEXTS = 2048  # In one call to a server's encoder. `LLM` takes any number, so the tasks check this.
+MANY = Field(min_length=1, json_schema_extra={"maxItems": MOST_TEXTS})
+ManyTexts = Annotated[list[str], MANY]
+Truncate = Annotated[bool, Field(description="Cut what the model cannot read, instead of refusing it.")]
+
 
 class _Shape(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False, defer_build=True)
@@ -28,6 +33,11 @@ class TaskReply(_Shape):
     pass
 
 
+class PassageQuestion(_Shape):
+    context: _Document
+    question: _Text
+
+
 class AnswerExample(_Shape):
     context: _Text
     question: _Text
@@ -39,7 +49,7 @@ class AnswerRequest(TaskRequest):
 
     context: _Document
     question: _Text
-    extractive: bool = Field(False, description="Hold the answer to a span of the context.")
+    extractive: bool = Field(False, description="Hold the answer to a span of the context, as an encoder does.")
     examples: list[AnswerExample] = Field([], max_length=_MOST_EXAMPLES)
     max_tokens: int = Field(32, ge=1, le=1024)
 

@@ -25,18 +25,22 @@ class ModelInfoRequest(_message.Message):
     def __init__(self, model: _Optional[str] = ...) -> None: ...
 
 class ModelInfoResponse(_message.Message):
-    __slots__ = ("name", "context", "vocab_size", "has_chat_template", "backend")
+    __slots__ = ("name", "context", "vocab_size", "has_chat_template", "backend", "tasks", "labels")
     NAME_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_FIELD_NUMBER: _ClassVar[int]
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
     HAS_CHAT_TEMPLATE_FIELD_NUMBER: _ClassVar[int]
     BACKEND_FIELD_NUMBER: _ClassVar[int]
+    TASKS_FIELD_NUMBER: _ClassVar[int]
+    LABELS_FIELD_NUMBER: _ClassVar[int]
     name: str
     context: int
     vocab_size: int
     has_chat_template: bool
     backend: str
-    def __init__(self, name: _Optional[str] = ..., context: _Optional[int] = ..., vocab_size: _Optional[int] = ..., has_chat_template: _Optional[bool] = ..., backend: _Optional[str] = ...) -> None: ...
+    tasks: _containers.RepeatedScalarFieldContainer[str]
+    labels: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, name: _Optional[str] = ..., context: _Optional[int] = ..., vocab_size: _Optional[int] = ..., has_chat_template: _Optional[bool] = ..., backend: _Optional[str] = ..., tasks: _Optional[_Iterable[str]] = ..., labels: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class TokenIds(_message.Message):
     __slots__ = ("ids",)
@@ -361,3 +365,127 @@ class SummarizeResponse(_message.Message):
     SUMMARY_FIELD_NUMBER: _ClassVar[int]
     summary: str
     def __init__(self, summary: _Optional[str] = ...) -> None: ...
+
+class AnswersRequest(_message.Message):
+    __slots__ = ("model", "questions")
+    class Question(_message.Message):
+        __slots__ = ("context", "question")
+        CONTEXT_FIELD_NUMBER: _ClassVar[int]
+        QUESTION_FIELD_NUMBER: _ClassVar[int]
+        context: str
+        question: str
+        def __init__(self, context: _Optional[str] = ..., question: _Optional[str] = ...) -> None: ...
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    QUESTIONS_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    questions: _containers.RepeatedCompositeFieldContainer[AnswersRequest.Question]
+    def __init__(self, model: _Optional[str] = ..., questions: _Optional[_Iterable[_Union[AnswersRequest.Question, _Mapping]]] = ...) -> None: ...
+
+class AnswersResponse(_message.Message):
+    __slots__ = ("answers",)
+    ANSWERS_FIELD_NUMBER: _ClassVar[int]
+    answers: _containers.RepeatedCompositeFieldContainer[AnswerResponse]
+    def __init__(self, answers: _Optional[_Iterable[_Union[AnswerResponse, _Mapping]]] = ...) -> None: ...
+
+class ClassifyRequest(_message.Message):
+    __slots__ = ("model", "texts", "second_texts", "truncate")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    TEXTS_FIELD_NUMBER: _ClassVar[int]
+    SECOND_TEXTS_FIELD_NUMBER: _ClassVar[int]
+    TRUNCATE_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    texts: _containers.RepeatedScalarFieldContainer[str]
+    second_texts: _containers.RepeatedScalarFieldContainer[str]
+    truncate: bool
+    def __init__(self, model: _Optional[str] = ..., texts: _Optional[_Iterable[str]] = ..., second_texts: _Optional[_Iterable[str]] = ..., truncate: _Optional[bool] = ...) -> None: ...
+
+class ClassifyResponse(_message.Message):
+    __slots__ = ("labels", "results")
+    class Result(_message.Message):
+        __slots__ = ("index", "label", "score", "probabilities", "logits", "dropped_tokens")
+        INDEX_FIELD_NUMBER: _ClassVar[int]
+        LABEL_FIELD_NUMBER: _ClassVar[int]
+        SCORE_FIELD_NUMBER: _ClassVar[int]
+        PROBABILITIES_FIELD_NUMBER: _ClassVar[int]
+        LOGITS_FIELD_NUMBER: _ClassVar[int]
+        DROPPED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+        index: int
+        label: str
+        score: float
+        probabilities: _containers.RepeatedScalarFieldContainer[float]
+        logits: _containers.RepeatedScalarFieldContainer[float]
+        dropped_tokens: int
+        def __init__(self, index: _Optional[int] = ..., label: _Optional[str] = ..., score: _Optional[float] = ..., probabilities: _Optional[_Iterable[float]] = ..., logits: _Optional[_Iterable[float]] = ..., dropped_tokens: _Optional[int] = ...) -> None: ...
+    LABELS_FIELD_NUMBER: _ClassVar[int]
+    RESULTS_FIELD_NUMBER: _ClassVar[int]
+    labels: _containers.RepeatedScalarFieldContainer[str]
+    results: _containers.RepeatedCompositeFieldContainer[ClassifyResponse.Result]
+    def __init__(self, labels: _Optional[_Iterable[str]] = ..., results: _Optional[_Iterable[_Union[ClassifyResponse.Result, _Mapping]]] = ...) -> None: ...
+
+class FillMaskRequest(_message.Message):
+    __slots__ = ("model", "texts", "top_k")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    TEXTS_FIELD_NUMBER: _ClassVar[int]
+    TOP_K_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    texts: _containers.RepeatedScalarFieldContainer[str]
+    top_k: int
+    def __init__(self, model: _Optional[str] = ..., texts: _Optional[_Iterable[str]] = ..., top_k: _Optional[int] = ...) -> None: ...
+
+class FillMaskResponse(_message.Message):
+    __slots__ = ("results",)
+    class Candidate(_message.Message):
+        __slots__ = ("token", "token_id", "probability")
+        TOKEN_FIELD_NUMBER: _ClassVar[int]
+        TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
+        PROBABILITY_FIELD_NUMBER: _ClassVar[int]
+        token: str
+        token_id: int
+        probability: float
+        def __init__(self, token: _Optional[str] = ..., token_id: _Optional[int] = ..., probability: _Optional[float] = ...) -> None: ...
+    class Mask(_message.Message):
+        __slots__ = ("start", "end", "candidates")
+        START_FIELD_NUMBER: _ClassVar[int]
+        END_FIELD_NUMBER: _ClassVar[int]
+        CANDIDATES_FIELD_NUMBER: _ClassVar[int]
+        start: int
+        end: int
+        candidates: _containers.RepeatedCompositeFieldContainer[FillMaskResponse.Candidate]
+        def __init__(self, start: _Optional[int] = ..., end: _Optional[int] = ..., candidates: _Optional[_Iterable[_Union[FillMaskResponse.Candidate, _Mapping]]] = ...) -> None: ...
+    class Result(_message.Message):
+        __slots__ = ("masks",)
+        MASKS_FIELD_NUMBER: _ClassVar[int]
+        masks: _containers.RepeatedCompositeFieldContainer[FillMaskResponse.Mask]
+        def __init__(self, masks: _Optional[_Iterable[_Union[FillMaskResponse.Mask, _Mapping]]] = ...) -> None: ...
+    RESULTS_FIELD_NUMBER: _ClassVar[int]
+    results: _containers.RepeatedCompositeFieldContainer[FillMaskResponse.Result]
+    def __init__(self, results: _Optional[_Iterable[_Union[FillMaskResponse.Result, _Mapping]]] = ...) -> None: ...
+
+class EmbedRequest(_message.Message):
+    __slots__ = ("model", "texts", "token_ids", "dimensions", "truncate")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    TEXTS_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    DIMENSIONS_FIELD_NUMBER: _ClassVar[int]
+    TRUNCATE_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    texts: _containers.RepeatedScalarFieldContainer[str]
+    token_ids: _containers.RepeatedCompositeFieldContainer[TokenIds]
+    dimensions: int
+    truncate: bool
+    def __init__(self, model: _Optional[str] = ..., texts: _Optional[_Iterable[str]] = ..., token_ids: _Optional[_Iterable[_Union[TokenIds, _Mapping]]] = ..., dimensions: _Optional[int] = ..., truncate: _Optional[bool] = ...) -> None: ...
+
+class EmbedResponse(_message.Message):
+    __slots__ = ("results", "usage")
+    class Result(_message.Message):
+        __slots__ = ("embedding", "dropped_tokens")
+        EMBEDDING_FIELD_NUMBER: _ClassVar[int]
+        DROPPED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+        embedding: _containers.RepeatedScalarFieldContainer[float]
+        dropped_tokens: int
+        def __init__(self, embedding: _Optional[_Iterable[float]] = ..., dropped_tokens: _Optional[int] = ...) -> None: ...
+    RESULTS_FIELD_NUMBER: _ClassVar[int]
+    USAGE_FIELD_NUMBER: _ClassVar[int]
+    results: _containers.RepeatedCompositeFieldContainer[EmbedResponse.Result]
+    usage: Usage
+    def __init__(self, results: _Optional[_Iterable[_Union[EmbedResponse.Result, _Mapping]]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ...) -> None: ...

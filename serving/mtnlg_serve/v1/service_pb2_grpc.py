@@ -29,6 +29,7 @@ class LanguageModelStub:
     """Errors: INVALID_ARGUMENT names the field; UNAUTHENTICATED is a missing or wrong key; NOT_FOUND is a wrong model name;
     RESOURCE_EXHAUSTED is a full queue or too large a message; UNAVAILABLE is a server that is loading, stopping or has
     lost a worker; INTERNAL is logits that are not finite. A call that is cancelled or overruns its deadline stops.
+    A method that the model cannot serve gives INVALID_ARGUMENT, and says why.
     In every request, `model` is optional; if set, it must be the name under which the model is served.
     """
 
@@ -83,12 +84,33 @@ class LanguageModelStub:
                 request_serializer=mtnlg__serve_dot_v1_dot_service__pb2.SummarizeRequest.SerializeToString,
                 response_deserializer=mtnlg__serve_dot_v1_dot_service__pb2.SummarizeResponse.FromString,
                 _registered_method=True)
+        self.Answers = channel.unary_unary(
+                '/mtnlg.v1.LanguageModel/Answers',
+                request_serializer=mtnlg__serve_dot_v1_dot_service__pb2.AnswersRequest.SerializeToString,
+                response_deserializer=mtnlg__serve_dot_v1_dot_service__pb2.AnswersResponse.FromString,
+                _registered_method=True)
+        self.Classify = channel.unary_unary(
+                '/mtnlg.v1.LanguageModel/Classify',
+                request_serializer=mtnlg__serve_dot_v1_dot_service__pb2.ClassifyRequest.SerializeToString,
+                response_deserializer=mtnlg__serve_dot_v1_dot_service__pb2.ClassifyResponse.FromString,
+                _registered_method=True)
+        self.FillMask = channel.unary_unary(
+                '/mtnlg.v1.LanguageModel/FillMask',
+                request_serializer=mtnlg__serve_dot_v1_dot_service__pb2.FillMaskRequest.SerializeToString,
+                response_deserializer=mtnlg__serve_dot_v1_dot_service__pb2.FillMaskResponse.FromString,
+                _registered_method=True)
+        self.Embed = channel.unary_unary(
+                '/mtnlg.v1.LanguageModel/Embed',
+                request_serializer=mtnlg__serve_dot_v1_dot_service__pb2.EmbedRequest.SerializeToString,
+                response_deserializer=mtnlg__serve_dot_v1_dot_service__pb2.EmbedResponse.FromString,
+                _registered_method=True)
 
 
 class LanguageModelServicer:
     """Errors: INVALID_ARGUMENT names the field; UNAUTHENTICATED is a missing or wrong key; NOT_FOUND is a wrong model name;
     RESOURCE_EXHAUSTED is a full queue or too large a message; UNAVAILABLE is a server that is loading, stopping or has
     lost a worker; INTERNAL is logits that are not finite. A call that is cancelled or overruns its deadline stops.
+    A method that the model cannot serve gives INVALID_ARGUMENT, and says why.
     In every request, `model` is optional; if set, it must be the name under which the model is served.
     """
 
@@ -151,6 +173,36 @@ class LanguageModelServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Answers(self, request, context):
+        """The rest need an encoder, such as BERT.
+
+        Answers many questions at once, each about its own passage.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Classify(self, request, context):
+        """Labels texts, or pairs of texts.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FillMask(self, request, context):
+        """Finds the likeliest tokens for each [MASK] in some texts.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Embed(self, request, context):
+        """Turns texts into vectors.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_LanguageModelServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -199,6 +251,26 @@ def add_LanguageModelServicer_to_server(servicer, server):
                     request_deserializer=mtnlg__serve_dot_v1_dot_service__pb2.SummarizeRequest.FromString,
                     response_serializer=mtnlg__serve_dot_v1_dot_service__pb2.SummarizeResponse.SerializeToString,
             ),
+            'Answers': grpc.unary_unary_rpc_method_handler(
+                    servicer.Answers,
+                    request_deserializer=mtnlg__serve_dot_v1_dot_service__pb2.AnswersRequest.FromString,
+                    response_serializer=mtnlg__serve_dot_v1_dot_service__pb2.AnswersResponse.SerializeToString,
+            ),
+            'Classify': grpc.unary_unary_rpc_method_handler(
+                    servicer.Classify,
+                    request_deserializer=mtnlg__serve_dot_v1_dot_service__pb2.ClassifyRequest.FromString,
+                    response_serializer=mtnlg__serve_dot_v1_dot_service__pb2.ClassifyResponse.SerializeToString,
+            ),
+            'FillMask': grpc.unary_unary_rpc_method_handler(
+                    servicer.FillMask,
+                    request_deserializer=mtnlg__serve_dot_v1_dot_service__pb2.FillMaskRequest.FromString,
+                    response_serializer=mtnlg__serve_dot_v1_dot_service__pb2.FillMaskResponse.SerializeToString,
+            ),
+            'Embed': grpc.unary_unary_rpc_method_handler(
+                    servicer.Embed,
+                    request_deserializer=mtnlg__serve_dot_v1_dot_service__pb2.EmbedRequest.FromString,
+                    response_serializer=mtnlg__serve_dot_v1_dot_service__pb2.EmbedResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'mtnlg.v1.LanguageModel', rpc_method_handlers)
@@ -211,6 +283,7 @@ class LanguageModel:
     """Errors: INVALID_ARGUMENT names the field; UNAUTHENTICATED is a missing or wrong key; NOT_FOUND is a wrong model name;
     RESOURCE_EXHAUSTED is a full queue or too large a message; UNAVAILABLE is a server that is loading, stopping or has
     lost a worker; INTERNAL is logits that are not finite. A call that is cancelled or overruns its deadline stops.
+    A method that the model cannot serve gives INVALID_ARGUMENT, and says why.
     In every request, `model` is optional; if set, it must be the name under which the model is served.
     """
 
@@ -447,6 +520,114 @@ class LanguageModel:
             '/mtnlg.v1.LanguageModel/Summarize',
             mtnlg__serve_dot_v1_dot_service__pb2.SummarizeRequest.SerializeToString,
             mtnlg__serve_dot_v1_dot_service__pb2.SummarizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Answers(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mtnlg.v1.LanguageModel/Answers',
+            mtnlg__serve_dot_v1_dot_service__pb2.AnswersRequest.SerializeToString,
+            mtnlg__serve_dot_v1_dot_service__pb2.AnswersResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Classify(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mtnlg.v1.LanguageModel/Classify',
+            mtnlg__serve_dot_v1_dot_service__pb2.ClassifyRequest.SerializeToString,
+            mtnlg__serve_dot_v1_dot_service__pb2.ClassifyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FillMask(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mtnlg.v1.LanguageModel/FillMask',
+            mtnlg__serve_dot_v1_dot_service__pb2.FillMaskRequest.SerializeToString,
+            mtnlg__serve_dot_v1_dot_service__pb2.FillMaskResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Embed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mtnlg.v1.LanguageModel/Embed',
+            mtnlg__serve_dot_v1_dot_service__pb2.EmbedRequest.SerializeToString,
+            mtnlg__serve_dot_v1_dot_service__pb2.EmbedResponse.FromString,
             options,
             channel_credentials,
             insecure,

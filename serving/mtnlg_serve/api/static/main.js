@@ -1,8 +1,9 @@
 import { connect } from "./connection.js";
-import { setUpAnswer, setUpChoose, setUpReason, setUpSummarize } from "./tasks.js";
+import * as tasks from "./tasks.js";
 import { setUpChat, setUpCompletion } from "./writing.js";
 
 const tabs = [...document.querySelectorAll("[role=tab]")];
+const offered = () => tabs.filter((tab) => !tab.hidden);
 const panelOf = (tab) => document.getElementById(tab.getAttribute("aria-controls"));
 
 function select(chosen) {
@@ -15,28 +16,36 @@ function select(chosen) {
 
 // "#/chat", since "#chat" would scroll the header away.
 const addressOf = (tab) => `#/${panelOf(tab).id}`;
-const selectFromAddress = () => select(tabs.find((tab) => addressOf(tab) === location.hash) ?? tabs[0]);
+const selectFromAddress = () => select(offered().find((tab) => addressOf(tab) === location.hash) ?? offered()[0]);
 
-tabs.forEach((tab, index) => {
+tabs.forEach((tab) => {
   tab.addEventListener("click", () => {
     select(tab);
     history.replaceState(null, "", addressOf(tab));
   });
   tab.addEventListener("keydown", (event) => {
-    const target = { ArrowLeft: index - 1, ArrowRight: (index + 1) % tabs.length, Home: 0, End: -1 }[event.key];
+    const [row, index] = [offered(), offered().indexOf(tab)];
+    const target = { ArrowLeft: index - 1, ArrowRight: (index + 1) % row.length, Home: 0, End: -1 }[event.key];
     if (target === undefined) return;
     event.preventDefault();
-    tabs.at(target).focus();
-    tabs.at(target).click();
+    row.at(target).focus();
+    row.at(target).click();
   });
 });
 addEventListener("hashchange", selectFromAddress);
+document.addEventListener("model", ({ detail }) => {
+  for (const tab of tabs) tab.hidden = !detail.tasks.includes(tab.dataset.task ?? panelOf(tab).id);
+  selectFromAddress();
+});
 
 setUpCompletion(document.forms.complete);
 setUpChat(document.forms.chat);
-setUpAnswer(document.forms.answer);
-setUpChoose(document.forms.choose);
-setUpReason(document.forms.reason);
-setUpSummarize(document.forms.summarize);
+tasks.setUpAnswer(document.forms.answer);
+tasks.setUpChoose(document.forms.choose);
+tasks.setUpReason(document.forms.reason);
+tasks.setUpSummarize(document.forms.summarize);
+tasks.setUpClassify(document.forms.classify);
+tasks.setUpFillMask(document.forms["fill-mask"]);
+tasks.setUpEmbeddings(document.forms.embeddings);
 selectFromAddress();
 connect();

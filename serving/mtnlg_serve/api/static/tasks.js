@@ -1,10 +1,14 @@
-// The four tabs that wait for one reply.
+// The tabs that wait for one reply.
 
 import { call } from "./client.js";
 import { element } from "./dom.js";
 import { duration, panel } from "./panel.js";
 
 export function setUpAnswer(form) {
+  // An encoder has only the passage's words to answer with.
+  document.addEventListener("model", ({ detail }) => {
+    form.querySelector(".check").hidden = !detail.tasks.includes("completions");
+  });
   const read = ({ context, question, extractive }) => ({
     context: context.value,
     question: question.value,
@@ -12,12 +16,10 @@ export function setUpAnswer(form) {
   });
   task(form, read, ({ answer, start, end }, { context }) => {
     const found = Number.isInteger(start);
-    const points = Array.from(context); // Offsets count code points; a string's own indices count UTF-16 units.
-    const part = (from, to) => points.slice(from, to).join("");
-    const passage = found ? [part(0, start), element("mark", "", part(start, end)), part(end)] : [context];
+    const passage = marked(context, found ? [{ start, end, text: answer }] : []);
     return [
       section("Answer", headline(answer)),
-      section(found ? "In the passage" : "These words are not in the passage", element("p", "prose", ...passage)),
+      section(found ? "In the passage" : "These words are not in the passage", passage),
     ];
   });
 }
@@ -29,7 +31,7 @@ export function setUpChoose(form) {
     normalize: normalize.value,
   });
   task(form, read, ({ index, probabilities }, { choices }) => {
-    const rows = probabilities.map((share, place) => [choices[place], share, `${(100 * share).toFixed(1)}%`]);
+    const rows = probabilities.map((share, place) => [choices[place], share, percent(share)]);
     return [section("Likeliest", headline(choices[index])), section("Probabilities", bars(rows, index))];
   });
 }
@@ -57,6 +59,39 @@ export function setUpSummarize(form) {
   task(form, read, ({ summary }) => [section("Summary", element("p", "prose", summary))]);
 }
 
+export function setUpClassify(form) {
+  const read = ({ text, second }) => ({ texts: [text.value], second_texts: second.value ? [second.value] : undefined });
+  task(form, read, ({ labels, results: [{ index, label, score, probabilities }] }) => {
+    if (!probabilities.length) return [section("Score", headline(score.toFixed(3)))];
+    const rows = probabilities.map((share, place) => [labels[place], share, percent(share)]);
+    return [section("Likeliest", headline(label)), section("Probabilities", bars(rows, index))];
+  });
+}
+
+export function setUpFillMask(form) {
+  const read = ({ text, top_k }) => ({ texts: [text.value], top_k: Number(top_k.value) });
+  task(form, read, ({ results: [{ masks }] }, { texts: [text] }) => {
+    const filled = masks.map(({ start, end, candidates }) => ({ start, end, text: candidates[0].token }));
+    const lists = masks.map(({ candidates }, place) => {
+      const rows = candidates.map(({ token, probability }) => [token, probability, percent(probability)]);
+      return section(`Mask ${place + 1}`, bars(rows, 0));
+    });
+    return [section("Likeliest", marked(text, filled)), ...lists];
+  });
+}
+
+export function setUpEmbeddings(form) {
+  const read = ({ query, texts }) => ({ input: [query.value, ...lines(texts)] });
+  const dot = (a, b) => a.reduce((sum, value, place) => sum + value * b[place], 0);
+  task(form, read, ({ data }, { input }) => {
+    const [query, ...others] = data.map(({ embedding }) => embedding);
+    const cosines = others.map((other) => dot(query, other) / Math.sqrt(dot(query, query) * dot(other, other)));
+    const ranked = cosines.map((cosine, place) => [input[place + 1], cosine]).sort(([, a], [, b]) => b - a);
+    const rows = ranked.map(([text, cosine]) => [text, Math.max(cosine, 0), cosine.toFixed(3)]);
+    return [section(`Cosine similarity, in ${query.length} dimensions`, bars(rows, 0))];
+  });
+}
+
 /** Posts `read(fields)` to the route of the form's name, and shows the nodes of `draw(reply, request)`. */
 function task(form, read, draw) {
   panel(form, async ({ fields, result, signal, meter }) => {
@@ -69,8 +104,17 @@ function task(form, read, draw) {
 }
 
 const lines = (field) => field.value.split("\n").map((line) => line.trim()).filter(Boolean);
+const percent = (share) => `${(100 * share).toFixed(1)}%`;
 const section = (title, content) => element("section", "", element("h3", "", title), content);
 const headline = (text) => (text ? element("p", "headline", text) : element("p", "given", "The model gave none."));
+
+/** A paragraph of `whole`, with each span's `text` marked in its place. */
+function marked(whole, spans) {
+  const points = Array.from(whole); // Offsets count code points; a string's own indices count UTF-16 units.
+  const after = (place, end) => points.slice(spans[place]?.end ?? 0, end).join("");
+  const parts = spans.flatMap(({ start, text }, place) => [after(place - 1, start), element("mark", "", text)]);
+  return element("p", "prose", ...parts, after(spans.length - 1));
+}
 
 function bars(rows, best) {
   const items = rows.map(([name, share, value], index) => {

@@ -39,6 +39,7 @@ def triton_operations(service: Service) -> list[Operation]:
             partial(_generate, service, False),
             request="GenerateRequest",
             reply="GenerateReply",
+            task="completions",
         ),
         Operation(
             "POST",
@@ -47,6 +48,7 @@ def triton_operations(service: Service) -> list[Operation]:
             partial(_generate, service, True),
             request="GenerateRequest",
             event="GenerateReply",
+            task="completions",
         ),
     ]
 

@@ -1,0 +1,72 @@
+"""An encoder's labels for texts, or for pairs of them."""
+
+from __future__ import annotations
+
+import numpy as np
+from pydantic import Field
+
+from mtnlg_serve.api.intake import Intake
+from mtnlg_serve.errors import BadRequest
+from mtnlg_serve.tasks import texts
+from mtnlg_serve.tasks.rounds import Steps
+from mtnlg_serve.tasks.shapes import ManyTexts, TaskReply, TaskRequest, Truncate
+
+
+class ClassifyRequest(TaskRequest):
+    """Labels texts, or pairs of texts."""
+
+    texts: ManyTexts
+    second_texts: ManyTexts | None = Field(None, description="One for each of `texts`, with which it makes a pair.")
+    truncate: Truncate = False
+
+
+class Classification(TaskReply):
+    """The likeliest label, with its probability as `score`. A regression's `score` is its value."""
+
+    index: int
+    label: str
+    score: float
+    probabilities: list[float] = Field(description="One for each label; none for a regression.")
+    logits: list[float]
+    dropped_tokens: int
+
+
+class ClassifyReply(TaskReply):
+    """The model's labels, and a result for each text."""
+
+    labels: list[str]
+    results: list[Classification]
+
+
+def classify(intake: Intake, asked: ClassifyRequest) -> Steps[ClassifyReply]:
+    texts.check_count(intake, len(asked.texts), "texts")
+    if asked.second_texts and len(asked.second_texts) != len(asked.texts):
+        cause = f"there are {len(asked.second_texts)}, for {len(asked.texts)} texts. Give one for each."
+        raise BadRequest(f"second_texts: {cause}", "second_texts")
+    pairs = texts.lay_out(intake, intake.context, "texts", asked.texts, asked.second_texts)
+    if not asked.truncate:
+        texts.refuse_cuts(pairs, "texts")
+    labels = intake.config.labels
+    logits = (yield from texts.read(intake, "classify", pairs, "texts")).reshape(len(pairs), -1).astype(np.float64)
+    results = []
+    rows = (logits.argmax(1).tolist(), _probabilities(logits, intake.config.multi_label).tolist(), logits.tolist())
+    for pair, index, shares, own in zip(pairs, *rows, strict=True):
+        results.append(
+            Classification(
+                index=index,
+                label=labels[index],
+                score=(shares or own)[index],
+                probabilities=shares,
+                logits=own,
+                dropped_tokens=pair.dropped,
+            )
+        )
+    return ClassifyReply(labels=list(labels), results=results)
+
+
+def _probabilities(logits: np.ndarray, multi_label: bool) -> np.ndarray:
+    if logits.shape[1] == 1 and not multi_label:
+        return logits[:, :0]
+    rivals = np.logaddexp(logits, 0) if multi_label else np.logaddexp.reduce(logits, axis=1, keepdims=True)
+    shares: np.ndarray = np.exp(logits - rivals)
+    return shares

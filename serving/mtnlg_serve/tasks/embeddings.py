@@ -1,0 +1,93 @@
+"""An encoder's embeddings, in the shapes of OpenAI's API."""
+
+from __future__ import annotations
+
+from base64 import b64encode
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import Field, WithJsonSchema
+
+from mtnlg.config import Pooling
+from mtnlg.pairs import Pair
+from mtnlg_serve.api.intake import Intake
+from mtnlg_serve.errors import BadRequest
+from mtnlg_serve.tasks import texts
+from mtnlg_serve.tasks.rounds import Steps
+from mtnlg_serve.tasks.shapes import MOST_TEXTS, TaskReply, TaskRequest, Truncate
+
+_ONE = [{"type": "string"}, {"type": "array", "items": {"type": "integer", "minimum": 0}, "minItems": 1}]
+_INPUT = {"anyOf": [*_ONE, *({"type": "array", "items": one, "minItems": 1, "maxItems": MOST_TEXTS} for one in _ONE)]}
+
+
+class EmbeddingsRequest(TaskRequest):
+    """Turns texts into vectors."""
+
+    input: Annotated[Any, WithJsonSchema(_INPUT)]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = Field(None, ge=1, description="Keep only the first so many.")
+    truncate: Truncate = False
+    user: str | None = Field(None, description="A label for the client's own records.")
+
+
+class Embedding(TaskReply):
+    object: Literal["embedding"]
+    index: int
+    embedding: list[float] | str = Field(description="As base64, it holds little-endian 32-bit floats.")
+    dropped_tokens: int
+
+
+class EmbeddingsUsage(TaskReply):
+    prompt_tokens: int
+    total_tokens: int
+
+
+class EmbeddingsReply(TaskReply):
+    object: Literal["list"]
+    model: str
+    data: list[Embedding]
+    usage: EmbeddingsUsage
+
+
+def embeddings(intake: Intake, asked: EmbeddingsRequest) -> Steps[EmbeddingsReply]:
+    pairs, found = yield from vectors(intake, asked)
+    as_text, tokens = asked.encoding_format == "base64", sum(len(pair.ids) for pair in pairs)
+    rows = (b64encode(row.astype("<f4").tobytes()).decode() if as_text else row.tolist() for row in found)
+    data = [
+        Embedding(object="embedding", index=index, embedding=row, dropped_tokens=pair.dropped)
+        for index, (pair, row) in enumerate(zip(pairs, rows, strict=True))
+    ]
+    usage = EmbeddingsUsage(prompt_tokens=tokens, total_tokens=tokens)
+    return EmbeddingsReply(object="list", model=asked.model or "", data=data, usage=usage)
+
+
+def vectors(intake: Intake, asked: EmbeddingsRequest) -> Steps[tuple[list[Pair], np.ndarray]]:
+    """What was read, and a row for each."""
+    pooling = intake.config.pooling or Pooling()
+    size = intake.config.hidden * len(pooling.modes)
+    if asked.dimensions and asked.dimensions > size:
+        raise BadRequest(f"dimensions: this model's embeddings have {size}. Ask for no more.", "dimensions")
+    pairs = _lay_out(intake, asked.input, min(pooling.max_tokens or intake.context, intake.context))
+    if not asked.truncate:
+        texts.refuse_cuts(pairs, "input")
+    found = (yield from texts.read(intake, "pool", pairs, "input")).reshape(-1, size)[:, : asked.dimensions]
+    if pooling.normalize:
+        found = found / np.maximum(np.linalg.norm(found, axis=1, keepdims=True), 1e-12)
+    return pairs, np.ascontiguousarray(found)
+
+
+def _lay_out(intake: Intake, given: Any, limit: int) -> list[Pair]:
+    def is_ids(item: Any) -> bool:
+        return isinstance(item, list) and set(map(type, item)) == {int}
+
+    items = given if isinstance(given, list) and given and not is_ids(given) else [given]
+    texts.check_count(intake, len(items), "input")
+    if all(isinstance(item, str) for item in items):
+        return texts.lay_out(intake, limit, "input", items)
+    if not all(map(is_ids, items)):
+        raise BadRequest(
+            "input: expected a text, a list of token ids, or a list of either, and no empty list.", "input"
+        )
+    # A cut keeps the last id, which should be [SEP].
+    kept = (ids if len(ids) <= limit else ids[: limit - 1] + ids[-1:] for ids in items)
+    return [Pair(ids, len(ids), len(whole) - len(ids)) for ids, whole in zip(kept, items, strict=True)]

@@ -1,0 +1,75 @@
+"""An encoder's likeliest tokens for each mask in a text."""
+
+from __future__ import annotations
+
+import math
+
+from pydantic import Field
+
+from mtnlg_serve.api.intake import Intake
+from mtnlg_serve.errors import BadRequest
+from mtnlg_serve.tasks import texts
+from mtnlg_serve.tasks.rounds import Steps
+from mtnlg_serve.tasks.shapes import ManyTexts, TaskReply, TaskRequest
+
+_MOST_CANDIDATES = 1 << 18  # In a server's reply.
+
+
+class FillMaskRequest(TaskRequest):
+    """Finds the likeliest tokens for each `[MASK]` in some texts."""
+
+    texts: ManyTexts = Field(examples=[["Paris is the [MASK] of France."]])
+    top_k: int = Field(5, ge=1, le=100)
+
+
+class Candidate(TaskReply):
+    token: str = Field(description="As the vocabulary spells it, such as `##ing`.")
+    token_id: int
+    probability: float
+
+
+class Mask(TaskReply):
+    """`text[start:end]` is the mask, counting Unicode code points. The likeliest candidate is first."""
+
+    start: int
+    end: int
+    candidates: list[Candidate]
+
+
+class Filling(TaskReply):
+    masks: list[Mask]
+
+
+class FillMaskReply(TaskReply):
+    """A result for each text."""
+
+    results: list[Filling]
+
+
+def fill_mask(intake: Intake, asked: FillMaskRequest) -> Steps[FillMaskReply]:
+    texts.check_count(intake, len(asked.texts), "texts")
+    pairs, tokenizer = texts.lay_out(intake, intake.context, "texts", asked.texts), intake.tokenizer("texts")
+    texts.refuse_cuts(pairs, "texts", "Shorten it.")
+    if (mask_id := tokenizer.mask_id) is None:
+        raise BadRequest("texts: this model's tokenizer has no mask token. Name it in tokenizer_config.json.", "texts")
+    counts, top_k = [pair.ids.count(mask_id) for pair in pairs], min(asked.top_k, intake.config.vocab)
+    if 0 in counts:
+        cause = f"number {counts.index(0)} has no {tokenizer.token(mask_id)}. Put one where a word is missing."
+        raise BadRequest(f"texts: {cause}", "texts")
+    if intake.is_shared and sum(counts) * top_k > _MOST_CANDIDATES:
+        cause = f"the reply would have {sum(counts) * top_k:,} candidates, and a call gets {_MOST_CANDIDATES:,}"
+        raise BadRequest(f"top_k: {cause}. Lower it, or split the call.", "top_k")
+    found = iter((yield from texts.read(intake, "mask", pairs, "texts", top_k)).reshape(-1, top_k, 2).tolist())
+
+    def mask(start: int, end: int) -> Mask:
+        candidates = [
+            Candidate(token=tokenizer.token(int(token)), token_id=int(token), probability=math.exp(logprob))
+            for token, logprob in next(found)
+        ]
+        return Mask(start=start, end=end, candidates=candidates)
+
+    results = []
+    for text in asked.texts:
+        tokens = zip(*tokenizer.encode_with_offsets(text), strict=True)
+        results.append(Filling(masks=[mask(*place) for token, place in tokens if token == mask_id]))
+    return FillMaskReply(results=results)
