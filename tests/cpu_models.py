@@ -6,18 +6,21 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from mtnlg.attention import CausalBatch
+from mtnlg.attention import BidirectionalBatch, CausalBatch
 from mtnlg.config import ModelConfig
 from mtnlg.model import Model
 from mtnlg.parallel import Parts
 from mtnlg.regions import index
 from mtnlg.sharding import stored_entries
 from mtnlg.weights import Weights
-from mtnlg_serve.backends.base import PAGE_SIZE, BackendOptions, RankLink, Span, Step
+from mtnlg_serve.backends.base import PAGE_SIZE, BackendOptions, RankLink, Reading, Span, Step
 from mtnlg_serve.backends.cpu.backend import CpuBackend
+from mtnlg_serve.backends.cpu.encoder import CpuEncoder
 
 PRECISIONS = ["fp32", "bf16", "int8", "int4"]
-STEP_TOKENS = 160
+STEP_TOKENS, READING_TOKENS = 160, 300
+# int4 weights are drawn so that they round to themselves; otherwise their error would hide a fault.
+TOLERANCES = {"fp32": 5e-6, "bf16": 0.015, "int8": 0.06, "int4": 0.06}
 _SMALL = {"layers": 2, "context": 170, "vocab": 131}
 SHAPES = {
     "gpt": ModelConfig(family="gpt", hidden=60, heads=5, ffn=70, **_SMALL),
@@ -27,6 +30,16 @@ SHAPES = {
     "windowed": ModelConfig(
         family="llama", hidden=64, heads=7, kv_heads=1, head_size=64, window=21, qkv_bias=True, mlp_bias=True, **_SMALL
     ),
+}
+_NEOX = {"family": "gpt", "positions": "rotary", "parallel_residual": True, "activation": "gelu", "tied_head": False}
+NEOX_SHAPES = {
+    "few turn": ModelConfig(hidden=72, heads=3, rotary_size=6, **_NEOX, **_SMALL),
+    "many turn": ModelConfig(hidden=160, heads=2, ffn=160, rotary_size=36, **_NEOX, **_SMALL),
+}
+ENCODER_SHAPES = {
+    "post-norm": ModelConfig(family="bert", hidden=192, heads=3, ffn=300, **_SMALL),
+    "pre-norm": ModelConfig(family="bert", hidden=21, heads=3, post_norm=False, segments=0, tasks=(), **_SMALL),
+    "wide heads": ModelConfig(family="bert", hidden=60, heads=3, head_size=83, ffn=70, activation="relu", **_SMALL),
 }
 
 
@@ -51,6 +64,11 @@ class RandomModel(Weights):
     def torch_logits(self, tokens):
         return Model(Parts(self.config)).load(self)(torch.tensor(tokens), CausalBatch(1, len(tokens)))
 
+    @torch.no_grad()
+    def torch_states(self, reading):
+        batch = BidirectionalBatch(reading.lengths, torch.tensor(reading.segments))
+        return Model(Parts(self.config)).load(self)(torch.tensor(reading.tokens), batch, torch.tensor(reading.rows))
+
 
 def _draw(entry, exact_in, generator):
     noise = torch.randn(entry.shape, generator=generator)
@@ -73,8 +91,8 @@ def _exact_in_int4(noise, generator):
 
 def load(model, variant, precision, threads=1, link=None):
     dtype, quantize = (precision, None) if precision in ("fp32", "bf16") else ("bf16", precision)
-    options = BackendOptions(dtype, quantize, threads, (), pages=64, step_tokens=STEP_TOKENS, kernels=variant)
-    return CpuBackend(model, options, link or RankLink())
+    kind, pages, tokens = (CpuEncoder, 0, READING_TOKENS) if model.config.is_encoder else (CpuBackend, 64, STEP_TOKENS)
+    return kind(model, BackendOptions(dtype, quantize, threads, (), pages, tokens, variant), link or RankLink())
 
 
 def on_ranks(size, work):
@@ -89,6 +107,12 @@ def on_ranks(size, work):
 
 def random_tokens(count, seed=0):
     return random.Random(seed).choices(range(_SMALL["vocab"]), k=count)
+
+
+def random_reading(*lengths):
+    """It wants every row."""
+    count = sum(lengths)
+    return Reading(random_tokens(count), [token % 2 for token in random_tokens(count, 1)], lengths, range(count))
 
 
 def whole_logits(backend, tokens):

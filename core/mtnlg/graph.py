@@ -29,7 +29,7 @@ class LayerGraph:
     def __init__(self, model: Model) -> None:
         self._model = model
         self.nodes = _record(model)
-        # Attention alone mixes rows. What follows its last use needs only the rows whose logits are wanted.
+        # Attention alone mixes rows. What follows its last use needs only the rows whose results are wanted.
         self.needs_all_rows: set[fx.Node] = set()
         for node in reversed(self.nodes):
             if isinstance(self.layer(node), Attention) or self.needs_all_rows.intersection(node.users):

@@ -9,7 +9,20 @@ from pathlib import Path
 
 import torch
 
-from cpu_models import PRECISIONS, SHAPES, STEP_TOKENS, RandomModel, load, on_ranks, random_tokens, scattered_logits
+from cpu_models import (
+    ENCODER_SHAPES,
+    NEOX_SHAPES,
+    PRECISIONS,
+    READING_TOKENS,
+    SHAPES,
+    STEP_TOKENS,
+    RandomModel,
+    load,
+    on_ranks,
+    random_reading,
+    random_tokens,
+    scattered_logits,
+)
 from mtnlg_serve.backends.base import Cut, Draw, Span, Step
 from mtnlg_serve.backends.cpu import library, memory
 
@@ -33,6 +46,12 @@ def exercise(backend, config):
     logits.mass([Cut(STEP_TOKENS - 1, 1, 0)])
 
 
+def exercise_encoder(encoder, config):
+    gc.collect()
+    encoder.read(random_reading(READING_TOKENS - config.context, config.context))
+    encoder.read(random_reading(*[1] * 9, 33)._replace(rows=[41]))
+
+
 memory.Arena.bytes = guarded
 torch.set_num_threads(1)
 gc.freeze()
@@ -45,4 +64,8 @@ for precision in PRECISIONS:
         exercise(load(RandomModel(config), variant, precision, threads=2), config)
     llama = RandomModel(SHAPES["llama"])
     on_ranks(3, lambda link, at=precision, model=llama: exercise(load(model, variant, at, link=link), model.config))
+exercise(load(RandomModel(NEOX_SHAPES["few turn"]), variant, "int8"), NEOX_SHAPES["few turn"])
+for precision in ("fp32", "int8"):
+    for config in (ENCODER_SHAPES["pre-norm"], ENCODER_SHAPES["wide heads"]):
+        exercise_encoder(load(RandomModel(config), variant, precision, threads=2), config)
 print("finished")

@@ -2,9 +2,11 @@ import pytest
 import torch
 
 from cpu_models import (
+    NEOX_SHAPES,
     PRECISIONS,
     SHAPES,
     STEP_TOKENS,
+    TOLERANCES,
     RandomModel,
     load,
     on_ranks,
@@ -18,8 +20,6 @@ from mtnlg_serve.backends.base import Span, Step
 from mtnlg_serve.backends.cpu.library import usable_variants
 
 pytestmark = pytest.mark.parametrize("variant", usable_variants())
-# int4 weights are drawn so that they round to themselves; otherwise their error would hide a fault.
-TOLERANCES = {"fp32": 5e-6, "bf16": 0.015, "int8": 0.06, "int4": 0.06}
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
@@ -48,6 +48,15 @@ def test_tensor_ranks_together_match_torch(variant, shape, ranks, precision):
     model, tokens = RandomModel(SHAPES[shape], exact_in=precision), random_tokens(40)
     shares = on_ranks(ranks, lambda link: whole_logits(load(model, variant, precision, 2, link), tokens))
     assert relative_error(torch.cat(shares, dim=1), model.torch_logits(tokens)) < TOLERANCES[precision]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+@pytest.mark.parametrize(("shape", "ranks"), [("few turn", 1), ("many turn", 1), ("few turn", 2)])
+def test_parallel_residuals_and_partly_turned_heads_match_torch(variant, shape, ranks, precision):
+    model, tokens, rows = RandomModel(NEOX_SHAPES[shape]), random_tokens(40), [0, 17, 39]
+    step = Step(tokens, [Span(0, 40, [2, 0, 1])], rows)
+    shares = on_ranks(ranks, lambda link: load(model, variant, precision, 2, link).forward(step).values.clone())
+    assert relative_error(torch.cat(shares, dim=1), model.torch_logits(tokens)[rows]) < TOLERANCES[precision]
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)

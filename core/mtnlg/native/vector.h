@@ -94,6 +94,15 @@ INLINE Floats minimum(Floats a, Floats b) {
 #endif
 }
 
+// The larger of `peak` and the magnitude of `values`. Compared as integers, a NaN is larger than any, and so stays.
+INLINE Floats wider(Floats peak, Floats values) {
+#if LANES > 4
+    return (Floats)INTRINSIC(max_epi32)((NativeInts)peak, (NativeInts)absolute(values));
+#else
+    return choose((Ints)peak > (Ints)absolute(values), peak, absolute(values));
+#endif
+}
+
 INLINE bool any_above(Floats a, Floats b) {
 #if LANES == 16
     return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ);
@@ -113,6 +122,16 @@ INLINE Floats swap_lanes(Floats values, int distance) {
 #else
     return __builtin_shuffle(values, lane_numbers() ^ distance);
 #endif
+}
+
+INLINE void transpose(Floats square[LANES]) {
+    UNROLLED for (int level = 1; level < LANES; level *= 2) UNROLLED for (int row = 0; row < LANES; row++)
+        if (!(row & level)) {
+            const Ints upper = (lane_numbers() & level) != 0;
+            const Floats first = square[row], second = square[row + level];
+            square[row] = choose(upper, swap_lanes(second, level), first);
+            square[row + level] = choose(upper, second, swap_lanes(first, level));
+        }
 }
 
 // The reductions leave their result in every lane.

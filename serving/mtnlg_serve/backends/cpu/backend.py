@@ -1,62 +1,21 @@
-"""One tensor rank's share of a pipeline stage, on the C kernels."""
+"""A decoder on the C kernels."""
 
 from __future__ import annotations
 
-import ctypes
-from array import array
-
 import torch
 
-from mtnlg.errors import MtnlgError
-from mtnlg.group import Alone, TensorGroup
-from mtnlg.layout import share, stage_of
-from mtnlg.model import Attention, Model
-from mtnlg.parallel import Parts
+from mtnlg.layout import share
 from mtnlg.source import ModelSource
 from mtnlg_serve.backends.base import BackendOptions, Logits, RankLink, Step
-from mtnlg_serve.backends.cpu import library
-from mtnlg_serve.backends.cpu.cache import Cache
 from mtnlg_serve.backends.cpu.logits import CpuLogits
-from mtnlg_serve.backends.cpu.lowering import Formats, Lowering
-from mtnlg_serve.backends.cpu.memory import Arena, return_freed_memory
-from mtnlg_serve.backends.cpu.native import shared_kernels
-from mtnlg_serve.backends.cpu.shared_group import SharedMemoryGroup
-from mtnlg_serve.backends.cpu.structs import RUN_BYTES, Format, StepState
+from mtnlg_serve.backends.cpu.rank import CpuRank
 
 
-class CpuBackend:
+class CpuBackend(CpuRank):
     def __init__(self, source: ModelSource, options: BackendOptions, link: RankLink) -> None:
-        if options.dtype == "fp16":
-            raise MtnlgError("The cpu back end has no fp16. Use --dtype bf16, or --backend torch.")
-        variant = library.choose_variant(options.kernels)
-        if not variant or not (path := library.library_path(variant)):
-            raise MtnlgError(
-                "The CPU kernels were not built. Install gcc and then mtnlg again, or use --backend torch."
-            )
-        config, precision, tokens = source.config, options.quantize or options.dtype, options.step_tokens
-        kernels = shared_kernels(path, options.threads, options.cores, link.rank)
-        self.group: TensorGroup = Alone()
-        if link.size > 1:
-            self.group = SharedMemoryGroup(kernels, link, tokens, config.hidden)
-        model = Model(Parts(config, self.group, device="meta"), stage_of(config, link.stages, link.stage))
-        formats = Formats(Format[options.dtype.upper()], Format[precision.upper()])
-        spec = next(layer.spec for layer in model.modules() if isinstance(layer, Attention))
-        self._cache = Cache(spec, model.stage.blocks, options.pages, formats.floating)
-        self._lowered = Lowering(model, source.weights(), formats, kernels, self._cache, tokens)
-        self.ids = share(config.vocab, link.size, link.rank)
-        self._logits = CpuLogits(kernels, self._lowered.output_rows, self._lowered.output, self.ids.start)
-        self._memory = Arena(huge_pages=False)
-        self._step = StepState(
-            positions=self._memory.bytes(4 * tokens).data_ptr(),
-            runs=self._memory.bytes(RUN_BYTES * tokens).data_ptr(),
-            max_tokens=tokens,
-            context=config.context,
-            vocabulary=config.vocab,
-            cache_pages=options.pages,
-        )
-        return_freed_memory()
-        self._read_plan = kernels.library.read_plan
-        self.description = f"cpu ({variant}), {precision}, {options.threads} thread{'s' * (options.threads > 1)}"
+        super().__init__(source, options, link)
+        self.ids = share(source.config.vocab, link.size, link.rank)
+        self._logits = CpuLogits(self._kernels, self._lowered.output_rows, self._lowered.output, self.ids.start)
 
     def forward(self, step: Step, hidden: torch.Tensor | None = None) -> Logits:
         self._run(step, hidden)
@@ -68,15 +27,11 @@ class CpuBackend:
         return self._lowered.output[: len(step.tokens)]
 
     def copy_page(self, source: int, target: int) -> None:
+        assert self._cache
         self._cache.copy_page(source, target)
 
     def _run(self, step: Step, hidden: torch.Tensor | None) -> None:
         numbers = [len(step.tokens), len(step.rows), *step.tokens, *step.rows]
         for start, length, pages in step.spans:
             numbers += (start, length, len(pages), *pages)
-        plan, state = array("i", numbers), ctypes.addressof(self._step)
-        if fault := self._read_plan(state, *plan.buffer_info()):
-            raise ValueError(f"The step cannot run: {fault.decode()}.")
-        if hidden is not None:
-            self._lowered.input.numpy()[: len(hidden)] = hidden.numpy()  # torch would wake its own threads for this.
-        self._lowered.program.run(state)
+        self._run_plan(self._kernels.library.read_plan, numbers, hidden)

@@ -15,7 +15,7 @@ from mtnlg.attention import rotary_frequencies
 from mtnlg.graph import LayerGraph, only_user, source_of
 from mtnlg.model import Activation, Attention, Model, Norm
 from mtnlg.parallel import Linear, Lookup, RowLinear
-from mtnlg.sharding import sharding_table
+from mtnlg.sharding import HEAD_OUTPUT, sharding_table
 from mtnlg.weights import Weights
 from mtnlg_serve.backends.cpu import structs
 from mtnlg_serve.backends.cpu.cache import Cache
@@ -38,14 +38,21 @@ class Formats:
         return min(self.blocks, Format.INT8)  # At 4 bits, the head costs more quality than it saves time.
 
 
-class Lowering:
-    """`program` leaves the wanted rows' logits in `output` or, before the last stage, all rows' hidden states.
+def _sum_after(node: fx.Node) -> fx.Node | None:
+    """The sum that adds `node` to the residual stream."""
+    user = only_user(node)
+    return user if user and user.target is operator.add and node is user.all_input_nodes[1] else None
 
-    After the first stage it starts from those in `input`. It works on memory that lives as long as this does.
+
+class Lowering:
+    """`program` leaves the wanted rows' logits, or an encoder's final states, in `output`.
+
+    Before the last stage it leaves all rows' hidden states, and after the first it starts from those in `input`.
+    It works on memory that lives as long as this does.
     """
 
     def __init__(
-        self, model: Model, weights: Weights, formats: Formats, kernels: Kernels, cache: Cache, step_tokens: int
+        self, model: Model, weights: Weights, formats: Formats, kernels: Kernels, cache: Cache | None, step_tokens: int
     ) -> None:
         self._model, self._formats, self._kernels, self._cache = model, formats, kernels, cache
         self._config, self._group, self._step_tokens = model.parts.config, model.parts.group, step_tokens
@@ -57,6 +64,7 @@ class Lowering:
         self._results: dict[fx.Node, Rows] = {}
         self._tensors: dict[int, torch.Tensor] = {}
         self._producers: dict[fx.Node, structs.Linear] = {}
+        self._lowered_early: set[fx.Node] = set()
         self._calls: list[tuple[str, ctypes.Structure]] = []
         if not model.stage.first:
             rows = self._results[self._graph.nodes[0]] = self._buffer("hidden", self._config.hidden)
@@ -73,21 +81,28 @@ class Lowering:
 
     def _lower(self, node: fx.Node) -> None:
         layer = self._graph.layer(node)
+        if node in self._lowered_early:
+            return
         if isinstance(layer, Lookup):
             self._lookup(node, layer)
         elif isinstance(layer, Linear):
             self._linear(node, layer)
         elif isinstance(layer, Attention):
             self._attention(node, layer)
+        elif isinstance(layer, Norm):
+            if not self._products_of(node):  # Otherwise it is fused into the product's input.
+                self._last_norm(node)
         elif node.target is operator.getitem:
             self._results[node] = self._read(source_of(node), node)
         elif not (
             node in self._results  # Fused into the product before it.
-            or (isinstance(layer, Norm) and isinstance(self._graph.layer(only_user(node)), Linear))
             or node.op in ("placeholder", "output")
             or node.target is getattr
         ):
             raise NotImplementedError(f"The cpu back end has no kernel for {node.format_node()}.")
+
+    def _products_of(self, node: fx.Node) -> list[fx.Node]:
+        return [user for user in node.users if isinstance(self._graph.layer(user), Linear)]
 
     def _once(self, key: Hashable, make: Callable[[], _Made]) -> _Made:
         if key not in self._made:
@@ -122,8 +137,7 @@ class Lowering:
 
     def _destination(self, node: fx.Node, role: str, width: int) -> tuple[Rows, bool]:
         """Where `node` goes, and whether it is added to what is there: a residual sum happens in place."""
-        user = only_user(node)
-        if user and user.target is operator.add and node is user.all_input_nodes[1]:
+        if user := _sum_after(node):
             self._results[user] = self._read(source_of(user), user)
             return self._results[user], True
         self._results[node] = self._buffer(role, width, sparse=self._selected(node))
@@ -144,19 +158,31 @@ class Lowering:
         return self._once(("zeros", length), lambda: self._memory.floats(round_up(length)).data_ptr())
 
     def _lookup(self, node: fx.Node, layer: Lookup) -> None:
-        by_position, width = source_of(node).target is getattr, self._config.hidden
-        kind = self._formats.floating if by_position else self._formats.head
-        matrix = self._matrix(f"{layer.name}.weight", kind).matrix
+        source, name, width = source_of(node), f"{layer.name}.weight", self._config.hidden
+        key = str(source.args[1] if source.target is getattr else source.target)
+        if key == "ids" and not self._config.is_encoder:
+            matrix = self._matrix(name, self._formats.head).matrix
+        else:
+            matrix = self._packer.table(name, layer.ids, self._formats.floating)
         output, accumulate = self._destination(node, layer.name, width)
-        lookup = structs.Lookup(matrix, layer.ids.start, len(layer.ids), by_position)
+        lookup = structs.Lookup(matrix, layer.ids.start, len(layer.ids), structs.LOOKUP_KEYS[key])
         self._calls.append(("lookup", lookup))
         if layer.split:
             lookup.output = self._sum_over_ranks(output, self._zeros(width), accumulate, selected=False)
         else:
             lookup.output, lookup.accumulate = output, accumulate
 
+    def _read_before_sum(self, total: fx.Node) -> None:
+        """A sum overwrites the residual stream, so an MLP that is parallel to attention must read that first."""
+        for reader in source_of(total).users:
+            for product in self._products_of(reader) if reader > total else []:
+                self._lower(product)
+                self._lowered_early.add(product)
+
     def _linear(self, node: fx.Node, layer: Linear) -> None:
-        is_head = self._model.stage.last and layer is self._model.head.output
+        if total := _sum_after(node):
+            self._read_before_sum(total)
+        is_head = f"{layer.name}.weight" == HEAD_OUTPUT
         role = layer.name.rpartition(".")[2]
         user = only_user(node)
         activation = self._graph.layer(user)
@@ -202,21 +228,35 @@ class Lowering:
             producer.encoded_output = encoded
             return encoded
         prepare = structs.Prepare(selected=self._selected(node), lead=packed.lead, matrix=packed.matrix, output=encoded)
-        norm = self._graph.layer(source)
-        if isinstance(norm, Norm):
-            source = source_of(source)
-            prepare.weight = self._packer.vector(f"{norm.name}.weight", self._config.hidden).data_ptr()
-            prepare.bias = self._packer.vector(f"{norm.name}.bias", self._config.hidden).data_ptr()
-            prepare.centred, prepare.epsilon = norm.centred, norm.eps
-        prepare.input = self._read(source, node)
+        if isinstance(self._graph.layer(source), Norm):
+            self._add_norm(prepare, source, in_place=not only_user(source))
+        else:
+            prepare.input = self._read(source, node)
         if packed.lead:
             prepare.shifted = self._scratch("shifted", structs.ENCODED_ROWS * 4 * packed.matrix.inputs)
         self._calls.append(("prepare", prepare))
         return encoded
 
+    def _add_norm(self, prepare: structs.Prepare, node: fx.Node, in_place: bool) -> None:
+        """`in_place` keeps the result, as where a post-norm model's residual starts from it."""
+        norm, width = self._graph.layer(node), self._config.hidden
+        assert isinstance(norm, Norm)
+        prepare.weight = self._packer.vector(f"{norm.name}.weight", width).data_ptr()
+        prepare.bias = self._packer.vector(f"{norm.name}.bias", width).data_ptr()
+        prepare.centred, prepare.epsilon, prepare.in_place = norm.centred, norm.eps, in_place
+        prepare.input = rows = self._read(source_of(node), node)
+        if in_place:
+            assert only_user(source_of(node)), "nothing else may need what the norm replaces"
+            self._results[node] = rows
+
+    def _last_norm(self, node: fx.Node) -> None:
+        prepare = structs.Prepare(selected=True, matrix=structs.Matrix(inputs=round_up(self._config.hidden)))
+        self._add_norm(prepare, node, in_place=True)
+        self._calls.append(("prepare", prepare))
+
     def _turns(self) -> Rows:
         frequencies = self._memory.padded_copy(rotary_frequencies(self._config))
-        turns = self._buffer("turns", self._config.head_size)
+        turns = self._buffer("turns", self._config.rotary_size or self._config.head_size)
         self._calls.append(("compute_turns", structs.Turns(frequencies.data_ptr(), turns)))
         return turns
 
@@ -233,9 +273,14 @@ class Lowering:
             window=min(spec.window or context, context),
             selected=all(map(self._selected, node.users)),
             turns=self._once("turns", self._turns) if self._config.positions == "rotary" else Rows(),
-            format=self._cache.format,
-            cache=self._cache.layer_address(spec.layer),
-            page_stride=self._cache.page_stride,
-            scratch=self._scratch("attention", self._kernels.library.attention_scratch_bytes(spec.head_size, context)),
         )
-        self._calls += [("write_cache", attention), ("attend", attention)]
+        if cache := self._cache:
+            attention.format, attention.page_stride = cache.format, cache.page_stride
+            attention.cache = cache.layer_address(spec.layer)
+            scratch_bytes = self._kernels.library.attention_scratch_bytes(spec.head_size, context)
+            self._calls += [("write_cache", attention), ("attend", attention)]
+        else:
+            attention.format = self._formats.blocks
+            scratch_bytes = self._kernels.library.bidirectional_scratch_bytes(spec.head_size, context)
+            self._calls.append(("attend_bidirectionally", attention))
+        attention.scratch = self._scratch("attention", scratch_bytes)

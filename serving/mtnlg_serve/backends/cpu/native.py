@@ -20,11 +20,13 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "pool_run": (None, [c_void_p, c_void_p, c_int64, c_void_p]),
     "pool_destroy": (None, [c_void_p]),
     "read_plan": (c_char_p, [c_void_p, c_void_p, c_int64]),
+    "read_encoder_plan": (c_char_p, [c_void_p, c_void_p, c_int64]),
     "meet_ranks": (None, [c_void_p]),
     "rotate_rows": (None, [c_void_p, c_int64]),
     "format_input_bits": (c_int64, [c_int64]),
     "linear_scratch_bytes": (c_int64, []),
     "attention_scratch_bytes": (c_int64, [c_int64, c_int64]),
+    "bidirectional_scratch_bytes": (c_int64, [c_int64, c_int64]),
 }
 
 

@@ -41,6 +41,16 @@ class Packer:
         strips = functional.pad(values, (0, round_up(length) - length)).view(1 + gated, -1, STRIP)
         return self._arena.padded_copy(strips.transpose(0, 1).flatten())
 
+    def table(self, name: str, ids: range, kind: Format) -> Matrix:
+        """Rows that are only looked up. They stay whole, since a row in a strip is spread over many cache lines."""
+        columns = range(self._weights.table[name].shape[1])
+        width, dtype = round_up(len(columns)), torch.bfloat16 if kind == Format.BF16 else torch.float32
+        table = self._arena.bytes(len(ids) * width * dtype.itemsize).view(dtype).view(len(ids), width)
+        step = max(1, _CHUNK_ELEMENTS // width)
+        for first in range(0, len(ids), step):
+            table[first : first + step, : len(columns)] = self._weights.read(name, (ids[first : first + step], columns))
+        return Matrix(table.data_ptr(), format=kind, inputs=width)
+
     def matrix(self, name: str, kind: Format, gated: bool = False) -> Packed:
         entry = self._weights.table[name]
         pieces = shard_of(self._weights.config, entry, self._group.size, self._group.rank).pieces

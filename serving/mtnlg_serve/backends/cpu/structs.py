@@ -8,8 +8,9 @@ from enum import IntEnum
 STRIP = 64
 ENCODED_ROWS = 8
 BLOCK_BYTES, BLOCK_INPUT_BITS = 320, 2048
-RUN_BYTES = 24
+RUN_BYTES = 32
 ACTIVATIONS = {None: 0, "gelu": 1, "gelu_tanh": 2, "relu": 3, "silu": 4}
+LOOKUP_KEYS = {"ids": 0, "positions": 1, "segments": 2}
 
 
 class Format(IntEnum):
@@ -63,12 +64,14 @@ class StepState(Structure):
         rows=c_int64 * 2,
         ids=c_void_p,
         wanted=c_void_p,
+        segments=c_void_p,
         positions=c_void_p,
         runs=c_void_p,
         run_count=c_int64,
         max_tokens=c_int64,
         context=c_int64,
         vocabulary=c_int64,
+        segment_count=c_int64,
         cache_pages=c_int64,
     )
 
@@ -98,6 +101,7 @@ class Prepare(Structure):
         bias=c_void_p,
         centred=c_int64,
         epsilon=c_double,
+        in_place=c_int64,
         lead=c_int64,
         shifted=Scratch,
         matrix=Matrix,
@@ -106,9 +110,7 @@ class Prepare(Structure):
 
 
 class Lookup(Structure):
-    _fields_ = _fields(
-        matrix=Matrix, first_id=c_int64, id_count=c_int64, by_position=c_int64, output=Rows, accumulate=c_int64
-    )
+    _fields_ = _fields(matrix=Matrix, first_id=c_int64, id_count=c_int64, key=c_int64, output=Rows, accumulate=c_int64)
 
 
 class Select(Structure):

@@ -11,8 +11,8 @@ typedef struct {
     double scale;
     int64_t window;
     int64_t selected;  // Only the wanted rows' outputs will be read.
-    Rows turns;        // Each token's cosines, then its sines; no values without rotary positions.
-    int64_t format;
+    Rows turns;        // Each token's cosines, then its sines, as wide as the features that turn; or no values.
+    int64_t format;    // Of the cache. An encoder has none, and gives that of its weights.
     uint8_t *cache;  // This layer's part of page 0.
     int64_t page_stride;
     Scratch scratch;
@@ -37,7 +37,7 @@ INLINE void prefetch_heads(const Attention *attention, const Run *run, int64_t f
 
 // Copies head `head` of a row of the fused Q, K and V, turned if asked, and pads it with zeros.
 INLINE void copy_head(const Attention *attention, int64_t row, int64_t head, bool turn, float *restrict out) {
-    const int64_t size = attention->head_size, half = size / 2;
+    const int64_t size = attention->head_size, half = attention->turns.width / 2;
     const float *source = row_of(&attention->qkv, row) + head * size;
     int64_t done = 0;
     if (turn && attention->turns.values) {
@@ -51,11 +51,12 @@ INLINE void copy_head(const Attention *attention, int64_t row, int64_t head, boo
             out[done] = source[done] * cosines[done] - source[half + done] * sines[done];
             out[half + done] = source[half + done] * cosines[done] + source[done] * sines[done];
         }
-        done = size;
+        done = 2 * half;
     }
     for (; done < padded_head(attention); done = (done / LANES + 1) * LANES) {
         const int64_t start = done / LANES * LANES;
-        Floats kept = start < done ? load(out + start) : start < size ? load(source + start) : splat(0);
+        Floats kept = start < size ? load(source + start) : splat(0);
+        if (start < done) kept = choose(lane_numbers() < (int32_t)(done - start), load(out + start), kept);
         store(out + start, choose(lane_numbers() < (int32_t)(size - start), kept, splat(0)));
     }
 }

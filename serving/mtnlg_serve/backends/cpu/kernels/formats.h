@@ -10,7 +10,7 @@
 
 #include "vector.h"
 
-typedef enum { FP32, BF16, INT8, INT4 } Format;
+typedef enum { FP32, BF16, INT8, INT4, INT16 } Format;  // No weights are INT16: it is for attention's tiles.
 
 #define STRIP 64
 #define LINE_BYTES (STRIP * 4)
@@ -48,7 +48,7 @@ INLINE int input_bits(Format format) {
     return 32;
 }
 
-INLINE int parts_of(Format format) { return input_bits(format) / weight_bits(format); }
+INLINE int parts_of(Format format) { return format == INT16 ? 1 : input_bits(format) / weight_bits(format); }
 INLINE int block_inputs(Format format) { return BLOCK_WORDS * 32 / input_bits(format); }
 
 // Calls `function` with the format as a constant, so that each format gets code of its own.

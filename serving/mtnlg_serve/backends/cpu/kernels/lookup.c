@@ -1,11 +1,13 @@
-// Fetches rows: embeddings out of a packed matrix, which a tied head shares, and the wanted rows out of all.
+// Fetches rows: embeddings, out of a plain table or a matrix that is packed for a tied head; and the wanted rows out of all.
 #include "rotation.h"
 #include "step.h"
 
+typedef enum { BY_ID, BY_POSITION, BY_SEGMENT } Key;
+
 typedef struct {
-    Matrix matrix;
+    Matrix matrix;  // One with no scales is a plain table: whole rows of fp32 or bf16, one after another.
     int64_t first_id, id_count;  // Other ids belong to other ranks, and give zeros.
-    int64_t by_position;
+    int64_t key;
     Rows output;
     int64_t accumulate;
 } Lookup;
@@ -43,15 +45,23 @@ INLINE void add_row(Format format, const Matrix *matrix, int64_t id, float *out)
     }
 }
 
+static void add_plain_row(const Matrix *table, int64_t id, float *out) {
+    for (int64_t column = 0, at = id * table->inputs; column < table->inputs; column += LANES, at += LANES)
+        store(out + column, load(out + column) + (table->format == FP32 ? load(table->strips + at * 4)
+                                                                        : load_bf16(table->strips + at * 2)));
+}
+
 EXPORT void lookup(Thread *thread, const Lookup *lookup) {
     const Matrix *matrix = &lookup->matrix;
-    const int32_t *ids = lookup->by_position ? thread->step->positions : thread->step->ids;
-    EACH_OF_SHARE(thread, thread->step->rows[0], row) {
+    const Step *step = thread->step;
+    const int32_t *ids = lookup->key == BY_ID ? step->ids : lookup->key == BY_POSITION ? step->positions : step->segments;
+    EACH_OF_SHARE(thread, step->rows[0], row) {
         float *out = row_of(&lookup->output, row);
         if (!lookup->accumulate) memset(out, 0, matrix->inputs * sizeof(float));
         const int64_t id = ids[row] - lookup->first_id;
         if (id < 0 || id >= lookup->id_count) continue;
-        if (matrix->format == FP32) add_row(FP32, matrix, id, out);
+        if (!matrix->scales) add_plain_row(matrix, id, out);
+        else if (matrix->format == FP32) add_row(FP32, matrix, id, out);
         else if (matrix->format == BF16) add_row(BF16, matrix, id, out);
         else add_row(INT8, matrix, id, out);
     }

@@ -10,10 +10,11 @@ typedef struct {
     const float *weight, *bias;  // Of the norm; NULL for none.
     int64_t centred;
     double epsilon;
+    int64_t in_place;  // The normalised rows also replace the input.
     int64_t lead;  // Zeros put before each row, where a rank's share starts inside 64 inputs that are rotated together.
     Scratch shifted;
-    Matrix matrix;  // The one that these rows will meet.
-    Encoded output;
+    Matrix matrix;   // The one that these rows will meet.
+    Encoded output;  // It has no blocks after an encoder's last norm.
 } Prepare;
 
 INLINE float mean_of(const float *row, int64_t width) {
@@ -42,8 +43,8 @@ INLINE void prepare_some(Format format, const Prepare *prepare, Rows input, int6
         means[row] = prepare->centred ? mean_of(source, input.width) : 0;
         gains[row] = 1 / sqrtf(variance_of(source, input.width, means[row]) + (float)prepare->epsilon);
     }
-    Block *blocks = prepare->output.blocks + first;
-    for (int64_t start = 0; start < prepare->matrix.inputs; start += block_inputs(format), blocks += all_rows) {
+    for (int64_t start = 0, block = first; start < prepare->matrix.inputs;
+         start += block_inputs(format), block += all_rows) {
         const int width = smaller(block_inputs(format), prepare->matrix.inputs - start);
         _Alignas(64) Staged values[ENCODED_ROWS];
         for (int row = 0; row < count; row++)
@@ -53,13 +54,14 @@ INLINE void prepare_some(Format format, const Prepare *prepare, Rows input, int6
                 if (prepare->weight)
                     value = multiply_add((value - means[row]) * gains[row], load(prepare->weight + column),
                                          load(prepare->bias + column));
+                if (prepare->in_place) store(row_of(&input, row) + column, value);
                 if (prepare->matrix.spreads) {
                     value *= load(prepare->matrix.spreads + column);
                     shifts[row] = multiply_add(value, load(prepare->matrix.centres + column), shifts[row]);
                 }
                 store(&values[row][column - start], value);
             }
-        encode_blocks(format, values, count, width, blocks);
+        if (prepare->output.blocks) encode_blocks(format, values, count, width, prepare->output.blocks + block);
     }
     if (prepare->output.shifts)
         for (int row = 0; row < count; row++) prepare->output.shifts[first + row] = sum_lanes(shifts[row])[0];

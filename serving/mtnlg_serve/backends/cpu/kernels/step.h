@@ -5,18 +5,19 @@
 
 #define PAGE 16
 
-// Tokens of one sequence that fall in one page of the cache.
+// Tokens of one sequence. A decoder's fall in one page of the cache.
 typedef struct {
     const int32_t *pages;
     int32_t first_row, position, length;
-    bool wanted;  // Whether any of its rows is.
+    int32_t first_wanted, wanted;  // Its part of the step's wanted rows.
+    int32_t sequence_length;       // Up to the end of its span.
 } Run;
 
 struct Step {
-    int64_t rows[2];  // Of all tokens, and of those whose logits are wanted.
-    const int32_t *ids, *wanted;
+    int64_t rows[2];  // Of all tokens, and of those whose results are wanted.
+    const int32_t *ids, *wanted, *segments;
     int32_t *positions;
     Run *runs;
     int64_t run_count;
-    int64_t max_tokens, context, vocabulary, cache_pages;
+    int64_t max_tokens, context, vocabulary, segment_count, cache_pages;
 };

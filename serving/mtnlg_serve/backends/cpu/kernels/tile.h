@@ -14,8 +14,9 @@ typedef struct {
     Floats sums[TILE_ROWS][MAX_VECTORS];  // They hold integers' bits for the integer formats.
 } Tile;
 
-#define EACH_SUM(rows, row, vector)                                                                                    \
-    UNROLLED for (int row = 0; row < (rows); row++) UNROLLED for (int vector = 0; vector < tile_vectors(rows); vector++)
+#define EACH_OF(rows, vectors, row, vector)                                                                            \
+    UNROLLED for (int row = 0; row < (rows); row++) UNROLLED for (int vector = 0; vector < (vectors); vector++)
+#define EACH_SUM(rows, row, vector) EACH_OF(rows, tile_vectors(rows), row, vector)
 
 // Calls `function` with the row count as a constant, which keeps the tile in registers.
 #define WITH_ROWS(rows, function, ...)                                                                                 \
@@ -58,9 +59,10 @@ INLINE Ints part_of(Format format, Words words, int part) {
 
 // Assembly, because compilers copy or reorder these sums and then run out of registers.
 INLINE Floats dot(Format format, Floats sum, Ints weights, Ints inputs) {
-    if (input_bits(format) == 32) return multiply_add((Floats)weights, (Floats)inputs, sum);
+    if (format != INT16 && input_bits(format) == 32) return multiply_add((Floats)weights, (Floats)inputs, sum);
 #if LANES == 16
     if (format == BF16) __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
+    else if (format == INT16) __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
     else __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
     return sum;
 #elif LANES == 8
@@ -89,15 +91,20 @@ INLINE Floats settled(Floats sum) {
 }
 
 // Adds one word of weights, at `offset` bytes from each of `columns`, times each row's inputs.
-INLINE void multiply_word(int rows, Format format, Tile *tile, const uint8_t *const columns[], int64_t offset,
-                          const uint32_t *inputs, int64_t input_stride) {
+INLINE void multiply_vectors(int rows, int vectors, Format format, Tile *tile, const uint8_t *const columns[],
+                             int64_t offset, const uint32_t *inputs, int64_t input_stride) {
     UNROLLED for (int part = 0; part < parts_of(format); part++) {
         Ints weights[MAX_VECTORS];
-        UNROLLED for (int vector = 0; vector < tile_vectors(rows); vector++)
+        UNROLLED for (int vector = 0; vector < vectors; vector++)
             weights[vector] = part_of(format, (Words)load(columns[vector] + offset), part);
-        EACH_SUM(rows, row, vector) {
+        EACH_OF(rows, vectors, row, vector) {
             Ints input = splat_word(inputs + row * input_stride + part);
             tile->sums[row][vector] = dot(format, tile->sums[row][vector], weights[vector], input);
         }
     }
+}
+
+INLINE void multiply_word(int rows, Format format, Tile *tile, const uint8_t *const columns[], int64_t offset,
+                          const uint32_t *inputs, int64_t input_stride) {
+    multiply_vectors(rows, tile_vectors(rows), format, tile, columns, offset, inputs, input_stride);
 }

@@ -1,0 +1,18 @@
+"""An encoder on the C kernels."""
+
+from __future__ import annotations
+
+import torch
+
+from mtnlg_serve.backends.base import Reading
+from mtnlg_serve.backends.cpu.rank import CpuRank
+
+
+class CpuEncoder(CpuRank):
+    def read(self, reading: Reading, hidden: torch.Tensor | None = None) -> torch.Tensor:
+        tokens, segments, lengths, rows = reading
+        if len(segments) != len(tokens):
+            raise ValueError(f"The step cannot run: it has {len(tokens)} tokens but {len(segments)} segments.")
+        numbers = [len(tokens), len(rows), *tokens, *rows, *segments, *lengths]
+        self._run_plan(self._kernels.library.read_encoder_plan, numbers, hidden)
+        return self._lowered.output[: len(rows if self._stage.last else tokens)]
