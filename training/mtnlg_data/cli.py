@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from mtnlg.command import positive_int, printable, run_command
+from mtnlg.command import Parser, positive_int, printable, run_command, whole_number
 from mtnlg.errors import MtnlgError
 
 _WORRYING_UNKNOWN_SHARE = 0.01
@@ -15,16 +15,17 @@ _WORRYING_UNKNOWN_SHARE = 0.01
 
 def main(argv: Sequence[str] | None = None) -> None:
     arguments = _parser().parse_args(argv)
-    run_command("mtnlg-data", lambda: _tokenize(arguments))
+    run_command("mtnlg-data", lambda: arguments.run(arguments))
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="mtnlg-data", description="Prepare text for training.")
-    tokenize = parser.add_subparsers(dest="command", required=True).add_parser(
+    parser = Parser(prog="mtnlg-data", description="Prepare text for training.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    tokenize = commands.add_parser(
         "tokenize",
         help="turn text into a .bin/.idx dataset",
         description="Turn text into a Megatron .bin/.idx dataset. A text file is one document; "
-        "a JSON Lines file has one on each line, or a fine-tuning example. Either may be gzipped.",
+        "a JSON Lines file has one on each line, or a fine-tuning example. Either may be gzip or zstd.",
         epilog="example: mtnlg-data tokenize web.jsonl.gz --tokenizer openai-community/gpt2 --out data/web",
     )
     tokenize.add_argument("files", nargs="+", type=Path, metavar="FILE")
@@ -40,7 +41,53 @@ def _parser() -> argparse.ArgumentParser:
     tokenize.add_argument("--reply-key", metavar="KEY", help="for fine-tuning: the key of each line's reply")
     tokenize.add_argument("--skip-bad", action="store_true", help="count and leave out JSON lines that cannot be read")
     tokenize.add_argument("--overwrite", action="store_true", help="replace an existing dataset")
+    tokenize.set_defaults(run=_tokenize)
+
+    curate = commands.add_parser(
+        "curate",
+        help="turn a raw crawl into a clean, blended corpus",
+        description="Clean, filter, deduplicate, decontaminate, tokenize and blend the sources in a YAML config. "
+        "Running the same command again carries on a stopped job.",
+        epilog="example: mtnlg-data curate examples/curate.yaml --out data/corpus",
+    )
+    curate.add_argument("config", type=Path, metavar="CONFIG")
+    curate.add_argument("--out", metavar="FOLDER", help="in place of the config's out")
+    curate.add_argument("--executor", choices=("local", "ray", "slurm"), help="in place of the config's executor")
+    curate.add_argument("--workers", type=positive_int, metavar="N", help="in place of the config's workers")
+    curate.add_argument("--skip-bad", action="store_true", help="count and leave out records that cannot be read")
+    curate.add_argument("--overwrite", action="store_true", help="replace a corpus that was curated before")
+    curate.set_defaults(run=_curate)
+
+    inspect = commands.add_parser(
+        "inspect",
+        help="show a dataset's counts, tokenizer and documents",
+        description="Show the counts, tokenizer and first documents of a .bin/.idx dataset or a curated folder.",
+        epilog="example: mtnlg-data inspect data/web --documents 0 7",
+    )
+    inspect.add_argument("path", type=Path, metavar="PATH", help="a dataset's prefix, or a curated folder")
+    inspect.add_argument("--tokenizer", metavar="NAME", help="decode with this, if none lies beside the dataset")
+    inspect.add_argument("--documents", type=whole_number, nargs="+", default=(), metavar="N", help="show these whole, from 0")
+    inspect.set_defaults(run=_inspect)
     return parser
+
+
+def _curate(arguments: argparse.Namespace) -> None:
+    from mtnlg_data.curation.config import read_config
+
+    flags = {key: value for key in ("out", "executor", "workers", "skip_bad") if (value := getattr(arguments, key))}
+    config = read_config(arguments.config, flags)
+    try:
+        from mtnlg_data.curation.driver import curate
+    except ModuleNotFoundError as error:
+        raise MtnlgError(f"Curation needs {error.name}. Install its extra: pip install '.[data]'") from error
+    curate(config, arguments.overwrite)
+
+
+def _inspect(arguments: argparse.Namespace) -> None:
+    from mtnlg_data.inspection import inspect
+
+    for line in inspect(arguments.path.expanduser(), arguments.tokenizer, arguments.documents):
+        print(printable(line))
 
 
 def _tokenize(arguments: argparse.Namespace) -> None:
@@ -80,8 +127,9 @@ def _tokenize(arguments: argparse.Namespace) -> None:
         summary["Replies"] = f"{totals.reply_tokens:,} tokens, which alone are scored"
     if documents.first_bad_line:
         summary["First bad"] = documents.first_bad_line
-    if arguments.train_vocab:
+    if arguments.train_vocab or not vocabulary_folder.exists():  # `inspect` decodes with it.
         tokenizer.save(vocabulary_folder)
+    if arguments.train_vocab:
         shortfall = ", all that the text supports" if tokenizer.vocab_size < arguments.train_vocab else ""
         summary["Tokenizer"] = f"{vocabulary_folder} ({tokenizer.vocab_size:,} tokens{shortfall})"
     for label, value in summary.items():

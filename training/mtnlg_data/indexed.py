@@ -9,7 +9,7 @@ import os
 import struct
 from array import array
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, fields
 from functools import cached_property
@@ -28,6 +28,7 @@ _ID_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _SMALLEST_WIDE_VOCABULARY = 65500  # Where Megatron goes from 16 to 32 bits.
 _LONGEST_SEQUENCE = 2**31 - 1
 _LENGTHS_IN_IDENTITY = 1 << 20
+_LARGEST_SIDECAR_BYTES = 1 << 16
 _PROBES, _PROBE_LENGTH = 256, 4096
 
 
@@ -52,6 +53,10 @@ def dataset_prefix(path: str | Path) -> Path:
 def dataset_files(prefix: str | Path) -> tuple[Path, Path, Path]:
     """The tokens, the sidecar and the index."""
     return Path(f"{prefix}.bin"), Path(f"{prefix}.meta.json"), Path(f"{prefix}.idx")
+
+
+def id_type_for(vocab_size: int) -> np.dtype:
+    return np.dtype(_ID_TYPES[_type_code(vocab_size)])
 
 
 class IndexedDataset:
@@ -80,9 +85,12 @@ class IndexedDataset:
 
     def __getitem__(self, document: int) -> np.ndarray:
         document = range(len(self))[document]
+        self._check_documents(slice(document, document + 1))
+        first, last = self._document_starts[document : document + 2].tolist()
+        self._check_sequences(slice(max(0, first - 1), last + 1), self.tokens.itemsize)
         start, end = (
             int(self._offsets[sequence]) // self.tokens.itemsize if sequence < len(self._offsets) else len(self.tokens)
-            for sequence in self._document_starts[document : document + 2]
+            for sequence in (first, last)
         )
         return self.tokens[start:end]
 
@@ -175,6 +183,8 @@ class IndexedDataset:
             raise self._damaged("its documents are out of order")
 
     def _read_sidecar(self, path: Path) -> Sidecar:
+        if path.stat().st_size > _LARGEST_SIDECAR_BYTES:
+            raise self._damaged(f"{path.name} is far too large")
         try:
             content = json.loads(path.read_bytes())
             if content["version"] not in (TEXT_VERSION, EXAMPLES_VERSION):
@@ -183,7 +193,7 @@ class IndexedDataset:
                     f"{TEXT_VERSION} and {EXAMPLES_VERSION}. Upgrade mtnlg, or tokenize the text again."
                 )
             sidecar = Sidecar(**content)
-        except (ValueError, KeyError, TypeError) as error:
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise self._damaged(f"{path.name} cannot be read ({error})") from error
         for field in fields(sidecar):
             if type(getattr(sidecar, field.name)).__name__ != field.type:
@@ -207,8 +217,7 @@ class DatasetWriter:
         self._files, self._chat_format = dataset_files(prefix), chat_format
         self._partials = [Path(f"{path}.partial") for path in self._files]
         self._fingerprint, self._vocab_size, self._eos_id = tokenizer_fingerprint, vocab_size, eos_id
-        self._type_code = 8 if vocab_size < _SMALLEST_WIDE_VOCABULARY else 4
-        self._id_type = np.dtype(_ID_TYPES[self._type_code])
+        self._type_code, self._id_type = _type_code(vocab_size), id_type_for(vocab_size)
         self._lengths = array("i")
         self._document_starts = array("q", [0])
         self._unindexed = 0
@@ -242,7 +251,7 @@ class DatasetWriter:
                 self._publish()
                 clean_up.pop_all()  # The names may already belong to the next writer.
 
-    def extend(self, ids: Sequence[int]) -> None:
+    def extend(self, ids: Sequence[int] | np.ndarray) -> None:
         """Add ids to the current document."""
         wide = np.asarray(ids, np.int64)
         if wide.size and not (wide.min() >= 0 and wide.max() < self._vocab_size):
@@ -252,12 +261,18 @@ class DatasetWriter:
         self.tokens += wide.size
 
     def end_document(self) -> None:
-        """Add the end token. A document too long for a 32-bit length takes several sequences."""
+        """Add the end token."""
         self.extend([self._eos_id])
-        while self._unindexed:
-            self._lengths.append(min(self._unindexed, _LONGEST_SEQUENCE))
-            self._unindexed -= self._lengths[-1]
-        self._document_starts.append(len(self._lengths))
+        self.index_documents([self._unindexed])
+
+    def index_documents(self, lengths: Iterable[int]) -> None:
+        """Divide ids that were added with their end tokens. One too long for 32 bits takes several sequences."""
+        for length in lengths:
+            self._unindexed -= length
+            while length:
+                self._lengths.append(min(length, _LONGEST_SEQUENCE))
+                length -= self._lengths[-1]
+            self._document_starts.append(len(self._lengths))
 
     def add_example(self, runs: Sequence[Sequence[int]]) -> None:
         """A whole document, as prompts and replies by turns. The last reply has its end token already."""
@@ -282,6 +297,10 @@ class DatasetWriter:
         self._files[2].unlink(missing_ok=True)
         for partial, final in zip(self._partials, self._files, strict=True):
             partial.replace(final)
+
+
+def _type_code(vocab_size: int) -> int:
+    return 8 if vocab_size < _SMALLEST_WIDE_VOCABULARY else 4
 
 
 def _spread(count: int) -> list[slice]:

@@ -1,4 +1,4 @@
-"""Shows how far tokenizing has come."""
+"""Shows how far a long job has come."""
 
 from __future__ import annotations
 
@@ -12,15 +12,15 @@ _CLEAR_LINE = "\r\x1b[K"
 
 
 @contextmanager
-def tokenizing_progress() -> Iterator[Callable[[int, int], None]]:
+def progress_line() -> Iterator[Callable[[str], None]]:
     """Report on stderr: one line that is redrawn on a terminal, and an occasional line in a log."""
     on_terminal = sys.stderr.isatty()
     started = last_logged = time.monotonic()
 
-    def report(documents: int, tokens: int) -> None:
+    def report(status: str) -> None:
         nonlocal last_logged
         now = time.monotonic()
-        line = f"Tokenizing: {documents:,} documents, {tokens:,} tokens, {now - started:.0f} s"
+        line = f"{status}, {now - started:.0f} s"
         if on_terminal:
             print(_CLEAR_LINE + line, end="", file=sys.stderr, flush=True)
         elif now - last_logged >= _SECONDS_BETWEEN_LOG_LINES:
@@ -32,3 +32,9 @@ def tokenizing_progress() -> Iterator[Callable[[int, int], None]]:
     finally:
         if on_terminal:
             print(_CLEAR_LINE, end="", file=sys.stderr, flush=True)
+
+
+@contextmanager
+def tokenizing_progress() -> Iterator[Callable[[int, int], None]]:
+    with progress_line() as report:
+        yield lambda documents, tokens: report(f"Tokenizing: {documents:,} documents, {tokens:,} tokens")

@@ -56,7 +56,7 @@ def prepare(path: str | Path, tokenizer: Tokenizer, cache_dir: str | Path, keys:
     """The prefix of a dataset with `path`'s tokens. Text is tokenized once, however many processes ask at once."""
     if is_tokenized(path):
         dataset = IndexedDataset(path)
-        _require_same_tokenizer(dataset, tokenizer)
+        require_same_tokenizer(dataset, tokenizer)
         return dataset.prefix
     documents = open_reader([path], keys)
     ending = ChatFormat(tokenizer).fingerprint if isinstance(documents, ConversationReader) else tokenizer.eos_id
@@ -69,23 +69,31 @@ def prepare(path: str | Path, tokenizer: Tokenizer, cache_dir: str | Path, keys:
 
 
 def train_vocabulary(
-    paths: Sequence[str | Path], vocab_size: int, cache_dir: str | Path, keys: Sequence[Keys] | None = None
+    paths: Sequence[str | Path],
+    vocab_size: int,
+    cache_dir: str | Path,
+    keys: Sequence[Keys] | None = None,
+    wordpiece: bool = False,
 ) -> Tokenizer:
-    """A byte-level BPE for these files. The same text always gives the same one."""
+    """A byte-level BPE for these files, or BERT's WordPiece. The same text always gives the same one."""
     for path in paths:
         if is_tokenized(path):
             raise MtnlgError(f"{path} is already tokenized, so it cannot train a vocabulary. Name its tokenizer.")
     readers = [open_reader([path], named) for path, named in zip(paths, keys or [USUAL_KEYS] * len(paths), strict=True)]
-    folder = Path(cache_dir) / f"vocabulary-{_cache_key(readers, vocab_size)}"
+    folder = Path(cache_dir) / f"{'wordpiece' if wordpiece else 'vocabulary'}-{_cache_key(readers, vocab_size)}"
     with _locked(folder):
         if not folder.exists():
             partial = Path(f"{folder}.partial")
-            learn_vocabulary(chain.from_iterable(readers), vocab_size).save(partial)
+            if wordpiece:
+                learned = Tokenizer.train_wordpiece(lambda: chain.from_iterable(chain(*readers)), vocab_size)
+            else:
+                learned = learn_vocabulary(chain.from_iterable(readers), vocab_size)
+            learned.save(partial)
             partial.rename(folder)
     return Tokenizer.load(folder)
 
 
-def _require_same_tokenizer(dataset: IndexedDataset, tokenizer: Tokenizer) -> None:
+def require_same_tokenizer(dataset: IndexedDataset, tokenizer: Tokenizer) -> None:
     sidecar = dataset.sidecar
     if sidecar is None:
         dataset.require_in_vocabulary(dataset.probe(), tokenizer.vocab_size)

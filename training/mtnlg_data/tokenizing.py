@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import re
+from array import array
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
+
+import numpy as np
 
 from mtnlg.errors import MtnlgError
 from mtnlg.tokenizer import Tokenizer
@@ -19,9 +24,12 @@ from mtnlg_data.indexed import DatasetWriter
 _BATCH_CHARACTERS = 1 << 20
 _BATCH_PIECES = 4096
 _BATCH_CONVERSATIONS = 64
+_BATCHES_IN_FLIGHT = 2
 _MARGIN = 256  # Characters on each side of a cut; far longer than a token.
 _CUTS_TRIED_PER_BLOCK = 32
 _WORD_END = re.compile(r"(?<=[^\W_])(?=\W)")
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -45,25 +53,53 @@ def write_dataset(
     progress: Callable[[int, int], None] | None = None,
 ) -> Totals:
     """Write each document and one end token, or each example. `progress` is told the documents and tokens so far."""
-    if tokenizer.eos_id is None:
-        raise MtnlgError("The tokenizer has no token to end documents with. Set eos_token in tokenizer_config.json.")
+    eos_id = require_end_token(tokenizer)
     # GPT-2 names its end token as the unknown token too, but never needs one.
-    unk_id = tokenizer.unk_id if tokenizer.unk_id != tokenizer.eos_id else None
+    unk_id = tokenizer.unk_id if tokenizer.unk_id != eos_id else None
     if isinstance(documents, ConversationReader):
         return _write_examples(documents, ChatFormat(tokenizer), prefix, progress, unk_id)
     unknown_tokens = 0
-    with DatasetWriter(prefix, tokenizer.fingerprint, tokenizer.vocab_size, tokenizer.eos_id) as writer:
-        for batch in _batches(piece for blocks in documents for piece in _pieces(blocks, tokenizer)):
-            for piece, ids in zip(batch, tokenizer.encode_batch([piece.text for piece in batch]), strict=True):
-                del ids[: piece.repeated_ids]
-                writer.extend(ids)
-                if unk_id is not None:
-                    unknown_tokens += ids.count(unk_id)
-                if piece.ends_document:
-                    writer.end_document()
+    with DatasetWriter(prefix, tokenizer.fingerprint, tokenizer.vocab_size, eos_id) as writer:
+        for ids, lengths in encode_documents(documents, tokenizer, overlap=True):
+            writer.extend(ids)
+            writer.index_documents(lengths)
+            if unk_id is not None:
+                unknown_tokens += int(np.count_nonzero(ids == unk_id))
             if progress:
                 progress(writer.documents, writer.tokens)
     return Totals(writer.documents, writer.tokens, unknown_tokens)
+
+
+def require_end_token(tokenizer: Tokenizer) -> int:
+    if tokenizer.eos_id is None:
+        raise MtnlgError("The tokenizer has no token to end documents with. Set eos_token in tokenizer_config.json.")
+    return tokenizer.eos_id
+
+
+def encode_documents(
+    documents: Iterable[Iterable[str]], tokenizer: Tokenizer, overlap: bool = False
+) -> Iterator[tuple[np.ndarray, list[int]]]:
+    """Runs of ids with their end tokens, each with the lengths of the documents that end in it.
+
+    With `overlap`, the tokenizer's threads have the next batch in hand while Python reads and writes.
+    """
+    eos_id, length = require_end_token(tokenizer), 0
+
+    def encode(batch: list[_Piece]) -> tuple[list[_Piece], list[list[int]]]:
+        return batch, tokenizer.encode_batch([piece.text for piece in batch])
+
+    batches = _batches(piece for blocks in documents for piece in _pieces(blocks, tokenizer))
+    for batch, encoded in _map_ahead(encode, batches) if overlap else map(encode, batches):
+        run, lengths = array("I"), []
+        for piece, ids in zip(batch, encoded, strict=True):
+            del ids[: piece.repeated_ids]
+            run.fromlist(ids)
+            length += len(ids)
+            if piece.ends_document:
+                run.append(eos_id)
+                lengths.append(length + 1)
+                length = 0
+        yield np.asarray(run), lengths
 
 
 def learn_vocabulary(documents: Iterable[Iterable[str]], vocab_size: int) -> Tokenizer:
@@ -128,3 +164,13 @@ def _batches(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
             batch, characters = [], 0
     if batch:
         yield batch
+
+
+def _map_ahead(function: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
+    with ThreadPoolExecutor(_BATCHES_IN_FLIGHT) as threads:
+        started: deque[Future[_Result]] = deque()
+        for item in items:
+            started.append(threads.submit(function, item))
+            if len(started) > _BATCHES_IN_FLIGHT:
+                yield started.popleft().result()
+        yield from (future.result() for future in started)

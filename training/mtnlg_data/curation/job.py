@@ -1,0 +1,81 @@
+"""A job's work folder, which holds all that a task on any host needs to know."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mtnlg.files import read_json_object
+from mtnlg.tokenizer import Tokenizer
+from mtnlg_data.curation.config import Config
+from mtnlg_data.curation.contamination import Matcher
+from mtnlg_data.curation.quality import CLASSIFIER, Classifier
+from mtnlg_data.curation.shards import map_array
+from mtnlg_data.documents import in_blocks
+from mtnlg_data.manifest import TOKENIZER_FOLDER
+from mtnlg_data.tokenizing import encode_documents
+
+PLAN, SHARDS = "plan.json", "shards.json"
+NGRAMS, COMMON, FIRSTS, SURVIVORS, EXACT = (
+    f"{name}.npy" for name in ("ngrams", "common", "firsts", "survivors", "exact")
+)
+
+
+class Job:
+    """Work comes in phases, and a phase in numbered items. An item is done once its result is written."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.plan = read_json_object(folder / PLAN)
+        self.config = Config.model_validate(self.plan["config"])
+        self.staging = Path(self.plan["staging"])
+
+    def __reduce__(self) -> tuple[type[Job], tuple[Path]]:
+        return Job, (self.folder,)  # Ray sends it to every task.
+
+    def file(self, phase: str, item: int, suffix: str) -> Path:
+        return self.folder / phase / f"{item:06}.{suffix}"
+
+    def result(self, phase: str, item: int) -> dict[str, Any]:
+        return read_json_object(self.file(phase, item, "json"))
+
+    def pending(self, phase: str, count: int) -> list[int]:
+        done = set((self.folder / phase).glob("*.json"))
+        return [item for item in range(count) if self.file(phase, item, "json") not in done]
+
+    def failures(self) -> list[Path]:
+        """In order of their items."""
+        return sorted((self.folder / "failures").glob("*.txt"))
+
+    def array(self, name: str) -> np.ndarray:
+        return map_array(self.folder / name)
+
+    @cached_property
+    def shards(self) -> list[dict[str, int]]:
+        """Each one's `source`, and the `item` and `part` of reading that wrote it. They are in order of preference."""
+        return list(read_json_object(self.folder / SHARDS)["shards"])
+
+    def shards_of(self, source: int) -> list[int]:
+        return [number for number, shard in enumerate(self.shards) if shard["source"] == source]
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer.load(self.folder / TOKENIZER_FOLDER)
+
+    @cached_property
+    def classifier(self) -> Classifier:
+        return Classifier.load(self.folder / CLASSIFIER)
+
+    @cached_property
+    def matcher(self) -> Matcher:
+        assert self.config.decontaminate
+        return Matcher(self.array(NGRAMS), self.config.decontaminate)
+
+    def measure(self, text: str) -> int:
+        """In tokens, with the end token; or in characters, if there is no tokenizer."""
+        if not self.config.tokenizer:
+            return len(text)
+        return sum(len(ids) for ids, _ in encode_documents([in_blocks(text)], self.tokenizer))

@@ -1,0 +1,56 @@
+"""Counts what each stage takes away, and keeps a few samples."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import xxhash
+from datatrove.data import Document
+
+_SAMPLES = 5
+EXCERPT_CHARACTERS = 300
+
+
+@dataclass
+class Entry:
+    affected: int = 0  # Documents dropped or changed.
+    documents: int = 0  # The net loss, which is negative where cutting makes more.
+    size: int = 0
+    samples: list[dict[str, Any]] = field(default_factory=list)
+
+    def add(self, other: Entry) -> None:
+        self.affected += other.affected
+        self.documents += other.documents
+        self.size += other.size
+        self.samples = heapq.nsmallest(_SAMPLES, self.samples + other.samples, key=_draw)
+
+
+class Ledger:
+    def __init__(self, measure: Callable[[str], int] = len) -> None:
+        self._measure = measure
+        self.entries: dict[str, Entry] = {}
+
+    def note(self, stage: str, document: Document, why: str, left: Sequence[str] = (), **details: Any) -> None:
+        """`stage` has dropped `document`, or replaced it with the texts in `left`."""
+        size = (self._measure(document.text) if document.text else 0) - sum(map(self._measure, left))
+        sample = {"origin": document.id, "why": why, "text": document.text[:EXCERPT_CHARACTERS]} | details
+        self.entries.setdefault(stage, Entry()).add(Entry(1, 1 - len(left), size, [sample]))
+
+    def to_json(self) -> dict[str, Any]:
+        return {stage: asdict(entry) for stage, entry in self.entries.items()}
+
+
+def total(ledgers: Iterable[dict[str, Any]]) -> dict[str, Entry]:
+    entries: dict[str, Entry] = {}
+    for ledger in ledgers:
+        for stage, entry in ledger.items():
+            entries.setdefault(stage, Entry()).add(Entry(**entry))
+    return entries
+
+
+def _draw(sample: dict[str, Any]) -> int:
+    """The samples are spread over the source, and are the same however it was divided."""
+    return xxhash.xxh3_64_intdigest(sample["origin"].encode(errors="backslashreplace"))

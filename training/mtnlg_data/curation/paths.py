@@ -1,0 +1,47 @@
+"""Finds the files that a config names."""
+
+from __future__ import annotations
+
+import glob
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from mtnlg.errors import MtnlgError
+from mtnlg_data.documents import require_file
+
+
+def find_files(patterns: Sequence[str], key: str, out: Path) -> list[Path]:
+    """Files, folders and globs, each sorted by path. Hidden files and the corpus in `out` are left out."""
+    found: dict[Path, Path] = {}
+    out = out.resolve()
+    for pattern in patterns:
+        named = Path(pattern).expanduser()
+        matches = [named] if named.exists() else map(Path, glob.iglob(str(named), recursive=True))  # noqa: PTH207
+        files = {file: file.resolve() for match in matches for file in _files_under(match)}
+        inputs = sorted(file for file, real in files.items() if not real.is_relative_to(out))
+        if files and not inputs:
+            raise MtnlgError(f"{key}: {pattern} lies inside the output folder. Choose another `out`.")
+        if not inputs:
+            raise MtnlgError(f"{key}: there is no file at {pattern}. Paths start from the working folder.")
+        for file in inputs:
+            require_file(file)
+            found.setdefault(files[file], file)
+    return list(found.values())
+
+
+def _files_under(path: Path) -> Iterator[Path]:
+    def refuse(error: OSError) -> None:
+        raise error
+
+    if not path.is_dir():
+        yield path
+        return
+    visited = set()
+    for folder, folders, names in os.walk(path, onerror=refuse, followlinks=True):
+        if (real := Path(folder).resolve()) in visited:  # A link leads back.
+            folders.clear()
+            continue
+        visited.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        yield from (Path(folder, name) for name in names if not name.startswith("."))

@@ -1,0 +1,231 @@
+"""What a task does with one item of each phase. No result depends on which task does it."""
+
+from __future__ import annotations
+
+import json
+import shutil
+from collections.abc import Callable, Iterator
+from functools import cache
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from datatrove.data import Document
+
+from mtnlg_data.curation import contamination, duplicates
+from mtnlg_data.curation.cleaning import Repair, cleanup_objection, language_objection
+from mtnlg_data.curation.config import Source
+from mtnlg_data.curation.job import COMMON, EXACT, FIRSTS, SURVIVORS, Job
+from mtnlg_data.curation.ledger import EXCERPT_CHARACTERS, Ledger
+from mtnlg_data.curation.quality import pareto_keeps
+from mtnlg_data.curation.reading import read_records
+from mtnlg_data.curation.records import parts
+from mtnlg_data.curation.shards import map_array, new_file, read_documents, write_array, write_documents
+from mtnlg_data.curation.web import main_text
+from mtnlg_data.curation.words import Words
+from mtnlg_data.documents import in_blocks
+from mtnlg_data.indexed import DatasetWriter, id_type_for
+from mtnlg_data.tokenizing import encode_documents
+
+Result = dict[str, Any]
+
+_MOST_SHARD_DOCUMENTS = 100_000  # Their signatures are held in memory.
+_COPIED_BYTES = 1 << 22
+_repair = cache(Repair)
+
+
+def read(job: Job, item: int) -> Result:
+    """Files become shards of similar size, so that even one large file is shared among the workers."""
+    ledger = Ledger()
+    documents = _read_files(job, job.plan["reads"][item], ledger)
+
+    def shard(first: Document) -> Iterator[Document]:
+        size = 0
+        for count, document in enumerate(chain([first], documents), 1):
+            yield document
+            size += len(document.text)
+            if size >= job.plan["shard_size"] or count >= _MOST_SHARD_DOCUMENTS:
+                return
+
+    counts = [write_documents(job.file("read", item, f"{n}.text"), shard(first)) for n, first in enumerate(documents)]
+    return {"parts": len(counts), "ledger": ledger.to_json()}
+
+
+def filter_(job: Job, item: int) -> Result:
+    """The stages that judge a document alone, and the signatures and matches that the later ones need."""
+    config, shard, ledger = job.config, job.shards[item], Ledger(job.measure)
+    minhash = config.near_duplicates and duplicates.MinHash(config.near_duplicates, config.seed)
+    exact, bands, rows, matches = [], [], [], [np.empty(0, contamination.MATCH)]
+
+    def kept() -> Iterator[Document]:
+        source = config.sources[shard["source"]]
+        documents = read_documents(job.file("read", shard["item"], f"{shard['part']}.text"))
+        for number, (document, words) in enumerate(
+            _judged(job, source, _cleaned(job, source, documents, ledger), ledger)
+        ):
+            exact.append(duplicates.exact_key(document.text))
+            if minhash:
+                keys, signature = minhash.sign(document.text, words)
+                bands.append(keys)
+                rows.append(signature)
+            if config.decontaminate and len(found := job.matcher.matches(words, number)):
+                matches.append(found)
+            yield document
+
+    count = write_documents(job.file("filter", item, "text"), kept())
+    if count:
+        write_array(job.file("filter", item, "keys.npy"), np.vstack([np.array(exact, np.uint64), *np.array(bands).T]))
+    if rows:
+        write_array(job.file("filter", item, "rows.npy"), np.array(rows))
+    if config.decontaminate:
+        write_array(job.file("filter", item, "matches.npy"), np.concatenate(matches))
+    return {"documents": count, "ledger": ledger.to_json()}
+
+
+def compare(job: Job, item: int) -> Result:
+    """Item 0 pairs the exact copies, and each later one those that share a MinHash band."""
+    firsts = job.array(FIRSTS)
+    keys = np.empty(firsts[-1], np.uint64)
+    for shard in np.flatnonzero(np.diff(firsts)).tolist():
+        keys[firsts[shard] : firsts[shard + 1]] = map_array(job.file("filter", shard, "keys.npy"))[item]
+    pairs = duplicates.equal_pairs(keys)
+    if item and (settings := job.config.near_duplicates):
+
+        def signatures(documents: np.ndarray) -> np.ndarray:
+            found = np.empty((len(documents), settings.bands * settings.rows), np.uint16)
+            shards = np.searchsorted(firsts, documents, "right") - 1
+            for shard in np.unique(shards).tolist():
+                here = shards == shard
+                found[here] = map_array(job.file("filter", shard, "rows.npy"))[documents[here] - firsts[shard]]
+            return found
+
+        pairs = duplicates.similar_pairs(pairs, signatures, settings.similarity)
+    write_array(job.file("compare", item, "npy"), pairs)
+    return {}
+
+
+def write(job: Job, item: int) -> Result:
+    """Drops copies, cuts out passages and tokenizes."""
+    ledger = Ledger(job.measure)
+    documents = _final_documents(job, item, ledger)
+    sizes: list[int] = []
+    with new_file(job.file("write", item, "out")) as file:
+        if job.config.tokenizer:
+            id_type = id_type_for(job.tokenizer.vocab_size)
+            for ids, lengths in encode_documents((in_blocks(document.text) for document in documents), job.tokenizer):
+                file.write(ids.astype(id_type).tobytes())
+                sizes += lengths
+        else:
+            for document in documents:
+                file.write(json.dumps({"text": document.text, "origin": document.id}, ensure_ascii=False).encode())
+                file.write(b"\n")
+                sizes.append(len(document.text))
+    write_array(job.file("write", item, "sizes.npy"), np.array(sizes, np.int64))
+    return {"documents": len(sizes), "size": sum(sizes), "ledger": ledger.to_json()}
+
+
+def merge(job: Job, item: int) -> Result:
+    """A source's shards become one dataset, or one JSON Lines file."""
+    shards = [shard for shard in job.shards_of(item) if job.result("write", shard)["documents"]]
+    prefix = job.staging / job.config.sources[item].name
+    if shards and (vocabulary := job.plan["vocabulary"]):
+        with DatasetWriter(prefix, **vocabulary) as writer:
+            for shard in shards:
+                with job.file("write", shard, "out").open("rb") as file:
+                    while ids := file.read(_COPIED_BYTES):
+                        writer.extend(np.frombuffer(ids, id_type_for(vocabulary["vocab_size"])))
+                writer.index_documents(map_array(job.file("write", shard, "sizes.npy")).tolist())
+    elif shards:
+        with new_file(Path(f"{prefix}.jsonl")) as merged:
+            for shard in shards:
+                with job.file("write", shard, "out").open("rb") as file:
+                    shutil.copyfileobj(file, merged)
+    return {}
+
+
+PHASES: dict[str, Callable[[Job, int], Result]] = {
+    "read": read,
+    "filter": filter_,
+    "compare": compare,
+    "write": write,
+    "merge": merge,
+}
+
+
+def _read_files(job: Job, item: dict[str, Any], ledger: Ledger) -> Iterator[Document]:
+    config, longest = job.config, job.config.max_characters
+    for path in map(Path, item["files"]):
+        for origin, text, kind in read_records(path, config.sources[item["source"]].text_key, longest, config.skip_bad):
+            if kind in ("bad", "other"):
+                ledger.note(kind, Document("", origin), text)
+            elif not text or text.isspace():
+                ledger.note("empty", Document("", origin), "it is empty")
+            elif kind == "html" and config.extract and not (text := main_text(text)):
+                ledger.note("extract", Document("", origin), "the page has no main text")
+            else:
+                for number, part in enumerate(parts([text], longest), 1):
+                    if not part.isspace():
+                        yield Document(part, origin if number == 1 else f"{origin}, part {number}")
+
+
+def _cleaned(job: Job, source: Source, documents: Iterator[Document], ledger: Ledger) -> Iterator[Document]:
+    repair, cleanup, language = (job.config.applies(stage, source) for stage in ("repair", "cleanup", "language"))
+    for document in documents:
+        if repair and (text := _repair().format(document.text)) != document.text:
+            if not text.strip():
+                ledger.note("repair", document, "it holds only control characters")
+                continue
+            ledger.note("repair", document, "repaired", [text], text=_first_repair(document.text, text))
+            document.text = text
+        if cleanup and (why := cleanup_objection(document.text)):
+            ledger.note("cleanup", document, why)
+        elif language and (why := language_objection(document.text, language)):
+            ledger.note("language", document, why)
+        else:
+            yield document
+
+
+def _first_repair(before: str, after: str) -> str:
+    place = next((n for n, (old, new) in enumerate(zip(before, after, strict=False)) if old != new), len(after))
+    window = slice(max(0, place - 30), place + 50)
+    return f"{before[window]}\nbecame\n{after[window]}"
+
+
+def _judged(
+    job: Job, source: Source, documents: Iterator[Document], ledger: Ledger
+) -> Iterator[tuple[Document, Words]]:
+    config, quality = job.config, job.config.applies("quality", source)
+    no_words = None if quality or config.near_duplicates or config.decontaminate else Words("")
+    for document in documents:
+        words = Words(document.text) if no_words is None else no_words
+        if quality and not pareto_keeps(
+            document.text, score := job.classifier.score(words), quality.alpha, config.seed
+        ):
+            why = f"it scored {score:.2f}, a {(2 - score) ** -quality.alpha:.0%} chance of staying"
+            ledger.note("quality", document, why)
+        else:
+            yield document, words
+
+
+def _final_documents(job: Job, shard: int, ledger: Ledger) -> Iterator[Document]:
+    settings, first = job.config.decontaminate, int(job.array(FIRSTS)[shard])
+    survivors, exact = job.array(SURVIVORS), job.array(EXACT)
+    matches = np.empty(0, contamination.MATCH)
+    if settings:
+        matches = map_array(job.file("filter", shard, "matches.npy"))
+        matches = matches[matches["long"] | ~job.array(COMMON)[matches["ngram"]]]
+    holders = np.ascontiguousarray(matches["document"])
+    contaminated = set(np.unique(holders).tolist())
+    for number, document in enumerate(read_documents(job.file("filter", shard, "text"))):
+        if (survivor := int(survivors[first + number])) != first + number:
+            stage = "exact_duplicates" if exact[first + number] else "near_duplicates"
+            ledger.note(stage, document, "a copy of", survivor=survivor)
+        elif settings and number in contaminated:
+            found = matches[slice(*np.searchsorted(holders, [number, number + 1]))]
+            pieces, why = contamination.cut(document.text, found, settings)
+            passage = document.text[found["start"][0] : found["end"].max()][:EXCERPT_CHARACTERS]
+            ledger.note("decontaminate", document, why, pieces, text=passage)
+            yield from (Document(piece, document.id) for piece in pieces)
+        else:
+            yield document

@@ -1,0 +1,123 @@
+"""Checks a config against the disk, and fills a new job's work folder."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from mtnlg.errors import MtnlgError
+from mtnlg.tokenizer import Tokenizer
+from mtnlg_data.curation.cleaning import check_languages
+from mtnlg_data.curation.config import Config
+from mtnlg_data.curation.contamination import task_ngrams
+from mtnlg_data.curation.job import NGRAMS, PLAN
+from mtnlg_data.curation.paths import find_files
+from mtnlg_data.curation.quality import CLASSIFIER, Classifier
+from mtnlg_data.curation.reading import read_records
+from mtnlg_data.curation.shards import write_array, write_json
+from mtnlg_data.curation.task_texts import task_texts
+from mtnlg_data.curation.web import main_text
+from mtnlg_data.documents import require_file
+from mtnlg_data.manifest import TOKENIZER_FOLDER
+from mtnlg_data.tokenizing import require_end_token
+
+_WORK_VERSION = 1
+_AIMED_SHARDS = 64
+_SMALLEST_SHARD, _LARGEST_SHARD = 1 << 20, 1 << 28  # In characters.
+_SAMPLE_CHARACTERS = 12_000  # A text file of samples is divided into these, about all that the classifier reads.
+# What may change while a job is under way.
+_LOOSE_KEYS: Any = dict.fromkeys(("out", "executor", "workers", "ray", "slurm", "training_tokens"), True) | {
+    "sources": {"__all__": {"weight"}}
+}
+
+
+class Inputs:
+    """A config's files and tokenizer. `fingerprint` covers all that decides the documents in the output."""
+
+    def __init__(self, config: Config, out: Path) -> None:
+        self.config = config
+        self.sources = [find_files(source.path, f"sources.{source.name}", out) for source in config.sources]
+        self.samples: dict[str, list[Path]] = {}
+        self.model: Path | None = None
+        if (quality := config.quality) and quality.model:
+            require_file(model := Path(quality.model).expanduser())
+            self.model = model
+        elif quality:
+            self.samples = {key: find_files(getattr(quality, key), f"quality.{key}", out) for key in ("good", "bad")}
+        self.tasks = find_files(config.decontaminate.tasks, "decontaminate.tasks", out) if config.decontaminate else []
+        if config.language:
+            check_languages(config.language)
+        self.tokenizer = Tokenizer.load(config.tokenizer) if config.tokenizer else None
+        self.vocabulary = self.tokenizer and {
+            "tokenizer_fingerprint": self.tokenizer.fingerprint,
+            "vocab_size": self.tokenizer.vocab_size,
+            "eos_id": require_end_token(self.tokenizer),
+        }
+        groups = [*self.sources, *self.samples.values(), self.tasks, [self.model] if self.model else []]
+        files = [[(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in group] for group in groups]
+        described = [_WORK_VERSION, config.model_dump(exclude=_LOOSE_KEYS), self.vocabulary, files]
+        self.fingerprint: str = xxhash.xxh3_64_hexdigest(json.dumps(described).encode())
+
+    def start_job(self, folder: Path, staging: Path) -> None:
+        """The plan is written last, and marks the folder as ready."""
+        if self.tokenizer:
+            self.tokenizer.save(folder / TOKENIZER_FOLDER)
+        if self.config.decontaminate:
+            ngrams = task_ngrams((text for path in self.tasks for text in task_texts(path)), self.config.decontaminate)
+            if not ngrams.size:
+                shortest = self.config.decontaminate.lengths[0]
+                raise MtnlgError(f"decontaminate.tasks holds no text of {shortest} words or more. Check the paths.")
+            write_array(folder / NGRAMS, ngrams)
+        if self.config.quality:
+            (Classifier.load(self.model) if self.model else self._train()).save(folder / CLASSIFIER)
+        total = sum(path.stat().st_size for paths in self.sources for path in paths)
+        shard_size = min(max(total // _AIMED_SHARDS, _SMALLEST_SHARD), _LARGEST_SHARD)
+        plan = {
+            "version": _WORK_VERSION,
+            "config": self.config.model_dump(),
+            "working_folder": str(Path.cwd()),
+            "staging": str(staging),
+            "vocabulary": self.vocabulary,
+            "shard_size": shard_size,
+            "reads": list(self._reads(shard_size)),
+        }
+        write_json(folder / PLAN, plan)
+
+    def _reads(self, shard_size: int) -> Iterator[dict[str, Any]]:
+        """The items of reading: each source's files, with small ones together."""
+        for source, paths in enumerate(self.sources):
+            files, size = [], 0
+            for path in paths:
+                files.append(str(path))
+                size += path.stat().st_size
+                if size >= shard_size or path is paths[-1]:
+                    yield {"source": source, "files": files}
+                    files, size = [], 0
+
+    def _train(self) -> Classifier:
+        from mtnlg_data.curation.quality_training import (
+            choose_samples,
+            train_classifier,
+        )  # scikit-learn is slow to load.
+
+        assert self.config.quality
+        limit, seed = self.config.quality.samples, self.config.seed
+        return train_classifier(*(choose_samples(self._sample_texts(key), limit, seed) for key in ("good", "bad")))
+
+    def _sample_texts(self, key: str) -> Iterator[str]:
+        assert self.config.quality
+        bad_records = 0
+        for path in self.samples[key]:
+            for record in read_records(path, self.config.quality.text_key, _SAMPLE_CHARACTERS, self.config.skip_bad):
+                bad_records += record.kind == "bad"
+                if record.kind in ("text", "html"):
+                    text = main_text(record.text) if record.kind == "html" and self.config.extract else record.text
+                    start = max(0, len(text) - self.config.max_characters) // 2
+                    yield text[start : start + self.config.max_characters]
+        if bad_records:
+            print(f"Left out {bad_records:,} bad records of quality.{key}", file=sys.stderr)
