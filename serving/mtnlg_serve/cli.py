@@ -11,7 +11,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mtnlg.command import positive_int, run_command
+from mtnlg.command import Parser, positive_int, run_command, whole_number
 
 if TYPE_CHECKING:
     import socket
@@ -28,12 +28,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     run_command("mtnlg-serve", lambda: _run(**vars(arguments)))
 
 
-def _count(text: str) -> int:
-    if not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"expected a whole number of 0 or more, got {text!r}")
-    return int(text)
-
-
 def _port(text: str) -> int:
     if not text.isdecimal() or int(text) > 65535:
         raise argparse.ArgumentTypeError(f"expected a port from 0 to 65535, got {text!r}")
@@ -41,7 +35,7 @@ def _port(text: str) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="mtnlg-serve",
         description="Serve a model over HTTP and gRPC, to OpenAI's and Triton's clients and to a page at /.",
         epilog="example: mtnlg-serve openai-community/gpt2 --tp 2 --quantize int8",
@@ -77,7 +71,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--cache-tokens", **count, help="the size of the KV cache (default: from the free memory)")
     add("--step-tokens", **count, help="the most tokens in one forward pass (default: 512, or more for an encoder)")
     add("--max-sequences", **count, help="the most choices, or an encoder's calls, run at once (default: 256)")
-    add("--max-queue", type=_count, metavar="N", default=1024, help="how many more may wait (default: 1024)")
+    add("--max-queue", type=whole_number, metavar="N", default=1024, help="how many more may wait (default: 1024)")
     add("--step-timeout", type=float, metavar="SECONDS", help="exit if a step takes longer (default: 120)")
     add("--prefix-cache", action=argparse.BooleanOptionalAction, help="reuse the prompts' common starts (default: on)")
     add("--speculate", action=argparse.BooleanOptionalAction, help="guess tokens ahead (default: on with cpu)")

@@ -7,13 +7,13 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, ValidationError
 
 from mtnlg.errors import MtnlgError
+from mtnlg.pieces.builder import ENCODER_SIZES
 from mtnlg.validation import describe
 
 _DECODERS_ONLY = {
     **dict.fromkeys(("cache_tokens", "prefix_cache"), "keeps no cache"),
     **dict.fromkeys(("speculate", "draft_model", "overlap"), "generates no tokens"),
 }
-_ENCODER_GPU_STEP = 4096  # Tokens. No stream waits for its next token, so steps can be large enough to fill a GPU.
 
 
 class Settings(BaseModel):
@@ -42,13 +42,13 @@ class Settings(BaseModel):
         return self.tp * self.pp
 
 
-def for_encoder(settings: Settings, context: int, large_steps: bool) -> Settings:
+def for_encoder(settings: Settings, context: int, on_gpu: bool) -> Settings:
     """Refuses what only a decoder has, and makes room in a step for the longest text."""
     given = settings.model_dump(exclude_unset=True)
     for name, reason in _DECODERS_ONLY.items():
         if given.get(name):
             raise MtnlgError(f"This model is an encoder, which {reason}. Drop --{name.replace('_', '-')}.")
-    tokens = given.get("step_tokens", max(context, _ENCODER_GPU_STEP if large_steps else settings.step_tokens))
+    tokens = given.get("step_tokens", max(context, ENCODER_SIZES.large if on_gpu else settings.step_tokens))
     if tokens < context:
         raise MtnlgError(
             f"An encoder reads a text in one step, and this model's context is {context} tokens. "

@@ -147,6 +147,7 @@ def test_a_seeded_reply_does_not_depend_on_its_neighbours(server):
         ({"seed": 2**64}, "seed"),
         ({"n": 0}, "n"),
         ({"n": 128, "prompt": ["a"] * 11}, "n"),
+        ({"prompt": []}, "prompt"),
         ({"stop": ""}, "stop"),
         ({"stop": ["\ud800"]}, "stop"),
         ({"stop_token_ids": [999]}, "stop_token_ids"),

@@ -63,7 +63,7 @@ def plan_deployment(
         source.pieces.check(source.folder, **{name: given.get(name) for name in vars(source.pieces)})
         settings = read_settings(**given | vars(source.pieces))
     if source.config.is_encoder:
-        settings = for_encoder(settings, source.config.context, choice.on_gpu and not choice.runs_pieces)
+        settings = for_encoder(settings, source.config.context, choice.on_gpu)
     Layout(settings.tp, settings.pp).check(source.config)
     if settings.ranks % site.hosts:
         raise MtnlgError(
