@@ -143,7 +143,7 @@ class ICudaEngine:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
         self._logger, self._profiles, self._session = logger, profiles, onnxruntime.InferenceSession(path, options)
-        self.device_memory_size_v2 = Path(path).stat().st_size
+        self._path, self.device_memory_size_v2 = path, Path(path).stat().st_size
 
     def create_execution_context(self, strategy):
         assert not _capturing() and strategy is ExecutionContextAllocationStrategy.USER_MANAGED

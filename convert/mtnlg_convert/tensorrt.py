@@ -15,7 +15,8 @@ from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
 from mtnlg.files import publish, staging_folder
 from mtnlg.layout import Layout
-from mtnlg.pieces.engines import USUAL_TOKENS, Engines
+from mtnlg.pieces.comparison import Comparison
+from mtnlg.pieces.engines import Engines
 from mtnlg.pieces.export import export_pieces
 from mtnlg.pieces.library import RTX, installed_library, load_library
 from mtnlg.pieces.manifest import Conversion, Precision, read_pieces
@@ -41,37 +42,56 @@ def quantized_size(config: ModelConfig, conversion: Conversion) -> int:
     return int(sum(math.prod(entry.shape) * each[conversion.quantization_of(name)] for name, entry in table.items()))
 
 
-def write_pieces(destination: Path, streams: Streams, conversion: Conversion, tokenizer: Tokenizer | None) -> None:
+def write_pieces(
+    destination: Path,
+    streams: Streams,
+    conversion: Conversion,
+    tokenizer: Tokenizer | None,
+    source: Weights | None = None,
+) -> Comparison:
+    """The folder appears only if its pieces compute what `source` does."""
     staging, progress = staging_folder(destination), streams.progress
     slices = write_shards(destination, streams, Layout(conversion.tp, conversion.pp))
     manifest = Manifest(model=streams.config, tp=conversion.tp, pp=conversion.pp, slices=tuple(slices))
     (staging / MANIFEST).write_text(manifest.model_dump_json() + "\n", encoding="utf-8")
     size = quantized_size(streams.config, conversion)
     task = progress.add_task("Quantizing", total=size, visible=size > 0)
-    export_pieces(Checkpoint(staging), conversion, partial(progress.advance, task))
+    converted = Checkpoint(staging)
+    pieces = export_pieces(converted, conversion, partial(progress.advance, task))
+    progress.add_task("Comparing with the source", total=None)
+    comparison = Comparison(source or converted, converted, pieces, tokenizer)
+    comparison.check_pieces(staging)
     if tokenizer is not None:
         tokenizer.save(staging)
     publish(destination)
+    return comparison
 
 
-def build_engines(folder: Path, gpu: str | None) -> str:
-    """Build for `gpu`, or else for this machine's GPU if it has one. Returns a line that says what was done."""
+def build_engines(folder: Path, gpu: str | None, comparison: Comparison | None = None) -> str:
+    """Build for `gpu`, or else for this machine's GPU if it has one. Returns lines that say what was done and found."""
     name = RTX if gpu else installed_library()
     if name is None or not (gpu or torch.cuda.is_available()):
         lacking = "TensorRT" if name is None else "GPU"
-        return (
+        done = (
             f"Built no engines, as this machine has no {lacking}. mtnlg-serve builds them at its first start on a GPU."
         )
-    manifest = read_pieces(folder)
+        return "\n".join([*(comparison.report if comparison else []), done])
+    manifest, device = read_pieces(folder), None if gpu else torch.device(torch.cuda.current_device())
     try:
         library = load_library(name)
-        gpu = gpu or library.gpu_label(torch.cuda.current_device())
+        gpu = gpu or library.gpu_label(device)
         for stage, rank in product(range(manifest.conversion.pp), range(manifest.conversion.tp)):
             engines = Engines(folder, stage, rank, manifest)
-            engines.prepare(library, gpu, USUAL_TOKENS)
+            engines.prepare(library, gpu, engines.sizes.large)
     except MtnlgError as error:
         raise MtnlgError(
             f"{folder} is whole but lacks engines, which mtnlg-serve will try to build. {error}"
         ) from error
+    try:
+        if device is not None and comparison:
+            comparison.check_engines(folder, library, device)
+    except MtnlgError as error:
+        raise MtnlgError(f"{folder} is whole, but its engines failed their comparison. {error}") from error
     count = sum(len(program.pieces) for program in manifest.programs)
-    return f"Built {count} engines in {engines.folder}, with {library.name} {library.version} for {gpu}."
+    done = f"Built {count} engines in {engines.folder}, with {library.name} {library.version} for {gpu}."
+    return "\n".join([*(comparison.report if comparison else []), done])

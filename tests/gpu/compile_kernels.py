@@ -41,6 +41,12 @@ def attend(dtype, size, group, rows, splits, window=None):
     attention.attend(AttentionSpec(0, group, 1, size, 1.0, window), query, query, query, numbers, tiles)
 
 
+def attend_both_ways(dtype, size, rows):
+    numbers, query = torch.zeros(2, dtype=torch.int64), torch.zeros(2, 12, size, dtype=dtype)
+    tiles = attention.Tiles(numbers, numbers, numbers, None, rows, 1, numbers)
+    attention.attend(AttentionSpec(0, 12, 12, size, 1.0, None), query, query, query, numbers, tiles)
+
+
 def multiply(dtype, stored, tokens):
     values = torch.zeros(300, 256 if stored == torch.uint8 else 512, dtype=stored)
     matrix = products.Matrix(values, None if stored == dtype else torch.zeros(8, 300))
@@ -58,6 +64,7 @@ def main():
     sampling.find_mass(torch.zeros(1, 50257), torch.zeros(1, 3, dtype=torch.float64))
     attend(torch.float16, 152, 1, 16, 16)
     attend(torch.bfloat16, 160, 4, 64, 1)
+    attend_both_ways(torch.float16, 64, 64)
     multiply(torch.bfloat16, torch.int8, 128)
     multiply(torch.float16, torch.uint8, 1)
     multiply(torch.bfloat16, torch.bfloat16, 1)  # The head.
@@ -66,6 +73,8 @@ def main():
         for dtype in (torch.bfloat16, torch.float32):
             for size, (rows, splits) in itertools.product((64, 128, 160, 256), ((16, 16), (64, 1))):
                 attend(dtype, size, 3, rows, splits)
+            for size, rows in itertools.product((32, 64), (16, 64)):
+                attend_both_ways(dtype, size, rows)
             for stored, tokens in itertools.product((torch.int8, torch.uint8, dtype), (1, 128, 512)):
                 multiply(dtype, stored, tokens)
 

@@ -6,11 +6,13 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from cpu_models import RandomModel
 from mtnlg.source import find_model
 from mtnlg_serve import LLM
 from mtnlg_serve.backends.base import BackendOptions, Carried, DeviceBackend, Draw, RankLink, Span, Step
 from mtnlg_serve.backends.cuda import plan
 from mtnlg_serve.backends.cuda.backend import CudaBackend
+from piecewise import NEOX, round_to_int8
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, on NaNs in padding.
 OPTIONS = BackendOptions("fp32", None, torch.get_num_threads(), (), pages=8, step_tokens=48)
@@ -20,19 +22,6 @@ TEXT = [(7 * place + 3) % 301 for place in range(40)]
 @pytest.fixture(autouse=True)
 def small_buckets(monkeypatch):
     monkeypatch.setattr(plan, "BUCKETS", (1, 4))
-
-
-@pytest.fixture
-def nan_in_new_memory(monkeypatch):
-    def poisoned(make):
-        def make_poisoned(*args, **options):
-            tensor = make(*args, **options)
-            return tensor.fill_(math.nan) if tensor.is_floating_point() else tensor
-
-        return make_poisoned
-
-    monkeypatch.setattr(torch, "empty", poisoned(torch.empty))
-    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned(torch.Tensor.new_empty))
 
 
 @torch.no_grad()
@@ -96,34 +85,30 @@ def test_steps_chain_on_the_device_without_waiting_for_it(device, gpt):
     assert tokens == logits_of(model, TEXT[:6] + tokens[:-1])[5:].argmax(1).tolist()
 
 
-def test_steps_of_one_bucket_launch_the_same_kernels_on_the_same_addresses(device, mistral, monkeypatch):
-    if device.type == "cuda":
-        pytest.skip("a GPU replays real graphs")
-    from triton.runtime.interpreter import GridExecutor
-
-    backend, launches = CudaBackend(find_model(mistral[0]), OPTIONS, RankLink()), []
-
-    def record(self, *args, **options):
-        described = [(x.data_ptr() if x.dtype == torch.int64 else x.shape) if torch.is_tensor(x) else x for x in args]
-        launches[-1].append((self.fn.__name__, self.grid, described, options))
-
-    monkeypatch.setattr(GridExecutor, "__call__", record)
-    for spans in ([Span(0, 4, [1])], [Span(90, 1, range(6)), Span(3, 2, [7])]):
-        launches.append([])
-        backend.forward(Step([1] * sum(span.length for span in spans), spans, range(len(spans))))
-    assert launches[0] == launches[1]
-    assert {name for name, *_ in launches[0]} == {"_rotate", "_write", "_attend", "_merge"}
+def test_steps_of_one_bucket_launch_the_same_kernels_on_the_same_addresses(device, mistral, launches):
+    backend = CudaBackend(find_model(mistral[0]), OPTIONS, RankLink())
+    first, second = (
+        launches(backend.forward, Step([1] * sum(span.length for span in spans), spans, range(len(spans))))
+        for spans in ([Span(0, 4, [1])], [Span(90, 1, range(6)), Span(3, 2, [7])])
+    )
+    assert first == second
+    assert {name for name, *_ in first} == {"_rotate", "_write", "_attend", "_merge"}
 
 
 def test_int8_is_transformers_with_rounded_weights_and_keeps_no_float_matrix(device, mistral):
     folder, model = mistral[0], copy.deepcopy(mistral[1])
-    for weight in (p.detach() for p in model.model.layers.parameters() if p.ndim == 2):
-        scales = weight.abs().amax(1, keepdim=True) / 127
-        weight.copy_((weight / scales).round() * scales)
+    round_to_int8(model.model.layers)
     backend = CudaBackend(find_model(folder), dataclasses.replace(OPTIONS, quantize="int8"), RankLink())
     found = backend.forward(Step(TEXT[:9], [Span(0, 9, [0])], range(9))).values.cpu()
     torch.testing.assert_close(found, logits_of(model, TEXT[:9]), rtol=0, atol=2e-4)
     assert all(parameter.ndim == 1 for parameter in backend._network.blocks.parameters())
+
+
+def test_parallel_residuals_and_partly_rotary_heads_are_the_model_definition(device):
+    model = RandomModel(NEOX)
+    backend = CudaBackend(model, OPTIONS, RankLink())
+    found = backend.forward(Step(TEXT[:9], [Span(0, 9, [0])], range(9))).values.cpu()
+    torch.testing.assert_close(found, model.torch_logits(TEXT[:9]), rtol=0, atol=1e-4)
 
 
 def test_the_engine_overlaps_its_steps_and_samples_as_the_torch_back_end_does(device, gpt):

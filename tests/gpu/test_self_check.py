@@ -10,6 +10,7 @@ import pytest
 import torch
 import xxhash
 
+from mtnlg import streaming
 from mtnlg import weights as weights_module
 from mtnlg.attention import CausalBatch
 from mtnlg.errors import MtnlgError
@@ -19,13 +20,13 @@ from mtnlg.pieces.manifest import PIECES
 from mtnlg.source import find_model
 from mtnlg_convert.conversion import convert
 from mtnlg_serve import LLM
-from mtnlg_serve.backends import streaming
 from mtnlg_serve.backends.base import BackendOptions, RankLink
 from mtnlg_serve.backends.checking import check_backend
 from mtnlg_serve.backends.choice import Choice
 from mtnlg_serve.backends.reference.backend import TorchBackend
 from mtnlg_serve.engine.deployment import plan_deployment
 from mtnlg_serve.engine.runners import InWorkers
+from mtnlg_serve.engine.self_check import run_self_check
 from mtnlg_serve.settings import read_settings
 from tiny import save_hf_model
 
@@ -57,6 +58,15 @@ def test_the_command_prints_errors_and_speed_for_two_stages(gpt):
     assert len(errors) == 2
     assert all(0 < error < 1e-4 for error in errors)
     assert len(re.findall(r"streams? +[\d,.]+ tokens/s", done.stdout)) == 2
+
+
+def test_the_command_checks_an_encoders_pieces_on_two_ranks(bert, tmp_path, capsys):
+    convert(bert[0], tmp_path / "pieces", to="tensorrt", tp=2)
+    run_self_check(plan_deployment(tmp_path / "pieces", read_settings(backend="onnxruntime"), self_check=True))
+    said = capsys.readouterr().out
+    errors = re.findall(r"(?:Layers|Embeddings) +error (\S+),", said)
+    assert len(errors) == 2 and all(0 < float(error) < 1e-4 for error in errors)
+    assert len(re.findall(r"texts? +[\d,.]+ tokens/s", said)) == 2
 
 
 def test_cuda_with_int4_on_two_ranks_agrees_with_the_reference_rounded_alike(device, tmp_path):
@@ -117,10 +127,8 @@ def test_a_piece_that_loads_but_computes_wrongly_is_refused_unasked(gpt, tmp_pat
     (folder / piece["file"]).write_bytes(graph.SerializeToString())
     piece["checksum"] = xxhash.xxh3_64_hexdigest(graph.SerializeToString())  # As if it had been written that way.
     (folder / PIECES).write_text(json.dumps(manifest))
-    done = serve(folder, "--backend", "onnxruntime", "--port", 0)
-    assert done.returncode == 1
-    assert re.search("onnxruntime back end fails its self-check: .* convert the model again", done.stderr)
-    assert "Traceback" not in done.stderr
+    with pytest.raises(MtnlgError, match=r"onnxruntime back end fails its self-check: .* convert the model again"):
+        LLM(folder, backend="onnxruntime", threads=torch.get_num_threads())
 
 
 @pytest.mark.gpu
@@ -129,10 +137,10 @@ def test_a_piece_that_loads_but_computes_wrongly_is_refused_unasked(gpt, tmp_pat
     "flags", ["--dtype bf16", "--dtype fp16", "--quantize int8", "--quantize int4", "--tp 2", "--pp 2", "--tp 2 --pp 2"]
 )
 @pytest.mark.parametrize("backend", ["cuda", "tensorrt"])
-def test_a_pretrained_model_passes_on_gpus(backend, flags, tmp_path):
+@pytest.mark.parametrize("model", ["HuggingFaceTB/SmolLM2-135M-Instruct", "google-bert/bert-base-uncased"])
+def test_a_pretrained_model_passes_on_gpus(model, backend, flags, tmp_path):
     if torch.cuda.device_count() < (ranks := 2 ** flags.count("p 2")):
         pytest.skip(f"needs {ranks} GPUs")
-    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
     if backend == "tensorrt":
         options = {name: int(value) if value == "2" else value for name, value in re.findall(r"--(\w+) (\w+)", flags)}
         convert(model, tmp_path / "pieces", to="tensorrt", **options)

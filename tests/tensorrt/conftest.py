@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import tiny
+from piecewise import states_of
 
 _MODELS = {
     "gpt2": ("gpt2", {"n_layer": 2}),
@@ -23,6 +24,19 @@ def saved(tmp_path_factory):
         folder, (kind, fields) = tmp_path_factory.mktemp(name), _MODELS[name]
         model = tiny.save_hf_model(folder, kind, **fields).requires_grad_(False)
         return folder, lambda ids: model(ids[None]).logits[0]
+
+    return save
+
+
+@pytest.fixture(scope="session")
+def berts(tmp_path_factory):
+    """Gives a tiny encoder's folder, and its final states for `piecewise.READING` in transformers."""
+
+    @functools.cache
+    def save(kind):
+        folder = tmp_path_factory.mktemp(kind)
+        layers = {"n_layers" if kind == "distilbert" else "num_hidden_layers": 2}
+        return folder, states_of(tiny.save_hf_bert(folder, "ForQuestionAnswering", kind, **layers))
 
     return save
 

@@ -15,7 +15,7 @@ from onnx import TensorProto, helper
 import stand_in_tensorrt
 import tiny
 from mtnlg.errors import MtnlgError
-from mtnlg.pieces.builder import Builder
+from mtnlg.pieces.builder import DECODER_SIZES, Builder
 from mtnlg.pieces.library import RTX, load_library
 from mtnlg_convert.conversion import convert
 
@@ -24,21 +24,21 @@ from mtnlg_convert.conversion import convert
     ("kind", "tp", "dtype", "quantize"),
     [
         ("gpt2", 1, "fp32", None),
-        ("gpt2", 1, "bf16", None),
-        ("gpt2", 2, "fp16", None),
         ("gpt2", 1, "bf16", "int8"),
         ("gpt2", 2, "fp16", "int4"),
-        ("gpt2", 1, "fp32", "int4"),
-        ("llama", 2, "fp32", None),
+        ("llama", 1, "fp32", "int4"),
         ("llama", 1, "bf16", None),
-        ("llama", 1, "fp16", None),
         ("llama", 1, "fp16", "int8"),
-        ("llama", 1, "fp32", "int8"),
-        ("llama", 2, "bf16", "int4"),
+        ("llama", 1, "bf16", "int4"),
+        ("bert", 2, "bf16", None),
+        ("bert", 1, "fp16", None),
+        ("megatron-bert", 1, "fp32", "int8"),
     ],
 )
 def test_every_piece_builds_for_sm_80(tmp_path, kind, tp, dtype, quantize):
-    tiny.save_hf_model(tmp_path / "hf", kind, **{"n_layer" if kind == "gpt2" else "num_hidden_layers": 1})
+    """Each type with each quantization."""
+    save = tiny.save_hf_bert if "bert" in kind else tiny.save_hf_model
+    save(tmp_path / "hf", kind=kind, **{"n_layer" if kind == "gpt2" else "num_hidden_layers": 1})
     out = tmp_path / "out"
     said = convert(tmp_path / "hf", out, to="tensorrt", tp=tp, dtype=dtype, quantize=quantize, engines_for="sm_80")
     pieces = sorted(path.stem for path in out.glob("*.onnx"))
@@ -46,7 +46,7 @@ def test_every_piece_builds_for_sm_80(tmp_path, kind, tp, dtype, quantize):
     assert f"Built {len(pieces)} engines" in said
     record = json.loads((out / "engines" / "pp000-tp000-000.json").read_text())
     assert (record["gpu"], record["library_version"]) == ("sm_80", load_library(RTX).api.__version__)
-    assert record["inputs"]["inputs"] == [512]
+    assert record["inputs"]["inputs"] == [4096 if "bert" in kind else 512]
 
 
 def save_sum(path, types, used):
@@ -58,7 +58,7 @@ def save_sum(path, types, used):
 
 
 def test_an_unused_input_and_a_bad_graph_are_errors(tmp_path):
-    builder, alike = Builder(load_library(RTX), "sm_80", 64), [TensorProto.FLOAT] * 2
+    builder, alike = Builder(load_library(RTX), "sm_80", DECODER_SIZES), [TensorProto.FLOAT] * 2
     with pytest.raises(MtnlgError, match=r"dropped an input of .*unused\.onnx.*Unused Input: b"):
         builder.build(save_sum(tmp_path / "unused.onnx", alike, "aa"))
     with pytest.raises(MtnlgError, match=r"could not parse .*mixed\.onnx: .*(Half|type)"):

@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -20,12 +21,13 @@ from mtnlg.pieces.library import load_library
 from mtnlg.pieces.manifest import INPUTS
 from mtnlg.source import find_model
 from mtnlg_convert.conversion import convert
-from mtnlg_serve.backends.base import BackendOptions, RankLink
+from mtnlg_serve.backends.base import BackendOptions, RankLink, Reading
 from mtnlg_serve.backends.checking import check_backend
-from mtnlg_serve.backends.choice import Choice
-from mtnlg_serve.backends.piecewise import build_piecewise, engines_checked, record_check
-from mtnlg_serve.backends.piecewise.tensorrt_runner import load_engines
-from piecewise import Ranks
+from mtnlg_serve.backends.choice import Choice, build_backend, build_encoder
+from mtnlg_serve.backends.piecewise import engines_checked, record_check
+from mtnlg_serve.backends.piecewise.engine_loading import load_engines
+from mtnlg_serve.settings import Settings, for_encoder
+from piecewise import READING, Ranks
 
 FIXTURE = tiny.ROOT / "tests" / "fixtures" / "pieces-v1"
 GPU = "NVIDIA A100 (sm_80)"
@@ -38,10 +40,10 @@ def _stand_in_gpu(monkeypatch):
         monkeypatch.setattr(stand_in, name, empty)
     answers = {
         "set_device": lambda device: None,
-        "current_device": lambda: 0,
+        "current_device": lambda: "cpu",
         "get_device_name": lambda device: "NVIDIA A100",
         "get_device_capability": lambda device: (8, 0),
-        "current_stream": lambda: SimpleNamespace(cuda_stream=stand_in._STREAM),
+        "current_stream": lambda: SimpleNamespace(cuda_stream=stand_in._STREAM, synchronize=lambda: None),
         "is_current_stream_capturing": stand_in._capturing,
     }
     for name, answer in answers.items():
@@ -79,12 +81,21 @@ def test_engines_are_built_at_first_start_and_run_as_the_pieces_do(saved, ids, t
 
 def test_the_converter_builds_where_there_is_a_gpu_and_a_failure_keeps_the_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    assert f"with tensorrt 11.4.0 for {GPU}" in convert(FIXTURE, tmp_path / "out", to="tensorrt")
+    said = convert(FIXTURE, tmp_path / "out", to="tensorrt")
+    assert f"with tensorrt 11.4.0 for {GPU}" in said and "The engines match the source model" in said
     stand_in._failing.add("build_serialized_network")
     Ranks(tmp_path / "out", load_engines, 16)
     with pytest.raises(MtnlgError, match=r"is whole but lacks engines.* reason of build_serialized_network"):
         convert(FIXTURE, tmp_path / "out", to="tensorrt", tp=2, overwrite=True)
     assert find_model(tmp_path / "out").pieces.tp == 2
+
+
+def test_the_converter_refuses_engines_that_build_but_compute_wrongly(berts, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    run = stand_in.IExecutionContext._run
+    monkeypatch.setattr(stand_in.IExecutionContext, "_run", lambda self: "tp001-002" in self._engine._path or run(self))
+    with pytest.raises(MtnlgError, match=r"is whole, but .* In fp16, the engines differ from the source model"):
+        convert(berts("bert")[0], tmp_path / "out", to="tensorrt", tp=2, dtype="fp16")
 
 
 def test_a_captured_context_keeps_its_shape_while_other_steps_run(saved, ids, tmp_path):
@@ -115,15 +126,33 @@ def test_a_captured_context_keeps_its_shape_while_other_steps_run(saved, ids, tm
 
 
 @pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="the stand-in runs on the CPU")
-def test_the_cuda_back_end_drives_the_engines_and_they_pass_its_check(saved, tmp_path, monkeypatch):
-    convert(saved("llama")[0], tmp_path / "out", to="tensorrt", quantize="int8")
+@pytest.mark.parametrize("is_encoder", [False, True])
+def test_the_cuda_back_end_drives_the_engines_and_they_pass_its_check(tmp_path, monkeypatch, is_encoder):
+    sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 18}
+    (tiny.save_hf_bert if is_encoder else partial(tiny.save_hf_model, kind="llama"))(tmp_path / "hf", **sizes)
+    convert(tmp_path / "hf", tmp_path / "out", to="tensorrt", quantize="int8")
     source, link, options = find_model(tmp_path / "out"), RankLink(), BackendOptions("fp32", "int8", 1, (), 2, 16)
+    choice = Choice("tensorrt", False, "fp32", "int8")
     with monkeypatch.context() as patch:
         patch.setattr(torch.cuda, "is_available", lambda: True)
-        backend = build_piecewise("tensorrt", source, options, link)
+        backend = (build_encoder if is_encoder else build_backend)(choice, source, options, link)
     assert backend.description == "tensorrt (NVIDIA A100), fp32 with int8 weights"
-    check_backend(Choice("tensorrt", False, "fp32", "int8"), backend, source, options, link, asked=False)
+    assert not engines_checked(source, link)
+    check_backend(choice, backend, source, options, link, asked=False)
     assert engines_checked(source, link)
+
+
+def test_an_encoders_engines_take_the_servers_largest_step_and_name_another_version(berts, tmp_path):
+    (folder, expected), out = berts("bert"), tmp_path / "out"
+    convert(folder, out, to="tensorrt")
+    for rank_tokens in (80, for_encoder(Settings(), 80, on_gpu=True).step_tokens):
+        ranks = Ranks(out, load_engines, rank_tokens)
+    many = Reading(*(list(numbers) * 9 for numbers in READING[:3]), rows=[0, 9 * 65 - 1])  # For the other profile.
+    torch.testing.assert_close(ranks.states(many), expected[[0, -1]], atol=1e-4, rtol=0)
+    path = out / "engines" / "pp000-tp000-001.json"
+    path.write_text(path.read_text().replace("11.4.0", "11.0.1"))
+    with pytest.raises(MtnlgError, match=r"with tensorrt 11\.0\.1 .* 4096 tokens, and this is tensorrt 11\.4.* `rm -r"):
+        Ranks(out, load_engines)
 
 
 STATUSES = """create_network parse_from_file create_builder_config create_timing_cache set_timing_cache

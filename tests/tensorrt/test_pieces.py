@@ -9,20 +9,22 @@ import onnx
 import pytest
 import safetensors.torch
 import torch
-from onnx.reference import ReferenceEvaluator
 
 import tiny
+from cpu_models import RandomModel
 from mtnlg.attention import CausalBatch
 from mtnlg.errors import MtnlgError
+from mtnlg.files import staging_folder
 from mtnlg.model import Model
 from mtnlg.parallel import Parts
-from mtnlg.pieces.manifest import read_pieces
+from mtnlg.pieces.manifest import Conversion
 from mtnlg.quantization import INT4_GROUP, QuantizedShard
 from mtnlg.source import find_model
 from mtnlg.tensor_file import read_header
 from mtnlg_convert.conversion import convert
-from mtnlg_serve.backends.piecewise.driver import Driver
-from piecewise import Ranks, relative_error
+from mtnlg_convert.streams import Streams
+from mtnlg_convert.tensorrt import write_pieces
+from piecewise import NEOX, Ranks, load_evaluator, relative_error, states_of
 
 FIXTURE = tiny.ROOT / "tests" / "fixtures" / "pieces-v1"
 
@@ -37,6 +39,16 @@ def test_any_layout_gives_transformers_logits(saved, ids, tmp_path, name, tp, pp
     torch.testing.assert_close(ranks.logits(ids), expected, atol=1e-4, rtol=0)
     torch.testing.assert_close(ranks.logits(ids[:9], torch.tensor([2, 8])), expected[[2, 8]], atol=1e-4, rtol=0)
     assert ranks.logits(ids[:3], torch.tensor([], dtype=torch.long)).shape == (0, 301)
+
+
+@pytest.mark.parametrize(("tp", "pp"), [(1, 1), (2, 2)])
+def test_parallel_residuals_and_partly_rotary_heads_are_the_model_definition(ids, tmp_path, tp, pp):
+    model, rows = RandomModel(NEOX), torch.tensor([2, 69])
+    staging_folder(tmp_path / "out").mkdir()
+    streams = Streams(model, "fp32", weights_only=True, fp32_norms=True)
+    write_pieces(tmp_path / "out", streams, Conversion(tp, pp, "fp32", None), None, model)
+    expected = model.torch_logits(ids.tolist())[rows]
+    torch.testing.assert_close(Ranks(tmp_path / "out").logits(ids, rows), expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(("name", "tp"), [("gpt2", 2), ("llama", 3)])
@@ -56,29 +68,6 @@ def test_quantized_pieces_hold_the_whole_matrices_rounding(saved, ids, tmp_path,
     assert relative_error(expected, saved(name)[1](ids)) > 1e-3
 
 
-class Evaluator:
-    """onnx's own interpreter, since onnxruntime has no bf16 on a CPU."""
-
-    def __init__(self, folder, buffers):
-        bf16 = onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.BFLOAT16)
-        self._folder = folder
-        self._arrays = {
-            name: buffer.view(torch.int16).numpy().view(bf16) if buffer.dtype == torch.bfloat16 else buffer.numpy()
-            for name, buffer in buffers.items()
-        }
-
-    def run(self, piece, count):
-        inputs = {name: self._arrays[name][:count] for name in piece.inputs}
-        results = ReferenceEvaluator(onnx.load(self._folder / piece.file)).run(list(piece.outputs), inputs)
-        for name, result in zip(piece.outputs, results, strict=True):
-            self._arrays[name][:count] = result
-
-
-def load_evaluator(source, options, link, parts, stage):
-    program = read_pieces(source.folder).program(link.stage, link.rank)
-    return Driver(program, parts, options.step_tokens, partial(Evaluator, source.folder))
-
-
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
 @pytest.mark.parametrize(("dtype", "tolerance"), [("fp16", 0.005), ("bf16", 0.04)])
 def test_16_bit_pieces_are_within_rounding(saved, ids, tmp_path, name, dtype, tolerance):
@@ -88,15 +77,31 @@ def test_16_bit_pieces_are_within_rounding(saved, ids, tmp_path, name, dtype, to
     assert 1e-4 < relative_error(ranks.logits(ids), reference(ids)) < tolerance
 
 
-@pytest.mark.parametrize(("kind", "table"), [("gpt2", "transformer.wte"), ("llama", "model.embed_tokens")])
+@pytest.mark.parametrize(
+    ("kind", "table"),
+    [
+        ("gpt2", "transformer.wte"),
+        ("llama", "model.embed_tokens"),
+        ("bert", "embeddings.word_embeddings"),
+        ("megatron-bert", "embeddings.word_embeddings"),
+    ],
+)
 def test_fp16_survives_activations_whose_squares_overflow_it(ids, tmp_path, kind, table):
-    model = tiny.save_hf_model(tmp_path / "hf", kind, tie_word_embeddings=False).requires_grad_(False)
-    model.get_submodule(table).weight[:, :4] = torch.tensor([300.0, -320, 900, 280])
+    is_bert, outliers = "bert" in kind, torch.tensor([300.0, -320, 900, 280])
+    if is_bert:
+        model = tiny.save_hf_bert(tmp_path / "hf", "Model", kind).requires_grad_(False)
+        for layer in model.encoder.layer:  # A post-norm model's would otherwise end at its first norm.
+            layer.output.dense.bias[4:8] = outliers
+    else:
+        model = tiny.save_hf_model(tmp_path / "hf", kind, tie_word_embeddings=False).requires_grad_(False)
+    model.get_submodule(table).weight[:, :4] = outliers
     model.save_pretrained(tmp_path / "hf")
     convert(tmp_path / "hf", tmp_path / "out", to="tensorrt", dtype="fp16")
     ids[-5:] = 0  # As in a padded step.
     # onnxruntime widens most fp16 operators by itself, which would hide the fault.
-    assert relative_error(Ranks(tmp_path / "out", load_evaluator).logits(ids), model(ids[None]).logits[0]) < 0.005
+    ranks = Ranks(tmp_path / "out", load_evaluator)
+    found, expected = (ranks.states(), states_of(model)) if is_bert else (ranks.logits(ids), model(ids[None]).logits[0])
+    assert relative_error(found, expected) < 0.005
     for path in (tmp_path / "out").glob("*.onnx"):
         graph = onnx.shape_inference.infer_shapes(onnx.load(path), check_type=True, strict_mode=True).graph
         types = {value.name: value.type.tensor_type.elem_type for value in graph.value_info}

@@ -3,15 +3,30 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
 from mtnlg.pieces.library import INSTALL, RTX, Library
 
-# TensorRT tunes its kernels for one size in each profile, and decoding needs other kernels than prompts do.
-DECODE_PROFILE, PROMPT_PROFILE = 0, 1
-DECODE_TOKENS = 64
-_USUAL_DECODE_TOKENS = 8
+SMALL_PROFILE, LARGE_PROFILE = 0, 1
+
+
+class Sizes(NamedTuple):
+    """The tokens in a step. TensorRT tunes its kernels for one size in each profile, and small steps need their own."""
+
+    usual: int  # Of a small step: a few streams decoding, or one text for an encoder.
+    small: int
+    large: int  # By default, the server's --step-tokens.
+
+
+DECODER_SIZES, ENCODER_SIZES = Sizes(8, 64, 512), Sizes(128, 512, 4096)
+
+
+def sizes_for(config: ModelConfig) -> Sizes:
+    if config.is_encoder:  # A step must hold a whole text.
+        return ENCODER_SIZES._replace(large=max(ENCODER_SIZES.large, config.context))
+    return DECODER_SIZES
 
 
 def rtx_target(library: Library, gpu: str) -> Any:
@@ -29,8 +44,8 @@ def rtx_target(library: Library, gpu: str) -> Any:
 class Builder:
     """Plain TensorRT builds for the current CUDA device; RTX builds for `gpu`, and needs none."""
 
-    def __init__(self, library: Library, gpu: str, max_tokens: int) -> None:
-        self._library, self._max_tokens = library, max_tokens
+    def __init__(self, library: Library, gpu: str, sizes: Sizes) -> None:
+        self._library, self._sizes = library, sizes
         api, need = library.api, library.need
         self._builder = need(api.Builder(library.logger), "start")
         self._target = rtx_target(library, gpu) if library.name == RTX else None
@@ -63,8 +78,8 @@ class Builder:
             config.set_flag(api.BuilderFlag.REQUIRE_USER_ALLOCATION)  # Otherwise CUDA graphs cannot capture it.
             config.num_compute_capabilities = 1
             need(config.set_compute_capability(self._target, 0), "choose the GPU")
-        sizes = {DECODE_PROFILE: (1, _USUAL_DECODE_TOKENS, DECODE_TOKENS), PROMPT_PROFILE: (1, *[self._max_tokens] * 2)}
-        for index, counts in sizes.items():
+        usual, small, large = self._sizes
+        for index, counts in {SMALL_PROFILE: (1, usual, small), LARGE_PROFILE: (1, large, large)}.items():
             profile = self._builder.create_optimization_profile()
             for tensor in map(network.get_input, range(network.num_inputs)):
                 profile.set_shape(tensor.name, *((count, *tuple(tensor.shape)[1:]) for count in counts))

@@ -16,16 +16,16 @@ from typing import Literal
 import xxhash
 from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
 
+from mtnlg.checkpoint.manifest import read_manifest
 from mtnlg.command import printable
 from mtnlg.errors import MtnlgError
 from mtnlg.files import read_json_object
-from mtnlg.pieces.builder import Builder
+from mtnlg.pieces.builder import Builder, sizes_for
 from mtnlg.pieces.library import Library
 from mtnlg.pieces.manifest import PIECES, Piece, PiecesManifest, rank_name, read_pieces
 
 ENGINES = "engines"
 LOCATION = "MTNLG_ENGINES"
-USUAL_TOKENS = 512  # The server's default for --step-tokens.
 _ANOTHER_FOLDER = f"Set {LOCATION} to a new folder"
 _SECONDS_BETWEEN_REPORTS = 15
 
@@ -62,6 +62,7 @@ class Engines:
     def __init__(self, model: Path, stage: int, rank: int, manifest: PiecesManifest | None = None) -> None:
         self._model, self._name = model, rank_name(stage, rank)
         self.program = (manifest or read_pieces(model)).program(stage, rank)
+        self.sizes = sizes_for(read_manifest(model).model)
         chosen = os.environ.get(LOCATION)
         key = xxhash.xxh3_64_hexdigest((model / PIECES).read_bytes())
         self._elsewhere, own = (Path(chosen).expanduser() if chosen else user_cache()) / key, model / ENGINES
@@ -73,8 +74,8 @@ class Engines:
         wanted = Build(library=library.name, library_version=library.version, gpu=gpu, max_tokens=tokens)
         if not self._missing(wanted):
             return
-        build = wanted.model_copy(update={"max_tokens": max(tokens, USUAL_TOKENS)})
-        builder = Builder(library, gpu, build.max_tokens)
+        build = wanted.model_copy(update={"max_tokens": max(tokens, self.sizes.large)})
+        builder = Builder(library, gpu, self.sizes._replace(large=build.max_tokens))
         if not _writable(self.folder):
             raise MtnlgError(f"Engines must be built, and {self.folder} cannot be written to. {_ANOTHER_FOLDER}.")
         with self._locked():

@@ -15,8 +15,8 @@ from mtnlg.pieces.manifest import PIECES, Conversion, PiecesManifest, rank_name
 from mtnlg.pieces.weights import Shards, write_quantized
 
 
-class _Place(Alone):
-    """A rank's place in its group, which is all that recording the model asks for."""
+class Place(Alone):
+    """A rank's place in its group, which is all that recording the model, or running its ranks in turn, asks for."""
 
     def __init__(self, rank: int, size: int) -> None:
         self.rank, self.size = rank, size
@@ -27,7 +27,7 @@ def export_pieces(checkpoint: Checkpoint, conversion: Conversion, advance: Calla
     config, shards, programs = checkpoint.config, Shards(checkpoint), []
     for stage, rank in product(range(conversion.pp), range(conversion.tp)):
         quantized = write_quantized(checkpoint, conversion, stage, rank, advance)
-        model = Model(Parts(config, _Place(rank, conversion.tp), device="meta"), stage_of(config, conversion.pp, stage))
+        model = Model(Parts(config, Place(rank, conversion.tp), device="meta"), stage_of(config, conversion.pp, stage))
         lowering = Lowering(model, conversion.dtype, shards, quantized)
         programs.append(lowering.write(checkpoint.folder, rank_name(stage, rank)))
     manifest = PiecesManifest(conversion=conversion, programs=tuple(programs))

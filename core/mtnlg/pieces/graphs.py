@@ -11,7 +11,7 @@ import onnx
 import xxhash
 from onnx import TensorProto, helper
 
-from mtnlg.pieces.manifest import INPUTS, POSITIONS, Attend, Exchange, Piece, Program, Value
+from mtnlg.pieces.manifest import INPUTS, POSITIONS, SEGMENTS, Attend, Exchange, Piece, Program, Value
 from mtnlg.pieces.weights import Placed
 
 TYPES = {
@@ -99,7 +99,8 @@ class Graphs:
                 pieces += 1
             else:
                 steps += items
-        names = [INPUTS, POSITIONS, *(name for step in steps for name in step.outputs)]
+        given = (name for name in (INPUTS, POSITIONS, SEGMENTS) if name in self._values)
+        names = [*given, *(name for step in steps for name in step.outputs)]
         return Program(values={name: self._values[name] for name in names}, steps=tuple(steps), result=result)
 
     def _write_piece(self, path: Path, nodes: list[onnx.NodeProto], outputs: list[str]) -> Piece:

@@ -8,11 +8,12 @@ from pathlib import Path
 
 from torch import fx
 
+from mtnlg.attention import rotary_frequencies
 from mtnlg.graph import LayerGraph, source_of
 from mtnlg.model import Activation, Attention, Model, Norm
 from mtnlg.parallel import Linear, Lookup, RowLinear
 from mtnlg.pieces.graphs import Graphs
-from mtnlg.pieces.manifest import INPUTS, POSITIONS, Attend, Exchange, Precision, Program
+from mtnlg.pieces.manifest import INPUTS, POSITIONS, SEGMENTS, Attend, Exchange, Precision, Program
 from mtnlg.pieces.weights import QuantizedMatrix, Shards
 from mtnlg.quantization import INT4_GROUP
 
@@ -34,7 +35,9 @@ class Lowering:
         graphs.declare(POSITIONS, "int32")
         self._names[inputs] = graphs.declare(INPUTS, "int32") if stage.first else self._hidden(INPUTS)
         if self._config.positions == "rotary":
-            turns = tuple(graphs.declare(name, "fp32", 1, self._config.head_size // 2) for name in ("cos", "sin"))
+            turns = tuple(
+                graphs.declare(name, "fp32", 1, len(rotary_frequencies(self._config))) for name in ("cos", "sin")
+            )
             graphs.leave_to_driver(Exchange(kind="turns", inputs=(POSITIONS,), outputs=turns))
         for node in nodes:
             if node.op not in ("placeholder", "output"):
@@ -43,12 +46,14 @@ class Lowering:
                 self._names[node] = self._lower(node)
         result = self._names[source_of(output)]
         if stage.last:
-            result = graphs.declare(graphs.cast(result, self._dtype, "fp32"), "fp32", len(self._model.head.ids))
+            result = graphs.declare(graphs.cast(result, self._dtype, "fp32"), "fp32", *graphs.value(result).shape)
         return graphs.write(folder, stem, result)
 
     def _lower(self, node: fx.Node) -> str:
         if node.target is getattr and node.args[1] == "positions":
             return POSITIONS
+        if node.target is getattr and node.args[1] == "segments":
+            return self._graphs.declare(SEGMENTS, "int32")
         layer, source = self._layers.layer(node), self._names[source_of(node)]
         if isinstance(layer, Lookup):
             return self._lookup(source, layer)
@@ -67,7 +72,7 @@ class Lowering:
         raise NotImplementedError(f"There are no ONNX operators for {node.format_node()}.")
 
     def _select_rows(self) -> None:
-        """Narrows whatever is still needed, at the first layer that needs only the rows whose logits are wanted."""
+        """Narrows whatever is still needed, at the first layer that needs only the rows that are wanted."""
         full = self._layers.needs_all_rows
         if not full.issuperset(self._names):
             return
@@ -165,9 +170,11 @@ class Lowering:
 
     def _rotated(self, heads: str) -> str:
         graphs = self._graphs
-        first, second = graphs.split(graphs.cast(heads, self._dtype, "fp32"), [self._config.head_size // 2] * 2)
+        pairs = graphs.value("cos").shape[-1]
+        sizes = [size for size in (pairs, pairs, self._config.head_size - 2 * pairs) if size]
+        first, second, *unturned = graphs.split(graphs.cast(heads, self._dtype, "fp32"), sizes)
         turned = (
             graphs.op("Sub", graphs.op("Mul", first, "cos"), graphs.op("Mul", second, "sin")),
             graphs.op("Add", graphs.op("Mul", second, "cos"), graphs.op("Mul", first, "sin")),
         )
-        return graphs.cast(graphs.op("Concat", *turned, axis=-1), "fp32", self._dtype)
+        return graphs.cast(graphs.op("Concat", *turned, *unturned, axis=-1), "fp32", self._dtype)

@@ -16,8 +16,8 @@ from mtnlg.validation import describe
 PIECES = "pieces.json"
 VERSION = 1
 CONVERT_AGAIN = "Copy the folder again, or convert the model again."
-# The values that the driver fills before a program's first step.
-INPUTS, POSITIONS = "inputs", "positions"
+# The values that the driver fills before a program's first step. Only some encoders' programs have the last.
+INPUTS, POSITIONS, SEGMENTS = "inputs", "positions", "segments"
 
 Precision = Literal["fp32", "bf16", "fp16"]
 FileName = Annotated[str, StringConstraints(pattern=r"^[\w-]+\.(onnx|safetensors)$")]
@@ -88,7 +88,7 @@ class Piece(_Step):
 
 
 class Attend(_Step):
-    """From query, key and value to the heads' outputs, through the cache."""
+    """From query, key and value to the heads' outputs, through the cache if there is one."""
 
     kind: Literal["attend"] = "attend"
     layer: NonNegativeInt
@@ -98,7 +98,7 @@ class Exchange(_Step):
     """The other work between pieces.
 
     `sum` adds its input over the tensor ranks, in place. `turns` gives the cosines and sines of rotary positions.
-    `select` keeps the rows whose logits are wanted; later steps see only those.
+    `select` keeps the rows whose logits or final states are wanted; later steps see only those.
     """
 
     kind: Literal["sum", "turns", "select"]
@@ -118,8 +118,12 @@ class Program(_Strict):
     def pieces(self) -> list[Piece]:
         return [step for step in self.steps if isinstance(step, Piece)]
 
+    @property
+    def given(self) -> list[str]:
+        return [INPUTS, POSITIONS, *[SEGMENTS] * (SEGMENTS in self.values)]
+
     def fault(self) -> str | None:
-        made = {INPUTS, POSITIONS}
+        made = set(self.given)
         for step in self.steps:
             if missing := set(step.inputs) - made:
                 return f"{min(missing)} is read before it is made"

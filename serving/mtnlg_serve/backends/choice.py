@@ -13,6 +13,8 @@ from mtnlg.errors import MtnlgError
 from mtnlg.host import read_setting
 from mtnlg.source import ModelSource
 from mtnlg_serve.backends.base import Backend, BackendOptions, EncoderBackend, RankLink
+from mtnlg_serve.backends.piecewise import obstacle as piecewise_obstacle
+from mtnlg_serve.backends.piecewise import with_onnxruntime, with_tensorrt
 from mtnlg_serve.settings import Settings
 
 Name = Literal["cpu", "cuda", "onnxruntime", "tensorrt", "torch"]
@@ -98,9 +100,7 @@ def _obstacle(name: Name, gpu: bool, source: ModelSource | None) -> str | None:
         if not interpreted and not any(map(shutil.which, (os.environ.get("CC") or "gcc", "clang"))):
             return f"The {name} back end needs a C compiler, with which Triton launches its kernels. Install gcc."
     if name in ("onnxruntime", "tensorrt") and source:
-        from mtnlg_serve.backends.piecewise import obstacle
-
-        return obstacle(name, source, gpu)
+        return piecewise_obstacle(name, source, gpu)
     return None
 
 
@@ -120,38 +120,32 @@ def _cpu_or_torch(choice: Choice, settings: Settings) -> Choice:
 
 
 def build_backend(choice: Choice, source: ModelSource, options: BackendOptions, link: RankLink) -> Backend:
+    given = source, options, link
     if choice.name == "cpu":
         from mtnlg_serve.backends.cpu.backend import CpuBackend
 
-        return CpuBackend(source, options, link)
-    if choice.name == "cuda":
+        return CpuBackend(*given)
+    if choice.name in ("cuda", "tensorrt"):
         from mtnlg_serve.backends.cuda.backend import CudaBackend
 
-        return CudaBackend(source, options, link)
-    if choice.name == "torch":
-        from mtnlg_serve.backends.reference.backend import TorchBackend
+        return with_tensorrt(CudaBackend, *given) if choice.runs_pieces else CudaBackend(*given)
 
-        return TorchBackend(source, options, link)
+    from mtnlg_serve.backends.reference.backend import TorchBackend
 
-    from mtnlg_serve.backends.piecewise import build_piecewise
-
-    return build_piecewise(choice.name, source, options, link)
+    return with_onnxruntime(TorchBackend, *given) if choice.runs_pieces else TorchBackend(*given)
 
 
 def build_encoder(choice: Choice, source: ModelSource, options: BackendOptions, link: RankLink) -> EncoderBackend:
+    given = source, options, link
     if choice.name == "cpu":
         from mtnlg_serve.backends.cpu.encoder import CpuEncoder
 
-        return CpuEncoder(source, options, link)
-    if choice.name == "cuda":
+        return CpuEncoder(*given)
+    if choice.name in ("cuda", "tensorrt"):
         from mtnlg_serve.backends.cuda.encoder import CudaEncoder
 
-        return CudaEncoder(source, options, link)
-    if choice.name == "torch":
-        from mtnlg_serve.backends.reference.encoder import TorchEncoder
+        return with_tensorrt(CudaEncoder, *given) if choice.runs_pieces else CudaEncoder(*given)
 
-        return TorchEncoder(source, options, link)
+    from mtnlg_serve.backends.reference.encoder import TorchEncoder
 
-    from mtnlg_serve.backends.piecewise import build_piecewise_encoder
-
-    return build_piecewise_encoder(choice.name, source, options, link)
+    return with_onnxruntime(TorchEncoder, *given) if choice.runs_pieces else TorchEncoder(*given)

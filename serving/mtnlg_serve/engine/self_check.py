@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import math
+from base64 import b64decode
 from collections.abc import Sequence
 from contextlib import closing
 from itertools import count
 from time import perf_counter
 from typing import Any
 
+import numpy as np
+
+from mtnlg.config import Pooling
 from mtnlg.errors import MtnlgError
 from mtnlg_serve.engine.deployment import Deployment
-from mtnlg_serve.engine.messages import Request, Sampling, Update
+from mtnlg_serve.engine.messages import Request, Sampling, Texts, Update
 from mtnlg_serve.engine.peers import Peer
 from mtnlg_serve.engine.runners import InWorkers, Runner
 
 _PROMPT_TOKENS, _NEW_TOKENS, _STREAMS = 16, 32, 16
-_LOGPROB_SLACK = 2  # A logprob has the errors of two logits: its token's and the likeliest one's.
+_SLACK = 2  # Stages' errors add up, and a logprob has those of two logits: its token's and the likeliest one's.
+_BATCHES = 8  # Timed requests to an encoder.
 _request_ids = count()
 
 
@@ -30,16 +35,23 @@ def run_self_check(deployment: Deployment, peers: Sequence[Peer] = ()) -> None:
         _show("Back end", ready.description)
         _show("Reference", f"torch, fp32{', with the weights rounded alike' * report['rounded']}")
         _show("Layers", f"error {report['error']:.1e}, limit {report['tolerance']:g}")
-        error, limit = _logprob_error(runner, report), _LOGPROB_SLACK * report["tolerance"]
-        _show("Logprobs", f"error {error:.1e}, limit {limit:g}")
+        config = deployment.source.config
+        if config.is_encoder:
+            label, error = "Embeddings", _embedding_error(runner, report, config.pooling or Pooling())
+        else:
+            label, error = "Logprobs", _logprob_error(runner, report)
+        _show(label, f"error {error:.1e}, limit {(limit := _SLACK * report['tolerance']):g}")
         if not error <= limit:
             raise MtnlgError(
                 "The self-check fails: each stage agrees with the reference, but the whole engine does not. "
                 "Try --pp 1, or another --backend."
             )
-        for streams in (1, _STREAMS):
-            rate = _tokens_per_second(runner, report["texts"][0], streams)
-            _show(f"{streams} stream{'s' * (streams > 1)}", f"{rate:,.1f} tokens/s")
+        unit, measure = ("text", _tokens_read_per_second) if config.is_encoder else ("stream", _tokens_per_second)
+        for at_once in (1, _STREAMS):
+            _show(
+                f"{at_once} {unit}{'s' * (at_once > 1)}",
+                f"{measure(runner, report['texts'][0], at_once):,.1f} tokens/s",
+            )
         print("The self-check passed.")
 
 
@@ -71,6 +83,38 @@ def _tokens_per_second(runner: Runner, text: list[int], streams: int) -> float:
         started = perf_counter()
         tokens = sum(len(update.tokens) for update in _complete(runner, requests))
     return tokens / (perf_counter() - started)
+
+
+def _embedding_error(runner: Runner, report: dict[str, Any], pooling: Pooling) -> float:
+    """The worst text's distance from the reference, as a share of its length."""
+    errors, embeddings = [], _embed(runner, report["texts"], report["boundaries"])
+    for text, found, pooled in zip(report["texts"], embeddings, report["pooled"], strict=True):
+        pooled = pooled | {"mean_sqrt_len": np.multiply(pooled["mean"], math.sqrt(len(text)))}
+        expected = np.concatenate([pooled[mode] for mode in pooling.modes])
+        errors.append(np.linalg.norm(found - expected) / max(np.linalg.norm(expected), 1e-15))
+    return float(np.max(errors))
+
+
+def _tokens_read_per_second(runner: Runner, text: list[int], texts: int) -> float:
+    """Over requests that follow one another, after one that warms the engine up."""
+    for requests in (1, _BATCHES):
+        started = perf_counter()
+        for _ in range(requests):
+            _embed(runner, [text] * texts, [len(text)] * texts)
+    return _BATCHES * texts * len(text) / (perf_counter() - started)
+
+
+def _embed(runner: Runner, texts: list[list[int]], boundaries: list[int]) -> np.ndarray:
+    request = Request(
+        id=next(_request_ids),
+        prompt=[token for text in texts for token in text],
+        sampling=Sampling(),
+        max_tokens=0,
+        seed=0,
+        texts=Texts(head="pool", lengths=[*map(len, texts)], boundaries=boundaries),
+    )
+    (update,) = _complete(runner, [request])
+    return np.frombuffer(b64decode(update.values), np.float32).reshape(len(texts), -1)
 
 
 def _complete(runner: Runner, requests: list[Request]) -> list[Update]:

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from mtnlg.attention import AttentionSpec, Batch, rotary_frequencies
+from mtnlg.hollow import hollow_model
 from mtnlg.kernels import Kernels
 from mtnlg.layout import Stage
 from mtnlg.model import Block, Model
@@ -17,7 +18,6 @@ from mtnlg.quantization import Quantization, QuantizedShard
 from mtnlg.weights import Weights
 from mtnlg_serve.backends.cuda.kernels.heads import rotate_in_place
 from mtnlg_serve.backends.cuda.kernels.products import Matrix, multiply, pack
-from mtnlg_serve.backends.hollow import hollow_model
 
 
 def load_model(weights: Weights, quantize: Quantization | None, parts: Parts, stage: Stage) -> Model:
@@ -33,7 +33,7 @@ def load_model(weights: Weights, quantize: Quantization | None, parts: Parts, st
         for block in model.blocks.values():
             assert isinstance(block, Block)
             block.add_module("attention", _RotaryAttention(block.attention.spec, turns))
-    if stage.last and parts.dtype != torch.float32:
+    if stage.last and not config.is_encoder and parts.dtype != torch.float32:
         model.head.output.kernels = Kernels(_fp32_product)
     return model.load(weights).requires_grad_(False)
 

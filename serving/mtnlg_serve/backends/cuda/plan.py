@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from array import array
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -33,15 +34,34 @@ class Shape(NamedTuple):
     splits: int
 
 
+class Columns:
+    """int64 columns with room for a number to each token of a step, and a tail. One copy fills them all."""
+
+    def __init__(self, count: int, capacity: int, device: torch.device, tail: int = 0) -> None:
+        self.capacity = capacity
+        self._numbers = torch.zeros(count * capacity + tail, dtype=torch.int64, device=device)
+        self.columns, self.tail = (
+            self._numbers[: count * capacity].view(count, capacity),
+            self._numbers[count * capacity :],
+        )
+
+    def write(self, columns: Sequence[Sequence[int]], tail: Sequence[int] = ()) -> None:
+        """Queue the copy. Zeros fill what is left of each column."""
+        numbers = array("q")
+        for column in columns:
+            numbers.extend(column)
+            numbers.extend(array("q", [0]) * (self.capacity - len(column)))
+        numbers.extend(tail)
+        self._numbers[: len(numbers)].copy_(upload(torch.frombuffer(numbers, dtype=torch.int64), self._numbers.device))
+
+
 class Plan:
     def __init__(self, config: ModelConfig, heads: Heads, step_tokens: int, device: torch.device) -> None:
         self._config, self._heads, self._capacity = config, heads, step_tokens
         self._group = len(heads.query) // len(heads.kv)
         most_pages = step_tokens * triton.cdiv(config.context, PAGE_SIZE)
-        self._numbers = torch.zeros(_COLUMNS * step_tokens + most_pages, dtype=torch.int64, device=device)
-        columns = self._numbers[: _COLUMNS * step_tokens].view(_COLUMNS, step_tokens)
-        self.tokens, self.positions, self.slots, self.rows, self._carried, *self._tile_columns = columns
-        self._pages = self._numbers[_COLUMNS * step_tokens :]
+        self._numbers = Columns(_COLUMNS, step_tokens, device, most_pages)
+        self.tokens, self.positions, self.slots, self.rows, self._carried, *self._tile_columns = self._numbers.columns
         self.buckets = [self._bucket(tokens) for tokens in sorted({min(size, step_tokens) for size in BUCKETS})]
 
     def _tile_rows(self, least: int) -> int:
@@ -75,22 +95,17 @@ class Plan:
             raise ValueError(f"A step has {count} tokens, spans of {len(positions)}, and room for {self._capacity}.")
 
         places = step.carried.places if step.carried else ()
-        numbers = array("q")
-        for column in (step.tokens, positions, slots, step.rows, places, firsts, lengths, tables):
-            numbers.extend(column)
-            numbers.extend(array("q", [-1 if column is slots else 0]) * (self._capacity - len(column)))
-        numbers.extend(pages)
-        device = self._numbers.device
-        self._numbers[: len(numbers)].copy_(upload(torch.frombuffer(numbers, dtype=torch.int64), device))
+        slots.extend(array("q", [-1]) * (self._capacity - count))
+        self._numbers.write((step.tokens, positions, slots, step.rows, places, firsts, lengths, tables), pages)
         if step.carried:
             # A draw from logits that are not finite gives -1. The engine drops that sequence, but a step late.
-            drawn = upload(step.carried.tokens, device).clamp(0, self._config.vocab - 1)
+            drawn = upload(step.carried.tokens, self.tokens.device).clamp(0, self._config.vocab - 1)
             self.tokens.index_copy_(0, self._carried[: len(places)], drawn)
         return bucket or Shape(count, max(1, len(step.rows)), len(firsts), tile_rows, 1)
 
     def tiles(self, shape: Shape) -> Tiles:
         firsts, lengths, tables = (column[: shape.tiles] for column in self._tile_columns)
-        return Tiles(firsts, lengths, tables, self._pages, shape.tile_rows, shape.splits)
+        return Tiles(firsts, lengths, tables, self._numbers.tail, shape.tile_rows, shape.splits)
 
 
 class PlannedBatch:

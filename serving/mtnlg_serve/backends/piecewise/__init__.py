@@ -2,15 +2,26 @@
 
 from __future__ import annotations
 
+import os
 import shlex
 from functools import partial
 from importlib.util import find_spec
+from typing import TYPE_CHECKING, TypeVar
 
 from mtnlg.errors import MtnlgError
 from mtnlg.pieces.engines import Engines
 from mtnlg.pieces.library import INSTALL, installed_library
 from mtnlg.source import ModelSource
-from mtnlg_serve.backends.base import Backend, BackendOptions, RankLink
+from mtnlg_serve.backends.base import BackendOptions, RankLink
+
+if TYPE_CHECKING:
+    from mtnlg_serve.backends.cuda.rank import CudaRank
+    from mtnlg_serve.backends.reference.rank import TorchRank
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # onnxruntime reads it on import, and otherwise reports its use.
+
+_OnCpu = TypeVar("_OnCpu", bound="TorchRank")
+_OnGpu = TypeVar("_OnGpu", bound="CudaRank")
 
 
 def obstacle(name: str, source: ModelSource, gpu: bool) -> str | None:
@@ -29,32 +40,40 @@ def obstacle(name: str, source: ModelSource, gpu: bool) -> str | None:
     return None
 
 
-def build_piecewise(name: str, source: ModelSource, options: BackendOptions, link: RankLink) -> Backend:
+def with_onnxruntime(kind: type[_OnCpu], source: ModelSource, options: BackendOptions, link: RankLink) -> _OnCpu:
+    """The torch back end's decoder or encoder, with pieces for its network."""
+    precision = _checked_precision("onnxruntime", source, options, link)
+
+    import torch
+
+    from mtnlg_serve.backends.piecewise.onnxruntime_runner import load_sessions
+
+    backend = kind(source, options, link, partial(load_sessions, source, options, link), torch.device("cpu"))
+    backend.description = f"onnxruntime (cpu), {precision}, {options.threads} thread{'s' * (options.threads > 1)}"
+    return backend
+
+
+def with_tensorrt(kind: type[_OnGpu], source: ModelSource, options: BackendOptions, link: RankLink) -> _OnGpu:
+    """The cuda back end's decoder or encoder, with engines for its network."""
+    precision = _checked_precision("tensorrt", source, options, link)
+
+    import torch
+
+    from mtnlg_serve.backends.piecewise.engine_loading import load_engines
+
+    backend = kind(source, options, link, partial(load_engines, source, options, link))
+    backend.description = f"{installed_library()} ({torch.cuda.get_device_name(backend.device)}), {precision}"
+    return backend
+
+
+def _checked_precision(name: str, source: ModelSource, options: BackendOptions, link: RankLink) -> str:
     import torch
 
     if problem := obstacle(name, source, name == "tensorrt" and torch.cuda.is_available()):
         raise MtnlgError(problem)
     assert source.pieces is not None
     source.pieces.check(source.folder, tp=link.size, pp=link.stages, dtype=options.dtype, quantize=options.quantize)
-    precision = " ".join(
-        filter(None, [options.dtype, source.pieces.quantize and f"with {source.pieces.quantize} weights"])
-    )
-    backend: Backend
-    if name == "onnxruntime":
-        from mtnlg_serve.backends.piecewise.onnxruntime_runner import load_sessions
-        from mtnlg_serve.backends.reference.backend import TorchBackend
-
-        backend = TorchBackend(
-            source, options, link, partial(load_sessions, source, options, link), torch.device("cpu")
-        )
-        backend.description = f"onnxruntime (cpu), {precision}, {options.threads} thread{'s' * (options.threads > 1)}"
-    else:
-        from mtnlg_serve.backends.cuda.backend import CudaBackend
-        from mtnlg_serve.backends.piecewise.tensorrt_runner import load_engines
-
-        backend = CudaBackend(source, options, link, partial(load_engines, source, options, link))
-        backend.description = f"{installed_library()} ({torch.cuda.get_device_name(backend.device)}), {precision}"
-    return backend
+    return options.dtype + f" with {source.pieces.quantize} weights" * bool(source.pieces.quantize)
 
 
 def engines_checked(source: ModelSource, link: RankLink) -> bool:

@@ -9,11 +9,11 @@ import onnxruntime
 
 from mtnlg.layout import Stage
 from mtnlg.parallel import Parts
+from mtnlg.pieces.driver import Buffers, Driver
 from mtnlg.pieces.manifest import Piece, read_pieces
 from mtnlg.pieces.weights import Verifier
 from mtnlg.source import ModelSource
 from mtnlg_serve.backends.base import BackendOptions, RankLink
-from mtnlg_serve.backends.piecewise.driver import Buffers, Driver
 
 
 def load_sessions(source: ModelSource, options: BackendOptions, link: RankLink, parts: Parts, _: Stage) -> Driver:

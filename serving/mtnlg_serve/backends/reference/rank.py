@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import torch
 
+from mtnlg.hollow import without_tasks
 from mtnlg.layout import Stage, stage_of
 from mtnlg.model import Model
 from mtnlg.parallel import Parts
 from mtnlg.source import ModelSource
 from mtnlg_serve.backends.base import BackendOptions, Network, NetworkLoader, RankLink
 from mtnlg_serve.backends.groups import join_tensor_ranks
-from mtnlg_serve.backends.hollow import without_tasks
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 

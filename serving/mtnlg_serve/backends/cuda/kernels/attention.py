@@ -1,7 +1,8 @@
-"""Causal attention for spans of any lengths, over a paged cache.
+"""Attention for spans of any lengths: causal over a paged cache, or bidirectional within the step, with no padding.
 
 A program takes one tile (a few consecutive tokens of one span), one KV head with all the query heads that share it,
-and one split of the context. Keys and values are [pages, kv_heads, PAGE_SIZE, head_size].
+and one split of the context. Cached keys and values are [pages, kv_heads, PAGE_SIZE, head_size]; others are laid out as
+the query is.
 """
 
 from __future__ import annotations
@@ -26,10 +27,11 @@ class Tiles(NamedTuple):
 
     firsts: torch.Tensor  # The index of its first token in the step.
     lengths: torch.Tensor  # 0 for padding.
-    tables: torch.Tensor  # Where its sequence's pages start in `pages`.
-    pages: torch.Tensor
+    tables: torch.Tensor  # Where its sequence's pages start in `pages`; with no cache, its sequence's first token.
+    pages: torch.Tensor | None
     rows: int  # A power of two from 16, and at least any tile's length times the query heads of a KV head.
     splits: int  # A power of two.
+    ends: torch.Tensor | None = None  # With no cache: its sequence's length.
 
 
 def attend(
@@ -51,7 +53,7 @@ def attend(
     key_bytes = (main + rest) * query.element_size()
     _attend[len(tiles.firsts), spec.kv_heads, splits](
         query, keys, values, parts, log_sums, positions, tiles.firsts, tiles.lengths, tiles.tables, tiles.pages,
-        query.stride(0), query.stride(1), spec.scale * _LOG2_E, min(spec.window or _NO_WINDOW, _NO_WINDOW),
+        tiles.ends, query.stride(0), query.stride(1), spec.scale * _LOG2_E, min(spec.window or _NO_WINDOW, _NO_WINDOW),
         KV_HEADS=spec.kv_heads, GROUP=spec.heads // spec.kv_heads, SIZE=size, MAIN=main, REST=rest,
         ROWS=tiles.rows, KEYS=64 if key_bytes <= 256 else 32 if key_bytes <= 512 else 16, SPLITS=splits,
         num_warps=4, num_stages=2,
@@ -74,7 +76,7 @@ def _features(
 def _attend(
     query: tl.tensor, keys: tl.tensor, values: tl.tensor, parts: tl.tensor, log_sums: tl.tensor,
     positions: tl.tensor, firsts: tl.tensor, lengths: tl.tensor, tables: tl.tensor, pages: tl.tensor,
-    token_stride: int, head_stride: int, scale: float, window: int,
+    ends: tl.tensor, token_stride: int, head_stride: int, scale: float, window: int,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, SPLITS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -83,7 +85,7 @@ def _attend(
     if length == 0:
         return
     first = tl.load(firsts + tile)
-    table = pages + tl.load(tables + tile)
+    table = tl.load(tables + tile)
     start = tl.load(positions + first).to(tl.int32)
 
     within, heads = tl.arange(0, ROWS) // GROUP, kv_head * GROUP + tl.arange(0, ROWS) % GROUP
@@ -95,23 +97,31 @@ def _attend(
         query_rest = _features(queries, real, MAIN, REST, SIZE)
         mixed_rest = tl.zeros((ROWS, REST), tl.float32)
 
-    oldest = tl.maximum(start + 1 - window, 0) // KEYS * KEYS
-    share = tl.cdiv(start + length - oldest, SPLITS * KEYS) * KEYS
+    if pages is None:
+        oldest, newest = 0, tl.load(ends + tile).to(tl.int32)
+    else:
+        oldest, newest = tl.maximum(start + 1 - window, 0) // KEYS * KEYS, start + length
+    share = tl.cdiv(newest - oldest, SPLITS * KEYS) * KEYS
     begin = oldest + split * share
-    end = tl.minimum(begin + share, start + length)
+    end = tl.minimum(begin + share, newest)
     top = tl.full((ROWS,), -1e30, tl.float32)  # Finite, since a row may see nothing in a block or a split.
     total = tl.zeros((ROWS,), tl.float32)
     for block in range(begin, end, KEYS):
         places = block + tl.arange(0, KEYS)
         written = places < end
-        page = tl.load(table + places // _PAGE, written, other=0)  # 64 bits, and so are the offsets.
-        offsets = ((page * KV_HEADS + kv_head) * _PAGE + places % _PAGE) * SIZE
+        if pages is None:
+            offsets = (table + places) * token_stride + kv_head * head_stride
+            seen = written[None, :]
+        else:
+            page = tl.load(pages + table + places // _PAGE, written, other=0)  # 64 bits, and so are the offsets.
+            offsets = ((page * KV_HEADS + kv_head) * _PAGE + places % _PAGE) * SIZE
+            distance = (start + within)[:, None] - places[None, :]
+            seen = (distance >= 0) & (distance < window)
         scores = tl.zeros((ROWS, KEYS), tl.float32)
         scores = dot(query_main, tl.trans(_features(keys + offsets, written, 0, MAIN, SIZE)), scores)
         if REST:
             scores = dot(query_rest, tl.trans(_features(keys + offsets, written, MAIN, REST, SIZE)), scores)
-        distance = (start + within)[:, None] - places[None, :]
-        scores = tl.where((distance >= 0) & (distance < window), scores * scale, float("-inf"))
+        scores = tl.where(seen, scores * scale, float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
         top, total = new_top, total * fade + tl.sum(weights, 1)

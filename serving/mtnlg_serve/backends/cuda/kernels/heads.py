@@ -14,9 +14,9 @@ _HEADS = tl.constexpr(8)  # In one program.
 
 def rotate_in_place(heads: torch.Tensor, positions: torch.Tensor, turns: torch.Tensor) -> None:
     """`mtnlg.attention.rotate` on [tokens, heads, head_size]. `turns` has each position's cosines, then its sines."""
-    tokens, count, size = heads.shape
+    (tokens, count, _), pairs = heads.shape, turns.shape[1] // 2
     grid = (tokens, triton.cdiv(count, _HEADS.value))
-    _rotate[grid](heads, positions, turns, *heads.stride()[:2], count, size // 2, triton.next_power_of_2(size // 2))
+    _rotate[grid](heads, positions, turns, *heads.stride()[:2], count, pairs, triton.next_power_of_2(pairs))
 
 
 def write_cache(

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from typing import Protocol
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Protocol, cast
 
 import torch
 
-from mtnlg.attention import Batch, rotary_frequencies
+from mtnlg.attention import Batch, SegmentedBatch, rotary_frequencies
 from mtnlg.model import Attention
 from mtnlg.parallel import Parts
-from mtnlg.pieces.manifest import INPUTS, POSITIONS, Attend, Piece, Program, Value
+from mtnlg.pieces.manifest import INPUTS, POSITIONS, SEGMENTS, Attend, Piece, Program, Value
 from mtnlg.pieces.weights import DTYPES
 
 Buffers = Mapping[str, torch.Tensor]
@@ -34,11 +34,19 @@ class Driver:
         self._frequencies = rotary_frequencies(parts.config, parts.device)
 
     def __call__(self, inputs: torch.Tensor, batch: Batch, rows: torch.Tensor | None = None, /) -> torch.Tensor:
-        """The result holds until the next call. Logits are in fp32."""
+        """The result holds until the next call. Logits and final states are in fp32."""
+        for partial in self.until_each_sum(inputs, batch, rows):
+            self._parts.group.all_reduce(partial)
+        return self.result
+
+    def until_each_sum(self, inputs: torch.Tensor, batch: Batch, rows: torch.Tensor | None) -> Iterator[torch.Tensor]:
+        """Pauses at each tensor that the caller must sum over the ranks, in place. At its end, `result` is set."""
         buffers, count = self._buffers, len(inputs)
         if max(count, 0 if rows is None else len(rows)) > self._tokens:
             raise ValueError(f"a step may have at most {self._tokens} tokens")
         buffers[INPUTS][:count], buffers[POSITIONS][:count] = inputs, batch.positions
+        if SEGMENTS in buffers:
+            buffers[SEGMENTS][:count] = cast(SegmentedBatch, batch).segments
         for step in self._program.steps:
             if not count:  # No logits are wanted, and the cache has been written.
                 break
@@ -50,7 +58,7 @@ class Driver:
             if isinstance(step, Attend):
                 targets[0][:count] = batch.attend(self._specs[step.layer], *sources).flatten(1)
             elif step.kind == "sum":
-                self._parts.group.all_reduce(sources[0])
+                yield sources[0]
             elif step.kind == "turns":
                 # Not in the pieces: once serves every layer, and an engine's fast sine is poor at large angles.
                 angles = sources[0][:, None, None] * self._frequencies
@@ -59,7 +67,18 @@ class Driver:
                 count = count if rows is None else len(rows)
                 for source, target in zip(sources, targets, strict=True):
                     target[:count] = source if rows is None else source[rows]
-        return buffers[self._program.result][:count]
+        self.result: torch.Tensor = buffers[self._program.result][:count]
+
+
+def run_stage(
+    drivers: Sequence[Driver], inputs: torch.Tensor, batch: Batch, rows: torch.Tensor | None
+) -> list[torch.Tensor]:
+    """The results of all of a stage's tensor ranks, which take turns in this thread."""
+    for partials in zip(*(driver.until_each_sum(inputs, batch, rows) for driver in drivers), strict=True):
+        total = torch.stack(partials).sum(0)
+        for partial in partials:
+            partial.copy_(total)
+    return [driver.result for driver in drivers]
 
 
 def _allocate(program: Program, tokens: int, device: torch.device | str) -> Buffers:
@@ -73,7 +92,7 @@ def _allocate(program: Program, tokens: int, device: torch.device | str) -> Buff
             return free[value].pop()
         return torch.zeros(tokens, *value.shape, dtype=DTYPES[value.dtype], device=device)
 
-    buffers = {name: take(name) for name in (INPUTS, POSITIONS)}
+    buffers = {name: take(name) for name in program.given}
     for index, step in enumerate(program.steps):
         buffers |= {name: take(name) for name in step.outputs}
         for name in step.inputs:

@@ -2,29 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import torch
 
 from mtnlg.errors import MtnlgError
-from mtnlg.layout import Stage
-from mtnlg.parallel import Parts
-from mtnlg.pieces.builder import DECODE_PROFILE, DECODE_TOKENS, PROMPT_PROFILE
+from mtnlg.pieces.builder import LARGE_PROFILE, SMALL_PROFILE
+from mtnlg.pieces.driver import Buffers
 from mtnlg.pieces.engines import Engines
-from mtnlg.pieces.library import Library, installed_library, load_library
+from mtnlg.pieces.library import Library
 from mtnlg.pieces.manifest import INPUTS, Piece
-from mtnlg.source import ModelSource
-from mtnlg_serve.backends.base import BackendOptions, RankLink
-from mtnlg_serve.backends.piecewise.driver import Buffers, Driver
-
-
-def load_engines(source: ModelSource, options: BackendOptions, link: RankLink, parts: Parts, _: Stage) -> Driver:
-    torch.cuda.set_device(parts.device)  # TensorRT works on the current device.
-    library, engines = load_library(str(installed_library())), Engines(source.folder, link.stage, link.rank)
-    engines.prepare(library, library.gpu_label(parts.device), options.step_tokens)
-    return Driver(engines.program, parts, options.step_tokens, partial(TensorRTRunner, library, engines))
 
 
 @dataclass
@@ -43,10 +32,11 @@ class _Engine:
 
 
 class TensorRTRunner:
-    def __init__(self, library: Library, engines: Engines, buffers: Buffers) -> None:
-        self._library, self._buffers = library, buffers
+    def __init__(self, library: Library, engines: Engines, buffers: Buffers, pieces: Sequence[Piece] = ()) -> None:
+        """It loads `pieces`, by default all of the rank's."""
+        self._library, self._buffers, self._small = library, buffers, engines.sizes.small
         self._runtime = library.need(library.api.Runtime(library.logger), "start")  # It must outlive its engines.
-        self._engines = {piece.file: _Engine(self._load(engines, piece)) for piece in engines.program.pieces}
+        self._engines = {piece.file: _Engine(self._load(engines, piece)) for piece in pieces or engines.program.pieces}
         # Pieces run one after another on one stream, so they can all work in the same memory.
         size = max(1, *(engine.handle.device_memory_size_v2 for engine in self._engines.values()))
         self._scratch = torch.empty(size, dtype=torch.uint8, device=buffers[INPUTS].device)
@@ -64,7 +54,7 @@ class TensorRTRunner:
         self._library.need(context.handle.execute_async_v3(stream), f"run {piece.file} on {count} tokens")
 
     def _context(self, engine: _Engine, piece: Piece, count: int, stream: int) -> _Context:
-        profile = DECODE_PROFILE if count <= DECODE_TOKENS else PROMPT_PROFILE
+        profile = SMALL_PROFILE if count <= self._small else LARGE_PROFILE
         context = engine.reshapable.get(profile)
         if torch.cuda.is_current_stream_capturing():
             # The first run after a change of shape does work that a graph cannot hold.

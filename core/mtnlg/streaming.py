@@ -12,13 +12,13 @@ from torch.nn import functional
 from mtnlg import regions
 from mtnlg.attention import Batch
 from mtnlg.group import Reduction, TensorGroup
+from mtnlg.hollow import hollow_model, without_tasks
 from mtnlg.kernels import Kernels
 from mtnlg.layout import Stage
 from mtnlg.parallel import Lookup, Parts
 from mtnlg.quantization import Quantization, QuantizedShard
 from mtnlg.sharding import shard_of
 from mtnlg.weights import CHUNK_ELEMENTS, Weights
-from mtnlg_serve.backends.hollow import hollow_model
 
 Rounding = Callable[[str], Quantization | None]  # How each matrix is quantized, by its name.
 
@@ -36,7 +36,7 @@ class StreamedModel:
     def run(self, stage: Stage, inputs: torch.Tensor, batch: Batch, rows: torch.Tensor) -> torch.Tensor:
         weights = self._weights
         model, emptied = hollow_model(
-            Parts(weights.config, self._group), stage, lambda name: len(weights.table[name].shape) == 2
+            Parts(without_tasks(weights.config), self._group), stage, lambda name: len(weights.table[name].shape) == 2
         )
         for name, layer in emptied.items():
             layer.kernels = Kernels(partial(self._product, name))

@@ -1,0 +1,92 @@
+"""What the cuda back end's decoders and encoders share: one tensor rank's network, its buffers and its CUDA graphs."""
+
+from __future__ import annotations
+
+import gc
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol
+
+import torch
+
+from mtnlg.attention import Batch
+from mtnlg.config import ModelConfig
+from mtnlg.errors import MtnlgError
+from mtnlg.hollow import without_tasks
+from mtnlg.layout import stage_of
+from mtnlg.parallel import Parts
+from mtnlg.source import ModelSource
+from mtnlg_serve.backends.base import PAGE_SIZE, BackendOptions, NetworkLoader, RankLink
+from mtnlg_serve.backends.cuda.device import Gpu, Interpreter, upload
+from mtnlg_serve.backends.cuda.kernels.common import INTERPRETED
+from mtnlg_serve.backends.cuda.network import load_model
+from mtnlg_serve.backends.cuda.plan import Shape
+from mtnlg_serve.backends.groups import join_tensor_ranks
+from mtnlg_serve.backends.reference.rank import DTYPES
+
+
+class AnyPlan(Protocol):
+    tokens: torch.Tensor
+    rows: torch.Tensor
+    buckets: list[Shape]  # Ascending.
+
+
+class CudaRank(ABC):
+    def __init__(
+        self, source: ModelSource, options: BackendOptions, link: RankLink, load_network: NetworkLoader | None = None
+    ) -> None:
+        torch.set_num_threads(options.threads)
+        self._processor = Interpreter() if INTERPRETED else Gpu(link.local_rank)
+        self._processor.use()
+        config, self._dtype, self.device = without_tasks(source.config), DTYPES[options.dtype], self._processor.device
+        self.group, self.device_group = join_tensor_ranks(link, self.device)
+        self._stage = stage = stage_of(config, link.stages, link.stage)
+        precision = f"{options.quantize} weights, {options.dtype}" if options.quantize else options.dtype
+        self.description = f"cuda ({self._processor.name}), {precision}"
+        zeros = partial(torch.zeros, options.step_tokens, dtype=self._dtype, device=self.device)
+        load_network = load_network or partial(load_model, source.weights(), options.quantize)
+        try:
+            self._network = load_network(Parts(config, self.device_group, dtype=self._dtype, device=self.device), stage)
+            plan, width = self._allocate(config, options)
+            self._inputs, self._rows = plan.tokens if stage.first else zeros(config.hidden), plan.rows
+            self._outputs = zeros(width, dtype=torch.float32) if stage.last else zeros(config.hidden)
+            self._warm_up(1 if INTERPRETED else options.step_tokens)
+            gc.collect()  # Freeing another model's graphs would spoil a capture.
+            # The largest first, so that the others fit in its memory.
+            self._graphs = {shape: self._processor.capture(partial(self._run, shape)) for shape in plan.buckets[::-1]}
+        except torch.OutOfMemoryError:
+            cache = f", with a cache of {options.pages * PAGE_SIZE:,} tokens" * bool(options.pages)
+            raise MtnlgError(
+                f"GPU {link.local_rank} ran out of memory while loading{cache}. "
+                f"Use a smaller {'--cache-tokens or ' * bool(cache)}--step-tokens, or more GPUs."
+            ) from None
+
+    @abstractmethod
+    def _allocate(self, config: ModelConfig, options: BackendOptions) -> tuple[AnyPlan, int]:
+        """Gives the plan, and the width of the last stage's result."""
+
+    @abstractmethod
+    def _warm_up(self, tokens: int) -> None:
+        """Run the largest step, so that a lack of memory shows now and no request waits for its kernels to compile.
+
+        It leaves the plan empty, for the captures.
+        """
+
+    @abstractmethod
+    def _batch(self, shape: Shape) -> Batch: ...
+
+    def _queue(self, write_plan: Callable[[], Shape], hidden: torch.Tensor | None) -> None:
+        self._processor.use()
+        shape = write_plan()
+        if hidden is not None:
+            self._inputs[: len(hidden)].copy_(upload(hidden, self.device))
+        if replay := self._graphs.get(shape):
+            replay()
+        else:
+            self._run(shape)
+
+    @torch.no_grad()
+    def _run(self, shape: Shape) -> None:
+        outputs = self._network(self._inputs[: shape.tokens], self._batch(shape), self._rows[: shape.rows])
+        self._outputs[: len(outputs)].copy_(outputs)
