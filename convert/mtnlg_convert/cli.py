@@ -2,35 +2,50 @@
 
 from __future__ import annotations
 
-import argparse
 import signal
 import sys
 from collections.abc import Sequence
+from typing import Any
 
-from mtnlg.command import positive_int, printable, run_command
+from mtnlg.command import Parser, positive_int, printable, run_command
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    arguments = _parser().parse_args(argv)
+    parser = _parser()
+    arguments = vars(parser.parse_intermixed_args(argv))
+    if inspect := arguments.pop("inspect"):
+        unused = [name for name, value in arguments.items() if value != parser.get_default(name)]
+        if flags := [_spelled(name) for name in unused if name not in ("model", "tokenizer")]:
+            parser.error(f"--inspect writes nothing. Drop {' and '.join(flags)}.")
+    elif arguments["destination"] is None:
+        parser.error("name DEST, the folder to make, or pass --inspect.")
     for stop in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(stop) == signal.SIG_DFL:  # nohup's choice stands.
             signal.signal(stop, lambda number, _: sys.exit(128 + number))  # Unwinding removes the unfinished output.
-    run_command("mtnlg-convert", lambda: _run(arguments))
+    run_command("mtnlg-convert", lambda: (_inspect if inspect else _convert)(arguments))
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+def _spelled(name: str) -> str:
+    return "DEST" if name == "destination" else f"--{name.replace('_', '-')}"
+
+
+def _parser() -> Parser:
+    parser = Parser(
         prog="mtnlg-convert",
-        description="Reshard a model, or convert it for transformers or TensorRT, a few megabytes at a time.",
+        description="Inspect or reshard a model, or convert it from or to another format, a few megabytes at a time.",
         epilog="example: mtnlg-convert runs/small export/small --to hf --dtype bf16",
     )
-    parser.add_argument("model", metavar="MODEL", help="a checkpoint, run folder, Hugging Face folder or hub name")
-    parser.add_argument("destination", metavar="DEST", help="the folder to make; it appears only when whole")
-    formats = ["mtnlg", "hf", "tensorrt"]
+    parser.add_argument(
+        "model", metavar="MODEL", help="a checkpoint, run folder, Megatron or Hugging Face folder, or hub name"
+    )
+    parser.add_argument("destination", metavar="DEST", nargs="?", help="the folder to make; it appears only when whole")
+    parser.add_argument("--inspect", action="store_true", help="describe MODEL and verify its checksums, with no DEST")
+    formats = ["mtnlg", "hf", "megatron", "tensorrt"]
     parser.add_argument("--to", choices=formats, default="mtnlg", help="the format of DEST (default: mtnlg)")
     parser.add_argument("--tp", type=positive_int, metavar="N", help="tensor-parallel size (default: 1)")
     parser.add_argument("--pp", type=positive_int, metavar="N", help="pipeline-parallel size (default: 1)")
     parser.add_argument("--dtype", choices=["fp32", "bf16", "fp16"], help="the weights' type (default: as stored)")
+    parser.add_argument("--tokenizer", help="a folder, file or hub name; Megatron needs one (default: MODEL's own)")
     parser.add_argument("--weights-only", action="store_true", help="drop the optimizer state and training position")
     parser.add_argument("--overwrite", action="store_true", help="replace DEST if it is a model or an empty folder")
     tensorrt = parser.add_argument_group("with --to tensorrt")
@@ -43,7 +58,18 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _run(arguments: argparse.Namespace) -> None:
+def _convert(arguments: dict[str, Any]) -> None:
     from mtnlg_convert.conversion import convert  # Imported here so that --help is instant.
 
-    print(printable(convert(**vars(arguments))))
+    print(printable(convert(**arguments)))
+
+
+def _inspect(arguments: dict[str, Any]) -> None:
+    from mtnlg_convert.origin import find_origin
+
+    origin = find_origin(arguments["model"], arguments["tokenizer"])
+
+    from mtnlg_convert.inspection import inspect  # This imports torch, which a wrong path should not wait for.
+
+    for label, text in inspect(origin):
+        print(f"{label:<12}{printable(text)}", flush=True)

@@ -15,24 +15,25 @@ from mtnlg.pieces.builder import rtx_target
 from mtnlg.pieces.library import RTX, load_library
 from mtnlg.pieces.manifest import Conversion
 from mtnlg.sharding import parameter_count
-from mtnlg.source import find_model
 from mtnlg_convert.destination import check_apart, check_space, claimed
+from mtnlg_convert.origin import find_origin
 
 
 def convert(
     model: str | Path,
     destination: str | Path,
     *,
-    to: Literal["mtnlg", "hf", "tensorrt"] = "mtnlg",
+    to: Literal["mtnlg", "hf", "megatron", "tensorrt"] = "mtnlg",
     tp: int | None = None,
     pp: int | None = None,
     dtype: Literal["fp32", "bf16", "fp16"] | None = None,
     quantize: Literal["int8", "int4"] | None = None,
     engines_for: str | None = None,
+    tokenizer: str | Path | None = None,
     weights_only: bool = False,
     overwrite: bool = False,
 ) -> str:
-    """Write `model` to `destination`, and return a line or two that say what was written."""
+    """Write `model` to `destination`, and return a few lines that say what was written and checked."""
     given = [flag for flag, value in {"--tp": tp, "--pp": pp, "--weights-only": weights_only}.items() if value]
     if to == "hf" and given:
         raise MtnlgError(f"--to hf always writes whole tensors and no optimizer state. Drop {' and '.join(given)}.")
@@ -44,7 +45,12 @@ def convert(
     if to == "tensorrt":
         _check_tools(engines_for)
     layout = Layout(1 if tp is None else tp, 1 if pp is None else pp)
-    source = find_model(model)
+    source = find_origin(model, tokenizer)
+    if source.lacks_vocabulary:
+        raise MtnlgError(
+            f"{source.folder} is a Megatron checkpoint, which holds no vocabulary. Name the one that it was trained "
+            "with, as in --tokenizer openai-community/gpt2."
+        )
     layout.check(source.config)
     fields = to_fields(source.config) if to == "hf" else None
     folder = Path(destination).expanduser().resolve()
@@ -52,37 +58,47 @@ def convert(
 
     with claimed(folder, overwrite):
         # These import torch, which none of the errors above should wait for.
+        from mtnlg.placed import PlacedWeights
+        from mtnlg_convert.checksums import check_records
+        from mtnlg_convert.megatron.writer import MegatronExport
         from mtnlg_convert.streams import Streams
         from mtnlg_convert.writers import write_checkpoint, write_huggingface
 
-        weights, tokenizer, pieces = source.weights(), source.tokenizer(), None
+        weights, pieces = source.weights(), None
         if to == "tensorrt":
             from mtnlg_convert import tensorrt
 
             dtype = dtype or tensorrt.stored_precision(weights)
             pieces = Conversion(layout.tp, layout.pp, dtype, quantize)
         streams = Streams(weights, dtype, weights_only or to != "mtnlg", fp32_norms=pieces is not None)
-        size = streams.size + (tensorrt.quantized_size(source.config, pieces) if pieces else 0)
+        megatron = MegatronExport(streams, layout) if to == "megatron" else None
+        size = (megatron or streams).size + (tensorrt.quantized_size(source.config, pieces) if pieces else 0)
         check_space(folder, size)
         with streams.progress:
+            if isinstance(weights, PlacedWeights):  # A checkpoint of ours checks each block as it is read.
+                check_records(weights, streams.progress)
             if pieces:
-                tensorrt.write_pieces(folder, streams, pieces, tokenizer)
-            elif fields is None:
-                write_checkpoint(folder, streams, layout, tokenizer)
+                comparison = tensorrt.write_pieces(folder, streams, pieces, source.tokenizer, weights)
+            elif megatron:
+                megatron.write(folder, source.tokenizer)
+            elif fields:
+                write_huggingface(folder, streams, fields, source.tokenizer)
             else:
-                write_huggingface(folder, streams, fields, tokenizer)
+                write_checkpoint(folder, streams, layout, source.tokenizer)
         # After DEST has appeared, so that stopping a long build loses neither it nor the finished engines.
-        engines = f"\n{tensorrt.build_engines(folder, engines_for)}" if pieces else ""
+        engines = [tensorrt.build_engines(folder, engines_for, comparison)] if pieces else []
 
     facts = [
-        "Hugging Face format" if to == "hf" else f"tp={layout.tp} pp={layout.pp}",
+        *{"hf": ["Hugging Face format"], "megatron": ["Megatron-LM format"]}.get(to, []),
+        *([] if to == "hf" else [f"tp={layout.tp} pp={layout.pp}"]),
         *([f"ONNX pieces in {dtype}" + f" with {quantize} weights" * bool(quantize)] if pieces else []),
         f"{parameter_count(source.config):,} parameters",
         decimal(size),
         "with optimizer state" if len(streams.states) > 1 else "weights only",
-        *([] if tokenizer else ["no tokenizer (the source has none)"]),
+        *([] if source.tokenizer else ["no tokenizer (the source has none)"]),
     ]
-    return f"Wrote {folder} from {source.folder}: {', '.join(facts)}{engines}"
+    written = f"Wrote {folder} from {source.folder}: {', '.join(facts)}"
+    return "\n".join([written, *source.notes, *streams.report, *engines])
 
 
 def _check_tools(engines_for: str | None) -> None:

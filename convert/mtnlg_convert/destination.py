@@ -16,7 +16,9 @@ from mtnlg.checkpoint.manifest import MANIFEST
 from mtnlg.errors import MtnlgError
 from mtnlg.files import discard_unfinished, replaced_folder, staging_folder
 from mtnlg.huggingface.config import CONFIG
-from mtnlg.huggingface.index import INDEX, WEIGHTS
+from mtnlg.huggingface.index import has_weights
+from mtnlg.huggingface.pooling import POOLING
+from mtnlg.megatron_folder import RELEASE, TRACKER
 from mtnlg.pieces.engines import ENGINES
 from mtnlg.pieces.manifest import PIECES
 
@@ -115,6 +117,8 @@ def _is_empty_or_model(folder: Path) -> bool:
     paths = list(folder.iterdir())
     names = {path.name for path in paths}
     checkpoint = MANIFEST in names and any(path.match("pp*-tp*.safetensors") for path in paths)
-    huggingface = CONFIG in names and not names.isdisjoint({WEIGHTS, INDEX})
-    subfolders = {path.name for path in paths if path.is_dir()} - ({ENGINES} if PIECES in names else set())
-    return not paths or ((checkpoint or huggingface) and not subfolders)
+    huggingface = CONFIG in names and has_weights(folder)
+    megatron = TRACKER in names and RELEASE in names  # Never a training run, whose steps are other subfolders.
+    own = {ENGINES: PIECES in names, Path(POOLING).parent.name: huggingface, RELEASE: megatron}
+    subfolders = [path for path in paths if path.is_dir() and not own.get(path.name)]
+    return not paths or ((checkpoint or huggingface or megatron) and not subfolders)

@@ -1,13 +1,14 @@
-"""A model's tensors as streams of small chunks, cast and counted as they pass."""
+"""A model's tensors as streams of small chunks, cast, counted and hashed as they pass."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from typing import NamedTuple
 
 import torch
-from rich.console import Console
-from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
+import xxhash
 
 from mtnlg import regions
 from mtnlg.checkpoint.reader import Checkpoint
@@ -16,8 +17,9 @@ from mtnlg.pieces.manifest import is_norm
 from mtnlg.regions import Region
 from mtnlg.scratch import Scratch
 from mtnlg.sharding import stored_entries
-from mtnlg.tensor_file import TensorStream, as_integers
+from mtnlg.tensor_file import TensorStream, as_integers, bytes_of
 from mtnlg.weights import CHUNK_ELEMENTS, WEIGHT, Weights
+from mtnlg_convert.progress import ByteProgress
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Transposing takes a pass over the whole stored matrix for each band of its columns, so bands are wide.
@@ -25,10 +27,24 @@ BAND_BYTES = 1 << 27
 _STRIP = 64  # Columns that are transposed together, so that their cache lines are used up before they are evicted.
 
 
+class Box(NamedTuple):
+    name: str
+    region: Region
+    state: str
+    transposed: bool
+
+
 class Streams:
     """What a conversion keeps of `weights`."""
 
-    def __init__(self, weights: Weights, dtype: str | None, weights_only: bool, fp32_norms: bool = False) -> None:
+    def __init__(
+        self,
+        weights: Weights,
+        dtype: str | None,
+        weights_only: bool,
+        fp32_norms: bool = False,
+        progress: ByteProgress | None = None,
+    ) -> None:
         self._fp32_norms = fp32_norms
         self._weights, self._weight_dtype = weights, _DTYPES[dtype] if dtype else None
         self.config = weights.config
@@ -40,10 +56,17 @@ class Streams:
             for state in self.states
         )
         self._read_buffer, self._order_buffer, self._cast_buffer = Scratch(BAND_BYTES), Scratch(), Scratch()
-        console = Console(stderr=True)
-        columns = ("{task.description}", BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn())
-        self.progress = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+        self.progress = progress or ByteProgress()
         self._task = self.progress.add_task("Converting", total=self.size)
+        self.digests: dict[Box, bytes] = {}  # Of each box that has been read to its end.
+        self.report: list[str] = []
+
+    @property
+    def casts(self) -> bool:
+        return any(self.dtype(name) != self._weights.dtype(name) for name in self._weights.table)
+
+    def expect(self, work: str, size: int) -> None:
+        self.progress.update(self._task, description=work, total=size)
 
     def dtype(self, name: str, state: str = WEIGHT) -> torch.dtype:
         """Optimizer moments keep their type: Adam's second would underflow in fp16."""
@@ -56,6 +79,7 @@ class Streams:
         dtype, written = self.dtype(name, state), region[::-1] if transposed else region
 
         def chunks() -> Iterator[torch.Tensor]:
+            digest = xxhash.xxh3_128()
             across = transposed != self._weights.is_transposed(name)
             elements = BAND_BYTES // self._weights.dtype(name, state).itemsize if across else CHUNK_ELEMENTS
             for rows in regions.row_chunks(written, elements):
@@ -64,10 +88,26 @@ class Streams:
                 for part in regions.row_chunks(regions.whole(band.shape), CHUNK_ELEMENTS):
                     chunk = _contiguous(band[regions.index(part)], self._order_buffer)
                     chunk = _cast(name, chunk, dtype, self._cast_buffer)
+                    digest.update(bytes_of(chunk))
                     yield chunk
                     self.progress.advance(self._task, chunk.nbytes)
+            self.digests[Box(name, region, state, transposed)] = digest.digest()
 
         return TensorStream(dtype, regions.shape_of(written), chunks())
+
+    def stacked(self, name: str, boxes: Sequence[Region], transposed: bool = False) -> TensorStream:
+        """Boxes of a weight, one below the other."""
+        parts = [self.of(name, box, transposed=transposed) for box in boxes]
+        shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
+        return TensorStream(self.dtype(name), shape, chain.from_iterable(part.chunks for part in parts))
+
+    def mean_row(self, name: str) -> torch.Tensor:
+        shape = self._weights.table[name].shape
+        total = torch.zeros(1, *shape[1:], dtype=torch.float64)
+        for rows in regions.row_chunks(regions.whole(shape), CHUNK_ELEMENTS):
+            values = self._weights.read(name, rows, scratch=self._read_buffer)
+            total += _cast(name, values, torch.float32, self._cast_buffer).sum(0)
+        return (total / shape[0]).to(self.dtype(name))
 
 
 def _contiguous(values: torch.Tensor, scratch: Scratch) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""The output formats. Each fills the destination's staging folder, then publishes it."""
+"""The output formats. Each fills the destination's staging folder, compares it with the source, then publishes it."""
 
 from __future__ import annotations
 
@@ -11,26 +11,32 @@ from typing import Any
 import torch
 
 from mtnlg.checkpoint.manifest import Slice
-from mtnlg.checkpoint.writer import Part, finish_checkpoint, owned_pieces, write_shard
+from mtnlg.checkpoint.reader import Checkpoint
+from mtnlg.checkpoint.writer import Part, owned_pieces, write_manifest, write_shard
 from mtnlg.files import publish, staging_folder
-from mtnlg.huggingface.config import CONFIG, GENERATION_CONFIG
+from mtnlg.huggingface.config import CONFIG, GENERATION_CONFIG, read_config
 from mtnlg.huggingface.index import INDEX, WEIGHTS
 from mtnlg.huggingface.names import counterparts
 from mtnlg.huggingface.pooling import pooling_files
+from mtnlg.huggingface.reader import HuggingFaceWeights
 from mtnlg.layout import Layout
 from mtnlg.tensor_file import TensorStream, write_tensors
 from mtnlg.tokenizer import Tokenizer
+from mtnlg_convert.comparison import compare
 from mtnlg_convert.streams import Streams
 
 HUGGINGFACE_FILE_BYTES = 5 * 10**9
 
 
 def write_checkpoint(destination: Path, streams: Streams, layout: Layout, tokenizer: Tokenizer | None) -> None:
-    slices = write_shards(destination, streams, layout)
-    finish_checkpoint(destination, streams.config, layout, slices, tokenizer, streams.training)
+    write_shards(destination, streams, layout)
+    if tokenizer is not None:
+        tokenizer.save(staging_folder(destination))
+    publish(destination)
 
 
 def write_shards(destination: Path, streams: Streams, layout: Layout) -> list[Slice]:
+    """With their manifest, and compared with the source."""
     slices = []
     for pp_rank, tp_rank in product(range(layout.pp), range(layout.tp)):
         parts = {
@@ -39,14 +45,15 @@ def write_shards(destination: Path, streams: Streams, layout: Layout) -> list[Sl
             for state in streams.states
         }
         slices += write_shard(destination, tp_rank, pp_rank, parts)
+    write_manifest(destination, streams.config, layout, slices, streams.training)
+    compare(streams, Checkpoint(staging_folder(destination)))
     return slices
 
 
 def write_huggingface(destination: Path, streams: Streams, fields: dict[str, Any], tokenizer: Tokenizer | None) -> None:
     staging = staging_folder(destination)
     tensors = {
-        part.key: streams.of(part.name, part.region, transposed=part.transposed)
-        for part in counterparts(streams.config)
+        part.key: streams.stacked(part.name, part.boxes, part.transposed) for part in counterparts(streams.config)
     }
     files = _divide_into_files(tensors)
     for file, contents in files.items():
@@ -62,6 +69,7 @@ def write_huggingface(destination: Path, streams: Streams, fields: dict[str, Any
         _write_json(staging / file, content)
     if tokenizer is not None:
         tokenizer.save(staging)
+    compare(streams, HuggingFaceWeights(staging, read_config(staging)))
     publish(destination)
 
 

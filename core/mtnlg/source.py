@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
@@ -12,8 +13,9 @@ from mtnlg.checkpoint.runs import CHECKPOINTS, saved_steps
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
 from mtnlg.huggingface.config import CONFIG, GENERATION_CONFIG, read_config
-from mtnlg.huggingface.index import INDEX, WEIGHTS, weight_files
+from mtnlg.huggingface.index import ENTRY_FILES, has_weights, weight_files
 from mtnlg.huggingface.pooling import POOLING_FILES
+from mtnlg.megatron_folder import megatron_step
 from mtnlg.pieces.manifest import PIECES, Conversion, read_pieces
 from mtnlg.tokenizer import Tokenizer
 from mtnlg.tokenizer_files import TOKENIZER_FILES
@@ -49,6 +51,11 @@ def find_model(model: str | Path) -> ModelSource:
         raise MtnlgError(f"{path} does not exist.{_nearby_steps(path)}")
     if not path.is_dir():
         raise MtnlgError(f"{path} is a file. Name the folder that holds the model.")
+    if megatron_step(path):
+        raise MtnlgError(
+            f"{path} is a Megatron checkpoint. Convert it first: "
+            f"mtnlg-convert {shlex.quote(str(path))} DEST --tokenizer TOKENIZER"
+        )
     if (path / CONFIG).is_file() and not (path / MANIFEST).is_file():
         return ModelSource(path.resolve(), "hf", read_config(path))
     if not (path / MANIFEST).is_file():
@@ -66,9 +73,11 @@ def find_model(model: str | Path) -> ModelSource:
 def _download(name: str) -> ModelSource:
     folder = hub.fetch(name, [CONFIG, GENERATION_CONFIG])
     config = read_config(folder)  # An unsupported model is refused before its weights are fetched.
-    hub.fetch(name, [CONFIG, WEIGHTS, *TOKENIZER_FILES])
-    if not (folder / WEIGHTS).is_file():
-        hub.fetch(name, weight_files(hub.fetch(name, [CONFIG, INDEX])))
+    hub.fetch(name, [CONFIG, *TOKENIZER_FILES])
+    for entry in ENTRY_FILES:
+        if not has_weights(folder):
+            hub.fetch(name, [CONFIG, entry])
+    hub.fetch(name, weight_files(folder))
     if config.is_encoder:
         hub.fetch(name, [CONFIG, *POOLING_FILES])
     return ModelSource(folder, "hf", read_config(folder))  # Only its tensors tell all of an encoder's heads.

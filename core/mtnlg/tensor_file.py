@@ -7,8 +7,9 @@ import math
 import mmap
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -32,6 +33,23 @@ def as_integers(tensor: torch.Tensor) -> np.ndarray:
     return tensor.view(_SAME_SIZE_INTEGER[tensor.dtype.itemsize]).numpy()
 
 
+def row_major_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def extent(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    """How many elements lie from a tensor's first to its last."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) if all(shape) else 0
+
+
+class Record(NamedTuple):
+    """The bytes of a torch file that hold one or more tensors. Older files have no CRC-32."""
+
+    offset: int
+    size: int
+    crc: int | None
+
+
 @dataclass(frozen=True)
 class StoredTensor:
     """Where one tensor's bytes lie."""
@@ -42,12 +60,31 @@ class StoredTensor:
     shape: tuple[int, ...]
     offset: int
     size: int
+    strides: tuple[int, ...]  # In elements.
+    record: Record | None = None
 
     @property
     def dtype(self) -> torch.dtype:
         if self.dtype_name not in DTYPES:
             raise MtnlgError(f"{self.path}: {self.key} is {self.dtype_name}; use a floating-point copy of the model.")
         return DTYPES[self.dtype_name]
+
+    @property
+    def is_column_major(self) -> bool:
+        return len(self.shape) == 2 and min(self.shape) > 1 and self.strides[0] < self.strides[1]
+
+    def transposed(self) -> StoredTensor:
+        return replace(self, shape=self.shape[::-1], strides=self.strides[::-1])
+
+    def view(self, region: Region) -> StoredTensor:
+        """A box of it, whose ranges may have steps."""
+        axes, width = list(zip(region, self.strides, strict=True)), self.dtype.itemsize
+        shape, strides = regions.shape_of(region), tuple(span.step * stride for span, stride in axes)
+        offset = self.offset + width * sum(span.start * stride for span, stride in axes)
+        return replace(self, shape=shape, strides=strides, offset=offset, size=width * extent(shape, strides))
+
+    def rows(self, span: range) -> StoredTensor:
+        return self.view(regions.with_axis(regions.whole(self.shape), 0, span))
 
     def _bytes(self, start: int, stop: int) -> np.ndarray:
         """A mapped window, which leaves this process's memory when it is dropped."""
@@ -69,12 +106,14 @@ class StoredTensor:
 
     def read_into(self, region: Region, out: torch.Tensor) -> None:
         """Copy `region` into `out`, a CPU tensor of the stored type that need not be contiguous."""
+        if self.is_column_major:
+            return self.transposed().read_into(region[::-1], out.T)
         target = as_integers(out)
-        rows = regions.with_axis(regions.whole(self.shape), 0, region[0])
-        for chunk in regions.row_chunks(rows, _WINDOW_BYTES // self.dtype.itemsize):
-            span = self.byte_range(chunk[0])
-            stored = self._bytes(span.start, span.stop).view(target.dtype).reshape(regions.shape_of(chunk))
-            target[regions.index(regions.relative(chunk, rows))[0]] = stored[:, *regions.index(region[1:])]
+        step = max(1, _WINDOW_BYTES // target.itemsize // max(1, self.strides[0]))
+        for start in range(0, len(region[0]), step):
+            part = self.view(regions.with_axis(region, 0, region[0][start : start + step]))
+            strides = [stride * target.itemsize for stride in part.strides]
+            target[start : start + step] = np.ndarray(part.shape, target.dtype, part._bytes(0, part.size), 0, strides)
 
 
 def read_header(path: Path) -> dict[str, StoredTensor]:
@@ -93,7 +132,8 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
             for key, item in json.loads(file.read(length)).items():
                 if key != "__metadata__":
                     (start, stop), shape = map(int, item["data_offsets"]), tuple(map(int, item["shape"]))
-                    tensors[key] = StoredTensor(path, key, str(item["dtype"]), shape, 8 + length + start, stop - start)
+                    place = (8 + length + start, stop - start, row_major_strides(shape))
+                    tensors[key] = StoredTensor(path, key, str(item["dtype"]), shape, *place)
         except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
             raise damaged("its safetensors header cannot be read") from error
     for key, tensor in tensors.items():
@@ -115,6 +155,10 @@ class TensorStream:
     @property
     def size(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+
+def bytes_of(chunk: torch.Tensor) -> memoryview:
+    return chunk.contiguous().view(-1).view(torch.uint8).numpy().data
 
 
 def write_tensors(path: Path, tensors: Mapping[str, TensorStream]) -> dict[str, list[str]]:
@@ -154,7 +198,7 @@ def _blockwise_bytes(stream: TensorStream) -> Iterator[memoryview]:
     """The stream's bytes, cut so that no run crosses the end of a checksum block."""
     position = 0
     for chunk in stream.chunks:
-        data = chunk.detach().to("cpu", stream.dtype).contiguous().view(-1).view(torch.uint8).numpy().data
+        data = bytes_of(chunk.detach().to("cpu", stream.dtype))
         while data:
             run = data[: CHECKSUM_BLOCK_BYTES - position % CHECKSUM_BLOCK_BYTES]
             yield run

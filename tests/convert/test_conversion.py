@@ -10,10 +10,10 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from mtnlg import placed
 from mtnlg.attention import CausalBatch
 from mtnlg.checkpoint.reader import Checkpoint
 from mtnlg.errors import MtnlgError
-from mtnlg.huggingface import reader
 from mtnlg.model import Model
 from mtnlg.parallel import Parts
 from mtnlg.source import find_model
@@ -59,7 +59,7 @@ def load_quietly(folder, caplog):
 def test_a_model_is_unchanged_at_each_hop_from_hugging_face_and_back(tmp_path, monkeypatch, caplog, kind, fields):
     monkeypatch.setattr(streams, "CHUNK_ELEMENTS", 1000)  # Tensors span several chunks, as large ones do.
     monkeypatch.setattr(streams, "BAND_BYTES", 14_000)
-    monkeypatch.setattr(reader, "_TILE_ELEMENTS", 700)
+    monkeypatch.setattr(placed, "_TILE_ELEMENTS", 700)
     original = save_hf_model(tmp_path / "0", kind, **fields)
     expected = original(IDS).logits
     for hop, options in enumerate([{"tp": 4}, {"tp": 2, "pp": 2}, {"tp": 3, "pp": 3}, {"to": "hf"}], 1):

@@ -60,6 +60,19 @@ def write_shard(destination: Path, tp_rank: int, pp_rank: int, parts: Mapping[Pa
     ]
 
 
+def write_manifest(
+    destination: Path,
+    config: ModelConfig,
+    layout: Layout,
+    slices: Sequence[Slice],
+    training: dict[str, object] | None = None,
+) -> None:
+    manifest = Manifest(model=config, tp=layout.tp, pp=layout.pp, training=training, slices=tuple(slices))
+    if fault := manifest.fault():
+        raise ValueError(f"refusing to finish an incomplete checkpoint: {fault}")
+    (staging_folder(destination) / MANIFEST).write_text(manifest.model_dump_json() + "\n", encoding="utf-8")
+
+
 def finish_checkpoint(
     destination: Path,
     config: ModelConfig,
@@ -69,11 +82,7 @@ def finish_checkpoint(
     training: dict[str, object] | None = None,
 ) -> None:
     """Make `destination` appear, once every rank's `write_shard` has returned."""
-    manifest = Manifest(model=config, tp=layout.tp, pp=layout.pp, training=training, slices=tuple(slices))
-    if fault := manifest.fault():
-        raise ValueError(f"refusing to finish an incomplete checkpoint: {fault}")
-    staging = staging_folder(destination)
     if tokenizer is not None:
-        tokenizer.save(staging)
-    (staging / MANIFEST).write_text(manifest.model_dump_json() + "\n", encoding="utf-8")
+        tokenizer.save(staging_folder(destination))
+    write_manifest(destination, config, layout, slices, training)
     publish(destination)

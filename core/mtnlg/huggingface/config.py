@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Collection
 from pathlib import Path
@@ -14,7 +15,7 @@ from mtnlg.errors import MtnlgError
 from mtnlg.files import read_json_object
 from mtnlg.huggingface import encoders
 from mtnlg.huggingface.index import stored_keys
-from mtnlg.huggingface.names import counterparts
+from mtnlg.huggingface.names import counterparts, is_neox
 from mtnlg.huggingface.pooling import read_pooling
 from mtnlg.validation import describe
 
@@ -81,6 +82,21 @@ _FIELDS: dict[str, dict[str, tuple[str, Any]]] = {
         "ffn": ("intermediate_size", 4096),
     },
     "gpt2": _GPT2_FIELDS,
+    "gpt_neox": {
+        "layers": ("num_hidden_layers", 44),
+        "hidden": ("hidden_size", 6144),
+        "heads": ("num_attention_heads", 64),
+        "context": ("max_position_embeddings", 2048),
+        "vocab": ("vocab_size", 50432),
+        "ffn": ("intermediate_size", 24576),
+        "activation": ("hidden_act", "gelu"),
+        "norm_eps": ("layer_norm_eps", 1e-5),
+        "tied_head": ("tie_word_embeddings", False),
+        "init_std": ("initializer_range", 0.02),
+        "parallel_residual": ("use_parallel_residual", True),
+        "qkv_bias": ("attention_bias", True),
+        "output_bias": ("attention_bias", True),
+    },
     "llama": _LLAMA_LIKE_FIELDS
     | {
         "qkv_bias": ("attention_bias", False),
@@ -106,6 +122,7 @@ _FIELDS: dict[str, dict[str, tuple[str, Any]]] = {
 }
 _ARCHITECTURES = {
     "gpt2": "GPT2LMHeadModel",
+    "gpt_neox": "GPTNeoXForCausalLM",
     "llama": "LlamaForCausalLM",
     "mistral": "MistralForCausalLM",
     "qwen2": "Qwen2ForCausalLM",
@@ -156,12 +173,12 @@ def from_fields(given: dict[str, Any], keys: Collection[str] = ()) -> ModelConfi
     ours = {field: given.get(theirs, default) for field, (theirs, default) in _FIELDS[kind].items()}
     ours = {field: value for field, value in ours.items() if value is not None}
     left = {key: value for key, value in given.items() if key not in {theirs for theirs, _ in _FIELDS[kind].values()}}
-    ours["family"] = "gpt" if kind == "gpt2" else "llama"
+    ours["family"] = "gpt" if kind in ("gpt2", "gpt_neox") else "llama"
     ours["activation"] = _activation(ours.get("activation"), _FIELDS[kind]["activation"][0])
     if kind in encoders.CLASS_PREFIXES:
         ours |= encoders.take_fields(kind, left, keys)
     elif kind != "gpt2":
-        ours |= _rotary(left)
+        ours |= _rotary(left, ours if kind == "gpt_neox" else None)
     if kind == "qwen2":
         ours["qkv_bias"] = True
         if not left.pop("use_sliding_window", False):
@@ -195,6 +212,8 @@ def to_fields(config: ModelConfig) -> dict[str, Any]:
     written: dict[str, Any] = fields | {"bos_token_id": config.bos_id, "eos_token_id": eos}
     if config.positions == "rotary":
         written |= {"rope_theta": config.rope_theta, "rope_scaling": _rope_scaling_fields(config)}
+    if kind == "gpt_neox":
+        written |= {"rotary_pct": rotary_share(config), "rotary_emb_base": config.rope_theta}
     if kind == "qwen2":
         written["use_sliding_window"] = config.window is not None
     keys = [part.key for part in counterparts(config)] if config.is_encoder else []
@@ -202,6 +221,13 @@ def to_fields(config: ModelConfig) -> dict[str, Any]:
     if lost := [f"{field}={value!r}" for field, value in config.model_dump().items() if read_back[field] != value]:
         raise MtnlgError(f"transformers' {kind} model has no way to say {', '.join(lost)}. Keep it in mtnlg's format.")
     return written
+
+
+def rotary_share(config: ModelConfig) -> float:
+    """Of a head's features. Its readers round the product down, so it must not fall just short."""
+    size = config.rotary_size or config.head_size
+    share = size / config.head_size
+    return share if int(config.head_size * share) == size else math.nextafter(share, 1)
 
 
 def _in_their_words(mistakes: str, kind: str) -> str:
@@ -215,6 +241,8 @@ def _model_type(config: ModelConfig) -> str:
         return encoders.model_type(config)
     if config.positions == "learned":
         return "gpt2"
+    if is_neox(config):
+        return "gpt_neox"
     if (config.qkv_bias and not config.output_bias) or config.window_from_layer:
         return "qwen2"
     return "llama" if config.window is None else "mistral"
@@ -244,18 +272,22 @@ def _layer_types(config: ModelConfig) -> list[str]:
     return ["sliding_attention" if config.attention_window(i) else "full_attention" for i in range(config.layers)]
 
 
-def _rotary(left: dict[str, Any]) -> dict[str, Any]:
-    """Take the rotary fields out of `left`. transformers 5 nests them all; 4 keeps the base outside."""
+def _rotary(left: dict[str, Any], neox: dict[str, Any] | None) -> dict[str, Any]:
+    """Take the rotary fields out of `left`. transformers 5 nests them all; 4 keeps the base outside.
+
+    `neox` has the sizes of a GPT-NeoX, which has names of its own, and may turn only part of each head.
+    """
     nested = [left.pop("rope_parameters", None) or {}, left.pop("rope_scaling", None) or {}]
     if not all(isinstance(fields, dict) for fields in nested):
         raise MtnlgError("rope_scaling and rope_parameters must be JSON objects.")
-    rope = (
-        {key: left.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in left} | nested[0] | nested[1]
-    )
+    rope = {key: left.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in left}
+    if neox:
+        rope = {"rope_theta": left.pop("rotary_emb_base", 1e4), "partial_rotary_factor": left.pop("rotary_pct", 0.25)}
+    rope |= nested[0] | nested[1]
     kind = rope.get("rope_type", rope.get("type", "default"))
     if kind not in ("default", "linear", "llama3"):
         raise MtnlgError(f"rope_scaling of type {kind!r} is not supported. Use a model with none, linear or llama3.")
-    if rope.get("partial_rotary_factor") not in (None, 1):
+    if not neox and rope.get("partial_rotary_factor") not in (None, 1):
         raise MtnlgError("a partial_rotary_factor other than 1 is not supported. Use another model.")
     known = {"rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", *_LLAMA3_FIELDS.values()}
     if unknown := [key for key, value in rope.items() if value is not None and key not in known]:
@@ -263,7 +295,17 @@ def _rotary(left: dict[str, Any]) -> dict[str, Any]:
     scaling = None if kind == "default" else {"kind": kind, "factor": rope.get("factor")}
     if scaling and kind == "llama3":
         scaling |= {ours: rope.get(theirs) for ours, theirs in _LLAMA3_FIELDS.items()}
-    return {"rope_theta": rope.get("rope_theta", 10000.0), "rope_scaling": scaling}
+    ours = {"positions": "rotary", "rope_theta": rope.get("rope_theta", 10000.0), "rope_scaling": scaling}
+    return ours | ({"rotary_size": _rotary_size(rope["partial_rotary_factor"], neox)} if neox else {})
+
+
+def _rotary_size(share: Any, sizes: dict[str, Any]) -> int | None:
+    if not isinstance(share, int | float) or not 0 < share <= 1:
+        raise MtnlgError(f"rotary_pct or partial_rotary_factor holds {share!r}. Give a number above 0, and up to 1.")
+    try:
+        return None if share == 1 else int(int(sizes["hidden"]) // int(sizes["heads"]) * share)
+    except (KeyError, TypeError, ValueError, ArithmeticError):
+        return None  # The sizes are refused by name.
 
 
 def _rope_scaling_fields(config: ModelConfig) -> dict[str, Any] | None:

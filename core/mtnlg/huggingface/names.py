@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
 from mtnlg.huggingface import encoders
+from mtnlg.interleaving import qkv_by_group
 from mtnlg.regions import Region, shape_of, whole, with_axis
 from mtnlg.sharding import stored_entries
 
@@ -33,6 +34,17 @@ _LLAMA = {
     "mlp_down": ("model.layers.{}.mlp.down_proj",),
     "head.norm": ("model.norm",),
     "head.output": ("lm_head",),
+}
+_NEOX = {
+    "embedding.tokens": ("gpt_neox.embed_in",),
+    "attention_norm": ("gpt_neox.layers.{}.input_layernorm",),
+    "qkv": ("gpt_neox.layers.{}.attention.query_key_value",),
+    "attention_output": ("gpt_neox.layers.{}.attention.dense",),
+    "mlp_norm": ("gpt_neox.layers.{}.post_attention_layernorm",),
+    "mlp_up": ("gpt_neox.layers.{}.mlp.dense_h_to_4h",),
+    "mlp_down": ("gpt_neox.layers.{}.mlp.dense_4h_to_h",),
+    "head.norm": ("gpt_neox.final_layer_norm",),
+    "head.output": ("embed_out",),
 }
 # In a post-norm model, the norm that opens one of our blocks closes what comes before it.
 _BERT = {
@@ -92,6 +104,12 @@ class Counterpart:
     name: str
     region: Region
     transposed: bool  # GPT-2's blocks store [in, out].
+    row_order: tuple[range, ...] = ()  # Where it is not ours.
+
+    @property
+    def boxes(self) -> list[Region]:
+        """`region`, in the order in which it is stored."""
+        return [with_axis(self.region, 0, rows) for rows in self.row_order] or [self.region]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -109,11 +127,12 @@ def counterparts(config: ModelConfig) -> list[Counterpart]:
         theirs = table[module]
         sizes = [segment.size for segment in entry.segments] if len(theirs) > 1 else [entry.shape[0]]
         transposed, start = table is _GPT2 and layer is not None and len(entry.shape) == 2, 0
+        order = tuple(qkv_by_group(config)) if table is _NEOX and module == "qkv" else ()
         for pattern, size in zip(theirs, sizes, strict=True):
             region = with_axis(whole(entry.shape), 0, range(start, start + size))
             key = f"{pattern.format(layer)}.{kind}"
             keys = [key] if key != DECODER_BIAS else [WORD_BIAS] if config.tied_head else [WORD_BIAS, DECODER_BIAS]
-            found += [Counterpart(key, entry.name, region, transposed) for key in keys]
+            found += [Counterpart(key, entry.name, region, transposed, order) for key in keys]
             start += size
     return found
 
@@ -123,10 +142,14 @@ def tied_head_key(config: ModelConfig) -> str:
     return f"{_table(config)['head.output'][0]}.weight"
 
 
+def is_neox(config: ModelConfig) -> bool:
+    return config.positions == "rotary" and not config.gated
+
+
 def _table(config: ModelConfig) -> dict[str, tuple[str, ...]]:
     if config.is_encoder:
         return _ENCODERS[encoders.model_type(config)]
-    return _GPT2 if config.positions == "learned" else _LLAMA
+    return _GPT2 if config.positions == "learned" else _NEOX if is_neox(config) else _LLAMA
 
 
 def _place(config: ModelConfig, module: str) -> tuple[str, int | None]:

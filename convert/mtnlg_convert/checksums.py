@@ -1,0 +1,42 @@
+"""Checks a source against whatever checksums its format has."""
+
+from __future__ import annotations
+
+from rich.progress import Progress
+
+from mtnlg import regions
+from mtnlg.checkpoint.reader import Checkpoint
+from mtnlg.pieces.manifest import PIECES, read_pieces
+from mtnlg.pieces.weights import Verifier
+from mtnlg.placed import PlacedWeights
+from mtnlg.tensor_file import DTYPES
+from mtnlg.torch_file.reader import check_crc, with_crcs
+
+
+def check_slices(checkpoint: Checkpoint, progress: Progress) -> str:
+    """Returns a phrase for what matched."""
+    slices = checkpoint.manifest.slices
+    sizes = [regions.volume(item.region) * DTYPES[item.dtype].itemsize for item in slices]
+    task = progress.add_task("Checking", total=sum(sizes))
+    for index, size in enumerate(sizes):
+        checkpoint.verify(index, len(slices))
+        progress.advance(task, size)
+    found = f"all {sum(len(item.checksums) for item in slices):,} match (XXH3-64)"
+    if not (checkpoint.folder / PIECES).is_file():
+        return found
+    verifier = Verifier(checkpoint.folder)
+    pieces = [verifier.checked(piece) for part in read_pieces(checkpoint.folder).programs for piece in part.pieces]
+    return f"{found}, as do those of {len(pieces):,} ONNX pieces"
+
+
+def check_records(weights: PlacedWeights, progress: Progress) -> str:
+    """Likewise. Of other programs' files, only torch's zip archives have checksums."""
+    tensors = with_crcs(stored for places in weights.places.values() for _, stored in places)
+    if not tensors:
+        return "none in these files; every tensor is there, at its size"
+    sizes = [tensor.record.size for tensor in tensors if tensor.record]
+    task = progress.add_task("Checking", total=sum(sizes))
+    for tensor, size in zip(tensors, sizes, strict=True):
+        check_crc(tensor)
+        progress.advance(task, size)
+    return f"all {len(tensors):,} of the weights match (CRC-32)"

@@ -1,0 +1,127 @@
+"""A saved step as a model: its config, and its weights in place, with every tensor accounted for."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from mtnlg.config import ModelConfig
+from mtnlg.errors import MtnlgError
+from mtnlg.placed import PlacedWeights, same_values
+from mtnlg.sharding import HEAD_OUTPUT, TOKEN_EMBEDDING, Entry, stored_entries
+from mtnlg.tensor_file import StoredTensor
+from mtnlg.tokenizer import Tokenizer
+from mtnlg_convert.megatron.arguments import Arguments, count, to_config
+from mtnlg_convert.megatron.files import read_step
+from mtnlg_convert.megatron.split import Split
+
+_MISMATCH = "Check that all the files come from one checkpoint."
+
+
+class MegatronWeights(PlacedWeights):
+    """Without `tokenizer`, any padding of the vocabulary that the arguments do not state is taken for tokens."""
+
+    def __init__(self, folder: Path, tokenizer: Tokenizer | None = None) -> None:
+        self.step = step = read_step(folder)
+        self.notes: list[str] = []
+        self._shapes = {name: copies[0][0].shape for name, copies in step.tensors.items()}
+        try:
+            super().__init__(self._config(tokenizer))
+        except MtnlgError as error:
+            raise MtnlgError(f"{folder}: {error}") from error
+        self._split = Split(self.config, step.tp, self._padded_vocab, step.version)
+        if uneven := self._split.uneven():
+            raise MtnlgError(f"{folder}: {step.tp} ranks cannot have shared {uneven[0]}. {_MISMATCH}")
+        left = dict(step.tensors)
+        if self.config.tied_head:
+            left[TOKEN_EMBEDDING] = left[TOKEN_EMBEDDING] + left.pop(HEAD_OUTPUT, [])
+        for entry in stored_entries(self.config):
+            if entry.name not in left:
+                raise MtnlgError(f"{folder}: {entry.name} is missing, and its arguments call for it. {_MISMATCH}")
+            self._take(entry, left.pop(entry.name))
+        if extra := step.unknown + [copies[0][0] for copies in left.values()]:
+            raise MtnlgError(
+                f"{extra[0].path}: the model that its arguments describe has no place for {len(extra)} stored "
+                f"tensor(s), such as {extra[0].key}. Use a checkpoint of Megatron's own GPT or BERT."
+            )
+
+    @property
+    def knows_vocabulary(self) -> bool:
+        return self.step.args.get("orig_vocab_size") is not None
+
+    def _config(self, tokenizer: Tokenizer | None) -> ModelConfig:
+        step = self.step
+        if len(self._shapes.get(TOKEN_EMBEDDING, ())) != 2:
+            raise MtnlgError("word_embeddings.weight is missing. Use a whole checkpoint of Megatron's GPT or BERT.")
+        if step.version not in (0, 1, 2, 3):
+            raise MtnlgError(f"its checkpoint_version is {step.version!r}, and 0 to 3 are supported. Upgrade mtnlg.")
+        args = step.args or self._published_arguments()
+        if (layers := count(args, "num_layers", default=1)) > step.layers and "num_layers" in args:
+            raise MtnlgError(
+                f"blocks.{step.layers}.qkv.weight is missing: it has {step.layers} of its {layers} layers. {_MISMATCH}"
+            )
+        self._padded_vocab = step.tp * self._shapes[TOKEN_EMBEDDING][0]
+        config = to_config(args, self._shapes, self._vocabulary(args, tokenizer))
+        if config.post_norm and step.has_core_names:
+            raise MtnlgError(
+                "it has apply_residual_connection_post_layernorm, which Megatron-Core ignores and Megatron-LM's older "
+                "model obeys. Use a checkpoint of the older model, or one without that argument."
+            )
+        if "mask" in config.tasks and args.get("bias_gelu_fusion") and not args.get("openai_gelu"):
+            self.notes.append(
+                "Megatron's head for masked words uses the exact GELU; here it shares the blocks' tanh form."
+            )
+        if tokenizer and not config.is_encoder and not config.eos_ids:
+            ends = () if tokenizer.eos_id is None else (tokenizer.eos_id,)
+            return config.model_copy(update={"bos_id": tokenizer.bos_id, "eos_ids": ends})
+        return config
+
+    def _published_arguments(self) -> Arguments:
+        """NVIDIA's first GPT-2 and BERT were published before Megatron saved its arguments."""
+        context, *hidden = self._shapes.get("embedding.positions.weight") or (0,)
+        if (self.step.layers, hidden) != (24, [1024]):
+            raise MtnlgError(
+                "it has no arguments, and tensors do not tell how many heads there are. To its first file, add `args`: "
+                "a dict of num_layers, hidden_size, num_attention_heads and max_position_embeddings."
+            )
+        self.notes.append("It has no arguments, so it is taken for NVIDIA's 345M model of that shape, with 16 heads.")
+        sizes = {"num_layers": 24, "hidden_size": 1024, "num_attention_heads": 16, "max_position_embeddings": context}
+        return sizes | {"openai_gelu": "embedding.segments.weight" not in self._shapes}
+
+    def _vocabulary(self, args: Arguments, tokenizer: Tokenizer | None) -> int:
+        rows = self._padded_vocab
+        vocab = count(args, "orig_vocab_size", default=tokenizer.vocab_size if tokenizer else rows)
+        # Megatron's tokenizers add a few tokens of their own, and some models leave room for more.
+        spare = count(args, "make_vocab_size_divisible_by", default=128) * self.step.tp + rows // 20
+        if not (vocab <= rows and (self.knows_vocabulary or rows - vocab <= spare)):
+            raise MtnlgError(
+                f"its embedding has {rows:,} rows, which are not {vocab:,} tokens and their padding. "
+                "Name the --tokenizer that it was trained with."
+            )
+        if vocab < rows:
+            self.notes.append(f"Of the embedding's {rows:,} rows, {rows - vocab:,} are padding and are left out.")
+        return vocab
+
+    def _take(self, entry: Entry, copies: list[list[StoredTensor]]) -> None:
+        shape = self._split.shape(entry)
+        for ranks in copies:
+            for rank, stored in enumerate(ranks):
+                if stored.shape != shape:
+                    raise MtnlgError(
+                        f"{stored.path}: {stored.key} has shape {list(stored.shape)}, and its arguments call for "
+                        f"{list(shape)} at tp={self.step.tp}. {_MISMATCH}"
+                    )
+                original = copies[0][0 if entry.axis is None else rank]
+                if stored is original:
+                    self._place_rank(entry, rank, stored)
+                elif not same_values(stored, original):
+                    raise MtnlgError(
+                        f"{stored.path}: {stored.key} should be a copy of {original.key} in {original.path}, and "
+                        f"differs from it. {_MISMATCH}"
+                    )
+
+    def _place_rank(self, entry: Entry, rank: int, stored: StoredTensor) -> None:
+        boxes = self._split.boxes(entry, rank)
+        if not self._split.alternates(entry):
+            return self.place(entry.name, boxes, stored)
+        for turn, box in enumerate(boxes):
+            self.place(entry.name, [box], stored.rows(range(turn, stored.shape[0], len(boxes))))

@@ -1,0 +1,60 @@
+"""What each of Megatron's tensor ranks holds of a parameter. Import and export both read it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from mtnlg import regions
+from mtnlg.config import ModelConfig
+from mtnlg.interleaving import qkv_by_group
+from mtnlg.layout import share
+from mtnlg.regions import Region
+from mtnlg.sharding import HEAD_OUTPUT, TOKEN_EMBEDDING, Entry, shard_of
+
+PADDED = (TOKEN_EMBEDDING, HEAD_OUTPUT, "head.output.bias")
+
+
+@dataclass(frozen=True)
+class Split:
+    config: ModelConfig
+    tp: int
+    padded_vocab: int
+    version: float = 3.0
+
+    def uneven(self) -> list[str]:
+        """The sizes that the ranks cannot share alike, as Megatron needs."""
+        config = self.config
+        sizes = {"heads": config.heads, "MLP columns": config.ffn, "embedding rows": self.padded_vocab}
+        return [f"{size} {what}" for what, size in sizes.items() if size % self.tp]
+
+    def shape(self, entry: Entry) -> tuple[int, ...]:
+        sizes = (self.padded_vocab, *entry.shape[1:]) if entry.name in PADDED else entry.shape
+        return tuple(size // self.tp if axis == entry.axis else size for axis, size in enumerate(sizes))
+
+    def boxes(self, entry: Entry, rank: int) -> list[Region]:
+        """The rank's tensor is these, one below the other, and then any padding. But see `alternates`."""
+        if entry.name in PADDED:
+            rows = _within([range(self.config.vocab)], share(self.padded_vocab, self.tp, rank))
+        elif _is_qkv(entry) and self.version >= 2:
+            rows = _within(qkv_by_group(self.config), share(entry.shape[0], self.tp, rank))
+        else:
+            return [piece.region for piece in shard_of(self.config, entry, self.tp, rank).pieces]
+        return [regions.with_axis(regions.whole(entry.shape), 0, span) for span in rows]
+
+    def alternates(self, entry: Entry) -> bool:
+        """Whether the boxes take turns, a row at a time."""
+        return _is_qkv(entry) and self.version == 1
+
+
+def _is_qkv(entry: Entry) -> bool:
+    return ".qkv." in entry.name
+
+
+def _within(spans: list[range], part: range) -> list[range]:
+    """`part` of the joined `spans`."""
+    found, start = [], 0
+    for span in spans:
+        if rows := span[max(0, part.start - start) : max(0, part.stop - start)]:
+            found.append(rows)
+        start += len(span)
+    return found

@@ -1,0 +1,112 @@
+"""`--to megatron`: a release checkpoint in Megatron-LM's layout."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from collections.abc import Iterator
+from functools import reduce
+from itertools import chain, product
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mtnlg.errors import MtnlgError
+from mtnlg.files import publish, staging_folder
+from mtnlg.layout import Layout, stage_of
+from mtnlg.megatron_folder import RELEASE, TRACKER
+from mtnlg.presets import GPT2_VOCABULARY
+from mtnlg.sharding import TOKEN_EMBEDDING, Entry, stored_entries
+from mtnlg.tensor_file import TensorStream
+from mtnlg.tokenizer import Tokenizer
+from mtnlg.torch_file.writer import write_torch_file
+from mtnlg_convert.comparison import compare
+from mtnlg_convert.megatron.arguments import to_arguments
+from mtnlg_convert.megatron.files import RANK_FILE, rank_folder
+from mtnlg_convert.megatron.names import HEAD_COPY, their_path
+from mtnlg_convert.megatron.reader import MegatronWeights
+from mtnlg_convert.megatron.split import Split
+from mtnlg_convert.streams import Streams
+
+_VOCABULARY_UNIT = 128  # Megatron's default for each rank's rows.
+
+
+class MegatronExport:
+    """Making one refuses what Megatron cannot hold, and reads nothing yet."""
+
+    def __init__(self, streams: Streams, layout: Layout) -> None:
+        config, unit = streams.config, _VOCABULARY_UNIT * layout.tp
+        self._streams, self._layout, self._args = streams, layout, to_arguments(config)
+        self._split = Split(config, layout.tp, -(-config.vocab // unit) * unit)
+        self._means: dict[str, torch.Tensor] = {}
+        uneven = self._split.uneven() + [f"{config.kv_heads} KV heads"] * bool(config.kv_heads % layout.tp)
+        problems = [f"--tp {layout.tp} does not divide {what}" for what in uneven]
+        problems += [f"--pp {layout.pp} does not divide {config.layers} layers"] * bool(config.layers % layout.pp)
+        if problems:
+            raise MtnlgError(f"Megatron splits evenly, and {problems[0]}. Use a size that does.")
+        ranks = product(range(layout.tp), range(layout.pp))
+        self._files = {rank_folder(tp, pp, layout.pp): dict(self._tensors(tp, pp)) for tp, pp in ranks}
+        self.size = sum(stream.size for tensors in self._files.values() for stream in tensors.values())
+
+    def write(self, destination: Path, tokenizer: Tokenizer | None) -> None:
+        staging = staging_folder(destination)
+        self._streams.expect("Converting", self.size)
+        common = {"args": self._namespace(tokenizer), "checkpoint_version": self._split.version, "iteration": 0}
+        for name, tensors in self._files.items():
+            model: dict[str, Any] = {}
+            for path, stream in tensors.items():
+                reduce(lambda level, key: level.setdefault(key, {}), path[:-1], model)[path[-1]] = stream
+            (staging / RELEASE / name).mkdir(parents=True)
+            write_torch_file(staging / RELEASE / name / RANK_FILE, common | {"model": model})
+        (staging / TRACKER).write_text(RELEASE, encoding="utf-8")
+        if tokenizer is not None:
+            tokenizer.save(staging)
+        compare(self._streams, MegatronWeights(staging / RELEASE))
+        publish(destination)
+
+    def _namespace(self, tokenizer: Tokenizer | None) -> Namespace:
+        dtype = self._streams.dtype(TOKEN_EMBEDDING)
+        return Namespace(
+            **self._args,
+            tensor_model_parallel_size=self._layout.tp,
+            pipeline_model_parallel_size=self._layout.pp,
+            virtual_pipeline_model_parallel_size=None,
+            make_vocab_size_divisible_by=_VOCABULARY_UNIT,
+            padded_vocab_size=self._split.padded_vocab,
+            tokenizer_type=_tokenizer_type(tokenizer),
+            params_dtype=dtype,
+            fp16=dtype == torch.float16,
+            bf16=dtype == torch.bfloat16,
+            use_legacy_models=True,
+            ckpt_format="torch",
+        )
+
+    def _tensors(self, tp_rank: int, pp_rank: int) -> Iterator[tuple[tuple[str, ...], TensorStream]]:
+        config = self._streams.config
+        stage, entries = stage_of(config, self._layout.pp, pp_rank), stored_entries(config)
+        for entry in entries:
+            if entry.held_by(stage):
+                yield their_path(entry.name, stage.blocks.start), self._stream(entry, tp_rank)
+        if config.tied_head and stage.last and not stage.first:
+            yield HEAD_COPY, self._stream(entries[0], tp_rank)
+
+    def _stream(self, entry: Entry, rank: int) -> TensorStream:
+        shape, boxes = self._split.shape(entry), self._split.boxes(entry, rank)
+        padding = self._padding(entry, shape[0] - sum(len(box[0]) for box in boxes))
+        values = self._streams.stacked(entry.name, boxes).chunks if boxes else ()
+        return TensorStream(self._streams.dtype(entry.name), shape, chain(values, padding))
+
+    def _padding(self, entry: Entry, rows: int) -> Iterator[torch.Tensor]:
+        """Megatron's softmax includes these rows. The mean row gives a middling logit, where 0 may be the highest."""
+        if rows and entry.name not in self._means:
+            self._means[entry.name] = self._streams.mean_row(entry.name)
+        for _ in range(rows):
+            yield self._means[entry.name]
+
+
+def _tokenizer_type(tokenizer: Tokenizer | None) -> str:
+    if tokenizer is None:
+        return "NullTokenizer"
+    if tokenizer.cls_id is not None:
+        return "BertWordPieceLowerCase" if tokenizer.encode("A") == tokenizer.encode("a") else "BertWordPieceCase"
+    return "GPT2BPETokenizer" if tokenizer.vocab_size == GPT2_VOCABULARY else "HuggingFaceTokenizer"
