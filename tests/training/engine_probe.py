@@ -35,7 +35,7 @@ def probe(job, grid):
         return torch.cat([flat[:] for flat in trainer.states.values()])
 
     def evaluate(count, length):
-        return trainer.evaluate(cut(Sequences.read(blend, trainer.share_of(blend.validation(count))), length))
+        return trainer.score(cut(Sequences.read(blend, trainer.share_of(blend.validation(count))), length)).loss
 
     seen = {"first": asdict(trainer.train(first, lr=LR))}
     after_first = state()

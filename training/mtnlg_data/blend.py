@@ -14,7 +14,7 @@ import numpy as np
 
 from mtnlg.errors import MtnlgError
 from mtnlg_data.indexed import IndexedDataset
-from mtnlg_data.samples import ExampleSource, Sample, Source, TextSource
+from mtnlg_data.samples import ExampleSource, Sample, Source, TextSource, TokenSource
 
 UNSCORED = -1
 
@@ -36,7 +36,7 @@ class Rows(NamedTuple):
 
 
 class Blend:
-    """An endless stream of samples from weighted .bin/.idx prefixes.
+    """An endless stream of samples from weighted .bin/.idx prefixes, or from sources that are already open.
 
     `vocab_size` bounds the ids that `tokens` returns; without it, each dataset's recorded size does.
     Fine-tuning examples share a sample if `packed`. `skip_long` lists the sources that may drop overlong ones.
@@ -44,7 +44,7 @@ class Blend:
 
     def __init__(
         self,
-        sources: Sequence[str | Path],
+        sources: Sequence[str | Path | Source],
         weights: Sequence[float],
         context: int,
         seed: int,
@@ -59,12 +59,13 @@ class Blend:
             raise MtnlgError(f"The context must be 1 token or more; got {context}.")
         if not 0 <= validation_fraction < 1:
             raise MtnlgError(f"The validation fraction must be at least 0 and below 1; got {validation_fraction}.")
-        self.sources: list[Source] = [
-            ExampleSource(dataset, context, validation_fraction, packed, number in skip_long)
-            if dataset.holds_examples
-            else TextSource(dataset, context, validation_fraction)
-            for number, dataset in enumerate(map(IndexedDataset, sources))
-        ]
+
+        def opened(number: int, prefix: str | Path) -> Source:
+            if (dataset := IndexedDataset(prefix)).holds_examples:
+                return ExampleSource(dataset, context, validation_fraction, packed, number in skip_long)
+            return TextSource(dataset, context, validation_fraction)
+
+        self.sources = [item if isinstance(item, Source) else opened(n, item) for n, item in enumerate(sources)]
         self._identities = [source.identity for source in self.sources]
         for number, identity in enumerate(self._identities):
             if (first := self._identities.index(identity)) != number:
@@ -75,7 +76,7 @@ class Blend:
         self._seed = seed
         self._vocab_size = vocab_size
         self._settings = {"context": context, "seed": seed, "validation_fraction": validation_fraction}
-        if any(source.dataset.holds_examples for source in self.sources):
+        if any(isinstance(source, ExampleSource) for source in self.sources):
             self._settings["isolate_documents"] = packed
         self._shares = _whole_shares(weights)
         self._credits = [0] * len(sources)
@@ -163,6 +164,7 @@ class Blend:
 
     def _sample(self, sample_id: SampleId) -> Sample:
         source = self.sources[sample_id.source]
+        assert isinstance(source, TokenSource)
         sample, dataset = source.sample(sample_id.window), source.dataset
         recorded_size = dataset.sidecar.vocab_size if dataset.sidecar else 2**31
         dataset.require_in_vocabulary(sample.tokens, self._vocab_size or recorded_size)

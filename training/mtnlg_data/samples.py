@@ -21,15 +21,12 @@ class Sample(NamedTuple):
     boundaries: np.ndarray  # Where each document but the first begins.
 
 
-class Source(ABC):
+class Source:
+    """Numbered samples: first those for training, then those held out."""
+
+    identity: str  # Names the content, wherever it is stored.
     training_windows: int
     validation_windows: int
-
-    def __init__(self, dataset: IndexedDataset, context: int) -> None:
-        self.dataset, self.identity, self._context = dataset, dataset.identity, context
-
-    @abstractmethod
-    def sample(self, window: int) -> Sample: ...
 
     def training_window(self, position: int, seed: int) -> int:
         epoch, place = divmod(position, self.training_windows)
@@ -40,14 +37,22 @@ class Source(ABC):
         return self.training_windows + permuted(position, self.validation_windows, "validation")
 
 
-class TextSource(Source):
+class TokenSource(Source, ABC):
+    def __init__(self, dataset: IndexedDataset, context: int) -> None:
+        self.dataset, self.identity, self._context = dataset, dataset.identity, context
+
+    @abstractmethod
+    def sample(self, window: int) -> Sample: ...
+
+
+class TextSource(TokenSource):
     """Windows of the token stream, `context` apart."""
 
     def __init__(self, dataset: IndexedDataset, context: int, validation_fraction: float) -> None:
         super().__init__(dataset, context)
         tokens = len(dataset.tokens)
         windows = (tokens - 1) // context
-        self.validation_windows = _held_out(windows, validation_fraction)
+        self.validation_windows = held_out(windows, validation_fraction)
         self.training_windows = windows - self.validation_windows
         if self.training_windows < 1:
             purpose = "one training and one validation sample" if validation_fraction else "one sample"
@@ -62,7 +67,7 @@ class TextSource(Source):
         return Sample(self.dataset.tokens[start:stop], scored, self.dataset.boundaries(start, stop) - start)
 
 
-class ExampleSource(Source):
+class ExampleSource(TokenSource):
     """Whole fine-tuning examples, then padding: one to a sample, or as many as fit."""
 
     def __init__(
@@ -77,7 +82,7 @@ class ExampleSource(Source):
                 f"The first is number {long[0] + 1:,}, and the longest needs {lengths.max() - 1:,}. Shorten them"
                 + (", raise context, or leave them out with skip_long: true." if len(kept) else " or raise context.")
             )
-        split = len(kept) - _held_out(len(kept), validation_fraction)
+        split = len(kept) - held_out(len(kept), validation_fraction)
         if split < 1:
             raise MtnlgError(f"{dataset.prefix} has one example to use. Add more, or set validation_fraction: 0.")
         training, validation = (
@@ -102,7 +107,7 @@ class ExampleSource(Source):
         return Sample(tokens, scored, np.array(ends[1:]))
 
 
-def _held_out(count: int, fraction: float) -> int:
+def held_out(count: int, fraction: float) -> int:
     return max(1, int(count * Fraction(str(fraction)))) if fraction else 0
 
 

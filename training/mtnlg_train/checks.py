@@ -8,7 +8,8 @@ from typing import Any
 from mtnlg.config import ModelConfig
 from mtnlg.layout import Layout
 from mtnlg_train.combinations import combination_mistakes
-from mtnlg_train.recipe import UNIT_PAIRS, Recipe
+from mtnlg_train.encoder_tasks import task_mistakes
+from mtnlg_train.recipe import UNITS, Recipe
 from mtnlg_train.schedule import warmup_and_decay
 
 
@@ -28,9 +29,9 @@ def layout_mistakes(values: dict[str, Any], config: ModelConfig | None, resuming
 
 
 def setting_mistakes(values: dict[str, Any], config: ModelConfig | None) -> Iterator[str]:
-    for first, second in UNIT_PAIRS:
-        if values.get(first) is not None and values.get(second) is not None:
-            yield f"{second}: {first} gives the same length in another unit. Keep one."
+    for units in UNITS:
+        given = [key for key in units if values.get(key) is not None]
+        yield from (f"{key}: {given[0]} gives the same length in another unit. Keep one." for key in given[1:])
     if values.get("min_lr") and "lr" in values and values["min_lr"] > values["lr"]:
         yield f"min_lr: {values['min_lr']} is more than lr ({values['lr']}). Lower it, or raise lr."
     if config and (values.get("context") or 0) > config.context:
@@ -43,13 +44,17 @@ def setting_mistakes(values: dict[str, Any], config: ModelConfig | None) -> Iter
     if (profile := values.get("profile")) and profile[0] > profile[1]:
         yield f"profile: the first step, {profile[0]}, comes after the last, {profile[1]}. Swap them."
     yield from _idle_settings(values)
+    yield from task_mistakes(values, config)
+
+
+def length_key(recipe: Recipe) -> str:
+    return "tokens" if recipe.tokens else "epochs" if recipe.epochs else "steps"
 
 
 def schedule_mistakes(recipe: Recipe) -> Iterator[str]:
     """For a recipe whose defaults are filled in."""
-    length, count = (
-        ("tokens", f"the run's {recipe.steps} steps") if recipe.tokens else ("steps", f"steps ({recipe.steps})")
-    )
+    length = length_key(recipe)
+    count = f"steps ({recipe.steps})" if length == "steps" else f"the run's {recipe.steps} steps"
     for key, step in (("stop_at", recipe.stop_at), ("profile", recipe.profile and recipe.profile[1])):
         if step and step > recipe.steps:
             yield f"{key}: {step} is more than {count}. Lower it, or raise {length}."

@@ -8,13 +8,15 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from mtnlg.layout import Stage
-from mtnlg.model import Block, Model
+from mtnlg.model import Block, EncoderHead, Model
 from mtnlg.parallel import Parts
 from mtnlg.sharding import sharding_table
 from mtnlg_train.layers.attention import FusedBatch
+from mtnlg_train.layers.encoder import EncoderBatch
 from mtnlg_train.layers.fused import FusedKernels
 from mtnlg_train.layers.head import HeadLoss
 from mtnlg_train.layers.tokens import TokenSplit
+from mtnlg_train.passages import Samples
 from mtnlg_train.recipe import Recipe
 from mtnlg_train.sequences import Sequences
 
@@ -27,27 +29,36 @@ class Chunk(torch.nn.Module):
         self._kernels, self._recipe = FusedKernels(remakes=recipe.recompute == "selective"), recipe
         self._divides_tokens = recipe.sequence_parallel and parts.group.size > 1
         self.model = Model(replace(parts, kernels=self._kernels), stage)
+        self.logits: dict[int, torch.Tensor] = {}  # After `eval()`, an encoder's for each sample, by the sample's key.
 
-    def hidden_shape(self, sequences: int, length: int) -> tuple[int, int]:
+    def hidden_shape(self, tokens: int) -> tuple[int, int]:
         """Of what passes between chunks, on this tensor rank."""
-        return self._split(sequences * length).rows, self.model.parts.config.hidden
+        return self._split(tokens).rows, self.model.parts.config.hidden
 
     def partial_gradients(self) -> list[str]:
         """The copied parameters whose gradients the caller must sum over the tensor ranks, once a step."""
         if not self._divides_tokens:
             return []
-        table, names = sharding_table(self.model.parts.config), dict(self.model.named_parameters())
-        return [name for name in names if table[name].axis is None and not name.startswith("embedding.")]
+        config, names = self.model.parts.config, dict(self.model.named_parameters())
+        see_all_tokens = ("embedding.", "head.") if config.is_encoder else ("embedding.",)
+        return [
+            name for name in names if sharding_table(config)[name].axis is None and not name.startswith(see_all_tokens)
+        ]
 
     def forward(
-        self, hidden: torch.Tensor | None, sequences: Sequences, loss_gradient: float | None = None
+        self, hidden: torch.Tensor | None, samples: Samples, loss_gradient: float | None = None
     ) -> torch.Tensor:
-        """Hidden states; from the last chunk, the fp32 sum of the scored tokens' losses. The first takes None.
+        """Hidden states; from the last chunk, an fp32 sum of losses for each of `samples.counts`. The first takes None.
 
-        `loss_gradient` promises what backward will give that sum.
+        `loss_gradient` promises what backward will give the first sum, which is that over tokens.
         """
-        model, device, split = self.model, self.model.parts.device, self._split(sequences.inputs.numel())
-        batch = FusedBatch(sequences, self._recipe, device, self.training)
+        model, device, split = self.model, self.model.parts.device, self._split(samples.tokens)
+        batch: FusedBatch | EncoderBatch
+        if isinstance(samples, Sequences):
+            batch, ids = FusedBatch(samples, self._recipe, device, self.training), samples.inputs.flatten()
+        else:
+            batch = EncoderBatch(samples, model.parts.config.segments, self._recipe, device, self.training)
+            ids = batch.ids
 
         def run(block: Block, inputs: torch.Tensor) -> torch.Tensor:
             self._kernels.split = split
@@ -55,7 +66,7 @@ class Chunk(torch.nn.Module):
             return outputs
 
         if hidden is None:
-            hidden = split.scatter(model.embedding(sequences.inputs.flatten().to(device, non_blocking=True), batch))
+            hidden = split.scatter(model.embedding(ids.to(device, non_blocking=True), batch))
         for block in model.blocks.values():
             assert isinstance(block, Block)
             if self._recipe.recompute == "full" and torch.is_grad_enabled():
@@ -64,9 +75,26 @@ class Chunk(torch.nn.Module):
                 hidden = run(block, hidden)
         if not model.stage.last:
             return hidden
-        head = HeadLoss(sequences.targets.flatten(), model.parts.config.vocab, model.head.ids, split, loss_gradient)
+        if not isinstance(samples, Sequences):
+            assert isinstance(batch, EncoderBatch)
+            return self._encoder_losses(split.unite(hidden), batch, loss_gradient)
+        head = HeadLoss(samples.targets.flatten(), model.parts.config.vocab, model.head.ids, split, loss_gradient)
         loss: torch.Tensor = model.head.output(model.head.norm(hidden), head)
         return loss
+
+    def _encoder_losses(self, hidden: torch.Tensor, batch: EncoderBatch, loss_gradient: float | None) -> torch.Tensor:
+        head, parts = self.model.head, self.model.parts
+        assert isinstance(head, EncoderHead)
+        states = head(hidden)
+        of_targets, logits = batch.target_loss(head, states)
+        if not self.training:
+            self.logits.update(zip(batch.keys, (each.detach() for each in logits), strict=False))
+        of_words = torch.zeros_like(of_targets)
+        if "mask" in parts.config.tasks:
+            undivided = TokenSplit(parts.group, len(batch.originals), divided=False)
+            loss = HeadLoss(batch.originals, parts.config.vocab, head.ids, undivided, loss_gradient)
+            of_words = head.output(head.transformed(states[batch.masked_rows]), loss)
+        return torch.stack([of_words, of_targets])
 
     def _split(self, tokens: int) -> TokenSplit:
         return TokenSplit(self.model.parts.group, tokens, self._divides_tokens)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mtnlg.command import positive_int, printable, run_command
+from mtnlg.command import Parser, positive_int, printable, run_command
 
 if TYPE_CHECKING:
     from mtnlg_train.recipe import Draft
@@ -22,12 +22,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     run_command("mtnlg-train", lambda: _report(arguments) if arguments.report else _run(arguments))
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+def _parser() -> Parser:
+    parser = Parser(
         prog="mtnlg-train",
         description="Train a model with tensor, pipeline and data parallelism. The same command again resumes.",
         epilog="example: mtnlg-train gpt2-124m --tp 2 --pp 2 data=corpus.txt steps=1000",
-        allow_abbrev=False,
     )
     parser.add_argument("recipe", metavar="RECIPE", help="a YAML file, or the name of a shipped recipe")
     parser.add_argument("overrides", metavar="key=value", nargs="*", default=[], help="replaces a key of the recipe")
@@ -55,6 +54,7 @@ def _report(arguments: argparse.Namespace) -> None:
 
 def _run(arguments: argparse.Namespace) -> int:
     # Imported here so that --help is instant. None of these imports torch.
+    from mtnlg_train.checks import length_key
     from mtnlg_train.job import plan_job
     from mtnlg_train.launcher import finish_scores, launch
     from mtnlg_train.place import torchrun_place, torchrun_restarts
@@ -72,7 +72,7 @@ def _run(arguments: argparse.Namespace) -> int:
     job = plan_job(draft, run, ranks)
     if run and job.start_step >= job.recipe.last_step:
         if place is None or place.rank == 0:
-            key = "stop_at" if job.start_step < job.recipe.steps else "tokens" if job.recipe.tokens else "steps"
+            key = "stop_at" if job.start_step < job.recipe.steps else length_key(job.recipe)
             print(printable(f"{run.path} is already at step {job.start_step}. Raise {key} to train further."))
             finish_scores(job)
         return 0

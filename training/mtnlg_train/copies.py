@@ -29,7 +29,8 @@ def copied_rows(config: ModelConfig, entry: Entry, tp: int) -> range:
 
 
 def tied_across_stages(config: ModelConfig, name: str, pp: int) -> bool:
-    return pp > 1 and config.tied_head and name in (TOKEN_EMBEDDING, HEAD_OUTPUT)
+    tied = config.tied_head and HEAD_OUTPUT in sharding_table(config)
+    return pp > 1 and tied and name in (TOKEN_EMBEDDING, HEAD_OUTPUT)
 
 
 @dataclass(frozen=True)

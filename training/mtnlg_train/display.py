@@ -6,7 +6,7 @@ import os
 import shutil
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import timedelta
 from typing import Any, TextIO
 
@@ -65,12 +65,17 @@ class Progress:
             say(f"{count}  {figures}")
             self._logged = now
         if "validation_loss" in metrics:
-            loss, perplexity = metrics["validation_loss"], metrics["validation_perplexity"]
-            say(f"{count}  validation loss {loss:.4f}  perplexity {perplexity:,.2f}")
+            say(f"{count}  validation {'  '.join(_validation_figures(metrics))}")
         if sys.stdout.isatty() and step < self._last:
             bar = ("#" * (_BAR_WIDTH * step // self._last)).ljust(_BAR_WIDTH, ".")
             line = f"{count} [{bar}] {figures}"
             print(_CLEAR_LINE + line[: shutil.get_terminal_size().columns - 1], end="", flush=True)
+
+
+def _validation_figures(metrics: Mapping[str, Any]) -> Iterator[str]:
+    for key, value in metrics.items():
+        if (name := key.removeprefix("validation_")) not in (key, "tokens"):
+            yield f"{name} {value:,.2f}" if name == "perplexity" else f"{name} {value:.4f}"
 
 
 def _why_skipped(metrics: Mapping[str, Any]) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 import select
 import signal
@@ -16,10 +15,10 @@ from typing import Any
 from mtnlg.checkpoint.manifest import MANIFEST
 from mtnlg.checkpoint.runs import in_use, saved_steps
 from mtnlg.command import printable
+from mtnlg.host import die_with_parent
 from mtnlg_train.recipe import Recipe
 
 _COMMAND = [sys.executable, "-P", "-m", "mtnlg_eval"]
-_PR_SET_PDEATHSIG = 1
 _POLL_SECONDS = 1.0
 
 
@@ -106,7 +105,7 @@ def _score(run: Path, checkpoint: Path, flags: list[str]) -> None:
             text=True,
             errors="replace",
             env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},  # The GPUs' memory is training's.
-            preexec_fn=_end_with_parent,
+            preexec_fn=die_with_parent,
         )
     if scored.returncode:
         cause = _cause(scored) if checkpoint.exists() else "training removed it first. Use a smaller evaluate_limit."
@@ -116,12 +115,8 @@ def _score(run: Path, checkpoint: Path, flags: list[str]) -> None:
         print(printable(f"Scored {checkpoint.name}: {results}"), flush=True)
 
 
-def _end_with_parent() -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-
-
 if __name__ == "__main__":
-    _end_with_parent()
+    die_with_parent()
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # It writes to the terminal from outside the foreground group.
     os.nice(5)
     _watch(Path(sys.argv[1]), sys.argv[2:])

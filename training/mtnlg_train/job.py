@@ -2,19 +2,28 @@
 
 from __future__ import annotations
 
+import math
 import os
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
 from mtnlg.config import ModelConfig
+from mtnlg.pairs import PairFormat
 from mtnlg.source import ModelSource
 from mtnlg.tokenizer import Tokenizer
 from mtnlg_data.blend import Blend
-from mtnlg_data.conversations import Keys
-from mtnlg_data.samples import ExampleSource
+from mtnlg_data.conversations import USUAL_KEYS, Keys
+from mtnlg_data.documents import require_file
+from mtnlg_data.indexed import IndexedDataset
+from mtnlg_data.manifest import blend_members
+from mtnlg_data.masking import MaskedSource
+from mtnlg_data.samples import ExampleSource, Source
 from mtnlg_data.sources import check_source, holds_examples, is_tokenized, prepare, train_vocabulary
+from mtnlg_data.supervised import SupervisedSource
 from mtnlg_train.checks import layout_mistakes, schedule_mistakes, setting_mistakes
+from mtnlg_train.encoder_tasks import head_notes, open_examples, require_plain_text, with_heads
 from mtnlg_train.evaluations import evaluation_mistakes
 from mtnlg_train.recipe import DataSource, Draft, NewVocabulary, Recipe
 from mtnlg_train.run_folder import RunFolder, Saved
@@ -35,7 +44,8 @@ class Job:
     datasets: tuple[Path, ...]
     run: RunFolder | None  # None: verify instead of training.
     saved: Saved | None
-    notes: tuple[str, ...] = ()  # What the user should know about the data.
+    notes: tuple[str, ...] = ()  # What the user should know about the data and the heads.
+    examples: SupervisedSource | None = None  # With a task, in place of the datasets.
 
     @property
     def start_step(self) -> int:
@@ -47,15 +57,20 @@ class Job:
 
     def resumed_from(self, saved: Saved) -> Job:
         """From another checkpoint of the run, which may lie another number of steps from its last token."""
-        recipe = self.recipe.model_copy(update={"steps": _steps(self.recipe, saved)})
+        recipe = self.recipe.model_copy(update={"steps": _steps(self.recipe, saved, self.epoch())})
         return replace(self, recipe=recipe, saved=saved, source=saved.source)
+
+    def epoch(self) -> int:
+        """The training samples of the sources in use, where the recipe counts in them."""
+        opened = zip(self.blend().sources, self.recipe.data, strict=False) if self.recipe.epochs else ()
+        return sum(source.training_windows for source, named in opened if named.weight)
 
     def blend(self) -> Blend:
         """The samples from `start_step` on."""
         recipe = self.recipe
-        weights = [source.weight for source in recipe.data]
+        weights = [1.0] if self.examples else [source.weight for source in recipe.data]
         blend = Blend(
-            self.datasets,
+            self._sources(),
             weights,
             self.context,
             recipe.seed,
@@ -68,9 +83,20 @@ class Job:
             blend.restore(self.saved.state.data)
         return blend
 
+    def _sources(self) -> list[Path | Source]:
+        if self.examples:
+            return [self.examples]
+        if not self.config.is_encoder:
+            return list(self.datasets)
+        settings = self.context, self.recipe.validation_fraction, self.recipe.mask_fraction, "pair" in self.config.tasks
+        return [MaskedSource(IndexedDataset(prefix), self.tokenizer, *settings) for prefix in self.datasets]
+
 
 def plan_job(draft: Draft, run: RunFolder | None, torchrun_ranks: int | None = None) -> Job:
     values = draft.sound_values()
+    with draft.checking("data"):
+        if values.get("data") and all(values["data"]):
+            values["data"] = _with_blends_opened(values["data"])
     saved = None
     with draft.checking("--out"):
         saved = run.newest() if run else None
@@ -85,11 +111,46 @@ def plan_job(draft: Draft, run: RunFolder | None, torchrun_ranks: int | None = N
     draft.mistakes += evaluation_mistakes(values)
     draft.raise_mistakes()
 
-    recipe = Recipe.model_validate(values)
+    recipe = Recipe.model_validate({"steps": 1} | values)  # Epochs become steps once the data is open.
+    job = (
+        _with_examples(draft, recipe, start, run, saved)
+        if recipe.task
+        else _with_text(draft, recipe, start, run, saved, has_examples)
+    )
+    if job.source:
+        job = replace(job, notes=(*head_notes(job.source.config, job.config), *job.notes))
+    if job.examples and job.examples.validation_examples and "validation_samples" not in draft.given:
+        values["validation_samples"] = job.examples.validation_examples
+    if recipe.epochs:
+        _settle_schedule(draft, values, job.config, saved, job.epoch())
+        draft.raise_mistakes()
+    return replace(job, recipe=Recipe.model_validate(values))
+
+
+def _with_examples(draft: Draft, recipe: Recipe, start: Start, run: RunFolder | None, saved: Saved | None) -> Job:
+    assert start.config and start.tokenizer
+    limit = recipe.validation_samples if "validation_samples" in draft.given else None
+    with draft.checking("data"):
+        layout = PairFormat(start.tokenizer, recipe.context or start.config.context)
+        examples, labels = open_examples(recipe, start.config, layout, saved is not None, limit)
+        config = with_heads(start.config, recipe.task, labels)
+        job = Job(recipe, config, start.source, start.tokenizer, (), run, saved, (examples.summary,), examples)
+        job.blend()  # A resumed run's settings must be those that it was saved with.
+    draft.raise_mistakes()
+    return job
+
+
+def _with_text(
+    draft: Draft, recipe: Recipe, start: Start, run: RunFolder | None, saved: Saved | None, has_examples: bool
+) -> Job:
+    assert start.config
+    is_encoder = start.config.is_encoder
     cache = Path(recipe.data_cache).expanduser() if recipe.data_cache else _default_cache()
     paths = [Path(source.path).expanduser() for source in recipe.data]
     if start.tokenizer is None and isinstance(recipe.tokenizer, NewVocabulary):
-        start.tokenizer = train_vocabulary(paths, recipe.tokenizer.train, cache, list(map(_keys, recipe.data)))
+        start.tokenizer = train_vocabulary(
+            paths, recipe.tokenizer.train, cache, list(map(_keys, recipe.data)), is_encoder
+        )
         start.config = new_config(draft, recipe.model, start.tokenizer.vocab_size, start.tokenizer)
     if has_examples:
         with draft.checking("tokenizer"):
@@ -99,7 +160,8 @@ def plan_job(draft: Draft, run: RunFolder | None, torchrun_ranks: int | None = N
     datasets = tuple(
         prepare(path, start.tokenizer, cache, _keys(source)) for path, source in zip(paths, recipe.data, strict=True)
     )
-    job = Job(recipe, start.config, start.source, start.tokenizer, datasets, run, saved)
+    config = with_heads(start.config, None) if is_encoder else start.config
+    job = Job(recipe, config, start.source, start.tokenizer, datasets, run, saved)
     with draft.checking("data"):
         opened = zip(recipe.data, job.blend().sources, strict=True)
         notes = [f"{named.path}: {source.summary}" for named, source in opened if isinstance(source, ExampleSource)]
@@ -115,9 +177,13 @@ def outline(draft: Draft) -> tuple[Recipe, ModelConfig]:
     values = draft.sound_values(optional={"data"})
     config = find_config(draft, values)
     _check_settings(draft, values, config, None)
+    if values.get("epochs"):
+        draft.mistakes.append("epochs: a plan does not open the data, so it cannot count them. Add steps=... instead.")
     draft.raise_mistakes()
     assert config
-    return Recipe.model_validate({"data": []} | values), config
+    recipe = Recipe.model_validate({"data": []} | values)
+    labels = ("0", "1") if recipe.task in ("classify", "regress") else ()  # Too few to matter.
+    return recipe, with_heads(config, recipe.task, labels) if config.is_encoder else config
 
 
 def refusals(recipe: Recipe, config: ModelConfig) -> list[str]:
@@ -143,28 +209,43 @@ def _check_settings(draft: Draft, values: dict[str, Any], config: ModelConfig | 
     """Also fills in `values` where a key's default follows from others."""
     draft.mistakes += setting_mistakes(values, config)
     if config and values.keys() >= _SCHEDULE_KEYS and (values.get("steps") or values["tokens"]):
-        values |= _derived_values(values, config, saved)
-        draft.mistakes += schedule_mistakes(Recipe.model_construct(**values))
+        _settle_schedule(draft, values, config, saved)
 
 
-def _derived_values(values: dict[str, Any], config: ModelConfig, saved: Saved | None) -> dict[str, Any]:
+def _settle_schedule(
+    draft: Draft, values: dict[str, Any], config: ModelConfig, saved: Saved | None, epoch: int = 0
+) -> None:
+    values |= _derived_values(values, config, saved, epoch)
+    draft.mistakes += schedule_mistakes(Recipe.model_construct(**values))
+
+
+def _derived_values(values: dict[str, Any], config: ModelConfig, saved: Saved | None, epoch: int) -> dict[str, Any]:
     derived: dict[str, Any] = {"context": values["context"] or config.context}
-    derived["steps"] = _steps(Recipe.model_construct(**values | derived), saved)
+    derived["steps"] = _steps(Recipe.model_construct(**values | derived), saved, epoch)
     if values["min_lr"] is None:
         derived["min_lr"] = float(f"{values['lr'] / 10:g}")
     if values["warmup_steps"] is None and values["warmup_tokens"] is None:
-        span = next(key for key in ("decay_steps", "decay_tokens", "tokens", "steps") if values[key])
-        derived[f"warmup_{span.removeprefix('decay_')}"] = values[span] // 20
+        span = next((key for key in ("decay_steps", "decay_tokens", "tokens") if values[key]), "steps")
+        derived[f"warmup_{span.removeprefix('decay_')}"] = (derived | values)[span] // 20
     return derived
 
 
-def _steps(recipe: Recipe, saved: Saved | None) -> int:
+def _steps(recipe: Recipe, saved: Saved | None, epoch: int) -> int:
     step, tokens = (saved.state.step, saved.state.tokens) if saved else (0, 0)
-    return step + steps_to_reach(recipe, recipe.tokens, tokens) if recipe.tokens else recipe.steps
+    end = recipe.tokens or math.ceil(Fraction(str(recipe.epochs or 0)) * epoch) * (recipe.context or 0)
+    return step + steps_to_reach(recipe, end, tokens) if end else recipe.steps
+
+
+def _with_blends_opened(sources: list[DataSource]) -> list[DataSource]:
+    return [
+        source.model_copy(update={"path": path, "weight": weight})
+        for source in sources
+        for path, weight in blend_members(source.path, source.weight, alone=len(sources) == 1)
+    ]
 
 
 def _keys(source: DataSource) -> Keys:
-    return Keys(source.text_key, source.messages_key, source.prompt_key, source.reply_key)
+    return Keys(source.text_key or USUAL_KEYS.text, source.messages_key, source.prompt_key, source.reply_key)
 
 
 def _check_data(draft: Draft, values: dict[str, Any], start: Start) -> bool:
@@ -173,7 +254,14 @@ def _check_data(draft: Draft, values: dict[str, Any], start: Start) -> bool:
     new_vocabulary = start.tokenizer is None and isinstance(values.get("tokenizer"), NewVocabulary)
     if sources and not any(source.weight for source in sources.values()):
         draft.mistakes.append("data: every weight is 0. Give at least one source a weight above 0.")
-    has_examples = False
+    has_examples, is_encoder = False, bool(start.config and start.config.is_encoder)
+    if values.get("task", True):  # These are read whole, once all else is right.
+        files = {f"data.{number}": source.path for number, source in sources.items()}
+        for key, name in (files | {"validation_data": values.get("validation_data")}).items():
+            if name:
+                with draft.checking(key):
+                    require_file(Path(name).expanduser())
+        return False
     for number, source in sources.items():
         key, path = f"data.{number}", Path(source.path).expanduser()
         if problem := check_source(path, _keys(source)):
@@ -182,7 +270,12 @@ def _check_data(draft: Draft, values: dict[str, Any], start: Start) -> bool:
                 problem += f" Paths start from the working folder; did you mean {beside}?"
             draft.mistakes.append(f"{key}: {problem}")
             continue
-        if holds_examples(path, _keys(source)):
+        if is_encoder and not is_tokenized(path):
+            with draft.checking(key):
+                require_plain_text(path)
+        if is_encoder and holds_examples(path, _keys(source)):
+            draft.mistakes.append(f"{key}: {path} holds conversations, and BERT writes no replies. Give it text.")
+        elif holds_examples(path, _keys(source)):
             has_examples = True
         elif source.skip_long:
             draft.mistakes.append(f"{key}.skip_long: has no effect, as {path} holds text, not examples. Remove it.")

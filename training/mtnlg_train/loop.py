@@ -15,19 +15,18 @@ from mtnlg_train.display import Progress, say, warn
 from mtnlg_train.grid import Grid
 from mtnlg_train.job import Job
 from mtnlg_train.monitoring.monitor import Monitor
+from mtnlg_train.passages import read_samples
 from mtnlg_train.planner.memory import checkpoint_bytes
 from mtnlg_train.pulse import Pace, Pulse
 from mtnlg_train.resuming import from_newest_checkpoint, largest, require_same_start
 from mtnlg_train.run_folder import RunFolder, TrainingState
 from mtnlg_train.saving import Saver
 from mtnlg_train.schedule import StepPlan, plan_step
-from mtnlg_train.sequences import Sequences
 from mtnlg_train.spikes import LOSSES_REMEMBERED, Spike, Spikes, is_spike
 from mtnlg_train.trainer import Trainer
+from mtnlg_train.validating import named_terms, validate
 
 Metrics = dict[str, Any]
-
-_LARGEST_EXPONENT = 700  # exp() overflows beyond about 709.
 
 
 def train(job: Job, run: RunFolder, grid: Grid, pulse: Pulse) -> None:
@@ -93,7 +92,7 @@ class _Loop:
         with self._monitor.tracing(self._step):
             began = time.perf_counter()
             samples = self._trainer.share_of(self._blend.next_batch(plan.batch))
-            result = self._trainer.train(Sequences.read(self._blend, samples), lr=plan.lr)
+            result = self._trainer.train(read_samples(self._blend, samples), lr=plan.lr)
             seconds = time.perf_counter() - began
         self._pace.trained(seconds)
         metrics: Metrics = {
@@ -101,10 +100,11 @@ class _Loop:
             "loss": _finite(result.loss),
             "grad_norm": _finite(result.gradient_norm),
             "lr": plan.lr,
-            "tokens_per_s": round((plan.tokens - self._tokens) / seconds, 1),
+            "tokens_per_s": round(result.tokens / seconds, 1),
             "tokens": plan.tokens,
             "batch": plan.batch,
         }
+        metrics |= {name: _finite(term) for name, term in named_terms(self._job.config.tasks, result.terms).items()}
         if result.loss_scale is not None:
             metrics["loss_scale"] = result.loss_scale
         if result.skipped:
@@ -141,17 +141,14 @@ class _Loop:
         self._grid.barrier()  # Or the wait for a slow reader would count against the next step.
 
     def _validate(self, plan: StepPlan) -> Metrics:
-        if not (samples := self._blend.validation(self._recipe.validation_samples)):
+        # A task's examples were chosen when they were read, and each may have several windows.
+        if not (samples := self._blend.validation(None if self._recipe.task else self._recipe.validation_samples)):
             return {}
-        self._pace.validating(self._step, plan.batch)
-        loss = self._trainer.evaluate(Sequences.read(self._blend, self._trainer.share_of(samples)))
-        if not math.isfinite(loss):
+        self._pace.validating(self._step, max(len(samples), self._recipe.validation_samples) / plan.batch)
+        figures = validate(self._trainer, self._blend, samples)
+        if not math.isfinite(figures["validation_loss"]):
             self._give_up(f"Training diverged: the validation loss is not finite at step {self._step}. Lower lr.")
-        return {
-            "validation_loss": loss,
-            "validation_perplexity": math.exp(min(loss, _LARGEST_EXPONENT)),
-            "validation_tokens": self._blend.scored_tokens(samples),
-        }
+        return figures
 
     def _record(self, metrics: Metrics, saves: bool) -> None:
         self._collect_save(wait=False)
@@ -219,5 +216,5 @@ def _introduction(job: Job, run: RunFolder, grid: Grid) -> str:
     return (
         f"{origin}: {parameter_count(job.config):,} parameters, {job.recipe.precision}, "
         f"tp={layout.tp} pp={layout.pp} dp={layout.dp} on {describe_device(grid.device)}, "
-        f"{job.recipe.batch} x {job.context} tokens a step"
+        f"{job.recipe.batch} x {'up to ' * job.config.is_encoder}{job.context} tokens a step"
     )

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch.nn import functional
 from torch.optim.adamw import adamw
 
+from mtnlg.config import ModelConfig
+from mtnlg.sharding import sharding_table
 from mtnlg_train.buffer_sizes import UPDATE_ELEMENTS
 from mtnlg_train.counters import Counters
 from mtnlg_train.grid import Grid
@@ -16,23 +20,26 @@ from mtnlg_train.partition import Partition, Span
 from mtnlg_train.recipe import Recipe
 from mtnlg_train.split_master import FlatState
 
-MOMENTS = {"adamw": ("exp_avg", "exp_avg_sq"), "sgd": ()}
+MOMENTS = {"adamw": ("exp_avg", "exp_avg_sq"), "lamb": ("exp_avg", "exp_avg_sq"), "sgd": ()}
 _NORM_ELEMENTS = {"cpu": 1 << 16, "cuda": 1 << 26}  # On a CPU, what stays in the cache.
 VECTOR_ELEMENTS = 64  # A multiple of every device's vector.
 
 
 class FlatOptimizer:
-    """AdamW or plain SGD. `spans` says which part of which tensor each run of `master` is.
+    """AdamW, LAMB or plain SGD. `spans` says which part of which tensor each run of `master` is.
 
     A fused kernel may round differently in a vector's tail, and copies of a tensor, which lie at different offsets,
     would drift apart. So it only ever gets whole vectors, and every other operation here rounds once.
     """
 
-    def __init__(self, master: FlatState, partition: Partition, recipe: Recipe, grid: Grid) -> None:
+    def __init__(
+        self, master: FlatState, partition: Partition, config: ModelConfig, recipe: Recipe, grid: Grid
+    ) -> None:
         self.master, self.spans = master, list(partition.spans())
         self.moments = {name: torch.zeros(len(master), device=master.device) for name in MOMENTS[recipe.optimizer]}
         self.gradient_hooks: list[Callable[[torch.Tensor], object]] = []  # Each gets the scaled, unclipped gradient.
-        self._recipe, self._grid, self._runs = recipe, grid, _runs(master, self.spans)
+        matrices, self._matrix_count = _number_matrices(config)
+        self._recipe, self._grid, self._runs = recipe, grid, _runs(master, self.spans, matrices)
 
     @torch.no_grad()
     def step(self, gradient: torch.Tensor, lr: float, counters: Counters) -> float:
@@ -45,16 +52,44 @@ class FlatOptimizer:
             return norm
         if recipe.gradient_clipping:
             scale *= max(1.0, (norm + 1e-6) / recipe.gradient_clipping)
+        if recipe.optimizer == "lamb":
+            self._lamb(gradient, lr, scale, counters.updates)
+            return norm
         for run, decayed in self._runs:
             weights, slope = self.master[run], gradient[run].to(self.master.device)
             if recipe.weight_decay and decayed:
-                torch._foreach_mul_([weights[part] for part in decayed], 1 - lr * recipe.weight_decay)
+                torch._foreach_mul_([weights[part.place] for part in decayed], 1 - lr * recipe.weight_decay)
             if moments := [moment[run] for moment in self.moments.values()]:
                 self._adam([weights, slope, *moments], lr, scale, counters.updates)
             else:
                 weights.sub_(slope * (lr / scale))
             self.master[run] = weights
         return norm
+
+    def _lamb(self, gradient: torch.Tensor, lr: float, scale: float, updates: int) -> None:
+        """Adam's step with the decay, scaled for each logical matrix to `lr` times that whole matrix's norm.
+
+        Between the two passes, `gradient` holds the steps, and all ranks add up their parts of the norms.
+        """
+        device, decay = self.master.device, self._recipe.weight_decay
+        squares = torch.zeros(self._matrix_count, 2, dtype=torch.float64, device=device)
+        for run, parts in self._runs:
+            weights, slope = self.master[run], gradient[run].to(device)
+            step = torch.zeros_like(weights)
+            self._adam([step, slope, *(moment[run] for moment in self.moments.values())], 1.0, scale, updates)
+            for place, matrix, primary in parts:
+                step[place].sub_(weights[place] * decay)
+                if primary:
+                    squares[matrix] += torch.stack([weights[place].square().sum(), step[place].square().sum()])
+            gradient[run] = step
+        squares = squares.to(self._grid.device)
+        self._grid.world.all_reduce(squares)
+        ratios = [math.sqrt(weight / step) if weight and step else 1.0 for weight, step in squares.tolist()]
+        for run, parts in self._runs:
+            weights, step = self.master[run], gradient[run].to(device)
+            for place, matrix, _ in parts:
+                step[place].mul_(ratios[matrix])
+            self.master[run] = weights.add_(step.mul_(lr))
 
     def _norm(self, gradient: torch.Tensor) -> float:
         """Over the whole model, with each logical parameter counted once. A copy can only make it NaN."""
@@ -95,11 +130,39 @@ class FlatOptimizer:
             tensor[body:] = last[:tail]
 
 
-def _runs(master: FlatState, spans: list[Span]) -> list[tuple[slice, list[slice]]]:
+class _MatrixPart(NamedTuple):
+    place: slice  # Within a run.
+    matrix: int
+    primary: bool
+
+
+def _number_matrices(config: ModelConfig) -> tuple[dict[str, dict[int, int]], int]:
+    """For each parameter, the first row of each logical matrix in it, and that one's number; and how many there are.
+
+    Q, K and V are three, as are gate and up two, and a tied head is the embedding.
+    """
+    numbers: dict[str, dict[int, int]] = {}
+    count = 0
+    for name, entry in sharding_table(config).items():
+        if entry.tied_to:
+            numbers[name] = numbers[entry.tied_to]
+        elif len(entry.shape) > 1:
+            rows = accumulate((segment.size for segment in entry.segments[:-1]), initial=0)
+            numbers[name] = {row: count + place for place, row in enumerate(rows)}
+            count += len(numbers[name])
+    return numbers, count
+
+
+def _runs(
+    master: FlatState, spans: list[Span], matrices: dict[str, dict[int, int]]
+) -> list[tuple[slice, list[_MatrixPart]]]:
     """The runs that are updated one at a time, each with its parts that belong to matrices, and so decay."""
     size = UPDATE_ELEMENTS[master.device.type]
-    decayed: list[list[slice]] = [[] for _ in range(0, len(master), size)]
-    for flat in (span.flat for span in spans if len(span.piece.region) > 1):
+    found: list[list[_MatrixPart]] = [[] for _ in range(0, len(master), size)]
+    for span in (span for span in spans if span.name in matrices):
+        flat = span.flat
+        matrix = max(number for row, number in matrices[span.name].items() if row <= span.piece.region[0].start)
         for run in range(flat.start // size, math.ceil(flat.stop / size)):
-            decayed[run].append(slice(max(0, flat.start - run * size), flat.stop - run * size))
-    return [(slice(run * size, (run + 1) * size), parts) for run, parts in enumerate(decayed)]
+            place = slice(max(0, flat.start - run * size), flat.stop - run * size)
+            found[run].append(_MatrixPart(place, matrix, span.piece.primary))
+    return [(slice(run * size, (run + 1) * size), parts) for run, parts in enumerate(found)]

@@ -11,21 +11,23 @@ import torch.distributed as dist
 from mtnlg_train.buffer_sizes import SENDS_IN_FLIGHT
 from mtnlg_train.deepspeed_engine import Zero
 from mtnlg_train.grid import Grid
+from mtnlg_train.passages import Samples
 from mtnlg_train.pipeline_order import FORWARD_KINDS, Action, Kind, pipeline_order
-from mtnlg_train.sequences import Sequences
 
 _Transfer = tuple[torch.Tensor, dist.Work]
 
 
-def run_pipeline(zero: Zero, grid: Grid, micro_batches: Sequence[Sequences], factor: float | None) -> torch.Tensor:
-    """The sum of the losses, or 0 on a rank without the head. With a `factor`, adds the gradient of loss x factor."""
+def run_pipeline(
+    zero: Zero, grid: Grid, micro_batches: Sequence[Samples], factors: Sequence[float] | None
+) -> torch.Tensor:
+    """Each term's sum of losses, or 0 on a rank without the head. With `factors`, adds the gradient of sums . factors."""
     actions = pipeline_order(grid.layout.pp, len(zero.chunks), grid.pp_rank, len(micro_batches))
     for chunk in zero.chunks:
-        chunk.train(factor is not None)
-    run = _Run(zero, grid, micro_batches, factor)
-    with torch.set_grad_enabled(factor is not None):
+        chunk.train(factors is not None)
+    run = _Run(zero, grid, micro_batches, factors)
+    with torch.set_grad_enabled(factors is not None):
         for action in actions:
-            if factor is not None or action.kind in FORWARD_KINDS:
+            if factors is not None or action.kind in FORWARD_KINDS:
                 run.perform(action)
     run.await_sends(0)
     return run.loss
@@ -34,15 +36,17 @@ def run_pipeline(zero: Zero, grid: Grid, micro_batches: Sequence[Sequences], fac
 class _Run:
     """Every rank reads the same sequences, so each knows the shape of what it receives, whatever came before."""
 
-    def __init__(self, zero: Zero, grid: Grid, micro_batches: Sequence[Sequences], factor: float | None) -> None:
-        self._zero, self._grid, self._micro_batches, self._factor = zero, grid, micro_batches, factor
+    def __init__(
+        self, zero: Zero, grid: Grid, micro_batches: Sequence[Samples], factors: Sequence[float] | None
+    ) -> None:
+        self._zero, self._grid, self._micro_batches, self._factors = zero, grid, micro_batches, factors
         line = grid.ranks[:, grid.dp_rank, grid.tp_rank].tolist()
         self._previous, self._next = line[grid.pp_rank - 1], line[(grid.pp_rank + 1) % len(line)]
         self._arriving: dict[Action, _Transfer] = {}  # These two are keyed by the action that will use the tensor.
         self._leaving: dict[Action, torch.Tensor] = {}
         self._passes: dict[Action, tuple[torch.Tensor | None, torch.Tensor]] = {}  # Input and output, until backward.
         self._sends: deque[_Transfer] = deque()
-        self.loss = torch.zeros((), dtype=torch.float64, device=grid.device)
+        self.loss = torch.zeros(len(micro_batches[0].counts), dtype=torch.float64, device=grid.device)
 
     def perform(self, action: Action) -> None:
         match action.kind:
@@ -65,14 +69,19 @@ class _Run:
 
     def _forward(self, action: Action) -> None:
         stage = self._zero.chunks[action.chunk].model.stage
-        hidden = None if stage.first else self._arrived(action).requires_grad_(self._factor is not None)
-        output = self._zero.forward(action.chunk, hidden, self._micro_batches[action.micro_batch], self._factor)
+        hidden = None if stage.first else self._arrived(action).requires_grad_(self._factors is not None)
+        promised = self._factors[0] if self._factors else None
+        output = self._zero.forward(action.chunk, hidden, self._micro_batches[action.micro_batch], promised)
         if stage.last:
             self.loss += output.detach()
         else:
             self._leaving[action._replace(kind=Kind.SEND_OUTPUT)] = output.detach()
-        if self._factor is not None:
-            self._passes[action._replace(kind=Kind.BACKWARD)] = hidden, output * self._factor if stage.last else output
+        if self._factors is not None:
+            if stage.last:
+                output = torch.stack(
+                    [x * factor for x, factor in zip(output.view(-1), self._factors, strict=True)]
+                ).sum()
+            self._passes[action._replace(kind=Kind.BACKWARD)] = hidden, output
 
     def _backward(self, action: Action) -> None:
         hidden, output = self._passes.pop(action)
@@ -84,7 +93,7 @@ class _Run:
 
     def _receive(self, user: Action, source: int) -> None:
         chunk = self._zero.chunks[user.chunk]
-        shape = chunk.hidden_shape(*self._micro_batches[user.micro_batch].inputs.shape)
+        shape = chunk.hidden_shape(self._micro_batches[user.micro_batch].tokens)
         tensor = torch.empty(shape, dtype=chunk.model.parts.dtype, device=self._grid.device)
         work = dist.irecv(tensor, source)
         assert work is not None

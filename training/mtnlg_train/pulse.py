@@ -68,8 +68,8 @@ class Pace:
     def trained(self, seconds: float) -> None:
         self._durations.append(seconds)
 
-    def validating(self, step: int, batch: int) -> None:
-        self._pulse.beat("while validating step {}", step, self._allowance(self._recipe.validation_samples / batch))
+    def validating(self, step: int, batches: float) -> None:
+        self._pulse.beat("while validating step {}", step, self._allowance(batches))
 
     def saving(self, step: int) -> None:
         by_size = self._checkpoint_bytes / _SLOW_DISK_BYTES_A_SECOND

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import gc
 import json
 import math
@@ -18,6 +17,7 @@ from multiprocessing.connection import Connection, wait
 from typing import NamedTuple, Protocol
 
 from mtnlg.errors import MtnlgError
+from mtnlg.host import die_with_parent
 from mtnlg_train.display import clear_live_line
 from mtnlg_train.place import Place
 from mtnlg_train.pulse import Stillness
@@ -25,7 +25,6 @@ from mtnlg_train.stalls import Finding, examine, offer_stacks, verdict
 
 Work = Callable[[Place], None]
 
-_PR_SET_PDEATHSIG = 1
 _TICK_SECONDS = 0.2
 _SECONDS_TO_FIND_FIRST_CAUSE = 1.0
 _SECONDS_TO_DIE = 10.0
@@ -92,7 +91,7 @@ class Rank:
 
     def _main(self, work: Work, parent: int, report: Connection) -> None:
         place = self.place
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        die_with_parent()
         if os.getppid() != parent:
             os._exit(1)
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C.

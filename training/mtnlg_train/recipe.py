@@ -11,7 +11,6 @@ from typing import Annotated, Any, Literal
 
 from pydantic import (
     BaseModel,
-    BeforeValidator,
     ConfigDict,
     Field,
     SerializerFunctionWrapHandler,
@@ -23,20 +22,9 @@ from pydantic import (
 from mtnlg.errors import MtnlgError, suggestion
 from mtnlg.layout import Layout
 from mtnlg.tokenizer import SMALLEST_BPE_VOCABULARY
+from mtnlg.validation import NUMBER, Amount, Count, Text, Whole
 
-
-def _not_boolean(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("Input should be a number")
-    return value
-
-
-_NUMBER = BeforeValidator(_not_boolean)
-Whole = Annotated[int, Field(ge=0), _NUMBER]
-Count = Annotated[int, Field(ge=1), _NUMBER]
-Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), _NUMBER]
-Fraction = Annotated[float, Field(ge=0, lt=1), _NUMBER]
-Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
+Fraction = Annotated[float, Field(ge=0, lt=1), NUMBER]
 
 
 class _Strict(BaseModel):
@@ -46,7 +34,9 @@ class _Strict(BaseModel):
 class DataSource(_Strict):
     path: Text
     weight: Amount = 1.0
-    text_key: Text = "text"
+    text_key: Text | None = None
+    pair_key: Text | None = None
+    label_key: Text | None = None
     messages_key: Text | None = None
     prompt_key: Text | None = None
     reply_key: Text | None = None
@@ -54,7 +44,7 @@ class DataSource(_Strict):
 
 
 class NewVocabulary(_Strict):
-    train: Annotated[int, Field(ge=SMALLEST_BPE_VOCABULARY, le=1 << 24), _NUMBER]
+    train: Annotated[int, Field(ge=SMALLEST_BPE_VOCABULARY, le=1 << 24), NUMBER]
 
 
 class BatchRamp(_Strict):
@@ -70,12 +60,15 @@ class Recipe(_Strict):
 
     model: Text | dict[str, Any]
     tokenizer: Text | NewVocabulary | None = None
+    task: Literal["classify", "regress", "span"] | None = None  # What a BERT is fine-tuned for.
     data: list[DataSource]
     data_cache: Text | None = None
     context: Count | None = None
+    mask_fraction: Annotated[Fraction, Field(gt=0)] = 0.15
 
-    steps: Count  # Follows from `tokens` where that is given.
+    steps: Count  # Follows from `tokens` or `epochs` where one is given.
     tokens: Count | None = None
+    epochs: Annotated[Amount, Field(gt=0, le=1e9)] | None = None
     stop_at: Count | None = None
     batch: Count = 16
     micro_batch: Count = 1
@@ -87,11 +80,12 @@ class Recipe(_Strict):
     attention_dropout: Fraction = 0.0
     isolate_documents: bool = False
 
-    optimizer: Literal["adamw", "sgd"] = "adamw"
+    optimizer: Literal["adamw", "lamb", "sgd"] = "adamw"
     lr: Amount = 3e-4
     min_lr: Amount | None = None
     warmup_steps: Whole | None = None
     warmup_tokens: Whole | None = None
+    decay: Literal["cosine", "linear"] = "cosine"
     decay_steps: Count | None = None  # Where the rate reaches min_lr; the run's end if neither is given.
     decay_tokens: Count | None = None
     betas: tuple[Fraction, Fraction] = (0.9, 0.95)
@@ -102,13 +96,14 @@ class Recipe(_Strict):
     save_every: Count = 500
     keep: Count | None = None  # The newest checkpoints to keep; None for all.
     validate_every: Count = 100
+    validation_data: Text | None = None
     validation_fraction: Fraction = 0.01
-    validation_samples: Count = 64
+    validation_samples: Count = 64  # With a task, all by default.
 
     tp: Count = 1
     pp: Count = 1
     dp: Count | None = None
-    zero: Annotated[Literal[1, 2, 3], _NUMBER] = 1
+    zero: Annotated[Literal[1, 2, 3], NUMBER] = 1
     offload: bool = False
     interleave: Count = 1  # Runs of layers on each pipeline rank.
     sequence_parallel: bool = False
@@ -138,11 +133,11 @@ class Recipe(_Strict):
     @model_serializer(mode="wrap")
     def _with_one_length(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
         """A saved recipe is read again, and may give its length only once."""
-        return {key: value for key, value in dump(self).items() if key != "steps" or self.tokens is None}
+        return {key: value for key, value in dump(self).items() if key != "steps" or not (self.tokens or self.epochs)}
 
 
-# Two units for one length. A recipe gives either, and one on the command line replaces the other in the file.
-UNIT_PAIRS = (("steps", "tokens"), ("warmup_steps", "warmup_tokens"), ("decay_steps", "decay_tokens"))
+# Units for one length. A recipe gives one, and one on the command line replaces the other in the file.
+UNITS = (("steps", "tokens", "epochs"), ("warmup_steps", "warmup_tokens"), ("decay_steps", "decay_tokens"))
 
 
 @dataclass
@@ -166,7 +161,7 @@ class Draft:
             elif key in optional:
                 continue
             elif key == "steps":
-                if self.given.get("tokens") is None:
+                if self.given.get("tokens") is None and self.given.get("epochs") is None:
                     self.mistakes.append("steps: missing. Add it to the recipe, or pass steps=... or tokens=...")
             elif spec.is_required():
                 self.mistakes.append(f"{key}: missing. Add it to the recipe, or pass {key}=...")

@@ -8,12 +8,15 @@ from dataclasses import dataclass
 import torch
 from torch.nn import functional
 
-from mtnlg.model import Model
+from mtnlg.model import EncoderHead, Model
 from mtnlg.parallel import Parts
+from mtnlg.sharding import sharding_table
 from mtnlg_train.job import Job
 from mtnlg_train.layers.batch import PlainBatch, PlainDropout
+from mtnlg_train.layers.encoder import EncoderBatch
+from mtnlg_train.passages import Samples
 from mtnlg_train.sequences import UNSCORED, Sequences
-from mtnlg_train.trainer import starting_weights
+from mtnlg_train.starting_weights import starting_weights
 
 
 @dataclass(frozen=True)
@@ -34,19 +37,18 @@ class Reference:
             {"params": [p for p in parameters if p.ndim > 1], "weight_decay": job.recipe.weight_decay},
             {"params": [p for p in parameters if p.ndim == 1], "weight_decay": 0.0},
         ]
+        # For LAMB, this gives the direction.
         self._optimizer = (
-            torch.optim.AdamW(groups, betas=job.recipe.betas, eps=job.recipe.eps)
-            if job.recipe.optimizer == "adamw"
-            else torch.optim.SGD(groups)
+            torch.optim.SGD(groups)
+            if job.recipe.optimizer == "sgd"
+            else torch.optim.AdamW(groups, betas=job.recipe.betas, eps=job.recipe.eps)
         )
 
-    def train(self, sequences: Sequences, lr: float) -> ReferenceStep:
+    def train(self, samples: Samples, lr: float) -> ReferenceStep:
         self._optimizer.zero_grad()
-        total, scored = 0.0, max(1, sequences.scored_tokens)
-        for one in sequences.split(len(sequences), 1):
-            inputs, targets = one.inputs[0].to(self._device), one.targets[0].to(self._device)
-            logits = self._model(inputs, PlainBatch(one, self._recipe, self._device, training=True))
-            loss = functional.cross_entropy(logits, targets, ignore_index=UNSCORED, reduction="sum") / scored
+        total, counts = 0.0, samples.counts
+        for one in samples.split(len(samples), 1):
+            loss = torch.stack([x / max(1, count) for x, count in zip(self._sums(one), counts, strict=True)]).sum()
             loss.backward()
             total += loss.item()
         gradients = {name: p.grad.clone() for name, p in self._model.named_parameters() if p.grad is not None}
@@ -54,8 +56,36 @@ class Reference:
         if self._recipe.gradient_clipping:
             torch.nn.utils.clip_grads_with_norm_(self._model.parameters(), self._recipe.gradient_clipping, norm)
         for group in self._optimizer.param_groups:
-            group["lr"] = lr
+            group["lr"] = 1.0 if self._recipe.optimizer == "lamb" else lr
         before = {name: weights.clone() for name, weights in self.weights.items()}
         self._optimizer.step()
+        if self._recipe.optimizer == "lamb":
+            self._trust(before, lr)
         update = math.sqrt(sum(float(before[name].sub_(after).square_().sum()) for name, after in self.weights.items()))
         return ReferenceStep(total, gradients, norm.item(), update)
+
+    def _sums(self, one: Samples) -> list[torch.Tensor]:
+        """One sample's losses, for each of its counts."""
+        model, recipe, device = self._model, self._recipe, self._device
+        if isinstance(one, Sequences):
+            logits = model(one.inputs[0].to(device), PlainBatch(one, recipe, device, training=True))
+            return [functional.cross_entropy(logits, one.targets[0].to(device), ignore_index=UNSCORED, reduction="sum")]
+        head = model.head
+        assert isinstance(head, EncoderHead)
+        batch = EncoderBatch(one, head.config.segments, recipe, device, training=True)
+        states = model(batch.ids, batch)
+        of_words = states.new_zeros(())
+        if "mask" in head.config.tasks:
+            logits = head.output(head.transformed(states[batch.masked_rows]))
+            of_words = functional.cross_entropy(logits, batch.originals.to(device), reduction="sum")
+        return [of_words, batch.target_loss(head, states)[0]]
+
+    def _trust(self, before: dict[str, torch.Tensor], lr: float) -> None:
+        """Turns AdamW's step at a rate of 1 into LAMB's."""
+        for name, weights in self.weights.items():
+            entry = sharding_table(self._model.parts.config)[name]
+            rows = [segment.size for segment in entry.segments] if entry.axis == 0 else [len(weights)]
+            for old, new in zip(before[name].split(rows), weights.split(rows), strict=True):
+                step = new - old
+                sizes = float(old.double().norm()), float(step.double().norm())
+                new.copy_(old + step * lr * (sizes[0] / sizes[1] if weights.ndim > 1 and all(sizes) else 1.0))

@@ -20,7 +20,9 @@ def require_same_start(job: Job, run: RunFolder, grid: Grid) -> None:
             "run folder": run.holder(),
             "newest checkpoint": job.start_step,
             "model": job.config.model_dump(mode="json"),
-            "recipe": job.recipe.model_dump(mode="json", exclude={"model", "tokenizer", "data", "data_cache"}),
+            "recipe": job.recipe.model_dump(
+                mode="json", exclude={"model", "tokenizer", "data", "data_cache", "validation_data"}
+            ),
         }
     )
     for rank, view in enumerate(views):

@@ -1,4 +1,4 @@
-"""Each step's batch size and learning rate: a ramp, a linear warm-up, then half a cosine. Steps count from 1."""
+"""Each step's batch size and learning rate: a ramp, a linear warm-up, then the decay. Steps count from 1."""
 
 from __future__ import annotations
 
@@ -66,6 +66,8 @@ def _rate(recipe: Recipe, step: int, tokens: int) -> float:
         return recipe.lr * done / warmup
     peak, end, in_tokens = warmup_and_decay(recipe)
     progress = min(max(((tokens if in_tokens else step) - peak) / max(1, end - peak), 0), 1)
+    if recipe.decay == "linear":
+        return recipe.min_lr + (recipe.lr - recipe.min_lr) * (1 - progress)
     return recipe.min_lr + (recipe.lr - recipe.min_lr) * (1 + math.cos(math.pi * progress)) / 2
 
 

@@ -29,8 +29,13 @@ class Sequences:
         return len(self.inputs)
 
     @property
-    def scored_tokens(self) -> int:
-        return int((self.targets != UNSCORED).sum())
+    def tokens(self) -> int:
+        return self.inputs.numel()
+
+    @property
+    def counts(self) -> tuple[int, ...]:
+        """What the loss's one term is a mean over: the scored tokens."""
+        return (int((self.targets != UNSCORED).sum()),)
 
     def split(self, count: int, size: int) -> list[Sequences]:
         """`count` parts of `size` sequences, filled up with unscored ones."""

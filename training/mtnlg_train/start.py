@@ -13,10 +13,11 @@ from mtnlg import hub
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
 from mtnlg.huggingface.config import CONFIG, GENERATION_CONFIG, read_config
-from mtnlg.presets import GPT2_TOKENIZER, GPT2_VOCABULARY, PRESETS
+from mtnlg.presets import BERT_TOKENIZER, BERT_VOCABULARY, GPT2_TOKENIZER, GPT2_VOCABULARY, PRESETS
 from mtnlg.source import ModelSource, find_model
 from mtnlg.tokenizer import Tokenizer
 from mtnlg_data.chat_format import ChatFormat
+from mtnlg_train.encoder_tasks import task_of
 from mtnlg_train.recipe import Count, Draft, NewVocabulary
 from mtnlg_train.run_folder import Saved
 
@@ -47,7 +48,7 @@ def find_start(draft: Draft, values: dict[str, Any]) -> Start:
             start.tokenizer = _pretrained_tokenizer(start.source, start.tokenizer, named)
     if model is not None and named is None and start.tokenizer is None and "tokenizer" in values:
         draft.mistakes.append(
-            "tokenizer: missing, and the model brings none. Name one, such as openai-community/gpt2, "
+            f"tokenizer: missing, and the model brings none. Name one, such as {GPT2_TOKENIZER} or {BERT_TOKENIZER}, "
             "or train one on the data with {train: 8000}."
         )
     size = named.train if isinstance(named, NewVocabulary) else None
@@ -79,6 +80,8 @@ def find_config(draft: Draft, values: dict[str, Any]) -> ModelConfig | None:
             vocab = named.train
         elif named == GPT2_TOKENIZER:
             vocab = GPT2_VOCABULARY
+        elif named == BERT_TOKENIZER:
+            vocab = BERT_VOCABULARY
         elif named is not None:
             with draft.checking("tokenizer"):
                 vocab = Tokenizer.load(named).vocab_size
@@ -108,7 +111,8 @@ def resumed_start(draft: Draft, values: dict[str, Any], saved: Saved) -> Start:
                 and other.chat_template in (None, start.tokenizer.chat_template)
             )
     same["optimizer"] = values.get("optimizer", saved.state.optimizer) == saved.state.optimizer
-    began = saved.state.model_dump(mode="json")
+    began = saved.state.model_dump(mode="json") | {"task": task_of(saved.source.config)}
+    same["task"] = values.get("task", began["task"]) == began["task"]
     draft.mistakes += [
         f"{key}: the run in {saved.run} began with {began[key] or 'the default'}, and cannot resume with another. "
         "Change it back, or start a new run with --out."

@@ -6,13 +6,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from mtnlg.errors import MtnlgError
 from mtnlg.layout import chunks_of
 from mtnlg.parallel import Parts
 from mtnlg.sharding import sharding_table
-from mtnlg.weights import WEIGHT, InitialWeights, Weights
+from mtnlg.weights import WEIGHT
 from mtnlg_data.blend import SampleId
 from mtnlg_train.chunk import Chunk
 from mtnlg_train.copies import CopiedGradients, copied_rows, digests, tied_across_stages
@@ -23,10 +24,11 @@ from mtnlg_train.grid import Grid
 from mtnlg_train.job import Job
 from mtnlg_train.optimizer import FlatOptimizer
 from mtnlg_train.partition import Partition
+from mtnlg_train.passages import Samples
 from mtnlg_train.pipeline import run_pipeline
 from mtnlg_train.run_folder import Saved
-from mtnlg_train.sequences import Sequences
 from mtnlg_train.split_master import FlatState
+from mtnlg_train.starting_weights import starting_weights
 
 
 @dataclass(frozen=True)
@@ -35,10 +37,22 @@ class StepResult:
     gradient_norm: float
     skipped: bool = False  # The loss or a gradient was not finite, and no rank changed anything.
     loss_scale: float | None = None  # In fp16, for the next step.
+    terms: tuple[float, ...] = ()  # Of the loss.
+    tokens: int = 0  # That the model read, on all data ranks.
 
 
-def starting_weights(job: Job) -> Weights:
-    return job.source.weights() if job.source else InitialWeights(job.config, job.recipe.seed)
+@dataclass(frozen=True)
+class Scores:
+    """Of all data ranks' samples."""
+
+    terms: tuple[float, ...]  # Each is a mean over its count.
+    counts: tuple[int, ...]
+    tokens: int
+    logits: dict[int, np.ndarray]  # An encoder's, by the sample's key. Just one rank has each sample's.
+
+    @property
+    def loss(self) -> float:
+        return sum(self.terms)
 
 
 class Trainer:
@@ -57,7 +71,7 @@ class Trainer:
         self.parameters = self._zero.parameters
         fragments = {name: self._zero.fragment(name) for name in self.parameters}
         self.partition = Partition(self.parts, fragments, grid.data)
-        self.optimizer = FlatOptimizer(self._zero.master, self.partition, recipe, grid)
+        self.optimizer = FlatOptimizer(self._zero.master, self.partition, job.config, recipe, grid)
         partial = [name for chunk in self._zero.chunks for name in chunk.partial_gradients()]
         copies = CopiedGradients(self.parts, self.parameters, partial, self.partition, grid)
         self.optimizer.gradient_hooks.append(copies.settle)
@@ -67,23 +81,23 @@ class Trainer:
     def share_of(self, samples: Sequence[SampleId]) -> Sequence[SampleId]:
         return samples[self.grid.dp_rank :: self.grid.layout.dp]
 
-    def train(self, sequences: Sequences, lr: float) -> StepResult:
-        """One step. Data ranks may have different numbers of sequences, or none, and other numbers at the next."""
-        loss, norm = self._mean_loss(sequences, self.counters.loss_scale or 1.0), math.inf
+    def train(self, samples: Samples, lr: float) -> StepResult:
+        """One step. Data ranks may have different numbers of samples, or none, and other numbers at the next."""
+        scores, norm = self._run(samples, self.counters.loss_scale or 1.0), math.inf
 
         def update(gradient: torch.Tensor) -> None:
             nonlocal norm
-            if math.isfinite(loss):
+            if math.isfinite(scores.loss):
                 norm = self.optimizer.step(gradient, lr, self.counters)
 
         self._zero.step(update)
         skipped = not math.isfinite(norm)
         self.counters = self.counters.after_skip() if skipped else self.counters.after_update()
-        return StepResult(loss, norm, skipped, self.counters.loss_scale)
+        return StepResult(scores.loss, norm, skipped, self.counters.loss_scale, scores.terms, scores.tokens)
 
-    def evaluate(self, sequences: Sequences) -> float:
-        """The mean loss, without dropout. The sequences may be of any number and length."""
-        return self._mean_loss(sequences, None)
+    def score(self, samples: Samples) -> Scores:
+        """Without dropout. The samples may be of any number and length."""
+        return self._run(samples, None)
 
     @torch.no_grad()
     def restore(self, saved: Saved | None) -> None:
@@ -118,14 +132,19 @@ class Trainer:
                     found |= digests(self.parts, name, state, self.partition.read(name, flat))
         return found
 
-    def _mean_loss(self, sequences: Sequences, loss_scale: float | None) -> float:
-        """One division by all ranks' scored tokens. With a `loss_scale`, it takes the gradients too."""
+    def _run(self, samples: Samples, loss_scale: float | None) -> Scores:
+        """Each term of the loss is divided once, by all ranks' count. With a `loss_scale`, it takes the gradients too."""
         grid, size = self.grid, self._job.recipe.micro_batch
-        counts = grid.data.all_gather(torch.tensor([len(sequences), sequences.scored_tokens], device=grid.device))
+        sizes = grid.data.all_gather(torch.tensor([len(samples), samples.tokens, *samples.counts], device=grid.device))
         # Every data rank runs equally many micro-batches, so that all call the same collectives.
-        micro_batches = sequences.split(max(1, math.ceil(int(counts[:, 0].max()) / size)), size)
-        scored = max(1, int(counts[:, 1].sum()))
-        total = run_pipeline(self._zero, grid, micro_batches, loss_scale and loss_scale / scored)
-        total *= grid.tp_rank == 0
-        grid.world.all_reduce(total)
-        return total.item() / scored
+        micro_batches = samples.split(max(1, math.ceil(int(sizes[:, 0].max()) / size)), size)
+        _, tokens, *counts = sizes.sum(dim=0).tolist()
+        factors = None if loss_scale is None else [loss_scale / max(1, count) for count in counts]
+        totals = run_pipeline(self._zero, grid, micro_batches, factors)
+        totals *= grid.tp_rank == 0
+        grid.world.all_reduce(totals)
+        last = self._zero.chunks[-1]
+        logits = {key: each.cpu().numpy() for key, each in last.logits.items() if grid.tp_rank == 0}
+        last.logits.clear()
+        terms = tuple(total / max(1, count) for total, count in zip(totals.tolist(), counts, strict=True))
+        return Scores(terms, tuple(counts), tokens, logits)

@@ -15,9 +15,9 @@ from mtnlg_data.indexed import IndexedDataset
 from mtnlg_train.display import say
 from mtnlg_train.grid import Grid
 from mtnlg_train.job import Job
+from mtnlg_train.passages import Samples, read_samples
 from mtnlg_train.reference import Reference
 from mtnlg_train.schedule import plan_step
-from mtnlg_train.sequences import Sequences
 from mtnlg_train.split_master import FlatState
 from mtnlg_train.trainer import StepResult, Trainer
 
@@ -25,6 +25,7 @@ _STEPS = 3
 _LARGEST_WHOLE_MODEL = 200_000_000  # Parameters. The leader holds a whole copy, at 24 bytes each, beside its own part.
 _LOWEST_RATE = 1e-5  # A long warm-up's first updates would be lost in rounding, right or wrong.
 _SMALLEST_UPDATE = 1e-5  # Relative to the weights. Below this, fp32's rounding of the weights dominates.
+_SMALLEST_GRADIENT = 1e-4  # Relative to the whole. Some are 0 but for rounding, such as that of the span head's bias.
 
 _LOSS, _NORM, _WHOLE, _UPDATE = "loss", "gradient norm", "whole gradient", "weight update"
 _FP32_LIMITS, _FP32_GRADIENT_LIMIT = {_LOSS: 1e-4, _UPDATE: 0.1}, 5e-3
@@ -63,14 +64,18 @@ def _compare(job: Job, grid: Grid) -> dict[str, float]:
         plan = plan_step(recipe, step, tokens)
         samples, tokens = blend.next_batch(plan.batch), plan.tokens
         lr = max(plan.lr, _LOWEST_RATE)
-        ours = _our_step(trainer, Sequences.read(blend, trainer.share_of(samples)), lr, gradient)
-        theirs = reference.train(Sequences.read(blend, samples), lr) if reference else None
+        ours = _our_step(trainer, read_samples(blend, trainer.share_of(samples)), lr, gradient)
+        theirs = reference.train(read_samples(blend, samples), lr) if reference else None
         gradient_errors, weight_errors, weight_sizes = [], [], []
         for entry in stored_entries(job.config):
             slope, weights = (_assembled(trainer, entry, flat) for flat in (gradient, trainer.optimizer.master))
             if reference and theirs:
                 gradient_errors.append(_size(slope - theirs.gradients[entry.name]))
-                note(entry.name, gradient_errors[-1], _size(theirs.gradients[entry.name]))
+                note(
+                    entry.name,
+                    gradient_errors[-1],
+                    max(_size(theirs.gradients[entry.name]), _SMALLEST_GRADIENT * theirs.gradient_norm),
+                )
                 expected = reference.weights[entry.name]
                 weight_errors.append(_size(weights - expected))
                 weight_sizes.append(_size(expected))
@@ -85,12 +90,12 @@ def _compare(job: Job, grid: Grid) -> dict[str, float]:
     return worst
 
 
-def _our_step(trainer: Trainer, sequences: Sequences, lr: float, gradient: torch.Tensor) -> StepResult:
+def _our_step(trainer: Trainer, samples: Samples, lr: float, gradient: torch.Tensor) -> StepResult:
     """Leaves the unscaled gradient in `gradient`. In fp16 it tries again until the loss scale is low enough."""
     while True:
         scale = trainer.counters.loss_scale or 1.0
         gradient.fill_(math.nan)
-        result = trainer.train(sequences, lr=lr)
+        result = trainer.train(samples, lr=lr)
         if not result.skipped or scale == 1:
             gradient /= scale
             return result
@@ -106,8 +111,11 @@ def affordable(job: Job) -> Job:
         layers = recipe.pp * recipe.interleave + 1
         datasets = map(IndexedDataset, job.datasets)  # Examples are never cut, so half of each source's must fit.
         context = max([128, *(int(np.median(d.document_lengths())) for d in datasets if d.holds_examples)])
+        context = job.context if recipe.task else context  # Its examples are cut already.
         sizes = {"layers": layers, "hidden": 64, "head_size": 8, "ffn": max(256, recipe.tp), "context": context}
         config = config.model_copy(update={key: min(size, getattr(config, key)) for key, size in sizes.items()})
+        if config.rotary_size:
+            config = config.model_copy(update={"rotary_size": min(config.rotary_size, config.head_size // 4 * 2 or 2)})
         changes["context"], changes["validation_fraction"] = min(job.context, config.context), 0.0
         changes["data"] = [source.model_copy(update={"skip_long": True}) for source in recipe.data]
         job = replace(job, config=config, source=None)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
 
 import torch
 import xxhash
@@ -13,14 +14,44 @@ from mtnlg.kernels import Kernels
 from mtnlg_train.recipe import Recipe
 from mtnlg_train.sequences import Sequences
 
+_ALL = slice(None)
 
-class PlainBatch:
+
+class DropoutMasks(ABC):
     """A mask follows from the sample and the layer alone: it replays under recomputation, and on any layout."""
 
-    def __init__(self, sequences: Sequences, recipe: Recipe, device: torch.device | str, training: bool) -> None:
-        self.sequences, self.length = sequences.inputs.shape
-        self.device, self._keys = torch.device(device), sequences.keys.tolist()
+    def __init__(self, keys: Sequence[int], recipe: Recipe, device: torch.device | str, training: bool) -> None:
+        self.device, self.keys, self._generator = torch.device(device), keys, torch.Generator(device)
         self.dropout, self.attention_dropout = (recipe.dropout, recipe.attention_dropout) if training else (0.0, 0.0)
+
+    @abstractmethod
+    def kept_rows(self, name: str, width: int) -> torch.Tensor:
+        """The mask [tokens, width] of a layer's output."""
+
+    def draw(self, key: int, name: str, rate: float, out: torch.Tensor) -> None:
+        self._generator.manual_seed(xxhash.xxh3_64_intdigest(f"{key}/{name}".encode()))
+        torch.ge(torch.rand(out.shape, generator=self._generator, device=self.device), rate, out=out)
+
+    def kept(self, names: Iterable[str], shape: tuple[int, ...], rate: float, samples: slice = _ALL) -> torch.Tensor:
+        """A mask [samples, names, *shape]."""
+        names, keys = list(names), self.keys[samples]
+        mask = torch.empty(len(keys), len(names), *shape, dtype=torch.bool, device=self.device)
+        for key, masks in zip(keys, mask, strict=True):
+            for name, one in zip(names, masks, strict=True):
+                self.draw(key, name, rate, one)
+        return mask
+
+    def drop_weights(self, spec: AttentionSpec, weights: torch.Tensor, samples: slice = _ALL) -> torch.Tensor:
+        """Of attention, [samples, heads, queries, keys]."""
+        names = (f"blocks.{spec.layer}.head.{spec.first_head + head}" for head in range(spec.heads))
+        rate = self.attention_dropout
+        return weights * self.kept(names, weights.shape[2:], rate, samples) / (1 - rate) if rate else weights
+
+
+class PlainBatch(DropoutMasks):
+    def __init__(self, sequences: Sequences, recipe: Recipe, device: torch.device | str, training: bool) -> None:
+        super().__init__(sequences.keys.tolist(), recipe, device, training)
+        self.sequences, self.length = sequences.inputs.shape
         self._places = torch.arange(self.length).expand(sequences.inputs.shape)
         self._starts = torch.zeros_like(sequences.inputs)  # Of each token's document.
         if recipe.isolate_documents:
@@ -32,15 +63,8 @@ class PlainBatch:
         """[sequences, length], on the host. Each token sees from there up to itself."""
         return self._starts if window is None else self._starts.maximum(self._places - window + 1)
 
-    def kept(self, names: Iterable[str], shape: tuple[int, ...], rate: float) -> torch.Tensor:
-        """A mask [sequences, names, *shape]."""
-        names, generator = list(names), torch.Generator(self.device)
-        mask = torch.empty(self.sequences, len(names), *shape, dtype=torch.bool, device=self.device)
-        for key, masks in zip(self._keys, mask, strict=True):
-            for name, one in zip(names, masks, strict=True):
-                generator.manual_seed(xxhash.xxh3_64_intdigest(f"{key}/{name}".encode()))
-                torch.ge(torch.rand(shape, generator=generator, device=self.device), rate, out=one)
-        return mask
+    def kept_rows(self, name: str, width: int) -> torch.Tensor:
+        return self.kept([name], (self.length, width), self.dropout).flatten(0, 2)
 
     def by_head(self, flat: torch.Tensor) -> torch.Tensor:
         return flat.unflatten(0, (self.sequences, self.length)).transpose(1, 2)
@@ -56,19 +80,15 @@ class PlainBatch:
         weights = functional.softmax(
             scores.masked_fill(~self.visible(spec.window), -torch.inf), -1, dtype=torch.float32
         )
-        if rate := self.attention_dropout:
-            names = (f"blocks.{spec.layer}.head.{spec.first_head + head}" for head in range(spec.heads))
-            weights = weights * self.kept(names, (self.length, self.length), rate) / (1 - rate)
-        return (weights.to(value.dtype) @ value).transpose(1, 2).flatten(0, 1)
+        return (self.drop_weights(spec, weights).to(value.dtype) @ value).transpose(1, 2).flatten(0, 1)
 
 
 class PlainDropout(Kernels):
     def dropout(self, hidden: torch.Tensor, batch: Batch, name: str) -> torch.Tensor:
-        assert isinstance(batch, PlainBatch)
+        assert isinstance(batch, DropoutMasks)
         if not batch.dropout:
             return hidden
-        kept = batch.kept([name], (batch.length, hidden.shape[1]), batch.dropout).flatten(0, 2)
-        return hidden * self.rows_of(kept, hidden) / (1 - batch.dropout)
+        return hidden * self.rows_of(batch.kept_rows(name, hidden.shape[1]), hidden) / (1 - batch.dropout)
 
     def rows_of(self, whole: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
         """The rows of `whole`, which has one for each token, that go with those of `hidden`."""

@@ -34,14 +34,15 @@ class HeadLoss:
     def __call__(
         self, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, group: TensorGroup
     ) -> torch.Tensor:
-        assert bias is None
-        loss: torch.Tensor = _Fused.apply(hidden, weight, self, torch.is_grad_enabled())
+        loss: torch.Tensor = _Fused.apply(hidden, weight, bias, self, torch.is_grad_enabled())
         return loss
 
 
 class _Fused(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, job: HeadLoss, learns: bool) -> torch.Tensor:
+    def forward(
+        ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, job: HeadLoss, learns: bool
+    ) -> torch.Tensor:
         dtype, device, group = arithmetic_type(hidden.dtype, hidden.device), hidden.device, job.split.group
         whole, matrix = job.split.gather(hidden).to(dtype), weight.to(dtype)
         loss, of_hidden = torch.zeros((), device=device), torch.zeros_like(whole)
@@ -49,16 +50,21 @@ class _Fused(torch.autograd.Function):
         ctx.promised, ctx.dtype, ctx.own_total = job.gradient, hidden.dtype, None
         if learns and total is None:
             total = ctx.own_total = torch.zeros(weight.shape, device=device)
+        ctx.of_bias = torch.zeros(bias.shape, device=device) if learns and bias is not None else None
         scored = (job.targets >= 0).nonzero()[:, 0]
         places = torch.stack([scored, job.targets[scored] - job.ids.start]).to(device, non_blocking=True)
         parts = math.ceil(len(scored) / max(_FEWEST_ROWS, _LOGITS_AT_ONCE * group.size // job.vocab))
         for rows, targets in places.tensor_split(parts, dim=1) if parts else ():
             inputs = whole[rows]
-            losses, slopes = _cross_entropy(multiply(inputs, matrix.T), targets, group, job.gradient or 1.0, learns)
+            losses, slopes = _cross_entropy(
+                multiply(inputs, matrix.T, bias), targets, group, job.gradient or 1.0, learns
+            )
             loss += losses.sum()
             if slopes is not None and total is not None:
                 of_hidden[rows] = multiply(slopes, matrix)
                 accumulate(total, slopes.T, inputs)
+                if bias is not None:
+                    ctx.of_bias += slopes.sum(0, dtype=torch.float32)
             del slopes  # Before the next logits are made.
         if learns:
             ctx.finish_sum = job.split.start_sum(of_hidden)
@@ -67,11 +73,12 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         of_hidden, of_weight, factor = ctx.finish_sum(), ctx.own_total, gradient / (ctx.promised or 1.0)
+        of_bias = None if ctx.of_bias is None else (ctx.of_bias * factor).to(ctx.dtype)
         ctx.finish_sum = ctx.own_total = None
         if of_weight is not None:
-            return of_hidden.mul_(factor).to(ctx.dtype), of_weight.mul_(factor).to(ctx.dtype), None, None
+            return of_hidden.mul_(factor).to(ctx.dtype), of_weight.mul_(factor).to(ctx.dtype), of_bias, None, None
         torch._assert_async((factor - 1).abs() < 1e-3, "The loss got another gradient than was promised.")
-        return of_hidden.to(ctx.dtype), None, None, None
+        return of_hidden.to(ctx.dtype), None, of_bias, None, None
 
 
 def _cross_entropy(

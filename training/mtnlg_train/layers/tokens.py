@@ -46,6 +46,22 @@ class TokenSplit:
         mine: torch.Tensor = _Scatter.apply(whole, self) if self.divided else whole
         return mine
 
+    def unite(self, mine: torch.Tensor) -> torch.Tensor:
+        """`gather`, for autograd, where every rank goes on to compute the same."""
+        whole: torch.Tensor = _Unite.apply(mine, self) if self.divided else mine
+        return whole
+
+
+class _Unite(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, mine: torch.Tensor, split: TokenSplit) -> torch.Tensor:
+        ctx.split = split
+        return split.gather(mine)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return ctx.split.mine(gradient), None
+
 
 class _Scatter(torch.autograd.Function):
     @staticmethod

@@ -6,7 +6,7 @@ import argparse
 import json
 from collections.abc import Sequence
 
-from mtnlg.command import positive_int, printable, run_command
+from mtnlg.command import Parser, positive_int, printable, run_command
 from mtnlg_train.planner.hardware import EXAMPLE, GPUS, find_gpu
 
 
@@ -15,12 +15,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     run_command("mtnlg-plan", lambda: _run(arguments))
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+def _parser() -> Parser:
+    parser = Parser(
         prog="mtnlg-plan",
         description="Predict the memory and the time of training, and rank the layouts that fit. Nothing is allocated.",
         epilog="example: mtnlg-plan mt-nlg-530b --gpus 2240 --gpu a100-80gb",
-        allow_abbrev=False,
     )
     add = parser.add_argument
     add("name", metavar="MODEL_OR_RECIPE", help="a recipe, a preset, a checkpoint, a Hugging Face folder or a hub name")

@@ -61,7 +61,7 @@ def host_bytes_needed(memories: Sequence[RankMemory], recipe: Recipe, device: st
 
 def _state_bytes(recipe: Recipe) -> int:
     """A parameter's fp32 value and moments."""
-    return 12 if recipe.optimizer == "adamw" else 4
+    return 4 if recipe.optimizer == "sgd" else 12
 
 
 class _Sizes:

@@ -49,7 +49,7 @@ def widths_of(config: ModelConfig, tp: int) -> Widths:
         embedding=parts["embedding"],
         block=parts["blocks"],
         head=parts["head"],
-        tied=sizes[HEAD_OUTPUT] * config.tied_head,
+        tied=sizes.get(HEAD_OUTPUT, 0) * config.tied_head,
         largest=max(sizes.values()),
     )
 

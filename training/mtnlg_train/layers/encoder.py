@@ -1,0 +1,111 @@
+"""An encoder's micro-batch, whose samples lie end to end, and the losses of its heads."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import groupby
+
+import numpy as np
+import torch
+import xxhash
+from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
+
+from mtnlg.attention import AttentionSpec, BidirectionalBatch
+from mtnlg.model import EncoderHead
+from mtnlg_train.layers.batch import DropoutMasks
+from mtnlg_train.layers.products import arithmetic_type
+from mtnlg_train.passages import Passages
+from mtnlg_train.recipe import Recipe
+
+_PCG_INCREMENT = 0x5851F42D4C957F2D14057B7EF767814F
+
+
+class EncoderBatch(DropoutMasks, BidirectionalBatch):
+    def __init__(
+        self, passages: Passages, segments: int, recipe: Recipe, device: torch.device | str, training: bool
+    ) -> None:
+        """`segments` is how many the model tells apart."""
+        DropoutMasks.__init__(self, passages.keys, recipe, device, training)
+        self._items, self._forgets_scores = passages.items, recipe.recompute == "selective"
+        self._bits = np.random.PCG64(0)
+        second = [(np.arange(len(item.ids)) >= item.boundary) & (segments > 1) for item in self._items]
+        BidirectionalBatch.__init__(self, [len(item.ids) for item in self._items], self._joined(second))
+        self.ids = self._joined([item.ids for item in self._items])
+        starts = np.cumsum([0, *self.lengths[:-1]])
+        self.masked_rows = self._joined([start + item.masked for start, item in zip(starts, self._items, strict=True)])
+        self.originals = torch.from_numpy(np.concatenate([item.originals for item in self._items]))  # On the host.
+
+    def draw(self, key: int, name: str, rate: float, out: torch.Tensor) -> None:
+        """On a CPU, from 16 random bits each, which come several times as fast as torch's numbers."""
+        if not out.is_cpu:
+            return super().draw(key, name, rate, out)
+        state = {"state": xxhash.xxh3_128_intdigest(f"{key}/{name}".encode()), "inc": _PCG_INCREMENT}
+        self._bits.state = {"bit_generator": "PCG64", "state": state, "has_uint32": 0, "uinteger": 0}
+        noise = self._bits.random_raw(-(-out.numel() // 4)).view(np.uint16)[: out.numel()]
+        np.greater_equal(noise.reshape(out.shape), int(rate * 65536), out=out.numpy())
+
+    def kept_rows(self, name: str, width: int) -> torch.Tensor:
+        mask = torch.empty(len(self.ids), width, dtype=torch.bool, device=self.device)
+        for key, rows in zip(self.keys, mask.split(list(self.lengths)), strict=True):
+            self.draw(key, name, self.dropout, rows)
+        return mask
+
+    def attend(self, spec: AttentionSpec, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+        heads = [x.to(arithmetic_type(x.dtype, x.device)) for x in (query, key, value)]
+        mixed: torch.Tensor
+        if self.attention_dropout and self._forgets_scores:
+            mixed = checkpoint(self._attend, spec, *heads, use_reentrant=False, preserve_rng_state=False)
+        else:
+            mixed = self._attend(spec, *heads)
+        return mixed.to(query.dtype)
+
+    def target_loss(self, head: EncoderHead, states: torch.Tensor) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        """The fp32 sum of the losses of the samples' targets, and each sample's logits; none without such a head.
+
+        A sample with no target counts 0 times, so that every rank makes gradients for the same parameters.
+        """
+        tasks = head.config.tasks
+        if tasks == ("mask",):
+            return states.new_zeros((), dtype=torch.float32), []
+        blank = (0.0,) * (2 if "span" in tasks else 1)
+        targets = torch.tensor([item.target or blank for item in self._items], dtype=torch.float32, device=self.device)
+        if "span" in tasks:
+            each = list(head.span(states).float().split(list(self.lengths)))
+            logits = pad_sequence(each, batch_first=True, padding_value=-torch.inf)
+            losses = functional.cross_entropy(logits, targets.long(), reduction="none").mean(dim=1)
+        else:
+            pooled = head.pooled(states[self.first_rows])
+            if "classify" in tasks and self.dropout:
+                pooled = pooled * self.kept(["head.pooler"], pooled.shape[1:], self.dropout)[:, 0] / (1 - self.dropout)
+            logits = (head.classify if "classify" in tasks else head.pair)(pooled).float()
+            each = list(logits)
+            if logits.shape[1] == 1:
+                losses = (logits - targets)[:, 0].square()
+            else:
+                losses = functional.cross_entropy(logits, targets[:, 0].long(), reduction="none")
+        return (losses * losses.new_tensor([bool(item.target) for item in self._items])).sum(), each
+
+    def _joined(self, arrays: list[np.ndarray]) -> torch.Tensor:
+        return torch.from_numpy(np.concatenate(arrays, dtype=np.int64)).to(self.device, non_blocking=True)
+
+    def _runs(self) -> Iterator[tuple[int, slice]]:
+        """Neighbouring samples of one length, which attend in one call."""
+        start = 0
+        for length, alike in groupby(self.lengths):
+            yield length, slice(start, start := start + len(list(alike)))
+
+    def _attend(self, spec: AttentionSpec, *heads: torch.Tensor) -> torch.Tensor:
+        runs, mixed = list(self._runs()), []
+        sizes = [length * (run.stop - run.start) for length, run in runs]
+        # Not by slices, each of which would make a gradient as large as the whole.
+        for (length, run), *flat in zip(runs, *(x.split(sizes) for x in heads), strict=True):
+            query, key, value = (x.unflatten(0, (-1, length)).transpose(1, 2) for x in flat)
+            if self.attention_dropout:
+                weights = functional.softmax((query * spec.scale) @ key.mT, -1, dtype=torch.float32)
+                output = self.drop_weights(spec, weights, run).to(value.dtype) @ value
+            else:
+                output = functional.scaled_dot_product_attention(query, key, value, scale=spec.scale)
+            mixed.append(output.transpose(1, 2).flatten(0, 1))
+        return torch.cat(mixed)
