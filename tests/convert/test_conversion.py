@@ -2,6 +2,7 @@ import errno
 import json
 import logging
 import os
+import re
 import shutil
 import warnings
 
@@ -17,7 +18,7 @@ from mtnlg.errors import MtnlgError
 from mtnlg.model import Model
 from mtnlg.parallel import Parts
 from mtnlg.source import find_model
-from mtnlg_convert import streams, writers
+from mtnlg_convert import progress, streams, writers
 from mtnlg_convert.conversion import convert
 from tiny import ROOT, TEXT, save_hf_model, tokenizer
 
@@ -52,6 +53,11 @@ def load_quietly(folder, caplog):
         ("llama", {"vocab_size": 101, "rope_parameters": {"rope_type": "linear", "rope_theta": 90.0, "factor": 2.0}}),
         ("qwen2", {"tie_word_embeddings": True}),
         ("mistral", {"sliding_window": 5}),
+        ("gpt_neox", {}),
+        (
+            "gpt_neox",
+            {"use_parallel_residual": False, "rotary_pct": 1.0, "rotary_emb_base": 90, "attention_bias": False},
+        ),
     ],
     ids=str,
 )
@@ -132,6 +138,53 @@ def test_a_damaged_source_leaves_the_older_destination_as_it_was(tmp_path):
         convert(tmp_path / "damaged", tmp_path / "out", pp=2, overwrite=True)
     Checkpoint(tmp_path / "out").verify()
     assert names_in(tmp_path) == ["damaged", "out"]
+
+
+@pytest.mark.parametrize("to", ["mtnlg", "hf", "megatron"])
+def test_a_writer_that_swaps_two_tensors_is_caught_and_nothing_is_kept(tmp_path, monkeypatch, to):
+    save_hf_model(tmp_path / "hf")
+    assert "Read back 40 tensors: all equal the source's" in convert(tmp_path / "hf", tmp_path / "right", to=to)
+    swap = {"blocks.1.mlp_norm.bias": "blocks.2.mlp_norm.bias", "blocks.2.mlp_norm.bias": "blocks.1.mlp_norm.bias"}
+
+    class Swapping(streams.Streams):
+        def of(self, name, *arguments, **options):
+            return super().of(swap.get(name, name), *arguments, **options)
+
+    monkeypatch.setattr(streams, "Streams", Swapping)
+    with pytest.raises(MtnlgError, match=r"differs from its source.*blocks\.[12]\.mlp_norm\.bias"):
+        convert(tmp_path / "hf", tmp_path / "wrong", to=to)
+    assert names_in(tmp_path) == ["hf", "right"]
+
+
+def test_a_bit_that_changes_on_its_way_to_the_disk_is_caught(tmp_path, monkeypatch):
+    write = writers.write_tensors
+
+    def write_badly(path, tensors):
+        write(path, tensors)
+        data = path.read_bytes()
+        path.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+
+    monkeypatch.setattr(writers, "write_tensors", write_badly)
+    with pytest.raises(MtnlgError, match=r"differs from its source.*head\.\S+ has other values"):
+        convert(TRAINED, tmp_path / "out", to="hf", dtype="bf16")
+    assert names_in(tmp_path) == []
+
+
+def test_a_log_gets_lines_of_progress(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(progress, "LOG_SECONDS", 0)
+    convert(TRAINED, tmp_path / "out")
+    lines = capsys.readouterr().err
+    assert all(re.search(rf"^{work}: (.+) of \1$", lines, re.MULTILINE) for work in ("Converting", "Comparing"))
+
+
+def test_a_tokenizer_is_added_only_if_it_fits(tmp_path):
+    tokenizer().save(tmp_path / "words")
+    save_hf_model(tmp_path / "hf", vocab_size=320)
+    (tmp_path / "hf" / "tokenizer.json").unlink()
+    convert(tmp_path / "hf", tmp_path / "out", tokenizer=tmp_path / "words")
+    assert find_model(tmp_path / "out").tokenizer().fingerprint == tokenizer().fingerprint
+    with pytest.raises(MtnlgError, match="has 301 tokens, and the model only"):
+        convert(TRAINED, tmp_path / "small", tokenizer=tmp_path / "words")
 
 
 def test_a_full_disk_is_found_before_writing(tmp_path, monkeypatch):

@@ -10,6 +10,7 @@ import sys
 
 import pytest
 
+from megatron_files import inspected
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
 from mtnlg.huggingface.config import to_fields
@@ -58,6 +59,7 @@ def test_help_does_not_import_torch():
     [
         ("--tp 0", 2, "--tp: expected a whole number of 1 or more"),
         ("--tp 3 --pp 3", 1, "use --tp 2 or less; pp=3 is more than the model's 2 layers"),
+        ("--inspect --tp 2", 2, "--inspect writes nothing. Drop --tp and DEST"),
         ("--to hf --tp 2 --weights-only", 1, "Drop --tp and --weights-only"),
     ],
 )
@@ -65,6 +67,16 @@ def test_wrong_flags_are_refused_without_importing_torch(tmp_path, flags, status
     result = run(WITHOUT_TORCH, TRAINED, tmp_path / "out", *flags.split())
     assert result.returncode == status and message in result.stderr and "Traceback" not in result.stderr
     assert names_in(tmp_path) == []
+
+
+def test_inspect_describes_a_checkpoint_and_fails_at_a_changed_byte(tmp_path, capsys):
+    shard = shutil.copytree(TRAINED, tmp_path / "model") / "pp001-tp001.safetensors"
+    status, lines = inspected(tmp_path / "model", capsys)
+    assert (status, lines["Layout"], lines["Step"], lines["Format"]) == (0, "tp=2 pp=2", "7", "mtnlg, version 1")
+    assert "layers=2" in lines["Model"] and "float32" in lines["Optimizer"] and "match" in lines["Checksums"]
+    shard.write_bytes(shard.read_bytes()[:-1] + b"?")
+    status, lines = inspected(tmp_path / "model", capsys)
+    assert status == 1 and "fails its checksum" in lines["error"] and "Checksums" not in lines
 
 
 def test_a_terminal_gets_progress_and_paths_are_printed_as_they_are(tmp_path):

@@ -1,4 +1,6 @@
 import pytest
+import torch
+from safetensors.torch import load_file
 
 import tiny
 from mtnlg.errors import MtnlgError
@@ -19,6 +21,13 @@ def snapshot(tmp_path, monkeypatch):
 
 def test_a_downloaded_model_opens_offline(snapshot):
     assert find_model("owner/tiny").folder == snapshot
+
+
+def test_a_model_with_only_a_bin_file_opens_too(snapshot):
+    tensors = load_file(snapshot / "model.safetensors")
+    torch.save(tensors, snapshot / "pytorch_model.bin")
+    (snapshot / "model.safetensors").unlink()
+    assert torch.equal(find_model("owner/tiny").weights().read("head.norm.bias"), tensors["transformer.ln_f.bias"])
 
 
 def test_offline_mistakes_name_what_is_missing(snapshot):

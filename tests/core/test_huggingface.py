@@ -5,12 +5,15 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from mtnlg.attention import CausalBatch
 from mtnlg.errors import MtnlgError
 from mtnlg.huggingface.config import from_fields, read_config, to_fields
+from mtnlg.model import Model
+from mtnlg.parallel import Parts
 from mtnlg.presets import PRESETS
 from mtnlg.sharding import parameter_count
 from mtnlg.source import find_model
-from tiny import save_hf_model
+from tiny import TEXT, save_hf_bert, save_hf_model
 
 # The values of published models, as transformers 4 spells them.
 COMMON = {
@@ -70,7 +73,7 @@ def test_published_configs_are_read_and_written_back(fields, billions):
     assert from_fields(transformers.AutoConfig.for_model(**fields).to_dict()) == config
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "llama", "mistral", "qwen2"])
+@pytest.mark.parametrize("kind", ["gpt2", "gpt_neox", "llama", "mistral", "qwen2"])
 def test_absent_fields_mean_what_they_do_in_transformers(kind):
     spelled_out = transformers.AutoConfig.for_model(kind).to_dict() | {"bos_token_id": None, "eos_token_id": None}
     assert from_fields({"model_type": kind}) == from_fields(spelled_out)
@@ -159,6 +162,43 @@ def test_half_precision_data_labelled_as_fp32_is_refused(tmp_path):
     file.write_bytes(file.read_bytes().replace(b'"F16"', b'"F32"', 1))
     with pytest.raises(MtnlgError, match=r"transformer\.\S+ has \d+ bytes, which is not .* of F32"):
         find_model(tmp_path).weights()
+
+
+def resave_as_bin(model, folder, files=1, **options):
+    """As transformers once saved: with the tied head, and with some matrices left as transposed views."""
+    (folder / "model.safetensors").unlink()
+    state = {key: x.T.contiguous().T if x.ndim == 2 and ".1." in key else x for key, x in model.state_dict().items()}
+    names = ["pytorch_model.bin"] if files == 1 else [f"pytorch_model-{n}-of-{files}.bin" for n in range(files)]
+    places = {key: names[index % files] for index, key in enumerate(state)}
+    for name in names:
+        torch.save({key: x for key, x in state.items() if places[key] == name}, folder / name, **options)
+    if files > 1:
+        (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": places}))
+
+
+@pytest.mark.parametrize(
+    ("kind", "files", "zipped"), [("gpt2", 1, False), ("gpt_neox", 3, True), ("bert", 1, True), ("bert", 1, False)]
+)
+def test_bin_files_hold_what_safetensors_do(tmp_path, kind, files, zipped):
+    model = save_hf_bert(tmp_path) if kind == "bert" else save_hf_model(tmp_path, kind)
+    before = find_model(tmp_path).weights()
+    expected = {name: before.read(name) for name in before.table}
+    resave_as_bin(model, tmp_path, files, _use_new_zipfile_serialization=zipped)
+    after = find_model(tmp_path).weights()
+    assert after.config == before.config
+    torch.testing.assert_close({name: after.read(name) for name in after.table}, expected, atol=0, rtol=0)
+
+
+@pytest.mark.hub
+@torch.no_grad()
+def test_pythia_matches_transformers():
+    source = find_model("EleutherAI/pythia-160m")
+    ids = torch.tensor([source.tokenizer().encode(TEXT[:200])])
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(source.folder, dtype=torch.float32)(ids).logits[0]
+    ours = Model(Parts(source.config)).load(source.weights())(ids[0], CausalBatch(*ids.shape))
+    # Its logits are near 800, so fp32 leaves about two decimals.
+    torch.testing.assert_close(ours.log_softmax(1), theirs.log_softmax(1), atol=0.03, rtol=0)
+    assert torch.equal(ours.argmax(1), theirs.argmax(1))
 
 
 def test_a_deleted_file_is_named_with_a_tensor_that_it_held(tmp_path):

@@ -1,0 +1,79 @@
+"""One of two tensor ranks: builds megatron-core's models on the CPU, and saves them with their logits in FOLDER."""
+
+import contextlib
+import dataclasses
+import os
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+os.environ["TORCHDYNAMO_DISABLE"] = "1"
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
+from megatron.core.transformer import TransformerConfig
+
+SIZES = {"num_layers": 3, "hidden_size": 48, "num_attention_heads": 4, "ffn_hidden_size": 88, "layernorm_epsilon": 0.01}
+ROTARY = {"position_embedding_type": "rope", "rotary_base": 90}
+# The fields of TransformerConfig, the arguments of GPTModel, and what else Megatron-LM's command line calls them.
+MODELS = {
+    "gpt": ({}, {}, {}),
+    "llama": (
+        {"num_query_groups": 2, "kv_channels": 16, "normalization": "RMSNorm", "add_bias_linear": False}
+        | {"add_qkv_bias": True, "gated_linear_unit": True, "activation_func": torch.nn.functional.silu},
+        ROTARY | {"rope_scaling": True, "rope_scaling_factor": 4.0, "rotary_base": 50_000},
+        {"swiglu": True, "group_query_attention": True, "untie_embeddings_and_output_weights": True}
+        | {"use_rope_scaling": True},
+    ),
+    "partly-rotary": (
+        {"bias_activation_fusion": True},
+        ROTARY | {"rotary_percent": 0.5, "seq_len_interpolation_factor": 2.0},
+        {"bias_gelu_fusion": True, "rotary_seq_len_interpolation_factor": 2.0},
+    ),
+}
+
+
+def randomize(model, rank):
+    for number, (name, parameter) in enumerate(model.named_parameters()):
+        split = any(part in name for part in ("word_embeddings", "output_layer", "linear_qkv", "linear_fc1"))
+        split |= name.endswith(("linear_proj.weight", "linear_fc2.weight"))
+        generator = torch.Generator().manual_seed(2 * number + rank * split)
+        parameter.normal_(float(name.endswith("norm.weight")), 0.2, generator=generator)
+
+
+@torch.no_grad()
+def main(folder, rank):
+    torch.set_num_threads(1)
+    torch.cuda.current_device = lambda: "cpu"
+    CudaRNGStatesTracker.fork = lambda *_: contextlib.nullcontext()
+    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
+    parallel_state.initialize_model_parallel(tensor_model_parallel_size=2)
+    ids = torch.load(folder / "ids.pt", weights_only=True)
+    length = ids.shape[1]
+    hidden = torch.ones(1, 1, length, length, dtype=torch.bool).triu(1)
+    for name, (fields, options, flags) in MODELS.items():
+        config = TransformerConfig(**SIZES, **fields, tensor_model_parallel_size=2, use_cpu_initialization=True)
+        spec = get_gpt_layer_local_spec(normalization=config.normalization)
+        tied = not flags.get("untie_embeddings_and_output_weights")
+        model = GPTModel(
+            config, spec, 512, 80, parallel_output=False, share_embeddings_and_output_weights=tied, **options
+        ).eval()
+        randomize(model, rank)
+        logits = model(ids, torch.arange(length).expand_as(ids), hidden)
+        given = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
+        args = Namespace(**given | options | flags, max_position_embeddings=80, padded_vocab_size=512)
+        saved = {"args": args, "checkpoint_version": 3.0, "iteration": 1}
+        path = folder / name / "iter_0000001" / f"mp_rank_{rank:02d}"
+        path.mkdir(parents=True)
+        torch.save(saved | {"model": model.state_dict_for_save_checkpoint()}, path / "model_optim_rng.pt")
+        torch.save(logits, folder / name / f"logits-{rank}.pt")
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]))
