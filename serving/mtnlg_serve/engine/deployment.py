@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from mtnlg.checkpoint.manifest import MANIFEST
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
+from mtnlg.huggingface.index import weight_files
 from mtnlg.layout import Layout, share
 from mtnlg.source import ModelSource, find_model
 from mtnlg_serve.backends.choice import Choice, choose_backend, may_have_gpu
@@ -106,7 +107,7 @@ def _fingerprint(source: ModelSource) -> str:
     if source.format == "mtnlg":
         digest.update((source.folder / MANIFEST).read_bytes())  # It has every slice's checksum.
     else:
-        for path in sorted(source.folder.glob("*.safetensors")):
+        for path in map(source.folder.joinpath, weight_files(source.folder)):
             with path.open("rb") as file:
                 file.seek(path.stat().st_size // 2)
                 digest.update(file.read(1 << 16))
