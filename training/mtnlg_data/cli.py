@@ -66,7 +66,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     inspect.add_argument("path", type=Path, metavar="PATH", help="a dataset's prefix, or a curated folder")
     inspect.add_argument("--tokenizer", metavar="NAME", help="decode with this, if none lies beside the dataset")
-    inspect.add_argument("--documents", type=whole_number, nargs="+", default=(), metavar="N", help="show these whole, from 0")
+    inspect.add_argument(
+        "--documents", type=whole_number, nargs="+", default=(), metavar="N", help="show these whole, from 0"
+    )
     inspect.set_defaults(run=_inspect)
     return parser
 

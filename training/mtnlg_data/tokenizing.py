@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from array import array
 from collections import deque
@@ -20,11 +21,13 @@ from mtnlg_data.chat_format import ChatFormat
 from mtnlg_data.conversations import ConversationReader
 from mtnlg_data.documents import DocumentReader
 from mtnlg_data.indexed import DatasetWriter
+from mtnlg_data.word_cache import WordCache, splits_at_spaces
 
 _BATCH_CHARACTERS = 1 << 20
 _BATCH_PIECES = 4096
 _BATCH_CONVERSATIONS = 64
 _BATCHES_IN_FLIGHT = 2
+_MOST_THREADS_FOR_LOOKUP = 4
 _MARGIN = 256  # Characters on each side of a cut; far longer than a token.
 _CUTS_TRIED_PER_BLOCK = 32
 _WORD_END = re.compile(r"(?<=[^\W_])(?=\W)")
@@ -60,7 +63,7 @@ def write_dataset(
         return _write_examples(documents, ChatFormat(tokenizer), prefix, progress, unk_id)
     unknown_tokens = 0
     with DatasetWriter(prefix, tokenizer.fingerprint, tokenizer.vocab_size, eos_id) as writer:
-        for ids, lengths in encode_documents(documents, tokenizer, overlap=True):
+        for ids, lengths in Encoder(tokenizer, len(os.sched_getaffinity(0))).encode(documents):
             writer.extend(ids)
             writer.index_documents(lengths)
             if unk_id is not None:
@@ -76,30 +79,35 @@ def require_end_token(tokenizer: Tokenizer) -> int:
     return tokenizer.eos_id
 
 
-def encode_documents(
-    documents: Iterable[Iterable[str]], tokenizer: Tokenizer, overlap: bool = False
-) -> Iterator[tuple[np.ndarray, list[int]]]:
-    """Runs of ids with their end tokens, each with the lengths of the documents that end in it.
+class Encoder:
+    def __init__(self, tokenizer: Tokenizer, threads: int = 1) -> None:
+        """`threads` is how many the tokenizer has. With many, they outrun the one that would look words up."""
+        self._tokenizer, self._eos_id = tokenizer, require_end_token(tokenizer)
+        looks_up = threads <= _MOST_THREADS_FOR_LOOKUP and splits_at_spaces(tokenizer)
+        self._cache = WordCache(tokenizer) if looks_up else None
+        self._overlap = threads > 1
 
-    With `overlap`, the tokenizer's threads have the next batch in hand while Python reads and writes.
-    """
-    eos_id, length = require_end_token(tokenizer), 0
+    def encode(self, documents: Iterable[Iterable[str]]) -> Iterator[tuple[np.ndarray, list[int]]]:
+        """Runs of ids with their end tokens, each with the lengths of the documents that end in it."""
+        batches = _batches(piece for blocks in documents for piece in _pieces(blocks, self._tokenizer))
+        length = 0
+        for batch, encoded in _map_ahead(self._ids, batches) if self._overlap else map(self._ids, batches):
+            run, lengths = array("I"), []
+            for piece, ids in zip(batch, encoded, strict=True):
+                del ids[: piece.repeated_ids]
+                run += ids
+                length += len(ids)
+                if piece.ends_document:
+                    run.append(self._eos_id)
+                    lengths.append(length + 1)
+                    length = 0
+            yield np.asarray(run), lengths
 
-    def encode(batch: list[_Piece]) -> tuple[list[_Piece], list[list[int]]]:
-        return batch, tokenizer.encode_batch([piece.text for piece in batch])
-
-    batches = _batches(piece for blocks in documents for piece in _pieces(blocks, tokenizer))
-    for batch, encoded in _map_ahead(encode, batches) if overlap else map(encode, batches):
-        run, lengths = array("I"), []
-        for piece, ids in zip(batch, encoded, strict=True):
-            del ids[: piece.repeated_ids]
-            run.fromlist(ids)
-            length += len(ids)
-            if piece.ends_document:
-                run.append(eos_id)
-                lengths.append(length + 1)
-                length = 0
-        yield np.asarray(run), lengths
+    def _ids(self, batch: list[_Piece]) -> tuple[list[_Piece], list[array[int]]]:
+        texts = [piece.text for piece in batch]
+        if self._cache:
+            return batch, self._cache.encode_batch(texts)
+        return batch, [array("I", ids) for ids in self._tokenizer.encode_batch(texts)]
 
 
 def learn_vocabulary(documents: Iterable[Iterable[str]], vocab_size: int) -> Tokenizer:
@@ -167,6 +175,7 @@ def _batches(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
 
 
 def _map_ahead(function: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
+    """The tokenizer's threads have the next batch in hand while Python reads and writes."""
     with ThreadPoolExecutor(_BATCHES_IN_FLIGHT) as threads:
         started: deque[Future[_Result]] = deque()
         for item in items:

@@ -12,7 +12,7 @@ from mtnlg_data.curation.config import Language
 
 # ftfy changes no line that has only ASCII and the usual quotes and dashes, unless it holds an entity.
 _SUSPECT = re.compile("[^\t\n\r -%'-~\u2018\u2019\u201c\u201d\u2013\u2014\u2026\u2022]")
-_SAMPLES, _SAMPLE_CHARACTERS = 4, 512
+_SAMPLES, _SAMPLE_CHARACTERS = 4, 256
 _SHORT_FOREIGN, _SHORT_NOTICE = 512, 256
 
 

@@ -30,6 +30,7 @@ from mtnlg_data.curation.shards import map_array, new_file, write_array, write_j
 from mtnlg_data.curation.work import Work
 from mtnlg_data.manifest import MANIFEST, TOKENIZER_FOLDER, Manifest, Member
 from mtnlg_data.progress import progress_line
+from mtnlg_data.tokenizing import Encoder
 
 _RUNNERS = {"local": local_runner, "ray": ray_runner, "slurm": slurm_runner}
 _DOING = {"read": "Reading", "filter": "Filtering", "compare": "Finding copies", "write": "Writing", "merge": "Merging"}
@@ -48,7 +49,7 @@ def curate(config: Config, overwrite: bool = False) -> None:
             with _RUNNERS[config.executor](config) as runner:
                 job = _open_job(work, inputs, staging_folder(out))
                 if inputs.tokenizer:
-                    job.tokenizer = inputs.tokenizer  # Local workers inherit it, and need not load their own.
+                    job.encoder = Encoder(inputs.tokenizer)  # Local workers inherit it, and need not load their own.
                 _run_phases(job, runner)
             report = make_report(job, inputs.fingerprint)
             _write_blend(job.staging, report, config)

@@ -16,7 +16,7 @@ from mtnlg_data.curation.quality import CLASSIFIER, Classifier
 from mtnlg_data.curation.shards import map_array
 from mtnlg_data.documents import in_blocks
 from mtnlg_data.manifest import TOKENIZER_FOLDER
-from mtnlg_data.tokenizing import encode_documents
+from mtnlg_data.tokenizing import Encoder
 
 PLAN, SHARDS = "plan.json", "shards.json"
 NGRAMS, COMMON, FIRSTS, SURVIVORS, EXACT = (
@@ -62,8 +62,8 @@ class Job:
         return [number for number, shard in enumerate(self.shards) if shard["source"] == source]
 
     @cached_property
-    def tokenizer(self) -> Tokenizer:
-        return Tokenizer.load(self.folder / TOKENIZER_FOLDER)
+    def encoder(self) -> Encoder:
+        return Encoder(Tokenizer.load(self.folder / TOKENIZER_FOLDER))
 
     @cached_property
     def classifier(self) -> Classifier:
@@ -78,4 +78,4 @@ class Job:
         """In tokens, with the end token; or in characters, if there is no tokenizer."""
         if not self.config.tokenizer:
             return len(text)
-        return sum(len(ids) for ids, _ in encode_documents([in_blocks(text)], self.tokenizer))
+        return sum(len(ids) for ids, _ in self.encoder.encode([in_blocks(text)]))

@@ -26,7 +26,6 @@ from mtnlg_data.curation.web import main_text
 from mtnlg_data.curation.words import Words
 from mtnlg_data.documents import in_blocks
 from mtnlg_data.indexed import DatasetWriter, id_type_for
-from mtnlg_data.tokenizing import encode_documents
 
 Result = dict[str, Any]
 
@@ -111,9 +110,9 @@ def write(job: Job, item: int) -> Result:
     documents = _final_documents(job, item, ledger)
     sizes: list[int] = []
     with new_file(job.file("write", item, "out")) as file:
-        if job.config.tokenizer:
-            id_type = id_type_for(job.tokenizer.vocab_size)
-            for ids, lengths in encode_documents((in_blocks(document.text) for document in documents), job.tokenizer):
+        if vocabulary := job.plan["vocabulary"]:
+            id_type = id_type_for(vocabulary["vocab_size"])
+            for ids, lengths in job.encoder.encode(in_blocks(document.text) for document in documents):
                 file.write(ids.astype(id_type).tobytes())
                 sizes += lengths
         else:

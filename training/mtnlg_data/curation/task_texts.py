@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import csv
 import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from mtnlg.errors import MtnlgError
-from mtnlg_data import documents
+from mtnlg_data import documents, records
 from mtnlg_data.curation.reading import is_parquet, parquet_rows
 
 
@@ -31,8 +30,7 @@ def task_texts(path: Path) -> Iterator[str]:
             except documents.BadRecord as cause:  # A skipped line would be a passage left in.
                 raise MtnlgError(f"{path}, line {number}: {cause}") from None
     elif name.endswith(".csv"):
-        csv.field_size_limit(max(len(content), csv.field_size_limit()))
-        yield from (cell for row in csv.reader(content.splitlines(keepends=True)) for cell in row)
+        yield from (cell for _, row in records.read_table(path, content) for cell in row)
     else:
         yield from content.replace("\t", "\n").split("\n")
 

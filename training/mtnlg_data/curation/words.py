@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterator
 from functools import cache
 
 import numpy as np
@@ -12,19 +14,18 @@ _CODE_POINTS = 0x110000
 _UNSPACED = ((0x3040, 0x30FF), (0x3400, 0x9FFF), (0xF900, 0xFAFF), (0x20000, 0x323AF))
 _SEPARATOR, _LETTER, _LONE = 0, 1, 2
 _FEWEST_POWERS_BITS = 16
+_CHUNK_CHARACTERS = 1 << 14
+_GAP = re.compile(r"\W")
 
 
 class Words:
     """The runs of letters and digits, whatever their case. Word i is `text[starts[i]:ends[i]]`."""
 
     def __init__(self, text: str) -> None:
-        all_kinds, values = _tables()
-        characters = np.frombuffer(f" {text} ".encode("utf-32-le"), "<u4").astype(np.intp)
-        kinds = all_kinds.take(characters)
-        gaps = (kinds[:-1] & kinds[1:]) != _LETTER  # Gap i lies before text[i].
-        self.starts = np.flatnonzero(gaps & (kinds[1:] != _SEPARATOR))
-        self.ends = np.flatnonzero(gaps & (kinds[:-1] != _SEPARATOR))
-        self.hashes = mixed(_Spans(values.take(characters[1:]))[self.starts, self.ends])
+        chunks = list(_chunks(text))
+        self.starts, self.ends, self.hashes = (
+            chunks[0] if len(chunks) == 1 else map(np.concatenate, zip(*chunks, strict=True))
+        )
         self._spans = _Spans(self.hashes.copy())
 
     def __len__(self) -> int:
@@ -37,6 +38,22 @@ class Words:
 
     def runs(self, firsts: np.ndarray | slice, stops: np.ndarray | slice) -> np.ndarray:
         return mixed(self._spans[firsts, stops])
+
+
+def _chunks(text: str) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """Words' starts, ends and hashes, from stretches of text that fit the processor's cache."""
+    all_kinds, values = _tables()
+    start = 0
+    while True:
+        stop = gap.start() if (gap := _GAP.search(text, start + _CHUNK_CHARACTERS)) else len(text)
+        characters = np.frombuffer(f" {text[start:stop]} ".encode("utf-32-le"), "<u4").astype(np.intp)
+        kinds = all_kinds.take(characters)
+        gaps = (kinds[:-1] & kinds[1:]) != _LETTER  # Gap i lies before the stretch's character i.
+        starts = np.flatnonzero(gaps & (kinds[1:] != _SEPARATOR))
+        ends = np.flatnonzero(gaps & (kinds[:-1] != _SEPARATOR))
+        yield start + starts, start + ends, mixed(_Spans(values.take(characters[1:]))[starts, ends])
+        if (start := stop) == len(text):
+            return
 
 
 class _Spans:
