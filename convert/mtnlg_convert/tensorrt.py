@@ -43,11 +43,7 @@ def quantized_size(config: ModelConfig, conversion: Conversion) -> int:
 
 
 def write_pieces(
-    destination: Path,
-    streams: Streams,
-    conversion: Conversion,
-    tokenizer: Tokenizer | None,
-    source: Weights | None = None,
+    destination: Path, streams: Streams, conversion: Conversion, tokenizer: Tokenizer | None, source: Weights
 ) -> Comparison:
     """The folder appears only if its pieces compute what `source` does."""
     staging, progress = staging_folder(destination), streams.progress
@@ -59,7 +55,7 @@ def write_pieces(
     converted = Checkpoint(staging)
     pieces = export_pieces(converted, conversion, partial(progress.advance, task))
     progress.add_task("Comparing with the source", total=None)
-    comparison = Comparison(source or converted, converted, pieces, tokenizer)
+    comparison = Comparison(source, converted, pieces, tokenizer)
     comparison.check_pieces(staging)
     if tokenizer is not None:
         tokenizer.save(staging)
@@ -67,7 +63,7 @@ def write_pieces(
     return comparison
 
 
-def build_engines(folder: Path, gpu: str | None, comparison: Comparison | None = None) -> str:
+def build_engines(folder: Path, gpu: str | None, comparison: Comparison) -> str:
     """Build for `gpu`, or else for this machine's GPU if it has one. Returns lines that say what was done and found."""
     name = RTX if gpu else installed_library()
     if name is None or not (gpu or torch.cuda.is_available()):
@@ -75,7 +71,7 @@ def build_engines(folder: Path, gpu: str | None, comparison: Comparison | None =
         done = (
             f"Built no engines, as this machine has no {lacking}. mtnlg-serve builds them at its first start on a GPU."
         )
-        return "\n".join([*(comparison.report if comparison else []), done])
+        return "\n".join([*comparison.report, done])
     manifest, device = read_pieces(folder), None if gpu else torch.device(torch.cuda.current_device())
     try:
         library = load_library(name)
@@ -88,10 +84,10 @@ def build_engines(folder: Path, gpu: str | None, comparison: Comparison | None =
             f"{folder} is whole but lacks engines, which mtnlg-serve will try to build. {error}"
         ) from error
     try:
-        if device is not None and comparison:
+        if device is not None:
             comparison.check_engines(folder, library, device)
     except MtnlgError as error:
         raise MtnlgError(f"{folder} is whole, but its engines failed their comparison. {error}") from error
     count = sum(len(program.pieces) for program in manifest.programs)
     done = f"Built {count} engines in {engines.folder}, with {library.name} {library.version} for {gpu}."
-    return "\n".join([*(comparison.report if comparison else []), done])
+    return "\n".join([*comparison.report, done])

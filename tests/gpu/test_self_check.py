@@ -72,7 +72,8 @@ def test_the_command_checks_an_encoders_pieces_on_two_ranks(bert, tmp_path, caps
 def test_cuda_with_int4_on_two_ranks_agrees_with_the_reference_rounded_alike(device, tmp_path):
     if device.type == "cuda" and torch.cuda.device_count() < 2:
         pytest.skip("needs 2 GPUs")
-    save_hf_model(tmp_path, "llama", num_hidden_layers=1, max_position_embeddings=8)
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 24, "vocab_size": 60}
+    save_hf_model(tmp_path, "llama", num_hidden_layers=1, max_position_embeddings=4, **sizes)
     settings = read_settings(backend="cuda", tp=2, dtype="fp32", quantize="int4", cache_tokens=16)
     with closing(InWorkers(plan_deployment(tmp_path, settings, self_check=True))) as runner:
         assert 0 < runner.ready.check["error"] < 1e-4

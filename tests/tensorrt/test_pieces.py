@@ -74,7 +74,8 @@ def test_16_bit_pieces_are_within_rounding(saved, ids, tmp_path, name, dtype, to
     folder, reference = saved(name)
     convert(folder, tmp_path / "out", to="tensorrt", tp=2, dtype=dtype)
     ranks = Ranks(tmp_path / "out", load_evaluator) if dtype == "bf16" else Ranks(tmp_path / "out")
-    assert 1e-4 < relative_error(ranks.logits(ids), reference(ids)) < tolerance
+    assert 1e-4 < relative_error(logits := ranks.logits(ids), reference(ids)) < tolerance
+    assert (logits != logits.half()).float().mean() > 0.9  # They were never rounded to 16 bits.
 
 
 @pytest.mark.parametrize(

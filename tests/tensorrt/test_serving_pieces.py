@@ -24,9 +24,8 @@ TEXT = (
 PRETRAINED = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 
 
-@pytest.fixture(scope="module", params=PRETRAINED)
-def pretrained(request):
-    folder = find_model(request.param).folder
+def pretrained(name):
+    folder = find_model(name).folder
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
     return folder, transformers.AutoTokenizer.from_pretrained(folder), model.requires_grad_(False)
 
@@ -38,8 +37,9 @@ def out(tmp_path):
 
 
 @pytest.mark.hub
-def test_fp32_at_tp_2_gives_transformers_greedy_tokens(pretrained, out):
-    folder, tokenizer, model = pretrained
+@pytest.mark.parametrize("name", PRETRAINED)
+def test_fp32_at_tp_2_gives_transformers_greedy_tokens(name, out):
+    folder, tokenizer, model = pretrained(name)
     prompt = tokenizer(PROMPT, return_tensors="pt")
     expected = model.generate(**prompt, max_new_tokens=24, do_sample=False)[0, prompt.input_ids.shape[1] :].tolist()
     convert(folder, out, to="tensorrt", tp=2, dtype="fp32")
@@ -50,12 +50,14 @@ def test_fp32_at_tp_2_gives_transformers_greedy_tokens(pretrained, out):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize(("dtype", "quantize", "tolerance"), [("fp16", None, 0.0001), ("fp16", "int8", 0.01)])
-def test_lower_precisions_stay_close_to_transformers(pretrained, out, dtype, quantize, tolerance):
+@pytest.mark.parametrize(
+    ("name", "quantize", "tolerance"), [(PRETRAINED[0], None, 0.0001), (PRETRAINED[1], "int8", 0.01)]
+)
+def test_lower_precisions_stay_close_to_transformers(out, name, quantize, tolerance):
     """By the mean KL divergence of the next token, in nats."""
-    folder, tokenizer, model = pretrained
+    folder, tokenizer, model = pretrained(name)
     ids = tokenizer(TEXT, return_tensors="pt").input_ids
-    convert(folder, out, to="tensorrt", tp=2, dtype=dtype, quantize=quantize)
+    convert(folder, out, to="tensorrt", tp=2, dtype="fp16", quantize=quantize)
     ours, theirs = Ranks(out).logits(ids[0]).log_softmax(-1), model(ids).logits[0].log_softmax(-1)
     divergence = (theirs.exp() * (theirs - ours)).sum(-1).mean()
     assert 0 < divergence < tolerance

@@ -16,10 +16,11 @@ from mtnlg.pieces.graphs import Graphs
 from mtnlg.pieces.manifest import INPUTS, POSITIONS, SEGMENTS, Attend, Exchange, Precision, Program
 from mtnlg.pieces.weights import QuantizedMatrix, Shards
 from mtnlg.quantization import INT4_GROUP
+from mtnlg.sharding import HEAD_OUTPUT
 
 
 class Lowering:
-    """Norms, activations and rotary positions are computed in fp32; products and the residual stream in `dtype`."""
+    """Norms, activations, rotary positions and logits are computed in fp32, and the rest in `dtype`."""
 
     def __init__(
         self, model: Model, dtype: Precision, shards: Shards, quantized: Mapping[str, QuantizedMatrix]
@@ -46,7 +47,8 @@ class Lowering:
                 self._names[node] = self._lower(node)
         result = self._names[source_of(output)]
         if stage.last:
-            result = graphs.declare(graphs.cast(result, self._dtype, "fp32"), "fp32", *graphs.value(result).shape)
+            value = graphs.value(result)
+            result = graphs.declare(graphs.cast(result, value.dtype, "fp32"), "fp32", *value.shape)
         return graphs.write(folder, stem, result)
 
     def _lower(self, node: fx.Node) -> str:
@@ -123,6 +125,9 @@ class Lowering:
             inputs, weight = self._dequantized(inputs, self._quantized[name])
         else:
             weight = self._parameter(name)
+        if name == HEAD_OUTPUT:  # Pythia's logits lie near 820, where bf16 has steps of 4.
+            exact = (graphs.cast(factor, self._dtype, "fp32") for factor in (inputs, weight))
+            return graphs.declare(graphs.op("Gemm", *exact, transB=1), "fp32", len(layer.weight))
         output = graphs.op("Gemm", inputs, weight, transB=1)
         if isinstance(layer, RowLinear) and self._group.size > 1:
             self._sum_over_ranks(output)

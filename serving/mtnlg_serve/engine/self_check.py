@@ -91,7 +91,7 @@ def _embedding_error(runner: Runner, report: dict[str, Any], pooling: Pooling) -
     for text, found, pooled in zip(report["texts"], embeddings, report["pooled"], strict=True):
         pooled = pooled | {"mean_sqrt_len": np.multiply(pooled["mean"], math.sqrt(len(text)))}
         expected = np.concatenate([pooled[mode] for mode in pooling.modes])
-        errors.append(np.linalg.norm(found - expected) / max(np.linalg.norm(expected), 1e-15))
+        errors.append(np.linalg.norm(found - expected) / max(float(np.linalg.norm(expected)), 1e-15))
     return float(np.max(errors))
 
 
