@@ -1,9 +1,13 @@
+import sys
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import pytest
 
 from mtnlg.tokenizer import Tokenizer
+from mtnlg_data.cli import main
+
+sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks"))  # For the corpora with planted copies.
 
 
 @pytest.fixture(scope="session")
@@ -22,3 +26,16 @@ def real_data() -> Path:
     if not folder.is_dir():
         pytest.skip("the public sample corpora are not beside this checkout")
     return folder
+
+
+@pytest.fixture
+def command(tmp_path: Path, monkeypatch: pytest.MonkeyPatch, capsys: pytest.CaptureFixture[str]):
+    """Runs `mtnlg-data` in a new working folder, and returns its status and all that it printed."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(arguments: str) -> tuple[object, str]:
+        with pytest.raises(SystemExit) as exit_:
+            main(arguments.split())
+        return exit_.value.code, "".join(capsys.readouterr())
+
+    return run

@@ -46,7 +46,9 @@ def test_a_text_file_is_one_document(tmp_path: Path, encoding: str) -> None:
         ("a.txt", b"fine\n" * 20_000 + b"caf\xe9", "line 20001: .*not UTF-8"),
         ("a.txt", "no mark".encode("utf-16-le"), "line 1: a NUL byte"),
         ("a.txt.gz", gzip.compress(b"some text")[:-6], "damaged or cut short"),
-        ("a.zst", b"\x28\xb5\x2f\xfd\0\0", "Zstandard"),
+        ("a.zst", b"\x28\xb5\x2f\xfd\0\0", "damaged or cut short"),
+        ("a.xz", b"\xfd7zXZ\0", "xz file"),
+        ("a.wet", b"WARC/1.0\r\n", "mtnlg-data curate"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -42,6 +42,16 @@ def test_offsets_pass_32_bits(tmp_path: Path) -> None:
     assert IndexedDataset(tmp_path / "big")[1].tolist() == [70_000]
 
 
+def test_written_offsets_pass_32_bits(tmp_path: Path) -> None:
+    with DatasetWriter(tmp_path / "big", "", 70_001, eos_id=0) as writer:
+        writer._bin.truncate(4 * 2**30)  # A sparse stand-in for 2**30 ids.
+        writer.tokens = writer._unindexed = 2**30
+        writer.index_documents([2**29, 2**29])
+        writer.extend([70_000])
+        writer.end_document()
+    assert IndexedDataset(tmp_path / "big")[2].tolist() == [70_000, 0]
+
+
 def test_an_overlong_document_takes_several_sequences(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setattr(indexed, "_LONGEST_SEQUENCE", 2)
     assert [ids.tolist() for ids in write(tmp_path / "a", [[1, 2, 3, 4], [5]])] == [[1, 2, 3, 4, 0], [5, 0]]

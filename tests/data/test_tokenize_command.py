@@ -64,3 +64,36 @@ def test_many_unknown_tokens_draw_a_warning(capsys: pytest.CaptureFixture[str]) 
 def test_help_needs_no_heavy_import() -> None:
     script = "import sys, mtnlg_data.cli; print(sorted({'numpy', 'tokenizers', 'torch'} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
+
+
+def test_crlf_in_a_vocabulary_changes_no_id(real_data: Path) -> None:
+    for name, ending in (("lf", b"\n"), ("crlf", b"\r\n")):
+        Path(name).mkdir()
+        for file in ("vocab.json", "merges.txt"):
+            content = (real_data / f"megatron-indexed/gpt2-tiny-{file}").read_bytes()
+            Path(name, file).write_bytes(content.replace(b"\n", ending))
+        Path(f"wordpiece-{name}").mkdir()
+        words = b"[PAD] [UNK] [CLS] [SEP] [MASK] hello world "
+        Path(f"wordpiece-{name}/vocab.txt").write_bytes(words.replace(b" ", ending))
+    Path("d.txt").write_text("hello world")
+    for name in ("lf", "crlf", "wordpiece-crlf"):
+        assert tokenize(f"d.txt --tokenizer {name} --out {name}-set") == 0
+    assert Path("lf-set.bin").read_bytes() == Path("crlf-set.bin").read_bytes()
+    assert IndexedDataset("wordpiece-crlf-set").tokens.tolist() == [5, 6, 3]
+
+
+def test_inspect_decodes_with_the_tokenizer_that_made_the_dataset(command, small_tokenizer: Tokenizer) -> None:
+    small_tokenizer.save("vocabulary")
+    Path("d.txt").write_text("red \x1b[31m" + " and so on" * 100 + " the end")
+    assert tokenize("a.jsonl d.txt --tokenizer vocabulary --out set") == 0
+    status, output = command("inspect set.idx")
+    assert status == 0
+    for expected in ("Documents  3", small_tokenizer.fingerprint, "b c<|endoftext|>", "red \\x1b[31m"):
+        assert expected in output
+    assert "the end" not in output
+    assert "the end<|endoftext|>" in command("inspect set --documents 2")[1]
+    assert "Choose from 0 to 2" in command("inspect set --documents 3")[1]
+    assert "neither" in command("inspect d.txt")[1]
+    Tokenizer.train_bpe(["other"], 257).save("set.tokenizer")
+    assert "shown as ids" in command("inspect set")[1]
+    assert "another tokenizer" in command("inspect set --tokenizer set.tokenizer")[1]

@@ -6,7 +6,7 @@ import tokenizers
 from tokenizers import models, normalizers, pre_tokenizers, trainers
 
 from mtnlg.tokenizer import Tokenizer
-from mtnlg_data import documents, tokenizing
+from mtnlg_data import documents, tokenizing, word_cache
 from mtnlg_data.documents import DocumentReader
 from mtnlg_data.indexed import IndexedDataset
 from mtnlg_data.tokenizing import write_dataset
@@ -46,7 +46,36 @@ def test_cutting_a_long_document_changes_no_id(style: str, prose: str, tmp_path:
 @pytest.mark.usefixtures("small_blocks")
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_cutting_changes_no_id_of_a_published_tokenizer(name: str, prose: str, tmp_path: Path) -> None:
-    assert_pieces_match_the_whole(Tokenizer.load(name), prose, tmp_path)
+    tokenizer = Tokenizer.load(name)
+    assert word_cache.splits_at_spaces(tokenizer)
+    assert_pieces_match_the_whole(tokenizer, prose, tmp_path)
+
+
+@pytest.mark.parametrize("style", ["gpt2", "digits", "llama", "qwen", "bert", "unsplit", "spaced token", "rstrip"])
+def test_looking_words_up_changes_no_id(style: str, monkeypatch: pytest.MonkeyPatch) -> None:
+    rng = random.Random(2)
+    atoms = [*AWKWARD, *" \t\n\r\x0b\x1c\x85\xa0\u180e\u2003\u0301\0'.a7", " ", " ", "'s", "a b"]
+    texts = ["".join(rng.choices(atoms, k=rng.randrange(30))) for _ in range(600)]
+    backend = tokenizers.Tokenizer(models.BPE())
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=style not in ("llama", "qwen", "unsplit"))
+    backend.pre_tokenizer = as_bytes
+    if style == "digits":
+        backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Digits(True), as_bytes])
+    elif style in ("llama", "qwen"):
+        pattern = tokenizers.Regex(word_cache._PATTERNS[style == "qwen"]["Regex"])
+        backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(pattern, "isolated"), as_bytes])
+        backend.normalizer = normalizers.NFC()
+    elif style == "bert":
+        backend.normalizer, backend.pre_tokenizer = normalizers.BertNormalizer(), pre_tokenizers.BertPreTokenizer()
+    end = tokenizers.AddedToken("<|endoftext|>", normalized=False, lstrip=True, rstrip=style == "rstrip")
+    backend.train_from_iterator(texts, trainers.BpeTrainer(vocab_size=900, special_tokens=[end], show_progress=False))
+    backend.add_tokens([tokenizers.AddedToken("a b" if style == "spaced token" else "   ", normalized=style != "bert")])
+    tokenizer = Tokenizer(backend)
+    monkeypatch.setattr(word_cache, "_MOST_BYTES", 50_000)
+    cache = word_cache.WordCache(tokenizer)
+    looked_up = [ids.tolist() for start in range(0, 600, 50) for ids in cache.encode_batch(texts[start : start + 50])]
+    assert (looked_up == tokenizer.encode_batch(texts)) == word_cache.splits_at_spaces(tokenizer)
+    assert word_cache.splits_at_spaces(tokenizer) == (style not in ("unsplit", "spaced token", "rstrip"))
 
 
 @pytest.mark.parametrize("block", ["some words " * 100, "日本語です。" * 200], ids=["spaced", "unspaced"])

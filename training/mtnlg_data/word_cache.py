@@ -63,7 +63,9 @@ def splits_at_spaces(tokenizer: Tokenizer) -> bool:
     normalizer, splitter = (pipeline["normalizer"] or {}).get("type"), pipeline["pre_tokenizer"] or {}
     *earlier, last = splitter.get("pretokenizers") or [splitter]
     if last.get("type") == "BertPreTokenizer":
-        return not earlier and normalizer in (None, "BertNormalizer")
+        # Its normalizer adds and deletes characters, so a token that is matched after it could span a gap.
+        literal = not any(token["normalized"] for token in pipeline["added_tokens"])
+        return literal and not earlier and normalizer in (None, "BertNormalizer")
     if last.get("type") != "ByteLevel" or last["add_prefix_space"] or normalizer not in (None, "NFC"):
         return False
     if last["use_regex"]:

@@ -6,6 +6,7 @@ import re
 
 import pycld2
 from datatrove.pipeline.formatters import FTFYFormatter
+from ftfy import TextFixerConfig
 
 from mtnlg.errors import MtnlgError, suggestion
 from mtnlg_data.curation.config import Language
@@ -18,6 +19,8 @@ _SHORT_FOREIGN, _SHORT_NOTICE = 512, 256
 
 class Repair(FTFYFormatter):
     """datatrove's repair, which is slow, for only the lines that might need it."""
+
+    config: TextFixerConfig
 
     def __init__(self) -> None:
         super().__init__()
