@@ -5,7 +5,7 @@
 
 #define LOG2_E 1.44269504089f
 
-typedef enum { IDENTITY, GELU, GELU_TANH, RELU, SILU } Activation;
+typedef enum { IDENTITY, GELU, GELU_TANH, RELU, SILU, ROUGH_GELU } Activation;
 
 // 2^x for x up to 127. It is exactly 0 from -127 down, so that a masked score counts for nothing.
 INLINE Floats power_of_two(Floats x) {
@@ -44,10 +44,21 @@ INLINE Floats exact_gelu(Floats x) {
     return x * choose(x > 0, 1 - tail, tail);
 }
 
+// The same to 2e-4, for results that are to be rounded to integers. The polynomial is a minimax fit up to 3.9.
+INLINE Floats rough_gelu(Floats x) {
+    static const float terms[] = {-1.780399600e-6f, 5.142087129e-5f,  -8.461803966e-4f,
+                                  8.921520424e-3f,  -6.488674949e-2f, 3.981006637e-1f};
+    const Floats held = minimum(splat(3.9f), maximum(splat(-3.9f), x)), square = held * held;
+    Floats series = splat(2.647894483e-8f);
+    UNROLLED for (int term = 0; term < 6; term++) series = multiply_add(series, square, splat(terms[term]));
+    return x * multiply_add(series, held, splat(0.5f));
+}
+
 INLINE Floats activate(Activation activation, Floats x) {
     const float slope = -2 * 0.79788456f * LOG2_E;
     switch (activation) {
     case GELU: return exact_gelu(x);
+    case ROUGH_GELU: return rough_gelu(x);
     case GELU_TANH: return logistic_gate(x, x * multiply_add(x * x, splat(0.044715f * slope), splat(slope)));
     case RELU: return maximum(splat(0), x);
     case SILU: return logistic_gate(x, x * -LOG2_E);

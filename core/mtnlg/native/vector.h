@@ -47,6 +47,9 @@ INLINE Floats load(const void *source) {
 INLINE void store(void *target, Floats values) { memcpy(target, &values, sizeof values); }
 INLINE void prefetch(const void *address) { __builtin_prefetch(address); }
 
+// Only as far as the L2 cache, which can await more lines at once.
+INLINE void prefetch_far(const void *address) { __builtin_prefetch(address, 0, 2); }
+
 INLINE void prefetch_bytes(const void *start, int64_t count) {
     for (int64_t offset = 0; offset < count; offset += 64) prefetch((const uint8_t *)start + offset);
 }
@@ -60,9 +63,15 @@ INLINE Ints splat_word(const void *source) {
     return word + (Ints){0};
 }
 
+// A literal, so that the masks and shuffles that are made from it are constants too.
 INLINE Ints lane_numbers(void) {
-    static const int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    return (Ints)load(numbers);
+#if LANES == 16
+    return (Ints){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+#elif LANES == 8
+    return (Ints){0, 1, 2, 3, 4, 5, 6, 7};
+#else
+    return (Ints){0, 1, 2, 3};
+#endif
 }
 
 INLINE Floats choose(Ints mask, Floats yes, Floats no) { return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no)); }
@@ -114,23 +123,27 @@ INLINE bool any_above(Floats a, Floats b) {
 #endif
 }
 
-INLINE Floats swap_lanes(Floats values, int distance) {
+// `places` counts through the lanes of `first`, and on through those of `second`.
+INLINE Floats pick_lanes(Floats first, Floats second, Ints places) {
 #if defined(__clang__)
-    Floats swapped;
-    UNROLLED for (int lane = 0; lane < LANES; lane++) swapped[lane] = values[lane ^ distance];
-    return swapped;
+    Floats picked;
+    UNROLLED for (int lane = 0; lane < LANES; lane++)
+        picked[lane] = (places[lane] < LANES ? first : second)[places[lane] % LANES];
+    return picked;
 #else
-    return __builtin_shuffle(values, lane_numbers() ^ distance);
+    return __builtin_shuffle(first, second, places);
 #endif
 }
+
+INLINE Floats swap_lanes(Floats values, int distance) { return pick_lanes(values, values, lane_numbers() ^ distance); }
 
 INLINE void transpose(Floats square[LANES]) {
     UNROLLED for (int level = 1; level < LANES; level *= 2) UNROLLED for (int row = 0; row < LANES; row++)
         if (!(row & level)) {
-            const Ints upper = (lane_numbers() & level) != 0;
+            const Ints places = lane_numbers() + (((lane_numbers() & level) != 0) & (LANES - level));
             const Floats first = square[row], second = square[row + level];
-            square[row] = choose(upper, swap_lanes(second, level), first);
-            square[row + level] = choose(upper, second, swap_lanes(first, level));
+            square[row] = pick_lanes(first, second, places);
+            square[row + level] = pick_lanes(first, second, places + level);
         }
 }
 

@@ -38,6 +38,39 @@ EXPORT int64_t bidirectional_scratch_bytes(int64_t head_size, int64_t context) {
     return lay_out(&(Head){0}, NULL, head_size, context) * sizeof(float);
 }
 
+// The next task's rows, which the products before have mostly pushed out of this core's caches. They are fetched a
+// little at a time from the inner loops, where the wait costs nothing.
+#define FETCH_PLACES 2560
+typedef struct {
+    const float **next, **last;
+    int64_t floats;  // At each place: one cache line, or two where a short sequence leaves less time.
+} Fetch;
+
+// It has no branch, which would make GCC copy a tile's sums.
+INLINE void fetch_some(Fetch *fetch) {
+    prefetch_far(*fetch->next), prefetch_far(*fetch->next + fetch->floats - 16);
+    fetch->next += fetch->next < fetch->last;
+}
+
+INLINE void list_rows(Fetch *fetch, const Rows *rows, int64_t first, int64_t count, int64_t column, int64_t width) {
+    const int64_t room = (FETCH_PLACES - 1 - (fetch->last - fetch->next)) / divide_up(width, fetch->floats);
+    for (int64_t row = first; row < first + smaller(count, room); row++)
+        for (int64_t start = 0; start < width; start += fetch->floats) *++fetch->last = row_of(rows, row) + column + start;
+}
+
+INLINE Fetch plan_fetch(const Attention *attention, const Run *run, int64_t number, const float **list) {
+    const int64_t size = attention->head_size;
+    Fetch fetch = {list, list, run->sequence_length < 96 ? 32 : 16};
+    list[0] = attention->qkv.values;
+    for (int part = 1; part < 3; part++)
+        list_rows(&fetch, &attention->qkv, run->first_row - run->position, run->sequence_length,
+                  (part * attention->heads + number) * size, size);
+    if (attention->selected && run->wanted < run->length) return fetch;
+    list_rows(&fetch, &attention->qkv, run->first_row, run->length, number * size, size);
+    list_rows(&fetch, &attention->output, run->first_row, run->length, number * size, size);
+    return fetch;
+}
+
 // out[row][column] = the sum over words of inputs[row][word] x weights[word][column]. Strides count words.
 typedef struct {
     float *out;
@@ -45,38 +78,43 @@ typedef struct {
     int64_t rows, words, stride, input_row_stride, input_word_stride;  // `stride` is that of `out` and `weights`.
 } Product;
 
-INLINE void multiply_columns(Format format, int vectors, const Product *product, int64_t column) {
+INLINE void multiply_columns(Format format, int vectors, const Product *product, int64_t column, Fetch *fetch) {
     const Product own = *product;
+    static const int32_t zero;
+    Fetch ahead = *fetch;
     for (int64_t first = 0; first < own.rows; first += TILE_ROWS) {
         const uint32_t *inputs = (const uint32_t *)own.inputs + first * own.input_row_stride;
         const float *weights = own.weights + column;
         Tile tile;
-        EACH_OF(TILE_ROWS, vectors, row, vector) tile.sums[row][vector] = splat(0);
-        NOT_UNROLLED for (int64_t word = 0; word < own.words; word++) {
+        EACH_OF(TILE_ROWS, vectors, row, vector) tile.sums[row][vector] = first_sum(&zero);
+        int64_t word = 0;
+        NOT_UNROLLED do {
             const uint8_t *columns[MAX_VECTORS];
             UNROLLED for (int vector = 0; vector < vectors; vector++)
                 columns[vector] = (const uint8_t *)(weights + vector * LANES);
             multiply_vectors(TILE_ROWS, vectors, format, &tile, columns, 0, inputs, own.input_row_stride);
+            fetch_some(&ahead);
             weights += own.stride, inputs += own.input_word_stride;
-        }
+        } while (++word < own.words);
         EACH_OF(TILE_ROWS, vectors, row, vector)
             store(own.out + (first + row) * own.stride + column + vector * LANES, settled(tile.sums[row][vector]));
     }
+    *fetch = ahead;
 }
 
-INLINE void multiply(Format format, const Product *product, int64_t columns) {
+INLINE void multiply(Format format, const Product *product, int64_t columns, Fetch *fetch) {
     for (int64_t column = 0; column < columns; column += QUERIES) {
         const int64_t vectors = divide_up(columns - column, LANES);
-        if (vectors >= QUERY_VECTORS) multiply_columns(format, QUERY_VECTORS, product, column);
-        else if (vectors == 3) multiply_columns(format, 3, product, column);
-        else multiply_columns(format, 2, product, column);
+        if (vectors >= QUERY_VECTORS) multiply_columns(format, QUERY_VECTORS, product, column, fetch);
+        else if (vectors == 3) multiply_columns(format, 3, product, column, fetch);
+        else multiply_columns(format, 2, product, column, fetch);
     }
 }
 
 // Features from `start` on, with zeros beyond the head's last.
 INLINE Floats features_at(const Attention *attention, const float *head, int32_t start) {
     const int32_t left = attention->head_size - start;
-    if (left >= LANES) return load(head + start);
+    if (__builtin_expect(left >= LANES, true)) return load(head + start);
     return left > 0 ? choose(lane_numbers() < left, load(head + start), splat(0)) : splat(0);
 }
 
@@ -152,8 +190,7 @@ INLINE void soften(Format format, float *scores, int64_t tokens, Floats scale) {
     for (float *score = scores; score < end; score += QUERIES) {
         const Floats exponents = (sum_at(format, score) - top) * scale;
         // The floor keeps denormal numbers, which are slow, out of the products.
-        const Floats floored = maximum(splat(-64), exponents);
-        const Floats weights = format == FP32 ? power_of_two(floored) : rough_power_of_two(floored);
+        const Floats weights = format == FP32 ? power_of_two(maximum(splat(-64), exponents)) : rough_power_of_two(exponents);
         store(score, weights), total += weights;
     }
     const Floats gain = (format == INT16 ? INT16_LIMIT : 1) / total;
@@ -166,25 +203,31 @@ INLINE void soften(Format format, float *scores, int64_t tokens, Floats scale) {
         store(out, paired(load(pair), load(pair + QUERIES), gain));
 }
 
+INLINE void store_first(float *out, Floats values, int64_t count) {
+    if (__builtin_expect(count >= LANES, true)) return store(out, values);
+    float lanes[LANES];
+    store(lanes, values);
+    memcpy(out, lanes, count * sizeof(float));
+}
+
 INLINE void attend_rows(Format format, const Attention *attention, const Head *head, int64_t number,
-                        const int32_t *rows, int count) {
+                        const int32_t *rows, int count, Fetch *fetch) {
     const int64_t size = head->size, per_word = format == INT16 ? 2 : 1, words = size / per_word;
     Floats steps[QUERY_VECTORS];
     for (int lane = 0; lane < count; lane += LANES)
         steps[lane / LANES] = place_queries(format, attention, head, number, rows, count, lane);
-    multiply(format, &(Product){head->scores, head->queries, head->keys, head->tokens, words, QUERIES, words, 1}, count);
+    multiply(format, &(Product){head->scores, head->queries, head->keys, head->tokens, words, QUERIES, words, 1}, count, fetch);
     const float scale = attention->scale * LOG2_E * head->key_step;
     for (int lane = 0; lane < count; lane += LANES)
         soften(format, head->scores + lane, head->tokens, steps[lane / LANES] * scale);
     const int64_t token_words = divide_up(head->tokens, per_word);
-    multiply(format, &(Product){head->outputs, head->values, head->scores, count, token_words, size, 1, QUERIES}, size);
+    multiply(format, &(Product){head->outputs, head->values, head->scores, count, token_words, size, 1, QUERIES}, size, fetch);
     for (int query = 0; query < count; query++) {
         float *out = row_of(&attention->output, rows[query]) + number * attention->head_size;
         for (int64_t feature = 0; feature < attention->head_size; feature += LANES) {
             Floats mixed = sum_at(format, head->outputs + query * size + feature);
             if (format == INT16) mixed *= load(head->value_steps + feature) * (1 / INT16_LIMIT);
-            if (feature + LANES <= attention->head_size) store(out + feature, mixed);
-            else memcpy(out + feature, &mixed, (attention->head_size - feature) * sizeof(float));
+            store_first(out + feature, mixed, attention->head_size - feature);
         }
     }
 }
@@ -197,6 +240,11 @@ INLINE void attend_sequences(Format format, Thread *thread, const Attention *sha
         const Run *run = &step->runs[task / heads];
         const int64_t number = task % heads, queries = attention->selected ? run->wanted : run->length;
         if (!queries) continue;
+        const float *list[FETCH_PLACES];
+        const int64_t next = smaller(task + 1, step->run_count * heads - 1);
+        if (task == share_start(thread, step->run_count * heads))  // No earlier task has looked ahead to this one.
+            for (Fetch own = plan_fetch(attention, run, number, list); own.next < own.last;) fetch_some(&own);
+        Fetch fetch = plan_fetch(attention, &step->runs[next / heads], next % heads, list);
         Head head = {.key_step = 1};
         lay_out(&head, scratch_of(thread, &attention->scratch), attention->head_size, run->sequence_length);
         for (int64_t token = 0; token < head.tokens; token++) {
@@ -215,7 +263,7 @@ INLINE void attend_sequences(Format format, Thread *thread, const Attention *sha
             for (int query = 0; query < count; query++)
                 rows[query] = attention->selected ? step->wanted[run->first_wanted + first + query]
                                                   : run->first_row + first + query;
-            attend_rows(format, attention, &head, number, rows, count);
+            attend_rows(format, attention, &head, number, rows, count, &fetch);
         }
     }
 }

@@ -6,6 +6,8 @@
 
 // The rows of a task. Their inputs stay in the L2 cache while the weights stream past.
 #define CHUNK_ROWS 132
+// From here on, arithmetic takes longer than reading the weights, and every tile is full or lacks one row.
+#define MANY_ROWS (4 * TILE_ROWS)
 
 typedef struct Linear {
     Matrix matrix;
@@ -27,6 +29,7 @@ typedef float Sums[STRIP];
 typedef struct {
     Sums sums[CHUNK_ROWS];  // All zeros between strips.
     Staged staged[CHUNK_ROWS];
+    float widened[BLOCK_WORDS][STRIP];
 } Work;
 
 typedef enum { REPLACE, ADD, MULTIPLY, SHIFT } Join;
@@ -47,20 +50,28 @@ INLINE void look_ahead(Lookahead *ahead) {
     ahead->address += ahead->step;
 }
 
-INLINE void multiply_lines(int rows, Format format, Tile *tile, const uint8_t *weights, int lines,
-                           const uint32_t *inputs, Lookahead *ahead) {
-    NOT_UNROLLED for (int line = 0; line < lines; line++, weights += LINE_BYTES) {
-        look_ahead(ahead);
+// The loops run at least once. If GCC cannot tell, it copies sums between registers inside them.
+INLINE void multiply_lines(int rows, bool many, Format format, Tile *tile, const uint8_t *weights, int lines,
+                           const uint32_t *inputs, const Sums *sums, Lookahead *ahead) {
+    const uint8_t *const end = weights + lines * LINE_BYTES;
+    int64_t word = 0;
+    NOT_UNROLLED do {
+        if (many) {  // Their inputs and sums do not fit in the L1 cache, so the next tile's are fetched too.
+            prefetch_far((const void *)ahead->address), ahead->address += ahead->step;
+            prefetch((const uint8_t *)inputs + rows * sizeof(Block) + word * 32);
+            prefetch((const uint8_t *)(sums + (is_integer(format) ? 0 : rows)) + word * 32);
+        } else look_ahead(ahead);
         const uint8_t *columns[MAX_VECTORS];
         UNROLLED for (int vector = 0; vector < tile_vectors(rows); vector++)
             columns[vector] = weights + vector * LANES * 4;
-        multiply_word(rows, format, tile, columns, 0, inputs + line * parts_of(format), sizeof(Block) / 4);
-    }
+        multiply_word(rows, format, tile, columns, 0, inputs + word, sizeof(Block) / 4);
+        weights += LINE_BYTES, word += parts_of(format);
+    } while (weights < end);
 }
 
 // Floats add to the sums in memory directly. Integers are summed exactly first, as far as one scale reaches.
-INLINE void multiply_tile(int rows, Format format, const uint8_t *weights, int lines, const Block *inputs, Sums *sums,
-                          Lookahead *ahead) {
+INLINE void multiply_tile(int rows, bool many, Format format, const uint8_t *weights, int lines, const Block *inputs,
+                          Sums *sums, Lookahead *ahead) {
     const int group_lines = format == INT4 ? INT4_LINES : lines, groups = format == INT4 ? lines / INT4_LINES : 1;
     for (int column = 0; column < STRIP; column += tile_vectors(rows) * LANES)
         for (int group = 0; group < groups; group++) {
@@ -70,10 +81,10 @@ INLINE void multiply_tile(int rows, Format format, const uint8_t *weights, int l
             EACH_SUM(rows, row, vector) {
                 const float *sum = &sums[row][column + vector * LANES];
                 tile.sums[row][vector] =
-                    is_integer(format) ? (Floats)splat_word(&inputs[row].offsets[group]) : load(sum);
+                    is_integer(format) ? first_sum(&inputs[row].offsets[group]) : load(sum);
             }
-            multiply_lines(rows, format, &tile, start + column * 4, group_lines,
-                           inputs->words + group * INT4_LINES * parts_of(format), ahead);
+            multiply_lines(rows, many, format, &tile, start + column * 4, group_lines,
+                           inputs->words + group * INT4_LINES * parts_of(format), sums, ahead);
             UNROLLED for (int row = 0; row < rows; row++) {
                 const Floats scale = splat(inputs[row].scales[group]);
                 UNROLLED for (int vector = 0; vector < tile_vectors(rows); vector++) {
@@ -85,22 +96,6 @@ INLINE void multiply_tile(int rows, Format format, const uint8_t *weights, int l
                 }
             }
         }
-}
-
-// `inputs` are the first blocks of `rows` rows, out of `all_rows`. `then` is where this thread will read next.
-INLINE void multiply_strip(Format format, const uint8_t *weights, int64_t width, const Block *inputs, int rows,
-                           int64_t all_rows, Sums *sums, const uint8_t *then) {
-    const int passes = divide_up(rows, TILE_ROWS) * STRIP / (tile_vectors(next_tile_rows(rows)) * LANES);
-    const int64_t block_bytes = strip_bytes(format, block_inputs(format));
-    const uintptr_t step = divide_up(block_bytes * weights_per_word(format) / block_inputs(format), passes);
-    for (int64_t left = width; left > 0; left -= block_inputs(format), weights += block_bytes, inputs += all_rows) {
-        const int lines = smaller(left, block_inputs(format)) / weights_per_word(format);
-        Lookahead ahead = {(uintptr_t)(left > block_inputs(format) ? weights + block_bytes : then), step};
-        for (int row = 0, count; row < rows; row += count) {
-            count = next_tile_rows(rows - row);
-            WITH_ROWS(count, multiply_tile, format, weights, lines, inputs + row, sums + row, &ahead);
-        }
-    }
 }
 
 // Moves the sums of stored strip `stored` to their outputs, and leaves zeros for the next strip.
@@ -122,18 +117,67 @@ INLINE void finish_as(Activation activation, Join join, const Linear *linear, in
         }
 }
 
-static void finish_strip(const Linear *linear, int64_t strip, int half, Sums *sums, int64_t first, int rows, Rows out) {
-    const int64_t stored = (strip << linear->gated) + half;
-#define FINISH(activation, join) finish_as(activation, join, linear, stored, sums, rows, out, NULL)
-    if (half) FINISH(IDENTITY, MULTIPLY);
+// Where the sums of one stored strip go.
+typedef struct {
+    const Linear *linear;
+    int64_t stored;
+    int64_t first_row;  // Among the step's; `out` starts there.
+    Rows out;
+} Goal;
+
+static void finish_tile(const Goal *goal, Sums *sums, int row, int rows) {
+    const Linear *linear = goal->linear;
+    const Rows out = {row_of(&goal->out, row), STRIP, goal->out.stride};
+#define FINISH(activation, join) finish_as(activation, join, linear, goal->stored, sums, rows, out, NULL)
+    if (goal->stored & linear->gated) FINISH(IDENTITY, MULTIPLY);
     else if (linear->accumulate) FINISH(IDENTITY, ADD);
     else if (linear->input.shifts)
-        finish_as(IDENTITY, SHIFT, linear, stored, sums, rows, out, linear->input.shifts + first);
+        finish_as(IDENTITY, SHIFT, linear, goal->stored, sums, rows, out, linear->input.shifts + goal->first_row + row);
+    else if (linear->activation == GELU && is_integer(linear->matrix.format)) FINISH(ROUGH_GELU, REPLACE);
     else if (linear->activation == GELU) FINISH(GELU, REPLACE);
     else if (linear->activation == GELU_TANH) FINISH(GELU_TANH, REPLACE);
     else if (linear->activation == RELU) FINISH(RELU, REPLACE);
     else if (linear->activation == SILU) FINISH(SILU, REPLACE);
     else FINISH(IDENTITY, REPLACE);
+}
+
+// Turns a block of bf16 weights into fp32 once, for a CPU on which each tile would have to do so again.
+INLINE void widen_block(const uint8_t *weights, int lines, Work *work) {
+    for (int line = 0; line < lines; line++)
+        UNROLLED for (int column = 0; column < STRIP; column += LANES) UNROLLED for (int part = 0; part < 2; part++)
+            store(&work->widened[2 * line + part][column],
+                  (Floats)part_of(BF16, (Words)load(weights + line * LINE_BYTES + column * 4), part));
+}
+
+// `inputs` are the first blocks of `rows` rows, out of `all_rows`. `then` is where this thread will read next.
+// A tile's outputs are fetched before its last block and written right after it, so that no step only waits for memory.
+INLINE void multiply_strip(Format format, const uint8_t *weights, int64_t width, const Block *inputs, int rows,
+                           int64_t all_rows, Work *work, const uint8_t *then, const Goal *goal) {
+    const int passes = divide_up(rows, TILE_ROWS) * STRIP / (tile_vectors(next_tile_rows(rows)) * LANES);
+    const int64_t block_bytes = strip_bytes(format, block_inputs(format));
+    const bool many = format != INT4 && rows >= MANY_ROWS, widens = format == BF16 && parts_of(format) == 2;
+    const int block_lines = many && widens ? BLOCK_WORDS : block_inputs(format) / weights_per_word(format);
+    const uintptr_t step = divide_up(block_bytes / block_lines, passes);
+    for (int64_t left = width; left > 0; left -= block_inputs(format), weights += block_bytes, inputs += all_rows) {
+        const int lines = smaller(left, block_inputs(format)) / weights_per_word(format);
+        const bool last = left <= block_inputs(format);
+        Lookahead ahead = {(uintptr_t)(last ? then : weights + block_bytes), step};
+        if (many && widens) widen_block(weights, lines, work);
+        for (int row = 0, count; row < rows; row += count) {
+            Sums *sums = work->sums + row;
+            count = next_tile_rows(rows - row);
+            for (int each = row; last && each < row + count; each++)
+                UNROLLED for (int column = 0; column < STRIP; column += 16)
+                    prefetch_far(row_of(&goal->out, each) + column);
+#define MANY(rows)                                                                                                     \
+    multiply_tile(rows, true, widens ? FP32 : format, widens ? (const uint8_t *)work->widened : weights,               \
+                  lines << widens, inputs + row, sums, &ahead)
+            if (!many) WITH_ROWS(count, multiply_tile, false, format, weights, lines, inputs + row, sums, &ahead);
+            else if (count == TILE_ROWS) MANY(TILE_ROWS);
+            else MANY(TILE_ROWS - 1);
+            if (last) finish_tile(goal, sums, row, count);
+        }
+    }
 }
 
 // A task is a chunk of rows times one strip of outputs; or, where those are encoded, times one block of them.
@@ -174,9 +218,9 @@ INLINE void run_tasks(Format format, Thread *thread, const Linear *linear) {
             if (!encoded) out = (Rows){row_of(&linear->output, first) + strip * STRIP, STRIP, linear->output.stride};
             for (int half = 0; half <= linear->gated; half++) {
                 const uint8_t *next = weights + strip_bytes(format, width);
-                multiply_strip(format, weights, width, linear->input.blocks + first, count, rows, work->sums,
-                               half < linear->gated || strip + 1 < end ? next : then);
-                finish_strip(linear, strip, half, work->sums, first, count, out);
+                const Goal goal = {linear, (strip << linear->gated) + half, first, out};
+                multiply_strip(format, weights, width, linear->input.blocks + first, count, rows, work,
+                               half < linear->gated || strip + 1 < end ? next : then, &goal);
                 weights = next;
             }
         }

@@ -27,8 +27,9 @@ INLINE float mean_of(const float *row, int64_t width) {
 INLINE float variance_of(const float *row, int64_t width, float mean) {
     Floats totals[2] = {0};
     for (int32_t column = 0; column < width; column += 2 * LANES) UNROLLED for (int half = 0; half < 2; half++) {
-            Ints inside = lane_numbers() + (column + half * LANES) < (int32_t)width;
-            Floats deviation = choose(inside, load(row + column + half * LANES) - mean, splat(0));
+            Floats deviation = load(row + column + half * LANES) - mean;
+            if (__builtin_expect(column + 2 * LANES > width, false))
+                deviation = choose(lane_numbers() + (column + half * LANES) < (int32_t)width, deviation, splat(0));
             totals[half] = multiply_add(deviation, deviation, totals[half]);
         }
     return sum_lanes(totals[0] + totals[1])[0] / width;
@@ -50,7 +51,7 @@ INLINE void prepare_some(Format format, const Prepare *prepare, Rows input, int6
         for (int row = 0; row < count; row++)
             for (int64_t column = start; column < start + width; column += LANES) {
                 Floats value = load(row_of(&input, row) + column);
-                prefetch(row_of(&input, row + ENCODED_ROWS) + column);
+                prefetch_far(row_of(&input, row + ENCODED_ROWS) + column);
                 if (prepare->weight)
                     value = multiply_add((value - means[row]) * gains[row], load(prepare->weight + column),
                                          load(prepare->bias + column));

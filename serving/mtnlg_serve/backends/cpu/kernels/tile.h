@@ -82,6 +82,17 @@ INLINE Floats dot(Format format, Floats sum, Ints weights, Ints inputs) {
 #endif
 }
 
+// Each sum is loaded by itself. Copies of one register would cost arithmetic slots, and GCC keeps making them.
+INLINE Floats first_sum(const int32_t *word) {
+#if LANES > 4
+    Floats sum;
+    __asm__ volatile("vpbroadcastd %1, %0" : "=v"(sum) : "m"(*word));
+    return sum;
+#else
+    return (Floats)splat_word(word);
+#endif
+}
+
 // Takes a sum out of the tile. Without the empty assembly, GCC keeps a second copy of each all through the loop.
 INLINE Floats settled(Floats sum) {
 #if LANES > 4
