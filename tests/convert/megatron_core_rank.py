@@ -12,6 +12,8 @@ os.environ["TORCHDYNAMO_DISABLE"] = "1"
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
+from megatron.core.models.bert.bert_layer_specs import bert_layer_local_spec
+from megatron.core.models.bert.bert_model import BertModel
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
@@ -22,6 +24,7 @@ ROTARY = {"position_embedding_type": "rope", "rotary_base": 90}
 # The fields of TransformerConfig, the arguments of GPTModel, and what else Megatron-LM's command line calls them.
 MODELS = {
     "gpt": ({}, {}, {}),
+    "bert": ({}, {}, {}),
     "llama": (
         {"num_query_groups": 2, "kv_channels": 16, "normalization": "RMSNorm", "add_bias_linear": False}
         | {"add_qkv_bias": True, "gated_linear_unit": True, "activation_func": torch.nn.functional.silu},
@@ -37,12 +40,13 @@ MODELS = {
 }
 
 
-def randomize(model, rank):
+def randomized(model, rank):
     for number, (name, parameter) in enumerate(model.named_parameters()):
         split = any(part in name for part in ("word_embeddings", "output_layer", "linear_qkv", "linear_fc1"))
         split |= name.endswith(("linear_proj.weight", "linear_fc2.weight"))
         generator = torch.Generator().manual_seed(2 * number + rank * split)
         parameter.normal_(float(name.endswith("norm.weight")), 0.2, generator=generator)
+    return model.eval()
 
 
 @torch.no_grad()
@@ -59,11 +63,13 @@ def main(folder, rank):
         config = TransformerConfig(**SIZES, **fields, tensor_model_parallel_size=2, use_cpu_initialization=True)
         spec = get_gpt_layer_local_spec(normalization=config.normalization)
         tied = not flags.get("untie_embeddings_and_output_weights")
-        model = GPTModel(
-            config, spec, 512, 80, parallel_output=False, share_embeddings_and_output_weights=tied, **options
-        ).eval()
-        randomize(model, rank)
-        logits = model(ids, torch.arange(length).expand_as(ids), hidden)
+        common = {"parallel_output": False, "share_embeddings_and_output_weights": tied}
+        if name == "bert":
+            model = randomized(BertModel(config, 2, bert_layer_local_spec, 512, 80, **common), rank)
+            logits = model(ids, torch.ones_like(ids), tokentype_ids=ids % 2)
+        else:
+            model = randomized(GPTModel(config, spec, 512, 80, **common, **options), rank)
+            logits = model(ids, torch.arange(length).expand_as(ids), hidden)
         given = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
         args = Namespace(**given | options | flags, max_position_embeddings=80, padded_vocab_size=512)
         saved = {"args": args, "checkpoint_version": 3.0, "iteration": 1}

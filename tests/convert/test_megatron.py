@@ -1,5 +1,6 @@
 """Megatron's checkpoints, as tests/megatron_files.py makes them. test_megatron_judges.py has the outside judges."""
 
+import itertools
 import os
 import shutil
 import subprocess
@@ -10,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from megatron_files import IDS, STEP, inspected, our_logits, save_deepspeed, save_megatron
+from megatron_files import IDS, SPELLINGS, STEP, inspected, our_logits, save_deepspeed, save_megatron
 from mtnlg.errors import MtnlgError
 from mtnlg.source import find_model
 from mtnlg.tokenizer import Tokenizer
@@ -77,10 +78,52 @@ def test_megatron_deepspeed_imports_bit_for_bit(tmp_path, words, gpt2, layout):
     assert_imports_exactly(tmp_path / "saved", words, gpt2, tmp_path / "out")
 
 
+def test_stages_may_have_different_numbers_of_layers(tmp_path, words, gpt2):
+    moved = {}
+
+    def move_a_layer_on(content, _, stage):
+        layers = encoder(content)
+        if stage == 0:
+            moved.update({key.replace(".1.", ".0."): layers.pop(key) for key in list(layers) if ".1." in key})
+        else:
+            later = {key.replace(".1.", ".2.").replace(".0.", ".1."): x for key, x in layers.items()}
+            content["model"]["language_model"]["encoder"] = moved | later
+
+    save_megatron(tmp_path / "saved", gpt2, pp=2, edit=move_a_layer_on)
+    assert_imports_exactly(tmp_path / "saved", words, gpt2, tmp_path / "out")
+
+
 def test_the_exact_gelu_is_told_from_the_fused_one(tmp_path, words, gpt2):
     save_megatron(tmp_path / "saved", gpt2, bias_gelu_fusion=False)
     convert(tmp_path / "saved", tmp_path / "out", tokenizer=words)
     assert find_model(tmp_path / "out").config.activation == "gelu"
+
+
+def test_nvidias_first_bert_needs_no_arguments_and_keeps_its_heads(tmp_path, capsys):
+    def layer(name, *shape):  # Expanded, so that the file stays small.
+        return {f"{name}weight": torch.ones(1).expand(shape), f"{name}bias": torch.ones(1).expand(shape[0])}
+
+    def table(rows):
+        return {"weight": torch.nn.Parameter(torch.ones(1).expand(rows, 1024))}
+
+    shapes = [(1024,), (3072, 1024), (1024, 1024), (1024,), (4096, 1024), (1024, 4096)]
+    blocks = layer("final_layernorm.", 1024)
+    for number, (name, shape) in itertools.product(range(24), zip(SPELLINGS["2020"], shapes, strict=True)):
+        blocks |= layer(f"layers.{number}.{name}", *shape)
+    tables = {"word_embeddings": table(384), "position_embeddings": table(512), "tokentype_embeddings": table(2)}
+    model = {
+        "language_model": {"embedding": tables, "transformer": blocks, "pooler": layer("dense.", 1024, 1024)},
+        "lm_head": {"bias": torch.ones(384)} | layer("dense.", 1024, 1024) | layer("layernorm.", 1024),
+        "binary_head": layer("", 2, 1024),
+    }
+    (tmp_path / "release" / "mp_rank_00").mkdir(parents=True)
+    torch.save({"model": model}, tmp_path / "release" / "mp_rank_00" / FILE, _use_new_zipfile_serialization=False)
+    status, lines = inspected(tmp_path, capsys)
+    assert status == 0 and "345M" in lines["Note"] and lines["Format"] == "Megatron-LM, version 0"
+    assert (
+        lines["Model"].startswith("family=bert layers=24 hidden=1024 heads=16") and "post_norm=False" in lines["Model"]
+    )
+    assert "tasks" not in lines["Model"]  # It has both of the family's usual ones.
 
 
 class Touches:

@@ -14,6 +14,10 @@ import transformers
 from safetensors.torch import load_file
 
 from megatron_files import IDS, our_logits, save_megatron
+from mtnlg.attention import BidirectionalBatch
+from mtnlg.model import Model
+from mtnlg.parallel import Parts
+from mtnlg.source import find_model
 from mtnlg_convert.conversion import convert
 from tiny import save_hf_bert, save_hf_model, tokenizer
 
@@ -123,3 +127,14 @@ def test_what_megatron_core_saves_at_tp_2_gives_its_logits(tmp_path, saved_by_co
     convert(saved_by_core / name, tmp_path / "out", tokenizer=saved_by_core / "words", tp=3)
     expected = torch.load(saved_by_core / name / "logits-0.pt", weights_only=True)[..., :301]
     torch.testing.assert_close(our_logits(tmp_path / "out"), expected, atol=1e-4, rtol=0)
+
+
+@torch.no_grad()
+def test_megatron_cores_bert_gives_the_logits_of_both_its_heads(tmp_path, saved_by_core):
+    convert(saved_by_core / "bert", tmp_path / "out", tokenizer=saved_by_core / "words")
+    words, pairs = torch.load(saved_by_core / "bert" / "logits-0.pt", weights_only=True)
+    source, batch = find_model(tmp_path / "out"), BidirectionalBatch([IDS.shape[1]] * len(IDS), IDS.flatten() % 2)
+    model = Model(Parts(source.config)).load(source.weights())
+    states, head = model(IDS.flatten(), batch), model.head
+    torch.testing.assert_close(head.output(head.transformed(states)), words[..., :301].flatten(0, 1), atol=1e-4, rtol=0)
+    torch.testing.assert_close(head.pair(head.pooled(states[batch.first_rows])), pairs, atol=1e-4, rtol=0)

@@ -280,7 +280,7 @@ def _rotary(left: dict[str, Any], neox: dict[str, Any] | None) -> dict[str, Any]
     nested = [left.pop("rope_parameters", None) or {}, left.pop("rope_scaling", None) or {}]
     if not all(isinstance(fields, dict) for fields in nested):
         raise MtnlgError("rope_scaling and rope_parameters must be JSON objects.")
-    rope = {key: left.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in left}
+    rope: dict[str, Any] = {key: left.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in left}
     if neox:
         rope = {"rope_theta": left.pop("rotary_emb_base", 1e4), "partial_rotary_factor": left.pop("rotary_pct", 0.25)}
     rope |= nested[0] | nested[1]

@@ -27,8 +27,13 @@ _TASK_OF_MODULE = {
     "classifier": "classify",
 }
 # These say how a model was trained or run, and leave its results alone.
-_UNUSED = ("sinusoidal_pos_embds", "directionality", "pooler_num_attention_heads", "pooler_num_fc_layers")
-_UNUSED += ("pooler_size_per_head",)
+_UNUSED = (
+    "sinusoidal_pos_embds",
+    "directionality",
+    "pooler_num_attention_heads",
+    "pooler_num_fc_layers",
+    "pooler_size_per_head",
+)
 
 
 def model_type(config: ModelConfig) -> str:

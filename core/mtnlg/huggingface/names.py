@@ -12,7 +12,7 @@ from mtnlg.regions import Region, shape_of, whole, with_axis
 from mtnlg.sharding import stored_entries
 
 # Several names: one for each fused segment.
-_GPT2 = {
+_GPT2: dict[str, tuple[str, ...]] = {
     "embedding.tokens": ("transformer.wte",),
     "embedding.positions": ("transformer.wpe",),
     "attention_norm": ("transformer.h.{}.ln_1",),
@@ -35,7 +35,7 @@ _LLAMA = {
     "head.norm": ("model.norm",),
     "head.output": ("lm_head",),
 }
-_NEOX = {
+_NEOX: dict[str, tuple[str, ...]] = {
     "embedding.tokens": ("gpt_neox.embed_in",),
     "attention_norm": ("gpt_neox.layers.{}.input_layernorm",),
     "qkv": ("gpt_neox.layers.{}.attention.query_key_value",),
@@ -47,7 +47,7 @@ _NEOX = {
     "head.output": ("embed_out",),
 }
 # In a post-norm model, the norm that opens one of our blocks closes what comes before it.
-_BERT = {
+_BERT: dict[str, tuple[str, ...]] = {
     "embedding.tokens": ("bert.embeddings.word_embeddings",),
     "embedding.positions": ("bert.embeddings.position_embeddings",),
     "embedding.segments": ("bert.embeddings.token_type_embeddings",),
@@ -66,7 +66,7 @@ _BERT = {
     "head.span": ("qa_outputs",),
     "head.classify": ("classifier",),
 }
-_ENCODERS = {
+_ENCODERS: dict[str, dict[str, tuple[str, ...]]] = {
     "bert": _BERT,
     "megatron-bert": _BERT
     | {

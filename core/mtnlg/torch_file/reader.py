@@ -95,7 +95,7 @@ class TorchFile:
         names = weights_only.get_globals_in_pkl(pickled)
         pickled.seek(start)
         unpickler = weights_only.Unpickler(pickled, encoding="utf-8")
-        unpickler.persistent_load = self._storage  # type: ignore[method-assign, assignment]
+        unpickler.persistent_load = self._storage  # type: ignore[method-assign]
         with _standing_in(names), warnings.catch_warnings(action="ignore"):
             return unpickler.load()
 
