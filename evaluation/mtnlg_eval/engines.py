@@ -11,6 +11,8 @@ from mtnlg.tokenizer import Tokenizer
 from mtnlg.tokenizer_files import TOKENIZER_FILES
 from mtnlg_data.records import Row
 
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt")
+
 
 class Engine(Protocol):
     context: int
@@ -50,7 +52,9 @@ class LocalEngine:
         self._llm = LLM(source.folder, **settings)
         self.context, self.is_encoder, self.labels = self._llm.context, source.config.is_encoder, source.config.labels
         self.description = repr(self._llm).removeprefix("<LLM: ").removesuffix(">")
-        paths = [x for x in sorted(source.folder.iterdir()) if x.suffix == ".safetensors" or x.name in TOKENIZER_FILES]
+        paths = [
+            x for x in sorted(source.folder.iterdir()) if x.suffix in _WEIGHT_SUFFIXES or x.name in TOKENIZER_FILES
+        ]
         files = [(path.name, path.stat().st_mtime_ns, path.stat().st_size) for path in paths]
         shape = [source.config.model_dump(mode="json"), self.context]
         self.identity = [str(source.folder), files, shape, chosen.backend, chosen.dtype, chosen.quantize]
