@@ -9,7 +9,6 @@ from pathlib import Path
 
 import torch
 
-from mtnlg.checkpoint.manifest import MANIFEST, Manifest
 from mtnlg.checkpoint.reader import Checkpoint
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
@@ -47,9 +46,7 @@ def write_pieces(
 ) -> Comparison:
     """The folder appears only if its pieces compute what `source` does."""
     staging, progress = staging_folder(destination), streams.progress
-    slices = write_shards(destination, streams, Layout(conversion.tp, conversion.pp))
-    manifest = Manifest(model=streams.config, tp=conversion.tp, pp=conversion.pp, slices=tuple(slices))
-    (staging / MANIFEST).write_text(manifest.model_dump_json() + "\n", encoding="utf-8")
+    write_shards(destination, streams, Layout(conversion.tp, conversion.pp))
     size = quantized_size(streams.config, conversion)
     task = progress.add_task("Quantizing", total=size, visible=size > 0)
     converted = Checkpoint(staging)
