@@ -60,12 +60,12 @@ def wait_until(condition):
 class Launch:
     """The command on the workshop's recipe, in a process group of its own, with `fault` run first."""
 
-    def __init__(self, shop, out, arguments="", fault=""):
+    def __init__(self, shop, out, arguments="", fault="", recipe="recipe.yaml"):
         self._server, self._files = _server(shop), Path(tempfile.mkdtemp(dir=shop.path))
         self.run, self.status = shop.run_at(out), None
         for name in ("output", "errors"):
             (self._files / name).touch()
-        words = ["recipe.yaml", "--out", str(out), *arguments.split()]
+        words = [recipe, "--out", str(out), *arguments.split()]
         self.pid = self._ask(words=words, code=with_prelude(fault, self._files), files=str(self._files))
 
     @property
@@ -105,8 +105,8 @@ class Launch:
         return json.loads(self._server.stdout.readline())
 
 
-def finished(shop, out, arguments="", fault="", status=0):
-    with Launch(shop, out, arguments, fault) as launch:
+def finished(shop, out, arguments="", fault="", status=0, recipe="recipe.yaml"):
+    with Launch(shop, out, arguments, fault, recipe) as launch:
         return launch.ended(status)
 
 

@@ -66,7 +66,10 @@ def balanced_stages(config: ModelConfig, pp: int = 1, interleave: int = 1) -> tu
     """
     count, block = pp * interleave, block_cost(config)
     sizes = [1] * (count - 1) + [0]
-    costs = [block] * (count - 1) + [config.vocab * config.hidden]
+    head = config.vocab * config.hidden
+    if config.is_encoder:  # Only about a seventh of the tokens are masked, and the other heads cost next to nothing.
+        head = head // 7 * ("mask" in config.tasks)
+    costs = [block] * (count - 1) + [head]
     for _ in range(config.layers - count + 1):
         # Ties go to later ranks, which hold fewer activations at a time.
         rank = min(reversed(range(pp)), key=lambda rank: sum(costs[rank::pp]))

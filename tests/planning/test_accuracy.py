@@ -34,8 +34,8 @@ def test_flops_and_the_bubble_follow_the_papers(interleave):
     config = PRESETS["gpt-529.6b"]
     layers, h, s = config.layers, config.hidden, config.context
     flops = 72 * layers * h**2 * (1 + s / (6 * h) + config.vocab / (12 * layers * h))
-    assert model_flops_per_token(config, s) == pytest.approx(flops, rel=1e-12)
     recipe = Recipe(model="-", data=[], steps=1, tp=8, pp=35, batch=280, interleave=interleave, precision="bf16")
+    assert model_flops_per_token(config, recipe) == pytest.approx(flops, rel=1e-12)
     time = step_time(config, recipe, GPUS["a100-80gb"])
     assert time.bubble / time.busy == pytest.approx(34 / (interleave * 280), rel=0.08)  # The head is one rank's extra.
 

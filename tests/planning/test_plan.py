@@ -83,6 +83,18 @@ def test_what_does_not_fit_is_told_what_would(run):
     assert "cannot run as written: --gpus 384 is not a multiple" in run("mt-nlg-530b --gpus 384 --gpu h100")
 
 
+def test_bert_pays_for_the_head_only_on_masked_tokens(run):
+    def flops_a_token(plan):
+        return plan["layout"]["model_flops_per_gpu"] * plan["gpus"] / plan["layout"]["tokens_per_s"]
+
+    plan, tuning = run("bert-phase1 --gpus 64 --json"), run("bert-squad --gpus 1 model=bert-large steps=9 --json")
+    blocks = 24 * 12 * 1024**2
+    assert (plan["parameters"], tuning["parameters"]) == (336_226_108, 334_094_338)  # As transformers counts them.
+    assert plan["checkpoint_bytes"] == 12 * plan["parameters"] and plan["serving"]["cache_tokens"] == 0
+    assert flops_a_token(plan) == pytest.approx(6 * (blocks + 48 * 128 * 1024 + 0.15 * 1024 * (30522 + 1024)))
+    assert flops_a_token(tuning) == pytest.approx(6 * (blocks + 48 * 384 * 1024))
+
+
 def test_a_model_folder_needs_no_weights(run, tmp_path):
     config = {"model_type": "gpt2", "n_layer": 12, "n_embd": 768, "n_head": 12, "n_positions": 1024}
     (tmp_path / "config.json").write_text(json.dumps(config | {"vocab_size": 50257}))
@@ -103,6 +115,7 @@ def test_a_model_folder_needs_no_weights(run, tmp_path):
         ("gpt2-124m --gpus 16 --pp 16", "more than the model's 12 layers"),
         ("gpt3-175b --gpus 16 --tp 16", "would cross hosts"),
         ("gpt2-124m --gpus 8 --pp 2 zero=3", "zero=1 with pp=2"),
+        ("bert-classify --gpus 1 model=bert-base", "cannot count them. Add steps"),
         ("gpt2-124m --gpus 8 bach=4", "Did you mean 'batch'"),
         ("gpt2-124m --gpus 8 --gpu memory=9,tflops=9,bandwidth=9,link=9,network=9 precision=fp32", "fp32_tflops"),
     ],

@@ -2,6 +2,7 @@
 
 import pytest
 
+import tiny
 from launches import finished
 
 
@@ -19,6 +20,12 @@ def test_a_right_layout_passes_and_writes_no_run(shop, tmp_path, arguments):
     assert f"differences in {'bf16' if 'bf16' in arguments else 'fp16'}" in result.output
     assert "matches plain torch" in result.output
     assert not (tmp_path / "run").exists()
+
+
+def test_a_parallel_residual_with_partly_rotary_heads_passes(shop, tmp_path):
+    tiny.save_hf_model(tmp_path / "neox", "gpt_neox")
+    arguments = f"--verify model={tmp_path}/neox --tp 2 sequence_parallel=true recompute=selective dropout=0.2"
+    assert "matches plain torch" in finished(shop, tmp_path, arguments).output
 
 
 def test_a_model_too_large_for_one_process_is_shrunk(shop):

@@ -75,13 +75,16 @@ class MaskedSource(PassageSource):
             length = 2 + _below(self._room - 1, random)
             start += _below(self._room - length + 1, random)
             stop = start + length
-        cut, at_sentence = self._cut(start, stop, random)
-        first, second = self._before(start, cut), self._after(cut, stop)
-        label = FOLLOWS
+        tokens, documents = self._read(start, stop)
+        cut, at_sentence = self._cut(tokens, documents, random)
+        before = tokens[max((begin for begin in documents if begin < cut), default=0) : cut]
+        first = self._text(before[self._vocabulary.starts_word[before].argmax() :])
+        second, label = self._after(tokens, documents, cut), FOLLOWS
         if self._pairs and random.random() < 0.5:
-            other = side[(window - side.start + 1 + _below(len(side) - 1, random)) % len(side)] * self._room
-            begin, _ = self._cut(other, other + self._room, random, at_sentence)
-            second, label = self._after(begin, min(begin + len(second), side.stop * self._room)), UNRELATED
+            other = side[(window - side.start + 1 + _below(len(side) - 1, random)) % len(side)]
+            tokens, documents = self._read(other * self._room, min(other + 2, side.stop) * self._room)
+            cut, _ = self._cut(tokens[: self._room], documents, random, at_sentence)
+            second, label = self._after(tokens, documents, cut)[: len(second)], UNRELATED
         pair = self._format.join(first, second) if self._pairs else self._format.join(first + second)
         return self._mask(Passage(np.array(pair.ids), pair.boundary, (label,) if self._pairs else ()), random)
 
@@ -91,27 +94,25 @@ class MaskedSource(PassageSource):
     def metrics(self, verdicts: Sequence[bool]) -> dict[str, float]:
         return {"pair_acc": sum(verdicts) / len(verdicts)} if verdicts else {}
 
-    def _tokens(self, start: int, stop: int) -> np.ndarray:
+    def _read(self, start: int, stop: int) -> tuple[np.ndarray, list[int]]:
+        """Some tokens, and where among them each document but the first begins."""
         tokens = np.asarray(self._dataset.tokens[start:stop], np.int64)
         self._dataset.require_in_vocabulary(tokens, self._tokenizer.vocab_size)
-        return tokens
+        return tokens, (self._dataset.boundaries(start, stop) - start).tolist()
 
-    def _cut(self, start: int, stop: int, random: np.random.Generator, sentences: bool = True) -> tuple[int, bool]:
+    def _cut(
+        self, tokens: np.ndarray, documents: list[int], random: np.random.Generator, sentences: bool = True
+    ) -> tuple[int, bool]:
         """A place within a document where a sentence starts, and True; failing that, where a word does."""
-        tokens = self._tokens(start, stop)
-        inside = self._vocabulary.starts_word[tokens[1:]] & (tokens[1:] != self._tokenizer.eos_id)
-        inside[self._dataset.boundaries(start, stop) - start - 1] = False
-        opens = inside & self._vocabulary.ends_sentence[tokens[:-1]] & sentences
-        places = np.flatnonzero(opens if opens.any() else inside)
-        return start + 1 + (int(places[_below(len(places), random)]) if len(places) else 0), bool(opens.any())
+        inside = self._vocabulary.starts_word[tokens] & (tokens != self._tokenizer.eos_id)
+        inside[[0, *(begin for begin in documents if begin < len(tokens))]] = False
+        words = inside.nonzero()[0]
+        opening = words[self._vocabulary.ends_sentence[tokens[words - 1]] & sentences]
+        places = opening if len(opening) else words
+        return int(places[_below(len(places), random)]) if len(places) else 1, len(opening) > 0
 
-    def _before(self, start: int, cut: int) -> list[int]:
-        """From the first whole word of the document that leads up to `cut`."""
-        tokens = self._tokens(max([start, *self._dataset.boundaries(start, cut)]), cut)
-        return self._text(tokens[self._vocabulary.starts_word[tokens].argmax() :])
-
-    def _after(self, cut: int, stop: int) -> list[int]:
-        return self._text(self._tokens(cut, min([stop, *self._dataset.boundaries(cut, stop)])))
+    def _after(self, tokens: np.ndarray, documents: list[int], cut: int) -> list[int]:
+        return self._text(tokens[cut : min((begin for begin in documents if begin > cut), default=len(tokens))])
 
     def _text(self, tokens: np.ndarray) -> list[int]:
         text: list[int] = tokens[tokens != self._tokenizer.eos_id].tolist()
@@ -121,11 +122,12 @@ class MaskedSource(PassageSource):
         """Whole words in a random order, for as long as they fit in the share."""
         ids, vocabulary = passage.ids, self._vocabulary
         special = vocabulary.special[ids]
-        starts = np.flatnonzero(vocabulary.starts_word[ids] | np.roll(special, 1))
-        words = np.stack([starts, np.append(starts[1:], len(ids))], axis=1)[~special[starts]]
-        wanted = max(1, round(self._mask_fraction * (~special).sum()))
+        edges = np.flatnonzero(vocabulary.starts_word[ids[1:]] | special[:-1]) + 1  # The last is that of [SEP].
+        words = np.flatnonzero(~special[edges])
+        order = words[random.random(len(words)).argsort(kind="stable")]
+        wanted = max(1, round(self._mask_fraction * int(np.count_nonzero(~special))))
         chosen: list[int] = []
-        for begin, end in words[random.random(len(words)).argsort(kind="stable")].tolist():
+        for begin, end in zip(edges[order].tolist(), edges[order + 1].tolist(), strict=True):
             if len(chosen) + end - begin <= wanted:
                 chosen += range(begin, end)
         places = np.array(sorted(chosen), np.int64)

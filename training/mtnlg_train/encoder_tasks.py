@@ -41,11 +41,13 @@ def task_mistakes(values: Mapping[str, Any], config: ModelConfig | None) -> Iter
             yield f"data.{number}.{key}: has no effect {f'with task: {task}' if task else 'without a task'}. Remove it."
 
 
-def require_plain_text(path: Path) -> None:
-    """Pre-training would take a table for prose."""
-    if {".tsv", ".csv"}.intersection(map(str.lower, path.suffixes)) or "label" in first_record(path):
+def require_plain_text(path: Path, text_key: str | None) -> None:
+    """Pre-training would take a table for prose, and pass over labels."""
+    if {".tsv", ".csv"}.intersection(map(str.lower, path.suffixes)):
+        raise MtnlgError(f"{path} is a table. Add task: classify or regress, or give plain text to pre-train on.")
+    if text_key is None and "label" in first_record(path):
         raise MtnlgError(
-            f"{path} looks like labelled examples. Add task: classify or regress, or give the text alone to pre-train."
+            f"{path} looks like labelled examples. Add task: classify or regress, or name its text_key to pre-train."
         )
 
 

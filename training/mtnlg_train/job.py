@@ -272,7 +272,7 @@ def _check_data(draft: Draft, values: dict[str, Any], start: Start) -> bool:
             continue
         if is_encoder and not is_tokenized(path):
             with draft.checking(key):
-                require_plain_text(path)
+                require_plain_text(path, source.text_key)
         if is_encoder and holds_examples(path, _keys(source)):
             draft.mistakes.append(f"{key}: {path} holds conversations, and BERT writes no replies. Give it text.")
         elif holds_examples(path, _keys(source)):

@@ -20,7 +20,7 @@ _Transfer = tuple[torch.Tensor, dist.Work]
 def run_pipeline(
     zero: Zero, grid: Grid, micro_batches: Sequence[Samples], factors: Sequence[float] | None
 ) -> torch.Tensor:
-    """Each term's sum of losses, or 0 on a rank without the head. With `factors`, adds the gradient of sums . factors."""
+    """Each term's sum of losses, or 0 on a rank without the head. `factors` weigh them for the backward pass."""
     actions = pipeline_order(grid.layout.pp, len(zero.chunks), grid.pp_rank, len(micro_batches))
     for chunk in zero.chunks:
         chunk.train(factors is not None)

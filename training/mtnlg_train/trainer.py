@@ -133,7 +133,7 @@ class Trainer:
         return found
 
     def _run(self, samples: Samples, loss_scale: float | None) -> Scores:
-        """Each term of the loss is divided once, by all ranks' count. With a `loss_scale`, it takes the gradients too."""
+        """Each term is divided once, by all ranks' count. With a `loss_scale`, it takes the gradients too."""
         grid, size = self.grid, self._job.recipe.micro_batch
         sizes = grid.data.all_gather(torch.tensor([len(samples), samples.tokens, *samples.counts], device=grid.device))
         # Every data rank runs equally many micro-batches, so that all call the same collectives.

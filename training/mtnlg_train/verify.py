@@ -24,11 +24,13 @@ from mtnlg_train.trainer import StepResult, Trainer
 _STEPS = 3
 _LARGEST_WHOLE_MODEL = 200_000_000  # Parameters. The leader holds a whole copy, at 24 bytes each, beside its own part.
 _LOWEST_RATE = 1e-5  # A long warm-up's first updates would be lost in rounding, right or wrong.
+_LOWEST_LAMB_RATE = 1e-3  # Its rate is relative to the weights.
 _SMALLEST_UPDATE = 1e-5  # Relative to the weights. Below this, fp32's rounding of the weights dominates.
 _SMALLEST_GRADIENT = 1e-4  # Relative to the whole. Some are 0 but for rounding, such as that of the span head's bias.
 
 _LOSS, _NORM, _WHOLE, _UPDATE = "loss", "gradient norm", "whole gradient", "weight update"
 _FP32_LIMITS, _FP32_GRADIENT_LIMIT = {_LOSS: 1e-4, _UPDATE: 0.1}, 5e-3
+_MATRIX = "matrix update"  # LAMB's worst. The ratio of a part of a matrix would be only a few percent off.
 _16_BIT_LIMITS = {_LOSS: 0.25, _NORM: 0.25, _WHOLE: 0.4}
 
 
@@ -63,7 +65,7 @@ def _compare(job: Job, grid: Grid) -> dict[str, float]:
     for step in range(1, min(_STEPS, recipe.steps) + 1):
         plan = plan_step(recipe, step, tokens)
         samples, tokens = blend.next_batch(plan.batch), plan.tokens
-        lr = max(plan.lr, _LOWEST_RATE)
+        lr = max(plan.lr, _LOWEST_LAMB_RATE if recipe.optimizer == "lamb" else _LOWEST_RATE)
         ours = _our_step(trainer, read_samples(blend, trainer.share_of(samples)), lr, gradient)
         theirs = reference.train(read_samples(blend, samples), lr) if reference else None
         gradient_errors, weight_errors, weight_sizes = [], [], []
@@ -79,6 +81,8 @@ def _compare(job: Job, grid: Grid) -> dict[str, float]:
                 expected = reference.weights[entry.name]
                 weight_errors.append(_size(weights - expected))
                 weight_sizes.append(_size(expected))
+                if recipe.optimizer == "lamb" and len(entry.shape) > 1:
+                    note(_MATRIX, weight_errors[-1], lr * weight_sizes[-1])
                 expected.copy_(weights)  # Each step starts level, or Adam would magnify rounding into a mismatch.
         if theirs:
             say(f"step {step}  {recipe.precision} loss {ours.loss:.6f}  plain torch {theirs.loss:.6f}")

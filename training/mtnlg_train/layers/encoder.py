@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 import torch
@@ -41,7 +42,7 @@ class EncoderBatch(DropoutMasks, BidirectionalBatch):
         """On a CPU, from 16 random bits each, which come several times as fast as torch's numbers."""
         if not out.is_cpu:
             return super().draw(key, name, rate, out)
-        state = {"state": xxhash.xxh3_128_intdigest(f"{key}/{name}".encode()), "inc": _PCG_INCREMENT}
+        state: Any = {"state": xxhash.xxh3_128_intdigest(f"{key}/{name}".encode()), "inc": _PCG_INCREMENT}
         self._bits.state = {"bit_generator": "PCG64", "state": state, "has_uint32": 0, "uinteger": 0}
         noise = self._bits.random_raw(-(-out.numel() // 4)).view(np.uint16)[: out.numel()]
         np.greater_equal(noise.reshape(out.shape), int(rate * 65536), out=out.numpy())

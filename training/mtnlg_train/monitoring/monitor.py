@@ -29,7 +29,7 @@ class Monitor:
 
     def __init__(self, job: Job, run: Path, grid: Grid) -> None:
         self._job, self._run, self._grid = job, run, grid
-        self._flops_per_token = model_flops_per_token(job.config, job.context)
+        self._flops_per_token = model_flops_per_token(job.config, job.recipe)
         self._peak, self._peak_source = 0.0, ""
         self._tracer = Tracer(job.recipe.profile, run, grid)
         self._history: History | None = None

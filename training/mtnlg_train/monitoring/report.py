@@ -24,6 +24,7 @@ _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 _MOST_LISTED = 20
 _MOST_RANK_ROWS = 64
 _NOT_FRACTIONS = ("perplexity", "bits", "loss")
+_TASK_METRICS = {"acc": "accuracy", "f1": "F1", "pearson": "Pearson correlation"}
 _NOTHING = "\N{EN DASH}"
 
 
@@ -142,6 +143,7 @@ def _training(runs: Sequence[History], labels: Sequence[str]) -> str:
     figures = [
         plot("Loss", lines("loss"), end, marks, "wide"),
         plot("Validation perplexity", lines("validation_perplexity"), end, scale="wide"),
+        *(plot(f"Validation {name}", lines(f"validation_{key}"), end) for key, name in _TASK_METRICS.items()),
         plot("Speed, tokens/s", lines("tokens_per_s"), end, scale="from zero"),
         plot("Utilisation", lines("utilisation"), end, scale="from zero", percent=True),
         plot("Gradient norm", lines("grad_norm"), end, marks, "wide"),

@@ -116,9 +116,10 @@ def _serving(plan: dict[str, Any]) -> Iterator[str]:
         yield f"No layout of {plan['gpu']['name']} serves it: one block is too large for a host."
         return
     count = serving["tp"] * serving["pp"]
+    cache = f" and a cache of {serving['cache_tokens']:,} tokens" if serving["cache_tokens"] else ""
     yield (
         f"To serve it in 16 bits: {count:,} GPU{'s' * (count > 1)} (--tp {serving['tp']} --pp {serving['pp']}), with "
-        f"{size(serving['weight_bytes'])} of weights on the fullest and a cache of {serving['cache_tokens']:,} tokens."
+        f"{size(serving['weight_bytes'])} of weights on the fullest{cache}."
     )
 
 

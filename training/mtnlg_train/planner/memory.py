@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from mtnlg.config import ModelConfig
 from mtnlg.sharding import parameter_count
 from mtnlg_train.buffer_sizes import BUCKET_ELEMENTS, SENDS_IN_FLIGHT, UPDATE_ELEMENTS
+from mtnlg_train.planner.flops import predicted_share
 from mtnlg_train.planner.shapes import Holding, holdings, widths_of
 from mtnlg_train.planner.timing import micro_batches
 from mtnlg_train.recipe import Recipe
@@ -98,7 +99,10 @@ class _Sizes:
         recipe, widths = self.recipe, self.widths
         if recompute == "full":
             return self.tokens * self.residual * self.element
-        elements = 2 * self.residual + 2 * widths.query + 2 * widths.kv + widths.up
+        norm_inputs = 1 if self.config.parallel_residual else 2
+        elements = norm_inputs * self.residual + 2 * widths.query + 2 * widths.kv + widths.up
+        if self.config.is_encoder:  # Attention keeps its outputs, and the next product a copy that joins them.
+            elements += widths.query
         masks = 2 * self.residual * bool(recipe.dropout)
         if recompute == "none":
             elements += 2 * self.residual + widths.ffn
@@ -126,7 +130,8 @@ class _Sizes:
         recipe, widths, hidden = self.recipe, self.widths, self.config.hidden
         block = self._kept("none") - self._kept(recipe.recompute)
         block += self.tokens * (widths.up + widths.ffn + 2 * hidden) * self.element
-        rows = min(self.tokens, max(_FEWEST_HEAD_ROWS, _LOGITS_AT_ONCE // widths.vocab))
+        predicted = self.tokens * predicted_share(self.config, recipe)
+        rows = min(predicted, max(_FEWEST_HEAD_ROWS, _LOGITS_AT_ONCE // widths.vocab))
         head = (
             rows * widths.vocab * (self.element + 4 * (self.device == "cuda")) + 2 * self.tokens * hidden * self.element
         )

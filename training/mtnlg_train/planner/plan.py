@@ -128,7 +128,7 @@ def _describe(request: Request, recipe: Recipe, gpu: Gpu | None) -> dict[str, An
     # Under a batch ramp, the early steps are shorter by their missing micro-batches only.
     full_steps = tokens_after(recipe, recipe.steps) / (recipe.batch * context)
     seconds = full_steps * time.busy + recipe.steps * (time.total - time.busy)
-    flops = speed * model_flops_per_token(config, context) / recipe.layout.ranks
+    flops = speed * model_flops_per_token(config, recipe) / recipe.layout.ranks
     return described | {
         "fits": peak <= gpu.usable_bytes,
         "step_seconds": time.total,

@@ -19,11 +19,11 @@ class Serving:
     tp: int
     pp: int
     weight_bytes: int  # On the fullest GPU.
-    cache_tokens: int
+    cache_tokens: int  # 0 for an encoder, which keeps no cache.
 
 
 def smallest_serving(config: ModelConfig, gpu: Gpu) -> Serving | None:
-    """It leaves room for the cache of one sequence of the model's whole context."""
+    """It leaves room for the cache of one sequence of the model's whole context; an encoder's pass takes less."""
     room = gpu.usable_bytes - RUNTIME["cuda"]
     for tp, pp in replicas(config, gpu.per_host):
         widths = widths_of(config, tp)
@@ -31,5 +31,5 @@ def smallest_serving(config: ModelConfig, gpu: Gpu) -> Serving | None:
         weights = {stage: stage.parameters(widths) * _ELEMENT for stage in stages}
         tokens = min((room - size) // (stage.blocks * 2 * widths.kv * _ELEMENT) for stage, size in weights.items())
         if tokens >= config.context:
-            return Serving(tp, pp, max(weights.values()), int(tokens))
+            return Serving(tp, pp, max(weights.values()), 0 if config.is_encoder else int(tokens))
     return None

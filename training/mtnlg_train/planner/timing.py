@@ -7,6 +7,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from mtnlg.config import ModelConfig
+from mtnlg_train.planner.flops import predicted_share
 from mtnlg_train.planner.hardware import Gpu
 from mtnlg_train.planner.shapes import Holding, holdings, widths_of
 from mtnlg_train.recipe import Recipe
@@ -31,6 +32,7 @@ _HOP_SECONDS = {"link": 2e-6, "network": 1e-5}
 _HOST_LINK = 12e9  # Bytes a second between a GPU and its host.
 _HOST_UPDATES = 5e8  # Parameters a second, on a rank's share of the host's cores.
 _UPDATE_BYTES = 40  # The norm, clipping and Adam, for each parameter.
+_LAMB_BYTES = 76  # On top of those: the decay, two norms and a second pass.
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,7 @@ class _Costs:
         recipe, vocab = self.recipe, self.widths.vocab
         # The loss reads and writes the logits about eight times, half of them in fp32.
         head = 3 * self._product(self.config.hidden, vocab) + self.tokens * vocab * 24 / self.bandwidth
+        head *= predicted_share(self.config, recipe)
         one_sum = 2 * self._ring(self.hidden_bytes, recipe.tp, 1)
         covers = (self.widths.query + 2 * self.widths.kv, self.widths.up)
         hidden = sum(min(one_sum, self._product(self.config.hidden, outputs)) for outputs in covers)
@@ -128,7 +131,7 @@ class _Costs:
         own = parameters / self.recipe.layout.dp
         if self.recipe.offload:
             return own * ((4 + self.element) / _HOST_LINK + 1 / _HOST_UPDATES)
-        return own * _UPDATE_BYTES / self.bandwidth
+        return own * (_UPDATE_BYTES + _LAMB_BYTES * (self.recipe.optimizer == "lamb")) / self.bandwidth
 
     def _block(self) -> float:
         recipe, widths, hidden = self.recipe, self.widths, self.config.hidden
@@ -156,7 +159,8 @@ class _Costs:
             return square + scores * (6 * self.element + 1), 2 * square + scores * (9 * self.element + 1)
         if self.recipe.attention_dropout:  # We then use plain torch, which moves them more often and mostly in fp32.
             return square + scores * (6 * self.element + 34), 2 * square + scores * (8 * self.element + 37)
-        return square / 2, square / 2 * 2.5  # It skips the masked half, and makes the scores again when going backward.
+        seen = square if self.config.is_encoder else square / 2  # It skips the masked half.
+        return seen, seen * 2.5  # It makes the scores again when going backward.
 
     def _product(self, inputs: int, outputs: int) -> float:
         moved = (inputs * outputs + self.tokens * (inputs + outputs)) * self.element

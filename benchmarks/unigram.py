@@ -1,0 +1,61 @@
+"""Compares a BERT's pre-training run with two models that see no context, on the same masked held-out tokens.
+
+    python benchmarks/unigram.py RUN
+
+Run it from the folder in which the run was trained. It exits with 1 unless the run beats both.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from mtnlg_data.indexed import IndexedDataset
+from mtnlg_train.job import plan_job
+from mtnlg_train.passages import Passages, read_samples
+from mtnlg_train.recipe_file import read_recipe
+from mtnlg_train.run_folder import METRICS, RECIPE, RunFolder
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("run", type=Path)
+    run = parser.parse_args().run
+    job = plan_job(read_recipe(run / RECIPE), RunFolder(run))
+    blend, vocab = job.blend(), job.tokenizer.vocab_size
+    counts = np.ones(vocab)
+    for prefix, source, named in zip(job.datasets, blend.sources, job.recipe.data, strict=True):
+        tokens = IndexedDataset(prefix).tokens
+        trained = len(tokens) * source.training_windows // (source.training_windows + source.validation_windows)
+        # As often as the run draws them.
+        counts += np.bincount(tokens[:trained], minlength=vocab) * named.weight / trained * 1e6
+    shares = counts / counts.sum()
+
+    held_out = read_samples(blend, blend.validation(job.recipe.validation_samples))
+    assert isinstance(held_out, Passages)
+    wanted = np.concatenate([item.originals for item in held_out.items])
+    shown = np.concatenate([item.ids[item.masked] for item in held_out.items])
+    # A token that is not [MASK] is as likely to have been kept as to have been replaced at random.
+    informed = shares[wanted] * ((shown == wanted) + 1 / vocab) / (shares[shown] + 1 / vocab)
+    baselines = {
+        "unigram": -np.log(shares[wanted]).mean(),
+        "unigram that sees the token in its own place": -np.log(
+            np.where(shown == job.tokenizer.mask_id, shares[wanted], informed)
+        ).mean(),
+    }
+
+    last = json.loads((run / METRICS).read_text().splitlines()[-1])
+    assert last["validation_tokens"] == len(wanted)
+    ours = last.get("validation_mask_loss", last["validation_loss"])
+    print(f"Loss on {len(wanted):,} masked held-out tokens:")
+    for name, loss in (baselines | {f"the run, at step {last['step']}": ours}).items():
+        print(f"  {loss:.3f}  {name}")
+    sys.exit(int(ours >= min(baselines.values())))
+
+
+if __name__ == "__main__":
+    main()
