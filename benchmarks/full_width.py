@@ -16,7 +16,7 @@ import time
 import zlib
 from collections.abc import Callable
 from contextlib import closing
-from http.client import HTTPConnection
+from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 
 import numpy as np
@@ -152,10 +152,14 @@ def measure_serving(model: Path, ids: list[int], expected: torch.Tensor) -> list
         def complete(**fields: object) -> dict:
             with closing(HTTPConnection(server.http_address, timeout=TIMEOUT)) as connection:
                 body = json.dumps({"model": NAME, "prompt": ids} | fields)
-                connection.request("POST", "/v1/completions", body, {"Content-Type": "application/json"})
-                if (reply := connection.getresponse()).status != 200:
-                    raise MtnlgError(f"The server answered {reply.status}: {reply.read().decode()}")
-                return json.load(reply)
+                try:
+                    connection.request("POST", "/v1/completions", body, {"Content-Type": "application/json"})
+                    if (reply := connection.getresponse()).status == 200:
+                        return json.load(reply)
+                    failure = f"The server answered {reply.status}: {reply.read().decode()}"
+                except (OSError, HTTPException) as error:
+                    failure = f"The server did not answer ({error!r})."
+                raise MtnlgError("\n".join([failure, *server.complaints()]))
 
         scored = complete(max_tokens=0, echo=True, logprobs=0)["choices"][0]["logprobs"]["token_logprobs"][1:]
         start = time.perf_counter()

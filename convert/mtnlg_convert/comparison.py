@@ -8,7 +8,7 @@ from mtnlg import regions
 from mtnlg.errors import MtnlgError
 from mtnlg.sharding import stored_entries
 from mtnlg.weights import Weights
-from mtnlg_convert.streams import Streams
+from mtnlg_convert.streams import Box, Streams
 
 
 def compare(source: Streams, result: Weights) -> None:
@@ -26,11 +26,15 @@ def compare(source: Streams, result: Weights) -> None:
     total = sum(regions.volume(box.region) * source.dtype(box.name, box.state).itemsize for box in source.digests)
     read_back = Streams(result, None, weights_only=False, progress=source.progress)
     read_back.expect("Comparing", total)
-    for box, digest in reversed(source.digests.items()):  # The newest are the likeliest to be cached.
+
+    def check(box: Box) -> None:
         for _ in read_back.of(*box).chunks:
             pass
-        if read_back.digests[box] != digest or result.dtype(box.name, box.state) != source.dtype(box.name, box.state):
+        same_type = result.dtype(box.name, box.state) == source.dtype(box.name, box.state)
+        if read_back.digests[box] != source.digests[box] or not same_type:
             raise _differs(f"the {box.state} of {box.name}{regions.label(box.region)} has other values")
+
+    read_back.side_by_side(check, reversed(source.digests))  # The newest are the likeliest to be cached.
     cast = " after the cast" if source.casts else ""
     source.report.append(f"Read back {len(tensors):,} tensors: all equal the source's, bit for bit{cast}.")
 

@@ -24,4 +24,4 @@ class ByteProgress(Progress):
         if self.disable and time.monotonic() - self._logged >= LOG_SECONDS:
             self._logged, task = time.monotonic(), self.tasks[self.task_ids.index(task_id)]
             done, total = decimal(int(task.completed)), decimal(int(task.total or 0))
-            print(f"{task.description}: {done} of {total}", file=sys.stderr, flush=True)
+            sys.stderr.write(f"{task.description}: {done} of {total}\n")  # In one piece, as two threads log.

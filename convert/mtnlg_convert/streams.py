@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from itertools import chain
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 import xxhash
@@ -25,6 +27,9 @@ _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Transposing takes a pass over the whole stored matrix for each band of its columns, so bands are wide.
 BAND_BYTES = 1 << 27
 _STRIP = 64  # Columns that are transposed together, so that their cache lines are used up before they are evicted.
+_THREADS = 2  # One hashes and copies while the other waits for the disk.
+
+_Item, _Result = TypeVar("_Item"), TypeVar("_Result")
 
 
 class Box(NamedTuple):
@@ -32,6 +37,11 @@ class Box(NamedTuple):
     region: Region
     state: str
     transposed: bool
+
+
+class _Buffers(threading.local):
+    def __init__(self) -> None:
+        self.read, self.order, self.cast = Scratch(BAND_BYTES), Scratch(), Scratch()
 
 
 class Streams:
@@ -55,7 +65,7 @@ class Streams:
             for entry in stored_entries(self.config)
             for state in self.states
         )
-        self._read_buffer, self._order_buffer, self._cast_buffer = Scratch(BAND_BYTES), Scratch(), Scratch()
+        self._buffers, self._readers, self._stopped = _Buffers(), 1, False
         self.progress = progress or ByteProgress()
         self._task = self.progress.add_task("Converting", total=self.size)
         self.digests: dict[Box, bytes] = {}  # Of each box that has been read to its end.
@@ -81,19 +91,31 @@ class Streams:
         def chunks() -> Iterator[torch.Tensor]:
             digest = xxhash.xxh3_128()
             across = transposed != self._weights.is_transposed(name)
-            elements = BAND_BYTES // self._weights.dtype(name, state).itemsize if across else CHUNK_ELEMENTS
-            for rows in regions.row_chunks(written, elements):
-                band = self._weights.read(name, rows[::-1] if transposed else rows, state, self._read_buffer)
+            band_elements = BAND_BYTES // self._readers // self._weights.dtype(name, state).itemsize
+            for rows in regions.row_chunks(written, band_elements if across else CHUNK_ELEMENTS):
+                band = self._weights.read(name, rows[::-1] if transposed else rows, state, self._buffers.read)
                 band = band.T if transposed else band
                 for part in regions.row_chunks(regions.whole(band.shape), CHUNK_ELEMENTS):
-                    chunk = _contiguous(band[regions.index(part)], self._order_buffer)
-                    chunk = _cast(name, chunk, dtype, self._cast_buffer)
+                    if self._stopped:
+                        raise CancelledError
+                    chunk = _contiguous(band[regions.index(part)], self._buffers.order)
+                    chunk = _cast(name, chunk, dtype, self._buffers.cast)
                     digest.update(bytes_of(chunk))
                     yield chunk
                     self.progress.advance(self._task, chunk.nbytes)
             self.digests[Box(name, region, state, transposed)] = digest.digest()
 
         return TensorStream(dtype, regions.shape_of(written), chunks())
+
+    def side_by_side(self, job: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
+        """For jobs that read these streams. After an error or a signal, the others end at their next chunk."""
+        pool, self._readers = ThreadPoolExecutor(_THREADS), _THREADS
+        try:
+            return list(pool.map(job, items))
+        finally:
+            self._stopped = True
+            pool.shutdown(cancel_futures=True)
+            self._readers, self._stopped = 1, False
 
     def stacked(self, name: str, boxes: Sequence[Region], transposed: bool = False) -> TensorStream:
         """Boxes of a weight, one below the other."""
@@ -105,8 +127,8 @@ class Streams:
         shape = self._weights.table[name].shape
         total = torch.zeros(1, *shape[1:], dtype=torch.float64)
         for rows in regions.row_chunks(regions.whole(shape), CHUNK_ELEMENTS):
-            values = self._weights.read(name, rows, scratch=self._read_buffer)
-            total += _cast(name, values, torch.float32, self._cast_buffer).sum(0)
+            values = self._weights.read(name, rows, scratch=self._buffers.read)
+            total += _cast(name, values, torch.float32, self._buffers.cast).sum(0)
         return (total / shape[0]).to(self.dtype(name))
 
 

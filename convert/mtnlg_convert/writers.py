@@ -37,14 +37,18 @@ def write_checkpoint(destination: Path, streams: Streams, layout: Layout, tokeni
 
 def write_shards(destination: Path, streams: Streams, layout: Layout) -> list[Slice]:
     """With their manifest, and compared with the source."""
-    slices = []
-    for pp_rank, tp_rank in product(range(layout.pp), range(layout.tp)):
+
+    def write(ranks: tuple[int, int]) -> list[Slice]:
+        pp_rank, tp_rank = ranks
         parts = {
             Part(name, state, piece.region): streams.of(name, piece.region, state)
             for name, piece in owned_pieces(streams.config, layout, tp_rank, pp_rank)
             for state in streams.states
         }
-        slices += write_shard(destination, tp_rank, pp_rank, parts)
+        return write_shard(destination, tp_rank, pp_rank, parts)
+
+    shards = streams.side_by_side(write, product(range(layout.pp), range(layout.tp)))
+    slices = [item for shard in shards for item in shard]
     write_manifest(destination, streams.config, layout, slices, streams.training)
     compare(streams, Checkpoint(staging_folder(destination)))
     return slices

@@ -102,7 +102,8 @@ class StoredTensor:
 
     def checksum(self, block: int) -> str:
         start = block * CHECKSUM_BLOCK_BYTES
-        return xxhash.xxh3_64_hexdigest(self._bytes(start, min(start + CHECKSUM_BLOCK_BYTES, self.size)).data)
+        # An object, unlike the one-shot function, lets other threads run.
+        return xxhash.xxh3_64(self._bytes(start, min(start + CHECKSUM_BLOCK_BYTES, self.size)).data).hexdigest()
 
     def read_into(self, region: Region, out: torch.Tensor) -> None:
         """Copy `region` into `out`, a CPU tensor of the stored type that need not be contiguous."""

@@ -4,6 +4,8 @@ import logging
 import os
 import re
 import shutil
+import threading
+import time
 import warnings
 
 import pytest
@@ -168,6 +170,24 @@ def test_a_bit_that_changes_on_its_way_to_the_disk_is_caught(tmp_path, monkeypat
     with pytest.raises(MtnlgError, match=r"differs from its source.*head\.\S+ has other values"):
         convert(TRAINED, tmp_path / "out", to="hf", dtype="bf16")
     assert names_in(tmp_path) == []
+
+
+def test_a_failed_job_stops_the_one_beside_it(monkeypatch):
+    monkeypatch.setattr(streams, "CHUNK_ELEMENTS", 1)
+    source, begun, rows = streams.Streams(Checkpoint(TRAINED), None, weights_only=True), threading.Event(), []
+
+    def job(fails):
+        if fails:
+            begun.wait(60)
+            raise MtnlgError("no room")
+        for row in source.of("embedding.tokens.weight", (range(source.config.vocab), range(1))).chunks:
+            rows.append(row)
+            begun.set()
+            time.sleep(0.05)
+
+    with pytest.raises(MtnlgError, match="no room"):
+        source.side_by_side(job, [True, False])
+    assert 0 < len(rows) < source.config.vocab
 
 
 def test_a_log_gets_lines_of_progress(tmp_path, monkeypatch, capsys):

@@ -21,10 +21,11 @@ from tiny import ROOT
 TRAINED = ROOT / "tests" / "fixtures" / "checkpoint-v1"
 MAIN = "from mtnlg_convert.cli import main; main()"
 WITHOUT_TORCH = f"import sys; sys.modules['torch'] = None; {MAIN}"
-STALLS_AFTER_ONE_FILE = f"""
+STALLS_AT_EACH_CHUNK = f"""
 import os, signal, time
 signal.signal(signal.SIGINT, signal.default_int_handler)
-os.fsync = lambda _: (print("stalled", flush=True), time.sleep(300))
+from mtnlg_convert.progress import ByteProgress
+ByteProgress.advance = lambda *_: (os.write(1, b"stalled\\n"), time.sleep(0.5))
 {MAIN}
 """
 # Unlike ru_maxrss, VmHWM does not start at the parent's size.
@@ -88,7 +89,7 @@ def test_a_terminal_gets_progress_and_paths_are_printed_as_they_are(tmp_path):
 
 @pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)])
 def test_a_running_conversion_excludes_others_and_a_stopped_one_leaves_no_destination(tmp_path, stop, status):
-    command = [sys.executable, "-c", STALLS_AFTER_ONE_FILE, TRAINED, tmp_path / "out", "--tp", "2", "--pp", "2"]
+    command = [sys.executable, "-c", STALLS_AT_EACH_CHUNK, TRAINED, tmp_path / "out", "--tp", "2", "--pp", "2"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         try:
             assert process.stdout.readline() == "stalled\n"

@@ -17,6 +17,7 @@ from mtnlg.source import find_model
 from mtnlg.tokenizer import Tokenizer
 from mtnlg_convert import streams
 from mtnlg_convert.conversion import convert
+from mtnlg_convert.megatron.reader import MegatronWeights
 from tiny import TEXT, save_hf_bert, save_hf_model, tokenizer
 
 FILE = "model_optim_rng.pt"
@@ -93,10 +94,13 @@ def test_stages_may_have_different_numbers_of_layers(tmp_path, words, gpt2):
     assert_imports_exactly(tmp_path / "saved", words, gpt2, tmp_path / "out")
 
 
-def test_the_exact_gelu_is_told_from_the_fused_one(tmp_path, words, gpt2):
-    save_megatron(tmp_path / "saved", gpt2, bias_gelu_fusion=False)
-    convert(tmp_path / "saved", tmp_path / "out", tokenizer=words)
-    assert find_model(tmp_path / "out").config.activation == "gelu"
+@pytest.mark.parametrize(
+    ("spelling", "openai", "activation"),
+    [("2021", False, "gelu"), ("2021", True, "gelu_tanh"), ("engine", True, "gelu")],
+)
+def test_the_exact_gelu_is_told_from_the_tanh_form(tmp_path, gpt2, spelling, openai, activation):
+    step = save_megatron(tmp_path, gpt2, spelling=spelling, bias_gelu_fusion=False, openai_gelu=openai)
+    assert MegatronWeights(step).config.activation == activation
 
 
 def test_nvidias_first_bert_needs_no_arguments_and_keeps_its_heads(tmp_path, capsys):
@@ -234,6 +238,16 @@ def test_the_tokenizer_must_be_named_and_must_fit(tmp_path, gpt2, refusal):
     for size in (260, 400):
         Tokenizer.train_bpe([TEXT[:20_000]], size).save(tmp_path / "other")
         assert f"384 rows, which are not {size} tokens" in refusal(tokenizer=tmp_path / "other")
+
+
+def test_berts_cased_vocabulary_does_not_pass_for_the_uncased_one(tmp_path, gpt2):
+    def widen(content, *_):
+        content["model"]["language_model"]["embedding"]["word_embeddings"]["weight"] = torch.ones(1).expand(30_592, 48)
+
+    step, ids = save_megatron(tmp_path, gpt2, edit=widen), {"bos_id": None, "eos_id": None}
+    assert MegatronWeights(step, Namespace(vocab_size=30_522, **ids)).config.vocab == 30_522
+    with pytest.raises(MtnlgError, match="30,592 rows, which are not 28,996 tokens"):
+        MegatronWeights(step, Namespace(vocab_size=28_996, **ids))
 
 
 def test_other_commands_say_how_to_convert_and_unreadable_forms_give_the_way_out(tmp_path, gpt2, refusal):

@@ -55,6 +55,8 @@ class MegatronWeights(PlacedWeights):
         if step.version not in (0, 1, 2, 3):
             raise MtnlgError(f"its checkpoint_version is {step.version!r}, and 0 to 3 are supported. Upgrade mtnlg.")
         args = step.args or self._published_arguments()
+        if step.has_core_names:  # Only the older model obeys this.
+            args = args | {"openai_gelu": False}
         if (layers := count(args, "num_layers", default=1)) > step.layers and "num_layers" in args:
             raise MtnlgError(
                 f"blocks.{step.layers}.qkv.weight is missing: it has {step.layers} of its {layers} layers. {_MISMATCH}"
@@ -91,7 +93,8 @@ class MegatronWeights(PlacedWeights):
         rows = self._padded_vocab
         vocab = count(args, "orig_vocab_size", default=tokenizer.vocab_size if tokenizer else rows)
         # Megatron's tokenizers add a few tokens of their own, and some models leave room for more.
-        spare = count(args, "make_vocab_size_divisible_by", default=128) * self.step.tp + rows // 20
+        # BERT's cased vocabulary is only 5% short of the uncased one.
+        spare = count(args, "make_vocab_size_divisible_by", default=128) * self.step.tp + rows // 50
         if not (vocab <= rows and (self.knows_vocabulary or rows - vocab <= spare)):
             raise MtnlgError(
                 f"its embedding has {rows:,} rows, which are not {vocab:,} tokens and their padding. "
