@@ -23,7 +23,7 @@ _MOST_GROWTH = 1.15  # Of the time that each megabyte takes.
 
 
 def removal(arguments: argparse.Namespace, folder: Path) -> Iterator[bool]:
-    copies, originals = planted.planted_copies(arguments.data, folder)
+    copies, originals = planted.planted_copies(arguments.data, folder, None)
     for low, high in ((0.9, 1.1), (0.8, 0.9), (0.5, 0.8), (0, 0.5)):
         removed = [copy.removed for copy in copies if low <= copy.similarity < high]
         print(f"Copies with Jaccard similarity {low} to {min(high, 1)}: {sum(removed)} of {len(removed)} removed")

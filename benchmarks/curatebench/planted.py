@@ -22,15 +22,15 @@ def shingles(text: str, length: int) -> set[tuple[str, ...]]:
     return set(zip(*(words[start:] for start in range(length)), strict=False))
 
 
-def planted_copies(data: Path, folder: Path) -> tuple[list[Copy], int]:
-    """One edited copy of each web page, in a later source. Also, how many of the originals were removed."""
-    pages, draws, copies = texts(data / WEB), random.Random(1), []
+def planted_copies(data: Path, folder: Path, count: int | None) -> tuple[list[Copy], int]:
+    """An edited copy of `count` web pages, or all, in a later source. Also, how many originals were removed."""
+    pages, draws, copies = texts(data / WEB)[:count], random.Random(1), []
     for number, page in enumerate(pages):
         words = page.split(" ")
         for place in draws.sample(range(len(words)), round(len(words) * _EDITED_SHARES[number % len(_EDITED_SHARES)])):
             words[place] = f"edit{draws.randrange(10**6)}"
         copies.append(" ".join(words))
-    sources = [{"name": "web", "path": str(data / WEB)}, write_texts(folder / "copies.jsonl", copies)]
+    sources = [write_texts(folder / "web.jsonl", pages), write_texts(folder / "copies.jsonl", copies)]
     report = run(folder / "deduplicated", sources=sources, near_duplicates=True)
     kept = {int(record["origin"].rpartition(" ")[2]) for record in records(folder / "deduplicated/copies.jsonl")}
     found = []

@@ -15,7 +15,7 @@ import psutil
 from curatebench.corpora import BOOLQ, LAMBADA, quality_samples, remixed, write_texts
 
 SHAPES = ("jsonl", "text")
-_SECONDS_BETWEEN_SAMPLES = 0.1
+_SECONDS_BETWEEN_SAMPLES = 0.2  # Each lists every process of the machine.
 
 
 class Run(NamedTuple):

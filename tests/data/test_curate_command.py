@@ -7,13 +7,15 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from curatebench.corpora import texts, write_texts
+from mtnlg.errors import MtnlgError
 from mtnlg.tokenizer import Tokenizer
-from mtnlg_data.curation import phases, planning
+from mtnlg_data.curation import on_ray, phases, planning
 from mtnlg_data.curation.config import read_config
 from mtnlg_data.indexed import IndexedDataset
 from mtnlg_data.manifest import blend_members
@@ -30,7 +32,7 @@ cleanup: true
 language: {keep: en}
 quality: {good: first.jsonl, bad: spam.jsonl, alpha: 9}
 exact_duplicates: true
-near_duplicates: true
+near_duplicates: {bands: 3, rows: 8}
 decontaminate: {tasks: task.jsonl}
 tokenizer: vocabulary
 training_tokens: 3e5
@@ -116,7 +118,7 @@ def test_each_stage_reports_what_it_took(expected, curate, command, small_tokeni
 
 
 def test_workers_and_shards_change_no_byte(expected, curate, monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setattr(planning, "_SMALLEST_SHARD", 3000)
+    monkeypatch.setattr(planning, "_SMALLEST_SHARD", 12_000)
     assert curate("c.yaml --out sharded --workers 3")[0] == 0
     assert contents("sharded") == expected
 
@@ -129,7 +131,7 @@ def test_a_stored_classifier_gives_the_same_corpus(expected, curate) -> None:
 
 
 def test_a_killed_job_carries_on(expected, curate, monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setattr(planning, "_SMALLEST_SHARD", 3000)
+    monkeypatch.setattr(planning, "_SMALLEST_SHARD", 12_000)
     for phase, work in phases.PHASES.items():
 
         def fatal(job, item, phase=phase, work=work):
@@ -193,20 +195,31 @@ def test_ray_gives_the_same_bytes_and_they_train(expected) -> None:
     assert blend_members("on-ray/blend.json", 6, alone=False) == [("on-ray/first", 4), ("on-ray/crawl", 2)]
 
 
+def test_a_ray_that_cannot_be_patched_is_not_started(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setitem(sys.modules, "ray", SimpleNamespace(__version__="9.0"))
+    for module in (None, SimpleNamespace(Node=object)):
+        monkeypatch.setitem(sys.modules, "ray._private.node", module)
+        with pytest.raises(MtnlgError, match=r"Ray 9\.0 .* not started"):
+            on_ray._start_private_cluster(1)
+
+
 def test_slurm_scripts_give_the_same_bytes(curate, tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
     (tmp_path / "sbatch").write_text(SBATCH)
     (tmp_path / "sbatch").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    config = "sources: {path: [first.jsonl, crawl]}\nnear_duplicates: true\nworkers: 2\n"
-    config += "slurm: {partition: %s, options: {account: my lab}}"
+    config = "sources: {path: [first.jsonl, crawl]}\nnear_duplicates: {bands: 2}\nworkers: 2\n"
+    config += "slurm: {partition: %s, time: 12:00:00, options: {account: my lab}}"
     Path("s.yaml").write_text(config % "none")
     assert "invalid partition" in curate("s.yaml --out slurm --executor slurm")[1]
     Path("s.yaml").write_text(config % "cpu")
     assert curate("s.yaml --out slurm --executor slurm")[0] == curate("s.yaml --out local")[0] == 0
     assert contents("slurm") == contents("local")
     scripts = Path("scripts.log").read_text()
-    assert all(f"#SBATCH --{option}\n" in scripts for option in ("partition=cpu", "array=0-1", "account='my lab'"))
+    for option in ("partition=cpu", "time=12:00:00", "array=0-1", "account='my lab'"):
+        assert f"#SBATCH --{option}\n" in scripts
     assert "pickle" not in scripts
+    Path("s.yaml").write_text(config % "cpu" + '\nout: "two\\nlines"')
+    assert "line break" in curate("s.yaml --executor slurm")[1]
 
 
 def test_bad_lines_stop_the_job_unless_skipped(command) -> None:

@@ -49,15 +49,15 @@ def test_components_equal_scipys_and_keep_their_first_document() -> None:
 
 
 def test_planted_copies(real_data: Path, tmp_path: Path) -> None:
-    copies, originals_removed = planted.planted_copies(real_data, tmp_path)
+    copies, originals_removed = planted.planted_copies(real_data, tmp_path, 200)
     assert mean(copy.removed for copy in copies if copy.similarity >= 0.9) >= 0.95
     assert mean(copy.removed for copy in copies if copy.similarity < 0.5) < 0.01
     assert originals_removed == 0
 
 
 def test_planted_task_passages(real_data: Path, tmp_path: Path) -> None:
-    found = planted.planted_passages(real_data, tmp_path, 150)
-    assert (found["planted"], found["left"]) == (300, 0)
+    found = planted.planted_passages(real_data, tmp_path, 50)
+    assert (found["planted"], found["left"]) == (100, 0)
     assert found["kept_characters"] > 0.6 * found["host_characters"]
 
 

@@ -76,6 +76,12 @@ def test_looking_words_up_changes_no_id(style: str, monkeypatch: pytest.MonkeyPa
     looked_up = [ids.tolist() for start in range(0, 600, 50) for ids in cache.encode_batch(texts[start : start + 50])]
     assert (looked_up == tokenizer.encode_batch(texts)) == word_cache.splits_at_spaces(tokenizer)
     assert word_cache.splits_at_spaces(tokenizer) == (style not in ("unsplit", "spaced token", "rstrip"))
+    encoder = tokenizing.Encoder(tokenizer)
+    for start in range(0, 100, 5):
+        before = ". ".join(texts[start : start + 5] * 2)
+        for after in ([], [before.replace("7", "", 1)], [before[:40], before[60:]]):
+            whole, *left = (len(ids) + 1 for ids in tokenizer.encode_batch([before, *after]))
+            assert encoder.tokens_lost([before], after) == whole - sum(left)
 
 
 @pytest.mark.parametrize("block", ["some words " * 100, "日本語です。" * 200], ids=["spaced", "unspaced"])

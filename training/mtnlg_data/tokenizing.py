@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import re
 from array import array
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -19,7 +19,7 @@ from mtnlg.errors import MtnlgError
 from mtnlg.tokenizer import Tokenizer
 from mtnlg_data.chat_format import ChatFormat
 from mtnlg_data.conversations import ConversationReader
-from mtnlg_data.documents import DocumentReader
+from mtnlg_data.documents import DocumentReader, in_blocks
 from mtnlg_data.indexed import DatasetWriter
 from mtnlg_data.word_cache import WordCache, splits_at_spaces
 
@@ -103,6 +103,16 @@ class Encoder:
                     length = 0
             yield np.asarray(run), lengths
 
+    def tokens_lost(self, before: Sequence[str], after: Sequence[str]) -> int:
+        """When some documents are replaced with others. A small edit to a long one is quick to count."""
+        divide = _sentences if self._cache and after else lambda text: [text]
+        counts = Counter(chain.from_iterable(map(divide, before)))
+        counts.subtract(chain.from_iterable(map(divide, after)))
+        changed = {text: count for text, count in counts.items() if count}
+        lengths = (length for _, run in self.encode(map(in_blocks, changed)) for length in run)
+        lost = sum(count * (length - 1) for count, length in zip(changed.values(), lengths, strict=True))
+        return lost + len(before) - len(after)  # The end tokens.
+
     def _ids(self, batch: list[_Piece]) -> tuple[list[_Piece], list[array[int]]]:
         texts = [piece.text for piece in batch]
         if self._cache:
@@ -133,6 +143,12 @@ def _write_examples(
             if progress:
                 progress(writer.documents, writer.tokens)
     return Totals(writer.documents, writer.tokens, unknown_tokens, reply_tokens)
+
+
+def _sentences(text: str) -> list[str]:
+    """Cut before each space that follows a full stop, which changes no id where words are looked up."""
+    runs = text.split(". ")
+    return [" " * (number > 1) + run + "." * (number < len(runs)) for number, run in enumerate(runs, 1)]
 
 
 def _pieces(blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator[_Piece]:

@@ -12,9 +12,9 @@ from mtnlg.files import read_json_object
 from mtnlg.tokenizer import Tokenizer
 from mtnlg_data.curation.config import Config
 from mtnlg_data.curation.contamination import Matcher
+from mtnlg_data.curation.ledger import Ledger
 from mtnlg_data.curation.quality import CLASSIFIER, Classifier
 from mtnlg_data.curation.shards import map_array
-from mtnlg_data.documents import in_blocks
 from mtnlg_data.manifest import TOKENIZER_FOLDER
 from mtnlg_data.tokenizing import Encoder
 
@@ -74,8 +74,6 @@ class Job:
         assert self.config.decontaminate
         return Matcher(self.array(NGRAMS), self.config.decontaminate)
 
-    def measure(self, text: str) -> int:
-        """In tokens, with the end token; or in characters, if there is no tokenizer."""
-        if not self.config.tokenizer:
-            return len(text)
-        return sum(len(ids) for ids, _ in self.encoder.encode([in_blocks(text)]))
+    def ledger(self) -> Ledger:
+        """One that counts tokens, or characters if there is no tokenizer."""
+        return Ledger(self.encoder.tokens_lost) if self.config.tokenizer else Ledger()

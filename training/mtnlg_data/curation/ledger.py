@@ -28,14 +28,18 @@ class Entry:
         self.samples = heapq.nsmallest(_SAMPLES, self.samples + other.samples, key=_draw)
 
 
+def _characters_lost(before: Sequence[str], after: Sequence[str]) -> int:
+    return sum(map(len, before)) - sum(map(len, after))
+
+
 class Ledger:
-    def __init__(self, measure: Callable[[str], int] = len) -> None:
-        self._measure = measure
+    def __init__(self, lost: Callable[[Sequence[str], Sequence[str]], int] = _characters_lost) -> None:
+        self._lost = lost
         self.entries: dict[str, Entry] = {}
 
     def note(self, stage: str, document: Document, why: str, left: Sequence[str] = (), **details: Any) -> None:
         """`stage` has dropped `document`, or replaced it with the texts in `left`."""
-        size = (self._measure(document.text) if document.text else 0) - sum(map(self._measure, left))
+        size = self._lost([document.text], left)
         sample = {"origin": document.id, "why": why, "text": document.text[:EXCERPT_CHARACTERS]} | details
         self.entries.setdefault(stage, Entry()).add(Entry(1, 1 - len(left), size, [sample]))
 

@@ -57,7 +57,16 @@ def ray_runner(config: Config) -> Iterator[Runner]:
 
 def _start_private_cluster(cpus: int | None) -> None:
     import ray
-    from ray._private.node import Node
+
+    try:
+        from ray._private.node import Node
+
+        Node.start_api_server  # noqa: B018
+    except (ImportError, AttributeError):
+        raise MtnlgError(
+            f"Ray {ray.__version__} cannot be kept from asking cloud metadata services, so it was not started. "
+            "Install Ray 2.61, name your own cluster as ray.address, or pass --executor local."
+        ) from None
 
     # Even with the dashboard and usage statistics off, the API server asks the cloud metadata addresses which
     # provider this is, and has no switch for that. Nothing here needs it. A TPU would be looked up there too.

@@ -28,6 +28,8 @@ _USUAL_TASKS = 100
 def slurm_runner(config: Config) -> Iterator[Runner]:
     if not shutil.which("sbatch"):
         raise MtnlgError("The Slurm executor needs sbatch on the PATH. Run on a login node, or pass --executor local.")
+    if "\n" in str(Path(config.out).expanduser().resolve()):  # The rest of an #SBATCH line would run as a command.
+        raise MtnlgError("Slurm cannot log to a path with a line break in it. Choose another --out.")
 
     def run(work: Work, logs: Path) -> None:
         _Executor(

@@ -53,7 +53,7 @@ def read(job: Job, item: int) -> Result:
 
 def filter_(job: Job, item: int) -> Result:
     """The stages that judge a document alone, and the signatures and matches that the later ones need."""
-    config, shard, ledger = job.config, job.shards[item], Ledger(job.measure)
+    config, shard, ledger = job.config, job.shards[item], job.ledger()
     minhash = config.near_duplicates and duplicates.MinHash(config.near_duplicates, config.seed)
     exact, bands, rows, matches = [], [], [], [np.empty(0, contamination.MATCH)]
 
@@ -106,7 +106,7 @@ def compare(job: Job, item: int) -> Result:
 
 def write(job: Job, item: int) -> Result:
     """Drops copies, cuts out passages and tokenizes."""
-    ledger = Ledger(job.measure)
+    ledger = job.ledger()
     documents = _final_documents(job, item, ledger)
     sizes: list[int] = []
     with new_file(job.file("write", item, "out")) as file:
