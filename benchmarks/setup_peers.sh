@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Install the engines that generate.py compares us with into .venv-peers. Needs cmake and a C++ compiler.
+# Install the engines that generate.py and encode.py compare us with into .venv-peers. Needs cmake and a C++ compiler.
+# With --encoders, only those of encode.py, which need neither.
 set -euo pipefail
 
 venv="$(cd "$(dirname "$0")/.." && pwd)/.venv-peers"
@@ -11,9 +12,14 @@ pip() { "$venv/bin/python" -m pip "$@"; }
 
 pip install torch==2.13.0
 # optimum-intel caps transformers and huggingface_hub.
-pip install torch==2.13.0 transformers==5.5.4 'huggingface_hub<1.22' ctranslate2==4.9.4 \
-    openvino==2026.4.1 openvino-genai==2026.4.1.0 openvino-tokenizers==2026.4.1.0 optimum==2.3.0 nncf==3.4.0 \
-    diskcache matplotlib requests sentencepiece
+common=(torch==2.13.0 transformers==5.5.4 'huggingface_hub<1.22' openvino==2026.4.1 nncf==3.4.0)
+pip install "${common[@]}" onnx==1.24.0 onnxruntime==1.32.0
+if [ "${1:-}" = --encoders ]; then
+    echo "The encoders' peers are ready in $venv"
+    exit
+fi
+pip install "${common[@]}" ctranslate2==4.9.4 openvino-genai==2026.4.1.0 openvino-tokenizers==2026.4.1.0 \
+    optimum==2.3.0 diskcache matplotlib requests sentencepiece
 # It also asks for torchvision, which text models never import and which would replace torch.
 pip install --no-deps optimum-intel==2.2.0
 

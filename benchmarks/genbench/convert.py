@@ -17,11 +17,11 @@ from genbench.paths import LLAMA_CPP_CONVERTER, PEERS_VENV, model_cache, model_f
 from genbench.settings import NO_TELEMETRY
 
 
-def converted(model: str, format_name: str) -> Path:
+def converted(model: str, format_name: str, package: str = "genbench") -> Path:
     target = model_cache(model) / format_name
     if not target.exists():
         # A process of its own, so that the converter's memory and thread pools do not stay in the engine.
-        subprocess.run([sys.executable, "-m", "genbench.convert", model, format_name], check=True)
+        subprocess.run([sys.executable, "-m", f"{package}.convert", model, format_name], check=True)
     return target
 
 
@@ -71,15 +71,15 @@ CONVERTERS: dict[str, Callable[[str, Path], None]] = {
 }
 
 
-def main(model: str, *format_names: str) -> None:
+def convert_all(converters: dict[str, Callable[[str, Path], None]], model: str, *format_names: str) -> None:
     cache = model_cache(model)
     for name in format_names:
         if not (cache / name).exists():
             # Renamed into place, so an interrupted conversion is never taken for a whole one.
             with tempfile.TemporaryDirectory(dir=cache) as scratch:
-                CONVERTERS[name](model, Path(scratch) / name)
+                converters[name](model, Path(scratch) / name)
                 (Path(scratch) / name).rename(cache / name)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    convert_all(CONVERTERS, *sys.argv[1:])

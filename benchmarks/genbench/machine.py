@@ -13,7 +13,8 @@ from genbench.settings import OURS
 
 NOTABLE_FLAGS = ("avx2", "avx_vnni", "avx512f", "avx512_vnni", "avx512_bf16", "amx_int8")
 PEER_PACKAGES = {
-    "openvino": "openvino-genai",
+    "openvino": "openvino",
+    "onnxruntime": "onnxruntime",
     "ctranslate2": "ctranslate2",
     "transformers": "transformers",
     "torch": "torch",

@@ -23,7 +23,7 @@ def model_folder(model: str) -> Path:
         "config.json",
         "generation_config.json",
         "*token*.json",
-        "vocab.json",
+        "vocab.*",
         "merges.txt",
         "model*.safetensors*",
     ]

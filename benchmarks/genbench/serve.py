@@ -11,11 +11,6 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
-from genbench.settings import OURS
-
-ADAPTER_MODULES = {OURS: "ours", "llama.cpp": "llama_cpp"}
-WARM_UP_PROMPT = [100, 101]
-
 
 class OutOfTime(BaseException):
     """Not an Exception, so that no library's handler swallows it."""
@@ -25,10 +20,10 @@ def _stop(*_: object) -> None:
     raise OutOfTime
 
 
-def _serve(reply: Callable[[dict[str, Any]], None], engine_name: str, arguments: dict[str, Any]) -> None:
-    module = importlib.import_module(f"genbench.engines.{ADAPTER_MODULES.get(engine_name, engine_name)}")
+def _serve(reply: Callable[[dict[str, Any]], None], adapter: str, arguments: dict[str, Any]) -> None:
+    module = importlib.import_module(adapter)
     with closing(module.Adapter(**arguments)) as engine:
-        engine.generate([WARM_UP_PROMPT], 2)
+        engine.warm_up()
         signal.signal(signal.SIGALRM, _stop)
         reply({})
         for line in sys.stdin:

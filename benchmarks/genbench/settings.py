@@ -12,7 +12,16 @@ PEERS = ("openvino", "llama.cpp", "ctranslate2", "transformers")
 GPU_PEERS = ("vllm", "transformers")
 PRECISIONS = ("int8", "bf16", "int4")
 OUR_PYTHON = Path(sys.executable)
-NO_TELEMETRY = {"VLLM_NO_USAGE_STATS": "1", "OPENVINO_TELEMETRY_OPTOUT": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+NO_TELEMETRY = dict.fromkeys(
+    [
+        "VLLM_NO_USAGE_STATS",
+        "OPENVINO_TELEMETRY_OPTOUT",
+        "NNCF_CI",
+        "ORT_DISABLE_TELEMETRY",
+        "HF_HUB_DISABLE_TELEMETRY",
+    ],
+    "1",
+)
 
 
 @dataclass(frozen=True)
@@ -24,10 +33,15 @@ class Setting:
     # The variant that has the same weights and near enough the same arithmetic, and so stands for this one's quality.
     quality_variant: str | None = None
     python: Path = PEERS_PYTHON
+    package: str = "genbench"
 
     @property
     def name(self) -> str:
         return f"{self.engine} {self.variant}"
+
+    @property
+    def adapter(self) -> str:
+        return f"{self.package}.engines.{'ours' if self.engine == OURS else self.engine.replace('.', '_')}"
 
 
 def _llama_cpp(weights: str) -> list[Setting]:

@@ -31,7 +31,7 @@ class Worker:
             # A group of its own lets a signal reach the engine's children too. It stays in our session, so that the
             # kernel hangs it up if we are killed while it is stopped.
             self.process = subprocess.Popen(
-                [setting.python, "-m", "genbench.serve", setting.engine, arguments],
+                [setting.python, "-m", "genbench.serve", setting.adapter, arguments],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,

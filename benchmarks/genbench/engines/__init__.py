@@ -14,5 +14,8 @@ class Engine(ABC):
     def log_probabilities(self, tokens: list[int]) -> list[float]:
         """The log-probability of every token but the first."""
 
+    def warm_up(self) -> None:
+        self.generate([[100, 101]], 2)
+
     def close(self) -> None:  # noqa: B027 (most engines hold nothing that outlives the process)
         pass

@@ -55,7 +55,8 @@ INLINE void fetch_some(Fetch *fetch) {
 INLINE void list_rows(Fetch *fetch, const Rows *rows, int64_t first, int64_t count, int64_t column, int64_t width) {
     const int64_t room = (FETCH_PLACES - 1 - (fetch->last - fetch->next)) / divide_up(width, fetch->floats);
     for (int64_t row = first; row < first + smaller(count, room); row++)
-        for (int64_t start = 0; start < width; start += fetch->floats) *++fetch->last = row_of(rows, row) + column + start;
+        for (int64_t start = 0; start < width; start += fetch->floats)
+            *++fetch->last = row_of(rows, row) + column + start;
 }
 
 INLINE Fetch plan_fetch(const Attention *attention, const Run *run, int64_t number, const float **list) {
@@ -140,7 +141,8 @@ INLINE void narrow_keys_and_values(Head *head) {
         store(head->value_steps + feature, peak / INT16_LIMIT);
         const Floats gain = INT16_LIMIT / peak;
         for (int64_t at = 0; at < tokens * size; at += 2 * size)
-            store(values + at / 2 + feature, paired(load(values + at + feature), load(values + at + size + feature), gain));
+            store(values + at / 2 + feature,
+                  paired(load(values + at + feature), load(values + at + size + feature), gain));
     }
     const Floats gain = score_limit(head) / max_lanes(key_peak);
     head->key_step = 1 / gain[0];
@@ -153,12 +155,14 @@ INLINE Floats place_queries(Format format, const Attention *attention, const Hea
                             const int32_t *rows, int count, int lane) {
     float *const queries = head->queries + lane;
     const float *sources[LANES];
+    const int64_t column = number * attention->head_size;
     for (int query = 0; query < LANES; query++)
-        sources[query] = row_of(&attention->qkv, rows[smaller(lane + query, count - 1)]) + number * attention->head_size;
+        sources[query] = row_of(&attention->qkv, rows[smaller(lane + query, count - 1)]) + column;
     Floats peak = splat(1e-30f);
     for (int64_t start = 0; start < head->size; start += LANES) {
         Floats square[LANES];
-        UNROLLED for (int query = 0; query < LANES; query++) square[query] = features_at(attention, sources[query], start);
+        UNROLLED for (int query = 0; query < LANES; query++)
+            square[query] = features_at(attention, sources[query], start);
         transpose(square);
         UNROLLED for (int feature = 0; feature < LANES; feature++) {
             store(queries + (start + feature) * QUERIES, square[feature]);
@@ -190,7 +194,8 @@ INLINE void soften(Format format, float *scores, int64_t tokens, Floats scale) {
     for (float *score = scores; score < end; score += QUERIES) {
         const Floats exponents = (sum_at(format, score) - top) * scale;
         // The floor keeps denormal numbers, which are slow, out of the products.
-        const Floats weights = format == FP32 ? power_of_two(maximum(splat(-64), exponents)) : rough_power_of_two(exponents);
+        const Floats weights =
+            format == FP32 ? power_of_two(maximum(splat(-64), exponents)) : rough_power_of_two(exponents);
         store(score, weights), total += weights;
     }
     const Floats gain = (format == INT16 ? INT16_LIMIT : 1) / total;
@@ -216,12 +221,14 @@ INLINE void attend_rows(Format format, const Attention *attention, const Head *h
     Floats steps[QUERY_VECTORS];
     for (int lane = 0; lane < count; lane += LANES)
         steps[lane / LANES] = place_queries(format, attention, head, number, rows, count, lane);
-    multiply(format, &(Product){head->scores, head->queries, head->keys, head->tokens, words, QUERIES, words, 1}, count, fetch);
+    const Product scoring = {head->scores, head->queries, head->keys, head->tokens, words, QUERIES, words, 1};
+    multiply(format, &scoring, count, fetch);
     const float scale = attention->scale * LOG2_E * head->key_step;
     for (int lane = 0; lane < count; lane += LANES)
         soften(format, head->scores + lane, head->tokens, steps[lane / LANES] * scale);
     const int64_t token_words = divide_up(head->tokens, per_word);
-    multiply(format, &(Product){head->outputs, head->values, head->scores, count, token_words, size, 1, QUERIES}, size, fetch);
+    const Product mixing = {head->outputs, head->values, head->scores, count, token_words, size, 1, QUERIES};
+    multiply(format, &mixing, size, fetch);
     for (int query = 0; query < count; query++) {
         float *out = row_of(&attention->output, rows[query]) + number * attention->head_size;
         for (int64_t feature = 0; feature < attention->head_size; feature += LANES) {

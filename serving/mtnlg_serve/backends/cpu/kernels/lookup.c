@@ -1,4 +1,4 @@
-// Fetches rows: embeddings, out of a plain table or a matrix that is packed for a tied head; and the wanted rows out of all.
+// Fetches rows: embeddings, out of a plain table or a tied head's packed matrix; and the wanted rows out of all.
 #include "rotation.h"
 #include "step.h"
 
@@ -54,7 +54,8 @@ static void add_plain_row(const Matrix *table, int64_t id, float *out) {
 EXPORT void lookup(Thread *thread, const Lookup *lookup) {
     const Matrix *matrix = &lookup->matrix;
     const Step *step = thread->step;
-    const int32_t *ids = lookup->key == BY_ID ? step->ids : lookup->key == BY_POSITION ? step->positions : step->segments;
+    const int32_t *ids =
+        lookup->key == BY_ID ? step->ids : lookup->key == BY_POSITION ? step->positions : step->segments;
     EACH_OF_SHARE(thread, step->rows[0], row) {
         float *out = row_of(&lookup->output, row);
         if (!lookup->accumulate) memset(out, 0, matrix->inputs * sizeof(float));
