@@ -148,7 +148,8 @@ class Tokenizer:
 
     def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
         """The ids, and the run of characters behind each."""
-        encoding = self._backend.encode(_checked(text), add_special_tokens=False)
+        # The library's `encode` would hold the GIL throughout.
+        (encoding,) = self._backend.encode_batch([_checked(text)], add_special_tokens=False)
         return encoding.ids, encoding.offsets
 
     def token(self, token_id: int) -> str:

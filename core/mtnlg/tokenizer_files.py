@@ -16,6 +16,7 @@ TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
     "vocab.json",
     "merges.txt",
@@ -50,7 +51,7 @@ def read_tokenizer(name: str) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
     try:
         if file.name == "merges.txt":
             backend = _read_gpt2_files(folder, settings)
-        elif file.suffix == ".txt":
+        elif file.suffix.lower() == ".txt":
             backend = _read_wordpiece_file(file, settings)
         else:
             backend = tokenizers.Tokenizer.from_str(_read_text(file))
@@ -80,7 +81,8 @@ def wordpiece(
 
 def _read_wordpiece_file(path: Path, settings: dict[str, Any]) -> tokenizers.Tokenizer:
     # A token's id is its line's number, so only blank lines at the end can be dropped.
-    vocabulary = {line.strip(" \t"): number for number, line in enumerate(_read_text(path).rstrip("\n").split("\n"))}
+    lines = _read_text(path).rstrip("\n \t").split("\n")
+    vocabulary = {line.strip(" \t"): number for number, line in enumerate(lines)}
     roles = {role: token_name(settings.get(role)) or usual for role, usual in WORDPIECE_ROLES.items()}
     if absent := [roles[role] for role in ("unk_token", "cls_token", "sep_token") if roles[role] not in vocabulary]:
         raise MtnlgError(f"{path} has no line with {absent[0]}. Name a BERT vocabulary, which has one token a line.")
@@ -159,7 +161,13 @@ def byte_level(model: models.Model, add_prefix_space: bool = False) -> tokenizer
 
 
 def _add_listed_tokens(backend: tokenizers.Tokenizer, settings: dict[str, Any], folder: Path) -> None:
-    for token_id, entry in sorted((int(key), entry) for key, entry in settings.get("added_tokens_decoder", {}).items()):
+    listed = {int(key): entry for key, entry in settings.get("added_tokens_decoder", {}).items()}
+    if not listed:  # Where transformers kept them before 4.34.
+        special = {token_name(x) for key, x in settings.items() if key.endswith("_token")}
+        special.update(map(token_name, settings.get("additional_special_tokens", ())))
+        for token, token_id in _read_object(folder / "added_tokens.json").items():
+            listed[token_id] = {"content": token, "special": token in special, "normalized": token not in special}
+    for token_id, entry in sorted(listed.items()):
         backend.add_tokens([tokenizers.AddedToken(**entry)])
         if backend.token_to_id(entry["content"]) != token_id:
             raise MtnlgError(f"{folder}: {entry['content']!r} cannot take id {token_id}. Add the tokenizer.json.")

@@ -60,8 +60,6 @@ class LocalEngine:
         self.identity = [str(source.folder), files, shape, chosen.backend, chosen.dtype, chosen.quantize]
 
     def perform(self, task: str, requests: Sequence[Row]) -> list[Row]:
-        if task == "answers":
-            return [{"answers": [x.model_dump() for x in self._llm.answers(each["questions"])]} for each in requests]
         return [getattr(self._llm, task)(**request).model_dump() for request in requests]
 
     def generate(self, prompts: list[list[int]], **sampling: Any) -> list[str]:

@@ -7,6 +7,8 @@ from pydantic import ValidationError
 from mtnlg.errors import MtnlgError
 from mtnlg.validation import describe
 
+_MOST_MISTAKES = 10_000  # pydantic can only spell out all of them, and that would hold up the event loop.
+
 
 class BadRequest(MtnlgError):
     def __init__(self, message: str, field: str | None = None) -> None:
@@ -15,6 +17,8 @@ class BadRequest(MtnlgError):
 
     @classmethod
     def from_validation(cls, error: ValidationError) -> BadRequest:
+        if error.error_count() > _MOST_MISTAKES:
+            return cls(f"The request has {error.error_count():,} mistakes. Send a small part of it, to see the first.")
         place = error.errors()[0]["loc"]
         message = describe(error).replace("String should match pattern '\\S'", "it is blank. Give some text")
         return cls(f"{message}.", str(place[0]) if place else None)

@@ -102,6 +102,7 @@ def test_the_first_berts_names_and_heads_beyond_the_class_load(tmp_path):
         ({"architectures": ["BertForTokenClassification"]}, "BertForTokenClassification"),
         ({"architectures": ["BertForQuestionAnswering"]}, "qa_outputs.weight is missing"),
         ({"position_embedding_type": "relative_key"}, "position_embedding_type"),
+        ({"problem_type": "regression"}, "several labels"),
         ({"is_decoder": True}, "is_decoder"),
         ({"add_cross_attention": True}, "add_cross_attention"),
         ({"id2label": {"0": "a", "2": "b"}}, "id2label"),
@@ -163,3 +164,14 @@ def test_a_sentence_transformers_pooling_is_read_kept_and_written(tmp_path):
     (folder / "modules.json").write_text(json.dumps([*modules, {"type": "sentence_transformers.models.Dense"}]))
     with pytest.raises(MtnlgError, match="Dense"):
         find_model(folder)
+    (folder / "modules.json").write_text(json.dumps(modules))
+    edit_json(folder / "sentence_bert_config.json", do_lower_case=True)
+    edit_json(folder / "tokenizer_config.json", do_lower_case=False)
+    with pytest.raises(MtnlgError, match="keeps case"):
+        find_model(folder)
+
+
+def test_an_exported_regression_says_that_it_is_one(tmp_path):
+    save_hf_bert(tmp_path / "source", "ForSequenceClassification", num_labels=1)
+    convert(tmp_path / "source", tmp_path / "back", to="hf")
+    assert transformers.AutoConfig.from_pretrained(tmp_path / "back").problem_type == "regression"

@@ -46,6 +46,15 @@ def test_case_follows_the_settings_or_else_the_vocabulary(tmp_path):
     assert Tokenizer.load(tmp_path).encode("Hello") == bert_tokenizer().encode("hello")
 
 
+def test_tokens_that_an_older_transformers_added_keep_their_ids(tmp_path):
+    write_vocabulary(tmp_path, [" "])
+    (tmp_path / "added_tokens.json").write_text('{"[E1]": 402, "covid": 401}')
+    (tmp_path / "special_tokens_map.json").write_text('{"additional_special_tokens": ["[E1]"]}')
+    loaded = Tokenizer.load(tmp_path)
+    assert loaded.encode("COVID [E1]") == [401, 402]
+    assert (loaded.is_special(401), loaded.is_special(402)) == (False, True)
+
+
 def test_a_text_file_that_is_no_vocabulary_is_refused(tmp_path):
     (tmp_path / "notes.txt").write_text("one\ntwo\n")
     with pytest.raises(MtnlgError, match=r"no line with \[UNK\]"):

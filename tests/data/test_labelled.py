@@ -45,8 +45,9 @@ def test_glue_is_read_whole_despite_its_stray_quotes(file, count, labels, paired
         ("sentence1\tsentence2\tlabel1\tgold_label\na\tb\tx\tneutral\n", ("a", "b", "neutral"), ("neutral",)),
         ("genre\tsentence1\tsentence2\tscore\ng\ta\tb\t5.000\ng\tc\td\t3.800\n", ("a", "b", "5"), ("score",)),
         ("Text, Label,\n\nfine, 10.0,\n,,\nbad, 9,", ("fine", None, "10"), ("9", "10")),
+        ("text,label\na,\uff11\nb,1\nc,other\n", ("a", None, "1"), ("1", "other")),
     ],
-    ids=["cola", "qqp", "qnli", "mnli", "sts-b", "typed"],
+    ids=["cola", "qqp", "qnli", "mnli", "sts-b", "typed", "full-width"],
 )
 def test_the_usual_columns_are_found(tmp_path, content, expected, labels):
     found = read_labelled(written(tmp_path, content))
@@ -72,6 +73,12 @@ def test_every_form_gives_the_same_examples(tmp_path, delimiter, encoding):
         ("", "no examples"),
         ("text,label\n", "no examples"),
         ("review,stars\nfine,4\n", "'review', 'stars'"),
+        ("text,text,label\na,b,1\n", "two columns called 'text'"),
+        ("text;score\na;3,5\nb;4\n", "line 2: the label '3,5'"),
+        ("text,score\na,3.5\nb,about 4\n", "line 3: the label 'about 4'"),
+        ("text,label\na,1\nb,0\nc,#N/A\n", "line 4: the label '#N/A'"),
+        ('{"text": "a", "label": 1}\n{"text": "b", "label": NaN}', "line 2: the label 'NaN'"),
+        ('{"text": "a", "label": 1}\n{"text": "b", "pair": "c", "label": 0}', "line 1: it has no 'pair'"),
         ("text,label\nfine,1\none, two,0\n", "line 3: 3 cells"),
         ('text,label\nfine,1\n"open,0\nmore,1\n', "line 3: a quote"),
         ("text\tlabel\nfine\t1\nnone\t\n", "line 3: 'label'"),

@@ -67,6 +67,15 @@ def test_a_span_model_answers_a_file_in_squads_form(score, command, tmp_path):
     assert "no --shots" in command(tmp_path / "model", "--tasks", tmp_path / "own.json", "--shots", 1, status=1).err
 
 
+def test_the_models_labels_decide_the_metrics_of_a_users_file(score, tmp_path):
+    (tmp_path / "own.csv").write_text("text,label\na,0\nb c,1\nd,1\n")
+    for labels, expected in ((1, ["pearson", "spearman"]), (3, ["acc", "macro_f1"])):
+        tiny.save_hf_bert(tmp_path / str(labels), "ForSequenceClassification", num_labels=labels)
+        found = score(tmp_path / str(labels), "--threads", 1, "--tasks", tmp_path / "own.csv")
+        assert found["tasks"]["own.csv"]["metrics"] == expected
+        assert found["results"]["own.csv"].keys() >= set(expected)
+
+
 def test_a_task_that_the_model_cannot_do_says_why(classifier, command, desk, tmp_path):
     (tmp_path / "own.tsv").write_text("text\tlabel\nfine\tham\nbuy\tspam\n")
     for model, task, reason in [

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import json
-import math
 import re
-from collections.abc import Iterable, Sequence
+import unicodedata
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -36,6 +36,8 @@ _LABEL_COLUMNS = ("gold_label", "label", "quality", "is_duplicate", "score")
 _COLA_LINE = re.compile(r"\s*[\w-]+\t[01]\t[*?]*\t")
 _COLA_COLUMNS = ["cola_source", "label", "cola_mark", "sentence"]
 _NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]{1,2})?", re.IGNORECASE)
+_COMMA_NUMBER = re.compile(r"[-+]?[0-9]+,[0-9]+")
+_NO_VALUE = re.compile(r"nan?|n/a|null|[-+]?inf(inity)?|#.*[!?]|#n/a", re.IGNORECASE)
 
 
 class Example(NamedTuple):
@@ -96,18 +98,36 @@ def labelled_rows(source: Path, rows: Sequence[tuple[int, Row]], columns: Column
     """From numbered rows."""
     if not rows:
         raise MtnlgError(f"{source} has no examples. Give a header and rows, or a JSON object on each line.")
-    first, second, label = _find_columns(source, list(rows[0][1]), columns or Columns())
+    names = list(dict.fromkeys(name for _, row in rows for name in row))
+    first, second, label = _find_columns(source, names, columns or Columns())
 
     def to_example(row: Row) -> Example:
         return Example(text(row, first), None if second is None else text(row, second), _label(row[label], label))
 
     metric = "matthews" if _COLA_COLUMNS[0] in rows[0][1] else None
-    return Labelled(str(source), convert(source, rows, to_example), metric)
+    examples = convert(source, rows, to_example)
+    if stray := _stray_label(dict.fromkeys(example.label for example in examples)):
+        line = next(number for (number, _), example in zip(rows, examples, strict=True) if example.label == stray)
+        raise MtnlgError(
+            f"{source}, line {line}: the label {stray[:40]!r} stands where a number should. "
+            "Write one number, as in 2 or 3.5, or remove the line."
+        )
+    return Labelled(str(source), examples, metric)
+
+
+def _stray_label(seen: Collection[str]) -> str | None:
+    """A spoilt number, which would pass for a class of its own, and make a class of every score."""
+    numbers = [float(label) for label in seen if _NUMBER.fullmatch(label)]
+    words = [label for label in seen if not _NUMBER.fullmatch(label)]
+    are_spoilt = all(_COMMA_NUMBER.fullmatch(word) or (numbers and _NO_VALUE.fullmatch(word)) for word in words)
+    return words[0] if words and (are_spoilt or not all(map(float.is_integer, numbers))) else None
 
 
 def _named_cells(path: Path, content: str) -> Iterable[tuple[int, Row]]:
     rows = read_table(path, content)
     header = _COLA_COLUMNS if _COLA_LINE.match(content) else [name.strip() for name in next(rows, (0, []))[1]]
+    if repeated := [name for name in header if name and header.count(name) > 1]:
+        raise MtnlgError(f"{path} has two columns called {repeated[0][:30]!r}. Rename one.")
     for number, cells in rows:
         if any(cell.strip() for cell in cells[len(header) :]) or any(header[len(cells) :]):
             raise MtnlgError(
@@ -136,9 +156,11 @@ def _find_columns(source: Path, names: list[str], given: Columns) -> tuple[str, 
 
 def _label(value: object, key: str) -> str:
     """1, "1" and "1.0" are one label."""
-    if isinstance(value, bool | int | float) and math.isfinite(value):
+    if isinstance(value, bool | int | float):
         value = json.dumps(value)
     name = text({key: value}, key).strip()
+    if _NUMBER.fullmatch(narrow := unicodedata.normalize("NFKC", name)):  # Full-width digits.
+        name = narrow
     return str(int(float(name))) if _NUMBER.fullmatch(name) and "." in name and float(name).is_integer() else name
 
 

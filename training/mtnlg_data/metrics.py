@@ -13,6 +13,11 @@ import numpy as np
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
+def usual_metrics(labels: int) -> tuple[str, str]:
+    """Those of `label_metrics` that are shown for a task with none of its own."""
+    return ("pearson", "spearman") if labels == 1 else ("acc", "f1" if labels == 2 else "macro_f1")
+
+
 def label_metrics(predicted: Sequence[float], expected: Sequence[float], labels: int) -> dict[str, float]:
     """From places among `labels` labels, or from scores if there is one. Of two labels, F1 is that of the second."""
     given, wanted = np.asarray(predicted), np.asarray(expected)

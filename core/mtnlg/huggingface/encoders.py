@@ -57,6 +57,8 @@ def take_fields(kind: str, left: dict[str, Any], keys: Collection[str]) -> dict[
         ours["pooler"] = "tanh"
     if "classify" in tasks:
         ours |= {"labels": _labels(left), "multi_label": left.get("problem_type") == "multi_label_classification"}
+        if left.get("problem_type") == "regression" and len(ours["labels"]) > 1:
+            raise MtnlgError("problem_type 'regression' with several labels is not supported. Use a model with one.")
     return ours
 
 
@@ -70,7 +72,9 @@ def more_fields(config: ModelConfig) -> dict[str, Any]:
     if config.labels:
         fields["id2label"] = {str(index): label for index, label in enumerate(config.labels)}
         fields["label2id"] = {label: index for index, label in enumerate(config.labels)}
-    return fields | ({"problem_type": "multi_label_classification"} if config.multi_label else {})
+    if config.multi_label or len(config.labels) == 1:  # Unless told, their pipeline takes the sigmoid of a score.
+        fields["problem_type"] = "multi_label_classification" if config.multi_label else "regression"
+    return fields
 
 
 def _promised_tasks(classes: Any, has_classifier: bool) -> tuple[str, ...]:

@@ -41,6 +41,11 @@ def read_pooling(folder: Path) -> Pooling | None:
     if not path.is_file():
         raise MtnlgError(f"{path} is missing, and {MODULES} calls for it. Copy the model again.")
     settings = read_json_object(folder / SETTINGS) if (folder / SETTINGS).is_file() else {}
+    if settings.get("do_lower_case") and _is_cased(folder / "tokenizer_config.json"):
+        raise MtnlgError(
+            f"{folder / SETTINGS} has do_lower_case, and the tokenizer keeps case. "
+            "Set do_lower_case to true and strip_accents to false in tokenizer_config.json."
+        )
     modes = _modes(read_json_object(path))
     if unknown := [mode for mode in modes or ["no pooling"] if mode not in _FLAGS]:
         raise MtnlgError(f"{path} asks for {unknown[0]}. Use a model that pools by {', '.join(_FLAGS)}.")
@@ -67,6 +72,10 @@ def pooling_files(config: ModelConfig) -> dict[str, Any]:
         POOLING: {"word_embedding_dimension": config.hidden}
         | {flag: mode in pooling.modes for mode, flag in _FLAGS.items()},
     }
+
+
+def _is_cased(path: Path) -> bool:
+    return path.is_file() and read_json_object(path).get("do_lower_case") is False
 
 
 def _modes(fields: dict[str, Any]) -> list[str]:

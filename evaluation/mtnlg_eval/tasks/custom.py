@@ -8,6 +8,7 @@ from pathlib import Path
 
 from mtnlg.errors import MtnlgError
 from mtnlg_data.labelled import SCORE, read_labelled
+from mtnlg_data.metrics import usual_metrics
 from mtnlg_data.records import Row, convert, find, read_json_lines, read_text, text
 from mtnlg_eval.tasks import glue, publishers
 from mtnlg_eval.tasks.base import File, Task
@@ -58,10 +59,7 @@ def _questions_task(name: str, file: File) -> Task:
 
 def _labels_task(name: str, path: Path) -> Task:
     labelled = read_labelled(path)
-    usual = ("acc", "f1" if len(labelled.labels) <= 2 else "macro_f1")
-    metrics = (
-        ("pearson", "spearman") if labelled.labels == (SCORE,) else (labelled.metric,) if labelled.metric else usual
-    )
+    metrics = (labelled.metric,) if labelled.metric else usual_metrics(len(labelled.labels))
     return Task(
         name=name, kind=glue.KIND, metrics=metrics, files=(File(str(path), glue.read_examples),), takes_shots=False
     )

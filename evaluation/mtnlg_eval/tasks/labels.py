@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from mtnlg.errors import MtnlgError
 from mtnlg_data.labelled import Example, Labelled
-from mtnlg_data.metrics import label_metrics
+from mtnlg_data.metrics import label_metrics, usual_metrics
 from mtnlg_data.records import Row
 from mtnlg_eval.statistics import stderr
 from mtnlg_eval.tasks.base import Data, Item, Options, Task
@@ -21,8 +21,10 @@ class LabelExam:
         if not self._labels:
             raise MtnlgError("the model has no classifier. Fine-tune a BERT model on this task with mtnlg-train.")
         labelled = Labelled(data.source, [Example(**row) for row in data.rows])
-        if len(self._labels) == 1 and "pearson" not in task.metrics:
+        # Whole numbers in a user's file, such as stars, may be scores as well as classes.
+        if len(self._labels) == 1 and "pearson" not in task.metrics and task.hub:
             raise MtnlgError("the model gives a score, and this task needs a label. Use a model with two or more.")
+        self._metrics = task.metrics
         self._targets = labelled.targets(self._labels)
         self.items = [Item(at, [data.rows[at]["text"], data.rows[at]["pair"]]) for at in options.sample(self.total)]
         self.protocol = "the server's classify task; GLUE's metrics"
@@ -46,4 +48,5 @@ class LabelExam:
             results |= {name: value, f"{name}_stderr": error}
         cut = sum("dropped_tokens" in record for record in records)
         caveats = [f"{cut:,} of the items lost their end to fit the model"] if cut else []
-        return results, {"labels": list(self._labels), "caveats": caveats}
+        shown = self._metrics if results.keys() >= set(self._metrics) else usual_metrics(len(self._labels))
+        return results, {"metrics": list(shown), "labels": list(self._labels), "caveats": caveats}

@@ -80,8 +80,9 @@ def _operations(service: Service) -> list[Operation]:
         chat = Chat(incoming.body, service.name, service.spellings)
         return await _reply(incoming, chat, await service.chat(chat))
 
-    async def perform(task: Task, incoming: Incoming) -> Json:
-        return (await service.perform(task, incoming.body)).model_dump()
+    async def perform(task: Task, incoming: Incoming) -> Response:
+        # Python's own encoder would hold the event loop for a second with a full call's embeddings.
+        return Response((await service.perform(task, incoming.body)).model_dump_json(), media_type="application/json")
 
     operations = [
         Operation("GET", "/health", "Whether the server can answer", health, reply="Health", open=True),

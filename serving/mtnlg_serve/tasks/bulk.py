@@ -15,7 +15,7 @@ from mtnlg_serve.tasks.choose import total_logprob
 from mtnlg_serve.tasks.rounds import Steps
 from mtnlg_serve.tasks.shapes import TaskReply, TaskRequest
 
-_Ids = Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1)]
+_Ids = Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1, fail_fast=True)]
 
 
 class TokenizeRequest(TaskRequest):

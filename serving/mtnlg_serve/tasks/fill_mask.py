@@ -12,7 +12,7 @@ from mtnlg_serve.tasks import texts
 from mtnlg_serve.tasks.rounds import Steps
 from mtnlg_serve.tasks.shapes import ManyTexts, TaskReply, TaskRequest
 
-_MOST_CANDIDATES = 1 << 18  # In a server's reply.
+_MOST_CANDIDATES = 1 << 16  # In a server's reply, which is written on the event loop.
 
 
 class FillMaskRequest(TaskRequest):

@@ -10,13 +10,14 @@ from mtnlg_serve.engine.messages import MAX_CHOICES
 
 Normalization = Literal["none", "tokens", "characters", "unconditional"]
 
-_Document = Annotated[str, Field(max_length=1_000_000, pattern=r"\S")]
+LONGEST_TEXT = 1_000_000  # Characters. Tokenizing one takes hundreds of bytes.
+_Document = Annotated[str, Field(max_length=LONGEST_TEXT, pattern=r"\S")]
 _Text = Annotated[str, Field(max_length=100_000, pattern=r"\S")]
 _Choices = Annotated[list[_Text], Field(min_length=1, max_length=MAX_CHOICES)]
 _MOST_EXAMPLES = 64
 
 MOST_TEXTS = 2048  # In one call to a server's encoder. `LLM` takes any number, so the tasks check this.
-MANY = Field(min_length=1, json_schema_extra={"maxItems": MOST_TEXTS})
+MANY = Field(min_length=1, fail_fast=True, json_schema_extra={"maxItems": MOST_TEXTS})
 ManyTexts = Annotated[list[str], MANY]
 Truncate = Annotated[bool, Field(description="Cut what the model cannot read, instead of refusing it.")]
 
@@ -70,7 +71,7 @@ class ChooseExample(_Shape):
 class ChooseRequest(TaskRequest):
     """Weighs each choice as the continuation of a prompt."""
 
-    prompt: str = Field(max_length=1_000_000)
+    prompt: str = Field(max_length=LONGEST_TEXT)
     choices: _Choices
     normalize: Normalization = "none"
     examples: list[ChooseExample] = Field([], max_length=_MOST_EXAMPLES)

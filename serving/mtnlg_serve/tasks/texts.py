@@ -13,7 +13,7 @@ from mtnlg_serve.api.intake import Intake
 from mtnlg_serve.engine.messages import Head
 from mtnlg_serve.errors import BadRequest, NumericalFault
 from mtnlg_serve.tasks.rounds import Steps
-from mtnlg_serve.tasks.shapes import MOST_TEXTS
+from mtnlg_serve.tasks.shapes import LONGEST_TEXT, MOST_TEXTS
 
 ROUND_TOKENS = 1 << 15  # Enough for many steps, and few enough that no message holds up the workers.
 
@@ -34,6 +34,11 @@ def lay_out(
 ) -> list[Pair]:
     """Each is cut to `limit`, so the caller looks at what was dropped."""
     layout = pair_format(intake, limit, field)
+    for name, given in ((field, texts), ("second_texts", second_texts or ())):
+        for place, text in enumerate(given):
+            if intake.is_shared and len(text) > LONGEST_TEXT:
+                cause = f"number {place} has {len(text):,} characters, and a server takes {LONGEST_TEXT:,}"
+                raise BadRequest(f"{name}: {cause}. Shorten it.", name)
     with blaming(field):
         return layout.encode(texts, second_texts)
 
