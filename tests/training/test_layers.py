@@ -142,8 +142,7 @@ def test_elementwise_passes_match_torch(kernels, dtype, limit):
 @pytest.mark.parametrize("way", ["kernels", "no kernels", "main_grad"])
 def test_gradients_match_plain_torch(family, recompute, noise, way, monkeypatch):
     config, settings, sequences = CONFIGS[family], recipe(recompute=recompute, **noise), samples()
-    monkeypatch.setattr(head, "_FEWEST_ROWS", 50)
-    monkeypatch.setattr(head, "_LOGITS_AT_ONCE", 1)
+    monkeypatch.setattr(head, "head_rows", lambda vocab: 50)
     if way == "no kernels":
         for module, name in ((native, "native_kernels"), (attention, "native_kernels"), (products, "_own_product")):
             monkeypatch.setattr(module, name, lambda: None)

@@ -9,12 +9,10 @@ from typing import Any
 import torch
 
 from mtnlg.group import TensorGroup
+from mtnlg_train.buffer_sizes import head_rows
 from mtnlg_train.layers.native import kernels_for
 from mtnlg_train.layers.products import accumulate, arithmetic_type, main_gradient, multiply
 from mtnlg_train.layers.tokens import TokenSplit
-
-_LOGITS_AT_ONCE = 1 << 25
-_FEWEST_ROWS = 512  # With fewer, each pass over the weights does too little.
 
 
 @dataclass(frozen=True)
@@ -53,7 +51,7 @@ class _Fused(torch.autograd.Function):
         ctx.of_bias = torch.zeros(bias.shape, device=device) if learns and bias is not None else None
         scored = (job.targets >= 0).nonzero()[:, 0]
         places = torch.stack([scored, job.targets[scored] - job.ids.start]).to(device, non_blocking=True)
-        parts = math.ceil(len(scored) / max(_FEWEST_ROWS, _LOGITS_AT_ONCE * group.size // job.vocab))
+        parts = math.ceil(len(scored) / head_rows(math.ceil(job.vocab / group.size)))
         for rows, targets in places.tensor_split(parts, dim=1) if parts else ():
             inputs = whole[rows]
             losses, slopes = _cross_entropy(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from mtnlg.config import ModelConfig
 from mtnlg.sharding import parameter_count
-from mtnlg_train.buffer_sizes import BUCKET_ELEMENTS, SENDS_IN_FLIGHT, UPDATE_ELEMENTS
+from mtnlg_train.buffer_sizes import BUCKET_ELEMENTS, SENDS_IN_FLIGHT, UPDATE_ELEMENTS, head_rows
 from mtnlg_train.planner.flops import predicted_share
 from mtnlg_train.planner.shapes import Holding, holdings, widths_of
 from mtnlg_train.planner.timing import micro_batches
@@ -16,7 +16,6 @@ from mtnlg_train.recipe import Recipe
 KINDS = ("weights", "gradients", "optimizer", "activations", "workspace", "runtime")
 # A CPU rank's is Python with torch and DeepSpeed. A GPU's is an allowance for CUDA's context, cuBLAS and NCCL.
 RUNTIME = {"cpu": 350 << 20, "cuda": 2 << 30}
-_LOGITS_AT_ONCE, _FEWEST_HEAD_ROWS = 1 << 25, 512
 # A CPU rank takes smaller tensors from a heap that keeps its gaps. The share is fitted: see docs/planning.md.
 _HEAP_TENSOR_BYTES, _HEAP_GAPS = 32 << 20, 0.4
 
@@ -131,7 +130,7 @@ class _Sizes:
         block = self._kept("none") - self._kept(recipe.recompute)
         block += self.tokens * (widths.up + widths.ffn + 2 * hidden) * self.element
         predicted = self.tokens * predicted_share(self.config, recipe)
-        rows = min(predicted, max(_FEWEST_HEAD_ROWS, _LOGITS_AT_ONCE // widths.vocab))
+        rows = min(predicted, head_rows(widths.vocab))
         head = (
             rows * widths.vocab * (self.element + 4 * (self.device == "cuda")) + 2 * self.tokens * hidden * self.element
         )
