@@ -86,7 +86,8 @@ def _compare(job: Job, grid: Grid) -> dict[str, float]:
                 expected.copy_(weights)  # Each step starts level, or Adam would magnify rounding into a mismatch.
         if theirs:
             say(f"step {step}  {recipe.precision} loss {ours.loss:.6f}  plain torch {theirs.loss:.6f}")
-            note(_LOSS, abs(ours.loss - theirs.loss))
+            # A squared error has the scale of the user's scores, and so has its rounding.
+            note(_LOSS, abs(ours.loss - theirs.loss), max(1.0, theirs.loss) if recipe.task == "regress" else 1.0)
             note(_NORM, abs(ours.gradient_norm - theirs.gradient_norm), theirs.gradient_norm)
             note(_WHOLE, math.hypot(*gradient_errors), theirs.gradient_norm)
             update_norm = max(theirs.update_norm, _SMALLEST_UPDATE * math.hypot(*weight_sizes))
