@@ -45,9 +45,10 @@ def test_glue_is_read_whole_despite_its_stray_quotes(file, count, labels, paired
         ("sentence1\tsentence2\tlabel1\tgold_label\na\tb\tx\tneutral\n", ("a", "b", "neutral"), ("neutral",)),
         ("genre\tsentence1\tsentence2\tscore\ng\ta\tb\t5.000\ng\tc\td\t3.800\n", ("a", "b", "5"), ("score",)),
         ("Text, Label,\n\nfine, 10.0,\n,,\nbad, 9,", ("fine", None, "10"), ("9", "10")),
+        ("text,label\na,1\n\ufefftext,label\nb,0\n", ("a", None, "1"), ("0", "1")),
         ("text,label\na,\uff11\nb,1\nc,other\n", ("a", None, "1"), ("1", "other")),
     ],
-    ids=["cola", "qqp", "qnli", "mnli", "sts-b", "typed", "full-width"],
+    ids=["cola", "qqp", "qnli", "mnli", "sts-b", "typed", "joined", "full-width"],
 )
 def test_the_usual_columns_are_found(tmp_path, content, expected, labels):
     found = read_labelled(written(tmp_path, content))
@@ -84,6 +85,9 @@ def test_every_form_gives_the_same_examples(tmp_path, delimiter, encoding):
         ("text\tlabel\nfine\t1\nnone\t\n", "line 3: 'label'"),
         ('{"text": "a", "label": 1}\n{"text": "b", "label": null}', "line 2: 'label'"),
         ('{"text": "a", "label": 1}\n{"label": 0}', "line 2: it has no 'text'"),
+        ('[\n{"text": "a", "label": 1}\n]', "a JSON list"),
+        ("text;score\na;3,5\nb;1.250,25\nc;1 250,5\n", "line 2: the label '3,5'"),
+        pytest.param('{"text":' + "[" * 100_000, "line 1: the JSON is too deep", id="deep"),
     ],
 )
 def test_a_bad_file_names_the_line_and_cause(tmp_path, content, named):
@@ -108,6 +112,21 @@ def test_squad_answers_lie_where_the_file_says():
     questions = read_questions(shared_data("squad/train-v1.1-part.json.gz"))
     assert len(questions) == 3807
     assert all(x.context.startswith(x.answers[0], x.start) for x in questions)
+
+
+@pytest.mark.parametrize(
+    ("asked", "named"),
+    [
+        ([], "has no questions"),
+        ([{"question": " ", "answers": [{"text": "a"}]}], "paragraph 1: 'question' should be a text"),
+        ([{"question": "Why?", "answers": []}], r"'Why\?' has no answer"),
+        ([{"question": "Why?", "answers": [{"text": "a", "answer_start": np.inf}]}], "paragraph 1: .* infinity"),
+    ],
+)
+def test_a_bad_file_of_questions_names_the_place_and_cause(tmp_path, asked, named):
+    content = json.dumps({"data": [{"paragraphs": [{"context": "a", "qas": asked}]}]})
+    with pytest.raises(MtnlgError, match=named):
+        read_questions(written(tmp_path, content))
 
 
 @pytest.mark.parametrize("seed", range(3))

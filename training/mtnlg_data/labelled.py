@@ -36,7 +36,7 @@ _LABEL_COLUMNS = ("gold_label", "label", "quality", "is_duplicate", "score")
 _COLA_LINE = re.compile(r"\s*[\w-]+\t[01]\t[*?]*\t")
 _COLA_COLUMNS = ["cola_source", "label", "cola_mark", "sentence"]
 _NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]{1,2})?", re.IGNORECASE)
-_COMMA_NUMBER = re.compile(r"[-+]?[0-9]+,[0-9]+")
+_COMMA_NUMBER = re.compile(r"[-+]?([0-9]+[.\s])*[0-9]+,[0-9]+")
 _NO_VALUE = re.compile(r"nan?|n/a|null|[-+]?inf(inity)?|#.*[!?]|#n/a", re.IGNORECASE)
 
 
@@ -59,6 +59,7 @@ class Labelled:
     source: str
     examples: list[Example]
     metric: str | None = None  # The one that the file's task is known by, where that is not the usual one.
+    columns: tuple[str, ...] = ()  # Those that were read.
 
     @cached_property
     def labels(self) -> tuple[str, ...]:
@@ -90,7 +91,10 @@ class Labelled:
 def read_labelled(path: Path, columns: Columns | None = None) -> Labelled:
     require_file(path)
     content = read_text(path)
-    rows = list(read_json_lines(path) if content.lstrip().startswith(("{", "[")) else _named_cells(path, content))
+    opening = content.lstrip()[:1]
+    if opening == "[":
+        raise MtnlgError(f"{path} holds a JSON list. Write one object on each line, as `jq -c '.[]'` does.")
+    rows = list(read_json_lines(path) if opening == "{" else _named_cells(path, content))
     return labelled_rows(path, rows, columns)
 
 
@@ -112,7 +116,7 @@ def labelled_rows(source: Path, rows: Sequence[tuple[int, Row]], columns: Column
             f"{source}, line {line}: the label {stray[:40]!r} stands where a number should. "
             "Write one number, as in 2 or 3.5, or remove the line."
         )
-    return Labelled(str(source), examples, metric)
+    return Labelled(str(source), examples, metric, tuple(filter(None, (first, second, label))))
 
 
 def _stray_label(seen: Collection[str]) -> str | None:
@@ -129,6 +133,8 @@ def _named_cells(path: Path, content: str) -> Iterable[tuple[int, Row]]:
     if repeated := [name for name in header if name and header.count(name) > 1]:
         raise MtnlgError(f"{path} has two columns called {repeated[0][:30]!r}. Rename one.")
     for number, cells in rows:
+        if [cell.strip("\ufeff ") for cell in cells] == header:  # Of joined files. It would make a class of its own.
+            continue
         if any(cell.strip() for cell in cells[len(header) :]) or any(header[len(cells) :]):
             raise MtnlgError(
                 f"{path}, line {number}: {len(cells)} cells under a header of {len(header)}. "
@@ -174,17 +180,25 @@ class Question(NamedTuple):
 def read_questions(path: Path) -> list[Question]:
     """From a file in the form of SQuAD 1.1."""
     require_file(path)
+    questions: list[Question] = []
+    where = "the file"
     try:
-        return [
-            Question(
-                text(paragraph, "context"),
-                text(asked, "question"),
-                [text(answer, "text") for answer in asked["answers"]],
-                int(asked["answers"][0].get("answer_start", -1)),
-            )
-            for article in read_json(path)["data"]
-            for paragraph in article["paragraphs"]
-            for asked in paragraph["qas"]
-        ]
-    except (LookupError, TypeError, ValueError, AttributeError):
-        raise MtnlgError(f"{path} is not SQuAD 1.1, where each question has an answer. Get that version.") from None
+        for number, article in enumerate(read_json(path)["data"], 1):
+            where = f"article {number}"
+            for place, paragraph in enumerate(article["paragraphs"], 1):
+                where = f"article {number}, paragraph {place}"
+                questions += [_question(text(paragraph, "context"), asked) for asked in paragraph["qas"]]
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else error
+        raise MtnlgError(f"{path} is not SQuAD 1.1. In {where}: {cause}. Correct it, or get that version.") from None
+    if not questions:
+        raise MtnlgError(f"{path} has no questions. Give a file in the form of SQuAD 1.1 that has some.")
+    return questions
+
+
+def _question(context: str, asked: Row) -> Question:
+    question, answers = text(asked, "question"), asked["answers"]
+    if not answers:
+        raise ValueError(f"{question[:60]!r} has no answer, as in SQuAD 2.0")
+    start = int(answers[0].get("answer_start", -1))
+    return Question(context, question, [text(answer, "text") for answer in answers], start)

@@ -115,3 +115,7 @@ def _parse(content: str, path: Path, first_line: int) -> Any:
     except json.JSONDecodeError as error:
         place = f"{path}, line {first_line + error.lineno - 1}"
         raise MtnlgError(f"{place}: not valid JSON ({error.msg}). Correct the line, or get the file again.") from None
+    except (RecursionError, ValueError):
+        raise MtnlgError(
+            f"{path}, line {first_line}: the JSON is too deep, or a number too long. Correct it."
+        ) from None
