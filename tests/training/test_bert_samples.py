@@ -10,12 +10,14 @@ import yaml
 
 import tiny
 from mtnlg.errors import MtnlgError
+from mtnlg.huggingface.config import from_fields, to_fields
 from mtnlg.pairs import PairFormat
 from mtnlg.tokenizer import Tokenizer
 from mtnlg_data.indexed import DatasetWriter, IndexedDataset
 from mtnlg_data.labelled import read_questions
 from mtnlg_data.masking import FOLLOWS, MaskedSource
 from mtnlg_data.supervised import SpanSource
+from mtnlg_train.encoder_tasks import with_heads
 from mtnlg_train.job import plan_job
 from mtnlg_train.recipe_file import read_recipe
 
@@ -127,6 +129,8 @@ def plan(tmp_path, monkeypatch):
         "train.tsv": "text\tlabel\n" + "".join(f"word {n}\t{n // 10}\n" for n in range(30)),
         "other.tsv": "text\tlabel\nword\t7\n",
         "pairs.tsv": "text\tpair\tlabel\nword\tword\t1\n",
+        "greek.tsv": "text\tlabel\n" + "\u03bb \u03be\t0\n\u03be \u03bb\t1\n" * 5,
+        "greek.txt": "\u03bb word " * 200,
         "scores.tsv": "text\tlabel\na\t0.5\nb\t1\n",
     }
     for name, content in files.items():
@@ -155,6 +159,18 @@ def test_epochs_count_the_training_samples_and_the_saved_recipe_reads_the_same(p
 def test_a_sorted_file_has_every_label_held_out(plan):
     blend = plan("task=classify data=train.tsv validation_fraction=0.3").blend()
     assert {blend.sources[0].passage(sample.window, 0).target for sample in blend.validation()} == {(0,), (1,), (2,)}
+
+
+def test_many_unknown_tokens_are_pointed_out(plan):
+    for arguments in ("task=classify data=greek.tsv", "data=greek.txt"):
+        assert "does the tokenizer suit this text?" in plan(arguments).notes[-1]
+    assert "0.00% of the tokens unknown; columns 'text', 'label'" in plan("task=classify data=train.tsv").notes[-1]
+
+
+@pytest.mark.parametrize(("task", "labels"), [(None, ()), ("classify", ("a", "b")), ("span", ())])
+def test_a_distilbert_gets_heads_that_transformers_has(task, labels):
+    config = with_heads(from_fields({"model_type": "distilbert"}), task, labels)
+    assert to_fields(config)["model_type"] == "distilbert"
 
 
 @pytest.mark.parametrize(

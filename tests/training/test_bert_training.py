@@ -14,11 +14,13 @@ from torch.nn.utils.rnn import pad_sequence
 
 import tiny
 from launches import finished
+from mtnlg.errors import MtnlgError
 from mtnlg.source import find_model
 from mtnlg.weights import InitialWeights
 from mtnlg_train.job import plan_job
 from mtnlg_train.passages import read_samples
 from mtnlg_train.recipe_file import read_recipe
+from mtnlg_train.run_folder import RunFolder
 
 SETTINGS = "context=32 steps=4 warmup_steps=2 decay=linear validate_every=2"
 RATES = [0.5, 1.0, 0.55, 0.1]  # Of lr.
@@ -264,6 +266,9 @@ def test_a_new_head_starts_at_random_and_epochs_resume_on_another_layout(bert, t
     for key in ("loss", "grad_norm", "lr"):
         assert resumed.column(key) == pytest.approx(whole.column(key), rel=1e-4)
     assert resumed.metrics[-1]["validation_loss"] == pytest.approx(whole.metrics[-1]["validation_loss"], rel=1e-4)
+
+    with contextlib.chdir(bert.path), pytest.raises(MtnlgError, match="began with other examples"):
+        plan_job(read_recipe(Path("recipe.yaml"), [*arguments.split(), "data=dev.tsv"]), RunFolder(resumed.path))
 
 
 def test_pre_training_resumes_bit_for_bit(bert, tmp_path):

@@ -11,7 +11,7 @@ from mtnlg.errors import MtnlgError
 from mtnlg.pairs import PairFormat
 from mtnlg.tokenizer import Tokenizer
 from mtnlg_data.indexed import IndexedDataset
-from mtnlg_data.passages import Passage, PassageSource
+from mtnlg_data.passages import Passage, PassageSource, unknown_tokens
 from mtnlg_data.samples import held_out
 
 FOLLOWS, UNRELATED = 0, 1  # The pair's labels, as in BERT's published weights.
@@ -63,6 +63,13 @@ class MaskedSource(PassageSource):
                 f"{dataset.prefix} has {len(dataset.tokens):,} tokens, but a context of {context:,} needs "
                 f"{(2 + self.validation_windows) * self._room:,}. Add text, or shorten the context."
             )
+
+    @property
+    def summary(self) -> str:
+        return (
+            f"{self.training_windows:,} windows to train on and {self.validation_windows:,} held out; "
+            f"{unknown_tokens(self._dataset.probe(), self._tokenizer)}"
+        )
 
     def passage(self, window: int, key: int) -> Passage:
         held = window >= self.training_windows

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mtnlg.tokenizer import Tokenizer
 from mtnlg_data.samples import Source
 
 _NOTHING = np.zeros(0, np.int64)
+WORRYING_UNKNOWN_SHARE = 0.01
 
 
 class Passage(NamedTuple):
@@ -32,3 +34,10 @@ class PassageSource(Source, ABC):
 
     @abstractmethod
     def metrics(self, verdicts: Sequence[Any]) -> dict[str, float]: ...
+
+
+def unknown_tokens(ids: np.ndarray, tokenizer: Tokenizer) -> str:
+    """Text that the vocabulary cannot spell trains without an error, and makes masked words look easy."""
+    share = np.count_nonzero(ids == tokenizer.unk_id) / len(ids)
+    doubt = " (that is many: does the tokenizer suit this text?)" if share > WORRYING_UNKNOWN_SHARE else ""
+    return f"{share:.2%} of the tokens unknown{doubt}"

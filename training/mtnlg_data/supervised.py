@@ -13,7 +13,7 @@ from mtnlg.errors import MtnlgError
 from mtnlg.pairs import PairFormat, Span, Window, best_span
 from mtnlg_data.labelled import Example, Question
 from mtnlg_data.metrics import label_metrics, squad_metrics
-from mtnlg_data.passages import Passage, PassageSource
+from mtnlg_data.passages import Passage, PassageSource, unknown_tokens
 from mtnlg_data.permutation import permuted
 from mtnlg_data.samples import held_out
 
@@ -45,13 +45,14 @@ class SupervisedSource(PassageSource):
     summary: str
     validation_examples: int
 
-    def __init__(self, training: list[Passage], validation: list[Passage]) -> None:
+    def __init__(self, layout: PairFormat, training: list[Passage], validation: list[Passage]) -> None:
         self._passages = training + validation
         self.training_windows, self.validation_windows = len(training), len(validation)
         digest = xxhash.xxh3_128()
         for passage in training:
             digest.update(passage.ids.tobytes() + repr(passage.target).encode())
         self.identity = digest.hexdigest()
+        self._unknown = unknown_tokens(np.concatenate([passage.ids for passage in training]), layout.tokenizer)
 
     def passage(self, window: int, key: int) -> Passage:
         return self._passages[window]
@@ -68,12 +69,12 @@ class LabelSource(SupervisedSource):
             Passage(np.array(pair.ids, "<i4"), pair.boundary, (target,))
             for pair, target in zip(pairs, targets, strict=True)
         ]
-        super().__init__(passages[: len(training)], passages[len(training) :])
+        super().__init__(layout, passages[: len(training)], passages[len(training) :])
         self._labels, self.validation_examples = labels, len(validation)
         self.summary = (
             f"{len(training):,} {'pairs of texts' if seconds else 'texts'} to train on and {len(validation):,} to "
             f"validate on, of {fmean(len(pair.ids) for pair in pairs):.0f} tokens on average; "
-            f"{sum(pair.dropped > 0 for pair in pairs):,} cut to {layout.limit}"
+            f"{sum(pair.dropped > 0 for pair in pairs):,} cut to {layout.limit}; {self._unknown}"
         )
 
     def verdict(self, window: int, logits: np.ndarray) -> tuple[float, float]:
@@ -96,11 +97,11 @@ class SpanSource(SupervisedSource):
         self._windows = [
             (n, window) for n, q in enumerate(validation) for window in layout.windows(q.question, q.context)
         ]
-        super().__init__(passages, [_passage(validation[number], window) for number, window in self._windows])
+        super().__init__(layout, passages, [_passage(validation[number], window) for number, window in self._windows])
         lost = len(training) - len(usable)
         self.summary = (
             f"{len(usable):,} questions in {len(passages):,} windows to train on, "
-            f"and {len(validation):,} in {len(self._windows):,} to validate on"
+            f"and {len(validation):,} in {len(self._windows):,} to validate on; {self._unknown}"
         ) + (f"; {lost:,} left out, as their answers are not in their contexts" if lost else "")
 
     def verdict(self, window: int, logits: np.ndarray) -> tuple[int, Span]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
+from mtnlg.huggingface.encoders import model_type
 from mtnlg.pairs import PairFormat
 from mtnlg.sharding import sharding_table
 from mtnlg_data.documents import first_record
@@ -54,10 +55,12 @@ def require_plain_text(path: Path, text_key: str | None) -> None:
 def with_heads(config: ModelConfig, task: str | None, labels: tuple[str, ...] = ()) -> ModelConfig:
     """With just the heads that `task` trains. Without one, that is pre-training."""
     if task is None:
-        tasks = ("mask",) if "mask" in config.tasks and "pair" not in config.tasks else ("mask", "pair")
+        pairs = "pair" in config.tasks or ("mask" not in config.tasks and config.segments > 1)
+        tasks = ("mask", "pair") if pairs else ("mask",)
     else:
         tasks = ("span",) if task == "span" else ("classify",)
-    pooler = (config.pooler or "tanh") if {"pair", "classify"}.intersection(tasks) else None
+    usual = "relu" if model_type(config) == "distilbert" else "tanh"  # With the other, it could not be exported.
+    pooler = (config.pooler or usual) if {"pair", "classify"}.intersection(tasks) else None
     return config.model_copy(update={"tasks": tasks, "labels": labels, "pooler": pooler, "multi_label": False})
 
 
@@ -83,7 +86,7 @@ def head_notes(before: ModelConfig, after: ModelConfig) -> Iterator[str]:
 
 
 def open_examples(
-    recipe: Recipe, config: ModelConfig, layout: PairFormat, resuming: bool, limit: int | None
+    recipe: Recipe, config: ModelConfig, layout: PairFormat, limit: int | None
 ) -> tuple[SupervisedSource, tuple[str, ...]]:
     """The samples of the recipe's task, with up to `limit` examples to validate on; and the model's labels."""
     paths = [Path(source.path).expanduser() for source in recipe.data]
@@ -95,13 +98,15 @@ def open_examples(
     columns = [Columns(source.text_key, source.pair_key, source.label_key) for source in recipe.data]
     files = list(map(read_labelled, paths, columns))
     training = Labelled(", ".join(map(str, paths)), [example for file in files for example in file.examples])
-    labels = config.labels if resuming else _labels(training, config, recipe.task == "regress")
+    labels = _labels(training, config, recipe.task == "regress")
 
     def targets(labelled: Labelled) -> list[Target]:
         return list(zip(labelled.examples, labelled.targets(labels), strict=True))
 
     given = targets(read_labelled(held, columns[0])) if held else None
     source = LabelSource(layout, *divide(targets(training), given, recipe.validation_fraction, limit), len(labels))
+    read = dict.fromkeys(name for file in files for name in file.columns)
+    source.summary += f"; columns {', '.join(map(repr, read))}"
     if len(labels) > 1:
         shown = [repr(label) for label in labels[:_MOST_LABELS_SHOWN]] + ["..."] * (len(labels) > _MOST_LABELS_SHOWN)
         source.summary += f"; {len(labels):,} labels: {', '.join(shown)}"

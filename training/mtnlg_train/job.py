@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from mtnlg.config import ModelConfig
+from mtnlg.errors import MtnlgError
 from mtnlg.pairs import PairFormat
 from mtnlg.source import ModelSource
 from mtnlg.tokenizer import Tokenizer
@@ -132,10 +133,16 @@ def _with_examples(draft: Draft, recipe: Recipe, start: Start, run: RunFolder | 
     limit = recipe.validation_samples if "validation_samples" in draft.given else None
     with draft.checking("data"):
         layout = PairFormat(start.tokenizer, recipe.context or start.config.context)
-        examples, labels = open_examples(recipe, start.config, layout, saved is not None, limit)
+        examples, labels = open_examples(recipe, start.config, layout, limit)
         config = with_heads(start.config, recipe.task, labels)
         job = Job(recipe, config, start.source, start.tokenizer, (), run, saved, (examples.summary,), examples)
         job.blend()  # A resumed run's settings must be those that it was saved with.
+        # Other examples would carry on from the last task's weights, and could hold out what was trained on.
+        if saved and (examples.identity not in saved.state.data["positions"] or labels != start.config.labels):
+            raise MtnlgError(
+                f"the run in {saved.run} began with other examples to train on, and cannot resume with these. "
+                "Start a new run with --out, or change data and validation_data back."
+            )
     draft.raise_mistakes()
     return job
 
@@ -163,8 +170,11 @@ def _with_text(
     config = with_heads(start.config, None) if is_encoder else start.config
     job = Job(recipe, config, start.source, start.tokenizer, datasets, run, saved)
     with draft.checking("data"):
-        opened = zip(recipe.data, job.blend().sources, strict=True)
-        notes = [f"{named.path}: {source.summary}" for named, source in opened if isinstance(source, ExampleSource)]
+        notes = [
+            f"{named.path}: {source.summary}"
+            for named, source in zip(recipe.data, job.blend().sources, strict=True)
+            if isinstance(source, ExampleSource | MaskedSource)
+        ]
         job = replace(job, notes=tuple(notes))
     for dataset, source in zip(datasets, recipe.data, strict=True):  # The user knows the text, not its cached tokens.
         draft.mistakes = [mistake.replace(str(dataset), source.path) for mistake in draft.mistakes]
