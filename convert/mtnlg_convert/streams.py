@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
 from itertools import chain
 from typing import NamedTuple, TypeVar
 
@@ -16,6 +16,7 @@ from mtnlg import regions
 from mtnlg.checkpoint.reader import Checkpoint
 from mtnlg.errors import MtnlgError
 from mtnlg.pieces.manifest import is_norm
+from mtnlg.precisions import PRECISIONS
 from mtnlg.regions import Region
 from mtnlg.scratch import Scratch
 from mtnlg.sharding import stored_entries
@@ -23,7 +24,6 @@ from mtnlg.tensor_file import TensorStream, as_integers, bytes_of
 from mtnlg.weights import CHUNK_ELEMENTS, WEIGHT, Weights
 from mtnlg_convert.progress import ByteProgress
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Transposing takes a pass over the whole stored matrix for each band of its columns, so bands are wide.
 BAND_BYTES = 1 << 27
 _STRIP = 64  # Columns that are transposed together, so that their cache lines are used up before they are evicted.
@@ -56,7 +56,7 @@ class Streams:
         progress: ByteProgress | None = None,
     ) -> None:
         self._fp32_norms = fp32_norms
-        self._weights, self._weight_dtype = weights, _DTYPES[dtype] if dtype else None
+        self._weights, self._weight_dtype = weights, PRECISIONS[dtype] if dtype else None
         self.config = weights.config
         self.states = (WEIGHT,) if weights_only else weights.states
         self.training = weights.manifest.training if isinstance(weights, Checkpoint) and not weights_only else None
@@ -108,14 +108,19 @@ class Streams:
         return TensorStream(dtype, regions.shape_of(written), chunks())
 
     def side_by_side(self, job: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
-        """For jobs that read these streams. After an error or a signal, the others end at their next chunk."""
+        """For jobs that read these streams. An error or a signal ends the streams for good, at their next chunk."""
         pool, self._readers = ThreadPoolExecutor(_THREADS), _THREADS
         try:
-            return list(pool.map(job, items))
-        finally:
+            futures = [pool.submit(job, item) for item in items]
+            for future in as_completed(futures):  # In their order, a failure would wait for the shards before it.
+                future.result()
+            return [future.result() for future in futures]
+        except BaseException:
             self._stopped = True
+            raise
+        finally:
             pool.shutdown(cancel_futures=True)
-            self._readers, self._stopped = 1, False
+            self._readers = 1
 
     def stacked(self, name: str, boxes: Sequence[Region], transposed: bool = False) -> TensorStream:
         """Boxes of a weight, one below the other."""

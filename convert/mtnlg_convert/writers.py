@@ -35,7 +35,7 @@ def write_checkpoint(destination: Path, streams: Streams, layout: Layout, tokeni
     publish(destination)
 
 
-def write_shards(destination: Path, streams: Streams, layout: Layout) -> list[Slice]:
+def write_shards(destination: Path, streams: Streams, layout: Layout) -> None:
     """With their manifest, and compared with the source."""
 
     def write(ranks: tuple[int, int]) -> list[Slice]:
@@ -51,7 +51,6 @@ def write_shards(destination: Path, streams: Streams, layout: Layout) -> list[Sl
     slices = [item for shard in shards for item in shard]
     write_manifest(destination, streams.config, layout, slices, streams.training)
     compare(streams, Checkpoint(staging_folder(destination)))
-    return slices
 
 
 def write_huggingface(destination: Path, streams: Streams, fields: dict[str, Any], tokenizer: Tokenizer | None) -> None:

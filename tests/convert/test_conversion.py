@@ -172,7 +172,8 @@ def test_a_bit_that_changes_on_its_way_to_the_disk_is_caught(tmp_path, monkeypat
     assert names_in(tmp_path) == []
 
 
-def test_a_failed_job_stops_the_one_beside_it(monkeypatch):
+@pytest.mark.parametrize("failing", [[True, False], [False, True]])
+def test_a_failed_job_stops_the_one_beside_it(monkeypatch, failing):
     monkeypatch.setattr(streams, "CHUNK_ELEMENTS", 1)
     source, begun, rows = streams.Streams(Checkpoint(TRAINED), None, weights_only=True), threading.Event(), []
 
@@ -186,7 +187,7 @@ def test_a_failed_job_stops_the_one_beside_it(monkeypatch):
             time.sleep(0.05)
 
     with pytest.raises(MtnlgError, match="no room"):
-        source.side_by_side(job, [True, False])
+        source.side_by_side(job, failing)
     assert 0 < len(rows) < source.config.vocab
 
 

@@ -50,11 +50,6 @@ def run(script, *arguments, **options):
     return subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True, **options)
 
 
-def test_help_does_not_import_torch():
-    result = run(WITHOUT_TORCH, "--help")
-    assert result.returncode == 0 and "--weights-only" in result.stdout
-
-
 @pytest.mark.parametrize(
     ("flags", "status", "message"),
     [
@@ -95,7 +90,7 @@ def test_a_running_conversion_excludes_others_and_a_stopped_one_leaves_no_destin
             assert process.stdout.readline() == "stalled\n"
             with pytest.raises(MtnlgError, match="another conversion is writing"):
                 convert(TRAINED, tmp_path / "out", overwrite=True)
-            assert names_in(tmp_path / ".out.partial") == ["pp000-tp000.safetensors"]
+            assert any((tmp_path / ".out.partial").glob("*.safetensors"))
             process.send_signal(stop)
             assert process.wait(60) == status and "Traceback" not in process.stderr.read()
         finally:

@@ -16,12 +16,13 @@ from mtnlg.checkpoint.reader import Checkpoint
 from mtnlg.errors import MtnlgError
 from mtnlg.layout import stage_of
 from mtnlg.pieces.manifest import CONVERT_AGAIN, Conversion, Piece, Weight, rank_name
+from mtnlg.precisions import PRECISIONS
 from mtnlg.quantization import QuantizedShard
 from mtnlg.sharding import shard_of
 from mtnlg.tensor_file import CHECKSUM_BLOCK_BYTES, StoredTensor, TensorStream, read_header, write_tensors
 from mtnlg.weights import WEIGHT
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "int32": torch.int32}
+DTYPES = PRECISIONS | {"int32": torch.int32}
 
 
 class Placed(NamedTuple):

@@ -16,6 +16,7 @@ from mtnlg.errors import MtnlgError
 from mtnlg.hollow import without_tasks
 from mtnlg.layout import stage_of
 from mtnlg.parallel import Parts
+from mtnlg.precisions import PRECISIONS
 from mtnlg.source import ModelSource
 from mtnlg_serve.backends.base import PAGE_SIZE, BackendOptions, NetworkLoader, RankLink
 from mtnlg_serve.backends.cuda.device import Gpu, Interpreter, upload
@@ -23,7 +24,6 @@ from mtnlg_serve.backends.cuda.kernels.common import INTERPRETED
 from mtnlg_serve.backends.cuda.network import load_model
 from mtnlg_serve.backends.cuda.plan import Shape
 from mtnlg_serve.backends.groups import join_tensor_ranks
-from mtnlg_serve.backends.reference.rank import DTYPES
 
 
 class AnyPlan(Protocol):
@@ -39,7 +39,8 @@ class CudaRank(ABC):
         torch.set_num_threads(options.threads)
         self._processor = Interpreter() if INTERPRETED else Gpu(link.local_rank)
         self._processor.use()
-        config, self._dtype, self.device = without_tasks(source.config), DTYPES[options.dtype], self._processor.device
+        config = without_tasks(source.config)
+        self._dtype, self.device = PRECISIONS[options.dtype], self._processor.device
         self.group, self.device_group = join_tensor_ranks(link, self.device)
         self._stage = stage = stage_of(config, link.stages, link.stage)
         precision = f"{options.quantize} weights, {options.dtype}" if options.quantize else options.dtype

@@ -8,11 +8,10 @@ from mtnlg.hollow import without_tasks
 from mtnlg.layout import Stage, stage_of
 from mtnlg.model import Model
 from mtnlg.parallel import Parts
+from mtnlg.precisions import PRECISIONS
 from mtnlg.source import ModelSource
 from mtnlg_serve.backends.base import BackendOptions, Network, NetworkLoader, RankLink
 from mtnlg_serve.backends.groups import join_tensor_ranks
-
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class TorchRank:
@@ -29,7 +28,7 @@ class TorchRank:
 
         torch.set_num_threads(options.threads)
         device = device or (torch.device("cuda", link.local_rank) if torch.cuda.is_available() else torch.device("cpu"))
-        self.device, self._dtype = device, DTYPES[options.dtype]
+        self.device, self._dtype = device, PRECISIONS[options.dtype]
         self.group, self.device_group = join_tensor_ranks(link, device)
         self._stage = stage_of(source.config, link.stages, link.stage)
         parts = Parts(without_tasks(source.config), self.device_group, dtype=self._dtype, device=device)
