@@ -1,4 +1,4 @@
-"""Reading users' JSON, and making a folder appear only when it is whole."""
+"""Reading users' JSON, finding the cache, and making a folder appear only when it is whole."""
 
 from __future__ import annotations
 
@@ -22,6 +22,10 @@ def read_json_object(path: Path) -> dict[str, Any]:
     if not isinstance(content := read_json(path), dict):
         raise MtnlgError(f"{path} must hold a JSON object. Mend it, or copy it again.")
     return content
+
+
+def cache_folder(name: str) -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "mtnlg", name)
 
 
 def staging_folder(destination: Path) -> Path:

@@ -117,17 +117,17 @@ class StoredTensor:
             target[start : start + step] = np.ndarray(part.shape, target.dtype, part._bytes(0, part.size), 0, strides)
 
 
+def damaged(path: Path, reason: str) -> MtnlgError:
+    return MtnlgError(f"{path} is damaged: {reason}. Copy or download it again.")
+
+
 def read_header(path: Path) -> dict[str, StoredTensor]:
     """The tensors in a file, each checked to be all there."""
-
-    def damaged(reason: str) -> MtnlgError:
-        return MtnlgError(f"{path} is damaged: {reason}. Copy or download it again.")
-
     file_size = path.stat().st_size
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         if length > min(file_size - 8, _MAX_HEADER_BYTES):
-            raise damaged("it has no whole safetensors header (is it cut short, or a Git LFS pointer?)")
+            raise damaged(path, "it has no whole safetensors header (is it cut short, or a Git LFS pointer?)")
         try:
             tensors = {}
             for key, item in json.loads(file.read(length)).items():
@@ -136,12 +136,14 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
                     place = (8 + length + start, stop - start, row_major_strides(shape))
                     tensors[key] = StoredTensor(path, key, str(item["dtype"]), shape, *place)
         except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
-            raise damaged("its safetensors header cannot be read") from error
+            raise damaged(path, "its safetensors header cannot be read") from error
     for key, tensor in tensors.items():
         if tensor.offset < 8 + length or tensor.offset + tensor.size > file_size:
-            raise damaged(f"it ends before {key} does")
+            raise damaged(path, f"it ends before {key} does")
         if tensor.dtype_name in DTYPES and tensor.size != math.prod(tensor.shape) * tensor.dtype.itemsize:
-            raise damaged(f"{key} has {tensor.size} bytes, which is not {list(tensor.shape)} of {tensor.dtype_name}")
+            raise damaged(
+                path, f"{key} has {tensor.size} bytes, which is not {list(tensor.shape)} of {tensor.dtype_name}"
+            )
     return tensors
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import sys
 from collections.abc import Sequence
@@ -14,6 +13,7 @@ from typing import Any
 from mtnlg.checkpoint.manifest import MANIFEST
 from mtnlg.checkpoint.runs import in_use, saved_steps
 from mtnlg.errors import MtnlgError
+from mtnlg.files import cache_folder
 from mtnlg.source import find_model
 from mtnlg_eval.engines import is_url
 from mtnlg_eval.journal import digest
@@ -41,7 +41,7 @@ def score_model(
         if output:
             journal = output.with_name(f".{output.name}.partial")
         else:
-            cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mtnlg" / "evaluations"
+            cache = cache_folder("evaluations")
             journal = cache / f"{digest([engine.identity, [task.name for task, _ in tasks], asdict(options)])}.partial"
         journal.parent.mkdir(parents=True, exist_ok=True)
         scores = evaluate(model, tasks, options, journal)

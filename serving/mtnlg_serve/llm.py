@@ -7,10 +7,9 @@ import threading
 import warnings
 import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from mtnlg.errors import MtnlgError
 from mtnlg_serve.api.abilities import require, tasks_of
@@ -20,6 +19,7 @@ from mtnlg_serve.api.transcript import Piece, Transcript, join_pieces
 from mtnlg_serve.engine.deployment import plan_deployment
 from mtnlg_serve.engine.messages import Request
 from mtnlg_serve.engine.runners import InProcess, InWorkers, Runner
+from mtnlg_serve.replies import ChatReply, Reply, Score, chat_reply_of, reply_of
 from mtnlg_serve.settings import read_settings
 
 if TYPE_CHECKING:
@@ -33,42 +33,6 @@ if TYPE_CHECKING:
     from mtnlg_serve.tasks.spans import AnswersReply
 
 Examples = Sequence[Mapping[str, Any]]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Reply:
-    """One choice for one prompt. The logprob fields are None unless asked for; a prompt's first token has none."""
-
-    text: str
-    token_ids: list[int]
-    finish_reason: Literal["stop", "length"]
-    prompt_token_ids: list[int]
-    logprobs: list[float] | None
-    top_logprobs: list[dict[int, float]] | None
-    prompt_logprobs: list[float | None] | None
-    prompt_top_logprobs: list[dict[int, float] | None] | None
-
-
-@dataclass(frozen=True, kw_only=True)
-class Score:
-    """How likely one choice is to follow a context."""
-
-    logprob: float  # The sum of `logprobs`.
-    token_ids: list[int]
-    logprobs: list[float]
-
-
-@dataclass(frozen=True, kw_only=True)
-class ChatReply:
-    """One choice for a conversation. `message` has OpenAI's shape, ready to append to the messages."""
-
-    content: str
-    tool_calls: list[dict[str, Any]]
-    message: dict[str, Any]
-    finish_reason: Literal["stop", "length", "tool_calls"]
-    token_ids: list[int]
-    prompt_token_ids: list[int]
-    logprobs: list[dict[str, Any]] | None
 
 
 class LLM:
@@ -183,7 +147,7 @@ class LLM:
             }
         )
         requests = [self._intake.generation(prompt, sampling) for prompt in _as_many(prompts)]
-        return [_reply(piece) for piece in self._run(requests)]
+        return [reply_of(piece) for piece in self._run(requests)]
 
     def score(self, context: Prompt, choices: Sequence[Prompt]) -> list[Score]:
         """The log-probability of each choice after `context`, which is computed once."""
@@ -203,7 +167,7 @@ class LLM:
                 raise MtnlgError(f"{option}: only the server has this option. Leave it out.")
         chat = Chat({"messages": _plain(messages), **options}, "", self._spellings)
         pieces = self._run(chat.requests(self._intake))
-        return [_chat_reply(*pair) for pair in zip(pieces, chat.reply(pieces)["choices"], strict=True)]
+        return [chat_reply_of(*pair) for pair in zip(pieces, chat.reply(pieces)["choices"], strict=True)]
 
     def answer(
         self,
@@ -351,31 +315,3 @@ def _plain(value: Any) -> Any:
 
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else _plain(value)
-
-
-def _chat_reply(piece: Piece, choice: dict[str, Any]) -> ChatReply:
-    message = choice["message"]
-    return ChatReply(
-        content=message["content"] or "",
-        tool_calls=message.get("tool_calls", []),
-        message=message,
-        finish_reason=choice["finish_reason"],
-        token_ids=piece.tokens,
-        prompt_token_ids=list(piece.request.prompt),
-        logprobs=choice["logprobs"] and choice["logprobs"]["content"],
-    )
-
-
-def _reply(piece: Piece) -> Reply:
-    sampling, own, prompt = piece.request.sampling, piece.logprobs, piece.prompt_logprobs
-    has_top = sampling.top_logprobs > 0
-    return Reply(
-        text=piece.text,
-        token_ids=piece.tokens,
-        finish_reason="stop" if piece.finish_reason == "stop" else "length",
-        prompt_token_ids=list(piece.request.prompt),
-        logprobs=[logprob for logprob, _ in own] if sampling.logprobs else None,
-        top_logprobs=[dict(top) for _, top in own] if sampling.logprobs and has_top else None,
-        prompt_logprobs=[None, *(logprob for logprob, _ in prompt)] if sampling.prompt_logprobs else None,
-        prompt_top_logprobs=[None, *(dict(top) for _, top in prompt)] if sampling.prompt_logprobs and has_top else None,
-    )

@@ -19,7 +19,7 @@ from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
 from mtnlg.checkpoint.manifest import read_manifest
 from mtnlg.command import printable
 from mtnlg.errors import MtnlgError
-from mtnlg.files import read_json_object
+from mtnlg.files import cache_folder, read_json_object
 from mtnlg.pieces.builder import Builder, sizes_for
 from mtnlg.pieces.library import Library
 from mtnlg.pieces.manifest import PIECES, Piece, PiecesManifest, rank_name, read_pieces
@@ -169,7 +169,7 @@ class Engines:
 
 
 def user_cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "mtnlg", ENGINES)
+    return cache_folder(ENGINES)
 
 
 def _writable(folder: Path) -> bool:

@@ -21,7 +21,7 @@ from torch import _weights_only_unpickler as weights_only
 from torch import serialization
 
 from mtnlg.errors import MtnlgError
-from mtnlg.tensor_file import DTYPE_NAMES, Record, StoredTensor, extent
+from mtnlg.tensor_file import DTYPE_NAMES, Record, StoredTensor, damaged, extent
 from mtnlg.torch_file.container import find_pickle, open_archive, strings_in
 
 _CRC_BYTES = 1 << 22
@@ -77,7 +77,7 @@ class TorchFile:
         try:
             return {key: self._place(key, tensor) for key, tensor in _leaves(tree, ())}
         except RecursionError as error:
-            raise _damaged(self.path, "a dict in it holds itself") from error
+            raise damaged(self.path, "a dict in it holds itself") from error
 
     def _place(self, key: str, tensor: torch.Tensor) -> StoredTensor:
         record = self._records.get(tensor.untyped_storage()._cdata) if tensor.layout == torch.strided else None
@@ -87,7 +87,7 @@ class TorchFile:
         start, size = width * int(tensor.storage_offset()), width * extent(shape, strides)
         kind = DTYPE_NAMES.get(tensor.dtype, str(tensor.dtype))
         if size and start + size > record.size:
-            raise _damaged(self.path, f"{key} has {record.size - start} bytes, which is not {list(shape)} of {kind}")
+            raise damaged(self.path, f"{key} has {record.size - start} bytes, which is not {list(shape)} of {kind}")
         return StoredTensor(self.path, key, kind, shape, record.offset + start, size, strides, record)
 
     def _unpickle(self, pickled: BinaryIO) -> Any:
@@ -149,11 +149,7 @@ def check_crc(tensor: StoredTensor) -> None:
         for start in range(0, size, _CRC_BYTES):
             crc = zlib.crc32(file.read(min(_CRC_BYTES, size - start)), crc)
     if crc != expected:
-        raise _damaged(tensor.path, f"{tensor.key} fails its checksum")
-
-
-def _damaged(path: Path, reason: str) -> MtnlgError:
-    return MtnlgError(f"{path} is damaged: {reason}. Copy or download it again.")
+        raise damaged(tensor.path, f"{tensor.key} fails its checksum")
 
 
 def _leaves(tree: Any, keys: tuple[str, ...]) -> Iterator[tuple[str, torch.Tensor]]:

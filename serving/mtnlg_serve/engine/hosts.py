@@ -20,10 +20,10 @@ from time import monotonic
 from typing import Any
 
 from mtnlg.errors import MtnlgError
+from mtnlg.host import die_with_parent
 from mtnlg_serve.engine.channel import encode
 from mtnlg_serve.engine.machine import Site
 from mtnlg_serve.engine.peers import Peer, plain_address
-from mtnlg_serve.engine.pulse import die_with_parent
 
 _MEETING_SECONDS = 300  # torchrun starts all hosts at once, but Python may be on a slow shared disk.
 _GREETING_SECONDS = 5

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import faulthandler
 import mmap
 import os
@@ -12,14 +11,9 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-_PR_SET_PDEATHSIG = 1
 _COUNT_BYTES = 8
 _TELL_YOUR_STACK = signal.SIGUSR1
 _FRAME = re.compile(r'File "(?:.*/)?(.+)", line (\d+) in (.+)')
-
-
-def die_with_parent() -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 class Pulse:

@@ -17,12 +17,13 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from mtnlg.errors import MtnlgError
+from mtnlg.host import die_with_parent
 from mtnlg_serve.backends.base import RankLink
 from mtnlg_serve.engine.channel import SIGN_OF_LIFE, Inbox, encode
 from mtnlg_serve.engine.deployment import Deployment
 from mtnlg_serve.engine.gauges import Gauges
 from mtnlg_serve.engine.messages import Request
-from mtnlg_serve.engine.pulse import Pulse, die_with_parent
+from mtnlg_serve.engine.pulse import Pulse
 
 if TYPE_CHECKING:
     from mtnlg_serve.engine.loading import AnyEngine

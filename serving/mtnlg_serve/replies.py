@@ -1,0 +1,72 @@
+"""What `LLM` returns for a generation, a score and a conversation."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from mtnlg_serve.api.transcript import Piece
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reply:
+    """One choice for one prompt. The logprob fields are None unless asked for; a prompt's first token has none."""
+
+    text: str
+    token_ids: list[int]
+    finish_reason: Literal["stop", "length"]
+    prompt_token_ids: list[int]
+    logprobs: list[float] | None
+    top_logprobs: list[dict[int, float]] | None
+    prompt_logprobs: list[float | None] | None
+    prompt_top_logprobs: list[dict[int, float] | None] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Score:
+    """How likely one choice is to follow a context."""
+
+    logprob: float  # The sum of `logprobs`.
+    token_ids: list[int]
+    logprobs: list[float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatReply:
+    """One choice for a conversation. `message` has OpenAI's shape, ready to append to the messages."""
+
+    content: str
+    tool_calls: list[dict[str, Any]]
+    message: dict[str, Any]
+    finish_reason: Literal["stop", "length", "tool_calls"]
+    token_ids: list[int]
+    prompt_token_ids: list[int]
+    logprobs: list[dict[str, Any]] | None
+
+
+def chat_reply_of(piece: Piece, choice: dict[str, Any]) -> ChatReply:
+    message = choice["message"]
+    return ChatReply(
+        content=message["content"] or "",
+        tool_calls=message.get("tool_calls", []),
+        message=message,
+        finish_reason=choice["finish_reason"],
+        token_ids=piece.tokens,
+        prompt_token_ids=list(piece.request.prompt),
+        logprobs=choice["logprobs"] and choice["logprobs"]["content"],
+    )
+
+
+def reply_of(piece: Piece) -> Reply:
+    sampling, own, prompt = piece.request.sampling, piece.logprobs, piece.prompt_logprobs
+    has_top = sampling.top_logprobs > 0
+    return Reply(
+        text=piece.text,
+        token_ids=piece.tokens,
+        finish_reason="stop" if piece.finish_reason == "stop" else "length",
+        prompt_token_ids=list(piece.request.prompt),
+        logprobs=[logprob for logprob, _ in own] if sampling.logprobs else None,
+        top_logprobs=[dict(top) for _, top in own] if sampling.logprobs and has_top else None,
+        prompt_logprobs=[None, *(logprob for logprob, _ in prompt)] if sampling.prompt_logprobs else None,
+        prompt_top_logprobs=[None, *(dict(top) for _, top in prompt)] if sampling.prompt_logprobs and has_top else None,
+    )
