@@ -7,7 +7,6 @@ import argparse
 import json
 import os
 import shutil
-import signal
 import statistics
 import subprocess
 import sys
@@ -26,7 +25,7 @@ from torch.nn import functional
 
 from convert import copy_weights
 from mtnlg import regions
-from mtnlg.command import positive_int, run_command
+from mtnlg.command import positive_int, run_command, unwind_on_termination
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
 from mtnlg.layout import Layout
@@ -201,5 +200,5 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Unwinding removes the model.
+    unwind_on_termination()
     run_command("benchmarks/full_width.py", main)

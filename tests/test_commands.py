@@ -74,6 +74,11 @@ def test_the_listed_names_and_formats_are_those_that_exist():
     assert samples == {path.name for path in (ROOT / "tests/fixtures").iterdir()}
 
 
+def test_the_reference_lists_our_environment_variables():
+    sources = "".join(path.read_text() for path in ROOT.glob("[!.]*/mtnlg*/**/*.py"))
+    assert set(re.findall(r"\bMTNLG_[A-Z_]+", sources)) == set(re.findall(r"\bMTNLG_[A-Z_]+", REFERENCE))
+
+
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, heading in re.findall(r"\]\((?!https?:)([^)#\s]*)(?:#([^)]*))?\)", page.read_text()):

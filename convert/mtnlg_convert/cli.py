@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import signal
-import sys
 from collections.abc import Sequence
 from typing import Any
 
-from mtnlg.command import Parser, positive_int, printable, run_command
+from mtnlg.command import Parser, positive_int, printable, run_command, unwind_on_termination
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -19,9 +17,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             parser.error(f"--inspect writes nothing. Drop {' and '.join(flags)}.")
     elif arguments["destination"] is None:
         parser.error("name DEST, the folder to make, or pass --inspect.")
-    for stop in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(stop) == signal.SIG_DFL:  # nohup's choice stands.
-            signal.signal(stop, lambda number, _: sys.exit(128 + number))  # Unwinding removes the unfinished output.
+    unwind_on_termination()
     run_command("mtnlg-convert", lambda: (_inspect if inspect else _convert)(arguments))
 
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import io
 import os
 import select
+import signal
 import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -66,8 +68,17 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
+def unwind_on_termination() -> None:
+    """SIGTERM and SIGHUP then run every `finally`, and give the status that a shell would report."""
+    for stop in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(stop) == signal.SIG_DFL:  # nohup's choice stands.
+            signal.signal(stop, lambda number, _: sys.exit(128 + number))
+
+
 def run_command(name: str, body: Callable[[], int | None]) -> NoReturn:
     """Run a command's body and exit: with 1 and a plain message on a user's error, with 130 on Ctrl-C."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # An ASCII locale must not cost a finished result.
     try:
         status = body() or 0
         sys.stdout.flush()

@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import argparse
-import io
 import os
 import re
-import signal
-import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from mtnlg.command import Parser, positive_int, printable, run_command, whole_number
+from mtnlg.command import Parser, positive_int, printable, run_command, unwind_on_termination, whole_number
 from mtnlg.errors import MtnlgError
 from mtnlg_eval.tasks.base import Options
 from mtnlg_eval.tasks.catalog import GROUPS, TASKS, find_tasks
+from mtnlg_serve.flags import LOADING_FLAGS, add_loading_flags
 
-_SETTINGS = ("tp", "pp", "backend", "dtype", "quantize", "threads", "cache_tokens")
 _PLOT_FORMATS = (".png", ".svg", ".pdf")
 
 
@@ -27,9 +24,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     given = vars(parser.parse_args(argv))
     if not given.keys() & {"model", "compare", "check"}:
         parser.error("name a MODEL_OR_URL to score, or results to --compare")
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # An ASCII locale must not cost a finished table.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if "compare" in given and (extra := sorted(given.keys() - {"compare", "plot"})):
+        parser.error(f"--compare only reads results. Drop {', '.join(map(_flag, extra))}.")
+    if "check" in given and (extra := sorted(given.keys() & {"out", "plot", "every_checkpoint"})):
+        parser.error(f"--check scores nothing. Drop {', '.join(map(_flag, extra))}.")
+    if "every_checkpoint" in given and "out" in given:
+        parser.error("--every-checkpoint writes a file for each step in RUN/evaluations. Drop --out.")
+    unwind_on_termination()
     run_command("mtnlg-eval", lambda: _run(given))
 
 
@@ -66,13 +67,7 @@ def _parser() -> Parser:
     add("--plot", type=_path, metavar="FILE", help=f"draw the scores across checkpoints ({', '.join(_PLOT_FORMATS)})")
 
     add = parser.add_argument_group("model", "as for mtnlg-serve").add_argument
-    add("--tp", **count, help="tensor-parallel worker processes (default: 1)")
-    add("--pp", **count, help="pipeline stages (default: 1)")
-    add("--backend", metavar="NAME", help="(default: chosen for the machine)")
-    add("--dtype", choices=["fp32", "bf16", "fp16"], help="(default: fp32 for unquantized fp32 weights, else bf16)")
-    add("--quantize", choices=["int8", "int4"], help="quantize the weights while loading")
-    add("--threads", **count, help="over all ranks (default: one for each usable core)")
-    add("--cache-tokens", **count, help="the size of the KV cache (default: from the free memory)")
+    add_loading_flags(add)
     add("--api-key", metavar="KEY", help="of the server at URL (default: $MTNLG_API_KEY)")
     return parser
 
@@ -91,7 +86,7 @@ def _run(given: dict[str, Any]) -> None:
         names = [name.strip() for each in given.get("tasks", ["mt-nlg"]) for name in each.split(",") if name.strip()]
         tasks, model = find_tasks(names), given.get("model", "")
         options = Options(**{key: given[key] for key in ("shots", "limit", "seed", "stride") if key in given})
-        settings = {key: given[key] for key in (*_SETTINGS, "api_key") if key in given}
+        settings = {key: given[key] for key in (*LOADING_FLAGS, "api_key") if key in given}
         if not tasks:
             raise MtnlgError("--tasks names nothing. Give some, such as mt-nlg.")
         if options.stride and TASKS["wikitext-megatron"] not in tasks:
@@ -125,12 +120,6 @@ def _run(given: dict[str, Any]) -> None:
 
 
 def _check_flags(given: dict[str, Any]) -> None:
-    if "compare" in given and (extra := sorted(given.keys() - {"compare", "plot"})):
-        raise MtnlgError(f"--compare only reads results. Drop {', '.join(map(_flag, extra))}.")
-    if "check" in given and (extra := sorted(given.keys() & {"out", "plot", "every_checkpoint"})):
-        raise MtnlgError(f"--check scores nothing. Drop {', '.join(map(_flag, extra))}.")
-    if "every_checkpoint" in given and "out" in given:
-        raise MtnlgError("--every-checkpoint writes a file for each step in RUN/evaluations. Drop --out.")
     if "plot" in given and given["plot"].suffix.lower() not in _PLOT_FORMATS:
         raise MtnlgError(f"--plot: end the file's name with one of {', '.join(_PLOT_FORMATS)}.")
     for module in ["lm_eval"] * ("compare" not in given) + ["matplotlib"] * ("plot" in given):

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mtnlg.command import Parser, positive_int, run_command, whole_number
+from mtnlg_serve.flags import add_loading_flags
 
 if TYPE_CHECKING:
     import socket
@@ -45,13 +46,7 @@ def _parser() -> argparse.ArgumentParser:
     count: dict[str, Any] = {"type": positive_int, "metavar": "N"}
 
     add = parser.add_argument_group("model").add_argument
-    add("--tp", **count, help="tensor-parallel worker processes (default: 1)")
-    add("--pp", **count, help="pipeline stages, each of --tp workers; torchrun spreads them over hosts (default: 1)")
-    backends = ["cpu", "cuda", "tensorrt", "onnxruntime", "torch"]
-    add("--backend", choices=backends, help="(default: cuda with a GPU, else cpu; a converted model runs its pieces)")
-    add("--dtype", choices=["fp32", "bf16", "fp16"], help="(default: fp32 for unquantized fp32 weights, else bf16)")
-    add("--quantize", choices=["int8", "int4"], help="quantize the weights while loading; for cpu and cuda")
-    add("--threads", **count, help="over a host's ranks (default: one for each usable core)")
+    add_loading_flags(add)
     add("--kernels", metavar="NAME", help="force a variant of the cpu back end, such as avx2 (default: the fastest)")
     check = "compare the back end with the reference, print the error and tokens/s, and exit"
     add("--self-check", action="store_true", default=False, help=check)
@@ -68,7 +63,6 @@ def _parser() -> argparse.ArgumentParser:
     add("--log-level", choices=levels, default="info", help="info logs each request, but no prompt (default: info)")
 
     add = parser.add_argument_group("scheduling").add_argument
-    add("--cache-tokens", **count, help="the size of the KV cache (default: from the free memory)")
     add("--step-tokens", **count, help="the most tokens in one forward pass (default: 512, or more for an encoder)")
     add("--max-sequences", **count, help="the most choices, or an encoder's calls, run at once (default: 256)")
     add("--max-queue", type=whole_number, metavar="N", default=1024, help="how many more may wait (default: 1024)")

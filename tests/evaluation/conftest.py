@@ -62,10 +62,11 @@ def command(capsys):
     """Runs mtnlg-eval in this process."""
 
     def run(*arguments, status=0):
-        handler = signal.getsignal(signal.SIGTERM)
+        handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
         with pytest.raises(SystemExit) as ended:
             main(list(map(str, arguments)))
-        signal.signal(signal.SIGTERM, handler)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
         output = capsys.readouterr()
         assert ended.value.code == status, output.err
         return output

@@ -170,7 +170,6 @@ def test_answers_and_summaries_are_the_server_s_and_are_marked(desk, command, tm
         ("URL --data DATA", "No reply from"),
         ("--compare absent.json", "no results at"),
         ("--compare MODEL/config.json", "does not hold results"),
-        ("--compare a.json --shots 1", "Drop --shots"),
     ],
 )
 def test_a_mistake_names_its_fix(desk, command, tmp_path, monkeypatch, arguments, message):
@@ -181,6 +180,18 @@ def test_a_mistake_names_its_fix(desk, command, tmp_path, monkeypatch, arguments
         for name, value in names.items():
             arguments = arguments.replace(name, str(value))
         assert message in command(*arguments.split(), status=1).err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--compare a.json --shots 1", "Drop --shots"),
+        ("--check --out a.json", "Drop --out"),
+        ("./absent --backend gpu", "invalid choice"),
+    ],
+)
+def test_a_malformed_line_gives_2_as_in_the_other_commands(command, arguments, message):
+    assert message in command(*arguments.split(), status=2).err
 
 
 @pytest.mark.parametrize(
