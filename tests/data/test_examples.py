@@ -233,7 +233,6 @@ def test_an_epoch_scores_each_reply_once_and_keeps_each_example_whole(numbered, 
         rows = blend.rows(samples)
         scored = rows.targets != UNSCORED
         assert sorted(rows.targets[scored]) == [2 * n + 1 for n in numbers for _ in range(sizes[n - 1][1])]
-        assert blend.scored_tokens(samples) == scored.sum()
         assert (rows.inputs[scored] // 2 == rows.targets[scored] // 2).all()
         assert ((np.diff(rows.inputs // 2) != 0) == np.diff(rows.documents)).all()
     fewest = sum(map(sum, sizes[:180])) / 33

@@ -8,6 +8,7 @@ import torch
 
 import tiny
 from mtnlg.tokenizer import Tokenizer
+from mtnlg_data.blend import UNSCORED
 from mtnlg_train.job import plan_job
 from mtnlg_train.recipe_file import read_recipe
 from mtnlg_train.verify import affordable
@@ -71,7 +72,7 @@ def test_examples_blend_with_text_and_are_padded_unless_isolated(recipe, tmp_pat
     blend = plan_job(read_recipe(recipe, [data, "isolate_documents=false"]), None).blend()
     samples = blend.next_batch(12)
     rows = blend.rows(samples)
-    assert [blend.scored_tokens([sample]) == 80 for sample in samples] == [False, True] * 6
+    assert (rows.targets != UNSCORED).all(1).tolist() == [False, True] * 6
     assert rows.documents[::2].max() == 1  # An example, then padding.
 
 
@@ -80,7 +81,7 @@ def test_the_shrunk_copy_that_verifies_a_large_model_has_room_for_examples(recip
     (tmp_path / "chat.jsonl").write_text("\n".join(lines))
     job = affordable(plan_job(read_recipe(recipe, ["model=megatron-1.2b", "tokenizer=gpt2"]), None))
     blend = job.blend()
-    assert 128 < job.context < 600 and blend.scored_tokens(blend.next_batch(2)) == 3 * (60 + 70) + 2
+    assert 128 < job.context < 600 and (blend.rows(blend.next_batch(2)).targets != UNSCORED).sum() == 3 * (60 + 70) + 2
 
 
 def test_a_templates_own_end_token_becomes_one_of_the_models(recipe, tmp_path):

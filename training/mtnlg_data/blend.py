@@ -128,10 +128,6 @@ class Blend:
             rows.documents[row, boundaries[boundaries < self.context]] = 1
         return rows._replace(documents=rows.documents.cumsum(axis=1))
 
-    def scored_tokens(self, sample_ids: Sequence[SampleId]) -> int:
-        """How many tokens of these samples the loss counts."""
-        return sum(int(self._sample(item).scored[1:].sum()) for item in sample_ids)
-
     def key(self, sample: SampleId) -> int:
         """63 bits that follow from the seed and the draw alone. Saved runs rely on this never changing."""
         name = f"{self._seed}/{self._identities[sample.source]}/{sample.window}/{sample.draw}"

@@ -11,7 +11,6 @@ import torch
 from mtnlg.errors import MtnlgError
 from mtnlg_train.layers.native import native_kernels
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 

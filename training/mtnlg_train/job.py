@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
+from mtnlg.files import cache_folder
 from mtnlg.pairs import PairFormat
 from mtnlg.source import ModelSource
 from mtnlg.tokenizer import Tokenizer
@@ -152,7 +152,7 @@ def _with_text(
 ) -> Job:
     assert start.config
     is_encoder = start.config.is_encoder
-    cache = Path(recipe.data_cache).expanduser() if recipe.data_cache else _default_cache()
+    cache = Path(recipe.data_cache).expanduser() if recipe.data_cache else cache_folder("data")
     paths = [Path(source.path).expanduser() for source in recipe.data]
     if start.tokenizer is None and isinstance(recipe.tokenizer, NewVocabulary):
         start.tokenizer = train_vocabulary(
@@ -199,10 +199,6 @@ def outline(draft: Draft) -> tuple[Recipe, ModelConfig]:
 def refusals(recipe: Recipe, config: ModelConfig) -> list[str]:
     """Why a new run could not use this recipe's layout."""
     return list(layout_mistakes(dict(recipe), config))
-
-
-def _default_cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mtnlg" / "data"
 
 
 def _settle_dp(draft: Draft, values: dict[str, Any], ranks: int | None) -> None:
@@ -293,5 +289,5 @@ def _check_data(draft: Draft, values: dict[str, Any], start: Start) -> bool:
             draft.mistakes.append(f"{key}: {path} is already tokenized. Name its tokenizer instead of training one.")
         elif is_tokenized(path) and start.tokenizer:
             with draft.checking(key):
-                prepare(path, start.tokenizer, _default_cache())  # For a dataset, this only compares tokenizers.
+                prepare(path, start.tokenizer, cache_folder("data"))  # For a dataset, this only compares tokenizers.
     return has_examples

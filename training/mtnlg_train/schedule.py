@@ -23,11 +23,6 @@ def plan_step(recipe: Recipe, step: int, tokens_before: int) -> StepPlan:
     return StepPlan(batch, _rate(recipe, step, tokens), tokens, step >= recipe.last_step)
 
 
-def learning_rate(recipe: Recipe, step: int) -> float:
-    """In a run whose batch sizes have been this recipe's from the start."""
-    return _rate(recipe, step, tokens_after(recipe, step))
-
-
 def tokens_after(recipe: Recipe, steps: int, tokens_before: int = 0) -> int:
     """The run's tokens after `steps` more steps."""
     tokens = tokens_before

@@ -12,6 +12,7 @@ import torch
 from mtnlg.errors import MtnlgError
 from mtnlg.layout import chunks_of
 from mtnlg.parallel import Parts
+from mtnlg.precisions import PRECISIONS
 from mtnlg.sharding import sharding_table
 from mtnlg.weights import WEIGHT
 from mtnlg_data.blend import SampleId
@@ -19,7 +20,7 @@ from mtnlg_train.chunk import Chunk
 from mtnlg_train.copies import CopiedGradients, copied_rows, digests, tied_across_stages
 from mtnlg_train.counters import Counters
 from mtnlg_train.deepspeed_engine import start_zero
-from mtnlg_train.devices import DTYPES, tune_heap
+from mtnlg_train.devices import tune_heap
 from mtnlg_train.grid import Grid
 from mtnlg_train.job import Job
 from mtnlg_train.optimizer import FlatOptimizer
@@ -61,7 +62,7 @@ class Trainer:
     counters: Counters
 
     def __init__(self, job: Job, grid: Grid) -> None:
-        recipe, dtype = job.recipe, DTYPES[job.recipe.precision]
+        recipe, dtype = job.recipe, PRECISIONS[job.recipe.precision]
         self.grid, self._job = grid, job
         if grid.device.type == "cpu":
             tune_heap(thrifty=recipe.zero == 3)

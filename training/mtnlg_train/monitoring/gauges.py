@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from mtnlg_train.devices import DTYPES
+from mtnlg.precisions import PRECISIONS
 from mtnlg_train.planner.hardware import gpu_called
 
 _PRODUCT_SIZE = {"cpu": 512, "cuda": 4096}
@@ -42,7 +42,7 @@ def peak_memory(device: torch.device) -> int:
 
 def _fastest_product(device: torch.device, precision: str) -> float:
     size, best = _PRODUCT_SIZE[device.type], math.inf
-    matrix = torch.linspace(-1, 1, size * size, device=device).view(size, size).to(DTYPES[precision])
+    matrix = torch.linspace(-1, 1, size * size, device=device).view(size, size).to(PRECISIONS[precision])
     product = torch.empty_like(matrix)
     for _ in range(_TRIALS):
         began = time.perf_counter()
