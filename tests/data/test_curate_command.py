@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
+import tokenizers
 
 from curatebench.corpora import texts, write_texts
 from mtnlg.errors import MtnlgError
@@ -237,16 +238,28 @@ def test_bad_lines_stop_the_job_unless_skipped(command) -> None:
 
 def test_new_weights_need_no_new_work(expected, curate) -> None:
     shutil.copytree("expected", "reweighted")
+    Path(".reweighted.partial").mkdir()  # As a stopped --overwrite leaves it.
     Path("w.yaml").write_text(CONFIG.replace("weight: 2", "weight: 9"))
     assert "already curated" in curate("w.yaml --out reweighted")[1]
     assert [weight for _, weight in blend_members("reweighted", 1, alone=True)] == [9, 1]
+    assert not list(Path().glob(".reweighted*"))
+
+
+def test_many_unknown_tokens_draw_a_warning(command) -> None:
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<unk>": 0, "</s>": 1}, "<unk>"))
+    Tokenizer(backend, {"unk_token": "<unk>", "eos_token": "</s>"}).save("poor")
+    Path("a.txt").write_text("word")
+    Path("c.yaml").write_text("{sources: a.txt, tokenizer: poor, out: out}")
+    assert "50.00% of the tokens of a are unknown. That is many" in command("curate c.yaml")[1]
 
 
 @pytest.mark.parametrize(
     ("config", "message"),
     [
         ("sources: crawl, repiar: true", "Did you mean 'repair'?"),
+        ("sources: crawl, near_duplicates: ", "near_duplicates: it has no value"),
         ("sources: nowhere", "no file at nowhere"),
+        ("sources: ~nobodys/crawl", "Begin it with ~/"),
         ("sources: [crawl, crawl/]", "two are named 'crawl'"),
         ("sources: [{path: crawl, weight: 1}, first.jsonl]", "every source a weight"),
         ("sources: {path: crawl, name: ../up}", "name"),

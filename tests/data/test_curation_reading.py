@@ -83,6 +83,15 @@ def test_pages_are_decoded_as_their_servers_sent_them(tmp_path: Path) -> None:
     assert found == ["Привет", "日本語", "naïve", "HTTP status 404", "not text, but image/png"]
 
 
+@pytest.mark.parametrize(
+    ("body", "kind"),
+    [(b"<DIV>a" * 1001, "other"), (b"%PDF-1.4\0\x89", "other"), (b"<div id=a><ul><li>a</ul></div>" * 2000, "html")],
+    ids=["deep", "binary", "long"],
+)
+def test_a_page_that_would_stall_or_spoil_extraction_is_counted(tmp_path: Path, body: bytes, kind: str) -> None:
+    assert [record.kind for record in read(tmp_path / "a.html", body)] == [kind]
+
+
 def test_common_crawls_own_files(real_data: Path) -> None:
     (page,), (plain,) = (read_records(path, "text", 10**6, False) for path in sorted(real_data.glob("commoncrawl/*")))
     assert (page.kind, plain.kind) == ("html", "text")
@@ -100,6 +109,7 @@ def test_common_crawls_own_files(real_data: Path) -> None:
         ("a.txt", b"a\ncaf\xe9\nb", "line 2: .*not UTF-8", ["a\nb"]),
         ("a.png", b"\x89PNG\0\0\nabc", "line 1: a NUL", []),
         ("a.parquet", parquet(["a", None, "b"]), "row 2: 'text' should be a string", ["a", "b"]),
+        ("a.parquet", parquet([b"a"]), "row 1: 'text' should be a string", []),
         ("a.wet", WET[:-8], "record 2: damaged", TEXTS[:1]),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -133,7 +143,8 @@ def test_files_folders_and_globs(tmp_path: Path) -> None:
 
     assert find("sub/a[1].txt", ".") == ["a[1].txt", "b.txt", "c.md"]
     assert find("*/*.md", "?.txt") == ["c.md", "b.txt"]
-    for pattern, message in (("*.pdf", "no file at"), ("out", "inside the output")):
+    (tmp_path / "sub/knot").symlink_to("knot")
+    for pattern, message in (("*.pdf", "no file at"), ("out", "inside the output"), ("sub", "knot does not exist")):
         with pytest.raises(MtnlgError, match=message):
             find(pattern)
 

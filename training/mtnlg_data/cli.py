@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import io
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,13 +10,9 @@ from pathlib import Path
 from mtnlg.command import Parser, positive_int, printable, run_command, whole_number
 from mtnlg.errors import MtnlgError
 
-_WORRYING_UNKNOWN_SHARE = 0.01
-
 
 def main(argv: Sequence[str] | None = None) -> None:
     arguments = _parser().parse_args(argv)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # Documents are shown in any locale.
     run_command("mtnlg-data", lambda: arguments.run(arguments))
 
 
@@ -101,7 +96,7 @@ def _tokenize(arguments: argparse.Namespace) -> None:
     from mtnlg_data.conversations import Keys, open_reader
     from mtnlg_data.indexed import dataset_files, dataset_prefix
     from mtnlg_data.progress import tokenizing_progress
-    from mtnlg_data.tokenizing import learn_vocabulary, write_dataset
+    from mtnlg_data.tokenizing import WORRYING_UNKNOWN_SHARE, learn_vocabulary, write_dataset
 
     if arguments.out.endswith("/") or Path(arguments.out).is_dir():
         raise MtnlgError(f"--out names a folder. Give a prefix for the files, such as {Path(arguments.out, 'corpus')}.")
@@ -139,5 +134,5 @@ def _tokenize(arguments: argparse.Namespace) -> None:
         summary["Tokenizer"] = f"{vocabulary_folder} ({tokenizer.vocab_size:,} tokens{shortfall})"
     for label, value in summary.items():
         print(printable(f"{label:<11}{value}"))
-    if unknown_share > _WORRYING_UNKNOWN_SHARE:
+    if unknown_share > WORRYING_UNKNOWN_SHARE:
         print("mtnlg-data: warning: many tokens are unknown. Does the tokenizer suit this text?", file=sys.stderr)

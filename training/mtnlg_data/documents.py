@@ -106,11 +106,8 @@ class DocumentReader(Reader):
             self.empty_documents += 1
 
     def _text(self, record: dict[str, Any]) -> str:
-        if self.text_key not in record:
-            advice = "Set the key with --text-key or text_key; for fine-tuning, set prompt_key and reply_key."
-            choices = f" {suggestion(self.text_key, record)} {advice}" if record else ""
-            raise BadRecord(f"the object has no key '{self.text_key}'.{choices}")
-        return checked_text(record[self.text_key], f"'{self.text_key}'")
+        advice = "Set the key with --text-key or text_key; for fine-tuning, set prompt_key and reply_key."
+        return text_under(self.text_key, record, advice)
 
 
 def in_blocks(text: str) -> list[str]:
@@ -150,9 +147,17 @@ def first_record(path: Path) -> dict[str, Any]:
     return {}
 
 
+def text_under(key: str, record: dict[str, Any], advice: str) -> str:
+    """`advice` says how to name another key."""
+    if key not in record:
+        choices = f" {suggestion(key, record)} {advice}" if record else ""
+        raise BadRecord(f"the object has no key '{key}'.{choices}")
+    return checked_text(record[key], f"'{key}'")
+
+
 def checked_text(value: Any, name: str) -> str:
     if not isinstance(value, str):
-        raise BadRecord(f"{name} should be a string, but is {json.dumps(value)[:40]}.")
+        raise BadRecord(f"{name} should be a string, but is {json.dumps(value, default=repr)[:40]}.")
     if not _encodable(value) and (half := _SURROGATE.search(value)):
         raise BadRecord(f"the text has half of a surrogate pair, {half[0]!a}. Remove it.")
     return value

@@ -10,9 +10,9 @@ import numpy as np
 
 from mtnlg.tokenizer import Tokenizer
 from mtnlg_data.samples import Source
+from mtnlg_data.tokenizing import WORRYING_UNKNOWN_SHARE
 
 _NOTHING = np.zeros(0, np.int64)
-WORRYING_UNKNOWN_SHARE = 0.01
 
 
 class Passage(NamedTuple):

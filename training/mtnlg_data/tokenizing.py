@@ -23,6 +23,8 @@ from mtnlg_data.documents import DocumentReader, in_blocks
 from mtnlg_data.indexed import DatasetWriter
 from mtnlg_data.word_cache import WordCache, splits_at_spaces
 
+WORRYING_UNKNOWN_SHARE = 0.01
+
 _BATCH_CHARACTERS = 1 << 20
 _BATCH_PIECES = 4096
 _BATCH_CONVERSATIONS = 64
@@ -57,17 +59,14 @@ def write_dataset(
 ) -> Totals:
     """Write each document and one end token, or each example. `progress` is told the documents and tokens so far."""
     eos_id = require_end_token(tokenizer)
-    # GPT-2 names its end token as the unknown token too, but never needs one.
-    unk_id = tokenizer.unk_id if tokenizer.unk_id != eos_id else None
     if isinstance(documents, ConversationReader):
-        return _write_examples(documents, ChatFormat(tokenizer), prefix, progress, unk_id)
+        return _write_examples(documents, ChatFormat(tokenizer), prefix, progress)
     unknown_tokens = 0
     with DatasetWriter(prefix, tokenizer.fingerprint, tokenizer.vocab_size, eos_id) as writer:
         for ids, lengths in Encoder(tokenizer, len(os.sched_getaffinity(0))).encode(documents):
             writer.extend(ids)
             writer.index_documents(lengths)
-            if unk_id is not None:
-                unknown_tokens += int(np.count_nonzero(ids == unk_id))
+            unknown_tokens += count_unknown(ids, tokenizer)
             if progress:
                 progress(writer.documents, writer.tokens)
     return Totals(writer.documents, writer.tokens, unknown_tokens)
@@ -79,17 +78,24 @@ def require_end_token(tokenizer: Tokenizer) -> int:
     return tokenizer.eos_id
 
 
+def count_unknown(ids: Sequence[int] | np.ndarray, tokenizer: Tokenizer) -> int:
+    # GPT-2 names its end token as the unknown token too, but never needs one.
+    if tokenizer.unk_id in (None, tokenizer.eos_id):
+        return 0
+    return int(np.count_nonzero(np.asarray(ids) == tokenizer.unk_id))
+
+
 class Encoder:
     def __init__(self, tokenizer: Tokenizer, threads: int = 1) -> None:
         """`threads` is how many the tokenizer has. With many, they outrun the one that would look words up."""
-        self._tokenizer, self._eos_id = tokenizer, require_end_token(tokenizer)
+        self.tokenizer, self._eos_id = tokenizer, require_end_token(tokenizer)
         looks_up = threads <= _MOST_THREADS_FOR_LOOKUP and splits_at_spaces(tokenizer)
         self._cache = WordCache(tokenizer) if looks_up else None
         self._overlap = threads > 1
 
     def encode(self, documents: Iterable[Iterable[str]]) -> Iterator[tuple[np.ndarray, list[int]]]:
         """Runs of ids with their end tokens, each with the lengths of the documents that end in it."""
-        batches = _batches(piece for blocks in documents for piece in _pieces(blocks, self._tokenizer))
+        batches = _batches(piece for blocks in documents for piece in _pieces(blocks, self.tokenizer))
         length = 0
         for batch, encoded in _map_ahead(self._ids, batches) if self._overlap else map(self._ids, batches):
             run, lengths = array("I"), []
@@ -105,9 +111,9 @@ class Encoder:
 
     def tokens_lost(self, before: Sequence[str], after: Sequence[str]) -> int:
         """When some documents are replaced with others. A small edit to a long one is quick to count."""
-        divide = _sentences if self._cache and after else lambda text: [text]
-        counts = Counter(chain.from_iterable(map(divide, before)))
-        counts.subtract(chain.from_iterable(map(divide, after)))
+        divides = bool(self._cache and after)
+        counts = Counter(_sentences(before) if divides else before)
+        counts.subtract(_sentences(after) if divides else after)
         changed = {text: count for text, count in counts.items() if count}
         lengths = (length for _, run in self.encode(map(in_blocks, changed)) for length in run)
         lost = sum(count * (length - 1) for count, length in zip(changed.values(), lengths, strict=True))
@@ -117,7 +123,7 @@ class Encoder:
         texts = [piece.text for piece in batch]
         if self._cache:
             return batch, self._cache.encode_batch(texts)
-        return batch, [array("I", ids) for ids in self._tokenizer.encode_batch(texts)]
+        return batch, [array("I", ids) for ids in self.tokenizer.encode_batch(texts)]
 
 
 def learn_vocabulary(documents: Iterable[Iterable[str]], vocab_size: int) -> Tokenizer:
@@ -129,7 +135,6 @@ def _write_examples(
     chat: ChatFormat,
     prefix: Path,
     progress: Callable[[int, int], None] | None,
-    unk_id: int | None,
 ) -> Totals:
     tokenizer, conversations = chat.tokenizer, reader.read(chat.turns)
     unknown_tokens = reply_tokens = 0
@@ -138,17 +143,17 @@ def _write_examples(
             for runs in chat.examples(batch):
                 writer.add_example(runs)
                 reply_tokens += sum(map(len, runs[1::2]))
-                if unk_id is not None:
-                    unknown_tokens += sum(run.count(unk_id) for run in runs)
+                unknown_tokens += sum(count_unknown(run, tokenizer) for run in runs)
             if progress:
                 progress(writer.documents, writer.tokens)
     return Totals(writer.documents, writer.tokens, unknown_tokens, reply_tokens)
 
 
-def _sentences(text: str) -> list[str]:
+def _sentences(texts: Iterable[str]) -> Iterator[str]:
     """Cut before each space that follows a full stop, which changes no id where words are looked up."""
-    runs = text.split(". ")
-    return [" " * (number > 1) + run + "." * (number < len(runs)) for number, run in enumerate(runs, 1)]
+    for text in texts:
+        runs = text.split(". ")
+        yield from (" " * (number > 1) + run + "." * (number < len(runs)) for number, run in enumerate(runs, 1))
 
 
 def _pieces(blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator[_Piece]:

@@ -6,17 +6,28 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from mtnlg.errors import MtnlgError, suggestion
 from mtnlg.validation import Amount, Count, Text, Whole, describe
 from mtnlg.yaml_file import parse_yaml, yaml_text
 from mtnlg_data.manifest import SourceName, Weight
 
+
+def _expandable(path: str) -> str:
+    try:
+        Path(path).expanduser()
+    except RuntimeError:
+        raise ValueError(f"{path} names the home of no known user. Begin it with ~/ for your own.") from None
+    return path
+
+
+_LONGEST_DOCUMENT = 1 << 26
 _LISTED = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
 _SWITCH = BeforeValidator(lambda value: {} if value is True else None if value is False else value)
 _SPELLED = BeforeValidator(lambda value: str(value) if type(value) is int else value)  # A source may be named 2024.
-Paths = Annotated[list[Annotated[Text, _SPELLED]], Field(min_length=1), _LISTED]
+Location = Annotated[Text, AfterValidator(_expandable), _SPELLED]
+Paths = Annotated[list[Location], Field(min_length=1), _LISTED]
 Share = Annotated[Amount, Field(le=1)]
 Line = Annotated[str, Field(pattern=r"^[^\x00-\x1f]*$"), _SPELLED]
 Filter = Literal["repair", "cleanup", "language", "quality"]
@@ -66,7 +77,7 @@ class Quality(_Keys):
     bad: Paths | None = None
     text_key: Text = "text"
     samples: Annotated[Count, Field(ge=5)] = 5000
-    model: Text | None = None
+    model: Location | None = None
     alpha: Amount = 3.0
 
     @model_validator(mode="after")
@@ -87,7 +98,7 @@ class Decontaminate(_Keys):
     tasks: Paths
     words: Annotated[Count, Field(le=64)] = 13
     min_words: Count = 8
-    margin: Whole = 200
+    margin: Annotated[Whole, Field(le=_LONGEST_DOCUMENT)] = 200
     min_piece: Whole = 200
     max_cuts: Whole = 10
     common: Annotated[Count, Field(ge=2)] | None = 10
@@ -110,10 +121,10 @@ class Slurm(_Keys):
 
 
 class Config(_Keys):
-    out: Annotated[Text, _SPELLED]
+    out: Location
     sources: Annotated[list[Annotated[Source, BeforeValidator(_named)]], Field(min_length=1), _LISTED]
     skip_bad: bool = False
-    max_characters: Annotated[Count, Field(ge=100, le=1 << 26)] = 4_000_000
+    max_characters: Annotated[Count, Field(ge=100, le=_LONGEST_DOCUMENT)] = 4_000_000
     seed: Annotated[Whole, Field(lt=1 << 63)] = 1
 
     extract: bool = True
@@ -124,7 +135,7 @@ class Config(_Keys):
     exact_duplicates: bool = False
     near_duplicates: Annotated[NearDuplicates | None, _SWITCH] = None
     decontaminate: Annotated[Decontaminate | None, _SWITCH] = None
-    tokenizer: Text | None = None
+    tokenizer: Location | None = None
     training_tokens: Count | None = None
 
     executor: Literal["local", "ray", "slurm"] = "local"
@@ -159,6 +170,8 @@ def read_config(path: Path, flags: dict[str, Any]) -> Config:
     values = parse_yaml(yaml_text(path, "a config. Name data files inside it, under `sources`."), str(path), mistakes)
     if not isinstance(values, dict):
         raise MtnlgError(f"{path} must hold `key: value` lines, such as `sources: [crawl/]`.")
+    # A stage whose keys are all commented out has no value, which must not pass for off.
+    mistakes += [f"{stage}: it has no value. Write true or false." for stage in STAGES if values.get(stage, 0) is None]
     if mistakes:
         raise MtnlgError(f"{path}: {' '.join(mistakes)}")
     try:

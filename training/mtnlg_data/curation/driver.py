@@ -60,7 +60,9 @@ def curate(config: Config, overwrite: bool = False) -> None:
             for partial in job.staging.glob(".*.partial"):
                 partial.unlink()
             publish(out)
-        shutil.rmtree(work)
+        # A stopped --overwrite may have left the first. On NFS, the second stays for as long as its lock is open.
+        for folder in (staging_folder(out), work):
+            shutil.rmtree(folder, ignore_errors=True)
     print_report(report)
     print(f"\nCorpus  {config.out}, which a recipe can name as its data\nReport  {Path(config.out, PAGE)}")
 
@@ -104,7 +106,7 @@ def _open_job(work: Path, inputs: Inputs, staging: Path) -> Job:
             return job
     if any(work.glob(f"*/{PLAN}")):
         print("Starting again, as the files or settings have changed since the last run", file=sys.stderr)
-    for stale in (*work.glob("*/"), staging):
+    for stale in (staging, *work.glob("*/")):  # Once the first is gone, no half-removed job is carried on.
         shutil.rmtree(stale, ignore_errors=True)
     folder.mkdir()
     inputs.start_job(folder, staging)

@@ -18,7 +18,8 @@ def find_files(patterns: Sequence[str], key: str, out: Path) -> list[Path]:
     for pattern in patterns:
         named = Path(pattern).expanduser()
         matches = [named] if named.exists() else map(Path, glob.iglob(str(named), recursive=True))  # noqa: PTH207
-        files = {file: file.resolve() for match in matches for file in _files_under(match)}
+        # Path.resolve would raise at a link to itself, which require_file reports.
+        files = {file: Path(os.path.realpath(file)) for match in matches for file in _files_under(match)}
         inputs = sorted(file for file, real in files.items() if not real.is_relative_to(out))
         if files and not inputs:
             raise MtnlgError(f"{key}: {pattern} lies inside the output folder. Choose another `out`.")

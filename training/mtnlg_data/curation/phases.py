@@ -26,6 +26,7 @@ from mtnlg_data.curation.web import main_text
 from mtnlg_data.curation.words import Words
 from mtnlg_data.documents import in_blocks
 from mtnlg_data.indexed import DatasetWriter, id_type_for
+from mtnlg_data.tokenizing import count_unknown
 
 Result = dict[str, Any]
 
@@ -109,19 +110,21 @@ def write(job: Job, item: int) -> Result:
     ledger = job.ledger()
     documents = _final_documents(job, item, ledger)
     sizes: list[int] = []
+    unknown = 0
     with new_file(job.file("write", item, "out")) as file:
         if vocabulary := job.plan["vocabulary"]:
             id_type = id_type_for(vocabulary["vocab_size"])
             for ids, lengths in job.encoder.encode(in_blocks(document.text) for document in documents):
                 file.write(ids.astype(id_type).tobytes())
                 sizes += lengths
+                unknown += count_unknown(ids, job.encoder.tokenizer)
         else:
             for document in documents:
                 file.write(json.dumps({"text": document.text, "origin": document.id}, ensure_ascii=False).encode())
                 file.write(b"\n")
                 sizes.append(len(document.text))
     write_array(job.file("write", item, "sizes.npy"), np.array(sizes, np.int64))
-    return {"documents": len(sizes), "size": sum(sizes), "ledger": ledger.to_json()}
+    return {"documents": len(sizes), "size": sum(sizes), "unknown": unknown, "ledger": ledger.to_json()}
 
 
 def merge(job: Job, item: int) -> Result:

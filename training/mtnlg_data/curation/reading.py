@@ -74,12 +74,7 @@ def _begins_with(path: Path, start: bytes) -> bool:
 def _keyed(origin: str, record: str | dict[str, Any], key: str) -> Record:
     try:
         values = documents.parse_record(record) if isinstance(record, str) else record
-        if key not in values:
-            advice = f" {suggestion(key, values)} Set it as text_key." if values else ""
-            raise BadRecord(f"the object has no key '{key}'.{advice}")
-        if not isinstance(values[key], str):
-            raise BadRecord(f"'{key}' should be a string, but is {values[key]!r:.40}.")
-        return Record(origin, documents.checked_text(values[key], f"'{key}'"))
+        return Record(origin, documents.text_under(key, values, "Set it as text_key."))
     except BadRecord as cause:
         return Record(origin, str(cause), "bad")
 

@@ -54,6 +54,7 @@ def _source(job: Job, number: int) -> dict[str, Any]:
     return {
         "name": source.name,
         **final,
+        **({"unknown_tokens": sum(result["unknown"] for result in written)} if job.config.tokenizer else {}),
         "stages": [{"stage": "read", **kept, "affected": 0}, *reversed(stages)],
         "skipped": {kind: entries.get(kind, Entry()).affected for kind in SKIPPED},
         "samples": {

@@ -27,6 +27,12 @@ _CONTENT_RECORDS = ("response", "resource", "conversion")
 _READABLE_ENCODINGS = ("identity", "gzip", "x-gzip", "deflate")
 _HTTP_HEAD = StatusAndHeadersParser(["HTTP/1.0", "HTTP/1.1"], verify=False)
 _CHARSET = re.compile(r"charset=[\"']?([\w-]+)")
+_SNIFFED_CHARACTERS = 1024
+# Extraction takes time with the square of the depth: hours, for a megabyte of unclosed tags.
+_DEEPEST_PAGE = 1000
+_BLOCK_TAG = re.compile(
+    r"<(/?)(?:div|[uod]l|table|blockquote|center|section|article|main|nav|aside|header|footer)[\s/>]", re.IGNORECASE
+)
 
 
 def main_text(html: str) -> str:
@@ -36,7 +42,14 @@ def main_text(html: str) -> str:
 def page_record(origin: str, content: bytes, content_type: str) -> Record:
     if len(content) > LARGEST_PAGE_BYTES:
         return Record(origin, f"the page is over {LARGEST_PAGE_BYTES >> 20} MiB", "other")
-    return Record(origin, _decoded(content, content_type), "html" if content_type.startswith(_HTML_TYPES) else "text")
+    text = _decoded(content, content_type)
+    if "\0" in text[:_SNIFFED_CHARACTERS]:
+        return Record(origin, "binary data that is labelled as text", "other")
+    if not content_type.startswith(_HTML_TYPES):
+        return Record(origin, text)
+    if _is_too_deep(text):
+        return Record(origin, f"the page nests over {_DEEPEST_PAGE:,} blocks", "other")
+    return Record(origin, text, "html")
 
 
 def warc_records(path: Path) -> Iterator[Record]:
@@ -80,6 +93,15 @@ def _page(record: Any, origin: str) -> Record:
     if not content_type.startswith(_TEXT_TYPES):
         return Record(origin, f"not text, but {content_type.partition(';')[0] or 'of no stated type':.60}", "other")
     return page_record(origin, record.content_stream().read(LARGEST_PAGE_BYTES + 1), content_type)
+
+
+def _is_too_deep(html: str) -> bool:
+    """Judged by the tags, since parsing such a page is slow too."""
+    depth = 0
+    for closes in _BLOCK_TAG.findall(html):
+        if (depth := max(0, depth - 1) if closes else depth + 1) > _DEEPEST_PAGE:
+            return True
+    return False
 
 
 def _decoded(content: bytes, content_type: str) -> str:
