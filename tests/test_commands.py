@@ -59,6 +59,12 @@ def test_a_wrong_flag_gives_2_and_a_missing_input_1_in_one_style(command, tmp_pa
     assert "torch" not in missing.imported and not missing.stdout and not list(tmp_path.iterdir())
 
 
+@each_command
+def test_a_tilde_that_is_nobody_s_home_is_part_of_the_name(command, tmp_path):
+    done = run(command, CALLS[command].replace("absent", "~absent"), tmp_path)
+    assert done.returncode == 1 and re.fullmatch(r"[\w-]+: error: .*~absent.*\n", done.stderr)
+
+
 def test_output_cut_short_by_its_reader_is_no_error():
     with subprocess.Popen(["true"], stdin=subprocess.PIPE) as reader:
         reader.wait()

@@ -9,6 +9,7 @@ from typing import Literal
 from rich.filesize import decimal
 
 from mtnlg.errors import MtnlgError
+from mtnlg.files import user_path
 from mtnlg.huggingface.config import to_fields
 from mtnlg.layout import Layout
 from mtnlg.pieces.builder import rtx_target
@@ -53,7 +54,7 @@ def convert(
         )
     layout.check(source.config)
     fields = to_fields(source.config) if to == "hf" else None
-    folder = Path(destination).expanduser().resolve()
+    folder = user_path(destination).resolve()
     check_apart(folder, source.folder)
 
     with claimed(folder, overwrite):

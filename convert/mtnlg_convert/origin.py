@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
+from mtnlg.files import user_path
 from mtnlg.megatron_folder import RELEASE, megatron_step
 from mtnlg.source import find_model
 from mtnlg.tokenizer import Tokenizer
@@ -29,7 +30,7 @@ class Origin:
 
 def find_origin(model: str | Path, tokenizer: str | Path | None) -> Origin:
     given = None if tokenizer is None else Tokenizer.load(tokenizer)
-    if step := megatron_step(Path(model).expanduser()):
+    if step := megatron_step(user_path(model)):
         origin = _megatron(step.resolve(), given)
     else:
         source = find_model(model)

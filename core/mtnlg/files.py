@@ -1,4 +1,4 @@
-"""Reading users' JSON, finding the cache, and making a folder appear only when it is whole."""
+"""Reading users' paths and JSON, finding the cache, and making a folder appear only when it is whole."""
 
 from __future__ import annotations
 
@@ -22,6 +22,11 @@ def read_json_object(path: Path) -> dict[str, Any]:
     if not isinstance(content := read_json(path), dict):
         raise MtnlgError(f"{path} must hold a JSON object. Mend it, or copy it again.")
     return content
+
+
+def user_path(name: str | os.PathLike[str]) -> Path:
+    """With `~` expanded as a shell would: a name such as `~draft.txt`, which is nobody's home, stands as it is."""
+    return Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises a RuntimeError)
 
 
 def cache_folder(name: str) -> Path:

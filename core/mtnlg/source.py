@@ -12,6 +12,7 @@ from mtnlg.checkpoint.manifest import MANIFEST, read_manifest
 from mtnlg.checkpoint.runs import CHECKPOINTS, saved_steps
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
+from mtnlg.files import user_path
 from mtnlg.huggingface.config import CONFIG, GENERATION_CONFIG, read_config
 from mtnlg.huggingface.index import ENTRY_FILES, has_weights, weight_files
 from mtnlg.huggingface.pooling import POOLING_FILES
@@ -44,7 +45,7 @@ class ModelSource:
 
 
 def find_model(model: str | Path) -> ModelSource:
-    path = Path(model).expanduser()
+    path = user_path(model)
     if not path.exists() and isinstance(model, str) and hub.looks_like_hub_name(model):
         return _download(model)
     if not path.exists():

@@ -11,6 +11,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from mtnlg import hub
 from mtnlg.errors import MtnlgError
+from mtnlg.files import user_path
 
 TOKENIZER_FILES = (
     "tokenizer.json",
@@ -98,7 +99,7 @@ def token_name(entry: Any) -> str | None:
 
 
 def _locate(name: str) -> Path:
-    path = Path(name).expanduser()
+    path = user_path(name)
     if path.is_file():
         return path
     if path.is_dir():

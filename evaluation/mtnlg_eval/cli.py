@@ -12,6 +12,7 @@ from typing import Any
 
 from mtnlg.command import Parser, positive_int, printable, run_command, unwind_on_termination, whole_number
 from mtnlg.errors import MtnlgError
+from mtnlg.files import user_path
 from mtnlg_eval.tasks.base import Options
 from mtnlg_eval.tasks.catalog import GROUPS, TASKS, find_tasks
 from mtnlg_serve.flags import LOADING_FLAGS, add_loading_flags
@@ -34,10 +35,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     run_command("mtnlg-eval", lambda: _run(given))
 
 
-def _path(text: str) -> Path:
-    return Path(text).expanduser()
-
-
 def _parser() -> Parser:
     others = [name for name in TASKS if name not in GROUPS["mt-nlg"]]
     parser = Parser(
@@ -54,17 +51,22 @@ def _parser() -> Parser:
     names = f"mt-nlg (the default: {', '.join(GROUPS['mt-nlg'])}), {', '.join(others)}, or a file of your own"
     add("--tasks", metavar="A,B", action="append", help=names)
     add("--shots", type=whole_number, metavar="N", help="solved examples before each item (default: 0)")
-    add("--data", type=_path, metavar="DIR", help="read the publishers' files from here (default: the hub)")
+    add("--data", type=user_path, metavar="DIR", help="read the publishers' files from here (default: the hub)")
     add("--limit", **count, help="score a random sample of each task (default: all items)")
     add("--seed", type=whole_number, metavar="N", help=f"for the sample and the shots (default: {Options.seed})")
     add("--stride", **count, help="of wikitext-megatron's window (default: 32)")
     add("--check", action="store_true", help="only check the tasks and their data; needs no model")
 
     add = parser.add_argument_group("output").add_argument
-    add("--out", type=_path, metavar="FILE.json", help="write the results and each item's record as JSON")
+    add("--out", type=user_path, metavar="FILE.json", help="write the results and each item's record as JSON")
     add("--every-checkpoint", action="store_true", help="score all of a run's checkpoints, into RUN/evaluations")
-    add("--compare", type=_path, metavar="FILE", nargs="+", help="score nothing; show these results side by side")
-    add("--plot", type=_path, metavar="FILE", help=f"draw the scores across checkpoints ({', '.join(_PLOT_FORMATS)})")
+    add("--compare", type=user_path, metavar="FILE", nargs="+", help="score nothing; show these results side by side")
+    add(
+        "--plot",
+        type=user_path,
+        metavar="FILE",
+        help=f"draw the scores across checkpoints ({', '.join(_PLOT_FORMATS)})",
+    )
 
     add = parser.add_argument_group("model", "as for mtnlg-serve").add_argument
     add_loading_flags(add)
@@ -105,7 +107,7 @@ def _run(given: dict[str, Any]) -> None:
                 print(printable("; ".join([f"{task.name}: {len(data.rows):,} rows in {data.source}", *data.caveats])))
             return
         if "every_checkpoint" in given:
-            columns = score_checkpoints(_path(model), settings, loaded, options)
+            columns = score_checkpoints(user_path(model), settings, loaded, options)
         else:
             found = score_model(model, settings, loaded, options, given.get("out"))
             columns = {"Score": found}
@@ -142,9 +144,9 @@ def _check_model(model: str, settings: dict[str, Any]) -> None:
     from mtnlg_serve.settings import read_settings
 
     read_settings(**settings)
-    if re.fullmatch(r"[\w.-]+:[0-9]+(/.*)?", model) and not _path(model).exists():
+    if re.fullmatch(r"[\w.-]+:[0-9]+(/.*)?", model) and not user_path(model).exists():
         raise MtnlgError(f"{model} does not exist. For a server, write http://{model}.")
-    if _path(model).exists() or not hub.looks_like_hub_name(model):  # A download waits until the data is found.
+    if user_path(model).exists() or not hub.looks_like_hub_name(model):  # A download waits until the data is found.
         find_model(model)
 
 

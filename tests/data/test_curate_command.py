@@ -259,7 +259,7 @@ def test_many_unknown_tokens_draw_a_warning(command) -> None:
         ("sources: crawl, repiar: true", "Did you mean 'repair'?"),
         ("sources: crawl, near_duplicates: ", "near_duplicates: it has no value"),
         ("sources: nowhere", "no file at nowhere"),
-        ("sources: ~nobodys/crawl", "Begin it with ~/"),
+        ("sources: ~nobodys/crawl", "no file at ~nobodys/crawl"),
         ("sources: [crawl, crawl/]", "two are named 'crawl'"),
         ("sources: [{path: crawl, weight: 1}, first.jsonl]", "every source a weight"),
         ("sources: {path: crawl, name: ../up}", "name"),

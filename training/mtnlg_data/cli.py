@@ -9,6 +9,7 @@ from pathlib import Path
 
 from mtnlg.command import Parser, positive_int, printable, run_command, whole_number
 from mtnlg.errors import MtnlgError
+from mtnlg.files import user_path
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -86,7 +87,7 @@ def _curate(arguments: argparse.Namespace) -> None:
 def _inspect(arguments: argparse.Namespace) -> None:
     from mtnlg_data.inspection import inspect
 
-    for line in inspect(arguments.path.expanduser(), arguments.tokenizer, arguments.documents):
+    for line in inspect(user_path(arguments.path), arguments.tokenizer, arguments.documents):
         print(printable(line))
 
 

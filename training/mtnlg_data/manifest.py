@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from mtnlg.errors import MtnlgError
-from mtnlg.files import read_json_object
+from mtnlg.files import read_json_object, user_path
 from mtnlg.validation import Amount, describe
 
 MANIFEST, TOKENIZER_FOLDER = "blend.json", "tokenizer"
@@ -67,7 +67,7 @@ def read_manifest(path: Path) -> Manifest:
 
 def blend_members(path: str, weight: float, alone: bool) -> list[tuple[str, float]]:
     """What a recipe's source stands for: itself, or a curated blend's sources, which divide its weight."""
-    file = find_manifest(Path(path).expanduser())
+    file = find_manifest(user_path(path))
     if file is None:
         return [(path, weight)]
     manifest = read_manifest(file)

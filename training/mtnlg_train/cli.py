@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mtnlg.command import Parser, positive_int, printable, run_command
+from mtnlg.files import user_path
 
 if TYPE_CHECKING:
     from mtnlg_train.recipe import Draft
@@ -48,7 +49,7 @@ def _parser() -> Parser:
 def _report(arguments: argparse.Namespace) -> None:
     from mtnlg_train.monitoring.report import write_report
 
-    runs = [Path(run).expanduser() for run in (arguments.recipe, *arguments.overrides)]
+    runs = [user_path(run) for run in (arguments.recipe, *arguments.overrides)]
     print(printable(f"Wrote {write_report(runs, arguments.out)}"))
 
 
@@ -65,7 +66,7 @@ def _run(arguments: argparse.Namespace) -> int:
     sizes = [f"{name}={size}" for name in ("tp", "pp", "dp") if (size := getattr(arguments, name))]
     draft = read_recipe(path, [*arguments.overrides, *sizes])
     place = torchrun_place()
-    run = None if arguments.verify else RunFolder((arguments.out or default_run_path(path)).expanduser())
+    run = None if arguments.verify else RunFolder(user_path(arguments.out or default_run_path(path)))
     ranks = place.ranks if place else None
     if ranks and torchrun_restarts():
         ranks = _ranks_in_whole_replicas(draft, ranks)

@@ -8,6 +8,7 @@ from typing import Any
 
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
+from mtnlg.files import user_path
 from mtnlg.huggingface.encoders import model_type
 from mtnlg.pairs import PairFormat
 from mtnlg.sharding import sharding_table
@@ -89,8 +90,8 @@ def open_examples(
     recipe: Recipe, config: ModelConfig, layout: PairFormat, limit: int | None
 ) -> tuple[SupervisedSource, tuple[str, ...]]:
     """The samples of the recipe's task, with up to `limit` examples to validate on; and the model's labels."""
-    paths = [Path(source.path).expanduser() for source in recipe.data]
-    held = Path(recipe.validation_data).expanduser() if recipe.validation_data else None
+    paths = [user_path(source.path) for source in recipe.data]
+    held = user_path(recipe.validation_data) if recipe.validation_data else None
     if recipe.task == "span":
         questions = [question for path in paths for question in read_questions(path)]
         asked = read_questions(held) if held else None

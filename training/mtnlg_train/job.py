@@ -10,7 +10,7 @@ from typing import Any
 
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
-from mtnlg.files import cache_folder
+from mtnlg.files import cache_folder, user_path
 from mtnlg.pairs import PairFormat
 from mtnlg.source import ModelSource
 from mtnlg.tokenizer import Tokenizer
@@ -152,8 +152,8 @@ def _with_text(
 ) -> Job:
     assert start.config
     is_encoder = start.config.is_encoder
-    cache = Path(recipe.data_cache).expanduser() if recipe.data_cache else cache_folder("data")
-    paths = [Path(source.path).expanduser() for source in recipe.data]
+    cache = user_path(recipe.data_cache) if recipe.data_cache else cache_folder("data")
+    paths = [user_path(source.path) for source in recipe.data]
     if start.tokenizer is None and isinstance(recipe.tokenizer, NewVocabulary):
         start.tokenizer = train_vocabulary(
             paths, recipe.tokenizer.train, cache, list(map(_keys, recipe.data)), is_encoder
@@ -266,10 +266,10 @@ def _check_data(draft: Draft, values: dict[str, Any], start: Start) -> bool:
         for key, name in (files | {"validation_data": values.get("validation_data")}).items():
             if name:
                 with draft.checking(key):
-                    require_file(Path(name).expanduser())
+                    require_file(user_path(name))
         return False
     for number, source in sources.items():
-        key, path = f"data.{number}", Path(source.path).expanduser()
+        key, path = f"data.{number}", user_path(source.path)
         if problem := check_source(path, _keys(source)):
             beside = draft.path.parent / path
             if not path.exists() and check_source(beside) is None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mtnlg.errors import MtnlgError, suggestion
+from mtnlg.files import user_path
 from mtnlg.yaml_file import parse_yaml, yaml_text
 from mtnlg_train.recipe import UNITS, Draft
 
@@ -14,7 +15,7 @@ _SHIPPED = Path(__file__).parent / "recipes"
 
 
 def find_recipe(name: str) -> Path:
-    path = Path(name).expanduser()
+    path = user_path(name)
     shipped = {file.stem: file for file in _SHIPPED.glob("*.yaml")}
     if path.exists() and not path.is_dir():
         return path

@@ -6,12 +6,12 @@ import difflib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from mtnlg import hub
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
+from mtnlg.files import user_path
 from mtnlg.huggingface.config import CONFIG, GENERATION_CONFIG, read_config
 from mtnlg.presets import BERT_TOKENIZER, BERT_VOCABULARY, GPT2_TOKENIZER, GPT2_VOCABULARY, PRESETS
 from mtnlg.source import ModelSource, find_model
@@ -70,7 +70,7 @@ def find_config(draft: Draft, values: dict[str, Any]) -> ModelConfig | None:
         return None
     if isinstance(model, str) and model not in PRESETS:
         with draft.checking("model"), _suggesting_presets(model):
-            if not Path(model).expanduser().exists() and hub.looks_like_hub_name(model):
+            if not user_path(model).exists() and hub.looks_like_hub_name(model):
                 return read_config(hub.fetch(model, [CONFIG, GENERATION_CONFIG]))
             return find_model(model).config
         return None

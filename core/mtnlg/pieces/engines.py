@@ -19,7 +19,7 @@ from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
 from mtnlg.checkpoint.manifest import read_manifest
 from mtnlg.command import printable
 from mtnlg.errors import MtnlgError
-from mtnlg.files import cache_folder, read_json_object
+from mtnlg.files import cache_folder, read_json_object, user_path
 from mtnlg.pieces.builder import Builder, sizes_for
 from mtnlg.pieces.library import Library
 from mtnlg.pieces.manifest import PIECES, Piece, PiecesManifest, rank_name, read_pieces
@@ -65,7 +65,7 @@ class Engines:
         self.sizes = sizes_for(read_manifest(model).model)
         chosen = os.environ.get(LOCATION)
         key = xxhash.xxh3_64_hexdigest((model / PIECES).read_bytes())
-        self._elsewhere, own = (Path(chosen).expanduser() if chosen else user_cache()) / key, model / ENGINES
+        self._elsewhere, own = (user_path(chosen) if chosen else user_cache()) / key, model / ENGINES
         complete = all((own / piece.file).with_suffix(".json").is_file() for piece in self.program.pieces)
         self.folder = own if not chosen and (complete or _writable(own)) else self._elsewhere
 

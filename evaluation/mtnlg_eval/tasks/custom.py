@@ -7,6 +7,7 @@ from operator import itemgetter
 from pathlib import Path
 
 from mtnlg.errors import MtnlgError
+from mtnlg.files import user_path
 from mtnlg_data.labelled import SCORE, read_labelled
 from mtnlg_data.records import Row, convert, find, read_json_lines, read_text, text
 from mtnlg_eval.tasks import glue, publishers
@@ -28,7 +29,7 @@ def looks_like_file(name: str) -> bool:
 
 
 def read_task(name: str) -> Task:
-    if not (path := find(Path(name).expanduser().absolute())) or not path.is_file():
+    if not (path := find(user_path(name).absolute())) or not path.is_file():
         raise MtnlgError(f"There is no file {name}. Name a task, or a JSON Lines, TSV or CSV file.")
     shown, content = path.name.removesuffix(".gz"), read_text(path).lstrip()
     if re.match(r'{\s*("version"\s*:[^,]*,\s*)?"data"\s*:\s*\[', content):

@@ -6,27 +6,19 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from mtnlg.errors import MtnlgError, suggestion
+from mtnlg.files import user_path
 from mtnlg.validation import Amount, Count, Text, Whole, describe
 from mtnlg.yaml_file import parse_yaml, yaml_text
 from mtnlg_data.manifest import SourceName, Weight
-
-
-def _expandable(path: str) -> str:
-    try:
-        Path(path).expanduser()
-    except RuntimeError:
-        raise ValueError(f"{path} names the home of no known user. Begin it with ~/ for your own.") from None
-    return path
-
 
 _LONGEST_DOCUMENT = 1 << 26
 _LISTED = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
 _SWITCH = BeforeValidator(lambda value: {} if value is True else None if value is False else value)
 _SPELLED = BeforeValidator(lambda value: str(value) if type(value) is int else value)  # A source may be named 2024.
-Location = Annotated[Text, AfterValidator(_expandable), _SPELLED]
+Location = Annotated[Text, _SPELLED]
 Paths = Annotated[list[Location], Field(min_length=1), _LISTED]
 Share = Annotated[Amount, Field(le=1)]
 Line = Annotated[str, Field(pattern=r"^[^\x00-\x1f]*$"), _SPELLED]
@@ -163,7 +155,7 @@ class Config(_Keys):
 
 
 def read_config(path: Path, flags: dict[str, Any]) -> Config:
-    path = path.expanduser()
+    path = user_path(path)
     if not path.exists() or path.is_dir():
         raise MtnlgError(f"{path} is not a file. Name a curation config, such as examples/curate.yaml.")
     mistakes: list[str] = []

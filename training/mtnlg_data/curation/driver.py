@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from mtnlg.errors import MtnlgError
-from mtnlg.files import publish, read_json_object, staging_folder
+from mtnlg.files import publish, read_json_object, staging_folder, user_path
 from mtnlg_data.curation import contamination, duplicates
 from mtnlg_data.curation.config import Config
 from mtnlg_data.curation.job import COMMON, EXACT, FIRSTS, NGRAMS, PLAN, SHARDS, SURVIVORS, Job
@@ -38,7 +38,7 @@ _SECONDS_BETWEEN_COUNTS = 1
 
 
 def curate(config: Config, overwrite: bool = False) -> None:
-    out = Path(config.out).expanduser().resolve()
+    out = user_path(config.out).resolve()
     inputs = Inputs(config, out)
     with _work_folder(out) as work:
         report = _finished_report(out, inputs.fingerprint, overwrite)

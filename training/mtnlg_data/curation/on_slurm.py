@@ -14,7 +14,7 @@ from pathlib import Path
 from datatrove.executor import SlurmPipelineExecutor
 
 from mtnlg.errors import MtnlgError
-from mtnlg.files import read_json_object
+from mtnlg.files import read_json_object, user_path
 from mtnlg_data.curation.config import Config
 from mtnlg_data.curation.job import Job
 from mtnlg_data.curation.local import Runner
@@ -28,7 +28,7 @@ _USUAL_TASKS = 100
 def slurm_runner(config: Config) -> Iterator[Runner]:
     if not shutil.which("sbatch"):
         raise MtnlgError("The Slurm executor needs sbatch on the PATH. Run on a login node, or pass --executor local.")
-    if "\n" in str(Path(config.out).expanduser().resolve()):  # The rest of an #SBATCH line would run as a command.
+    if "\n" in str(user_path(config.out).resolve()):  # The rest of an #SBATCH line would run as a command.
         raise MtnlgError("Slurm cannot log to a path with a line break in it. Choose another --out.")
 
     def run(work: Work, logs: Path) -> None:

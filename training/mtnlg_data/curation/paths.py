@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from mtnlg.errors import MtnlgError
+from mtnlg.files import user_path
 from mtnlg_data.documents import require_file
 
 
@@ -16,7 +17,7 @@ def find_files(patterns: Sequence[str], key: str, out: Path) -> list[Path]:
     found: dict[Path, Path] = {}
     out = out.resolve()
     for pattern in patterns:
-        named = Path(pattern).expanduser()
+        named = user_path(pattern)
         matches = [named] if named.exists() else map(Path, glob.iglob(str(named), recursive=True))  # noqa: PTH207
         # Path.resolve would raise at a link to itself, which require_file reports.
         files = {file: Path(os.path.realpath(file)) for match in matches for file in _files_under(match)}

@@ -11,6 +11,7 @@ from typing import Any
 import xxhash
 
 from mtnlg.errors import MtnlgError
+from mtnlg.files import user_path
 from mtnlg.tokenizer import Tokenizer
 from mtnlg_data.curation.cleaning import check_languages
 from mtnlg_data.curation.config import Config
@@ -45,7 +46,7 @@ class Inputs:
         self.samples: dict[str, list[Path]] = {}
         self.model: Path | None = None
         if (quality := config.quality) and quality.model:
-            require_file(model := Path(quality.model).expanduser())
+            require_file(model := user_path(quality.model))
             self.model = model
         elif quality:
             self.samples = {key: find_files(getattr(quality, key), f"quality.{key}", out) for key in ("good", "bad")}

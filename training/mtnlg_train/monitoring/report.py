@@ -13,6 +13,7 @@ import yaml
 
 from mtnlg.command import printable
 from mtnlg.errors import MtnlgError
+from mtnlg.files import user_path
 from mtnlg_train.monitoring.history import Column, History, is_number
 from mtnlg_train.monitoring.plots import COLOURS, Line, Mark, plot
 from mtnlg_train.planner import units
@@ -30,12 +31,12 @@ _NOTHING = "\N{EN DASH}"
 
 def write_report(runs: Sequence[Path], out: Path | None = None) -> Path:
     """By default one run's page goes in its folder, and several runs' page in the working folder."""
-    runs = [run.expanduser() for run in runs]
+    runs = [user_path(run) for run in runs]
     for run in runs:
         if not (run / METRICS).is_file():
             cause = f"has no {METRICS}" if run.is_dir() else "is not a folder" if run.exists() else "does not exist"
             raise MtnlgError(f"{run} {cause}. Name the folder of a run, such as runs/gpt2-124m.")
-    out = out.expanduser() if out else runs[0] / REPORT if len(runs) == 1 else Path(REPORT)
+    out = user_path(out) if out else runs[0] / REPORT if len(runs) == 1 else Path(REPORT)
     if out.is_dir() or out.suffix.lower() not in (".html", ".htm"):
         raise MtnlgError(f"--out {out} must name an .html file when it goes with --report.")
     histories = [History(run) for run in runs]

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
+from mtnlg.files import user_path
 from mtnlg.presets import PRESETS
 from mtnlg.sharding import parameter_count
 from mtnlg_train.job import outline
@@ -79,7 +80,7 @@ def _recipe_path(name: str) -> Path | None:
     try:
         return find_recipe(name)
     except MtnlgError:
-        path = Path(name).expanduser()
+        path = user_path(name)
         if name in PRESETS or path.is_dir():
             return None
         if path.suffix in (".yaml", ".yml"):
