@@ -29,7 +29,8 @@ BAND_BYTES = 1 << 27
 _STRIP = 64  # Columns that are transposed together, so that their cache lines are used up before they are evicted.
 _THREADS = 2  # One hashes and copies while the other waits for the disk.
 
-_Item, _Result = TypeVar("_Item"), TypeVar("_Result")
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 
 class Box(NamedTuple):

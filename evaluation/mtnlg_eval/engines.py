@@ -50,7 +50,8 @@ class LocalEngine:
         if not Tokenizer.present_in(source.folder):
             raise MtnlgError(f"{source.folder} has no tokenizer, and tasks are text. Put its tokenizer.json there.")
         self._llm = LLM(source.folder, **settings)
-        self.context, self.is_encoder, self.labels = self._llm.context, source.config.is_encoder, source.config.labels
+        self.context, self.is_encoder = self._llm.context, source.config.is_encoder
+        self.labels: Sequence[str] = source.config.labels
         self.description = repr(self._llm).removeprefix("<LLM: ").removesuffix(">")
         paths = [
             x for x in sorted(source.folder.iterdir()) if x.suffix in _WEIGHT_SUFFIXES or x.name in TOKENIZER_FILES

@@ -31,7 +31,8 @@ class RemoteEngine:
         try:
             card = self._call("models")["data"][0]
             self.context, self.description = int(card["max_model_len"]), f"served as {card['id']}"
-            self.is_encoder, self.labels = "completions" not in card["tasks"], list(card.get("labels") or [])
+            self.is_encoder = "completions" not in card["tasks"]
+            self.labels: Sequence[str] = card.get("labels") or ()
         except (LookupError, TypeError, ValueError):
             raise self._stranger() from None
         tokens = self._call("tokenize", {"texts": [_PROBE]})["token_ids"][0][: self.context]
