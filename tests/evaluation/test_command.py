@@ -155,7 +155,7 @@ def test_answers_and_summaries_are_the_server_s_and_are_marked(desk, command, tm
         ("MODEL --tasks piqa --data nowhere", "nowhere is not a folder"),
         ("MODEL --tasks piqa", "could not get baber/piqa from the hub"),
         ("MODEL --tasks piqa --data DATA --shots 6", "5 shots at most"),
-        ("MODEL --tasks wikitext --shots 1", "takes no shots"),
+        ("MODEL --tasks wikitext --shots 1", "take no shots"),
         ("MODEL --stride 8", "Only wikitext-megatron"),
         ("MODEL --tasks wikitext-megatron --data DATA --stride 177", "would skip tokens"),
         ("MODEL --tasks mine.jsonl", "no file mine.jsonl"),

@@ -150,7 +150,7 @@ def test_servers_that_agree_on_a_whole_sentence_are_still_told_apart(monkeypatch
         def reply(self, route, body=None):
             if route == "likelihoods":
                 return {"logprobs": [[sum(logprobs[x] for x in each) for each in body["questions"][0]["choices"]]]}
-            return {"data": [{"id": "run", "max_model_len": 99}], "token_ids": [[0, 1, 2, 3]]}
+            return {"data": [{"id": "run", "max_model_len": 99, "tasks": ["completions"]}], "token_ids": [[0, 1, 2, 3]]}
 
         monkeypatch.setattr(RemoteEngine, "_call", reply)
         return RemoteEngine("unused").identity

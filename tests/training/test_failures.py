@@ -89,7 +89,7 @@ def test_the_stall_limit_follows_the_step_time():
         return beats.allowance
 
     assert [allowed(), allowed(0.1), allowed(400), allowed(*[45] * 50)] == [1800, 60, 4000, 450]
-    pace.validating(1, batch=16)
+    pace.validating(1, batches=4)
     assert beats.allowance == 4 * 450
     pace.training(6)
     assert beats.allowance == 1800
@@ -142,7 +142,7 @@ lease.try_lock, lease._kernel = lambda file: True, lambda: "another"
 def test_signals_save_one_step_on_all_ranks(shop, tmp_path):
     layout = f"--pp 2 --dp 2 save_every=100 validate_every=1 {shop.full_recipe}"
     targets = ("os.kill(os.getppid(), {})", "os.kill(os.getpid(), {})", "os.killpg(0, {})")
-    cases = [(method, target) for method in ("train", "evaluate") for target in targets]
+    cases = [(method, target) for method in ("train", "score") for target in targets]
     for step, (method, target) in enumerate(cases, 1):
         name = ("SIGTERM", "SIGUSR1")[step % 2]
         fault = f"""
