@@ -3,15 +3,19 @@ import os
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import grpc
 import pytest
+from google.protobuf.descriptor_pb2 import FileDescriptorProto
 from google.protobuf.descriptor_pool import DescriptorPool
 from google.protobuf.json_format import MessageToDict
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
 import tiny
+from mtnlg_serve.api.discovery import Health
+from mtnlg_serve.api.rpc import service_handler
 from mtnlg_serve.v1 import service_pb2 as pb
 
 
@@ -163,6 +167,16 @@ def test_the_standard_health_service(server):
     with pytest.raises(grpc.RpcError) as caught:
         server.health.Check(HealthCheckRequest(service="other"))
     assert caught.value.code() == grpc.StatusCode.NOT_FOUND
+
+
+def test_a_method_that_a_newer_library_adds_is_left_unimplemented():
+    file = FileDescriptorProto.FromString(HealthCheckRequest.DESCRIPTOR.file.serialized_pb)
+    check = file.service[0].method[0]
+    file.service[0].method.add(name="Newer", input_type=check.input_type, output_type=check.output_type)
+    newer = DescriptorPool().AddSerializedFile(file.SerializeToString()).services_by_name["Health"]
+    handler = service_handler(newer, Health(None, []), None, None)
+    known, added = (handler.service(SimpleNamespace(method=f"/{newer.full_name}/{x}")) for x in ("Check", "Newer"))
+    assert known.unary_unary and added is None
 
 
 def test_reflection_describes_every_service(server):

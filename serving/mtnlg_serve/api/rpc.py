@@ -41,6 +41,8 @@ def service_handler(
     descriptor.CopyToProto(described)
     handlers = {}
     for method in described.method:
+        if not hasattr(servicer, method.name):  # A library's newer release has added it. gRPC answers UNIMPLEMENTED.
+            continue
         guard = None if method.name in open_methods else access
         runner = _Method(name, descriptor.methods_by_name[method.name], getattr(servicer, method.name), guard, metrics)
         handlers[method.name] = _HANDLERS[method.client_streaming, method.server_streaming](runner.run)
