@@ -14,7 +14,7 @@ check() {
     venv/bin/python -m mtnlg_serve.demo | tee demo.log
     grep -q 'cpu (' demo.log  # The server names its back end.
     venv/bin/python -c 'from mtnlg_train.layers.native import native_kernels; assert native_kernels()'
-    venv/bin/mtnlg-plan mt-nlg-530b --gpus 2240 --json | grep -q '"version"'
+    venv/bin/mtnlg-plan mt-nlg-530b --gpus 2240 --json | grep '"version"'
     ls venv/lib/*/site-packages/{mtnlg_train/recipes/mt-nlg-530b.yaml,mtnlg_serve/v1/service_pb2.pyi}
     for command in convert data eval plan serve train; do "venv/bin/mtnlg-$command" --version; done
     rm -rf venv
