@@ -50,4 +50,4 @@ def ids():
 @pytest.fixture(autouse=True)
 def _own_engine_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("MTNLG_ENGINES", "")
-    monkeypatch.setattr("mtnlg.pieces.engines.user_cache", lambda: tmp_path / "cache")
+    monkeypatch.setattr("mtnlg.pieces.engines.cache_folder", lambda _: tmp_path / "cache")

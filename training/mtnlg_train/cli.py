@@ -49,7 +49,7 @@ def _parser() -> Parser:
 def _report(arguments: argparse.Namespace) -> None:
     from mtnlg_train.monitoring.report import write_report
 
-    runs = [user_path(run) for run in (arguments.recipe, *arguments.overrides)]
+    runs = [Path(run) for run in (arguments.recipe, *arguments.overrides)]
     print(printable(f"Wrote {write_report(runs, arguments.out)}"))
 
 

@@ -65,7 +65,7 @@ class Engines:
         self.sizes = sizes_for(read_manifest(model).model)
         chosen = os.environ.get(LOCATION)
         key = xxhash.xxh3_64_hexdigest((model / PIECES).read_bytes())
-        self._elsewhere, own = (user_path(chosen) if chosen else user_cache()) / key, model / ENGINES
+        self._elsewhere, own = (user_path(chosen) if chosen else cache_folder(ENGINES)) / key, model / ENGINES
         complete = all((own / piece.file).with_suffix(".json").is_file() for piece in self.program.pieces)
         self.folder = own if not chosen and (complete or _writable(own)) else self._elsewhere
 
@@ -166,10 +166,6 @@ class Engines:
     def _say(self, text: str) -> None:
         sys.stderr.write(printable(f"{self._name}: {text}\n"))  # In one write, since ranks share the stream.
         sys.stderr.flush()
-
-
-def user_cache() -> Path:
-    return cache_folder(ENGINES)
 
 
 def _writable(folder: Path) -> bool:

@@ -34,13 +34,18 @@ def lay_out(
 ) -> list[Pair]:
     """Each is cut to `limit`, so the caller looks at what was dropped."""
     layout = pair_format(intake, limit, field)
-    for name, given in ((field, texts), ("second_texts", second_texts or ())):
-        for place, text in enumerate(given):
-            if intake.is_shared and len(text) > LONGEST_TEXT:
-                cause = f"number {place} has {len(text):,} characters, and a server takes {LONGEST_TEXT:,}"
-                raise BadRequest(f"{name}: {cause}. Shorten it.", name)
+    if intake.is_shared:
+        _refuse_long(texts, field)
+        _refuse_long(second_texts or (), "second_texts")
     with blaming(field):
         return layout.encode(texts, second_texts)
+
+
+def _refuse_long(texts: Sequence[str], field: str) -> None:
+    for place, text in enumerate(texts):
+        if len(text) > LONGEST_TEXT:
+            cause = f"number {place} has {len(text):,} characters, and a server takes {LONGEST_TEXT:,}"
+            raise BadRequest(f"{field}: {cause}. Shorten it.", field)
 
 
 def refuse_cuts(pairs: Sequence[Pair], field: str, advice: str = "Shorten it, or set truncate.") -> None:
