@@ -10,6 +10,11 @@ if not may_have_gpu():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it once, and torch or DeepSpeed may import Triton at any time.
 
 
+def pytest_make_parametrize_id(val, argname):
+    # Workers must collect the same ids, and the bytes of a gzip or zip file hold the time when they were made.
+    return argname if isinstance(val, bytes) else None
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch
