@@ -1,6 +1,6 @@
 """Runs the kernels in FOLDER over every shape and precision, each buffer in an allocation that the sanitizer guards.
 
-python sanitized.py FOLDER VARIANT [overflow]
+python sanitized_serving.py FOLDER VARIANT [overflow]
 """
 
 import gc
