@@ -87,12 +87,20 @@ def test_every_form_gives_the_same_examples(tmp_path, delimiter, encoding):
         ('{"text": "a", "label": 1}\n{"label": 0}', "line 2: it has no 'text'"),
         ('[\n{"text": "a", "label": 1}\n]', "a JSON list"),
         ("text;score\na;3,5\nb;1.250,25\nc;1 250,5\n", "line 2: the label '3,5'"),
+        ("text,label\na,1\nb,0\nc,1\nTotal,2\n\n", "line 5: this is a spreadsheet's total"),
+        ("text,label\na,spam\nb,ham\nGrand Total,2\n", "line 4: this is a spreadsheet's total"),
+        ("text,score\na,3.33\nb,0.5\nSUM,3.8\n", "line 4: this is a spreadsheet's total"),
         pytest.param('{"text":' + "[" * 100_000, "line 1: the JSON is too deep", id="deep"),
     ],
 )
 def test_a_bad_file_names_the_line_and_cause(tmp_path, content, named):
     with pytest.raises(MtnlgError, match=named):
         read_labelled(written(tmp_path, content))
+
+
+@pytest.mark.parametrize("content", ["total,1", "a,1\nb,0\ntotal,1", "a,1\nb,2\ntotal,5", "a,1\nb,2\nc,3"])
+def test_a_last_row_that_only_resembles_a_total_is_an_example(tmp_path, content):
+    assert len(read_labelled(written(tmp_path, f"text,label\n{content}")).examples) == len(content.splitlines())
 
 
 def test_labels_meet_a_models_by_name_and_only_then_by_number(tmp_path):

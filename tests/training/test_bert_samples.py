@@ -131,6 +131,7 @@ def plan(tmp_path, monkeypatch):
         "pairs.tsv": "text\tpair\tlabel\nword\tword\t1\n",
         "greek.tsv": "text\tlabel\n" + "\u03bb \u03be\t0\n\u03be \u03bb\t1\n" * 5,
         "greek.txt": "\u03bb word " * 200,
+        "cased.csv": "text,label\n" + "a,spam\nb,ham\nc,Spam\n" * 9,
         "scores.tsv": "text\tlabel\na\t0.5\nb\t1\n",
     }
     for name, content in files.items():
@@ -165,6 +166,13 @@ def test_many_unknown_tokens_are_pointed_out(plan):
     for arguments in ("task=classify data=greek.tsv", "data=greek.txt"):
         assert "does the tokenizer suit this text?" in plan(arguments).notes[-1]
     assert "0.00% of the tokens unknown; columns 'text', 'label'" in plan("task=classify data=train.tsv").notes[-1]
+
+
+def test_labels_that_differ_only_in_case_are_pointed_out(plan):
+    job = plan("task=classify data=cased.csv")
+    assert job.config.labels == ("Spam", "ham", "spam")
+    assert "'Spam' and 'spam' differ only in case" in job.notes[-1]
+    assert "only in case" not in plan("task=classify data=train.tsv").notes[-1]
 
 
 @pytest.mark.parametrize(("task", "labels"), [(None, ()), ("classify", ("a", "b")), ("span", ())])

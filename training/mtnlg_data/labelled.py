@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 import unicodedata
 from collections.abc import Collection, Iterable, Sequence
@@ -38,6 +39,7 @@ _COLA_COLUMNS = ["cola_source", "label", "cola_mark", "sentence"]
 _NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]{1,2})?", re.IGNORECASE)
 _COMMA_NUMBER = re.compile(r"[-+]?([0-9]+[.\s])*[0-9]+,[0-9]+")
 _NO_VALUE = re.compile(r"nan?|n/a|null|[-+]?inf(inity)?|#.*[!?]|#n/a", re.IGNORECASE)
+_TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 
 
 class Example(NamedTuple):
@@ -116,6 +118,8 @@ def labelled_rows(source: Path, rows: Sequence[tuple[int, Row]], columns: Column
             f"{source}, line {line}: the label {stray[:40]!r} stands where a number should. "
             "Write one number, as in 2 or 3.5, or remove the line."
         )
+    if _ends_in_total(examples):
+        raise MtnlgError(f"{source}, line {rows[-1][0]}: this is a spreadsheet's total, not an example. Remove it.")
     return Labelled(str(source), examples, metric, tuple(filter(None, (first, second, label))))
 
 
@@ -125,6 +129,16 @@ def _stray_label(seen: Collection[str]) -> str | None:
     words = [label for label in seen if not _NUMBER.fullmatch(label)]
     are_spoilt = all(_COMMA_NUMBER.fullmatch(word) or (numbers and _NO_VALUE.fullmatch(word)) for word in words)
     return words[0] if words and (are_spoilt or not all(map(float.is_integer, numbers))) else None
+
+
+def _ends_in_total(examples: Sequence[Example]) -> bool:
+    """A sum or a count of the rows above, which would become a class of its own, or a huge score."""
+    *above, last = examples
+    if not (above and _TOTAL.fullmatch(last.text.strip()) and _NUMBER.fullmatch(last.label)):
+        return False
+    numbers = [float(example.label) for example in above if _NUMBER.fullmatch(example.label)]
+    total = float(last.label)
+    return total not in numbers and (total == len(above) or math.isclose(total, sum(numbers), rel_tol=0.01))
 
 
 def _named_cells(path: Path, content: str) -> Iterable[tuple[int, Row]]:

@@ -110,7 +110,7 @@ def open_examples(
     source.summary += f"; columns {', '.join(map(repr, read))}"
     if len(labels) > 1:
         shown = [repr(label) for label in labels[:_MOST_LABELS_SHOWN]] + ["..."] * (len(labels) > _MOST_LABELS_SHOWN)
-        source.summary += f"; {len(labels):,} labels: {', '.join(shown)}"
+        source.summary += f"; {len(labels):,} labels: {', '.join(shown)}{_case_doubt(labels)}"
     return source, labels
 
 
@@ -130,6 +130,15 @@ def _labels(training: Labelled, config: ModelConfig, regression: bool) -> tuple[
     if len(training.labels) == 1:
         raise MtnlgError(f"the labels in {training.source} are scores, not classes. Use task: regress.")
     return config.labels if set(config.labels) == set(training.labels) else training.labels
+
+
+def _case_doubt(labels: tuple[str, ...]) -> str:
+    """Usually a slip in typing, but not always: the classes may be letters."""
+    spellings: dict[str, str] = {}
+    for label in labels:
+        if (first := spellings.setdefault(label.casefold(), label)) != label:
+            return f" ({first!r} and {label!r} differ only in case: are they meant to be two classes?)"
+    return ""
 
 
 def _is_default(values: Mapping[str, Any], key: str) -> bool:
