@@ -250,7 +250,7 @@ def test_many_unknown_tokens_draw_a_warning(command) -> None:
     Tokenizer(backend, {"unk_token": "<unk>", "eos_token": "</s>"}).save("poor")
     Path("a.txt").write_text("word")
     Path("c.yaml").write_text("{sources: a.txt, tokenizer: poor, out: out}")
-    assert "50.00% of the tokens of a are unknown. That is many" in command("curate c.yaml")[1]
+    assert "50.00% of the tokens of a are unknown (that is many" in command("curate c.yaml")[1]
 
 
 @pytest.mark.parametrize(

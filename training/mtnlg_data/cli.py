@@ -97,7 +97,7 @@ def _tokenize(arguments: argparse.Namespace) -> None:
     from mtnlg_data.conversations import Keys, open_reader
     from mtnlg_data.indexed import dataset_files, dataset_prefix
     from mtnlg_data.progress import tokenizing_progress
-    from mtnlg_data.tokenizing import WORRYING_UNKNOWN_SHARE, learn_vocabulary, write_dataset
+    from mtnlg_data.tokenizing import learn_vocabulary, unknown_doubt, write_dataset
 
     if arguments.out.endswith("/") or Path(arguments.out).is_dir():
         raise MtnlgError(f"--out names a folder. Give a prefix for the files, such as {Path(arguments.out, 'corpus')}.")
@@ -135,5 +135,5 @@ def _tokenize(arguments: argparse.Namespace) -> None:
         summary["Tokenizer"] = f"{vocabulary_folder} ({tokenizer.vocab_size:,} tokens{shortfall})"
     for label, value in summary.items():
         print(printable(f"{label:<11}{value}"))
-    if unknown_share > WORRYING_UNKNOWN_SHARE:
-        print("mtnlg-data: warning: many tokens are unknown. Does the tokenizer suit this text?", file=sys.stderr)
+    if doubt := unknown_doubt(unknown_share):
+        print(f"mtnlg-data: warning: {unknown_share:.2%} of the tokens are unknown{doubt}", file=sys.stderr)

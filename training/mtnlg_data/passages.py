@@ -10,7 +10,7 @@ import numpy as np
 
 from mtnlg.tokenizer import Tokenizer
 from mtnlg_data.samples import Source
-from mtnlg_data.tokenizing import WORRYING_UNKNOWN_SHARE, count_unknown
+from mtnlg_data.tokenizing import count_unknown, unknown_doubt
 
 _NOTHING = np.zeros(0, np.int64)
 
@@ -37,7 +37,5 @@ class PassageSource(Source, ABC):
 
 
 def unknown_tokens(ids: np.ndarray, tokenizer: Tokenizer) -> str:
-    """Text that the vocabulary cannot spell trains without an error, and makes masked words look easy."""
     share = count_unknown(ids, tokenizer) / len(ids)
-    doubt = " (that is many: does the tokenizer suit this text?)" if share > WORRYING_UNKNOWN_SHARE else ""
-    return f"{share:.2%} of the tokens unknown{doubt}"
+    return f"{share:.2%} of the tokens unknown{unknown_doubt(share)}"

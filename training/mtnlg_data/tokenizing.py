@@ -23,8 +23,7 @@ from mtnlg_data.documents import DocumentReader, in_blocks
 from mtnlg_data.indexed import DatasetWriter
 from mtnlg_data.word_cache import WordCache, splits_at_spaces
 
-WORRYING_UNKNOWN_SHARE = 0.01
-
+_WORRYING_UNKNOWN_SHARE = 0.01
 _BATCH_CHARACTERS = 1 << 20
 _BATCH_PIECES = 4096
 _BATCH_CONVERSATIONS = 64
@@ -83,6 +82,11 @@ def count_unknown(ids: Sequence[int] | np.ndarray, tokenizer: Tokenizer) -> int:
     if tokenizer.unk_id in (None, tokenizer.eos_id):
         return 0
     return int(np.count_nonzero(np.asarray(ids) == tokenizer.unk_id))
+
+
+def unknown_doubt(share: float) -> str:
+    """To follow a share of unknown tokens; empty for a small one. Such text trains without an error."""
+    return " (that is many: does the tokenizer suit this text?)" if share > _WORRYING_UNKNOWN_SHARE else ""
 
 
 class Encoder:

@@ -8,7 +8,7 @@ from importlib.resources import files
 from typing import Any
 
 from mtnlg.command import printable
-from mtnlg_data.tokenizing import WORRYING_UNKNOWN_SHARE
+from mtnlg_data.tokenizing import unknown_doubt
 
 PAGE = "report.html"
 
@@ -89,8 +89,7 @@ def _notes(report: Report) -> Iterator[str]:
         if not source["documents"]:
             yield f"Nothing is left of {source['name']}, so it is not in the blend."
         elif report["unit"] == "tokens" and (share := source["unknown_tokens"] / source["size"]):
-            doubt = " That is many. Does the tokenizer suit this text?" if share > WORRYING_UNKNOWN_SHARE else ""
-            yield f"{share:.2%} of the tokens of {source['name']} are unknown.{doubt}"
+            yield f"{share:.2%} of the tokens of {source['name']} are unknown{unknown_doubt(share)}."
     if facts := report["classifier"]:
         yield (
             f"The quality classifier's cross-validated AUC is {facts['auc']:.3f}, "
