@@ -62,7 +62,7 @@ def command(capsys):
     """Runs mtnlg-eval in this process."""
 
     def run(*arguments, status=0):
-        handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
+        handlers = {number: signal.signal(number, signal.SIG_DFL) for number in (signal.SIGTERM, signal.SIGHUP)}
         with pytest.raises(SystemExit) as ended:
             main(list(map(str, arguments)))
         for number, handler in handlers.items():

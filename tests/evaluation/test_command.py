@@ -5,6 +5,7 @@ import gzip
 import json
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -77,27 +78,28 @@ def test_llama_cpp_s_hellaswag_gives_the_authors_prompts():
     assert [row for row in sample if prompt(row) not in whole] == []
 
 
-@pytest.mark.parametrize("named", [True, False])
-def test_an_interrupted_evaluation_carries_on(desk, command, tmp_path, monkeypatch, named):
+@pytest.mark.parametrize(("named", "stop"), [(True, signal.SIGTERM), (False, signal.SIGINT)])
+def test_an_interrupted_evaluation_carries_on(desk, command, tmp_path, monkeypatch, named, stop):
     flags = [desk.model, "--tasks=piqa,wic", "--data", desk.data, "--threads=1"]
     flags += ["--out", tmp_path / "out.json"] * named
     asked, score_pairs, most = [], MtnlgLM.score_pairs, 100
 
     def counted(self, pairs):
         if len(asked) >= most:
-            raise KeyboardInterrupt
+            # What the signal would run. Sent for real to a command with no handler, it would end the tests.
+            (signal.default_int_handler if stop == signal.SIGINT else signal.getsignal(stop))(stop, None)
         asked.extend(pairs)
         return score_pairs(self, pairs)
 
     monkeypatch.setattr(MtnlgLM, "score_pairs", counted)
     expected, everything = command(*flags).out, sorted(asked)
     most, asked[:] = 14, []
-    command(*flags, status=130)
+    command(*flags, status=128 + stop)
     (journal,) = (tmp_path if named else desk.path / "cache").rglob("*.partial")
     with journal.open("a") as file:
         file.write('\n{"version": 1, "resp')  # As a kill would leave it.
     most = 0
-    assert "carrying on" not in command(*flags, "--quantize=int8", status=130).err
+    assert "carrying on" not in command(*flags, "--quantize=int8", status=128 + stop).err
     most = 100
     output = command(*flags)
     assert "wic: carrying on after 1 of 6 items" in output.err

@@ -14,8 +14,10 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
 import tiny
+from mtnlg_serve.api import language_model
 from mtnlg_serve.api.discovery import Health
 from mtnlg_serve.api.rpc import service_handler
+from mtnlg_serve.api.triton import grpc as triton
 from mtnlg_serve.v1 import service_pb2 as pb
 
 
@@ -177,6 +179,11 @@ def test_a_method_that_a_newer_library_adds_is_left_unimplemented():
     handler = service_handler(newer, Health(None, []), None, None)
     known, added = (handler.service(SimpleNamespace(method=f"/{newer.full_name}/{x}")) for x in ("Check", "Newer"))
     assert known.unary_unary and added is None
+
+
+def test_every_method_of_our_own_protos_is_implemented():
+    for module, servicer in ((language_model, language_model.LanguageModel), (triton, triton.Triton)):
+        assert [name for name in module.DESCRIPTOR.methods_by_name if not hasattr(servicer, name)] == []
 
 
 def test_reflection_describes_every_service(server):

@@ -296,6 +296,13 @@ def test_verify_passes_lamb_with_dropout_and_fails_a_ratio_of_each_ranks_part(be
     assert [line.split()[:2] for line in output.splitlines() if "MISMATCH" in line] == [["matrix", "update"]]
 
 
+def test_verify_allows_for_the_rounding_of_large_scores(bert, tmp_path):
+    rows = [f"{word} {WORDS[place + 1]},{300.5 + 37 * place}" for place, word in enumerate(WORDS[:20])]
+    (tmp_path / "prices.csv").write_text("\n".join(["text,label", *rows]))
+    arguments = f"--verify model=regress task=regress data={tmp_path}/prices.csv {TUNING} --tp 2"
+    assert "matches plain torch" in finished(bert, tmp_path / "run", arguments).output
+
+
 def test_the_shipped_phases_chain_from_a_new_vocabulary_to_squad(bert, tmp_path):
     def train(recipe, arguments):
         sizes = "batch=4 micro_batch=2 steps=2 warmup_steps=1"
