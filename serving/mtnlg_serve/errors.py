@@ -7,6 +7,7 @@ from pydantic import ValidationError
 from mtnlg.errors import MtnlgError
 from mtnlg.validation import describe
 
+NOT_SPACE = r"[^\s\x1c-\x1f]"  # In pydantic's and the grammars' patterns, \s lacks four that `str.strip` removes.
 _MOST_MISTAKES = 10_000  # pydantic can only spell out all of them, and that would hold up the event loop.
 
 
@@ -20,7 +21,7 @@ class BadRequest(MtnlgError):
         if error.error_count() > _MOST_MISTAKES:
             return cls(f"The request has {error.error_count():,} mistakes. Send a small part of it, to see the first.")
         place = error.errors()[0]["loc"]
-        message = describe(error).replace("String should match pattern '\\S'", "it is blank. Give some text")
+        message = describe(error).replace(f"String should match pattern '{NOT_SPACE}'", "it is blank. Give some text")
         return cls(f"{message}.", str(place[0]) if place else None)
 
 

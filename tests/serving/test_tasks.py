@@ -62,7 +62,7 @@ def prompts(llm, rounds):
     return [llm._spellings.prompt_text(request.prompt) for requests in rounds for request in requests]
 
 
-@settings(max_examples=40, deadline=None)
+@settings(max_examples=40)
 @given(passages, st.integers(1, 12))
 def test_an_extractive_answer_is_a_span(llm, passage, max_tokens):
     reply = llm.answer(passage, "What?", extractive=True, max_tokens=max_tokens)
@@ -70,7 +70,12 @@ def test_an_extractive_answer_is_a_span(llm, passage, max_tokens):
     assert reply.answer or max_tokens < 5  # A space and a character may take five tokens.
 
 
-@settings(max_examples=40, deadline=None)
+def test_no_kind_of_space_is_an_extractive_answer(llm):
+    for space in filter(str.isspace, map(chr, range(0x110000))):
+        assert llm.answer(f"0{space}", "What?", extractive=True, max_tokens=5).answer == "0", ascii(space)
+
+
+@settings(max_examples=40)
 @given(passages, st.sampled_from([0.0, 0.2]))
 def test_windows_fit_and_cover_the_text(llm, passage, overlap):
     prompter = Prompter(llm._intake, "text", "\nAnswer:", [])
@@ -152,6 +157,8 @@ def test_a_long_text_is_summarized_in_passes(llm, rounds):
     ("field", "call"),
     [
         ("context: it is blank", lambda llm: llm.answer(" ", "What?")),
+        ("context: it is blank", lambda llm: llm.answer("\x1f", "What?")),
+        ("text: it is blank", lambda llm: llm.summarize("\x1c\u3000")),
         ("context", lambda llm: llm.answer("\ud800", "What?")),
         ("question", lambda llm: llm.answer("A", LONG)),
         ("examples", lambda llm: llm.answer("A", "B", examples=[{"context": LONG, "question": "C", "answer": "D"}])),

@@ -10,6 +10,7 @@ from statistics import fmean
 from mtnlg_serve.api.intake import Intake
 from mtnlg_serve.api.transcript import Piece
 from mtnlg_serve.engine.messages import Request, Sampling
+from mtnlg_serve.errors import NOT_SPACE
 from mtnlg_serve.tasks.prompts import Prompter
 from mtnlg_serve.tasks.relevance import relevance
 from mtnlg_serve.tasks.rounds import Steps, in_rounds
@@ -84,7 +85,7 @@ def answer(intake: Intake, asked: AnswerRequest) -> Steps[AnswerReply]:
 
 def _span_grammar(passage: str) -> str:
     chunks = json.dumps({"substring_chunks": _CHUNK.findall(passage)}, ensure_ascii=False)
-    return f'start: REPLY\nREPLY: " "? (SPAN & /\\S[^\\n]*/) "."? "\\n"?\nSPAN: %regex {chunks}'
+    return f'start: REPLY\nREPLY: " "? (SPAN & /{NOT_SPACE}[^\\n]*/) "."? "\\n"?\nSPAN: %regex {chunks}'
 
 
 def _merit(piece: Piece, relevant: float) -> tuple[bool, float]:

@@ -7,12 +7,13 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from mtnlg_serve.engine.messages import MAX_CHOICES
+from mtnlg_serve.errors import NOT_SPACE
 
 Normalization = Literal["none", "tokens", "characters", "unconditional"]
 
 LONGEST_TEXT = 1_000_000  # Characters. Tokenizing one takes hundreds of bytes.
-_Document = Annotated[str, Field(max_length=LONGEST_TEXT, pattern=r"\S")]
-_Text = Annotated[str, Field(max_length=100_000, pattern=r"\S")]
+_Document = Annotated[str, Field(max_length=LONGEST_TEXT, pattern=NOT_SPACE)]
+_Text = Annotated[str, Field(max_length=100_000, pattern=NOT_SPACE)]
 _Choices = Annotated[list[_Text], Field(min_length=1, max_length=MAX_CHOICES)]
 _MOST_EXAMPLES = 64
 

@@ -7,6 +7,7 @@ import re
 from mtnlg_serve.api.intake import Intake
 from mtnlg_serve.api.transcript import Piece
 from mtnlg_serve.engine.messages import Sampling
+from mtnlg_serve.errors import NOT_SPACE
 from mtnlg_serve.tasks.prompts import Prompter
 from mtnlg_serve.tasks.rounds import Steps, in_rounds
 from mtnlg_serve.tasks.shapes import SummarizeReply, SummarizeRequest
@@ -14,7 +15,7 @@ from mtnlg_serve.tasks.windows import FEWEST_TOKENS, windows
 
 _USUAL_TOKENS = 96
 _SHRINKAGE = 4  # A window is at least this many times as long as its summary, so that the passes come to an end.
-_ONE_LINE = r"start: / ?[^\s][^\n]*\n?/"  # Left to itself, a base model often ends the line at once.
+_ONE_LINE = rf"start: / ?{NOT_SPACE}[^\n]*\n?/"  # Left to itself, a base model often ends the line at once.
 _WHOLE_SENTENCES = re.compile(r".*(?:[.!?]['\"\u201d)]?(?=\s|$)|\u3002)", re.DOTALL)
 
 
