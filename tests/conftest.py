@@ -1,5 +1,6 @@
 import os
 
+import hypothesis
 import pytest
 
 from mtnlg_serve.backends.choice import may_have_gpu
@@ -8,6 +9,12 @@ from mtnlg_serve.backends.choice import may_have_gpu
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 if not may_have_gpu():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it once, and torch or DeepSpeed may import Triton at any time.
+
+# Neither luck nor a busy machine may decide a property test.
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, suppress_health_check=[hypothesis.HealthCheck.too_slow]
+)
+hypothesis.settings.load_profile("seeded")
 
 
 def pytest_make_parametrize_id(val, argname):

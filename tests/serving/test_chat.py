@@ -103,7 +103,7 @@ def summary(choice):
     return choice.message.role, choice.message.content or "", calls, entries, choice.finish_reason
 
 
-@settings(max_examples=20, deadline=None, derandomize=True)
+@settings(max_examples=20)
 @given(
     text=st.text(max_size=12),
     seed=st.integers(0, 1000),

@@ -94,7 +94,7 @@ def test_cpu_logprobs_are_bit_equal_however_a_request_is_run(request, monkeypatc
         st.lists(st.integers(0, 300), min_size=1, max_size=20),
     )
 
-    @settings(max_examples=12, deadline=None, derandomize=True, database=None)
+    @settings(max_examples=12)
     @given(st.lists(prompts, min_size=1, max_size=9), st.sampled_from([0.0, 0.8]), st.booleans(), st.integers(1, 2))
     def check(batch, temperature, scored, n):
         options = {"temperature": temperature, "prompt_logprobs": scored, "n": n}

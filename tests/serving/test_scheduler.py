@@ -13,7 +13,7 @@ def log_softmax(context):
     return logits - np.log(np.exp(logits).sum())
 
 
-@settings(max_examples=60, deadline=None, derandomize=True)
+@settings(max_examples=60)
 @given(
     requests=st.lists(generations | scorings, min_size=1, max_size=6),
     pages=st.sampled_from([5, 7, 40]),

@@ -73,7 +73,7 @@ def run_stages(stages, limits, requests, cancel_at=None):
     return results[0], engines[0], events[0]
 
 
-@settings(max_examples=60, deadline=None, derandomize=True)
+@settings(max_examples=60)
 @given(
     requests=st.lists(plain_generations | generations | scorings, min_size=1, max_size=6),
     limits=cramped_limits,

@@ -25,7 +25,7 @@ OPTIONS = st.fixed_dictionaries(
         "logit_bias": st.sampled_from([{}, BIAS]),
     }
 )
-SOME = settings(max_examples=30, deadline=None, derandomize=True, database=None)
+SOME = settings(max_examples=30)
 
 
 def joined(parts):

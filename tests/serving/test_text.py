@@ -53,7 +53,7 @@ def test_a_token_that_the_tokenizer_added_takes_no_room_in_the_prompt():
     assert Spellings(tiny.tokenizer()).offsets(tokens, "QZ") == [0, 0, 1]
 
 
-@settings(max_examples=150, deadline=None, derandomize=True)
+@settings(max_examples=150)
 @given(
     tokens=st.lists(st.integers(0, 300) | st.sampled_from([65, 66]), min_size=1, max_size=30),
     stop=st.lists(st.text("ab", min_size=1, max_size=3), max_size=2),
