@@ -1,10 +1,8 @@
 """Starts `mtnlg-train` many times for the price of one import of torch: each launch is forked from a warm process."""
 
-import ctypes
 import functools
 import json
 import os
-import signal
 import subprocess
 import sys
 import tempfile
@@ -15,6 +13,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+
+from mtnlg.host import die_with_parent
 
 # What a fault's code can use. The ranks are forked after it has run.
 PRELUDE = """
@@ -130,7 +130,7 @@ def _become_command(words, code, files):
     from mtnlg_train.cli import main
 
     os.setpgid(0, 0)
-    ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
+    die_with_parent()
     for descriptor, path in enumerate((os.devnull, f"{files}/output", f"{files}/errors")):
         os.dup2(os.open(path, os.O_RDWR | os.O_APPEND), descriptor)
     status = 99

@@ -33,6 +33,10 @@ class Entry:
     failure: str = ""
 
     @property
+    def pads(self) -> bool:
+        return self.workload == MIXED and self.engine != OURS
+
+    @property
     def seconds(self) -> float:
         return statistics.median(self.rounds) if self.rounds else self.probe
 
@@ -78,7 +82,7 @@ class Race:
             if (seconds := first["seconds"][0]) > self._patience:
                 raise EngineError(f"took {seconds:.1f} s for one text; {first['arithmetic']}")
             for entry in entries:
-                sizes = BATCH_TOKENS if entry.workload == MIXED and entry.engine != OURS else BATCH_TOKENS[:1]
+                sizes = BATCH_TOKENS if entry.pads else BATCH_TOKENS[:1]
                 for size in sizes:  # Untimed, since a peer compiles code for each shape that it meets.
                     self._turn(entry, size)
                 entry.probe, entry.batch_tokens = min((self._turn(entry, size), size) for size in sizes)
@@ -113,8 +117,7 @@ def render(entries: list[Entry]) -> str:
             lines.append(f"| {entry.workload} | {entry.name} | | | | {entry.failure} |")
             continue
         spread = f"{1e3 * min(entry.rounds):.1f}-{1e3 * max(entry.rounds):.1f}" if entry.rounds else "probe only"
-        padded = entry.workload == MIXED and entry.engine != OURS
-        notes = "; ".join(filter(None, [f"batches of {entry.batch_tokens} tokens" * padded, entry.arithmetic]))
+        notes = "; ".join(filter(None, [f"batches of {entry.batch_tokens} tokens" * entry.pads, entry.arithmetic]))
         cells = [entry.workload, entry.name, f"{1e3 * entry.seconds:.1f}", spread, f"{entry.cosine:.5f}", notes]
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join([*lines, "", *filter(None, (_verdict(entry, entries) for entry in entries))])
