@@ -13,7 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from mtnlg.checkpoint.reader import Checkpoint
-from mtnlg.command import positive_int, run_command
+from mtnlg.utils.cli import positive_int, run_command
 from mtnlg_convert.conversion import convert
 
 COPY = "plain copy"

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from curatebench import corpora, planted, scaling, tokenizing
 from genbench.machine import describe_cpu
-from mtnlg.tokenizer import Tokenizer
+from mtnlg.text.tokenizer import Tokenizer
 
 MB = 10**6
 _MOST_MEMORY = 2000 * MB

@@ -17,7 +17,7 @@ from encbench.settings import GLUE_VARIABLE, LENGTH, MIXED, PRECISIONS, SINGLE, 
 from genbench import machine
 from genbench.paths import REPO
 from genbench.settings import OURS
-from mtnlg.command import positive_int
+from mtnlg.utils.cli import positive_int
 
 SINGLE_CALLS = 5
 

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from mtnlg.command import positive_int, run_command
 from mtnlg.errors import MtnlgError
+from mtnlg.utils.cli import positive_int, run_command
 
 WORKLOADS = {"piqa": (5, 32), "race-h": (0, 10)}  # Shots, and items by default.
 PROBE_TOKENS = 4096
@@ -145,7 +145,7 @@ def main(arguments: argparse.Namespace) -> None:
     import torch
     from lm_eval.models.huggingface import HFLM
 
-    from mtnlg.source import find_model
+    from mtnlg.loader import find_model
     from mtnlg_eval.model import MtnlgLM
 
     folder, threads = str(find_model(arguments.model).folder), arguments.threads or torch.get_num_threads()

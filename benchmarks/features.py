@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from genbench.paths import REPO
-from mtnlg.command import positive_int, run_command
+from mtnlg.utils.cli import positive_int, run_command
 from servebench import engine, memory, server, speculation
 
 MEASURES = {

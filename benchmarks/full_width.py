@@ -24,18 +24,18 @@ from rich.filesize import decimal
 from torch.nn import functional
 
 from convert import copy_weights
-from mtnlg import regions
-from mtnlg.command import positive_int, run_command, unwind_on_termination
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
-from mtnlg.layout import Layout
+from mtnlg.parallel import regions
+from mtnlg.parallel.layout import Layout
+from mtnlg.parallel.regions import Region
+from mtnlg.parallel.sharding import HEAD_OUTPUT, TOKEN_EMBEDDING, Entry, parameter_count
 from mtnlg.presets import GPT2_TOKENIZER, PRESETS
-from mtnlg.regions import Region
-from mtnlg.scratch import Scratch
-from mtnlg.sharding import HEAD_OUTPUT, TOKEN_EMBEDDING, Entry, parameter_count
-from mtnlg.tensor_file import as_integers
-from mtnlg.tokenizer import Tokenizer
-from mtnlg.weights import CHUNK_ELEMENTS, Weights
+from mtnlg.text.tokenizer import Tokenizer
+from mtnlg.utils.cli import positive_int, run_command, unwind_on_termination
+from mtnlg.weights.base import CHUNK_ELEMENTS, Weights
+from mtnlg.weights.safetensors_io import as_integers
+from mtnlg.weights.scratch import Scratch
 from mtnlg_convert.streams import Streams
 from mtnlg_convert.writers import write_checkpoint
 from soaking.server import NAME, TIMEOUT, serving

@@ -30,7 +30,7 @@ from genbench.settings import (
 from genbench.speed import Race
 from genbench.workers import Workers
 from genbench.workloads import WORKLOADS
-from mtnlg.command import positive_int
+from mtnlg.utils.cli import positive_int
 
 MODELS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"]
 WIKITEXT = REPO.parent / "shared" / "data" / "wikitext-103" / "wiki.test.raw.gz"

@@ -10,9 +10,9 @@ from dataclasses import astuple, dataclass
 import numpy as np
 
 from mtnlg.presets import PRESETS
+from mtnlg_train.config.recipe import Recipe
 from mtnlg_train.planner.hardware import GPUS
 from mtnlg_train.planner.timing import FITTED, Efficiency, Software, step_time
-from mtnlg_train.recipe import Recipe
 
 
 @dataclass(frozen=True)

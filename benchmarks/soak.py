@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from mtnlg.command import positive_int, run_command
+from mtnlg.utils.cli import positive_int, run_command
 from soaking.load import answers_alone, soak
 from soaking.mix import Mix
 from soaking.model import save_random_chat_model

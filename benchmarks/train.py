@@ -15,9 +15,9 @@ from pydoc_data.topics import topics
 import torch
 
 from genbench.machine import describe_cpu
-from mtnlg.command import positive_int
-from mtnlg.layout import Layout
-from mtnlg_train.layers.products import arithmetic_type
+from mtnlg.parallel.layout import Layout
+from mtnlg.utils.cli import positive_int
+from mtnlg_train.layers.matmul import arithmetic_type
 from trainbench.runs import Result, Run, RunFailed, alone, in_turns
 
 MICRO_BATCHES = 8

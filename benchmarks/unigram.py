@@ -14,11 +14,11 @@ from pathlib import Path
 
 import numpy as np
 
-from mtnlg_data.indexed import IndexedDataset
+from mtnlg_data.indexed_dataset import IndexedDataset
+from mtnlg_train.config.recipe_file import read_recipe
 from mtnlg_train.job import plan_job
-from mtnlg_train.passages import Passages, read_samples
-from mtnlg_train.recipe_file import read_recipe
-from mtnlg_train.run_folder import METRICS, RECIPE, RunFolder
+from mtnlg_train.layers.microbatch import Passages, read_samples
+from mtnlg_train.run.folder import METRICS, RECIPE, RunFolder
 
 
 def main() -> None:

@@ -3,7 +3,7 @@ import os
 import hypothesis
 import pytest
 
-from mtnlg_serve.backends.choice import may_have_gpu
+from mtnlg_serve.backends.registry import may_have_gpu
 
 # Tests run side by side, and an OpenMP thread that spins while it waits takes another test's core.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")

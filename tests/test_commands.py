@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tiny import ROOT
+from support.tiny import ROOT
 
 REFERENCE = (ROOT / "docs/reference.md").read_text()
 LISTED = {

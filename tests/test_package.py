@@ -6,7 +6,7 @@ import subprocess
 import sys
 import zipfile
 
-from tiny import ROOT
+from support.tiny import ROOT
 
 FOLDERS = ["core", "training", "convert", "serving", "evaluation"]
 

@@ -8,7 +8,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from tiny import ROOT
+from support.tiny import ROOT
 
 
 def free_port():

@@ -10,7 +10,7 @@ from unittest import mock
 import tokenizers
 
 from curatebench.corpora import run, texts
-from mtnlg.tokenizer import Tokenizer
+from mtnlg.text.tokenizer import Tokenizer
 from mtnlg_data.curation import driver
 from mtnlg_data.documents import DocumentReader
 from mtnlg_data.tokenizing import write_dataset

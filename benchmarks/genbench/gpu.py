@@ -6,7 +6,7 @@ from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
 
-from mtnlg_serve.backends.choice import may_have_gpu
+from mtnlg_serve.backends.registry import may_have_gpu
 
 
 def name() -> str | None:

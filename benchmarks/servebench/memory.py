@@ -10,8 +10,8 @@ from pathlib import Path
 
 from genbench.paths import BENCHMARKS, REPO
 from genbench.workloads import WORKLOADS
-from mtnlg.sharding import stored_entries
-from mtnlg.source import find_model
+from mtnlg.loader import find_model
+from mtnlg.parallel.sharding import stored_entries
 from servebench.engine import seconds_of
 from servebench.turns import plain_llm
 

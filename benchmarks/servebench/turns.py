@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from genbench.workloads import Workload
-from mtnlg.source import find_model
+from mtnlg.loader import find_model
 from mtnlg_serve import LLM
 
 GREEDY: dict[str, Any] = {"temperature": 0, "ignore_eos": True}

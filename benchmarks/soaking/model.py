@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
-from mtnlg.tokenizer import Tokenizer
+from mtnlg.text.tokenizer import Tokenizer
 from soaking.mix import TEXT
 
 _VOCABULARY, _LAYERS, _HIDDEN, _KV, _INNER = 1001, 2, 64, 32, 160

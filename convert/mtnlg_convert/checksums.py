@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from rich.progress import Progress
 
-from mtnlg import regions
 from mtnlg.checkpoint.reader import Checkpoint
-from mtnlg.pieces.manifest import PIECES, read_pieces
-from mtnlg.pieces.weights import Verifier
-from mtnlg.placed import PlacedWeights
-from mtnlg.tensor_file import DTYPES
-from mtnlg.torch_file.reader import check_crc, with_crcs
+from mtnlg.onnx.manifest import PIECES, read_pieces
+from mtnlg.onnx.weights import Verifier
+from mtnlg.parallel import regions
+from mtnlg.weights.mapped import PlacedWeights
+from mtnlg.weights.safetensors_io import DTYPES
+from mtnlg.weights.torch_file.reader import check_crc, with_crcs
 
 
 def check_slices(checkpoint: Checkpoint, progress: Progress) -> str:

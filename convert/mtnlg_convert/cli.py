@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from mtnlg.command import Parser, positive_int, printable, run_command, unwind_on_termination
+from mtnlg.utils.cli import Parser, positive_int, printable, run_command, unwind_on_termination
 
 
 def main(argv: Sequence[str] | None = None) -> None:

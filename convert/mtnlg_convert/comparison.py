@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from mtnlg import regions
 from mtnlg.errors import MtnlgError
-from mtnlg.sharding import stored_entries
-from mtnlg.weights import Weights
+from mtnlg.parallel import regions
+from mtnlg.parallel.sharding import stored_entries
+from mtnlg.weights.base import Weights
 from mtnlg_convert.streams import Box, Streams
 
 

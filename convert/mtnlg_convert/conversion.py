@@ -9,13 +9,13 @@ from typing import Literal
 from rich.filesize import decimal
 
 from mtnlg.errors import MtnlgError
-from mtnlg.files import user_path
 from mtnlg.huggingface.config import to_fields
-from mtnlg.layout import Layout
-from mtnlg.pieces.builder import rtx_target
-from mtnlg.pieces.library import RTX, load_library
-from mtnlg.pieces.manifest import Conversion
-from mtnlg.sharding import parameter_count
+from mtnlg.onnx.manifest import Conversion
+from mtnlg.onnx.trt_builder import rtx_target
+from mtnlg.onnx.trt_library import RTX, load_library
+from mtnlg.parallel.layout import Layout
+from mtnlg.parallel.sharding import parameter_count
+from mtnlg.utils.files import user_path
 from mtnlg_convert.destination import check_apart, check_space, claimed
 from mtnlg_convert.origin import find_origin
 
@@ -59,7 +59,7 @@ def convert(
 
     with claimed(folder, overwrite):
         # These import torch, which none of the errors above should wait for.
-        from mtnlg.placed import PlacedWeights
+        from mtnlg.weights.mapped import PlacedWeights
         from mtnlg_convert.checksums import check_records
         from mtnlg_convert.megatron.writer import MegatronExport
         from mtnlg_convert.streams import Streams

@@ -14,13 +14,13 @@ from rich.filesize import decimal
 
 from mtnlg.checkpoint.manifest import MANIFEST
 from mtnlg.errors import MtnlgError
-from mtnlg.files import discard_unfinished, replaced_folder, staging_folder
 from mtnlg.huggingface.config import CONFIG
 from mtnlg.huggingface.index import has_weights
 from mtnlg.huggingface.pooling import POOLING
-from mtnlg.megatron_folder import RELEASE, TRACKER
-from mtnlg.pieces.engines import ENGINES
-from mtnlg.pieces.manifest import PIECES
+from mtnlg.loader import RELEASE, TRACKER
+from mtnlg.onnx.manifest import PIECES
+from mtnlg.onnx.trt_engine_cache import ENGINES
+from mtnlg.utils.files import discard_unfinished, replaced_folder, staging_folder
 
 _WRITE_LESS = "Free some space, use another disk, or write less with --weights-only or --dtype bf16."
 

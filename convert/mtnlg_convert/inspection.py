@@ -12,10 +12,10 @@ from rich.filesize import decimal
 from mtnlg.checkpoint.reader import Checkpoint
 from mtnlg.config import ModelConfig
 from mtnlg.huggingface.index import weight_files
-from mtnlg.pieces.manifest import PIECES, read_pieces
-from mtnlg.placed import PlacedWeights
-from mtnlg.sharding import parameter_count, stored_entries
-from mtnlg.weights import WEIGHT, Weights
+from mtnlg.onnx.manifest import PIECES, read_pieces
+from mtnlg.parallel.sharding import parameter_count, stored_entries
+from mtnlg.weights.base import WEIGHT, Weights
+from mtnlg.weights.mapped import PlacedWeights
 from mtnlg_convert.checksums import check_records, check_slices
 from mtnlg_convert.megatron.reader import MegatronWeights
 from mtnlg_convert.origin import Origin

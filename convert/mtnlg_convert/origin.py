@@ -9,13 +9,12 @@ from typing import TYPE_CHECKING
 
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
-from mtnlg.files import user_path
-from mtnlg.megatron_folder import RELEASE, megatron_step
-from mtnlg.source import find_model
-from mtnlg.tokenizer import Tokenizer
+from mtnlg.loader import RELEASE, find_model, megatron_step
+from mtnlg.text.tokenizer import Tokenizer
+from mtnlg.utils.files import user_path
 
 if TYPE_CHECKING:
-    from mtnlg.weights import Weights
+    from mtnlg.weights.base import Weights
 
 
 @dataclass(frozen=True)

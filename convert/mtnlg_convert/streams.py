@@ -12,16 +12,16 @@ from typing import NamedTuple, TypeVar
 import torch
 import xxhash
 
-from mtnlg import regions
 from mtnlg.checkpoint.reader import Checkpoint
 from mtnlg.errors import MtnlgError
-from mtnlg.pieces.manifest import is_norm
-from mtnlg.precisions import PRECISIONS
-from mtnlg.regions import Region
-from mtnlg.scratch import Scratch
-from mtnlg.sharding import stored_entries
-from mtnlg.tensor_file import TensorStream, as_integers, bytes_of
-from mtnlg.weights import CHUNK_ELEMENTS, WEIGHT, Weights
+from mtnlg.onnx.manifest import is_norm
+from mtnlg.parallel import regions
+from mtnlg.parallel.regions import Region
+from mtnlg.parallel.sharding import stored_entries
+from mtnlg.weights.base import CHUNK_ELEMENTS, WEIGHT, Weights
+from mtnlg.weights.dtypes import PRECISIONS
+from mtnlg.weights.safetensors_io import TensorStream, as_integers, bytes_of
+from mtnlg.weights.scratch import Scratch
 from mtnlg_convert.progress import ByteProgress
 
 # Transposing takes a pass over the whole stored matrix for each band of its columns, so bands are wide.

@@ -12,17 +12,17 @@ import torch
 from mtnlg.checkpoint.reader import Checkpoint
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
-from mtnlg.files import publish, staging_folder
-from mtnlg.layout import Layout
-from mtnlg.pieces.comparison import Comparison
-from mtnlg.pieces.engines import Engines
-from mtnlg.pieces.export import export_pieces
-from mtnlg.pieces.library import RTX, installed_library, load_library
-from mtnlg.pieces.manifest import Conversion, Precision, read_pieces
-from mtnlg.quantization import INT4_GROUP
-from mtnlg.sharding import sharding_table, stored_entries
-from mtnlg.tokenizer import Tokenizer
-from mtnlg.weights import Weights
+from mtnlg.onnx.manifest import Conversion, Precision, read_pieces
+from mtnlg.onnx.trt_engine_cache import Engines
+from mtnlg.onnx.trt_library import RTX, installed_library, load_library
+from mtnlg.parallel.layout import Layout
+from mtnlg.parallel.sharding import sharding_table, stored_entries
+from mtnlg.text.tokenizer import Tokenizer
+from mtnlg.utils.files import publish, staging_folder
+from mtnlg.weights.base import Weights
+from mtnlg.weights.quantization import INT4_GROUP
+from mtnlg_convert.onnx.export import export_pieces
+from mtnlg_convert.onnx.parity import Comparison
 from mtnlg_convert.streams import Streams
 from mtnlg_convert.writers import write_shards
 

@@ -13,15 +13,15 @@ import torch
 from mtnlg.checkpoint.manifest import Slice
 from mtnlg.checkpoint.reader import Checkpoint
 from mtnlg.checkpoint.writer import Part, owned_pieces, write_manifest, write_shard
-from mtnlg.files import publish, staging_folder
 from mtnlg.huggingface.config import CONFIG, GENERATION_CONFIG, read_config
 from mtnlg.huggingface.index import INDEX, WEIGHTS
 from mtnlg.huggingface.names import counterparts
 from mtnlg.huggingface.pooling import pooling_files
 from mtnlg.huggingface.reader import HuggingFaceWeights
-from mtnlg.layout import Layout
-from mtnlg.tensor_file import TensorStream, write_tensors
-from mtnlg.tokenizer import Tokenizer
+from mtnlg.parallel.layout import Layout
+from mtnlg.text.tokenizer import Tokenizer
+from mtnlg.utils.files import publish, staging_folder
+from mtnlg.weights.safetensors_io import TensorStream, write_tensors
 from mtnlg_convert.comparison import compare
 from mtnlg_convert.streams import Streams
 

@@ -10,9 +10,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from mtnlg.command import Parser, positive_int, printable, run_command, unwind_on_termination, whole_number
 from mtnlg.errors import MtnlgError
-from mtnlg.files import user_path
+from mtnlg.utils.cli import Parser, positive_int, printable, run_command, unwind_on_termination, whole_number
+from mtnlg.utils.files import user_path
 from mtnlg_eval.tasks.base import Options
 from mtnlg_eval.tasks.catalog import GROUPS, TASKS, find_tasks
 from mtnlg_serve.flags import LOADING_FLAGS, add_loading_flags
@@ -139,8 +139,8 @@ def _check_flags(given: dict[str, Any]) -> None:
 
 
 def _check_model(model: str, settings: dict[str, Any]) -> None:
-    from mtnlg import hub
-    from mtnlg.source import find_model
+    from mtnlg.loader import find_model
+    from mtnlg.utils import hub
     from mtnlg_serve.settings import read_settings
 
     read_settings(**settings)

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from mtnlg.errors import MtnlgError
-from mtnlg.source import find_model
-from mtnlg.tokenizer import Tokenizer
-from mtnlg.tokenizer_files import TOKENIZER_FILES
-from mtnlg_data.records import Row
+from mtnlg.loader import find_model
+from mtnlg.text.tokenizer import Tokenizer
+from mtnlg.text.tokenizer_files import TOKENIZER_FILES
+from mtnlg_data.tables import Row
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt")
 

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 
 from tqdm import tqdm
 
-from mtnlg.command import printable
 from mtnlg.errors import MtnlgError
-from mtnlg_data.records import Row
+from mtnlg.utils.cli import printable
+from mtnlg_data.tables import Row
 from mtnlg_eval.journal import Journal, digest
 from mtnlg_eval.tasks.base import Data, Exam, Options, Task
 

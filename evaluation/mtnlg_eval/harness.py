@@ -3,7 +3,7 @@
 from lm_eval.__main__ import cli_evaluate
 
 import mtnlg_eval.model  # noqa: F401
-from mtnlg.command import run_command
+from mtnlg.utils.cli import run_command
 
 if __name__ == "__main__":
     run_command("lm_eval", cli_evaluate)

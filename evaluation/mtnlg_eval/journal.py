@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from mtnlg_data.records import Row
+from mtnlg_data.tables import Row
 
 _VERSION = 1
 

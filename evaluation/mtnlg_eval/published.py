@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from mtnlg_data.records import Row
+from mtnlg_data.tables import Row
 
 # The MT-NLG paper, by task, metric and setting. Its protocol is an adapted harness.
 _MT_NLG = {

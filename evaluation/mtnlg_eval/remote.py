@@ -11,7 +11,7 @@ from typing import Any
 import requests as http
 
 from mtnlg.errors import MtnlgError
-from mtnlg_data.records import Row
+from mtnlg_data.tables import Row
 from mtnlg_serve.errors import BadRequest
 
 _CALLS_AT_ONCE = 8

@@ -8,7 +8,7 @@ from pathlib import Path
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from mtnlg.errors import MtnlgError
-from mtnlg_data.records import Row, read_json
+from mtnlg_data.tables import Row, read_json
 
 VERSION = 1
 

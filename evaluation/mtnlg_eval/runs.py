@@ -13,8 +13,8 @@ from typing import Any
 from mtnlg.checkpoint.manifest import MANIFEST
 from mtnlg.checkpoint.runs import in_use, saved_steps
 from mtnlg.errors import MtnlgError
-from mtnlg.files import cache_folder
-from mtnlg.source import find_model
+from mtnlg.loader import find_model
+from mtnlg.utils.files import cache_folder
 from mtnlg_eval.engines import is_url
 from mtnlg_eval.journal import digest
 from mtnlg_eval.results import Results, read_results

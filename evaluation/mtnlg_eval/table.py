@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 
-from mtnlg.command import printable
-from mtnlg_data.records import Row
+from mtnlg.utils.cli import printable
+from mtnlg_data.tables import Row
 from mtnlg_eval.published import published
 from mtnlg_eval.results import Results, is_fraction
 

@@ -11,15 +11,15 @@ from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mtnlg.command import Parser, positive_int, run_command, whole_number
+from mtnlg.utils.cli import Parser, positive_int, run_command, whole_number
 from mtnlg_serve.flags import add_loading_flags
 
 if TYPE_CHECKING:
     import socket
 
-    from mtnlg_serve.api.access import Access
-    from mtnlg_serve.engine.deployment import Deployment
-    from mtnlg_serve.engine.pool import WorkerPool
+    from mtnlg_serve.api.transport.auth import Access
+    from mtnlg_serve.executor.deployment import Deployment
+    from mtnlg_serve.executor.worker_pool import WorkerPool
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -89,10 +89,10 @@ def _run(
     **given: Any,
 ) -> None:
     # Each import waits until it is needed: mistakes show at once, and the workers load while the protocols do.
-    from mtnlg_serve.api.access import Access
-    from mtnlg_serve.api.logs import json_logs
-    from mtnlg_serve.api.ports import listen
-    from mtnlg_serve.engine.hosts import check_processes, is_spare, meet_hosts
+    from mtnlg_serve.api.transport.auth import Access
+    from mtnlg_serve.api.transport.logs import json_logs
+    from mtnlg_serve.api.transport.ports import listen
+    from mtnlg_serve.executor.multi_host.rendezvous import check_processes, is_spare, meet_hosts
     from mtnlg_serve.settings import read_settings
 
     if is_spare():
@@ -104,10 +104,10 @@ def _run(
             http_listener = listen(host, port, "--port")
             grpc_listener = listen(host, (8001 if port else 0) if grpc_port is None else grpc_port, "--grpc-port")
 
-        from mtnlg_serve.engine.deployment import plan_deployment
-        from mtnlg_serve.engine.following import follow
-        from mtnlg_serve.engine.pool import WorkerPool
-        from mtnlg_serve.engine.self_check import run_self_check
+        from mtnlg_serve.executor.deployment import plan_deployment
+        from mtnlg_serve.executor.multi_host.follower import follow
+        from mtnlg_serve.executor.self_check import run_self_check
+        from mtnlg_serve.executor.worker_pool import WorkerPool
 
         deployment = plan_deployment(model, settings, site, self_check)
         check_processes(len(deployment.ranks))
@@ -126,8 +126,8 @@ def _serve(
 ) -> None:
     import asyncio
 
+    from mtnlg_serve.api.async_engine import Service
     from mtnlg_serve.api.server import serve
-    from mtnlg_serve.api.service import Service
 
     async def run() -> None:
         with closing(pool):  # While the loop that it notifies is still there.

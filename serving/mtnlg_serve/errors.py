@@ -5,7 +5,7 @@ from __future__ import annotations
 from pydantic import ValidationError
 
 from mtnlg.errors import MtnlgError
-from mtnlg.validation import describe
+from mtnlg.utils.validation import describe
 
 NOT_SPACE = r"[^\s\x1c-\x1f]"  # In pydantic's and the grammars' patterns, \s lacks four that `str.strip` removes.
 _MOST_MISTAKES = 10_000  # pydantic can only spell out all of them, and that would hold up the event loop.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from mtnlg.command import positive_int
+from mtnlg.utils.cli import positive_int
 
 _COUNT: dict[str, Any] = {"type": positive_int, "metavar": "N"}
 # By their names in `Settings`.

@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from mtnlg.errors import MtnlgError
-from mtnlg_serve.api.abilities import require, tasks_of
-from mtnlg_serve.api.intake import Intake, Prompt, read_sampling
-from mtnlg_serve.api.text import Spellings
-from mtnlg_serve.api.transcript import Piece, Transcript, join_pieces
-from mtnlg_serve.engine.deployment import plan_deployment
 from mtnlg_serve.engine.messages import Request
-from mtnlg_serve.engine.runners import InProcess, InWorkers, Runner
+from mtnlg_serve.executor.deployment import plan_deployment
+from mtnlg_serve.executor.engine_client import InProcess, InWorkers, Runner
+from mtnlg_serve.frontend.capabilities import require, tasks_of
+from mtnlg_serve.frontend.detokenizer import Spellings
+from mtnlg_serve.frontend.input_processor import Intake, Prompt, read_sampling
+from mtnlg_serve.frontend.output_processor import Piece, Transcript, join_pieces
 from mtnlg_serve.replies import ChatReply, Reply, Score, chat_reply_of, reply_of
 from mtnlg_serve.settings import read_settings
 
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from mtnlg_serve.tasks.classify import ClassifyReply
     from mtnlg_serve.tasks.fill_mask import FillMaskReply
     from mtnlg_serve.tasks.rounds import Steps
-    from mtnlg_serve.tasks.shapes import AnswerReply, ChooseReply, Normalization, ReasonReply, SummarizeReply
+    from mtnlg_serve.tasks.schemas import AnswerReply, ChooseReply, Normalization, ReasonReply, SummarizeReply
     from mtnlg_serve.tasks.spans import AnswersReply
 
 Examples = Sequence[Mapping[str, Any]]
@@ -160,7 +160,7 @@ class LLM:
 
     def chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> list[ChatReply]:
         """`n` replies to a conversation. The messages and options are those of OpenAI's chat API."""
-        from mtnlg_serve.api.chat import Chat
+        from mtnlg_serve.frontend.openai.chat import Chat
 
         for option in ("model", "stream"):
             if options.get(option):

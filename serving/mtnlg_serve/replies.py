@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from mtnlg_serve.api.transcript import Piece
+from mtnlg_serve.frontend.output_processor import Piece
 
 
 @dataclass(frozen=True, kw_only=True)

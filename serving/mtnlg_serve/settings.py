@@ -7,8 +7,8 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, ValidationError
 
 from mtnlg.errors import MtnlgError
-from mtnlg.pieces.builder import ENCODER_SIZES
-from mtnlg.validation import describe
+from mtnlg.onnx.trt_builder import ENCODER_SIZES
+from mtnlg.utils.validation import describe
 
 _DECODERS_ONLY = {
     **dict.fromkeys(("cache_tokens", "prefix_cache"), "keeps no cache"),

@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 from servebench.turns import compare
-from tiny import ROOT, save_hf_model
+from support.tiny import ROOT, save_hf_model
 
 
 def test_a_comparison_alternates_and_drops_its_warm_up():

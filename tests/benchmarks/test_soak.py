@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-import tiny
 from soaking.mix import Job, Mix
 from soaking.replies import Part, Refused, joined
 from soaking.verdict import Record, judge
+from support import tiny
 
 GOOD = Job("http", "generate", {"prompt": "a"}, {"seed": 1})
 REPLY = [Part(0, "b", [-1.5], "stop")]

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tiny import ROOT
+from support.tiny import ROOT
 from trainbench.runs import Run, RunFailed, alone, in_turns
 
 CONTENDER = """

@@ -13,16 +13,16 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from mtnlg import placed
-from mtnlg.attention import CausalBatch
 from mtnlg.checkpoint.reader import Checkpoint
 from mtnlg.errors import MtnlgError
-from mtnlg.model import Model
-from mtnlg.parallel import Parts
-from mtnlg.source import find_model
+from mtnlg.loader import find_model
+from mtnlg.model.attention import CausalBatch
+from mtnlg.model.linear import Parts
+from mtnlg.model.transformer import Model
+from mtnlg.weights import mapped
 from mtnlg_convert import progress, streams, writers
 from mtnlg_convert.conversion import convert
-from tiny import ROOT, TEXT, save_hf_model, tokenizer
+from support.tiny import ROOT, TEXT, save_hf_model, tokenizer
 
 TRAINED = ROOT / "tests" / "fixtures" / "checkpoint-v1"
 IDS = torch.randint(101, (2, 23), generator=torch.Generator().manual_seed(0))
@@ -67,7 +67,7 @@ def load_quietly(folder, caplog):
 def test_a_model_is_unchanged_at_each_hop_from_hugging_face_and_back(tmp_path, monkeypatch, caplog, kind, fields):
     monkeypatch.setattr(streams, "CHUNK_ELEMENTS", 1000)  # Tensors span several chunks, as large ones do.
     monkeypatch.setattr(streams, "BAND_BYTES", 14_000)
-    monkeypatch.setattr(placed, "_TILE_ELEMENTS", 700)
+    monkeypatch.setattr(mapped, "_TILE_ELEMENTS", 700)
     original = save_hf_model(tmp_path / "0", kind, **fields)
     expected = original(IDS).logits
     for hop, options in enumerate([{"tp": 4}, {"tp": 2, "pp": 2}, {"tp": 3, "pp": 3}, {"to": "hf"}], 1):

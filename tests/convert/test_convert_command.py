@@ -10,13 +10,13 @@ import sys
 
 import pytest
 
-from megatron_files import inspected
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
 from mtnlg.huggingface.config import to_fields
 from mtnlg.huggingface.names import counterparts
 from mtnlg_convert.conversion import convert
-from tiny import ROOT
+from support.megatron_files import inspected
+from support.tiny import ROOT
 
 TRAINED = ROOT / "tests" / "fixtures" / "checkpoint-v1"
 MAIN = "from mtnlg_convert.cli import main; main()"

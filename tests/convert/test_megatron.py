@@ -1,4 +1,4 @@
-"""Megatron's checkpoints, as tests/megatron_files.py makes them. test_megatron_judges.py has the outside judges."""
+"""Megatron's checkpoints, as support/megatron_files.py makes them. test_megatron_judges.py has the outside judges."""
 
 import itertools
 import os
@@ -11,14 +11,14 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from megatron_files import IDS, SPELLINGS, STEP, inspected, our_logits, save_deepspeed, save_megatron
 from mtnlg.errors import MtnlgError
-from mtnlg.source import find_model
-from mtnlg.tokenizer import Tokenizer
+from mtnlg.loader import find_model
+from mtnlg.text.tokenizer import Tokenizer
 from mtnlg_convert import streams
 from mtnlg_convert.conversion import convert
 from mtnlg_convert.megatron.reader import MegatronWeights
-from tiny import TEXT, save_hf_bert, save_hf_model, tokenizer
+from support.megatron_files import IDS, SPELLINGS, STEP, inspected, our_logits, save_deepspeed, save_megatron
+from support.tiny import TEXT, save_hf_bert, save_hf_model, tokenizer
 
 FILE = "model_optim_rng.pt"
 

@@ -13,13 +13,13 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from megatron_files import IDS, our_logits, save_megatron
-from mtnlg.attention import BidirectionalBatch
-from mtnlg.model import Model
-from mtnlg.parallel import Parts
-from mtnlg.source import find_model
+from mtnlg.loader import find_model
+from mtnlg.model.attention import BidirectionalBatch
+from mtnlg.model.linear import Parts
+from mtnlg.model.transformer import Model
 from mtnlg_convert.conversion import convert
-from tiny import save_hf_bert, save_hf_model, tokenizer
+from support.megatron_files import IDS, our_logits, save_megatron
+from support.tiny import save_hf_bert, save_hf_model, tokenizer
 
 WITH_CONVERTERS = "4.46.3"  # Later releases of transformers leave them out.
 FILE = "model_optim_rng.pt"

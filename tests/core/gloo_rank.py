@@ -6,15 +6,15 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from mtnlg.attention import CausalBatch
-from mtnlg.group import DistributedGroup
-from mtnlg.layout import stage_of
-from mtnlg.model import Model
-from mtnlg.parallel import Parts
-from mtnlg.source import find_model
-from mtnlg_train.chunk import Chunk
-from mtnlg_train.recipe import Recipe
-from mtnlg_train.sequences import Sequences
+from mtnlg.loader import find_model
+from mtnlg.model.attention import CausalBatch
+from mtnlg.model.linear import Parts
+from mtnlg.model.transformer import Model
+from mtnlg.parallel.groups import DistributedGroup
+from mtnlg.parallel.layout import stage_of
+from mtnlg_train.config.recipe import Recipe
+from mtnlg_train.layers.microbatch import Sequences
+from mtnlg_train.layers.model_chunk import Chunk
 
 
 def main(folder, rank):

@@ -7,17 +7,17 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from mtnlg.attention import BidirectionalBatch
 from mtnlg.config import ModelConfig, Pooling
 from mtnlg.errors import MtnlgError
 from mtnlg.huggingface.config import from_fields
-from mtnlg.model import Model
-from mtnlg.parallel import Parts
+from mtnlg.loader import find_model
+from mtnlg.model.attention import BidirectionalBatch
+from mtnlg.model.linear import Parts
+from mtnlg.model.transformer import Model
+from mtnlg.parallel.sharding import parameter_count
 from mtnlg.presets import PRESETS
-from mtnlg.sharding import parameter_count
-from mtnlg.source import find_model
 from mtnlg_convert.conversion import convert
-from tiny import save_hf_bert
+from support.tiny import save_hf_bert
 
 LENGTHS = [7, 23, 23, 4]
 LABELS = {"id2label": {0: "low", 1: "middle", 2: "high"}}

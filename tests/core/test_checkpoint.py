@@ -8,15 +8,15 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from mtnlg import regions
 from mtnlg.checkpoint.reader import Checkpoint
 from mtnlg.checkpoint.runs import step_folder
 from mtnlg.errors import MtnlgError
-from mtnlg.scratch import Scratch
-from mtnlg.sharding import stored_entries
-from mtnlg.source import find_model
-from mtnlg.tensor_file import CHECKSUM_BLOCK_BYTES, TensorStream, read_header, write_tensors
-from tiny import ROOT
+from mtnlg.loader import find_model
+from mtnlg.parallel import regions
+from mtnlg.parallel.sharding import stored_entries
+from mtnlg.weights.safetensors_io import CHECKSUM_BLOCK_BYTES, TensorStream, read_header, write_tensors
+from mtnlg.weights.scratch import Scratch
+from support.tiny import ROOT
 
 FIXTURE = ROOT / "tests" / "fixtures" / "checkpoint-v1"
 SHARD = "pp001-tp001.safetensors"

@@ -2,9 +2,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-import tiny
 from mtnlg.errors import MtnlgError
-from mtnlg.source import find_model
+from mtnlg.loader import find_model
+from support import tiny
 
 
 @pytest.fixture

@@ -5,15 +5,15 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from mtnlg.attention import CausalBatch
 from mtnlg.errors import MtnlgError
 from mtnlg.huggingface.config import from_fields, read_config, to_fields
-from mtnlg.model import Model
-from mtnlg.parallel import Parts
+from mtnlg.loader import find_model
+from mtnlg.model.attention import CausalBatch
+from mtnlg.model.linear import Parts
+from mtnlg.model.transformer import Model
+from mtnlg.parallel.sharding import parameter_count
 from mtnlg.presets import PRESETS
-from mtnlg.sharding import parameter_count
-from mtnlg.source import find_model
-from tiny import TEXT, save_hf_bert, save_hf_model
+from support.tiny import TEXT, save_hf_bert, save_hf_model
 
 # The values of published models, as transformers 4 spells them.
 COMMON = {

@@ -1,13 +1,13 @@
 import pytest
 import torch
 
-from mtnlg.attention import CausalBatch
 from mtnlg.huggingface.config import from_fields, to_fields
-from mtnlg.model import Model
-from mtnlg.parallel import Parts
-from mtnlg.sharding import stored_entries
-from mtnlg.source import find_model
-from tiny import save_hf_model
+from mtnlg.loader import find_model
+from mtnlg.model.attention import CausalBatch
+from mtnlg.model.linear import Parts
+from mtnlg.model.transformer import Model
+from mtnlg.parallel.sharding import stored_entries
+from support.tiny import save_hf_model
 
 LLAMA3 = {
     "rope_type": "llama3",

@@ -9,9 +9,9 @@ import pytest
 import torch
 from torch.nn import functional
 
-from mtnlg.sharding import shard_of, stored_entries
-from mtnlg.source import find_model
-from tiny import save_hf_model
+from mtnlg.loader import find_model
+from mtnlg.parallel.sharding import shard_of, stored_entries
+from support.tiny import save_hf_model
 
 # Llama's output biases are all 1.0. LayerNorm would hide such an even shift, so GPT-2's stay random.
 MODELS = {"gpt2": {}, "llama": {"attention_bias": True, "mlp_bias": True}, "mistral": {"sliding_window": 5}}

@@ -4,14 +4,14 @@ import random
 import pytest
 import torch
 
-from mtnlg import regions
 from mtnlg.checkpoint.writer import owned_pieces
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
-from mtnlg.layout import Layout, heads_of, stage_of
+from mtnlg.parallel import regions
+from mtnlg.parallel.layout import Layout, heads_of, stage_of
+from mtnlg.parallel.sharding import parameter_count, shard_of, sharding_table, stored_entries
 from mtnlg.presets import PRESETS
-from mtnlg.sharding import parameter_count, shard_of, sharding_table, stored_entries
-from mtnlg.weights import InitialWeights
+from mtnlg.weights.base import InitialWeights
 
 
 def random_config(seed):

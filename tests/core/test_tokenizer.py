@@ -7,7 +7,7 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors
 
 from mtnlg.errors import MtnlgError
-from mtnlg.tokenizer import Tokenizer
+from mtnlg.text.tokenizer import Tokenizer
 
 CORPUS = ["hello world, hello there", "the world is wide and the words are many"] * 3
 TEXTS = ["hello world", " two  spaces\n\n\tand 12345 .", "日本語🙂 café\u2028", "a<|endoftext|>b <|im_start|>", ""]

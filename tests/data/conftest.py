@@ -1,13 +1,10 @@
-import sys
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import pytest
 
-from mtnlg.tokenizer import Tokenizer
+from mtnlg.text.tokenizer import Tokenizer
 from mtnlg_data.cli import main
-
-sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks"))  # For the corpora with planted copies.
 
 
 @pytest.fixture(scope="session")

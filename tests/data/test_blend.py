@@ -7,7 +7,7 @@ import pytest
 
 from mtnlg.errors import MtnlgError
 from mtnlg_data.blend import Blend, SampleId
-from mtnlg_data.indexed import DatasetWriter
+from mtnlg_data.indexed_dataset import DatasetWriter
 from mtnlg_data.permutation import permuted
 
 CONTEXT = 4

@@ -11,14 +11,14 @@ import tokenizers
 
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
-from mtnlg.tokenizer import Tokenizer
+from mtnlg.text.tokenizer import Tokenizer
 from mtnlg_data.blend import UNSCORED, Blend
 from mtnlg_data.chat_format import ChatFormat, with_chat_template
 from mtnlg_data.cli import main
 from mtnlg_data.conversations import Keys
-from mtnlg_data.indexed import DatasetWriter, IndexedDataset
-from mtnlg_data.sources import prepare, train_vocabulary
-from mtnlg_serve.api.intake import Intake
+from mtnlg_data.dataset_cache import prepare, train_vocabulary
+from mtnlg_data.indexed_dataset import DatasetWriter, IndexedDataset
+from mtnlg_serve.frontend.input_processor import Intake
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role + '\\n' }}"

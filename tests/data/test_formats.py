@@ -14,10 +14,10 @@ import pytest
 
 from curatebench import corpora
 from mtnlg.errors import MtnlgError
-from mtnlg_data.curation.quality import Classifier
+from mtnlg_data.curation.filters.quality import Classifier
 from mtnlg_data.curation.report_views import page
 from mtnlg_data.curation.words import Words
-from mtnlg_data.indexed import DatasetWriter, IndexedDataset
+from mtnlg_data.indexed_dataset import DatasetWriter, IndexedDataset
 from mtnlg_data.manifest import blend_members
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

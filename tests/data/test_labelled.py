@@ -9,9 +9,9 @@ from scipy import stats
 from sklearn import metrics
 
 from mtnlg.errors import MtnlgError
-from mtnlg_data.labelled import Columns, Example, read_labelled, read_questions
-from mtnlg_data.metrics import label_metrics
-from tiny import shared_data
+from mtnlg_data.bert.labelled import Columns, Example, read_labelled, read_questions
+from mtnlg_data.bert.metrics import label_metrics
+from support.tiny import shared_data
 
 ROWS = [('She said "no", twice.', "naïve\u2028one", "spam"), ("two\nlines;\there", '"Quoted"', "ham")]
 

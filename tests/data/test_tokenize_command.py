@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 import tokenizers
 
-from mtnlg.tokenizer import Tokenizer
+from mtnlg.text.tokenizer import Tokenizer
 from mtnlg_data.cli import main
-from mtnlg_data.indexed import IndexedDataset
+from mtnlg_data.indexed_dataset import IndexedDataset
 
 
 @pytest.fixture(autouse=True)

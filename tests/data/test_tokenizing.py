@@ -5,10 +5,10 @@ import pytest
 import tokenizers
 from tokenizers import models, normalizers, pre_tokenizers, trainers
 
-from mtnlg.tokenizer import Tokenizer
+from mtnlg.text.tokenizer import Tokenizer
 from mtnlg_data import documents, tokenizing, word_cache
 from mtnlg_data.documents import DocumentReader
-from mtnlg_data.indexed import IndexedDataset
+from mtnlg_data.indexed_dataset import IndexedDataset
 from mtnlg_data.tokenizing import write_dataset
 
 AWKWARD = ["<|endoftext|>", "don't", " ", "   ", "\n\n", "1234567", "日本語。", "e\u0301", "🙂", "=" * 40, " of the "]

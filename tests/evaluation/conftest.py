@@ -5,10 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
-import tiny
 from evaluation.sets import write_sets
 from mtnlg_eval.cli import main
-from serving.servers import Server
+from support import tiny
+from support.servers import Server
 
 CONTEXT = 176  # Some items fit, and some lose their start.
 

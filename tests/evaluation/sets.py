@@ -7,7 +7,7 @@ import re
 
 import yaml
 
-import tiny
+from support import tiny
 
 _WORDS = re.findall(r"\b[a-z]{2,7}\b", tiny.TEXT[:20_000])
 ITEMS = 6

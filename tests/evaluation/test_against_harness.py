@@ -15,12 +15,12 @@ from lm_eval.api.instance import Instance
 from lm_eval.tasks import TaskManager
 from lm_eval.tasks.wikitext.preprocess_wikitext import wikitext_detokenizer
 
-import tiny
 from evaluation.sets import ITEMS
 from mtnlg_eval.tasks.catalog import GROUPS, TASKS
 from mtnlg_eval.tasks.glue import GLUE
 from mtnlg_eval.tasks.harness import read_definition
-from serving.servers import Server
+from support import tiny
+from support.servers import Server
 
 STOCK = [name for name, task in TASKS.items() if task.definition and isinstance(task.definition, str)]
 DECODER_TASKS = [name for name, task in TASKS.items() if task not in GLUE]

@@ -13,12 +13,12 @@ import sys
 import pytest
 import yaml
 
-import tiny
 from evaluation.sets import json_lines
 from mtnlg_eval.model import MtnlgLM
 from mtnlg_eval.plot import draw
 from mtnlg_eval.runs import read_columns
-from serving.servers import Server
+from support import tiny
+from support.servers import Server
 
 FIXTURES = tiny.ROOT / "tests" / "fixtures"
 CHOICES = [

@@ -7,9 +7,9 @@ import torch
 import transformers
 from sklearn import metrics
 
-import tiny
 from evaluation.sets import json_lines
-from serving.servers import Server
+from support import tiny
+from support.servers import Server
 
 NAMES = ["entailment", "not_entailment"]
 WORDS = tiny.TEXT.replace('"', "").split()

@@ -7,10 +7,9 @@ import re
 import pytest
 import torch
 
-import tiny
 from evaluation.sets import json_lines
 from mtnlg.errors import MtnlgError
-from mtnlg_data.metrics import squad_metrics
+from mtnlg_data.bert.metrics import squad_metrics
 from mtnlg_eval.evaluation import open_exam
 from mtnlg_eval.model import MtnlgLM
 from mtnlg_eval.remote import RemoteEngine
@@ -19,6 +18,7 @@ from mtnlg_eval.tasks.base import Data, Options
 from mtnlg_eval.tasks.catalog import TASKS, find_tasks
 from mtnlg_eval.tasks.data import load_data
 from mtnlg_serve.backends.cpu.backend import CpuBackend
+from support import tiny
 
 encode = tiny.tokenizer().encode
 

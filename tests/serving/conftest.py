@@ -3,8 +3,8 @@ from typing import Any, NamedTuple
 import pytest
 import torch
 
-import tiny
-from serving.servers import Server
+from support import tiny
+from support.servers import Server
 
 
 class Saved(NamedTuple):

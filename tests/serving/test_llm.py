@@ -9,13 +9,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import tiny
 from mtnlg.errors import MtnlgError
 from mtnlg_serve import LLM
-from mtnlg_serve.backends import choice
+from mtnlg_serve.backends import registry
 from mtnlg_serve.backends.cpu import library
-from mtnlg_serve.engine.costs import Costs
 from mtnlg_serve.engine.engine import Engine
+from mtnlg_serve.engine.spec_decode.cost_model import Costs
+from support import tiny
 
 TOKENS = tiny.tokenizer().encode(tiny.TEXT[:400])
 PROMPTS = [TOKENS[:1], TOKENS[:37], TOKENS[:33], TOKENS[50:66]]
@@ -207,7 +207,7 @@ def test_missing_kernels_are_never_passed_over_in_silence(gpt2, monkeypatch):
     if torch.cuda.is_available():
         pytest.skip("with a GPU, torch is the default")
     monkeypatch.setattr(library, "choose_variant", lambda requested: None)
-    monkeypatch.setattr(choice, "may_have_gpu", lambda: False)
+    monkeypatch.setattr(registry, "may_have_gpu", lambda: False)
     with pytest.warns(RuntimeWarning, match="slower torch back end"):
         assert "torch" in repr(LLM(gpt2.folder, threads=1))
     with pytest.raises(MtnlgError, match="--quantize needs them"):

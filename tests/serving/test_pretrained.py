@@ -2,9 +2,9 @@ import pytest
 import torch
 import transformers
 
-from mtnlg.source import find_model
+from mtnlg.loader import find_model
 from mtnlg_serve.v1 import service_pb2 as pb
-from serving.servers import Server
+from support.servers import Server
 
 PROMPT = "The three primary colours of light, 日本語 aside, are"
 

@@ -13,16 +13,15 @@ import pytest
 import torch
 import yaml
 
-import launches
-import tiny
 from mtnlg.checkpoint.reader import Checkpoint
 from mtnlg.checkpoint.runs import saved_steps, step_folder
 from mtnlg.huggingface.names import counterparts
 from mtnlg_data.blend import Blend
-from mtnlg_data.sources import prepare
-from mtnlg_train.layers.batch import PlainBatch
-from mtnlg_train.recipe import Recipe
-from mtnlg_train.sequences import Sequences
+from mtnlg_data.dataset_cache import prepare
+from mtnlg_train.config.recipe import Recipe
+from mtnlg_train.layers.dropout import PlainBatch
+from mtnlg_train.layers.microbatch import Sequences
+from support import launches, tiny
 
 BIN = Path(sys.executable).parent
 RECIPE = {

@@ -8,18 +8,18 @@ import numpy as np
 import pytest
 import yaml
 
-import tiny
 from mtnlg.errors import MtnlgError
 from mtnlg.huggingface.config import from_fields, to_fields
-from mtnlg.pairs import PairFormat
-from mtnlg.tokenizer import Tokenizer
-from mtnlg_data.indexed import DatasetWriter, IndexedDataset
-from mtnlg_data.labelled import read_questions
-from mtnlg_data.masking import FOLLOWS, MaskedSource
-from mtnlg_data.supervised import SpanSource
-from mtnlg_train.encoder_tasks import with_heads
+from mtnlg.text.bert_inputs import PairFormat
+from mtnlg.text.tokenizer import Tokenizer
+from mtnlg_data.bert.finetuning import SpanSource
+from mtnlg_data.bert.labelled import read_questions
+from mtnlg_data.bert.masked_lm import FOLLOWS, MaskedSource
+from mtnlg_data.indexed_dataset import DatasetWriter, IndexedDataset
+from mtnlg_train.config.encoder_tasks import with_heads
+from mtnlg_train.config.recipe_file import read_recipe
 from mtnlg_train.job import plan_job
-from mtnlg_train.recipe_file import read_recipe
+from support import tiny
 
 SPECIALS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 CLS, SEP, MASK, STOP = 2, 3, 4, 5

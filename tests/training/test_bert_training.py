@@ -12,15 +12,15 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-import tiny
-from launches import finished
 from mtnlg.errors import MtnlgError
-from mtnlg.source import find_model
-from mtnlg.weights import InitialWeights
+from mtnlg.loader import find_model
+from mtnlg.weights.base import InitialWeights
+from mtnlg_train.config.recipe_file import read_recipe
 from mtnlg_train.job import plan_job
-from mtnlg_train.passages import read_samples
-from mtnlg_train.recipe_file import read_recipe
-from mtnlg_train.run_folder import RunFolder
+from mtnlg_train.layers.microbatch import read_samples
+from mtnlg_train.run.folder import RunFolder
+from support import tiny
+from support.launches import finished
 
 SETTINGS = "context=32 steps=4 warmup_steps=2 decay=linear validate_every=2"
 RATES = [0.5, 1.0, 0.55, 0.1]  # Of lr.
@@ -186,9 +186,9 @@ def require_gradients(run, model, loss):
 
 MASKED_COUNTS = """
 import itertools, numpy
-from mtnlg_data.passages import Passage
+from mtnlg_data.bert.sample import Passage
 from mtnlg_train import loop
-from mtnlg_train.passages import Passages
+from mtnlg_train.layers.microbatch import Passages
 
 def passage(number):
     ids, places = numpy.arange(20 + number, 40 + 3 * number), numpy.arange(1, 1 + (0, 1, 2, 12)[number])
@@ -285,7 +285,7 @@ def test_verify_passes_lamb_with_dropout_and_fails_a_ratio_of_each_ranks_part(be
     arguments = f"--verify {LAMB} {DROPOUT} --tp 3 recompute=selective sequence_parallel=true steps=2"
     assert "matches plain torch" in finished(bert, tmp_path, arguments).output
     fault = """
-        from mtnlg.group import DistributedGroup
+        from mtnlg.parallel.groups import DistributedGroup
         whole = DistributedGroup.all_reduce
         def partly(group, tensor, *more):
             if (tensor.dtype, tensor.ndim) != (torch.float64, 2):

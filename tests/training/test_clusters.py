@@ -8,8 +8,8 @@ from contextlib import ExitStack, contextmanager
 
 from torch.distributed import TCPStore
 
-from launches import Launch, finished, require_bit_equal, wait_until, with_prelude
-from namespaces import two_hosts
+from support.launches import Launch, finished, require_bit_equal, wait_until, with_prelude
+from support.namespaces import two_hosts
 
 # A step waits while the test holds it, so that a fault falls where it is meant to.
 GATED = """

@@ -11,11 +11,11 @@ from contextlib import suppress
 import psutil
 import pytest
 
-import tiny
-from launches import Launch, finished, require_bit_equal, wait_until
-from mtnlg_train import pulse
-from mtnlg_train.recipe import Recipe
-from mtnlg_train.stalls import Finding, Suspicion, verdict
+from mtnlg_train.config.recipe import Recipe
+from mtnlg_train.supervisor import heartbeat
+from mtnlg_train.supervisor.hang_diagnosis import Finding, Suspicion, verdict
+from support import tiny
+from support.launches import Launch, finished, require_bit_equal, wait_until
 
 ENDLESS = "steps=1e6 save_every=1e6 validate_every=1"
 # Long enough for a healthy step on a busy machine. Only the step that is to stall gets less.
@@ -79,8 +79,8 @@ def fail(*_):
 
 
 def test_the_stall_limit_follows_the_step_time():
-    beats = pulse.Pulse.shared()
-    pace = pulse.Pace(beats, Recipe(model="m", data=[], steps=9, validation_samples=64, profile=(5, 6)), 10**12)
+    beats = heartbeat.Pulse.shared()
+    pace = heartbeat.Pace(beats, Recipe(model="m", data=[], steps=9, validation_samples=64, profile=(5, 6)), 10**12)
 
     def allowed(*durations):
         for seconds in durations:
@@ -106,8 +106,8 @@ def test_of_ranks_that_all_look_busy_the_odd_one_is_named():
 
 def test_time_spent_suspended_is_no_stall(monkeypatch):
     clock = iter([0, 0, 0.5, 3600, 3600.5])
-    monkeypatch.setattr(pulse, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))
-    stillness = pulse.Stillness()
+    monkeypatch.setattr(heartbeat, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))
+    stillness = heartbeat.Stillness()
     assert [stillness.seconds(beats) for beats in (1, 1, 1, 2)] == [0, 0.5, 1.5, 0]
 
 

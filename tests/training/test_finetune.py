@@ -9,13 +9,13 @@ from pathlib import Path
 import pytest
 import torch
 
-import tiny
-from mtnlg.attention import CausalBatch
-from mtnlg.model import Model
-from mtnlg.parallel import Parts
-from mtnlg.source import find_model
+from mtnlg.loader import find_model
+from mtnlg.model.attention import CausalBatch
+from mtnlg.model.linear import Parts
+from mtnlg.model.transformer import Model
 from mtnlg_data.blend import Blend
-from mtnlg_data.sources import prepare
+from mtnlg_data.dataset_cache import prepare
+from support import tiny
 
 GPT2 = "openai-community/gpt2"
 

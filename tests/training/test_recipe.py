@@ -5,15 +5,15 @@ import sys
 import pytest
 import yaml
 
-import tiny
 from mtnlg.errors import MtnlgError
-from mtnlg.sharding import parameter_count
-from mtnlg.tokenizer import Tokenizer
-from mtnlg_data.sources import prepare
+from mtnlg.parallel.sharding import parameter_count
+from mtnlg.text.tokenizer import Tokenizer
+from mtnlg_data.dataset_cache import prepare
+from mtnlg_train.config.lr_schedule import tokens_after
+from mtnlg_train.config.recipe_file import find_recipe, read_recipe
 from mtnlg_train.job import outline, plan_job, refusals
-from mtnlg_train.recipe_file import find_recipe, read_recipe
-from mtnlg_train.schedule import tokens_after
-from mtnlg_train.verify import affordable
+from mtnlg_train.verify.compare import affordable
+from support import tiny
 
 SMALL = """\
 model: {family: gpt, layers: 2, hidden: 48, heads: 4, context: 16}  # a comment

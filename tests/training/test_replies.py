@@ -6,13 +6,13 @@ import pytest
 import tokenizers
 import torch
 
-import tiny
-from mtnlg.tokenizer import Tokenizer
+from mtnlg.text.tokenizer import Tokenizer
 from mtnlg_data.blend import UNSCORED
+from mtnlg_train.config.recipe_file import read_recipe
 from mtnlg_train.job import plan_job
-from mtnlg_train.recipe_file import read_recipe
-from mtnlg_train.verify import affordable
-from serving.servers import Server
+from mtnlg_train.verify.compare import affordable
+from support import tiny
+from support.servers import Server
 
 REPLIES = {"sky?": "blue", "grass?": "green", "2+2": "4, I think", "hi": "Hello!"}
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 import yaml
 
-import tiny
-from launches import finished, require_bit_equal
 from mtnlg.checkpoint.runs import in_use, keep_newest, step_folder
+from support import tiny
+from support.launches import finished, require_bit_equal
 
 ALL_THREE = "--tp 2 --pp 2 --dp 2"
 

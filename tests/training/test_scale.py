@@ -14,15 +14,15 @@ import torch
 from deepspeed.utils import get_hp_fragment_mapping
 
 from mtnlg.checkpoint.writer import owned_pieces
-from mtnlg.layout import chunks_of
-from mtnlg.model import Model
-from mtnlg.parallel import Parts
-from mtnlg.regions import shape_of
-from mtnlg.sharding import stored_entries
+from mtnlg.model.linear import Parts
+from mtnlg.model.transformer import Model
+from mtnlg.parallel.layout import chunks_of
+from mtnlg.parallel.regions import shape_of
+from mtnlg.parallel.sharding import stored_entries
 from mtnlg_data.blend import Blend
+from mtnlg_train.config.recipe_file import find_recipe, read_recipe
 from mtnlg_train.job import outline, refusals
-from mtnlg_train.partition import Fragment, Partition
-from mtnlg_train.recipe_file import find_recipe, read_recipe
+from mtnlg_train.parallel.flat_partition import Fragment, Partition
 
 
 def zero_spans(parts, parameters, dp, dp_rank):

@@ -8,13 +8,13 @@ from pathlib import Path
 import pytest
 import torch
 
-import tiny
 from mtnlg_data.blend import Blend
-from mtnlg_data.indexed import DatasetWriter
+from mtnlg_data.indexed_dataset import DatasetWriter
+from mtnlg_train.config.lr_schedule import plan_step, steps_to_reach, tokens_after
+from mtnlg_train.config.recipe import Draft
+from mtnlg_train.config.recipe_file import find_recipe, read_recipe
 from mtnlg_train.job import outline
-from mtnlg_train.recipe import Draft
-from mtnlg_train.recipe_file import find_recipe, read_recipe
-from mtnlg_train.schedule import plan_step, steps_to_reach, tokens_after
+from support import tiny
 
 
 def recipe_with(**keys):

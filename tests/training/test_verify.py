@@ -2,8 +2,8 @@
 
 import pytest
 
-import tiny
-from launches import finished
+from support import tiny
+from support.launches import finished
 
 
 @pytest.mark.parametrize(
@@ -35,13 +35,13 @@ def test_a_model_too_large_for_one_process_is_shrunk(shop):
 
 
 def test_a_missing_sum_of_tied_gradients_fails(shop, tmp_path):
-    fault = "from mtnlg_train.deepspeed_engine import _Zero1\n_Zero1._sum_tied_gradients = lambda _: None"
+    fault = "from mtnlg_train.parallel.zero import _Zero1\n_Zero1._sum_tied_gradients = lambda _: None"
     result = finished(shop, tmp_path, "--verify --pp 2", fault, status=1)
     assert "does not match plain torch" in result.errors
     assert any("embedding.tokens.weight" in line and "MISMATCH" in line for line in result.output.splitlines())
 
 
 def test_a_wrong_update_fails_though_the_gradients_are_right(shop, tmp_path):
-    fault = "from mtnlg_train.optimizer import FlatOptimizer\nFlatOptimizer._adam = lambda *_: None"
+    fault = "from mtnlg_train.parallel.optimizer import FlatOptimizer\nFlatOptimizer._adam = lambda *_: None"
     result = finished(shop, tmp_path, "--verify warmup_steps=1e6 steps=2e6", fault, status=1)
     assert [line.split()[:2] for line in result.output.splitlines() if "MISMATCH" in line] == [["weight", "update"]]

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mtnlg.errors import MtnlgError
-from mtnlg_data.indexed import IndexedDataset
-from mtnlg_data.samples import ExampleSource, Sample, Source, TextSource, TokenSource
+from mtnlg_data.gpt_dataset import ExampleSource, Sample, Source, TextSource, TokenSource
+from mtnlg_data.indexed_dataset import IndexedDataset
 
 UNSCORED = -1
 

@@ -7,10 +7,10 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from mtnlg.chat.literal import LiteralTokenizer
-from mtnlg.chat.template import ChatTemplate
 from mtnlg.errors import MtnlgError
-from mtnlg.tokenizer import Tokenizer
+from mtnlg.text.chat_template import ChatTemplate
+from mtnlg.text.special_tokens import LiteralTokenizer
+from mtnlg.text.tokenizer import Tokenizer
 
 # It needs no new token. A reply begins a line, so that it starts with no space.
 _PLAIN_TEMPLATE = (

@@ -7,9 +7,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from mtnlg.command import Parser, positive_int, printable, run_command, whole_number
 from mtnlg.errors import MtnlgError
-from mtnlg.files import user_path
+from mtnlg.utils.cli import Parser, positive_int, printable, run_command, whole_number
+from mtnlg.utils.files import user_path
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -93,9 +93,9 @@ def _inspect(arguments: argparse.Namespace) -> None:
 
 def _tokenize(arguments: argparse.Namespace) -> None:
     # Imported here so that --help is instant.
-    from mtnlg.tokenizer import Tokenizer
+    from mtnlg.text.tokenizer import Tokenizer
     from mtnlg_data.conversations import Keys, open_reader
-    from mtnlg_data.indexed import dataset_files, dataset_prefix
+    from mtnlg_data.indexed_dataset import dataset_files, dataset_prefix
     from mtnlg_data.progress import tokenizing_progress
     from mtnlg_data.tokenizing import learn_vocabulary, unknown_doubt, write_dataset
 

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from mtnlg.errors import MtnlgError
-from mtnlg.tokenizer import Tokenizer
-from mtnlg_data.indexed import IndexedDataset
+from mtnlg.text.tokenizer import Tokenizer
+from mtnlg_data.dataset_cache import is_tokenized, require_same_tokenizer
+from mtnlg_data.indexed_dataset import IndexedDataset
 from mtnlg_data.manifest import TOKENIZER_FOLDER, find_manifest, read_manifest
-from mtnlg_data.sources import is_tokenized, require_same_tokenizer
 
 _USUAL_DOCUMENTS = 3
 _USUAL_TOKENS = 100

@@ -8,8 +8,8 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from mtnlg.errors import MtnlgError
-from mtnlg.files import read_json_object, user_path
-from mtnlg.validation import Amount, describe
+from mtnlg.utils.files import read_json_object, user_path
+from mtnlg.utils.validation import Amount, describe
 
 MANIFEST, TOKENIZER_FOLDER = "blend.json", "tokenizer"
 _LARGEST_BYTES = 1 << 22

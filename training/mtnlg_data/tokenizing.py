@@ -16,11 +16,11 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from mtnlg.errors import MtnlgError
-from mtnlg.tokenizer import Tokenizer
+from mtnlg.text.tokenizer import Tokenizer
 from mtnlg_data.chat_format import ChatFormat
 from mtnlg_data.conversations import ConversationReader
 from mtnlg_data.documents import DocumentReader, in_blocks
-from mtnlg_data.indexed import DatasetWriter
+from mtnlg_data.indexed_dataset import DatasetWriter
 from mtnlg_data.word_cache import WordCache, splits_at_spaces
 
 _WORRYING_UNKNOWN_SHARE = 0.01

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from itertools import chain, filterfalse
 from typing import Any
 
-from mtnlg.tokenizer import Tokenizer
+from mtnlg.text.tokenizer import Tokenizer
 
 _WORD_GAP = re.compile(r" (?<=[^\s\u180e] )")  # Some regex engines count U+180E as white space.
 _MOST_BYTES = 1 << 27

@@ -8,11 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mtnlg.command import Parser, positive_int, printable, run_command
-from mtnlg.files import user_path
+from mtnlg.utils.cli import Parser, positive_int, printable, run_command
+from mtnlg.utils.files import user_path
 
 if TYPE_CHECKING:
-    from mtnlg_train.recipe import Draft
+    from mtnlg_train.config.recipe import Draft
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -55,12 +55,12 @@ def _report(arguments: argparse.Namespace) -> None:
 
 def _run(arguments: argparse.Namespace) -> int:
     # Imported here so that --help is instant. None of these imports torch.
-    from mtnlg_train.checks import length_key
+    from mtnlg_train.config.recipe_file import find_recipe, read_recipe
+    from mtnlg_train.config.validation import length_key
     from mtnlg_train.job import plan_job
     from mtnlg_train.launcher import finish_scores, launch
-    from mtnlg_train.place import torchrun_place, torchrun_restarts
-    from mtnlg_train.recipe_file import find_recipe, read_recipe
-    from mtnlg_train.run_folder import RunFolder, default_run_path
+    from mtnlg_train.run.folder import RunFolder, default_run_path
+    from mtnlg_train.supervisor.rank_info import torchrun_place, torchrun_restarts
 
     path = find_recipe(arguments.recipe)
     sizes = [f"{name}={size}" for name in ("tp", "pp", "dp") if (size := getattr(arguments, name))]

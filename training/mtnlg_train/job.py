@@ -10,26 +10,26 @@ from typing import Any
 
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
-from mtnlg.files import cache_folder, user_path
-from mtnlg.pairs import PairFormat
-from mtnlg.source import ModelSource
-from mtnlg.tokenizer import Tokenizer
+from mtnlg.loader import ModelSource
+from mtnlg.text.bert_inputs import PairFormat
+from mtnlg.text.tokenizer import Tokenizer
+from mtnlg.utils.files import cache_folder, user_path
+from mtnlg_data.bert.finetuning import SupervisedSource
+from mtnlg_data.bert.masked_lm import MaskedSource
 from mtnlg_data.blend import Blend
 from mtnlg_data.conversations import USUAL_KEYS, Keys
+from mtnlg_data.dataset_cache import check_source, holds_examples, is_tokenized, prepare, train_vocabulary
 from mtnlg_data.documents import require_file
-from mtnlg_data.indexed import IndexedDataset
+from mtnlg_data.gpt_dataset import ExampleSource, Source
+from mtnlg_data.indexed_dataset import IndexedDataset
 from mtnlg_data.manifest import blend_members
-from mtnlg_data.masking import MaskedSource
-from mtnlg_data.samples import ExampleSource, Source
-from mtnlg_data.sources import check_source, holds_examples, is_tokenized, prepare, train_vocabulary
-from mtnlg_data.supervised import SupervisedSource
-from mtnlg_train.checks import layout_mistakes, schedule_mistakes, setting_mistakes
-from mtnlg_train.encoder_tasks import head_notes, open_examples, require_plain_text, with_heads
-from mtnlg_train.evaluations import evaluation_mistakes
-from mtnlg_train.recipe import DataSource, Draft, NewVocabulary, Recipe
-from mtnlg_train.run_folder import RunFolder, Saved
-from mtnlg_train.schedule import steps_to_reach
-from mtnlg_train.start import Start, find_config, find_start, new_config, prepare_for_chat, resumed_start
+from mtnlg_train.config.encoder_tasks import head_notes, open_examples, require_plain_text, with_heads
+from mtnlg_train.config.lr_schedule import steps_to_reach
+from mtnlg_train.config.recipe import DataSource, Draft, NewVocabulary, Recipe
+from mtnlg_train.config.validation import layout_mistakes, schedule_mistakes, setting_mistakes
+from mtnlg_train.eval_watcher import evaluation_mistakes
+from mtnlg_train.job_model import Start, find_config, find_start, new_config, prepare_for_chat, resumed_start
+from mtnlg_train.run.folder import RunFolder, Saved
 
 _SCHEDULE_KEYS = {"context", "batch", "batch_ramp", "lr", "min_lr", "tokens"} | {
     f"{span}_{unit}" for span in ("warmup", "decay") for unit in ("steps", "tokens")

@@ -14,12 +14,12 @@ from dataclasses import replace
 
 from mtnlg.checkpoint.runs import saved_steps
 from mtnlg.errors import MtnlgError
-from mtnlg_train.display import say, warn
-from mtnlg_train.evaluations import evaluating
+from mtnlg_train.console import say, warn
+from mtnlg_train.eval_watcher import evaluating
 from mtnlg_train.job import Job
-from mtnlg_train.place import Place, torchrun_restarts, torchrun_store_address
-from mtnlg_train.pulse import Pulse
-from mtnlg_train.ranks import Failure, Work, first_failure, forked
+from mtnlg_train.supervisor.heartbeat import Pulse
+from mtnlg_train.supervisor.processes import Failure, Work, first_failure, forked
+from mtnlg_train.supervisor.rank_info import Place, torchrun_restarts, torchrun_store_address
 
 STOPPED = 75  # EX_TEMPFAIL: a signal stopped the run, and the same command carries on.
 
@@ -79,7 +79,7 @@ def _serve_torchrun(job: Job, place: Place) -> int:
             "or set restarts=0."
         )
     torchrun_store_address()
-    from mtnlg_train.peers import Peers, meet
+    from mtnlg_train.supervisor.rendezvous import Peers, meet
 
     work = _work(job, place.local_rank + 1)
     with ExitStack() as stack:
@@ -143,7 +143,7 @@ def _work(job: Job, devices_needed: int) -> Work:
         for module in ("mtnlg_train.worker", "torch._dynamo"):  # Every torch optimizer imports the latter.
             importlib.import_module(module)
         if job.run and job.recipe.tensorboard:  # Once, and not at each restart.
-            importlib.import_module("mtnlg_train.monitoring.events")
+            importlib.import_module("mtnlg_train.monitoring.tensorboard")
     return work
 
 

@@ -6,25 +6,26 @@ import math
 import signal
 import time
 from collections import deque
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from mtnlg.errors import MtnlgError
-from mtnlg.sharding import parameter_count
+from mtnlg.parallel.sharding import parameter_count
+from mtnlg_data.bert.sample import PassageSource
+from mtnlg_data.blend import Blend, SampleId
+from mtnlg_train.checkpointer import Saver, from_newest_checkpoint, largest, require_same_start
+from mtnlg_train.config.lr_schedule import StepPlan, plan_step
+from mtnlg_train.console import Progress, say, warn
 from mtnlg_train.devices import describe_device
-from mtnlg_train.display import Progress, say, warn
-from mtnlg_train.grid import Grid
 from mtnlg_train.job import Job
+from mtnlg_train.layers.microbatch import read_samples
 from mtnlg_train.monitoring.monitor import Monitor
-from mtnlg_train.passages import read_samples
+from mtnlg_train.parallel.process_groups import Grid
 from mtnlg_train.planner.memory import checkpoint_bytes
-from mtnlg_train.pulse import Pace, Pulse
-from mtnlg_train.resuming import from_newest_checkpoint, largest, require_same_start
-from mtnlg_train.run_folder import RunFolder, TrainingState
-from mtnlg_train.saving import Saver
-from mtnlg_train.schedule import StepPlan, plan_step
-from mtnlg_train.spikes import LOSSES_REMEMBERED, Spike, Spikes, is_spike
+from mtnlg_train.run.folder import RunFolder, TrainingState
+from mtnlg_train.run.loss_spikes import LOSSES_REMEMBERED, Spike, Spikes, is_spike
+from mtnlg_train.supervisor.heartbeat import Pace, Pulse
 from mtnlg_train.trainer import Trainer
-from mtnlg_train.validating import named_terms, validate
 
 Metrics = dict[str, Any]
 
@@ -218,3 +219,27 @@ def _introduction(job: Job, run: RunFolder, grid: Grid) -> str:
         f"tp={layout.tp} pp={layout.pp} dp={layout.dp} on {describe_device(grid.device)}, "
         f"{job.recipe.batch} x {'up to ' * job.config.is_encoder}{job.context} tokens a step"
     )
+
+
+_LARGEST_EXPONENT = 700  # exp() overflows beyond about 709.
+
+
+def validate(trainer: Trainer, blend: Blend, samples: Sequence[SampleId]) -> dict[str, float]:
+    """Every rank gets the losses, and the leader also the task's metrics."""
+    mine, config = trainer.share_of(samples), trainer.parts.config
+    scores = trainer.score(read_samples(blend, mine))
+    figures = {"loss": scores.loss} | named_terms(config.tasks, scores.terms)
+    if scores.counts[0]:
+        figures |= {"perplexity": math.exp(min(scores.terms[0], _LARGEST_EXPONENT)), "tokens": scores.counts[0]}
+    sources = [source for source in blend.sources if isinstance(source, PassageSource)]
+    if sources and math.isfinite(scores.loss):
+        found = ((sample, scores.logits.get(blend.key(sample))) for sample in mine)
+        verdicts = [sources[s.source].verdict(s.window, logits) for s, logits in found if logits is not None]
+        if gathered := trainer.grid.gather(verdicts):
+            figures |= sources[0].metrics([verdict for some in gathered for verdict in some])
+    return {f"validation_{name}": value for name, value in figures.items()}
+
+
+def named_terms(tasks: Sequence[str], terms: Sequence[float]) -> dict[str, float]:
+    """The parts of a loss that has more than one."""
+    return {f"{task}_loss": term for task, term in zip(tasks, terms, strict=True)} if len(tasks) > 1 else {}

@@ -10,26 +10,26 @@ import numpy as np
 import torch
 
 from mtnlg.errors import MtnlgError
-from mtnlg.layout import chunks_of
-from mtnlg.parallel import Parts
-from mtnlg.precisions import PRECISIONS
-from mtnlg.sharding import sharding_table
-from mtnlg.weights import WEIGHT
+from mtnlg.model.linear import Parts
+from mtnlg.parallel.layout import chunks_of
+from mtnlg.parallel.sharding import sharding_table
+from mtnlg.weights.base import WEIGHT
+from mtnlg.weights.dtypes import PRECISIONS
 from mtnlg_data.blend import SampleId
-from mtnlg_train.chunk import Chunk
-from mtnlg_train.copies import CopiedGradients, copied_rows, digests, tied_across_stages
-from mtnlg_train.counters import Counters
-from mtnlg_train.deepspeed_engine import start_zero
 from mtnlg_train.devices import tune_heap
-from mtnlg_train.grid import Grid
+from mtnlg_train.initial_weights import starting_weights
 from mtnlg_train.job import Job
-from mtnlg_train.optimizer import FlatOptimizer
-from mtnlg_train.partition import Partition
-from mtnlg_train.passages import Samples
-from mtnlg_train.pipeline import run_pipeline
-from mtnlg_train.run_folder import Saved
-from mtnlg_train.split_master import FlatState
-from mtnlg_train.starting_weights import starting_weights
+from mtnlg_train.layers.microbatch import Samples
+from mtnlg_train.layers.model_chunk import Chunk
+from mtnlg_train.parallel.flat_partition import Partition
+from mtnlg_train.parallel.master_weights import FlatState
+from mtnlg_train.parallel.optimizer import FlatOptimizer
+from mtnlg_train.parallel.pipeline import run_pipeline
+from mtnlg_train.parallel.process_groups import Grid
+from mtnlg_train.parallel.replicated_grads import CopiedGradients, copied_rows, digests, tied_across_stages
+from mtnlg_train.parallel.zero import start_zero
+from mtnlg_train.run.folder import Saved
+from mtnlg_train.run.loss_scaler import Counters
 
 
 @dataclass(frozen=True)

@@ -10,15 +10,15 @@ import torch
 import torch.distributed as dist
 
 from mtnlg.errors import MtnlgError
-from mtnlg.layout import Layout
-from mtnlg.sharding import parameter_count
+from mtnlg.parallel.layout import Layout
+from mtnlg.parallel.sharding import parameter_count
 from mtnlg_train.devices import claim_device
-from mtnlg_train.grid import Grid
 from mtnlg_train.job import Job
 from mtnlg_train.loop import train
-from mtnlg_train.place import NO_TIMEOUT, TIME_TO_MEET, Place, torchrun_store_address
-from mtnlg_train.pulse import Pace
-from mtnlg_train.verify import verify
+from mtnlg_train.parallel.process_groups import Grid
+from mtnlg_train.supervisor.heartbeat import Pace
+from mtnlg_train.supervisor.rank_info import NO_TIMEOUT, TIME_TO_MEET, Place, torchrun_store_address
+from mtnlg_train.verify.compare import verify
 
 
 def run_rank(job: Job, place: Place) -> None:

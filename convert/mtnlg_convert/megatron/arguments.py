@@ -10,9 +10,9 @@ from pydantic import ValidationError
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
 from mtnlg.huggingface.config import rotary_share
-from mtnlg.sharding import sharding_table
-from mtnlg.torch_file.reader import StandIn
-from mtnlg.validation import describe
+from mtnlg.parallel.sharding import sharding_table
+from mtnlg.utils.validation import describe
+from mtnlg.weights.torch_file.reader import StandIn
 
 Arguments = dict[str, Any]
 Shapes = Mapping[str, tuple[int, ...]]

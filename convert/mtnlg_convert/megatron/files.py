@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from mtnlg.errors import MtnlgError
-from mtnlg.sharding import TOKEN_EMBEDDING
-from mtnlg.tensor_file import StoredTensor
-from mtnlg.torch_file.reader import TorchFile
+from mtnlg.parallel.sharding import TOKEN_EMBEDDING
+from mtnlg.weights.safetensors_io import StoredTensor
+from mtnlg.weights.torch_file.reader import TorchFile
 from mtnlg_convert.megatron.arguments import Arguments, check_supported, count
 from mtnlg_convert.megatron.names import holds_no_weights, our_name
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
-from mtnlg.placed import PlacedWeights, same_values
-from mtnlg.sharding import HEAD_OUTPUT, TOKEN_EMBEDDING, Entry, stored_entries
-from mtnlg.tensor_file import StoredTensor
-from mtnlg.tokenizer import Tokenizer
+from mtnlg.parallel.sharding import HEAD_OUTPUT, TOKEN_EMBEDDING, Entry, stored_entries
+from mtnlg.text.tokenizer import Tokenizer
+from mtnlg.weights.mapped import PlacedWeights, same_values
+from mtnlg.weights.safetensors_io import StoredTensor
 from mtnlg_convert.megatron.arguments import Arguments, count, to_config
 from mtnlg_convert.megatron.files import read_step
 from mtnlg_convert.megatron.split import Split

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from mtnlg import regions
 from mtnlg.config import ModelConfig
-from mtnlg.interleaving import qkv_by_group
-from mtnlg.layout import share
-from mtnlg.regions import Region
-from mtnlg.sharding import HEAD_OUTPUT, TOKEN_EMBEDDING, Entry, shard_of
+from mtnlg.parallel import regions
+from mtnlg.parallel.layout import share
+from mtnlg.parallel.regions import Region
+from mtnlg.parallel.sharding import HEAD_OUTPUT, TOKEN_EMBEDDING, Entry, shard_of
+from mtnlg.weights.qkv_order import qkv_by_group
 
 PADDED = (TOKEN_EMBEDDING, HEAD_OUTPUT, "head.output.bias")
 

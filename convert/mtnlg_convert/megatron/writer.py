@@ -12,20 +12,20 @@ from typing import Any
 import torch
 
 from mtnlg.errors import MtnlgError
-from mtnlg.files import publish, staging_folder
-from mtnlg.layout import Layout, stage_of
-from mtnlg.megatron_folder import RELEASE, TRACKER
+from mtnlg.loader import RELEASE, TRACKER
+from mtnlg.parallel.layout import Layout, stage_of
+from mtnlg.parallel.sharding import TOKEN_EMBEDDING, Entry, stored_entries
 from mtnlg.presets import GPT2_VOCABULARY
-from mtnlg.sharding import TOKEN_EMBEDDING, Entry, stored_entries
-from mtnlg.tensor_file import TensorStream
-from mtnlg.tokenizer import Tokenizer
-from mtnlg.torch_file.writer import write_torch_file
+from mtnlg.text.tokenizer import Tokenizer
+from mtnlg.utils.files import publish, staging_folder
+from mtnlg.weights.safetensors_io import TensorStream
 from mtnlg_convert.comparison import compare
 from mtnlg_convert.megatron.arguments import to_arguments
 from mtnlg_convert.megatron.files import RANK_FILE, rank_folder
 from mtnlg_convert.megatron.names import HEAD_COPY, their_path
 from mtnlg_convert.megatron.reader import MegatronWeights
 from mtnlg_convert.megatron.split import Split
+from mtnlg_convert.megatron.torch_writer import write_torch_file
 from mtnlg_convert.streams import Streams
 
 _VOCABULARY_UNIT = 128  # Megatron's default for each rank's rows.

@@ -10,10 +10,10 @@ from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, StringC
 
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
-from mtnlg.files import read_json_object
-from mtnlg.regions import Region, coverage_fault, label
-from mtnlg.sharding import stored_entries
-from mtnlg.validation import describe
+from mtnlg.parallel.regions import Region, coverage_fault, label
+from mtnlg.parallel.sharding import stored_entries
+from mtnlg.utils.files import read_json_object
+from mtnlg.utils.validation import describe
 
 MANIFEST = "manifest.json"
 VERSION = 1

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import torch
 
-from mtnlg import regions
 from mtnlg.checkpoint.manifest import Slice, read_manifest
 from mtnlg.errors import MtnlgError
-from mtnlg.layout import share
-from mtnlg.regions import Region
-from mtnlg.sharding import Entry
-from mtnlg.tensor_file import CHECKSUM_BLOCK_BYTES, DTYPES, StoredTensor, read_header
-from mtnlg.weights import Weights
+from mtnlg.parallel import regions
+from mtnlg.parallel.layout import share
+from mtnlg.parallel.regions import Region
+from mtnlg.parallel.sharding import Entry
+from mtnlg.weights.base import Weights
+from mtnlg.weights.safetensors_io import CHECKSUM_BLOCK_BYTES, DTYPES, StoredTensor, read_header
 
 
 class Checkpoint(Weights):

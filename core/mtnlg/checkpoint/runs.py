@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO
 
 from mtnlg.checkpoint.manifest import MANIFEST
-from mtnlg.files import staging_folder
+from mtnlg.utils.files import staging_folder
 
 CHECKPOINTS = "checkpoints"
 

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from mtnlg.checkpoint.manifest import MANIFEST, Manifest, Slice, slice_key
 from mtnlg.config import ModelConfig
-from mtnlg.files import publish, staging_folder
-from mtnlg.layout import Layout, Stage, stage_of
-from mtnlg.regions import Region
-from mtnlg.sharding import Piece, shard_of, stored_entries
-from mtnlg.tensor_file import DTYPE_NAMES, TensorStream, write_tensors
-from mtnlg.tokenizer import Tokenizer
+from mtnlg.parallel.layout import Layout, Stage, stage_of
+from mtnlg.parallel.regions import Region
+from mtnlg.parallel.sharding import Piece, shard_of, stored_entries
+from mtnlg.text.tokenizer import Tokenizer
+from mtnlg.utils.files import publish, staging_folder
+from mtnlg.weights.safetensors_io import DTYPE_NAMES, TensorStream, write_tensors
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,12 @@ from pydantic import TypeAdapter, ValidationError
 
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
-from mtnlg.files import read_json_object
 from mtnlg.huggingface import encoders
 from mtnlg.huggingface.index import stored_keys
 from mtnlg.huggingface.names import counterparts, is_neox
 from mtnlg.huggingface.pooling import read_pooling
-from mtnlg.validation import describe
+from mtnlg.utils.files import read_json_object
+from mtnlg.utils.validation import describe
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 

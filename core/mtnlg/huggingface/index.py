@@ -8,8 +8,8 @@ from zipfile import BadZipFile
 from safetensors import SafetensorError, safe_open
 
 from mtnlg.errors import MtnlgError
-from mtnlg.files import read_json_object
-from mtnlg.torch_file.container import tensor_names
+from mtnlg.utils.files import read_json_object
+from mtnlg.weights.torch_file.container import tensor_names
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 # The weights themselves or their index, in order of preference.

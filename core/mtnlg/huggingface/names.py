@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
 from mtnlg.huggingface import encoders
-from mtnlg.interleaving import qkv_by_group
-from mtnlg.regions import Region, shape_of, whole, with_axis
-from mtnlg.sharding import stored_entries
+from mtnlg.parallel.regions import Region, shape_of, whole, with_axis
+from mtnlg.parallel.sharding import stored_entries
+from mtnlg.weights.qkv_order import qkv_by_group
 
 # Several names: one for each fused segment.
 _GPT2: dict[str, tuple[str, ...]] = {

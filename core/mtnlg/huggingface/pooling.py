@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from mtnlg.config import ModelConfig, Pooling
 from mtnlg.errors import MtnlgError
-from mtnlg.files import read_json, read_json_object
+from mtnlg.utils.files import read_json, read_json_object
 
 MODULES, SETTINGS, POOLING = "modules.json", "sentence_bert_config.json", "1_Pooling/config.json"
 POOLING_FILES = (MODULES, SETTINGS, POOLING)

@@ -9,10 +9,10 @@ from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
 from mtnlg.huggingface.index import weight_files, weight_map
 from mtnlg.huggingface.names import DECODER_BIAS, WORD_BIAS, counterparts, tied_head_key
-from mtnlg.placed import PlacedWeights, same_values
-from mtnlg.sharding import TOKEN_EMBEDDING
-from mtnlg.tensor_file import StoredTensor, read_header
-from mtnlg.torch_file.reader import TorchFile
+from mtnlg.parallel.sharding import TOKEN_EMBEDDING
+from mtnlg.weights.mapped import PlacedWeights, same_values
+from mtnlg.weights.safetensors_io import StoredTensor, read_header
+from mtnlg.weights.torch_file.reader import TorchFile
 
 # Masks, positions and rotary tables that older versions of transformers saved with the weights.
 _BUFFER = re.compile(r".*\.((attn|attention)\.(masked_)?bias|rotary_emb\.inv_freq|position_ids|token_type_ids)")

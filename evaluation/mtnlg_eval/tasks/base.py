@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from mtnlg_data.records import Row
+from mtnlg_data.tables import Row
 
 if TYPE_CHECKING:
     from mtnlg_eval.model import MtnlgLM

@@ -7,9 +7,9 @@ from operator import itemgetter
 from pathlib import Path
 
 from mtnlg.errors import MtnlgError
-from mtnlg.files import user_path
-from mtnlg_data.labelled import SCORE, read_labelled
-from mtnlg_data.records import Row, convert, find, read_json_lines, read_text, text
+from mtnlg.utils.files import user_path
+from mtnlg_data.bert.labelled import SCORE, read_labelled
+from mtnlg_data.tables import Row, convert, find, read_json_lines, read_text, text
 from mtnlg_eval.tasks import glue, publishers
 from mtnlg_eval.tasks.base import File, Task
 
@@ -58,7 +58,7 @@ def _questions_task(name: str, file: File) -> Task:
 
 
 def _labels_task(name: str, path: Path) -> Task:
-    from mtnlg_data.metrics import usual_metrics  # It imports numpy, which --help should not wait for.
+    from mtnlg_data.bert.metrics import usual_metrics  # It imports numpy, which --help should not wait for.
 
     labelled = read_labelled(path)
     metrics = (labelled.metric,) if labelled.metric else usual_metrics(len(labelled.labels))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mtnlg.errors import MtnlgError
-from mtnlg_data.records import Row, find
+from mtnlg_data.tables import Row, find
 from mtnlg_eval.tasks.base import Data, File, Hub, Task
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from functools import partial
 from pathlib import Path
 
-from mtnlg_data.labelled import labelled_rows, read_labelled
-from mtnlg_data.records import Row
+from mtnlg_data.bert.labelled import labelled_rows, read_labelled
+from mtnlg_data.tables import Row
 from mtnlg_eval.tasks.base import File, Hub, Task
 
 KIND = "labels:LabelExam"

@@ -14,7 +14,7 @@ from lm_eval.api.samplers import FirstNSampler
 from lm_eval.api.task import ConfigurableTask
 from lm_eval.tasks._yaml_loader import load_yaml
 
-from mtnlg_data.records import Row
+from mtnlg_data.tables import Row
 from mtnlg_eval.statistics import ratio_stderr, stderr
 from mtnlg_eval.tasks.base import Data, Item, Options, Task
 from mtnlg_eval.tasks.shots import without_item

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from mtnlg.errors import MtnlgError
-from mtnlg_data.labelled import Example, Labelled
-from mtnlg_data.metrics import label_metrics, usual_metrics
-from mtnlg_data.records import Row
+from mtnlg_data.bert.labelled import Example, Labelled
+from mtnlg_data.bert.metrics import label_metrics, usual_metrics
+from mtnlg_data.tables import Row
 from mtnlg_eval.statistics import stderr
 from mtnlg_eval.tasks.base import Data, Item, Options, Task
 

@@ -6,8 +6,8 @@ import re
 from pathlib import Path
 
 from mtnlg.errors import MtnlgError
-from mtnlg_data.labelled import read_questions
-from mtnlg_data.records import Row, convert, find, label, read_json, read_json_lines, read_lines, read_text, text
+from mtnlg_data.bert.labelled import read_questions
+from mtnlg_data.tables import Row, convert, find, label, read_json, read_json_lines, read_lines, read_text, text
 
 
 def lambada(path: Path) -> list[Row]:

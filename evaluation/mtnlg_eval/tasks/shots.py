@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from itertools import islice
 
 from mtnlg.errors import MtnlgError
-from mtnlg_data.records import Row
+from mtnlg_data.tables import Row
 
 
 def without_item(item: Row, drawn: Sequence[Row], pool: Sequence[Row], asks: Callable[[Row], object]) -> list[Row]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from lm_eval.tasks.wikitext.preprocess_wikitext import wikitext_detokenizer
 
 from mtnlg.errors import MtnlgError
-from mtnlg_data.records import Row
+from mtnlg_data.tables import Row
 from mtnlg_eval.journal import digest
 from mtnlg_eval.statistics import ratio_stderr
 from mtnlg_eval.tasks.base import Data, Item, Options, Task

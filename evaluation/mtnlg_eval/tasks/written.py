@@ -8,8 +8,8 @@ from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from mtnlg.errors import MtnlgError
-from mtnlg_data.metrics import squad_metrics
-from mtnlg_data.records import Row
+from mtnlg_data.bert.metrics import squad_metrics
+from mtnlg_data.tables import Row
 from mtnlg_eval.statistics import stderr
 from mtnlg_eval.tasks.base import Data, Item, Options, Task
 from mtnlg_eval.tasks.shots import without_item

@@ -8,10 +8,10 @@ from time import monotonic
 from typing import Self
 
 from mtnlg.errors import MtnlgError
-from mtnlg_serve.api.metrics import Metrics
-from mtnlg_serve.api.text import Spellings
-from mtnlg_serve.api.transcript import Piece, Transcript, join_pieces
+from mtnlg_serve.api.transport.metrics import Metrics
 from mtnlg_serve.engine.messages import Request
+from mtnlg_serve.frontend.detokenizer import Spellings
+from mtnlg_serve.frontend.output_processor import Piece, Transcript, join_pieces
 
 
 class Call:

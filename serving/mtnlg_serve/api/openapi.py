@@ -10,10 +10,10 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from mtnlg_serve.api import schemas
-from mtnlg_serve.api.asgi import Json, Operation
-from mtnlg_serve.api.bodies import MAX_BODY_BYTES, MAX_NESTING
-from mtnlg_serve.api.visits import ID_HEADER
+from mtnlg_serve.api import openapi_schemas
+from mtnlg_serve.api.transport.body_limits import MAX_BODY_BYTES, MAX_NESTING
+from mtnlg_serve.api.transport.http_endpoint import Json, Operation
+from mtnlg_serve.api.transport.request_log import ID_HEADER
 
 _REFERENCE = "#/components/schemas/{model}"
 _POST_ERRORS = (400, 404, 408, 413, 429, 500)
@@ -32,10 +32,10 @@ _NULL = {"type": "null"}
 
 
 def describe_api(operations: Sequence[Operation], model: str, has_key: bool) -> Json:
-    shapes: Sequence[type[BaseModel]] = schemas.MODELS
+    shapes: Sequence[type[BaseModel]] = openapi_schemas.MODELS
     found = models_json_schema([(shape, "validation") for shape in shapes], ref_template=_REFERENCE)[1]["$defs"]
-    found["GenerateRequest"] = schemas.generate_request(found["CompletionRequest"]["properties"])
-    found["Message"]["anyOf"] = schemas.message_forms()
+    found["GenerateRequest"] = openapi_schemas.generate_request(found["CompletionRequest"]["properties"])
+    found["Message"]["anyOf"] = openapi_schemas.message_forms()
     for name in {operation.request for operation in operations if operation.path.startswith("/v1")} - {None}:
         _allow_nulls(found[name])
         found[name]["properties"]["model"] = {"enum": [model, "", None]}

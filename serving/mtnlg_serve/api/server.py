@@ -14,13 +14,13 @@ from typing import Any
 import grpc
 import uvicorn
 
-from mtnlg.command import printable
 from mtnlg.errors import MtnlgError
-from mtnlg_serve.api.access import Access
-from mtnlg_serve.api.grpc import build_server
-from mtnlg_serve.api.http import build_app
-from mtnlg_serve.api.ports import address_of
-from mtnlg_serve.api.service import Service
+from mtnlg.utils.cli import printable
+from mtnlg_serve.api.async_engine import Service
+from mtnlg_serve.api.grpc_server import build_server
+from mtnlg_serve.api.http_routes import build_app
+from mtnlg_serve.api.transport.auth import Access
+from mtnlg_serve.api.transport.ports import address_of
 
 _DRAIN_SECONDS = 10.0
 _FLUSH_SECONDS = 1  # For the last replies to leave.

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, runtime_checkab
 if TYPE_CHECKING:
     import torch
 
-    from mtnlg.attention import Batch
-    from mtnlg.group import TensorGroup
-    from mtnlg.layout import Stage
-    from mtnlg.parallel import Parts
+    from mtnlg.model.attention import Batch
+    from mtnlg.model.linear import Parts
+    from mtnlg.parallel.groups import TensorGroup
+    from mtnlg.parallel.layout import Stage
 
 PAGE_SIZE = 16  # Tokens in a page of the KV cache.
 
@@ -151,7 +151,7 @@ class EncoderBackend(Protocol):
 
 
 class Network(Protocol):
-    """One rank's dense layers, called like `mtnlg.model.Model`."""
+    """One rank's dense layers, called like `mtnlg.model.transformer.Model`."""
 
     def __call__(self, inputs: torch.Tensor, batch: Batch, rows: torch.Tensor | None = None, /) -> torch.Tensor: ...
 

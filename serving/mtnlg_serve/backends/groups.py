@@ -9,7 +9,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from mtnlg.group import Alone, DistributedGroup, TensorGroup
+from mtnlg.parallel.groups import Alone, DistributedGroup, TensorGroup
 from mtnlg_serve.backends.base import RankLink
 
 # Another rank may be building engines for hours. It is the ranks' supervisor that notices failures.

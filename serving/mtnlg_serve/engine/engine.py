@@ -5,20 +5,20 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, NamedTuple
 
-from mtnlg.group import TensorGroup
-from mtnlg.source import ModelSource
+from mtnlg.loader import ModelSource
+from mtnlg.parallel.groups import TensorGroup
 from mtnlg_serve.backends.base import Backend
+from mtnlg_serve.engine.batch_builder import Plan, lay_out
 from mtnlg_serve.engine.messages import FinishReason, Logprob, Request, Update
-from mtnlg_serve.engine.plans import Plan, lay_out
-from mtnlg_serve.engine.sampler import Pick, logprobs, sample
+from mtnlg_serve.engine.sampling.sampler import Pick, logprobs, sample
+from mtnlg_serve.engine.sampling.sharded_logits import WholeLogits, gather
 from mtnlg_serve.engine.scheduler import Limits, Scheduler
 from mtnlg_serve.engine.sequence import Sequence
-from mtnlg_serve.engine.speculation import Speculator
-from mtnlg_serve.engine.vocabulary import WholeLogits, gather
+from mtnlg_serve.engine.spec_decode.speculator import Speculator
 
 if TYPE_CHECKING:
-    from mtnlg_serve.backends.stages import Pipe
-    from mtnlg_serve.engine.grammars import Grammars
+    from mtnlg_serve.backends.pipeline_p2p import Pipe
+    from mtnlg_serve.engine.sampling.grammar import Grammars
 
 
 class Outcome(NamedTuple):
@@ -114,7 +114,7 @@ class Engine:
         if not any(pick.sequence.request.grammar for pick in picks):
             return sample(logits, picks)
         if not self._grammars:
-            from mtnlg_serve.engine.grammars import Grammars
+            from mtnlg_serve.engine.sampling.grammar import Grammars
 
             tokenizer = self._source and self._source.tokenizer()
             assert self._source and tokenizer, "a request with a grammar needs the model's tokenizer"

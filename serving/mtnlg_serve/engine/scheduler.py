@@ -7,8 +7,8 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from mtnlg_serve.backends.base import PAGE_SIZE
+from mtnlg_serve.engine.block_manager import Pages, extend_digests, pages_for
 from mtnlg_serve.engine.messages import FinishReason, Request
-from mtnlg_serve.engine.pages import Pages, extend_digests, pages_for
 from mtnlg_serve.engine.sequence import Sequence
 
 _SCORED_ROWS = 128  # Of prompt logprobs in a step: each row is a whole vocabulary of logits.

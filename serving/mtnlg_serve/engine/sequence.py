@@ -11,7 +11,7 @@ from mtnlg_serve.engine.messages import FinishReason, Logprob, Request, Update
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-    from mtnlg_serve.engine.penalties import Penalties
+    from mtnlg_serve.engine.sampling.penalties import Penalties
 
 _COLDEST = 1e-5  # Below this, dividing by the temperature loses more than the noise adds.
 

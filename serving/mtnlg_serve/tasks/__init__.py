@@ -18,15 +18,15 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
-from mtnlg_serve.api.intake import Intake, read_fields
-from mtnlg_serve.api.transcript import Piece
 from mtnlg_serve.engine.messages import Request
-from mtnlg_serve.tasks import bulk, classify, embeddings, fill_mask, shapes, spans
+from mtnlg_serve.frontend.input_processor import Intake, read_fields
+from mtnlg_serve.frontend.output_processor import Piece
+from mtnlg_serve.tasks import bulk, classify, embeddings, fill_mask, schemas, spans
 from mtnlg_serve.tasks.answer import answer
 from mtnlg_serve.tasks.choose import choose
 from mtnlg_serve.tasks.reason import reason
 from mtnlg_serve.tasks.rounds import Steps
-from mtnlg_serve.tasks.shapes import TaskReply, TaskRequest
+from mtnlg_serve.tasks.schemas import TaskReply, TaskRequest
 from mtnlg_serve.tasks.summarize import summarize
 
 
@@ -41,10 +41,10 @@ class Task(NamedTuple):
 
 
 _TASKS = (
-    Task("answer", shapes.AnswerRequest, shapes.AnswerReply, answer),
-    Task("choose", shapes.ChooseRequest, shapes.ChooseReply, choose),
-    Task("reason", shapes.ReasonRequest, shapes.ReasonReply, reason),
-    Task("summarize", shapes.SummarizeRequest, shapes.SummarizeReply, summarize),
+    Task("answer", schemas.AnswerRequest, schemas.AnswerReply, answer),
+    Task("choose", schemas.ChooseRequest, schemas.ChooseReply, choose),
+    Task("reason", schemas.ReasonRequest, schemas.ReasonReply, reason),
+    Task("summarize", schemas.SummarizeRequest, schemas.SummarizeReply, summarize),
     Task("tokenize", bulk.TokenizeRequest, bulk.TokenizeReply, bulk.tokenize),
     Task("likelihoods", bulk.LikelihoodsRequest, bulk.LikelihoodsReply, bulk.likelihoods),
     Task("answers", spans.AnswersRequest, spans.AnswersReply, spans.answers),

@@ -7,14 +7,14 @@ import re
 from dataclasses import replace
 from statistics import fmean
 
-from mtnlg_serve.api.intake import Intake
-from mtnlg_serve.api.transcript import Piece
 from mtnlg_serve.engine.messages import Request, Sampling
 from mtnlg_serve.errors import NOT_SPACE
+from mtnlg_serve.frontend.input_processor import Intake
+from mtnlg_serve.frontend.output_processor import Piece
 from mtnlg_serve.tasks.prompts import Prompter
 from mtnlg_serve.tasks.relevance import relevance
 from mtnlg_serve.tasks.rounds import Steps, in_rounds
-from mtnlg_serve.tasks.shapes import AnswerReply, AnswerRequest
+from mtnlg_serve.tasks.schemas import AnswerReply, AnswerRequest
 from mtnlg_serve.tasks.spans import answer_by_span
 from mtnlg_serve.tasks.windows import Window, windows
 

@@ -7,13 +7,13 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from mtnlg_serve.api.intake import Intake
-from mtnlg_serve.api.transcript import Piece
 from mtnlg_serve.engine.messages import MAX_CHOICES, Request, Sampling
 from mtnlg_serve.errors import BadRequest
+from mtnlg_serve.frontend.input_processor import Intake
+from mtnlg_serve.frontend.output_processor import Piece
 from mtnlg_serve.tasks.choose import total_logprob
 from mtnlg_serve.tasks.rounds import Steps
-from mtnlg_serve.tasks.shapes import TaskReply, TaskRequest
+from mtnlg_serve.tasks.schemas import TaskReply, TaskRequest
 
 _Ids = Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1, fail_fast=True)]
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from mtnlg_serve.api.intake import Intake
-from mtnlg_serve.api.transcript import Piece
 from mtnlg_serve.engine.messages import Request
+from mtnlg_serve.frontend.input_processor import Intake
+from mtnlg_serve.frontend.output_processor import Piece
 from mtnlg_serve.tasks.rounds import Steps, in_rounds
-from mtnlg_serve.tasks.shapes import ChooseReply, ChooseRequest
+from mtnlg_serve.tasks.schemas import ChooseReply, ChooseRequest
 
 _NO_QUESTION = "Answer:"
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity.

@@ -5,11 +5,11 @@ from __future__ import annotations
 import numpy as np
 from pydantic import Field
 
-from mtnlg_serve.api.intake import Intake
 from mtnlg_serve.errors import BadRequest
+from mtnlg_serve.frontend.input_processor import Intake
 from mtnlg_serve.tasks import texts
 from mtnlg_serve.tasks.rounds import Steps
-from mtnlg_serve.tasks.shapes import ManyTexts, TaskReply, TaskRequest, Truncate
+from mtnlg_serve.tasks.schemas import ManyTexts, TaskReply, TaskRequest, Truncate
 
 
 class ClassifyRequest(TaskRequest):

@@ -9,12 +9,12 @@ import numpy as np
 from pydantic import Field, WithJsonSchema
 
 from mtnlg.config import Pooling
-from mtnlg.pairs import Pair
-from mtnlg_serve.api.intake import Intake
+from mtnlg.text.bert_inputs import Pair
 from mtnlg_serve.errors import BadRequest
+from mtnlg_serve.frontend.input_processor import Intake
 from mtnlg_serve.tasks import texts
 from mtnlg_serve.tasks.rounds import Steps
-from mtnlg_serve.tasks.shapes import MOST_TEXTS, TaskReply, TaskRequest, Truncate
+from mtnlg_serve.tasks.schemas import MOST_TEXTS, TaskReply, TaskRequest, Truncate
 
 _ONE = [{"type": "string"}, {"type": "array", "items": {"type": "integer", "minimum": 0}, "minItems": 1}]
 _INPUT = {"anyOf": [*_ONE, *({"type": "array", "items": one, "minItems": 1, "maxItems": MOST_TEXTS} for one in _ONE)]}

@@ -6,11 +6,11 @@ import math
 
 from pydantic import Field
 
-from mtnlg_serve.api.intake import Intake
 from mtnlg_serve.errors import BadRequest
+from mtnlg_serve.frontend.input_processor import Intake
 from mtnlg_serve.tasks import texts
 from mtnlg_serve.tasks.rounds import Steps
-from mtnlg_serve.tasks.shapes import ManyTexts, TaskReply, TaskRequest
+from mtnlg_serve.tasks.schemas import ManyTexts, TaskReply, TaskRequest
 
 _MOST_CANDIDATES = 1 << 16  # In a server's reply, which is written on the event loop.
 

@@ -6,13 +6,13 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from mtnlg_serve.api.intake import Intake
 from mtnlg_serve.engine.messages import Sampling
 from mtnlg_serve.errors import BadRequest
+from mtnlg_serve.frontend.input_processor import Intake
 from mtnlg_serve.tasks.choose import total_logprob
 from mtnlg_serve.tasks.prompts import Prompter
 from mtnlg_serve.tasks.rounds import Steps, in_rounds
-from mtnlg_serve.tasks.shapes import ReasonReply, ReasonRequest
+from mtnlg_serve.tasks.schemas import ReasonReply, ReasonRequest
 
 _OPENING = "Let's think step by step.\n"
 _CONCLUSION = "So the answer is"

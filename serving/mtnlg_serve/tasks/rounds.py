@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Generator, Iterable
 from typing import TypeVar
 
-from mtnlg_serve.api.transcript import Piece
 from mtnlg_serve.engine.messages import Request
+from mtnlg_serve.frontend.output_processor import Piece
 
 ROUND = 8
 

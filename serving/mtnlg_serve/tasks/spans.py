@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Annotated
 
-from mtnlg.pairs import LONGEST_ANSWER, WINDOW, Window, best_span
-from mtnlg_serve.api.chat_literal import blaming
-from mtnlg_serve.api.intake import Intake
+from mtnlg.text.bert_inputs import LONGEST_ANSWER, WINDOW, Window, best_span
 from mtnlg_serve.errors import BadRequest
+from mtnlg_serve.frontend.chat_template import blaming
+from mtnlg_serve.frontend.input_processor import Intake
 from mtnlg_serve.tasks import texts
 from mtnlg_serve.tasks.rounds import Steps
-from mtnlg_serve.tasks.shapes import MANY, AnswerReply, AnswerRequest, PassageQuestion, TaskReply, TaskRequest
+from mtnlg_serve.tasks.schemas import MANY, AnswerReply, AnswerRequest, PassageQuestion, TaskReply, TaskRequest
 
 
 class AnswersRequest(TaskRequest):

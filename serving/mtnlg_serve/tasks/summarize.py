@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 
-from mtnlg_serve.api.intake import Intake
-from mtnlg_serve.api.transcript import Piece
 from mtnlg_serve.engine.messages import Sampling
 from mtnlg_serve.errors import NOT_SPACE
+from mtnlg_serve.frontend.input_processor import Intake
+from mtnlg_serve.frontend.output_processor import Piece
 from mtnlg_serve.tasks.prompts import Prompter
 from mtnlg_serve.tasks.rounds import Steps, in_rounds
-from mtnlg_serve.tasks.shapes import SummarizeReply, SummarizeRequest
+from mtnlg_serve.tasks.schemas import SummarizeReply, SummarizeRequest
 from mtnlg_serve.tasks.windows import FEWEST_TOKENS, windows
 
 _USUAL_TOKENS = 96

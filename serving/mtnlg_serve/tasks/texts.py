@@ -7,13 +7,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mtnlg.pairs import Pair, PairFormat
-from mtnlg_serve.api.chat_literal import blaming
-from mtnlg_serve.api.intake import Intake
+from mtnlg.text.bert_inputs import Pair, PairFormat
 from mtnlg_serve.engine.messages import Head
 from mtnlg_serve.errors import BadRequest, NumericalFault
+from mtnlg_serve.frontend.chat_template import blaming
+from mtnlg_serve.frontend.input_processor import Intake
 from mtnlg_serve.tasks.rounds import Steps
-from mtnlg_serve.tasks.shapes import LONGEST_TEXT, MOST_TEXTS
+from mtnlg_serve.tasks.schemas import LONGEST_TEXT, MOST_TEXTS
 
 ROUND_TOKENS = 1 << 15  # Enough for many steps, and few enough that no message holds up the workers.
 

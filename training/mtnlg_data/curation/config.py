@@ -9,9 +9,9 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from mtnlg.errors import MtnlgError, suggestion
-from mtnlg.files import user_path
-from mtnlg.validation import Amount, Count, Text, Whole, describe
-from mtnlg.yaml_file import parse_yaml, yaml_text
+from mtnlg.utils.files import user_path
+from mtnlg.utils.validation import Amount, Count, Text, Whole, describe
+from mtnlg.utils.yaml_file import parse_yaml, yaml_text
 from mtnlg_data.manifest import SourceName, Weight
 
 _LONGEST_DOCUMENT = 1 << 26

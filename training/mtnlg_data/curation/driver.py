@@ -15,15 +15,15 @@ from typing import Any
 import numpy as np
 
 from mtnlg.errors import MtnlgError
-from mtnlg.files import publish, read_json_object, staging_folder, user_path
-from mtnlg_data.curation import contamination, duplicates
+from mtnlg.utils.files import publish, read_json_object, staging_folder, user_path
 from mtnlg_data.curation.config import Config
+from mtnlg_data.curation.executors.local import Runner, local_runner
+from mtnlg_data.curation.executors.ray import ray_runner
+from mtnlg_data.curation.executors.slurm import slurm_runner
+from mtnlg_data.curation.filters import decontamination, dedup
+from mtnlg_data.curation.filters.quality import CLASSIFIER
 from mtnlg_data.curation.job import COMMON, EXACT, FIRSTS, NGRAMS, PLAN, SHARDS, SURVIVORS, Job
-from mtnlg_data.curation.local import Runner, local_runner
-from mtnlg_data.curation.on_ray import ray_runner
-from mtnlg_data.curation.on_slurm import slurm_runner
 from mtnlg_data.curation.planning import Inputs
-from mtnlg_data.curation.quality import CLASSIFIER
 from mtnlg_data.curation.report import REPORT, add_blend, make_report
 from mtnlg_data.curation.report_views import PAGE, page, print_report
 from mtnlg_data.curation.shards import map_array, new_file, write_array, write_json
@@ -179,7 +179,7 @@ def _decide(job: Job, keys: int) -> None:
     survivors = np.arange(firsts[-1])
 
     def join(items: range) -> np.ndarray:
-        duplicates.join(survivors, (map_array(job.file("compare", item, "npy")) for item in items))
+        dedup.join(survivors, (map_array(job.file("compare", item, "npy")) for item in items))
         return survivors != np.arange(len(survivors))
 
     write_array(job.folder / EXACT, join(range(int(job.config.exact_duplicates))))
@@ -188,7 +188,7 @@ def _decide(job: Job, keys: int) -> None:
         counts = np.zeros(job.array(NGRAMS).shape[1], np.int64)
         for shard, first in enumerate(firsts[:-1]):
             matches = map_array(job.file("filter", shard, "matches.npy"))
-            contamination.count_documents(matches[~copies[first + matches["document"]]], counts)
+            decontamination.count_documents(matches[~copies[first + matches["document"]]], counts)
         write_array(job.folder / COMMON, counts >= (settings.common or np.inf))
     write_array(job.folder / SURVIVORS, survivors)
 

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from mtnlg.files import read_json_object
-from mtnlg.tokenizer import Tokenizer
+from mtnlg.text.tokenizer import Tokenizer
+from mtnlg.utils.files import read_json_object
 from mtnlg_data.curation.config import Config
-from mtnlg_data.curation.contamination import Matcher
-from mtnlg_data.curation.ledger import Ledger
-from mtnlg_data.curation.quality import CLASSIFIER, Classifier
+from mtnlg_data.curation.filters.decontamination import Matcher
+from mtnlg_data.curation.filters.quality import CLASSIFIER, Classifier
 from mtnlg_data.curation.shards import map_array
+from mtnlg_data.curation.stats import Ledger
 from mtnlg_data.manifest import TOKENIZER_FOLDER
 from mtnlg_data.tokenizing import Encoder
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from mtnlg.errors import MtnlgError
-from mtnlg.files import user_path
+from mtnlg.utils.files import user_path
 from mtnlg_data.documents import require_file
 
 

@@ -13,19 +13,19 @@ from typing import Any
 import numpy as np
 from datatrove.data import Document
 
-from mtnlg_data.curation import contamination, duplicates
-from mtnlg_data.curation.cleaning import Repair, cleanup_objection, language_objection
 from mtnlg_data.curation.config import Source
+from mtnlg_data.curation.filters import decontamination, dedup
+from mtnlg_data.curation.filters.cleaning import Repair, cleanup_objection, language_objection
+from mtnlg_data.curation.filters.quality import pareto_keeps
 from mtnlg_data.curation.job import COMMON, EXACT, FIRSTS, SURVIVORS, Job
-from mtnlg_data.curation.ledger import EXCERPT_CHARACTERS, Ledger
-from mtnlg_data.curation.quality import pareto_keeps
 from mtnlg_data.curation.reading import read_records
 from mtnlg_data.curation.records import parts
 from mtnlg_data.curation.shards import map_array, new_file, read_documents, write_array, write_documents
+from mtnlg_data.curation.stats import EXCERPT_CHARACTERS, Ledger
 from mtnlg_data.curation.web import main_text
 from mtnlg_data.curation.words import Words
 from mtnlg_data.documents import in_blocks
-from mtnlg_data.indexed import DatasetWriter, id_type_for
+from mtnlg_data.indexed_dataset import DatasetWriter, id_type_for
 from mtnlg_data.tokenizing import count_unknown
 
 Result = dict[str, Any]
@@ -55,8 +55,8 @@ def read(job: Job, item: int) -> Result:
 def filter_(job: Job, item: int) -> Result:
     """The stages that judge a document alone, and the signatures and matches that the later ones need."""
     config, shard, ledger = job.config, job.shards[item], job.ledger()
-    minhash = config.near_duplicates and duplicates.MinHash(config.near_duplicates, config.seed)
-    exact, bands, rows, matches = [], [], [], [np.empty(0, contamination.MATCH)]
+    minhash = config.near_duplicates and dedup.MinHash(config.near_duplicates, config.seed)
+    exact, bands, rows, matches = [], [], [], [np.empty(0, decontamination.MATCH)]
 
     def kept() -> Iterator[Document]:
         source = config.sources[shard["source"]]
@@ -64,7 +64,7 @@ def filter_(job: Job, item: int) -> Result:
         for number, (document, words) in enumerate(
             _judged(job, source, _cleaned(job, source, documents, ledger), ledger)
         ):
-            exact.append(duplicates.exact_key(document.text))
+            exact.append(dedup.exact_key(document.text))
             if minhash:
                 keys, signature = minhash.sign(document.text, words)
                 bands.append(keys)
@@ -89,7 +89,7 @@ def compare(job: Job, item: int) -> Result:
     keys = np.empty(firsts[-1], np.uint64)
     for shard in np.flatnonzero(np.diff(firsts)).tolist():
         keys[firsts[shard] : firsts[shard + 1]] = map_array(job.file("filter", shard, "keys.npy"))[item]
-    pairs = duplicates.equal_pairs(keys)
+    pairs = dedup.equal_pairs(keys)
     if item and (settings := job.config.near_duplicates):
 
         def signatures(documents: np.ndarray) -> np.ndarray:
@@ -100,7 +100,7 @@ def compare(job: Job, item: int) -> Result:
                 found[here] = map_array(job.file("filter", shard, "rows.npy"))[documents[here] - firsts[shard]]
             return found
 
-        pairs = duplicates.similar_pairs(pairs, signatures, settings.similarity)
+        pairs = dedup.similar_pairs(pairs, signatures, settings.similarity)
     write_array(job.file("compare", item, "npy"), pairs)
     return {}
 
@@ -213,7 +213,7 @@ def _judged(
 def _final_documents(job: Job, shard: int, ledger: Ledger) -> Iterator[Document]:
     settings, first = job.config.decontaminate, int(job.array(FIRSTS)[shard])
     survivors, exact = job.array(SURVIVORS), job.array(EXACT)
-    matches = np.empty(0, contamination.MATCH)
+    matches = np.empty(0, decontamination.MATCH)
     if settings:
         matches = map_array(job.file("filter", shard, "matches.npy"))
         matches = matches[matches["long"] | ~job.array(COMMON)[matches["ngram"]]]
@@ -225,7 +225,7 @@ def _final_documents(job: Job, shard: int, ledger: Ledger) -> Iterator[Document]
             ledger.note(stage, document, "a copy of", survivor=survivor)
         elif settings and number in contaminated:
             found = matches[slice(*np.searchsorted(holders, [number, number + 1]))]
-            pieces, why = contamination.cut(document.text, found, settings)
+            pieces, why = decontamination.cut(document.text, found, settings)
             passage = document.text[found["start"][0] : found["end"].max()][:EXCERPT_CHARACTERS]
             ledger.note("decontaminate", document, why, pieces, text=passage)
             yield from (Document(piece, document.id) for piece in pieces)

@@ -11,17 +11,17 @@ from typing import Any
 import xxhash
 
 from mtnlg.errors import MtnlgError
-from mtnlg.files import user_path
-from mtnlg.tokenizer import Tokenizer
-from mtnlg_data.curation.cleaning import check_languages
+from mtnlg.text.tokenizer import Tokenizer
+from mtnlg.utils.files import user_path
 from mtnlg_data.curation.config import Config
-from mtnlg_data.curation.contamination import task_ngrams
+from mtnlg_data.curation.filters.cleaning import check_languages
+from mtnlg_data.curation.filters.decontamination import task_ngrams
+from mtnlg_data.curation.filters.quality import CLASSIFIER, Classifier
+from mtnlg_data.curation.filters.task_texts import task_texts
 from mtnlg_data.curation.job import NGRAMS, PLAN
 from mtnlg_data.curation.paths import find_files
-from mtnlg_data.curation.quality import CLASSIFIER, Classifier
 from mtnlg_data.curation.reading import read_records
 from mtnlg_data.curation.shards import write_array, write_json
-from mtnlg_data.curation.task_texts import task_texts
 from mtnlg_data.curation.web import main_text
 from mtnlg_data.documents import require_file
 from mtnlg_data.manifest import TOKENIZER_FOLDER
@@ -101,7 +101,7 @@ class Inputs:
                     files, size = [], 0
 
     def _train(self) -> Classifier:
-        from mtnlg_data.curation.quality_training import (
+        from mtnlg_data.curation.filters.quality_training import (
             choose_samples,
             train_classifier,
         )  # scikit-learn is slow to load.

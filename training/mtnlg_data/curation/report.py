@@ -9,8 +9,8 @@ import numpy as np
 
 from mtnlg_data.curation.config import STAGES, Config
 from mtnlg_data.curation.job import FIRSTS, Job
-from mtnlg_data.curation.ledger import Entry, total
 from mtnlg_data.curation.shards import read_documents
+from mtnlg_data.curation.stats import Entry, total
 
 REPORT = "report.json"
 SKIPPED = ("empty", "bad", "other")

@@ -7,7 +7,7 @@ from html import escape
 from importlib.resources import files
 from typing import Any
 
-from mtnlg.command import printable
+from mtnlg.utils.cli import printable
 from mtnlg_data.tokenizing import unknown_doubt
 
 PAGE = "report.html"

@@ -8,12 +8,12 @@ import torch
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from mtnlg.attention import AttentionSpec
-from mtnlg_train.layers.batch import PlainBatch
+from mtnlg.model.attention import AttentionSpec
+from mtnlg_train.config.recipe import Recipe
+from mtnlg_train.layers.dropout import PlainBatch
+from mtnlg_train.layers.matmul import arithmetic_type
+from mtnlg_train.layers.microbatch import Sequences
 from mtnlg_train.layers.native import NativeKernels, native_kernels
-from mtnlg_train.layers.products import arithmetic_type
-from mtnlg_train.recipe import Recipe
-from mtnlg_train.sequences import Sequences
 
 
 class FusedBatch(PlainBatch):

@@ -13,12 +13,12 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
-from mtnlg.attention import AttentionSpec, BidirectionalBatch
-from mtnlg.model import EncoderHead
-from mtnlg_train.layers.batch import DropoutMasks
-from mtnlg_train.layers.products import arithmetic_type
-from mtnlg_train.passages import Passages
-from mtnlg_train.recipe import Recipe
+from mtnlg.model.attention import AttentionSpec, BidirectionalBatch
+from mtnlg.model.transformer import EncoderHead
+from mtnlg_train.config.recipe import Recipe
+from mtnlg_train.layers.dropout import DropoutMasks
+from mtnlg_train.layers.matmul import arithmetic_type
+from mtnlg_train.layers.microbatch import Passages
 
 _PCG_INCREMENT = 0x5851F42D4C957F2D14057B7EF767814F
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import functional
 
-from mtnlg_train.layers.products import accumulate, main_gradient, multiply
-from mtnlg_train.layers.tokens import TokenSplit
+from mtnlg_train.layers.matmul import accumulate, main_gradient, multiply
+from mtnlg_train.layers.sequence_parallel import TokenSplit
 
 
 class Origin(NamedTuple):

@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from mtnlg.errors import MtnlgError
-from mtnlg.files import read_json_object
-from mtnlg_train.run_folder import METRICS, RunFolder
-from mtnlg_train.spikes import SPIKES, Spikes
+from mtnlg.utils.files import read_json_object
+from mtnlg_train.run.folder import METRICS, RunFolder
+from mtnlg_train.run.loss_spikes import SPIKES, Spikes
 
 VERSION = 1
 RANKS, EVALUATIONS = "ranks.json", "evaluations"

@@ -9,19 +9,19 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mtnlg.sharding import parameter_count
-from mtnlg_train.display import say
-from mtnlg_train.grid import Grid
+from mtnlg.parallel.sharding import parameter_count
+from mtnlg_train.console import say
 from mtnlg_train.job import Job
-from mtnlg_train.monitoring.gauges import peak_flops, peak_memory
+from mtnlg_train.monitoring.device_stats import peak_flops, peak_memory
 from mtnlg_train.monitoring.history import RANKS, VERSION, History
+from mtnlg_train.monitoring.profiler import Tracer
 from mtnlg_train.monitoring.report import REPORT, render, replace_file
-from mtnlg_train.monitoring.tracing import Tracer
+from mtnlg_train.parallel.process_groups import Grid
 from mtnlg_train.planner import units
 from mtnlg_train.planner.flops import model_flops_per_token
 
 if TYPE_CHECKING:
-    from mtnlg_train.monitoring.events import Events
+    from mtnlg_train.monitoring.tensorboard import Events
 
 
 class Monitor:
@@ -43,7 +43,7 @@ class Monitor:
             self._peak = rate * self._grid.layout.ranks
             self._history = History(self._run)
             if self._job.recipe.tensorboard:
-                from mtnlg_train.monitoring.events import Events
+                from mtnlg_train.monitoring.tensorboard import Events
 
                 with self._writing("TensorBoard events"):
                     self._events = Events(self._run, self._job.start_step)

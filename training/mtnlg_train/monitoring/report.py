@@ -11,13 +11,13 @@ from typing import Any
 
 import yaml
 
-from mtnlg.command import printable
 from mtnlg.errors import MtnlgError
-from mtnlg.files import user_path
+from mtnlg.utils.cli import printable
+from mtnlg.utils.files import user_path
 from mtnlg_train.monitoring.history import Column, History, is_number
 from mtnlg_train.monitoring.plots import COLOURS, Line, Mark, plot
 from mtnlg_train.planner import units
-from mtnlg_train.run_folder import METRICS, RECIPE
+from mtnlg_train.run.folder import METRICS, RECIPE
 
 REPORT = "report.html"
 _STYLE = Path(__file__).parent / "static" / "report.css"

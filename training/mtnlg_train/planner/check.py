@@ -9,12 +9,12 @@ from dataclasses import replace
 
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
-from mtnlg.host import available_memory
+from mtnlg.utils.host import available_memory
+from mtnlg_train.config.recipe import Recipe
 from mtnlg_train.planner import search
 from mtnlg_train.planner.hardware import GPUS, USABLE_SHARE
 from mtnlg_train.planner.memory import KINDS, host_bytes_needed, rank_memories
 from mtnlg_train.planner.units import GIB, size
-from mtnlg_train.recipe import Recipe
 
 _OVERRULE = "This is a prediction: memory_check=false launches anyway."
 _USUAL_HOST = GPUS["a100-80gb"]

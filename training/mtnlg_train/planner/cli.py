@@ -6,7 +6,7 @@ import argparse
 import json
 from collections.abc import Sequence
 
-from mtnlg.command import Parser, positive_int, printable, run_command
+from mtnlg.utils.cli import Parser, positive_int, printable, run_command
 from mtnlg_train.planner.hardware import EXAMPLE, GPUS, find_gpu
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from mtnlg.config import ModelConfig
-from mtnlg_train.recipe import Recipe
+from mtnlg_train.config.recipe import Recipe
 
 
 def block_products(config: ModelConfig) -> list[tuple[int, int]]:

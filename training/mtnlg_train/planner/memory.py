@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from mtnlg.config import ModelConfig
-from mtnlg.sharding import parameter_count
-from mtnlg_train.buffer_sizes import BUCKET_ELEMENTS, SENDS_IN_FLIGHT, UPDATE_ELEMENTS, head_rows
+from mtnlg.parallel.sharding import parameter_count
+from mtnlg_train.config.buffer_sizes import BUCKET_ELEMENTS, SENDS_IN_FLIGHT, UPDATE_ELEMENTS, head_rows
+from mtnlg_train.config.recipe import Recipe
 from mtnlg_train.planner.flops import predicted_share
 from mtnlg_train.planner.shapes import Holding, holdings, widths_of
 from mtnlg_train.planner.timing import micro_batches
-from mtnlg_train.recipe import Recipe
 
 KINDS = ("weights", "gradients", "optimizer", "activations", "workspace", "runtime")
 # A CPU rank's is Python with torch and DeepSpeed. A GPU's is an allowance for CUDA's context, cuBLAS and NCCL.

@@ -7,7 +7,9 @@ from dataclasses import asdict
 from typing import Any
 
 from mtnlg.errors import MtnlgError
-from mtnlg.sharding import parameter_count
+from mtnlg.parallel.sharding import parameter_count
+from mtnlg_train.config.lr_schedule import tokens_after
+from mtnlg_train.config.recipe import Recipe
 from mtnlg_train.job import refusals
 from mtnlg_train.planner import search
 from mtnlg_train.planner.flops import model_flops_per_token
@@ -17,8 +19,6 @@ from mtnlg_train.planner.request import Request
 from mtnlg_train.planner.serving import smallest_serving
 from mtnlg_train.planner.shapes import holdings, widths_of
 from mtnlg_train.planner.timing import micro_batches, step_time
-from mtnlg_train.recipe import Recipe
-from mtnlg_train.schedule import tokens_after
 
 VERSION = 1
 _SECONDS_A_DAY = 86400

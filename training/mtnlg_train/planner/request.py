@@ -10,13 +10,13 @@ from pathlib import Path
 
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
-from mtnlg.files import user_path
+from mtnlg.parallel.sharding import parameter_count
 from mtnlg.presets import PRESETS
-from mtnlg.sharding import parameter_count
+from mtnlg.utils.files import user_path
+from mtnlg_train.config.recipe import Draft, Recipe
+from mtnlg_train.config.recipe_file import find_recipe, read_recipe, with_overrides
 from mtnlg_train.job import outline
 from mtnlg_train.planner.hardware import Gpu
-from mtnlg_train.recipe import Draft, Recipe
-from mtnlg_train.recipe_file import find_recipe, read_recipe, with_overrides
 
 _TOKENS_A_PARAMETER = 20  # Chinchilla's rule (arXiv 2203.15556).
 _USUAL_BATCH = 512

@@ -7,11 +7,11 @@ from itertools import islice, product
 from typing import Any
 
 from mtnlg.config import ModelConfig
+from mtnlg_train.config.recipe import Recipe
 from mtnlg_train.job import refusals
 from mtnlg_train.planner.hardware import Gpu
 from mtnlg_train.planner.memory import rank_memories
 from mtnlg_train.planner.timing import step_time
-from mtnlg_train.recipe import Recipe
 
 # The simplest value comes first, and wins a tie.
 CHOICES: dict[str, tuple[Any, ...]] = {

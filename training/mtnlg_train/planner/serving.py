@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from mtnlg.config import ModelConfig
-from mtnlg.layout import stage_of
+from mtnlg.parallel.layout import stage_of
 from mtnlg_train.planner.hardware import Gpu
 from mtnlg_train.planner.memory import RUNTIME
 from mtnlg_train.planner.search import replicas

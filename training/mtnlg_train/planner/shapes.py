@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import cache
 
 from mtnlg.config import ModelConfig
-from mtnlg.layout import Stage, chunks_of, heads_of, share
-from mtnlg.sharding import HEAD_OUTPUT, shard_of, sharding_table
+from mtnlg.parallel.layout import Stage, chunks_of, heads_of, share
+from mtnlg.parallel.sharding import HEAD_OUTPUT, shard_of, sharding_table
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from collections import Counter
 from dataclasses import dataclass
 
 from mtnlg.config import ModelConfig
+from mtnlg_train.config.recipe import Recipe
 from mtnlg_train.planner.flops import predicted_share
 from mtnlg_train.planner.hardware import Gpu
 from mtnlg_train.planner.shapes import Holding, holdings, widths_of
-from mtnlg_train.recipe import Recipe
 
 
 @dataclass(frozen=True)

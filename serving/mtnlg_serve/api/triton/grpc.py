@@ -7,14 +7,14 @@ from collections.abc import AsyncIterator
 from importlib.metadata import version
 
 from mtnlg.errors import MtnlgError
+from mtnlg_serve.api.async_engine import Service
 from mtnlg_serve.api.call import Call
-from mtnlg_serve.api.rpc import Write
-from mtnlg_serve.api.service import Service
-from mtnlg_serve.api.statuses import message_of, status_of
+from mtnlg_serve.api.transport.grpc_handler import Write
+from mtnlg_serve.api.transport.request_log import Visit
+from mtnlg_serve.api.transport.statuses import message_of, status_of
 from mtnlg_serve.api.triton import inference_pb2 as messages
 from mtnlg_serve.api.triton import tensors
 from mtnlg_serve.api.triton.inference import OUTPUTS, VERSION, Inference, Tensor, check_model
-from mtnlg_serve.api.visits import Visit
 from mtnlg_serve.errors import BadRequest, Cancelled, TimedOut, UnknownModel
 
 DESCRIPTOR = messages.DESCRIPTOR.services_by_name["GRPCInferenceService"]

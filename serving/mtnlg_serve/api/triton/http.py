@@ -6,9 +6,9 @@ from collections.abc import AsyncIterator
 from functools import partial
 from typing import Any
 
-from mtnlg_serve.api.asgi import Incoming, Json, Operation
+from mtnlg_serve.api.async_engine import Service
 from mtnlg_serve.api.call import Call
-from mtnlg_serve.api.service import Service
+from mtnlg_serve.api.transport.http_endpoint import Incoming, Json, Operation
 from mtnlg_serve.api.triton.inference import VERSION, Inference, Tensor, check_model
 from mtnlg_serve.errors import BadRequest, Unavailable
 

@@ -8,14 +8,14 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from mtnlg.errors import suggestion
-from mtnlg_serve.api.bodies import read_object, to_json
+from mtnlg_serve.api.async_engine import Service
 from mtnlg_serve.api.call import Call
-from mtnlg_serve.api.completions import Off
-from mtnlg_serve.api.intake import Prompt, read_sampling
-from mtnlg_serve.api.service import Service
-from mtnlg_serve.api.transcript import Piece
+from mtnlg_serve.api.transport.body_limits import read_object, to_json
 from mtnlg_serve.engine.messages import MAX_TOP_LOGPROBS, Logprob
 from mtnlg_serve.errors import BadRequest, UnknownModel
+from mtnlg_serve.frontend.input_processor import Prompt, read_sampling
+from mtnlg_serve.frontend.openai.completions import Off
+from mtnlg_serve.frontend.output_processor import Piece
 
 VERSION = "1"
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from mtnlg.layout import share
-from mtnlg.source import ModelSource
+from mtnlg.loader import ModelSource
+from mtnlg.parallel.layout import share
 from mtnlg_serve.backends.base import BackendOptions, Logits, RankLink, Step
 from mtnlg_serve.backends.cpu.logits import CpuLogits
 from mtnlg_serve.backends.cpu.rank import CpuRank

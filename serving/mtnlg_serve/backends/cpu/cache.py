@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from mtnlg.attention import AttentionSpec
+from mtnlg.model.attention import AttentionSpec
 from mtnlg_serve.backends.base import PAGE_SIZE
 from mtnlg_serve.backends.cpu.memory import Arena
 from mtnlg_serve.backends.cpu.structs import Format, round_up

@@ -11,18 +11,18 @@ from typing import Any, TypeVar
 import torch
 from torch import fx
 
-from mtnlg.attention import rotary_frequencies
-from mtnlg.graph import LayerGraph, only_user, source_of
-from mtnlg.model import Activation, Attention, Model, Norm
-from mtnlg.parallel import Linear, Lookup, RowLinear
-from mtnlg.sharding import HEAD_OUTPUT, sharding_table
-from mtnlg.weights import Weights
+from mtnlg.model.attention import rotary_frequencies
+from mtnlg.model.linear import Linear, Lookup, RowLinear
+from mtnlg.model.trace import LayerGraph, only_user, source_of
+from mtnlg.model.transformer import Activation, Attention, Model, Norm
+from mtnlg.parallel.sharding import HEAD_OUTPUT, sharding_table
+from mtnlg.weights.base import Weights
 from mtnlg_serve.backends.cpu import structs
 from mtnlg_serve.backends.cpu.cache import Cache
 from mtnlg_serve.backends.cpu.memory import Arena
 from mtnlg_serve.backends.cpu.native import Kernels, Program
 from mtnlg_serve.backends.cpu.packing import Packed, Packer
-from mtnlg_serve.backends.cpu.shared_group import SharedMemoryGroup
+from mtnlg_serve.backends.cpu.shm_all_reduce import SharedMemoryGroup
 from mtnlg_serve.backends.cpu.structs import Encoded, Format, Rows, round_up
 
 _Made = TypeVar("_Made")

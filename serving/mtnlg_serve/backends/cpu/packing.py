@@ -9,11 +9,11 @@ import torch
 from torch.nn import functional
 
 from mtnlg.errors import MtnlgError
-from mtnlg.group import TensorGroup
-from mtnlg.layout import share
-from mtnlg.regions import whole
-from mtnlg.sharding import HEAD_OUTPUT, TOKEN_EMBEDDING, shard_of
-from mtnlg.weights import Weights
+from mtnlg.parallel.groups import TensorGroup
+from mtnlg.parallel.layout import share
+from mtnlg.parallel.regions import whole
+from mtnlg.parallel.sharding import HEAD_OUTPUT, TOKEN_EMBEDDING, shard_of
+from mtnlg.weights.base import Weights
 from mtnlg_serve.backends.cpu.memory import Arena
 from mtnlg_serve.backends.cpu.native import Kernels, Program
 from mtnlg_serve.backends.cpu.structs import STRIP, Format, Int4Fit, Matrix, round_up

@@ -9,18 +9,18 @@ from collections.abc import Callable
 import torch
 
 from mtnlg.errors import MtnlgError
-from mtnlg.group import Alone, TensorGroup
-from mtnlg.layout import stage_of
-from mtnlg.model import Attention, Model
-from mtnlg.parallel import Parts
-from mtnlg.source import ModelSource
+from mtnlg.loader import ModelSource
+from mtnlg.model.linear import Parts
+from mtnlg.model.transformer import Attention, Model
+from mtnlg.parallel.groups import Alone, TensorGroup
+from mtnlg.parallel.layout import stage_of
 from mtnlg_serve.backends.base import BackendOptions, RankLink
 from mtnlg_serve.backends.cpu import library
 from mtnlg_serve.backends.cpu.cache import Cache
 from mtnlg_serve.backends.cpu.lowering import Formats, Lowering
 from mtnlg_serve.backends.cpu.memory import Arena, return_freed_memory
 from mtnlg_serve.backends.cpu.native import shared_kernels
-from mtnlg_serve.backends.cpu.shared_group import SharedMemoryGroup
+from mtnlg_serve.backends.cpu.shm_all_reduce import SharedMemoryGroup
 from mtnlg_serve.backends.cpu.structs import RUN_BYTES, Format, StepState
 
 

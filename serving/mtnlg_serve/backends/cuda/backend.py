@@ -5,10 +5,10 @@ from __future__ import annotations
 import torch
 
 from mtnlg.config import ModelConfig
-from mtnlg.layout import heads_of, share
+from mtnlg.parallel.layout import heads_of, share
 from mtnlg_serve.backends.base import PAGE_SIZE, BackendOptions, Cut, Draw, Span, Step
+from mtnlg_serve.backends.cuda.input_buffers import Plan, PlannedBatch, Shape
 from mtnlg_serve.backends.cuda.logits import CudaLogits
-from mtnlg_serve.backends.cuda.plan import Plan, PlannedBatch, Shape
 from mtnlg_serve.backends.cuda.rank import CudaRank
 
 

@@ -6,11 +6,11 @@ from array import array
 
 import torch
 
-from mtnlg.attention import AttentionSpec
 from mtnlg.config import ModelConfig
+from mtnlg.model.attention import AttentionSpec
 from mtnlg_serve.backends.base import BackendOptions, Reading
+from mtnlg_serve.backends.cuda.input_buffers import Columns, Shape
 from mtnlg_serve.backends.cuda.kernels.attention import Tiles, attend
-from mtnlg_serve.backends.cuda.plan import Columns, Shape
 from mtnlg_serve.backends.cuda.rank import CudaRank
 
 BUCKETS = (16, 32, 48, 64, 96, 128, 192, 256, 384, 512)  # Tokens. An encoder's layers are too small to hide launches.

@@ -10,19 +10,19 @@ from typing import Protocol
 
 import torch
 
-from mtnlg.attention import Batch
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
-from mtnlg.hollow import without_tasks
-from mtnlg.layout import stage_of
-from mtnlg.parallel import Parts
-from mtnlg.precisions import PRECISIONS
-from mtnlg.source import ModelSource
+from mtnlg.loader import ModelSource
+from mtnlg.model.attention import Batch
+from mtnlg.model.linear import Parts
+from mtnlg.model.meta_model import without_tasks
+from mtnlg.parallel.layout import stage_of
+from mtnlg.weights.dtypes import PRECISIONS
 from mtnlg_serve.backends.base import PAGE_SIZE, BackendOptions, NetworkLoader, RankLink
 from mtnlg_serve.backends.cuda.device import Gpu, Interpreter, upload
+from mtnlg_serve.backends.cuda.input_buffers import Shape
 from mtnlg_serve.backends.cuda.kernels.common import INTERPRETED
-from mtnlg_serve.backends.cuda.network import load_model
-from mtnlg_serve.backends.cuda.plan import Shape
+from mtnlg_serve.backends.cuda.model import load_model
 from mtnlg_serve.backends.groups import join_tensor_ranks
 
 

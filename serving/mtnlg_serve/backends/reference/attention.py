@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch.nn import functional
 
-from mtnlg.attention import AttentionSpec, visible
+from mtnlg.model.attention import AttentionSpec, visible
 from mtnlg_serve.backends.base import PAGE_SIZE, Span
 
 

@@ -1,11 +1,11 @@
-"""Runs `mtnlg.model.Model`, or a network that stands in for it, on a step."""
+"""Runs `mtnlg.model.transformer.Model`, or a network that stands in for it, on a step."""
 
 from __future__ import annotations
 
 import torch
 
-from mtnlg.layout import heads_of, share
-from mtnlg.source import ModelSource
+from mtnlg.loader import ModelSource
+from mtnlg.parallel.layout import heads_of, share
 from mtnlg_serve.backends.base import PAGE_SIZE, BackendOptions, NetworkLoader, RankLink, Step
 from mtnlg_serve.backends.reference.attention import PagedBatch
 from mtnlg_serve.backends.reference.logits import TorchLogits

@@ -1,10 +1,10 @@
-"""Runs an encoder's `mtnlg.model.Model`, or a network that stands in for it, on a reading."""
+"""Runs an encoder's `mtnlg.model.transformer.Model`, or a network that stands in for it, on a reading."""
 
 from __future__ import annotations
 
 import torch
 
-from mtnlg.attention import BidirectionalBatch
+from mtnlg.model.attention import BidirectionalBatch
 from mtnlg_serve.backends.base import Reading
 from mtnlg_serve.backends.reference.rank import TorchRank
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import torch
 
-from mtnlg.hollow import without_tasks
-from mtnlg.layout import Stage, stage_of
-from mtnlg.model import Model
-from mtnlg.parallel import Parts
-from mtnlg.precisions import PRECISIONS
-from mtnlg.source import ModelSource
+from mtnlg.loader import ModelSource
+from mtnlg.model.linear import Parts
+from mtnlg.model.meta_model import without_tasks
+from mtnlg.model.transformer import Model
+from mtnlg.parallel.layout import Stage, stage_of
+from mtnlg.weights.dtypes import PRECISIONS
 from mtnlg_serve.backends.base import BackendOptions, Network, NetworkLoader, RankLink
 from mtnlg_serve.backends.groups import join_tensor_ranks
 

@@ -13,7 +13,7 @@ import torch
 import triton
 import triton.language as tl
 
-from mtnlg.attention import AttentionSpec
+from mtnlg.model.attention import AttentionSpec
 from mtnlg_serve.backends.base import PAGE_SIZE
 from mtnlg_serve.backends.cuda.kernels.common import dot
 

@@ -1,0 +1,1 @@
+"""Exports a model as ONNX pieces, and checks them against it."""

@@ -1,0 +1,103 @@
+"""Compares a conversion with its source. One process runs all the ranks, a piece at a time, so any model fits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from mtnlg.checkpoint.reader import Checkpoint
+from mtnlg.errors import MtnlgError
+from mtnlg.model.linear import Parts
+from mtnlg.onnx.driver import Buffers, Driver, Runner, run_stage
+from mtnlg.onnx.manifest import Piece, PiecesManifest
+from mtnlg.onnx.trt_engine_cache import Engines
+from mtnlg.onnx.trt_library import Library
+from mtnlg.onnx.trt_runner import TensorRTRunner
+from mtnlg.parallel.groups import Alone
+from mtnlg.parallel.layout import stage_of
+from mtnlg.parity.cases import CPU_LENGTH, TOLERANCES, Trial, describe_error, logit_error, state_error
+from mtnlg.parity.reference_model import Rounding, StreamedModel
+from mtnlg.text.tokenizer import Tokenizer
+from mtnlg.weights.base import Weights
+from mtnlg_convert.onnx.export import Place
+from mtnlg_convert.onnx.reference_runner import Evaluator
+
+_CPU = torch.device("cpu")
+
+
+class Comparison:
+    """Raises if an error is over its limit. `report` states the errors of what has been compared."""
+
+    def __init__(
+        self, source: Weights, converted: Checkpoint, manifest: PiecesManifest, tokenizer: Tokenizer | None
+    ) -> None:
+        self.report: list[str] = []
+        self._config, self._manifest, self._conversion = source.config, manifest, manifest.conversion
+        self._trial = Trial(source.config, tokenizer, CPU_LENGTH)
+        self._exact = self._expected = self._reference(source, lambda name: None)
+        if self._conversion.quantize:
+            # From the weights as converted: a cast to 16 bits tips some of them to the next step.
+            self._expected = self._reference(converted, self._conversion.quantization_of)
+
+    def check_pieces(self, folder: Path) -> None:
+        self._judge("ONNX pieces", lambda stage, rank, buffers: Evaluator(folder, buffers), _CPU)
+
+    def check_engines(self, folder: Path, library: Library, device: torch.device) -> None:
+        def load_runner(stage: int, rank: int, buffers: Buffers) -> Runner:
+            return _EngineByEngine(library, Engines(folder, stage, rank, self._manifest), buffers)
+
+        self._judge("engines", load_runner, device)
+
+    def _reference(self, weights: Weights, rounding: Rounding) -> torch.Tensor:
+        model, trial = StreamedModel(weights, Alone(), rounding, _CPU), self._trial
+        return model.run(stage_of(self._config), trial.tokens, trial.batch(), torch.tensor(trial.scored))
+
+    def _run(self, load_runner: Callable[[int, int, Buffers], Runner], device: torch.device) -> torch.Tensor:
+        config, trial, tp = self._config, self._trial, self._conversion.tp
+        outputs, batch, rows = [trial.tokens.to(device)], trial.batch(device), torch.tensor(trial.scored).to(device)
+        ranks = [Parts(config, Place(rank, tp), device=device) for rank in range(tp)]
+        for stage in range(self._conversion.pp):
+            drivers = [
+                Driver(self._manifest.program(stage, rank), parts, len(trial.tokens), partial(load_runner, stage, rank))
+                for rank, parts in enumerate(ranks)
+            ]
+            outputs = run_stage(drivers, outputs[0], batch, rows)
+        return torch.cat(outputs, 0 if config.is_encoder else 1)
+
+    def _error(self, found: torch.Tensor, expected: torch.Tensor) -> float:
+        if self._config.is_encoder:  # Each rank gives all the states.
+            return state_error(found, expected.repeat(self._conversion.tp, 1), Alone())
+        return logit_error(found, expected, Alone())
+
+    def _judge(self, what: str, load_runner: Callable[[int, int, Buffers], Runner], device: torch.device) -> None:
+        dtype, quantize = self._conversion.dtype, self._conversion.quantize
+        if not self._exact.isfinite().all():
+            raise MtnlgError("The source model gives NaN or infinity even in fp32. Use an earlier checkpoint.")
+        found = self._run(load_runner, device)
+        error, tolerance = self._error(found, self._expected), TOLERANCES[dtype]
+        if error > tolerance:
+            wider = {"fp16": "Convert with --dtype bf16 or fp32", "bf16": "Convert with --dtype fp32"}
+            raise MtnlgError(
+                f"In {dtype}, the {what} differ from the source model: they give {describe_error(error, tolerance)}. "
+                f"{wider.get(dtype, 'Serve the source model with --backend cuda')}."
+            )
+        line = f"The {what} match the source model{' rounded alike' * bool(quantize)}: "
+        line += f"error {error:.1e}, limit {tolerance:g}."
+        if quantize:
+            line += f" Against the unrounded model: {self._error(found, self._exact):.1e}."
+        self.report.append(line)
+
+
+class _EngineByEngine:
+    """A `Runner` for a GPU that could not hold all the ranks' engines."""
+
+    def __init__(self, library: Library, engines: Engines, buffers: Buffers) -> None:
+        self._load = partial(TensorRTRunner, library, engines, buffers)
+
+    def run(self, piece: Piece, count: int) -> None:
+        runner = self._load([piece])
+        runner.run(piece, count)
+        torch.cuda.current_stream().synchronize()  # The engine must outlive its work.

@@ -1,1 +1,0 @@
-"""Conversations as tokens, the same in training and in serving."""

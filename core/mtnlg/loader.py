@@ -1,0 +1,122 @@
+"""MODEL, as every command takes it: a checkpoint, a run folder, a Hugging Face folder or a hub name."""
+
+from __future__ import annotations
+
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from mtnlg.checkpoint.manifest import MANIFEST, read_manifest
+from mtnlg.checkpoint.runs import CHECKPOINTS, saved_steps
+from mtnlg.config import ModelConfig
+from mtnlg.errors import MtnlgError
+from mtnlg.huggingface.config import CONFIG, GENERATION_CONFIG, read_config
+from mtnlg.huggingface.index import ENTRY_FILES, has_weights, weight_files
+from mtnlg.huggingface.pooling import POOLING_FILES
+from mtnlg.onnx.manifest import PIECES, Conversion, read_pieces
+from mtnlg.text.tokenizer import Tokenizer
+from mtnlg.text.tokenizer_files import TOKENIZER_FILES
+from mtnlg.utils import hub
+from mtnlg.utils.files import user_path
+
+if TYPE_CHECKING:
+    from mtnlg.weights.base import Weights
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """A model on the local disk. Finding one does not import torch; opening its weights does."""
+
+    folder: Path
+    format: Literal["mtnlg", "hf"]
+    config: ModelConfig
+    pieces: Conversion | None = None  # Set for a checkpoint that also holds ONNX pieces.
+
+    def weights(self) -> Weights:
+        from mtnlg.checkpoint.reader import Checkpoint
+        from mtnlg.huggingface.reader import HuggingFaceWeights
+
+        return Checkpoint(self.folder) if self.format == "mtnlg" else HuggingFaceWeights(self.folder, self.config)
+
+    def tokenizer(self) -> Tokenizer | None:
+        return Tokenizer.load(self.folder) if Tokenizer.present_in(self.folder) else None
+
+
+def find_model(model: str | Path) -> ModelSource:
+    path = user_path(model)
+    if not path.exists() and isinstance(model, str) and hub.looks_like_hub_name(model):
+        return _download(model)
+    if not path.exists():
+        raise MtnlgError(f"{path} does not exist.{_nearby_steps(path)}")
+    if not path.is_dir():
+        raise MtnlgError(f"{path} is a file. Name the folder that holds the model.")
+    if megatron_step(path):
+        raise MtnlgError(
+            f"{path} is a Megatron checkpoint. Convert it first: "
+            f"mtnlg-convert {shlex.quote(str(path))} DEST --tokenizer TOKENIZER"
+        )
+    if (path / CONFIG).is_file() and not (path / MANIFEST).is_file():
+        return ModelSource(path.resolve(), "hf", read_config(path))
+    if not (path / MANIFEST).is_file():
+        steps = saved_steps(path.parent if path.name == CHECKPOINTS else path)
+        if not steps:
+            raise MtnlgError(
+                f"{path} holds no model: it has no {MANIFEST} (a checkpoint), no saved step under {CHECKPOINTS}/ "
+                f"(a run folder) and no {CONFIG} (a Hugging Face model)."
+            )
+        path = steps[max(steps)]
+    pieces = read_pieces(path).conversion if (path / PIECES).is_file() else None
+    return ModelSource(path.resolve(), "mtnlg", read_manifest(path).model, pieces)
+
+
+def _download(name: str) -> ModelSource:
+    folder = hub.fetch(name, [CONFIG, GENERATION_CONFIG])
+    config = read_config(folder)  # An unsupported model is refused before its weights are fetched.
+    hub.fetch(name, [CONFIG, *TOKENIZER_FILES])
+    for entry in ENTRY_FILES:
+        if not has_weights(folder):
+            hub.fetch(name, [CONFIG, entry])
+    hub.fetch(name, weight_files(folder))
+    if config.is_encoder:
+        hub.fetch(name, [CONFIG, *POOLING_FILES])
+    return ModelSource(folder, "hf", read_config(folder))  # Only its tensors tell all of an encoder's heads.
+
+
+def _nearby_steps(missing: Path) -> str:
+    for folder in missing.parents[:2]:
+        if steps := saved_steps(folder):
+            return f" {folder / CHECKPOINTS} has: {', '.join(path.name for path in steps.values())}."
+    return " Name a checkpoint, a run folder, a Hugging Face folder or a hub model."
+
+
+TRACKER, DEEPSPEED_TRACKER, RELEASE = "latest_checkpointed_iteration.txt", "latest", "release"
+
+_STEP_FILES = ("mp_rank_*", "*model_states.pt", "*.distcp", "common.pt")
+
+
+def megatron_step(folder: Path) -> Path | None:
+    """The folder of one saved step: `folder` itself, or the one that it names as the newest."""
+    if not folder.is_dir() or (folder / MANIFEST).is_file() or has_weights(folder):
+        return None
+    if _is_step(folder):
+        return folder
+    # Megatron-DeepSpeed writes both trackers, and only this one names its folder.
+    if tracker := next((folder / x for x in (DEEPSPEED_TRACKER, TRACKER) if (folder / x).is_file()), None):
+        name = tracker.read_text(encoding="utf-8-sig", errors="replace").strip()
+        names = [f"iter_{int(name):07d}", f"global_step{name}"] if name.isdecimal() and len(name) < 20 else [name]
+        if step := next((path for path in folder.iterdir() if path.name in names and _is_step(path)), None):
+            return step
+    steps = sorted(
+        path for pattern in ("iter_*", "global_step*", RELEASE) for path in folder.glob(pattern) if _is_step(path)
+    )
+    if tracker and (steps or tracker.name == TRACKER):
+        fix = f"Name a step's folder, such as {steps[-1]}." if steps else "Copy the checkpoint again."
+        raise MtnlgError(f"{tracker} says {name[:40]!r}, and no such step is saved beside it. {fix}")
+    if len(steps) > 1:
+        raise MtnlgError(f"{folder} has no {TRACKER} to choose a step. Name a step's folder, such as {steps[-1]}.")
+    return steps[0] if steps else None
+
+
+def _is_step(folder: Path) -> bool:
+    return any(next(folder.glob(pattern), None) for pattern in _STEP_FILES)

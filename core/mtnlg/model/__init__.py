@@ -1,0 +1,1 @@
+"""The one model definition: its layers, its operations, and the recording that back ends compile."""

@@ -1,0 +1,129 @@
+"""Column, row and vocabulary-parallel layers. Each takes its shape from the sharding table."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from mtnlg.config import ModelConfig
+from mtnlg.model.ops import Kernels, sum_over_ranks
+from mtnlg.parallel.groups import Alone, TensorGroup
+from mtnlg.parallel.regions import index
+from mtnlg.parallel.sharding import Shard, shard_of, sharding_table
+
+Product = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None, TensorGroup], torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Parts:
+    """What a model is built from."""
+
+    config: ModelConfig
+    group: TensorGroup = field(default_factory=Alone)
+    kernels: Kernels = field(default_factory=Kernels)
+    dtype: torch.dtype = torch.float32
+    device: torch.device | str = "cpu"
+
+    def shard(self, name: str) -> Shard:
+        return shard_of(self.config, sharding_table(self.config)[name], self.group.size, self.group.rank)
+
+    def parameter(self, name: str) -> nn.Parameter:
+        """This rank's share of `name`, not yet filled."""
+        return nn.Parameter(torch.empty(self.shard(name).shape, dtype=self.dtype, device=self.device))
+
+    def optional_parameter(self, name: str) -> nn.Parameter | None:
+        return self.parameter(name) if name in sharding_table(self.config) else None
+
+
+class _ShareKV(torch.autograd.Function):
+    """Gives each copy of a repeated KV head the sum of all its copies' gradients, so that they stay equal."""
+
+    @staticmethod
+    def forward(ctx: Any, fused: torch.Tensor, shard: Shard, rows: range, group: TensorGroup) -> torch.Tensor:
+        ctx.shard, ctx.rows, ctx.group = shard, rows, group
+        return fused
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
+        gradient = gradient.clone()
+        totals = gradient.new_zeros(len(ctx.rows), *gradient.shape[1:])
+        pairs = [
+            (
+                gradient[index(piece.local[:1])],
+                totals.narrow(0, piece.region[0].start - ctx.rows.start, len(piece.local[0])),
+            )
+            for piece in ctx.shard.pieces[1:]
+        ]
+        for mine, total in pairs:
+            total.copy_(mine)
+        ctx.group.all_reduce(totals)
+        for mine, total in pairs:
+            mine.copy_(total)
+        return gradient, None, None, None
+
+
+class Linear(nn.Module):
+    """The parameters that every kind of product holds. `name` is their prefix in the sharding table."""
+
+    def __init__(self, parts: Parts, name: str) -> None:
+        super().__init__()
+        self.name, self.group, self.kernels = name, parts.group, parts.kernels
+        self.weight = parts.parameter(f"{name}.weight")
+        self.bias = parts.optional_parameter(f"{name}.bias")
+
+
+class ColumnLinear(Linear):
+    """Each rank computes some of the outputs from the whole input."""
+
+    def __init__(self, parts: Parts, name: str) -> None:
+        super().__init__(parts, name)
+        entry = sharding_table(parts.config)[f"{name}.weight"]
+        self._shard = parts.shard(entry.name)
+        repeats_kv = self.group.size > parts.config.kv_heads and entry.segments[-1].by == "kv"
+        self._repeated_rows = range(entry.segments[0].size, entry.shape[0]) if repeats_kv else None
+
+    def forward(self, inputs: torch.Tensor, product: Product | None = None) -> torch.Tensor:
+        """`product` takes the kernel's place, as when the loss is fused with the head."""
+        weight: torch.Tensor = self.weight
+        bias: torch.Tensor | None = self.bias
+        if self._repeated_rows and torch.is_grad_enabled():
+            sharing = (self._shard, self._repeated_rows, self.group)
+            weight = _ShareKV.apply(weight, *sharing)
+            bias = None if bias is None else _ShareKV.apply(bias, *sharing)
+        return (product or self.kernels.column)(inputs, weight, bias, self.group)
+
+
+class RowLinear(Linear):
+    """Each rank multiplies its share of the input; the bias joins once, after the sum."""
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        return self.kernels.row(inputs, self.weight, self.bias, self.group)
+
+
+class CopiedLinear(Linear):
+    """Too small to be worth splitting: every rank computes all of it."""
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        return self.kernels.linear(inputs, self.weight, self.bias)
+
+
+class Lookup(nn.Module):
+    """An embedding table. Where the sharding table splits it, each rank answers for its own ids."""
+
+    def __init__(self, parts: Parts, name: str) -> None:
+        super().__init__()
+        self.name, self.group, self.kernels = name, parts.group, parts.kernels
+        self.weight = parts.parameter(f"{name}.weight")
+        self.ids = parts.shard(f"{name}.weight").pieces[0].region[0]
+        self.split = len(self.ids) < sharding_table(parts.config)[f"{name}.weight"].shape[0]
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        if not self.split:
+            return self.kernels.lookup(ids, self.weight)
+        foreign = (ids < self.ids.start) | (ids >= self.ids.stop)
+        rows = self.kernels.lookup((ids - self.ids.start).masked_fill(foreign, 0), self.weight)
+        return sum_over_ranks(rows.masked_fill(foreign[:, None], 0), self.group)

@@ -1,0 +1,80 @@
+"""How each kind of layer computes, in plain torch. The trainer passes in a faster subclass."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from mtnlg.model.attention import Batch
+from mtnlg.parallel.groups import TensorGroup
+
+LinearKernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
+
+_ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu": functional.relu,
+    "silu": functional.silu,
+}
+
+
+class _Leave(torch.autograd.Function):
+    """Where the ranks' partial outputs add up."""
+
+    @staticmethod
+    def forward(ctx: Any, partial: torch.Tensor, group: TensorGroup) -> torch.Tensor:
+        ctx.mark_dirty(partial)
+        group.all_reduce(partial)
+        return partial
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return gradient, None
+
+
+def sum_over_ranks(partial: torch.Tensor, group: TensorGroup) -> torch.Tensor:
+    total: torch.Tensor = _Leave.apply(partial, group)
+    return total
+
+
+class Kernels:
+    def __init__(self, linear: LinearKernel = functional.linear) -> None:
+        self.linear = linear
+
+    def norm(
+        self, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, eps: float, centred: bool
+    ) -> torch.Tensor:
+        if centred:
+            return functional.layer_norm(hidden, weight.shape, weight, bias, eps)
+        return functional.rms_norm(hidden, weight.shape, weight, eps)
+
+    def activation(self, inputs: torch.Tensor, kind: str, gated: bool) -> torch.Tensor:
+        if not gated:
+            return _ACTIVATIONS[kind](inputs)
+        gate, up = inputs.chunk(2, dim=-1)
+        return _ACTIVATIONS[kind](gate) * up
+
+    def lookup(self, ids: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        return functional.embedding(ids, weight)
+
+    def column(
+        self, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, group: TensorGroup
+    ) -> torch.Tensor:
+        assert group.size == 1 or not inputs.requires_grad, "only the trainer's kernels sum this gradient over ranks"
+        return self.linear(inputs, weight, bias)
+
+    def row(
+        self, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, group: TensorGroup
+    ) -> torch.Tensor:
+        if group.size == 1:
+            return self.linear(inputs, weight, bias)
+        total = sum_over_ranks(self.linear(inputs, weight, None), group)
+        return total if bias is None else total + bias
+
+    def dropout(self, hidden: torch.Tensor, batch: Batch, name: str) -> torch.Tensor:
+        """Where training may drop some of what layer `name` gave."""
+        return hidden

@@ -1,0 +1,189 @@
+"""The one model definition: an embedding, blocks and a head over flat [tokens, hidden]."""
+
+from __future__ import annotations
+
+from typing import cast
+
+import torch
+from torch import nn
+
+from mtnlg.model.attention import AttentionSpec, Batch, SegmentedBatch, rotary_frequencies, rotate
+from mtnlg.model.linear import ColumnLinear, CopiedLinear, Lookup, Parts, RowLinear
+from mtnlg.parallel.layout import Stage, heads_of, stage_of
+from mtnlg.parallel.sharding import HEAD_OUTPUT, sharding_table
+from mtnlg.weights.base import Weights
+
+
+class Norm(nn.Module):
+    def __init__(self, parts: Parts, name: str) -> None:
+        super().__init__()
+        self.name, self.eps, self.centred = name, parts.config.norm_eps, parts.config.norm == "layernorm"
+        self.kernels, self.weight = parts.kernels, parts.parameter(f"{name}.weight")
+        self.bias = parts.optional_parameter(f"{name}.bias")
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        return self.kernels.norm(hidden, self.weight, self.bias, self.eps, self.centred)
+
+
+class Activation(nn.Module):
+    """The MLP's non-linearity. When gated, the first half of the input gates the second."""
+
+    def __init__(self, parts: Parts) -> None:
+        super().__init__()
+        self.kind, self.gated, self.kernels = parts.config.activation, parts.config.gated, parts.kernels
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        return self.kernels.activation(inputs, self.kind, self.gated)
+
+
+class Attention(nn.Module):
+    """From this rank's fused Q, K and V to its heads' outputs."""
+
+    def __init__(self, parts: Parts, layer: int) -> None:
+        super().__init__()
+        self.config = config = parts.config
+        heads = heads_of(config, parts.group.size, parts.group.rank)
+        scale, window = config.attention_scale(layer), config.attention_window(layer)
+        self.spec = AttentionSpec(
+            layer, len(heads.query), len(heads.kv), config.head_size, scale, window, heads.query.start
+        )
+
+    def forward(self, qkv: torch.Tensor, batch: Batch) -> torch.Tensor:
+        spec = self.spec
+        query, key, value = qkv.unflatten(1, (-1, spec.head_size)).split([spec.heads, spec.kv_heads, spec.kv_heads], 1)
+        if self.config.positions == "rotary":
+            angles = batch.positions[:, None] * rotary_frequencies(self.config, qkv.device)
+            query, key = rotate(query, angles), rotate(key, angles)
+        return batch.attend(spec, query, key, value).flatten(1)
+
+
+class Embedding(nn.Module):
+    def __init__(self, parts: Parts) -> None:
+        super().__init__()
+        self.dropout, self.post_norm = parts.kernels.dropout, parts.config.post_norm
+        self.tokens = Lookup(parts, "embedding.tokens")
+        self.positions = Lookup(parts, "embedding.positions") if parts.config.positions == "learned" else None
+        self.segments = Lookup(parts, "embedding.segments") if parts.config.segments else None
+
+    def forward(self, ids: torch.Tensor, batch: Batch) -> torch.Tensor:
+        hidden: torch.Tensor = self.tokens(ids)
+        if self.positions is not None:
+            hidden = hidden + self.positions(batch.positions)
+        if self.segments is not None:
+            hidden = hidden + self.segments(cast(SegmentedBatch, batch).segments)
+        return hidden if self.post_norm else self.dropout(hidden, batch, "embedding")
+
+
+class Block(nn.Module):
+    """A post-norm model has the same layers in the same order. Only its residuals differ: they start after the norms.
+
+    So BERT's embedding norm opens the first block, and each block's last norm opens the next one, or the head.
+    """
+
+    def __init__(self, parts: Parts, layer: int) -> None:
+        super().__init__()
+        name, self.dropout = f"blocks.{layer}", parts.kernels.dropout
+        self.post_norm, self.parallel = parts.config.post_norm, parts.config.parallel_residual
+        self.ends_embedding = self.post_norm and layer == 0
+        self.attention_norm = Norm(parts, f"{name}.attention_norm")
+        self.qkv = ColumnLinear(parts, f"{name}.qkv")
+        self.attention = Attention(parts, layer)
+        self.attention_output = RowLinear(parts, f"{name}.attention_output")
+        self.mlp_norm = Norm(parts, f"{name}.mlp_norm")
+        self.mlp_up = ColumnLinear(parts, f"{name}.mlp_up")
+        self.activation = Activation(parts)
+        self.mlp_down = RowLinear(parts, f"{name}.mlp_down")
+
+    def forward(self, hidden: torch.Tensor, batch: Batch) -> torch.Tensor:
+        normed = self.attention_norm(hidden)
+        if self.ends_embedding:
+            normed = self.dropout(normed, batch, "embedding")
+        mixed = self.attention_output(self.attention(self.qkv(normed), batch))
+        attended = (normed if self.post_norm else hidden) + self.dropout(mixed, batch, self.attention_output.name)
+        normed = self.mlp_norm(hidden if self.parallel else attended)
+        expanded = self.mlp_down(self.activation(self.mlp_up(normed)))
+        return (normed if self.post_norm else attended) + self.dropout(expanded, batch, self.mlp_down.name)
+
+
+class Head(nn.Module):
+    """Logits for this rank's share of the vocabulary, `ids`."""
+
+    def __init__(self, parts: Parts) -> None:
+        super().__init__()
+        self.norm = Norm(parts, "head.norm")
+        self.output = ColumnLinear(parts, "head.output")
+        self.ids = parts.shard(HEAD_OUTPUT).pieces[0].region[0]
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        logits: torch.Tensor = self.output(self.norm(hidden))
+        return logits
+
+
+class EncoderHead(nn.Module):
+    """Gives the final states, the same on every tensor rank. Each of the model's tasks has a layer that reads them.
+
+    `span` takes any rows, and gives a start and an end logit. `pair` and `classify` take `pooled` first tokens.
+    """
+
+    def __init__(self, parts: Parts) -> None:
+        super().__init__()
+        self.config, self.kernels = parts.config, parts.kernels
+        self.norm = Norm(parts, "head.norm")
+        if "mask" in self.config.tasks:
+            self.transform = CopiedLinear(parts, "head.transform")
+            self.transform_norm = Norm(parts, "head.transform_norm")
+            self.output = ColumnLinear(parts, "head.output")
+            self.ids = parts.shard(HEAD_OUTPUT).pieces[0].region[0]
+        if self.config.pooler:
+            self.pooler = CopiedLinear(parts, "head.pooler")
+        if "pair" in self.config.tasks:
+            self.pair = CopiedLinear(parts, "head.pair")
+        if "span" in self.config.tasks:
+            self.span = CopiedLinear(parts, "head.span")
+        if "classify" in self.config.tasks:
+            self.classify = CopiedLinear(parts, "head.classify")
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        states: torch.Tensor = self.norm(hidden)
+        return states
+
+    def transformed(self, states: torch.Tensor) -> torch.Tensor:
+        """What `output` turns into the logits of masked words, for this rank's `ids`."""
+        activated = self.kernels.activation(self.transform(states), self.config.activation, False)
+        transformed: torch.Tensor = self.transform_norm(activated)
+        return transformed
+
+    def pooled(self, first_states: torch.Tensor) -> torch.Tensor:
+        return (torch.tanh if self.config.pooler == "tanh" else torch.relu)(self.pooler(first_states))
+
+
+class Model(nn.Module):
+    """One tensor rank's share of one stage, by default of all layers. Parameters have the sharding table's names."""
+
+    def __init__(self, parts: Parts, stage: Stage | None = None) -> None:
+        super().__init__()
+        self.parts, self.stage = parts, stage or stage_of(parts.config)
+        if self.stage.first:
+            self.embedding = Embedding(parts)
+        self.blocks = nn.ModuleDict({str(layer): Block(parts, layer) for layer in self.stage.blocks})
+        if self.stage.last:
+            self.head = EncoderHead(parts) if parts.config.is_encoder else Head(parts)
+        output = sharding_table(parts.config).get(HEAD_OUTPUT)
+        if self.stage.first and self.stage.last and output and output.tied_to:
+            self.head.output.weight = self.embedding.tokens.weight
+
+    def forward(self, inputs: torch.Tensor, batch: Batch, rows: torch.Tensor | None = None) -> torch.Tensor:
+        """From ids on the first stage, else from hidden states.
+
+        The last stage gives this rank's logits, or an encoder's final states, for the tokens at `rows`, by default for
+        all. The others give all the hidden states.
+        """
+        hidden: torch.Tensor = self.embedding(inputs, batch) if self.stage.first else inputs
+        for block in self.blocks.values():
+            hidden = block(hidden, batch)
+        return self.head(hidden if rows is None else hidden[rows]) if self.stage.last else hidden
+
+    def load(self, weights: Weights) -> Model:
+        for name, parameter in self.named_parameters():
+            weights.read_shard(name, self.parts.group.size, self.parts.group.rank, parameter)
+        return self

@@ -1,0 +1,1 @@
+"""ONNX pieces at run time: their manifest, their driver, and TensorRT's engines."""

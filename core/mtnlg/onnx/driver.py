@@ -1,0 +1,101 @@
+"""Runs one rank's pieces in order, with attention and the sums over ranks between them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Protocol, cast
+
+import torch
+
+from mtnlg.model.attention import Batch, SegmentedBatch, rotary_frequencies
+from mtnlg.model.linear import Parts
+from mtnlg.model.transformer import Attention
+from mtnlg.onnx.manifest import INPUTS, POSITIONS, SEGMENTS, Attend, Piece, Program, Value
+from mtnlg.onnx.weights import DTYPES
+
+Buffers = Mapping[str, torch.Tensor]
+
+
+class Runner(Protocol):
+    def run(self, piece: Piece, count: int) -> None:
+        """Fill the first `count` rows of the piece's output buffers from those of its input buffers."""
+
+
+class Driver:
+    """A `Network`. Values have fixed addresses and nothing waits for the device, so a CUDA graph can hold a call."""
+
+    def __init__(self, program: Program, parts: Parts, tokens: int, load_runner: Callable[[Buffers], Runner]) -> None:
+        self._program, self._parts, self._tokens = program, parts, tokens
+        self._buffers = _allocate(program, tokens, parts.device)
+        self._runner = load_runner(self._buffers)
+        layers = (step.layer for step in program.steps if isinstance(step, Attend))
+        self._specs = {layer: Attention(parts, layer).spec for layer in layers}
+        self._frequencies = rotary_frequencies(parts.config, parts.device)
+
+    def __call__(self, inputs: torch.Tensor, batch: Batch, rows: torch.Tensor | None = None, /) -> torch.Tensor:
+        """The result holds until the next call. Logits and final states are in fp32."""
+        for partial in self.until_each_sum(inputs, batch, rows):
+            self._parts.group.all_reduce(partial)
+        return self.result
+
+    def until_each_sum(self, inputs: torch.Tensor, batch: Batch, rows: torch.Tensor | None) -> Iterator[torch.Tensor]:
+        """Pauses at each tensor that the caller must sum over the ranks, in place. At its end, `result` is set."""
+        buffers, count = self._buffers, len(inputs)
+        if max(count, 0 if rows is None else len(rows)) > self._tokens:
+            raise ValueError(f"a step may have at most {self._tokens} tokens")
+        buffers[INPUTS][:count], buffers[POSITIONS][:count] = inputs, batch.positions
+        if SEGMENTS in buffers:
+            buffers[SEGMENTS][:count] = cast(SegmentedBatch, batch).segments
+        for step in self._program.steps:
+            if not count:  # No logits are wanted, and the cache has been written.
+                break
+            if isinstance(step, Piece):
+                self._runner.run(step, count)
+                continue
+            sources = [buffers[name][:count] for name in step.inputs]
+            targets = [buffers[name] for name in step.outputs]
+            if isinstance(step, Attend):
+                targets[0][:count] = batch.attend(self._specs[step.layer], *sources).flatten(1)
+            elif step.kind == "sum":
+                yield sources[0]
+            elif step.kind == "turns":
+                # Not in the pieces: once serves every layer, and an engine's fast sine is poor at large angles.
+                angles = sources[0][:, None, None] * self._frequencies
+                targets[0][:count], targets[1][:count] = angles.cos(), angles.sin()
+            else:
+                count = count if rows is None else len(rows)
+                for source, target in zip(sources, targets, strict=True):
+                    target[:count] = source if rows is None else source[rows]
+        self.result: torch.Tensor = buffers[self._program.result][:count]
+
+
+def run_stage(
+    drivers: Sequence[Driver], inputs: torch.Tensor, batch: Batch, rows: torch.Tensor | None
+) -> list[torch.Tensor]:
+    """The results of all of a stage's tensor ranks, which take turns in this thread."""
+    for partials in zip(*(driver.until_each_sum(inputs, batch, rows) for driver in drivers), strict=True):
+        total = torch.stack(partials).sum(0)
+        for partial in partials:
+            partial.copy_(total)
+    return [driver.result for driver in drivers]
+
+
+def _allocate(program: Program, tokens: int, device: torch.device | str) -> Buffers:
+    """A value takes the buffer of one that has been read for the last time, so memory does not grow with depth."""
+    last_read = {name: index for index, step in enumerate(program.steps) for name in step.inputs}
+    free: defaultdict[Value, list[torch.Tensor]] = defaultdict(list)
+
+    def take(name: str) -> torch.Tensor:
+        value = program.values[name]
+        if free[value]:
+            return free[value].pop()
+        return torch.zeros(tokens, *value.shape, dtype=DTYPES[value.dtype], device=device)
+
+    buffers = {name: take(name) for name in program.given}
+    for index, step in enumerate(program.steps):
+        buffers |= {name: take(name) for name in step.outputs}
+        for name in step.inputs:
+            if last_read[name] == index and name != program.result:
+                free[program.values[name]].append(buffers[name])
+    return buffers

@@ -1,0 +1,192 @@
+"""One rank's engines on disk: where they are kept, what they were built for, and building those that are missing."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import shlex
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from time import monotonic
+from typing import Literal
+
+import xxhash
+from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
+
+from mtnlg.checkpoint.manifest import read_manifest
+from mtnlg.errors import MtnlgError
+from mtnlg.onnx.manifest import PIECES, Piece, PiecesManifest, rank_name, read_pieces
+from mtnlg.onnx.trt_builder import Builder, sizes_for
+from mtnlg.onnx.trt_library import Library
+from mtnlg.utils.cli import printable
+from mtnlg.utils.files import cache_folder, read_json_object, user_path
+
+ENGINES = "engines"
+LOCATION = "MTNLG_ENGINES"
+_ANOTHER_FOLDER = f"Set {LOCATION} to a new folder"
+_SECONDS_BETWEEN_REPORTS = 15
+
+
+class Build(BaseModel):
+    """What an engine is tied to."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    library: str
+    library_version: str
+    gpu: str
+    max_tokens: PositiveInt
+
+    def serves(self, wanted: Build) -> bool:
+        same = (self.library, self.library_version, self.gpu) == (wanted.library, wanted.library_version, wanted.gpu)
+        return same and self.max_tokens >= wanted.max_tokens
+
+    def __str__(self) -> str:
+        return f"{self.library} {self.library_version} on {self.gpu}, for steps of up to {self.max_tokens} tokens"
+
+
+class Record(Build):
+    """An engine's side file. It is written last, so an engine without one counts as missing."""
+
+    format: Literal["mtnlg-engine"] = "mtnlg-engine"
+    version: Literal[1] = 1
+    inputs: dict[str, tuple[int, ...]]  # Each one's largest shape.
+    piece: str  # Its fingerprint.
+    checksum: str
+
+
+class Engines:
+    def __init__(self, model: Path, stage: int, rank: int, manifest: PiecesManifest | None = None) -> None:
+        self._model, self._name = model, rank_name(stage, rank)
+        self.program = (manifest or read_pieces(model)).program(stage, rank)
+        self.sizes = sizes_for(read_manifest(model).model)
+        chosen = os.environ.get(LOCATION)
+        key = xxhash.xxh3_64_hexdigest((model / PIECES).read_bytes())
+        self._elsewhere, own = (user_path(chosen) if chosen else cache_folder(ENGINES)) / key, model / ENGINES
+        complete = all((own / piece.file).with_suffix(".json").is_file() for piece in self.program.pieces)
+        self.folder = own if not chosen and (complete or _writable(own)) else self._elsewhere
+
+    def prepare(self, library: Library, gpu: str, tokens: int) -> None:
+        """Refuse engines that were built for something else, then build the missing ones."""
+        wanted = Build(library=library.name, library_version=library.version, gpu=gpu, max_tokens=tokens)
+        if not self._missing(wanted):
+            return
+        build = wanted.model_copy(update={"max_tokens": max(tokens, self.sizes.large)})
+        builder = Builder(library, gpu, self.sizes._replace(large=build.max_tokens))
+        if not _writable(self.folder):
+            raise MtnlgError(f"Engines must be built, and {self.folder} cannot be written to. {_ANOTHER_FOLDER}.")
+        with self._locked():
+            self._build(builder, build, self._missing(wanted))  # Another process may have built them meanwhile.
+
+    def read(self, piece: Piece) -> bytes:
+        plan, record = self._path(piece, ".plan").read_bytes(), self._record(piece)
+        if record is None or xxhash.xxh3_64_hexdigest(plan) != record.checksum:
+            raise MtnlgError(f"{self._path(piece, '.plan')} fails its checksum. {self.how_to_rebuild()}")
+        return plan
+
+    def how_to_rebuild(self) -> str:
+        remove = f"Run `rm -r {shlex.quote(str(self.folder))}`" if _writable(self.folder) else _ANOTHER_FOLDER
+        return f"{remove}, and the next start rebuilds the engines."
+
+    def checked(self) -> bool:
+        """Whether these very engines have been compared with the reference, and passed."""
+        stamps = (folder / f"{self._name}.checked" for folder in (self.folder, self._elsewhere))
+        return any(stamp.is_file() and stamp.read_bytes() == self._stamp() for stamp in stamps)
+
+    def record_check(self) -> None:
+        """With nowhere to write, each start checks again."""
+        if folder := next(filter(_writable, (self.folder, self._elsewhere)), None):
+            (folder / f"{self._name}.checked").write_bytes(self._stamp())
+
+    def _stamp(self) -> bytes:
+        records = (self._record(piece) for piece in self.program.pieces)
+        return xxhash.xxh3_64_hexdigest(repr(list(records)).encode()).encode()
+
+    def _path(self, piece: Piece, suffix: str) -> Path:
+        return (self.folder / piece.file).with_suffix(suffix)
+
+    def _record(self, piece: Piece) -> Record | None:
+        path = self._path(piece, ".json")
+        if not (path.is_file() and self._path(piece, ".plan").is_file()):
+            return None
+        try:
+            return Record.model_validate(read_json_object(path))
+        except (ValidationError, MtnlgError) as error:
+            raise MtnlgError(f"{path} is damaged, or from a newer mtnlg. {self.how_to_rebuild()}") from error
+
+    def _missing(self, wanted: Build) -> list[Piece]:
+        missing = []
+        for piece in self.program.pieces:
+            record, plan = self._record(piece), self._path(piece, ".plan")
+            if record is None:
+                missing.append(piece)
+            elif record.piece != piece.fingerprint:
+                raise MtnlgError(f"{plan} was built from another model or conversion. {self.how_to_rebuild()}")
+            elif not record.serves(wanted):
+                raise MtnlgError(f"{plan} was built with {record}, and this is {wanted}. {self.how_to_rebuild()}")
+        return missing
+
+    def _build(self, builder: Builder, build: Build, pieces: list[Piece]) -> None:
+        from mtnlg.onnx.weights import Verifier  # It imports torch.
+
+        verifier, total = Verifier(self._model), len(self.program.pieces)
+        started = reported = monotonic()
+        if pieces:
+            self._say(f"building {len(pieces)} engines in {self.folder}, with {build}")
+        for done, piece in enumerate(pieces, 1):
+            plan = memoryview(builder.build(verifier.checked(piece)))
+            record = Record(
+                **build.model_dump(),
+                inputs={name: (build.max_tokens, *self.program.values[name].shape) for name in piece.inputs},
+                piece=piece.fingerprint,
+                checksum=xxhash.xxh3_64_hexdigest(plan),
+            )
+            for stale in (self._path(piece, ".json"), self.folder / f"{self._name}.checked"):
+                stale.unlink(missing_ok=True)
+            _replace(self._path(piece, ".plan"), plan)
+            _replace(self._path(piece, ".json"), record.model_dump_json(indent=2).encode() + b"\n")
+            if (now := monotonic()) - reported > _SECONDS_BETWEEN_REPORTS or done == len(pieces):
+                self._say(f"{total - len(pieces) + done} of {total} engines built, after {now - started:.0f} s")
+                reported = now
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        """The kernel drops the lock when its holder dies."""
+        with (self.folder / f"{self._name}.lock").open("a") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                self._say("waiting for another process that is building these engines")
+                fcntl.flock(file, fcntl.LOCK_EX)
+            yield
+
+    def _say(self, text: str) -> None:
+        sys.stderr.write(printable(f"{self._name}: {text}\n"))  # In one write, since ranks share the stream.
+        sys.stderr.flush()
+
+
+def _writable(folder: Path) -> bool:
+    """Makes the folder if it can. Only trying tells, on a read-only mount or a network file system."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:
+        return False
+    return True
+
+
+def _replace(path: Path, content: bytes | memoryview) -> None:
+    partial = path.with_name(f"{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise MtnlgError(f"{path} was not written: {error.strerror}. Free some space, or set {LOCATION}.") from error
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,135 @@
+"""Where the pieces' weights lie: in the checkpoint's own shards, or quantized in two more files for each rank."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import torch
+import xxhash
+
+from mtnlg.checkpoint.manifest import slice_key
+from mtnlg.checkpoint.reader import Checkpoint
+from mtnlg.errors import MtnlgError
+from mtnlg.onnx.manifest import CONVERT_AGAIN, Conversion, Piece, Weight, rank_name
+from mtnlg.parallel.layout import stage_of
+from mtnlg.parallel.sharding import shard_of
+from mtnlg.weights.base import WEIGHT
+from mtnlg.weights.dtypes import PRECISIONS
+from mtnlg.weights.quantization import QuantizedShard
+from mtnlg.weights.safetensors_io import CHECKSUM_BLOCK_BYTES, StoredTensor, TensorStream, read_header, write_tensors
+
+DTYPES = PRECISIONS | {"int32": torch.int32}
+
+
+class Placed(NamedTuple):
+    stored: StoredTensor
+    checksums: tuple[str, ...]
+
+    @property
+    def weight(self) -> Weight:
+        return Weight(file=self.stored.path.name, key=self.stored.key, checksums=self.checksums)
+
+
+@dataclass(frozen=True)
+class QuantizedMatrix:
+    shard: QuantizedShard
+    values: Placed
+    scales: Placed
+
+
+class Shards:
+    """The slices of a checkpoint that was written in the pieces' own layout, so that each rank's are whole."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._config, self._table, self._tp = checkpoint.config, checkpoint.table, checkpoint.manifest.tp
+        slices = checkpoint.manifest.slices
+        headers = {file: read_header(checkpoint.folder / file) for file in {item.file for item in slices}}
+        self._placed = {item.key: Placed(headers[item.file][item.key], item.checksums) for item in slices}
+
+    def of(self, name: str, rank: int) -> list[Placed]:
+        """A rank's share of `name`, to be joined along the first axis. What ranks share lies in one rank's file."""
+        entry = self._table[name]
+        pieces = shard_of(self._config, entry, self._tp, rank).pieces
+        return [self._placed[slice_key(entry.tied_to or name, WEIGHT, piece.region)] for piece in pieces]
+
+
+def write_quantized(
+    checkpoint: Checkpoint, conversion: Conversion, stage: int, rank: int, advance: Callable[[int], None]
+) -> dict[str, QuantizedMatrix]:
+    """Quantize one rank's matrices into the checkpoint's folder. `advance` is told of the bytes of values written."""
+    held = stage_of(checkpoint.config, conversion.pp, stage)
+    shards = {
+        name: QuantizedShard(checkpoint, name, conversion.tp, rank, kind)
+        for name, entry in checkpoint.table.items()
+        if entry.held_by(held) and (kind := conversion.quantization_of(name))
+    }
+    if not shards:
+        return {}
+    dtype, stem = DTYPES[conversion.dtype], f"{rank_name(stage, rank)}-{conversion.quantize}"
+    # Scales come with the values but are written after them, and those of a large model would not fit in memory.
+    with tempfile.TemporaryFile(dir=checkpoint.folder) as waiting:
+        streams = {name: _values(shard, dtype, waiting, advance) for name, shard in shards.items()}
+        values = _write(checkpoint.folder / f"{stem}.safetensors", streams)
+        waiting.seek(0)
+        streams = {name: _scales(shard, dtype, waiting) for name, shard in shards.items()}
+        scales = _write(checkpoint.folder / f"{stem}-scales.safetensors", streams)
+    return {name: QuantizedMatrix(shard, values[name], scales[name]) for name, shard in shards.items()}
+
+
+def _values(
+    shard: QuantizedShard, dtype: torch.dtype, waiting: IO[bytes], advance: Callable[[int], None]
+) -> TensorStream:
+    def chunks() -> Iterator[torch.Tensor]:
+        for rows in shard.chunks():
+            waiting.write(rows.scales.to(dtype).contiguous().view(torch.uint8).numpy().data)
+            values = rows.values
+            if shard.kind == "int4":  # As in ONNX: two to a byte, the first in the low half.
+                values = ((values[:, ::2] & 15) | (values[:, 1::2] << 4)).view(torch.uint8)
+            yield values
+            advance(values.nbytes)
+
+    if shard.kind == "int4":
+        return TensorStream(torch.uint8, (shard.outputs, shard.width // 2), chunks())
+    return TensorStream(torch.int8, (shard.outputs, shard.width), chunks())
+
+
+def _scales(shard: QuantizedShard, dtype: torch.dtype, waiting: IO[bytes]) -> TensorStream:
+    def chunks() -> Iterator[torch.Tensor]:
+        yield torch.frombuffer(bytearray(waiting.read(shard.outputs * shard.groups * dtype.itemsize)), dtype=dtype)
+
+    return TensorStream(dtype, (shard.outputs, shard.groups) if shard.kind == "int4" else (shard.outputs,), chunks())
+
+
+def _write(path: Path, streams: dict[str, TensorStream]) -> dict[str, Placed]:
+    checksums = write_tensors(path, streams)
+    return {name: Placed(stored, tuple(checksums[name])) for name, stored in read_header(path).items()}
+
+
+class Verifier:
+    """onnxruntime and TensorRT read a piece's files themselves, and would not notice a changed byte."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._headers: dict[str, dict[str, StoredTensor]] = {}
+
+    def checked(self, piece: Piece) -> Path:
+        """The path of the piece's graph, once it and its weights have matched their checksums."""
+        if xxhash.xxh3_64_hexdigest(self._path(piece.file).read_bytes()) != piece.checksum:
+            raise MtnlgError(f"{self._folder / piece.file} fails its checksum. {CONVERT_AGAIN}")
+        for weight in piece.weights:
+            if weight.file not in self._headers:
+                self._headers[weight.file] = read_header(self._path(weight.file))
+            stored = self._headers[weight.file].get(weight.key)
+            blocks = range(-(-stored.size // CHECKSUM_BLOCK_BYTES)) if stored else ()
+            if stored is None or tuple(map(stored.checksum, blocks)) != weight.checksums:
+                raise MtnlgError(f"{self._folder / weight.file}: {weight.key} fails its checksum. {CONVERT_AGAIN}")
+        return self._folder / piece.file
+
+    def _path(self, file: str) -> Path:
+        if not (self._folder / file).is_file():
+            raise MtnlgError(f"{self._folder / file} is missing. {CONVERT_AGAIN}")
+        return self._folder / file

@@ -1,0 +1,1 @@
+"""How ranks divide a model: layouts, the sharding table and process groups."""

@@ -1,0 +1,114 @@
+"""How ranks divide heads and layers. Every split may be uneven."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import accumulate, pairwise
+
+from mtnlg.config import ModelConfig
+from mtnlg.errors import MtnlgError
+from mtnlg.parallel.regions import shifted
+
+
+def share(count: int, parts: int, index: int) -> range:
+    """Part `index` of `count` things in `parts` runs; the first runs take the remainder."""
+    size, extra = divmod(count, parts)
+    start = index * size + min(index, extra)
+    return range(start, start + size + (index < extra))
+
+
+@dataclass(frozen=True)
+class Heads:
+    """One tensor rank's attention heads."""
+
+    query: range
+    kv: range
+    owns_kv: bool  # False on the later ranks that repeat a KV head.
+
+
+def heads_of(config: ModelConfig, tp: int, rank: int) -> Heads:
+    """Whole KV groups where there are enough; otherwise several ranks share a group and repeat its KV head."""
+    group_size = config.heads // config.kv_heads
+    if tp <= config.kv_heads:
+        kv = share(config.kv_heads, tp, rank)
+        return Heads(range(kv.start * group_size, kv.stop * group_size), kv, owns_kv=True)
+    group = next(g for g in range(config.kv_heads) if rank in share(tp, config.kv_heads, g))
+    ranks = share(tp, config.kv_heads, group)
+    query = shifted(share(group_size, len(ranks), rank - ranks.start), group * group_size)
+    return Heads(query, range(group, group + 1), owns_kv=rank == ranks.start)
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One pipeline stage's blocks. The first stage also holds the embedding, and the last the head."""
+
+    blocks: range
+    first: bool
+    last: bool
+
+
+def stage_of(config: ModelConfig, pp: int = 1, index: int = 0) -> Stage:
+    return Stage(share(config.layers, pp, index), first=index == 0, last=index == pp - 1)
+
+
+def block_cost(config: ModelConfig) -> int:
+    """Multiply-adds for one token in one block, at the model's full context."""
+    query, kv = config.heads * config.head_size, config.kv_heads * config.head_size
+    return config.hidden * (2 * query + 2 * kv + (2 + config.gated) * config.ffn) + config.context * query
+
+
+@lru_cache(maxsize=256)
+def balanced_stages(config: ModelConfig, pp: int = 1, interleave: int = 1) -> tuple[Stage, ...]:
+    """Training's `pp` x `interleave` stages, in order, which leave the busiest rank the least work.
+
+    Each has a block, except that the last may hold the head alone.
+    """
+    count, block = pp * interleave, block_cost(config)
+    sizes = [1] * (count - 1) + [0]
+    head = config.vocab * config.hidden
+    if config.is_encoder:  # Only about a seventh of the tokens are masked, and the other heads cost next to nothing.
+        head = head // 7 * ("mask" in config.tasks)
+    costs = [block] * (count - 1) + [head]
+    for _ in range(config.layers - count + 1):
+        # Ties go to later ranks, which hold fewer activations at a time.
+        rank = min(reversed(range(pp)), key=lambda rank: sum(costs[rank::pp]))
+        index = min(range(rank, count, pp), key=costs.__getitem__)
+        sizes[index] += 1
+        costs[index] += block
+    bounds = pairwise(accumulate(sizes, initial=0))
+    return tuple(Stage(range(*pair), first=index == 0, last=index == count - 1) for index, pair in enumerate(bounds))
+
+
+def chunks_of(config: ModelConfig, pp: int, interleave: int, pp_rank: int) -> tuple[Stage, ...]:
+    """The stages that one pipeline rank trains: every `pp`th."""
+    return balanced_stages(config, pp, interleave)[pp_rank::pp]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The sizes of tensor, pipeline and data parallelism."""
+
+    tp: int = 1
+    pp: int = 1
+    dp: int = 1
+
+    @property
+    def ranks(self) -> int:
+        return self.tp * self.pp * self.dp
+
+    def problems(self, config: ModelConfig) -> list[str]:
+        """Every reason why `config` cannot be split this way."""
+        found = [f"{name}={size} must be 1 or more" for name, size in vars(self).items() if size < 1]
+        limit, what = min((config.heads, "heads"), (config.ffn, "MLP columns"), (config.vocab, "tokens"))
+        if self.tp > limit:
+            found.append(f"tp={self.tp} is more than the model's {limit} {what}; use --tp {limit} or less")
+        if self.pp > config.layers:
+            found.append(
+                f"pp={self.pp} is more than the model's {config.layers} layers; use --pp {config.layers} or less"
+            )
+        return found
+
+    def check(self, config: ModelConfig) -> None:
+        if problems := self.problems(config):
+            raise MtnlgError("; ".join(problems) + ".")

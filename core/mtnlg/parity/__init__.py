@@ -1,0 +1,1 @@
+"""The reference model and the inputs with which conversions and back ends are checked."""

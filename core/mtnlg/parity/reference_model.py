@@ -1,0 +1,92 @@
+"""The model definition in fp32, reading each matrix as it is needed. It runs where the model does not fit."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from mtnlg.model.attention import Batch
+from mtnlg.model.linear import Lookup, Parts
+from mtnlg.model.meta_model import hollow_model, without_tasks
+from mtnlg.model.ops import Kernels
+from mtnlg.parallel import regions
+from mtnlg.parallel.groups import Reduction, TensorGroup
+from mtnlg.parallel.layout import Stage
+from mtnlg.parallel.sharding import shard_of
+from mtnlg.weights.base import CHUNK_ELEMENTS, Weights
+from mtnlg.weights.quantization import Quantization, QuantizedShard
+
+Rounding = Callable[[str], Quantization | None]  # How each matrix is quantized, by its name.
+
+
+class StreamedModel:
+    """One tensor rank's share. Only its products run on `device`.
+
+    Sums over ranks pass through host memory, so that NCCL is not on both sides.
+    """
+
+    def __init__(self, weights: Weights, group: TensorGroup, rounding: Rounding, device: torch.device) -> None:
+        self._weights, self._group, self._rounding, self._device = weights, _Gathering(group), rounding, device
+
+    @torch.no_grad()
+    def run(self, stage: Stage, inputs: torch.Tensor, batch: Batch, rows: torch.Tensor) -> torch.Tensor:
+        weights = self._weights
+        model, emptied = hollow_model(
+            Parts(without_tasks(weights.config), self._group), stage, lambda name: len(weights.table[name].shape) == 2
+        )
+        for name, layer in emptied.items():
+            layer.kernels = Kernels(partial(self._product, name))
+        if stage.first:
+            for role, table in list(model.embedding.named_children()):
+                assert isinstance(table, Lookup)
+                model.embedding.add_module(role, _StreamedLookup(weights, f"{table.name}.weight"))
+        outputs: torch.Tensor = model.load(weights)(inputs, batch, rows)
+        return outputs
+
+    def _product(self, name: str, inputs: torch.Tensor, _: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        inputs = inputs.to(self._device)
+        outputs = torch.cat([functional.linear(inputs, rows) for rows in self._rows(name)], dim=1).cpu()
+        return outputs if bias is None else outputs + bias
+
+    def _rows(self, name: str) -> Iterator[torch.Tensor]:
+        weights, tp, rank = self._weights, self._group.size, self._group.rank
+        if kind := self._rounding(name):
+            shard = QuantizedShard(weights, name, tp, rank, kind)
+            for chunk in shard.chunks(self._device):
+                rounded = chunk.values.unflatten(1, (shard.groups, -1)) * chunk.scales[:, :, None]
+                yield rounded.flatten(1)[:, shard.lead : shard.lead + shard.inputs]
+            return
+        for piece in shard_of(weights.config, weights.table[name], tp, rank).pieces:
+            for region in regions.row_chunks(piece.region, CHUNK_ELEMENTS):
+                yield weights.read(name, region).to(self._device).float()
+
+
+class _StreamedLookup(nn.Module):
+    def __init__(self, weights: Weights, name: str) -> None:
+        super().__init__()
+        self._weights, self._name = weights, name
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        columns = range(self._weights.config.hidden)
+        return torch.cat([self._weights.read(self._name, (range(i, i + 1), columns)) for i in ids.tolist()]).float()
+
+
+class _Gathering:
+    """A group that adds for itself, and so shares no fault with the all-reduce under test."""
+
+    def __init__(self, group: TensorGroup) -> None:
+        self.rank, self.size, self._group = group.rank, group.size, group
+
+    def all_reduce(self, tensor: torch.Tensor, reduction: Reduction = "sum") -> None:
+        gathered = self.all_gather(tensor)
+        tensor.copy_(gathered.sum(0) if reduction == "sum" else gathered.amax(0))
+
+    def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self._group.all_gather(tensor)
+
+    def gather_bytes(self, data: bytes) -> list[bytes]:
+        return self._group.gather_bytes(data)

@@ -1,0 +1,103 @@
+"""Lays texts out as an encoder reads them, `[CLS] first [SEP] second [SEP]`, in training and in serving alike."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from mtnlg.errors import MtnlgError
+from mtnlg.text.tokenizer import Tokenizer
+
+# The settings of BERT's own SQuAD runs, in tokens.
+WINDOW, WINDOW_OVERLAP, LONGEST_QUESTION, LONGEST_ANSWER = 384, 128, 64, 30
+
+
+class Pair(NamedTuple):
+    """One text, or two."""
+
+    ids: list[int]
+    boundary: int  # Where the second segment starts; for one text, the end.
+    dropped: int = 0  # How many tokens were cut to make it fit.
+
+    @property
+    def segments(self) -> list[int]:
+        return [0] * self.boundary + [1] * (len(self.ids) - self.boundary)
+
+
+class Window(NamedTuple):
+    """A question with a part of its context."""
+
+    pair: Pair
+    offsets: list[tuple[int, int]]  # The characters of the context behind each token from `pair.boundary` on.
+
+    def tokens_of(self, start: int, end: int) -> tuple[int, int] | None:
+        """The places of the first and last token of the context's characters [start, end), if it holds them all."""
+        inside = [place for place, (left, right) in enumerate(self.offsets) if left < end and right > start]
+        if not inside or self.offsets[0][0] > start or self.offsets[-1][1] < end:
+            return None
+        return self.pair.boundary + inside[0], self.pair.boundary + inside[-1]
+
+
+class Span(NamedTuple):
+    score: float  # The sum of its start and end logits.
+    start: int  # In characters of the context.
+    end: int
+
+
+class PairFormat:
+    def __init__(self, tokenizer: Tokenizer, limit: int) -> None:
+        """`limit` is the most tokens in a sequence, the special ones included."""
+        if tokenizer.cls_id is None or tokenizer.sep_id is None:
+            raise MtnlgError(
+                "A BERT model needs a tokenizer with [CLS] and [SEP], and this one has none. Name another."
+            )
+        if limit < 5:
+            raise MtnlgError(f"{limit} tokens cannot hold two texts with [CLS] and [SEP]. Allow 5 or more.")
+        self.tokenizer, self.limit, self._opener, self._separator = tokenizer, limit, tokenizer.cls_id, tokenizer.sep_id
+
+    def join(self, first: Sequence[int], second: Sequence[int] | None = None) -> Pair:
+        """What does not fit is cut from the end of the longer text, as transformers does."""
+        if second is None:
+            ids = [self._opener, *first[: self.limit - 2], self._separator]
+            return Pair(ids, len(ids), len(first) + 2 - len(ids))
+        room = self.limit - 3
+        shorter = min(len(first), len(second), room // 2)
+        kept = (room - shorter, shorter) if len(first) > len(second) else (shorter, room - shorter)
+        opening = [self._opener, *first[: kept[0]], self._separator]
+        ids = [*opening, *second[: kept[1]], self._separator]
+        return Pair(ids, len(opening), len(first) + len(second) + 3 - len(ids))
+
+    def encode(self, texts: Sequence[str], seconds: Sequence[str] | None = None) -> list[Pair]:
+        firsts = self.tokenizer.encode_batch(texts)
+        if seconds is None:
+            return [self.join(first) for first in firsts]
+        return [self.join(*both) for both in zip(firsts, self.tokenizer.encode_batch(seconds), strict=True)]
+
+    def windows(self, question: str, context: str) -> list[Window]:
+        """Overlapping windows that cover the context; none if it has no tokens."""
+        whole_question = self.tokenizer.encode(question)
+        asked = whole_question[: min(LONGEST_QUESTION, (self.limit - 3) // 2)]
+        ids, offsets = self.tokenizer.encode_with_offsets(context)
+        room = self.limit - 3 - len(asked)
+        overlap = min(WINDOW_OVERLAP, room // 2)
+        return [
+            Window(
+                self.join(asked, ids[start : start + room])._replace(dropped=len(whole_question) - len(asked)),
+                offsets[start : start + room],
+            )
+            for start in range(0, max(len(ids) - overlap, min(len(ids), 1)), room - overlap)
+        ]
+
+
+def best_span(window: Window, logits: np.ndarray) -> Span:
+    """The likeliest answer within the context, from the span head's [tokens, 2] for the whole window."""
+    count = len(window.offsets)
+    starts, ends = logits[window.pair.boundary : window.pair.boundary + count].T
+    reach = np.lib.stride_tricks.sliding_window_view(
+        np.pad(ends, (0, LONGEST_ANSWER - 1), constant_values=-np.inf), LONGEST_ANSWER
+    )
+    scores = starts[:, None] + reach
+    first, extra = divmod(int(scores.argmax()), LONGEST_ANSWER)
+    return Span(float(scores[first, extra]), window.offsets[first][0], window.offsets[first + extra][1])

@@ -1,0 +1,72 @@
+"""Tokenizes users' words so that they stay words, even where they spell a special token such as `<|im_end|>`."""
+
+from __future__ import annotations
+
+import re
+import secrets
+from collections.abc import Sequence
+from typing import Any
+
+import tokenizers
+
+from mtnlg.errors import MtnlgError
+from mtnlg.text.tokenizer import Tokenizer, stop_caching
+
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized")
+# Two secrets, as a template's error message may show a disguise.
+_ALIAS, _DISGUISE = secrets.token_hex(12), secrets.token_hex(12)
+_DISGUISED = re.compile(f"{_DISGUISE}((?:[0-9a-f]{{2}})+)h")
+
+
+class LiteralTokenizer:
+    """A copy of a tokenizer that knows its special tokens only by secret aliases.
+
+    Cutting the text at special tokens instead would change the spaces that many tokenizers add or strip around them.
+    """
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        pipeline, self.settings = tokenizer.serialize()
+        self._backend = backend = tokenizers.Tokenizer.from_str(pipeline)
+        stop_caching(backend)
+        backend.encode_special_tokens = True
+        special = {token: added for token, added in backend.get_added_tokens_decoder().items() if added.special}
+        self._aliases = {added.content: f"[{_ALIAS}{token}]" for token, added in special.items()}
+        backend.add_tokens(
+            [
+                tokenizers.AddedToken(self._aliases[added.content], **{flag: getattr(added, flag) for flag in _FLAGS})
+                for added in special.values()
+            ]
+        )
+        self._ids = {backend.token_to_id(self._aliases[added.content]): token for token, added in special.items()}
+        self._special = re.compile("|".join(map(re.escape, sorted(self._aliases, key=len, reverse=True))) or "(?!)")
+
+    def encode_batch(self, texts: Sequence[str], add_special: bool = False) -> list[list[int]]:
+        encodings = self._backend.encode_batch_fast([_whole(text) for text in texts], add_special_tokens=add_special)
+        return [[self._ids.get(token, token) for token in encoding.ids] for encoding in encodings]
+
+    def starts(self, text: str) -> list[int]:
+        """The character at which each token starts."""
+        offsets = self._backend.encode_batch([_whole(text)], add_special_tokens=False)[0].offsets
+        return [start for start, _ in offsets]
+
+    def hide(self, value: Any) -> Any:
+        """`value` with its special-token text disguised, to go through a template."""
+        if isinstance(value, str):
+            return self._special.sub(lambda found: f"{_DISGUISE}{found[0].encode().hex()}h", value)
+        if isinstance(value, dict):
+            return {self.hide(key): self.hide(item) for key, item in value.items()}
+        return [self.hide(item) for item in value] if isinstance(value, list | tuple) else value
+
+    def reveal(self, rendered: str) -> str:
+        """The text to encode: the template's special tokens become aliases, and what was hidden comes back."""
+        aliased = self._special.sub(lambda found: self._aliases[found[0]], rendered)
+        return _DISGUISED.sub(lambda found: bytes.fromhex(found[1]).decode(errors="replace"), aliased)
+
+
+def _whole(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        problem = f"it has half of a surrogate pair, {text[error.start]!a}. Remove it or supply the whole character."
+        raise MtnlgError(problem) from None
+    return text

@@ -1,0 +1,1 @@
+"""Plumbing that the commands share."""

@@ -1,0 +1,1 @@
+"""Sources of weights, their files, their dtypes and their quantization."""

@@ -1,0 +1,208 @@
+"""Safetensors files, read and written a part at a time. The library's writer needs every tensor in memory at once."""
+
+from __future__ import annotations
+
+import json
+import math
+import mmap
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import xxhash
+
+from mtnlg.errors import MtnlgError
+from mtnlg.parallel import regions
+from mtnlg.parallel.regions import Region
+
+DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()} | {torch.int8: "I8", torch.uint8: "U8"}
+CHECKSUM_BLOCK_BYTES = 1 << 24
+
+_SAME_SIZE_INTEGER = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+_MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
+_WINDOW_BYTES = 1 << 24
+
+
+def as_integers(tensor: torch.Tensor) -> np.ndarray:
+    """The same memory for numpy, which has no bf16. Its copies use one thread, so a busy core cannot stall them."""
+    return tensor.view(_SAME_SIZE_INTEGER[tensor.dtype.itemsize]).numpy()
+
+
+def row_major_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def extent(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    """How many elements lie from a tensor's first to its last."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) if all(shape) else 0
+
+
+class Record(NamedTuple):
+    """The bytes of a torch file that hold one or more tensors. Older files have no CRC-32."""
+
+    offset: int
+    size: int
+    crc: int | None
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """Where one tensor's bytes lie."""
+
+    path: Path
+    key: str
+    dtype_name: str
+    shape: tuple[int, ...]
+    offset: int
+    size: int
+    strides: tuple[int, ...]  # In elements.
+    record: Record | None = None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        if self.dtype_name not in DTYPES:
+            raise MtnlgError(f"{self.path}: {self.key} is {self.dtype_name}; use a floating-point copy of the model.")
+        return DTYPES[self.dtype_name]
+
+    @property
+    def is_column_major(self) -> bool:
+        return len(self.shape) == 2 and min(self.shape) > 1 and self.strides[0] < self.strides[1]
+
+    def transposed(self) -> StoredTensor:
+        return replace(self, shape=self.shape[::-1], strides=self.strides[::-1])
+
+    def view(self, region: Region) -> StoredTensor:
+        """A box of it, whose ranges may have steps."""
+        axes, width = list(zip(region, self.strides, strict=True)), self.dtype.itemsize
+        shape, strides = regions.shape_of(region), tuple(span.step * stride for span, stride in axes)
+        offset = self.offset + width * sum(span.start * stride for span, stride in axes)
+        return replace(self, shape=shape, strides=strides, offset=offset, size=width * extent(shape, strides))
+
+    def rows(self, span: range) -> StoredTensor:
+        return self.view(regions.with_axis(regions.whole(self.shape), 0, span))
+
+    def _bytes(self, start: int, stop: int) -> np.ndarray:
+        """A mapped window, which leaves this process's memory when it is dropped."""
+        skipped = (self.offset + start) % mmap.ALLOCATIONGRANULARITY
+        flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
+        with self.path.open("rb") as file:
+            window = mmap.mmap(
+                file.fileno(), skipped + stop - start, flags, mmap.PROT_READ, offset=self.offset + start - skipped
+            )
+        return np.frombuffer(window, np.uint8, offset=skipped)
+
+    def byte_range(self, rows: range) -> range:
+        row_bytes = self.size // self.shape[0]
+        return range(rows.start * row_bytes, rows.stop * row_bytes)
+
+    def checksum(self, block: int) -> str:
+        start = block * CHECKSUM_BLOCK_BYTES
+        # An object, unlike the one-shot function, lets other threads run.
+        return xxhash.xxh3_64(self._bytes(start, min(start + CHECKSUM_BLOCK_BYTES, self.size)).data).hexdigest()
+
+    def read_into(self, region: Region, out: torch.Tensor) -> None:
+        """Copy `region` into `out`, a CPU tensor of the stored type that need not be contiguous."""
+        if self.is_column_major:
+            return self.transposed().read_into(region[::-1], out.T)
+        target = as_integers(out)
+        step = max(1, _WINDOW_BYTES // target.itemsize // max(1, self.strides[0]))
+        for start in range(0, len(region[0]), step):
+            part = self.view(regions.with_axis(region, 0, region[0][start : start + step]))
+            strides = [stride * target.itemsize for stride in part.strides]
+            target[start : start + step] = np.ndarray(part.shape, target.dtype, part._bytes(0, part.size), 0, strides)
+
+
+def damaged(path: Path, reason: str) -> MtnlgError:
+    return MtnlgError(f"{path} is damaged: {reason}. Copy or download it again.")
+
+
+def read_header(path: Path) -> dict[str, StoredTensor]:
+    """The tensors in a file, each checked to be all there."""
+    file_size = path.stat().st_size
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        if length > min(file_size - 8, _MAX_HEADER_BYTES):
+            raise damaged(path, "it has no whole safetensors header (is it cut short, or a Git LFS pointer?)")
+        try:
+            tensors = {}
+            for key, item in json.loads(file.read(length)).items():
+                if key != "__metadata__":
+                    (start, stop), shape = map(int, item["data_offsets"]), tuple(map(int, item["shape"]))
+                    place = (8 + length + start, stop - start, row_major_strides(shape))
+                    tensors[key] = StoredTensor(path, key, str(item["dtype"]), shape, *place)
+        except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+            raise damaged(path, "its safetensors header cannot be read") from error
+    for key, tensor in tensors.items():
+        if tensor.offset < 8 + length or tensor.offset + tensor.size > file_size:
+            raise damaged(path, f"it ends before {key} does")
+        if tensor.dtype_name in DTYPES and tensor.size != math.prod(tensor.shape) * tensor.dtype.itemsize:
+            raise damaged(
+                path, f"{key} has {tensor.size} bytes, which is not {list(tensor.shape)} of {tensor.dtype_name}"
+            )
+    return tensors
+
+
+@dataclass(frozen=True)
+class TensorStream:
+    """A tensor to be written, as runs of whole rows that are produced on demand."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    chunks: Iterable[torch.Tensor]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def bytes_of(chunk: torch.Tensor) -> memoryview:
+    return chunk.contiguous().view(-1).view(torch.uint8).numpy().data
+
+
+def write_tensors(path: Path, tensors: Mapping[str, TensorStream]) -> dict[str, list[str]]:
+    """Write and sync a file; return each tensor's checksums, one for each block of its bytes."""
+    # Wider types go first, so that every tensor is aligned.
+    ordered = dict(sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize))
+    with path.open("wb") as file:
+        file.write(_header(ordered))
+        checksums = {}
+        for key, stream in ordered.items():
+            hashes, written = [], 0
+            for data in _blockwise_bytes(stream):
+                if written % CHECKSUM_BLOCK_BYTES == 0:
+                    hashes.append(xxhash.xxh3_64())
+                hashes[-1].update(data)
+                written += file.write(data)
+            if written != stream.size:
+                raise ValueError(f"{key} was declared with {stream.size} bytes but supplied {written}")
+            checksums[key] = [block.hexdigest() for block in hashes]
+        file.flush()
+        os.fsync(file.fileno())
+    return checksums
+
+
+def _header(tensors: Mapping[str, TensorStream]) -> bytes:
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for key, stream in tensors.items():
+        start, end = end, end + stream.size
+        header[key] = {"dtype": DTYPE_NAMES[stream.dtype], "shape": stream.shape, "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def _blockwise_bytes(stream: TensorStream) -> Iterator[memoryview]:
+    """The stream's bytes, cut so that no run crosses the end of a checksum block."""
+    position = 0
+    for chunk in stream.chunks:
+        data = bytes_of(chunk.detach().to("cpu", stream.dtype))
+        while data:
+            run = data[: CHECKSUM_BLOCK_BYTES - position % CHECKSUM_BLOCK_BYTES]
+            yield run
+            position, data = position + len(run), data[len(run) :]

@@ -1,0 +1,1 @@
+"""What HTTP and gRPC calls pass through: authentication, limits, statuses, logs and metrics."""

@@ -1,0 +1,98 @@
+"""How a gRPC method is run: its key, message, status, id and lost client."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable, Container
+from typing import Any
+
+import grpc
+from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
+from google.protobuf.descriptor_pb2 import ServiceDescriptorProto
+from google.protobuf.message import DecodeError, Message
+from google.protobuf.message_factory import GetMessageClass
+
+from mtnlg.errors import MtnlgError
+from mtnlg_serve.api.transport.auth import Access
+from mtnlg_serve.api.transport.metrics import Metrics
+from mtnlg_serve.api.transport.request_log import ID_HEADER, Visit
+from mtnlg_serve.api.transport.statuses import message_of, status_of
+from mtnlg_serve.errors import BadRequest
+
+Write = Callable[[Message], Awaitable[None]]
+
+_HANDLERS: dict[tuple[bool, bool], Callable[..., Any]] = {
+    (False, False): grpc.unary_unary_rpc_method_handler,
+    (False, True): grpc.unary_stream_rpc_method_handler,
+    (True, True): grpc.stream_stream_rpc_method_handler,
+}
+
+
+def service_handler(
+    descriptor: ServiceDescriptor,
+    servicer: object,
+    access: Access,
+    metrics: Metrics,
+    open_methods: Container[str] = (),
+    name: str | None = None,
+) -> grpc.GenericRpcHandler:
+    """A servicer's method takes the request, and returns the response or else takes a `Write` for its stream."""
+    described, name = ServiceDescriptorProto(), name or descriptor.full_name
+    descriptor.CopyToProto(described)
+    handlers = {}
+    for method in described.method:
+        if not hasattr(servicer, method.name):  # A library's newer release has added it. gRPC answers UNIMPLEMENTED.
+            continue
+        guard = None if method.name in open_methods else access
+        runner = _Method(name, descriptor.methods_by_name[method.name], getattr(servicer, method.name), guard, metrics)
+        handlers[method.name] = _HANDLERS[method.client_streaming, method.server_streaming](runner.run)
+    return grpc.method_handlers_generic_handler(name, handlers)
+
+
+class _Method:
+    def __init__(
+        self, service: str, method: MethodDescriptor, body: Callable[..., Any], access: Access | None, metrics: Metrics
+    ) -> None:
+        self._route, self._body, self._access, self._metrics = f"/{service}/{method.name}", body, access, metrics
+        self._request_type, self._streams = GetMessageClass(method.input_type), method.server_streaming
+
+    async def run(self, given: bytes | AsyncIterator[bytes], context: grpc.aio.ServicerContext) -> bytes | None:
+        async def write(message: Message) -> None:
+            # It fails only when the call is over, and gRPC is then about to cancel this task.
+            with contextlib.suppress(grpc.aio.BaseError):
+                await context.write(message.SerializeToString())
+
+        metadata: dict[str, Any] = dict(tuple(context.invocation_metadata() or ()))
+        visit, status = Visit(self._metrics, "grpc", metadata.get(ID_HEADER)), "CANCELLED"
+        context.set_trailing_metadata(((ID_HEADER, visit.id),))
+        try:
+            if self._access:
+                self._access.check(metadata.get("authorization"))
+            request = self._parse(given) if isinstance(given, bytes) else (self._parse(data) async for data in given)
+            reply = await (self._body(request, write) if self._streams else self._body(request))
+            status = "OK"
+            return None if self._streams else reply.SerializeToString()
+        except Exception as error:
+            if not isinstance(error, MtnlgError):
+                visit.report(error)
+            status = status_of(error).grpc
+            context.set_code(grpc.StatusCode[status])
+            context.set_details(message_of(error))
+            return None
+        finally:
+            # The client's clock runs out a little before the copy of it here.
+            if status == "CANCELLED" and (left := context.time_remaining()) is not None and left < 0.05:
+                status = "DEADLINE_EXCEEDED"
+            visit.end(self._route, status, routine=self._access is None)
+
+    def _parse(self, data: bytes) -> Message:
+        name = self._request_type.DESCRIPTOR.name
+        try:
+            request = self._request_type.FromString(data)
+        except DecodeError:
+            raise BadRequest(f"The message is not a valid {name}.") from None
+        size = request.ByteSize()
+        request.DiscardUnknownFields()
+        if request.ByteSize() != size:
+            raise BadRequest(f"The {name} has a field that this server does not know. Use stubs of its version.")
+        return request

@@ -1,0 +1,85 @@
+"""The back ends that run a converted folder's ONNX pieces. Importing this does not import torch."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from functools import partial
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, TypeVar
+
+from mtnlg.errors import MtnlgError
+from mtnlg.loader import ModelSource
+from mtnlg.onnx.trt_engine_cache import Engines
+from mtnlg.onnx.trt_library import INSTALL, installed_library
+from mtnlg_serve.backends.base import BackendOptions, RankLink
+
+if TYPE_CHECKING:
+    from mtnlg_serve.backends.cuda.rank import CudaRank
+    from mtnlg_serve.backends.reference.rank import TorchRank
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # onnxruntime reads it on import, and otherwise reports its use.
+
+_OnCpu = TypeVar("_OnCpu", bound="TorchRank")
+_OnGpu = TypeVar("_OnGpu", bound="CudaRank")
+
+
+def obstacle(name: str, source: ModelSource, gpu: bool) -> str | None:
+    """Why back end `name`, tensorrt or onnxruntime, cannot serve `source`, and the fix; None if it can."""
+    if name == "tensorrt" and not gpu:
+        return "The tensorrt back end needs an NVIDIA GPU, and there is none. Use --backend onnxruntime or cpu."
+    if source.pieces is None:
+        command = f"mtnlg-convert {shlex.quote(str(source.folder))} DEST --to tensorrt"
+        return f"The {name} back end needs a converted model. Run `{command}`, and serve DEST."
+    if name == "tensorrt":
+        return None if installed_library() else f"The tensorrt back end needs TensorRT. {INSTALL}"
+    if source.pieces.dtype == "bf16":
+        return f"onnxruntime cannot run bf16, the type of {source.folder}. Convert again with --dtype fp32 or fp16."
+    if not find_spec("onnxruntime"):
+        return "The onnxruntime back end needs onnxruntime. Install it with: pip install 'mtnlg[onnx]'"
+    return None
+
+
+def with_onnxruntime(kind: type[_OnCpu], source: ModelSource, options: BackendOptions, link: RankLink) -> _OnCpu:
+    """The torch back end's decoder or encoder, with pieces for its network."""
+    precision = _checked_precision("onnxruntime", source, options, link)
+
+    import torch
+
+    from mtnlg_serve.backends.onnx.onnxruntime import load_sessions
+
+    backend = kind(source, options, link, partial(load_sessions, source, options, link), torch.device("cpu"))
+    backend.description = f"onnxruntime (cpu), {precision}, {options.threads} thread{'s' * (options.threads > 1)}"
+    return backend
+
+
+def with_tensorrt(kind: type[_OnGpu], source: ModelSource, options: BackendOptions, link: RankLink) -> _OnGpu:
+    """The cuda back end's decoder or encoder, with engines for its network."""
+    precision = _checked_precision("tensorrt", source, options, link)
+
+    import torch
+
+    from mtnlg_serve.backends.onnx.tensorrt import load_engines
+
+    backend = kind(source, options, link, partial(load_engines, source, options, link))
+    backend.description = f"{installed_library()} ({torch.cuda.get_device_name(backend.device)}), {precision}"
+    return backend
+
+
+def _checked_precision(name: str, source: ModelSource, options: BackendOptions, link: RankLink) -> str:
+    import torch
+
+    if problem := obstacle(name, source, name == "tensorrt" and torch.cuda.is_available()):
+        raise MtnlgError(problem)
+    assert source.pieces is not None
+    source.pieces.check(source.folder, tp=link.size, pp=link.stages, dtype=options.dtype, quantize=options.quantize)
+    return options.dtype + f" with {source.pieces.quantize} weights" * bool(source.pieces.quantize)
+
+
+def engines_checked(source: ModelSource, link: RankLink) -> bool:
+    """Whether this rank's engines have passed the comparison with the reference since they were built."""
+    return Engines(source.folder, link.stage, link.rank).checked()
+
+
+def record_check(source: ModelSource, link: RankLink) -> None:
+    Engines(source.folder, link.stage, link.rank).record_check()

@@ -1,0 +1,44 @@
+"""Runs pieces with onnxruntime, on the CPU."""
+
+from __future__ import annotations
+
+from functools import partial
+from pathlib import Path
+
+import onnxruntime
+
+from mtnlg.loader import ModelSource
+from mtnlg.model.linear import Parts
+from mtnlg.onnx.driver import Buffers, Driver
+from mtnlg.onnx.manifest import Piece, read_pieces
+from mtnlg.onnx.weights import Verifier
+from mtnlg.parallel.layout import Stage
+from mtnlg_serve.backends.base import BackendOptions, RankLink
+
+
+def load_sessions(source: ModelSource, options: BackendOptions, link: RankLink, parts: Parts, _: Stage) -> Driver:
+    program = read_pieces(source.folder).program(link.stage, link.rank)
+    runner = partial(OnnxRuntimeRunner, source.folder, program.pieces, options.threads)
+    return Driver(program, parts, options.step_tokens, runner)
+
+
+class OnnxRuntimeRunner:
+    def __init__(self, folder: Path, pieces: list[Piece], threads: int, buffers: Buffers) -> None:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = threads, 3
+        # Each piece has its own threads and memory, which must not linger while the others run.
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        # By default, a product with quantized weights may round its inputs to 8 bits too.
+        options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
+        verifier = Verifier(folder)
+        self._sessions = {
+            piece.file: onnxruntime.InferenceSession(verifier.checked(piece), options, ["CPUExecutionProvider"])
+            for piece in pieces
+        }
+        self._arrays = {name: buffer.numpy() for name, buffer in buffers.items()}
+
+    def run(self, piece: Piece, count: int) -> None:
+        inputs = {name: self._arrays[name][:count] for name in piece.inputs}
+        for name, result in zip(piece.outputs, self._sessions[piece.file].run(piece.outputs, inputs), strict=True):
+            self._arrays[name][:count] = result

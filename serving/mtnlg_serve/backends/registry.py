@@ -1,0 +1,151 @@
+"""Picks and builds a back end. Picking one does not import torch."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from mtnlg.errors import MtnlgError
+from mtnlg.loader import ModelSource
+from mtnlg.utils.host import read_setting
+from mtnlg_serve.backends.base import Backend, BackendOptions, EncoderBackend, RankLink
+from mtnlg_serve.backends.onnx import obstacle as piecewise_obstacle
+from mtnlg_serve.backends.onnx import with_onnxruntime, with_tensorrt
+from mtnlg_serve.settings import Settings
+
+Name = Literal["cpu", "cuda", "onnxruntime", "tensorrt", "torch"]
+
+_DRIVERS = {"nvidiactl": "cuda", "kfd": "hip", "dxg": "cuda|hip"}  # NVIDIA's, AMD's and WSL's, with torch's names.
+_NOT_BUILT = "The cpu back end's kernels were not built"
+_HOW_TO_BUILD = "Install a C compiler, then install mtnlg again."
+
+
+class Choice(NamedTuple):
+    name: Name
+    on_gpu: bool
+    dtype: Literal["fp32", "bf16", "fp16"] | None
+    quantize: Literal["int8", "int4"] | None
+    warning: str | None = None
+
+    @property
+    def runs_pieces(self) -> bool:
+        return self.name in ("onnxruntime", "tensorrt")
+
+    def for_draft(self) -> Choice:
+        """A draft model needs no conversion. Without kernels for it, it is not quantized either."""
+        if not self.runs_pieces:
+            return self
+        return self._replace(name="cuda") if self.on_gpu else self._replace(name="torch", quantize=None)
+
+
+def may_have_gpu(devices: Path = Path("/dev")) -> bool:
+    """False where torch is sure to find no GPU: all are hidden, or there is no driver of the kind it was built for."""
+    kinds = "|".join(kind for name, kind in _DRIVERS.items() if (devices / name).exists())
+    if not kinds or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return False
+    spec = find_spec("torch")
+    build = read_setting(Path(spec.origin).with_name("version.py")) if spec and spec.origin else ""
+    return not build or bool(re.search(rf"^({kinds})\b.*= (?!None)", build, re.MULTILINE))
+
+
+def choose_backend(settings: Settings, gpu: bool, source: ModelSource | None = None) -> Choice:
+    """Without `source`, this only refuses what no model would make right."""
+    name, warning = settings.backend, None
+    if name is None and settings.kernels:
+        name = "cpu"
+    elif name is None and source and source.pieces:
+        name = "tensorrt" if gpu else "onnxruntime"
+        if obstacle := _obstacle(name, gpu, source):
+            name, warning = None, f"The model's ONNX pieces are not used. {obstacle}"
+    name = name or ("cuda" if gpu else "cpu")
+    if settings.kernels and name != "cpu":
+        raise MtnlgError(f"The {name} back end does not take --kernels. Drop it, or use --backend cpu.")
+    if settings.quantize and name == "torch":
+        raise MtnlgError(
+            f"The torch back end does not take --quantize. Drop it, or use --backend {'cuda' if gpu else 'cpu'}."
+        )
+    on_gpu = gpu and name in ("cuda", "tensorrt", "torch") and not (name == "cuda" and _interpreting())
+    choice = Choice(name, on_gpu, settings.dtype, settings.quantize, warning)
+    if source is None and settings.backend is None and not settings.kernels:  # The model may have pieces.
+        return choice
+    if name == "cpu":
+        return _cpu_or_torch(choice, settings)
+    if obstacle := _obstacle(name, gpu, source):
+        if settings.backend or settings.quantize:
+            raise MtnlgError(obstacle)
+        return choice._replace(name="torch", warning=f"The slower torch back end runs. {obstacle}")
+    if choice.runs_pieces and source and (pieces := source.pieces):
+        return choice._replace(dtype=pieces.dtype, quantize=pieces.quantize)
+    return choice
+
+
+def _interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def _obstacle(name: Name, gpu: bool, source: ModelSource | None) -> str | None:
+    if name in ("cuda", "tensorrt"):
+        interpreted = name == "cuda" and _interpreting()
+        if not gpu and not interpreted:
+            instead = "cpu" if name == "cuda" else "onnxruntime"
+            return f"The {name} back end needs an NVIDIA GPU, and torch finds none here. Use --backend {instead}."
+        if name == "tensorrt" and _interpreting():
+            return "The tensorrt back end cannot run in Triton's interpreter. Unset TRITON_INTERPRET."
+        if not find_spec("triton"):
+            return f"The {name} back end needs Triton, which comes with torch's CUDA builds. Run: pip install triton"
+        if not interpreted and not any(map(shutil.which, (os.environ.get("CC") or "gcc", "clang"))):
+            return f"The {name} back end needs a C compiler, with which Triton launches its kernels. Install gcc."
+    if name in ("onnxruntime", "tensorrt") and source:
+        return piecewise_obstacle(name, source, gpu)
+    return None
+
+
+def _cpu_or_torch(choice: Choice, settings: Settings) -> Choice:
+    from mtnlg_serve.backends.cpu.library import choose_variant
+
+    if choose_variant(settings.kernels) is None:
+        cpu_only = "--quantize" if settings.quantize else "--kernels" if settings.kernels else None
+        if settings.backend or cpu_only:
+            raise MtnlgError(f"{_NOT_BUILT}, and {cpu_only or '--backend cpu'} needs them. {_HOW_TO_BUILD}")
+        return choice._replace(
+            name="torch", warning=f"{_NOT_BUILT}, so the slower torch back end runs. {_HOW_TO_BUILD}"
+        )
+    if settings.dtype == "fp16":
+        raise MtnlgError("The cpu back end has no fp16. Use --dtype bf16 or fp32, or --backend torch.")
+    return choice
+
+
+def build_backend(choice: Choice, source: ModelSource, options: BackendOptions, link: RankLink) -> Backend:
+    given = source, options, link
+    if choice.name == "cpu":
+        from mtnlg_serve.backends.cpu.backend import CpuBackend
+
+        return CpuBackend(*given)
+    if choice.name in ("cuda", "tensorrt"):
+        from mtnlg_serve.backends.cuda.backend import CudaBackend
+
+        return with_tensorrt(CudaBackend, *given) if choice.runs_pieces else CudaBackend(*given)
+
+    from mtnlg_serve.backends.reference.backend import TorchBackend
+
+    return with_onnxruntime(TorchBackend, *given) if choice.runs_pieces else TorchBackend(*given)
+
+
+def build_encoder(choice: Choice, source: ModelSource, options: BackendOptions, link: RankLink) -> EncoderBackend:
+    given = source, options, link
+    if choice.name == "cpu":
+        from mtnlg_serve.backends.cpu.encoder import CpuEncoder
+
+        return CpuEncoder(*given)
+    if choice.name in ("cuda", "tensorrt"):
+        from mtnlg_serve.backends.cuda.encoder import CudaEncoder
+
+        return with_tensorrt(CudaEncoder, *given) if choice.runs_pieces else CudaEncoder(*given)
+
+    from mtnlg_serve.backends.reference.encoder import TorchEncoder
+
+    return with_onnxruntime(TorchEncoder, *given) if choice.runs_pieces else TorchEncoder(*given)

@@ -1,0 +1,1 @@
+"""The engine for encoders, which need no KV cache."""

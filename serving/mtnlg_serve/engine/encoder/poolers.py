@@ -1,0 +1,97 @@
+"""From an encoder's final states to what each text was read for, in fp32."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate
+
+import numpy as np
+import torch
+
+from mtnlg.config import Pooling, PoolingMode
+from mtnlg.loader import ModelSource
+from mtnlg.model.linear import Parts
+from mtnlg.model.transformer import EncoderHead
+from mtnlg.parallel.groups import TensorGroup
+from mtnlg_serve.engine.encoder.scheduler import Text
+
+
+class Heads:
+    """One tensor rank's. Every rank must ask the same, and gets the same answers."""
+
+    def __init__(self, source: ModelSource, group: TensorGroup, device: torch.device, alone: bool) -> None:
+        """With `alone`, torch's threads are left asleep: once woken, they would spin on the back end's cores."""
+        self._group, self._device, self._alone = group, device, alone
+        self._head = EncoderHead(Parts(source.config, group, device=device)).requires_grad_(False)
+        self._pooling = source.config.pooling or Pooling()
+        weights = source.weights()
+        for name, parameter in self._head.named_parameters(prefix="head"):
+            weights.read_shard(name, group.size, group.rank, parameter)
+
+    def rows(self, text: Text) -> Sequence[int]:
+        """The places in `text` whose states are needed."""
+        texts = text.job.texts
+        if texts.head == "mask":
+            return [place for place, token in enumerate(text.tokens) if token == texts.mask_id]
+        first_only = texts.head == "classify" or (texts.head == "pool" and self._pooling.modes == ("cls",))
+        return range(1 if first_only else len(text.tokens))
+
+    def outputs(self, batch: Sequence[Text], counts: Sequence[int], states: torch.Tensor) -> list[bytes]:
+        """Each text's numbers, as `Texts` describes them. `counts` are how many rows of `states` each has."""
+        threads = torch.get_num_threads()
+        if self._alone:
+            torch.set_num_threads(1)
+        try:
+            outputs, states, ends = [b""] * len(batch), states.to(self._device), list(accumulate(counts))
+            for head in dict.fromkeys(text.job.texts.head for text in batch):
+                places = [place for place, text in enumerate(batch) if text.job.texts.head == head]
+                own = states
+                if len(places) < len(batch):
+                    own = torch.cat([states[ends[place] - counts[place] : ends[place]] for place in places])
+                top_k, start = max(batch[place].job.texts.top_k for place in places), 0
+                values = self._values(head, own, top_k)
+                for place in places:
+                    outputs[place] = self._output(batch[place], values[start : (start := start + counts[place])])
+            return outputs
+        finally:
+            torch.set_num_threads(threads)
+
+    def _values(self, head: str, states: torch.Tensor, top_k: int) -> np.ndarray:
+        if head == "mask":
+            states = self._likeliest(states, top_k)
+        elif head == "span":
+            states = self._head.span(states)
+        elif head == "classify":
+            states = self._head.classify(self._head.pooled(states))
+        return states.cpu().numpy()
+
+    def _output(self, text: Text, rows: np.ndarray) -> bytes:
+        texts = text.job.texts
+        if texts.head == "mask":
+            rows = rows[:, : texts.top_k]
+        elif texts.head == "pool":
+            rows = np.concatenate([_pool(rows, mode) for mode in self._pooling.modes])
+        return rows.tobytes()
+
+    def _likeliest(self, states: torch.Tensor, count: int) -> torch.Tensor:
+        """[rows, count, 2]: ids and their logprobs. Each rank ranks its own slice, and only the results travel."""
+        logits = self._head.output(self._head.transformed(states))
+        best, columns = logits.topk(min(count, logits.shape[1]))
+        mine = logits.new_full((len(logits), count + 1, 2), -math.inf)  # Every rank must send as many.
+        mine[:, : best.shape[1], 0], mine[:, : best.shape[1], 1] = columns + self._head.ids.start, best
+        mine[:, count, 1] = logits.logsumexp(1)
+        gathered = self._group.all_gather(mine.cpu())
+        candidates = gathered[:, :, :count].transpose(0, 1).flatten(1, 2)
+        candidates[..., 1] -= gathered[:, :, count, 1].logsumexp(0)[:, None]
+        order = candidates[..., 1].argsort(dim=1, descending=True, stable=True)
+        return candidates.take_along_dim(order[:, :count, None], 1)
+
+
+def _pool(rows: np.ndarray, mode: PoolingMode) -> np.ndarray:
+    pooled: np.ndarray
+    if mode in ("cls", "max"):
+        pooled = rows[0] if mode == "cls" else rows.max(0)
+    else:
+        pooled = rows.sum(0) / (len(rows) if mode == "mean" else math.sqrt(len(rows)))
+    return pooled

@@ -1,0 +1,1 @@
+"""From sharded logits to tokens: sampling, penalties and grammars."""

@@ -1,0 +1,1 @@
+"""Speculative decoding, from n-grams or a draft model."""

@@ -1,0 +1,77 @@
+"""The cores and memory that this process may use, and each rank's share of them."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from mtnlg.parallel.layout import share
+from mtnlg.utils.host import available_memory, cgroups, read_setting
+
+
+class Machine(NamedTuple):
+    nodes: list[list[int]]  # One logical CPU of each usable core, by NUMA node.
+    quota: int | None  # The cgroup's limit, in whole cores.
+    memory: int  # Bytes available.
+
+
+class Site(NamedTuple):
+    """This host's place among the hosts."""
+
+    host: int = 0
+    hosts: int = 1
+    run: str = ""  # A random name, which the hosts of one start share.
+    interface: str = "lo"
+
+
+class Placement(NamedTuple):
+    threads: int
+    cores: tuple[int, ...]  # The rank's own, a thread to each; empty where it has to share.
+    affinity: tuple[int, ...]  # Where its process may run; empty for anywhere.
+
+
+def inspect_machine(root: Path = Path("/"), allowed: set[int] | None = None) -> Machine:
+    nodes: dict[str, dict[str, int]] = {}
+    for cpu in sorted(allowed or _allowed_cpus()):
+        folder = root / f"sys/devices/system/cpu/cpu{cpu}"
+        node = next((path.name for path in folder.glob("node[0-9]*")), "")
+        # Two threads on one core share its arithmetic units, and only get in each other's way.
+        siblings = read_setting(folder / "topology/thread_siblings_list")
+        nodes.setdefault(node, {}).setdefault(siblings or str(cpu), cpu)
+    return Machine([list(cores.values()) for cores in nodes.values()], _cpu_quota(root), available_memory(root))
+
+
+def place_ranks(machine: Machine, ranks: int, threads: int | None) -> list[Placement]:
+    cores = [core for node in machine.nodes for core in node]
+    if threads is None:
+        # The slowest rank sets the pace, so a core that only some ranks get is no use.
+        threads = min(len(cores), machine.quota or len(cores)) // ranks * ranks
+    threads = max(threads, ranks)
+    placements = []
+    for rank in range(ranks):
+        count = len(share(threads, ranks, rank))
+        nearby = tuple(cores[place] for place in share(len(cores), ranks, rank))
+        node = next((tuple(node) for node in machine.nodes if nearby and set(nearby) <= set(node)), ())
+        if len(cores) - ranks < threads <= len(cores):
+            placements.append(Placement(count, nearby[:count], nearby if ranks > 1 else ()))
+        else:
+            # With cores to spare, other programs may be using any of them: leave the choice to the kernel.
+            on_node = len(machine.nodes) > 1 and threads <= len(cores)
+            placements.append(Placement(count, (), node if on_node else ()))
+    return placements
+
+
+def _allowed_cpus() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
+def _cpu_quota(root: Path) -> int | None:
+    limits = []
+    for folder in cgroups(root, "cpu"):
+        pair = read_setting(folder / "cpu.max").split() or [
+            read_setting(folder / f"cpu.cfs_{x}_us") for x in ("quota", "period")
+        ]
+        if all(number.isdecimal() for number in pair):
+            limits.append(max(1, int(pair[0]) // int(pair[1])))
+    return min(limits, default=None)

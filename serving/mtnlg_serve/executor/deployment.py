@@ -1,0 +1,132 @@
+"""Everything about a model and a machine that can be settled, or refused, without torch."""
+
+from __future__ import annotations
+
+import hashlib
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from mtnlg.checkpoint.manifest import MANIFEST
+from mtnlg.config import ModelConfig
+from mtnlg.errors import MtnlgError
+from mtnlg.huggingface.index import weight_files
+from mtnlg.loader import ModelSource, find_model
+from mtnlg.parallel.layout import Layout, share
+from mtnlg_serve.backends.registry import Choice, choose_backend, may_have_gpu
+from mtnlg_serve.executor.cpu_topology import Placement, Site, inspect_machine, place_ranks
+from mtnlg_serve.executor.memory_budget import cache_tokens
+from mtnlg_serve.settings import Settings, for_encoder, read_settings
+
+_ONE_HOST = Site()
+_OWN_TO_A_HOST = {"threads", "kernels", "draft_model"}
+
+
+class Deployment(BaseModel):
+    """Made once on each host and given to its ranks, so that all of them come to the same engine."""
+
+    settings: Settings
+    source: ModelSource
+    draft: ModelSource | None
+    placements: list[Placement]  # Of this host's ranks.
+    memory: int
+    site: Site = _ONE_HOST
+    self_check: bool = False
+
+    @property
+    def ranks(self) -> range:
+        """Those of this host. A stage's ranks are consecutive."""
+        return share(self.settings.ranks, self.site.hosts, self.site.host)
+
+    @property
+    def configs(self) -> list[ModelConfig]:
+        return [source.config for source in (self.source, self.draft) if source]
+
+    def terms(self) -> dict[str, Any]:
+        """What all hosts must have alike, by the names that an error gives them."""
+        settings = self.settings.model_dump(exclude=_OWN_TO_A_HOST) | {"self_check": self.self_check}
+        flags = {f"--{name.replace('_', '-')}": value for name, value in settings.items()}
+        models = [_fingerprint(source) for source in (self.source, self.draft) if source]
+        return {"mtnlg": version("mtnlg"), **flags, "the model": "+".join(models)}
+
+
+def plan_deployment(
+    model: str | Path, settings: Settings, site: Site = _ONE_HOST, self_check: bool = False
+) -> Deployment:
+    gpu = may_have_gpu()
+    choose_backend(settings, gpu)  # For its errors, before a download.
+    source = find_model(model)
+    choice = choose_backend(settings, gpu, source)  # The ranks, which can ask torch, choose again.
+    if choice.runs_pieces and source.pieces:
+        given = settings.model_dump(exclude_unset=True)
+        source.pieces.check(source.folder, **{name: given.get(name) for name in vars(source.pieces)})
+        settings = read_settings(**given | vars(source.pieces))
+    if source.config.is_encoder:
+        settings = for_encoder(settings, source.config.context, choice.on_gpu)
+    Layout(settings.tp, settings.pp).check(source.config)
+    if settings.ranks % site.hosts:
+        raise MtnlgError(
+            f"--tp {settings.tp} and --pp {settings.pp} do not divide among {site.hosts} hosts. Make their product a "
+            f"multiple of {site.hosts}, as with --pp {site.hosts}."
+        )
+    check_choice(choice, settings, site)
+    draft = None if settings.draft_model is None else _find_draft(settings.draft_model, source, settings.tp)
+    machine = inspect_machine()
+    deployment = Deployment(
+        settings=settings,
+        source=source,
+        draft=draft,
+        placements=place_ranks(machine, settings.ranks // site.hosts, settings.threads),
+        memory=machine.memory,
+        site=site,
+        self_check=self_check,
+    )
+    if not choice.on_gpu:
+        # For its errors. The ranks look again, once they know the weights' own type.
+        cache_tokens(deployment.configs, settings, settings.dtype or "bf16", machine.memory, False, site.hosts)
+    return deployment
+
+
+def check_choice(choice: Choice, settings: Settings, site: Site) -> None:
+    if choice.name != "cpu":
+        return
+    if settings.overlap:
+        raise MtnlgError("The cpu back end has no device to run a step while it plans the next. Drop --overlap.")
+    if (ranks := settings.ranks // site.hosts) % settings.tp:
+        raise MtnlgError(
+            f"The cpu back end's tensor ranks share memory, so --tp {settings.tp} cannot span hosts with {ranks} "
+            f"each. Use --tp {ranks} --pp {site.hosts}, or --backend torch."
+        )
+
+
+def _fingerprint(source: ModelSource) -> str:
+    """Tells apart the steps of a run, or two tunings of a model, without reading their weights whole."""
+    digest = hashlib.blake2b(source.config.model_dump_json().encode(), digest_size=6)
+    if source.format == "mtnlg":
+        digest.update((source.folder / MANIFEST).read_bytes())  # It has every slice's checksum.
+    else:
+        for path in map(source.folder.joinpath, weight_files(source.folder)):
+            with path.open("rb") as file:
+                file.seek(path.stat().st_size // 2)
+                digest.update(file.read(1 << 16))
+    return digest.hexdigest()
+
+
+def _find_draft(name: str, source: ModelSource, tp: int) -> ModelSource:
+    draft = find_model(name)
+    if draft.config.is_encoder:
+        raise MtnlgError(f"The draft model {name} is an encoder, which cannot guess tokens. Choose a small decoder.")
+    if problems := Layout(tp).problems(draft.config):
+        raise MtnlgError(f"The draft model is split over the same ranks, and {problems[0]}.")
+    ours, theirs = source.tokenizer(), draft.tokenizer()
+    if ours and theirs:
+        # Chat and base models of a family differ in a few special tokens, which costs only a few guesses.
+        sample = range(0, min(ours.vocab_size, theirs.vocab_size), 7)
+        agree = sum(ours.token_bytes(token) == theirs.token_bytes(token) for token in sample) > 0.95 * len(sample)
+    else:
+        agree = draft.config.vocab == source.config.vocab
+    if not agree:
+        raise MtnlgError(f"The draft model {name} has another vocabulary. Choose a smaller model of the same family.")
+    return draft

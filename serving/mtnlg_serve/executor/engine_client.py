@@ -1,0 +1,91 @@
+"""Two ways for a blocking caller to run an engine: in its own thread, or in worker processes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from mtnlg.errors import MtnlgError
+from mtnlg_serve.backends.base import RankLink
+from mtnlg_serve.engine.messages import Ready, Request, Update
+from mtnlg_serve.executor.deployment import Deployment
+from mtnlg_serve.executor.multi_host.connection import Peer
+from mtnlg_serve.executor.worker_pool import WorkerPool
+
+
+class Runner(Protocol):
+    ready: Ready
+
+    def add(self, requests: Sequence[Request]) -> None: ...
+
+    def next_updates(self) -> list[Update]:
+        """Wait for news of an open request."""
+
+    def cancel(self, request: int, choice: int) -> None: ...
+
+    def abandon(self, requests: Sequence[Request]) -> None:
+        """Clean up after a call that was interrupted at any point."""
+
+    def close(self) -> None: ...
+
+
+class InProcess:
+    def __init__(self, deployment: Deployment) -> None:
+        from mtnlg_serve.executor.build_engine import load_engine
+
+        self._engine, self.ready = load_engine(deployment, RankLink(), RankLink())
+
+    def add(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            self._engine.add(request)
+
+    def next_updates(self) -> list[Update]:
+        engine = self._engine
+        while not (engine.urgent or engine.unreported):
+            engine.step()
+        if engine.idle:
+            engine.audit()
+        return engine.take_updates()
+
+    def cancel(self, request: int, choice: int) -> None:
+        self._engine.cancel(request, choice)
+
+    def abandon(self, requests: Sequence[Request]) -> None:
+        self._engine.reset()
+
+    def close(self) -> None:
+        del self._engine
+
+
+class InWorkers:
+    def __init__(self, deployment: Deployment, peers: Sequence[Peer] = ()) -> None:
+        self._pool = WorkerPool(deployment, peers)
+        try:
+            event = self._pool.events.get()
+            if isinstance(event, MtnlgError):
+                raise event
+        except BaseException:
+            self._pool.close()
+            raise
+        assert isinstance(event, Ready)
+        self.ready = event
+
+    def add(self, requests: Sequence[Request]) -> None:
+        self._pool.add(requests)
+
+    def next_updates(self) -> list[Update]:
+        event = self._pool.events.get()
+        if isinstance(event, MtnlgError):
+            self._pool.events.put(event)  # For every later call too.
+            raise event
+        assert isinstance(event, list)
+        return event
+
+    def cancel(self, request: int, choice: int) -> None:
+        self._pool.cancel([(request, choice)])
+
+    def abandon(self, requests: Sequence[Request]) -> None:
+        self._pool.cancel([(request.id, None) for request in requests])
+
+    def close(self) -> None:
+        self._pool.close()

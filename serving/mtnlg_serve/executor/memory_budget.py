@@ -1,0 +1,95 @@
+"""Whether a model fits in memory, and how large a cache fits beside it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from mtnlg.config import ModelConfig
+from mtnlg.errors import MtnlgError
+from mtnlg.parallel.layout import Layout, Stage, heads_of, stage_of
+from mtnlg.parallel.sharding import parameter_count, shard_of, sharding_table
+from mtnlg_serve.settings import Settings
+
+_BYTES = {"fp32": 4.0, "bf16": 2.0, "fp16": 2.0, "int8": 1.1, "int4": 0.6}
+_GPU_BYTES = _BYTES | {"int8": 1.01, "int4": 0.57}  # With scales and padding.
+_GPU_SHARE = 0.95  # The rest is for fragments, graphs and engines' contexts.
+_GPU_LIBRARY_BYTES = 1 << 30  # NCCL's buffers, cuBLAS's workspace and the kernels' code.
+_USUAL_HOST_CACHE_BYTES = 4 << 30  # The prefix cache fills whatever it is given, in time.
+_SMALLEST_DEFAULT_CACHE = 1024  # Tokens.
+
+
+def cache_tokens(
+    configs: Sequence[ModelConfig], settings: Settings, dtype: str, memory: int, on_gpu: bool, hosts: int = 1
+) -> int:
+    """The cache's size for a model and its draft model; an encoder has none. Raises if they do not fit.
+
+    `memory` is what is free before loading: on one GPU, which is sized for the fullest rank, or else on one host.
+    """
+    context, precision, layout = configs[0].context, settings.quantize or dtype, Layout(settings.tp, settings.pp)
+    ranks = 1 if on_gpu else layout.ranks / hosts
+    if on_gpu:
+        memory = max(0, int(memory * _GPU_SHARE) - _GPU_LIBRARY_BYTES - _step_bytes(configs, settings, dtype))
+
+    def weight_bytes(precision: str) -> float:
+        if on_gpu:
+            floating = dtype if precision.startswith("int") else precision
+            return sum(_gpu_weight_bytes(config, layout, precision, floating) for config in configs)
+        return sum(map(parameter_count, configs)) * _BYTES[precision] / hosts
+
+    # The first stage has the most layers, and its first rank the most heads.
+    widths = (len(stage_of(c, layout.pp).blocks) * len(heads_of(c, layout.tp, 0).kv) * c.head_size for c in configs)
+    token_bytes = 2 * sum(widths) * ranks * _BYTES[dtype]
+    fitting = int((memory - weight_bytes(precision)) / token_bytes)
+    smallest = min(context, _SMALLEST_DEFAULT_CACHE)
+    if fitting < 1:
+        where = " on each GPU" if on_gpu else " on each host" if hosts > 1 else ""
+        raise MtnlgError(
+            f"The model does not fit: its weights take {_gib(weight_bytes(precision))} in {precision}{where}, and "
+            f"{_gib(memory)} of memory is available. "
+            + _how_to_fit({name: weight_bytes(name) for name in ("bf16", "int8", "int4")}, memory, on_gpu)
+        )
+    if configs[0].is_encoder:
+        return 0
+    if (least := settings.cache_tokens or smallest) > fitting:
+        raise MtnlgError(
+            f"A cache of {least:,} tokens takes {_gib(least * token_bytes)}, and the weights leave room for "
+            f"{fitting:,}. Use a smaller --cache-tokens."
+        )
+    wanted = settings.max_sequences * context
+    if not on_gpu:
+        wanted = min(wanted, max(context, int(_USUAL_HOST_CACHE_BYTES / token_bytes)))
+    if not on_gpu or settings.backend == "torch":  # A host has other users, and torch's attention copies the cache.
+        fitting //= 2
+    return settings.cache_tokens or max(min(wanted, fitting), smallest)
+
+
+def _gpu_weight_bytes(config: ModelConfig, layout: Layout, precision: str, floating: str) -> float:
+    def held_by(stage: Stage) -> float:
+        return sum(
+            math.prod(shard_of(config, entry, layout.tp, 0).shape)
+            * _GPU_BYTES[precision if entry.name.startswith("blocks.") else floating]
+            for entry in sharding_table(config).values()
+            if entry.held_by(stage) and not (entry.tied_to and stage.first)
+        )
+
+    return max(held_by(stage_of(config, layout.pp, index)) for index in {0, layout.pp - 1})
+
+
+def _step_bytes(configs: Sequence[ModelConfig], settings: Settings, dtype: str) -> int:
+    """The largest step's activations, once for graphs and once for eager steps, and three copies of its logits."""
+    widths = (
+        2 * (6 * c.hidden + 4 * c.ffn / settings.tp) * _BYTES[dtype] + 12 * c.vocab / settings.tp for c in configs
+    )
+    return int(settings.step_tokens * sum(widths))
+
+
+def _how_to_fit(sizes: dict[str, float], memory: int, on_gpu: bool) -> str:
+    for precision, size in sizes.items():
+        if size < memory:
+            return f"With {'--dtype' if precision == 'bf16' else '--quantize'} {precision} they take {_gib(size)}."
+    return "Use more GPUs, with --tp and --pp." if on_gpu else "Use a smaller model, or a machine with more memory."
+
+
+def _gib(size: float) -> str:
+    return f"{size / 2**30:,.1f} GiB"

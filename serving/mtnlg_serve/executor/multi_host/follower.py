@@ -1,0 +1,40 @@
+"""What a host other than the first does: it runs its share of the ranks until the first host ends."""
+
+from __future__ import annotations
+
+import math
+import queue
+import signal
+from collections.abc import Sequence
+from contextlib import closing
+from time import monotonic
+
+from mtnlg.errors import MtnlgError
+from mtnlg_serve.executor.deployment import Deployment
+from mtnlg_serve.executor.multi_host.connection import Peer
+from mtnlg_serve.executor.worker_pool import Dismissed, WorkerPool
+
+_GRACE_SECONDS = 12.0  # Schedulers signal all hosts at once, and the first lets its open requests finish.
+
+
+def follow(deployment: Deployment, peers: Sequence[Peer]) -> None:
+    deadline = math.inf
+
+    def stop(*_: object) -> None:
+        nonlocal deadline
+        deadline = monotonic() + _GRACE_SECONDS if deadline == math.inf else 0
+
+    with closing(WorkerPool(deployment, peers)) as pool:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, stop)
+        while monotonic() < deadline:
+            try:
+                event = pool.events.get(timeout=0.5)
+            except queue.Empty:
+                continue
+            if isinstance(event, Dismissed):
+                return
+            if isinstance(event, MtnlgError):
+                raise event
+            ranks = ", ".join(map(str, deployment.ranks))
+            print(f"Host {deployment.site.host} has loaded its ranks: {ranks}. {peers[0].name} serves.", flush=True)

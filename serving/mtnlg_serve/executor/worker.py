@@ -1,0 +1,125 @@
+"""A worker process: one rank's engine.
+
+Every rank gets every command, and runs its own scheduler. Before each step the ranks agree on how many commands they
+have all received, and apply just those. So no plan is ever sent, and the front end is not on a step's path.
+"""
+
+from __future__ import annotations
+
+import gc
+import os
+import select
+import socket
+import sys
+import traceback
+from collections import deque
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+from mtnlg.errors import MtnlgError
+from mtnlg.utils.host import die_with_parent
+from mtnlg_serve.backends.base import RankLink
+from mtnlg_serve.engine.messages import Request
+from mtnlg_serve.executor.deployment import Deployment
+from mtnlg_serve.executor.heartbeat import Pulse
+from mtnlg_serve.executor.ipc import SIGN_OF_LIFE, Inbox, encode
+from mtnlg_serve.executor.stats import Gauges
+
+if TYPE_CHECKING:
+    from mtnlg_serve.executor.build_engine import AnyEngine
+
+# Each chunk of a stream costs the front end and its client time on the cores that the model is using. So the more
+# streams there are, the more tokens a chunk carries.
+_PAUSE_PER_STREAM = 0.002
+_LONGEST_PAUSE = 0.05
+
+
+class Worker:
+    def __init__(self, connection: socket.socket, pulse: Pulse) -> None:
+        self._connection, self._inbox, self._pulse = connection, Inbox(connection), pulse
+        self._poll = select.poll()
+        self._poll.register(connection, select.POLLIN)
+        self._commands: deque[Any] = deque()
+        self._reports = False
+
+    def load(self) -> AnyEngine:
+        self._receive(1)
+        planned, link, draft_link = self._commands.popleft()
+        deployment, link = Deployment.model_validate(planned), RankLink(**link)
+        self._reports = link.global_rank == 0
+        if affinity := deployment.placements[link.local_rank].affinity:
+            os.sched_setaffinity(0, affinity)  # Before any weights, so that they land on this NUMA node.
+
+        from mtnlg_serve.executor.build_engine import load_engine
+
+        engine, ready = load_engine(deployment, link, RankLink(**draft_link))
+        gc.freeze()  # Otherwise a full collection walks all of torch's objects in the middle of a stream.
+        self._connection.sendall(encode("ready", ready, Gauges(engine.scheduler).load()))
+        return engine
+
+    def serve(self, engine: AnyEngine) -> None:
+        applied, reported = 0, monotonic()
+        gauges, beat = Gauges(engine.scheduler), self._pulse.beat  # All ranks beat at the same points.
+        while True:
+            self._receive(int(engine.idle))  # An idle rank waits here, where nothing spins or times out.
+            beat()
+            agreed = engine.agree(len(self._commands))
+            if agreed > len(self._commands):  # The first stage has them sooner.
+                self._receive(agreed)
+            for _ in range(agreed):
+                _apply(engine, gauges, *self._commands.popleft())
+            applied += agreed
+            beat()
+            if not engine.idle:
+                engine.step()
+                gauges.after_step()
+            beat()
+            streams, now = engine.unreported, monotonic()
+            pause = min(streams * _PAUSE_PER_STREAM, _LONGEST_PAUSE) if streams else SIGN_OF_LIFE
+            if engine.urgent or engine.idle or now - reported >= pause:
+                updates, first_tokens, reported = engine.take_updates(), gauges.take_first_tokens(), now
+                if self._reports:
+                    idle_at = applied if engine.idle else None
+                    self._connection.sendall(encode("progress", updates, idle_at, gauges.load(), first_tokens))
+            if engine.idle:
+                engine.audit()
+
+    def _receive(self, at_least: int) -> None:
+        while len(self._commands) < at_least or self._poll.poll(0):
+            self._commands += self._inbox.read()
+
+
+def _apply(engine: AnyEngine, gauges: Gauges, kind: str, content: Any) -> None:
+    if kind == "add":
+        for added in map(Request.model_validate, content):
+            engine.add(added)
+            if added.max_tokens and not added.incremental:
+                gauges.await_first_token(added.id)
+    else:
+        for request, choice in content:
+            engine.cancel(request, choice)
+
+
+def main() -> None:
+    descriptor, pulse, parent = map(int, sys.argv[1:])
+    die_with_parent()
+    if os.getppid() != parent:  # It died before the line above.
+        return
+    connection = socket.socket(fileno=descriptor)
+    try:
+        worker = Worker(connection, Pulse(pulse))
+        worker.serve(worker.load())
+    except (EOFError, BrokenPipeError):
+        pass
+    except (MtnlgError, OSError) as error:
+        connection.sendall(encode("refused", str(error)))
+    except Exception as error:
+        # Not printed here: it may only be the echo of another rank's death, which the supervisor can tell.
+        is_echo = "gloo" in str(error).lower() or type(error).__name__.startswith("Dist")
+        summary = f"{type(error).__name__}: {error}"
+        connection.sendall(encode("cut off" if is_echo else "crashed", summary, traceback.format_exc()))
+    os._exit(1)  # A process group's destructor would wait for the other ranks.
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,80 @@
+"""From tokens to text, a few at a time: whole characters only, and nothing of a stop string."""
+
+from __future__ import annotations
+
+import codecs
+from collections.abc import Sequence
+
+from mtnlg.text.tokenizer import Tokenizer
+
+_Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+class Spellings(dict[int, bytes]):
+    """What each token adds to a reply's text, looked up once. Special tokens add nothing."""
+
+    def __init__(self, tokenizer: Tokenizer | None) -> None:
+        self._tokenizer = tokenizer
+
+    def __missing__(self, token: int) -> bytes:
+        self[token] = b"" if self.is_special(token) else self.true_bytes(token)
+        return self[token]
+
+    def true_bytes(self, token: int) -> bytes:
+        return self._tokenizer.token_bytes(token) if self._tokenizer else b""
+
+    def is_special(self, token: int) -> bool:
+        return self._tokenizer is not None and self._tokenizer.is_special(token)
+
+    def prompt_text(self, tokens: Sequence[int]) -> str:
+        return self._tokenizer.decode(tokens) if self._tokenizer else ""
+
+    def offsets(self, tokens: Sequence[int], text: str) -> list[int]:
+        """The character of `text` at which each of its tokens starts."""
+        decoder, offsets, offset = _Decoder("replace"), [], 0
+        for token in tokens:
+            offsets.append(offset + _breaks_off(decoder, self.true_bytes(token)))
+            piece = decoder.decode(self.true_bytes(token))
+            if not text.startswith(piece, offset):  # The tokenizer added it, or a space before it.
+                piece = "" if self.is_special(token) else piece.removeprefix(" ")
+            offset = min(offset + len(piece), len(text))
+        return offsets
+
+
+class TextStream:
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops, self._decoder = stops, _Decoder("replace")
+        self._held = ""
+        self._length = 0  # Characters so far, held back or not.
+        self.stopped = False
+
+    def offset(self, data: bytes) -> int:
+        """The character at which `data` would start."""
+        return self._length + _breaks_off(self._decoder, data)
+
+    def add(self, data: bytes, last: bool = False) -> str:
+        """The text that is now sure to be part of the reply."""
+        fresh = self._decoder.decode(data, last)
+        self._length += len(fresh)
+        if not self._stops:
+            return fresh
+        text = self._held + fresh
+        if found := [place for stop in self._stops if (place := text.find(stop)) >= 0]:
+            self.stopped, self._held = True, ""
+            return text[: min(found)]
+        safe = len(text) if last else min(possible_start(text, stop) for stop in self._stops)
+        self._held = text[safe:]
+        return text[:safe]
+
+
+def _breaks_off(decoder: codecs.IncrementalDecoder, data: bytes) -> bool:
+    """Whether `data` leaves a character unfinished, so that a replacement mark comes before it."""
+    return bool(decoder.getstate()[0] and data and data[0] & 0xC0 != 0x80)
+
+
+def possible_start(text: str, stop: str) -> int:
+    """The first place from which `text` is a beginning of `stop`; its end if there is none."""
+    place = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    while place >= 0 and not stop.startswith(text[place:]):
+        place = text.find(stop[0], place + 1)
+    return len(text) if place < 0 else place

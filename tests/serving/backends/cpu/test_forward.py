@@ -1,0 +1,110 @@
+import pytest
+import torch
+
+from mtnlg.errors import MtnlgError
+from mtnlg_serve.backends.base import Span, Step
+from mtnlg_serve.backends.cpu.library import usable_variants
+from support.cpu_models import (
+    NEOX_SHAPES,
+    PRECISIONS,
+    SHAPES,
+    STEP_TOKENS,
+    TOLERANCES,
+    RandomModel,
+    load,
+    on_ranks,
+    random_tokens,
+    relative_error,
+    scattered_logits,
+    whole_logits,
+)
+
+pytestmark = pytest.mark.parametrize("variant", usable_variants())
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("shape", SHAPES)
+def test_logits_match_torch(variant, shape, precision):
+    model, tokens = RandomModel(SHAPES[shape], exact_in=precision), random_tokens(151)
+    ours = whole_logits(load(model, variant, precision, threads=2), tokens)
+    assert relative_error(ours, model.torch_logits(tokens)) < TOLERANCES[precision]
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("shape", SHAPES)
+def test_logits_have_the_same_bits_in_any_batch_chunks_pages_and_threads(variant, shape, precision):
+    model = RandomModel(SHAPES[shape])
+    sequences = [random_tokens(length, seed=length) for length in (1, 17, 70, 145)]
+    alone, crowded = load(model, variant, precision), load(model, variant, precision, threads=3)
+    expected = [whole_logits(alone, tokens) for tokens in sequences]
+    found = scattered_logits(crowded, sequences, seed=f"{shape} {precision}")
+    assert len(found) > 100
+    assert [place for place, row in found.items() if not torch.equal(row, expected[place[0]][place[1]])] == []
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize(("shape", "ranks"), [("gpt", 3), ("llama", 2), ("llama", 5)])
+def test_tensor_ranks_together_match_torch(variant, shape, ranks, precision):
+    model, tokens = RandomModel(SHAPES[shape], exact_in=precision), random_tokens(40)
+    shares = on_ranks(ranks, lambda link: whole_logits(load(model, variant, precision, 2, link), tokens))
+    assert relative_error(torch.cat(shares, dim=1), model.torch_logits(tokens)) < TOLERANCES[precision]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+@pytest.mark.parametrize(("shape", "ranks"), [("few turn", 1), ("many turn", 1), ("few turn", 2)])
+def test_parallel_residuals_and_partly_turned_heads_match_torch(variant, shape, ranks, precision):
+    model, tokens, rows = RandomModel(NEOX_SHAPES[shape]), random_tokens(40), [0, 17, 39]
+    step = Step(tokens, [Span(0, 40, [2, 0, 1])], rows)
+    shares = on_ranks(ranks, lambda link: load(model, variant, precision, 2, link).forward(step).values.clone())
+    assert relative_error(torch.cat(shares, dim=1), model.torch_logits(tokens)[rows]) < TOLERANCES[precision]
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_a_nan_shows_and_stays_out_of_the_pages_next_user(variant, precision):
+    model = RandomModel(SHAPES["gpt"])
+    model.tensors["embedding.positions.weight"][9, 3] = torch.nan
+    backend, tokens = load(model, variant, precision), random_tokens(16)
+    clean = whole_logits(backend, tokens[:5])
+    assert whole_logits(backend, tokens)[9].isnan().all()
+    assert torch.equal(whole_logits(backend, tokens[:5]), clean)
+
+
+def test_a_long_context_matches_torch(variant):
+    model, tokens = RandomModel(SHAPES["llama"].model_copy(update={"context": 1024})), random_tokens(1024)
+    backend, pages = load(model, variant, "fp32", threads=2), range(63, -1, -1)
+    for start in range(0, 1024, 128):
+        logits = backend.forward(Step(tokens[start : start + 128], [Span(start, 128, pages)], range(128)))
+    assert relative_error(logits.values, model.torch_logits(tokens)[-128:]) < TOLERANCES["fp32"]
+
+
+def test_a_copied_page_continues_the_sequence(variant):
+    backend, tokens = load(RandomModel(SHAPES["llama"]), variant, "int8"), random_tokens(25)
+    expected = whole_logits(backend, tokens)
+    backend.copy_page(1, 40)
+    assert torch.equal(backend.forward(Step(tokens[20:], [Span(20, 5, [0, 40])], range(5))).values, expected[20:])
+
+
+@pytest.mark.parametrize(
+    ("step", "reason"),
+    [
+        (Step([131], [Span(0, 1, [0])], []), "outside the vocabulary"),
+        (Step([1], [Span(0, 1, [64])], []), "outside the cache"),
+        (Step([1], [Span(16, 1, [0])], []), "too few pages"),
+        (Step([1], [Span(170, 1, range(11))], []), "outside the context"),
+        (Step([1], [Span(0, 1, [0])], [1]), "wanted row"),
+        (Step([1], [Span(0, 2, [0])], []), "more than its tokens"),
+        (Step([1, 2], [Span(0, 1, [0])], []), "fewer than its tokens"),
+        (Step([1] * (STEP_TOKENS + 1), [Span(0, STEP_TOKENS + 1, range(11))], []), "too many tokens"),
+    ],
+)
+def test_a_step_that_would_leave_the_buffers_is_refused(variant, step, reason):
+    with pytest.raises(ValueError, match=reason):
+        load(RandomModel(SHAPES["odd heads"]), variant, "fp32").forward(step)
+
+
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_weights_that_are_not_finite_cannot_be_quantized(variant, precision):
+    model = RandomModel(SHAPES["gpt"])
+    model.tensors["blocks.1.mlp_up.weight"][3, 4] = torch.inf
+    with pytest.raises(MtnlgError, match=r"blocks\.1\.mlp_up\.weight holds NaN or infinity"):
+        load(model, variant, precision)

@@ -1,0 +1,139 @@
+import copy
+import dataclasses
+import math
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from mtnlg.loader import find_model
+from mtnlg_serve import LLM
+from mtnlg_serve.backends.base import BackendOptions, Carried, DeviceBackend, Draw, RankLink, Span, Step
+from mtnlg_serve.backends.cuda import input_buffers
+from mtnlg_serve.backends.cuda.backend import CudaBackend
+from support.cpu_models import RandomModel
+from support.onnx_ranks import NEOX, round_to_int8
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, on NaNs in padding.
+OPTIONS = BackendOptions("fp32", None, torch.get_num_threads(), (), pages=8, step_tokens=48)
+TEXT = [(7 * place + 3) % 301 for place in range(40)]
+
+
+@pytest.fixture(autouse=True)
+def small_buckets(monkeypatch):
+    monkeypatch.setattr(input_buffers, "BUCKETS", (1, 4))
+
+
+@torch.no_grad()
+def logits_of(model, tokens):
+    return model(torch.tensor([tokens])).logits[0]
+
+
+def test_two_stages_give_the_logits_of_transformers_eagerly_and_in_buckets(device, mistral, nan_in_new_memory):
+    folder, model = mistral
+    first, last = (CudaBackend(find_model(folder), OPTIONS, RankLink(stage=stage, stages=2)) for stage in (0, 1))
+    assert isinstance(last, DeviceBackend)
+
+    def run(tokens, spans, rows):
+        step = Step(tokens, spans, rows)
+        return last.forward(step, first.hidden_states(step)).values.cpu()
+
+    def check(found, *expected):
+        torch.testing.assert_close(found, torch.cat(expected), rtol=0, atol=2e-4)
+
+    other = [*TEXT[:20], 5, 6]
+    whole, forked = logits_of(model, TEXT), logits_of(model, other)
+    assert run(TEXT[:5], [Span(0, 5, [6])], []).shape == (0, 301)
+    check(run(TEXT[5:35], [Span(5, 30, [6, 2, 0])], [0, 29]), whole[[5, 34]])
+    for stage in (first, last):
+        stage.copy_page(2, 7)
+    spans = [Span(20, 2, [6, 7]), Span(35, 1, [6, 2, 0])]  # Three tokens, in the bucket of four.
+    check(run([5, 6, TEXT[35]], spans, [1, 2]), forked[21:], whole[35:36])
+    check(run(TEXT[36:38], [Span(36, 2, [6, 2, 0])], [1]), whole[37:38])  # Nothing is left of the step before.
+    check(run(TEXT[38:39], [Span(38, 1, [6, 2, 0])], [0]), whole[38:39])
+
+
+class Operations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.seen.add(func)
+        return func(*args, **(kwargs or {}))
+
+
+def test_steps_chain_on_the_device_without_waiting_for_it(device, gpt):
+    folder, model = gpt
+    backend, greedy = CudaBackend(find_model(folder), OPTIONS, RankLink()), [Draw(0, 0.0, 0, -math.inf)]
+    drawn = [backend.forward(Step(TEXT[:6], [Span(0, 6, [3])], [5])).start_best(greedy)]
+    if device.type == "cuda":
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        with Operations() as operations:
+            for position in (6, 7):
+                carried = Carried([1, 0], torch.cat([drawn[-1][:, 2].long(), drawn[-1].new_full((1,), -1).long()]))
+                step = Step([0, 0], [Span(0, 1, [1]), Span(position, 1, [3])], [1], carried)
+                drawn.append(backend.forward(step).start_best(greedy))
+    finally:
+        if device.type == "cuda":
+            torch.cuda.set_sync_debug_mode("default")
+    waiting = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+    # Indexing has the second tag for the sake of masks.
+    assert {func for func in operations.seen if waiting & set(func.tags)} <= {torch.ops.aten.index.Tensor}
+    tokens = [int(best[0, 2]) for best in drawn]
+    assert tokens == logits_of(model, TEXT[:6] + tokens[:-1])[5:].argmax(1).tolist()
+
+
+def test_steps_of_one_bucket_launch_the_same_kernels_on_the_same_addresses(device, mistral, launches):
+    backend = CudaBackend(find_model(mistral[0]), OPTIONS, RankLink())
+    first, second = (
+        launches(backend.forward, Step([1] * sum(span.length for span in spans), spans, range(len(spans))))
+        for spans in ([Span(0, 4, [1])], [Span(90, 1, range(6)), Span(3, 2, [7])])
+    )
+    assert first == second
+    assert {name for name, *_ in first} == {"_rotate", "_write", "_attend", "_merge"}
+
+
+def test_int8_is_transformers_with_rounded_weights_and_keeps_no_float_matrix(device, mistral):
+    folder, model = mistral[0], copy.deepcopy(mistral[1])
+    round_to_int8(model.model.layers)
+    backend = CudaBackend(find_model(folder), dataclasses.replace(OPTIONS, quantize="int8"), RankLink())
+    found = backend.forward(Step(TEXT[:9], [Span(0, 9, [0])], range(9))).values.cpu()
+    torch.testing.assert_close(found, logits_of(model, TEXT[:9]), rtol=0, atol=2e-4)
+    assert all(parameter.ndim == 1 for parameter in backend._network.blocks.parameters())
+
+
+def test_parallel_residuals_and_partly_rotary_heads_are_the_model_definition(device):
+    model = RandomModel(NEOX)
+    backend = CudaBackend(model, OPTIONS, RankLink())
+    found = backend.forward(Step(TEXT[:9], [Span(0, 9, [0])], range(9))).values.cpu()
+    torch.testing.assert_close(found, model.torch_logits(TEXT[:9]), rtol=0, atol=1e-4)
+
+
+def test_the_engine_overlaps_its_steps_and_samples_as_the_torch_back_end_does(device, gpt):
+    prompts, replies = [TEXT[:7], TEXT[9:11]], []
+    for options in ({"backend": "torch", "overlap": False}, {"backend": "cuda", "overlap": True}):
+        with LLM(gpt[0], threads=torch.get_num_threads(), cache_tokens=128, **options) as llm:
+            plain = llm.generate(prompts, max_tokens=3, seed=1, ignore_eos=True)
+            shaped = llm.generate(prompts[:1], max_tokens=2, seed=1, top_p=0.5, repetition_penalty=1.5, logprobs=True)
+        replies.append(([reply.token_ids for reply in plain + shaped], shaped[0].logprobs))
+    assert replies[1][0] == replies[0][0]
+    assert replies[1][1] == pytest.approx(replies[0][1], abs=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.hub
+@pytest.mark.parametrize("tp", [1, 2])
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_pretrained_models_give_the_greedy_tokens_of_transformers(name, tp):
+    from transformers import AutoModelForCausalLM
+
+    if torch.cuda.device_count() < tp:
+        pytest.skip(f"needs {tp} GPUs")
+    with LLM(name, backend="cuda", dtype="fp32", tp=tp) as llm:
+        replies = llm.generate(["The capital of France is", "One, two, " * 120], max_tokens=24, temperature=0)
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, attn_implementation="eager")
+    for reply in replies:
+        logits = logits_of(model, reply.prompt_token_ids + reply.token_ids)
+        assert reply.token_ids == logits[len(reply.prompt_token_ids) - 1 : -1].argmax(1).tolist()

@@ -1,0 +1,1 @@
+from support.onnx_fixtures import berts, ids, own_engine_cache, saved  # noqa: F401

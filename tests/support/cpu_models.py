@@ -1,0 +1,144 @@
+"""Models of awkward shapes for the cpu back end, and ways to run them."""
+
+import os
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from mtnlg.config import ModelConfig
+from mtnlg.model.attention import BidirectionalBatch, CausalBatch
+from mtnlg.model.linear import Parts
+from mtnlg.model.transformer import Model
+from mtnlg.parallel.regions import index
+from mtnlg.parallel.sharding import stored_entries
+from mtnlg.weights.base import Weights
+from mtnlg_serve.backends.base import PAGE_SIZE, BackendOptions, RankLink, Reading, Span, Step
+from mtnlg_serve.backends.cpu.backend import CpuBackend
+from mtnlg_serve.backends.cpu.encoder import CpuEncoder
+
+PRECISIONS = ["fp32", "bf16", "int8", "int4"]
+STEP_TOKENS, READING_TOKENS = 160, 300
+# int4 weights are drawn so that they round to themselves; otherwise their error would hide a fault.
+TOLERANCES = {"fp32": 5e-6, "bf16": 0.015, "int8": 0.06, "int4": 0.06}
+_SMALL = {"layers": 2, "context": 170, "vocab": 131}
+SHAPES = {
+    "gpt": ModelConfig(family="gpt", hidden=60, heads=5, ffn=70, **_SMALL),
+    "wide gpt": ModelConfig(family="gpt", hidden=304, heads=2, ffn=577, activation="gelu", tied_head=False, **_SMALL),
+    "odd heads": ModelConfig(family="gpt", hidden=21, heads=3, activation="relu", scale_by_layer=True, **_SMALL),
+    "llama": ModelConfig(family="llama", hidden=132, heads=6, kv_heads=2, head_size=42, ffn=300, **_SMALL),
+    "windowed": ModelConfig(
+        family="llama", hidden=64, heads=7, kv_heads=1, head_size=64, window=21, qkv_bias=True, mlp_bias=True, **_SMALL
+    ),
+}
+_NEOX = {"family": "gpt", "positions": "rotary", "parallel_residual": True, "activation": "gelu", "tied_head": False}
+NEOX_SHAPES = {
+    "few turn": ModelConfig(hidden=72, heads=3, rotary_size=6, **_NEOX, **_SMALL),
+    "many turn": ModelConfig(hidden=160, heads=2, ffn=160, rotary_size=36, **_NEOX, **_SMALL),
+}
+ENCODER_SHAPES = {
+    "post-norm": ModelConfig(family="bert", hidden=192, heads=3, ffn=300, **_SMALL),
+    "pre-norm": ModelConfig(family="bert", hidden=21, heads=3, post_norm=False, segments=0, tasks=(), **_SMALL),
+    "wide heads": ModelConfig(family="bert", hidden=60, heads=3, head_size=83, ffn=70, activation="relu", **_SMALL),
+}
+
+
+class RandomModel(Weights):
+    """A model source. Its matrices lose nothing in bf16, or its blocks' in int4, if `exact_in` says so."""
+
+    def __init__(self, config, exact_in=None):
+        super().__init__(config)
+        generator = torch.Generator().manual_seed(5)
+        self.tensors = {entry.name: _draw(entry, exact_in, generator) for entry in stored_entries(config)}
+
+    def weights(self):
+        return self
+
+    def _dtype(self, entry, state):
+        return torch.float32
+
+    def _fill(self, entry, state, region, out):
+        out.copy_(self.tensors[entry.name][index(region)])
+
+    @torch.no_grad()
+    def torch_logits(self, tokens):
+        return Model(Parts(self.config)).load(self)(torch.tensor(tokens), CausalBatch(1, len(tokens)))
+
+    @torch.no_grad()
+    def torch_states(self, reading):
+        batch = BidirectionalBatch(reading.lengths, torch.tensor(reading.segments))
+        return Model(Parts(self.config)).load(self)(torch.tensor(reading.tokens), batch, torch.tensor(reading.rows))
+
+
+def _draw(entry, exact_in, generator):
+    noise = torch.randn(entry.shape, generator=generator)
+    if len(entry.shape) == 1:
+        return entry.init_mean + 0.3 * noise
+    rows, columns = entry.shape
+    spread = 2.0 ** (torch.randint(-1, 1, (rows, 1), generator=generator) - columns.bit_length() // 2)
+    if exact_in == "int4" and entry.name.startswith("blocks"):
+        return _exact_in_int4(noise, generator) * spread
+    return (noise * spread).bfloat16().float() if exact_in == "bf16" else noise * spread
+
+
+def _exact_in_int4(noise, generator):
+    rows, columns = noise.shape
+    steps = (noise * 3).round().clamp(-8, 7)
+    steps[:, ::32] = -8
+    scales = torch.tensor([1, -1, 0.5])[torch.randint(3, (rows, columns // 32 + 1), generator=generator)]
+    return (5.1 * steps / (1 - 0.045 * steps.abs())).round() * scales.repeat_interleave(32, 1)[:, :columns] / 32
+
+
+def load(model, variant, precision, threads=1, link=None):
+    dtype, quantize = (precision, None) if precision in ("fp32", "bf16") else ("bf16", precision)
+    kind, pages, tokens = (CpuEncoder, 0, READING_TOKENS) if model.config.is_encoder else (CpuBackend, 64, STEP_TOKENS)
+    return kind(model, BackendOptions(dtype, quantize, threads, (), pages, tokens, variant), link or RankLink())
+
+
+def on_ranks(size, work):
+    """The results of `work(link)` on each rank. Ranks are threads here; the server's tests have processes."""
+    memory = os.memfd_create("ranks")
+    try:
+        with ThreadPoolExecutor(size) as threads:
+            return list(threads.map(work, [RankLink(rank, size, memory) for rank in range(size)]))
+    finally:
+        os.close(memory)
+
+
+def random_tokens(count, seed=0):
+    return random.Random(seed).choices(range(_SMALL["vocab"]), k=count)
+
+
+def random_reading(*lengths):
+    """It wants every row."""
+    count = sum(lengths)
+    return Reading(random_tokens(count), [token % 2 for token in random_tokens(count, 1)], lengths, range(count))
+
+
+def whole_logits(backend, tokens):
+    pages = range(-(-len(tokens) // PAGE_SIZE))
+    return backend.forward(Step(tokens, [Span(0, len(tokens), pages)], range(len(tokens)))).values.clone()
+
+
+def scattered_logits(backend, sequences, seed):
+    """Feed `sequences` together, in random chunks and on shuffled pages. Gives {(sequence, position): logits}."""
+    chance = random.Random(seed)
+    free = chance.sample(range(64), 64)
+    pages = [[free.pop() for _ in range(0, len(tokens), PAGE_SIZE)] for tokens in sequences]
+    done, found = [0] * len(sequences), {}
+    while waiting := [number for number, tokens in enumerate(sequences) if done[number] < len(tokens)]:
+        places, spans = [], []
+        for number in chance.choices(waiting, k=chance.randint(1, 4)):
+            start = done[number]
+            done[number] = min(len(sequences[number]), start + chance.choice([1, 1, 2, 3, 5, 16, 37]))
+            spans += [Span(start, done[number] - start, pages[number])] if done[number] > start else []
+            places += [(number, position) for position in range(start, done[number])]
+        rows = [row for row in range(len(places)) if chance.random() < 0.6]
+        logits = backend.forward(Step([sequences[number][position] for number, position in places], spans, rows))
+        found |= {places[row]: values.clone() for row, values in zip(rows, logits.values, strict=True)}
+    return found
+
+
+def relative_error(ours, theirs):
+    """Of the worst row."""
+    return ((ours - theirs).norm(dim=1) / theirs.norm(dim=1)).max().item()

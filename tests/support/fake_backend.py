@@ -1,0 +1,105 @@
+"""A back end with no model in it, and helpers that drive an engine directly."""
+
+import itertools
+import zlib
+from collections import defaultdict
+
+import numpy as np
+import torch
+
+from mtnlg.parallel.groups import Alone
+from mtnlg_serve.backends.base import PAGE_SIZE
+from mtnlg_serve.backends.reference.logits import TorchLogits
+from mtnlg_serve.engine.engine import Engine
+from mtnlg_serve.engine.messages import Request, Sampling
+from mtnlg_serve.engine.scheduler import Limits
+
+VOCAB = 23
+_ids = itertools.count()
+
+
+def hashed_logits(context):
+    """Depends on every token, so that any wrong page shows."""
+    return np.random.default_rng(zlib.crc32(bytes(context))).normal(size=VOCAB) * 2
+
+
+def looping_logits(context):
+    """Mostly counts to five, over and over; the rest depends on every token."""
+    return hashed_logits(context) / 2 + 4 * (np.arange(VOCAB) == (context[-1] + 1) % 5)
+
+
+class FakeBackend:
+    """Its cache holds the tokens themselves, and it reads each row's context back through the pages."""
+
+    group, ids, description = Alone(), range(VOCAB), "fake"
+    device, device_group = torch.device("cpu"), group
+
+    def __init__(self, pages, model=hashed_logits, seconds=lambda step: 1.0):
+        self.cache = np.full((pages, PAGE_SIZE), 255)
+        self.model, self.seconds = model, seconds
+        self.steps, self.elapsed = [], 0.0
+
+    @property
+    def tokens_computed(self):
+        return sum(len(step.tokens) for step in self.steps)
+
+    def forward(self, step, hidden=None):
+        contexts = self.hidden_states(step, hidden)
+        values = np.array([self.model(context) for context in contexts], np.float32).reshape(-1, VOCAB)
+        return TorchLogits(torch.from_numpy(values), self.ids)
+
+    def hidden_states(self, step, hidden=None):
+        """The context of each wanted row, which every stage must find alike in its own cache."""
+        self.steps.append(step)
+        tokens = np.array(step.tokens)
+        if step.carried:
+            tokens[step.carried.places] = step.carried.tokens.numpy()
+        self.elapsed += self.seconds(step)
+        places = [(span, position) for span in step.spans for position in range(span.start, span.start + span.length)]
+        for (span, position), token in zip(places, tokens, strict=True):
+            self.cache[span.pages[position // PAGE_SIZE], position % PAGE_SIZE] = token
+        contexts = [self.cache[places[row][0].pages].ravel()[: places[row][1] + 1].tolist() for row in step.rows]
+        assert all(255 not in context for context in contexts), "a row reads a slot that was never written"
+        assert hidden in (None, contexts)
+        return contexts
+
+    def copy_page(self, source, target):
+        self.cache[target] = self.cache[source]
+
+
+def make_engine(pages=64, step_tokens=512, max_sequences=64, prefix_cache=True, speculator=None, backend=None):
+    return Engine(backend or FakeBackend(pages), Limits(pages, step_tokens, max_sequences, prefix_cache), speculator)
+
+
+def make_request(prompt, endings=(), stop_ids=(), **options):
+    sampling = Sampling(**options)
+    return Request(
+        id=next(_ids),
+        prompt=prompt,
+        sampling=sampling,
+        max_tokens=sampling.max_tokens,
+        seed=sampling.seed or 0,
+        stop_ids=stop_ids,
+        endings=endings,
+        score_from=len(prompt) if endings else 1 if sampling.prompt_logprobs else None,
+        incremental=True,
+    )
+
+
+def run(engine, requests, each_step=lambda: None):
+    """The tokens, logprobs and finish reason of each (request, choice), with the pages audited at every step."""
+    results = defaultdict(lambda: {"tokens": [], "logprobs": [], "prompt_logprobs": [], "finish": []})
+    for request in requests:
+        engine.add(request)
+    while True:
+        for update in engine.take_updates():
+            result = results[update.request, update.choice]
+            result["tokens"] += update.tokens
+            result["logprobs"] += update.logprobs
+            result["prompt_logprobs"] += update.prompt_logprobs
+            result["finish"] += [update.finish_reason] if update.finish_reason else []
+        engine.scheduler.audit()
+        if engine.idle:
+            return dict(results)
+        engine.step()
+        each_step()

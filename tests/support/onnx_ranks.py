@@ -1,0 +1,97 @@
+"""Runs all of a converted folder's ranks in the test's own thread, which costs no process.
+
+Also the inputs and models that the GPU back ends' tests share.
+"""
+
+from functools import partial
+
+import torch
+
+from mtnlg.config import ModelConfig
+from mtnlg.loader import find_model
+from mtnlg.model.attention import BidirectionalBatch, CausalBatch
+from mtnlg.model.linear import Parts
+from mtnlg.onnx.driver import Driver, run_stage
+from mtnlg.onnx.manifest import read_pieces
+from mtnlg.onnx.weights import DTYPES
+from mtnlg.parallel.layout import stage_of
+from mtnlg_convert.onnx.export import Place
+from mtnlg_convert.onnx.reference_runner import Evaluator
+from mtnlg_serve.backends.base import BackendOptions, RankLink, Reading
+from mtnlg_serve.backends.onnx.onnxruntime import load_sessions
+
+NEOX = ModelConfig(
+    family="gpt",
+    layers=2,
+    hidden=40,
+    heads=2,
+    context=80,
+    vocab=301,
+    positions="rotary",
+    rotary_size=6,
+    parallel_residual=True,
+)
+_LENGTHS = [37, 1, 9, 18]
+# Its ids include the first and last of each rank of two.
+READING = Reading(
+    [0, 200, 201, 400, *(place * 37 % 401 for place in range(sum(_LENGTHS) - 4))],
+    [int(place > length // 3) for length in _LENGTHS for place in range(length)],
+    _LENGTHS,
+    range(sum(_LENGTHS)),
+)
+
+
+@torch.no_grad()
+def states_of(model, reading=READING):
+    """transformers' final states, from one padded and masked batch."""
+    ids, segments, mask = (
+        torch.nn.utils.rnn.pad_sequence(torch.tensor(numbers).split(reading.lengths), batch_first=True)
+        for numbers in (reading.tokens, reading.segments, [1] * len(reading.tokens))
+    )
+    given = {"token_type_ids": segments} if hasattr(model.config, "type_vocab_size") else {}
+    return model.base_model(ids, attention_mask=mask, **given).last_hidden_state[mask.bool()]
+
+
+def round_to_int8(layers):
+    for weight in (parameter.detach() for parameter in layers.parameters() if parameter.ndim == 2):
+        scales = weight.abs().amax(1, keepdim=True) / 127
+        weight.copy_((weight / scales).round() * scales)
+
+
+def load_evaluator(source, options, link, parts, stage):
+    program = read_pieces(source.folder).program(link.stage, link.rank)
+    return Driver(program, parts, options.step_tokens, partial(Evaluator, source.folder))
+
+
+class Ranks:
+    def __init__(self, folder, load=load_sessions, step_tokens=80):
+        source = find_model(folder)
+        made, self.stages = source.pieces, []
+        options = BackendOptions(made.dtype, made.quantize, 1, (), 1, step_tokens)
+        for stage in range(made.pp):
+            self.stages.append([])
+            for rank in range(made.tp):
+                parts = Parts(source.config, Place(rank, made.tp), dtype=DTYPES[made.dtype])
+                link = RankLink(rank, made.tp, stage=stage, stages=made.pp)
+                self.stages[-1].append(load(source, options, link, parts, stage_of(source.config, made.pp, stage)))
+
+    def outputs(self, ids, batch, rows=None):
+        """Of each tensor rank of the last stage."""
+        outputs = [ids]
+        for drivers in self.stages:
+            outputs = run_stage(drivers, outputs[0], batch, rows)
+        return outputs
+
+    def logits(self, ids, rows=None):
+        """Of one sequence, over the whole vocabulary."""
+        return torch.cat(self.outputs(ids, CausalBatch(1, len(ids)), rows), 1)
+
+    def states(self, reading=READING):
+        batch = BidirectionalBatch(reading.lengths, torch.tensor(reading.segments))
+        first, *others = self.outputs(torch.tensor(reading.tokens), batch, torch.tensor(reading.rows))
+        assert all(torch.equal(first, other) for other in others)
+        return first
+
+
+def relative_error(actual, expected):
+    return ((actual - expected).norm() / expected.norm()).item()

@@ -1,0 +1,241 @@
+"""The trainer's layers in one process, beside plain torch. test_parity.py covers them across ranks."""
+
+import itertools
+import random
+
+import pytest
+import torch
+from torch.nn import functional
+
+from mtnlg.config import ModelConfig
+from mtnlg.loader import find_model
+from mtnlg.model.linear import Parts
+from mtnlg.model.transformer import Model
+from mtnlg.native.builds import library_path
+from mtnlg.native.variants import VARIANTS
+from mtnlg.parallel.layout import stage_of
+from mtnlg.weights.base import InitialWeights
+from mtnlg_train.config.recipe import Recipe
+from mtnlg_train.layers import attention, fused_cross_entropy, matmul, native
+from mtnlg_train.layers.dropout import PlainBatch, PlainDropout
+from mtnlg_train.layers.microbatch import UNSCORED, Sequences
+from mtnlg_train.layers.model_chunk import Chunk
+from support import tiny
+
+SIZES = {"layers": 2, "hidden": 48, "heads": 4, "context": 70, "vocab": 101, "init_std": 0.2}
+CONFIGS = {
+    "gpt": ModelConfig(family="gpt", **SIZES),
+    "llama": ModelConfig(family="llama", kv_heads=2, window=30, window_from_layer=1, **SIZES),
+}
+
+
+@pytest.fixture(params=native.usable_variants())
+def kernels(request):
+    before = torch.get_num_threads()
+    yield native.NativeKernels(request.param)
+    torch.set_num_threads(before)
+
+
+def recipe(**keys):
+    return Recipe.model_construct(**keys)
+
+
+def samples(vocab=101, keys=(5, 6, 7)):
+    generator = torch.Generator().manual_seed(1)
+    tokens = torch.randint(vocab, (3, 71), generator=generator)
+    targets = tokens[:, 1:].masked_fill(torch.rand(3, 70, generator=generator) < 0.2, UNSCORED)
+    documents = torch.stack([(torch.arange(70) >= cut).long() for cut in (20, 55, 70)])
+    return Sequences(tokens[:, :-1].clone(), targets, documents, torch.tensor(keys))
+
+
+def chunk_of(config, settings, weights=None, dtype=torch.float32, **stage):
+    chunk = Chunk(Parts(config, dtype=dtype), stage_of(config, **stage), settings)
+    chunk.model.load(weights or InitialWeights(config, 3))
+    return chunk
+
+
+def difference(found, expected):
+    return ((found.double() - expected).norm() / expected.norm()).item()
+
+
+def test_every_variant_was_built():
+    assert [name for name in VARIANTS if not library_path(native._FOLDER, name)] == []
+
+
+def test_products_match_torch_in_any_arrangement_and_on_any_number_of_threads(kernels):
+    dice, generator = random.Random(1), torch.Generator().manual_seed(1)
+    shapes = [(1, 1, 1), (2900, 90, 9), (7, 700, 531), (41, 2101, 70)]
+    shapes += [[dice.randint(1, 130) for _ in range(3)] for _ in range(40)]
+    dtypes = [torch.float32, torch.bfloat16][: 1 + kernels.multiplies_bf16]
+
+    def matrix(rows, columns):
+        flipped = dice.random() < 0.5
+        values = torch.randn(*((columns, rows + 3) if flipped else (rows, columns + 3)), generator=generator)
+        values = values.to(dtype)[:, 1:-2]
+        return values.T if flipped else values
+
+    for dtype, (rows, depth, columns) in itertools.product(dtypes, shapes * 2):
+        a, b, start, bias = (
+            matrix(rows, depth),
+            matrix(depth, columns),
+            torch.randn(rows, columns),
+            torch.randn(columns),
+        )
+        results = []
+        for threads in (1, 4):
+            torch.set_num_threads(threads)
+            framed = torch.full((3, rows + 2, columns + 2), 7.0)
+            plain, biased, summed = inside = framed[:, 1:-1, 1:-1]
+            kernels.product(a, b, None, plain)
+            kernels.product(a, b, bias, biased)
+            kernels.product(a, b, summed.copy_(start), summed)
+            results.append(inside.clone())
+            rounded = torch.full((rows + 2, columns + 2), 7.0, dtype=dtype)
+            kernels.product(a, b, bias, rounded[1:-1, 1:-1])
+            assert torch.equal(rounded, framed[1].to(dtype))
+            inside.fill_(7)
+            assert (framed == 7).all()
+        exact = a.double() @ b.double()
+        assert difference(results[0], torch.stack([exact, exact + bias, exact + start])) < 1e-6
+        assert torch.equal(*results)
+
+
+@pytest.mark.parametrize(("length", "heads", "kv_heads", "size"), [(1, 1, 1, 2), (96, 4, 2, 64), (131, 3, 1, 19)])
+def test_attention_and_its_gradients_match_torch(kernels, length, heads, kv_heads, size):
+    torch.manual_seed(1)
+    places = torch.arange(length)
+    first = torch.stack([places * 0, (places - 40).clamp(min=0), places // 50 * 50]).int()
+    fused = torch.randn(3 * length, heads + 2 * kv_heads, size, requires_grad=True)
+    exact, slope = fused.detach().double().requires_grad_(), torch.randn(3 * length, heads, size)
+    ours = attention._NativeAttention.apply(*fused.split([heads, kv_heads, kv_heads], 1), first, 0.4, kernels)
+    mask = ((places >= first[:, :, None]) & (places <= places[:, None]))[:, None]
+    parts = exact.unflatten(0, (3, length)).transpose(1, 2).split([heads, kv_heads, kv_heads], 1)
+    theirs = (
+        functional.scaled_dot_product_attention(*parts, mask, scale=0.4, enable_gqa=True).transpose(1, 2).flatten(0, 1)
+    )
+    ours.backward(slope)
+    theirs.backward(slope.double())
+    assert difference(ours, theirs) < 2e-6
+    assert difference(fused.grad, exact.grad) < 4e-6
+
+
+@pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 1e-6), (torch.bfloat16, 4e-3)])
+def test_elementwise_passes_match_torch(kernels, dtype, limit):
+    torch.manual_seed(1)
+    inputs, slope = (torch.randn(41, 1003) * 3).to(dtype), torch.randn(41, 1003).to(dtype)
+    inputs[0, :2] = torch.tensor([300, -300])
+    exact = inputs.double().requires_grad_()
+    activated = functional.gelu(exact, approximate="tanh")
+    activated.backward(slope.double())
+    assert difference(kernels.gelu_tanh(inputs), activated) < limit
+    assert difference(kernels.gelu_tanh(inputs, slope), exact.grad) < limit
+    weights = (exact - exact.amax(1, keepdim=True)).exp()
+    assert difference(kernels.exponentiate(inputs, inputs.amax(1).float()), weights.sum(1)) < 1e-6
+    assert difference(inputs, weights) < limit
+
+
+@pytest.mark.parametrize("family", CONFIGS)
+@pytest.mark.parametrize("recompute", ["none", "selective", "full"])
+@pytest.mark.parametrize(
+    "noise", [{}, {"dropout": 0.5, "isolate_documents": True}, {"attention_dropout": 0.5}], ids=str
+)
+@pytest.mark.parametrize("way", ["kernels", "no kernels", "main_grad"])
+def test_gradients_match_plain_torch(family, recompute, noise, way, monkeypatch):
+    config, settings, sequences = CONFIGS[family], recipe(recompute=recompute, **noise), samples()
+    monkeypatch.setattr(fused_cross_entropy, "head_rows", lambda vocab: 50)
+    if way == "no kernels":
+        for module, name in ((native, "native_kernels"), (attention, "native_kernels"), (matmul, "_own_product")):
+            monkeypatch.setattr(module, name, lambda: None)
+    chunk, plain = (
+        chunk_of(config, settings),
+        Model(Parts(config, kernels=PlainDropout())).load(InitialWeights(config, 3)),
+    )
+    if way == "main_grad":
+        for parameter in chunk.parameters():
+            parameter.main_grad = torch.zeros_like(parameter)
+    loss = chunk(None, sequences, 0.25)
+    (loss * 0.25).backward()
+    logits = plain(sequences.inputs.flatten(), PlainBatch(sequences, settings, "cpu", training=True))
+    expected = functional.cross_entropy(logits, sequences.targets.flatten(), ignore_index=UNSCORED, reduction="sum")
+    (expected * 0.25).backward()
+    assert loss.item() == pytest.approx(expected.item(), rel=1e-6)
+    for (name, ours), theirs in zip(chunk.model.named_parameters(), plain.parameters(), strict=True):
+        assert (ours.grad is None) == (way == "main_grad" and ours.ndim == 2), name
+        assert difference(ours.main_grad if ours.grad is None else ours.grad, theirs.grad) < 2e-5, name
+
+
+@pytest.mark.parametrize(
+    ("dtype", "native_bf16"), [(torch.bfloat16, True), (torch.bfloat16, False), (torch.float16, False)]
+)
+def test_16_bit_gradients_stay_near_those_of_fp32(dtype, native_bf16, monkeypatch):
+    monkeypatch.setattr(matmul, "cpu_flags", lambda: {"avx512_bf16"} if native_bf16 else set())
+    chunks = [chunk_of(CONFIGS["gpt"], recipe(), dtype=kind) for kind in (dtype, torch.float32)]
+    for chunk in chunks:
+        for parameter in chunk.parameters():
+            parameter.main_grad = torch.zeros(parameter.shape)
+        chunk(None, samples(), 1.0).backward()
+    for ours, exact in zip(*(chunk.parameters() for chunk in chunks), strict=True):
+        assert difference(*(p.main_grad if p.grad is None else p.grad for p in (ours, exact))) < 0.05
+
+
+def test_a_broken_promise_about_the_gradient_is_caught():
+    chunk = chunk_of(CONFIGS["gpt"], recipe())
+    chunk.model.head.output.weight.main_grad = torch.zeros(101, 48)
+    with pytest.raises(RuntimeError, match="promised"):
+        chunk(None, samples(), 0.5).backward()
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+@pytest.mark.parametrize("path", ["kernel", "torch's fused", "explicit"])
+def test_isolated_documents_score_as_transformers_scores_each_alone(kind, path, tmp_path, monkeypatch):
+    oracle, source, sequences = tiny.save_hf_model(tmp_path, kind), find_model(tmp_path), samples(301)
+    if path == "torch's fused":
+        monkeypatch.setattr(attention, "native_kernels", lambda: None)
+    settings = recipe(isolate_documents=True, attention_dropout=1e-12 if path == "explicit" else 0.0)
+    expected = sum(
+        functional.cross_entropy(
+            oracle(ids[mine][None]).logits[0], wanted[mine], ignore_index=UNSCORED, reduction="sum"
+        )
+        for ids, wanted, documents in zip(sequences.inputs, sequences.targets, sequences.documents, strict=True)
+        for mine in (documents == number for number in documents.unique())
+    )
+    assert chunk_of(source.config, settings, source.weights())(None, sequences).item() == pytest.approx(
+        expected.item(), rel=1e-6
+    )
+    front = chunk_of(source.config, settings, source.weights(), pp=2)
+    before = front(None, sequences)
+    sequences.inputs[0, 3] += 1
+    moved = (front(None, sequences) != before).any(dim=1).nonzero()[:, 0]
+    assert moved.tolist() == list(range(3, 20))
+
+
+def test_dropout_follows_the_sample_and_not_its_place():
+    chunk, one = chunk_of(CONFIGS["gpt"], recipe(dropout=0.5, attention_dropout=0.5), pp=2), samples(keys=(5, 6, 5))
+    one.inputs[:] = one.inputs[0].clone()
+    first, second, third = chunk(None, one).chunk(3)
+    assert torch.allclose(first, third, atol=1e-5)
+    assert difference(first, second) > 0.3
+    assert torch.allclose(*chunk.eval()(None, one).chunk(3)[:2], atol=1e-5)
+
+
+def test_dropout_hides_its_share_and_keeps_the_mean():
+    batch = PlainBatch(samples(), recipe(dropout=0.2), "cpu", training=True)
+    first, second = (PlainDropout().dropout(torch.ones(210, 400), batch, name) for name in "ab")
+    assert first.unique().tolist() == [0, 1.25]
+    assert first.mean().item() == pytest.approx(1, abs=0.01)
+    assert (first * second).mean().item() == pytest.approx(1, abs=0.015)
+
+
+def test_recomputation_keeps_less():
+    def kept(recompute):
+        storages = {}
+
+        def note(tensor):
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            chunk_of(CONFIGS["gpt"], recipe(recompute=recompute), pp=2)(None, samples())
+        return sum(storage.nbytes() for storage in storages.values()) / (210 * 48 * 4)
+
+    assert [round(kept(recompute)) for recompute in ("none", "selective", "full")] == [16, 10, 1]

@@ -1,0 +1,27 @@
+from pathlib import Path
+
+import pytest
+
+from mtnlg_serve.backends.cpu import library
+from mtnlg_train.layers import native
+from support.sanitizer import sanitized
+
+
+@pytest.fixture(scope="module")
+def run_sanitized(tmp_path_factory):
+    return sanitized(
+        native._FOLDER,
+        Path(__file__).with_name("sanitized_training.py"),
+        tmp_path_factory.mktemp("sanitized"),
+        ["-fopenmp"],
+    )
+
+
+@pytest.mark.parametrize("variant", library.usable_variants())
+def test_the_kernels_stay_inside_their_buffers(run_sanitized, variant):
+    result = run_sanitized(variant)
+    assert (result.returncode, result.stdout) == (0, "finished\n"), result.stderr
+
+
+def test_the_sanitizer_sees_an_overflow(run_sanitized):
+    assert "heap-buffer-overflow" in run_sanitized("portable", "overflow").stderr

@@ -1,0 +1,86 @@
+"""Drives many trainers in one launch of four ranks, and writes what each rank saw. test_zero.py judges it."""
+
+import json
+import math
+import sys
+from dataclasses import asdict, replace
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch._dynamo
+
+from mtnlg.parallel.layout import Layout, Stage
+from mtnlg_train.config.recipe_file import read_recipe
+from mtnlg_train.job import plan_job
+from mtnlg_train.launcher import fork_ranks
+from mtnlg_train.layers.microbatch import Sequences
+from mtnlg_train.parallel.process_groups import Grid
+from mtnlg_train.trainer import Trainer
+from mtnlg_train.worker import joined
+
+LR = 1e-3
+
+
+def cut(sequences, length):
+    columns = {name: getattr(sequences, name)[:, :length] for name in ("inputs", "targets", "documents")}
+    return replace(sequences, **columns)
+
+
+def probe(job, grid):
+    trainer, blend = Trainer(job, grid), job.blend()
+    first, second = (Sequences.read(blend, trainer.share_of(blend.next_batch(8))) for _ in range(2))
+
+    def state():
+        return torch.cat([flat[:] for flat in trainer.states.values()])
+
+    def evaluate(count, length):
+        return trainer.score(cut(Sequences.read(blend, trainer.share_of(blend.validation(count))), length)).loss
+
+    seen = {"first": asdict(trainer.train(first, lr=LR))}
+    after_first = state()
+    trainer.train(cut(second, 8), lr=LR)
+    undisturbed = state()
+
+    trainer.restore(None)
+    seen["validation"] = [evaluate(5, 12), evaluate(1, 16)]
+    trainer.train(first, lr=LR)
+    seen["restored"] = torch.equal(state(), after_first)
+    # In the last rank's copy of a norm, which at tp=2 does not count in the gradient's norm.
+    poisoned = [trainer.parameters["head.norm.weight"]] if grid.rank == 3 else []
+    hooks = [parameter.register_hook(lambda gradient: gradient + math.inf) for parameter in poisoned]
+    seen["poisoned"] = asdict(trainer.train(second, lr=LR))
+    seen["unchanged"] = torch.equal(state(), after_first)
+    for hook in hooks:
+        hook.remove()
+    evaluate(3, 12)
+    trainer.train(cut(second, 8), lr=LR)
+    seen["drift"] = float((state() - undisturbed).norm() / (undisturbed - after_first).norm())
+    seen["updates"], seen["digests"] = trainer.counters.updates, trainer.digests()
+    return seen
+
+
+def embedding_alone(config, pp, interleave, pp_rank):
+    return (Stage(range(max(0, pp_rank - 1), pp_rank), first=pp_rank == 0, last=pp_rank == 3),)
+
+
+def main(out, *cases):
+    jobs = {case: plan_job(read_recipe(Path("recipe.yaml"), case.split()), None) for case in cases if case != "pp=4"}
+    plain = plan_job(read_recipe(Path("recipe.yaml"), []), None)
+
+    def work(place):
+        with joined(Layout(dp=4), place) as world:
+            grids = {
+                layout: Grid(layout, world.device) for layout in dict.fromkeys(j.recipe.layout for j in jobs.values())
+            }
+            seen = {case: probe(job, grids[job.recipe.layout]) for case, job in jobs.items()}
+            with mock.patch("mtnlg_train.trainer.chunks_of", embedding_alone):
+                job = replace(plain, recipe=plain.recipe.model_copy(update={"pp": 4}))
+                seen["pp=4"] = probe(job, Grid(job.recipe.layout, world.device))
+            Path(out, f"{place.rank}.json").write_text(json.dumps(seen))
+
+    fork_ranks(4, work)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

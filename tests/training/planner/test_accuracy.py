@@ -1,0 +1,73 @@
+"""The planner against published runs, the papers' formulas and a measured run."""
+
+from pathlib import Path
+
+import pytest
+
+import planned_memory
+from mtnlg.presets import PRESETS
+from mtnlg_train.config.recipe import Recipe
+from mtnlg_train.planner.flops import model_flops_per_token
+from mtnlg_train.planner.hardware import GPUS
+from mtnlg_train.planner.timing import FITTED, step_time
+from published_runs import CALIBRATION, HELD_OUT, ZERO_3, calibrate, median_error, table
+
+MANUAL = Path(__file__).parents[3] / "docs" / "planning.md"
+
+
+def test_three_runs_fix_the_constants_and_the_others_come_out_right():
+    assert len(CALIBRATION) == 3 and len({*CALIBRATION, *HELD_OUT}) == 27
+    assert calibrate() == FITTED
+    assert median_error(HELD_OUT) < 0.1
+    assert median_error([run for run in HELD_OUT if run.tp > 1 and run.pp > 1 and run.gpus > run.tp * run.pp]) < 0.1
+
+
+def test_the_manual_lists_every_error():
+    manual = MANUAL.read_text()
+    for runs in (CALIBRATION, HELD_OUT, ZERO_3):
+        assert table(runs) in manual, "Paste the output of benchmarks/published_runs.py."
+    assert all(f"median error is {median_error(runs):.1%}" in manual for runs in (HELD_OUT, ZERO_3))
+
+
+@pytest.mark.parametrize("interleave", [1, 3])
+def test_flops_and_the_bubble_follow_the_papers(interleave):
+    config = PRESETS["gpt-529.6b"]
+    layers, h, s = config.layers, config.hidden, config.context
+    flops = 72 * layers * h**2 * (1 + s / (6 * h) + config.vocab / (12 * layers * h))
+    recipe = Recipe(model="-", data=[], steps=1, tp=8, pp=35, batch=280, interleave=interleave, precision="bf16")
+    assert model_flops_per_token(config, recipe) == pytest.approx(flops, rel=1e-12)
+    time = step_time(config, recipe, GPUS["a100-80gb"])
+    assert time.bubble / time.busy == pytest.approx(34 / (interleave * 280), rel=0.08)  # The head is one rank's extra.
+
+
+def slots_of_the_trainers_order(pp, interleave, count):
+    """How long it takes if a chunk's forward pass takes one slot, its backward pass two, and messages none."""
+    from mtnlg_train.parallel.pipeline_schedule import Kind, pipeline_order  # It imports DeepSpeed.
+
+    stages, clocks, ended = pp * interleave, [0] * pp, {}
+    orders = [[a for a in pipeline_order(pp, interleave, rank, count) if a.kind.value in "FB"] for rank in range(pp)]
+    while any(orders):
+        for rank, order in enumerate(orders):
+            if order:
+                kind, chunk, micro_batch = order[0]
+                stage = chunk * pp + rank
+                turn, slots = (stage, 1) if kind == Kind.FORWARD else (2 * stages - 1 - stage, 2)
+                if turn == 0 or (micro_batch, turn - 1) in ended:
+                    start = max(clocks[rank], ended.get((micro_batch, turn - 1), 0))
+                    ended[micro_batch, turn] = clocks[rank] = start + slots
+                    del order[0]
+    return max(clocks)
+
+
+@pytest.mark.parametrize(("pp", "interleave", "count"), [(7, 1, 9), (7, 3, 14), (7, 3, 16), (7, 3, 3), (5, 3, 6)])
+def test_the_bubble_is_that_of_the_trainers_own_order(pp, interleave, count):
+    recipe = Recipe(model="-", data=[], steps=1, tp=8, pp=pp, batch=count, interleave=interleave, precision="bf16")
+    time = step_time(PRESETS["mt-nlg-530b"], recipe, GPUS["a100-80gb"])
+    slowdown = slots_of_the_trainers_order(pp, interleave, count) / (3 * interleave * count)
+    assert 1 + time.bubble / time.busy == pytest.approx(slowdown, rel=0.03)
+
+
+def test_a_real_run_needs_the_predicted_memory(tmp_path):
+    ((measured, predicted, runtime),) = planned_memory.compare("model.layers=6 context=128 batch=1", tmp_path)
+    assert runtime < measured / 3
+    assert predicted == pytest.approx(measured, rel=0.15)

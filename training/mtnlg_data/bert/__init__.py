@@ -1,0 +1,1 @@
+"""BERT's samples: masked language modelling, labelled examples and their metrics."""

@@ -1,0 +1,151 @@
+"""BERT's pre-training samples, made as they are needed: pairs of sentences from a token stream, with words masked."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from mtnlg.errors import MtnlgError
+from mtnlg.text.bert_inputs import PairFormat
+from mtnlg.text.tokenizer import Tokenizer
+from mtnlg_data.bert.sample import Passage, PassageSource, unknown_tokens
+from mtnlg_data.gpt_dataset import held_out
+from mtnlg_data.indexed_dataset import IndexedDataset
+
+FOLLOWS, UNRELATED = 0, 1  # The pair's labels, as in BERT's published weights.
+# BERT's own shares: of short samples, and of the chosen tokens that become [MASK] or a random token.
+_SHORT, _MASKED, _REPLACED = 0.1, 0.8, 0.1
+_SENTENCE_ENDS = {".", "?", "!", "\N{IDEOGRAPHIC FULL STOP}"}
+
+
+class _Vocabulary:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        ids = range(tokenizer.vocab_size)
+        tokens = list(map(tokenizer.token, ids))
+        self.special = np.array([tokenizer.is_special(token_id) for token_id in ids])
+        self.ordinary = np.flatnonzero(~self.special)
+        self.starts_word = np.array([not token.startswith("##") for token in tokens])
+        self.ends_sentence = np.array([token in _SENTENCE_ENDS for token in tokens])
+
+
+_vocabulary_of = lru_cache(maxsize=1)(_Vocabulary)
+
+
+class MaskedSource(PassageSource):
+    """A sample comes from one window of the stream, and each of its texts from one document.
+
+    Saved runs rely on the draws never changing, so they use only the generator's plain `random`.
+    """
+
+    def __init__(
+        self,
+        dataset: IndexedDataset,
+        tokenizer: Tokenizer,
+        context: int,
+        validation_fraction: float,
+        mask_fraction: float,
+        pairs: bool,
+    ) -> None:
+        self._format = PairFormat(tokenizer, context)
+        if tokenizer.mask_id is None:
+            raise MtnlgError("Pre-training needs a tokenizer with [MASK], and this one has none. Name another.")
+        self._dataset, self.identity, self._vocabulary = dataset, dataset.identity, _vocabulary_of(tokenizer)
+        self._tokenizer, self._mask_fraction, self._pairs = tokenizer, mask_fraction, pairs
+        self._room = context - 2 - pairs
+        windows = len(dataset.tokens) // self._room
+        # An unrelated text comes from another window on the same side of the split.
+        self.validation_windows = max(2, held_out(windows, validation_fraction)) if validation_fraction else 0
+        self.training_windows = windows - self.validation_windows
+        if self.training_windows < 2:
+            raise MtnlgError(
+                f"{dataset.prefix} has {len(dataset.tokens):,} tokens, but a context of {context:,} needs "
+                f"{(2 + self.validation_windows) * self._room:,}. Add text, or shorten the context."
+            )
+
+    @property
+    def summary(self) -> str:
+        return (
+            f"{self.training_windows:,} windows to train on and {self.validation_windows:,} held out; "
+            f"{unknown_tokens(self._dataset.probe(), self._tokenizer)}"
+        )
+
+    def passage(self, window: int, key: int) -> Passage:
+        held = window >= self.training_windows
+        random = np.random.Generator(np.random.PCG64(window if held else key))  # Without the seed, runs compare.
+        side = range(self.training_windows)
+        if held:
+            side = range(self.training_windows, self.training_windows + self.validation_windows)
+        start, stop = window * self._room, (window + 1) * self._room
+        if random.random() < _SHORT:
+            length = 2 + _below(self._room - 1, random)
+            start += _below(self._room - length + 1, random)
+            stop = start + length
+        tokens, documents = self._read(start, stop)
+        cut, at_sentence = self._cut(tokens, documents, random)
+        before = tokens[max((begin for begin in documents if begin < cut), default=0) : cut]
+        first = self._text(before[self._vocabulary.starts_word[before].argmax() :])
+        second, label = self._after(tokens, documents, cut), FOLLOWS
+        if self._pairs and random.random() < 0.5:
+            other = side[(window - side.start + 1 + _below(len(side) - 1, random)) % len(side)]
+            tokens, documents = self._read(other * self._room, min(other + 2, side.stop) * self._room)
+            cut, _ = self._cut(tokens[: self._room], documents, random, at_sentence)
+            second, label = self._after(tokens, documents, cut)[: len(second)], UNRELATED
+        pair = self._format.join(first, second) if self._pairs else self._format.join(first + second)
+        return self._mask(Passage(np.array(pair.ids), pair.boundary, (label,) if self._pairs else ()), random)
+
+    def verdict(self, window: int, logits: np.ndarray) -> bool:
+        return (int(logits.argmax()),) == self.passage(window, 0).target
+
+    def metrics(self, verdicts: Sequence[bool]) -> dict[str, float]:
+        return {"pair_acc": sum(verdicts) / len(verdicts)} if verdicts else {}
+
+    def _read(self, start: int, stop: int) -> tuple[np.ndarray, list[int]]:
+        """Some tokens, and where among them each document but the first begins."""
+        tokens = np.asarray(self._dataset.tokens[start:stop], np.int64)
+        self._dataset.require_in_vocabulary(tokens, self._tokenizer.vocab_size)
+        return tokens, (self._dataset.boundaries(start, stop) - start).tolist()
+
+    def _cut(
+        self, tokens: np.ndarray, documents: list[int], random: np.random.Generator, sentences: bool = True
+    ) -> tuple[int, bool]:
+        """A place within a document where a sentence starts, and True; failing that, where a word does."""
+        inside = self._vocabulary.starts_word[tokens] & (tokens != self._tokenizer.eos_id)
+        inside[[0, *(begin for begin in documents if begin < len(tokens))]] = False
+        words = inside.nonzero()[0]
+        opening = words[self._vocabulary.ends_sentence[tokens[words - 1]] & sentences]
+        places = opening if len(opening) else words
+        return int(places[_below(len(places), random)]) if len(places) else 1, len(opening) > 0
+
+    def _after(self, tokens: np.ndarray, documents: list[int], cut: int) -> list[int]:
+        return self._text(tokens[cut : min((begin for begin in documents if begin > cut), default=len(tokens))])
+
+    def _text(self, tokens: np.ndarray) -> list[int]:
+        text: list[int] = tokens[tokens != self._tokenizer.eos_id].tolist()
+        return text
+
+    def _mask(self, passage: Passage, random: np.random.Generator) -> Passage:
+        """Whole words in a random order, for as long as they fit in the share."""
+        ids, vocabulary = passage.ids, self._vocabulary
+        special = vocabulary.special[ids]
+        edges = np.flatnonzero(vocabulary.starts_word[ids[1:]] | special[:-1]) + 1  # The last is that of [SEP].
+        words = np.flatnonzero(~special[edges])
+        order = words[random.random(len(words)).argsort(kind="stable")]
+        wanted = max(1, round(self._mask_fraction * int(np.count_nonzero(~special))))
+        chosen: list[int] = []
+        for begin, end in zip(edges[order].tolist(), edges[order + 1].tolist(), strict=True):
+            if len(chosen) + end - begin <= wanted:
+                chosen += range(begin, end)
+        places = np.array(sorted(chosen), np.int64)
+        originals, (fates, picks) = ids[places], random.random((2, len(places)))
+        others = vocabulary.ordinary[(picks * len(vocabulary.ordinary)).astype(int)]
+        assert self._tokenizer.mask_id is not None
+        ids[places] = np.where(
+            fates < _MASKED, self._tokenizer.mask_id, np.where(fates < _MASKED + _REPLACED, others, originals)
+        )
+        return passage._replace(masked=places, originals=originals)
+
+
+def _below(count: int, random: np.random.Generator) -> int:
+    return int(random.random() * count)

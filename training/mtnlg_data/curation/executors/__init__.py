@@ -1,0 +1,1 @@
+"""Where curation's tasks run: local processes, Ray or Slurm."""

@@ -1,0 +1,1 @@
+"""What decides a document's fate: cleaning, quality, deduplication and decontamination."""

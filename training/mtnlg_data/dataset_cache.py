@@ -1,0 +1,147 @@
+"""Makes whatever a recipe names as data into a .bin/.idx dataset, through a cache."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import astuple
+from itertools import chain
+from pathlib import Path
+
+import xxhash
+
+from mtnlg.errors import MtnlgError
+from mtnlg.text.tokenizer import Tokenizer
+from mtnlg_data.chat_format import ChatFormat
+from mtnlg_data.conversations import USUAL_KEYS, ConversationReader, Keys, open_reader
+from mtnlg_data.documents import DocumentReader, is_json_lines, require_file, text_blocks
+from mtnlg_data.indexed_dataset import EXAMPLES_VERSION, TEXT_VERSION, IndexedDataset, dataset_files, dataset_prefix
+from mtnlg_data.progress import tokenizing_progress
+from mtnlg_data.tokenizing import learn_vocabulary, write_dataset
+
+
+def is_tokenized(path: str | Path) -> bool:
+    """Whether `path` names a .bin/.idx dataset rather than text."""
+    path = Path(path)
+    return dataset_prefix(path) != path or (not path.is_file() and any(file.exists() for file in dataset_files(path)))
+
+
+def check_source(path: str | Path, keys: Keys | None = None) -> str | None:
+    """What is wrong with a source, as far as its start shows. Records are checked only if `keys` is given."""
+    path = Path(path)
+    try:
+        if is_tokenized(path):
+            IndexedDataset(path)
+            return f"{path} is already tokenized, so it has no keys to name." if keys and keys.name_examples else None
+        require_file(path)
+        if keys is not None:
+            next(iter(open_reader([path], keys)))
+        elif not any(block.strip() for block in text_blocks(path)):
+            return f"There is no text in {path}. Give a file that holds some."
+    except (MtnlgError, OSError) as error:
+        return str(error)
+    return None
+
+
+def holds_examples(path: str | Path, keys: Keys = USUAL_KEYS) -> bool:
+    """Whether a source is for fine-tuning on replies."""
+    if is_tokenized(path):
+        return IndexedDataset(path).holds_examples
+    return isinstance(open_reader([path], keys), ConversationReader)
+
+
+def prepare(path: str | Path, tokenizer: Tokenizer, cache_dir: str | Path, keys: Keys = USUAL_KEYS) -> Path:
+    """The prefix of a dataset with `path`'s tokens. Text is tokenized once, however many processes ask at once."""
+    if is_tokenized(path):
+        dataset = IndexedDataset(path)
+        require_same_tokenizer(dataset, tokenizer)
+        return dataset.prefix
+    documents = open_reader([path], keys)
+    ending = ChatFormat(tokenizer).fingerprint if isinstance(documents, ConversationReader) else tokenizer.eos_id
+    prefix = Path(cache_dir) / f"tokens-{_cache_key([documents], tokenizer.fingerprint, ending)}"
+    with _locked(prefix):
+        if not all(file.exists() for file in dataset_files(prefix)):
+            with tokenizing_progress() as progress:
+                write_dataset(documents, tokenizer, prefix, progress)
+    return prefix
+
+
+def train_vocabulary(
+    paths: Sequence[str | Path],
+    vocab_size: int,
+    cache_dir: str | Path,
+    keys: Sequence[Keys] | None = None,
+    wordpiece: bool = False,
+) -> Tokenizer:
+    """A byte-level BPE for these files, or BERT's WordPiece. The same text always gives the same one."""
+    for path in paths:
+        if is_tokenized(path):
+            raise MtnlgError(f"{path} is already tokenized, so it cannot train a vocabulary. Name its tokenizer.")
+    readers = [open_reader([path], named) for path, named in zip(paths, keys or [USUAL_KEYS] * len(paths), strict=True)]
+    folder = Path(cache_dir) / f"{'wordpiece' if wordpiece else 'vocabulary'}-{_cache_key(readers, vocab_size)}"
+    with _locked(folder):
+        if not folder.exists():
+            partial = Path(f"{folder}.partial")
+            if wordpiece:
+                learned = Tokenizer.train_wordpiece(lambda: chain.from_iterable(chain(*readers)), vocab_size)
+            else:
+                learned = learn_vocabulary(chain.from_iterable(readers), vocab_size)
+            learned.save(partial)
+            partial.rename(folder)
+    return Tokenizer.load(folder)
+
+
+def require_same_tokenizer(dataset: IndexedDataset, tokenizer: Tokenizer) -> None:
+    sidecar = dataset.sidecar
+    if sidecar is None:
+        dataset.require_in_vocabulary(dataset.probe(), tokenizer.vocab_size)
+    elif sidecar.tokenizer_fingerprint != tokenizer.fingerprint:
+        raise MtnlgError(
+            f"{dataset.prefix} was made with another tokenizer ({sidecar.tokenizer_fingerprint[:8]}, "
+            f"{sidecar.vocab_size:,} tokens) than this one ({tokenizer.fingerprint[:8]}, {tokenizer.vocab_size:,}). "
+            "Use that tokenizer, or tokenize the text again."
+        )
+    elif dataset.holds_examples:
+        if sidecar.chat_format != ChatFormat(tokenizer).fingerprint:
+            raise MtnlgError(
+                f"{dataset.prefix} was made with another chat template or other special tokens than this tokenizer's. "
+                "Use the tokenizer that made it, or tokenize the examples again."
+            )
+    elif sidecar.eos_id != tokenizer.eos_id:
+        raise MtnlgError(
+            f"{dataset.prefix} ends its documents with id {sidecar.eos_id}, but this tokenizer uses "
+            f"{tokenizer.eos_id}. Use the tokenizer that made it, or tokenize the text again."
+        )
+
+
+def _cache_key(readers: Sequence[DocumentReader | ConversationReader], *settings: str | int | None) -> str:
+    def keys_read(reader: DocumentReader | ConversationReader, path: Path) -> object:
+        if isinstance(reader, ConversationReader):
+            return [EXAMPLES_VERSION, *astuple(reader.keys[path])]
+        return reader.text_key if is_json_lines(path, reader.text_key) else None
+
+    files = [(_content_hash(path), keys_read(reader, path)) for reader in readers for path in reader.paths]
+    return xxhash.xxh3_128_hexdigest(json.dumps([TEXT_VERSION, settings, files]).encode())
+
+
+def _content_hash(path: Path) -> str:
+    digest = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 20):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+@contextmanager
+def _locked(entry: Path) -> Iterator[None]:
+    """Hold a cache entry. The kernel frees the lock when its owner ends, so none goes stale."""
+    try:
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        lock = Path(f"{entry}.lock").open("ab")  # noqa: SIM115
+    except OSError as error:
+        raise MtnlgError(f"Cannot write to the data cache {entry.parent} ({error.strerror}). Use another.") from error
+    with lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield

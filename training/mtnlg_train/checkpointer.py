@@ -1,0 +1,196 @@
+"""Saves checkpoints in the background: the ranks copy their state to host memory, and a thread writes it."""
+
+from __future__ import annotations
+
+import json
+import shutil
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from mtnlg.checkpoint.manifest import Slice
+from mtnlg.checkpoint.reader import Checkpoint
+from mtnlg.checkpoint.runs import step_folder
+from mtnlg.checkpoint.writer import Part, finish_checkpoint, owned_pieces, write_shard
+from mtnlg.errors import MtnlgError
+from mtnlg.parallel import regions
+from mtnlg.text.tokenizer import Tokenizer
+from mtnlg.utils.files import staging_folder
+from mtnlg.weights.safetensors_io import TensorStream
+from mtnlg_train.console import warn
+from mtnlg_train.job import Job
+from mtnlg_train.parallel.process_groups import Grid
+from mtnlg_train.parallel.replicated_grads import require_equal_copies
+from mtnlg_train.run.folder import RunFolder, TrainingState
+from mtnlg_train.supervisor.rank_info import NO_TIMEOUT
+from mtnlg_train.trainer import Trainer
+
+
+class Saver:
+    """One save at a time. All ranks must make it, and call `start`, together."""
+
+    def __init__(self, trainer: Trainer, run: RunFolder, tokenizer: Tokenizer) -> None:
+        self._trainer, self._run, self._tokenizer = trainer, run, tokenizer
+        # The threads' own group: collectives from two threads on one group would be matched out of order.
+        self._writers = dist.new_group(trainer.grid.ranks[:, 0].flatten().tolist(), NO_TIMEOUT, "gloo")
+        self._pending: Future[Path] | None = None
+        self.seconds = 0.0  # On the leader, how long the last whole save took to write.
+
+    def start(self, state: TrainingState, keep: int | None) -> None:
+        """The last save must have been collected. Once this one is whole, all but the newest `keep` are deleted."""
+        assert self._pending is None
+        grid = self._trainer.grid
+        require_equal_copies(grid.gather(self._trainer.digests()))  # Just one copy of each element is saved.
+        snapshot = self._snapshot()
+        grid.barrier()
+        if grid.dp_rank == 0:
+            self._pending = _in_background(lambda: self._save(snapshot, state, keep))
+
+    def collect(self, wait: bool) -> Path | None:
+        """On the leader, a checkpoint that has become whole since the last call. A failed save raises here."""
+        if self._pending is None or not (wait or self._pending.done()):
+            return None
+        pending, self._pending = self._pending, None
+        folder = pending.result()
+        return folder if self._trainer.grid.leads else None
+
+    def _snapshot(self) -> dict[Part, torch.Tensor]:
+        trainer, grid, snapshot = self._trainer, self._trainer.grid, {}
+        for name, piece in owned_pieces(trainer.parts.config, grid.layout, grid.tp_rank, grid.pp_rank, trainer.stages):
+            for state, flat in trainer.states.items():
+                values = trainer.partition.read(name, flat)[regions.index(piece.local)]  # Data ranks read together.
+                if grid.dp_rank == 0:
+                    snapshot[Part(name, state, piece.region)] = values.to("cpu", torch.float32, copy=True)
+        return snapshot
+
+    def _save(self, snapshot: dict[Part, torch.Tensor], state: TrainingState, keep: int | None) -> Path:
+        destination, grid = step_folder(self._run.path, state.step), self._trainer.grid
+        began = time.monotonic()
+        reports = self._gather(self._write(snapshot, destination, state.step))
+        if not grid.leads:
+            return destination
+        self._run.require_held()
+        problem = next((report for report in reports if isinstance(report, str)), None)
+        if not problem:
+            slices = [Slice.model_validate(item) for report in reports for item in report]
+            training = state.model_dump(mode="json")
+            try:
+                finish_checkpoint(
+                    destination, self._trainer.parts.config, grid.layout, slices, self._tokenizer, training
+                )
+            except OSError as error:
+                problem = self._could_not_save(destination, error)
+        if problem:
+            shutil.rmtree(staging_folder(destination), ignore_errors=True)
+            raise MtnlgError(problem)
+        self._run.keep_newest(keep)
+        self.seconds = time.monotonic() - began
+        return destination
+
+    def _write(self, snapshot: dict[Part, torch.Tensor], destination: Path, step: int) -> list[Any] | str:
+        """This rank's lines of the manifest, or what went wrong."""
+        grid = self._trainer.grid
+        try:
+            for part, values in snapshot.items():
+                if not np.isfinite(values.numpy()).all():  # numpy leaves torch's threads to the training step.
+                    return (
+                        f"Step {step} was not saved: the {part.state} of {part.name} on rank {grid.rank} is not "
+                        "finite. Lower lr, or check the hardware. The same command resumes from the newest checkpoint."
+                    )
+            streams = {
+                part: TensorStream(values.dtype, tuple(values.shape), [values]) for part, values in snapshot.items()
+            }
+            return [item.model_dump() for item in write_shard(destination, grid.tp_rank, grid.pp_rank, streams)]
+        except OSError as error:
+            return self._could_not_save(destination, error)
+        finally:
+            snapshot.clear()
+
+    def _gather(self, value: Any) -> list[Any]:
+        """The writers' values, on the leader. They travel as JSON, not as a pickle."""
+        data = json.dumps(value).encode()
+        size = torch.tensor(len(data))
+        dist.all_reduce(size, dist.ReduceOp.MAX, self._writers)
+        padded = torch.frombuffer(bytearray(data.ljust(int(size))), dtype=torch.uint8)
+        count = dist.get_world_size(self._writers)
+        received = [torch.empty_like(padded) for _ in range(count)] if self._trainer.grid.leads else None
+        dist.gather(padded, received, dst=0, group=self._writers)
+        return [json.loads(item.numpy().tobytes()) for item in received or []]
+
+    def _could_not_save(self, destination: Path, error: OSError) -> str:
+        return (
+            f"Rank {self._trainer.grid.rank} could not save {destination}: {error.strerror or error}. "
+            "Earlier checkpoints are intact; mend that and run the same command."
+        )
+
+
+def _in_background(work: Callable[[], Path]) -> Future[Path]:
+    future: Future[Path] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def require_same_start(job: Job, run: RunFolder, grid: Grid) -> None:
+    """Under torchrun, each rank has read the recipe, the data and the run folder for itself."""
+    views = grid.gather(
+        {
+            "data": job.blend().state(),
+            "run folder": run.holder(),
+            "newest checkpoint": job.start_step,
+            "model": job.config.model_dump(mode="json"),
+            "recipe": job.recipe.model_dump(
+                mode="json", exclude={"model", "tokenizer", "data", "data_cache", "validation_data"}
+            ),
+        }
+    )
+    for rank, view in enumerate(views):
+        if different := [key for key in view if view[key] != views[0][key]]:
+            raise MtnlgError(
+                f"Ranks 0 and {rank} disagree on the {' and the '.join(different)}. "
+                "Give every host the same command and data, and one shared run folder."
+            )
+    grid.barrier()
+
+
+def from_newest_checkpoint(job: Job, run: RunFolder, grid: Grid) -> Job:
+    """`job` from the newest checkpoint that verifies. Each rank checks a share of its bytes."""
+    damaged: dict[int, str] = {}
+    while True:
+        newest = run.newest(damaged) if grid.leads else None
+        if not (step := largest(grid, newest.state.step if newest else 0)):
+            return job
+        saved = newest or run.saved_at(step)
+        try:
+            Checkpoint(saved.source.folder).verify(grid.rank, grid.layout.ranks)
+            problem = ""
+        except MtnlgError as error:
+            problem = str(error)
+        problem = next(filter(None, grid.gather(problem)), "")
+        if not largest(grid, bool(problem)):
+            break
+        damaged[step] = problem
+    for later, problem in damaged.items() if grid.leads else ():
+        cause = problem.rpartition(". ")[0]  # The rest is advice, which this follows.
+        warn(f"{cause}. That checkpoint is now {run.set_aside(later)}, and the run goes back to step {step}.")
+    return job.resumed_from(saved)
+
+
+def largest(grid: Grid, value: int) -> int:
+    """Of all the ranks' values."""
+    found = torch.tensor(int(value), device=grid.device)
+    grid.world.all_reduce(found, "max")
+    return int(found)

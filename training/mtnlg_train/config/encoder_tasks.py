@@ -1,0 +1,145 @@
+"""What an encoder is trained for: the heads that it needs, and its labelled files. Never imports torch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from mtnlg.config import ModelConfig
+from mtnlg.errors import MtnlgError
+from mtnlg.huggingface.encoders import model_type
+from mtnlg.parallel.sharding import sharding_table
+from mtnlg.text.bert_inputs import PairFormat
+from mtnlg.utils.files import user_path
+from mtnlg_data.bert.finetuning import LabelSource, SpanSource, SupervisedSource, Target, divide
+from mtnlg_data.bert.labelled import SCORE, Columns, Labelled, read_labelled, read_questions
+from mtnlg_data.documents import first_record
+from mtnlg_train.config.recipe import DataSource, NewVocabulary, Recipe
+
+_MOST_LABELS_SHOWN = 12
+_SOURCE_KEYS = {None: set(DataSource.model_fields) - {"pair_key", "label_key"}, "span": {"path"}}
+
+
+def task_mistakes(values: Mapping[str, Any], config: ModelConfig | None) -> Iterator[str]:
+    if "task" not in values:
+        return
+    task = values["task"]
+    if config and task and not config.is_encoder:
+        yield f"task: {task} is for BERT, and this model is a {config.family}. Remove the key, or name a BERT model."
+    if config and config.is_encoder and values.get("isolate_documents"):
+        yield "isolate_documents: has no effect on BERT, whose samples never mix documents. Remove it."
+    if config and (task or not config.is_encoder) and not _is_default(values, "mask_fraction"):
+        yield "mask_fraction: has no effect, except in BERT's pre-training. Remove it."
+    if values.get("validation_data") and not task:
+        yield "validation_data: is for BERT's fine-tuning. Add a task, or hold text out with validation_fraction."
+    elif values.get("validation_data") and not _is_default(values, "validation_fraction"):
+        yield "validation_fraction: has no effect with validation_data. Remove it."
+    if task and isinstance(values.get("tokenizer"), NewVocabulary):
+        yield "tokenizer: a vocabulary is trained in pre-training. With a task, name one, or use the model's own."
+    used = _SOURCE_KEYS.get(task, {"path", *Columns._fields})
+    for number, source in enumerate(values.get("data", [])):
+        for key in source.model_dump(exclude_defaults=True, exclude=used) if source else ():
+            yield f"data.{number}.{key}: has no effect {f'with task: {task}' if task else 'without a task'}. Remove it."
+
+
+def require_plain_text(path: Path, text_key: str | None) -> None:
+    """Pre-training would take a table for prose, and pass over labels."""
+    if {".tsv", ".csv"}.intersection(map(str.lower, path.suffixes)):
+        raise MtnlgError(f"{path} is a table. Add task: classify or regress, or give plain text to pre-train on.")
+    if text_key is None and "label" in first_record(path):
+        raise MtnlgError(
+            f"{path} looks like labelled examples. Add task: classify or regress, or name its text_key to pre-train."
+        )
+
+
+def with_heads(config: ModelConfig, task: str | None, labels: tuple[str, ...] = ()) -> ModelConfig:
+    """With just the heads that `task` trains. Without one, that is pre-training."""
+    if task is None:
+        pairs = "pair" in config.tasks or ("mask" not in config.tasks and config.segments > 1)
+        tasks = ("mask", "pair") if pairs else ("mask",)
+    else:
+        tasks = ("span",) if task == "span" else ("classify",)
+    usual = "relu" if model_type(config) == "distilbert" else "tanh"  # With the other, it could not be exported.
+    pooler = (config.pooler or usual) if {"pair", "classify"}.intersection(tasks) else None
+    return config.model_copy(update={"tasks": tasks, "labels": labels, "pooler": pooler, "multi_label": False})
+
+
+def new_parameters(before: ModelConfig, after: ModelConfig) -> list[str]:
+    """Those of `after` for which a model of `before` has no values."""
+    same_labels = (before.labels, before.multi_label) == (after.labels, after.multi_label)
+    known = sharding_table(before)
+    return [
+        name
+        for name, entry in sharding_table(after).items()
+        if not entry.tied_to and (name not in known or (name.startswith("head.classify.") and not same_labels))
+    ]
+
+
+def head_notes(before: ModelConfig, after: ModelConfig) -> Iterator[str]:
+    def layers(names: list[str]) -> str:
+        return ", ".join(dict.fromkeys(name.rpartition(".")[0] for name in names))
+
+    if dropped := new_parameters(after, before):
+        yield f"Dropped, as this run does not train them: {layers(dropped)}"
+    if added := new_parameters(before, after):
+        yield f"New, with random weights: {layers(added)}"
+
+
+def open_examples(
+    recipe: Recipe, config: ModelConfig, layout: PairFormat, limit: int | None
+) -> tuple[SupervisedSource, tuple[str, ...]]:
+    """The samples of the recipe's task, with up to `limit` examples to validate on; and the model's labels."""
+    paths = [user_path(source.path) for source in recipe.data]
+    held = user_path(recipe.validation_data) if recipe.validation_data else None
+    if recipe.task == "span":
+        questions = [question for path in paths for question in read_questions(path)]
+        asked = read_questions(held) if held else None
+        return SpanSource(layout, *divide(questions, asked, recipe.validation_fraction, limit)), ()
+    columns = [Columns(source.text_key, source.pair_key, source.label_key) for source in recipe.data]
+    files = list(map(read_labelled, paths, columns))
+    training = Labelled(", ".join(map(str, paths)), [example for file in files for example in file.examples])
+    labels = _labels(training, config, recipe.task == "regress")
+
+    def targets(labelled: Labelled) -> list[Target]:
+        return list(zip(labelled.examples, labelled.targets(labels), strict=True))
+
+    given = targets(read_labelled(held, columns[0])) if held else None
+    source = LabelSource(layout, *divide(targets(training), given, recipe.validation_fraction, limit), len(labels))
+    read = dict.fromkeys(name for file in files for name in file.columns)
+    source.summary += f"; columns {', '.join(map(repr, read))}"
+    if len(labels) > 1:
+        shown = [repr(label) for label in labels[:_MOST_LABELS_SHOWN]] + ["..."] * (len(labels) > _MOST_LABELS_SHOWN)
+        source.summary += f"; {len(labels):,} labels: {', '.join(shown)}{_case_doubt(labels)}"
+    return source, labels
+
+
+def task_of(config: ModelConfig) -> str | None:
+    """The task of the run that saved a model."""
+    if "classify" in config.tasks:
+        return "classify" if len(config.labels) > 1 else "regress"
+    return "span" if "span" in config.tasks else None
+
+
+def _labels(training: Labelled, config: ModelConfig, regression: bool) -> tuple[str, ...]:
+    """The model's own where they are the data's, so that its head carries on."""
+    if regression:
+        return config.labels if len(config.labels) == 1 else (SCORE,)
+    if len({example.label for example in training.examples}) < 2:
+        raise MtnlgError(f"every example in {training.source} has the same label. Give examples of two or more.")
+    if len(training.labels) == 1:
+        raise MtnlgError(f"the labels in {training.source} are scores, not classes. Use task: regress.")
+    return config.labels if set(config.labels) == set(training.labels) else training.labels
+
+
+def _case_doubt(labels: tuple[str, ...]) -> str:
+    """Usually a slip in typing, but not always: the classes may be letters."""
+    spellings: dict[str, str] = {}
+    for label in labels:
+        if (first := spellings.setdefault(label.casefold(), label)) != label:
+            return f" ({first!r} and {label!r} differ only in case: are they meant to be two classes?)"
+    return ""
+
+
+def _is_default(values: Mapping[str, Any], key: str) -> bool:
+    return key not in values or bool(values[key] == Recipe.model_fields[key].default)

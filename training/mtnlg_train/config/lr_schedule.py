@@ -1,0 +1,93 @@
+"""Each step's batch size and learning rate: a ramp, a linear warm-up, then the decay. Steps count from 1."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from mtnlg_train.config.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class StepPlan:
+    batch: int  # Sequences, over all data ranks.
+    lr: float
+    tokens: int  # So far, this step's included.
+    is_last: bool  # Of this launch.
+
+
+def plan_step(recipe: Recipe, step: int, tokens_before: int) -> StepPlan:
+    batch, _ = _batch_at(recipe, tokens_before)
+    tokens = tokens_before + batch * _context(recipe)
+    return StepPlan(batch, _rate(recipe, step, tokens), tokens, step >= recipe.last_step)
+
+
+def tokens_after(recipe: Recipe, steps: int, tokens_before: int = 0) -> int:
+    """The run's tokens after `steps` more steps."""
+    tokens = tokens_before
+    for size, count in _stretches(recipe, tokens_before):
+        taken = steps if count is None else min(steps, count)
+        tokens, steps = tokens + taken * size, steps - taken
+        if not steps:
+            break
+    return tokens
+
+
+def steps_to_reach(recipe: Recipe, tokens: int, tokens_before: int = 0) -> int:
+    """The fewest further steps after which the run has had `tokens`."""
+    steps, left = 0, tokens - tokens_before
+    for size, count in _stretches(recipe, tokens_before):
+        if left <= 0:
+            break
+        needed = -(-left // size)
+        taken = needed if count is None else min(needed, count)
+        steps, left = steps + taken, left - taken * size
+    return steps
+
+
+def warmup_and_decay(recipe: Recipe) -> tuple[int, int, bool]:
+    """Where the rate peaks and where it reaches `min_lr`, and whether both count tokens rather than steps."""
+    if recipe.decay_steps is None and (end := recipe.decay_tokens or recipe.tokens):
+        return recipe.warmup_tokens or tokens_after(recipe, recipe.warmup_steps or 1), end, True
+    peak = recipe.warmup_steps or steps_to_reach(recipe, recipe.warmup_tokens or 1)
+    return peak, recipe.decay_steps or recipe.steps, False
+
+
+def _rate(recipe: Recipe, step: int, tokens: int) -> float:
+    assert recipe.min_lr is not None
+    done, warmup = (tokens, recipe.warmup_tokens) if recipe.warmup_tokens else (step, recipe.warmup_steps or 1)
+    if done <= warmup:
+        return recipe.lr * done / warmup
+    peak, end, in_tokens = warmup_and_decay(recipe)
+    progress = min(max(((tokens if in_tokens else step) - peak) / max(1, end - peak), 0), 1)
+    if recipe.decay == "linear":
+        return recipe.min_lr + (recipe.lr - recipe.min_lr) * (1 - progress)
+    return recipe.min_lr + (recipe.lr - recipe.min_lr) * (1 + math.cos(math.pi * progress)) / 2
+
+
+def _batch_at(recipe: Recipe, tokens: int) -> tuple[int, int | None]:
+    """The batch after `tokens`, and the count at which it next grows. As in Megatron, each size gets equal tokens."""
+    ramp = recipe.batch_ramp
+    if ramp is None or tokens >= ramp.tokens or ramp.start >= recipe.batch:
+        return recipe.batch, None
+    rises = -(-(recipe.batch - ramp.start) // ramp.step)
+    risen = tokens * rises // ramp.tokens
+    return ramp.start + risen * ramp.step, -(-(risen + 1) * ramp.tokens // rises)
+
+
+def _stretches(recipe: Recipe, tokens: int) -> Iterator[tuple[int, int | None]]:
+    """From `tokens` on, each run of equal steps: the tokens of one, and how many. The last run has no end."""
+    while True:
+        batch, grows_at = _batch_at(recipe, tokens)
+        size = batch * _context(recipe)
+        count = None if grows_at is None else -(-(grows_at - tokens) // size)
+        yield size, count
+        if count is None:
+            return
+        tokens += count * size
+
+
+def _context(recipe: Recipe) -> int:
+    assert recipe.context
+    return recipe.context

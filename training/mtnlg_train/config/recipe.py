@@ -1,0 +1,232 @@
+"""The recipe's keys, with their types and defaults."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    SerializerFunctionWrapHandler,
+    TypeAdapter,
+    ValidationError,
+    model_serializer,
+)
+
+from mtnlg.errors import MtnlgError, suggestion
+from mtnlg.parallel.layout import Layout
+from mtnlg.text.tokenizer import SMALLEST_BPE_VOCABULARY
+from mtnlg.utils.validation import NUMBER, Amount, Count, Text, Whole
+
+Fraction = Annotated[float, Field(ge=0, lt=1), NUMBER]
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class DataSource(_Strict):
+    path: Text
+    weight: Amount = 1.0
+    text_key: Text | None = None
+    pair_key: Text | None = None
+    label_key: Text | None = None
+    messages_key: Text | None = None
+    prompt_key: Text | None = None
+    reply_key: Text | None = None
+    skip_long: bool = False
+
+
+class NewVocabulary(_Strict):
+    train: Annotated[int, Field(ge=SMALLEST_BPE_VOCABULARY, le=1 << 24), NUMBER]
+
+
+class BatchRamp(_Strict):
+    """The batch grows from `start` to the recipe's `batch`, `step` sequences at a time, over `tokens` tokens."""
+
+    start: Count
+    step: Count
+    tokens: Count
+
+
+class Recipe(_Strict):
+    """In a job's recipe, the keys whose default follows from other keys are filled in."""
+
+    model: Text | dict[str, Any]
+    tokenizer: Text | NewVocabulary | None = None
+    task: Literal["classify", "regress", "span"] | None = None  # What a BERT is fine-tuned for.
+    data: list[DataSource]
+    data_cache: Text | None = None
+    context: Count | None = None
+    mask_fraction: Annotated[Fraction, Field(gt=0)] = 0.15
+
+    steps: Count  # Follows from `tokens` or `epochs` where one is given.
+    tokens: Count | None = None
+    epochs: Annotated[Amount, Field(gt=0, le=1e9)] | None = None
+    stop_at: Count | None = None
+    batch: Count = 16
+    micro_batch: Count = 1
+    batch_ramp: BatchRamp | None = None
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    loss_scale: Annotated[Amount, Field(ge=1)] = 65536.0  # Where fp16's dynamic scale starts.
+    seed: Whole = 1
+    dropout: Fraction = 0.0  # Of the embedding's output and of each residual branch.
+    attention_dropout: Fraction = 0.0
+    isolate_documents: bool = False
+
+    optimizer: Literal["adamw", "lamb", "sgd"] = "adamw"
+    lr: Amount = 3e-4
+    min_lr: Amount | None = None
+    warmup_steps: Whole | None = None
+    warmup_tokens: Whole | None = None
+    decay: Literal["cosine", "linear"] = "cosine"
+    decay_steps: Count | None = None  # Where the rate reaches min_lr; the run's end if neither is given.
+    decay_tokens: Count | None = None
+    betas: tuple[Fraction, Fraction] = (0.9, 0.95)
+    eps: Annotated[Amount, Field(gt=0)] = 1e-8
+    weight_decay: Amount = 0.1
+    gradient_clipping: Amount = 1.0
+
+    save_every: Count = 500
+    keep: Count | None = None  # The newest checkpoints to keep; None for all.
+    validate_every: Count = 100
+    validation_data: Text | None = None
+    validation_fraction: Fraction = 0.01
+    validation_samples: Count = 64  # With a task, all by default.
+
+    tp: Count = 1
+    pp: Count = 1
+    dp: Count | None = None
+    zero: Annotated[Literal[1, 2, 3], NUMBER] = 1
+    offload: bool = False
+    interleave: Count = 1  # Runs of layers on each pipeline rank.
+    sequence_parallel: bool = False
+    recompute: Literal["none", "selective", "full"] = "none"
+
+    restarts: Whole = 0
+    stall_timeout: Annotated[Amount, Field(gt=0)] | None = None  # Seconds; None follows the run's own step time.
+    max_skipped_steps: Count = 20
+    spike_threshold: Annotated[Amount, Field(gt=0)] | None = None
+    spike_skip: Whole = 0
+
+    tensorboard: bool = True
+    profile: tuple[Count, Count] | None = None  # The first and the last step to trace.
+    memory_check: bool = True
+    evaluate: list[Text] = []
+    evaluate_data: Text | None = None
+    evaluate_limit: Count | None = None
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.tp, self.pp, self.dp or 1)
+
+    @property
+    def last_step(self) -> int:
+        return min(self.steps, self.stop_at or self.steps)
+
+    @model_serializer(mode="wrap")
+    def _with_one_length(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """A saved recipe is read again, and may give its length only once."""
+        return {key: value for key, value in dump(self).items() if key != "steps" or not (self.tokens or self.epochs)}
+
+
+# Units for one length. A recipe gives one, and one on the command line replaces the other in the file.
+UNITS = (("steps", "tokens", "epochs"), ("warmup_steps", "warmup_tokens"), ("decay_steps", "decay_tokens"))
+
+
+@dataclass
+class Draft:
+    """A recipe as written. Checks add to `mistakes` and carry on, so that the user sees them all at once."""
+
+    path: Path
+    given: dict[str, Any]
+    mistakes: list[str] = field(default_factory=list)
+
+    def sound_values(self, optional: Collection[str] = ()) -> dict[str, Any]:
+        """Every key whose value, or default, has the right type. The others become mistakes."""
+        self.refuse_unknown(self.given, Recipe, "")
+        values = {}
+        for key, spec in Recipe.model_fields.items():
+            if key in self.given:
+                count = len(self.mistakes)
+                value = self._value(key, self.given[key])
+                if len(self.mistakes) == count or (key == "data" and value):
+                    values[key] = value
+            elif key in optional:
+                continue
+            elif key == "steps":
+                if self.given.get("tokens") is None and self.given.get("epochs") is None:
+                    self.mistakes.append("steps: missing. Add it to the recipe, or pass steps=... or tokens=...")
+            elif spec.is_required():
+                self.mistakes.append(f"{key}: missing. Add it to the recipe, or pass {key}=...")
+            else:
+                values[key] = spec.default
+        return values
+
+    def refuse_unknown(self, given: dict[str, Any], schema: type[BaseModel], prefix: str) -> dict[str, Any]:
+        """`given`, less the keys that `schema` lacks."""
+        known = schema.model_fields
+        self.mistakes += [f"{prefix}{key}: unknown key. {suggestion(key, known)}" for key in given if key not in known]
+        return {key: value for key, value in given.items() if key in known}
+
+    def typed(self, key: str, kind: Any, value: Any) -> Any:
+        """`value` as a `kind`, or None after noting why it is not one."""
+        try:
+            return TypeAdapter(kind).validate_python(value)
+        except ValidationError as error:
+            for item in error.errors():
+                problem = item["msg"].removeprefix("Value error, ").removeprefix("Input ").partition(", unable to")[0]
+                if item["type"] == "missing":
+                    problem = "missing"
+                elif item["loc"] or not isinstance(value, dict) or item["type"] != "value_error":
+                    problem += f"; got {'nothing' if item['input'] is None else reprlib.repr(item['input'])}"
+                self.mistakes.append(f"{'.'.join(map(str, [key, *item['loc']]))}: {problem}.")
+            return None
+
+    @contextmanager
+    def checking(self, key: str) -> Iterator[None]:
+        try:
+            yield
+        except (MtnlgError, OSError) as error:
+            self.mistakes.append(f"{key}: {error}")
+
+    def raise_mistakes(self) -> None:
+        if count := len(self.mistakes):
+            heading = f"{self.path} has {count} mistake{'s' * (count > 1)}:"
+            raise MtnlgError("\n  - ".join([heading, *self.mistakes]))
+
+    def _value(self, key: str, value: Any) -> Any:
+        # The shape picks the type here, as pydantic would report a failure for each member of a union.
+        if key == "model":
+            return value if isinstance(value, dict) else self.typed(key, Text, value)
+        if key == "tokenizer" and value is not None:
+            return self._mapping(key, NewVocabulary, value) if isinstance(value, dict) else self.typed(key, Text, value)
+        if key == "batch_ramp" and value is not None:
+            if isinstance(value, dict):
+                return self._mapping(key, BatchRamp, value)
+            self.mistakes.append(
+                f"{key}: should be like {{start: 32, step: 32, tokens: 12e9}}; got {reprlib.repr(value)}."
+            )
+            return None
+        if key == "evaluate" and isinstance(value, str):
+            value = [name.strip() for name in value.split(",")]
+        if key == "data":
+            return self._sources(value if isinstance(value, list) else [] if value is None else [value])
+        return self.typed(key, Recipe.model_fields[key].rebuild_annotation(), value)
+
+    def _sources(self, items: list[Any]) -> list[DataSource | None]:
+        if not items:
+            self.mistakes.append("data: names no file. List at least one.")
+        return [
+            self._mapping(f"data.{number}", DataSource, item if isinstance(item, dict) else {"path": item})
+            for number, item in enumerate(items)
+        ]
+
+    def _mapping(self, key: str, schema: type[BaseModel], value: dict[str, Any]) -> Any:
+        return self.typed(key, schema, self.refuse_unknown(value, schema, f"{key}."))

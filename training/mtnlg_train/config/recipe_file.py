@@ -1,0 +1,72 @@
+"""From a YAML file and `key=value` arguments to a recipe's raw values."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from mtnlg.errors import MtnlgError, suggestion
+from mtnlg.utils.files import user_path
+from mtnlg.utils.yaml_file import parse_yaml, yaml_text
+from mtnlg_train.config.recipe import UNITS, Draft
+
+_SHIPPED = Path(__file__).parents[1] / "recipes"
+
+
+def find_recipe(name: str) -> Path:
+    path = user_path(name)
+    shipped = {file.stem: file for file in _SHIPPED.glob("*.yaml")}
+    if path.exists() and not path.is_dir():
+        return path
+    if name in shipped:
+        return shipped[name]
+    if path.is_dir():
+        raise MtnlgError(f"{path} is a folder. Name a recipe file, such as a run folder's recipe.yaml.")
+    raise MtnlgError(f"'{name}' is neither a file nor a shipped recipe. {suggestion(name, shipped)}")
+
+
+def read_recipe(path: Path, overrides: Sequence[str] = ()) -> Draft:
+    mistakes: list[str] = []
+    text = yaml_text(path, "a recipe. Name data files inside a recipe, or as data=FILE.")
+    values = parse_yaml(text, str(path), mistakes)
+    if not isinstance(values, dict):
+        raise MtnlgError(f"{path} must hold `key: value` lines, such as `steps: 100`.")
+    return with_overrides(path, values, overrides, mistakes)
+
+
+def with_overrides(path: Path, values: dict[str, Any], overrides: Sequence[str], mistakes: Sequence[str] = ()) -> Draft:
+    mistakes = list(mistakes)
+    overridden = {override.partition("=")[0] for override in overrides if "=" in override}
+    for key in (key for units in UNITS if overridden.intersection(units) for key in units):
+        values.pop(key, None)
+    for override in overrides:
+        try:
+            _apply(override, values, mistakes)
+        except MtnlgError as error:
+            mistakes.append(str(error))
+    return Draft(path, values, mistakes)
+
+
+def _apply(override: str, values: dict[str, Any], mistakes: list[str]) -> None:
+    key, equals, text = override.partition("=")
+    if not key or not equals:
+        raise MtnlgError(f"'{override}' is not of the form key=value.")
+    value = parse_yaml(text, f"'{override}'", mistakes)
+    names = key.split(".")
+    if names[0] == "data" and len(names) > 1 and names[1].isdecimal() and values.get("data") is not None:
+        # A lone source is short for a list of one, and a path for a mapping.
+        sources = values["data"] if isinstance(values["data"], list) else [values["data"]]
+        values["data"] = [dict(item) if isinstance(item, dict) else {"path": item} for item in sources]
+    holder: Any = values
+    for depth, name in enumerate(names):
+        place: str | int = name
+        if isinstance(holder, list) and name.isdecimal() and int(name) < len(holder):
+            place = int(name)
+        elif not isinstance(holder, dict):
+            parent = ".".join(names[:depth])
+            raise MtnlgError(f"{key}: {parent} has no part '{name}'. Give all of it, as {parent}=...")
+        if depth == len(names) - 1:
+            holder[place] = value
+        else:
+            holder = holder.setdefault(place, {}) if isinstance(holder, dict) else holder[place]

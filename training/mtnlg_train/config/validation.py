@@ -1,0 +1,101 @@
+"""What a recipe's keys may not say together. `values` lacks each key whose own value is at fault."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from mtnlg.config import ModelConfig
+from mtnlg.parallel.layout import Layout
+from mtnlg_train.config.encoder_tasks import task_mistakes
+from mtnlg_train.config.lr_schedule import warmup_and_decay
+from mtnlg_train.config.recipe import UNITS, Recipe
+
+
+def layout_mistakes(values: dict[str, Any], config: ModelConfig | None, resuming: bool = False) -> Iterator[str]:
+    layout = Layout(values.get("tp", 1), values.get("pp", 1), values.get("dp") or 1)
+    if config:
+        yield from (f"{problem}." for problem in layout.problems(config))
+    yield from combination_mistakes(values, config)
+    # Padding makes any batch right. A new run should not plan on that waste, but an old one takes the devices it gets.
+    unit = values.get("micro_batch", 1) * layout.dp
+    if {"batch", "micro_batch"} <= values.keys() and values["batch"] % unit and not resuming:
+        other = "dp" if values["batch"] % layout.dp else "micro_batch"
+        yield (
+            f"batch: {values['batch']} is not a multiple of micro_batch x dp = {values['micro_batch']} x {layout.dp}. "
+            f"Use {(values['batch'] // unit + 1) * unit}, or another {other}."
+        )
+
+
+def setting_mistakes(values: dict[str, Any], config: ModelConfig | None) -> Iterator[str]:
+    for units in UNITS:
+        given = [key for key in units if values.get(key) is not None]
+        yield from (f"{key}: {given[0]} gives the same length in another unit. Keep one." for key in given[1:])
+    if values.get("min_lr") and "lr" in values and values["min_lr"] > values["lr"]:
+        yield f"min_lr: {values['min_lr']} is more than lr ({values['lr']}). Lower it, or raise lr."
+    if config and (values.get("context") or 0) > config.context:
+        yield f"context: {values['context']} is more than the model's {config.context} positions. Lower it."
+    if (ramp := values.get("batch_ramp")) and "batch" in values and ramp.start >= values["batch"]:
+        yield (
+            f"batch_ramp.start: {ramp.start} leaves no room to grow to batch ({values['batch']}). "
+            "Lower it, or turn the ramp off with batch_ramp=null."
+        )
+    if (profile := values.get("profile")) and profile[0] > profile[1]:
+        yield f"profile: the first step, {profile[0]}, comes after the last, {profile[1]}. Swap them."
+    yield from _idle_settings(values)
+    yield from task_mistakes(values, config)
+
+
+def length_key(recipe: Recipe) -> str:
+    return "tokens" if recipe.tokens else "epochs" if recipe.epochs else "steps"
+
+
+def schedule_mistakes(recipe: Recipe) -> Iterator[str]:
+    """For a recipe whose defaults are filled in."""
+    length = length_key(recipe)
+    count = f"steps ({recipe.steps})" if length == "steps" else f"the run's {recipe.steps} steps"
+    for key, step in (("stop_at", recipe.stop_at), ("profile", recipe.profile and recipe.profile[1])):
+        if step and step > recipe.steps:
+            yield f"{key}: {step} is more than {count}. Lower it, or raise {length}."
+    peak, end, in_tokens = warmup_and_decay(recipe)
+    if (recipe.warmup_steps or recipe.warmup_tokens) and peak > end:
+        key = "warmup_tokens" if recipe.warmup_tokens else "warmup_steps"
+        limit = "decay_steps" if recipe.decay_steps else "decay_tokens" if recipe.decay_tokens else length
+        yield (
+            f"{key}: the warm-up takes {peak:,} {'tokens' if in_tokens else 'steps'}, "
+            f"which is more than {limit} ({end:,}). Lower it, or raise {limit}."
+        )
+
+
+def _idle_settings(values: dict[str, Any]) -> Iterator[str]:
+    """A key at its default passes, since a run's saved recipe lists them all."""
+    idle_when: list[tuple[str, tuple[Any, ...], list[str], str]] = [
+        ("optimizer", ("sgd",), ["betas", "eps"], "with optimizer: sgd"),
+        ("precision", ("fp32", "bf16"), ["loss_scale"], "without precision: fp16"),
+        ("spike_threshold", (None,), ["spike_skip"], "without spike_threshold"),
+        ("evaluate", ([],), ["evaluate_data", "evaluate_limit"], "without tasks under evaluate"),
+    ]
+    for switch, off, keys, condition in idle_when:
+        if switch in values and values[switch] in off:
+            for key in keys:
+                if key in values and values[key] != Recipe.model_fields[key].default:
+                    yield f"{key}: has no effect {condition}. Remove it."
+
+
+def combination_mistakes(values: Mapping[str, Any], config: ModelConfig | None) -> Iterator[str]:
+    """`values` are a recipe's keys, of which any may be missing. Each mistake names a combination that works."""
+    pp, zero, interleave = (values.get(key, 1) for key in ("pp", "zero", "interleave"))
+    if zero > 1 and pp > 1:
+        yield (
+            f"zero: stage {zero} needs each micro-batch to end before the next begins, and a pipeline overlaps them. "
+            f"Use zero=1 with pp={pp}, or zero={zero} with pp=1."
+        )
+    if values.get("sequence_parallel") and values.get("tp") == 1:
+        yield "sequence_parallel: there is one tensor rank to divide tokens among. Use tp=2 or more, or turn it off."
+    if interleave > 1 and values.get("pp") == 1:
+        yield f"interleave: {interleave} needs a pipeline. Use interleave=1, or pp=2 or more with zero=1."
+    elif config and pp <= config.layers and pp * interleave > config.layers + 1:
+        yield (
+            f"interleave: pp={pp} x interleave={interleave} is {pp * interleave} stages, but {config.layers} layers "
+            f"and the head fill only {config.layers + 1}. Use interleave={(config.layers + 1) // pp}."
+        )

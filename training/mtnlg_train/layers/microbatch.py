@@ -1,0 +1,92 @@
+"""Samples as tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from mtnlg_data.bert.sample import Passage, PassageSource
+from mtnlg_data.blend import UNSCORED, Blend, SampleId
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """Some samples, as int64 on the host."""
+
+    inputs: torch.Tensor  # [sequences, length]
+    targets: torch.Tensor  # The same shape. UNSCORED counts for nothing.
+    documents: torch.Tensor  # The same shape: each input's document, counted from 0 within its sequence.
+    keys: torch.Tensor  # [sequences]: a hash of the seed and the sample's id, from which its dropout follows.
+
+    @classmethod
+    def read(cls, blend: Blend, samples: Sequence[SampleId]) -> Sequences:
+        inputs, targets, documents = map(torch.from_numpy, blend.rows(samples))
+        keys = torch.tensor([blend.key(sample) for sample in samples], dtype=torch.int64)
+        return cls(inputs, targets, documents, keys)
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    @property
+    def tokens(self) -> int:
+        return self.inputs.numel()
+
+    @property
+    def counts(self) -> tuple[int, ...]:
+        """What the loss's one term is a mean over: the scored tokens."""
+        return (int((self.targets != UNSCORED).sum()),)
+
+    def split(self, count: int, size: int) -> list[Sequences]:
+        """`count` parts of `size` sequences, filled up with unscored ones."""
+
+        def parts(tensor: torch.Tensor, fill: int) -> tuple[torch.Tensor, ...]:
+            filler = tensor.new_full((count * size - len(tensor), *tensor.shape[1:]), fill)
+            return torch.cat([tensor, filler]).split(size)
+
+        columns = parts(self.inputs, 0), parts(self.targets, UNSCORED), parts(self.documents, 0), parts(self.keys, 0)
+        return [Sequences(*part) for part in zip(*columns, strict=True)][:count]
+
+
+_FILLER = Passage(np.zeros(1, np.int64), 1)
+
+
+@dataclass(frozen=True)
+class Passages:
+    """Each keeps its own length: there is no padding."""
+
+    items: Sequence[Passage]
+    keys: Sequence[int]  # A hash of the seed and each sample's id, from which its dropout follows.
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(item.ids) for item in self.items)
+
+    @property
+    def counts(self) -> tuple[int, ...]:
+        """What each term of the loss is a mean over: the masked tokens, and the samples with a target."""
+        return sum(len(item.masked) for item in self.items), sum(bool(item.target) for item in self.items)
+
+    def split(self, count: int, size: int) -> list[Passages]:
+        """`count` parts of up to `size`, each in order of length. One that would be empty has an unscored token."""
+        parts = []
+        for start in range(0, count * size, size):
+            chosen = sorted(range(len(self))[start : start + size], key=lambda number: len(self.items[number].ids))
+            parts.append(Passages([self.items[n] for n in chosen] or [_FILLER], [self.keys[n] for n in chosen] or [-1]))
+        return parts
+
+
+Samples = Sequences | Passages
+
+
+def read_samples(blend: Blend, samples: Sequence[SampleId]) -> Samples:
+    sources = [source for source in blend.sources if isinstance(source, PassageSource)]
+    if not sources:
+        return Sequences.read(blend, samples)
+    keys = list(map(blend.key, samples))
+    return Passages([sources[s.source].passage(s.window, key) for s, key in zip(samples, keys, strict=True)], keys)

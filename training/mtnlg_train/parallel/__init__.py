@@ -1,0 +1,1 @@
+"""Process groups, pipelines, ZeRO and the optimizer."""

@@ -1,0 +1,69 @@
+"""ZeRO gives each data rank a flat fp32 state, which holds at most one run of each parameter. This maps it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from mtnlg.model.linear import Parts
+from mtnlg.parallel.groups import TensorGroup
+from mtnlg.parallel.sharding import Piece
+from mtnlg_train.parallel.master_weights import FlatState
+
+
+@dataclass(frozen=True)
+class Fragment:
+    """The elements of one flattened parameter that this data rank updates, and where they lie in its flat state."""
+
+    elements: range
+    offset: int
+
+
+@dataclass(frozen=True)
+class Span:
+    """The part of a fragment that lies in one piece, from that piece's element `first` on."""
+
+    name: str
+    piece: Piece
+    first: int
+    flat: slice
+
+
+class Partition:
+    def __init__(self, parts: Parts, fragments: dict[str, Fragment], data_group: TensorGroup) -> None:
+        self._parts, self._fragments, self._group = parts, fragments, data_group
+
+    def holds(self, name: str) -> bool:
+        return bool(self._fragments[name].elements)
+
+    def spans(self) -> Iterator[Span]:
+        for name, fragment in self._fragments.items():
+            shard = self._parts.shard(name)
+            row = math.prod(shard.shape[1:])
+            for piece in shard.pieces:  # Only rows are ever fused, so each piece is contiguous.
+                begin, end = piece.local[0].start * row, piece.local[0].stop * row
+                start, stop = max(begin, fragment.elements.start), min(end, fragment.elements.stop)
+                if start < stop:
+                    shift = fragment.offset - fragment.elements.start
+                    yield Span(name, piece, start - begin, slice(start + shift, stop + shift))
+
+    def read(self, name: str, flat: FlatState) -> torch.Tensor:
+        """This tensor rank's shard of `name`, from every data rank's `flat`. They must all call this together."""
+        shape, elements = self._parts.shard(name).shape, self._fragments[name].elements
+        if self._group.size == 1:
+            return flat[self._run(name)].view(shape)
+        whole = torch.zeros(math.prod(shape), device=self._parts.device)
+        whole[elements.start : elements.stop] = flat[self._run(name)]
+        self._group.all_reduce(whole.view(torch.int32))  # As integers, every bit survives, even of -0.0.
+        return whole.view(shape)
+
+    def write(self, name: str, flat: FlatState, shard: torch.Tensor) -> None:
+        elements = self._fragments[name].elements
+        flat[self._run(name)] = shard.flatten()[elements.start : elements.stop]
+
+    def _run(self, name: str) -> slice:
+        fragment = self._fragments[name]
+        return slice(fragment.offset, fragment.offset + len(fragment.elements))

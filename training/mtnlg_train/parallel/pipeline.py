@@ -1,0 +1,112 @@
+"""Runs micro-batches through this rank's chunks, and passes hidden states and their gradients between ranks."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+
+from mtnlg_train.config.buffer_sizes import SENDS_IN_FLIGHT
+from mtnlg_train.layers.microbatch import Samples
+from mtnlg_train.parallel.pipeline_schedule import FORWARD_KINDS, Action, Kind, pipeline_order
+from mtnlg_train.parallel.process_groups import Grid
+from mtnlg_train.parallel.zero import Zero
+
+_Transfer = tuple[torch.Tensor, dist.Work]
+
+
+def run_pipeline(
+    zero: Zero, grid: Grid, micro_batches: Sequence[Samples], factors: Sequence[float] | None
+) -> torch.Tensor:
+    """Each term's sum of losses, or 0 on a rank without the head. `factors` weigh them for the backward pass."""
+    actions = pipeline_order(grid.layout.pp, len(zero.chunks), grid.pp_rank, len(micro_batches))
+    for chunk in zero.chunks:
+        chunk.train(factors is not None)
+    run = _Run(zero, grid, micro_batches, factors)
+    with torch.set_grad_enabled(factors is not None):
+        for action in actions:
+            if factors is not None or action.kind in FORWARD_KINDS:
+                run.perform(action)
+    run.await_sends(0)
+    return run.loss
+
+
+class _Run:
+    """Every rank reads the same sequences, so each knows the shape of what it receives, whatever came before."""
+
+    def __init__(
+        self, zero: Zero, grid: Grid, micro_batches: Sequence[Samples], factors: Sequence[float] | None
+    ) -> None:
+        self._zero, self._grid, self._micro_batches, self._factors = zero, grid, micro_batches, factors
+        line = grid.ranks[:, grid.dp_rank, grid.tp_rank].tolist()
+        self._previous, self._next = line[grid.pp_rank - 1], line[(grid.pp_rank + 1) % len(line)]
+        self._arriving: dict[Action, _Transfer] = {}  # These two are keyed by the action that will use the tensor.
+        self._leaving: dict[Action, torch.Tensor] = {}
+        self._passes: dict[Action, tuple[torch.Tensor | None, torch.Tensor]] = {}  # Input and output, until backward.
+        self._sends: deque[_Transfer] = deque()
+        self.loss = torch.zeros(len(micro_batches[0].counts), dtype=torch.float64, device=grid.device)
+
+    def perform(self, action: Action) -> None:
+        match action.kind:
+            case Kind.RECEIVE_INPUT:
+                self._receive(action._replace(kind=Kind.FORWARD), self._previous)
+            case Kind.FORWARD:
+                self._forward(action)
+            case Kind.SEND_OUTPUT:
+                self._send(action, self._next)
+            case Kind.RECEIVE_GRADIENT:
+                self._receive(action._replace(kind=Kind.BACKWARD), self._next)
+            case Kind.BACKWARD:
+                self._backward(action)
+            case Kind.SEND_GRADIENT:
+                self._send(action, self._previous)
+
+    def await_sends(self, left: int) -> None:
+        while len(self._sends) > left:
+            self._sends.popleft()[1].wait()
+
+    def _forward(self, action: Action) -> None:
+        stage = self._zero.chunks[action.chunk].model.stage
+        hidden = None if stage.first else self._arrived(action).requires_grad_(self._factors is not None)
+        promised = self._factors[0] if self._factors else None
+        output = self._zero.forward(action.chunk, hidden, self._micro_batches[action.micro_batch], promised)
+        if stage.last:
+            self.loss += output.detach()
+        else:
+            self._leaving[action._replace(kind=Kind.SEND_OUTPUT)] = output.detach()
+        if self._factors is not None:
+            if stage.last:
+                output = torch.stack(
+                    [x * factor for x, factor in zip(output.view(-1), self._factors, strict=True)]
+                ).sum()
+            self._passes[action._replace(kind=Kind.BACKWARD)] = hidden, output
+
+    def _backward(self, action: Action) -> None:
+        hidden, output = self._passes.pop(action)
+        gradient = None if self._zero.chunks[action.chunk].model.stage.last else self._arrived(action)
+        self._zero.backward(output, gradient, action.chunk == 0 and action.micro_batch == len(self._micro_batches) - 1)
+        if hidden is not None:
+            assert hidden.grad is not None
+            self._leaving[action._replace(kind=Kind.SEND_GRADIENT)] = hidden.grad
+
+    def _receive(self, user: Action, source: int) -> None:
+        chunk = self._zero.chunks[user.chunk]
+        shape = chunk.hidden_shape(self._micro_batches[user.micro_batch].tokens)
+        tensor = torch.empty(shape, dtype=chunk.model.parts.dtype, device=self._grid.device)
+        work = dist.irecv(tensor, source)
+        assert work is not None
+        self._arriving[user] = tensor, work
+
+    def _arrived(self, action: Action) -> torch.Tensor:
+        tensor, work = self._arriving.pop(action)
+        work.wait()
+        return tensor
+
+    def _send(self, action: Action, destination: int) -> None:
+        tensor = self._leaving.pop(action).contiguous()
+        work = dist.isend(tensor, destination)
+        assert work is not None
+        self._sends.append((tensor, work))
+        self.await_sends(SENDS_IN_FLIGHT)

@@ -1,0 +1,48 @@
+"""The process groups, all cut from one grid of ranks."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from mtnlg.parallel.groups import DistributedGroup
+from mtnlg.parallel.layout import Layout
+
+
+class Grid:
+    """Ranks count along tp first, then dp, then pp, so that a tensor group stays inside a host."""
+
+    def __init__(self, layout: Layout, device: torch.device) -> None:
+        self.layout, self.device, self.rank = layout, device, dist.get_rank()
+        self.ranks = torch.arange(layout.ranks).view(layout.pp, layout.dp, layout.tp)
+        self.pp_rank, self.dp_rank, self.tp_rank = (self.ranks == self.rank).nonzero()[0].tolist()
+        self.world = DistributedGroup()
+        self.tensor_group = self.group_of(self.ranks.flatten(0, 1))
+        self.data_group = self.group_of(self.ranks.transpose(1, 2).flatten(0, 1))
+        self.tensor, self.data = DistributedGroup(self.tensor_group), DistributedGroup(self.data_group)
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def group_of(self, members: torch.Tensor) -> dist.ProcessGroup | None:
+        """Make a group of each row, and return this rank's. All ranks must call this together."""
+        group: dist.ProcessGroup | None = dist.new_subgroups_by_enumeration(members.tolist())[0]
+        return group
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's `value` on the leader, and nothing on the others. It travels as JSON, not as a pickle."""
+        data = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
+        size = torch.tensor(len(data), device=self.device)
+        self.world.all_reduce(size, "max")
+        padded = torch.full((int(size),), ord(" "), dtype=torch.uint8, device=self.device)
+        padded[: len(data)] = data
+        received = [torch.empty_like(padded) for _ in range(self.layout.ranks)] if self.leads else None
+        dist.gather(padded, received, dst=0)
+        return [json.loads(item.cpu().numpy().tobytes()) for item in received or []]
+
+    def barrier(self) -> None:
+        dist.barrier(device_ids=[self.device.index] if self.device.type == "cuda" else None)  # Or NCCL guesses.

@@ -1,0 +1,328 @@
+"""DeepSpeed's ZeRO and its pipeline schedule. No other module imports DeepSpeed or touches its private parts.
+
+Clipping, loss scaling and the decision to skip a step are ours: DeepSpeed's norm would count a repeated KV head twice.
+"""
+
+from __future__ import annotations
+
+import importlib
+import io
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
+from types import SimpleNamespace
+from typing import Any, Protocol
+from unittest import mock
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
+from deepspeed.runtime.pipe.schedule import TrainSchedule
+from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
+from torch import nn
+
+from mtnlg.parallel.sharding import HEAD_OUTPUT, sharding_table
+from mtnlg_train.config.buffer_sizes import BUCKET_ELEMENTS
+from mtnlg_train.config.recipe import Recipe
+from mtnlg_train.layers.model_chunk import Chunk
+from mtnlg_train.parallel.flat_partition import Fragment
+from mtnlg_train.parallel.master_weights import FlatState, SplitMaster
+from mtnlg_train.parallel.optimizer import VECTOR_ELEMENTS
+from mtnlg_train.parallel.process_groups import Grid
+from mtnlg_train.parallel.replicated_grads import tied_across_stages
+
+Update = Callable[[torch.Tensor], object]  # Changes the master weights, given their gradient.
+
+
+# DeepSpeed's optimizers import Muon, which we never run. Wrapping it in torch.compile would cost every rank seconds.
+with mock.patch("deepspeed.runtime.compiler.compile", return_value=lambda function: function):
+    importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
+
+
+class Zero(Protocol):
+    """Holds a rank's chunks, and shares their fp32 state among the data ranks."""
+
+    chunks: list[Chunk]
+    parameters: dict[str, nn.Parameter]
+    master: FlatState  # This data rank's flat fp32 weights.
+
+    def fragment(self, name: str) -> Fragment: ...
+
+    def forward(self, chunk: int, *inputs: Any) -> torch.Tensor: ...
+
+    def backward(self, output: torch.Tensor, gradient: torch.Tensor | None, ends_step: bool) -> None: ...
+
+    def step(self, update: Update) -> None:
+        """Sum the gradients over the data ranks and call `update`; or, if they are not finite, perhaps on no rank."""
+
+    def publish_master(self) -> None:
+        """Make the model's weights those of `master`."""
+
+    def gathered(self, name: str) -> AbstractContextManager[object]:
+        """Within this, the parameter has its values. All data ranks must enter together."""
+
+
+def start_zero(build: Callable[[], list[Chunk]], recipe: Recipe, grid: Grid) -> Zero:
+    # On a CPU, start-up would compile this operator, which training never calls.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.utils.logger.setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)  # DeepSpeed's calls.
+    deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
+    stages: dict[int, Callable[..., Zero]] = {1: _Zero1, 2: _Zero2, 3: _Zero3}
+    with redirect_stdout(io.StringIO()):
+        return stages[recipe.zero](build, recipe, grid)
+
+
+def pipeline_instructions(pp: int, pp_rank: int, micro_batches: int) -> list[str]:
+    """The names of one stage's instructions under one-forward-one-backward, in order."""
+    return [instruction.name for step in TrainSchedule(micro_batches, pp, pp_rank) for instruction in step]
+
+
+class _Delegate(torch.optim.Optimizer):
+    """What DeepSpeed takes for the optimizer. It replaces the one group of parameters by the flat partition."""
+
+    update: Update
+
+    def __init__(self, parameters: dict[str, nn.Parameter]) -> None:
+        super().__init__(parameters.values(), {"lr": 0.0})
+
+    def step(self, closure: Any = None) -> Any:
+        self.update(self.param_groups[0]["params"][0].grad)
+
+
+class _AlignedBuffers(BF16_Optimizer):
+    """Starts each data rank's partition on a whole vector, so that all take the same path through a fused kernel."""
+
+    def _flatten_dense_tensors_aligned(self, tensor_list: list[torch.Tensor], alignment: int) -> Any:
+        return super()._flatten_dense_tensors_aligned(tensor_list, alignment * VECTOR_ELEMENTS)
+
+
+class _Zero1:
+    """The flat buffers of DeepSpeed's mixed-precision ZeRO-1, which serve every precision.
+
+    Gradients add up in place in its fp32 buffer, so its engine, which would copy and measure them, is not needed.
+    """
+
+    def __init__(self, build: Callable[[], list[Chunk]], recipe: Recipe, grid: Grid) -> None:
+        self.chunks, self._grid = build(), grid
+        self.parameters = _parameters(self.chunks)
+        self._flat = flat = _AlignedBuffers(
+            _Delegate(self.parameters),
+            {parameter: name for name, parameter in self.parameters.items()},
+            SimpleNamespace(enabled=True, immediate_grad_update=False),
+            dp_process_group=grid.data_group,
+            grad_acc_dtype=torch.float32,
+        )
+        (master,), (gradients,) = flat.fp32_groups_flat_partition, flat.fp32_groups_gradients
+        self._fragments = {name: _flat_fragment(parameter) for name, parameter in self.parameters.items()}
+        for parameter, gradient in zip(self.parameters.values(), gradients, strict=True):
+            vars(parameter)["main_grad"] = gradient.view(parameter.shape)
+            vars(parameter)["_hp_mapping"] = None  # It pins the old master.
+            parameter.register_post_accumulate_grad_hook(_add_to_main_grad)
+        self.master = _smallest_master(master, flat.bf16_partitioned_groups[0][grid.dp_rank].data, recipe.offload)
+        config, pp = self.chunks[0].model.parts.config, grid.layout.pp
+        self._tied = [p for name, p in self.parameters.items() if tied_across_stages(config, name, pp)]
+        if tied_across_stages(config, HEAD_OUTPUT, pp):
+            self._ends = grid.group_of(grid.ranks[[0, -1]].flatten(1).T)
+
+    def fragment(self, name: str) -> Fragment:
+        return self._fragments[name]
+
+    def forward(self, chunk: int, *inputs: Any) -> torch.Tensor:
+        output: torch.Tensor = self.chunks[chunk](*inputs)
+        return output
+
+    def backward(self, output: torch.Tensor, gradient: torch.Tensor | None, ends_step: bool) -> None:
+        output.backward(gradient)
+
+    def step(self, update: Update) -> None:
+        (whole,), (mine,) = self._flat.fp32_groups_gradients_flat, self._flat.fp32_groups_gradient_flat_partition
+        self._sum_tied_gradients()
+        if self._grid.layout.dp > 1 and whole.is_cuda:
+            dist.reduce_scatter_tensor(mine, whole, group=self._grid.data_group)
+        else:
+            self._grid.data.all_reduce(whole)  # gloo's reduce-scatter is this too, on a copy.
+        update(mine)
+        self.publish_master()
+        whole.zero_()
+
+    def publish_master(self) -> None:
+        partitions, group = [part.data for part in self._flat.bf16_partitioned_groups[0]], self._grid.data_group
+        if isinstance(self.master, torch.Tensor):
+            partitions[self._grid.dp_rank].copy_(self.master)
+        if len(partitions) > 1 and self._grid.device.type == "cuda":
+            dist.all_gather_into_tensor(self._flat.bf16_groups_flat[0].data, partitions[self._grid.dp_rank], group)
+        elif len(partitions) > 1:  # gloo's all-gather would hold a second copy of all the weights.
+            sends = [dist.broadcast(part, group=group, group_src=n, async_op=True) for n, part in enumerate(partitions)]
+            for send in sends:
+                send.wait()
+
+    def gathered(self, name: str) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def _sum_tied_gradients(self) -> None:
+        for parameter in self._tied:
+            dist.all_reduce(vars(parameter)["main_grad"], group=self._ends)
+
+
+class _Zero2:
+    """DeepSpeed's engine, which shares out the gradients during each backward pass."""
+
+    def __init__(self, build: Callable[[], list[Chunk]], recipe: Recipe, grid: Grid) -> None:
+        if recipe.precision == "fp16" and grid.device.type == "cpu":  # It would ask for fp16 instructions.
+            deepspeed.get_accelerator().is_fp16_supported = lambda: True
+        self._grid, self._groups = grid, _groups(grid)
+        self.chunks = self._build(build, recipe)
+        self.parameters = _parameters(self.chunks)
+        table = sharding_table(self.chunks[0].model.parts.config)
+        for name, parameter in self.parameters.items():
+            # DeepSpeed skips a step when its own norm is not finite. This makes that norm see every shard.
+            vars(parameter)["tensor_model_parallel"] = table[name].axis is not None
+        self._delegate, settings = _Delegate(self.parameters), _settings(recipe, grid)
+        settings["zero_optimization"] |= self._options(recipe)
+        self._engine, self._flat, *_ = deepspeed.initialize(
+            model=self.chunks[0], optimizer=self._delegate, mpu=self._groups, config=settings
+        )
+        self.master: FlatState = self._master().detach()
+
+    def fragment(self, name: str) -> Fragment:
+        return _flat_fragment(self.parameters[name])
+
+    def forward(self, chunk: int, *inputs: Any) -> torch.Tensor:
+        output: torch.Tensor = self._engine(*inputs)
+        return output
+
+    def backward(self, output: torch.Tensor, gradient: torch.Tensor | None, ends_step: bool) -> None:
+        # Left to count micro-batches itself, DeepSpeed goes wrong when the batch changes.
+        self._engine.set_gradient_accumulation_boundary(ends_step)
+        self._engine.backward(output)
+
+    def step(self, update: Update) -> None:
+        self._delegate.update = lambda mean: update(mean.mul_(self._grid.layout.dp))
+        self._engine.step()
+        if self._engine.zero_optimization_stage() == 2:  # With offload, a skipped step's sums would stay for good.
+            self._flat.averaged_gradients = dict.fromkeys(self._flat.averaged_gradients)
+
+    def publish_master(self) -> None:
+        self._flat.update_lp_params()
+
+    def gathered(self, name: str) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def _build(self, build: Callable[[], list[Chunk]], recipe: Recipe) -> list[Chunk]:
+        return build()
+
+    def _options(self, recipe: Recipe) -> dict[str, Any]:
+        return {"compute_grad_norm": recipe.offload}  # Offload insists on it.
+
+    def _master(self) -> torch.Tensor:
+        master: torch.Tensor = self._flat.single_partition_of_fp32_groups[0]
+        return master
+
+
+class _Zero3(_Zero2):
+    """Each parameter is cut into equal parts too, and is whole only while its module runs."""
+
+    def fragment(self, name: str) -> Fragment:
+        parameter = self.parameters[name]
+        _, offset, size = self._flat.grad_position[self._flat.get_param_id(parameter)]
+        start, count = size * self._grid.dp_rank, vars(parameter)["ds_numel"]
+        return Fragment(range(min(start, count), min(start + size, count)), offset)
+
+    def publish_master(self) -> None:
+        self._flat._partition_all_parameters()
+        self._flat._reassign_or_swap_out_partitioned_parameters(0)
+
+    @contextmanager
+    def gathered(self, name: str) -> Iterator[None]:
+        if vars(self.parameters[name])["ds_status"] is ZeroParamStatus.INFLIGHT:
+            self._flat._partition_all_parameters()  # Validation prefetches for a backward pass that never comes.
+        with deepspeed.zero.GatheredParameters(self.parameters[name]):
+            yield
+
+    def _build(self, build: Callable[[], list[Chunk]], recipe: Recipe) -> list[Chunk]:
+        """Cuts each parameter as soon as it is made, so that the whole model never has to fit."""
+        with deepspeed.zero.Init(
+            data_parallel_group=self._grid.data_group,
+            mem_efficient_linear=False,
+            config_dict_or_path=_settings(recipe, self._grid),
+            mpu=self._groups,
+        ):
+            return build()
+
+    def _options(self, recipe: Recipe) -> dict[str, Any]:
+        hidden = self.chunks[0].model.parts.config.hidden
+        return {
+            "sub_group_size": 1 << 62,  # One flat partition.
+            "memory_efficient_linear": False,
+            "stage3_param_persistence_threshold": 10 * hidden,  # Norms and biases stay whole.
+            "stage3_prefetch_bucket_size": 4 * hidden * hidden // self._grid.layout.tp,
+            "stage3_max_reuse_distance": 0,
+        }
+
+    def _master(self) -> torch.Tensor:
+        master: torch.Tensor = self._flat.fp32_partitioned_groups_flat[0]
+        return master
+
+
+def _parameters(chunks: Sequence[Chunk]) -> dict[str, nn.Parameter]:
+    return {name: parameter for chunk in chunks for name, parameter in chunk.model.named_parameters()}
+
+
+def _smallest_master(made: torch.Tensor, working: torch.Tensor, offload: bool) -> FlatState:
+    """Moves or frees the fp32 copy that DeepSpeed has `made` of this rank's `working` weights."""
+    if offload:
+        made.data = made.data.cpu().pin_memory() if made.is_cuda else made.data
+    elif working.dtype == torch.float32:
+        made.data = working
+    elif working.dtype == torch.bfloat16:
+        made.data = made.new_empty(0)
+        return SplitMaster(working)
+    return made.detach()
+
+
+def _add_to_main_grad(parameter: torch.Tensor) -> None:
+    if parameter.grad is not None:
+        vars(parameter)["main_grad"].add_(parameter.grad)
+        parameter.grad = None
+
+
+def _flat_fragment(parameter: nn.Parameter) -> Fragment:
+    mapping = vars(parameter)["_hp_mapping"]
+    if mapping is None:
+        return Fragment(range(0), 0)
+    own = mapping.lp_fragment_address
+    return Fragment(range(own.start, own.start + own.numel), mapping.hp_fragment_address.start)
+
+
+def _groups(grid: Grid) -> SimpleNamespace:
+    """The grid, as DeepSpeed asks for it where there is no pipeline."""
+    return SimpleNamespace(
+        get_model_parallel_group=lambda: grid.tensor_group,
+        get_model_parallel_rank=lambda: grid.tp_rank,
+        get_model_parallel_world_size=lambda: grid.layout.tp,
+        get_data_parallel_group=lambda: grid.data_group,
+        get_data_parallel_rank=lambda: grid.dp_rank,
+        get_data_parallel_world_size=lambda: grid.layout.dp,
+    )
+
+
+def _settings(recipe: Recipe, grid: Grid) -> dict[str, Any]:
+    bucket = BUCKET_ELEMENTS[grid.device.type]
+    zero: dict[str, Any] = {"stage": recipe.zero, "reduce_bucket_size": bucket, "allgather_bucket_size": bucket}
+    if recipe.offload:
+        zero["offload_optimizer"] = {"device": "cpu", "pin_memory": grid.device.type == "cuda"}
+    return {
+        "train_micro_batch_size_per_gpu": recipe.micro_batch,
+        "gradient_accumulation_steps": 1,
+        "gradient_clipping": 0.0,
+        "zero_optimization": zero,
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,
+        "bf16": {"enabled": recipe.precision == "bf16"},
+        "fp16": {"enabled": recipe.precision == "fp16", "loss_scale": 1.0},
+        "data_types": {"grad_accum_dtype": "fp32"},
+        "communication_data_type": "fp32",
+    }

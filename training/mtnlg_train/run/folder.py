@@ -1,0 +1,231 @@
+"""A run folder: its version, the effective recipe, metrics.jsonl and checkpoints/."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import os
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, ValidationError
+
+from mtnlg.checkpoint.manifest import MANIFEST, Manifest, NewerFormat, read_manifest
+from mtnlg.checkpoint.runs import CHECKPOINTS, keep_newest, saved_steps, step_folder
+from mtnlg.errors import MtnlgError
+from mtnlg.loader import ModelSource
+from mtnlg.utils.files import discard_unfinished, read_json_object
+from mtnlg.utils.validation import describe
+from mtnlg_train.config.recipe import NewVocabulary, Recipe
+from mtnlg_train.console import warn
+from mtnlg_train.run import lock
+from mtnlg_train.run.loss_scaler import Counters
+
+VERSION = 1
+MARKER, RECIPE, METRICS = "run.json", "recipe.yaml", "metrics.jsonl"
+_FORMAT = "mtnlg-run"
+
+
+class TrainingState(BaseModel):
+    """What a checkpoint's manifest holds for the trainer."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    step: PositiveInt
+    tokens: PositiveInt
+    data: dict[str, Any]
+    # The recipe keys that cannot change during a run.
+    model: str | dict[str, Any]
+    tokenizer: str | NewVocabulary | None
+    optimizer: str
+    counters: Counters | None = None
+    skipped_in_a_row: NonNegativeInt = 0
+    recent_losses: tuple[float, ...] = ()  # What a spike is measured against.
+
+
+@dataclass(frozen=True)
+class Saved:
+    run: Path
+    source: ModelSource
+    state: TrainingState
+
+
+def default_run_path(recipe: Path) -> Path:
+    """A run's own recipe resumes that run."""
+    is_effective_recipe = recipe.name == RECIPE and recipe.with_name(MARKER).is_file()
+    return recipe.parent if is_effective_recipe else Path("runs") / recipe.stem
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+    owner: str = field(default_factory=lambda: uuid.uuid4().hex, compare=False)  # This launch's name in the lease.
+
+    def newest(self, damaged: dict[int, str] | None = None) -> Saved | None:
+        """Where to resume; None for a new run. Steps in `damaged` are passed over; any that do not open join them."""
+        self._check_is_ours()
+        damaged = {} if damaged is None else damaged
+        for step in reversed(self._steps()):
+            if step in damaged:
+                continue
+            try:
+                source = self._open(step)
+            except NewerFormat:
+                raise
+            except MtnlgError as error:
+                damaged[step] = str(error)
+            else:
+                return self._with_state(*source)
+        if damaged:  # Starting afresh would overwrite what a new copy might mend.
+            raise MtnlgError(
+                f"{damaged[max(damaged)]} No earlier checkpoint verifies; "
+                f"to start the run afresh, remove {self.path / CHECKPOINTS}."
+            )
+        return None
+
+    def has_begun(self) -> bool:
+        return (self.path / MARKER).is_file()
+
+    def saved_at(self, step: int) -> Saved:
+        return self._with_state(*self._open(step))
+
+    @contextmanager
+    def claimed(self, step: int) -> Iterator[None]:
+        """Keep other launches out of a run that stands at `step`."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        with lock.held(self.path, self.owner):
+            if max(saved_steps(self.path), default=0) > step and (saved := self.newest()) and saved.state.step > step:
+                raise MtnlgError(f"Another mtnlg-train has just moved {self.path} on. Run the same command again.")
+            yield
+
+    def holder(self) -> str | None:
+        """The launch that has the folder, as this host sees it."""
+        with suppress(OSError):  # A listing makes NFS forget that it has seen no such name.
+            for folder in (self.path.parent, self.path):
+                list(folder.iterdir())
+        found = lock.read_lease(self.path)
+        return found.owner if found else None
+
+    def require_held(self) -> None:
+        lock.require_held(self.path, self.owner)
+
+    def begin(self, recipe: Recipe, step: int) -> None:
+        """Record the recipe, and drop what a stopped launch left beyond `step`."""
+        for staging in (self.path / CHECKPOINTS).glob(".step-*.partial"):  # First, as it may be filling the disk.
+            with self._deleting():
+                discard_unfinished(staging.with_name(staging.stem.removeprefix(".")))
+        self.replace(MARKER, json.dumps({"format": _FORMAT, "version": VERSION}) + "\n")
+        self.replace(RECIPE, yaml.safe_dump(recipe.model_dump(mode="json", exclude_none=True), sort_keys=False))
+        self.forget_after(step)
+
+    def forget_after(self, step: int) -> None:
+        with self._writing(), (self.path / METRICS).open("a+b") as metrics:
+            metrics.seek(0)
+            size = 0
+            for line in metrics:
+                if not line.endswith(b"\n") or _step_of(line) > step:
+                    break
+                size += len(line)
+            metrics.truncate(size)
+
+    def record(self, metrics: Mapping[str, Any], sync: bool) -> None:
+        with self._writing(), (self.path / METRICS).open("a", encoding="utf-8") as file:
+            file.write(json.dumps(metrics) + "\n")
+            if sync:
+                file.flush()
+                os.fsync(file.fileno())
+
+    def replace(self, name: str, text: str) -> None:
+        partial = self.path / f".{name}.partial"
+        with self._writing():
+            with partial.open("w", encoding="utf-8") as file:
+                file.write(text)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(self.path / name)
+
+    def set_aside(self, step: int) -> Path:
+        """Keep a damaged checkpoint under a name that nothing takes for a checkpoint."""
+        folder = self._steps()[step]
+        names = (folder.with_suffix(f".damaged{number or ''}") for number in itertools.count())
+        with self._writing():
+            return folder.rename(next(name for name in names if not name.exists()))
+
+    def keep_newest(self, count: int | None) -> None:
+        if count:
+            with self._deleting():
+                keep_newest(self.path, count)
+
+    @contextmanager
+    def _deleting(self) -> Iterator[None]:
+        """It may fail without ending the run: NFS keeps a folder for as long as someone has a file of it open."""
+        try:
+            self.require_held()
+            yield
+        except OSError as error:
+            warn(f"Could not delete an old checkpoint in {self.path / CHECKPOINTS} ({error}). Training goes on.")
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            self.require_held()
+            yield
+        except OSError as error:
+            raise MtnlgError(
+                f"Could not write in {self.path}: {error.strerror or error}. "
+                "Its checkpoints are intact; mend that and run the same command."
+            ) from error
+
+    def _steps(self) -> dict[int, Path]:
+        """With or without a manifest. A save never leaves a step without one, but a copy can."""
+        numbered = ((folder.name.removeprefix("step-"), folder) for folder in (self.path / CHECKPOINTS).glob("step-*"))
+        return dict(sorted((int(number), folder) for number, folder in numbered if number.isdecimal()))
+
+    def _open(self, step: int) -> tuple[ModelSource, Manifest]:
+        folder = self._steps().get(step, step_folder(self.path, step))
+        if not (folder / MANIFEST).is_file():
+            raise MtnlgError(f"{folder} has no {MANIFEST}. Copy it again.")
+        manifest = read_manifest(folder)
+        source = ModelSource(folder, "mtnlg", manifest.model)
+        if source.tokenizer() is None:
+            raise MtnlgError(f"{folder} has lost its tokenizer. Copy it again.")
+        return source, manifest
+
+    def _with_state(self, source: ModelSource, manifest: Manifest) -> Saved:
+        try:
+            return Saved(self.path, source, TrainingState.model_validate(manifest.training or {}))
+        except ValidationError as error:
+            raise MtnlgError(
+                f"{source.folder} has no training position to resume from ({describe(error, 1)}). "
+                "Move it out of the run, or name it as the model of a new run."
+            ) from error
+
+    def _check_is_ours(self) -> None:
+        if self.path.exists() and not self.path.is_dir():
+            raise MtnlgError(f"{self.path} is a file. Name a folder.")
+        if self.path.name == CHECKPOINTS and self.path.with_name(MARKER).is_file():
+            raise MtnlgError(f"{self.path} holds a run's checkpoints. Name the run itself, {self.path.parent}.")
+        if (self.path / MARKER).exists():
+            marker = read_json_object(self.path / MARKER)
+            if marker.get("format") != _FORMAT:
+                raise MtnlgError(f"{self.path / MARKER} was not written by mtnlg-train. Choose another folder.")
+            if marker.get("version") != VERSION:
+                raise MtnlgError(
+                    f"{self.path} has format version {marker.get('version')!r}, and this mtnlg reads version "
+                    f"{VERSION}. Upgrade mtnlg."
+                )
+        elif taken := [name for name in (RECIPE, METRICS, MANIFEST, "config.json") if (self.path / name).exists()]:
+            raise MtnlgError(f"{self.path} is not a run folder, and already holds {taken[0]}. Choose another folder.")
+
+
+def _step_of(line: bytes) -> int:
+    """0 for a line that is not ours, which is then kept."""
+    try:
+        return int(json.loads(line)["step"])
+    except (ValueError, KeyError, TypeError):
+        return 0

@@ -1,0 +1,1 @@
+"""`--verify`: one layout compared with plain torch."""

@@ -1,0 +1,169 @@
+"""`--verify`: a few steps in the asked layout and in plain torch, side by side."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from mtnlg.errors import MtnlgError
+from mtnlg.parallel import regions
+from mtnlg.parallel.sharding import Entry, parameter_count, stored_entries
+from mtnlg_data.indexed_dataset import IndexedDataset
+from mtnlg_train.config.lr_schedule import plan_step
+from mtnlg_train.console import say
+from mtnlg_train.job import Job
+from mtnlg_train.layers.microbatch import Samples, read_samples
+from mtnlg_train.parallel.master_weights import FlatState
+from mtnlg_train.parallel.process_groups import Grid
+from mtnlg_train.trainer import StepResult, Trainer
+from mtnlg_train.verify.reference import Reference
+
+_STEPS = 3
+_LARGEST_WHOLE_MODEL = 200_000_000  # Parameters. The leader holds a whole copy, at 24 bytes each, beside its own part.
+_LOWEST_RATE = 1e-5  # A long warm-up's first updates would be lost in rounding, right or wrong.
+_LOWEST_LAMB_RATE = 1e-3  # Its rate is relative to the weights.
+_SMALLEST_UPDATE = 1e-5  # Relative to the weights. Below this, fp32's rounding of the weights dominates.
+_SMALLEST_GRADIENT = 1e-4  # Relative to the whole. Some are 0 but for rounding, such as that of the span head's bias.
+
+_LOSS, _NORM, _WHOLE, _UPDATE = "loss", "gradient norm", "whole gradient", "weight update"
+_FP32_LIMITS, _FP32_GRADIENT_LIMIT = {_LOSS: 1e-4, _UPDATE: 0.1}, 5e-3
+_MATRIX = "matrix update"  # LAMB's worst. The ratio of a part of a matrix would be only a few percent off.
+_16_BIT_LIMITS = {_LOSS: 0.25, _NORM: 0.25, _WHOLE: 0.4}
+
+
+def verify(asked: Job, grid: Grid) -> None:
+    """Always in fp32 first: 16-bit rounding alone can move one parameter's gradient by half, and would hide a fault."""
+    job = affordable(asked)
+    if grid.leads:
+        say(_introduction(asked, job))
+    for precision in dict.fromkeys(["fp32", job.recipe.precision]):
+        worst = _compare(replace(job, recipe=job.recipe.model_copy(update={"precision": precision})), grid)
+        if grid.leads:
+            fp32_limits = dict.fromkeys(worst, _FP32_GRADIENT_LIMIT) | _FP32_LIMITS
+            _judge(precision, worst, fp32_limits if precision == "fp32" else _16_BIT_LIMITS)
+        grid.barrier()
+    if grid.leads:
+        say("This layout matches plain torch.")
+
+
+def _compare(job: Job, grid: Grid) -> dict[str, float]:
+    """On the leader, the largest difference in each quantity."""
+    recipe, blend, trainer = job.recipe, job.blend(), Trainer(job, grid)
+    reference = Reference(job, grid.device) if grid.leads else None
+    gradient = torch.empty(len(trainer.optimizer.master), device=trainer.optimizer.master.device)
+    trainer.optimizer.gradient_hooks.append(gradient.copy_)
+    worst = dict.fromkeys([_LOSS, _NORM, _WHOLE, _UPDATE], 0.0)
+    tokens = 0
+
+    def note(name: str, difference: float, size: float = 1.0) -> None:
+        ratio = difference / max(size, torch.finfo(torch.float32).tiny)
+        worst[name] = max(worst.get(name, 0.0), math.inf if math.isnan(ratio) else ratio)
+
+    for step in range(1, min(_STEPS, recipe.steps) + 1):
+        plan = plan_step(recipe, step, tokens)
+        samples, tokens = blend.next_batch(plan.batch), plan.tokens
+        lr = max(plan.lr, _LOWEST_LAMB_RATE if recipe.optimizer == "lamb" else _LOWEST_RATE)
+        ours = _our_step(trainer, read_samples(blend, trainer.share_of(samples)), lr, gradient)
+        theirs = reference.train(read_samples(blend, samples), lr) if reference else None
+        gradient_errors, weight_errors, weight_sizes = [], [], []
+        for entry in stored_entries(job.config):
+            slope, weights = (_assembled(trainer, entry, flat) for flat in (gradient, trainer.optimizer.master))
+            if reference and theirs:
+                gradient_errors.append(_size(slope - theirs.gradients[entry.name]))
+                note(
+                    entry.name,
+                    gradient_errors[-1],
+                    max(_size(theirs.gradients[entry.name]), _SMALLEST_GRADIENT * theirs.gradient_norm),
+                )
+                expected = reference.weights[entry.name]
+                weight_errors.append(_size(weights - expected))
+                weight_sizes.append(_size(expected))
+                if recipe.optimizer == "lamb" and len(entry.shape) > 1:
+                    note(_MATRIX, weight_errors[-1], lr * weight_sizes[-1])
+                expected.copy_(weights)  # Each step starts level, or Adam would magnify rounding into a mismatch.
+        if theirs:
+            say(f"step {step}  {recipe.precision} loss {ours.loss:.6f}  plain torch {theirs.loss:.6f}")
+            # A squared error has the scale of the user's scores, and so has its rounding.
+            note(_LOSS, abs(ours.loss - theirs.loss), max(1.0, theirs.loss) if recipe.task == "regress" else 1.0)
+            note(_NORM, abs(ours.gradient_norm - theirs.gradient_norm), theirs.gradient_norm)
+            note(_WHOLE, math.hypot(*gradient_errors), theirs.gradient_norm)
+            update_norm = max(theirs.update_norm, _SMALLEST_UPDATE * math.hypot(*weight_sizes))
+            note(_UPDATE, math.hypot(*weight_errors), update_norm)
+    return worst
+
+
+def _our_step(trainer: Trainer, samples: Samples, lr: float, gradient: torch.Tensor) -> StepResult:
+    """Leaves the unscaled gradient in `gradient`. In fp16 it tries again until the loss scale is low enough."""
+    while True:
+        scale = trainer.counters.loss_scale or 1.0
+        gradient.fill_(math.nan)
+        result = trainer.train(samples, lr=lr)
+        if not result.skipped or scale == 1:
+            gradient /= scale
+            return result
+
+
+def affordable(job: Job) -> Job:
+    """`job` with only enough micro-batches to fill the pipeline, and with a shrunk model if it is too large."""
+    recipe, config = job.recipe, job.config
+    batch = min(recipe.batch, recipe.micro_batch * recipe.layout.dp * (recipe.pp + 1))
+    changes: dict[str, object] = {"batch": batch}
+    if parameter_count(config) > _LARGEST_WHOLE_MODEL:
+        # The heads, the vocabulary and the family's parts stay, as they decide how the model is split.
+        layers = recipe.pp * recipe.interleave + 1
+        datasets = map(IndexedDataset, job.datasets)  # Examples are never cut, so half of each source's must fit.
+        context = max([128, *(int(np.median(d.document_lengths())) for d in datasets if d.holds_examples)])
+        context = job.context if recipe.task else context  # Its examples are cut already.
+        sizes = {"layers": layers, "hidden": 64, "head_size": 8, "ffn": max(256, recipe.tp), "context": context}
+        config = config.model_copy(update={key: min(size, getattr(config, key)) for key, size in sizes.items()})
+        if config.rotary_size:
+            config = config.model_copy(update={"rotary_size": min(config.rotary_size, config.head_size // 4 * 2 or 2)})
+        changes["context"], changes["validation_fraction"] = min(job.context, config.context), 0.0
+        changes["data"] = [source.model_copy(update={"skip_long": True}) for source in recipe.data]
+        job = replace(job, config=config, source=None)
+    return replace(job, recipe=recipe.model_copy(update=changes))
+
+
+def _assembled(trainer: Trainer, entry: Entry, flat: FlatState) -> torch.Tensor:
+    whole = torch.zeros(entry.shape, device=trainer.grid.device)
+    if entry.name in trainer.parameters:
+        shard = trainer.partition.read(entry.name, flat)
+        for piece in trainer.parts.shard(entry.name).pieces:
+            if piece.primary and trainer.grid.dp_rank == 0:
+                whole[regions.index(piece.region)] = shard[regions.index(piece.local)]
+    trainer.grid.world.all_reduce(whole)
+    return whole
+
+
+def _size(tensor: torch.Tensor) -> float:
+    return math.sqrt(tensor.square().sum())
+
+
+def _introduction(asked: Job, job: Job) -> str:
+    layout, config = job.recipe.layout, job.config
+    text = (
+        f"Comparing tp={layout.tp} pp={layout.pp} dp={layout.dp} zero={job.recipe.zero} with plain fp32 torch, "
+        f"on steps of up to {job.recipe.batch} x {job.context} tokens."
+    )
+    if config != asked.config:
+        text += (
+            f"\n{parameter_count(asked.config):,} parameters are too many for one process, so this is a shrunk copy "
+            f"with random weights: {config.layers} layers, width {config.hidden}, {config.heads} heads."
+        )
+    return text
+
+
+def _judge(precision: str, worst: dict[str, float], limits: dict[str, float]) -> None:
+    failed = [name for name, limit in limits.items() if worst[name] > limit]
+    width = max(map(len, limits))
+    say(f"Largest differences in {precision}; all but the loss are relative, and a parameter stands for its gradient:")
+    for name, limit in limits.items():
+        say(f"  {name:<{width}}  {worst[name]:.1e}  (limit {limit:g}){'  MISMATCH' * (name in failed)}")
+    if failed:
+        raise MtnlgError(
+            f"In {precision}, this layout does not match plain torch in {len(failed)} of {len(limits)} comparisons. "
+            "Do not train with it; verify one of tp, pp, dp and zero at a time to find the cause."
+        )

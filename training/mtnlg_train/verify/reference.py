@@ -1,0 +1,90 @@
+"""Training in plain single-process fp32 torch: what `--verify` compares a layout with."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch.nn import functional
+
+from mtnlg.model.linear import Parts
+from mtnlg.model.transformer import EncoderHead, Model
+from mtnlg.parallel.sharding import sharding_table
+from mtnlg_train.initial_weights import starting_weights
+from mtnlg_train.job import Job
+from mtnlg_train.layers.dropout import PlainBatch, PlainDropout
+from mtnlg_train.layers.encoder import EncoderBatch
+from mtnlg_train.layers.microbatch import UNSCORED, Samples, Sequences
+
+
+@dataclass(frozen=True)
+class ReferenceStep:
+    loss: float
+    gradients: dict[str, torch.Tensor]  # Before clipping.
+    gradient_norm: float
+    update_norm: float
+
+
+class Reference:
+    def __init__(self, job: Job, device: torch.device) -> None:
+        self._recipe, self._device = job.recipe, device
+        self._model = Model(Parts(job.config, kernels=PlainDropout(), device=device)).load(starting_weights(job))
+        self.weights = {name: parameter.detach() for name, parameter in self._model.named_parameters()}
+        parameters = list(self._model.parameters())
+        groups = [
+            {"params": [p for p in parameters if p.ndim > 1], "weight_decay": job.recipe.weight_decay},
+            {"params": [p for p in parameters if p.ndim == 1], "weight_decay": 0.0},
+        ]
+        # For LAMB, this gives the direction.
+        self._optimizer = (
+            torch.optim.SGD(groups)
+            if job.recipe.optimizer == "sgd"
+            else torch.optim.AdamW(groups, betas=job.recipe.betas, eps=job.recipe.eps)
+        )
+
+    def train(self, samples: Samples, lr: float) -> ReferenceStep:
+        self._optimizer.zero_grad()
+        total, counts = 0.0, samples.counts
+        for one in samples.split(len(samples), 1):
+            loss = torch.stack([x / max(1, count) for x, count in zip(self._sums(one), counts, strict=True)]).sum()
+            loss.backward()
+            total += loss.item()
+        gradients = {name: p.grad.clone() for name, p in self._model.named_parameters() if p.grad is not None}
+        norm = torch.stack([gradient.double().norm() for gradient in gradients.values()]).norm()
+        if self._recipe.gradient_clipping:
+            torch.nn.utils.clip_grads_with_norm_(self._model.parameters(), self._recipe.gradient_clipping, norm)
+        for group in self._optimizer.param_groups:
+            group["lr"] = 1.0 if self._recipe.optimizer == "lamb" else lr
+        before = {name: weights.clone() for name, weights in self.weights.items()}
+        self._optimizer.step()
+        if self._recipe.optimizer == "lamb":
+            self._trust(before, lr)
+        update = math.sqrt(sum(float(before[name].sub_(after).square_().sum()) for name, after in self.weights.items()))
+        return ReferenceStep(total, gradients, norm.item(), update)
+
+    def _sums(self, one: Samples) -> list[torch.Tensor]:
+        """One sample's losses, for each of its counts."""
+        model, recipe, device = self._model, self._recipe, self._device
+        if isinstance(one, Sequences):
+            logits = model(one.inputs[0].to(device), PlainBatch(one, recipe, device, training=True))
+            return [functional.cross_entropy(logits, one.targets[0].to(device), ignore_index=UNSCORED, reduction="sum")]
+        head = model.head
+        assert isinstance(head, EncoderHead)
+        batch = EncoderBatch(one, head.config.segments, recipe, device, training=True)
+        states = model(batch.ids, batch)
+        of_words = states.new_zeros(())
+        if "mask" in head.config.tasks:
+            logits = head.output(head.transformed(states[batch.masked_rows]))
+            of_words = functional.cross_entropy(logits, batch.originals.to(device), reduction="sum")
+        return [of_words, batch.target_loss(head, states)[0]]
+
+    def _trust(self, before: dict[str, torch.Tensor], lr: float) -> None:
+        """Turns AdamW's step at a rate of 1 into LAMB's."""
+        for name, weights in self.weights.items():
+            entry = sharding_table(self._model.parts.config)[name]
+            rows = [segment.size for segment in entry.segments] if entry.axis == 0 else [len(weights)]
+            for old, new in zip(before[name].split(rows), weights.split(rows), strict=True):
+                step = new - old
+                sizes = float(old.double().norm()), float(step.double().norm())
+                new.copy_(old + step * lr * (sizes[0] / sizes[1] if weights.ndim > 1 and all(sizes) else 1.0))
