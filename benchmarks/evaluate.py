@@ -49,7 +49,7 @@ def counting(peer: Any) -> Iterator[Work]:
     work, forward, call = Work(), CpuBackend.forward, peer._model_call
 
     def ours(backend: CpuBackend, step: Any, *rest: Any) -> Any:
-        work.tokens, work.rows = work.tokens + len(step.tokens), work.rows + len(step.rows)
+        work.tokens, work.rows = work.tokens + len(step.tokens), work.rows + len(step.logits_indices)
         return forward(backend, step, *rest)
 
     def theirs(inputs: Any) -> Any:

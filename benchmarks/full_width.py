@@ -27,9 +27,9 @@ from convert import copy_weights
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
 from mtnlg.parallel import regions
-from mtnlg.parallel.layout import Layout
+from mtnlg.parallel.layout import ParallelLayout
 from mtnlg.parallel.regions import Region
-from mtnlg.parallel.sharding import HEAD_OUTPUT, TOKEN_EMBEDDING, Entry, parameter_count
+from mtnlg.parallel.sharding import HEAD_OUTPUT, TOKEN_EMBEDDING, ParamSpec, parameter_count
 from mtnlg.presets import GPT2_TOKENIZER, PRESETS
 from mtnlg.text.tokenizer import Tokenizer
 from mtnlg.utils.cli import positive_int, run_command, unwind_on_termination
@@ -71,10 +71,10 @@ class PooledWeights(Weights):
         noise = torch.randn(1 << 24, generator=torch.Generator().manual_seed(0))
         self._pool = as_integers((noise * config.init_std).bfloat16())
 
-    def _dtype(self, entry: Entry, state: str) -> torch.dtype:
+    def _dtype(self, entry: ParamSpec, state: str) -> torch.dtype:
         return torch.bfloat16
 
-    def _fill(self, entry: Entry, state: str, region: Region, out: torch.Tensor) -> None:
+    def _fill(self, entry: ParamSpec, state: str, region: Region, out: torch.Tensor) -> None:
         rows, columns = region if len(region) == 2 else (range(1), region[0])
         for row, target in zip(rows, np.atleast_2d(as_integers(out)), strict=True):
             start = zlib.crc32(f"{entry.name}/{row}".encode()) % (len(self._pool) - entry.shape[-1])
@@ -183,7 +183,7 @@ def main() -> int:
     hidden = arguments.heads * MT_NLG.head_size
     sizes = {"layers": 1, "heads": arguments.heads, "kv_heads": arguments.heads, "hidden": hidden, "ffn": 4 * hidden}
     config = MT_NLG.model_copy(update=sizes | {"init_std": (3 * hidden) ** -0.5})
-    Layout(tp=8).check(config)
+    ParallelLayout(tp=8).check(config)
     size = 2 * parameter_count(config)
     with tempfile.TemporaryDirectory(dir=arguments.scratch) as name:
         if (free := shutil.disk_usage(name).free) < (needed := int(2.05 * size)):
@@ -191,7 +191,7 @@ def main() -> int:
         source, out = Path(name) / "tp8", Path(name) / "tp4"
         print(f"One layer, {hidden:,} wide, with {config.heads} heads: {decimal(size)} in bf16", flush=True)
         weights, tokenizer = PooledWeights(config), Tokenizer.load(GPT2_TOKENIZER)
-        write_checkpoint(source, Streams(weights, None, weights_only=True), Layout(tp=8), tokenizer)
+        write_checkpoint(source, Streams(weights, None, weights_only=True), ParallelLayout(tp=8), tokenizer)
         holds = measure_reshard(source, out, arguments.rounds)
         shutil.rmtree(source)
         ids = tokenizer.encode(PROMPT)

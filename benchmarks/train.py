@@ -15,7 +15,7 @@ from pydoc_data.topics import topics
 import torch
 
 from genbench.machine import describe_cpu
-from mtnlg.parallel.layout import Layout
+from mtnlg.parallel.layout import ParallelLayout
 from mtnlg.utils.cli import positive_int
 from mtnlg_train.layers.matmul import arithmetic_type
 from trainbench.runs import Result, Run, RunFailed, alone, in_turns
@@ -41,7 +41,7 @@ class Bench:
         environment = {"OMP_NUM_THREADS": str(self.options.threads), "TORCHINDUCTOR_COMPILE_THREADS": "1"}
         return Run([sys.executable, str(script), json.dumps(job)], environment, log, log)
 
-    def ours(self, shape: str, layout: Layout) -> Run:
+    def ours(self, shape: str, layout: ParallelLayout) -> Run:
         options, run = self.options, self._new_folder() / "run"
         hosts, per_host = -(-layout.ranks // options.per_host), min(layout.ranks, options.per_host)
         launcher = shlex.split(options.launcher.format(hosts=hosts, per_host=per_host)) or [sys.executable]
@@ -87,7 +87,7 @@ class Bench:
 
 
 def race(bench: Bench, shape: str) -> None:
-    results = bench.measure([bench.ours(shape, Layout()), bench.peer(shape, False), bench.peer(shape, True)])
+    results = bench.measure([bench.ours(shape, ParallelLayout()), bench.peer(shape, False), bench.peer(shape, True)])
     ours = results[0]
     print(f"\n| {shape} | Tokens/s | Each step | Peak GB | mtnlg's speed | mtnlg's memory |\n|---|---|---|---|---|---|")
     for name, result in zip(("mtnlg", "transformers", "transformers, compiled"), results, strict=True):
@@ -112,10 +112,10 @@ def _speeds(result: Result) -> str:
     return f"{result.speed:,.0f} | {', '.join(f'{speed:,.0f}' for speed in result.speeds)}"
 
 
-def _layout(text: str) -> Layout:
+def _layout(text: str) -> ParallelLayout:
     if text.count(",") != 2:
         raise argparse.ArgumentTypeError(f"expected TP,PP,DP, such as 2,1,4; got {text!r}")
-    return Layout(*map(positive_int, text.split(",")))
+    return ParallelLayout(*map(positive_int, text.split(",")))
 
 
 def _options() -> argparse.Namespace:
@@ -129,7 +129,7 @@ def _options() -> argparse.Namespace:
     add("--precision", choices=["bf16", "fp32"], default=fastest, help="(default: bf16 where the hardware has it)")
     add("--steps", type=positive_int, default=3, help="timed steps, after one to warm up (default: 3)")
     add("--threads", type=positive_int, default=torch.get_num_threads(), help="over all ranks of a host")
-    pairs = [Layout(), Layout(dp=2), Layout(tp=2), Layout(pp=2)]
+    pairs = [ParallelLayout(), ParallelLayout(dp=2), ParallelLayout(tp=2), ParallelLayout(pp=2)]
     add("--layouts", nargs="+", type=_layout, default=pairs, metavar="TP,PP,DP", help="the first counts as 100%%")
     add("--recipe", help="scale this recipe instead of a shape")
     add("--launcher", default="", help="what takes python's place, with {hosts} and {per_host} filled in")

@@ -17,7 +17,7 @@ import numpy as np
 from mtnlg_data.indexed_dataset import IndexedDataset
 from mtnlg_train.config.recipe_file import read_recipe
 from mtnlg_train.job import plan_job
-from mtnlg_train.layers.microbatch import Passages, read_samples
+from mtnlg_train.layers.microbatch import EncoderMicroBatch, read_samples
 from mtnlg_train.run.folder import METRICS, RECIPE, RunFolder
 
 
@@ -36,7 +36,7 @@ def main() -> None:
     shares = counts / counts.sum()
 
     held_out = read_samples(blend, blend.validation(job.recipe.validation_samples))
-    assert isinstance(held_out, Passages)
+    assert isinstance(held_out, EncoderMicroBatch)
     wanted = np.concatenate([item.originals for item in held_out.items])
     shown = np.concatenate([item.ids[item.masked] for item in held_out.items])
     # A token that is not [MASK] is as likely to have been kept as to have been replaced at random.

@@ -12,7 +12,7 @@ from genbench.paths import model_folder
 from genbench.roofline import Shape, step_cost
 from genbench.workloads import WORKLOADS, Workload
 from mtnlg_serve import LLM
-from mtnlg_serve.backends.base import Logits, Step
+from mtnlg_serve.backends.base import ForwardBatch, Logits
 from servebench.turns import GREEDY, compare, plain_llm, prompts_of, timed
 
 
@@ -51,7 +51,7 @@ def scaling(args: Namespace) -> Iterator[str]:
         backend, passes = llm._runner._engine.backend, []
         forward = backend.forward
 
-        def timed_forward(step: Step) -> Logits:
+        def timed_forward(step: ForwardBatch) -> Logits:
             start = time.perf_counter()
             logits = forward(step)
             passes.append(time.perf_counter() - start)

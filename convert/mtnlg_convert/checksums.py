@@ -8,7 +8,7 @@ from mtnlg.checkpoint.reader import Checkpoint
 from mtnlg.onnx.manifest import PIECES, read_pieces
 from mtnlg.onnx.weights import Verifier
 from mtnlg.parallel import regions
-from mtnlg.weights.mapped import PlacedWeights
+from mtnlg.weights.mapped import MappedWeights
 from mtnlg.weights.safetensors_io import DTYPES
 from mtnlg.weights.torch_file.reader import check_crc, with_crcs
 
@@ -29,7 +29,7 @@ def check_slices(checkpoint: Checkpoint, progress: Progress) -> str:
     return f"{found}, as do those of {len(pieces):,} ONNX pieces"
 
 
-def check_records(weights: PlacedWeights, progress: Progress) -> str:
+def check_records(weights: MappedWeights, progress: Progress) -> str:
     """Likewise. Of other programs' files, only torch's zip archives have checksums."""
     tensors = with_crcs(stored for places in weights.places.values() for _, stored in places)
     if not tensors:

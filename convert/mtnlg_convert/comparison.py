@@ -6,7 +6,7 @@ from collections import defaultdict
 
 from mtnlg.errors import MtnlgError
 from mtnlg.parallel import regions
-from mtnlg.parallel.sharding import stored_entries
+from mtnlg.parallel.sharding import stored_params
 from mtnlg.weights.base import Weights
 from mtnlg_convert.streams import Box, Streams
 
@@ -19,7 +19,7 @@ def compare(source: Streams, result: Weights) -> None:
     covered = defaultdict(set)
     for box in source.digests:
         covered[box.name, box.state].add(box.region)
-    tensors = [(entry, state) for entry in stored_entries(source.config) for state in source.states]
+    tensors = [(entry, state) for entry in stored_params(source.config) for state in source.states]
     for entry, state in tensors:
         if fault := regions.coverage_fault(entry.shape, list(covered[entry.name, state])):
             raise _differs(f"in the {state} of {entry.name}, {fault}")

@@ -13,7 +13,7 @@ from mtnlg.huggingface.config import to_fields
 from mtnlg.onnx.manifest import Conversion
 from mtnlg.onnx.trt_builder import rtx_target
 from mtnlg.onnx.trt_library import RTX, load_library
-from mtnlg.parallel.layout import Layout
+from mtnlg.parallel.layout import ParallelLayout
 from mtnlg.parallel.sharding import parameter_count
 from mtnlg.utils.files import user_path
 from mtnlg_convert.destination import check_apart, check_space, claimed
@@ -45,7 +45,7 @@ def convert(
         raise MtnlgError(f"Only --to tensorrt takes {' and '.join(given)}. Add it, or drop {' and '.join(given)}.")
     if to == "tensorrt":
         _check_tools(engines_for)
-    layout = Layout(1 if tp is None else tp, 1 if pp is None else pp)
+    layout = ParallelLayout(1 if tp is None else tp, 1 if pp is None else pp)
     source = find_origin(model, tokenizer)
     if source.lacks_vocabulary:
         raise MtnlgError(
@@ -59,7 +59,7 @@ def convert(
 
     with claimed(folder, overwrite):
         # These import torch, which none of the errors above should wait for.
-        from mtnlg.weights.mapped import PlacedWeights
+        from mtnlg.weights.mapped import MappedWeights
         from mtnlg_convert.checksums import check_records
         from mtnlg_convert.megatron.writer import MegatronExport
         from mtnlg_convert.streams import Streams
@@ -76,7 +76,7 @@ def convert(
         size = (megatron or streams).size + (tensorrt.quantized_size(source.config, pieces) if pieces else 0)
         check_space(folder, size)
         with streams.progress:
-            if isinstance(weights, PlacedWeights):  # A checkpoint of ours checks each block as it is read.
+            if isinstance(weights, MappedWeights):  # A checkpoint of ours checks each block as it is read.
                 check_records(weights, streams.progress)
             if pieces:
                 comparison = tensorrt.write_pieces(folder, streams, pieces, source.tokenizer, weights)

@@ -13,9 +13,9 @@ from mtnlg.checkpoint.reader import Checkpoint
 from mtnlg.config import ModelConfig
 from mtnlg.huggingface.index import weight_files
 from mtnlg.onnx.manifest import PIECES, read_pieces
-from mtnlg.parallel.sharding import parameter_count, stored_entries
+from mtnlg.parallel.sharding import parameter_count, stored_params
 from mtnlg.weights.base import WEIGHT, Weights
-from mtnlg.weights.mapped import PlacedWeights
+from mtnlg.weights.mapped import MappedWeights
 from mtnlg_convert.checksums import check_records, check_slices
 from mtnlg_convert.megatron.reader import MegatronWeights
 from mtnlg_convert.origin import Origin
@@ -39,7 +39,7 @@ def inspect(origin: Origin) -> Iterator[tuple[str, str]]:
     files = [path.stat().st_size for path in origin.folder.rglob("*") if path.is_file()]
     yield "On disk", f"{decimal(sum(files))} in {len(files):,} files"
     yield from (("Note", note) for note in origin.notes)
-    assert isinstance(weights, Checkpoint | PlacedWeights)
+    assert isinstance(weights, Checkpoint | MappedWeights)
     with ByteProgress() as progress:
         found = check_slices(weights, progress) if isinstance(weights, Checkpoint) else check_records(weights, progress)
     yield "Checksums", found
@@ -71,7 +71,7 @@ def _storage(weights: Weights, folder: Path) -> tuple[str, str, str]:
 
 def _sizes(weights: Weights, states: tuple[str, ...]) -> str:
     sizes: Counter[str] = Counter()
-    for entry in stored_entries(weights.config):
+    for entry in stored_params(weights.config):
         for dtype in (weights.dtype(entry.name, state) for state in states):
             sizes[str(dtype).removeprefix("torch.")] += math.prod(entry.shape) * dtype.itemsize
     return " and ".join(f"{decimal(size)} in {dtype}" for dtype, size in sizes.most_common())

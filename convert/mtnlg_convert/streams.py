@@ -17,7 +17,7 @@ from mtnlg.errors import MtnlgError
 from mtnlg.onnx.manifest import is_norm
 from mtnlg.parallel import regions
 from mtnlg.parallel.regions import Region
-from mtnlg.parallel.sharding import stored_entries
+from mtnlg.parallel.sharding import stored_params
 from mtnlg.weights.base import CHUNK_ELEMENTS, WEIGHT, Weights
 from mtnlg.weights.dtypes import PRECISIONS
 from mtnlg.weights.safetensors_io import TensorStream, as_integers, bytes_of
@@ -63,7 +63,7 @@ class Streams:
         self.training = weights.manifest.training if isinstance(weights, Checkpoint) and not weights_only else None
         self.size = sum(
             math.prod(entry.shape) * self.dtype(entry.name, state).itemsize
-            for entry in stored_entries(self.config)
+            for entry in stored_params(self.config)
             for state in self.states
         )
         self._buffers, self._readers, self._stopped = _Buffers(), 1, False

@@ -15,8 +15,8 @@ from mtnlg.errors import MtnlgError
 from mtnlg.onnx.manifest import Conversion, Precision, read_pieces
 from mtnlg.onnx.trt_engine_cache import Engines
 from mtnlg.onnx.trt_library import RTX, installed_library, load_library
-from mtnlg.parallel.layout import Layout
-from mtnlg.parallel.sharding import sharding_table, stored_entries
+from mtnlg.parallel.layout import ParallelLayout
+from mtnlg.parallel.sharding import sharding_table, stored_params
 from mtnlg.text.tokenizer import Tokenizer
 from mtnlg.utils.files import publish, staging_folder
 from mtnlg.weights.base import Weights
@@ -29,7 +29,7 @@ from mtnlg_convert.writers import write_shards
 
 def stored_precision(weights: Weights) -> Precision:
     """The narrowest type that holds every matrix as it is stored."""
-    types = {weights.dtype(entry.name) for entry in stored_entries(weights.config) if len(entry.shape) == 2}
+    types = {weights.dtype(entry.name) for entry in stored_params(weights.config) if len(entry.shape) == 2}
     return "bf16" if types == {torch.bfloat16} else "fp16" if types == {torch.float16} else "fp32"
 
 
@@ -46,7 +46,7 @@ def write_pieces(
 ) -> Comparison:
     """The folder appears only if its pieces compute what `source` does."""
     staging, progress = staging_folder(destination), streams.progress
-    write_shards(destination, streams, Layout(conversion.tp, conversion.pp))
+    write_shards(destination, streams, ParallelLayout(conversion.tp, conversion.pp))
     size = quantized_size(streams.config, conversion)
     task = progress.add_task("Quantizing", total=size, visible=size > 0)
     converted = Checkpoint(staging)

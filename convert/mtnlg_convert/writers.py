@@ -12,13 +12,13 @@ import torch
 
 from mtnlg.checkpoint.manifest import Slice
 from mtnlg.checkpoint.reader import Checkpoint
-from mtnlg.checkpoint.writer import Part, owned_pieces, write_manifest, write_shard
+from mtnlg.checkpoint.writer import Part, owned_slices, write_manifest, write_shard
 from mtnlg.huggingface.config import CONFIG, GENERATION_CONFIG, read_config
 from mtnlg.huggingface.index import INDEX, WEIGHTS
 from mtnlg.huggingface.names import counterparts
 from mtnlg.huggingface.pooling import pooling_files
 from mtnlg.huggingface.reader import HuggingFaceWeights
-from mtnlg.parallel.layout import Layout
+from mtnlg.parallel.layout import ParallelLayout
 from mtnlg.text.tokenizer import Tokenizer
 from mtnlg.utils.files import publish, staging_folder
 from mtnlg.weights.safetensors_io import TensorStream, write_tensors
@@ -28,21 +28,21 @@ from mtnlg_convert.streams import Streams
 HUGGINGFACE_FILE_BYTES = 5 * 10**9
 
 
-def write_checkpoint(destination: Path, streams: Streams, layout: Layout, tokenizer: Tokenizer | None) -> None:
+def write_checkpoint(destination: Path, streams: Streams, layout: ParallelLayout, tokenizer: Tokenizer | None) -> None:
     write_shards(destination, streams, layout)
     if tokenizer is not None:
         tokenizer.save(staging_folder(destination))
     publish(destination)
 
 
-def write_shards(destination: Path, streams: Streams, layout: Layout) -> None:
+def write_shards(destination: Path, streams: Streams, layout: ParallelLayout) -> None:
     """With their manifest, and compared with the source."""
 
     def write(ranks: tuple[int, int]) -> list[Slice]:
         pp_rank, tp_rank = ranks
         parts = {
             Part(name, state, piece.region): streams.of(name, piece.region, state)
-            for name, piece in owned_pieces(streams.config, layout, tp_rank, pp_rank)
+            for name, piece in owned_slices(streams.config, layout, tp_rank, pp_rank)
             for state in streams.states
         }
         return write_shard(destination, tp_rank, pp_rank, parts)

@@ -126,11 +126,11 @@ def _serve(
 ) -> None:
     import asyncio
 
-    from mtnlg_serve.api.async_engine import Service
+    from mtnlg_serve.api.async_engine import AsyncEngine
     from mtnlg_serve.api.server import serve
 
     async def run() -> None:
         with closing(pool):  # While the loop that it notifies is still there.
-            await serve(Service(name, deployment, pool, max_queue), access, *listeners)
+            await serve(AsyncEngine(name, deployment, pool, max_queue), access, *listeners)
 
     asyncio.run(run())

@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING, Any, Self
 from mtnlg.errors import MtnlgError
 from mtnlg_serve.engine.messages import Request
 from mtnlg_serve.executor.deployment import plan_deployment
-from mtnlg_serve.executor.engine_client import InProcess, InWorkers, Runner
+from mtnlg_serve.executor.engine_client import EngineClient, InprocClient, MultiprocClient
 from mtnlg_serve.frontend.capabilities import require, tasks_of
-from mtnlg_serve.frontend.detokenizer import Spellings
-from mtnlg_serve.frontend.input_processor import Intake, Prompt, read_sampling
-from mtnlg_serve.frontend.output_processor import Piece, Transcript, join_pieces
+from mtnlg_serve.frontend.detokenizer import TokenBytes
+from mtnlg_serve.frontend.input_processor import InputProcessor, Prompt, read_sampling
+from mtnlg_serve.frontend.output_processor import OutputChunk, OutputProcessor, join_pieces
 from mtnlg_serve.replies import ChatReply, Reply, Score, chat_reply_of, reply_of
 from mtnlg_serve.settings import read_settings
 
@@ -75,12 +75,14 @@ class LLM:
         )
         deployment = plan_deployment(model, settings)
         tokenizer = deployment.source.tokenizer()
-        self._runner: Runner = InProcess(deployment) if deployment.settings.ranks == 1 else InWorkers(deployment)
+        self._runner: EngineClient = (
+            InprocClient(deployment) if deployment.settings.ranks == 1 else MultiprocClient(deployment)
+        )
         self._owner = os.getpid()
         self._finalizer = weakref.finalize(self, _close_runner, self._runner, self._owner)
         self._lock = threading.Lock()
-        self._intake = Intake(deployment.source.config, tokenizer, self.context)
-        self._spellings = Spellings(tokenizer)
+        self._input_processor = InputProcessor(deployment.source.config, tokenizer, self.context)
+        self._spellings = TokenBytes(tokenizer)
         if warning := self._runner.ready.warning:
             warnings.warn(warning, RuntimeWarning, stacklevel=2)
 
@@ -92,12 +94,12 @@ class LLM:
     @property
     def tasks(self) -> list[str]:
         """What this model can serve, by the names of the server's routes."""
-        return tasks_of(self._intake.config)
+        return tasks_of(self._input_processor.config)
 
     @property
     def labels(self) -> list[str]:
         """Those of `classify`."""
-        return list(self._intake.config.labels)
+        return list(self._input_processor.config.labels)
 
     def __repr__(self) -> str:
         return f"<LLM: {self._runner.ready.description}>"
@@ -146,12 +148,12 @@ class LLM:
                 "top_logprobs": top_logprobs,
             }
         )
-        requests = [self._intake.generation(prompt, sampling) for prompt in _as_many(prompts)]
+        requests = [self._input_processor.generation(prompt, sampling) for prompt in _as_many(prompts)]
         return [reply_of(piece) for piece in self._run(requests)]
 
     def score(self, context: Prompt, choices: Sequence[Prompt]) -> list[Score]:
         """The log-probability of each choice after `context`, which is computed once."""
-        request = self._intake.scoring(context, choices)
+        request = self._input_processor.scoring(context, choices)
         scores = []
         for ending, piece in zip(request.endings, self._run([request]), strict=True):
             logprobs = [logprob for logprob, _ in piece.prompt_logprobs]
@@ -166,7 +168,7 @@ class LLM:
             if options.get(option):
                 raise MtnlgError(f"{option}: only the server has this option. Leave it out.")
         chat = Chat({"messages": _plain(messages), **options}, "", self._spellings)
-        pieces = self._run(chat.requests(self._intake))
+        pieces = self._run(chat.requests(self._input_processor))
         return [chat_reply_of(*pair) for pair in zip(pieces, chat.reply(pieces)["choices"], strict=True)]
 
     def answer(
@@ -205,7 +207,7 @@ class LLM:
         inputs = _listed(inputs)
         items = [_plain(item) for item in inputs] if isinstance(inputs, list) else inputs
         asked = self._read("embeddings", input=items, dimensions=dimensions, truncate=truncate)
-        found: np.ndarray = self._perform(vectors(self._intake, asked))[1]
+        found: np.ndarray = self._perform(vectors(self._input_processor, asked))[1]
         return found
 
     def choose(
@@ -254,12 +256,12 @@ class LLM:
     def _task(self, name: str, **fields: Any) -> Any:
         from mtnlg_serve.tasks import TASKS
 
-        return self._perform(TASKS[name].run(self._intake, self._read(name, **fields)))
+        return self._perform(TASKS[name].run(self._input_processor, self._read(name, **fields)))
 
     def _read(self, name: str, **fields: Any) -> Any:
         from mtnlg_serve.tasks import TASKS
 
-        require(self._intake.config, name)
+        require(self._input_processor.config, name)
         return TASKS[name].read({key: _plain(value) for key, value in fields.items()})
 
     def _perform(self, steps: Steps[Any]) -> Any:
@@ -270,10 +272,10 @@ class LLM:
             pieces = self._run(outcome)
         return outcome
 
-    def _run(self, requests: list[Request]) -> list[Piece]:
+    def _run(self, requests: list[Request]) -> list[OutputChunk]:
         if os.getpid() != self._owner:
             raise MtnlgError("An LLM's threads do not survive a fork. Make the LLM in the child, or use spawn.")
-        transcript, pieces = Transcript(requests, self._spellings), []
+        transcript, pieces = OutputProcessor(requests, self._spellings), []
         with self._lock:
             if not self._finalizer.alive:
                 raise MtnlgError("This LLM is closed. Make a new one.")
@@ -291,7 +293,7 @@ class LLM:
         return join_pieces(pieces)
 
 
-def _close_runner(runner: Runner, owner: int) -> None:
+def _close_runner(runner: EngineClient, owner: int) -> None:
     if os.getpid() == owner:  # A forked child must leave its parent's workers alone.
         runner.close()
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from mtnlg_serve.frontend.output_processor import Piece
+from mtnlg_serve.frontend.output_processor import OutputChunk
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +44,7 @@ class ChatReply:
     logprobs: list[dict[str, Any]] | None
 
 
-def chat_reply_of(piece: Piece, choice: dict[str, Any]) -> ChatReply:
+def chat_reply_of(piece: OutputChunk, choice: dict[str, Any]) -> ChatReply:
     message = choice["message"]
     return ChatReply(
         content=message["content"] or "",
@@ -57,7 +57,7 @@ def chat_reply_of(piece: Piece, choice: dict[str, Any]) -> ChatReply:
     )
 
 
-def reply_of(piece: Piece) -> Reply:
+def reply_of(piece: OutputChunk) -> Reply:
     sampling, own, prompt = piece.request.sampling, piece.logprobs, piece.prompt_logprobs
     has_top = sampling.top_logprobs > 0
     return Reply(

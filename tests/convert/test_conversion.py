@@ -17,7 +17,7 @@ from mtnlg.checkpoint.reader import Checkpoint
 from mtnlg.errors import MtnlgError
 from mtnlg.loader import find_model
 from mtnlg.model.attention import CausalBatch
-from mtnlg.model.linear import Parts
+from mtnlg.model.linear import ModelContext
 from mtnlg.model.transformer import Model
 from mtnlg.weights import mapped
 from mtnlg_convert import progress, streams, writers
@@ -73,7 +73,7 @@ def test_a_model_is_unchanged_at_each_hop_from_hugging_face_and_back(tmp_path, m
     for hop, options in enumerate([{"tp": 4}, {"tp": 2, "pp": 2}, {"tp": 3, "pp": 3}, {"to": "hf"}], 1):
         convert(tmp_path / str(hop - 1), tmp_path / str(hop), **options)
         source = find_model(tmp_path / str(hop))
-        logits = Model(Parts(source.config)).load(source.weights())(IDS.flatten(), CausalBatch(*IDS.shape))
+        logits = Model(ModelContext(source.config)).load(source.weights())(IDS.flatten(), CausalBatch(*IDS.shape))
         torch.testing.assert_close(logits, expected.flatten(0, 1), atol=1e-4, rtol=0)
         assert source.tokenizer().fingerprint == tokenizer().fingerprint
     before, after = (load_file(tmp_path / hop / "model.safetensors") for hop in "04")

@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 
 from mtnlg.loader import find_model
 from mtnlg.model.attention import BidirectionalBatch
-from mtnlg.model.linear import Parts
+from mtnlg.model.linear import ModelContext
 from mtnlg.model.transformer import Model
 from mtnlg_convert.conversion import convert
 from support.megatron_files import IDS, our_logits, save_megatron
@@ -134,7 +134,7 @@ def test_megatron_cores_bert_gives_the_logits_of_both_its_heads(tmp_path, saved_
     convert(saved_by_core / "bert", tmp_path / "out", tokenizer=saved_by_core / "words")
     words, pairs = torch.load(saved_by_core / "bert" / "logits-0.pt", weights_only=True)
     source, batch = find_model(tmp_path / "out"), BidirectionalBatch([IDS.shape[1]] * len(IDS), IDS.flatten() % 2)
-    model = Model(Parts(source.config)).load(source.weights())
+    model = Model(ModelContext(source.config)).load(source.weights())
     states, head = model(IDS.flatten(), batch), model.head
     torch.testing.assert_close(head.output(head.transformed(states)), words[..., :301].flatten(0, 1), atol=1e-4, rtol=0)
     torch.testing.assert_close(head.pair(head.pooled(states[batch.first_rows])), pairs, atol=1e-4, rtol=0)

@@ -8,13 +8,13 @@ import torch.distributed as dist
 
 from mtnlg.loader import find_model
 from mtnlg.model.attention import CausalBatch
-from mtnlg.model.linear import Parts
+from mtnlg.model.linear import ModelContext
 from mtnlg.model.transformer import Model
 from mtnlg.parallel.groups import DistributedGroup
 from mtnlg.parallel.layout import stage_of
 from mtnlg_train.config.recipe import Recipe
-from mtnlg_train.layers.microbatch import Sequences
-from mtnlg_train.layers.model_chunk import Chunk
+from mtnlg_train.layers.microbatch import DecoderMicroBatch
+from mtnlg_train.layers.model_chunk import ModelChunk
 
 
 def main(folder, rank):
@@ -28,14 +28,14 @@ def main(folder, rank):
         for tp in range(rank + 1, 5):
             group = DistributedGroup(groups[tp])
             with torch.no_grad():
-                logits = Model(Parts(source.config, group)).load(source.weights())(
+                logits = Model(ModelContext(source.config, group)).load(source.weights())(
                     ids.flatten(), CausalBatch(*ids.shape)
                 )
             for divided in (False, True):
                 recipe = Recipe.model_construct(sequence_parallel=divided, recompute="selective" if divided else "none")
-                chunk = Chunk(Parts(source.config, group), stage_of(source.config), recipe)
+                chunk = ModelChunk(ModelContext(source.config, group), stage_of(source.config), recipe)
                 chunk.model.load(source.weights())
-                loss = chunk(None, Sequences(ids, targets.view(ids.shape), ids * 0, ids[:, 0])) / len(targets)
+                loss = chunk(None, DecoderMicroBatch(ids, targets.view(ids.shape), ids * 0, ids[:, 0])) / len(targets)
                 loss.backward()
                 gradients = {name: parameter.grad for name, parameter in chunk.model.named_parameters()}
                 for name in chunk.partial_gradients():

@@ -12,7 +12,7 @@ from mtnlg.errors import MtnlgError
 from mtnlg.huggingface.config import from_fields
 from mtnlg.loader import find_model
 from mtnlg.model.attention import BidirectionalBatch
-from mtnlg.model.linear import Parts
+from mtnlg.model.linear import ModelContext
 from mtnlg.model.transformer import Model
 from mtnlg.parallel.sharding import parameter_count
 from mtnlg.presets import PRESETS
@@ -42,7 +42,7 @@ SEGMENTS = (torch.arange(max(LENGTHS)) >= torch.tensor(LENGTHS)[:, None] // 2).l
 @torch.no_grad()
 def ours(folder):
     source = find_model(folder)
-    model = Model(Parts(source.config)).load(source.weights())
+    model = Model(ModelContext(source.config)).load(source.weights())
     batch, head = BidirectionalBatch(LENGTHS, SEGMENTS[MASK]), model.head
     states = model(IDS[MASK], batch)
     readers = {

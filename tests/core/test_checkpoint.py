@@ -13,7 +13,7 @@ from mtnlg.checkpoint.runs import step_folder
 from mtnlg.errors import MtnlgError
 from mtnlg.loader import find_model
 from mtnlg.parallel import regions
-from mtnlg.parallel.sharding import stored_entries
+from mtnlg.parallel.sharding import stored_params
 from mtnlg.weights.safetensors_io import CHECKSUM_BLOCK_BYTES, TensorStream, read_header, write_tensors
 from mtnlg.weights.scratch import Scratch
 from support.tiny import ROOT
@@ -39,7 +39,7 @@ def test_a_version_1_checkpoint_keeps_its_values():
     assert (manifest.version, manifest.tp, manifest.pp, manifest.training) == (1, 2, 2, {"step": 7})
     assert checkpoint.states == ("weight", "exp_avg", "exp_avg_sq")
     assert checkpoint.read("blocks.1.qkv.weight")[5].tolist() == [8020.0, 8021.0, 8022.0, 8023.0]
-    for number, entry in enumerate(stored_entries(checkpoint.config)):
+    for number, entry in enumerate(stored_params(checkpoint.config)):
         counted = 1000.0 * number + torch.arange(math.prod(entry.shape)).reshape(entry.shape)
         for state, fraction in zip(checkpoint.states, (0, 0.25, 0.5), strict=True):
             assert torch.equal(checkpoint.read(entry.name, state=state), counted + fraction), (entry.name, state)
@@ -48,7 +48,7 @@ def test_a_version_1_checkpoint_keeps_its_values():
 def test_reads_into_scratch_share_one_buffer():
     checkpoint, scratch = Checkpoint(FIXTURE), Scratch(1000)
     places = set()
-    for entry in stored_entries(checkpoint.config):
+    for entry in stored_params(checkpoint.config):
         values = checkpoint.read(entry.name, scratch=scratch)
         assert torch.equal(values, checkpoint.read(entry.name))
         places.add(values.data_ptr())

@@ -9,7 +9,7 @@ from mtnlg.errors import MtnlgError
 from mtnlg.huggingface.config import from_fields, read_config, to_fields
 from mtnlg.loader import find_model
 from mtnlg.model.attention import CausalBatch
-from mtnlg.model.linear import Parts
+from mtnlg.model.linear import ModelContext
 from mtnlg.model.transformer import Model
 from mtnlg.parallel.sharding import parameter_count
 from mtnlg.presets import PRESETS
@@ -195,7 +195,7 @@ def test_pythia_matches_transformers():
     source = find_model("EleutherAI/pythia-160m")
     ids = torch.tensor([source.tokenizer().encode(TEXT[:200])])
     theirs = transformers.AutoModelForCausalLM.from_pretrained(source.folder, dtype=torch.float32)(ids).logits[0]
-    ours = Model(Parts(source.config)).load(source.weights())(ids[0], CausalBatch(*ids.shape))
+    ours = Model(ModelContext(source.config)).load(source.weights())(ids[0], CausalBatch(*ids.shape))
     # Its logits are near 800, so fp32 leaves about two decimals.
     torch.testing.assert_close(ours.log_softmax(1), theirs.log_softmax(1), atol=0.03, rtol=0)
     assert torch.equal(ours.argmax(1), theirs.argmax(1))

@@ -4,9 +4,9 @@ import torch
 from mtnlg.huggingface.config import from_fields, to_fields
 from mtnlg.loader import find_model
 from mtnlg.model.attention import CausalBatch
-from mtnlg.model.linear import Parts
+from mtnlg.model.linear import ModelContext
 from mtnlg.model.transformer import Model
-from mtnlg.parallel.sharding import stored_entries
+from mtnlg.parallel.sharding import stored_params
 from support.tiny import save_hf_model
 
 LLAMA3 = {
@@ -42,10 +42,10 @@ ARCHITECTURES = [
 def test_logits_match_transformers(tmp_path, kind, fields):
     theirs = save_hf_model(tmp_path, kind, **fields)
     source = find_model(tmp_path)
-    ours = Model(Parts(source.config)).load(source.weights())
+    ours = Model(ModelContext(source.config)).load(source.weights())
     ids = torch.randint(301, (2, 37), generator=torch.Generator().manual_seed(1))
     with torch.no_grad():
         logits = ours(ids.flatten(), CausalBatch(2, 37))
         torch.testing.assert_close(logits, theirs(ids).logits.flatten(0, 1), atol=1e-4, rtol=0)
-    assert [name for name, _ in ours.named_parameters()] == [entry.name for entry in stored_entries(source.config)]
+    assert [name for name, _ in ours.named_parameters()] == [entry.name for entry in stored_params(source.config)]
     assert from_fields(to_fields(source.config)) == source.config

@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional
 
 from mtnlg.loader import find_model
-from mtnlg.parallel.sharding import shard_of, stored_entries
+from mtnlg.parallel.sharding import shard_of, stored_params
 from support.tiny import save_hf_model
 
 # Llama's output biases are all 1.0. LayerNorm would hide such an even shift, so GPT-2's stay random.
@@ -72,7 +72,7 @@ def test_every_copy_of_a_parameter_gets_the_whole_gradient(runs, kind, tp, divid
     expected, ranks = runs
     theirs = expected[kind]["gradients"]
     for rank in range(tp):
-        for entry in stored_entries(theirs.config):
+        for entry in stored_params(theirs.config):
             share = torch.empty(shard_of(theirs.config, entry, tp, rank).shape)
             theirs.read_shard(entry.name, tp, rank, share)
             torch.testing.assert_close(

@@ -4,12 +4,12 @@ import random
 import pytest
 import torch
 
-from mtnlg.checkpoint.writer import owned_pieces
+from mtnlg.checkpoint.writer import owned_slices
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
 from mtnlg.parallel import regions
-from mtnlg.parallel.layout import Layout, heads_of, stage_of
-from mtnlg.parallel.sharding import parameter_count, shard_of, sharding_table, stored_entries
+from mtnlg.parallel.layout import ParallelLayout, heads_of, stage_of
+from mtnlg.parallel.sharding import parameter_count, shard_of, sharding_table, stored_params
 from mtnlg.presets import PRESETS
 from mtnlg.weights.base import InitialWeights
 
@@ -37,11 +37,11 @@ def test_every_layout_saves_each_element_exactly_once(seed):
     config = random_config(seed)
     for tp in range(1, config.heads + 1):
         for pp in range(1, config.layers + 1):
-            layout = Layout(tp, pp)
+            layout = ParallelLayout(tp, pp)
             assert layout.problems(config) == []
-            counts = {entry.name: torch.zeros(entry.shape).numpy() for entry in stored_entries(config)}
+            counts = {entry.name: torch.zeros(entry.shape).numpy() for entry in stored_params(config)}
             for rank in range(tp * pp):
-                for name, piece in owned_pieces(config, layout, rank % tp, rank // tp):
+                for name, piece in owned_slices(config, layout, rank % tp, rank // tp):
                     assert regions.intersect(piece.region, regions.whole(counts[name].shape)) == piece.region
                     counts[name][regions.index(piece.region)] += 1
             assert [name for name, count in counts.items() if (count != 1).any()] == [], layout
@@ -54,8 +54,8 @@ def test_a_ranks_pieces_fill_its_own_tensor(seed):
         for rank in range(tp):
             for entry in sharding_table(config).values():
                 shard = shard_of(config, entry, tp, rank)
-                assert regions.coverage_fault(shard.shape, [piece.local for piece in shard.pieces]) is None
-                assert all(regions.shape_of(piece.local) == regions.shape_of(piece.region) for piece in shard.pieces)
+                assert regions.coverage_fault(shard.shape, [piece.local for piece in shard.slices]) is None
+                assert all(regions.shape_of(piece.local) == regions.shape_of(piece.region) for piece in shard.slices)
 
 
 def test_every_rank_has_query_heads_and_the_kv_heads_that_they_use():
@@ -78,14 +78,14 @@ def test_every_rank_has_query_heads_and_the_kv_heads_that_they_use():
 def test_stages_hold_every_layer_in_order_and_differ_by_one_at_most():
     config = PRESETS["mt-nlg-530b"]
     for pp in range(1, config.layers + 1):
-        blocks = [stage_of(config, pp, index).blocks for index in range(pp)]
+        blocks = [stage_of(config, pp, index).layers for index in range(pp)]
         assert [layer for stage in blocks for layer in stage] == list(range(config.layers))
         assert {len(stage) for stage in blocks} <= {config.layers // pp, config.layers // pp + 1}
 
 
 def test_a_layout_that_is_too_large_reports_both_limits():
     with pytest.raises(MtnlgError, match=r"tp=13 .* 12 heads.*pp=13 .* 12 layers"):
-        Layout(13, 13).check(PRESETS["gpt2-124m"])
+        ParallelLayout(13, 13).check(PRESETS["gpt2-124m"])
 
 
 # Billions of parameters as published: (layers, hidden, heads).
@@ -138,14 +138,14 @@ def test_initial_weights_do_not_depend_on_the_layout(tp):
             shard = shard_of(config, entry, tp, rank)
             mine = torch.full(shard.shape, math.nan)
             InitialWeights(config, seed=3).read_shard(name, tp, rank, mine)
-            expected = torch.cat([whole[regions.index(piece.region)] for piece in shard.pieces], entry.axis or 0)
+            expected = torch.cat([whole[regions.index(piece.region)] for piece in shard.slices], entry.axis or 0)
             assert torch.equal(mine, expected), (name, rank)
 
 
 def test_initial_weights_have_the_stated_spread_and_never_repeat():
     config = ModelConfig(family="gpt", layers=2, hidden=512, heads=4, context=256, vocab=600, init_std=0.05)
     weights, corners = InitialWeights(config, seed=1), []
-    for entry in stored_entries(config):
+    for entry in stored_params(config):
         values = weights.read(entry.name)
         if values.ndim == 1:
             assert (values == float(entry.name.endswith("norm.weight"))).all(), entry.name

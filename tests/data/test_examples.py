@@ -18,7 +18,7 @@ from mtnlg_data.cli import main
 from mtnlg_data.conversations import Keys
 from mtnlg_data.dataset_cache import prepare, train_vocabulary
 from mtnlg_data.indexed_dataset import DatasetWriter, IndexedDataset
-from mtnlg_serve.frontend.input_processor import Intake
+from mtnlg_serve.frontend.input_processor import InputProcessor
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role + '\\n' }}"
@@ -110,7 +110,7 @@ def test_each_reply_follows_the_very_prompt_that_the_server_makes(read, prose, t
     messages = talk("Say <|im_end|>", "the <|endoftext|> token", "More", "\n\n  the rest", "Last", "")
     dataset = read([{"messages": messages}], tokenizer)
     config = ModelConfig(family="gpt", layers=1, hidden=8, heads=1, context=999, vocab=tokenizer.vocab_size)
-    server = Intake(config, with_chat_template(tokenizer), 999)
+    server = InputProcessor(config, with_chat_template(tokenizer), 999)
     found = [reply for number in range(len(dataset)) for reply in replies_of(dataset, number)]
     for place, (prompt, reply) in zip((1, 3, 5), found, strict=True):
         assert prompt == server.conversation(messages[:place], "messages")

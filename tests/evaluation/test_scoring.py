@@ -63,7 +63,7 @@ def test_a_context_and_what_its_choices_begin_with_are_computed_once(model, monk
     model.score_tokens([(context, [*shared, first, 7, 8]) for first in range(4)])
     # Each choice goes on from the last shared token, and its own last token is only predicted.
     assert sum(len(step.tokens) for step in steps) == 100 + 19 + 4 * 3
-    assert sum(len(step.rows) for step in steps) == 20 + 4 * 3
+    assert sum(len(step.logits_indices) for step in steps) == 20 + 4 * 3
 
 
 def test_a_score_does_not_depend_on_batches_or_on_an_earlier_run(desk, model):

@@ -8,12 +8,19 @@ import torch
 
 from mtnlg.config import ModelConfig
 from mtnlg.model.attention import BidirectionalBatch, CausalBatch
-from mtnlg.model.linear import Parts
+from mtnlg.model.linear import ModelContext
 from mtnlg.model.transformer import Model
 from mtnlg.parallel.regions import index
-from mtnlg.parallel.sharding import stored_entries
+from mtnlg.parallel.sharding import stored_params
 from mtnlg.weights.base import Weights
-from mtnlg_serve.backends.base import PAGE_SIZE, BackendOptions, RankLink, Reading, Span, Step
+from mtnlg_serve.backends.base import (
+    KV_BLOCK_SIZE,
+    BackendOptions,
+    EncoderForwardBatch,
+    ForwardBatch,
+    RankInfo,
+    ScheduledSeq,
+)
 from mtnlg_serve.backends.cpu.backend import CpuBackend
 from mtnlg_serve.backends.cpu.encoder import CpuEncoder
 
@@ -49,7 +56,7 @@ class RandomModel(Weights):
     def __init__(self, config, exact_in=None):
         super().__init__(config)
         generator = torch.Generator().manual_seed(5)
-        self.tensors = {entry.name: _draw(entry, exact_in, generator) for entry in stored_entries(config)}
+        self.tensors = {entry.name: _draw(entry, exact_in, generator) for entry in stored_params(config)}
 
     def weights(self):
         return self
@@ -62,12 +69,14 @@ class RandomModel(Weights):
 
     @torch.no_grad()
     def torch_logits(self, tokens):
-        return Model(Parts(self.config)).load(self)(torch.tensor(tokens), CausalBatch(1, len(tokens)))
+        return Model(ModelContext(self.config)).load(self)(torch.tensor(tokens), CausalBatch(1, len(tokens)))
 
     @torch.no_grad()
     def torch_states(self, reading):
         batch = BidirectionalBatch(reading.lengths, torch.tensor(reading.segments))
-        return Model(Parts(self.config)).load(self)(torch.tensor(reading.tokens), batch, torch.tensor(reading.rows))
+        return Model(ModelContext(self.config)).load(self)(
+            torch.tensor(reading.tokens), batch, torch.tensor(reading.output_indices)
+        )
 
 
 def _draw(entry, exact_in, generator):
@@ -91,8 +100,8 @@ def _exact_in_int4(noise, generator):
 
 def load(model, variant, precision, threads=1, link=None):
     dtype, quantize = (precision, None) if precision in ("fp32", "bf16") else ("bf16", precision)
-    kind, pages, tokens = (CpuEncoder, 0, READING_TOKENS) if model.config.is_encoder else (CpuBackend, 64, STEP_TOKENS)
-    return kind(model, BackendOptions(dtype, quantize, threads, (), pages, tokens, variant), link or RankLink())
+    kind, blocks, tokens = (CpuEncoder, 0, READING_TOKENS) if model.config.is_encoder else (CpuBackend, 64, STEP_TOKENS)
+    return kind(model, BackendOptions(dtype, quantize, threads, (), blocks, tokens, variant), link or RankInfo())
 
 
 def on_ranks(size, work):
@@ -100,7 +109,7 @@ def on_ranks(size, work):
     memory = os.memfd_create("ranks")
     try:
         with ThreadPoolExecutor(size) as threads:
-            return list(threads.map(work, [RankLink(rank, size, memory) for rank in range(size)]))
+            return list(threads.map(work, [RankInfo(rank, size, memory) for rank in range(size)]))
     finally:
         os.close(memory)
 
@@ -112,29 +121,33 @@ def random_tokens(count, seed=0):
 def random_reading(*lengths):
     """It wants every row."""
     count = sum(lengths)
-    return Reading(random_tokens(count), [token % 2 for token in random_tokens(count, 1)], lengths, range(count))
+    return EncoderForwardBatch(
+        random_tokens(count), [token % 2 for token in random_tokens(count, 1)], lengths, range(count)
+    )
 
 
 def whole_logits(backend, tokens):
-    pages = range(-(-len(tokens) // PAGE_SIZE))
-    return backend.forward(Step(tokens, [Span(0, len(tokens), pages)], range(len(tokens)))).values.clone()
+    blocks = range(-(-len(tokens) // KV_BLOCK_SIZE))
+    return backend.forward(
+        ForwardBatch(tokens, [ScheduledSeq(0, len(tokens), blocks)], range(len(tokens)))
+    ).values.clone()
 
 
 def scattered_logits(backend, sequences, seed):
     """Feed `sequences` together, in random chunks and on shuffled pages. Gives {(sequence, position): logits}."""
     chance = random.Random(seed)
     free = chance.sample(range(64), 64)
-    pages = [[free.pop() for _ in range(0, len(tokens), PAGE_SIZE)] for tokens in sequences]
+    blocks = [[free.pop() for _ in range(0, len(tokens), KV_BLOCK_SIZE)] for tokens in sequences]
     done, found = [0] * len(sequences), {}
     while waiting := [number for number, tokens in enumerate(sequences) if done[number] < len(tokens)]:
-        places, spans = [], []
+        places, seqs = [], []
         for number in chance.choices(waiting, k=chance.randint(1, 4)):
             start = done[number]
             done[number] = min(len(sequences[number]), start + chance.choice([1, 1, 2, 3, 5, 16, 37]))
-            spans += [Span(start, done[number] - start, pages[number])] if done[number] > start else []
+            seqs += [ScheduledSeq(start, done[number] - start, blocks[number])] if done[number] > start else []
             places += [(number, position) for position in range(start, done[number])]
         rows = [row for row in range(len(places)) if chance.random() < 0.6]
-        logits = backend.forward(Step([sequences[number][position] for number, position in places], spans, rows))
+        logits = backend.forward(ForwardBatch([sequences[number][position] for number, position in places], seqs, rows))
         found |= {places[row]: values.clone() for row, values in zip(rows, logits.values, strict=True)}
     return found
 

@@ -7,12 +7,12 @@ from collections import defaultdict
 import numpy as np
 import torch
 
-from mtnlg.parallel.groups import Alone
-from mtnlg_serve.backends.base import PAGE_SIZE
+from mtnlg.parallel.groups import SingleRankGroup
+from mtnlg_serve.backends.base import KV_BLOCK_SIZE
 from mtnlg_serve.backends.reference.logits import TorchLogits
 from mtnlg_serve.engine.engine import Engine
-from mtnlg_serve.engine.messages import Request, Sampling
-from mtnlg_serve.engine.scheduler import Limits
+from mtnlg_serve.engine.messages import Request, SamplingParams
+from mtnlg_serve.engine.scheduler import SchedulerConfig
 
 VOCAB = 23
 _ids = itertools.count()
@@ -31,11 +31,11 @@ def looping_logits(context):
 class FakeBackend:
     """Its cache holds the tokens themselves, and it reads each row's context back through the pages."""
 
-    group, ids, description = Alone(), range(VOCAB), "fake"
+    group, ids, description = SingleRankGroup(), range(VOCAB), "fake"
     device, device_group = torch.device("cpu"), group
 
-    def __init__(self, pages, model=hashed_logits, seconds=lambda step: 1.0):
-        self.cache = np.full((pages, PAGE_SIZE), 255)
+    def __init__(self, num_blocks, model=hashed_logits, seconds=lambda step: 1.0):
+        self.cache = np.full((num_blocks, KV_BLOCK_SIZE), 255)
         self.model, self.seconds = model, seconds
         self.steps, self.elapsed = [], 0.0
 
@@ -52,27 +52,33 @@ class FakeBackend:
         """The context of each wanted row, which every stage must find alike in its own cache."""
         self.steps.append(step)
         tokens = np.array(step.tokens)
-        if step.carried:
-            tokens[step.carried.places] = step.carried.tokens.numpy()
+        if step.pending_tokens:
+            tokens[step.pending_tokens.places] = step.pending_tokens.tokens.numpy()
         self.elapsed += self.seconds(step)
-        places = [(span, position) for span in step.spans for position in range(span.start, span.start + span.length)]
-        for (span, position), token in zip(places, tokens, strict=True):
-            self.cache[span.pages[position // PAGE_SIZE], position % PAGE_SIZE] = token
-        contexts = [self.cache[places[row][0].pages].ravel()[: places[row][1] + 1].tolist() for row in step.rows]
+        places = [(seq, position) for seq in step.seqs for position in range(seq.start, seq.start + seq.length)]
+        for (seq, position), token in zip(places, tokens, strict=True):
+            self.cache[seq.block_table[position // KV_BLOCK_SIZE], position % KV_BLOCK_SIZE] = token
+        contexts = [
+            self.cache[places[row][0].block_table].ravel()[: places[row][1] + 1].tolist() for row in step.logits_indices
+        ]
         assert all(255 not in context for context in contexts), "a row reads a slot that was never written"
         assert hidden in (None, contexts)
         return contexts
 
-    def copy_page(self, source, target):
+    def copy_block(self, source, target):
         self.cache[target] = self.cache[source]
 
 
-def make_engine(pages=64, step_tokens=512, max_sequences=64, prefix_cache=True, speculator=None, backend=None):
-    return Engine(backend or FakeBackend(pages), Limits(pages, step_tokens, max_sequences, prefix_cache), speculator)
+def make_engine(num_blocks=64, step_tokens=512, max_sequences=64, prefix_cache=True, speculator=None, backend=None):
+    return Engine(
+        backend or FakeBackend(num_blocks),
+        SchedulerConfig(num_blocks, step_tokens, max_sequences, prefix_cache),
+        speculator,
+    )
 
 
 def make_request(prompt, endings=(), stop_ids=(), **options):
-    sampling = Sampling(**options)
+    sampling = SamplingParams(**options)
     return Request(
         id=next(_ids),
         prompt=prompt,

@@ -43,8 +43,8 @@ def first_time(name):
 
 @before(_Loop, "_take_step")
 def count(loop):
-    global step, trainer, pulse
-    step, trainer, pulse = loop._step + 1, loop._trainer, loop._pulse
+    global step, trainer, heartbeat
+    step, trainer, heartbeat = loop._step + 1, loop._trainer, loop._heartbeat
 """
 
 

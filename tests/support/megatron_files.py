@@ -15,7 +15,7 @@ import torch
 
 from mtnlg.loader import find_model
 from mtnlg.model.attention import CausalBatch
-from mtnlg.model.linear import Parts
+from mtnlg.model.linear import ModelContext
 from mtnlg.model.transformer import Model
 from mtnlg_convert.cli import main
 
@@ -39,7 +39,11 @@ SPELLINGS = {
 @torch.no_grad()
 def our_logits(folder):
     source = find_model(folder)
-    return Model(Parts(source.config)).load(source.weights())(IDS.flatten(), CausalBatch(*IDS.shape)).view(2, 23, -1)
+    return (
+        Model(ModelContext(source.config))
+        .load(source.weights())(IDS.flatten(), CausalBatch(*IDS.shape))
+        .view(2, 23, -1)
+    )
 
 
 def inspected(folder, capsys, *flags):

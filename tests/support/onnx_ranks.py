@@ -10,14 +10,14 @@ import torch
 from mtnlg.config import ModelConfig
 from mtnlg.loader import find_model
 from mtnlg.model.attention import BidirectionalBatch, CausalBatch
-from mtnlg.model.linear import Parts
+from mtnlg.model.linear import ModelContext
 from mtnlg.onnx.driver import Driver, run_stage
 from mtnlg.onnx.manifest import read_pieces
 from mtnlg.onnx.weights import DTYPES
 from mtnlg.parallel.layout import stage_of
-from mtnlg_convert.onnx.export import Place
-from mtnlg_convert.onnx.reference_runner import Evaluator
-from mtnlg_serve.backends.base import BackendOptions, RankLink, Reading
+from mtnlg_convert.onnx.export import FakeGroup
+from mtnlg_convert.onnx.reference_runner import ReferenceRunner
+from mtnlg_serve.backends.base import BackendOptions, EncoderForwardBatch, RankInfo
 from mtnlg_serve.backends.onnx.onnxruntime import load_sessions
 
 NEOX = ModelConfig(
@@ -33,7 +33,7 @@ NEOX = ModelConfig(
 )
 _LENGTHS = [37, 1, 9, 18]
 # Its ids include the first and last of each rank of two.
-READING = Reading(
+READING = EncoderForwardBatch(
     [0, 200, 201, 400, *(place * 37 % 401 for place in range(sum(_LENGTHS) - 4))],
     [int(place > length // 3) for length in _LENGTHS for place in range(length)],
     _LENGTHS,
@@ -60,7 +60,7 @@ def round_to_int8(layers):
 
 def load_evaluator(source, options, link, parts, stage):
     program = read_pieces(source.folder).program(link.stage, link.rank)
-    return Driver(program, parts, options.step_tokens, partial(Evaluator, source.folder))
+    return Driver(program, parts, options.step_tokens, partial(ReferenceRunner, source.folder))
 
 
 class Ranks:
@@ -71,8 +71,8 @@ class Ranks:
         for stage in range(made.pp):
             self.stages.append([])
             for rank in range(made.tp):
-                parts = Parts(source.config, Place(rank, made.tp), dtype=DTYPES[made.dtype])
-                link = RankLink(rank, made.tp, stage=stage, stages=made.pp)
+                parts = ModelContext(source.config, FakeGroup(rank, made.tp), dtype=DTYPES[made.dtype])
+                link = RankInfo(rank, made.tp, stage=stage, stages=made.pp)
                 self.stages[-1].append(load(source, options, link, parts, stage_of(source.config, made.pp, stage)))
 
     def outputs(self, ids, batch, rows=None):
@@ -88,7 +88,7 @@ class Ranks:
 
     def states(self, reading=READING):
         batch = BidirectionalBatch(reading.lengths, torch.tensor(reading.segments))
-        first, *others = self.outputs(torch.tensor(reading.tokens), batch, torch.tensor(reading.rows))
+        first, *others = self.outputs(torch.tensor(reading.tokens), batch, torch.tensor(reading.output_indices))
         assert all(torch.equal(first, other) for other in others)
         return first
 

@@ -20,7 +20,7 @@ from mtnlg_data.blend import Blend
 from mtnlg_data.dataset_cache import prepare
 from mtnlg_train.config.recipe import Recipe
 from mtnlg_train.layers.dropout import PlainBatch
-from mtnlg_train.layers.microbatch import Sequences
+from mtnlg_train.layers.microbatch import DecoderMicroBatch
 from support import launches, tiny
 
 BIN = Path(sys.executable).parent
@@ -173,7 +173,7 @@ class Workshop:
         def loss_on(samples, training):
             if not full_recipe:
                 return self.loss(model, blend.tokens(samples))
-            sequences = Sequences.read(blend, samples)
+            sequences = DecoderMicroBatch.read(blend, samples)
             packed.append(training and bool(sequences.documents.any()))
             return self.isolated_loss(model, sequences, training)
 

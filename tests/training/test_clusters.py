@@ -15,7 +15,7 @@ from support.namespaces import two_hosts
 GATED = """
 @before(Trainer, "train")
 def gate(*_):
-    while pathlib.Path(MARKS, f"hold-{step}").exists() and not pulse.stop_signal:
+    while pathlib.Path(MARKS, f"hold-{step}").exists() and not heartbeat.stop_signal:
         pathlib.Path(MARKS, f"at-{step}-{rank()}").touch()
         time.sleep(0.05)
 """
@@ -78,12 +78,12 @@ def fail(*_):
     if (rank(), step) == (1, 3) and first_time("killed"):
         os.kill(os.getpid(), signal.SIGKILL)
     if (rank(), step) == (1, 6) and first_time("hung"):
-        pulse.allowance = 2
+        heartbeat.allowance = 2
         time.sleep(1000)
     if (rank(), step) == (1, 8):
         import psutil
         psutil.Process(os.getppid()).parent().terminate()
-        while not pulse.stop_signal:
+        while not heartbeat.stop_signal:
             time.sleep(0.01)
 """
     layout = f"--pp 2 save_every=2 {shop.full_recipe}"

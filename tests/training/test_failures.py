@@ -23,8 +23,8 @@ IMPATIENT = """
 @before(Trainer, "train")
 def hurry(*_):
     if step in STALLS and first_time(f"hurried-{step}-{rank()}"):
-        trainer.grid.barrier()
-        pulse.allowance = 2
+        trainer.groups.barrier()
+        heartbeat.allowance = 2
 """
 
 
@@ -79,8 +79,10 @@ def fail(*_):
 
 
 def test_the_stall_limit_follows_the_step_time():
-    beats = heartbeat.Pulse.shared()
-    pace = heartbeat.Pace(beats, Recipe(model="m", data=[], steps=9, validation_samples=64, profile=(5, 6)), 10**12)
+    beats = heartbeat.Heartbeat.shared()
+    pace = heartbeat.Deadlines(
+        beats, Recipe(model="m", data=[], steps=9, validation_samples=64, profile=(5, 6)), 10**12
+    )
 
     def allowed(*durations):
         for seconds in durations:
@@ -107,7 +109,7 @@ def test_of_ranks_that_all_look_busy_the_odd_one_is_named():
 def test_time_spent_suspended_is_no_stall(monkeypatch):
     clock = iter([0, 0, 0.5, 3600, 3600.5])
     monkeypatch.setattr(heartbeat, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))
-    stillness = heartbeat.Stillness()
+    stillness = heartbeat.StallTimer()
     assert [stillness.seconds(beats) for beats in (1, 1, 1, 2)] == [0, 0.5, 1.5, 0]
 
 
@@ -150,7 +152,7 @@ def test_signals_save_one_step_on_all_ranks(shop, tmp_path):
 def pre_empt(*_):
     if rank() == 3:
         {target.format(f"signal.{name}")}
-        while not pulse.stop_signal:
+        while not heartbeat.stop_signal:
             time.sleep(0.01)
 """
         launch = finished(shop, tmp_path / "run", f"{layout} restarts=1", fault, status=75)

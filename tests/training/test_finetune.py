@@ -11,7 +11,7 @@ import torch
 
 from mtnlg.loader import find_model
 from mtnlg.model.attention import CausalBatch
-from mtnlg.model.linear import Parts
+from mtnlg.model.linear import ModelContext
 from mtnlg.model.transformer import Model
 from mtnlg_data.blend import Blend
 from mtnlg_data.dataset_cache import prepare
@@ -56,7 +56,7 @@ def test_gpt2_improves_from_its_pretrained_loss_and_exports(shop, tmp_path, capl
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
 
     tuned = find_model(run.path)
-    ours = Model(Parts(tuned.config)).load(tuned.weights())
+    ours = Model(ModelContext(tuned.config)).load(tuned.weights())
     ids = torch.from_numpy(held_out[0, :-1])
     with torch.no_grad():
         difference = (ours(ids, CausalBatch(1, 64)) - exported(ids[None]).logits[0]).abs().max().item()

@@ -13,12 +13,12 @@ import pytest
 import torch
 from deepspeed.utils import get_hp_fragment_mapping
 
-from mtnlg.checkpoint.writer import owned_pieces
-from mtnlg.model.linear import Parts
+from mtnlg.checkpoint.writer import owned_slices
+from mtnlg.model.linear import ModelContext
 from mtnlg.model.transformer import Model
 from mtnlg.parallel.layout import chunks_of
 from mtnlg.parallel.regions import shape_of
-from mtnlg.parallel.sharding import stored_entries
+from mtnlg.parallel.sharding import stored_params
 from mtnlg_data.blend import Blend
 from mtnlg_train.config.recipe_file import find_recipe, read_recipe
 from mtnlg_train.job import outline, refusals
@@ -51,9 +51,9 @@ def test_the_ranks_slices_cover_each_parameter_once(ranks):
     runs, held, saved = defaultdict(list), Counter(), []
     for pp_rank, tp_rank in product(range(layout.pp), range(layout.tp)):
         (stage,) = chunks_of(config, layout.pp, recipe.interleave, pp_rank)
-        parts = Parts(config, SimpleNamespace(rank=tp_rank, size=layout.tp), device="meta")
+        parts = ModelContext(config, SimpleNamespace(rank=tp_rank, size=layout.tp), device="meta")
         parameters = dict(Model(parts, stage).named_parameters())
-        saved += [(name, piece.region) for name, piece in owned_pieces(config, layout, tp_rank, pp_rank, [stage])]
+        saved += [(name, piece.region) for name, piece in owned_slices(config, layout, tp_rank, pp_rank, [stage])]
         for dp_rank in range(layout.dp):
             for span in zero_spans(parts, parameters, layout.dp, dp_rank):
                 if span.piece.primary:
@@ -65,7 +65,7 @@ def test_the_ranks_slices_cover_each_parameter_once(ranks):
     for (name, box), spans in runs.items():
         assert tile(spans, math.prod(shape_of(box)))
         boxes[name].append(box)
-    for entry in stored_entries(config):
+    for entry in stored_params(config):
         axis, found = entry.axis or 0, boxes.pop(entry.name)
         assert tile([(box[axis].start, box[axis].stop) for box in found], entry.shape[axis])
         assert all(box[n] == range(size) for box in found for n, size in enumerate(entry.shape) if n != axis)

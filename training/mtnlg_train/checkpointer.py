@@ -18,7 +18,7 @@ import torch.distributed as dist
 from mtnlg.checkpoint.manifest import Slice
 from mtnlg.checkpoint.reader import Checkpoint
 from mtnlg.checkpoint.runs import step_folder
-from mtnlg.checkpoint.writer import Part, finish_checkpoint, owned_pieces, write_shard
+from mtnlg.checkpoint.writer import Part, finish_checkpoint, owned_slices, write_shard
 from mtnlg.errors import MtnlgError
 from mtnlg.parallel import regions
 from mtnlg.text.tokenizer import Tokenizer
@@ -26,31 +26,31 @@ from mtnlg.utils.files import staging_folder
 from mtnlg.weights.safetensors_io import TensorStream
 from mtnlg_train.console import warn
 from mtnlg_train.job import Job
-from mtnlg_train.parallel.process_groups import Grid
+from mtnlg_train.parallel.process_groups import ProcessGroups
 from mtnlg_train.parallel.replicated_grads import require_equal_copies
 from mtnlg_train.run.folder import RunFolder, TrainingState
 from mtnlg_train.supervisor.rank_info import NO_TIMEOUT
 from mtnlg_train.trainer import Trainer
 
 
-class Saver:
+class Checkpointer:
     """One save at a time. All ranks must make it, and call `start`, together."""
 
     def __init__(self, trainer: Trainer, run: RunFolder, tokenizer: Tokenizer) -> None:
         self._trainer, self._run, self._tokenizer = trainer, run, tokenizer
         # The threads' own group: collectives from two threads on one group would be matched out of order.
-        self._writers = dist.new_group(trainer.grid.ranks[:, 0].flatten().tolist(), NO_TIMEOUT, "gloo")
+        self._writers = dist.new_group(trainer.groups.ranks[:, 0].flatten().tolist(), NO_TIMEOUT, "gloo")
         self._pending: Future[Path] | None = None
         self.seconds = 0.0  # On the leader, how long the last whole save took to write.
 
     def start(self, state: TrainingState, keep: int | None) -> None:
         """The last save must have been collected. Once this one is whole, all but the newest `keep` are deleted."""
         assert self._pending is None
-        grid = self._trainer.grid
-        require_equal_copies(grid.gather(self._trainer.digests()))  # Just one copy of each element is saved.
+        groups = self._trainer.groups
+        require_equal_copies(groups.gather(self._trainer.digests()))  # Just one copy of each element is saved.
         snapshot = self._snapshot()
-        grid.barrier()
-        if grid.dp_rank == 0:
+        groups.barrier()
+        if groups.dp_rank == 0:
             self._pending = _in_background(lambda: self._save(snapshot, state, keep))
 
     def collect(self, wait: bool) -> Path | None:
@@ -59,22 +59,24 @@ class Saver:
             return None
         pending, self._pending = self._pending, None
         folder = pending.result()
-        return folder if self._trainer.grid.leads else None
+        return folder if self._trainer.groups.leads else None
 
     def _snapshot(self) -> dict[Part, torch.Tensor]:
-        trainer, grid, snapshot = self._trainer, self._trainer.grid, {}
-        for name, piece in owned_pieces(trainer.parts.config, grid.layout, grid.tp_rank, grid.pp_rank, trainer.stages):
+        trainer, groups, snapshot = self._trainer, self._trainer.groups, {}
+        for name, piece in owned_slices(
+            trainer.model_ctx.config, groups.layout, groups.tp_rank, groups.pp_rank, trainer.stages
+        ):
             for state, flat in trainer.states.items():
                 values = trainer.partition.read(name, flat)[regions.index(piece.local)]  # Data ranks read together.
-                if grid.dp_rank == 0:
+                if groups.dp_rank == 0:
                     snapshot[Part(name, state, piece.region)] = values.to("cpu", torch.float32, copy=True)
         return snapshot
 
     def _save(self, snapshot: dict[Part, torch.Tensor], state: TrainingState, keep: int | None) -> Path:
-        destination, grid = step_folder(self._run.path, state.step), self._trainer.grid
+        destination, groups = step_folder(self._run.path, state.step), self._trainer.groups
         began = time.monotonic()
         reports = self._gather(self._write(snapshot, destination, state.step))
-        if not grid.leads:
+        if not groups.leads:
             return destination
         self._run.require_held()
         problem = next((report for report in reports if isinstance(report, str)), None)
@@ -83,7 +85,7 @@ class Saver:
             training = state.model_dump(mode="json")
             try:
                 finish_checkpoint(
-                    destination, self._trainer.parts.config, grid.layout, slices, self._tokenizer, training
+                    destination, self._trainer.model_ctx.config, groups.layout, slices, self._tokenizer, training
                 )
             except OSError as error:
                 problem = self._could_not_save(destination, error)
@@ -96,18 +98,18 @@ class Saver:
 
     def _write(self, snapshot: dict[Part, torch.Tensor], destination: Path, step: int) -> list[Any] | str:
         """This rank's lines of the manifest, or what went wrong."""
-        grid = self._trainer.grid
+        groups = self._trainer.groups
         try:
             for part, values in snapshot.items():
                 if not np.isfinite(values.numpy()).all():  # numpy leaves torch's threads to the training step.
                     return (
-                        f"Step {step} was not saved: the {part.state} of {part.name} on rank {grid.rank} is not "
+                        f"Step {step} was not saved: the {part.state} of {part.name} on rank {groups.rank} is not "
                         "finite. Lower lr, or check the hardware. The same command resumes from the newest checkpoint."
                     )
             streams = {
                 part: TensorStream(values.dtype, tuple(values.shape), [values]) for part, values in snapshot.items()
             }
-            return [item.model_dump() for item in write_shard(destination, grid.tp_rank, grid.pp_rank, streams)]
+            return [item.model_dump() for item in write_shard(destination, groups.tp_rank, groups.pp_rank, streams)]
         except OSError as error:
             return self._could_not_save(destination, error)
         finally:
@@ -120,13 +122,13 @@ class Saver:
         dist.all_reduce(size, dist.ReduceOp.MAX, self._writers)
         padded = torch.frombuffer(bytearray(data.ljust(int(size))), dtype=torch.uint8)
         count = dist.get_world_size(self._writers)
-        received = [torch.empty_like(padded) for _ in range(count)] if self._trainer.grid.leads else None
+        received = [torch.empty_like(padded) for _ in range(count)] if self._trainer.groups.leads else None
         dist.gather(padded, received, dst=0, group=self._writers)
         return [json.loads(item.numpy().tobytes()) for item in received or []]
 
     def _could_not_save(self, destination: Path, error: OSError) -> str:
         return (
-            f"Rank {self._trainer.grid.rank} could not save {destination}: {error.strerror or error}. "
+            f"Rank {self._trainer.groups.rank} could not save {destination}: {error.strerror or error}. "
             "Earlier checkpoints are intact; mend that and run the same command."
         )
 
@@ -144,9 +146,9 @@ def _in_background(work: Callable[[], Path]) -> Future[Path]:
     return future
 
 
-def require_same_start(job: Job, run: RunFolder, grid: Grid) -> None:
+def require_same_start(job: Job, run: RunFolder, groups: ProcessGroups) -> None:
     """Under torchrun, each rank has read the recipe, the data and the run folder for itself."""
-    views = grid.gather(
+    views = groups.gather(
         {
             "data": job.blend().state(),
             "run folder": run.holder(),
@@ -163,34 +165,34 @@ def require_same_start(job: Job, run: RunFolder, grid: Grid) -> None:
                 f"Ranks 0 and {rank} disagree on the {' and the '.join(different)}. "
                 "Give every host the same command and data, and one shared run folder."
             )
-    grid.barrier()
+    groups.barrier()
 
 
-def from_newest_checkpoint(job: Job, run: RunFolder, grid: Grid) -> Job:
+def from_newest_checkpoint(job: Job, run: RunFolder, groups: ProcessGroups) -> Job:
     """`job` from the newest checkpoint that verifies. Each rank checks a share of its bytes."""
     damaged: dict[int, str] = {}
     while True:
-        newest = run.newest(damaged) if grid.leads else None
-        if not (step := largest(grid, newest.state.step if newest else 0)):
+        newest = run.newest(damaged) if groups.leads else None
+        if not (step := largest(groups, newest.state.step if newest else 0)):
             return job
         saved = newest or run.saved_at(step)
         try:
-            Checkpoint(saved.source.folder).verify(grid.rank, grid.layout.ranks)
+            Checkpoint(saved.source.folder).verify(groups.rank, groups.layout.ranks)
             problem = ""
         except MtnlgError as error:
             problem = str(error)
-        problem = next(filter(None, grid.gather(problem)), "")
-        if not largest(grid, bool(problem)):
+        problem = next(filter(None, groups.gather(problem)), "")
+        if not largest(groups, bool(problem)):
             break
         damaged[step] = problem
-    for later, problem in damaged.items() if grid.leads else ():
+    for later, problem in damaged.items() if groups.leads else ():
         cause = problem.rpartition(". ")[0]  # The rest is advice, which this follows.
         warn(f"{cause}. That checkpoint is now {run.set_aside(later)}, and the run goes back to step {step}.")
     return job.resumed_from(saved)
 
 
-def largest(grid: Grid, value: int) -> int:
+def largest(groups: ProcessGroups, value: int) -> int:
     """Of all the ranks' values."""
-    found = torch.tensor(int(value), device=grid.device)
-    grid.world.all_reduce(found, "max")
+    found = torch.tensor(int(value), device=groups.device)
+    groups.world.all_reduce(found, "max")
     return int(found)

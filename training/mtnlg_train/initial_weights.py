@@ -5,13 +5,13 @@ from __future__ import annotations
 import torch
 
 from mtnlg.parallel.regions import Region
-from mtnlg.parallel.sharding import Entry
+from mtnlg.parallel.sharding import ParamSpec
 from mtnlg.weights.base import InitialWeights, Weights
 from mtnlg_train.config.encoder_tasks import new_parameters
 from mtnlg_train.job import Job
 
 
-def starting_weights(job: Job) -> Weights:
+def initial_weights(job: Job) -> Weights:
     initial = InitialWeights(job.config, job.recipe.seed)
     if job.source is None:
         return initial
@@ -24,8 +24,8 @@ class _WithNewHeads(Weights):
         super().__init__(initial.config)
         self._sources = {name: initial if name in new else trained for name in self.table}
 
-    def _dtype(self, entry: Entry, state: str) -> torch.dtype:
+    def _dtype(self, entry: ParamSpec, state: str) -> torch.dtype:
         return self._sources[entry.name].dtype(entry.name, state)
 
-    def _fill(self, entry: Entry, state: str, region: Region, out: torch.Tensor) -> None:
+    def _fill(self, entry: ParamSpec, state: str, region: Region, out: torch.Tensor) -> None:
         out.copy_(self._sources[entry.name].read(entry.name, region, state))

@@ -17,9 +17,9 @@ from mtnlg.errors import MtnlgError
 from mtnlg_train.console import say, warn
 from mtnlg_train.eval_watcher import evaluating
 from mtnlg_train.job import Job
-from mtnlg_train.supervisor.heartbeat import Pulse
+from mtnlg_train.supervisor.heartbeat import Heartbeat
 from mtnlg_train.supervisor.processes import Failure, Work, first_failure, forked
-from mtnlg_train.supervisor.rank_info import Place, torchrun_restarts, torchrun_store_address
+from mtnlg_train.supervisor.rank_info import RankInfo, torchrun_restarts, torchrun_store_address
 
 STOPPED = 75  # EX_TEMPFAIL: a signal stopped the run, and the same command carries on.
 
@@ -27,7 +27,7 @@ _STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 _SPARE_TICK_SECONDS = 0.2
 
 
-def launch(job: Job, place: Place | None) -> int:
+def launch(job: Job, place: RankInfo | None) -> int:
     """Returns the exit status."""
     return _serve_torchrun(job, place) if place else _run_here(job)
 
@@ -40,37 +40,43 @@ def finish_scores(job: Job) -> None:
 
 def fork_ranks(count: int, work: Work) -> None:
     """Run `work` in `count` processes. The first failure ends them all."""
-    if failure := _attempt(work, [Pulse.shared() for _ in range(count)]):
+    if failure := _attempt(work, [Heartbeat.shared() for _ in range(count)]):
         raise _error(failure)
 
 
 def _run_here(job: Job) -> int:
     restarts, count = job.recipe.restarts if job.run else 0, job.recipe.layout.ranks
-    pulses = [Pulse.shared() for _ in range(count)]
+    heartbeats = [Heartbeat.shared() for _ in range(count)]
     _check_host(job, count)
     work = _work(job, count)
-    with _claim(job), _stop_signals_passed_on(job, pulses):
+    with _claim(job), _stop_signals_passed_on(job, heartbeats):
         restarted = 0
-        while failure := _attempt(work, pulses):
-            if not failure.restartable or restarted == restarts or any(pulse.stop_signal for pulse in pulses):
+        while failure := _attempt(work, heartbeats):
+            if (
+                not failure.restartable
+                or restarted == restarts
+                or any(heartbeat.stop_signal for heartbeat in heartbeats)
+            ):
                 raise _error(failure, job)
             restarted += 1
             print(failure.trace, end="", file=sys.stderr)
             warn(f"{failure.message.rstrip('.')}. Restarting ({restarted} of {restarts}).")
-    return STOPPED if pulses[0].stopped_early else 0
+    return STOPPED if heartbeats[0].stopped_early else 0
 
 
-def _attempt(work: Work, pulses: Sequence[Pulse]) -> Failure | None:
+def _attempt(work: Work, heartbeats: Sequence[Heartbeat]) -> Failure | None:
     for interface in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         os.environ.setdefault(interface, "lo")
     with tempfile.TemporaryFile() as store:  # It has no name and needs no port, so nothing can be left behind.
-        count, path = len(pulses), f"/proc/self/fd/{store.fileno()}"
-        places = [Place(rank, count, rank, count, path, pulse=pulse) for rank, pulse in enumerate(pulses)]
+        count, path = len(heartbeats), f"/proc/self/fd/{store.fileno()}"
+        places = [
+            RankInfo(rank, count, rank, count, path, heartbeat=heartbeat) for rank, heartbeat in enumerate(heartbeats)
+        ]
         with forked(work, places) as ranks:
             return first_failure(ranks)
 
 
-def _serve_torchrun(job: Job, place: Place) -> int:
+def _serve_torchrun(job: Job, place: RankInfo) -> int:
     """The rank is a child here too, so that someone is left to tell the other hosts how it died."""
     layout = job.recipe.layout
     if job.run and job.recipe.restarts > torchrun_restarts():
@@ -93,7 +99,7 @@ def _serve_torchrun(job: Job, place: Place) -> int:
         meeting = meet(place, layout, refusal)
         if place.rank == layout.ranks:
             say(f"Ranks {layout.ranks} to {place.ranks - 1} stand by: too few for another {layout.tp} x {layout.pp}")
-        stack.enter_context(_stop_signals_passed_on(job, [place.pulse]))
+        stack.enter_context(_stop_signals_passed_on(job, [place.heartbeat]))
         working = [replace(place, ranks=layout.ranks, launch=meeting.launch)] if place.rank < layout.ranks else []
         ranks = stack.enter_context(forked(work, working, meeting.hosts[place.rank]))
         peers = Peers(meeting, place, layout, next(iter(ranks), None))
@@ -103,7 +109,7 @@ def _serve_torchrun(job: Job, place: Place) -> int:
             time.sleep(_SPARE_TICK_SECONDS)
         if failure:
             raise _error(peers.announce(failure), job)
-        status = STOPPED if place.pulse.stopped_early else peers.status or 0
+        status = STOPPED if place.heartbeat.stopped_early else peers.status or 0
         peers.announce_end(status)
         return status
 
@@ -133,7 +139,7 @@ def _check_host(job: Job, ranks_here: int) -> None:
 def _work(job: Job, devices_needed: int) -> Work:
     from mtnlg_train.devices import choose_accelerator
 
-    def work(place: Place) -> None:
+    def work(place: RankInfo) -> None:
         from mtnlg_train.worker import run_rank
 
         run_rank(job, place)
@@ -148,19 +154,19 @@ def _work(job: Job, devices_needed: int) -> Work:
 
 
 @contextmanager
-def _stop_signals_passed_on(job: Job, pulses: Sequence[Pulse]) -> Iterator[None]:
+def _stop_signals_passed_on(job: Job, heartbeats: Sequence[Heartbeat]) -> Iterator[None]:
     """The ranks inherit the handler, so it does not matter which process gets the signal."""
 
     def note(number: int, _frame: object) -> None:
-        for pulse in pulses:
-            pulse.stop_signal = number
+        for heartbeat in heartbeats:
+            heartbeat.stop_signal = number
 
     numbers = _STOP_SIGNALS if job.run else ()
     for number in numbers:
         signal.signal(number, note)
         signal.siginterrupt(number, False)
     yield
-    if not any(pulse.stopped_early for pulse in pulses):  # The wait for the last scores may follow.
+    if not any(heartbeat.stopped_early for heartbeat in heartbeats):  # The wait for the last scores may follow.
         for number in numbers:
             signal.signal(number, signal.SIG_DFL)
 

@@ -11,45 +11,45 @@ from typing import Any, NoReturn
 
 from mtnlg.errors import MtnlgError
 from mtnlg.parallel.sharding import parameter_count
-from mtnlg_data.bert.sample import PassageSource
+from mtnlg_data.bert.sample import BertSource
 from mtnlg_data.blend import Blend, SampleId
-from mtnlg_train.checkpointer import Saver, from_newest_checkpoint, largest, require_same_start
+from mtnlg_train.checkpointer import Checkpointer, from_newest_checkpoint, largest, require_same_start
 from mtnlg_train.config.lr_schedule import StepPlan, plan_step
 from mtnlg_train.console import Progress, say, warn
 from mtnlg_train.devices import describe_device
 from mtnlg_train.job import Job
 from mtnlg_train.layers.microbatch import read_samples
 from mtnlg_train.monitoring.monitor import Monitor
-from mtnlg_train.parallel.process_groups import Grid
+from mtnlg_train.parallel.process_groups import ProcessGroups
 from mtnlg_train.planner.memory import checkpoint_bytes
 from mtnlg_train.run.folder import RunFolder, TrainingState
 from mtnlg_train.run.loss_spikes import LOSSES_REMEMBERED, Spike, Spikes, is_spike
-from mtnlg_train.supervisor.heartbeat import Pace, Pulse
+from mtnlg_train.supervisor.heartbeat import Deadlines, Heartbeat
 from mtnlg_train.trainer import Trainer
 
 Metrics = dict[str, Any]
 
 
-def train(job: Job, run: RunFolder, grid: Grid, pulse: Pulse) -> None:
-    require_same_start(job, run, grid)
-    job = from_newest_checkpoint(job, run, grid)
-    trainer = Trainer(job, grid)
-    if grid.leads:
+def train(job: Job, run: RunFolder, groups: ProcessGroups, heartbeat: Heartbeat) -> None:
+    require_same_start(job, run, groups)
+    job = from_newest_checkpoint(job, run, groups)
+    trainer = Trainer(job, groups)
+    if groups.leads:
         run.begin(job.recipe, job.start_step)
-    with Monitor(job, run.path, grid) as monitor:
-        for line in (_introduction(job, run, grid), *job.notes, monitor.introduction) if grid.leads else ():
+    with Monitor(job, run.path, groups) as monitor:
+        for line in (_introduction(job, run, groups), *job.notes, monitor.introduction) if groups.leads else ():
             say(line)
-        _Loop(job, run, trainer, monitor, pulse).run()
+        _Loop(job, run, trainer, monitor, heartbeat).run()
 
 
 class _Loop:
     """Every decision here rests on values that all ranks share, so they make the same collective calls."""
 
-    def __init__(self, job: Job, run: RunFolder, trainer: Trainer, monitor: Monitor, pulse: Pulse) -> None:
-        self._run, self._trainer, self._grid = run, trainer, trainer.grid
-        self._monitor, self._pulse = monitor, pulse
-        self._pace = Pace(pulse, job.recipe, checkpoint_bytes(job.config, job.recipe))
-        self._saver, self._spikes = Saver(trainer, run, job.tokenizer), Spikes.read(run)
+    def __init__(self, job: Job, run: RunFolder, trainer: Trainer, monitor: Monitor, heartbeat: Heartbeat) -> None:
+        self._run, self._trainer, self._groups = run, trainer, trainer.groups
+        self._monitor, self._heartbeat = monitor, heartbeat
+        self._deadlines = Deadlines(heartbeat, job.recipe, checkpoint_bytes(job.config, job.recipe))
+        self._checkpointer, self._spikes = Checkpointer(trainer, run, job.tokenizer), Spikes.read(run)
         self._stand_at(job)
 
     def run(self) -> None:
@@ -88,14 +88,14 @@ class _Loop:
         if position := self._spikes.data_after(self._step):
             self._blend.restore(position)
         self._step += 1
-        self._pace.training(self._step)
+        self._deadlines.training(self._step)
         plan = plan_step(self._recipe, self._step, self._tokens)
         with self._monitor.tracing(self._step):
             began = time.perf_counter()
             samples = self._trainer.share_of(self._blend.next_batch(plan.batch))
             result = self._trainer.train(read_samples(self._blend, samples), lr=plan.lr)
             seconds = time.perf_counter() - began
-        self._pace.trained(seconds)
+        self._deadlines.trained(seconds)
         metrics: Metrics = {
             "step": self._step,
             "loss": _finite(result.loss),
@@ -123,13 +123,13 @@ class _Loop:
     def _roll_back(self, loss: float, plan: StepPlan) -> None:
         spiked = self._step
         self._wait_for_save()
-        self._pace.starting("while rolling back from step {}", spiked)
-        job = from_newest_checkpoint(self._job, self._run, self._grid)
+        self._deadlines.starting("while rolling back from step {}", spiked)
+        job = from_newest_checkpoint(self._job, self._run, self._groups)
         if reason := self._spikes.why_futile(spiked, loss, job.start_step):
             self._give_up(reason)
         self._blend.skip(self._recipe.spike_skip * plan.batch)
         self._spikes.spikes.append(Spike(step=spiked, loss=loss, back_to=job.start_step, data=self._blend.state()))
-        if self._grid.leads:
+        if self._groups.leads:
             self._spikes.write(self._run)
             self._run.forget_after(job.start_step)
             warn(
@@ -139,13 +139,13 @@ class _Loop:
         self._monitor.forget_after(job.start_step)
         self._trainer.restore(job.saved)
         self._stand_at(job)
-        self._grid.barrier()  # Or the wait for a slow reader would count against the next step.
+        self._groups.barrier()  # Or the wait for a slow reader would count against the next step.
 
     def _validate(self, plan: StepPlan) -> Metrics:
         # A task's examples were chosen when they were read, and each may have several windows.
         if not (samples := self._blend.validation(None if self._recipe.task else self._recipe.validation_samples)):
             return {}
-        self._pace.validating(self._step, max(len(samples), self._recipe.validation_samples) / plan.batch)
+        self._deadlines.validating(self._step, max(len(samples), self._recipe.validation_samples) / plan.batch)
         figures = validate(self._trainer, self._blend, samples)
         if not math.isfinite(figures["validation_loss"]):
             self._give_up(f"Training diverged: the validation loss is not finite at step {self._step}. Lower lr.")
@@ -154,7 +154,7 @@ class _Loop:
     def _record(self, metrics: Metrics, saves: bool) -> None:
         self._collect_save(wait=False)
         metrics |= self._monitor.measure(metrics)
-        if self._grid.leads:
+        if self._groups.leads:
             self._run.record(metrics, sync=saves)  # Before the save, so that no saved step lacks its line.
             self._progress.show(metrics)
         self._monitor.record(metrics)
@@ -174,32 +174,32 @@ class _Loop:
             recent_losses=tuple(self._losses),
         )
         # A checkpoint from within a streak of skips must not push out those before it.
-        self._saver.start(state, keep=None if self._skipped_in_a_row else recipe.keep)
+        self._checkpointer.start(state, keep=None if self._skipped_in_a_row else recipe.keep)
 
     def _wait_for_save(self) -> None:
         """All ranks together, those that write nothing too."""
-        self._pace.saving(self._step)
+        self._deadlines.saving(self._step)
         self._collect_save(wait=True)
-        self._pace.saved(largest(self._grid, math.ceil(self._saver.seconds)))
+        self._deadlines.saved(largest(self._groups, math.ceil(self._checkpointer.seconds)))
 
     def _collect_save(self, wait: bool) -> None:
-        if folder := self._saver.collect(wait):
+        if folder := self._checkpointer.collect(wait):
             say(f"Saved {folder}")
             self._monitor.write_report()
 
     def _stop_signal(self) -> int:
-        return largest(self._grid, self._pulse.stop_signal)
+        return largest(self._groups, self._heartbeat.stop_signal)
 
     def _give_up(self, reason: str) -> NoReturn:
         self._wait_for_save()
         self._monitor.write_report()
-        self._grid.barrier()  # The first rank to fail ends the others, and their writing with them.
+        self._groups.barrier()  # The first rank to fail ends the others, and their writing with them.
         raise MtnlgError(f"{reason} This step was not saved; the same command resumes from the newest checkpoint.")
 
     def _finish(self, stop: int) -> None:
         self._wait_for_save()
-        self._pulse.stopped_early = self._step < self._recipe.last_step
-        if self._pulse.stopped_early and self._grid.leads:
+        self._heartbeat.stopped_early = self._step < self._recipe.last_step
+        if self._heartbeat.stopped_early and self._groups.leads:
             say(f"Stopped by {signal.Signals(stop).name} at step {self._step}. The same command carries on.")
 
 
@@ -208,15 +208,15 @@ def _finite(value: float) -> float | None:
     return value if math.isfinite(value) else None
 
 
-def _introduction(job: Job, run: RunFolder, grid: Grid) -> str:
-    layout = grid.layout
+def _introduction(job: Job, run: RunFolder, groups: ProcessGroups) -> str:
+    layout = groups.layout
     if job.saved:
         origin = f"Resuming {run.path} from step {job.start_step}"
     else:
         origin = f"Starting {run.path} from {job.recipe.model if job.source else 'random weights'}"
     return (
         f"{origin}: {parameter_count(job.config):,} parameters, {job.recipe.precision}, "
-        f"tp={layout.tp} pp={layout.pp} dp={layout.dp} on {describe_device(grid.device)}, "
+        f"tp={layout.tp} pp={layout.pp} dp={layout.dp} on {describe_device(groups.device)}, "
         f"{job.recipe.batch} x {'up to ' * job.config.is_encoder}{job.context} tokens a step"
     )
 
@@ -226,16 +226,16 @@ _LARGEST_EXPONENT = 700  # exp() overflows beyond about 709.
 
 def validate(trainer: Trainer, blend: Blend, samples: Sequence[SampleId]) -> dict[str, float]:
     """Every rank gets the losses, and the leader also the task's metrics."""
-    mine, config = trainer.share_of(samples), trainer.parts.config
+    mine, config = trainer.share_of(samples), trainer.model_ctx.config
     scores = trainer.score(read_samples(blend, mine))
     figures = {"loss": scores.loss} | named_terms(config.tasks, scores.terms)
     if scores.counts[0]:
         figures |= {"perplexity": math.exp(min(scores.terms[0], _LARGEST_EXPONENT)), "tokens": scores.counts[0]}
-    sources = [source for source in blend.sources if isinstance(source, PassageSource)]
+    sources = [source for source in blend.sources if isinstance(source, BertSource)]
     if sources and math.isfinite(scores.loss):
         found = ((sample, scores.logits.get(blend.key(sample))) for sample in mine)
         verdicts = [sources[s.source].verdict(s.window, logits) for s, logits in found if logits is not None]
-        if gathered := trainer.grid.gather(verdicts):
+        if gathered := trainer.groups.gather(verdicts):
             figures |= sources[0].metrics([verdict for some in gathered for verdict in some])
     return {f"validation_{name}": value for name, value in figures.items()}
 

@@ -10,26 +10,26 @@ import numpy as np
 import torch
 
 from mtnlg.errors import MtnlgError
-from mtnlg.model.linear import Parts
+from mtnlg.model.linear import ModelContext
 from mtnlg.parallel.layout import chunks_of
 from mtnlg.parallel.sharding import sharding_table
 from mtnlg.weights.base import WEIGHT
 from mtnlg.weights.dtypes import PRECISIONS
 from mtnlg_data.blend import SampleId
 from mtnlg_train.devices import tune_heap
-from mtnlg_train.initial_weights import starting_weights
+from mtnlg_train.initial_weights import initial_weights
 from mtnlg_train.job import Job
-from mtnlg_train.layers.microbatch import Samples
-from mtnlg_train.layers.model_chunk import Chunk
+from mtnlg_train.layers.microbatch import MicroBatch
+from mtnlg_train.layers.model_chunk import ModelChunk
 from mtnlg_train.parallel.flat_partition import Partition
 from mtnlg_train.parallel.master_weights import FlatState
 from mtnlg_train.parallel.optimizer import FlatOptimizer
 from mtnlg_train.parallel.pipeline import run_pipeline
-from mtnlg_train.parallel.process_groups import Grid
-from mtnlg_train.parallel.replicated_grads import CopiedGradients, copied_rows, digests, tied_across_stages
+from mtnlg_train.parallel.process_groups import ProcessGroups
+from mtnlg_train.parallel.replicated_grads import ReplicatedGrads, copied_rows, digests, tied_across_stages
 from mtnlg_train.parallel.zero import start_zero
 from mtnlg_train.run.folder import Saved
-from mtnlg_train.run.loss_scaler import Counters
+from mtnlg_train.run.loss_scaler import LossScalerState
 
 
 @dataclass(frozen=True)
@@ -59,30 +59,32 @@ class Scores:
 class Trainer:
     """All ranks must call each method together."""
 
-    counters: Counters
+    counters: LossScalerState
 
-    def __init__(self, job: Job, grid: Grid) -> None:
+    def __init__(self, job: Job, groups: ProcessGroups) -> None:
         recipe, dtype = job.recipe, PRECISIONS[job.recipe.precision]
-        self.grid, self._job = grid, job
-        if grid.device.type == "cpu":
+        self.groups, self._job = groups, job
+        if groups.device.type == "cpu":
             tune_heap(thrifty=recipe.zero == 3)
-        self.parts = Parts(job.config, grid.tensor, dtype=dtype, device=grid.device)
-        self.stages = chunks_of(job.config, recipe.pp, recipe.interleave, grid.pp_rank)
-        self._zero = start_zero(lambda: [Chunk(self.parts, stage, recipe) for stage in self.stages], recipe, grid)
+        self.model_ctx = ModelContext(job.config, groups.tensor, dtype=dtype, device=groups.device)
+        self.stages = chunks_of(job.config, recipe.pp, recipe.interleave, groups.pp_rank)
+        self._zero = start_zero(
+            lambda: [ModelChunk(self.model_ctx, stage, recipe) for stage in self.stages], recipe, groups
+        )
         self.parameters = self._zero.parameters
         fragments = {name: self._zero.fragment(name) for name in self.parameters}
-        self.partition = Partition(self.parts, fragments, grid.data)
-        self.optimizer = FlatOptimizer(self._zero.master, self.partition, job.config, recipe, grid)
+        self.partition = Partition(self.model_ctx, fragments, groups.data)
+        self.optimizer = FlatOptimizer(self._zero.master, self.partition, job.config, recipe, groups)
         partial = [name for chunk in self._zero.chunks for name in chunk.partial_gradients()]
-        copies = CopiedGradients(self.parts, self.parameters, partial, self.partition, grid)
-        self.optimizer.gradient_hooks.append(copies.settle)
+        copies = ReplicatedGrads(self.model_ctx, self.parameters, partial, self.partition, groups)
+        self.optimizer.gradient_hooks.append(copies.sync)
         self.states: dict[str, FlatState] = {WEIGHT: self.optimizer.master, **self.optimizer.moments}
         self.restore(job.saved)
 
     def share_of(self, samples: Sequence[SampleId]) -> Sequence[SampleId]:
-        return samples[self.grid.dp_rank :: self.grid.layout.dp]
+        return samples[self.groups.dp_rank :: self.groups.layout.dp]
 
-    def train(self, samples: Samples, lr: float) -> StepResult:
+    def train(self, samples: MicroBatch, lr: float) -> StepResult:
         """One step. Data ranks may have different numbers of samples, or none, and other numbers at the next."""
         scores, norm = self._run(samples, self.counters.loss_scale or 1.0), math.inf
 
@@ -96,14 +98,14 @@ class Trainer:
         self.counters = self.counters.after_skip() if skipped else self.counters.after_update()
         return StepResult(scores.loss, norm, skipped, self.counters.loss_scale, scores.terms, scores.tokens)
 
-    def score(self, samples: Samples) -> Scores:
+    def score(self, samples: MicroBatch) -> Scores:
         """Without dropout. The samples may be of any number and length."""
         return self._run(samples, None)
 
     @torch.no_grad()
     def restore(self, saved: Saved | None) -> None:
         """Go back to a checkpoint of any layout; with None, to the job's own weights and a new optimizer."""
-        recipe, weights = self._job.recipe, saved.source.weights() if saved else starting_weights(self._job)
+        recipe, weights = self._job.recipe, saved.source.weights() if saved else initial_weights(self._job)
         states = list(self.states) if saved else [WEIGHT]
         if missing := [state for state in states if state not in weights.states]:
             raise MtnlgError(f"The newest checkpoint has no {missing[0]}. Name it as the model of a new run instead.")
@@ -111,41 +113,43 @@ class Trainer:
             moment.zero_()
         for name in self.parameters:  # The master weights come straight from the source, not through a rounded copy.
             if self.partition.holds(name):
-                shard = torch.empty(self.parts.shard(name).shape)
+                shard = torch.empty(self.model_ctx.shard(name).shape)
                 for state in states:
-                    weights.read_shard(name, recipe.tp, self.grid.tp_rank, shard, state)
+                    weights.read_shard(name, recipe.tp, self.groups.tp_rank, shard, state)
                     self.partition.write(name, self.states[state], shard)
         self._zero.publish_master()
-        counters = (saved.state.counters or Counters(updates=saved.state.step)) if saved else Counters()
+        counters = (saved.state.counters or LossScalerState(updates=saved.state.step)) if saved else LossScalerState()
         scale = (counters.loss_scale or recipe.loss_scale) if recipe.precision == "fp16" else None
         self.counters = counters.model_copy(update={"loss_scale": scale})
 
     def digests(self) -> dict[str, str]:
         """A hash of everything here that another rank may hold too, under a label that the copies share."""
-        config, layout = self.parts.config, self.grid.layout
+        config, layout = self.model_ctx.config, self.groups.layout
         found: dict[str, str] = {}
         for name, parameter in self.parameters.items():
             with self._zero.gathered(name):
-                found |= digests(self.parts, name, "working weight", parameter)
+                found |= digests(self.model_ctx, name, "working weight", parameter)
             entry = sharding_table(config)[name]
             if copied_rows(config, entry, layout.tp) or tied_across_stages(config, name, layout.pp):
                 for state, flat in self.states.items():
-                    found |= digests(self.parts, name, state, self.partition.read(name, flat))
+                    found |= digests(self.model_ctx, name, state, self.partition.read(name, flat))
         return found
 
-    def _run(self, samples: Samples, loss_scale: float | None) -> Scores:
+    def _run(self, samples: MicroBatch, loss_scale: float | None) -> Scores:
         """Each term is divided once, by all ranks' count. With a `loss_scale`, it takes the gradients too."""
-        grid, size = self.grid, self._job.recipe.micro_batch
-        sizes = grid.data.all_gather(torch.tensor([len(samples), samples.tokens, *samples.counts], device=grid.device))
+        groups, size = self.groups, self._job.recipe.micro_batch
+        sizes = groups.data.all_gather(
+            torch.tensor([len(samples), samples.tokens, *samples.counts], device=groups.device)
+        )
         # Every data rank runs equally many micro-batches, so that all call the same collectives.
         micro_batches = samples.split(max(1, math.ceil(int(sizes[:, 0].max()) / size)), size)
         _, tokens, *counts = sizes.sum(dim=0).tolist()
         factors = None if loss_scale is None else [loss_scale / max(1, count) for count in counts]
-        totals = run_pipeline(self._zero, grid, micro_batches, factors)
-        totals *= grid.tp_rank == 0
-        grid.world.all_reduce(totals)
+        totals = run_pipeline(self._zero, groups, micro_batches, factors)
+        totals *= groups.tp_rank == 0
+        groups.world.all_reduce(totals)
         last = self._zero.chunks[-1]
-        logits = {key: each.cpu().numpy() for key, each in last.logits.items() if grid.tp_rank == 0}
+        logits = {key: each.cpu().numpy() for key, each in last.logits.items() if groups.tp_rank == 0}
         last.logits.clear()
         terms = tuple(total / max(1, count) for total, count in zip(totals.tolist(), counts, strict=True))
         return Scores(terms, tuple(counts), tokens, logits)

@@ -10,26 +10,26 @@ import torch
 import torch.distributed as dist
 
 from mtnlg.errors import MtnlgError
-from mtnlg.parallel.layout import Layout
+from mtnlg.parallel.layout import ParallelLayout
 from mtnlg.parallel.sharding import parameter_count
 from mtnlg_train.devices import claim_device
 from mtnlg_train.job import Job
 from mtnlg_train.loop import train
-from mtnlg_train.parallel.process_groups import Grid
-from mtnlg_train.supervisor.heartbeat import Pace
-from mtnlg_train.supervisor.rank_info import NO_TIMEOUT, TIME_TO_MEET, Place, torchrun_store_address
+from mtnlg_train.parallel.process_groups import ProcessGroups
+from mtnlg_train.supervisor.heartbeat import Deadlines
+from mtnlg_train.supervisor.rank_info import NO_TIMEOUT, TIME_TO_MEET, RankInfo, torchrun_store_address
 from mtnlg_train.verify.compare import verify
 
 
-def run_rank(job: Job, place: Place) -> None:
+def run_rank(job: Job, place: RankInfo) -> None:
     if job.run:
-        Pace(place.pulse, job.recipe).starting()
+        Deadlines(place.heartbeat, job.recipe).starting()
     try:
-        with joined(job.recipe.layout, place, NO_TIMEOUT if job.run else None) as grid:
+        with joined(job.recipe.layout, place, NO_TIMEOUT if job.run else None) as groups:
             if job.run:
-                train(job, job.run, grid, place.pulse)
+                train(job, job.run, groups, place.heartbeat)
             else:
-                verify(job, grid)
+                verify(job, groups)
     except (MemoryError, RuntimeError) as error:
         # torch's CPU allocator raises a plain RuntimeError.
         if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "DefaultCPUAllocator" not in str(error):
@@ -41,7 +41,7 @@ def run_rank(job: Job, place: Place) -> None:
 
 
 @contextmanager
-def joined(layout: Layout, place: Place, timeout: timedelta | None = None) -> Iterator[Grid]:
+def joined(layout: ParallelLayout, place: RankInfo, timeout: timedelta | None = None) -> Iterator[ProcessGroups]:
     """After an error the groups stay open, so that the rank can report it before its peers fail.
 
     `timeout` is for the group of all ranks, in which they wait for a slow disk.
@@ -54,13 +54,13 @@ def joined(layout: Layout, place: Place, timeout: timedelta | None = None) -> It
         world_size=place.ranks,
         timeout=timeout,
     )
-    grid = Grid(layout, device)
-    yield grid
-    grid.barrier()
+    groups = ProcessGroups(layout, device)
+    yield groups
+    groups.barrier()
     dist.destroy_process_group()
 
 
-def _store(place: Place) -> dist.Store:
+def _store(place: RankInfo) -> dist.Store:
     if place.store:
         return dist.FileStore(place.store, place.ranks)
     return dist.PrefixStore(f"{place.launch}/ranks", dist.TCPStore(*torchrun_store_address(), timeout=TIME_TO_MEET))

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
-from mtnlg.parallel.sharding import HEAD_OUTPUT, TOKEN_EMBEDDING, Entry, stored_entries
+from mtnlg.parallel.sharding import HEAD_OUTPUT, TOKEN_EMBEDDING, ParamSpec, stored_params
 from mtnlg.text.tokenizer import Tokenizer
-from mtnlg.weights.mapped import PlacedWeights, same_values
+from mtnlg.weights.mapped import MappedWeights, same_values
 from mtnlg.weights.safetensors_io import StoredTensor
 from mtnlg_convert.megatron.arguments import Arguments, count, to_config
 from mtnlg_convert.megatron.files import read_step
@@ -17,7 +17,7 @@ from mtnlg_convert.megatron.split import Split
 _MISMATCH = "Check that all the files come from one checkpoint."
 
 
-class MegatronWeights(PlacedWeights):
+class MegatronWeights(MappedWeights):
     """Without `tokenizer`, any padding of the vocabulary that the arguments do not state is taken for tokens."""
 
     def __init__(self, folder: Path, tokenizer: Tokenizer | None = None) -> None:
@@ -34,7 +34,7 @@ class MegatronWeights(PlacedWeights):
         left = dict(step.tensors)
         if self.config.tied_head:
             left[TOKEN_EMBEDDING] = left[TOKEN_EMBEDDING] + left.pop(HEAD_OUTPUT, [])
-        for entry in stored_entries(self.config):
+        for entry in stored_params(self.config):
             if entry.name not in left:
                 raise MtnlgError(f"{folder}: {entry.name} is missing, and its arguments call for it. {_MISMATCH}")
             self._take(entry, left.pop(entry.name))
@@ -104,7 +104,7 @@ class MegatronWeights(PlacedWeights):
             self.notes.append(f"Of the embedding's {rows:,} rows, {rows - vocab:,} are padding and are left out.")
         return vocab
 
-    def _take(self, entry: Entry, copies: list[list[StoredTensor]]) -> None:
+    def _take(self, entry: ParamSpec, copies: list[list[StoredTensor]]) -> None:
         shape = self._split.shape(entry)
         for ranks in copies:
             for rank, stored in enumerate(ranks):
@@ -122,7 +122,7 @@ class MegatronWeights(PlacedWeights):
                         f"differs from it. {_MISMATCH}"
                     )
 
-    def _place_rank(self, entry: Entry, rank: int, stored: StoredTensor) -> None:
+    def _place_rank(self, entry: ParamSpec, rank: int, stored: StoredTensor) -> None:
         boxes = self._split.boxes(entry, rank)
         if not self._split.alternates(entry):
             return self.place(entry.name, boxes, stored)

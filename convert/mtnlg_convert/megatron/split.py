@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from mtnlg.config import ModelConfig
 from mtnlg.parallel import regions
-from mtnlg.parallel.layout import share
+from mtnlg.parallel.layout import split_range
 from mtnlg.parallel.regions import Region
-from mtnlg.parallel.sharding import HEAD_OUTPUT, TOKEN_EMBEDDING, Entry, shard_of
+from mtnlg.parallel.sharding import HEAD_OUTPUT, TOKEN_EMBEDDING, ParamSpec, shard_of
 from mtnlg.weights.qkv_order import qkv_by_group
 
 PADDED = (TOKEN_EMBEDDING, HEAD_OUTPUT, "head.output.bias")
@@ -27,26 +27,26 @@ class Split:
         sizes = {"heads": config.heads, "MLP columns": config.ffn, "embedding rows": self.padded_vocab}
         return [f"{size} {what}" for what, size in sizes.items() if size % self.tp]
 
-    def shape(self, entry: Entry) -> tuple[int, ...]:
+    def shape(self, entry: ParamSpec) -> tuple[int, ...]:
         sizes = (self.padded_vocab, *entry.shape[1:]) if entry.name in PADDED else entry.shape
         return tuple(size // self.tp if axis == entry.axis else size for axis, size in enumerate(sizes))
 
-    def boxes(self, entry: Entry, rank: int) -> list[Region]:
+    def boxes(self, entry: ParamSpec, rank: int) -> list[Region]:
         """The rank's tensor is these, one below the other, and then any padding. But see `alternates`."""
         if entry.name in PADDED:
-            rows = _within([range(self.config.vocab)], share(self.padded_vocab, self.tp, rank))
+            rows = _within([range(self.config.vocab)], split_range(self.padded_vocab, self.tp, rank))
         elif _is_qkv(entry) and self.version >= 2:
-            rows = _within(qkv_by_group(self.config), share(entry.shape[0], self.tp, rank))
+            rows = _within(qkv_by_group(self.config), split_range(entry.shape[0], self.tp, rank))
         else:
-            return [piece.region for piece in shard_of(self.config, entry, self.tp, rank).pieces]
+            return [piece.region for piece in shard_of(self.config, entry, self.tp, rank).slices]
         return [regions.with_axis(regions.whole(entry.shape), 0, span) for span in rows]
 
-    def alternates(self, entry: Entry) -> bool:
+    def alternates(self, entry: ParamSpec) -> bool:
         """Whether the boxes take turns, a row at a time."""
         return _is_qkv(entry) and self.version == 1
 
 
-def _is_qkv(entry: Entry) -> bool:
+def _is_qkv(entry: ParamSpec) -> bool:
     return ".qkv." in entry.name
 
 

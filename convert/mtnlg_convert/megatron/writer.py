@@ -13,8 +13,8 @@ import torch
 
 from mtnlg.errors import MtnlgError
 from mtnlg.loader import RELEASE, TRACKER
-from mtnlg.parallel.layout import Layout, stage_of
-from mtnlg.parallel.sharding import TOKEN_EMBEDDING, Entry, stored_entries
+from mtnlg.parallel.layout import ParallelLayout, stage_of
+from mtnlg.parallel.sharding import TOKEN_EMBEDDING, ParamSpec, stored_params
 from mtnlg.presets import GPT2_VOCABULARY
 from mtnlg.text.tokenizer import Tokenizer
 from mtnlg.utils.files import publish, staging_folder
@@ -34,7 +34,7 @@ _VOCABULARY_UNIT = 128  # Megatron's default for each rank's rows.
 class MegatronExport:
     """Making one refuses what Megatron cannot hold, and reads nothing yet."""
 
-    def __init__(self, streams: Streams, layout: Layout) -> None:
+    def __init__(self, streams: Streams, layout: ParallelLayout) -> None:
         config, unit = streams.config, _VOCABULARY_UNIT * layout.tp
         self._streams, self._layout, self._args = streams, layout, to_arguments(config)
         self._split = Split(config, layout.tp, -(-config.vocab // unit) * unit)
@@ -83,20 +83,20 @@ class MegatronExport:
 
     def _tensors(self, tp_rank: int, pp_rank: int) -> Iterator[tuple[tuple[str, ...], TensorStream]]:
         config = self._streams.config
-        stage, entries = stage_of(config, self._layout.pp, pp_rank), stored_entries(config)
+        stage, entries = stage_of(config, self._layout.pp, pp_rank), stored_params(config)
         for entry in entries:
             if entry.held_by(stage):
-                yield their_path(entry.name, stage.blocks.start), self._stream(entry, tp_rank)
+                yield their_path(entry.name, stage.layers.start), self._stream(entry, tp_rank)
         if config.tied_head and stage.last and not stage.first:
             yield HEAD_COPY, self._stream(entries[0], tp_rank)
 
-    def _stream(self, entry: Entry, rank: int) -> TensorStream:
+    def _stream(self, entry: ParamSpec, rank: int) -> TensorStream:
         shape, boxes = self._split.shape(entry), self._split.boxes(entry, rank)
         padding = self._padding(entry, shape[0] - sum(len(box[0]) for box in boxes))
         values = self._streams.stacked(entry.name, boxes).chunks if boxes else ()
         return TensorStream(self._streams.dtype(entry.name), shape, chain(values, padding))
 
-    def _padding(self, entry: Entry, rows: int) -> Iterator[torch.Tensor]:
+    def _padding(self, entry: ParamSpec, rows: int) -> Iterator[torch.Tensor]:
         """Megatron's softmax includes these rows. The mean row gives a middling logit, where 0 may be the highest."""
         if rows and entry.name not in self._means:
             self._means[entry.name] = self._streams.mean_row(entry.name)

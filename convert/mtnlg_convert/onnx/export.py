@@ -6,16 +6,16 @@ from collections.abc import Callable
 from itertools import product
 
 from mtnlg.checkpoint.reader import Checkpoint
-from mtnlg.model.linear import Parts
+from mtnlg.model.linear import ModelContext
 from mtnlg.model.transformer import Model
 from mtnlg.onnx.manifest import PIECES, Conversion, PiecesManifest, rank_name
 from mtnlg.onnx.weights import Shards, write_quantized
-from mtnlg.parallel.groups import Alone
+from mtnlg.parallel.groups import SingleRankGroup
 from mtnlg.parallel.layout import stage_of
 from mtnlg_convert.onnx.lowering import Lowering
 
 
-class Place(Alone):
+class FakeGroup(SingleRankGroup):
     """A rank's place in its group, which is all that recording the model, or running its ranks in turn, asks for."""
 
     def __init__(self, rank: int, size: int) -> None:
@@ -27,7 +27,9 @@ def export_pieces(checkpoint: Checkpoint, conversion: Conversion, advance: Calla
     config, shards, programs = checkpoint.config, Shards(checkpoint), []
     for stage, rank in product(range(conversion.pp), range(conversion.tp)):
         quantized = write_quantized(checkpoint, conversion, stage, rank, advance)
-        model = Model(Parts(config, Place(rank, conversion.tp), device="meta"), stage_of(config, conversion.pp, stage))
+        model = Model(
+            ModelContext(config, FakeGroup(rank, conversion.tp), device="meta"), stage_of(config, conversion.pp, stage)
+        )
         lowering = Lowering(model, conversion.dtype, shards, quantized)
         programs.append(lowering.write(checkpoint.folder, rank_name(stage, rank)))
     manifest = PiecesManifest(conversion=conversion, programs=tuple(programs))

@@ -11,7 +11,7 @@ import onnx
 import xxhash
 from onnx import TensorProto, helper
 
-from mtnlg.onnx.manifest import INPUTS, POSITIONS, SEGMENTS, Attend, Exchange, Piece, Program, Value
+from mtnlg.onnx.manifest import INPUTS, POSITIONS, SEGMENTS, Attend, Exchange, Program, Subgraph, Value
 from mtnlg.onnx.weights import Placed
 
 TYPES = {
@@ -26,7 +26,7 @@ TYPES = {
 _OPSET, _IR_VERSION = 21, 10  # The first with int4 and with scales by group.
 
 
-class Graphs:
+class GraphBuilder:
     """Values go by their names. Those that may cross a cut must be declared."""
 
     def __init__(self) -> None:
@@ -103,7 +103,7 @@ class Graphs:
         names = [*given, *(name for step in steps for name in step.outputs)]
         return Program(values={name: self._values[name] for name in names}, steps=tuple(steps), result=result)
 
-    def _write_piece(self, path: Path, nodes: list[onnx.NodeProto], outputs: list[str]) -> Piece:
+    def _write_piece(self, path: Path, nodes: list[onnx.NodeProto], outputs: list[str]) -> Subgraph:
         made = {name for node in nodes for name in node.output}
         read = [name for name in dict.fromkeys(name for node in nodes for name in node.input) if name not in made]
         inputs = [name for name in read if name not in self._constants]
@@ -116,7 +116,7 @@ class Graphs:
         )
         content = model.SerializeToString()
         path.write_bytes(content)
-        return Piece(
+        return Subgraph(
             inputs=tuple(inputs),
             outputs=tuple(outputs),
             file=path.name,

@@ -8,15 +8,15 @@ from pathlib import Path
 
 from torch import fx
 
-from mtnlg.model.attention import rotary_frequencies
-from mtnlg.model.linear import Linear, Lookup, RowLinear
+from mtnlg.model.attention import rope_frequencies
+from mtnlg.model.linear import Linear, RowParallelLinear, VocabParallelEmbedding
 from mtnlg.model.trace import LayerGraph, source_of
 from mtnlg.model.transformer import Activation, Attention, Model, Norm
 from mtnlg.onnx.manifest import INPUTS, POSITIONS, SEGMENTS, Attend, Exchange, Precision, Program
 from mtnlg.onnx.weights import QuantizedMatrix, Shards
 from mtnlg.parallel.sharding import HEAD_OUTPUT
 from mtnlg.weights.quantization import INT4_GROUP
-from mtnlg_convert.onnx.graph_builder import Graphs
+from mtnlg_convert.onnx.graph_builder import GraphBuilder
 
 
 class Lowering:
@@ -26,8 +26,8 @@ class Lowering:
         self, model: Model, dtype: Precision, shards: Shards, quantized: Mapping[str, QuantizedMatrix]
     ) -> None:
         self._model, self._dtype, self._shards, self._quantized = model, dtype, shards, quantized
-        self._config, self._group = model.parts.config, model.parts.group
-        self._layers, self._graphs = LayerGraph(model), Graphs()
+        self._config, self._group = model.model_ctx.config, model.model_ctx.group
+        self._layers, self._graphs = LayerGraph(model), GraphBuilder()
         self._names: dict[fx.Node, str] = {}
 
     def write(self, folder: Path, stem: str) -> Program:
@@ -37,7 +37,7 @@ class Lowering:
         self._names[inputs] = graphs.declare(INPUTS, "int32") if stage.first else self._hidden(INPUTS)
         if self._config.positions == "rotary":
             turns = tuple(
-                graphs.declare(name, "fp32", 1, len(rotary_frequencies(self._config))) for name in ("cos", "sin")
+                graphs.declare(name, "fp32", 1, len(rope_frequencies(self._config))) for name in ("cos", "sin")
             )
             graphs.leave_to_driver(Exchange(kind="turns", inputs=(POSITIONS,), outputs=turns))
         for node in nodes:
@@ -57,7 +57,7 @@ class Lowering:
         if node.target is getattr and node.args[1] == "segments":
             return self._graphs.declare(SEGMENTS, "int32")
         layer, source = self._layers.layer(node), self._names[source_of(node)]
-        if isinstance(layer, Lookup):
+        if isinstance(layer, VocabParallelEmbedding):
             return self._lookup(source, layer)
         if isinstance(layer, Norm):
             return self._norm(source, layer)
@@ -95,7 +95,7 @@ class Lowering:
     def _sum_over_ranks(self, partial: str) -> None:
         self._graphs.leave_to_driver(Exchange(kind="sum", inputs=(self._hidden(partial),), outputs=()))
 
-    def _lookup(self, ids: str, layer: Lookup) -> str:
+    def _lookup(self, ids: str, layer: VocabParallelEmbedding) -> str:
         graphs, table = self._graphs, self._parameter(f"{layer.name}.weight")
         if not layer.split:
             return self._hidden(graphs.op("Gather", table, ids))
@@ -129,7 +129,7 @@ class Lowering:
             exact = (graphs.cast(factor, self._dtype, "fp32") for factor in (inputs, weight))
             return graphs.declare(graphs.op("Gemm", *exact, transB=1), "fp32", len(layer.weight))
         output = graphs.op("Gemm", inputs, weight, transB=1)
-        if isinstance(layer, RowLinear) and self._group.size > 1:
+        if isinstance(layer, RowParallelLinear) and self._group.size > 1:
             self._sum_over_ranks(output)
         if layer.bias is not None:
             output = graphs.op("Add", output, self._parameter(f"{layer.name}.bias"))

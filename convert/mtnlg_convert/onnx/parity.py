@@ -10,20 +10,20 @@ import torch
 
 from mtnlg.checkpoint.reader import Checkpoint
 from mtnlg.errors import MtnlgError
-from mtnlg.model.linear import Parts
+from mtnlg.model.linear import ModelContext
 from mtnlg.onnx.driver import Buffers, Driver, Runner, run_stage
-from mtnlg.onnx.manifest import Piece, PiecesManifest
+from mtnlg.onnx.manifest import PiecesManifest, Subgraph
 from mtnlg.onnx.trt_engine_cache import Engines
 from mtnlg.onnx.trt_library import Library
 from mtnlg.onnx.trt_runner import TensorRTRunner
-from mtnlg.parallel.groups import Alone
+from mtnlg.parallel.groups import SingleRankGroup
 from mtnlg.parallel.layout import stage_of
-from mtnlg.parity.cases import CPU_LENGTH, TOLERANCES, Trial, describe_error, logit_error, state_error
-from mtnlg.parity.reference_model import Rounding, StreamedModel
+from mtnlg.parity.cases import CPU_LENGTH, TOLERANCES, ParityCase, describe_error, logit_error, state_error
+from mtnlg.parity.reference_model import ReferenceModel, Rounding
 from mtnlg.text.tokenizer import Tokenizer
 from mtnlg.weights.base import Weights
-from mtnlg_convert.onnx.export import Place
-from mtnlg_convert.onnx.reference_runner import Evaluator
+from mtnlg_convert.onnx.export import FakeGroup
+from mtnlg_convert.onnx.reference_runner import ReferenceRunner
 
 _CPU = torch.device("cpu")
 
@@ -36,14 +36,14 @@ class Comparison:
     ) -> None:
         self.report: list[str] = []
         self._config, self._manifest, self._conversion = source.config, manifest, manifest.conversion
-        self._trial = Trial(source.config, tokenizer, CPU_LENGTH)
+        self._trial = ParityCase(source.config, tokenizer, CPU_LENGTH)
         self._exact = self._expected = self._reference(source, lambda name: None)
         if self._conversion.quantize:
             # From the weights as converted: a cast to 16 bits tips some of them to the next step.
             self._expected = self._reference(converted, self._conversion.quantization_of)
 
     def check_pieces(self, folder: Path) -> None:
-        self._judge("ONNX pieces", lambda stage, rank, buffers: Evaluator(folder, buffers), _CPU)
+        self._judge("ONNX pieces", lambda stage, rank, buffers: ReferenceRunner(folder, buffers), _CPU)
 
     def check_engines(self, folder: Path, library: Library, device: torch.device) -> None:
         def load_runner(stage: int, rank: int, buffers: Buffers) -> Runner:
@@ -52,25 +52,27 @@ class Comparison:
         self._judge("engines", load_runner, device)
 
     def _reference(self, weights: Weights, rounding: Rounding) -> torch.Tensor:
-        model, trial = StreamedModel(weights, Alone(), rounding, _CPU), self._trial
+        model, trial = ReferenceModel(weights, SingleRankGroup(), rounding, _CPU), self._trial
         return model.run(stage_of(self._config), trial.tokens, trial.batch(), torch.tensor(trial.scored))
 
     def _run(self, load_runner: Callable[[int, int, Buffers], Runner], device: torch.device) -> torch.Tensor:
         config, trial, tp = self._config, self._trial, self._conversion.tp
         outputs, batch, rows = [trial.tokens.to(device)], trial.batch(device), torch.tensor(trial.scored).to(device)
-        ranks = [Parts(config, Place(rank, tp), device=device) for rank in range(tp)]
+        ranks = [ModelContext(config, FakeGroup(rank, tp), device=device) for rank in range(tp)]
         for stage in range(self._conversion.pp):
             drivers = [
-                Driver(self._manifest.program(stage, rank), parts, len(trial.tokens), partial(load_runner, stage, rank))
-                for rank, parts in enumerate(ranks)
+                Driver(
+                    self._manifest.program(stage, rank), model_ctx, len(trial.tokens), partial(load_runner, stage, rank)
+                )
+                for rank, model_ctx in enumerate(ranks)
             ]
             outputs = run_stage(drivers, outputs[0], batch, rows)
         return torch.cat(outputs, 0 if config.is_encoder else 1)
 
     def _error(self, found: torch.Tensor, expected: torch.Tensor) -> float:
         if self._config.is_encoder:  # Each rank gives all the states.
-            return state_error(found, expected.repeat(self._conversion.tp, 1), Alone())
-        return logit_error(found, expected, Alone())
+            return state_error(found, expected.repeat(self._conversion.tp, 1), SingleRankGroup())
+        return logit_error(found, expected, SingleRankGroup())
 
     def _judge(self, what: str, load_runner: Callable[[int, int, Buffers], Runner], device: torch.device) -> None:
         dtype, quantize = self._conversion.dtype, self._conversion.quantize
@@ -97,7 +99,7 @@ class _EngineByEngine:
     def __init__(self, library: Library, engines: Engines, buffers: Buffers) -> None:
         self._load = partial(TensorRTRunner, library, engines, buffers)
 
-    def run(self, piece: Piece, count: int) -> None:
+    def run(self, piece: Subgraph, count: int) -> None:
         runner = self._load([piece])
         runner.run(piece, count)
         torch.cuda.current_stream().synchronize()  # The engine must outlive its work.

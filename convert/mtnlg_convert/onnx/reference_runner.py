@@ -18,7 +18,7 @@ from onnx.reference.op_run import OpRun
 from torch.nn import functional
 
 from mtnlg.onnx.driver import Buffers
-from mtnlg.onnx.manifest import Piece
+from mtnlg.onnx.manifest import Subgraph
 from mtnlg.weights.base import CHUNK_ELEMENTS
 
 Array = np.ndarray[Any, Any]
@@ -42,13 +42,13 @@ class Gelu(OpRun):
         return (functional.gelu(torch.from_numpy(inputs), approximate=approximate).numpy(),)
 
 
-class Evaluator:
+class ReferenceRunner:
     """A `Runner` that holds a piece's weights only while the piece runs."""
 
     def __init__(self, folder: Path, buffers: Buffers) -> None:
         self._folder, self._arrays = folder, {name: _array(buffer) for name, buffer in buffers.items()}
 
-    def run(self, piece: Piece, count: int) -> None:
+    def run(self, piece: Subgraph, count: int) -> None:
         model = onnx.load(self._folder / piece.file, load_external_data=False)
         given = {tensor.name: self._constant(tensor) for tensor in model.graph.initializer}
         given |= {name: self._arrays[name][:count] for name in piece.inputs}

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, StringC
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
 from mtnlg.parallel.regions import Region, coverage_fault, label
-from mtnlg.parallel.sharding import stored_entries
+from mtnlg.parallel.sharding import stored_params
 from mtnlg.utils.files import read_json_object
 from mtnlg.utils.validation import describe
 
@@ -73,7 +73,7 @@ class Manifest(BaseModel):
     def fault(self) -> str | None:
         """Why the slices are not exactly the model, or None if they are."""
         grouped, states = self.by_tensor(), self.states
-        for entry in stored_entries(self.model):
+        for entry in stored_params(self.model):
             for state in states:
                 slices = grouped.pop((entry.name, state), [])
                 if fault := coverage_fault(entry.shape, [item.region for item in slices]):

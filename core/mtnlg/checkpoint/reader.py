@@ -9,9 +9,9 @@ import torch
 from mtnlg.checkpoint.manifest import Slice, read_manifest
 from mtnlg.errors import MtnlgError
 from mtnlg.parallel import regions
-from mtnlg.parallel.layout import share
+from mtnlg.parallel.layout import split_range
 from mtnlg.parallel.regions import Region
-from mtnlg.parallel.sharding import Entry
+from mtnlg.parallel.sharding import ParamSpec
 from mtnlg.weights.base import Weights
 from mtnlg.weights.safetensors_io import CHECKSUM_BLOCK_BYTES, DTYPES, StoredTensor, read_header
 
@@ -29,14 +29,14 @@ class Checkpoint(Weights):
 
     def verify(self, part: int = 0, parts: int = 1) -> None:
         """Check every stored byte, or one of `parts` shares of them."""
-        mine = share(len(self.manifest.slices), parts, part)
+        mine = split_range(len(self.manifest.slices), parts, part)
         for item in self.manifest.slices[mine.start : mine.stop]:
             self._checked(item, range(len(item.region[0])))
 
-    def _dtype(self, entry: Entry, state: str) -> torch.dtype:
+    def _dtype(self, entry: ParamSpec, state: str) -> torch.dtype:
         return DTYPES[self._slices[entry.name, state][0].dtype]
 
-    def _fill(self, entry: Entry, state: str, region: Region, out: torch.Tensor) -> None:
+    def _fill(self, entry: ParamSpec, state: str, region: Region, out: torch.Tensor) -> None:
         for item in self._slices[entry.name, state]:
             if common := regions.intersect(item.region, region):
                 inside = regions.relative(common, item.region)

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from mtnlg.checkpoint.manifest import MANIFEST, Manifest, Slice, slice_key
 from mtnlg.config import ModelConfig
-from mtnlg.parallel.layout import Layout, Stage, stage_of
+from mtnlg.parallel.layout import ParallelLayout, Stage, stage_of
 from mtnlg.parallel.regions import Region
-from mtnlg.parallel.sharding import Piece, shard_of, stored_entries
+from mtnlg.parallel.sharding import ShardSlice, shard_of, stored_params
 from mtnlg.text.tokenizer import Tokenizer
 from mtnlg.utils.files import publish, staging_folder
 from mtnlg.weights.safetensors_io import DTYPE_NAMES, TensorStream, write_tensors
@@ -25,17 +25,17 @@ class Part:
     region: Region
 
 
-def owned_pieces(
-    config: ModelConfig, layout: Layout, tp_rank: int, pp_rank: int, stages: Sequence[Stage] | None = None
-) -> Iterator[tuple[str, Piece]]:
+def owned_slices(
+    config: ModelConfig, layout: ParallelLayout, tp_rank: int, pp_rank: int, stages: Sequence[Stage] | None = None
+) -> Iterator[tuple[str, ShardSlice]]:
     """What one rank saves, by parameter name. Over all ranks, that is each element once.
 
     `stages` are those that the rank holds; by default, its even share of the layers.
     """
     stages = stages or [stage_of(config, layout.pp, pp_rank)]
-    for entry in stored_entries(config):
+    for entry in stored_params(config):
         if any(entry.held_by(stage) for stage in stages):
-            pieces = shard_of(config, entry, layout.tp, tp_rank).pieces
+            pieces = shard_of(config, entry, layout.tp, tp_rank).slices
             yield from ((entry.name, piece) for piece in pieces if piece.primary)
 
 
@@ -63,7 +63,7 @@ def write_shard(destination: Path, tp_rank: int, pp_rank: int, parts: Mapping[Pa
 def write_manifest(
     destination: Path,
     config: ModelConfig,
-    layout: Layout,
+    layout: ParallelLayout,
     slices: Sequence[Slice],
     training: dict[str, object] | None = None,
 ) -> None:
@@ -76,7 +76,7 @@ def write_manifest(
 def finish_checkpoint(
     destination: Path,
     config: ModelConfig,
-    layout: Layout,
+    layout: ParallelLayout,
     slices: Sequence[Slice],
     tokenizer: Tokenizer | None,
     training: dict[str, object] | None = None,

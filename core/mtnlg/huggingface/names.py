@@ -8,7 +8,7 @@ from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
 from mtnlg.huggingface import encoders
 from mtnlg.parallel.regions import Region, shape_of, whole, with_axis
-from mtnlg.parallel.sharding import stored_entries
+from mtnlg.parallel.sharding import stored_params
 from mtnlg.weights.qkv_order import qkv_by_group
 
 # Several names: one for each fused segment.
@@ -119,7 +119,7 @@ class Counterpart:
 def counterparts(config: ModelConfig) -> list[Counterpart]:
     table = _table(config)
     found = []
-    for entry in stored_entries(config):
+    for entry in stored_params(config):
         module, _, kind = entry.name.rpartition(".")
         module, layer = _place(config, module)
         if module not in table:

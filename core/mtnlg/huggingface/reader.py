@@ -10,7 +10,7 @@ from mtnlg.errors import MtnlgError
 from mtnlg.huggingface.index import weight_files, weight_map
 from mtnlg.huggingface.names import DECODER_BIAS, WORD_BIAS, counterparts, tied_head_key
 from mtnlg.parallel.sharding import TOKEN_EMBEDDING
-from mtnlg.weights.mapped import PlacedWeights, same_values
+from mtnlg.weights.mapped import MappedWeights, same_values
 from mtnlg.weights.safetensors_io import StoredTensor, read_header
 from mtnlg.weights.torch_file.reader import TorchFile
 
@@ -49,7 +49,7 @@ def _stored_tensors(folder: Path) -> dict[str, StoredTensor]:
     return found
 
 
-class HuggingFaceWeights(PlacedWeights):
+class HuggingFaceWeights(MappedWeights):
     def __init__(self, folder: Path, config: ModelConfig) -> None:
         super().__init__(config)
         left = _stored_tensors(folder)

@@ -43,7 +43,7 @@ class SegmentedBatch(Batch, Protocol):
     segments: torch.Tensor  # [tokens]
 
 
-def visible(query_positions: torch.Tensor, key_positions: torch.Tensor, window: int | None) -> torch.Tensor:
+def causal_mask(query_positions: torch.Tensor, key_positions: torch.Tensor, window: int | None) -> torch.Tensor:
     """The causal mask [queries, keys]."""
     distance = query_positions[:, None] - key_positions
     return (distance >= 0) if window is None else (distance >= 0) & (distance < window)
@@ -60,7 +60,7 @@ class CausalBatch:
         query, key, value = (x.unflatten(0, (-1, self._length)).transpose(1, 2) for x in (query, key, value))
         mask = None
         if spec.window is not None and spec.window < self._length:
-            mask = visible(self.positions[: self._length], self.positions[: self._length], spec.window)
+            mask = causal_mask(self.positions[: self._length], self.positions[: self._length], spec.window)
         mixed = functional.scaled_dot_product_attention(
             query, key, value, mask, is_causal=mask is None, scale=spec.scale, enable_gqa=spec.heads != spec.kv_heads
         )
@@ -87,7 +87,7 @@ class BidirectionalBatch:
 
 
 @lru_cache(maxsize=16)
-def rotary_frequencies(config: ModelConfig, device: torch.device | str = "cpu") -> torch.Tensor:
+def rope_frequencies(config: ModelConfig, device: torch.device | str = "cpu") -> torch.Tensor:
     """Radians per position, for each pair of features that turns. Kept out of the modules, which get cast down."""
     size = config.rotary_size or config.head_size
     frequencies = 1.0 / config.rope_theta ** (torch.arange(0, size, 2).float() / size)
@@ -102,7 +102,7 @@ def rotary_frequencies(config: ModelConfig, device: torch.device | str = "cpu") 
     return frequencies.to(device)
 
 
-def rotate(heads: torch.Tensor, angles: torch.Tensor) -> torch.Tensor:
+def apply_rope(heads: torch.Tensor, angles: torch.Tensor) -> torch.Tensor:
     """Turn each pair (i, i + pairs) of [tokens, heads, head_size] by `angles` [tokens, pairs]. The rest stay."""
     cos, sin = angles.cos()[:, None], angles.sin()[:, None]
     pairs = angles.shape[-1]

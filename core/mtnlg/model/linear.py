@@ -10,21 +10,21 @@ import torch
 from torch import nn
 
 from mtnlg.config import ModelConfig
-from mtnlg.model.ops import Kernels, sum_over_ranks
-from mtnlg.parallel.groups import Alone, TensorGroup
+from mtnlg.model.ops import Ops, all_reduce_sum
+from mtnlg.parallel.groups import SingleRankGroup, TensorGroup
 from mtnlg.parallel.regions import index
 from mtnlg.parallel.sharding import Shard, shard_of, sharding_table
 
-Product = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None, TensorGroup], torch.Tensor]
+Matmul = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None, TensorGroup], torch.Tensor]
 
 
 @dataclass(frozen=True)
-class Parts:
+class ModelContext:
     """What a model is built from."""
 
     config: ModelConfig
-    group: TensorGroup = field(default_factory=Alone)
-    kernels: Kernels = field(default_factory=Kernels)
+    group: TensorGroup = field(default_factory=SingleRankGroup)
+    ops: Ops = field(default_factory=Ops)
     dtype: torch.dtype = torch.float32
     device: torch.device | str = "cpu"
 
@@ -56,7 +56,7 @@ class _ShareKV(torch.autograd.Function):
                 gradient[index(piece.local[:1])],
                 totals.narrow(0, piece.region[0].start - ctx.rows.start, len(piece.local[0])),
             )
-            for piece in ctx.shard.pieces[1:]
+            for piece in ctx.shard.slices[1:]
         ]
         for mine, total in pairs:
             total.copy_(mine)
@@ -69,24 +69,24 @@ class _ShareKV(torch.autograd.Function):
 class Linear(nn.Module):
     """The parameters that every kind of product holds. `name` is their prefix in the sharding table."""
 
-    def __init__(self, parts: Parts, name: str) -> None:
+    def __init__(self, model_ctx: ModelContext, name: str) -> None:
         super().__init__()
-        self.name, self.group, self.kernels = name, parts.group, parts.kernels
-        self.weight = parts.parameter(f"{name}.weight")
-        self.bias = parts.optional_parameter(f"{name}.bias")
+        self.name, self.group, self.ops = name, model_ctx.group, model_ctx.ops
+        self.weight = model_ctx.parameter(f"{name}.weight")
+        self.bias = model_ctx.optional_parameter(f"{name}.bias")
 
 
-class ColumnLinear(Linear):
+class ColumnParallelLinear(Linear):
     """Each rank computes some of the outputs from the whole input."""
 
-    def __init__(self, parts: Parts, name: str) -> None:
-        super().__init__(parts, name)
-        entry = sharding_table(parts.config)[f"{name}.weight"]
-        self._shard = parts.shard(entry.name)
-        repeats_kv = self.group.size > parts.config.kv_heads and entry.segments[-1].by == "kv"
+    def __init__(self, model_ctx: ModelContext, name: str) -> None:
+        super().__init__(model_ctx, name)
+        entry = sharding_table(model_ctx.config)[f"{name}.weight"]
+        self._shard = model_ctx.shard(entry.name)
+        repeats_kv = self.group.size > model_ctx.config.kv_heads and entry.segments[-1].by == "kv"
         self._repeated_rows = range(entry.segments[0].size, entry.shape[0]) if repeats_kv else None
 
-    def forward(self, inputs: torch.Tensor, product: Product | None = None) -> torch.Tensor:
+    def forward(self, inputs: torch.Tensor, product: Matmul | None = None) -> torch.Tensor:
         """`product` takes the kernel's place, as when the loss is fused with the head."""
         weight: torch.Tensor = self.weight
         bias: torch.Tensor | None = self.bias
@@ -94,36 +94,36 @@ class ColumnLinear(Linear):
             sharing = (self._shard, self._repeated_rows, self.group)
             weight = _ShareKV.apply(weight, *sharing)
             bias = None if bias is None else _ShareKV.apply(bias, *sharing)
-        return (product or self.kernels.column)(inputs, weight, bias, self.group)
+        return (product or self.ops.column)(inputs, weight, bias, self.group)
 
 
-class RowLinear(Linear):
+class RowParallelLinear(Linear):
     """Each rank multiplies its share of the input; the bias joins once, after the sum."""
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        return self.kernels.row(inputs, self.weight, self.bias, self.group)
+        return self.ops.row(inputs, self.weight, self.bias, self.group)
 
 
-class CopiedLinear(Linear):
+class ReplicatedLinear(Linear):
     """Too small to be worth splitting: every rank computes all of it."""
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        return self.kernels.linear(inputs, self.weight, self.bias)
+        return self.ops.linear(inputs, self.weight, self.bias)
 
 
-class Lookup(nn.Module):
+class VocabParallelEmbedding(nn.Module):
     """An embedding table. Where the sharding table splits it, each rank answers for its own ids."""
 
-    def __init__(self, parts: Parts, name: str) -> None:
+    def __init__(self, model_ctx: ModelContext, name: str) -> None:
         super().__init__()
-        self.name, self.group, self.kernels = name, parts.group, parts.kernels
-        self.weight = parts.parameter(f"{name}.weight")
-        self.ids = parts.shard(f"{name}.weight").pieces[0].region[0]
-        self.split = len(self.ids) < sharding_table(parts.config)[f"{name}.weight"].shape[0]
+        self.name, self.group, self.ops = name, model_ctx.group, model_ctx.ops
+        self.weight = model_ctx.parameter(f"{name}.weight")
+        self.ids = model_ctx.shard(f"{name}.weight").slices[0].region[0]
+        self.split = len(self.ids) < sharding_table(model_ctx.config)[f"{name}.weight"].shape[0]
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         if not self.split:
-            return self.kernels.lookup(ids, self.weight)
+            return self.ops.lookup(ids, self.weight)
         foreign = (ids < self.ids.start) | (ids >= self.ids.stop)
-        rows = self.kernels.lookup((ids - self.ids.start).masked_fill(foreign, 0), self.weight)
-        return sum_over_ranks(rows.masked_fill(foreign[:, None], 0), self.group)
+        rows = self.ops.lookup((ids - self.ids.start).masked_fill(foreign, 0), self.weight)
+        return all_reduce_sum(rows.masked_fill(foreign[:, None], 0), self.group)

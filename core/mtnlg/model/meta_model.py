@@ -9,22 +9,24 @@ import torch
 from torch import nn
 
 from mtnlg.config import ModelConfig
-from mtnlg.model.linear import Linear, Parts
+from mtnlg.model.linear import Linear, ModelContext
 from mtnlg.model.transformer import Model
 from mtnlg.parallel.layout import Stage
 
 
 @dataclass(frozen=True, kw_only=True)
-class _HollowParts(Parts):
+class _MetaContext(ModelContext):
     left_out: Callable[[str], bool]
 
     def parameter(self, name: str) -> nn.Parameter:
         return nn.Parameter(torch.empty(0, device="meta")) if self.left_out(name) else super().parameter(name)
 
 
-def hollow_model(parts: Parts, stage: Stage, left_out: Callable[[str], bool]) -> tuple[Model, dict[str, Linear]]:
-    """An unfilled model, and by their weights' names the layers that have none: each needs new `kernels`."""
-    model = Model(_HollowParts(**vars(parts), left_out=left_out), stage)
+def meta_model(
+    model_ctx: ModelContext, stage: Stage, left_out: Callable[[str], bool]
+) -> tuple[Model, dict[str, Linear]]:
+    """An unfilled model, and by their weights' names the layers that have none: each needs new `ops`."""
+    model = Model(_MetaContext(**vars(model_ctx), left_out=left_out), stage)
     layers = {f"{layer.name}.weight": layer for layer in model.modules() if isinstance(layer, Linear)}
     emptied = {name: layer for name, layer in layers.items() if left_out(name)}
     for layer in emptied.values():

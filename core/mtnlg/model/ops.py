@@ -22,7 +22,7 @@ _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 }
 
 
-class _Leave(torch.autograd.Function):
+class _ReduceFromTensorParallel(torch.autograd.Function):
     """Where the ranks' partial outputs add up."""
 
     @staticmethod
@@ -36,12 +36,12 @@ class _Leave(torch.autograd.Function):
         return gradient, None
 
 
-def sum_over_ranks(partial: torch.Tensor, group: TensorGroup) -> torch.Tensor:
-    total: torch.Tensor = _Leave.apply(partial, group)
+def all_reduce_sum(partial: torch.Tensor, group: TensorGroup) -> torch.Tensor:
+    total: torch.Tensor = _ReduceFromTensorParallel.apply(partial, group)
     return total
 
 
-class Kernels:
+class Ops:
     def __init__(self, linear: LinearKernel = functional.linear) -> None:
         self.linear = linear
 
@@ -72,7 +72,7 @@ class Kernels:
     ) -> torch.Tensor:
         if group.size == 1:
             return self.linear(inputs, weight, bias)
-        total = sum_over_ranks(self.linear(inputs, weight, None), group)
+        total = all_reduce_sum(self.linear(inputs, weight, None), group)
         return total if bias is None else total + bias
 
     def dropout(self, hidden: torch.Tensor, batch: Batch, name: str) -> torch.Tensor:

@@ -6,7 +6,7 @@ from functools import partial
 
 from torch import fx, nn
 
-from mtnlg.model.linear import Linear, Lookup
+from mtnlg.model.linear import Linear, VocabParallelEmbedding
 from mtnlg.model.transformer import Activation, Attention, Model, Norm
 
 
@@ -19,7 +19,7 @@ def _record(model: Model) -> list[fx.Node]:
         return tracer.create_proxy("call_module", name, inputs, {})
 
     for name, layer in model.named_modules():
-        if isinstance(layer, Activation | Attention | Linear | Lookup | Norm):
+        if isinstance(layer, Activation | Attention | Linear | VocabParallelEmbedding | Norm):
             layer.forward = partial(call, name)  # type: ignore[method-assign]
     graph.output(model(*(fx.Proxy(graph.placeholder(name), tracer) for name in ("ids", "batch", "rows"))).node)
     return list(graph.nodes)

@@ -7,42 +7,48 @@ from typing import cast
 import torch
 from torch import nn
 
-from mtnlg.model.attention import AttentionSpec, Batch, SegmentedBatch, rotary_frequencies, rotate
-from mtnlg.model.linear import ColumnLinear, CopiedLinear, Lookup, Parts, RowLinear
+from mtnlg.model.attention import AttentionSpec, Batch, SegmentedBatch, apply_rope, rope_frequencies
+from mtnlg.model.linear import (
+    ColumnParallelLinear,
+    ModelContext,
+    ReplicatedLinear,
+    RowParallelLinear,
+    VocabParallelEmbedding,
+)
 from mtnlg.parallel.layout import Stage, heads_of, stage_of
 from mtnlg.parallel.sharding import HEAD_OUTPUT, sharding_table
 from mtnlg.weights.base import Weights
 
 
 class Norm(nn.Module):
-    def __init__(self, parts: Parts, name: str) -> None:
+    def __init__(self, model_ctx: ModelContext, name: str) -> None:
         super().__init__()
-        self.name, self.eps, self.centred = name, parts.config.norm_eps, parts.config.norm == "layernorm"
-        self.kernels, self.weight = parts.kernels, parts.parameter(f"{name}.weight")
-        self.bias = parts.optional_parameter(f"{name}.bias")
+        self.name, self.eps, self.centred = name, model_ctx.config.norm_eps, model_ctx.config.norm == "layernorm"
+        self.ops, self.weight = model_ctx.ops, model_ctx.parameter(f"{name}.weight")
+        self.bias = model_ctx.optional_parameter(f"{name}.bias")
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
-        return self.kernels.norm(hidden, self.weight, self.bias, self.eps, self.centred)
+        return self.ops.norm(hidden, self.weight, self.bias, self.eps, self.centred)
 
 
 class Activation(nn.Module):
     """The MLP's non-linearity. When gated, the first half of the input gates the second."""
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, model_ctx: ModelContext) -> None:
         super().__init__()
-        self.kind, self.gated, self.kernels = parts.config.activation, parts.config.gated, parts.kernels
+        self.kind, self.gated, self.ops = model_ctx.config.activation, model_ctx.config.gated, model_ctx.ops
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        return self.kernels.activation(inputs, self.kind, self.gated)
+        return self.ops.activation(inputs, self.kind, self.gated)
 
 
 class Attention(nn.Module):
     """From this rank's fused Q, K and V to its heads' outputs."""
 
-    def __init__(self, parts: Parts, layer: int) -> None:
+    def __init__(self, model_ctx: ModelContext, layer: int) -> None:
         super().__init__()
-        self.config = config = parts.config
-        heads = heads_of(config, parts.group.size, parts.group.rank)
+        self.config = config = model_ctx.config
+        heads = heads_of(config, model_ctx.group.size, model_ctx.group.rank)
         scale, window = config.attention_scale(layer), config.attention_window(layer)
         self.spec = AttentionSpec(
             layer, len(heads.query), len(heads.kv), config.head_size, scale, window, heads.query.start
@@ -52,18 +58,22 @@ class Attention(nn.Module):
         spec = self.spec
         query, key, value = qkv.unflatten(1, (-1, spec.head_size)).split([spec.heads, spec.kv_heads, spec.kv_heads], 1)
         if self.config.positions == "rotary":
-            angles = batch.positions[:, None] * rotary_frequencies(self.config, qkv.device)
-            query, key = rotate(query, angles), rotate(key, angles)
+            angles = batch.positions[:, None] * rope_frequencies(self.config, qkv.device)
+            query, key = apply_rope(query, angles), apply_rope(key, angles)
         return batch.attend(spec, query, key, value).flatten(1)
 
 
 class Embedding(nn.Module):
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, model_ctx: ModelContext) -> None:
         super().__init__()
-        self.dropout, self.post_norm = parts.kernels.dropout, parts.config.post_norm
-        self.tokens = Lookup(parts, "embedding.tokens")
-        self.positions = Lookup(parts, "embedding.positions") if parts.config.positions == "learned" else None
-        self.segments = Lookup(parts, "embedding.segments") if parts.config.segments else None
+        self.dropout, self.post_norm = model_ctx.ops.dropout, model_ctx.config.post_norm
+        self.tokens = VocabParallelEmbedding(model_ctx, "embedding.tokens")
+        self.positions = (
+            VocabParallelEmbedding(model_ctx, "embedding.positions")
+            if model_ctx.config.positions == "learned"
+            else None
+        )
+        self.segments = VocabParallelEmbedding(model_ctx, "embedding.segments") if model_ctx.config.segments else None
 
     def forward(self, ids: torch.Tensor, batch: Batch) -> torch.Tensor:
         hidden: torch.Tensor = self.tokens(ids)
@@ -74,25 +84,25 @@ class Embedding(nn.Module):
         return hidden if self.post_norm else self.dropout(hidden, batch, "embedding")
 
 
-class Block(nn.Module):
+class TransformerLayer(nn.Module):
     """A post-norm model has the same layers in the same order. Only its residuals differ: they start after the norms.
 
     So BERT's embedding norm opens the first block, and each block's last norm opens the next one, or the head.
     """
 
-    def __init__(self, parts: Parts, layer: int) -> None:
+    def __init__(self, model_ctx: ModelContext, layer: int) -> None:
         super().__init__()
-        name, self.dropout = f"blocks.{layer}", parts.kernels.dropout
-        self.post_norm, self.parallel = parts.config.post_norm, parts.config.parallel_residual
+        name, self.dropout = f"blocks.{layer}", model_ctx.ops.dropout
+        self.post_norm, self.parallel = model_ctx.config.post_norm, model_ctx.config.parallel_residual
         self.ends_embedding = self.post_norm and layer == 0
-        self.attention_norm = Norm(parts, f"{name}.attention_norm")
-        self.qkv = ColumnLinear(parts, f"{name}.qkv")
-        self.attention = Attention(parts, layer)
-        self.attention_output = RowLinear(parts, f"{name}.attention_output")
-        self.mlp_norm = Norm(parts, f"{name}.mlp_norm")
-        self.mlp_up = ColumnLinear(parts, f"{name}.mlp_up")
-        self.activation = Activation(parts)
-        self.mlp_down = RowLinear(parts, f"{name}.mlp_down")
+        self.attention_norm = Norm(model_ctx, f"{name}.attention_norm")
+        self.qkv = ColumnParallelLinear(model_ctx, f"{name}.qkv")
+        self.attention = Attention(model_ctx, layer)
+        self.attention_output = RowParallelLinear(model_ctx, f"{name}.attention_output")
+        self.mlp_norm = Norm(model_ctx, f"{name}.mlp_norm")
+        self.mlp_up = ColumnParallelLinear(model_ctx, f"{name}.mlp_up")
+        self.activation = Activation(model_ctx)
+        self.mlp_down = RowParallelLinear(model_ctx, f"{name}.mlp_down")
 
     def forward(self, hidden: torch.Tensor, batch: Batch) -> torch.Tensor:
         normed = self.attention_norm(hidden)
@@ -108,11 +118,11 @@ class Block(nn.Module):
 class Head(nn.Module):
     """Logits for this rank's share of the vocabulary, `ids`."""
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, model_ctx: ModelContext) -> None:
         super().__init__()
-        self.norm = Norm(parts, "head.norm")
-        self.output = ColumnLinear(parts, "head.output")
-        self.ids = parts.shard(HEAD_OUTPUT).pieces[0].region[0]
+        self.norm = Norm(model_ctx, "head.norm")
+        self.output = ColumnParallelLinear(model_ctx, "head.output")
+        self.ids = model_ctx.shard(HEAD_OUTPUT).slices[0].region[0]
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
         logits: torch.Tensor = self.output(self.norm(hidden))
@@ -125,23 +135,23 @@ class EncoderHead(nn.Module):
     `span` takes any rows, and gives a start and an end logit. `pair` and `classify` take `pooled` first tokens.
     """
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, model_ctx: ModelContext) -> None:
         super().__init__()
-        self.config, self.kernels = parts.config, parts.kernels
-        self.norm = Norm(parts, "head.norm")
+        self.config, self.ops = model_ctx.config, model_ctx.ops
+        self.norm = Norm(model_ctx, "head.norm")
         if "mask" in self.config.tasks:
-            self.transform = CopiedLinear(parts, "head.transform")
-            self.transform_norm = Norm(parts, "head.transform_norm")
-            self.output = ColumnLinear(parts, "head.output")
-            self.ids = parts.shard(HEAD_OUTPUT).pieces[0].region[0]
+            self.transform = ReplicatedLinear(model_ctx, "head.transform")
+            self.transform_norm = Norm(model_ctx, "head.transform_norm")
+            self.output = ColumnParallelLinear(model_ctx, "head.output")
+            self.ids = model_ctx.shard(HEAD_OUTPUT).slices[0].region[0]
         if self.config.pooler:
-            self.pooler = CopiedLinear(parts, "head.pooler")
+            self.pooler = ReplicatedLinear(model_ctx, "head.pooler")
         if "pair" in self.config.tasks:
-            self.pair = CopiedLinear(parts, "head.pair")
+            self.pair = ReplicatedLinear(model_ctx, "head.pair")
         if "span" in self.config.tasks:
-            self.span = CopiedLinear(parts, "head.span")
+            self.span = ReplicatedLinear(model_ctx, "head.span")
         if "classify" in self.config.tasks:
-            self.classify = CopiedLinear(parts, "head.classify")
+            self.classify = ReplicatedLinear(model_ctx, "head.classify")
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
         states: torch.Tensor = self.norm(hidden)
@@ -149,7 +159,7 @@ class EncoderHead(nn.Module):
 
     def transformed(self, states: torch.Tensor) -> torch.Tensor:
         """What `output` turns into the logits of masked words, for this rank's `ids`."""
-        activated = self.kernels.activation(self.transform(states), self.config.activation, False)
+        activated = self.ops.activation(self.transform(states), self.config.activation, False)
         transformed: torch.Tensor = self.transform_norm(activated)
         return transformed
 
@@ -160,15 +170,15 @@ class EncoderHead(nn.Module):
 class Model(nn.Module):
     """One tensor rank's share of one stage, by default of all layers. Parameters have the sharding table's names."""
 
-    def __init__(self, parts: Parts, stage: Stage | None = None) -> None:
+    def __init__(self, model_ctx: ModelContext, stage: Stage | None = None) -> None:
         super().__init__()
-        self.parts, self.stage = parts, stage or stage_of(parts.config)
+        self.model_ctx, self.stage = model_ctx, stage or stage_of(model_ctx.config)
         if self.stage.first:
-            self.embedding = Embedding(parts)
-        self.blocks = nn.ModuleDict({str(layer): Block(parts, layer) for layer in self.stage.blocks})
+            self.embedding = Embedding(model_ctx)
+        self.blocks = nn.ModuleDict({str(layer): TransformerLayer(model_ctx, layer) for layer in self.stage.layers})
         if self.stage.last:
-            self.head = EncoderHead(parts) if parts.config.is_encoder else Head(parts)
-        output = sharding_table(parts.config).get(HEAD_OUTPUT)
+            self.head = EncoderHead(model_ctx) if model_ctx.config.is_encoder else Head(model_ctx)
+        output = sharding_table(model_ctx.config).get(HEAD_OUTPUT)
         if self.stage.first and self.stage.last and output and output.tied_to:
             self.head.output.weight = self.embedding.tokens.weight
 
@@ -185,5 +195,5 @@ class Model(nn.Module):
 
     def load(self, weights: Weights) -> Model:
         for name, parameter in self.named_parameters():
-            weights.read_shard(name, self.parts.group.size, self.parts.group.rank, parameter)
+            weights.read_shard(name, self.model_ctx.group.size, self.model_ctx.group.rank, parameter)
         return self

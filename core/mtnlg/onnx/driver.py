@@ -8,35 +8,37 @@ from typing import Protocol, cast
 
 import torch
 
-from mtnlg.model.attention import Batch, SegmentedBatch, rotary_frequencies
-from mtnlg.model.linear import Parts
+from mtnlg.model.attention import Batch, SegmentedBatch, rope_frequencies
+from mtnlg.model.linear import ModelContext
 from mtnlg.model.transformer import Attention
-from mtnlg.onnx.manifest import INPUTS, POSITIONS, SEGMENTS, Attend, Piece, Program, Value
+from mtnlg.onnx.manifest import INPUTS, POSITIONS, SEGMENTS, Attend, Program, Subgraph, Value
 from mtnlg.onnx.weights import DTYPES
 
 Buffers = Mapping[str, torch.Tensor]
 
 
 class Runner(Protocol):
-    def run(self, piece: Piece, count: int) -> None:
+    def run(self, piece: Subgraph, count: int) -> None:
         """Fill the first `count` rows of the piece's output buffers from those of its input buffers."""
 
 
 class Driver:
     """A `Network`. Values have fixed addresses and nothing waits for the device, so a CUDA graph can hold a call."""
 
-    def __init__(self, program: Program, parts: Parts, tokens: int, load_runner: Callable[[Buffers], Runner]) -> None:
-        self._program, self._parts, self._tokens = program, parts, tokens
-        self._buffers = _allocate(program, tokens, parts.device)
+    def __init__(
+        self, program: Program, model_ctx: ModelContext, tokens: int, load_runner: Callable[[Buffers], Runner]
+    ) -> None:
+        self._program, self._model_ctx, self._tokens = program, model_ctx, tokens
+        self._buffers = _allocate(program, tokens, model_ctx.device)
         self._runner = load_runner(self._buffers)
         layers = (step.layer for step in program.steps if isinstance(step, Attend))
-        self._specs = {layer: Attention(parts, layer).spec for layer in layers}
-        self._frequencies = rotary_frequencies(parts.config, parts.device)
+        self._specs = {layer: Attention(model_ctx, layer).spec for layer in layers}
+        self._frequencies = rope_frequencies(model_ctx.config, model_ctx.device)
 
     def __call__(self, inputs: torch.Tensor, batch: Batch, rows: torch.Tensor | None = None, /) -> torch.Tensor:
         """The result holds until the next call. Logits and final states are in fp32."""
         for partial in self.until_each_sum(inputs, batch, rows):
-            self._parts.group.all_reduce(partial)
+            self._model_ctx.group.all_reduce(partial)
         return self.result
 
     def until_each_sum(self, inputs: torch.Tensor, batch: Batch, rows: torch.Tensor | None) -> Iterator[torch.Tensor]:
@@ -50,7 +52,7 @@ class Driver:
         for step in self._program.steps:
             if not count:  # No logits are wanted, and the cache has been written.
                 break
-            if isinstance(step, Piece):
+            if isinstance(step, Subgraph):
                 self._runner.run(step, count)
                 continue
             sources = [buffers[name][:count] for name in step.inputs]

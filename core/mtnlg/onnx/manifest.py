@@ -73,7 +73,7 @@ class _Step(_Strict):
     outputs: tuple[str, ...]
 
 
-class Piece(_Step):
+class Subgraph(_Step):
     """One ONNX graph."""
 
     kind: Literal["piece"] = "piece"
@@ -104,7 +104,7 @@ class Exchange(_Step):
     kind: Literal["sum", "turns", "select"]
 
 
-Step = Annotated[Piece | Attend | Exchange, Field(discriminator="kind")]
+Step = Annotated[Subgraph | Attend | Exchange, Field(discriminator="kind")]
 
 
 class Program(_Strict):
@@ -115,8 +115,8 @@ class Program(_Strict):
     result: str
 
     @property
-    def pieces(self) -> list[Piece]:
-        return [step for step in self.steps if isinstance(step, Piece)]
+    def pieces(self) -> list[Subgraph]:
+        return [step for step in self.steps if isinstance(step, Subgraph)]
 
     @property
     def given(self) -> list[str]:

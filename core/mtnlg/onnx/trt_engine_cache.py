@@ -18,7 +18,7 @@ from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
 
 from mtnlg.checkpoint.manifest import read_manifest
 from mtnlg.errors import MtnlgError
-from mtnlg.onnx.manifest import PIECES, Piece, PiecesManifest, rank_name, read_pieces
+from mtnlg.onnx.manifest import PIECES, PiecesManifest, Subgraph, rank_name, read_pieces
 from mtnlg.onnx.trt_builder import Builder, sizes_for
 from mtnlg.onnx.trt_library import Library
 from mtnlg.utils.cli import printable
@@ -81,7 +81,7 @@ class Engines:
         with self._locked():
             self._build(builder, build, self._missing(wanted))  # Another process may have built them meanwhile.
 
-    def read(self, piece: Piece) -> bytes:
+    def read(self, piece: Subgraph) -> bytes:
         plan, record = self._path(piece, ".plan").read_bytes(), self._record(piece)
         if record is None or xxhash.xxh3_64_hexdigest(plan) != record.checksum:
             raise MtnlgError(f"{self._path(piece, '.plan')} fails its checksum. {self.how_to_rebuild()}")
@@ -105,10 +105,10 @@ class Engines:
         records = (self._record(piece) for piece in self.program.pieces)
         return xxhash.xxh3_64_hexdigest(repr(list(records)).encode()).encode()
 
-    def _path(self, piece: Piece, suffix: str) -> Path:
+    def _path(self, piece: Subgraph, suffix: str) -> Path:
         return (self.folder / piece.file).with_suffix(suffix)
 
-    def _record(self, piece: Piece) -> Record | None:
+    def _record(self, piece: Subgraph) -> Record | None:
         path = self._path(piece, ".json")
         if not (path.is_file() and self._path(piece, ".plan").is_file()):
             return None
@@ -117,7 +117,7 @@ class Engines:
         except (ValidationError, MtnlgError) as error:
             raise MtnlgError(f"{path} is damaged, or from a newer mtnlg. {self.how_to_rebuild()}") from error
 
-    def _missing(self, wanted: Build) -> list[Piece]:
+    def _missing(self, wanted: Build) -> list[Subgraph]:
         missing = []
         for piece in self.program.pieces:
             record, plan = self._record(piece), self._path(piece, ".plan")
@@ -129,7 +129,7 @@ class Engines:
                 raise MtnlgError(f"{plan} was built with {record}, and this is {wanted}. {self.how_to_rebuild()}")
         return missing
 
-    def _build(self, builder: Builder, build: Build, pieces: list[Piece]) -> None:
+    def _build(self, builder: Builder, build: Build, pieces: list[Subgraph]) -> None:
         from mtnlg.onnx.weights import Verifier  # It imports torch.
 
         verifier, total = Verifier(self._model), len(self.program.pieces)

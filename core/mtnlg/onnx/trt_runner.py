@@ -10,7 +10,7 @@ import torch
 
 from mtnlg.errors import MtnlgError
 from mtnlg.onnx.driver import Buffers
-from mtnlg.onnx.manifest import INPUTS, Piece
+from mtnlg.onnx.manifest import INPUTS, Subgraph
 from mtnlg.onnx.trt_builder import LARGE_PROFILE, SMALL_PROFILE
 from mtnlg.onnx.trt_engine_cache import Engines
 from mtnlg.onnx.trt_library import Library
@@ -32,7 +32,7 @@ class _Engine:
 
 
 class TensorRTRunner:
-    def __init__(self, library: Library, engines: Engines, buffers: Buffers, pieces: Sequence[Piece] = ()) -> None:
+    def __init__(self, library: Library, engines: Engines, buffers: Buffers, pieces: Sequence[Subgraph] = ()) -> None:
         """It loads `pieces`, by default all of the rank's."""
         self._library, self._buffers, self._small = library, buffers, engines.sizes.small
         self._runtime = library.need(library.api.Runtime(library.logger), "start")  # It must outlive its engines.
@@ -41,19 +41,19 @@ class TensorRTRunner:
         size = max(1, *(engine.handle.device_memory_size_v2 for engine in self._engines.values()))
         self._scratch = torch.empty(size, dtype=torch.uint8, device=buffers[INPUTS].device)
 
-    def _load(self, engines: Engines, piece: Piece) -> Any:
+    def _load(self, engines: Engines, piece: Subgraph) -> Any:
         plan = engines.read(piece)
         try:
             return self._library.need(self._runtime.deserialize_cuda_engine(plan), f"load the engine of {piece.file}")
         except MtnlgError as error:
             raise MtnlgError(f"{error}. Is the GPU's memory full? If not: {engines.how_to_rebuild()}") from None
 
-    def run(self, piece: Piece, count: int) -> None:
+    def run(self, piece: Subgraph, count: int) -> None:
         engine, stream = self._engines[piece.file], torch.cuda.current_stream().cuda_stream
         context = engine.captured.get(count) or self._context(engine, piece, count, stream)
         self._library.need(context.handle.execute_async_v3(stream), f"run {piece.file} on {count} tokens")
 
-    def _context(self, engine: _Engine, piece: Piece, count: int, stream: int) -> _Context:
+    def _context(self, engine: _Engine, piece: Subgraph, count: int, stream: int) -> _Context:
         profile = SMALL_PROFILE if count <= self._small else LARGE_PROFILE
         context = engine.reshapable.get(profile)
         if torch.cuda.is_current_stream_capturing():
@@ -72,7 +72,7 @@ class TensorRTRunner:
             context.count = count
         return context
 
-    def _new_context(self, engine: _Engine, piece: Piece, profile: int, stream: int) -> _Context:
+    def _new_context(self, engine: _Engine, piece: Subgraph, profile: int, stream: int) -> _Context:
         need, strategy = self._library.need, self._library.api.ExecutionContextAllocationStrategy.USER_MANAGED
         handle = need(engine.handle.create_execution_context(strategy), f"make a context for {piece.file}")
         need(handle.set_optimization_profile_async(profile, stream), f"choose a profile of {piece.file}")

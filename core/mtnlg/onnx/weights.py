@@ -14,7 +14,7 @@ import xxhash
 from mtnlg.checkpoint.manifest import slice_key
 from mtnlg.checkpoint.reader import Checkpoint
 from mtnlg.errors import MtnlgError
-from mtnlg.onnx.manifest import CONVERT_AGAIN, Conversion, Piece, Weight, rank_name
+from mtnlg.onnx.manifest import CONVERT_AGAIN, Conversion, Subgraph, Weight, rank_name
 from mtnlg.parallel.layout import stage_of
 from mtnlg.parallel.sharding import shard_of
 from mtnlg.weights.base import WEIGHT
@@ -53,7 +53,7 @@ class Shards:
     def of(self, name: str, rank: int) -> list[Placed]:
         """A rank's share of `name`, to be joined along the first axis. What ranks share lies in one rank's file."""
         entry = self._table[name]
-        pieces = shard_of(self._config, entry, self._tp, rank).pieces
+        pieces = shard_of(self._config, entry, self._tp, rank).slices
         return [self._placed[slice_key(entry.tied_to or name, WEIGHT, piece.region)] for piece in pieces]
 
 
@@ -116,7 +116,7 @@ class Verifier:
         self._folder = folder
         self._headers: dict[str, dict[str, StoredTensor]] = {}
 
-    def checked(self, piece: Piece) -> Path:
+    def checked(self, piece: Subgraph) -> Path:
         """The path of the piece's graph, once it and its weights have matched their checksums."""
         if xxhash.xxh3_64_hexdigest(self._path(piece.file).read_bytes()) != piece.checksum:
             raise MtnlgError(f"{self._folder / piece.file} fails its checksum. {CONVERT_AGAIN}")

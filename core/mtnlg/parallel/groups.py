@@ -25,7 +25,7 @@ class TensorGroup(Protocol):
         """Every rank's `data`, all of one length. For messages so small that a tensor's overhead would show."""
 
 
-class Alone:
+class SingleRankGroup:
     """A group of one."""
 
     rank, size = 0, 1

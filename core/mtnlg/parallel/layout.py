@@ -11,7 +11,7 @@ from mtnlg.errors import MtnlgError
 from mtnlg.parallel.regions import shifted
 
 
-def share(count: int, parts: int, index: int) -> range:
+def split_range(count: int, parts: int, index: int) -> range:
     """Part `index` of `count` things in `parts` runs; the first runs take the remainder."""
     size, extra = divmod(count, parts)
     start = index * size + min(index, extra)
@@ -19,7 +19,7 @@ def share(count: int, parts: int, index: int) -> range:
 
 
 @dataclass(frozen=True)
-class Heads:
+class HeadShard:
     """One tensor rank's attention heads."""
 
     query: range
@@ -27,32 +27,32 @@ class Heads:
     owns_kv: bool  # False on the later ranks that repeat a KV head.
 
 
-def heads_of(config: ModelConfig, tp: int, rank: int) -> Heads:
+def heads_of(config: ModelConfig, tp: int, rank: int) -> HeadShard:
     """Whole KV groups where there are enough; otherwise several ranks share a group and repeat its KV head."""
     group_size = config.heads // config.kv_heads
     if tp <= config.kv_heads:
-        kv = share(config.kv_heads, tp, rank)
-        return Heads(range(kv.start * group_size, kv.stop * group_size), kv, owns_kv=True)
-    group = next(g for g in range(config.kv_heads) if rank in share(tp, config.kv_heads, g))
-    ranks = share(tp, config.kv_heads, group)
-    query = shifted(share(group_size, len(ranks), rank - ranks.start), group * group_size)
-    return Heads(query, range(group, group + 1), owns_kv=rank == ranks.start)
+        kv = split_range(config.kv_heads, tp, rank)
+        return HeadShard(range(kv.start * group_size, kv.stop * group_size), kv, owns_kv=True)
+    group = next(g for g in range(config.kv_heads) if rank in split_range(tp, config.kv_heads, g))
+    ranks = split_range(tp, config.kv_heads, group)
+    query = shifted(split_range(group_size, len(ranks), rank - ranks.start), group * group_size)
+    return HeadShard(query, range(group, group + 1), owns_kv=rank == ranks.start)
 
 
 @dataclass(frozen=True)
 class Stage:
     """One pipeline stage's blocks. The first stage also holds the embedding, and the last the head."""
 
-    blocks: range
+    layers: range
     first: bool
     last: bool
 
 
 def stage_of(config: ModelConfig, pp: int = 1, index: int = 0) -> Stage:
-    return Stage(share(config.layers, pp, index), first=index == 0, last=index == pp - 1)
+    return Stage(split_range(config.layers, pp, index), first=index == 0, last=index == pp - 1)
 
 
-def block_cost(config: ModelConfig) -> int:
+def layer_cost(config: ModelConfig) -> int:
     """Multiply-adds for one token in one block, at the model's full context."""
     query, kv = config.heads * config.head_size, config.kv_heads * config.head_size
     return config.hidden * (2 * query + 2 * kv + (2 + config.gated) * config.ffn) + config.context * query
@@ -64,7 +64,7 @@ def balanced_stages(config: ModelConfig, pp: int = 1, interleave: int = 1) -> tu
 
     Each has a block, except that the last may hold the head alone.
     """
-    count, block = pp * interleave, block_cost(config)
+    count, block = pp * interleave, layer_cost(config)
     sizes = [1] * (count - 1) + [0]
     head = config.vocab * config.hidden
     if config.is_encoder:  # Only about a seventh of the tokens are masked, and the other heads cost next to nothing.
@@ -86,7 +86,7 @@ def chunks_of(config: ModelConfig, pp: int, interleave: int, pp_rank: int) -> tu
 
 
 @dataclass(frozen=True)
-class Layout:
+class ParallelLayout:
     """The sizes of tensor, pipeline and data parallelism."""
 
     tp: int = 1

@@ -10,7 +10,7 @@ from types import MappingProxyType
 from typing import Literal
 
 from mtnlg.config import ModelConfig
-from mtnlg.parallel.layout import Stage, heads_of, share
+from mtnlg.parallel.layout import Stage, heads_of, split_range
 from mtnlg.parallel.regions import Region, shape_of, shifted, whole, with_axis
 
 TOKEN_EMBEDDING = "embedding.tokens.weight"
@@ -26,7 +26,7 @@ class Segment:
 
 
 @dataclass(frozen=True)
-class Entry:
+class ParamSpec:
     """One logical parameter. Matrices are [out, in]."""
 
     name: str
@@ -39,11 +39,11 @@ class Entry:
 
     def held_by(self, stage: Stage) -> bool:
         part, second = self.name.split(".")[:2]
-        return int(second) in stage.blocks if part == "blocks" else stage.first if part == "embedding" else stage.last
+        return int(second) in stage.layers if part == "blocks" else stage.first if part == "embedding" else stage.last
 
 
 @dataclass(frozen=True)
-class Piece:
+class ShardSlice:
     """A box of a logical tensor, and its place in a rank's own tensor."""
 
     region: Region
@@ -56,76 +56,76 @@ class Shard:
     """What one tensor rank holds of an entry: its pieces, joined along the split axis."""
 
     shape: tuple[int, ...]
-    pieces: tuple[Piece, ...]
+    slices: tuple[ShardSlice, ...]
 
 
-def shard_of(config: ModelConfig, entry: Entry, tp: int, rank: int) -> Shard:
+def shard_of(config: ModelConfig, entry: ParamSpec, tp: int, rank: int) -> Shard:
     everything, untied = whole(entry.shape), entry.tied_to is None
     if entry.axis is None:
-        return Shard(entry.shape, (Piece(everything, everything, primary=untied and rank == 0),))
+        return Shard(entry.shape, (ShardSlice(everything, everything, primary=untied and rank == 0),))
     heads = heads_of(config, tp, rank)
     pieces, start, filled = [], 0, 0
     for segment in entry.segments:
         if segment.by == "element":
-            span = share(segment.size, tp, rank)
+            span = split_range(segment.size, tp, rank)
         else:
             mine = heads.query if segment.by == "query" else heads.kv
             span = range(mine.start * config.head_size, mine.stop * config.head_size)
         region = with_axis(everything, entry.axis, shifted(span, start))
         local = with_axis(everything, entry.axis, range(filled, filled + len(span)))
-        pieces.append(Piece(region, local, primary=untied and (segment.by != "kv" or heads.owns_kv)))
+        pieces.append(ShardSlice(region, local, primary=untied and (segment.by != "kv" or heads.owns_kv)))
         start, filled = start + segment.size, filled + len(span)
     return Shard(shape_of(with_axis(everything, entry.axis, range(filled))), tuple(pieces))
 
 
 @lru_cache(maxsize=16)
-def sharding_table(config: ModelConfig) -> Mapping[str, Entry]:
+def sharding_table(config: ModelConfig) -> Mapping[str, ParamSpec]:
     """Every parameter by name, in the order of the forward pass."""
-    return MappingProxyType({entry.name: entry for entry in _entries(config)})
+    return MappingProxyType({entry.name: entry for entry in _param_specs(config)})
 
 
-def stored_entries(config: ModelConfig) -> list[Entry]:
+def stored_params(config: ModelConfig) -> list[ParamSpec]:
     """The entries with values of their own: all but a tied head."""
     return [entry for entry in sharding_table(config).values() if entry.tied_to is None]
 
 
 def parameter_count(config: ModelConfig) -> int:
-    return sum(math.prod(entry.shape) for entry in stored_entries(config))
+    return sum(math.prod(entry.shape) for entry in stored_params(config))
 
 
-def _entries(config: ModelConfig) -> Iterator[Entry]:
+def _param_specs(config: ModelConfig) -> Iterator[ParamSpec]:
     hidden, std = config.hidden, config.init_std
     query = Segment(config.heads * config.head_size, "query")
     kv = Segment(config.kv_heads * config.head_size, "kv")
     ffn, vocab = Segment(config.ffn), Segment(config.vocab)
 
-    def norm(name: str) -> Iterator[Entry]:
-        yield Entry(f"{name}.weight", (hidden,), init_mean=1.0)
+    def norm(name: str) -> Iterator[ParamSpec]:
+        yield ParamSpec(f"{name}.weight", (hidden,), init_mean=1.0)
         if config.norm == "layernorm":
-            yield Entry(f"{name}.bias", (hidden,))
+            yield ParamSpec(f"{name}.bias", (hidden,))
 
-    def column(name: str, segments: tuple[Segment, ...], bias: bool) -> Iterator[Entry]:
+    def column(name: str, segments: tuple[Segment, ...], bias: bool) -> Iterator[ParamSpec]:
         outputs = sum(segment.size for segment in segments)
-        yield Entry(f"{name}.weight", (outputs, hidden), 0, segments, init_std=std)
+        yield ParamSpec(f"{name}.weight", (outputs, hidden), 0, segments, init_std=std)
         if bias:
-            yield Entry(f"{name}.bias", (outputs,), 0, segments)
+            yield ParamSpec(f"{name}.bias", (outputs,), 0, segments)
 
-    def row(name: str, inputs: Segment, bias: bool) -> Iterator[Entry]:
+    def row(name: str, inputs: Segment, bias: bool) -> Iterator[ParamSpec]:
         # These write to the residual stream, whose variance grows with depth unless it is itself normed.
         spread = std if config.post_norm else std / math.sqrt(2 * config.layers)
-        yield Entry(f"{name}.weight", (hidden, inputs.size), 1, (inputs,), init_std=spread)
+        yield ParamSpec(f"{name}.weight", (hidden, inputs.size), 1, (inputs,), init_std=spread)
         if bias:
-            yield Entry(f"{name}.bias", (hidden,))
+            yield ParamSpec(f"{name}.bias", (hidden,))
 
-    def copied(name: str, outputs: int) -> Iterator[Entry]:
-        yield Entry(f"{name}.weight", (outputs, hidden), init_std=std)
-        yield Entry(f"{name}.bias", (outputs,))
+    def copied(name: str, outputs: int) -> Iterator[ParamSpec]:
+        yield ParamSpec(f"{name}.weight", (outputs, hidden), init_std=std)
+        yield ParamSpec(f"{name}.bias", (outputs,))
 
-    yield Entry(TOKEN_EMBEDDING, (config.vocab, hidden), 0, (vocab,), init_std=std)
+    yield ParamSpec(TOKEN_EMBEDDING, (config.vocab, hidden), 0, (vocab,), init_std=std)
     if config.positions == "learned":
-        yield Entry("embedding.positions.weight", (config.context, hidden), init_std=std)
+        yield ParamSpec("embedding.positions.weight", (config.context, hidden), init_std=std)
     if config.segments:
-        yield Entry("embedding.segments.weight", (config.segments, hidden), init_std=std)
+        yield ParamSpec("embedding.segments.weight", (config.segments, hidden), init_std=std)
     for layer in range(config.layers):
         block = f"blocks.{layer}"
         yield from norm(f"{block}.attention_norm")
@@ -136,14 +136,14 @@ def _entries(config: ModelConfig) -> Iterator[Entry]:
         yield from row(f"{block}.mlp_down", ffn, config.mlp_bias)
     yield from norm("head.norm")
     tie = TOKEN_EMBEDDING if config.tied_head else None
-    output = Entry(HEAD_OUTPUT, (config.vocab, hidden), 0, (vocab,), tied_to=tie, init_std=std)
+    output = ParamSpec(HEAD_OUTPUT, (config.vocab, hidden), 0, (vocab,), tied_to=tie, init_std=std)
     if not config.is_encoder:
         yield output
     if "mask" in config.tasks:
         yield from copied("head.transform", hidden)
         yield from norm("head.transform_norm")
         yield output
-        yield Entry("head.output.bias", (config.vocab,), 0, (vocab,))
+        yield ParamSpec("head.output.bias", (config.vocab,), 0, (vocab,))
     if config.pooler:
         yield from copied("head.pooler", hidden)
     for task, outputs in (("pair", 2), ("span", 2), ("classify", len(config.labels))):

@@ -24,7 +24,7 @@ TEXTS = (
 )
 
 
-class Trial:
+class ParityCase:
     """Texts end to end, and the places whose outputs are compared. An encoder's texts have unequal lengths."""
 
     def __init__(self, config: ModelConfig, tokenizer: Tokenizer | None, length: int, count: int = len(TEXTS)) -> None:

@@ -10,9 +10,9 @@ from torch import nn
 from torch.nn import functional
 
 from mtnlg.model.attention import Batch
-from mtnlg.model.linear import Lookup, Parts
-from mtnlg.model.meta_model import hollow_model, without_tasks
-from mtnlg.model.ops import Kernels
+from mtnlg.model.linear import ModelContext, VocabParallelEmbedding
+from mtnlg.model.meta_model import meta_model, without_tasks
+from mtnlg.model.ops import Ops
 from mtnlg.parallel import regions
 from mtnlg.parallel.groups import Reduction, TensorGroup
 from mtnlg.parallel.layout import Stage
@@ -23,7 +23,7 @@ from mtnlg.weights.quantization import Quantization, QuantizedShard
 Rounding = Callable[[str], Quantization | None]  # How each matrix is quantized, by its name.
 
 
-class StreamedModel:
+class ReferenceModel:
     """One tensor rank's share. Only its products run on `device`.
 
     Sums over ranks pass through host memory, so that NCCL is not on both sides.
@@ -35,14 +35,16 @@ class StreamedModel:
     @torch.no_grad()
     def run(self, stage: Stage, inputs: torch.Tensor, batch: Batch, rows: torch.Tensor) -> torch.Tensor:
         weights = self._weights
-        model, emptied = hollow_model(
-            Parts(without_tasks(weights.config), self._group), stage, lambda name: len(weights.table[name].shape) == 2
+        model, emptied = meta_model(
+            ModelContext(without_tasks(weights.config), self._group),
+            stage,
+            lambda name: len(weights.table[name].shape) == 2,
         )
         for name, layer in emptied.items():
-            layer.kernels = Kernels(partial(self._product, name))
+            layer.ops = Ops(partial(self._product, name))
         if stage.first:
             for role, table in list(model.embedding.named_children()):
-                assert isinstance(table, Lookup)
+                assert isinstance(table, VocabParallelEmbedding)
                 model.embedding.add_module(role, _StreamedLookup(weights, f"{table.name}.weight"))
         outputs: torch.Tensor = model.load(weights)(inputs, batch, rows)
         return outputs
@@ -60,7 +62,7 @@ class StreamedModel:
                 rounded = chunk.values.unflatten(1, (shard.groups, -1)) * chunk.scales[:, :, None]
                 yield rounded.flatten(1)[:, shard.lead : shard.lead + shard.inputs]
             return
-        for piece in shard_of(weights.config, weights.table[name], tp, rank).pieces:
+        for piece in shard_of(weights.config, weights.table[name], tp, rank).slices:
             for region in regions.row_chunks(piece.region, CHUNK_ELEMENTS):
                 yield weights.read(name, region).to(self._device).float()
 

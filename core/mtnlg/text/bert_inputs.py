@@ -40,7 +40,7 @@ class Window(NamedTuple):
         return self.pair.boundary + inside[0], self.pair.boundary + inside[-1]
 
 
-class Span(NamedTuple):
+class AnswerSpan(NamedTuple):
     score: float  # The sum of its start and end logits.
     start: int  # In characters of the context.
     end: int
@@ -91,7 +91,7 @@ class PairFormat:
         ]
 
 
-def best_span(window: Window, logits: np.ndarray) -> Span:
+def best_span(window: Window, logits: np.ndarray) -> AnswerSpan:
     """The likeliest answer within the context, from the span head's [tokens, 2] for the whole window."""
     count = len(window.offsets)
     starts, ends = logits[window.pair.boundary : window.pair.boundary + count].T
@@ -100,4 +100,4 @@ def best_span(window: Window, logits: np.ndarray) -> Span:
     )
     scores = starts[:, None] + reach
     first, extra = divmod(int(scores.argmax()), LONGEST_ANSWER)
-    return Span(float(scores[first, extra]), window.offsets[first][0], window.offsets[first + extra][1])
+    return AnswerSpan(float(scores[first, extra]), window.offsets[first][0], window.offsets[first + extra][1])

@@ -12,7 +12,7 @@ import xxhash
 from mtnlg.config import ModelConfig
 from mtnlg.parallel import regions
 from mtnlg.parallel.regions import Region
-from mtnlg.parallel.sharding import Entry, shard_of, sharding_table
+from mtnlg.parallel.sharding import ParamSpec, shard_of, sharding_table
 from mtnlg.weights.scratch import Scratch
 
 WEIGHT = "weight"
@@ -29,12 +29,12 @@ class Weights(ABC):
         self.table = sharding_table(config)
 
     @abstractmethod
-    def _dtype(self, entry: Entry, state: str) -> torch.dtype: ...
+    def _dtype(self, entry: ParamSpec, state: str) -> torch.dtype: ...
 
     @abstractmethod
-    def _fill(self, entry: Entry, state: str, region: Region, out: torch.Tensor) -> None: ...
+    def _fill(self, entry: ParamSpec, state: str, region: Region, out: torch.Tensor) -> None: ...
 
-    def _stored(self, name: str) -> Entry:
+    def _stored(self, name: str) -> ParamSpec:
         return self.table[self.table[name].tied_to or name]
 
     def dtype(self, name: str, state: str = WEIGHT) -> torch.dtype:
@@ -59,7 +59,7 @@ class Weights(ABC):
     def read_shard(self, name: str, tp: int, rank: int, out: torch.Tensor, state: str = WEIGHT) -> None:
         """Fill `out`, of any type and on any device, with what tensor rank `rank` of `tp` holds."""
         scratch = Scratch()
-        for piece in shard_of(self.config, self.table[name], tp, rank).pieces:
+        for piece in shard_of(self.config, self.table[name], tp, rank).slices:
             target = out[regions.index(piece.local)]
             for chunk in regions.row_chunks(piece.region, CHUNK_ELEMENTS):
                 target[regions.index(regions.relative(chunk, piece.region))] = self.read(name, chunk, state, scratch)
@@ -74,10 +74,10 @@ class InitialWeights(Weights):
         super().__init__(config)
         self._seed = seed
 
-    def _dtype(self, entry: Entry, state: str) -> torch.dtype:
+    def _dtype(self, entry: ParamSpec, state: str) -> torch.dtype:
         return torch.float32
 
-    def _fill(self, entry: Entry, state: str, region: Region, out: torch.Tensor) -> None:
+    def _fill(self, entry: ParamSpec, state: str, region: Region, out: torch.Tensor) -> None:
         if not entry.init_std:
             out.fill_(entry.init_mean)
             return

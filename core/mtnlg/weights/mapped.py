@@ -12,7 +12,7 @@ import torch
 from mtnlg.config import ModelConfig
 from mtnlg.parallel import regions
 from mtnlg.parallel.regions import Region
-from mtnlg.parallel.sharding import Entry
+from mtnlg.parallel.sharding import ParamSpec
 from mtnlg.weights.base import Weights
 from mtnlg.weights.safetensors_io import StoredTensor, as_integers
 from mtnlg.weights.scratch import Scratch
@@ -20,7 +20,7 @@ from mtnlg.weights.scratch import Scratch
 _TILE_ELEMENTS = 1 << 18  # Small enough to be transposed within the cache.
 
 
-class PlacedWeights(Weights):
+class MappedWeights(Weights):
     """A format's reader calls `place` for each stored tensor."""
 
     def __init__(self, config: ModelConfig) -> None:
@@ -37,10 +37,10 @@ class PlacedWeights(Weights):
     def is_transposed(self, name: str) -> bool:
         return any(stored.is_column_major for _, stored in self.places[self._stored(name).name])
 
-    def _dtype(self, entry: Entry, state: str) -> torch.dtype:
+    def _dtype(self, entry: ParamSpec, state: str) -> torch.dtype:
         return reduce(torch.promote_types, {stored.dtype for _, stored in self.places[entry.name]})
 
-    def _fill(self, entry: Entry, state: str, region: Region, out: torch.Tensor) -> None:
+    def _fill(self, entry: ParamSpec, state: str, region: Region, out: torch.Tensor) -> None:
         for box, stored in self.places[entry.name]:
             if common := regions.intersect(box, region):
                 inside, target = regions.relative(common, box), out[regions.index(regions.relative(common, region))]

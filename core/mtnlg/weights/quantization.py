@@ -36,8 +36,8 @@ class QuantizedShard:
     def __init__(self, weights: Weights, name: str, tp: int, rank: int, kind: Quantization) -> None:
         self._weights, self._name, self.kind = weights, name, kind
         shard = shard_of(weights.config, weights.table[name], tp, rank)
-        self._pieces, (self.outputs, self.inputs) = shard.pieces, shard.shape
-        self._columns, self._all_inputs = shard.pieces[0].region[1], weights.table[name].shape[1]
+        self._pieces, (self.outputs, self.inputs) = shard.slices, shard.shape
+        self._columns, self._all_inputs = shard.slices[0].region[1], weights.table[name].shape[1]
         self.lead = self._columns.start % INT4_GROUP if kind == "int4" else 0
         self.groups = -(-(self.lead + self.inputs) // INT4_GROUP) if kind == "int4" else 1
         self.width = self.groups * INT4_GROUP if kind == "int4" else self.inputs

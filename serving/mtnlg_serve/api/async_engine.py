@@ -10,13 +10,13 @@ from typing import Any
 from mtnlg.errors import MtnlgError
 from mtnlg_serve.api.call import Call
 from mtnlg_serve.api.transport.metrics import Metrics
-from mtnlg_serve.engine.messages import Ready, Request, Sampling, Update
+from mtnlg_serve.engine.messages import EngineOutput, Ready, Request, SamplingParams
 from mtnlg_serve.errors import BadRequest, Overloaded, Unavailable, UnknownModel
 from mtnlg_serve.executor.deployment import Deployment
 from mtnlg_serve.executor.worker_pool import WorkerPool
 from mtnlg_serve.frontend.capabilities import require
-from mtnlg_serve.frontend.detokenizer import Spellings
-from mtnlg_serve.frontend.input_processor import Intake, Prompt
+from mtnlg_serve.frontend.detokenizer import TokenBytes
+from mtnlg_serve.frontend.input_processor import InputProcessor, Prompt
 from mtnlg_serve.frontend.openai.chat import Chat
 from mtnlg_serve.tasks import Task, advance
 from mtnlg_serve.tasks.schemas import TaskReply
@@ -24,19 +24,19 @@ from mtnlg_serve.tasks.schemas import TaskReply
 _LONG_INPUT = 8192  # Characters or ids; more would hold up other streams if read on the event loop.
 
 
-class Service:
+class AsyncEngine:
     def __init__(self, name: str, deployment: Deployment, pool: WorkerPool, max_queue: int) -> None:
         """Make it on the event loop that will use it."""
         self.name, self.config, self._pool = name, deployment.source.config, pool
         self._tokenizer = deployment.source.tokenizer()
         if self._tokenizer is not None:
             self._tokenizer.stop_caching()
-        self.spellings = Spellings(self._tokenizer)
+        self.spellings = TokenBytes(self._tokenizer)
         self._capacity = deployment.settings.max_sequences + max_queue
         self._open_choices = 0
         self._preparing = 0  # Calls that are being tokenized. Each holds a place, so that their backlog is bounded.
         self._calls: dict[int, Call] = {}  # By request id.
-        self._intake: Intake | None = None
+        self._input_processor: InputProcessor | None = None
         self._refusal = "The model is still loading."
         self._closed = False
         self._changed = asyncio.Event()
@@ -49,7 +49,7 @@ class Service:
 
     @property
     def serving(self) -> bool:
-        return self._intake is not None
+        return self._input_processor is not None
 
     @property
     def busy(self) -> bool:
@@ -64,21 +64,21 @@ class Service:
                 return
             await changed.wait()
 
-    def intake(self) -> Intake:
+    def input_processor(self) -> InputProcessor:
         """Raises `Unavailable` unless the server can answer."""
-        if self._intake is None:
+        if self._input_processor is None:
             raise Unavailable(self._refusal)
-        return self._intake
+        return self._input_processor
 
     def check_model(self, name: str | None) -> None:
         if name and name != self.name:
             raise UnknownModel(f"model: this server has {self.name!r}, not {name[:100]!r}.", "model")
 
-    async def generate(self, prompts: Sequence[Prompt], sampling: Sampling, stream: bool) -> Call:
-        intake, choices = self.intake(), len(prompts) * sampling.n
+    async def generate(self, prompts: Sequence[Prompt], sampling: SamplingParams, stream: bool) -> Call:
+        input_processor, choices = self.input_processor(), len(prompts) * sampling.n
 
         def read() -> list[Request]:
-            return [intake.generation(prompt, sampling, stream) for prompt in prompts]
+            return [input_processor.generation(prompt, sampling, stream) for prompt in prompts]
 
         self._check_room(choices)
         if sum(map(len, prompts)) <= _LONG_INPUT:
@@ -90,10 +90,10 @@ class Service:
 
     async def chat(self, chat: Chat) -> Call:
         self.check_model(chat.model)
-        intake = self.intake()
+        input_processor = self.input_processor()
         self._check_room(chat.sampling.n)
         with self._holding_a_place():
-            requests = await asyncio.to_thread(chat.requests, intake)
+            requests = await asyncio.to_thread(chat.requests, input_processor)
         self._check_room(chat.sampling.n)
         return self._start(requests)
 
@@ -102,7 +102,7 @@ class Service:
         require(self.config, task.name)
         asked = task.read(fields)
         self.check_model(asked.model)
-        steps, pieces = task.run(self.intake(), asked.model_copy(update={"model": self.name})), None
+        steps, pieces = task.run(self.input_processor(), asked.model_copy(update={"model": self.name})), None
         self._check_room(1)
         while True:
             with self._holding_a_place():
@@ -115,7 +115,7 @@ class Service:
                 pieces = await call.result()
 
     def refuse_new_calls(self, reason: str) -> None:
-        self._intake, self._refusal = None, reason
+        self._input_processor, self._refusal = None, reason
         self._announce()
 
     def close(self) -> None:
@@ -165,7 +165,7 @@ class Service:
         while not self._pool.events.empty():
             event = self._pool.events.get()
             if isinstance(event, Ready):
-                self._intake = Intake(self.config, self._tokenizer, event.context, is_shared=True)
+                self._input_processor = InputProcessor(self.config, self._tokenizer, event.context, is_shared=True)
                 self.ready.set_result(event)
                 self._announce()
             elif isinstance(event, MtnlgError):
@@ -180,7 +180,7 @@ class Service:
                 for update in event:
                     self._route(update)
 
-    def _route(self, update: Update) -> None:
+    def _route(self, update: EngineOutput) -> None:
         if (call := self._calls.get(update.request)) is None:
             return
         try:

@@ -10,23 +10,23 @@ from typing import Self
 from mtnlg.errors import MtnlgError
 from mtnlg_serve.api.transport.metrics import Metrics
 from mtnlg_serve.engine.messages import Request
-from mtnlg_serve.frontend.detokenizer import Spellings
-from mtnlg_serve.frontend.output_processor import Piece, Transcript, join_pieces
+from mtnlg_serve.frontend.detokenizer import TokenBytes
+from mtnlg_serve.frontend.output_processor import OutputChunk, OutputProcessor, join_pieces
 
 
 class Call:
     """Leaving its `with` block cancels whatever is unfinished."""
 
     def __init__(
-        self, requests: list[Request], spellings: Spellings, metrics: Metrics, drop: Callable[[Call], None]
+        self, requests: list[Request], spellings: TokenBytes, metrics: Metrics, drop: Callable[[Call], None]
     ) -> None:
         self.requests, self._metrics, self._drop = requests, metrics, drop
-        self.transcript = Transcript(requests, spellings)
+        self.transcript = OutputProcessor(requests, spellings)
         self.prompt_tokens, self.completion_tokens = sum(len(request.prompt) for request in requests), 0
         self._admitted = monotonic()
         self._first_tokens: dict[int, float] = {}  # The time of each request's.
         self._lengths = [0] * len(self.transcript.open)
-        self._pieces: list[Piece] = []
+        self._pieces: list[OutputChunk] = []
         self._error: MtnlgError | None = None
         self._changed = asyncio.Event()
         self._deadline: asyncio.TimerHandle | None = None
@@ -46,7 +46,7 @@ class Call:
         if seconds:
             self._deadline = asyncio.get_running_loop().call_later(seconds, self.fail, error)
 
-    def deliver(self, piece: Piece) -> None:
+    def deliver(self, piece: OutputChunk) -> None:
         self._pieces.append(piece)
         self._changed.set()
         if count := len(piece.tokens):
@@ -77,7 +77,7 @@ class Call:
     def exhausted(self) -> bool:
         return not (self.transcript.open or self._pieces)
 
-    async def stream(self) -> AsyncIterator[list[Piece]]:
+    async def stream(self) -> AsyncIterator[list[OutputChunk]]:
         """All that has come since the last time, so a slow reader gets larger pieces and holds up nobody."""
         while not self.exhausted:
             await self._changed.wait()
@@ -87,5 +87,5 @@ class Call:
             pieces, self._pieces = self._pieces, []
             yield join_pieces(pieces)
 
-    async def result(self) -> list[Piece]:
+    async def result(self) -> list[OutputChunk]:
         return join_pieces([piece async for pieces in self.stream() for piece in pieces])

@@ -9,7 +9,7 @@ from google.protobuf.descriptor_pool import DescriptorPool
 from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
-from mtnlg_serve.api.async_engine import Service
+from mtnlg_serve.api.async_engine import AsyncEngine
 from mtnlg_serve.api.transport.grpc_handler import Write
 from mtnlg_serve.errors import NotFound
 
@@ -23,7 +23,7 @@ _Status = health_pb2.HealthCheckResponse
 class Health:
     """It asks the service each time, where the stock servicer keeps a status that could go stale."""
 
-    def __init__(self, service: Service, services: Sequence[ServiceDescriptor]) -> None:
+    def __init__(self, service: AsyncEngine, services: Sequence[ServiceDescriptor]) -> None:
         self._service, self._names = service, {"", *(each.full_name for each in services)}
 
     async def Check(self, request: health_pb2.HealthCheckRequest) -> health_pb2.HealthCheckResponse:

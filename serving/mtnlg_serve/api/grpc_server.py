@@ -7,7 +7,7 @@ from functools import partial
 import grpc
 
 from mtnlg_serve.api import grpc_health, grpc_servicer
-from mtnlg_serve.api.async_engine import Service
+from mtnlg_serve.api.async_engine import AsyncEngine
 from mtnlg_serve.api.transport.auth import Access
 from mtnlg_serve.api.transport.body_limits import MAX_BODY_BYTES
 from mtnlg_serve.api.transport.grpc_handler import service_handler
@@ -19,7 +19,7 @@ _OPTIONS = [
 ]
 
 
-def build_server(service: Service, access: Access) -> grpc.aio.Server:
+def build_server(service: AsyncEngine, access: Access) -> grpc.aio.Server:
     models = [grpc_servicer.DESCRIPTOR, triton.DESCRIPTOR]
     reflection = grpc_health.Reflection([*models, grpc_health.HEALTH, grpc_health.REFLECTION])
     handler = partial(service_handler, access=access, metrics=service.metrics)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from google.protobuf.message import Message
 
-from mtnlg_serve.api.async_engine import Service
+from mtnlg_serve.api.async_engine import AsyncEngine
 from mtnlg_serve.api.call import Call
 from mtnlg_serve.api.transport.body_limits import read_object
 from mtnlg_serve.api.transport.grpc_handler import Write
@@ -16,7 +16,7 @@ from mtnlg_serve.errors import BadRequest
 from mtnlg_serve.frontend.capabilities import tasks_of
 from mtnlg_serve.frontend.input_processor import Prompt, read_sampling
 from mtnlg_serve.frontend.openai.chat import Chat as OpenAIChat
-from mtnlg_serve.frontend.output_processor import Piece
+from mtnlg_serve.frontend.output_processor import OutputChunk
 from mtnlg_serve.tasks import TASKS
 from mtnlg_serve.tasks.embeddings import EmbeddingsReply
 from mtnlg_serve.v1 import service_pb2 as messages
@@ -33,17 +33,17 @@ _Response = TypeVar("_Response", bound=Message)
 
 
 class LanguageModel:
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: AsyncEngine) -> None:
         self._service = service
 
     async def ModelInfo(self, request: messages.ModelInfoRequest) -> messages.ModelInfoResponse:
-        service, intake = self._service, self._service.intake()
+        service, input_processor = self._service, self._service.input_processor()
         service.check_model(request.model)
         return messages.ModelInfoResponse(
             name=service.name,
-            context=intake.context,
+            context=input_processor.context,
             vocab_size=service.config.vocab,
-            has_chat_template=intake.is_chat_model,
+            has_chat_template=input_processor.is_chat_model,
             backend=service.ready.result().description,
             tasks=tasks_of(service.config),
             labels=service.config.labels,
@@ -111,7 +111,7 @@ class LanguageModel:
         prompt: Prompt = request.prompt if request.HasField("prompt") else list(request.prompt_token_ids.ids)
         return await self._service.generate([prompt], read_sampling(_fields(request.sampling)), stream)
 
-    def _generated(self, call: Call, pieces: list[Piece], begun: set[int]) -> messages.GenerateResponse:
+    def _generated(self, call: Call, pieces: list[OutputChunk], begun: set[int]) -> messages.GenerateResponse:
         response = messages.GenerateResponse(usage=_usage(call))
         for piece in pieces:
             reason = _FINISH_REASONS[piece.finish_reason]
@@ -124,7 +124,7 @@ class LanguageModel:
                 choice.prompt_logprobs.extend(map(self._logprob, piece.request.prompt, [None, *piece.prompt_logprobs]))
         return response
 
-    def _said(self, chat: OpenAIChat, call: Call, pieces: list[Piece]) -> messages.ChatResponse:
+    def _said(self, chat: OpenAIChat, call: Call, pieces: list[OutputChunk]) -> messages.ChatResponse:
         response = messages.ChatResponse(usage=_usage(call))
         for piece in pieces:
             content, calls, reason = chat.turn(piece)

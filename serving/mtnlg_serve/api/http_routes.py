@@ -13,7 +13,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from mtnlg_serve.api.async_engine import Service
+from mtnlg_serve.api.async_engine import AsyncEngine
 from mtnlg_serve.api.call import Call
 from mtnlg_serve.api.transport import metrics
 from mtnlg_serve.api.transport.auth import Access
@@ -29,7 +29,7 @@ from mtnlg_serve.tasks import TASKS, Task
 _DONE = b"data: [DONE]\n\n"
 
 
-def build_app(service: Service, access: Access) -> ASGIApp:
+def build_app(service: AsyncEngine, access: Access) -> ASGIApp:
     @cache
     def document() -> Json:
         from mtnlg_serve.api.openapi import describe_api  # On demand, to keep it out of the start-up.
@@ -51,11 +51,11 @@ def build_app(service: Service, access: Access) -> ASGIApp:
     return Recorder(app, service.metrics)
 
 
-def _operations(service: Service) -> list[Operation]:
+def _operations(service: AsyncEngine) -> list[Operation]:
     started = int(time.time())
 
     async def health(incoming: Incoming) -> Json:
-        service.intake()
+        service.input_processor()
         return {"status": "ok"}
 
     async def scrape(incoming: Incoming) -> Response:
@@ -65,7 +65,7 @@ def _operations(service: Service) -> list[Operation]:
         service.check_model(incoming.path.get("name"))
         card = {"id": service.name, "object": "model", "created": started, "owned_by": "mtnlg"}
         abilities = {"tasks": tasks_of(service.config), "labels": list(service.config.labels)}
-        return card | {"max_model_len": service.intake().context} | abilities
+        return card | {"max_model_len": service.input_processor().context} | abilities
 
     async def models(incoming: Incoming) -> Json:
         return {"object": "list", "data": [await model(incoming)]}

@@ -16,7 +16,7 @@ import uvicorn
 
 from mtnlg.errors import MtnlgError
 from mtnlg.utils.cli import printable
-from mtnlg_serve.api.async_engine import Service
+from mtnlg_serve.api.async_engine import AsyncEngine
 from mtnlg_serve.api.grpc_server import build_server
 from mtnlg_serve.api.http_routes import build_app
 from mtnlg_serve.api.transport.auth import Access
@@ -39,7 +39,9 @@ class _HttpServer(uvicorn.Server):
             connection.transport.abort()
 
 
-async def serve(service: Service, access: Access, http_listener: socket.socket, grpc_listener: socket.socket) -> None:
+async def serve(
+    service: AsyncEngine, access: Access, http_listener: socket.socket, grpc_listener: socket.socket
+) -> None:
     signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)

@@ -10,38 +10,38 @@ if TYPE_CHECKING:
     import torch
 
     from mtnlg.model.attention import Batch
-    from mtnlg.model.linear import Parts
+    from mtnlg.model.linear import ModelContext
     from mtnlg.parallel.groups import TensorGroup
     from mtnlg.parallel.layout import Stage
 
-PAGE_SIZE = 16  # Tokens in a page of the KV cache.
+KV_BLOCK_SIZE = 16  # Tokens in a page of the KV cache.
 
 
-class Span(NamedTuple):
+class ScheduledSeq(NamedTuple):
     """A run of one sequence's tokens within a step."""
 
     start: int  # The position of the first; all earlier ones are in the cache, or in an earlier span of this step.
     length: int
-    pages: Sequence[int]  # The sequence's pages from position 0, enough for start + length.
+    block_table: Sequence[int]  # The sequence's pages from position 0, enough for start + length.
 
 
-class Carried(NamedTuple):
+class PendingTokens(NamedTuple):
     """Tokens that an earlier step drew, and that have not left the device."""
 
     places: Sequence[int]  # Indices into the step's tokens, which hold a stand-in there.
     tokens: torch.Tensor  # int64, one for each place.
 
 
-class Step(NamedTuple):
+class ForwardBatch(NamedTuple):
     """One forward pass."""
 
     tokens: Sequence[int]  # The spans' tokens, end to end.
-    spans: Sequence[Span]
-    rows: Sequence[int]  # The indices into `tokens` whose logits are wanted, ascending; may be empty.
-    carried: Carried | None = None  # Only for a `DeviceBackend`.
+    seqs: Sequence[ScheduledSeq]
+    logits_indices: Sequence[int]  # The indices into `tokens` whose logits are wanted, ascending; may be empty.
+    pending_tokens: PendingTokens | None = None  # Only for a `DeviceBackend`.
 
 
-class Draw(NamedTuple):
+class SampleQuery(NamedTuple):
     """Asks for the token with the highest `logit / temperature + noise(key, id)` among logits above `floor`.
 
     At temperature 0 the score is the logit. The lowest id wins a tie. With 32-bit unsigned arithmetic:
@@ -57,15 +57,15 @@ class Draw(NamedTuple):
     floor: float
 
 
-class Best(NamedTuple):
-    """The answer to a `Draw`. With no logit above the floor, the score is -inf and the token -1."""
+class SampleResult(NamedTuple):
+    """The answer to a `SampleQuery`. With no logit above the floor, the score is -inf and the token -1."""
 
     score: float
     logit: float
     token: int  # Its id in the whole vocabulary.
 
 
-class Cut(NamedTuple):
+class MassQuery(NamedTuple):
     """Asks how much of a row, at a temperature above 0, lies strictly above `threshold`."""
 
     row: int
@@ -73,8 +73,8 @@ class Cut(NamedTuple):
     threshold: float
 
 
-class Mass(NamedTuple):
-    """The answer to a `Cut`. Masses are sums of exp((logit - top) / temperature), and 0 where top is -inf."""
+class MassResult(NamedTuple):
+    """The answer to a `MassQuery`. Masses are sums of exp((logit - top) / temperature), and 0 where top is -inf."""
 
     top: float
     total: float
@@ -89,13 +89,13 @@ class Logits(Protocol):
     def values(self) -> torch.Tensor:
         """fp32 [rows, len(ids)]. Changes to it, such as penalties, show in the reductions."""
 
-    def best(self, draws: Sequence[Draw]) -> list[Best]: ...
+    def best(self, draws: Sequence[SampleQuery]) -> list[SampleResult]: ...
 
-    def mass(self, cuts: Sequence[Cut]) -> list[Mass]: ...
+    def mass(self, cuts: Sequence[MassQuery]) -> list[MassResult]: ...
 
 
 class DeviceLogits(Logits, Protocol):
-    def start_best(self, draws: Sequence[Draw]) -> torch.Tensor:
+    def start_best(self, draws: Sequence[SampleQuery]) -> torch.Tensor:
         """`best` as fp32 [draws, 3] on the device, which stays valid after later steps. It waits for nothing."""
 
 
@@ -109,13 +109,13 @@ class Backend(Protocol):
     ids: range  # This rank's share of the vocabulary.
     description: str  # For the start-up line, such as "cpu (avx2), int8, 2 threads".
 
-    def forward(self, step: Step, hidden: torch.Tensor | None = None) -> Logits:
+    def forward(self, step: ForwardBatch, hidden: torch.Tensor | None = None) -> Logits:
         """Run the last stage."""
 
-    def hidden_states(self, step: Step, hidden: torch.Tensor | None = None) -> torch.Tensor:
+    def hidden_states(self, step: ForwardBatch, hidden: torch.Tensor | None = None) -> torch.Tensor:
         """Run any other stage. The result holds until the next step."""
 
-    def copy_page(self, source: int, target: int) -> None: ...
+    def copy_block(self, source: int, target: int) -> None: ...
 
 
 @runtime_checkable
@@ -125,16 +125,16 @@ class DeviceBackend(Backend, Protocol):
     device: torch.device
     device_group: TensorGroup  # The ranks of `group`, for tensors on `device`.
 
-    def forward(self, step: Step, hidden: torch.Tensor | None = None) -> DeviceLogits: ...
+    def forward(self, step: ForwardBatch, hidden: torch.Tensor | None = None) -> DeviceLogits: ...
 
 
-class Reading(NamedTuple):
+class EncoderForwardBatch(NamedTuple):
     """One forward pass of an encoder: whole sequences, end to end, with no padding and no cache."""
 
     tokens: Sequence[int]
     segments: Sequence[int]  # One for each token; a model with no segment embedding ignores them.
     lengths: Sequence[int]
-    rows: Sequence[int]  # The indices into `tokens` whose final states are wanted, ascending; at least one.
+    output_indices: Sequence[int]  # The indices into `tokens` whose final states are wanted, ascending; at least one.
 
 
 class EncoderBackend(Protocol):
@@ -143,7 +143,7 @@ class EncoderBackend(Protocol):
     group: TensorGroup
     description: str
 
-    def read(self, reading: Reading, hidden: torch.Tensor | None = None) -> torch.Tensor:
+    def read(self, reading: EncoderForwardBatch, hidden: torch.Tensor | None = None) -> torch.Tensor:
         """The last stage gives fp32 [rows, hidden], alike on every rank; another gives all the tokens' hidden states.
 
         The result holds until the next reading.
@@ -157,7 +157,7 @@ class Network(Protocol):
 
 
 class NetworkLoader(Protocol):
-    def __call__(self, parts: Parts, stage: Stage, /) -> Network: ...
+    def __call__(self, model_ctx: ModelContext, stage: Stage, /) -> Network: ...
 
 
 @dataclass(frozen=True)
@@ -166,13 +166,13 @@ class BackendOptions:
     quantize: Literal["int8", "int4"] | None
     threads: int  # Of this rank.
     cores: tuple[int, ...]  # This rank's own cores, to bind its threads to; empty where ranks must share.
-    pages: int
+    num_blocks: int
     step_tokens: int  # The most tokens in a step.
     kernels: str | None = None  # Forces a variant of the cpu back end.
 
 
 @dataclass(frozen=True)
-class RankLink:
+class RankInfo:
     """A worker's place, and how it finds the others. `rank` and `size` count the tensor ranks of its stage."""
 
     rank: int = 0

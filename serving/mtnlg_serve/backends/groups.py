@@ -9,18 +9,18 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from mtnlg.parallel.groups import Alone, DistributedGroup, TensorGroup
-from mtnlg_serve.backends.base import RankLink
+from mtnlg.parallel.groups import DistributedGroup, SingleRankGroup, TensorGroup
+from mtnlg_serve.backends.base import RankInfo
 
 # Another rank may be building engines for hours. It is the ranks' supervisor that notices failures.
 _PATIENCE = timedelta(days=1)
 
 
-def join_all_ranks(link: RankLink) -> TensorGroup:
+def join_all_ranks(link: RankInfo) -> TensorGroup:
     """The ranks of all stages, for numbers in host memory."""
     ranks = link.size * link.stages
     if ranks == 1:
-        return Alone()
+        return SingleRankGroup()
     if not dist.is_initialized():
         if link.interface == "lo":
             os.environ["GLOO_SOCKET_IFNAME"] = "lo"  # All ranks are on this host; no other should reach their ports.
@@ -36,12 +36,12 @@ def join_all_ranks(link: RankLink) -> TensorGroup:
     return DistributedGroup()
 
 
-def join_tensor_ranks(link: RankLink, device: torch.device) -> tuple[TensorGroup, TensorGroup]:
+def join_tensor_ranks(link: RankInfo, device: torch.device) -> tuple[TensorGroup, TensorGroup]:
     """The group for the engine's numbers, which are in host memory, and the group for the model's."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if link.size == 1:
-        return Alone(), Alone()
+        return SingleRankGroup(), SingleRankGroup()
     join_all_ranks(link)
     backends = ("gloo", "gloo" if device.type == "cpu" else "nccl")
     on_host, on_device = (DistributedGroup(_tensor_ranks(link.size, backend)) for backend in backends)
@@ -49,7 +49,7 @@ def join_tensor_ranks(link: RankLink, device: torch.device) -> tuple[TensorGroup
     return on_host, on_device
 
 
-def join_stages(link: RankLink, device: torch.device) -> dist.ProcessGroup | None:
+def join_stages(link: RankInfo, device: torch.device) -> dist.ProcessGroup | None:
     """A group of all ranks, for sending tensors that are on `device`."""
     join_all_ranks(link)
     return None if device.type == "cpu" else dist.new_group(backend="nccl", timeout=_PATIENCE)

@@ -21,41 +21,41 @@ from mtnlg.parity.cases import (
     SCORED,
     TEXTS,
     TOLERANCES,
-    Trial,
+    ParityCase,
     describe_error,
     logit_error,
     state_error,
     variances,
 )
-from mtnlg.parity.reference_model import Rounding, StreamedModel
+from mtnlg.parity.reference_model import ReferenceModel, Rounding
 from mtnlg_serve.backends.base import (
-    PAGE_SIZE,
+    KV_BLOCK_SIZE,
     Backend,
     BackendOptions,
-    Cut,
-    Draw,
     EncoderBackend,
+    EncoderForwardBatch,
+    ForwardBatch,
     Logits,
-    RankLink,
-    Reading,
-    Span,
-    Step,
+    MassQuery,
+    RankInfo,
+    SampleQuery,
+    ScheduledSeq,
 )
 from mtnlg_serve.backends.groups import join_all_ranks
 from mtnlg_serve.backends.onnx import engines_checked, record_check
 from mtnlg_serve.backends.reference.logits import TorchLogits
-from mtnlg_serve.backends.registry import Choice
+from mtnlg_serve.backends.registry import BackendChoice
 
 _DECODED = 3  # The last tokens of each text, which go one a step.
 _POOLINGS = ("cls", "max", "mean")
 
 
 def check_backend(
-    choice: Choice,
+    choice: BackendChoice,
     backend: Backend | EncoderBackend,
     source: ModelSource,
     options: BackendOptions,
-    link: RankLink,
+    link: RankInfo,
     asked: bool,
 ) -> dict[str, Any] | None:
     """Raises if the back end is wrong. It is checked if `asked`, or if it runs pieces that have not passed before.
@@ -67,7 +67,7 @@ def check_backend(
     own_rounding = choice.name == "cpu" and options.quantize
     tolerance = TOLERANCES[own_rounding or options.dtype]
     device = torch.device("cuda", link.local_rank) if choice.on_gpu else torch.device("cpu")
-    reference = StreamedModel(source.weights(), backend.group, _rounding(choice), device)
+    reference = ReferenceModel(source.weights(), backend.group, _rounding(choice), device)
     exam = (_EncoderExam if source.config.is_encoder else _DecoderExam)(backend, source, options, choice.on_gpu)
     given = expected = exam.trial.tokens
     for index in range(link.stage + 1):
@@ -75,7 +75,7 @@ def check_backend(
         given, expected = expected, reference.run(stage, expected, exam.trial.batch(), torch.tensor(exam.trial.scored))
 
     errors = list(exam.errors(stage, given, expected))
-    where = f" in stage {link.stage} (layers {stage.blocks[0]} to {stage.blocks[-1]})" if link.stages > 1 else ""
+    where = f" in stage {link.stage} (layers {stage.layers[0]} to {stage.layers[-1]})" if link.stages > 1 else ""
     if max(errors) > tolerance:
         found = describe_error(max(errors), tolerance)
         raise MtnlgError(
@@ -102,17 +102,17 @@ def check_backend(
     }
 
 
-def _is_due(choice: Choice, group: TensorGroup, source: ModelSource, link: RankLink) -> bool:
+def _is_due(choice: BackendChoice, group: TensorGroup, source: ModelSource, link: RankInfo) -> bool:
     if choice.name != "tensorrt":
         return choice.runs_pieces  # onnxruntime builds its sessions anew at each start.
     return not group.all_gather(torch.tensor([float(engines_checked(source, link))])).all()
 
 
-def _rounding(choice: Choice) -> Rounding:
+def _rounding(choice: BackendChoice) -> Rounding:
     return lambda name: choice.quantize if choice.name != "cpu" and is_quantized(name) else None
 
 
-def _fix(choice: Choice, options: BackendOptions) -> str:
+def _fix(choice: BackendChoice, options: BackendOptions) -> str:
     fixes = ["convert the model again with mtnlg-convert --to tensorrt"] if choice.runs_pieces else []
     if options.quantize and choice.name == "cpu":
         fixes.append("drop --quantize")
@@ -132,14 +132,14 @@ class _DecoderExam:
         self._backend, self._step_tokens, count = (
             cast(Backend, backend),
             options.step_tokens,
-            min(len(TEXTS), options.pages),
+            min(len(TEXTS), options.num_blocks),
         )
-        length = min(GPU_LENGTH if on_gpu else CPU_LENGTH, options.pages // count * PAGE_SIZE)
-        self.trial = Trial(source.config, source.tokenizer(), length, count)
+        length = min(GPU_LENGTH if on_gpu else CPU_LENGTH, options.num_blocks // count * KV_BLOCK_SIZE)
+        self.trial = ParityCase(source.config, source.tokenizer(), length, count)
         self._length, self.summary_size, self.samples_wrongly = self.trial.lengths[0], 1 + len(self.trial.scored), False
         # Interleaved and descending, so that a back end that ignores the table is found out.
-        pages = count * -(-self._length // PAGE_SIZE)
-        self._pages = [list(range(text, pages, count))[::-1] for text in range(count)]
+        blocks = count * -(-self._length // KV_BLOCK_SIZE)
+        self._block_tables = [list(range(text, blocks, count))[::-1] for text in range(count)]
 
     def errors(self, stage: Stage, given: torch.Tensor, expected: torch.Tensor) -> Iterator[float]:
         backend = self._backend
@@ -149,26 +149,26 @@ class _DecoderExam:
                 yield state_error(backend.hidden_states(step, hidden), expected[places], backend.group)
                 continue
             logits = backend.forward(step, hidden)
-            if step.rows:
-                wanted = expected[[self.trial.scored.index(places[row]) for row in step.rows]]
+            if step.logits_indices:
+                wanted = expected[[self.trial.scored.index(places[row]) for row in step.logits_indices]]
                 yield logit_error(logits.values, wanted, backend.group)
                 self.samples_wrongly |= not _samples_alike(logits, backend.ids)
 
-    def _steps(self) -> Iterator[tuple[Step, list[int]]]:
+    def _steps(self) -> Iterator[tuple[ForwardBatch, list[int]]]:
         """Each with its tokens' places. The texts go at different paces, so that chunks and single tokens mix."""
-        done = [0] * len(self._pages)
+        done = [0] * len(self._block_tables)
         for left in ((_DECODED, SCORED // 2), *((count, count) for count in reversed(range(_DECODED)))):
             goals = [self._length - count for count in left]
             while any(start < goal for start, goal in zip(done, goals, strict=False)):
-                spans: list[Span] = []
+                seqs: list[ScheduledSeq] = []
                 places: list[int] = []
-                for text, pages in enumerate(self._pages):
+                for text, blocks in enumerate(self._block_tables):
                     if (length := min(goals[text] - done[text], self._step_tokens - len(places))) > 0:
-                        spans.append(Span(done[text], length, pages))
+                        seqs.append(ScheduledSeq(done[text], length, blocks))
                         places += (text * self._length + done[text] + offset for offset in range(length))
                         done[text] += length
                 rows = [row for row, place in enumerate(places) if place in self.trial.scored]
-                yield Step(self.trial.tokens[places].tolist(), spans, rows), places
+                yield ForwardBatch(self.trial.tokens[places].tolist(), seqs, rows), places
 
     def summary(self, logits: torch.Tensor) -> torch.Tensor:
         ids, group, logits = self._backend.ids, self._backend.group, logits.double()
@@ -181,7 +181,7 @@ class _DecoderExam:
 
     def report(self, summary: torch.Tensor) -> dict[str, Any]:
         # The logits of each text's very last token predict nothing.
-        return {"spread": summary[0].item(), "logprobs": summary[1:].view(len(self._pages), -1)[:, :-1].tolist()}
+        return {"spread": summary[0].item(), "logprobs": summary[1:].view(len(self._block_tables), -1)[:, :-1].tolist()}
 
 
 class _EncoderExam:
@@ -194,7 +194,7 @@ class _EncoderExam:
     ) -> None:
         self._backend, self._step_tokens = cast(EncoderBackend, backend), options.step_tokens
         length = min(GPU_LENGTH if on_gpu else CPU_LENGTH, options.step_tokens)
-        self.trial = Trial(source.config, source.tokenizer(), length)
+        self.trial = ParityCase(source.config, source.tokenizer(), length)
         self._texts = [text.tolist() for text in torch.arange(len(self.trial.tokens)).split(self.trial.lengths)]
         self.summary_size = len(self._texts) * len(_POOLINGS) * source.config.hidden
 
@@ -205,7 +205,9 @@ class _EncoderExam:
         for texts in (together, *([text] for text in self._texts)):
             places = [place for text in texts for place in text]
             rows = [row for row, place in enumerate(places) if texts is not together or row % 5 != 1]
-            reading = Reading(trial.tokens[places].tolist(), trial.segments[places].tolist(), [*map(len, texts)], rows)
+            reading = EncoderForwardBatch(
+                trial.tokens[places].tolist(), trial.segments[places].tolist(), [*map(len, texts)], rows
+            )
             found = self._backend.read(reading, None if stage.first else given[places])
             wanted = [places[row] for row in rows] if stage.last else places
             yield state_error(found, expected[wanted], self._backend.group)
@@ -227,8 +229,8 @@ def _samples_alike(logits: Logits, ids: range) -> bool:
     """Whether the back end's own reductions agree with torch's, on the same logits."""
     plain = TorchLogits(logits.values.cpu().clone(), ids)
     rows, middle = range(len(plain.values)), plain.values.median(dim=1).values.tolist()
-    draws = [Draw(row, heat, 0x9E3779B97F4A7C15 + row, middle[row]) for row in rows for heat in (0.0, 1.5)]
-    cuts = [Cut(row, 0.8, middle[row]) for row in rows]
+    draws = [SampleQuery(row, heat, 0x9E3779B97F4A7C15 + row, middle[row]) for row in rows for heat in (0.0, 1.5)]
+    cuts = [MassQuery(row, 0.8, middle[row]) for row in rows]
     # Scores, not tokens: rounding may tip a near tie.
     ours, theirs = (
         torch.tensor([*(best.score for best in x.best(draws)), *(n for mass in x.mass(cuts) for n in mass)])

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from mtnlg_serve.backends.base import RankLink
+from mtnlg_serve.backends.base import RankInfo
 from mtnlg_serve.backends.groups import join_stages
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -18,7 +18,7 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 class Pipe:
     """Joins a rank to the same tensor rank of the other stages. Sending does not wait for the receiver."""
 
-    def __init__(self, link: RankLink, device: torch.device, width: int) -> None:
+    def __init__(self, link: RankInfo, device: torch.device, width: int) -> None:
         self.stage, self.stages = link.stage, link.stages
         self._ranks = range(link.rank, link.size * link.stages, link.size)
         self._device, self._width, self._device_group = device, width, join_stages(link, device)

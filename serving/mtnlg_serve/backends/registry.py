@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 from mtnlg.errors import MtnlgError
 from mtnlg.loader import ModelSource
 from mtnlg.utils.host import read_setting
-from mtnlg_serve.backends.base import Backend, BackendOptions, EncoderBackend, RankLink
+from mtnlg_serve.backends.base import Backend, BackendOptions, EncoderBackend, RankInfo
 from mtnlg_serve.backends.onnx import obstacle as piecewise_obstacle
 from mtnlg_serve.backends.onnx import with_onnxruntime, with_tensorrt
 from mtnlg_serve.settings import Settings
@@ -24,7 +24,7 @@ _NOT_BUILT = "The cpu back end's kernels were not built"
 _HOW_TO_BUILD = "Install a C compiler, then install mtnlg again."
 
 
-class Choice(NamedTuple):
+class BackendChoice(NamedTuple):
     name: Name
     on_gpu: bool
     dtype: Literal["fp32", "bf16", "fp16"] | None
@@ -35,7 +35,7 @@ class Choice(NamedTuple):
     def runs_pieces(self) -> bool:
         return self.name in ("onnxruntime", "tensorrt")
 
-    def for_draft(self) -> Choice:
+    def for_draft(self) -> BackendChoice:
         """A draft model needs no conversion. Without kernels for it, it is not quantized either."""
         if not self.runs_pieces:
             return self
@@ -52,7 +52,7 @@ def may_have_gpu(devices: Path = Path("/dev")) -> bool:
     return not build or bool(re.search(rf"^({kinds})\b.*= (?!None)", build, re.MULTILINE))
 
 
-def choose_backend(settings: Settings, gpu: bool, source: ModelSource | None = None) -> Choice:
+def choose_backend(settings: Settings, gpu: bool, source: ModelSource | None = None) -> BackendChoice:
     """Without `source`, this only refuses what no model would make right."""
     name, warning = settings.backend, None
     if name is None and settings.kernels:
@@ -69,7 +69,7 @@ def choose_backend(settings: Settings, gpu: bool, source: ModelSource | None = N
             f"The torch back end does not take --quantize. Drop it, or use --backend {'cuda' if gpu else 'cpu'}."
         )
     on_gpu = gpu and name in ("cuda", "tensorrt", "torch") and not (name == "cuda" and _interpreting())
-    choice = Choice(name, on_gpu, settings.dtype, settings.quantize, warning)
+    choice = BackendChoice(name, on_gpu, settings.dtype, settings.quantize, warning)
     if source is None and settings.backend is None and not settings.kernels:  # The model may have pieces.
         return choice
     if name == "cpu":
@@ -104,7 +104,7 @@ def _obstacle(name: Name, gpu: bool, source: ModelSource | None) -> str | None:
     return None
 
 
-def _cpu_or_torch(choice: Choice, settings: Settings) -> Choice:
+def _cpu_or_torch(choice: BackendChoice, settings: Settings) -> BackendChoice:
     from mtnlg_serve.backends.cpu.library import choose_variant
 
     if choose_variant(settings.kernels) is None:
@@ -119,7 +119,7 @@ def _cpu_or_torch(choice: Choice, settings: Settings) -> Choice:
     return choice
 
 
-def build_backend(choice: Choice, source: ModelSource, options: BackendOptions, link: RankLink) -> Backend:
+def build_backend(choice: BackendChoice, source: ModelSource, options: BackendOptions, link: RankInfo) -> Backend:
     given = source, options, link
     if choice.name == "cpu":
         from mtnlg_serve.backends.cpu.backend import CpuBackend
@@ -135,7 +135,9 @@ def build_backend(choice: Choice, source: ModelSource, options: BackendOptions, 
     return with_onnxruntime(TorchBackend, *given) if choice.runs_pieces else TorchBackend(*given)
 
 
-def build_encoder(choice: Choice, source: ModelSource, options: BackendOptions, link: RankLink) -> EncoderBackend:
+def build_encoder(
+    choice: BackendChoice, source: ModelSource, options: BackendOptions, link: RankInfo
+) -> EncoderBackend:
     given = source, options, link
     if choice.name == "cpu":
         from mtnlg_serve.backends.cpu.encoder import CpuEncoder

@@ -7,22 +7,22 @@ from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
 
-from mtnlg_serve.backends.base import PAGE_SIZE
+from mtnlg_serve.backends.base import KV_BLOCK_SIZE
 
 
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_SIZE)
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // KV_BLOCK_SIZE)
 
 
-def extend_digests(digests: list[bytes], tokens: list[int], pages: int) -> None:
-    """Bring `digests` up to `pages` entries. Each stands for all tokens up to the end of its page."""
-    for page in range(len(digests), pages):
-        content = array("I", tokens[page * PAGE_SIZE : (page + 1) * PAGE_SIZE]).tobytes()
+def extend_block_hashes(block_hashes: list[bytes], tokens: list[int], blocks: int) -> None:
+    """Bring `block_hashes` up to `blocks` entries. Each stands for all tokens up to the end of its page."""
+    for block in range(len(block_hashes), blocks):
+        content = array("I", tokens[block * KV_BLOCK_SIZE : (block + 1) * KV_BLOCK_SIZE]).tobytes()
         # Cryptographic, since a crafted collision would hand one client another's context.
-        digests.append(hashlib.blake2b((digests[-1] if page else b"") + content, digest_size=16).digest())
+        block_hashes.append(hashlib.blake2b((block_hashes[-1] if block else b"") + content, digest_size=16).digest())
 
 
-class Pages:
+class BlockManager:
     """A page is untouched, free, held, or kept: held by nobody, but still in the prefix cache."""
 
     def __init__(self, count: int) -> None:
@@ -31,8 +31,8 @@ class Pages:
         self._free: list[int] = []
         self._holders: dict[int, int] = {}
         self._kept: OrderedDict[int, None] = OrderedDict()  # The longest unused first.
-        self._page_of: dict[bytes, int] = {}
-        self._digest_of: dict[int, bytes] = {}
+        self._block_of: dict[bytes, int] = {}
+        self._hash_of: dict[int, bytes] = {}
 
     @property
     def available(self) -> int:
@@ -41,47 +41,47 @@ class Pages:
     def allocate(self) -> int:
         # An untouched page costs no memory, so the free ones go first.
         if self._free:
-            page = self._free.pop()
+            block = self._free.pop()
         elif self._touched < self.count:
-            page = self._touched
+            block = self._touched
             self._touched += 1
         else:
-            page, _ = self._kept.popitem(last=False)
-            del self._page_of[self._digest_of.pop(page)]
-        self._holders[page] = 1
-        return page
+            block, _ = self._kept.popitem(last=False)
+            del self._block_of[self._hash_of.pop(block)]
+        self._holders[block] = 1
+        return block
 
-    def share(self, pages: list[int]) -> list[int]:
-        for page in pages:
-            self._kept.pop(page, None)
-            self._holders[page] = self._holders.get(page, 0) + 1
-        return pages
+    def share(self, blocks: list[int]) -> list[int]:
+        for block in blocks:
+            self._kept.pop(block, None)
+            self._holders[block] = self._holders.get(block, 0) + 1
+        return blocks
 
-    def release(self, pages: list[int]) -> None:
-        for page in reversed(pages):  # A prefix's end is evicted before its start, without which it is useless.
-            self._holders[page] -= 1
-            if not self._holders[page]:
-                del self._holders[page]
-                if page in self._digest_of:
-                    self._kept[page] = None
+    def release(self, blocks: list[int]) -> None:
+        for block in reversed(blocks):  # A prefix's end is evicted before its start, without which it is useless.
+            self._holders[block] -= 1
+            if not self._holders[block]:
+                del self._holders[block]
+                if block in self._hash_of:
+                    self._kept[block] = None
                 else:
-                    self._free.append(page)
+                    self._free.append(block)
 
-    def publish(self, page: int, digest: bytes) -> None:
-        if digest not in self._page_of:
-            self._page_of[digest], self._digest_of[page] = page, digest
+    def publish(self, block: int, block_hash: bytes) -> None:
+        if block_hash not in self._block_of:
+            self._block_of[block_hash], self._hash_of[block] = block, block_hash
 
-    def find(self, digests: Iterable[bytes]) -> list[int]:
+    def find(self, block_hashes: Iterable[bytes]) -> list[int]:
         """The pages of the longest cached prefix."""
         found = []
-        for digest in digests:
-            if (page := self._page_of.get(digest)) is None:
+        for block_hash in block_hashes:
+            if (block := self._block_of.get(block_hash)) is None:
                 break
-            found.append(page)
+            found.append(block)
         return found
 
-    def unheld(self, pages: list[int]) -> int:
-        return sum(page not in self._holders for page in pages)
+    def unheld(self, blocks: list[int]) -> int:
+        return sum(block not in self._holders for block in blocks)
 
     def audit(self, held: Iterable[int]) -> None:
         """Raise unless `held`, the pages of all sequences, agrees with the books."""
@@ -89,5 +89,5 @@ class Pages:
             raise RuntimeError("The KV cache's reference counts differ from the pages that sequences hold.")
         if len(self._free) + len(self._kept) + len(self._holders) != self._touched:
             raise RuntimeError("A page of the KV cache is lost, or is in two places.")
-        if len(self._page_of) != len(self._digest_of):
+        if len(self._block_of) != len(self._hash_of):
             raise RuntimeError("The prefix cache's two indices disagree.")

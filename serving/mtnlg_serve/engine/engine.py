@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, NamedTuple
 from mtnlg.loader import ModelSource
 from mtnlg.parallel.groups import TensorGroup
 from mtnlg_serve.backends.base import Backend
-from mtnlg_serve.engine.batch_builder import Plan, lay_out
-from mtnlg_serve.engine.messages import FinishReason, Logprob, Request, Update
+from mtnlg_serve.engine.batch_builder import Plan, build_batch
+from mtnlg_serve.engine.messages import EngineOutput, FinishReason, Logprob, Request
 from mtnlg_serve.engine.sampling.sampler import Pick, logprobs, sample
-from mtnlg_serve.engine.sampling.sharded_logits import WholeLogits, gather
-from mtnlg_serve.engine.scheduler import Limits, Scheduler
+from mtnlg_serve.engine.sampling.sharded_logits import ShardedLogits, gather
+from mtnlg_serve.engine.scheduler import Scheduler, SchedulerConfig
 from mtnlg_serve.engine.sequence import Sequence
 from mtnlg_serve.engine.spec_decode.speculator import Speculator
 
@@ -40,7 +40,11 @@ def agree(commands: int, group: TensorGroup, pipe: Pipe | None = None) -> int:
 
 class Engine:
     def __init__(
-        self, backend: Backend, limits: Limits, speculator: Speculator | None = None, source: ModelSource | None = None
+        self,
+        backend: Backend,
+        limits: SchedulerConfig,
+        speculator: Speculator | None = None,
+        source: ModelSource | None = None,
     ) -> None:
         """Requests with a grammar need `source`, whose tokenizer is read when the first of them comes."""
         self._source = source
@@ -50,7 +54,7 @@ class Engine:
 
     def reset(self) -> None:
         """Forget every request and the prefix cache, as after a step that was interrupted half-way."""
-        self.scheduler = Scheduler(self._limits, self.backend.copy_page)
+        self.scheduler = Scheduler(self._limits, self.backend.copy_block)
         self._gained: dict[Sequence, None] = {}
         self._has_first_token = False
 
@@ -80,7 +84,7 @@ class Engine:
     def audit(self) -> None:
         self.scheduler.audit()
 
-    def take_updates(self) -> list[Update]:
+    def take_updates(self) -> list[EngineOutput]:
         self._gained.update(dict.fromkeys(self.scheduler.finished))
         updates = [sequence.take_update() for sequence in self._gained]
         self._gained.clear()
@@ -92,12 +96,12 @@ class Engine:
         batch = self.scheduler.plan()
         if self._speculator:
             self._speculator.propose(batch, self.scheduler)
-        plan = lay_out(batch)
-        self._record(plan, self._decide(WholeLogits(self.backend, self.backend.forward(plan.step)), plan))
+        plan = build_batch(batch)
+        self._record(plan, self._decide(ShardedLogits(self.backend, self.backend.forward(plan.step)), plan))
         if self._speculator:
             self._speculator.learn()
 
-    def _decide(self, logits: WholeLogits, plan: Plan) -> Outcome:
+    def _decide(self, logits: ShardedLogits, plan: Plan) -> Outcome:
         """Changes nothing that the scheduler sees."""
         picks, wanted = plan.picks, [(row, token, each.sampling.top_logprobs) for row, each, token in plan.scored]
         scores = logprobs(logits, wanted) if wanted else []
@@ -110,7 +114,7 @@ class Engine:
         found = dict(zip((row for row, _, _ in wanted), logprobs(logits, wanted), strict=True)) if wanted else {}
         return Outcome(scores, tokens, [found.get(row) for row, _, _ in picks], [each.verdict for _, each, _ in picks])
 
-    def _sample(self, logits: WholeLogits, picks: list[Pick]) -> list[int]:
+    def _sample(self, logits: ShardedLogits, picks: list[Pick]) -> list[int]:
         if not any(pick.sequence.request.grammar for pick in picks):
             return sample(logits, picks)
         if not self._grammars:
@@ -137,7 +141,9 @@ class Engine:
             if (depth and not holds) or sequence not in running:
                 continue
             sequence.verdict = verdict
-            sequence.computed += depth > 0  # The draft token before this one was right, and so are its keys and values.
+            sequence.num_computed_tokens += (
+                depth > 0
+            )  # The draft token before this one was right, and so are its keys and values.
             holds = self._append(sequence, token, logprob) and sequence.draft[depth : depth + 1] == [token]
             if not holds and sequence.draft:
                 sequence.draft = []

@@ -19,7 +19,7 @@ _Bias = Annotated[float, Field(strict=True, ge=-100, le=100)]
 _StopString = Annotated[str, Field(strict=True, min_length=1, max_length=256)]
 
 
-class Sampling(BaseModel):
+class SamplingParams(BaseModel):
     """A request's options, under the same names on every protocol."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
@@ -51,7 +51,7 @@ class Sampling(BaseModel):
 class Texts(BaseModel):
     """How an encoder is to read a prompt, which is several texts end to end.
 
-    A text gives fp32 numbers: for `classify` each label's logit, for `span` each token's start and end logit, for
+    A text gives fp32 numbers: for `classify` each label's logit, for `seq` each token's start and end logit, for
     `mask` the `top_k` likeliest (id, logprob) at each `mask_id`, and for `pool` its embedding before normalization.
     """
 
@@ -67,7 +67,7 @@ class Request(BaseModel):
 
     id: int
     prompt: list[int]
-    sampling: Sampling
+    sampling: SamplingParams
     max_tokens: int
     seed: int
     stop_ids: frozenset[int] = frozenset()
@@ -82,7 +82,7 @@ class Request(BaseModel):
         return len(self.endings) or self.sampling.n
 
 
-class Update(NamedTuple):
+class EngineOutput(NamedTuple):
     """What one choice has gained since its last update."""
 
     request: int

@@ -12,12 +12,12 @@ from itertools import accumulate
 import torch
 
 from mtnlg.loader import ModelSource
-from mtnlg_serve.backends.base import Carried, DeviceBackend, DeviceLogits
-from mtnlg_serve.engine.batch_builder import Plan, lay_out
+from mtnlg_serve.backends.base import DeviceBackend, DeviceLogits, PendingTokens
+from mtnlg_serve.engine.batch_builder import Plan, build_batch
 from mtnlg_serve.engine.engine import Engine
 from mtnlg_serve.engine.sampling.sampler import Pick, draw_for
-from mtnlg_serve.engine.sampling.sharded_logits import WholeLogits
-from mtnlg_serve.engine.scheduler import Limits
+from mtnlg_serve.engine.sampling.sharded_logits import ShardedLogits
+from mtnlg_serve.engine.scheduler import SchedulerConfig
 from mtnlg_serve.engine.sequence import Sequence
 
 
@@ -43,7 +43,7 @@ class _Drawn:
 class OverlappingEngine(Engine):
     backend: DeviceBackend
 
-    def __init__(self, backend: DeviceBackend, limits: Limits, source: ModelSource | None = None) -> None:
+    def __init__(self, backend: DeviceBackend, limits: SchedulerConfig, source: ModelSource | None = None) -> None:
         super().__init__(backend, limits, None, source)
 
     def reset(self) -> None:
@@ -56,13 +56,13 @@ class OverlappingEngine(Engine):
         if not (batch := self.scheduler.plan()):
             self._collect()
             return
-        plan = lay_out(batch)
-        logits = self.backend.forward(plan.step._replace(carried=self._carried(plan)))
+        plan = build_batch(batch)
+        logits = self.backend.forward(plan.step._replace(pending_tokens=self._carried(plan)))
         self._collect()
         running = self.scheduler.running
         plan = plan._replace(picks=[pick for pick in plan.picks if pick.sequence in running])
         if plan.scored or any(_needs_host(pick.sequence) for pick in plan.picks):
-            self._record(plan, self._decide(WholeLogits(self.backend, logits), plan))
+            self._record(plan, self._decide(ShardedLogits(self.backend, logits), plan))
             return
         if plan.picks:
             self._start_drawing(logits, plan.picks)
@@ -70,10 +70,14 @@ class OverlappingEngine(Engine):
             if sequence in running:
                 self.scheduler.advance(sequence)
 
-    def _carried(self, plan: Plan) -> Carried | None:
-        starts = accumulate((span.length for span in plan.step.spans), initial=0)
+    def _carried(self, plan: Plan) -> PendingTokens | None:
+        starts = accumulate((seq.length for seq in plan.step.seqs), initial=0)
         places = {sequence: start for sequence, start in zip(plan.batch, starts, strict=False) if sequence.awaited}
-        return Carried(list(places.values()), self._drawn.on_device(list(places))) if self._drawn and places else None
+        return (
+            PendingTokens(list(places.values()), self._drawn.on_device(list(places)))
+            if self._drawn and places
+            else None
+        )
 
     def _start_drawing(self, logits: DeviceLogits, picks: list[Pick]) -> None:
         versions = self.backend.device_group.all_gather(logits.start_best([draw_for(*pick) for pick in picks]))

@@ -12,10 +12,10 @@ from typing import NamedTuple
 from mtnlg.loader import ModelSource
 from mtnlg_serve.backends.base import Backend
 from mtnlg_serve.backends.pipeline_p2p import Pipe
-from mtnlg_serve.engine.batch_builder import Plan, lay_out
+from mtnlg_serve.engine.batch_builder import Plan, build_batch
 from mtnlg_serve.engine.engine import Engine, Outcome, agree
-from mtnlg_serve.engine.sampling.sharded_logits import WholeLogits
-from mtnlg_serve.engine.scheduler import Limits
+from mtnlg_serve.engine.sampling.sharded_logits import ShardedLogits
+from mtnlg_serve.engine.scheduler import SchedulerConfig
 
 
 class _Flight(NamedTuple):
@@ -23,8 +23,10 @@ class _Flight(NamedTuple):
     outcome: Outcome | None  # On the last stage.
 
 
-class StageEngine(Engine):
-    def __init__(self, backend: Backend, limits: Limits, pipe: Pipe, source: ModelSource | None = None) -> None:
+class PipelineEngine(Engine):
+    def __init__(
+        self, backend: Backend, limits: SchedulerConfig, pipe: Pipe, source: ModelSource | None = None
+    ) -> None:
         self._pipe, self._is_first, self._is_last = pipe, pipe.stage == 0, pipe.stage == pipe.stages - 1
         self._flights: deque[_Flight] = deque()
         super().__init__(backend, limits, None, source)
@@ -41,7 +43,7 @@ class StageEngine(Engine):
         scheduler, stages = self.scheduler, self._pipe.stages
         can_start = len(self._flights) < stages and not (self._flights and scheduler.must_preempt)
         if can_start and (batch := scheduler.plan(-(-len(scheduler.running) // stages))):
-            self._start(lay_out(batch))
+            self._start(build_batch(batch))
         else:
             self._finish(*self._flights.popleft())
 
@@ -49,7 +51,7 @@ class StageEngine(Engine):
         hidden = None if self._is_first else self._pipe.receive_hidden(len(plan.step.tokens))
         outcome = None
         if self._is_last:
-            outcome = self._decide(WholeLogits(self.backend, self.backend.forward(plan.step, hidden)), plan)
+            outcome = self._decide(ShardedLogits(self.backend, self.backend.forward(plan.step, hidden)), plan)
             self._pipe.send_back(outcome)
         else:
             self._pipe.send_hidden(self.backend.hidden_states(plan.step, hidden))

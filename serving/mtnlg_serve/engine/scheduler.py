@@ -6,8 +6,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-from mtnlg_serve.backends.base import PAGE_SIZE
-from mtnlg_serve.engine.block_manager import Pages, extend_digests, pages_for
+from mtnlg_serve.backends.base import KV_BLOCK_SIZE
+from mtnlg_serve.engine.block_manager import BlockManager, blocks_for, extend_block_hashes
 from mtnlg_serve.engine.messages import FinishReason, Request
 from mtnlg_serve.engine.sequence import Sequence
 
@@ -15,8 +15,8 @@ _SCORED_ROWS = 128  # Of prompt logprobs in a step: each row is a whole vocabula
 
 
 @dataclass(frozen=True)
-class Limits:
-    pages: int
+class SchedulerConfig:
+    num_blocks: int
     step_tokens: int
     max_sequences: int
     prefix_cache: bool
@@ -25,10 +25,10 @@ class Limits:
 class Scheduler:
     """First come, first served. When pages run out, the newest sequence gives up its own and computes them again."""
 
-    def __init__(self, limits: Limits, copy_page: Callable[[int, int], None]) -> None:
-        self._limits, self._copy_page = limits, copy_page
+    def __init__(self, limits: SchedulerConfig, copy_block: Callable[[int, int], None]) -> None:
+        self._limits, self._copy_block = limits, copy_block
         self._places = min(limits.max_sequences, limits.step_tokens)  # So that every running sequence gets a token.
-        self._pages = Pages(limits.pages)
+        self._block_manager = BlockManager(limits.num_blocks)
         self._open: dict[int, dict[int, Sequence]] = {}  # By request and choice.
         self._waiting: OrderedDict[Sequence, None] = OrderedDict()
         self._running: dict[Sequence, None] = {}  # The oldest first.
@@ -46,19 +46,22 @@ class Scheduler:
         return self._running.keys()
 
     @property
-    def pages(self) -> int:
-        return self._pages.count
+    def num_blocks(self) -> int:
+        return self._block_manager.count
 
     @property
-    def pages_used(self) -> int:
+    def num_used_blocks(self) -> int:
         """Not counting those that only the prefix cache keeps."""
-        return self._pages.count - self._pages.available
+        return self._block_manager.count - self._block_manager.available
 
     @property
     def must_preempt(self) -> bool:
         """Whether the next plan may take a sequence's pages, which must wait until no step is in flight."""
-        lacking = (max(pages_for(each.computed + each.pending) - len(each.pages), 0) for each in self._running)
-        return sum(lacking) > self._pages.available
+        lacking = (
+            max(blocks_for(each.num_computed_tokens + each.pending) - len(each.block_table), 0)
+            for each in self._running
+        )
+        return sum(lacking) > self._block_manager.available
 
     def is_open(self, request: int) -> bool:
         return request in self._open
@@ -85,7 +88,7 @@ class Scheduler:
         self._remove(sequence)
 
     def plan(self, most_decoding: int | None = None) -> list[Sequence]:
-        """The sequences of the next step, each with its `chunk` set and the pages for it."""
+        """The sequences of the next step, each with its `num_scheduled_tokens` set and the pages for it."""
         self.tokens_left, self._rows_left = self._limits.step_tokens, _SCORED_ROWS
         batch: list[Sequence] = []
         running, preemptions = self._running, self.preemptions
@@ -96,7 +99,7 @@ class Scheduler:
                 if not most_decoding:
                     continue
                 most_decoding -= 1
-            while sequence in running and not self.grow(sequence, sequence.computed + sequence.pending):
+            while sequence in running and not self.grow(sequence, sequence.num_computed_tokens + sequence.pending):
                 self._preempt(next(reversed(running)))
             if sequence in running:
                 batch.append(sequence)
@@ -111,17 +114,17 @@ class Scheduler:
 
     def grow(self, sequence: Sequence, tokens: int) -> bool:
         """Give `sequence` pages for `tokens` tokens, if there are enough."""
-        if tokens > len(sequence.pages) * PAGE_SIZE:
-            missing = pages_for(tokens) - len(sequence.pages)
-            if missing > self._pages.available:
+        if tokens > len(sequence.block_table) * KV_BLOCK_SIZE:
+            missing = blocks_for(tokens) - len(sequence.block_table)
+            if missing > self._block_manager.available:
                 return False
-            sequence.pages += [self._pages.allocate() for _ in range(missing)]
+            sequence.block_table += [self._block_manager.allocate() for _ in range(missing)]
         return True
 
     def advance(self, sequence: Sequence) -> None:
         """Record that the sequence's chunk has been computed and scored."""
-        sequence.computed += sequence.chunk
-        if sequence.followers and sequence.computed >= len(sequence.request.prompt) - 1:
+        sequence.num_computed_tokens += sequence.num_scheduled_tokens
+        if sequence.followers and sequence.num_computed_tokens >= len(sequence.request.prompt) - 1:
             followers, sequence.followers = sequence.followers, []
             for follower in followers:
                 self._fork(sequence, follower)
@@ -129,37 +132,42 @@ class Scheduler:
             self.finish(sequence, "length")
 
     def audit(self) -> None:
-        self._pages.audit(page for choices in self._open.values() for each in choices.values() for page in each.pages)
+        self._block_manager.audit(
+            block for choices in self._open.values() for each in choices.values() for block in each.block_table
+        )
 
     def _assign(self, sequence: Sequence, budget: int) -> None:
-        chunk = min(sequence.pending, budget)
+        num_scheduled_tokens = min(sequence.pending, budget)
         if sequence.scored < sequence.prompt_length:
-            unscored = sequence.reusable - sequence.computed
-            chunk = min(chunk, unscored + max(self._rows_left, 1))
-            self._rows_left -= max(chunk - unscored, 0)
-        sequence.chunk = chunk
-        self.tokens_left -= chunk
+            unscored = sequence.reusable - sequence.num_computed_tokens
+            num_scheduled_tokens = min(num_scheduled_tokens, unscored + max(self._rows_left, 1))
+            self._rows_left -= max(num_scheduled_tokens - unscored, 0)
+        sequence.num_scheduled_tokens = num_scheduled_tokens
+        self.tokens_left -= num_scheduled_tokens
         # Published before they are computed, so that a later sequence of this same step can already use them.
-        full = (sequence.computed + chunk - sequence.awaited) // PAGE_SIZE
+        full = (sequence.num_computed_tokens + num_scheduled_tokens - sequence.awaited) // KV_BLOCK_SIZE
         if full > sequence.published and self._limits.prefix_cache:
-            extend_digests(sequence.digests, sequence.tokens, full)
+            extend_block_hashes(sequence.block_hashes, sequence.tokens, full)
             for place in range(sequence.published, full):
-                self._pages.publish(sequence.pages[place], sequence.digests[place])
+                self._block_manager.publish(sequence.block_table[place], sequence.block_hashes[place])
             sequence.published = full
 
     def _admit(self, sequence: Sequence) -> bool:
         cached: list[int] = []
         if self._limits.prefix_cache:
-            reusable = sequence.reusable // PAGE_SIZE
-            extend_digests(sequence.digests, sequence.tokens, reusable)
-            cached = self._pages.find(sequence.digests[:reusable])
+            reusable = sequence.reusable // KV_BLOCK_SIZE
+            extend_block_hashes(sequence.block_hashes, sequence.tokens, reusable)
+            cached = self._block_manager.find(sequence.block_hashes[:reusable])
         tokens = sequence.pending
         # Some room for the running sequences to grow, lest the newcomer be pre-empted at once.
-        headroom = min(len(self._running), self._pages.count // 16)
-        if pages_for(tokens) - len(cached) + self._pages.unheld(cached) + headroom > self._pages.available:
+        headroom = min(len(self._running), self._block_manager.count // 16)
+        if (
+            blocks_for(tokens) - len(cached) + self._block_manager.unheld(cached) + headroom
+            > self._block_manager.available
+        ):
             return False
-        sequence.pages = self._pages.share(cached)
-        sequence.computed, sequence.published = len(cached) * PAGE_SIZE, len(cached)
+        sequence.block_table = self._block_manager.share(cached)
+        sequence.num_computed_tokens, sequence.published = len(cached) * KV_BLOCK_SIZE, len(cached)
         del self._waiting[sequence]
         self._running[sequence] = None
         return self.grow(sequence, tokens)
@@ -170,14 +178,17 @@ class Scheduler:
             return
         follower.inherit_scores(leader)
         shared = len(leader.request.prompt) - 1
-        full, rest = divmod(shared, PAGE_SIZE)
+        full, rest = divmod(shared, KV_BLOCK_SIZE)
         if follower.needs_nothing:
             self.finish(follower, "length")
-        elif len(self._running) < self._places and self._pages.available:
-            follower.pages = [*self._pages.share(leader.pages[:full]), self._pages.allocate()]
+        elif len(self._running) < self._places and self._block_manager.available:
+            follower.block_table = [
+                *self._block_manager.share(leader.block_table[:full]),
+                self._block_manager.allocate(),
+            ]
             if rest:
-                self._copy_page(leader.pages[full], follower.pages[full])
-            follower.computed, follower.published = shared, full
+                self._copy_block(leader.block_table[full], follower.block_table[full])
+            follower.num_computed_tokens, follower.published = shared, full
             self._running[follower] = None
         else:
             self._wait_first(follower)
@@ -193,9 +204,9 @@ class Scheduler:
 
     def _release(self, sequence: Sequence) -> None:
         self._running.pop(sequence, None)
-        self._pages.release(sequence.pages)
-        sequence.pages = []
-        sequence.computed = sequence.draft_computed = sequence.published = 0
+        self._block_manager.release(sequence.block_table)
+        sequence.block_table = []
+        sequence.num_computed_tokens = sequence.num_draft_computed_tokens = sequence.published = 0
 
     def _remove(self, sequence: Sequence) -> None:
         self._release(sequence)

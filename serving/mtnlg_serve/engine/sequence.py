@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import xxhash
 
-from mtnlg_serve.engine.messages import FinishReason, Logprob, Request, Update
+from mtnlg_serve.engine.messages import EngineOutput, FinishReason, Logprob, Request
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -24,12 +24,12 @@ class Sequence:
         self.limit = self.prompt_length + request.max_tokens
         self.finish_reason: FinishReason | None = None
 
-        self.pages: list[int] = []
-        self.computed = 0  # Tokens whose keys and values are in `pages`.
-        self.chunk = 0  # Tokens that the step in progress adds to those.
+        self.block_table: list[int] = []
+        self.num_computed_tokens = 0  # Tokens whose keys and values are in `block_table`.
+        self.num_scheduled_tokens = 0  # Tokens that the step in progress adds to those.
         self.awaited = 0  # 1 while its next token is drawn, but still on the device.
         self.held = False  # Whether it has to wait for a step in flight.
-        self.digests: list[bytes] = []  # The prefix cache's key for each full page.
+        self.block_hashes: list[bytes] = []  # The prefix cache's key for each full page.
         self.published = 0  # Pages offered to the prefix cache.
         self.followers: list[Sequence] = []  # Other choices, waiting for this one to compute their prompt.
 
@@ -48,7 +48,7 @@ class Sequence:
         self._stream = xxhash.xxh3_64_intdigest(choice.to_bytes(8, "little"), request.seed % 2**64)
 
         self.draft: list[int] = []  # Guesses at the next tokens, which the step in progress checks.
-        self.draft_computed = 0  # Like `computed`, for the draft model.
+        self.num_draft_computed_tokens = 0  # Like `num_computed_tokens`, for the draft model.
         self.spelling = ""  # The tokens as characters, for the n-gram search.
 
         self.scored = self.prompt_length if request.score_from is None else request.score_from  # The next to score.
@@ -59,7 +59,7 @@ class Sequence:
     @property
     def pending(self) -> int:
         """Tokens that have yet to go through the model. With nothing to generate, the last never does."""
-        return min(len(self.tokens) + self.awaited, self.limit - 1) - self.computed
+        return min(len(self.tokens) + self.awaited, self.limit - 1) - self.num_computed_tokens
 
     @property
     def reusable(self) -> int:
@@ -79,9 +79,9 @@ class Sequence:
         self.prompt_logprobs = leader.prompt_logprobs[:shared]
         self.scored += shared
 
-    def take_update(self) -> Update:
+    def take_update(self) -> EngineOutput:
         first = self._reported == self.prompt_length
         tokens, logprobs = self.tokens[self._reported :], self.logprobs
         self._reported, self.logprobs = len(self.tokens), []
         scores = self.prompt_logprobs if first else []
-        return Update(self.request.id, self.choice, tokens, logprobs, scores, self.finish_reason)
+        return EngineOutput(self.request.id, self.choice, tokens, logprobs, scores, self.finish_reason)

@@ -10,20 +10,20 @@ import torch
 
 from mtnlg.errors import MtnlgError
 from mtnlg.parallel.groups import TensorGroup
-from mtnlg.parallel.sharding import stored_entries
-from mtnlg_serve.backends.base import PAGE_SIZE, Backend, BackendOptions, DeviceBackend, RankLink
+from mtnlg.parallel.sharding import stored_params
+from mtnlg_serve.backends.base import KV_BLOCK_SIZE, Backend, BackendOptions, DeviceBackend, RankInfo
 from mtnlg_serve.backends.groups import join_all_ranks
 from mtnlg_serve.backends.parity import check_backend
 from mtnlg_serve.backends.pipeline_p2p import Pipe
-from mtnlg_serve.backends.registry import Choice, build_backend, build_encoder, choose_backend, may_have_gpu
-from mtnlg_serve.engine.block_manager import pages_for
+from mtnlg_serve.backends.registry import BackendChoice, build_backend, build_encoder, choose_backend, may_have_gpu
+from mtnlg_serve.engine.block_manager import blocks_for
 from mtnlg_serve.engine.encoder.engine import EncoderEngine
-from mtnlg_serve.engine.encoder.poolers import Heads
+from mtnlg_serve.engine.encoder.poolers import Poolers
 from mtnlg_serve.engine.engine import Engine
 from mtnlg_serve.engine.messages import Ready
 from mtnlg_serve.engine.overlap_engine import OverlappingEngine
-from mtnlg_serve.engine.pipeline_engine import StageEngine
-from mtnlg_serve.engine.scheduler import Limits
+from mtnlg_serve.engine.pipeline_engine import PipelineEngine
+from mtnlg_serve.engine.scheduler import SchedulerConfig
 from mtnlg_serve.engine.spec_decode.draft_model import ModelDrafter
 from mtnlg_serve.engine.spec_decode.speculator import Speculator
 from mtnlg_serve.executor.deployment import Deployment, check_choice
@@ -32,12 +32,12 @@ from mtnlg_serve.executor.memory_budget import cache_tokens
 AnyEngine = Engine | EncoderEngine
 
 
-def load_engine(deployment: Deployment, link: RankLink, draft_link: RankLink) -> tuple[AnyEngine, Ready]:
+def load_engine(deployment: Deployment, link: RankInfo, draft_link: RankInfo) -> tuple[AnyEngine, Ready]:
     settings, source = deployment.settings, deployment.source
     choice = choose_backend(settings, may_have_gpu() and torch.cuda.is_available(), source)
     check_choice(choice, settings, deployment.site)
     options = _agree_on_options(deployment, choice, link)
-    limits = Limits(options.pages, settings.step_tokens, settings.max_sequences, settings.prefix_cache)
+    limits = SchedulerConfig(options.num_blocks, settings.step_tokens, settings.max_sequences, settings.prefix_cache)
     if source.config.is_encoder:
         return _load_encoder(deployment, choice, options, limits, link)
     backend = build_backend(choice, source, options, link)
@@ -47,20 +47,23 @@ def load_engine(deployment: Deployment, link: RankLink, draft_link: RankLink) ->
         its_choice = choice.for_draft()
         draft_backend = build_backend(its_choice, draft, replace(options, quantize=its_choice.quantize), draft_link)
         drafter = ModelDrafter(draft_backend, draft.config, source.config.vocab, settings.step_tokens)
-    engine, tokens = _make_engine(deployment, choice, backend, drafter, limits, link), options.pages * PAGE_SIZE
+    engine, tokens = (
+        _make_engine(deployment, choice, backend, drafter, limits, link),
+        options.num_blocks * KV_BLOCK_SIZE,
+    )
     description = f"{backend.description}{_describe_ranks(deployment)}, cache of {tokens:,} tokens"
     return engine, Ready(description, min(source.config.context, tokens), choice.warning, check)
 
 
 def _load_encoder(
-    deployment: Deployment, choice: Choice, options: BackendOptions, limits: Limits, link: RankLink
+    deployment: Deployment, choice: BackendChoice, options: BackendOptions, limits: SchedulerConfig, link: RankInfo
 ) -> tuple[EncoderEngine, Ready]:
     source, config = deployment.source, deployment.source.config
     backend = build_encoder(choice, source, options, link)
     check = check_backend(choice, backend, source, options, link, asked=deployment.self_check)
     device = torch.device("cuda", link.local_rank) if choice.on_gpu else torch.device("cpu")
     is_last, has_own_threads = link.stage == link.stages - 1, choice.name in ("cpu", "onnxruntime")
-    heads = Heads(source, backend.group, device, alone=has_own_threads) if is_last else None
+    heads = Poolers(source, backend.group, device, alone=has_own_threads) if is_last else None
     pipe = Pipe(link, device, config.hidden) if link.stages > 1 else None
     description = f"{backend.description}{_describe_ranks(deployment)}, steps of {limits.step_tokens:,} tokens"
     return EncoderEngine(backend, config, limits, heads, pipe), Ready(
@@ -68,38 +71,38 @@ def _load_encoder(
     )
 
 
-def _agree_on_options(deployment: Deployment, choice: Choice, link: RankLink) -> BackendOptions:
+def _agree_on_options(deployment: Deployment, choice: BackendChoice, link: RankInfo) -> BackendOptions:
     settings = deployment.settings.model_copy(update={"quantize": choice.quantize})
     dtype, memory = choice.dtype or _default_dtype(deployment), deployment.memory
     if choice.on_gpu:
         from mtnlg_serve.backends.cuda.device import free_gpu_memory
 
         memory = free_gpu_memory(link)
-    pages = pages_for(cache_tokens(deployment.configs, settings, dtype, memory, choice.on_gpu, deployment.site.hosts))
+    blocks = blocks_for(cache_tokens(deployment.configs, settings, dtype, memory, choice.on_gpu, deployment.site.hosts))
     if choice.name != "cpu" or settings.pp > 1:  # Else they have one host's memory, and need no sockets.
         kind = f"{choice.name} on a {'GPU' if choice.on_gpu else 'CPU'}"
-        kinds, sizes = zip(*_gather(join_all_ranks(link), [kind, pages]), strict=True)
+        kinds, sizes = zip(*_gather(join_all_ranks(link), [kind, blocks]), strict=True)
         if len(set(kinds)) > 1:
             raise MtnlgError(f"The hosts differ in their back ends: {' and '.join(sorted(set(kinds)))}. Set --backend.")
-        pages = min(sizes)  # Every rank's scheduler hands out the same pages.
+        blocks = min(sizes)  # Every rank's scheduler hands out the same pages.
     place = deployment.placements[link.local_rank]
     return BackendOptions(
-        dtype, choice.quantize, place.threads, place.cores, pages, settings.step_tokens, settings.kernels
+        dtype, choice.quantize, place.threads, place.cores, blocks, settings.step_tokens, settings.kernels
     )
 
 
 def _make_engine(
     deployment: Deployment,
-    choice: Choice,
+    choice: BackendChoice,
     backend: Backend,
     drafter: ModelDrafter | None,
-    limits: Limits,
-    link: RankLink,
+    limits: SchedulerConfig,
+    link: RankInfo,
 ) -> Engine:
     settings, source = deployment.settings, deployment.source
     device = backend.device if isinstance(backend, DeviceBackend) else torch.device("cpu")
     if settings.pp > 1:
-        return StageEngine(backend, limits, Pipe(link, device, source.config.hidden), source)
+        return PipelineEngine(backend, limits, Pipe(link, device, source.config.hidden), source)
     # Only the cpu back end rounds alike in any batch. Elsewhere, drafts chosen by the clock could tip a near tie.
     if (choice.name == "cpu" or drafter is not None) if settings.speculate is None else settings.speculate:
         return Engine(backend, limits, Speculator(backend.group, drafter), source)
@@ -126,5 +129,5 @@ def _default_dtype(deployment: Deployment) -> Literal["fp32", "bf16"]:
     if deployment.settings.quantize:
         return "bf16"
     weights = deployment.source.weights()
-    matrices = (entry.name for entry in stored_entries(weights.config) if len(entry.shape) == 2)
+    matrices = (entry.name for entry in stored_params(weights.config) if len(entry.shape) == 2)
     return "fp32" if all(weights.dtype(name).itemsize >= 4 for name in matrices) else "bf16"

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from mtnlg.parallel.layout import share
+from mtnlg.parallel.layout import split_range
 from mtnlg.utils.host import available_memory, cgroups, read_setting
 
 
@@ -16,7 +16,7 @@ class Machine(NamedTuple):
     memory: int  # Bytes available.
 
 
-class Site(NamedTuple):
+class HostInfo(NamedTuple):
     """This host's place among the hosts."""
 
     host: int = 0
@@ -50,8 +50,8 @@ def place_ranks(machine: Machine, ranks: int, threads: int | None) -> list[Place
     threads = max(threads, ranks)
     placements = []
     for rank in range(ranks):
-        count = len(share(threads, ranks, rank))
-        nearby = tuple(cores[place] for place in share(len(cores), ranks, rank))
+        count = len(split_range(threads, ranks, rank))
+        nearby = tuple(cores[place] for place in split_range(len(cores), ranks, rank))
         node = next((tuple(node) for node in machine.nodes if nearby and set(nearby) <= set(node)), ())
         if len(cores) - ranks < threads <= len(cores):
             placements.append(Placement(count, nearby[:count], nearby if ranks > 1 else ()))

@@ -14,13 +14,13 @@ from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
 from mtnlg.huggingface.index import weight_files
 from mtnlg.loader import ModelSource, find_model
-from mtnlg.parallel.layout import Layout, share
-from mtnlg_serve.backends.registry import Choice, choose_backend, may_have_gpu
-from mtnlg_serve.executor.cpu_topology import Placement, Site, inspect_machine, place_ranks
+from mtnlg.parallel.layout import ParallelLayout, split_range
+from mtnlg_serve.backends.registry import BackendChoice, choose_backend, may_have_gpu
+from mtnlg_serve.executor.cpu_topology import HostInfo, Placement, inspect_machine, place_ranks
 from mtnlg_serve.executor.memory_budget import cache_tokens
 from mtnlg_serve.settings import Settings, for_encoder, read_settings
 
-_ONE_HOST = Site()
+_ONE_HOST = HostInfo()
 _OWN_TO_A_HOST = {"threads", "kernels", "draft_model"}
 
 
@@ -32,13 +32,13 @@ class Deployment(BaseModel):
     draft: ModelSource | None
     placements: list[Placement]  # Of this host's ranks.
     memory: int
-    site: Site = _ONE_HOST
+    site: HostInfo = _ONE_HOST
     self_check: bool = False
 
     @property
     def ranks(self) -> range:
         """Those of this host. A stage's ranks are consecutive."""
-        return share(self.settings.ranks, self.site.hosts, self.site.host)
+        return split_range(self.settings.ranks, self.site.hosts, self.site.host)
 
     @property
     def configs(self) -> list[ModelConfig]:
@@ -53,7 +53,7 @@ class Deployment(BaseModel):
 
 
 def plan_deployment(
-    model: str | Path, settings: Settings, site: Site = _ONE_HOST, self_check: bool = False
+    model: str | Path, settings: Settings, site: HostInfo = _ONE_HOST, self_check: bool = False
 ) -> Deployment:
     gpu = may_have_gpu()
     choose_backend(settings, gpu)  # For its errors, before a download.
@@ -65,7 +65,7 @@ def plan_deployment(
         settings = read_settings(**given | vars(source.pieces))
     if source.config.is_encoder:
         settings = for_encoder(settings, source.config.context, choice.on_gpu)
-    Layout(settings.tp, settings.pp).check(source.config)
+    ParallelLayout(settings.tp, settings.pp).check(source.config)
     if settings.ranks % site.hosts:
         raise MtnlgError(
             f"--tp {settings.tp} and --pp {settings.pp} do not divide among {site.hosts} hosts. Make their product a "
@@ -89,7 +89,7 @@ def plan_deployment(
     return deployment
 
 
-def check_choice(choice: Choice, settings: Settings, site: Site) -> None:
+def check_choice(choice: BackendChoice, settings: Settings, site: HostInfo) -> None:
     if choice.name != "cpu":
         return
     if settings.overlap:
@@ -118,7 +118,7 @@ def _find_draft(name: str, source: ModelSource, tp: int) -> ModelSource:
     draft = find_model(name)
     if draft.config.is_encoder:
         raise MtnlgError(f"The draft model {name} is an encoder, which cannot guess tokens. Choose a small decoder.")
-    if problems := Layout(tp).problems(draft.config):
+    if problems := ParallelLayout(tp).problems(draft.config):
         raise MtnlgError(f"The draft model is split over the same ranks, and {problems[0]}.")
     ours, theirs = source.tokenizer(), draft.tokenizer()
     if ours and theirs:

@@ -6,19 +6,19 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from mtnlg.errors import MtnlgError
-from mtnlg_serve.backends.base import RankLink
-from mtnlg_serve.engine.messages import Ready, Request, Update
+from mtnlg_serve.backends.base import RankInfo
+from mtnlg_serve.engine.messages import EngineOutput, Ready, Request
 from mtnlg_serve.executor.deployment import Deployment
 from mtnlg_serve.executor.multi_host.connection import Peer
 from mtnlg_serve.executor.worker_pool import WorkerPool
 
 
-class Runner(Protocol):
+class EngineClient(Protocol):
     ready: Ready
 
     def add(self, requests: Sequence[Request]) -> None: ...
 
-    def next_updates(self) -> list[Update]:
+    def next_updates(self) -> list[EngineOutput]:
         """Wait for news of an open request."""
 
     def cancel(self, request: int, choice: int) -> None: ...
@@ -29,17 +29,17 @@ class Runner(Protocol):
     def close(self) -> None: ...
 
 
-class InProcess:
+class InprocClient:
     def __init__(self, deployment: Deployment) -> None:
         from mtnlg_serve.executor.build_engine import load_engine
 
-        self._engine, self.ready = load_engine(deployment, RankLink(), RankLink())
+        self._engine, self.ready = load_engine(deployment, RankInfo(), RankInfo())
 
     def add(self, requests: Sequence[Request]) -> None:
         for request in requests:
             self._engine.add(request)
 
-    def next_updates(self) -> list[Update]:
+    def next_updates(self) -> list[EngineOutput]:
         engine = self._engine
         while not (engine.urgent or engine.unreported):
             engine.step()
@@ -57,7 +57,7 @@ class InProcess:
         del self._engine
 
 
-class InWorkers:
+class MultiprocClient:
     def __init__(self, deployment: Deployment, peers: Sequence[Peer] = ()) -> None:
         self._pool = WorkerPool(deployment, peers)
         try:
@@ -73,7 +73,7 @@ class InWorkers:
     def add(self, requests: Sequence[Request]) -> None:
         self._pool.add(requests)
 
-    def next_updates(self) -> list[Update]:
+    def next_updates(self) -> list[EngineOutput]:
         event = self._pool.events.get()
         if isinstance(event, MtnlgError):
             self._pool.events.put(event)  # For every later call too.

@@ -16,7 +16,7 @@ _TELL_YOUR_STACK = signal.SIGUSR1
 _FRAME = re.compile(r'File "(?:.*/)?(.+)", line (\d+) in (.+)')
 
 
-class Pulse:
+class Heartbeat:
     """A worker's end of a nameless file: a count of the phases that it has begun and then, if asked for, its stack."""
 
     def __init__(self, file: int) -> None:
@@ -28,7 +28,7 @@ class Pulse:
         self._count[0] += 1
 
 
-class Monitor:
+class HeartbeatMonitor:
     """The front end's view of one worker."""
 
     def __init__(self, pid: int, file: int) -> None:
@@ -60,7 +60,7 @@ class Monitor:
         return ""
 
 
-def blame(monitors: Sequence[Monitor], other_hosts: Sequence[Sequence[int]] = ()) -> str:
+def blame(monitors: Sequence[HeartbeatMonitor], other_hosts: Sequence[Sequence[int]] = ()) -> str:
     """Names the ranks that are furthest behind, since the others are only waiting for them.
 
     `other_hosts` has the beats of each later host's ranks.

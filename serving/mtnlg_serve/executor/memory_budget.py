@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
-from mtnlg.parallel.layout import Layout, Stage, heads_of, stage_of
+from mtnlg.parallel.layout import ParallelLayout, Stage, heads_of, stage_of
 from mtnlg.parallel.sharding import parameter_count, shard_of, sharding_table
 from mtnlg_serve.settings import Settings
 
@@ -26,7 +26,11 @@ def cache_tokens(
 
     `memory` is what is free before loading: on one GPU, which is sized for the fullest rank, or else on one host.
     """
-    context, precision, layout = configs[0].context, settings.quantize or dtype, Layout(settings.tp, settings.pp)
+    context, precision, layout = (
+        configs[0].context,
+        settings.quantize or dtype,
+        ParallelLayout(settings.tp, settings.pp),
+    )
     ranks = 1 if on_gpu else layout.ranks / hosts
     if on_gpu:
         memory = max(0, int(memory * _GPU_SHARE) - _GPU_LIBRARY_BYTES - _step_bytes(configs, settings, dtype))
@@ -38,7 +42,7 @@ def cache_tokens(
         return sum(map(parameter_count, configs)) * _BYTES[precision] / hosts
 
     # The first stage has the most layers, and its first rank the most heads.
-    widths = (len(stage_of(c, layout.pp).blocks) * len(heads_of(c, layout.tp, 0).kv) * c.head_size for c in configs)
+    widths = (len(stage_of(c, layout.pp).layers) * len(heads_of(c, layout.tp, 0).kv) * c.head_size for c in configs)
     token_bytes = 2 * sum(widths) * ranks * _BYTES[dtype]
     fitting = int((memory - weight_bytes(precision)) / token_bytes)
     smallest = min(context, _SMALLEST_DEFAULT_CACHE)
@@ -64,7 +68,7 @@ def cache_tokens(
     return settings.cache_tokens or max(min(wanted, fitting), smallest)
 
 
-def _gpu_weight_bytes(config: ModelConfig, layout: Layout, precision: str, floating: str) -> float:
+def _gpu_weight_bytes(config: ModelConfig, layout: ParallelLayout, precision: str, floating: str) -> float:
     def held_by(stage: Stage) -> float:
         return sum(
             math.prod(shard_of(config, entry, layout.tp, 0).shape)

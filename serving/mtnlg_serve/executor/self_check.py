@@ -14,9 +14,9 @@ import numpy as np
 
 from mtnlg.config import Pooling
 from mtnlg.errors import MtnlgError
-from mtnlg_serve.engine.messages import Request, Sampling, Texts, Update
+from mtnlg_serve.engine.messages import EngineOutput, Request, SamplingParams, Texts
 from mtnlg_serve.executor.deployment import Deployment
-from mtnlg_serve.executor.engine_client import InWorkers, Runner
+from mtnlg_serve.executor.engine_client import EngineClient, MultiprocClient
 from mtnlg_serve.executor.multi_host.connection import Peer
 
 _PROMPT_TOKENS, _NEW_TOKENS, _STREAMS = 16, 32, 16
@@ -27,7 +27,7 @@ _request_ids = count()
 
 def run_self_check(deployment: Deployment, peers: Sequence[Peer] = ()) -> None:
     """Print the errors and the speed. Raises if the back end is wrong."""
-    with closing(InWorkers(deployment, peers)) as runner:
+    with closing(MultiprocClient(deployment, peers)) as runner:
         ready, report = runner.ready, runner.ready.check
         assert report, "the deployment did not ask for a check"
         if ready.warning:
@@ -59,9 +59,9 @@ def _show(label: str, text: str) -> None:
     print(f"{label:<12}{text}", flush=True)
 
 
-def _logprob_error(runner: Runner, report: dict[str, Any]) -> float:
+def _logprob_error(runner: EngineClient, report: dict[str, Any]) -> float:
     """As a share of the logits' spread, like the layers' error."""
-    sampling, squares = Sampling(max_tokens=0, prompt_logprobs=True), []
+    sampling, squares = SamplingParams(max_tokens=0, prompt_logprobs=True), []
     for text, expected in zip(report["texts"], report["logprobs"], strict=True):
         first = len(text) - len(expected)
         request = Request(id=next(_request_ids), prompt=text, sampling=sampling, max_tokens=0, seed=0, score_from=first)
@@ -70,12 +70,12 @@ def _logprob_error(runner: Runner, report: dict[str, Any]) -> float:
     return math.sqrt(sum(squares) / max(1, len(squares))) / max(float(report["spread"]), 1e-15)
 
 
-def _tokens_per_second(runner: Runner, text: list[int], streams: int) -> float:
+def _tokens_per_second(runner: EngineClient, text: list[int], streams: int) -> float:
     """Sampled tokens over the time for whole requests, after a short run that warms the engine up."""
     length = max(1, min(_PROMPT_TOKENS, runner.ready.context // 2))
     most = min(_NEW_TOKENS, runner.ready.context - length)
     for new_tokens in (min(2, most), most):
-        sampling = Sampling(max_tokens=new_tokens, ignore_eos=True)
+        sampling = SamplingParams(max_tokens=new_tokens, ignore_eos=True)
         requests = [
             Request(id=number, prompt=text[:length], sampling=sampling, max_tokens=new_tokens, seed=number)
             for number in (next(_request_ids) for _ in range(streams))
@@ -85,7 +85,7 @@ def _tokens_per_second(runner: Runner, text: list[int], streams: int) -> float:
     return tokens / (perf_counter() - started)
 
 
-def _embedding_error(runner: Runner, report: dict[str, Any], pooling: Pooling) -> float:
+def _embedding_error(runner: EngineClient, report: dict[str, Any], pooling: Pooling) -> float:
     """The worst text's distance from the reference, as a share of its length."""
     errors, embeddings = [], _embed(runner, report["texts"], report["boundaries"])
     for text, found, pooled in zip(report["texts"], embeddings, report["pooled"], strict=True):
@@ -95,7 +95,7 @@ def _embedding_error(runner: Runner, report: dict[str, Any], pooling: Pooling) -
     return float(np.max(errors))
 
 
-def _tokens_read_per_second(runner: Runner, text: list[int], texts: int) -> float:
+def _tokens_read_per_second(runner: EngineClient, text: list[int], texts: int) -> float:
     """Over requests that follow one another, after one that warms the engine up."""
     for requests in (1, _BATCHES):
         started = perf_counter()
@@ -104,11 +104,11 @@ def _tokens_read_per_second(runner: Runner, text: list[int], texts: int) -> floa
     return _BATCHES * texts * len(text) / (perf_counter() - started)
 
 
-def _embed(runner: Runner, texts: list[list[int]], boundaries: list[int]) -> np.ndarray:
+def _embed(runner: EngineClient, texts: list[list[int]], boundaries: list[int]) -> np.ndarray:
     request = Request(
         id=next(_request_ids),
         prompt=[token for text in texts for token in text],
-        sampling=Sampling(),
+        sampling=SamplingParams(),
         max_tokens=0,
         seed=0,
         texts=Texts(head="pool", lengths=[*map(len, texts)], boundaries=boundaries),
@@ -117,9 +117,9 @@ def _embed(runner: Runner, texts: list[list[int]], boundaries: list[int]) -> np.
     return np.frombuffer(b64decode(update.values), np.float32).reshape(len(texts), -1)
 
 
-def _complete(runner: Runner, requests: list[Request]) -> list[Update]:
+def _complete(runner: EngineClient, requests: list[Request]) -> list[EngineOutput]:
     runner.add(requests)
-    updates: list[Update] = []
+    updates: list[EngineOutput] = []
     while sum(update.finish_reason is not None for update in updates) < len(requests):
         updates += runner.next_updates()
     if any(update.finish_reason == "error" for update in updates):

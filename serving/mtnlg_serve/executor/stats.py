@@ -5,7 +5,7 @@ from __future__ import annotations
 from time import monotonic
 from typing import TYPE_CHECKING, NamedTuple
 
-from mtnlg_serve.engine.encoder.scheduler import Turns
+from mtnlg_serve.engine.encoder.scheduler import EncoderScheduler
 
 if TYPE_CHECKING:
     from mtnlg_serve.engine.scheduler import Scheduler
@@ -15,31 +15,31 @@ FirstToken = tuple[int, float]  # A request, and the time on the clock that all 
 
 class Load(NamedTuple):
     running: int = 0
-    pages_used: int = 0
-    pages: int = 0
+    num_used_blocks: int = 0
+    num_blocks: int = 0
     preemptions: int = 0
 
 
 class Gauges:
     """Only reads the scheduler, which must stay free of clocks."""
 
-    def __init__(self, scheduler: Scheduler | Turns) -> None:
+    def __init__(self, scheduler: Scheduler | EncoderScheduler) -> None:
         self._scheduler = scheduler
         self._awaited: set[int] = set()
         self._first_tokens: list[FirstToken] = []
 
     def load(self) -> Load:
         scheduler = self._scheduler
-        if isinstance(scheduler, Turns):
+        if isinstance(scheduler, EncoderScheduler):
             return Load(scheduler.running)
-        return Load(len(scheduler.running), scheduler.pages_used, scheduler.pages, scheduler.preemptions)
+        return Load(len(scheduler.running), scheduler.num_used_blocks, scheduler.num_blocks, scheduler.preemptions)
 
     def await_first_token(self, request: int) -> None:
         """For a request whose tokens reach the front end only at its end."""
         self._awaited.add(request)
 
     def after_step(self) -> None:
-        if self._awaited and not isinstance(self._scheduler, Turns):
+        if self._awaited and not isinstance(self._scheduler, EncoderScheduler):
             for sequence in self._scheduler.running:
                 if len(sequence.tokens) > sequence.prompt_length and sequence.request.id in self._awaited:
                     self._awaited.remove(sequence.request.id)

@@ -18,10 +18,10 @@ from typing import TYPE_CHECKING, Any
 
 from mtnlg.errors import MtnlgError
 from mtnlg.utils.host import die_with_parent
-from mtnlg_serve.backends.base import RankLink
+from mtnlg_serve.backends.base import RankInfo
 from mtnlg_serve.engine.messages import Request
 from mtnlg_serve.executor.deployment import Deployment
-from mtnlg_serve.executor.heartbeat import Pulse
+from mtnlg_serve.executor.heartbeat import Heartbeat
 from mtnlg_serve.executor.ipc import SIGN_OF_LIFE, Inbox, encode
 from mtnlg_serve.executor.stats import Gauges
 
@@ -35,8 +35,8 @@ _LONGEST_PAUSE = 0.05
 
 
 class Worker:
-    def __init__(self, connection: socket.socket, pulse: Pulse) -> None:
-        self._connection, self._inbox, self._pulse = connection, Inbox(connection), pulse
+    def __init__(self, connection: socket.socket, heartbeat: Heartbeat) -> None:
+        self._connection, self._inbox, self._heartbeat = connection, Inbox(connection), heartbeat
         self._poll = select.poll()
         self._poll.register(connection, select.POLLIN)
         self._commands: deque[Any] = deque()
@@ -45,21 +45,21 @@ class Worker:
     def load(self) -> AnyEngine:
         self._receive(1)
         planned, link, draft_link = self._commands.popleft()
-        deployment, link = Deployment.model_validate(planned), RankLink(**link)
+        deployment, link = Deployment.model_validate(planned), RankInfo(**link)
         self._reports = link.global_rank == 0
         if affinity := deployment.placements[link.local_rank].affinity:
             os.sched_setaffinity(0, affinity)  # Before any weights, so that they land on this NUMA node.
 
         from mtnlg_serve.executor.build_engine import load_engine
 
-        engine, ready = load_engine(deployment, link, RankLink(**draft_link))
+        engine, ready = load_engine(deployment, link, RankInfo(**draft_link))
         gc.freeze()  # Otherwise a full collection walks all of torch's objects in the middle of a stream.
         self._connection.sendall(encode("ready", ready, Gauges(engine.scheduler).load()))
         return engine
 
     def serve(self, engine: AnyEngine) -> None:
         applied, reported = 0, monotonic()
-        gauges, beat = Gauges(engine.scheduler), self._pulse.beat  # All ranks beat at the same points.
+        gauges, beat = Gauges(engine.scheduler), self._heartbeat.beat  # All ranks beat at the same points.
         while True:
             self._receive(int(engine.idle))  # An idle rank waits here, where nothing spins or times out.
             beat()
@@ -101,13 +101,13 @@ def _apply(engine: AnyEngine, gauges: Gauges, kind: str, content: Any) -> None:
 
 
 def main() -> None:
-    descriptor, pulse, parent = map(int, sys.argv[1:])
+    descriptor, heartbeat, parent = map(int, sys.argv[1:])
     die_with_parent()
     if os.getppid() != parent:  # It died before the line above.
         return
     connection = socket.socket(fileno=descriptor)
     try:
-        worker = Worker(connection, Pulse(pulse))
+        worker = Worker(connection, Heartbeat(heartbeat))
         worker.serve(worker.load())
     except (EOFError, BrokenPipeError):
         pass

@@ -15,16 +15,16 @@ from time import monotonic
 from typing import Any
 
 from mtnlg.errors import MtnlgError
-from mtnlg_serve.engine.messages import Ready, Request, Update
+from mtnlg_serve.engine.messages import EngineOutput, Ready, Request
 from mtnlg_serve.errors import Unavailable
 from mtnlg_serve.executor.deployment import Deployment
 from mtnlg_serve.executor.heartbeat import blame
 from mtnlg_serve.executor.ipc import SIGN_OF_LIFE, encode
 from mtnlg_serve.executor.multi_host.connection import Peer
 from mtnlg_serve.executor.stats import FirstToken, Load
-from mtnlg_serve.executor.worker_process import Rank, start_ranks
+from mtnlg_serve.executor.worker_process import WorkerProcess, start_ranks
 
-Event = Ready | list[Update] | MtnlgError  # An error is the last.
+Event = Ready | list[EngineOutput] | MtnlgError  # An error is the last.
 
 _TICK = 1.0  # Seconds between looks at the workers' state.
 _LONGEST_STOP = 2.5  # Seconds for which a worker may be suspended.
@@ -52,11 +52,11 @@ class WorkerPool:
         self.first_tokens: deque[FirstToken] = deque(maxlen=4096)  # Bounded, as only a server takes them.
         self._deployment, self._peers, self._leads = deployment, peers, deployment.site.host == 0
         self._terms = deployment.terms() if peers else {}
-        self._ranks: list[Rank] = []
-        self._cut_off: dict[Rank, tuple[float, list[Any]]] = {}  # When, and in what words.
+        self._ranks: list[WorkerProcess] = []
+        self._cut_off: dict[WorkerProcess, tuple[float, list[Any]]] = {}  # When, and in what words.
         self._commands: SimpleQueue[bytes | None] = SimpleQueue()
-        self._bell, self._ear = socket.socketpair()
-        self._bell.setblocking(False)
+        self._wake_send, self._wake_recv = socket.socketpair()
+        self._wake_send.setblocking(False)
         self._loaded: dict[int, Ready] = {}
         self._loading = len(deployment.ranks) + len(peers) * self._leads  # Ranks here, and other hosts.
         self._sent = 0
@@ -78,13 +78,13 @@ class WorkerPool:
         self._send(None)
         if threading.current_thread() is not self._thread:
             self._thread.join()
-        self._bell.close()
+        self._wake_send.close()
 
     def _send(self, command: bytes | None) -> None:
         if self._thread.is_alive():
             self._commands.put(command)
             with contextlib.suppress(OSError):  # It is already ringing, or nobody is left to hear.
-                self._bell.send(b"!", socket.MSG_NOSIGNAL)
+                self._wake_send.send(b"!", socket.MSG_NOSIGNAL)
 
     def _emit(self, event: Event) -> None:
         self.events.put(event)
@@ -109,8 +109,8 @@ class WorkerPool:
             for rank in self._ranks:
                 rank.process.kill()
             for rank in self._ranks:
-                rank.bury()
-            self._ear.close()
+                rank.reap()
+            self._wake_recv.close()
 
     def _tell_first_host(self, *message: Any) -> None:
         if not self._leads:
@@ -118,8 +118,8 @@ class WorkerPool:
 
     def _relay(self) -> None:
         poll, looked = select.poll(), monotonic()
-        poll.register(self._ear, select.POLLIN)
-        members: list[Rank | Peer] = [*self._ranks, *self._peers]
+        poll.register(self._wake_recv, select.POLLIN)
+        members: list[WorkerProcess | Peer] = [*self._ranks, *self._peers]
         while True:
             for member in members:
                 if member.outbox:
@@ -129,7 +129,7 @@ class WorkerPool:
                 poll.unregister(rank.connection)
             patience = max(looked + _TICK - monotonic(), 0) * 1000
             readable = {descriptor for descriptor, state in poll.poll(patience) if state != select.POLLOUT}
-            if self._ear.fileno() in readable and not self._take_commands():
+            if self._wake_recv.fileno() in readable and not self._take_commands():
                 return
             for rank in self._ranks:
                 if rank.connection.fileno() in readable:
@@ -145,7 +145,7 @@ class WorkerPool:
                     self._heard = looked
 
     def _take_commands(self) -> bool:
-        self._ear.recv(4096)
+        self._wake_recv.recv(4096)
         while not self._commands.empty():
             if (command := self._commands.get()) is None:
                 return False
@@ -158,18 +158,18 @@ class WorkerPool:
                 peer.outbox += command
         return True
 
-    def _hear(self, rank: Rank) -> None:
+    def _hear(self, rank: WorkerProcess) -> None:
         try:
             messages = rank.inbox.read()
         except EOFError:
-            raise Unavailable(rank.obituary()) from None
+            raise Unavailable(rank.exit_message()) from None
         for kind, *content in messages:
             if kind == "progress":
                 updates, self._idle_at, load, first_tokens = content
                 self._heard, self.load = monotonic(), Load(*load)
                 self.first_tokens += first_tokens
                 if updates:
-                    self._emit([Update(*update) for update in updates])
+                    self._emit([EngineOutput(*update) for update in updates])
             elif kind == "ready":
                 self._loaded[rank.rank], self.load = Ready(*content[0]), Load(*content[1])
                 self._count_loaded()
@@ -233,7 +233,7 @@ class WorkerPool:
         return blame([rank.monitor for rank in self._ranks], [peer.beats for peer in self._peers])
 
 
-def _crash(rank: Rank, summary: str, traceback: str) -> Unavailable:
+def _crash(rank: WorkerProcess, summary: str, traceback: str) -> Unavailable:
     _log.error("Rank %d failed:\n%s", rank.rank, traceback)
     return Unavailable(f"Rank {rank.rank} failed with {summary}")
 

@@ -10,7 +10,7 @@ from mtnlg.text.tokenizer import Tokenizer
 _Decoder = codecs.getincrementaldecoder("utf-8")
 
 
-class Spellings(dict[int, bytes]):
+class TokenBytes(dict[int, bytes]):
     """What each token adds to a reply's text, looked up once. Special tokens add nothing."""
 
     def __init__(self, tokenizer: Tokenizer | None) -> None:
@@ -41,7 +41,7 @@ class Spellings(dict[int, bytes]):
         return offsets
 
 
-class TextStream:
+class IncrementalDetokenizer:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops, self._decoder = stops, _Decoder("replace")
         self._held = ""

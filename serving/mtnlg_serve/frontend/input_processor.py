@@ -14,7 +14,7 @@ from pydantic import BaseModel, ValidationError
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError, suggestion
 from mtnlg.text.tokenizer import Tokenizer
-from mtnlg_serve.engine.messages import Head, Request, Sampling, Texts
+from mtnlg_serve.engine.messages import Head, Request, SamplingParams, Texts
 from mtnlg_serve.errors import BadRequest
 from mtnlg_serve.frontend.capabilities import require
 from mtnlg_serve.frontend.chat_template import LiteralTokenizer, blaming
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 Prompt = str | Sequence[int]
 
 _MOST_CHARACTERS_IN_A_TOKEN = 128
-_NO_SAMPLING = Sampling()
+_NO_SAMPLING = SamplingParams()
 _Model = TypeVar("_Model", bound=BaseModel)
 
 
@@ -41,14 +41,14 @@ def read_fields(model: type[_Model], body: Mapping[str, Any]) -> _Model:
         raise BadRequest.from_validation(error) from None
 
 
-def read_sampling(options: Mapping[str, Any]) -> Sampling:
+def read_sampling(options: Mapping[str, Any]) -> SamplingParams:
     try:
-        return Sampling.model_validate(options)
+        return SamplingParams.model_validate(options)
     except ValidationError as error:
         raise BadRequest.from_validation(error) from None
 
 
-class Intake:
+class InputProcessor:
     def __init__(self, config: ModelConfig, tokenizer: Tokenizer | None, context: int, is_shared: bool = False) -> None:
         """A server `is_shared` among clients, so it bounds the size of a call."""
         self.config, self._tokenizer, self.context, self.is_shared = config, tokenizer, context, is_shared
@@ -64,7 +64,7 @@ class Intake:
     def generation(
         self,
         prompt: Prompt,
-        sampling: Sampling,
+        sampling: SamplingParams,
         stream: bool = False,
         grammar: str | None = None,
         field: str = "prompt",
@@ -119,7 +119,7 @@ class Intake:
         return Request(
             id=next(self._ids),
             prompt=prompt,
-            sampling=Sampling(),
+            sampling=SamplingParams(),
             max_tokens=0,
             seed=0,
             endings=endings,
@@ -208,7 +208,7 @@ class Intake:
                 return joined[len(known) :]
         return self._tokens(choice, "choices", add_special=False, plain=plain)
 
-    def _check_options(self, sampling: Sampling) -> None:
+    def _check_options(self, sampling: SamplingParams) -> None:
         self.check_ids(sampling.logit_bias, "logit_bias")
         self.check_ids(sampling.stop_token_ids, "stop_token_ids")
         if sampling.stop and self._tokenizer is None:

@@ -6,13 +6,13 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from mtnlg_serve.engine.messages import FinishReason, Logprob, Request, Update
+from mtnlg_serve.engine.messages import EngineOutput, FinishReason, Logprob, Request
 from mtnlg_serve.errors import BadRequest, NumericalFault
-from mtnlg_serve.frontend.detokenizer import Spellings, TextStream
+from mtnlg_serve.frontend.detokenizer import IncrementalDetokenizer, TokenBytes
 
 
 @dataclass(slots=True)
-class Piece:
+class OutputChunk:
     """A stretch of one choice. A whole reply is its pieces joined, so streaming cannot change it."""
 
     index: int  # Of the choice in the call: prompt by prompt, then choice by choice.
@@ -23,19 +23,19 @@ class Piece:
     logprobs: list[Logprob]
     prompt_logprobs: list[Logprob]
     finish_reason: FinishReason | None
-    values: str = ""  # From an encoder, as in `Update`.
+    values: str = ""  # From an encoder, as in `EngineOutput`.
 
 
-class Transcript:
-    def __init__(self, requests: Sequence[Request], spellings: Spellings) -> None:
+class OutputProcessor:
+    def __init__(self, requests: Sequence[Request], spellings: TokenBytes) -> None:
         self._spellings = spellings
         choices = [(request, choice) for request in requests for choice in range(request.choices)]
         self.open = {
-            (request.id, choice): (index, request, TextStream(request.sampling.stop))
+            (request.id, choice): (index, request, IncrementalDetokenizer(request.sampling.stop))
             for index, (request, choice) in enumerate(choices)
         }
 
-    def read(self, update: Update) -> Piece | None:
+    def read(self, update: EngineOutput) -> OutputChunk | None:
         """None for a choice that is over. A piece that finishes when its update does not has met a stop string."""
         if (entry := self.open.get((update.request, update.choice))) is None:
             return None
@@ -58,12 +58,14 @@ class Transcript:
             del self.open[update.request, update.choice]
         tokens, logprobs = update.tokens[: len(offsets)], update.logprobs[: len(offsets)]
         text = "".join(parts)
-        return Piece(index, request, text, tokens, offsets, logprobs, update.prompt_logprobs, reason, update.values)
+        return OutputChunk(
+            index, request, text, tokens, offsets, logprobs, update.prompt_logprobs, reason, update.values
+        )
 
 
-def join_pieces(pieces: Iterable[Piece]) -> list[Piece]:
+def join_pieces(pieces: Iterable[OutputChunk]) -> list[OutputChunk]:
     """One piece for each choice among `pieces`, in order. The first piece of each grows in place."""
-    whole: dict[int, Piece] = {}
+    whole: dict[int, OutputChunk] = {}
     for piece in pieces:
         if (first := whole.setdefault(piece.index, piece)) is not piece:
             first.text += piece.text

@@ -1,7 +1,8 @@
 """The tasks of decoders and encoders, each written once, with no transport in it.
 
-A task is a generator. It yields a round of engine requests, is sent one joined `Piece` for each of their choices, in
-order, and at last returns its reply. A round is one request, or several with at most `rounds.ROUND` choices in all.
+A task is a generator. It yields a round of engine requests, is sent one joined `OutputChunk` for each of their
+choices, in order, and at last returns its reply. A round is one request, or several with at most `rounds.ROUND`
+choices in all.
 
     task = TASKS[name]
     request = task.read(body)  # Raises BadRequest. The caller checks `task.name` and `request.model`.
@@ -19,8 +20,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from mtnlg_serve.engine.messages import Request
-from mtnlg_serve.frontend.input_processor import Intake, read_fields
-from mtnlg_serve.frontend.output_processor import Piece
+from mtnlg_serve.frontend.input_processor import InputProcessor, read_fields
+from mtnlg_serve.frontend.output_processor import OutputChunk
 from mtnlg_serve.tasks import bulk, classify, embeddings, fill_mask, schemas, spans
 from mtnlg_serve.tasks.answer import answer
 from mtnlg_serve.tasks.choose import choose
@@ -34,7 +35,7 @@ class Task(NamedTuple):
     name: str
     request: type[TaskRequest]
     reply: type[TaskReply]
-    run: Callable[[Intake, Any], Steps[TaskReply]]
+    run: Callable[[InputProcessor, Any], Steps[TaskReply]]
 
     def read(self, body: Mapping[str, Any]) -> TaskRequest:
         return read_fields(self.request, body)
@@ -56,7 +57,7 @@ TASKS = {task.name: task for task in _TASKS}
 _Reply = TypeVar("_Reply")
 
 
-def advance(steps: Steps[_Reply], pieces: list[Piece] | None) -> list[Request] | _Reply:
+def advance(steps: Steps[_Reply], pieces: list[OutputChunk] | None) -> list[Request] | _Reply:
     """The next round, or the reply. StopIteration is caught here, as it cannot pass through a future."""
     try:
         return next(steps) if pieces is None else steps.send(pieces)

@@ -7,10 +7,10 @@ import re
 from dataclasses import replace
 from statistics import fmean
 
-from mtnlg_serve.engine.messages import Request, Sampling
+from mtnlg_serve.engine.messages import Request, SamplingParams
 from mtnlg_serve.errors import NOT_SPACE
-from mtnlg_serve.frontend.input_processor import Intake
-from mtnlg_serve.frontend.output_processor import Piece
+from mtnlg_serve.frontend.input_processor import InputProcessor
+from mtnlg_serve.frontend.output_processor import OutputChunk
 from mtnlg_serve.tasks.prompts import Prompter
 from mtnlg_serve.tasks.relevance import relevance
 from mtnlg_serve.tasks.rounds import Steps, in_rounds
@@ -46,12 +46,12 @@ _LESSONS = (
 _SHORTEST_FOR_LESSONS = 512
 
 
-def answer(intake: Intake, asked: AnswerRequest) -> Steps[AnswerReply]:
-    if intake.config.is_encoder:
-        return (yield from answer_by_span(intake, asked))
+def answer(input_processor: InputProcessor, asked: AnswerRequest) -> Steps[AnswerReply]:
+    if input_processor.config.is_encoder:
+        return (yield from answer_by_span(input_processor, asked))
 
     def query(passage: str, question: str) -> str:
-        instruction = "\nReply with only the answer, in a few words." if intake.is_chat_model else ""
+        instruction = "\nReply with only the answer, in a few words." if input_processor.is_chat_model else ""
         return f"Passage: {passage}\nQuestion: {question}{instruction}"
 
     def prompt(passage: str) -> list[int]:
@@ -59,20 +59,20 @@ def answer(intake: Intake, asked: AnswerRequest) -> Steps[AnswerReply]:
 
     def request(window: Window) -> Request:
         grammar = _span_grammar(window.text) if asked.extractive else None
-        return intake.generation(window.prompt, sampling, grammar=grammar)
+        return input_processor.generation(window.prompt, sampling, grammar=grammar)
 
     shots = [(query(example.context, example.question), example.answer) for example in asked.examples]
-    prompter = Prompter(intake, "context", "\nShort answer:", shots)
+    prompter = Prompter(input_processor, "context", "\nShort answer:", shots)
     if not shots:
         taught = replace(prompter, shots=[(query(passage, question), reply) for passage, question, reply in _LESSONS])
         if (
-            intake.context >= _SHORTEST_FOR_LESSONS
-            and taught.room(query("", asked.question)) > intake.context // 2 + asked.max_tokens
+            input_processor.context >= _SHORTEST_FOR_LESSONS
+            and taught.room(query("", asked.question)) > input_processor.context // 2 + asked.max_tokens
         ):
             prompter = taught
-    sampling = Sampling(max_tokens=asked.max_tokens, temperature=0.0, logprobs=True, stop=["\n"])
+    sampling = SamplingParams(max_tokens=asked.max_tokens, temperature=0.0, logprobs=True, stop=["\n"])
     longest = _LONGEST_FOR_SPANS if asked.extractive else len(asked.context)
-    is_whole = len(asked.context) <= min(longest, intake.context * _MOST_CHARACTERS_A_TOKEN) and (
+    is_whole = len(asked.context) <= min(longest, input_processor.context * _MOST_CHARACTERS_A_TOKEN) and (
         prompter.room(query(asked.context.strip(), asked.question)) >= asked.max_tokens
     )
     size = None if is_whole else _WINDOW_CHARACTERS
@@ -88,12 +88,12 @@ def _span_grammar(passage: str) -> str:
     return f'start: REPLY\nREPLY: " "? (SPAN & /{NOT_SPACE}[^\\n]*/) "."? "\\n"?\nSPAN: %regex {chunks}'
 
 
-def _merit(piece: Piece, relevant: float) -> tuple[bool, float]:
+def _merit(piece: OutputChunk, relevant: float) -> tuple[bool, float]:
     """Confidence alone will not do: a model that finds no answer copies some sentence, and is sure of each token."""
     return bool(piece.text.strip()), 2 * relevant + fmean(logprob for logprob, _ in piece.logprobs)
 
 
-def _locate(piece: Piece, window: Window) -> AnswerReply:
+def _locate(piece: OutputChunk, window: Window) -> AnswerReply:
     text = piece.text.strip()
     if piece.finish_reason == "length" and text not in window.text:
         text = text.removesuffix("\ufffd").rstrip()  # The limit fell inside a character.

@@ -7,10 +7,10 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from mtnlg_serve.engine.messages import MAX_CHOICES, Request, Sampling
+from mtnlg_serve.engine.messages import MAX_CHOICES, Request, SamplingParams
 from mtnlg_serve.errors import BadRequest
-from mtnlg_serve.frontend.input_processor import Intake
-from mtnlg_serve.frontend.output_processor import Piece
+from mtnlg_serve.frontend.input_processor import InputProcessor
+from mtnlg_serve.frontend.output_processor import OutputChunk
 from mtnlg_serve.tasks.choose import total_logprob
 from mtnlg_serve.tasks.rounds import Steps
 from mtnlg_serve.tasks.schemas import TaskReply, TaskRequest
@@ -52,14 +52,14 @@ class LikelihoodsReply(TaskReply):
     greedy: list[list[bool]]
 
 
-def tokenize(intake: Intake, asked: TokenizeRequest) -> Steps[TokenizeReply]:
+def tokenize(input_processor: InputProcessor, asked: TokenizeRequest) -> Steps[TokenizeReply]:
     yield from ()  # It needs nothing of the engine.
-    token_ids = [intake.document(text, "texts", asked.add_special) for text in asked.texts]
-    return TokenizeReply(token_ids=token_ids, start_id=intake.start_id)
+    token_ids = [input_processor.document(text, "texts", asked.add_special) for text in asked.texts]
+    return TokenizeReply(token_ids=token_ids, start_id=input_processor.start_id)
 
 
-def likelihoods(intake: Intake, asked: LikelihoodsRequest) -> Steps[LikelihoodsReply]:
-    requests = [_request(intake, question) for question in asked.questions]
+def likelihoods(input_processor: InputProcessor, asked: LikelihoodsRequest) -> Steps[LikelihoodsReply]:
+    requests = [_request(input_processor, question) for question in asked.questions]
     pieces = iter((yield requests))
     grouped = [[next(pieces) for _ in question.choices] for question in asked.questions]
     return LikelihoodsReply(
@@ -68,24 +68,24 @@ def likelihoods(intake: Intake, asked: LikelihoodsRequest) -> Steps[LikelihoodsR
     )
 
 
-def _request(intake: Intake, question: Question) -> Request:
+def _request(input_processor: InputProcessor, question: Question) -> Request:
     context, choices = question.context, question.choices
     # A choice's last token is only predicted, so it needs no place in the context.
-    if (read := len(context) + max(map(len, choices)) - 1) > intake.context:
+    if (read := len(context) + max(map(len, choices)) - 1) > input_processor.context:
         raise BadRequest(
-            f"questions: one has the model read {read} tokens, and {intake.limit}. Shorten it.", "questions"
+            f"questions: one has the model read {read} tokens, and {input_processor.limit}. Shorten it.", "questions"
         )
     for choice in choices:
-        intake.check_ids(choice, "questions")
+        input_processor.check_ids(choice, "questions")
     shared = 0  # What all choices begin with is computed once too.
     while all(len(choice) > shared + 1 and choice[shared] == choices[0][shared] for choice in choices):
         shared += 1
-    request = intake.generation(context + choices[0][:shared], Sampling(max_tokens=0), field="questions")
+    request = input_processor.generation(context + choices[0][:shared], SamplingParams(max_tokens=0), field="questions")
     endings = [choice[shared:] for choice in choices]
     return request.model_copy(
-        update={"endings": endings, "score_from": len(context), "sampling": Sampling(top_logprobs=1)}
+        update={"endings": endings, "score_from": len(context), "sampling": SamplingParams(top_logprobs=1)}
     )
 
 
-def _is_greedy(tokens: Sequence[int], piece: Piece) -> bool:
+def _is_greedy(tokens: Sequence[int], piece: OutputChunk) -> bool:
     return all(top and top[0][0] == token for token, (_, top) in zip(tokens, piece.prompt_logprobs, strict=True))

@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 
 from mtnlg_serve.engine.messages import Request
-from mtnlg_serve.frontend.input_processor import Intake
-from mtnlg_serve.frontend.output_processor import Piece
+from mtnlg_serve.frontend.input_processor import InputProcessor
+from mtnlg_serve.frontend.output_processor import OutputChunk
 from mtnlg_serve.tasks.rounds import Steps, in_rounds
 from mtnlg_serve.tasks.schemas import ChooseReply, ChooseRequest
 
@@ -15,11 +15,11 @@ _NO_QUESTION = "Answer:"
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
 
 
-def choose(intake: Intake, asked: ChooseRequest) -> Steps[ChooseReply]:
+def choose(input_processor: InputProcessor, asked: ChooseRequest) -> Steps[ChooseReply]:
     examples = "".join(f"{each.prompt}{_spaced(each.prompt, each.answer)}\n\n" for each in asked.examples)
-    requests = [_scoring(intake, examples + asked.prompt, asked.choices)]
+    requests = [_scoring(input_processor, examples + asked.prompt, asked.choices)]
     if asked.normalize == "unconditional":
-        requests.append(_scoring(intake, _NO_QUESTION, asked.choices))
+        requests.append(_scoring(input_processor, _NO_QUESTION, asked.choices))
     pieces = yield from in_rounds(requests)
     count, totals = len(asked.choices), [total_logprob(piece) for piece in pieces]
     scores = logprobs = totals[:count]
@@ -33,12 +33,12 @@ def choose(intake: Intake, asked: ChooseRequest) -> Steps[ChooseReply]:
     return ChooseReply(index=scores.index(best), probabilities=[x / sum(weights) for x in weights], logprobs=logprobs)
 
 
-def total_logprob(piece: Piece) -> float:
+def total_logprob(piece: OutputChunk) -> float:
     return sum(max(logprob, _LOWEST_LOGPROB) for logprob, _ in piece.prompt_logprobs)
 
 
-def _scoring(intake: Intake, prompt: str, choices: Sequence[str]) -> Request:
-    return intake.scoring(prompt, [_spaced(prompt, choice) for choice in choices], "prompt", plain=True)
+def _scoring(input_processor: InputProcessor, prompt: str, choices: Sequence[str]) -> Request:
+    return input_processor.scoring(prompt, [_spaced(prompt, choice) for choice in choices], "prompt", plain=True)
 
 
 def _spaced(prompt: str, choice: str) -> str:

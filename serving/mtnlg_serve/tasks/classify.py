@@ -6,7 +6,7 @@ import numpy as np
 from pydantic import Field
 
 from mtnlg_serve.errors import BadRequest
-from mtnlg_serve.frontend.input_processor import Intake
+from mtnlg_serve.frontend.input_processor import InputProcessor
 from mtnlg_serve.tasks import texts
 from mtnlg_serve.tasks.rounds import Steps
 from mtnlg_serve.tasks.schemas import ManyTexts, TaskReply, TaskRequest, Truncate
@@ -38,18 +38,24 @@ class ClassifyReply(TaskReply):
     results: list[Classification]
 
 
-def classify(intake: Intake, asked: ClassifyRequest) -> Steps[ClassifyReply]:
-    texts.check_count(intake, len(asked.texts), "texts")
+def classify(input_processor: InputProcessor, asked: ClassifyRequest) -> Steps[ClassifyReply]:
+    texts.check_count(input_processor, len(asked.texts), "texts")
     if asked.second_texts and len(asked.second_texts) != len(asked.texts):
         cause = f"there are {len(asked.second_texts)}, for {len(asked.texts)} texts. Give one for each."
         raise BadRequest(f"second_texts: {cause}", "second_texts")
-    pairs = texts.lay_out(intake, intake.context, "texts", asked.texts, asked.second_texts)
+    pairs = texts.lay_out(input_processor, input_processor.context, "texts", asked.texts, asked.second_texts)
     if not asked.truncate:
         texts.refuse_cuts(pairs, "texts")
-    labels = intake.config.labels
-    logits = (yield from texts.read(intake, "classify", pairs, "texts")).reshape(len(pairs), -1).astype(np.float64)
+    labels = input_processor.config.labels
+    logits = (
+        (yield from texts.read(input_processor, "classify", pairs, "texts")).reshape(len(pairs), -1).astype(np.float64)
+    )
     results = []
-    rows = (logits.argmax(1).tolist(), _probabilities(logits, intake.config.multi_label).tolist(), logits.tolist())
+    rows = (
+        logits.argmax(1).tolist(),
+        _probabilities(logits, input_processor.config.multi_label).tolist(),
+        logits.tolist(),
+    )
     for pair, index, shares, own in zip(pairs, *rows, strict=True):
         results.append(
             Classification(

@@ -11,7 +11,7 @@ from pydantic import Field, WithJsonSchema
 from mtnlg.config import Pooling
 from mtnlg.text.bert_inputs import Pair
 from mtnlg_serve.errors import BadRequest
-from mtnlg_serve.frontend.input_processor import Intake
+from mtnlg_serve.frontend.input_processor import InputProcessor
 from mtnlg_serve.tasks import texts
 from mtnlg_serve.tasks.rounds import Steps
 from mtnlg_serve.tasks.schemas import MOST_TEXTS, TaskReply, TaskRequest, Truncate
@@ -49,8 +49,8 @@ class EmbeddingsReply(TaskReply):
     usage: EmbeddingsUsage
 
 
-def embeddings(intake: Intake, asked: EmbeddingsRequest) -> Steps[EmbeddingsReply]:
-    pairs, found = yield from vectors(intake, asked)
+def embeddings(input_processor: InputProcessor, asked: EmbeddingsRequest) -> Steps[EmbeddingsReply]:
+    pairs, found = yield from vectors(input_processor, asked)
     as_text, tokens = asked.encoding_format == "base64", sum(len(pair.ids) for pair in pairs)
     rows = (b64encode(row.astype("<f4").tobytes()).decode() if as_text else row.tolist() for row in found)
     data = [
@@ -61,29 +61,31 @@ def embeddings(intake: Intake, asked: EmbeddingsRequest) -> Steps[EmbeddingsRepl
     return EmbeddingsReply(object="list", model=asked.model or "", data=data, usage=usage)
 
 
-def vectors(intake: Intake, asked: EmbeddingsRequest) -> Steps[tuple[list[Pair], np.ndarray]]:
+def vectors(input_processor: InputProcessor, asked: EmbeddingsRequest) -> Steps[tuple[list[Pair], np.ndarray]]:
     """What was read, and a row for each."""
-    pooling = intake.config.pooling or Pooling()
-    size = intake.config.hidden * len(pooling.modes)
+    pooling = input_processor.config.pooling or Pooling()
+    size = input_processor.config.hidden * len(pooling.modes)
     if asked.dimensions and asked.dimensions > size:
         raise BadRequest(f"dimensions: this model's embeddings have {size}. Ask for no more.", "dimensions")
-    pairs = _lay_out(intake, asked.input, min(pooling.max_tokens or intake.context, intake.context))
+    pairs = _lay_out(
+        input_processor, asked.input, min(pooling.max_tokens or input_processor.context, input_processor.context)
+    )
     if not asked.truncate:
         texts.refuse_cuts(pairs, "input")
-    found = (yield from texts.read(intake, "pool", pairs, "input")).reshape(-1, size)[:, : asked.dimensions]
+    found = (yield from texts.read(input_processor, "pool", pairs, "input")).reshape(-1, size)[:, : asked.dimensions]
     if pooling.normalize:
         found = found / np.maximum(np.linalg.norm(found, axis=1, keepdims=True), 1e-12)
     return pairs, np.ascontiguousarray(found)
 
 
-def _lay_out(intake: Intake, given: Any, limit: int) -> list[Pair]:
+def _lay_out(input_processor: InputProcessor, given: Any, limit: int) -> list[Pair]:
     def is_ids(item: Any) -> bool:
         return isinstance(item, list) and set(map(type, item)) == {int}
 
     items = given if isinstance(given, list) and given and not is_ids(given) else [given]
-    texts.check_count(intake, len(items), "input")
+    texts.check_count(input_processor, len(items), "input")
     if all(isinstance(item, str) for item in items):
-        return texts.lay_out(intake, limit, "input", items)
+        return texts.lay_out(input_processor, limit, "input", items)
     if not all(map(is_ids, items)):
         raise BadRequest(
             "input: expected a text, a list of token ids, or a list of either, and no empty list.", "input"

@@ -7,7 +7,7 @@ import math
 from pydantic import Field
 
 from mtnlg_serve.errors import BadRequest
-from mtnlg_serve.frontend.input_processor import Intake
+from mtnlg_serve.frontend.input_processor import InputProcessor
 from mtnlg_serve.tasks import texts
 from mtnlg_serve.tasks.rounds import Steps
 from mtnlg_serve.tasks.schemas import ManyTexts, TaskReply, TaskRequest
@@ -46,20 +46,23 @@ class FillMaskReply(TaskReply):
     results: list[Filling]
 
 
-def fill_mask(intake: Intake, asked: FillMaskRequest) -> Steps[FillMaskReply]:
-    texts.check_count(intake, len(asked.texts), "texts")
-    pairs, tokenizer = texts.lay_out(intake, intake.context, "texts", asked.texts), intake.tokenizer("texts")
+def fill_mask(input_processor: InputProcessor, asked: FillMaskRequest) -> Steps[FillMaskReply]:
+    texts.check_count(input_processor, len(asked.texts), "texts")
+    pairs, tokenizer = (
+        texts.lay_out(input_processor, input_processor.context, "texts", asked.texts),
+        input_processor.tokenizer("texts"),
+    )
     texts.refuse_cuts(pairs, "texts", "Shorten it.")
     if (mask_id := tokenizer.mask_id) is None:
         raise BadRequest("texts: this model's tokenizer has no mask token. Name it in tokenizer_config.json.", "texts")
-    counts, top_k = [pair.ids.count(mask_id) for pair in pairs], min(asked.top_k, intake.config.vocab)
+    counts, top_k = [pair.ids.count(mask_id) for pair in pairs], min(asked.top_k, input_processor.config.vocab)
     if 0 in counts:
         cause = f"number {counts.index(0)} has no {tokenizer.token(mask_id)}. Put one where a word is missing."
         raise BadRequest(f"texts: {cause}", "texts")
-    if intake.is_shared and sum(counts) * top_k > _MOST_CANDIDATES:
+    if input_processor.is_shared and sum(counts) * top_k > _MOST_CANDIDATES:
         cause = f"the reply would have {sum(counts) * top_k:,} candidates, and a call gets {_MOST_CANDIDATES:,}"
         raise BadRequest(f"top_k: {cause}. Lower it, or split the call.", "top_k")
-    found = iter((yield from texts.read(intake, "mask", pairs, "texts", top_k)).reshape(-1, top_k, 2).tolist())
+    found = iter((yield from texts.read(input_processor, "mask", pairs, "texts", top_k)).reshape(-1, top_k, 2).tolist())
 
     def mask(start: int, end: int) -> Mask:
         candidates = [

@@ -6,9 +6,9 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from mtnlg_serve.engine.messages import Sampling
+from mtnlg_serve.engine.messages import SamplingParams
 from mtnlg_serve.errors import BadRequest
-from mtnlg_serve.frontend.input_processor import Intake
+from mtnlg_serve.frontend.input_processor import InputProcessor
 from mtnlg_serve.tasks.choose import total_logprob
 from mtnlg_serve.tasks.prompts import Prompter
 from mtnlg_serve.tasks.rounds import Steps, in_rounds
@@ -20,38 +20,38 @@ _USUAL_TOKENS, _ANSWER_TOKENS = 256, 16
 _NUMBER = re.compile(r"[$\u20ac\u00a3]?(-?\d[\d,]*(?:\.\d+)?)")
 
 
-def reason(intake: Intake, asked: ReasonRequest) -> Steps[ReasonReply]:
+def reason(input_processor: InputProcessor, asked: ReasonRequest) -> Steps[ReasonReply]:
     if asked.choices and len(set(asked.choices)) < len(asked.choices):
         raise BadRequest("choices: two are the same, and would split their votes. Give each once.", "choices")
     shots = [
         (f"Question: {each.question}", _OPENING + "\n".join([*each.steps, f"{_CONCLUSION} {each.answer}."]))
         for each in asked.examples
     ]
-    prompter = Prompter(intake, "question", "\nAnswer:", shots)
+    prompter = Prompter(input_processor, "question", "\nAnswer:", shots)
     listed = "".join(f"\n- {choice}" for choice in asked.choices or ())
     prompt = prompter.tokens(f"Question: {asked.question}" + (listed and f"\nChoices:{listed}"), _OPENING)
-    conclusion = intake.following(f"\n{_CONCLUSION}", "question")
-    endings = [intake.following(f" {choice.strip()}", "choices") for choice in asked.choices or ()]
+    conclusion = input_processor.following(f"\n{_CONCLUSION}", "question")
+    endings = [input_processor.following(f" {choice.strip()}", "choices") for choice in asked.choices or ()]
     answer_tokens = max(map(len, endings), default=_ANSWER_TOKENS)
-    room = intake.context - len(prompt) - len(conclusion) - answer_tokens
+    room = input_processor.context - len(prompt) - len(conclusion) - answer_tokens
     if room < (asked.max_tokens or 1):
         raise prompter.no_room("question" if room < 1 else "max_tokens")
 
     stops = [_CONCLUSION, "\nQuestion:"]
-    sampling = Sampling(
+    sampling = SamplingParams(
         max_tokens=asked.max_tokens or min(room, _USUAL_TOKENS),
         temperature=asked.temperature,
         seed=asked.seed,
         n=asked.samples,
-        stop=stops if intake.is_chat_model else [*stops, "\n\n\n"],
+        stop=stops if input_processor.is_chat_model else [*stops, "\n\n\n"],
     )
-    solutions = yield [intake.generation(prompt, sampling)]
+    solutions = yield [input_processor.generation(prompt, sampling)]
     # The sampled tokens, not their text tokenized anew: they are sure to fit, and are in the prefix cache.
     prompts = (prompt + _kept(each.tokens, each.offsets, each.text) + conclusion for each in solutions)
     if asked.choices:
-        answers = yield from _held_answers(intake, prompts, asked.choices, endings)
+        answers = yield from _held_answers(input_processor, prompts, asked.choices, endings)
     else:
-        answers = yield from _free_answers(intake, prompts)
+        answers = yield from _free_answers(input_processor, prompts)
     votes = Counter(filter(None, answers)) or Counter(answers)
     winner = votes.most_common(1)[0][0]
     steps = [line.strip() for line in solutions[answers.index(winner)].text.splitlines() if line.strip()]
@@ -65,17 +65,17 @@ def _kept(tokens: list[int], offsets: list[int], text: str) -> list[int]:
 
 
 def _held_answers(
-    intake: Intake, prompts: Iterable[list[int]], choices: Sequence[str], endings: list[list[int]]
+    input_processor: InputProcessor, prompts: Iterable[list[int]], choices: Sequence[str], endings: list[list[int]]
 ) -> Steps[list[str]]:
-    pieces = yield from in_rounds(intake.scoring(prompt, endings) for prompt in prompts)
+    pieces = yield from in_rounds(input_processor.scoring(prompt, endings) for prompt in prompts)
     scores = [total_logprob(piece) / len(piece.prompt_logprobs) for piece in pieces]
     rows = (scores[start : start + len(choices)] for start in range(0, len(scores), len(choices)))
     return [choices[row.index(max(row))] for row in rows]
 
 
-def _free_answers(intake: Intake, prompts: Iterable[list[int]]) -> Steps[list[str]]:
-    sampling = Sampling(max_tokens=_ANSWER_TOKENS, temperature=0.0, stop=[". ", ".\n"])
-    pieces = yield from in_rounds(intake.generation(prompt, sampling) for prompt in prompts)
+def _free_answers(input_processor: InputProcessor, prompts: Iterable[list[int]]) -> Steps[list[str]]:
+    sampling = SamplingParams(max_tokens=_ANSWER_TOKENS, temperature=0.0, stop=[". ", ".\n"])
+    pieces = yield from in_rounds(input_processor.generation(prompt, sampling) for prompt in prompts)
     spellings: dict[str, str] = {}
     answers = [_tidy(piece.text) for piece in pieces]
     return [spellings.setdefault(_meaning(answer), answer) for answer in answers]

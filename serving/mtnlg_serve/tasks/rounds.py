@@ -6,17 +6,17 @@ from collections.abc import Generator, Iterable
 from typing import TypeVar
 
 from mtnlg_serve.engine.messages import Request
-from mtnlg_serve.frontend.output_processor import Piece
+from mtnlg_serve.frontend.output_processor import OutputChunk
 
 ROUND = 8
 
 _Result = TypeVar("_Result")
-Steps = Generator[list[Request], list[Piece], _Result]
+Steps = Generator[list[Request], list[OutputChunk], _Result]
 
 
-def in_rounds(requests: Iterable[Request]) -> Steps[list[Piece]]:
+def in_rounds(requests: Iterable[Request]) -> Steps[list[OutputChunk]]:
     """A piece for each choice of each request, in order."""
-    pieces: list[Piece] = []
+    pieces: list[OutputChunk] = []
     batch: list[Request] = []
     for request in requests:
         if batch and sum(each.choices for each in batch) + request.choices > ROUND:

@@ -29,8 +29,8 @@ def windows(
     most_characters: int | None = None,
 ) -> Iterator[Window]:
     """Windows that cover `text`, cut between sentences where possible. Neighbours share about `overlap` of one."""
-    longest = prompter.intake.context - reply_tokens
-    starts = [*prompter.intake.token_starts(text, prompter.field), len(text)]
+    longest = prompter.input_processor.context - reply_tokens
+    starts = [*prompter.input_processor.token_starts(text, prompter.field), len(text)]
     room, start = longest - len(prompt("")), 0
     while start < len(text):
         first, size = bisect_left(starts, start), room

@@ -66,7 +66,8 @@ def test_an_unused_input_and_a_bad_graph_are_errors(tmp_path):
 
 
 COMPARE = """
-from support import stand_in_tensorrt as ours, tensorrt_bindings as real
+import tensorrt_bindings as real
+from support import stand_in_tensorrt as ours
 ours.IExecutionContext.execute_async_v2 = lambda self, bindings: None
 ours.IExecutionContext.set_aux_streams = lambda self, streams, count: None
 print(real.__version__.split(".")[0], *ours.differences(real), sep="\\n")

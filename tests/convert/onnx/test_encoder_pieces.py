@@ -22,7 +22,7 @@ def test_any_layout_gives_transformers_states_for_texts_of_unequal_lengths(berts
     convert(folder, tmp_path / "out", to="tensorrt", tp=tp, pp=pp)
     ranks, rows = Ranks(tmp_path / "out"), [0, 37, 38, 64]
     torch.testing.assert_close(ranks.states(), expected, atol=1e-4, rtol=0)
-    torch.testing.assert_close(ranks.states(READING._replace(rows=rows)), expected[rows], atol=1e-4, rtol=0)
+    torch.testing.assert_close(ranks.states(READING._replace(output_indices=rows)), expected[rows], atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(

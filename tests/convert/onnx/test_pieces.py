@@ -13,7 +13,7 @@ import torch
 from mtnlg.errors import MtnlgError
 from mtnlg.loader import find_model
 from mtnlg.model.attention import CausalBatch
-from mtnlg.model.linear import Parts
+from mtnlg.model.linear import ModelContext
 from mtnlg.model.transformer import Model
 from mtnlg.onnx.manifest import Conversion
 from mtnlg.utils.files import staging_folder
@@ -56,7 +56,7 @@ def test_parallel_residuals_and_partly_rotary_heads_are_the_model_definition(ids
 def test_quantized_pieces_hold_the_whole_matrices_rounding(saved, ids, tmp_path, name, tp, quantize):
     convert(saved(name)[0], tmp_path / "out", to="tensorrt", tp=tp, pp=2, quantize=quantize)
     source = find_model(tmp_path / "out")
-    model = Model(Parts(source.config)).load(source.weights()).requires_grad_(False)
+    model = Model(ModelContext(source.config)).load(source.weights()).requires_grad_(False)
     for key, layer in model.named_modules():
         if key.endswith(("qkv", "attention_output", "mlp_up", "mlp_down")):
             chunks = list(QuantizedShard(source.weights(), f"{key}.weight", 1, 0, quantize).chunks())

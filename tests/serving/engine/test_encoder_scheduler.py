@@ -2,15 +2,15 @@
 
 import random
 
-from mtnlg_serve.engine.encoder.scheduler import Turns
-from mtnlg_serve.engine.messages import Request, Sampling, Texts
+from mtnlg_serve.engine.encoder.scheduler import EncoderScheduler
+from mtnlg_serve.engine.messages import Request, SamplingParams, Texts
 
 
 def request(number, lengths):
     """Each token is its text's place in the request."""
     prompt = [place for place, length in enumerate(lengths) for _ in range(length)]
     texts = Texts(head="pool", lengths=lengths, boundaries=lengths)
-    return Request(id=number, prompt=prompt, sampling=Sampling(), max_tokens=0, seed=0, texts=texts)
+    return Request(id=number, prompt=prompt, sampling=SamplingParams(), max_tokens=0, seed=0, texts=texts)
 
 
 def owners(batch):
@@ -18,7 +18,7 @@ def owners(batch):
 
 
 def test_a_small_request_waits_one_step_for_a_big_one_and_a_long_text_is_not_starved():
-    turns = Turns(step_tokens=10, most_running=8)
+    turns = EncoderScheduler(step_tokens=10, most_running=8)
     turns.add(request(0, [2] * 1000))
     assert owners(turns.plan()) == [0] * 5
     turns.add(request(1, [4]))
@@ -27,7 +27,7 @@ def test_a_small_request_waits_one_step_for_a_big_one_and_a_long_text_is_not_sta
 
 
 def test_under_random_arrivals_and_cancellations_each_text_is_read_once_in_order_and_within_the_limits():
-    generator, turns = random.Random(0), Turns(step_tokens=12, most_running=3)
+    generator, turns = random.Random(0), EncoderScheduler(step_tokens=12, most_running=3)
     waiting, finished = {}, 0
     for number in range(2000):
         if number < 1500 and generator.random() < 0.5:

@@ -7,7 +7,7 @@ import pytest
 
 from mtnlg.errors import MtnlgError
 from mtnlg_serve import LLM
-from mtnlg_serve.engine.messages import Sampling
+from mtnlg_serve.engine.messages import SamplingParams
 from support.chat_models import POINT, TOOLS, json_schema, save_chat_model, user
 
 ASKED = {"response_format": json_schema(POINT), "n": 6, "seed": 5, "max_tokens": 600}
@@ -60,8 +60,10 @@ def test_the_torch_back_end_is_held_too(folder):
 
 
 def test_a_free_request_is_unchanged_beside_a_held_one(llm):
-    sampling = Sampling(max_tokens=30, seed=1, ignore_eos=True)
-    requests = [llm._intake.generation("The", sampling, grammar=grammar) for grammar in (None, "start: /[0-9]+/")]
+    sampling = SamplingParams(max_tokens=30, seed=1, ignore_eos=True)
+    requests = [
+        llm._input_processor.generation("The", sampling, grammar=grammar) for grammar in (None, "start: /[0-9]+/")
+    ]
     free, held = llm._run(requests)
     assert free.tokens == llm.generate("The", max_tokens=30, seed=1, ignore_eos=True)[0].token_ids
     assert held.text.isdigit()
@@ -70,7 +72,7 @@ def test_a_free_request_is_unchanged_beside_a_held_one(llm):
 def test_a_grammar_that_fails_part_way_fails_only_its_request(llm):
     endless = 'start: "a" never\nnever: never "b"'
     with pytest.raises(MtnlgError, match="part-way"):
-        llm._run([llm._intake.generation("The", Sampling(), grammar=endless)])
+        llm._run([llm._input_processor.generation("The", SamplingParams(), grammar=endless)])
     assert llm.chat(user("Hi"), max_tokens=3, ignore_eos=True)[0].finish_reason == "length"
 
 

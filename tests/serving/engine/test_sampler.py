@@ -8,12 +8,12 @@ import pytest
 import torch
 import transformers
 
-from mtnlg.parallel.groups import Alone
-from mtnlg.parallel.layout import share
-from mtnlg_serve.backends.base import Best, Cut, Draw, Mass
+from mtnlg.parallel.groups import SingleRankGroup
+from mtnlg.parallel.layout import split_range
+from mtnlg_serve.backends.base import MassQuery, MassResult, SampleQuery, SampleResult
 from mtnlg_serve.backends.reference.logits import TorchLogits, gumbel_noise
 from mtnlg_serve.engine.sampling.sampler import Pick, logprobs, sample
-from mtnlg_serve.engine.sampling.sharded_logits import WholeLogits
+from mtnlg_serve.engine.sampling.sharded_logits import ShardedLogits
 from mtnlg_serve.engine.sequence import Sequence
 from support.fake_backend import VOCAB, hashed_logits, make_engine, make_request, run
 
@@ -21,10 +21,10 @@ ROW = torch.tensor(hashed_logits([1]) / 2, dtype=torch.float32)
 
 
 def whole(values, group=None):
-    group = group or Alone()
-    ids = share(VOCAB, group.size, group.rank)
+    group = group or SingleRankGroup()
+    ids = split_range(VOCAB, group.size, group.rank)
     mine = TorchLogits(values[:, ids.start : ids.stop].clone(), ids)
-    return WholeLogits(SimpleNamespace(group=group, ids=ids), mine)
+    return ShardedLogits(SimpleNamespace(group=group, ids=ids), mine)
 
 
 def picks(count, prompt=(2, 5), **options):
@@ -122,5 +122,5 @@ def test_the_noise_is_the_one_that_the_interface_defines():
 
 def test_a_slice_with_nothing_to_offer_says_so():
     logits = TorchLogits(torch.tensor([[1.0, 2.0], [-math.inf, -math.inf]]), range(7, 9))
-    assert logits.best([Draw(0, 1.0, 3, 2.0)]) == [Best(-math.inf, -math.inf, -1)]
-    assert logits.mass([Cut(1, 1.0, 0.0)]) == [Mass(-math.inf, 0.0, 0.0, 0)]
+    assert logits.best([SampleQuery(0, 1.0, 3, 2.0)]) == [SampleResult(-math.inf, -math.inf, -1)]
+    assert logits.mass([MassQuery(1, 1.0, 0.0)]) == [MassResult(-math.inf, 0.0, 0.0, 0)]

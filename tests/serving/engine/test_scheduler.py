@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mtnlg_serve.engine.block_manager import Pages
+from mtnlg_serve.engine.block_manager import BlockManager
 from support.fake_backend import FakeBackend, hashed_logits, make_engine, make_request, run
 from support.workloads import TEXT, generations, scorings
 
@@ -16,13 +16,13 @@ def log_softmax(context):
 @settings(max_examples=60)
 @given(
     requests=st.lists(generations | scorings, min_size=1, max_size=6),
-    pages=st.sampled_from([5, 7, 40]),
+    num_blocks=st.sampled_from([5, 7, 40]),
     step_tokens=st.sampled_from([2, 7, 16, 100]),
     max_sequences=st.sampled_from([1, 2, 16]),
     prefix_cache=st.booleans(),
 )
-def test_every_request_gets_what_it_gets_alone(requests, pages, step_tokens, max_sequences, prefix_cache):
-    engine = make_engine(pages, step_tokens, max_sequences, prefix_cache)
+def test_every_request_gets_what_it_gets_alone(requests, num_blocks, step_tokens, max_sequences, prefix_cache):
+    engine = make_engine(num_blocks, step_tokens, max_sequences, prefix_cache)
     together = run(engine, requests)
     alone = {}
     for request in requests:
@@ -30,7 +30,7 @@ def test_every_request_gets_what_it_gets_alone(requests, pages, step_tokens, max
     assert together == alone
     assert len(together) == sum(request.choices for request in requests)
     assert all(len(result["finish"]) == 1 for result in together.values())
-    assert all(len(step.tokens) <= step_tokens and len(step.spans) <= max_sequences for step in engine.backend.steps)
+    assert all(len(step.tokens) <= step_tokens and len(step.seqs) <= max_sequences for step in engine.backend.steps)
 
 
 def test_tokens_and_logprobs_are_the_models():
@@ -44,7 +44,7 @@ def test_tokens_and_logprobs_are_the_models():
 
 def test_preemption_changes_no_reply():
     requests = [make_request(TEXT[start : start + 5], max_tokens=60, seed=start, logprobs=True) for start in range(6)]
-    cramped = make_engine(pages=8)
+    cramped = make_engine(num_blocks=8)
     assert run(cramped, requests) == run(make_engine(), requests)
     assert cramped.scheduler.preemptions > 0
 
@@ -52,7 +52,7 @@ def test_preemption_changes_no_reply():
 def test_a_long_prompt_does_not_stall_a_stream():
     engine = make_engine(step_tokens=16)
     run(engine, [make_request([1], max_tokens=30), make_request(TEXT[:200], max_tokens=1)])
-    assert [step.spans[0].start for step in engine.backend.steps] == list(range(30))
+    assert [step.seqs[0].start for step in engine.backend.steps] == list(range(30))
 
 
 def test_a_shared_prefix_is_computed_once_even_within_a_step():
@@ -64,7 +64,7 @@ def test_a_shared_prefix_is_computed_once_even_within_a_step():
 
 
 def test_eviction_takes_the_end_of_the_oldest_prefix():
-    engine = make_engine(pages=6)
+    engine = make_engine(num_blocks=6)
     run(engine, [make_request(TEXT[:65], max_tokens=1)])
     run(engine, [make_request(TEXT[100:133], max_tokens=1)])
     before = engine.backend.tokens_computed
@@ -101,7 +101,7 @@ def test_scoring_computes_the_context_once_and_scores_only_the_endings():
 def test_scoring_a_long_prompt_bounds_the_rows_of_a_step():
     engine = make_engine()
     run(engine, [make_request(TEXT, max_tokens=0, prompt_logprobs=True)])
-    assert [len(step.rows) for step in engine.backend.steps] == [128, 128, 43]
+    assert [len(step.logits_indices) for step in engine.backend.steps] == [128, 128, 43]
 
 
 @pytest.mark.parametrize("steps", [0, 1, 4])
@@ -141,8 +141,8 @@ def test_freed_pages_are_reused_before_untouched_ones():
 
 
 def test_the_audit_finds_a_leaked_page():
-    pages = Pages(4)
-    held = [pages.allocate(), pages.allocate()]
-    pages.audit(held)
+    num_blocks = BlockManager(4)
+    held = [num_blocks.allocate(), num_blocks.allocate()]
+    num_blocks.audit(held)
     with pytest.raises(RuntimeError, match="reference counts"):
-        pages.audit(held[:1])
+        num_blocks.audit(held[:1])

@@ -3,7 +3,7 @@
 import pytest
 
 from mtnlg.config import ModelConfig
-from mtnlg.parallel.groups import Alone
+from mtnlg.parallel.groups import SingleRankGroup
 from mtnlg_serve.engine.spec_decode.draft_model import ModelDrafter
 from mtnlg_serve.engine.spec_decode.speculator import Speculator
 from support.fake_backend import VOCAB, FakeBackend, hashed_logits, looping_logits, make_engine, make_request, run
@@ -19,16 +19,16 @@ def compute_bound(step):
     return float(len(step.tokens))
 
 
-def race(requests, model, seconds=memory_bound, draft_model=None, pages=200, step_tokens=64):
+def race(requests, model, seconds=memory_bound, draft_model=None, num_blocks=200, step_tokens=64):
     """The simulated time with speculation over that without. The replies must be the same."""
-    plain, target = FakeBackend(200, model, seconds), FakeBackend(pages, model, seconds)
-    draft = FakeBackend(pages, draft_model, lambda step: 0.1 * seconds(step))
+    plain, target = FakeBackend(200, model, seconds), FakeBackend(num_blocks, model, seconds)
+    draft = FakeBackend(num_blocks, draft_model, lambda step: 0.1 * seconds(step))
     drafter = draft_model and ModelDrafter(draft, DRAFT_CONFIG, VOCAB, step_tokens)
-    speculator = Speculator(Alone(), drafter, clock=lambda: target.elapsed + draft.elapsed)
+    speculator = Speculator(SingleRankGroup(), drafter, clock=lambda: target.elapsed + draft.elapsed)
     expected = run(make_engine(200, step_tokens, backend=plain), requests)
-    assert run(make_engine(pages, step_tokens, speculator=speculator, backend=target), requests) == expected
+    assert run(make_engine(num_blocks, step_tokens, speculator=speculator, backend=target), requests) == expected
     assert all(len(step.tokens) <= step_tokens for step in target.steps + draft.steps)
-    assert any(span.length > 1 for step in target.steps[2:] for span in step.spans), "nothing was ever guessed"
+    assert any(seq.length > 1 for step in target.steps[2:] for seq in step.seqs), "nothing was ever guessed"
     return (target.elapsed + draft.elapsed) / plain.elapsed
 
 
@@ -61,11 +61,11 @@ def test_speculation_stops_where_checking_costs_as_much_as_generating():
 
 @pytest.mark.parametrize("draft_model", [None, looping_logits])
 @pytest.mark.parametrize(("pages", "step_tokens"), [(200, 64), (9, 12)])
-def test_no_option_changes_a_reply(draft_model, pages, step_tokens):
+def test_no_option_changes_a_reply(draft_model, num_blocks, step_tokens):
     common = {"logprobs": True, "top_logprobs": 2, "max_tokens": 90}
     requests = [
         make_request([0, 1, 2, 3, 4] * 7, temperature=0.6, n=2, seed=1, top_p=0.9, **common),
         make_request([0, 1, 2, 3, 4] * 4, temperature=0, frequency_penalty=0.1, repetition_penalty=1.1, **common),
         make_request([3], temperature=0.7, stop_ids=[11, 12, 13], prompt_logprobs=True, **common),
     ]
-    race(requests, looping_logits, draft_model=draft_model, pages=pages, step_tokens=step_tokens)
+    race(requests, looping_logits, draft_model=draft_model, num_blocks=num_blocks, step_tokens=step_tokens)

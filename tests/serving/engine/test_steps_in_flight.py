@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mtnlg_serve.engine.overlap_engine import OverlappingEngine
-from mtnlg_serve.engine.pipeline_engine import StageEngine
-from mtnlg_serve.engine.scheduler import Limits
+from mtnlg_serve.engine.pipeline_engine import PipelineEngine
+from mtnlg_serve.engine.scheduler import SchedulerConfig
 from support.fake_backend import FakeBackend, hashed_logits, make_engine, make_request, run
 from support.workloads import TEXT, generations, prompts, scorings
 
@@ -25,9 +25,13 @@ plain_generations = st.builds(
     n=st.integers(1, 3),
 )
 cramped_limits = st.builds(
-    Limits, st.sampled_from([5, 7, 40]), st.sampled_from([2, 7, 100]), st.sampled_from([1, 3, 16]), st.booleans()
+    SchedulerConfig,
+    st.sampled_from([5, 7, 40]),
+    st.sampled_from([2, 7, 100]),
+    st.sampled_from([1, 3, 16]),
+    st.booleans(),
 )
-ROOMY = Limits(pages=64, step_tokens=512, max_sequences=64, prefix_cache=True)
+ROOMY = SchedulerConfig(num_blocks=64, step_tokens=512, max_sequences=64, prefix_cache=True)
 
 
 class QueuePipe:
@@ -66,7 +70,7 @@ def run_stages(stages, limits, requests, cancel_at=None):
     queues = {(way, stage): queue.SimpleQueue() for way in ("on", "back") for stage in range(stages)}
     events = [[] for _ in range(stages)]
     pipes = [QueuePipe(stage, stages, queues, events[stage]) for stage in range(stages)]
-    engines = [StageEngine(FakeBackend(limits.pages), limits, pipe) for pipe in pipes]
+    engines = [PipelineEngine(FakeBackend(limits.num_blocks), limits, pipe) for pipe in pipes]
     with ThreadPoolExecutor(stages) as threads:
         results = list(threads.map(lambda engine: run_and_cancel(engine, requests, cancel_at), engines))
     assert all(each == results[0] for each in results)
@@ -83,14 +87,14 @@ def run_stages(stages, limits, requests, cancel_at=None):
 def test_steps_in_flight_change_no_result(requests, limits, stages, cancel_at):
     expected = run_and_cancel(make_engine(), requests, cancel_at)
     assert run_stages(stages, limits, requests, cancel_at)[0] == expected
-    assert run_and_cancel(OverlappingEngine(FakeBackend(limits.pages), limits), requests, cancel_at) == expected
+    assert run_and_cancel(OverlappingEngine(FakeBackend(limits.num_blocks), limits), requests, cancel_at) == expected
 
 
 def test_preemption_waits_for_the_steps_in_flight():
     requests = [make_request(TEXT[start : start + 5], max_tokens=60, seed=start) for start in range(6)]
-    expected, limits = run_and_cancel(make_engine(), requests), Limits(8, 512, 64, True)
+    expected, limits = run_and_cancel(make_engine(), requests), SchedulerConfig(8, 512, 64, True)
     results, first_stage, _ = run_stages(3, limits, requests)
-    overlapping = OverlappingEngine(FakeBackend(limits.pages), limits)
+    overlapping = OverlappingEngine(FakeBackend(limits.num_blocks), limits)
     assert results == run_and_cancel(overlapping, requests) == expected
     assert first_stage.scheduler.preemptions > 0 < overlapping.scheduler.preemptions
 
@@ -102,12 +106,12 @@ def in_flight_at_each_start(events):
 
 def test_streams_divide_evenly_into_a_batch_for_each_stage():
     _, engine, events = run_stages(3, ROOMY, [make_request([token], max_tokens=21) for token in range(12)])
-    assert collections.Counter(len(step.spans) for step in engine.backend.steps) == {12: 1, 4: 60}
+    assert collections.Counter(len(step.seqs) for step in engine.backend.steps) == {12: 1, 4: 60}
     assert in_flight_at_each_start(events) == [1, 1, 2, *[3] * 58]
 
 
 def test_the_chunks_of_one_prompt_fill_the_pipeline():
-    _, _, events = run_stages(3, Limits(64, 20, 4, True), [make_request(TEXT[:100], max_tokens=1)])
+    _, _, events = run_stages(3, SchedulerConfig(64, 20, 4, True), [make_request(TEXT[:100], max_tokens=1)])
     assert in_flight_at_each_start(events) == [1, 2, 3, 3, 3]
 
 
@@ -116,14 +120,14 @@ def test_the_chunks_of_one_prompt_fill_the_pipeline():
     [({}, 9), ({"top_p": 0.5}, 0), ({"frequency_penalty": 1.0}, 0), ({"logprobs": True}, 0)],
 )
 def test_tokens_stay_on_the_device_unless_a_request_needs_the_host(options, carried):
-    engine = OverlappingEngine(FakeBackend(ROOMY.pages), ROOMY)
+    engine = OverlappingEngine(FakeBackend(ROOMY.num_blocks), ROOMY)
     run(engine, [make_request([1], max_tokens=10), make_request([2], max_tokens=10, **options)])
-    assert (len(engine.backend.steps), sum(bool(step.carried) for step in engine.backend.steps)) == (10, carried)
+    assert (len(engine.backend.steps), sum(bool(step.pending_tokens) for step in engine.backend.steps)) == (10, carried)
 
 
 @pytest.mark.parametrize("fault", [np.nan, np.inf])
 def test_logits_that_are_not_finite_end_only_their_own_request_under_overlap(fault):
-    backend = FakeBackend(ROOMY.pages, lambda context: hashed_logits(context) * (fault if context[0] == 7 else 1))
+    backend = FakeBackend(ROOMY.num_blocks, lambda context: hashed_logits(context) * (fault if context[0] == 7 else 1))
     requests = [make_request([7]), make_request([8])]
     results = run(OverlappingEngine(backend, ROOMY), requests)
     assert [results[request.id, 0]["finish"] for request in requests] == [["error"], ["length"]]

@@ -9,7 +9,7 @@ import pytest
 
 from mtnlg.errors import MtnlgError
 from mtnlg_serve import LLM
-from mtnlg_serve.executor.cpu_topology import Site
+from mtnlg_serve.executor.cpu_topology import HostInfo
 from mtnlg_serve.executor.deployment import plan_deployment
 from mtnlg_serve.settings import read_settings
 from support import tiny
@@ -112,4 +112,4 @@ def test_hosts_with_different_weights_refuse_to_serve(gpt2, tmp_path):
 )
 def test_a_layout_that_the_hosts_cannot_hold_is_refused(gpt2, options, words):
     with pytest.raises(MtnlgError, match=words):
-        plan_deployment(gpt2.folder, read_settings(**options), Site(host=0, hosts=2))
+        plan_deployment(gpt2.folder, read_settings(**options), HostInfo(host=0, hosts=2))

@@ -9,8 +9,8 @@ import transformers
 from mtnlg.loader import find_model
 from mtnlg.text.tokenizer import Tokenizer
 from mtnlg_serve.errors import BadRequest
-from mtnlg_serve.frontend.detokenizer import Spellings
-from mtnlg_serve.frontend.input_processor import Intake
+from mtnlg_serve.frontend.detokenizer import TokenBytes
+from mtnlg_serve.frontend.input_processor import InputProcessor
 from mtnlg_serve.frontend.openai.chat import Chat
 from support import tiny
 from support.chat_models import CHATML, TOOLS, user
@@ -60,8 +60,8 @@ def save_tokenizer(folder, template, spaces=False):
 
 
 def prompt(config, tokenizer, messages, **body):
-    chat = Chat({"messages": messages, **body}, "tiny", Spellings(tokenizer))
-    return chat.requests(Intake(config, tokenizer, 4096))[0].prompt
+    chat = Chat({"messages": messages, **body}, "tiny", TokenBytes(tokenizer))
+    return chat.requests(InputProcessor(config, tokenizer, 4096))[0].prompt
 
 
 def expected(folder, messages, **options):

@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mtnlg_serve.engine.messages import Update
-from mtnlg_serve.frontend.detokenizer import Spellings, TextStream
-from mtnlg_serve.frontend.output_processor import Transcript, join_pieces
+from mtnlg_serve.engine.messages import EngineOutput
+from mtnlg_serve.frontend.detokenizer import IncrementalDetokenizer, TokenBytes
+from mtnlg_serve.frontend.output_processor import OutputProcessor, join_pieces
 from support import tiny
 from support.fake_backend import make_request
 
@@ -12,9 +12,11 @@ from support.fake_backend import make_request
 def pieces_of(tokens, chunk=1, **options):
     """What a client gets if the engine produces `tokens`, `chunk` at a time."""
     request = make_request([0], **options)
-    transcript = Transcript([request], Spellings(tiny.tokenizer()))
+    transcript = OutputProcessor([request], TokenBytes(tiny.tokenizer()))
     updates = [
-        Update(request.id, 0, tokens[start : start + chunk], [], [], None if start + chunk < len(tokens) else "length")
+        EngineOutput(
+            request.id, 0, tokens[start : start + chunk], [], [], None if start + chunk < len(tokens) else "length"
+        )
         for start in range(0, len(tokens), chunk)
     ]
     return [piece for update in updates if (piece := transcript.read(update))]
@@ -36,7 +38,7 @@ def test_stop_strings_are_matched_as_text_and_never_leak(stop, text, reason):
 
 
 def test_only_a_possible_start_of_a_stop_string_is_held_back():
-    stream = TextStream(["aab"])
+    stream = IncrementalDetokenizer(["aab"])
     assert [stream.add(data) for data in (b"xa", b"a", b"a", b"c", b"aa", b"bz")] == ["x", "", "a", "aac", "", ""]
     assert stream.stopped
 
@@ -45,12 +47,12 @@ def test_offsets_count_characters_also_after_a_broken_one():
     tokens = [*tiny.tokenizer().encode("é")[:1], *tiny.tokenizer().encode("xéy")]
     (whole,) = join_pieces(pieces_of(tokens))
     assert (whole.text, whole.offsets) == ("\ufffdxéy", [0, 1, 2, 2, 3])
-    assert Spellings(tiny.tokenizer()).offsets(tokens, whole.text) == whole.offsets
+    assert TokenBytes(tiny.tokenizer()).offsets(tokens, whole.text) == whole.offsets
 
 
 def test_a_token_that_the_tokenizer_added_takes_no_room_in_the_prompt():
     tokens = [tiny.tokenizer().eos_id, *tiny.tokenizer().encode("QZ")]
-    assert Spellings(tiny.tokenizer()).offsets(tokens, "QZ") == [0, 0, 1]
+    assert TokenBytes(tiny.tokenizer()).offsets(tokens, "QZ") == [0, 0, 1]
 
 
 @settings(max_examples=150)

@@ -125,7 +125,7 @@ def test_one_step_can_serve_every_head(llm):
         ("answer", {"context": "a b", "question": "c"}),
         ("embeddings", {"input": ["a b", "c"]}),
     ]
-    requests = [next(TASKS[name].run(llm._intake, TASKS[name].read(body)))[0] for name, body in bodies]
+    requests = [next(TASKS[name].run(llm._input_processor, TASKS[name].read(body)))[0] for name, body in bodies]
     assert sum(len(request.prompt) for request in requests) < CONTEXT
     for request, piece in zip(requests, llm._run(requests), strict=True):
         together, alone = (np.frombuffer(b64decode(x.values), np.float32) for x in (piece, *llm._run([request])))

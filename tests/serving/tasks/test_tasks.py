@@ -78,7 +78,7 @@ def test_no_kind_of_space_is_an_extractive_answer(llm):
 @settings(max_examples=40)
 @given(passages, st.sampled_from([0.0, 0.2]))
 def test_windows_fit_and_cover_the_text(llm, passage, overlap):
-    prompter = Prompter(llm._intake, "text", "\nAnswer:", [])
+    prompter = Prompter(llm._input_processor, "text", "\nAnswer:", [])
     cut = list(windows(prompter, passage, prompter.tokens, llm.context - 50, overlap, "text"))
     assert all(len(each.prompt) <= 50 and passage.startswith(each.text, each.start) for each in cut)
     covered = {each.start + place for each in cut for place in range(len(each.text))}

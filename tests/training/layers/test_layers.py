@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from mtnlg.config import ModelConfig
 from mtnlg.loader import find_model
-from mtnlg.model.linear import Parts
+from mtnlg.model.linear import ModelContext
 from mtnlg.model.transformer import Model
 from mtnlg.native.builds import library_path
 from mtnlg.native.variants import VARIANTS
@@ -18,8 +18,8 @@ from mtnlg.weights.base import InitialWeights
 from mtnlg_train.config.recipe import Recipe
 from mtnlg_train.layers import attention, fused_cross_entropy, matmul, native
 from mtnlg_train.layers.dropout import PlainBatch, PlainDropout
-from mtnlg_train.layers.microbatch import UNSCORED, Sequences
-from mtnlg_train.layers.model_chunk import Chunk
+from mtnlg_train.layers.microbatch import UNSCORED, DecoderMicroBatch
+from mtnlg_train.layers.model_chunk import ModelChunk
 from support import tiny
 
 SIZES = {"layers": 2, "hidden": 48, "heads": 4, "context": 70, "vocab": 101, "init_std": 0.2}
@@ -45,11 +45,11 @@ def samples(vocab=101, keys=(5, 6, 7)):
     tokens = torch.randint(vocab, (3, 71), generator=generator)
     targets = tokens[:, 1:].masked_fill(torch.rand(3, 70, generator=generator) < 0.2, UNSCORED)
     documents = torch.stack([(torch.arange(70) >= cut).long() for cut in (20, 55, 70)])
-    return Sequences(tokens[:, :-1].clone(), targets, documents, torch.tensor(keys))
+    return DecoderMicroBatch(tokens[:, :-1].clone(), targets, documents, torch.tensor(keys))
 
 
 def chunk_of(config, settings, weights=None, dtype=torch.float32, **stage):
-    chunk = Chunk(Parts(config, dtype=dtype), stage_of(config, **stage), settings)
+    chunk = ModelChunk(ModelContext(config, dtype=dtype), stage_of(config, **stage), settings)
     chunk.model.load(weights or InitialWeights(config, 3))
     return chunk
 
@@ -106,15 +106,15 @@ def test_attention_and_its_gradients_match_torch(kernels, length, heads, kv_head
     places = torch.arange(length)
     first = torch.stack([places * 0, (places - 40).clamp(min=0), places // 50 * 50]).int()
     fused = torch.randn(3 * length, heads + 2 * kv_heads, size, requires_grad=True)
-    exact, slope = fused.detach().double().requires_grad_(), torch.randn(3 * length, heads, size)
+    exact, grad = fused.detach().double().requires_grad_(), torch.randn(3 * length, heads, size)
     ours = attention._NativeAttention.apply(*fused.split([heads, kv_heads, kv_heads], 1), first, 0.4, kernels)
     mask = ((places >= first[:, :, None]) & (places <= places[:, None]))[:, None]
     parts = exact.unflatten(0, (3, length)).transpose(1, 2).split([heads, kv_heads, kv_heads], 1)
     theirs = (
         functional.scaled_dot_product_attention(*parts, mask, scale=0.4, enable_gqa=True).transpose(1, 2).flatten(0, 1)
     )
-    ours.backward(slope)
-    theirs.backward(slope.double())
+    ours.backward(grad)
+    theirs.backward(grad.double())
     assert difference(ours, theirs) < 2e-6
     assert difference(fused.grad, exact.grad) < 4e-6
 
@@ -122,13 +122,13 @@ def test_attention_and_its_gradients_match_torch(kernels, length, heads, kv_head
 @pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 1e-6), (torch.bfloat16, 4e-3)])
 def test_elementwise_passes_match_torch(kernels, dtype, limit):
     torch.manual_seed(1)
-    inputs, slope = (torch.randn(41, 1003) * 3).to(dtype), torch.randn(41, 1003).to(dtype)
+    inputs, grad = (torch.randn(41, 1003) * 3).to(dtype), torch.randn(41, 1003).to(dtype)
     inputs[0, :2] = torch.tensor([300, -300])
     exact = inputs.double().requires_grad_()
     activated = functional.gelu(exact, approximate="tanh")
-    activated.backward(slope.double())
+    activated.backward(grad.double())
     assert difference(kernels.gelu_tanh(inputs), activated) < limit
-    assert difference(kernels.gelu_tanh(inputs, slope), exact.grad) < limit
+    assert difference(kernels.gelu_tanh(inputs, grad), exact.grad) < limit
     weights = (exact - exact.amax(1, keepdim=True)).exp()
     assert difference(kernels.exponentiate(inputs, inputs.amax(1).float()), weights.sum(1)) < 1e-6
     assert difference(inputs, weights) < limit
@@ -148,7 +148,7 @@ def test_gradients_match_plain_torch(family, recompute, noise, way, monkeypatch)
             monkeypatch.setattr(module, name, lambda: None)
     chunk, plain = (
         chunk_of(config, settings),
-        Model(Parts(config, kernels=PlainDropout())).load(InitialWeights(config, 3)),
+        Model(ModelContext(config, ops=PlainDropout())).load(InitialWeights(config, 3)),
     )
     if way == "main_grad":
         for parameter in chunk.parameters():

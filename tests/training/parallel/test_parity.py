@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from mtnlg.checkpoint.reader import Checkpoint
 from mtnlg.checkpoint.runs import step_folder
-from mtnlg.parallel.sharding import stored_entries
+from mtnlg.parallel.sharding import stored_params
 from mtnlg.weights.base import InitialWeights
 
 
@@ -106,7 +106,7 @@ def test_random_weights_do_not_depend_on_the_layout(shop, tmp_path):
     whole = InitialWeights(checkpoint.config, seed=1)
     assert checkpoint.config.vocab == 280
     assert run.column("loss") == pytest.approx([math.log(280)], abs=0.1)
-    assert all(torch.equal(checkpoint.read(e.name), whole.read(e.name)) for e in stored_entries(checkpoint.config))
+    assert all(torch.equal(checkpoint.read(e.name), whole.read(e.name)) for e in stored_params(checkpoint.config))
 
 
 def test_loss_is_one_division_by_all_scored_tokens(shop, tmp_path):
@@ -118,7 +118,7 @@ from dataclasses import replace
 train = Trainer.train
 def masked(self, sequences, lr):
     targets = sequences.targets.clone()
-    for row, scored in zip(targets, [0, 1, 2, 12][self.grid.dp_rank :: 2]):
+    for row, scored in zip(targets, [0, 1, 2, 12][self.groups.dp_rank :: 2]):
         row[scored:] = UNSCORED
     return train(self, replace(sequences, targets=targets), lr=lr)
 Trainer.train = masked

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from mtnlg.parallel.layout import balanced_stages, block_cost, chunks_of, stage_of
+from mtnlg.parallel.layout import balanced_stages, chunks_of, layer_cost, stage_of
 from mtnlg.presets import PRESETS
 from mtnlg_train.config.validation import combination_mistakes
 from mtnlg_train.parallel.replicated_grads import require_equal_copies
-from mtnlg_train.run.loss_scaler import Counters
+from mtnlg_train.run.loss_scaler import LossScalerState
 
 TOLERANCES = {"fp32": 1e-5, "bf16": 2e-2, "fp16": 2e-3}
 CASES = [
@@ -78,11 +78,11 @@ def test_evaluation_takes_other_shapes_and_fewer_samples_than_ranks(shop, probed
 
 
 def test_the_loss_scale_doubles_after_a_thousand_updates_in_a_row():
-    counters = Counters(updates=5, loss_scale=8, updates_at_scale=999).after_skip()
+    counters = LossScalerState(updates=5, loss_scale=8, updates_at_scale=999).after_skip()
     for _ in range(999):
         counters = counters.after_update()
     assert (counters.updates, counters.loss_scale, counters.after_update().loss_scale) == (1004, 4, 8)
-    assert Counters(loss_scale=1.5).after_skip().loss_scale == 1
+    assert LossScalerState(loss_scale=1.5).after_skip().loss_scale == 1
 
 
 @pytest.mark.parametrize("forward_only", [False, True])
@@ -115,17 +115,17 @@ def test_every_order_finishes_even_if_each_transfer_blocks(forward_only):
 def test_stages_cover_the_layers_and_never_load_a_rank_more_than_the_even_split():
     def cost(config, stages):
         return sum(
-            len(stage.blocks) * block_cost(config) + stage.last * config.vocab * config.hidden for stage in stages
+            len(stage.layers) * layer_cost(config) + stage.last * config.vocab * config.hidden for stage in stages
         )
 
     for config, pp, interleave in itertools.product(PRESETS.values(), (1, 2, 3, 4, 6), (1, 2)):
         stages = balanced_stages(config, pp, interleave)
-        assert [layer for stage in stages for layer in stage.blocks] == list(range(config.layers))
-        assert all(stage.blocks for stage in stages[:-1])
+        assert [layer for stage in stages for layer in stage.layers] == list(range(config.layers))
+        assert all(stage.layers for stage in stages[:-1])
         busiest = max(cost(config, chunks_of(config, pp, interleave, rank)) for rank in range(pp))
         assert interleave > 1 or busiest <= max(cost(config, [stage_of(config, pp, rank)]) for rank in range(pp))
-    assert [len(stage.blocks) for stage in balanced_stages(PRESETS["gpt2-124m"], 2)] == [8, 4]
-    assert {len(stage.blocks) for stage in balanced_stages(PRESETS["mt-nlg-530b"], 35)} == {3}
+    assert [len(stage.layers) for stage in balanced_stages(PRESETS["gpt2-124m"], 2)] == [8, 4]
+    assert {len(stage.layers) for stage in balanced_stages(PRESETS["mt-nlg-530b"], 35)} == {3}
 
 
 @pytest.mark.parametrize(

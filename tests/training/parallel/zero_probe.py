@@ -10,12 +10,12 @@ from unittest import mock
 import torch
 import torch._dynamo
 
-from mtnlg.parallel.layout import Layout, Stage
+from mtnlg.parallel.layout import ParallelLayout, Stage
 from mtnlg_train.config.recipe_file import read_recipe
 from mtnlg_train.job import plan_job
 from mtnlg_train.launcher import fork_ranks
-from mtnlg_train.layers.microbatch import Sequences
-from mtnlg_train.parallel.process_groups import Grid
+from mtnlg_train.layers.microbatch import DecoderMicroBatch
+from mtnlg_train.parallel.process_groups import ProcessGroups
 from mtnlg_train.trainer import Trainer
 from mtnlg_train.worker import joined
 
@@ -27,15 +27,15 @@ def cut(sequences, length):
     return replace(sequences, **columns)
 
 
-def probe(job, grid):
-    trainer, blend = Trainer(job, grid), job.blend()
-    first, second = (Sequences.read(blend, trainer.share_of(blend.next_batch(8))) for _ in range(2))
+def probe(job, groups):
+    trainer, blend = Trainer(job, groups), job.blend()
+    first, second = (DecoderMicroBatch.read(blend, trainer.share_of(blend.next_batch(8))) for _ in range(2))
 
     def state():
         return torch.cat([flat[:] for flat in trainer.states.values()])
 
     def evaluate(count, length):
-        return trainer.score(cut(Sequences.read(blend, trainer.share_of(blend.validation(count))), length)).loss
+        return trainer.score(cut(DecoderMicroBatch.read(blend, trainer.share_of(blend.validation(count))), length)).loss
 
     seen = {"first": asdict(trainer.train(first, lr=LR))}
     after_first = state()
@@ -47,7 +47,7 @@ def probe(job, grid):
     trainer.train(first, lr=LR)
     seen["restored"] = torch.equal(state(), after_first)
     # In the last rank's copy of a norm, which at tp=2 does not count in the gradient's norm.
-    poisoned = [trainer.parameters["head.norm.weight"]] if grid.rank == 3 else []
+    poisoned = [trainer.parameters["head.norm.weight"]] if groups.rank == 3 else []
     hooks = [parameter.register_hook(lambda gradient: gradient + math.inf) for parameter in poisoned]
     seen["poisoned"] = asdict(trainer.train(second, lr=LR))
     seen["unchanged"] = torch.equal(state(), after_first)
@@ -69,14 +69,15 @@ def main(out, *cases):
     plain = plan_job(read_recipe(Path("recipe.yaml"), []), None)
 
     def work(place):
-        with joined(Layout(dp=4), place) as world:
+        with joined(ParallelLayout(dp=4), place) as world:
             grids = {
-                layout: Grid(layout, world.device) for layout in dict.fromkeys(j.recipe.layout for j in jobs.values())
+                layout: ProcessGroups(layout, world.device)
+                for layout in dict.fromkeys(j.recipe.layout for j in jobs.values())
             }
             seen = {case: probe(job, grids[job.recipe.layout]) for case, job in jobs.items()}
             with mock.patch("mtnlg_train.trainer.chunks_of", embedding_alone):
                 job = replace(plain, recipe=plain.recipe.model_copy(update={"pp": 4}))
-                seen["pp=4"] = probe(job, Grid(job.recipe.layout, world.device))
+                seen["pp=4"] = probe(job, ProcessGroups(job.recipe.layout, world.device))
             Path(out, f"{place.rank}.json").write_text(json.dumps(seen))
 
     fork_ranks(4, work)

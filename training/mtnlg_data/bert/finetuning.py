@@ -10,10 +10,10 @@ import numpy as np
 import xxhash
 
 from mtnlg.errors import MtnlgError
-from mtnlg.text.bert_inputs import PairFormat, Span, Window, best_span
+from mtnlg.text.bert_inputs import AnswerSpan, PairFormat, Window, best_span
 from mtnlg_data.bert.labelled import Example, Question
 from mtnlg_data.bert.metrics import label_metrics, squad_metrics
-from mtnlg_data.bert.sample import Passage, PassageSource, unknown_tokens
+from mtnlg_data.bert.sample import BertSample, BertSource, unknown_tokens
 from mtnlg_data.gpt_dataset import held_out
 from mtnlg_data.permutation import permuted
 
@@ -41,11 +41,11 @@ def _spread(size: int, count: int) -> list[int]:
     return list(range(size)) if count == size else [permuted(place, size, "validation") for place in range(count)]
 
 
-class SupervisedSource(PassageSource):
+class SupervisedSource(BertSource):
     summary: str
     validation_examples: int
 
-    def __init__(self, layout: PairFormat, training: list[Passage], validation: list[Passage]) -> None:
+    def __init__(self, layout: PairFormat, training: list[BertSample], validation: list[BertSample]) -> None:
         self._passages = training + validation
         self.training_windows, self.validation_windows = len(training), len(validation)
         digest = xxhash.xxh3_128()
@@ -54,7 +54,7 @@ class SupervisedSource(PassageSource):
         self.identity = digest.hexdigest()
         self._unknown = unknown_tokens(np.concatenate([passage.ids for passage in training]), layout.tokenizer)
 
-    def passage(self, window: int, key: int) -> Passage:
+    def passage(self, window: int, key: int) -> BertSample:
         return self._passages[window]
 
 
@@ -66,7 +66,7 @@ class LabelSource(SupervisedSource):
             raise MtnlgError("some files have one text in each example, and some have two. Give all the same columns.")
         pairs = layout.encode([example.text for example in examples], seconds or None)
         passages = [
-            Passage(np.array(pair.ids, "<i4"), pair.boundary, (target,))
+            BertSample(np.array(pair.ids, "<i4"), pair.boundary, (target,))
             for pair, target in zip(pairs, targets, strict=True)
         ]
         super().__init__(layout, passages[: len(training)], passages[len(training) :])
@@ -104,11 +104,11 @@ class SpanSource(SupervisedSource):
             f"and {len(validation):,} in {len(self._windows):,} to validate on; {self._unknown}"
         ) + (f"; {lost:,} left out, as their answers are not in their contexts" if lost else "")
 
-    def verdict(self, window: int, logits: np.ndarray) -> tuple[int, Span]:
+    def verdict(self, window: int, logits: np.ndarray) -> tuple[int, AnswerSpan]:
         number, read = self._windows[window - self.training_windows]
         return number, best_span(read, logits)
 
-    def metrics(self, verdicts: Sequence[tuple[int, Span]]) -> dict[str, float]:
+    def metrics(self, verdicts: Sequence[tuple[int, AnswerSpan]]) -> dict[str, float]:
         answers = [""] * len(self._questions)
         for number, (_, start, end) in sorted(verdicts):  # Each question's likeliest span comes last.
             answers[number] = self._questions[number].context[start:end]
@@ -125,7 +125,7 @@ def _answer_place(question: Question) -> tuple[int, int] | None:
     return (start, start + len(answer)) if answer and start >= 0 else None
 
 
-def _passage(question: Question, window: Window) -> Passage:
+def _passage(question: Question, window: Window) -> BertSample:
     place = _answer_place(question)
     tokens = window.tokens_of(*place) if place else None
-    return Passage(np.array(window.pair.ids, "<i4"), window.pair.boundary, tokens or (0, 0))
+    return BertSample(np.array(window.pair.ids, "<i4"), window.pair.boundary, tokens or (0, 0))

@@ -10,7 +10,7 @@ import numpy as np
 from mtnlg.errors import MtnlgError
 from mtnlg.text.bert_inputs import PairFormat
 from mtnlg.text.tokenizer import Tokenizer
-from mtnlg_data.bert.sample import Passage, PassageSource, unknown_tokens
+from mtnlg_data.bert.sample import BertSample, BertSource, unknown_tokens
 from mtnlg_data.gpt_dataset import held_out
 from mtnlg_data.indexed_dataset import IndexedDataset
 
@@ -33,7 +33,7 @@ class _Vocabulary:
 _vocabulary_of = lru_cache(maxsize=1)(_Vocabulary)
 
 
-class MaskedSource(PassageSource):
+class MaskedSource(BertSource):
     """A sample comes from one window of the stream, and each of its texts from one document.
 
     Saved runs rely on the draws never changing, so they use only the generator's plain `random`.
@@ -71,7 +71,7 @@ class MaskedSource(PassageSource):
             f"{unknown_tokens(self._dataset.probe(), self._tokenizer)}"
         )
 
-    def passage(self, window: int, key: int) -> Passage:
+    def passage(self, window: int, key: int) -> BertSample:
         held = window >= self.training_windows
         random = np.random.Generator(np.random.PCG64(window if held else key))  # Without the seed, runs compare.
         side = range(self.training_windows)
@@ -93,7 +93,7 @@ class MaskedSource(PassageSource):
             cut, _ = self._cut(tokens[: self._room], documents, random, at_sentence)
             second, label = self._after(tokens, documents, cut)[: len(second)], UNRELATED
         pair = self._format.join(first, second) if self._pairs else self._format.join(first + second)
-        return self._mask(Passage(np.array(pair.ids), pair.boundary, (label,) if self._pairs else ()), random)
+        return self._mask(BertSample(np.array(pair.ids), pair.boundary, (label,) if self._pairs else ()), random)
 
     def verdict(self, window: int, logits: np.ndarray) -> bool:
         return (int(logits.argmax()),) == self.passage(window, 0).target
@@ -125,7 +125,7 @@ class MaskedSource(PassageSource):
         text: list[int] = tokens[tokens != self._tokenizer.eos_id].tolist()
         return text
 
-    def _mask(self, passage: Passage, random: np.random.Generator) -> Passage:
+    def _mask(self, passage: BertSample, random: np.random.Generator) -> BertSample:
         """Whole words in a random order, for as long as they fit in the share."""
         ids, vocabulary = passage.ids, self._vocabulary
         special = vocabulary.special[ids]

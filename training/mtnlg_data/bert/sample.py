@@ -15,7 +15,7 @@ from mtnlg_data.tokenizing import count_unknown, unknown_doubt
 _NOTHING = np.zeros(0, np.int64)
 
 
-class Passage(NamedTuple):
+class BertSample(NamedTuple):
     ids: np.ndarray
     boundary: int  # Where the second segment starts.
     target: tuple[float, ...] = ()  # A label's place, a score, or an answer's first and last token. Empty for none.
@@ -23,9 +23,9 @@ class Passage(NamedTuple):
     originals: np.ndarray = _NOTHING  # The tokens that stood there.
 
 
-class PassageSource(Source, ABC):
+class BertSource(Source, ABC):
     @abstractmethod
-    def passage(self, window: int, key: int) -> Passage:
+    def passage(self, window: int, key: int) -> BertSample:
         """Whatever is random in a training sample follows from `key`."""
 
     @abstractmethod

@@ -20,7 +20,7 @@ from pydantic import (
 )
 
 from mtnlg.errors import MtnlgError, suggestion
-from mtnlg.parallel.layout import Layout
+from mtnlg.parallel.layout import ParallelLayout
 from mtnlg.text.tokenizer import SMALLEST_BPE_VOCABULARY
 from mtnlg.utils.validation import NUMBER, Amount, Count, Text, Whole
 
@@ -123,8 +123,8 @@ class Recipe(_Strict):
     evaluate_limit: Count | None = None
 
     @property
-    def layout(self) -> Layout:
-        return Layout(self.tp, self.pp, self.dp or 1)
+    def layout(self) -> ParallelLayout:
+        return ParallelLayout(self.tp, self.pp, self.dp or 1)
 
     @property
     def last_step(self) -> int:

@@ -6,14 +6,14 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from mtnlg.config import ModelConfig
-from mtnlg.parallel.layout import Layout
+from mtnlg.parallel.layout import ParallelLayout
 from mtnlg_train.config.encoder_tasks import task_mistakes
 from mtnlg_train.config.lr_schedule import warmup_and_decay
 from mtnlg_train.config.recipe import UNITS, Recipe
 
 
 def layout_mistakes(values: dict[str, Any], config: ModelConfig | None, resuming: bool = False) -> Iterator[str]:
-    layout = Layout(values.get("tp", 1), values.get("pp", 1), values.get("dp") or 1)
+    layout = ParallelLayout(values.get("tp", 1), values.get("pp", 1), values.get("dp") or 1)
     if config:
         yield from (f"{problem}." for problem in layout.problems(config))
     yield from combination_mistakes(values, config)

@@ -12,12 +12,14 @@ from mtnlg.model.attention import AttentionSpec
 from mtnlg_train.config.recipe import Recipe
 from mtnlg_train.layers.dropout import PlainBatch
 from mtnlg_train.layers.matmul import arithmetic_type
-from mtnlg_train.layers.microbatch import Sequences
+from mtnlg_train.layers.microbatch import DecoderMicroBatch
 from mtnlg_train.layers.native import NativeKernels, native_kernels
 
 
 class FusedBatch(PlainBatch):
-    def __init__(self, sequences: Sequences, recipe: Recipe, device: torch.device | str, training: bool) -> None:
+    def __init__(
+        self, sequences: DecoderMicroBatch, recipe: Recipe, device: torch.device | str, training: bool
+    ) -> None:
         super().__init__(sequences, recipe, device, training)
         self._forgets_scores = recipe.recompute == "selective"
 

@@ -10,9 +10,9 @@ import xxhash
 from torch.nn import functional
 
 from mtnlg.model.attention import AttentionSpec, Batch
-from mtnlg.model.ops import Kernels
+from mtnlg.model.ops import Ops
 from mtnlg_train.config.recipe import Recipe
-from mtnlg_train.layers.microbatch import Sequences
+from mtnlg_train.layers.microbatch import DecoderMicroBatch
 
 _ALL = slice(None)
 
@@ -49,7 +49,9 @@ class DropoutMasks(ABC):
 
 
 class PlainBatch(DropoutMasks):
-    def __init__(self, sequences: Sequences, recipe: Recipe, device: torch.device | str, training: bool) -> None:
+    def __init__(
+        self, sequences: DecoderMicroBatch, recipe: Recipe, device: torch.device | str, training: bool
+    ) -> None:
         super().__init__(sequences.keys.tolist(), recipe, device, training)
         self.sequences, self.length = sequences.inputs.shape
         self._places = torch.arange(self.length).expand(sequences.inputs.shape)
@@ -83,7 +85,7 @@ class PlainBatch(DropoutMasks):
         return (self.drop_weights(spec, weights).to(value.dtype) @ value).transpose(1, 2).flatten(0, 1)
 
 
-class PlainDropout(Kernels):
+class PlainDropout(Ops):
     def dropout(self, hidden: torch.Tensor, batch: Batch, name: str) -> torch.Tensor:
         assert isinstance(batch, DropoutMasks)
         if not batch.dropout:

@@ -18,14 +18,14 @@ from mtnlg.model.transformer import EncoderHead
 from mtnlg_train.config.recipe import Recipe
 from mtnlg_train.layers.dropout import DropoutMasks
 from mtnlg_train.layers.matmul import arithmetic_type
-from mtnlg_train.layers.microbatch import Passages
+from mtnlg_train.layers.microbatch import EncoderMicroBatch
 
 _PCG_INCREMENT = 0x5851F42D4C957F2D14057B7EF767814F
 
 
 class EncoderBatch(DropoutMasks, BidirectionalBatch):
     def __init__(
-        self, passages: Passages, segments: int, recipe: Recipe, device: torch.device | str, training: bool
+        self, passages: EncoderMicroBatch, segments: int, recipe: Recipe, device: torch.device | str, training: bool
     ) -> None:
         """`segments` is how many the model tells apart."""
         DropoutMasks.__init__(self, passages.keys, recipe, device, training)

@@ -10,13 +10,13 @@ import torch
 
 from mtnlg.parallel.groups import TensorGroup
 from mtnlg_train.config.buffer_sizes import head_rows
-from mtnlg_train.layers.matmul import accumulate, arithmetic_type, main_gradient, multiply
+from mtnlg_train.layers.matmul import accumulate, arithmetic_type, main_gradient, matmul
 from mtnlg_train.layers.native import kernels_for
-from mtnlg_train.layers.sequence_parallel import TokenSplit
+from mtnlg_train.layers.sequence_parallel import SequenceParallel
 
 
 @dataclass(frozen=True)
-class HeadLoss:
+class FusedCrossEntropy:
     """Called as the head's product, it gives the sum of the scored tokens' losses in fp32.
 
     The gradients are found in the same pass. `gradient` is what backward will give the sum; where it is known, the
@@ -26,7 +26,7 @@ class HeadLoss:
     targets: torch.Tensor  # [tokens], on the host. A negative one is not scored.
     vocab: int
     ids: range  # This rank's share of the vocabulary.
-    split: TokenSplit
+    split: SequenceParallel
     gradient: float | None
 
     def __call__(
@@ -39,7 +39,12 @@ class HeadLoss:
 class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, job: HeadLoss, learns: bool
+        ctx: Any,
+        hidden: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        job: FusedCrossEntropy,
+        learns: bool,
     ) -> torch.Tensor:
         dtype, device, group = arithmetic_type(hidden.dtype, hidden.device), hidden.device, job.split.group
         whole, matrix = job.split.gather(hidden).to(dtype), weight.to(dtype)
@@ -54,16 +59,14 @@ class _Fused(torch.autograd.Function):
         parts = math.ceil(len(scored) / head_rows(math.ceil(job.vocab / group.size)))
         for rows, targets in places.tensor_split(parts, dim=1) if parts else ():
             inputs = whole[rows]
-            losses, slopes = _cross_entropy(
-                multiply(inputs, matrix.T, bias), targets, group, job.gradient or 1.0, learns
-            )
+            losses, grads = _cross_entropy(matmul(inputs, matrix.T, bias), targets, group, job.gradient or 1.0, learns)
             loss += losses.sum()
-            if slopes is not None and total is not None:
-                of_hidden[rows] = multiply(slopes, matrix)
-                accumulate(total, slopes.T, inputs)
+            if grads is not None and total is not None:
+                of_hidden[rows] = matmul(grads, matrix)
+                accumulate(total, grads.T, inputs)
                 if bias is not None:
-                    ctx.of_bias += slopes.sum(0, dtype=torch.float32)
-            del slopes  # Before the next logits are made.
+                    ctx.of_bias += grads.sum(0, dtype=torch.float32)
+            del grads  # Before the next logits are made.
         if learns:
             ctx.finish_sum = job.split.start_sum(of_hidden)
         return loss

@@ -32,7 +32,7 @@ def _kernels_for(a: torch.Tensor) -> NativeKernels | None:
     return kernels if a.dtype == torch.float32 or (kernels.multiplies_bf16 and "amx_bf16" not in cpu_flags()) else None
 
 
-def multiply(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+def matmul(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     """`a @ b + bias`, outside autograd."""
     stored, dtype = a.dtype, arithmetic_type(a.dtype, a.device)
     a, b = a.to(dtype), b.to(dtype)

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from mtnlg_data.bert.sample import Passage, PassageSource
+from mtnlg_data.bert.sample import BertSample, BertSource
 from mtnlg_data.blend import UNSCORED, Blend, SampleId
 
 
 @dataclass(frozen=True)
-class Sequences:
+class DecoderMicroBatch:
     """Some samples, as int64 on the host."""
 
     inputs: torch.Tensor  # [sequences, length]
@@ -22,7 +22,7 @@ class Sequences:
     keys: torch.Tensor  # [sequences]: a hash of the seed and the sample's id, from which its dropout follows.
 
     @classmethod
-    def read(cls, blend: Blend, samples: Sequence[SampleId]) -> Sequences:
+    def read(cls, blend: Blend, samples: Sequence[SampleId]) -> DecoderMicroBatch:
         inputs, targets, documents = map(torch.from_numpy, blend.rows(samples))
         keys = torch.tensor([blend.key(sample) for sample in samples], dtype=torch.int64)
         return cls(inputs, targets, documents, keys)
@@ -39,7 +39,7 @@ class Sequences:
         """What the loss's one term is a mean over: the scored tokens."""
         return (int((self.targets != UNSCORED).sum()),)
 
-    def split(self, count: int, size: int) -> list[Sequences]:
+    def split(self, count: int, size: int) -> list[DecoderMicroBatch]:
         """`count` parts of `size` sequences, filled up with unscored ones."""
 
         def parts(tensor: torch.Tensor, fill: int) -> tuple[torch.Tensor, ...]:
@@ -47,17 +47,17 @@ class Sequences:
             return torch.cat([tensor, filler]).split(size)
 
         columns = parts(self.inputs, 0), parts(self.targets, UNSCORED), parts(self.documents, 0), parts(self.keys, 0)
-        return [Sequences(*part) for part in zip(*columns, strict=True)][:count]
+        return [DecoderMicroBatch(*part) for part in zip(*columns, strict=True)][:count]
 
 
-_FILLER = Passage(np.zeros(1, np.int64), 1)
+_FILLER = BertSample(np.zeros(1, np.int64), 1)
 
 
 @dataclass(frozen=True)
-class Passages:
+class EncoderMicroBatch:
     """Each keeps its own length: there is no padding."""
 
-    items: Sequence[Passage]
+    items: Sequence[BertSample]
     keys: Sequence[int]  # A hash of the seed and each sample's id, from which its dropout follows.
 
     def __len__(self) -> int:
@@ -72,21 +72,25 @@ class Passages:
         """What each term of the loss is a mean over: the masked tokens, and the samples with a target."""
         return sum(len(item.masked) for item in self.items), sum(bool(item.target) for item in self.items)
 
-    def split(self, count: int, size: int) -> list[Passages]:
+    def split(self, count: int, size: int) -> list[EncoderMicroBatch]:
         """`count` parts of up to `size`, each in order of length. One that would be empty has an unscored token."""
         parts = []
         for start in range(0, count * size, size):
             chosen = sorted(range(len(self))[start : start + size], key=lambda number: len(self.items[number].ids))
-            parts.append(Passages([self.items[n] for n in chosen] or [_FILLER], [self.keys[n] for n in chosen] or [-1]))
+            parts.append(
+                EncoderMicroBatch([self.items[n] for n in chosen] or [_FILLER], [self.keys[n] for n in chosen] or [-1])
+            )
         return parts
 
 
-Samples = Sequences | Passages
+MicroBatch = DecoderMicroBatch | EncoderMicroBatch
 
 
-def read_samples(blend: Blend, samples: Sequence[SampleId]) -> Samples:
-    sources = [source for source in blend.sources if isinstance(source, PassageSource)]
+def read_samples(blend: Blend, samples: Sequence[SampleId]) -> MicroBatch:
+    sources = [source for source in blend.sources if isinstance(source, BertSource)]
     if not sources:
-        return Sequences.read(blend, samples)
+        return DecoderMicroBatch.read(blend, samples)
     keys = list(map(blend.key, samples))
-    return Passages([sources[s.source].passage(s.window, key) for s, key in zip(samples, keys, strict=True)], keys)
+    return EncoderMicroBatch(
+        [sources[s.source].passage(s.window, key) for s, key in zip(samples, keys, strict=True)], keys
+    )

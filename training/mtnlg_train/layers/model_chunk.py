@@ -7,93 +7,95 @@ from dataclasses import replace
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from mtnlg.model.linear import Parts
-from mtnlg.model.transformer import Block, EncoderHead, Model
+from mtnlg.model.linear import ModelContext
+from mtnlg.model.transformer import EncoderHead, Model, TransformerLayer
 from mtnlg.parallel.layout import Stage
 from mtnlg.parallel.sharding import sharding_table
 from mtnlg_train.config.recipe import Recipe
 from mtnlg_train.layers.attention import FusedBatch
 from mtnlg_train.layers.encoder import EncoderBatch
-from mtnlg_train.layers.fused_cross_entropy import HeadLoss
-from mtnlg_train.layers.microbatch import Samples, Sequences
-from mtnlg_train.layers.ops import FusedKernels
-from mtnlg_train.layers.sequence_parallel import TokenSplit
+from mtnlg_train.layers.fused_cross_entropy import FusedCrossEntropy
+from mtnlg_train.layers.microbatch import DecoderMicroBatch, MicroBatch
+from mtnlg_train.layers.ops import FusedOps
+from mtnlg_train.layers.sequence_parallel import SequenceParallel
 
 
-class Chunk(torch.nn.Module):
+class ModelChunk(torch.nn.Module):
     """`model` holds the parameters, under the sharding table's names. Dropout follows `train()` and `eval()`."""
 
-    def __init__(self, parts: Parts, stage: Stage, recipe: Recipe) -> None:
+    def __init__(self, model_ctx: ModelContext, stage: Stage, recipe: Recipe) -> None:
         super().__init__()
-        self._kernels, self._recipe = FusedKernels(remakes=recipe.recompute == "selective"), recipe
-        self._divides_tokens = recipe.sequence_parallel and parts.group.size > 1
-        self.model = Model(replace(parts, kernels=self._kernels), stage)
+        self._ops, self._recipe = FusedOps(recompute=recipe.recompute == "selective"), recipe
+        self._divides_tokens = recipe.sequence_parallel and model_ctx.group.size > 1
+        self.model = Model(replace(model_ctx, ops=self._ops), stage)
         self.logits: dict[int, torch.Tensor] = {}  # After `eval()`, an encoder's for each sample, by the sample's key.
 
     def hidden_shape(self, tokens: int) -> tuple[int, int]:
         """Of what passes between chunks, on this tensor rank."""
-        return self._split(tokens).rows, self.model.parts.config.hidden
+        return self._split(tokens).rows, self.model.model_ctx.config.hidden
 
     def partial_gradients(self) -> list[str]:
         """The copied parameters whose gradients the caller must sum over the tensor ranks, once a step."""
         if not self._divides_tokens:
             return []
-        config, names = self.model.parts.config, dict(self.model.named_parameters())
+        config, names = self.model.model_ctx.config, dict(self.model.named_parameters())
         see_all_tokens = ("embedding.", "head.") if config.is_encoder else ("embedding.",)
         return [
             name for name in names if sharding_table(config)[name].axis is None and not name.startswith(see_all_tokens)
         ]
 
     def forward(
-        self, hidden: torch.Tensor | None, samples: Samples, loss_gradient: float | None = None
+        self, hidden: torch.Tensor | None, samples: MicroBatch, loss_gradient: float | None = None
     ) -> torch.Tensor:
         """Hidden states; from the last chunk, an fp32 sum of losses for each of `samples.counts`. The first takes None.
 
         `loss_gradient` promises what backward will give the first sum, which is that over tokens.
         """
-        model, device, split = self.model, self.model.parts.device, self._split(samples.tokens)
+        model, device, split = self.model, self.model.model_ctx.device, self._split(samples.tokens)
         batch: FusedBatch | EncoderBatch
-        if isinstance(samples, Sequences):
+        if isinstance(samples, DecoderMicroBatch):
             batch, ids = FusedBatch(samples, self._recipe, device, self.training), samples.inputs.flatten()
         else:
-            batch = EncoderBatch(samples, model.parts.config.segments, self._recipe, device, self.training)
+            batch = EncoderBatch(samples, model.model_ctx.config.segments, self._recipe, device, self.training)
             ids = batch.ids
 
-        def run(block: Block, inputs: torch.Tensor) -> torch.Tensor:
-            self._kernels.split = split
+        def run(block: TransformerLayer, inputs: torch.Tensor) -> torch.Tensor:
+            self._ops.split = split
             outputs: torch.Tensor = block(inputs, batch)
             return outputs
 
         if hidden is None:
             hidden = split.scatter(model.embedding(ids.to(device, non_blocking=True), batch))
         for block in model.blocks.values():
-            assert isinstance(block, Block)
+            assert isinstance(block, TransformerLayer)
             if self._recipe.recompute == "full" and torch.is_grad_enabled():
                 hidden = checkpoint(run, block, hidden, use_reentrant=False, preserve_rng_state=False)
             else:
                 hidden = run(block, hidden)
         if not model.stage.last:
             return hidden
-        if not isinstance(samples, Sequences):
+        if not isinstance(samples, DecoderMicroBatch):
             assert isinstance(batch, EncoderBatch)
             return self._encoder_losses(split.unite(hidden), batch, loss_gradient)
-        head = HeadLoss(samples.targets.flatten(), model.parts.config.vocab, model.head.ids, split, loss_gradient)
+        head = FusedCrossEntropy(
+            samples.targets.flatten(), model.model_ctx.config.vocab, model.head.ids, split, loss_gradient
+        )
         loss: torch.Tensor = model.head.output(model.head.norm(hidden), head)
         return loss
 
     def _encoder_losses(self, hidden: torch.Tensor, batch: EncoderBatch, loss_gradient: float | None) -> torch.Tensor:
-        head, parts = self.model.head, self.model.parts
+        head, model_ctx = self.model.head, self.model.model_ctx
         assert isinstance(head, EncoderHead)
         states = head(hidden)
         of_targets, logits = batch.target_loss(head, states)
         if not self.training:
             self.logits.update(zip(batch.keys, (each.detach() for each in logits), strict=False))
         of_words = torch.zeros_like(of_targets)
-        if "mask" in parts.config.tasks:
-            undivided = TokenSplit(parts.group, len(batch.originals), divided=False)
-            loss = HeadLoss(batch.originals, parts.config.vocab, head.ids, undivided, loss_gradient)
+        if "mask" in model_ctx.config.tasks:
+            undivided = SequenceParallel(model_ctx.group, len(batch.originals), divided=False)
+            loss = FusedCrossEntropy(batch.originals, model_ctx.config.vocab, head.ids, undivided, loss_gradient)
             of_words = head.output(head.transformed(states[batch.masked_rows]), loss)
         return torch.stack([of_words, of_targets])
 
-    def _split(self, tokens: int) -> TokenSplit:
-        return TokenSplit(self.model.parts.group, tokens, self._divides_tokens)
+    def _split(self, tokens: int) -> SequenceParallel:
+        return SequenceParallel(self.model.model_ctx.group, tokens, self._divides_tokens)

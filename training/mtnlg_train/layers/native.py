@@ -69,9 +69,9 @@ class NativeKernels:
 
     def gelu_tanh(self, inputs: torch.Tensor, gradient: torch.Tensor | None = None) -> torch.Tensor:
         """The activation, or with the output's `gradient` the input's. Both are contiguous."""
-        result, slope = torch.empty_like(inputs), None if gradient is None else gradient.data_ptr()
+        result, grad = torch.empty_like(inputs), None if gradient is None else gradient.data_ptr()
         sizes = inputs.numel(), inputs.dtype == torch.bfloat16, torch.get_num_threads()
-        self._library.gelu_tanh(inputs.data_ptr(), slope, result.data_ptr(), *sizes)
+        self._library.gelu_tanh(inputs.data_ptr(), grad, result.data_ptr(), *sizes)
         return result
 
     def exponentiate(self, logits: torch.Tensor, tops: torch.Tensor) -> torch.Tensor:

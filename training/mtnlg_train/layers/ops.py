@@ -7,37 +7,37 @@ from typing import Any
 
 import torch
 
-from mtnlg.parallel.groups import Alone, TensorGroup
+from mtnlg.parallel.groups import SingleRankGroup, TensorGroup
 from mtnlg_train.layers.dropout import PlainDropout
-from mtnlg_train.layers.linear import AccumulatingLookup, ColumnProduct, Origin, RowProduct
+from mtnlg_train.layers.linear import AccumulatingLookup, ColumnParallelMatmul, RecomputeSpec, RowParallelMatmul
 from mtnlg_train.layers.matmul import main_gradient
 from mtnlg_train.layers.native import NativeKernels, kernels_for
-from mtnlg_train.layers.sequence_parallel import TokenSplit
+from mtnlg_train.layers.sequence_parallel import SequenceParallel
 
 
-class FusedKernels(PlainDropout):
-    """With `remakes`, products do not keep the outputs of norms and activations, but make them again in backward."""
+class FusedOps(PlainDropout):
+    """With `recompute`, products do not keep the outputs of norms and activations, but make them again in backward."""
 
-    def __init__(self, remakes: bool) -> None:
+    def __init__(self, recompute: bool) -> None:
         super().__init__()
-        self._remakes = remakes
-        self.split = TokenSplit(Alone(), 0, divided=False)  # Set it before each pass.
+        self._recompute = recompute
+        self.split = SequenceParallel(SingleRankGroup(), 0, divided=False)  # Set it before each pass.
 
     def norm(
         self, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, eps: float, centred: bool
     ) -> torch.Tensor:
         make = partial(super().norm, eps=eps, centred=centred)
         normed = make(hidden, weight, bias)
-        if self._remakes:  # From copies, since ZeRO-3 takes parameters away between their own layer's passes.
+        if self._recompute:  # From copies, since ZeRO-3 takes parameters away between their own layer's passes.
             copies = (None if tensor is None else tensor.detach().clone() for tensor in (weight, bias))
-            vars(normed)["origin"] = Origin(make, (hidden, *copies))
+            vars(normed)["origin"] = RecomputeSpec(make, (hidden, *copies))
         return normed
 
     def activation(self, inputs: torch.Tensor, kind: str, gated: bool) -> torch.Tensor:
         make = partial(self._activate, kind=kind, gated=gated)
         activated = make(inputs)
-        if self._remakes:
-            vars(activated)["origin"] = Origin(make, (inputs,))
+        if self._recompute:
+            vars(activated)["origin"] = RecomputeSpec(make, (inputs,))
         return activated
 
     def _activate(self, inputs: torch.Tensor, kind: str, gated: bool) -> torch.Tensor:
@@ -55,21 +55,21 @@ class FusedKernels(PlainDropout):
     def column(
         self, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, group: TensorGroup
     ) -> torch.Tensor:
-        outputs: torch.Tensor = ColumnProduct.apply(inputs, weight, bias, self.split, _origin(inputs))
+        outputs: torch.Tensor = ColumnParallelMatmul.apply(inputs, weight, bias, self.split, _origin(inputs))
         return outputs
 
     def row(
         self, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, group: TensorGroup
     ) -> torch.Tensor:
-        outputs: torch.Tensor = RowProduct.apply(inputs, weight, bias, self.split, _origin(inputs))
+        outputs: torch.Tensor = RowParallelMatmul.apply(inputs, weight, bias, self.split, _origin(inputs))
         return outputs
 
     def rows_of(self, whole: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
         return whole if len(whole) == len(hidden) else self.split.mine(whole)  # The embedding's are not yet divided.
 
 
-def _origin(inputs: torch.Tensor) -> Origin:
-    return vars(inputs).get("origin") or Origin.kept(inputs)
+def _origin(inputs: torch.Tensor) -> RecomputeSpec:
+    return vars(inputs).get("origin") or RecomputeSpec.kept(inputs)
 
 
 class _NativeGelu(torch.autograd.Function):

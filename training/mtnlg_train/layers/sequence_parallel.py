@@ -13,7 +13,7 @@ from mtnlg.parallel.groups import DistributedGroup, TensorGroup
 
 
 @dataclass(frozen=True)
-class TokenSplit:
+class SequenceParallel:
     """Every rank holds equally many rows; the last ones may be padding."""
 
     group: TensorGroup
@@ -54,7 +54,7 @@ class TokenSplit:
 
 class _Unite(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, mine: torch.Tensor, split: TokenSplit) -> torch.Tensor:
+    def forward(ctx: Any, mine: torch.Tensor, split: SequenceParallel) -> torch.Tensor:
         ctx.split = split
         return split.gather(mine)
 
@@ -65,7 +65,7 @@ class _Unite(torch.autograd.Function):
 
 class _Scatter(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, whole: torch.Tensor, split: TokenSplit) -> torch.Tensor:
+    def forward(ctx: Any, whole: torch.Tensor, split: SequenceParallel) -> torch.Tensor:
         ctx.split = split
         return split.mine(whole).clone()
 

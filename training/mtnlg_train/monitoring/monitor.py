@@ -16,7 +16,7 @@ from mtnlg_train.monitoring.device_stats import peak_flops, peak_memory
 from mtnlg_train.monitoring.history import RANKS, VERSION, History
 from mtnlg_train.monitoring.profiler import Tracer
 from mtnlg_train.monitoring.report import REPORT, render, replace_file
-from mtnlg_train.parallel.process_groups import Grid
+from mtnlg_train.parallel.process_groups import ProcessGroups
 from mtnlg_train.planner import units
 from mtnlg_train.planner.flops import model_flops_per_token
 
@@ -27,20 +27,20 @@ if TYPE_CHECKING:
 class Monitor:
     """Every rank makes every call. Only the leader writes, and a file that cannot be written does not end the run."""
 
-    def __init__(self, job: Job, run: Path, grid: Grid) -> None:
-        self._job, self._run, self._grid = job, run, grid
+    def __init__(self, job: Job, run: Path, groups: ProcessGroups) -> None:
+        self._job, self._run, self._groups = job, run, groups
         self._flops_per_token = model_flops_per_token(job.config, job.recipe)
         self._peak, self._peak_source = 0.0, ""
-        self._tracer = Tracer(job.recipe.profile, run, grid)
+        self._tracer = Tracer(job.recipe.profile, run, groups)
         self._history: History | None = None
         self._events: Events | None = None
         self._memory_seen = False
         self._warned: set[str] = set()
 
     def __enter__(self) -> Monitor:
-        if self._grid.leads:
-            rate, self._peak_source = peak_flops(self._grid.device, self._job.recipe.precision)
-            self._peak = rate * self._grid.layout.ranks
+        if self._groups.leads:
+            rate, self._peak_source = peak_flops(self._groups.device, self._job.recipe.precision)
+            self._peak = rate * self._groups.layout.ranks
             self._history = History(self._run)
             if self._job.recipe.tensorboard:
                 from mtnlg_train.monitoring.tensorboard import Events
@@ -69,8 +69,8 @@ class Monitor:
         ranks = []
         if not self._memory_seen or step % recipe.validate_every == 0 or step == recipe.last_step:
             self._memory_seen = True
-            ranks = self._grid.gather(self._describe_rank())
-        if not self._grid.leads:
+            ranks = self._groups.gather(self._describe_rank())
+        if not self._groups.leads:
             return {}
         rate = metrics["tokens_per_s"] * self._flops_per_token
         figures = {"model_flops_per_s": float(f"{rate:.5g}"), "utilisation": float(f"{rate / self._peak:.4g}")}
@@ -101,16 +101,16 @@ class Monitor:
                 replace_file(self._run / REPORT, render([self._history]))
 
     def _describe_rank(self) -> dict[str, Any]:
-        grid = self._grid
-        place = {"rank": grid.rank, "tp": grid.tp_rank, "pp": grid.pp_rank, "dp": grid.dp_rank}
-        return place | {"host": socket.gethostname(), "peak_memory": peak_memory(grid.device)}
+        groups = self._groups
+        place = {"rank": groups.rank, "tp": groups.tp_rank, "pp": groups.pp_rank, "dp": groups.dp_rank}
+        return place | {"host": socket.gethostname(), "peak_memory": peak_memory(groups.device)}
 
     def _write_ranks(self, step: int, ranks: list[dict[str, Any]]) -> None:
         content = {
             "version": VERSION,
             "step": step,
             "parameters": parameter_count(self._job.config),
-            "device": self._grid.device.type,
+            "device": self._groups.device.type,
             "peak_flops_per_s": self._peak,
             "peak_source": self._peak_source,
             "ranks": ranks,

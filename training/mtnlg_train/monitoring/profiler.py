@@ -9,7 +9,7 @@ from pathlib import Path
 from torch import profiler
 
 from mtnlg_train.console import say
-from mtnlg_train.parallel.process_groups import Grid
+from mtnlg_train.parallel.process_groups import ProcessGroups
 
 FOLDER = "profile"
 _TABLE_ROWS = 40
@@ -18,10 +18,10 @@ _TABLE_ROWS = 40
 class Tracer:
     """Traces the first rank of each pipeline stage. The others do the same work."""
 
-    def __init__(self, steps: tuple[int, int] | None, run: Path, grid: Grid) -> None:
-        traced = steps and grid.tp_rank == 0 and grid.dp_rank == 0
+    def __init__(self, steps: tuple[int, int] | None, run: Path, groups: ProcessGroups) -> None:
+        traced = steps and groups.tp_rank == 0 and groups.dp_rank == 0
         self._wanted = range(steps[0], steps[1] + 1) if steps and traced else range(0)
-        self._folder, self._grid = run / FOLDER, grid
+        self._folder, self._groups = run / FOLDER, groups
         self._profiler: profiler.profile | None = None
         self._first = self._last = 0
 
@@ -32,7 +32,7 @@ class Tracer:
             return
         if self._profiler is None:
             activities = [profiler.ProfilerActivity.CPU]
-            if self._grid.device.type == "cuda":
+            if self._groups.device.type == "cuda":
                 activities.append(profiler.ProfilerActivity.CUDA)
             self._profiler, self._first = profiler.profile(activities=activities, acc_events=True), step
             self._profiler.start()
@@ -47,8 +47,8 @@ class Tracer:
             return
         self._profiler = None
         done.stop()
-        path = self._folder / f"steps-{self._first}-{self._last}-rank-{self._grid.rank}.json"
-        order = "self_cpu_time_total" if self._grid.device.type == "cpu" else "self_device_time_total"
+        path = self._folder / f"steps-{self._first}-{self._last}-rank-{self._groups.rank}.json"
+        order = "self_cpu_time_total" if self._groups.device.type == "cpu" else "self_device_time_total"
         try:
             self._folder.mkdir(exist_ok=True)
             done.export_chrome_trace(str(path))

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import torch
 
-from mtnlg.model.linear import Parts
+from mtnlg.model.linear import ModelContext
 from mtnlg.parallel.groups import TensorGroup
-from mtnlg.parallel.sharding import Piece
+from mtnlg.parallel.sharding import ShardSlice
 from mtnlg_train.parallel.master_weights import FlatState
 
 
@@ -23,39 +23,39 @@ class Fragment:
 
 
 @dataclass(frozen=True)
-class Span:
+class FlatRange:
     """The part of a fragment that lies in one piece, from that piece's element `first` on."""
 
     name: str
-    piece: Piece
+    piece: ShardSlice
     first: int
     flat: slice
 
 
 class Partition:
-    def __init__(self, parts: Parts, fragments: dict[str, Fragment], data_group: TensorGroup) -> None:
-        self._parts, self._fragments, self._group = parts, fragments, data_group
+    def __init__(self, model_ctx: ModelContext, fragments: dict[str, Fragment], data_group: TensorGroup) -> None:
+        self._model_ctx, self._fragments, self._group = model_ctx, fragments, data_group
 
     def holds(self, name: str) -> bool:
         return bool(self._fragments[name].elements)
 
-    def spans(self) -> Iterator[Span]:
+    def spans(self) -> Iterator[FlatRange]:
         for name, fragment in self._fragments.items():
-            shard = self._parts.shard(name)
+            shard = self._model_ctx.shard(name)
             row = math.prod(shard.shape[1:])
-            for piece in shard.pieces:  # Only rows are ever fused, so each piece is contiguous.
+            for piece in shard.slices:  # Only rows are ever fused, so each piece is contiguous.
                 begin, end = piece.local[0].start * row, piece.local[0].stop * row
                 start, stop = max(begin, fragment.elements.start), min(end, fragment.elements.stop)
                 if start < stop:
                     shift = fragment.offset - fragment.elements.start
-                    yield Span(name, piece, start - begin, slice(start + shift, stop + shift))
+                    yield FlatRange(name, piece, start - begin, slice(start + shift, stop + shift))
 
     def read(self, name: str, flat: FlatState) -> torch.Tensor:
         """This tensor rank's shard of `name`, from every data rank's `flat`. They must all call this together."""
-        shape, elements = self._parts.shard(name).shape, self._fragments[name].elements
+        shape, elements = self._model_ctx.shard(name).shape, self._fragments[name].elements
         if self._group.size == 1:
             return flat[self._run(name)].view(shape)
-        whole = torch.zeros(math.prod(shape), device=self._parts.device)
+        whole = torch.zeros(math.prod(shape), device=self._model_ctx.device)
         whole[elements.start : elements.stop] = flat[self._run(name)]
         self._group.all_reduce(whole.view(torch.int32))  # As integers, every bit survives, even of -0.0.
         return whole.view(shape)

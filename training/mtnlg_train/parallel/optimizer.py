@@ -15,10 +15,10 @@ from mtnlg.config import ModelConfig
 from mtnlg.parallel.sharding import sharding_table
 from mtnlg_train.config.buffer_sizes import UPDATE_ELEMENTS
 from mtnlg_train.config.recipe import Recipe
-from mtnlg_train.parallel.flat_partition import Partition, Span
+from mtnlg_train.parallel.flat_partition import FlatRange, Partition
 from mtnlg_train.parallel.master_weights import FlatState
-from mtnlg_train.parallel.process_groups import Grid
-from mtnlg_train.run.loss_scaler import Counters
+from mtnlg_train.parallel.process_groups import ProcessGroups
+from mtnlg_train.run.loss_scaler import LossScalerState
 
 MOMENTS = {"adamw": ("exp_avg", "exp_avg_sq"), "lamb": ("exp_avg", "exp_avg_sq"), "sgd": ()}
 _NORM_ELEMENTS = {"cpu": 1 << 16, "cuda": 1 << 26}  # On a CPU, what stays in the cache.
@@ -33,16 +33,16 @@ class FlatOptimizer:
     """
 
     def __init__(
-        self, master: FlatState, partition: Partition, config: ModelConfig, recipe: Recipe, grid: Grid
+        self, master: FlatState, partition: Partition, config: ModelConfig, recipe: Recipe, groups: ProcessGroups
     ) -> None:
         self.master, self.spans = master, list(partition.spans())
         self.moments = {name: torch.zeros(len(master), device=master.device) for name in MOMENTS[recipe.optimizer]}
         self.gradient_hooks: list[Callable[[torch.Tensor], object]] = []  # Each gets the scaled, unclipped gradient.
         matrices, self._matrix_count = _number_matrices(config)
-        self._recipe, self._grid, self._runs = recipe, grid, _runs(master, self.spans, matrices)
+        self._recipe, self._groups, self._runs = recipe, groups, _runs(master, self.spans, matrices)
 
     @torch.no_grad()
-    def step(self, gradient: torch.Tensor, lr: float, counters: Counters) -> float:
+    def step(self, gradient: torch.Tensor, lr: float, counters: LossScalerState) -> float:
         """Returns the gradient's norm, the same on all ranks. If it is not finite, nothing has changed."""
         recipe, scale = self._recipe, counters.loss_scale or 1.0
         for hook in self.gradient_hooks:
@@ -56,13 +56,13 @@ class FlatOptimizer:
             self._lamb(gradient, lr, scale, counters.updates)
             return norm
         for run, decayed in self._runs:
-            weights, slope = self.master[run], gradient[run].to(self.master.device)
+            weights, grad = self.master[run], gradient[run].to(self.master.device)
             if recipe.weight_decay and decayed:
                 torch._foreach_mul_([weights[part.place] for part in decayed], 1 - lr * recipe.weight_decay)
             if moments := [moment[run] for moment in self.moments.values()]:
-                self._adam([weights, slope, *moments], lr, scale, counters.updates)
+                self._adam([weights, grad, *moments], lr, scale, counters.updates)
             else:
-                weights.sub_(slope * (lr / scale))
+                weights.sub_(grad * (lr / scale))
             self.master[run] = weights
         return norm
 
@@ -74,16 +74,16 @@ class FlatOptimizer:
         device, decay = self.master.device, self._recipe.weight_decay
         squares = torch.zeros(self._matrix_count, 2, dtype=torch.float64, device=device)
         for run, parts in self._runs:
-            weights, slope = self.master[run], gradient[run].to(device)
+            weights, grad = self.master[run], gradient[run].to(device)
             step = torch.zeros_like(weights)
-            self._adam([step, slope, *(moment[run] for moment in self.moments.values())], 1.0, scale, updates)
+            self._adam([step, grad, *(moment[run] for moment in self.moments.values())], 1.0, scale, updates)
             for place, matrix, primary in parts:
                 step[place].sub_(weights[place] * decay)
                 if primary:
                     squares[matrix] += torch.stack([weights[place].square().sum(), step[place].square().sum()])
             gradient[run] = step
-        squares = squares.to(self._grid.device)
-        self._grid.world.all_reduce(squares)
+        squares = squares.to(self._groups.device)
+        self._groups.world.all_reduce(squares)
         ratios = [math.sqrt(weight / step) if weight and step else 1.0 for weight, step in squares.tolist()]
         for run, parts in self._runs:
             weights, step = self.master[run], gradient[run].to(device)
@@ -97,8 +97,8 @@ class FlatOptimizer:
         for span in self.spans:
             for chunk in gradient[span.flat].split(_NORM_ELEMENTS[gradient.device.type]):
                 squares.append(chunk.square().sum() if span.piece.primary else chunk.sum() * 0)
-        total = torch.stack(squares).double().sum().to(self._grid.device)
-        self._grid.world.all_reduce(total)
+        total = torch.stack(squares).double().sum().to(self._groups.device)
+        self._groups.world.all_reduce(total)
         return total.sqrt().item()
 
     def _adam(self, tensors: list[torch.Tensor], lr: float, scale: float, updates: int) -> None:
@@ -154,7 +154,7 @@ def _number_matrices(config: ModelConfig) -> tuple[dict[str, dict[int, int]], in
 
 
 def _runs(
-    master: FlatState, spans: list[Span], matrices: dict[str, dict[int, int]]
+    master: FlatState, spans: list[FlatRange], matrices: dict[str, dict[int, int]]
 ) -> list[tuple[slice, list[_MatrixPart]]]:
     """The runs that are updated one at a time, each with its parts that belong to matrices, and so decay."""
     size = UPDATE_ELEMENTS[master.device.type]

@@ -9,22 +9,22 @@ import torch
 import torch.distributed as dist
 
 from mtnlg_train.config.buffer_sizes import SENDS_IN_FLIGHT
-from mtnlg_train.layers.microbatch import Samples
+from mtnlg_train.layers.microbatch import MicroBatch
 from mtnlg_train.parallel.pipeline_schedule import FORWARD_KINDS, Action, Kind, pipeline_order
-from mtnlg_train.parallel.process_groups import Grid
+from mtnlg_train.parallel.process_groups import ProcessGroups
 from mtnlg_train.parallel.zero import Zero
 
 _Transfer = tuple[torch.Tensor, dist.Work]
 
 
 def run_pipeline(
-    zero: Zero, grid: Grid, micro_batches: Sequence[Samples], factors: Sequence[float] | None
+    zero: Zero, groups: ProcessGroups, micro_batches: Sequence[MicroBatch], factors: Sequence[float] | None
 ) -> torch.Tensor:
     """Each term's sum of losses, or 0 on a rank without the head. `factors` weigh them for the backward pass."""
-    actions = pipeline_order(grid.layout.pp, len(zero.chunks), grid.pp_rank, len(micro_batches))
+    actions = pipeline_order(groups.layout.pp, len(zero.chunks), groups.pp_rank, len(micro_batches))
     for chunk in zero.chunks:
         chunk.train(factors is not None)
-    run = _Run(zero, grid, micro_batches, factors)
+    run = _Run(zero, groups, micro_batches, factors)
     with torch.set_grad_enabled(factors is not None):
         for action in actions:
             if factors is not None or action.kind in FORWARD_KINDS:
@@ -37,16 +37,16 @@ class _Run:
     """Every rank reads the same sequences, so each knows the shape of what it receives, whatever came before."""
 
     def __init__(
-        self, zero: Zero, grid: Grid, micro_batches: Sequence[Samples], factors: Sequence[float] | None
+        self, zero: Zero, groups: ProcessGroups, micro_batches: Sequence[MicroBatch], factors: Sequence[float] | None
     ) -> None:
-        self._zero, self._grid, self._micro_batches, self._factors = zero, grid, micro_batches, factors
-        line = grid.ranks[:, grid.dp_rank, grid.tp_rank].tolist()
-        self._previous, self._next = line[grid.pp_rank - 1], line[(grid.pp_rank + 1) % len(line)]
+        self._zero, self._groups, self._micro_batches, self._factors = zero, groups, micro_batches, factors
+        line = groups.ranks[:, groups.dp_rank, groups.tp_rank].tolist()
+        self._previous, self._next = line[groups.pp_rank - 1], line[(groups.pp_rank + 1) % len(line)]
         self._arriving: dict[Action, _Transfer] = {}  # These two are keyed by the action that will use the tensor.
         self._leaving: dict[Action, torch.Tensor] = {}
         self._passes: dict[Action, tuple[torch.Tensor | None, torch.Tensor]] = {}  # Input and output, until backward.
         self._sends: deque[_Transfer] = deque()
-        self.loss = torch.zeros(len(micro_batches[0].counts), dtype=torch.float64, device=grid.device)
+        self.loss = torch.zeros(len(micro_batches[0].counts), dtype=torch.float64, device=groups.device)
 
     def perform(self, action: Action) -> None:
         match action.kind:
@@ -94,7 +94,7 @@ class _Run:
     def _receive(self, user: Action, source: int) -> None:
         chunk = self._zero.chunks[user.chunk]
         shape = chunk.hidden_shape(self._micro_batches[user.micro_batch].tokens)
-        tensor = torch.empty(shape, dtype=chunk.model.parts.dtype, device=self._grid.device)
+        tensor = torch.empty(shape, dtype=chunk.model.model_ctx.dtype, device=self._groups.device)
         work = dist.irecv(tensor, source)
         assert work is not None
         self._arriving[user] = tensor, work

@@ -9,13 +9,13 @@ import torch
 import torch.distributed as dist
 
 from mtnlg.parallel.groups import DistributedGroup
-from mtnlg.parallel.layout import Layout
+from mtnlg.parallel.layout import ParallelLayout
 
 
-class Grid:
+class ProcessGroups:
     """Ranks count along tp first, then dp, then pp, so that a tensor group stays inside a host."""
 
-    def __init__(self, layout: Layout, device: torch.device) -> None:
+    def __init__(self, layout: ParallelLayout, device: torch.device) -> None:
         self.layout, self.device, self.rank = layout, device, dist.get_rank()
         self.ranks = torch.arange(layout.ranks).view(layout.pp, layout.dp, layout.tp)
         self.pp_rank, self.dp_rank, self.tp_rank = (self.ranks == self.rank).nonzero()[0].tolist()

@@ -11,15 +11,15 @@ import xxhash
 
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
-from mtnlg.model.linear import Parts
+from mtnlg.model.linear import ModelContext
 from mtnlg.parallel import regions
 from mtnlg.parallel.groups import DistributedGroup, Reduction
-from mtnlg.parallel.sharding import HEAD_OUTPUT, TOKEN_EMBEDDING, Entry, sharding_table
+from mtnlg.parallel.sharding import HEAD_OUTPUT, TOKEN_EMBEDDING, ParamSpec, sharding_table
 from mtnlg_train.parallel.flat_partition import Partition
-from mtnlg_train.parallel.process_groups import Grid
+from mtnlg_train.parallel.process_groups import ProcessGroups
 
 
-def copied_rows(config: ModelConfig, entry: Entry, tp: int) -> range:
+def copied_rows(config: ModelConfig, entry: ParamSpec, tp: int) -> range:
     """The rows of `entry` that more than one tensor rank may hold."""
     if tp > 1 and entry.axis is None:
         return range(entry.shape[0])
@@ -41,7 +41,7 @@ class _Exchange:
     places: list[tuple[slice, int]]  # A run of the flat gradient, and its offset in the exchanged buffer.
 
 
-class CopiedGradients:
+class ReplicatedGrads:
     """Gives all copies the same gradient bits, after the sum over data ranks.
 
     Of a `partial` parameter, each tensor rank has seen only some tokens, so the copies' gradients add up. The other
@@ -50,13 +50,18 @@ class CopiedGradients:
     """
 
     def __init__(
-        self, parts: Parts, names: Iterable[str], partial: Sequence[str], partition: Partition, grid: Grid
+        self,
+        model_ctx: ModelContext,
+        names: Iterable[str],
+        partial: Sequence[str],
+        partition: Partition,
+        groups: ProcessGroups,
     ) -> None:
-        config, layout, table = parts.config, grid.layout, sharding_table(parts.config)
-        self._device = grid.device
+        config, layout, table = model_ctx.config, groups.layout, sharding_table(model_ctx.config)
+        self._device = groups.device
         self._exchanges: list[_Exchange] = []
         if layout.tp > 1:
-            stage = DistributedGroup(grid.group_of(grid.ranks.flatten(1)))
+            stage = DistributedGroup(groups.group_of(groups.ranks.flatten(1)))
             levelled = [name for name in names if name not in partial and layout.dp > 2]
             reductions: dict[Reduction, Sequence[str]] = {"sum": partial, "max": levelled}
             for reduction, chosen in reductions.items():
@@ -75,13 +80,13 @@ class CopiedGradients:
         if (
             layout.dp > 2
             and tied_across_stages(config, HEAD_OUTPUT, layout.pp)
-            and (ends := grid.group_of(grid.ranks[[0, -1]].flatten(0, 1).T))
+            and (ends := groups.group_of(groups.ranks[[0, -1]].flatten(0, 1).T))
         ):
             places = [(s.flat, s.first) for s in partition.spans() if tied_across_stages(config, s.name, layout.pp)]
-            size = math.prod(parts.shard(HEAD_OUTPUT).shape)
+            size = math.prod(model_ctx.shard(HEAD_OUTPUT).shape)
             self._exchanges.append(_Exchange(DistributedGroup(ends), "max", size, places))
 
-    def settle(self, gradient: torch.Tensor) -> None:
+    def sync(self, gradient: torch.Tensor) -> None:
         for exchange in self._exchanges:
             nothing = 0.0 if exchange.reduction == "sum" else -math.inf
             buffer = gradient.new_full((exchange.size,), nothing, device=self._device)
@@ -93,14 +98,14 @@ class CopiedGradients:
                 mine.copy_(shared)
 
 
-def digests(parts: Parts, name: str, kind: str, shard: torch.Tensor) -> dict[str, str]:
+def digests(model_ctx: ModelContext, name: str, kind: str, shard: torch.Tensor) -> dict[str, str]:
     """A hash of each piece of `shard`, under a label that its copies share."""
-    stored = sharding_table(parts.config)[name].tied_to or name
+    stored = sharding_table(model_ctx.config)[name].tied_to or name
     return {
         f"{kind} of {stored}{regions.label(piece.region)}": xxhash.xxh3_64_hexdigest(
             shard.detach()[regions.index(piece.local)].cpu().contiguous().view(torch.uint8).numpy().data
         )
-        for piece in parts.shard(name).pieces
+        for piece in model_ctx.shard(name).slices
     }
 
 

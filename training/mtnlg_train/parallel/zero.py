@@ -26,11 +26,11 @@ from torch import nn
 from mtnlg.parallel.sharding import HEAD_OUTPUT, sharding_table
 from mtnlg_train.config.buffer_sizes import BUCKET_ELEMENTS
 from mtnlg_train.config.recipe import Recipe
-from mtnlg_train.layers.model_chunk import Chunk
+from mtnlg_train.layers.model_chunk import ModelChunk
 from mtnlg_train.parallel.flat_partition import Fragment
 from mtnlg_train.parallel.master_weights import FlatState, SplitMaster
 from mtnlg_train.parallel.optimizer import VECTOR_ELEMENTS
-from mtnlg_train.parallel.process_groups import Grid
+from mtnlg_train.parallel.process_groups import ProcessGroups
 from mtnlg_train.parallel.replicated_grads import tied_across_stages
 
 Update = Callable[[torch.Tensor], object]  # Changes the master weights, given their gradient.
@@ -44,7 +44,7 @@ with mock.patch("deepspeed.runtime.compiler.compile", return_value=lambda functi
 class Zero(Protocol):
     """Holds a rank's chunks, and shares their fp32 state among the data ranks."""
 
-    chunks: list[Chunk]
+    chunks: list[ModelChunk]
     parameters: dict[str, nn.Parameter]
     master: FlatState  # This data rank's flat fp32 weights.
 
@@ -64,7 +64,7 @@ class Zero(Protocol):
         """Within this, the parameter has its values. All data ranks must enter together."""
 
 
-def start_zero(build: Callable[[], list[Chunk]], recipe: Recipe, grid: Grid) -> Zero:
+def start_zero(build: Callable[[], list[ModelChunk]], recipe: Recipe, groups: ProcessGroups) -> Zero:
     # On a CPU, start-up would compile this operator, which training never calls.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.utils.logger.setLevel(logging.ERROR)
@@ -72,7 +72,7 @@ def start_zero(build: Callable[[], list[Chunk]], recipe: Recipe, grid: Grid) -> 
     deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
     stages: dict[int, Callable[..., Zero]] = {1: _Zero1, 2: _Zero2, 3: _Zero3}
     with redirect_stdout(io.StringIO()):
-        return stages[recipe.zero](build, recipe, grid)
+        return stages[recipe.zero](build, recipe, groups)
 
 
 def pipeline_instructions(pp: int, pp_rank: int, micro_batches: int) -> list[str]:
@@ -105,14 +105,14 @@ class _Zero1:
     Gradients add up in place in its fp32 buffer, so its engine, which would copy and measure them, is not needed.
     """
 
-    def __init__(self, build: Callable[[], list[Chunk]], recipe: Recipe, grid: Grid) -> None:
-        self.chunks, self._grid = build(), grid
+    def __init__(self, build: Callable[[], list[ModelChunk]], recipe: Recipe, groups: ProcessGroups) -> None:
+        self.chunks, self._groups = build(), groups
         self.parameters = _parameters(self.chunks)
         self._flat = flat = _AlignedBuffers(
             _Delegate(self.parameters),
             {parameter: name for name, parameter in self.parameters.items()},
             SimpleNamespace(enabled=True, immediate_grad_update=False),
-            dp_process_group=grid.data_group,
+            dp_process_group=groups.data_group,
             grad_acc_dtype=torch.float32,
         )
         (master,), (gradients,) = flat.fp32_groups_flat_partition, flat.fp32_groups_gradients
@@ -121,11 +121,11 @@ class _Zero1:
             vars(parameter)["main_grad"] = gradient.view(parameter.shape)
             vars(parameter)["_hp_mapping"] = None  # It pins the old master.
             parameter.register_post_accumulate_grad_hook(_add_to_main_grad)
-        self.master = _smallest_master(master, flat.bf16_partitioned_groups[0][grid.dp_rank].data, recipe.offload)
-        config, pp = self.chunks[0].model.parts.config, grid.layout.pp
+        self.master = _smallest_master(master, flat.bf16_partitioned_groups[0][groups.dp_rank].data, recipe.offload)
+        config, pp = self.chunks[0].model.model_ctx.config, groups.layout.pp
         self._tied = [p for name, p in self.parameters.items() if tied_across_stages(config, name, pp)]
         if tied_across_stages(config, HEAD_OUTPUT, pp):
-            self._ends = grid.group_of(grid.ranks[[0, -1]].flatten(1).T)
+            self._ends = groups.group_of(groups.ranks[[0, -1]].flatten(1).T)
 
     def fragment(self, name: str) -> Fragment:
         return self._fragments[name]
@@ -140,20 +140,20 @@ class _Zero1:
     def step(self, update: Update) -> None:
         (whole,), (mine,) = self._flat.fp32_groups_gradients_flat, self._flat.fp32_groups_gradient_flat_partition
         self._sum_tied_gradients()
-        if self._grid.layout.dp > 1 and whole.is_cuda:
-            dist.reduce_scatter_tensor(mine, whole, group=self._grid.data_group)
+        if self._groups.layout.dp > 1 and whole.is_cuda:
+            dist.reduce_scatter_tensor(mine, whole, group=self._groups.data_group)
         else:
-            self._grid.data.all_reduce(whole)  # gloo's reduce-scatter is this too, on a copy.
+            self._groups.data.all_reduce(whole)  # gloo's reduce-scatter is this too, on a copy.
         update(mine)
         self.publish_master()
         whole.zero_()
 
     def publish_master(self) -> None:
-        partitions, group = [part.data for part in self._flat.bf16_partitioned_groups[0]], self._grid.data_group
+        partitions, group = [part.data for part in self._flat.bf16_partitioned_groups[0]], self._groups.data_group
         if isinstance(self.master, torch.Tensor):
-            partitions[self._grid.dp_rank].copy_(self.master)
-        if len(partitions) > 1 and self._grid.device.type == "cuda":
-            dist.all_gather_into_tensor(self._flat.bf16_groups_flat[0].data, partitions[self._grid.dp_rank], group)
+            partitions[self._groups.dp_rank].copy_(self.master)
+        if len(partitions) > 1 and self._groups.device.type == "cuda":
+            dist.all_gather_into_tensor(self._flat.bf16_groups_flat[0].data, partitions[self._groups.dp_rank], group)
         elif len(partitions) > 1:  # gloo's all-gather would hold a second copy of all the weights.
             sends = [dist.broadcast(part, group=group, group_src=n, async_op=True) for n, part in enumerate(partitions)]
             for send in sends:
@@ -170,20 +170,20 @@ class _Zero1:
 class _Zero2:
     """DeepSpeed's engine, which shares out the gradients during each backward pass."""
 
-    def __init__(self, build: Callable[[], list[Chunk]], recipe: Recipe, grid: Grid) -> None:
-        if recipe.precision == "fp16" and grid.device.type == "cpu":  # It would ask for fp16 instructions.
+    def __init__(self, build: Callable[[], list[ModelChunk]], recipe: Recipe, groups: ProcessGroups) -> None:
+        if recipe.precision == "fp16" and groups.device.type == "cpu":  # It would ask for fp16 instructions.
             deepspeed.get_accelerator().is_fp16_supported = lambda: True
-        self._grid, self._groups = grid, _groups(grid)
+        self._groups, self._mpu = groups, _mpu(groups)
         self.chunks = self._build(build, recipe)
         self.parameters = _parameters(self.chunks)
-        table = sharding_table(self.chunks[0].model.parts.config)
+        table = sharding_table(self.chunks[0].model.model_ctx.config)
         for name, parameter in self.parameters.items():
             # DeepSpeed skips a step when its own norm is not finite. This makes that norm see every shard.
             vars(parameter)["tensor_model_parallel"] = table[name].axis is not None
-        self._delegate, settings = _Delegate(self.parameters), _settings(recipe, grid)
+        self._delegate, settings = _Delegate(self.parameters), _settings(recipe, groups)
         settings["zero_optimization"] |= self._options(recipe)
         self._engine, self._flat, *_ = deepspeed.initialize(
-            model=self.chunks[0], optimizer=self._delegate, mpu=self._groups, config=settings
+            model=self.chunks[0], optimizer=self._delegate, mpu=self._mpu, config=settings
         )
         self.master: FlatState = self._master().detach()
 
@@ -200,7 +200,7 @@ class _Zero2:
         self._engine.backward(output)
 
     def step(self, update: Update) -> None:
-        self._delegate.update = lambda mean: update(mean.mul_(self._grid.layout.dp))
+        self._delegate.update = lambda mean: update(mean.mul_(self._groups.layout.dp))
         self._engine.step()
         if self._engine.zero_optimization_stage() == 2:  # With offload, a skipped step's sums would stay for good.
             self._flat.averaged_gradients = dict.fromkeys(self._flat.averaged_gradients)
@@ -211,7 +211,7 @@ class _Zero2:
     def gathered(self, name: str) -> AbstractContextManager[object]:
         return nullcontext()
 
-    def _build(self, build: Callable[[], list[Chunk]], recipe: Recipe) -> list[Chunk]:
+    def _build(self, build: Callable[[], list[ModelChunk]], recipe: Recipe) -> list[ModelChunk]:
         return build()
 
     def _options(self, recipe: Recipe) -> dict[str, Any]:
@@ -228,7 +228,7 @@ class _Zero3(_Zero2):
     def fragment(self, name: str) -> Fragment:
         parameter = self.parameters[name]
         _, offset, size = self._flat.grad_position[self._flat.get_param_id(parameter)]
-        start, count = size * self._grid.dp_rank, vars(parameter)["ds_numel"]
+        start, count = size * self._groups.dp_rank, vars(parameter)["ds_numel"]
         return Fragment(range(min(start, count), min(start + size, count)), offset)
 
     def publish_master(self) -> None:
@@ -242,23 +242,23 @@ class _Zero3(_Zero2):
         with deepspeed.zero.GatheredParameters(self.parameters[name]):
             yield
 
-    def _build(self, build: Callable[[], list[Chunk]], recipe: Recipe) -> list[Chunk]:
+    def _build(self, build: Callable[[], list[ModelChunk]], recipe: Recipe) -> list[ModelChunk]:
         """Cuts each parameter as soon as it is made, so that the whole model never has to fit."""
         with deepspeed.zero.Init(
-            data_parallel_group=self._grid.data_group,
+            data_parallel_group=self._groups.data_group,
             mem_efficient_linear=False,
-            config_dict_or_path=_settings(recipe, self._grid),
-            mpu=self._groups,
+            config_dict_or_path=_settings(recipe, self._groups),
+            mpu=self._mpu,
         ):
             return build()
 
     def _options(self, recipe: Recipe) -> dict[str, Any]:
-        hidden = self.chunks[0].model.parts.config.hidden
+        hidden = self.chunks[0].model.model_ctx.config.hidden
         return {
             "sub_group_size": 1 << 62,  # One flat partition.
             "memory_efficient_linear": False,
             "stage3_param_persistence_threshold": 10 * hidden,  # Norms and biases stay whole.
-            "stage3_prefetch_bucket_size": 4 * hidden * hidden // self._grid.layout.tp,
+            "stage3_prefetch_bucket_size": 4 * hidden * hidden // self._groups.layout.tp,
             "stage3_max_reuse_distance": 0,
         }
 
@@ -267,7 +267,7 @@ class _Zero3(_Zero2):
         return master
 
 
-def _parameters(chunks: Sequence[Chunk]) -> dict[str, nn.Parameter]:
+def _parameters(chunks: Sequence[ModelChunk]) -> dict[str, nn.Parameter]:
     return {name: parameter for chunk in chunks for name, parameter in chunk.model.named_parameters()}
 
 
@@ -297,23 +297,23 @@ def _flat_fragment(parameter: nn.Parameter) -> Fragment:
     return Fragment(range(own.start, own.start + own.numel), mapping.hp_fragment_address.start)
 
 
-def _groups(grid: Grid) -> SimpleNamespace:
+def _mpu(groups: ProcessGroups) -> SimpleNamespace:
     """The grid, as DeepSpeed asks for it where there is no pipeline."""
     return SimpleNamespace(
-        get_model_parallel_group=lambda: grid.tensor_group,
-        get_model_parallel_rank=lambda: grid.tp_rank,
-        get_model_parallel_world_size=lambda: grid.layout.tp,
-        get_data_parallel_group=lambda: grid.data_group,
-        get_data_parallel_rank=lambda: grid.dp_rank,
-        get_data_parallel_world_size=lambda: grid.layout.dp,
+        get_model_parallel_group=lambda: groups.tensor_group,
+        get_model_parallel_rank=lambda: groups.tp_rank,
+        get_model_parallel_world_size=lambda: groups.layout.tp,
+        get_data_parallel_group=lambda: groups.data_group,
+        get_data_parallel_rank=lambda: groups.dp_rank,
+        get_data_parallel_world_size=lambda: groups.layout.dp,
     )
 
 
-def _settings(recipe: Recipe, grid: Grid) -> dict[str, Any]:
-    bucket = BUCKET_ELEMENTS[grid.device.type]
+def _settings(recipe: Recipe, groups: ProcessGroups) -> dict[str, Any]:
+    bucket = BUCKET_ELEMENTS[groups.device.type]
     zero: dict[str, Any] = {"stage": recipe.zero, "reduce_bucket_size": bucket, "allgather_bucket_size": bucket}
     if recipe.offload:
-        zero["offload_optimizer"] = {"device": "cpu", "pin_memory": grid.device.type == "cuda"}
+        zero["offload_optimizer"] = {"device": "cpu", "pin_memory": groups.device.type == "cuda"}
     return {
         "train_micro_batch_size_per_gpu": recipe.micro_batch,
         "gradient_accumulation_steps": 1,

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from mtnlg.config import ModelConfig
-from mtnlg.parallel.layout import Stage, chunks_of, heads_of, share
+from mtnlg.parallel.layout import Stage, chunks_of, heads_of, split_range
 from mtnlg.parallel.sharding import HEAD_OUTPUT, shard_of, sharding_table
 
 
@@ -38,14 +38,14 @@ def widths_of(config: ModelConfig, tp: int) -> Widths:
     parts: Counter[str] = Counter()
     for name, size in sizes.items():
         parts[name.partition(".")[0]] += size
-    heads, ffn = heads_of(config, tp, rank), len(share(config.ffn, tp, rank))
+    heads, ffn = heads_of(config, tp, rank), len(split_range(config.ffn, tp, rank))
     return Widths(
         heads=len(heads.query),
         query=len(heads.query) * config.head_size,
         kv=len(heads.kv) * config.head_size,
         ffn=ffn,
         up=ffn * (1 + config.gated),
-        vocab=len(share(config.vocab, tp, rank)),
+        vocab=len(split_range(config.vocab, tp, rank)),
         embedding=parts["embedding"],
         block=parts["blocks"],
         head=parts["head"],
@@ -64,7 +64,7 @@ class Holding:
 
     @classmethod
     def of(cls, stages: tuple[Stage, ...]) -> Holding:
-        return cls(tuple(len(stage.blocks) for stage in stages), stages[0].first, stages[-1].last)
+        return cls(tuple(len(stage.layers) for stage in stages), stages[0].first, stages[-1].last)
 
     @property
     def blocks(self) -> int:

@@ -24,7 +24,7 @@ from mtnlg.utils.validation import describe
 from mtnlg_train.config.recipe import NewVocabulary, Recipe
 from mtnlg_train.console import warn
 from mtnlg_train.run import lock
-from mtnlg_train.run.loss_scaler import Counters
+from mtnlg_train.run.loss_scaler import LossScalerState
 
 VERSION = 1
 MARKER, RECIPE, METRICS = "run.json", "recipe.yaml", "metrics.jsonl"
@@ -43,7 +43,7 @@ class TrainingState(BaseModel):
     model: str | dict[str, Any]
     tokenizer: str | NewVocabulary | None
     optimizer: str
-    counters: Counters | None = None
+    counters: LossScalerState | None = None
     skipped_in_a_row: NonNegativeInt = 0
     recent_losses: tuple[float, ...] = ()  # What a spike is measured against.
 

@@ -19,7 +19,7 @@ _SECONDS_TO_START = 1800.0
 _LONGEST_TICK = 1.0
 
 
-class Pulse(ctypes.Structure):
+class Heartbeat(ctypes.Structure):
     _fields_ = (
         ("beats", ctypes.c_uint64),
         ("step", ctypes.c_uint64),
@@ -30,7 +30,7 @@ class Pulse(ctypes.Structure):
     )
 
     @classmethod
-    def shared(cls) -> Pulse:
+    def shared(cls) -> Heartbeat:
         """One that forked children share."""
         return cls.from_buffer(mmap.mmap(-1, ctypes.sizeof(cls)))
 
@@ -44,24 +44,24 @@ class Pulse(ctypes.Structure):
         return str(self.activity.decode().replace("{}", str(self.step))) or "while standing by"
 
 
-class Pace:
+class Deadlines:
     """Beats a pulse with allowances that follow the run's own times for a step and a save.
 
     A rank that moves on waits for the others under its next allowance, so a long activity must end in a collective.
     """
 
-    def __init__(self, pulse: Pulse, recipe: Recipe, checkpoint_bytes: int = 0) -> None:
-        self._pulse, self._recipe, self._checkpoint_bytes = pulse, recipe, checkpoint_bytes
+    def __init__(self, heartbeat: Heartbeat, recipe: Recipe, checkpoint_bytes: int = 0) -> None:
+        self._heartbeat, self._recipe, self._checkpoint_bytes = heartbeat, recipe, checkpoint_bytes
         self._longest_save = 0.0
         self._durations: deque[float] = deque(maxlen=_STEPS_REMEMBERED)
 
     def starting(self, activity: str = "while starting", step: int = 0) -> None:
-        self._pulse.beat(activity, step, max(_SECONDS_TO_START, self._recipe.stall_timeout or 0))
+        self._heartbeat.beat(activity, step, max(_SECONDS_TO_START, self._recipe.stall_timeout or 0))
 
     def training(self, step: int) -> None:
         first, last = self._recipe.profile or (0, 0)
         if self._durations and not first <= step <= last:
-            self._pulse.beat("in step {}", step, self._allowance())
+            self._heartbeat.beat("in step {}", step, self._allowance())
         else:  # The first step may compile kernels and open connections, and a trace can take minutes to write.
             self.starting("in step {}", step)
 
@@ -69,12 +69,12 @@ class Pace:
         self._durations.append(seconds)
 
     def validating(self, step: int, batches: float) -> None:
-        self._pulse.beat("while validating step {}", step, self._allowance(batches))
+        self._heartbeat.beat("while validating step {}", step, self._allowance(batches))
 
     def saving(self, step: int) -> None:
         by_size = self._checkpoint_bytes / _SLOW_DISK_BYTES_A_SECOND
         seconds = max(_SECONDS_TO_SAVE, self._allowance(), _SAVE_TIMES_ALLOWED * self._longest_save or by_size)
-        self._pulse.beat("while saving step {}", step, seconds)
+        self._heartbeat.beat("while saving step {}", step, seconds)
 
     def saved(self, seconds: float) -> None:
         self._longest_save = max(self._longest_save, seconds)
@@ -84,7 +84,7 @@ class Pace:
         return self._recipe.stall_timeout or max(_LEAST_SECONDS, _STEP_TIMES_ALLOWED * usual)
 
 
-class Stillness:
+class StallTimer:
     """Times how long a value has stayed the same. It must be asked often: a long gap is taken for a suspended job."""
 
     def __init__(self) -> None:

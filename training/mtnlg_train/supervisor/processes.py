@@ -20,10 +20,10 @@ from mtnlg.errors import MtnlgError
 from mtnlg.utils.host import die_with_parent
 from mtnlg_train.console import clear_live_line
 from mtnlg_train.supervisor.hang_diagnosis import Finding, examine, offer_stacks, verdict
-from mtnlg_train.supervisor.heartbeat import Stillness
-from mtnlg_train.supervisor.rank_info import Place
+from mtnlg_train.supervisor.heartbeat import StallTimer
+from mtnlg_train.supervisor.rank_info import RankInfo
 
-Work = Callable[[Place], None]
+Work = Callable[[RankInfo], None]
 
 _TICK_SECONDS = 0.2
 _SECONDS_TO_FIND_FIRST_CAUSE = 1.0
@@ -53,10 +53,10 @@ class OtherHosts(Protocol):
 class Rank:
     """A child process, as its parent sees it."""
 
-    def __init__(self, work: Work, place: Place, name: str) -> None:
+    def __init__(self, work: Work, place: RankInfo, name: str) -> None:
         self.place, self.name = place, name
-        self._stillness = Stillness()
-        place.pulse.beat("while starting", 0, math.inf)
+        self._stillness = StallTimer()
+        place.heartbeat.beat("while starting", 0, math.inf)
         self._stacks = tempfile.TemporaryFile()  # noqa: SIM115
         context = multiprocessing.get_context("fork")
         self.report, writer = context.Pipe(duplex=False)
@@ -76,13 +76,13 @@ class Rank:
 
     def overdue_seconds(self) -> float:
         """Its allowance, once that has run out; otherwise 0."""
-        pulse = self.place.pulse
-        return pulse.allowance if self._stillness.seconds(pulse.beats) > pulse.allowance else 0
+        heartbeat = self.place.heartbeat
+        return heartbeat.allowance if self._stillness.seconds(heartbeat.beats) > heartbeat.allowance else 0
 
     def finding(self) -> Finding:
         assert self.process.pid
         suspicion, cause = examine(self.process.pid, self._stacks)
-        return Finding(suspicion, self.name, self.place.pulse.when, cause)
+        return Finding(suspicion, self.name, self.place.heartbeat.when, cause)
 
     def close(self) -> None:
         self.process.join(_SECONDS_TO_DIE)  # One that hangs in the kernel must not hold back the message.
@@ -105,7 +105,7 @@ class Rank:
         except Exception as error:
             lost_peer = isinstance(error, RuntimeError) and any(word in str(error).lower() for word in _LOST_PEER_WORDS)
             failure = Failure(
-                f"{self.name} failed {place.pulse.when}: {type(error).__name__}: {error}",
+                f"{self.name} failed {place.heartbeat.when}: {type(error).__name__}: {error}",
                 "" if isinstance(error, OSError) else traceback.format_exc(),
                 lost_peer=lost_peer,
             )
@@ -115,11 +115,11 @@ class Rank:
     def _obituary(self, status: int) -> str:
         cause = f"was ended by signal {-status} ({signal.strsignal(-status)})" if status < 0 else ""
         memory = ", which is also what happens when memory runs out" * (status == -signal.SIGKILL)
-        return f"{self.name} {cause or f'exited with status {status}'} {self.place.pulse.when}{memory}."
+        return f"{self.name} {cause or f'exited with status {status}'} {self.place.heartbeat.when}{memory}."
 
 
 @contextmanager
-def forked(work: Work, places: Sequence[Place], host: str = "") -> Iterator[list[Rank]]:
+def forked(work: Work, places: Sequence[RankInfo], host: str = "") -> Iterator[list[Rank]]:
     """None outlives the block."""
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # Its threads do not survive the fork, and it would warn.
     gc.freeze()  # Collections in the ranks would otherwise copy every page of the imported modules.

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 
 from mtnlg.errors import MtnlgError
-from mtnlg_train.supervisor.heartbeat import Pulse
+from mtnlg_train.supervisor.heartbeat import Heartbeat
 
 TIME_TO_MEET = timedelta(minutes=30)  # Another host may still be tokenizing.
 NO_TIMEOUT = timedelta(days=30)  # A stall is for the ranks' watchers to notice.
 
 
 @dataclass(frozen=True)
-class Place:
+class RankInfo:
     """One rank's place among all ranks, and among those of its host."""
 
     rank: int
@@ -23,10 +23,10 @@ class Place:
     local_ranks: int
     store: str | None = None  # The file where ranks meet; None for torchrun's store.
     launch: str = ""  # Sets this launch's keys in torchrun's store apart from those of the one before.
-    pulse: Pulse = field(default_factory=Pulse.shared, compare=False)
+    heartbeat: Heartbeat = field(default_factory=Heartbeat.shared, compare=False)
 
 
-def torchrun_place() -> Place | None:
+def torchrun_place() -> RankInfo | None:
     names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
     if not all(name in os.environ for name in names[:3]):
         return None
@@ -34,7 +34,7 @@ def torchrun_place() -> Place | None:
     if not all(value.isdecimal() for value in values):
         raise MtnlgError(f"{', '.join(names)} must be whole numbers, as torchrun sets them. Unset them otherwise.")
     rank, ranks, local_rank, local_ranks = map(int, values)
-    return Place(rank, ranks, local_rank, local_ranks)
+    return RankInfo(rank, ranks, local_rank, local_ranks)
 
 
 def torchrun_restarts() -> int:

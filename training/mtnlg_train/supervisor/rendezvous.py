@@ -18,11 +18,11 @@ import psutil
 import torch.distributed as dist
 
 from mtnlg.errors import MtnlgError
-from mtnlg.parallel.layout import Layout
+from mtnlg.parallel.layout import ParallelLayout
 from mtnlg_train.supervisor.hang_diagnosis import Finding, verdict
-from mtnlg_train.supervisor.heartbeat import Stillness
+from mtnlg_train.supervisor.heartbeat import StallTimer
 from mtnlg_train.supervisor.processes import Failure, Rank, rank_name
-from mtnlg_train.supervisor.rank_info import TIME_TO_MEET, Place, torchrun_store_address
+from mtnlg_train.supervisor.rank_info import TIME_TO_MEET, RankInfo, torchrun_store_address
 
 _TURN_SECONDS = 0.5
 _SECONDS_OF_SILENCE = 15.0
@@ -44,7 +44,7 @@ class Meeting:
     hosts: list[str]  # By rank.
 
 
-def meet(place: Place, layout: Layout, refusal: str) -> Meeting:
+def meet(place: RankInfo, layout: ParallelLayout, refusal: str) -> Meeting:
     """Agree on a name for this launch, or all raise one rank's `refusal`.
 
     By default torchrun keeps its store through a restart, with the addresses of the ranks that died, and its hosts
@@ -65,7 +65,7 @@ def meet(place: Place, layout: Layout, refusal: str) -> Meeting:
     return Meeting(dist.PrefixStore(f"{launch}/watch", store), launch, hosts)
 
 
-def _welcome(store: dist.Store, place: Place, layout: Layout, own: _Greeting) -> str:
+def _welcome(store: dist.Store, place: RankInfo, layout: ParallelLayout, own: _Greeting) -> str:
     launch = f"mtnlg/{own.nonce}"
     store.set("mtnlg/launch", launch)
     greetings, patience = [own], _turns(f"Rank 0 waited {TIME_TO_MEET} for the other ranks to start.")
@@ -80,7 +80,7 @@ def _welcome(store: dist.Store, place: Place, layout: Layout, own: _Greeting) ->
     return launch
 
 
-def _greet(store: dist.Store, place: Place, own: _Greeting) -> str:
+def _greet(store: dist.Store, place: RankInfo, own: _Greeting) -> str:
     patience = _turns(f"Rank {place.rank} waited {TIME_TO_MEET} for the other ranks to start.")
     while True:
         launch = store.get("mtnlg/launch").decode()
@@ -97,7 +97,7 @@ def _turns(complaint: str) -> Iterator[None]:
     raise MtnlgError(f"{complaint} Read the other hosts' logs.")
 
 
-def _split_group(greetings: Sequence[_Greeting], layout: Layout) -> str:
+def _split_group(greetings: Sequence[_Greeting], layout: ParallelLayout) -> str:
     for first in range(0, layout.ranks, layout.tp):
         group = greetings[first : first + layout.tp]
         if len({(member.host, member.agent) for member in group}) > 1:
@@ -134,12 +134,12 @@ class Peers:
 
     seconds_to_find_first_cause = _SECONDS_OF_SILENCE + 5
 
-    def __init__(self, meeting: Meeting, place: Place, layout: Layout, child: Rank | None) -> None:
+    def __init__(self, meeting: Meeting, place: RankInfo, layout: ParallelLayout, child: Rank | None) -> None:
         self._store, self._hosts, self._place, self._child = meeting.store, meeting.hosts, place, child
         self._working = layout.ranks
         self._next = place.rank + 1 if place.rank + 1 < layout.ranks else 0
         self._turn, self._beat = 0, (-1, "while starting")
-        self._contact, self._silence = Stillness(), Stillness()
+        self._contact, self._silence = StallTimer(), StallTimer()
         self._stalled_seconds = 0.0
         self._alarm: Failure | None = None
         self._own_alarm: Failure | None = None
@@ -165,7 +165,7 @@ class Peers:
         silence = self._silence.seconds(self._beat)
         if (no_contact := self._contact.seconds(self._turn)) > _SECONDS_OF_SILENCE:
             return Failure(
-                f"{self._name(self._place.rank)} lost contact with the ranks' store {self._place.pulse.when}: "
+                f"{self._name(self._place.rank)} lost contact with the ranks' store {self._place.heartbeat.when}: "
                 f"{self._name(0).replace('Rank', 'rank', 1)} or its host died, or the network is cut."
             )
         if silence - no_contact > _SECONDS_OF_SILENCE:
@@ -199,7 +199,7 @@ class Peers:
         inquiry = self._inquiry()
         with suppress(dist.DistError):  # `failure` notices that the turns have stopped.
             while not self._leaving.wait(_TURN_SECONDS):
-                self._store.set(f"beat/{self._place.rank}", json.dumps([self._turn, self._place.pulse.when]))
+                self._store.set(f"beat/{self._place.rank}", json.dumps([self._turn, self._place.heartbeat.when]))
                 self._beat = self._read(f"beat/{self._next}") or self._beat
                 next(inquiry, None)
                 self._exchange_endings()

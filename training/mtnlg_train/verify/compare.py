@@ -10,14 +10,14 @@ import torch
 
 from mtnlg.errors import MtnlgError
 from mtnlg.parallel import regions
-from mtnlg.parallel.sharding import Entry, parameter_count, stored_entries
+from mtnlg.parallel.sharding import ParamSpec, parameter_count, stored_params
 from mtnlg_data.indexed_dataset import IndexedDataset
 from mtnlg_train.config.lr_schedule import plan_step
 from mtnlg_train.console import say
 from mtnlg_train.job import Job
-from mtnlg_train.layers.microbatch import Samples, read_samples
+from mtnlg_train.layers.microbatch import MicroBatch, read_samples
 from mtnlg_train.parallel.master_weights import FlatState
-from mtnlg_train.parallel.process_groups import Grid
+from mtnlg_train.parallel.process_groups import ProcessGroups
 from mtnlg_train.trainer import StepResult, Trainer
 from mtnlg_train.verify.reference import Reference
 
@@ -34,25 +34,25 @@ _MATRIX = "matrix update"  # LAMB's worst. The ratio of a part of a matrix would
 _16_BIT_LIMITS = {_LOSS: 0.25, _NORM: 0.25, _WHOLE: 0.4}
 
 
-def verify(asked: Job, grid: Grid) -> None:
+def verify(asked: Job, groups: ProcessGroups) -> None:
     """Always in fp32 first: 16-bit rounding alone can move one parameter's gradient by half, and would hide a fault."""
     job = affordable(asked)
-    if grid.leads:
+    if groups.leads:
         say(_introduction(asked, job))
     for precision in dict.fromkeys(["fp32", job.recipe.precision]):
-        worst = _compare(replace(job, recipe=job.recipe.model_copy(update={"precision": precision})), grid)
-        if grid.leads:
+        worst = _compare(replace(job, recipe=job.recipe.model_copy(update={"precision": precision})), groups)
+        if groups.leads:
             fp32_limits = dict.fromkeys(worst, _FP32_GRADIENT_LIMIT) | _FP32_LIMITS
             _judge(precision, worst, fp32_limits if precision == "fp32" else _16_BIT_LIMITS)
-        grid.barrier()
-    if grid.leads:
+        groups.barrier()
+    if groups.leads:
         say("This layout matches plain torch.")
 
 
-def _compare(job: Job, grid: Grid) -> dict[str, float]:
+def _compare(job: Job, groups: ProcessGroups) -> dict[str, float]:
     """On the leader, the largest difference in each quantity."""
-    recipe, blend, trainer = job.recipe, job.blend(), Trainer(job, grid)
-    reference = Reference(job, grid.device) if grid.leads else None
+    recipe, blend, trainer = job.recipe, job.blend(), Trainer(job, groups)
+    reference = Reference(job, groups.device) if groups.leads else None
     gradient = torch.empty(len(trainer.optimizer.master), device=trainer.optimizer.master.device)
     trainer.optimizer.gradient_hooks.append(gradient.copy_)
     worst = dict.fromkeys([_LOSS, _NORM, _WHOLE, _UPDATE], 0.0)
@@ -69,10 +69,10 @@ def _compare(job: Job, grid: Grid) -> dict[str, float]:
         ours = _our_step(trainer, read_samples(blend, trainer.share_of(samples)), lr, gradient)
         theirs = reference.train(read_samples(blend, samples), lr) if reference else None
         gradient_errors, weight_errors, weight_sizes = [], [], []
-        for entry in stored_entries(job.config):
-            slope, weights = (_assembled(trainer, entry, flat) for flat in (gradient, trainer.optimizer.master))
+        for entry in stored_params(job.config):
+            grad, weights = (_assembled(trainer, entry, flat) for flat in (gradient, trainer.optimizer.master))
             if reference and theirs:
-                gradient_errors.append(_size(slope - theirs.gradients[entry.name]))
+                gradient_errors.append(_size(grad - theirs.gradients[entry.name]))
                 note(
                     entry.name,
                     gradient_errors[-1],
@@ -95,7 +95,7 @@ def _compare(job: Job, grid: Grid) -> dict[str, float]:
     return worst
 
 
-def _our_step(trainer: Trainer, samples: Samples, lr: float, gradient: torch.Tensor) -> StepResult:
+def _our_step(trainer: Trainer, samples: MicroBatch, lr: float, gradient: torch.Tensor) -> StepResult:
     """Leaves the unscaled gradient in `gradient`. In fp16 it tries again until the loss scale is low enough."""
     while True:
         scale = trainer.counters.loss_scale or 1.0
@@ -127,14 +127,14 @@ def affordable(job: Job) -> Job:
     return replace(job, recipe=recipe.model_copy(update=changes))
 
 
-def _assembled(trainer: Trainer, entry: Entry, flat: FlatState) -> torch.Tensor:
-    whole = torch.zeros(entry.shape, device=trainer.grid.device)
+def _assembled(trainer: Trainer, entry: ParamSpec, flat: FlatState) -> torch.Tensor:
+    whole = torch.zeros(entry.shape, device=trainer.groups.device)
     if entry.name in trainer.parameters:
         shard = trainer.partition.read(entry.name, flat)
-        for piece in trainer.parts.shard(entry.name).pieces:
-            if piece.primary and trainer.grid.dp_rank == 0:
+        for piece in trainer.model_ctx.shard(entry.name).slices:
+            if piece.primary and trainer.groups.dp_rank == 0:
                 whole[regions.index(piece.region)] = shard[regions.index(piece.local)]
-    trainer.grid.world.all_reduce(whole)
+    trainer.groups.world.all_reduce(whole)
     return whole
 
 

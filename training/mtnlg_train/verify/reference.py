@@ -8,14 +8,14 @@ from dataclasses import dataclass
 import torch
 from torch.nn import functional
 
-from mtnlg.model.linear import Parts
+from mtnlg.model.linear import ModelContext
 from mtnlg.model.transformer import EncoderHead, Model
 from mtnlg.parallel.sharding import sharding_table
-from mtnlg_train.initial_weights import starting_weights
+from mtnlg_train.initial_weights import initial_weights
 from mtnlg_train.job import Job
 from mtnlg_train.layers.dropout import PlainBatch, PlainDropout
 from mtnlg_train.layers.encoder import EncoderBatch
-from mtnlg_train.layers.microbatch import UNSCORED, Samples, Sequences
+from mtnlg_train.layers.microbatch import UNSCORED, DecoderMicroBatch, MicroBatch
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class ReferenceStep:
 class Reference:
     def __init__(self, job: Job, device: torch.device) -> None:
         self._recipe, self._device = job.recipe, device
-        self._model = Model(Parts(job.config, kernels=PlainDropout(), device=device)).load(starting_weights(job))
+        self._model = Model(ModelContext(job.config, ops=PlainDropout(), device=device)).load(initial_weights(job))
         self.weights = {name: parameter.detach() for name, parameter in self._model.named_parameters()}
         parameters = list(self._model.parameters())
         groups = [
@@ -43,7 +43,7 @@ class Reference:
             else torch.optim.AdamW(groups, betas=job.recipe.betas, eps=job.recipe.eps)
         )
 
-    def train(self, samples: Samples, lr: float) -> ReferenceStep:
+    def train(self, samples: MicroBatch, lr: float) -> ReferenceStep:
         self._optimizer.zero_grad()
         total, counts = 0.0, samples.counts
         for one in samples.split(len(samples), 1):
@@ -63,10 +63,10 @@ class Reference:
         update = math.sqrt(sum(float(before[name].sub_(after).square_().sum()) for name, after in self.weights.items()))
         return ReferenceStep(total, gradients, norm.item(), update)
 
-    def _sums(self, one: Samples) -> list[torch.Tensor]:
+    def _sums(self, one: MicroBatch) -> list[torch.Tensor]:
         """One sample's losses, for each of its counts."""
         model, recipe, device = self._model, self._recipe, self._device
-        if isinstance(one, Sequences):
+        if isinstance(one, DecoderMicroBatch):
             logits = model(one.inputs[0].to(device), PlainBatch(one, recipe, device, training=True))
             return [functional.cross_entropy(logits, one.targets[0].to(device), ignore_index=UNSCORED, reduction="sum")]
         head = model.head
@@ -82,7 +82,7 @@ class Reference:
     def _trust(self, before: dict[str, torch.Tensor], lr: float) -> None:
         """Turns AdamW's step at a rate of 1 into LAMB's."""
         for name, weights in self.weights.items():
-            entry = sharding_table(self._model.parts.config)[name]
+            entry = sharding_table(self._model.model_ctx.config)[name]
             rows = [segment.size for segment in entry.segments] if entry.axis == 0 else [len(weights)]
             for old, new in zip(before[name].split(rows), weights.split(rows), strict=True):
                 step = new - old

@@ -15,7 +15,7 @@ from google.protobuf.message_factory import GetMessageClass
 from mtnlg.errors import MtnlgError
 from mtnlg_serve.api.transport.auth import Access
 from mtnlg_serve.api.transport.metrics import Metrics
-from mtnlg_serve.api.transport.request_log import ID_HEADER, Visit
+from mtnlg_serve.api.transport.request_log import ID_HEADER, RequestLog
 from mtnlg_serve.api.transport.statuses import message_of, status_of
 from mtnlg_serve.errors import BadRequest
 
@@ -63,7 +63,7 @@ class _Method:
                 await context.write(message.SerializeToString())
 
         metadata: dict[str, Any] = dict(tuple(context.invocation_metadata() or ()))
-        visit, status = Visit(self._metrics, "grpc", metadata.get(ID_HEADER)), "CANCELLED"
+        visit, status = RequestLog(self._metrics, "grpc", metadata.get(ID_HEADER)), "CANCELLED"
         context.set_trailing_metadata(((ID_HEADER, visit.id),))
         try:
             if self._access:

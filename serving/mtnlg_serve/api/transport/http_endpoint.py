@@ -15,7 +15,7 @@ from mtnlg.errors import MtnlgError
 from mtnlg_serve.api.transport.auth import Access
 from mtnlg_serve.api.transport.body_limits import MAX_BODY_BYTES, read_object, to_json
 from mtnlg_serve.api.transport.metrics import Metrics
-from mtnlg_serve.api.transport.request_log import ID_HEADER, Visit
+from mtnlg_serve.api.transport.request_log import ID_HEADER, RequestLog
 from mtnlg_serve.api.transport.statuses import message_of, status_of
 from mtnlg_serve.errors import BadRequest, Cancelled, TimedOut, TooLarge
 
@@ -88,7 +88,7 @@ class Recorder:
         self._app, self._metrics = app, metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        visit = scope["visit"] = Visit(self._metrics, "http", Headers(scope=scope).get(ID_HEADER))
+        visit = scope["visit"] = RequestLog(self._metrics, "http", Headers(scope=scope).get(ID_HEADER))
 
         def send_with_id(message: Message) -> Awaitable[None]:
             if message["type"] == "http.response.start":

@@ -41,8 +41,8 @@ class Metrics(Collector):
         yield CounterMetricFamily("mtnlg_preemptions", "Times that a choice gave up its pages.", load.preemptions)
         yield GaugeMetricFamily("mtnlg_choices_running", "Choices being generated.", load.running)
         yield GaugeMetricFamily("mtnlg_choices_waiting", "Choices in the queue.", waiting)
-        yield GaugeMetricFamily("mtnlg_cache_pages_used", "Pages that running choices hold.", load.pages_used)
-        yield GaugeMetricFamily("mtnlg_cache_pages", "All pages of the KV cache.", load.pages)
+        yield GaugeMetricFamily("mtnlg_cache_pages_used", "Pages that running choices hold.", load.num_used_blocks)
+        yield GaugeMetricFamily("mtnlg_cache_pages", "All pages of the KV cache.", load.num_blocks)
 
 
 def _histogram(name: str, meaning: str) -> Histogram:

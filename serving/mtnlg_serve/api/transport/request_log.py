@@ -15,7 +15,7 @@ _PLAIN_ID = re.compile(r"[\w.:/+=-]{1,128}", re.ASCII)
 _log = logging.getLogger(__name__)
 
 
-class Visit:
+class RequestLog:
     def __init__(self, metrics: Metrics, protocol: str, given_id: str | None) -> None:
         self._metrics, self._protocol, self._began = metrics, protocol, monotonic()
         self.id = given_id if given_id and _PLAIN_ID.fullmatch(given_id) else secrets.token_hex(12)

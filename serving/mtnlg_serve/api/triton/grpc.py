@@ -7,10 +7,10 @@ from collections.abc import AsyncIterator
 from importlib.metadata import version
 
 from mtnlg.errors import MtnlgError
-from mtnlg_serve.api.async_engine import Service
+from mtnlg_serve.api.async_engine import AsyncEngine
 from mtnlg_serve.api.call import Call
 from mtnlg_serve.api.transport.grpc_handler import Write
-from mtnlg_serve.api.transport.request_log import Visit
+from mtnlg_serve.api.transport.request_log import RequestLog
 from mtnlg_serve.api.transport.statuses import message_of, status_of
 from mtnlg_serve.api.triton import inference_pb2 as messages
 from mtnlg_serve.api.triton import tensors
@@ -25,7 +25,7 @@ _STREAMED_ROUTE = f"/{DESCRIPTOR.full_name}/ModelStreamInfer/request"
 
 
 class Triton:
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: AsyncEngine) -> None:
         self._service = service
 
     async def ServerLive(self, request: messages.ServerLiveRequest) -> messages.ServerLiveResponse:
@@ -96,7 +96,7 @@ class Triton:
 class _Stream:
     """Runs a stream's requests side by side. Each gets exactly one reply that is marked as final."""
 
-    def __init__(self, service: Service, write: Write) -> None:
+    def __init__(self, service: AsyncEngine, write: Write) -> None:
         self._service, self._write = service, write
         self._turn = asyncio.Lock()  # gRPC allows one write at a time.
         self._open: dict[asyncio.Task[None], tuple[str, Call]] = {}
@@ -114,7 +114,7 @@ class _Stream:
                 call.close()
 
     async def _admit(self, request: messages.ModelInferRequest) -> None:
-        visit = Visit(self._service.metrics, "grpc", request.id)
+        visit = RequestLog(self._service.metrics, "grpc", request.id)
         try:
             if tensors.is_stop(request):
                 # An id that is not open has just had its final reply, and must not get a second.
@@ -133,7 +133,7 @@ class _Stream:
         self._open[task] = request.id, call
         task.add_done_callback(self._open.pop)
 
-    async def _relay(self, name: str, inference: Inference, call: Call, visit: Visit) -> None:
+    async def _relay(self, name: str, inference: Inference, call: Call, visit: RequestLog) -> None:
         status = "CANCELLED"
         try:
             with call:
@@ -168,7 +168,7 @@ class _Stream:
             await self._write(message)
 
 
-def _read(service: Service, request: messages.ModelInferRequest) -> tuple[Inference, float | None]:
+def _read(service: AsyncEngine, request: messages.ModelInferRequest) -> tuple[Inference, float | None]:
     """The request, and the seconds that it may take."""
     check_model(service, request.model_name, request.model_version)
     fields, seconds = [], None

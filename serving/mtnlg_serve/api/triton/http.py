@@ -6,21 +6,21 @@ from collections.abc import AsyncIterator
 from functools import partial
 from typing import Any
 
-from mtnlg_serve.api.async_engine import Service
+from mtnlg_serve.api.async_engine import AsyncEngine
 from mtnlg_serve.api.call import Call
 from mtnlg_serve.api.transport.http_endpoint import Incoming, Json, Operation
 from mtnlg_serve.api.triton.inference import VERSION, Inference, Tensor, check_model
 from mtnlg_serve.errors import BadRequest, Unavailable
 
 
-def triton_operations(service: Service) -> list[Operation]:
+def triton_operations(service: AsyncEngine) -> list[Operation]:
     async def live(incoming: Incoming) -> Json:
         if service.failure.done():
             raise Unavailable(str(service.failure.result()))
         return {"live": True}
 
     async def ready(incoming: Incoming) -> Json:
-        service.intake()
+        service.input_processor()
         return {"ready": True}
 
     async def model_ready(incoming: Incoming) -> Json:
@@ -53,7 +53,7 @@ def triton_operations(service: Service) -> list[Operation]:
     ]
 
 
-async def _generate(service: Service, as_events: bool, incoming: Incoming) -> Json | None:
+async def _generate(service: AsyncEngine, as_events: bool, incoming: Incoming) -> Json | None:
     _check_path(service, incoming)
     body = incoming.body
     name, parameters = body.pop("id", None), body.pop("parameters", None)
@@ -80,7 +80,7 @@ async def _generate(service: Service, as_events: bool, incoming: Incoming) -> Js
         return None
 
 
-def _check_path(service: Service, incoming: Incoming) -> None:
+def _check_path(service: AsyncEngine, incoming: Incoming) -> None:
     name, _, version = incoming.path["name"].partition("/versions/")
     if incoming.path["name"] != service.name:
         check_model(service, name, version)

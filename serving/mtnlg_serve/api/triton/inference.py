@@ -8,14 +8,14 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from mtnlg.errors import suggestion
-from mtnlg_serve.api.async_engine import Service
+from mtnlg_serve.api.async_engine import AsyncEngine
 from mtnlg_serve.api.call import Call
 from mtnlg_serve.api.transport.body_limits import read_object, to_json
 from mtnlg_serve.engine.messages import MAX_TOP_LOGPROBS, Logprob
 from mtnlg_serve.errors import BadRequest, UnknownModel
 from mtnlg_serve.frontend.input_processor import Prompt, read_sampling
 from mtnlg_serve.frontend.openai.completions import Off
-from mtnlg_serve.frontend.output_processor import Piece
+from mtnlg_serve.frontend.output_processor import OutputChunk
 
 VERSION = "1"
 
@@ -83,7 +83,7 @@ class Tensor(NamedTuple):
     values: list[Any]
 
 
-def check_model(service: Service, name: str, version: str) -> None:
+def check_model(service: AsyncEngine, name: str, version: str) -> None:
     service.check_model(name)
     if version not in ("", VERSION):
         raise UnknownModel(f"model: its only version is {VERSION}, not {version[:100]!r}.", "model")
@@ -93,7 +93,7 @@ class Inference:
     """Reads one request's fields, and words its replies."""
 
     def __init__(
-        self, service: Service, fields: Iterable[tuple[str, Any]], wanted: Sequence[str] = (), stream: bool = False
+        self, service: AsyncEngine, fields: Iterable[tuple[str, Any]], wanted: Sequence[str] = (), stream: bool = False
     ) -> None:
         """`wanted` names the outputs, and `stream` is the default of that field."""
         given = _merged(fields)
@@ -118,14 +118,14 @@ class Inference:
     async def start(self) -> Call:
         return await self._service.generate([self._prompt], self._sampling, self.stream)
 
-    def reply(self, call: Call, pieces: list[Piece], cancelled: bool = False) -> list[Tensor]:
+    def reply(self, call: Call, pieces: list[OutputChunk], cancelled: bool = False) -> list[Tensor]:
         """Each output has an entry for every choice, whether or not it has gained anything."""
         prompt, count = call.requests[0].prompt, self._sampling.n
         text, ids = "", []
         if self._echo:
             text = self._prompt if isinstance(self._prompt, str) else self._service.spellings.prompt_text(prompt)
             ids, self._echo = prompt, False
-        texts, rows, gained = [text] * count, [ids] * count, dict[int, Piece]()
+        texts, rows, gained = [text] * count, [ids] * count, dict[int, OutputChunk]()
         for piece in pieces:
             texts[piece.index], rows[piece.index], gained[piece.index] = text + piece.text, ids + piece.tokens, piece
             self._reasons[piece.index] = piece.finish_reason or "None"
@@ -156,7 +156,7 @@ class Inference:
 
         return list(map(tensor, self._outputs))
 
-    def _logprobs(self, piece: Piece | None) -> str:
+    def _logprobs(self, piece: OutputChunk | None) -> str:
         return to_json(list(map(self._place, piece.tokens, piece.logprobs)) if piece else [])
 
     def _place(self, token: int, score: Logprob) -> dict[int, dict[str, Any]]:

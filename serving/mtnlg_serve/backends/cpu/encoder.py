@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import torch
 
-from mtnlg_serve.backends.base import Reading
+from mtnlg_serve.backends.base import EncoderForwardBatch
 from mtnlg_serve.backends.cpu.rank import CpuRank
 
 
 class CpuEncoder(CpuRank):
-    def read(self, reading: Reading, hidden: torch.Tensor | None = None) -> torch.Tensor:
+    def read(self, reading: EncoderForwardBatch, hidden: torch.Tensor | None = None) -> torch.Tensor:
         tokens, segments, lengths, rows = reading
         if len(segments) != len(tokens):
             raise ValueError(f"The step cannot run: it has {len(tokens)} tokens but {len(segments)} segments.")

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from mtnlg_serve.backends.base import Best, Cut, Draw, Mass
+from mtnlg_serve.backends.base import MassQuery, MassResult, SampleQuery, SampleResult
 from mtnlg_serve.backends.cpu.native import Kernels, Program
 from mtnlg_serve.backends.cpu.structs import Reduction, Rows
 
@@ -28,11 +28,11 @@ class CpuLogits:
     def values(self) -> torch.Tensor:
         return self._values[: self.count]
 
-    def best(self, draws: Sequence[Draw]) -> list[Best]:
-        return list(map(Best._make, _BEST.iter_unpack(self._reduce(self._best, draws, _DRAW, _BEST))))
+    def best(self, draws: Sequence[SampleQuery]) -> list[SampleResult]:
+        return list(map(SampleResult._make, _BEST.iter_unpack(self._reduce(self._best, draws, _DRAW, _BEST))))
 
-    def mass(self, cuts: Sequence[Cut]) -> list[Mass]:
-        return list(map(Mass._make, _MASS.iter_unpack(self._reduce(self._mass, cuts, _CUT, _MASS))))
+    def mass(self, cuts: Sequence[MassQuery]) -> list[MassResult]:
+        return list(map(MassResult._make, _MASS.iter_unpack(self._reduce(self._mass, cuts, _CUT, _MASS))))
 
     def _reduce(self, program: Program, asked: Sequence[Any], question: Struct, answer: Struct) -> bytearray:
         answers = bytearray(len(asked) * answer.size)

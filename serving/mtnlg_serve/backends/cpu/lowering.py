@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 import torch
 from torch import fx
 
-from mtnlg.model.attention import rotary_frequencies
-from mtnlg.model.linear import Linear, Lookup, RowLinear
+from mtnlg.model.attention import rope_frequencies
+from mtnlg.model.linear import Linear, RowParallelLinear, VocabParallelEmbedding
 from mtnlg.model.trace import LayerGraph, only_user, source_of
 from mtnlg.model.transformer import Activation, Attention, Model, Norm
 from mtnlg.parallel.sharding import HEAD_OUTPUT, sharding_table
@@ -55,7 +55,7 @@ class Lowering:
         self, model: Model, weights: Weights, formats: Formats, kernels: Kernels, cache: Cache | None, step_tokens: int
     ) -> None:
         self._model, self._formats, self._kernels, self._cache = model, formats, kernels, cache
-        self._config, self._group, self._step_tokens = model.parts.config, model.parts.group, step_tokens
+        self._config, self._group, self._step_tokens = model.model_ctx.config, model.model_ctx.group, step_tokens
         self._graph = LayerGraph(model)
         self._weight_memory, self._memory = Arena(), Arena()
         self._sparse_memory = Arena(huge_pages=False)  # For buffers of which a step uses only a few rows.
@@ -83,7 +83,7 @@ class Lowering:
         layer = self._graph.layer(node)
         if node in self._lowered_early:
             return
-        if isinstance(layer, Lookup):
+        if isinstance(layer, VocabParallelEmbedding):
             self._lookup(node, layer)
         elif isinstance(layer, Linear):
             self._linear(node, layer)
@@ -157,7 +157,7 @@ class Lowering:
     def _zeros(self, length: int) -> int:
         return self._once(("zeros", length), lambda: self._memory.floats(round_up(length)).data_ptr())
 
-    def _lookup(self, node: fx.Node, layer: Lookup) -> None:
+    def _lookup(self, node: fx.Node, layer: VocabParallelEmbedding) -> None:
         source, name, width = source_of(node), f"{layer.name}.weight", self._config.hidden
         key = str(source.args[1] if source.target is getattr else source.target)
         if key == "ids" and not self._config.is_encoder:
@@ -205,7 +205,7 @@ class Lowering:
         result = user if user and activation else node
         output, accumulate = self._destination(result, role, packed.outputs)
         self._calls.append(("linear", product))
-        if isinstance(layer, RowLinear) and self._group.size > 1:
+        if isinstance(layer, RowParallelLinear) and self._group.size > 1:
             product.bias = self._zeros(packed.outputs)
             product.output = self._sum_over_ranks(output, bias, accumulate, self._selected(node))
         else:
@@ -255,7 +255,7 @@ class Lowering:
         self._calls.append(("prepare", prepare))
 
     def _turns(self) -> Rows:
-        frequencies = self._memory.padded_copy(rotary_frequencies(self._config))
+        frequencies = self._memory.padded_copy(rope_frequencies(self._config))
         turns = self._buffer("turns", self._config.rotary_size or self._config.head_size)
         self._calls.append(("compute_turns", structs.Turns(frequencies.data_ptr(), turns)))
         return turns
@@ -275,7 +275,7 @@ class Lowering:
             turns=self._once("turns", self._turns) if self._config.positions == "rotary" else Rows(),
         )
         if cache := self._cache:
-            attention.format, attention.page_stride = cache.format, cache.page_stride
+            attention.format, attention.block_stride = cache.format, cache.block_stride
             attention.cache = cache.layer_address(spec.layer)
             scratch_bytes = self._kernels.library.attention_scratch_bytes(spec.head_size, context)
             self._calls += [("write_cache", attention), ("attend", attention)]

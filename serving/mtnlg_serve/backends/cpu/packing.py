@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from mtnlg.errors import MtnlgError
 from mtnlg.parallel.groups import TensorGroup
-from mtnlg.parallel.layout import share
+from mtnlg.parallel.layout import split_range
 from mtnlg.parallel.regions import whole
 from mtnlg.parallel.sharding import HEAD_OUTPUT, TOKEN_EMBEDDING, shard_of
 from mtnlg.weights.base import Weights
@@ -53,7 +53,7 @@ class Packer:
 
     def matrix(self, name: str, kind: Format, gated: bool = False) -> Packed:
         entry = self._weights.table[name]
-        pieces = shard_of(self._weights.config, entry, self._group.size, self._group.rank).pieces
+        pieces = shard_of(self._weights.config, entry, self._group.size, self._group.rank).slices
         columns = read = pieces[0].region[1]
         if kind >= Format.INT8:
             read = range(columns.start // STRIP * STRIP, min(entry.shape[1], round_up(columns.stop)))
@@ -70,11 +70,11 @@ class Packer:
             matrix.centres, matrix.spreads = centres.data_ptr(), spreads.data_ptr()
         # By the whole matrix's width, so that ranks that agree on scales do so in the same chunks.
         step = max(1, _CHUNK_ELEMENTS // (STRIP * entry.shape[1]))
-        for half, spans in enumerate(halves):
+        for half, seqs in enumerate(halves):
             for first in range(0, shape[0], step):
                 place = (slice(first, first + step), half)
                 rows = range(first * STRIP, min(first + step, shape[0]) * STRIP)
-                values = self._read(name, spans, rows, read, inputs)
+                values = self._read(name, seqs, rows, read, inputs)
                 if standardize:
                     values[:, : len(read)].div_(spreads[: len(read)]).sub_(centres[: len(read)])
                 if kind == Format.INT8:
@@ -95,20 +95,20 @@ class Packer:
         they would cost more quality than all other matrices together.
         """
         rows, columns = whole(self._weights.table[name].shape)
-        runs = [share(len(rows), 16, number)[:128] for number in range(16)]
+        runs = [split_range(len(rows), 16, number)[:128] for number in range(16)]
         sample = torch.cat([self._weights.read(name, (run, columns)) for run in runs if run]).double()
         spreads = sample.std(0, correction=0)
         spreads.clamp_(min=max(1e-20, 1e-3 * spreads.max().item()))
         return sample.mean(0) / spreads, spreads
 
-    def _read(self, name: str, spans: Sequence[range], rows: range, columns: range, width: int) -> torch.Tensor:
-        """`rows` of the joined `spans`, with zeros beyond their ends."""
+    def _read(self, name: str, seqs: Sequence[range], rows: range, columns: range, width: int) -> torch.Tensor:
+        """`rows` of the joined `seqs`, with zeros beyond their ends."""
         values, start = torch.zeros(len(rows), width), 0
-        for span in spans:
-            if part := span[max(0, rows.start - start) : max(0, rows.stop - start)]:
+        for seq in seqs:
+            if part := seq[max(0, rows.start - start) : max(0, rows.stop - start)]:
                 first = max(0, start - rows.start)
                 values[first : first + len(part), : len(columns)] = self._weights.read(name, (part, columns))
-            start += len(span)
+            start += len(seq)
         return values
 
     def _in_parts(self, values: torch.Tensor, kind: Format) -> torch.Tensor:

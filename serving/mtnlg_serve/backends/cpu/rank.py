@@ -10,11 +10,11 @@ import torch
 
 from mtnlg.errors import MtnlgError
 from mtnlg.loader import ModelSource
-from mtnlg.model.linear import Parts
+from mtnlg.model.linear import ModelContext
 from mtnlg.model.transformer import Attention, Model
-from mtnlg.parallel.groups import Alone, TensorGroup
+from mtnlg.parallel.groups import SingleRankGroup, TensorGroup
 from mtnlg.parallel.layout import stage_of
-from mtnlg_serve.backends.base import BackendOptions, RankLink
+from mtnlg_serve.backends.base import BackendOptions, RankInfo
 from mtnlg_serve.backends.cpu import library
 from mtnlg_serve.backends.cpu.cache import Cache
 from mtnlg_serve.backends.cpu.lowering import Formats, Lowering
@@ -25,7 +25,7 @@ from mtnlg_serve.backends.cpu.structs import RUN_BYTES, Format, StepState
 
 
 class CpuRank:
-    def __init__(self, source: ModelSource, options: BackendOptions, link: RankLink) -> None:
+    def __init__(self, source: ModelSource, options: BackendOptions, link: RankInfo) -> None:
         if options.dtype == "fp16":
             raise MtnlgError("The cpu back end has no fp16. Use --dtype bf16, or --backend torch.")
         variant = library.choose_variant(options.kernels)
@@ -35,14 +35,16 @@ class CpuRank:
             )
         config, precision, tokens = source.config, options.quantize or options.dtype, options.step_tokens
         kernels = self._kernels = shared_kernels(path, options.threads, options.cores, link.rank)
-        self.group: TensorGroup = Alone()
+        self.group: TensorGroup = SingleRankGroup()
         if link.size > 1:
             self.group = SharedMemoryGroup(kernels, link, tokens, config.hidden)
-        model = Model(Parts(config, self.group, device="meta"), stage_of(config, link.stages, link.stage))
+        model = Model(ModelContext(config, self.group, device="meta"), stage_of(config, link.stages, link.stage))
         formats = Formats(Format[options.dtype.upper()], Format[precision.upper()])
         spec = next(layer.spec for layer in model.modules() if isinstance(layer, Attention))
         self._stage = model.stage
-        self._cache = None if config.is_encoder else Cache(spec, model.stage.blocks, options.pages, formats.floating)
+        self._cache = (
+            None if config.is_encoder else Cache(spec, model.stage.layers, options.num_blocks, formats.floating)
+        )
         self._lowered = Lowering(model, source.weights(), formats, kernels, self._cache, tokens)
         self._memory = Arena(huge_pages=False)
         self._step = StepState(
@@ -52,7 +54,7 @@ class CpuRank:
             context=config.context,
             vocabulary=config.vocab,
             segment_count=config.segments,
-            cache_pages=options.pages,
+            num_blocks=options.num_blocks,
         )
         return_freed_memory()
         self.description = f"cpu ({variant}), {precision}, {options.threads} thread{'s' * (options.threads > 1)}"

@@ -10,7 +10,7 @@ from itertools import chain, cycle
 import torch
 
 from mtnlg.parallel.groups import Reduction
-from mtnlg_serve.backends.base import RankLink
+from mtnlg_serve.backends.base import RankInfo
 from mtnlg_serve.backends.cpu.native import Kernels
 from mtnlg_serve.backends.cpu.structs import Meeting, Reduce, Rows, round_up, row_stride
 
@@ -24,7 +24,7 @@ class SharedMemoryGroup:
     Successive exchanges use different slots, so a rank may write the next while a slower one still reads the last.
     """
 
-    def __init__(self, kernels: Kernels, link: RankLink, rows: int, width: int) -> None:
+    def __init__(self, kernels: Kernels, link: RankInfo, rows: int, width: int) -> None:
         """`rows` and `width` are those of the partial sums that the kernels will exchange."""
         self.rank, self.size, self._library = link.rank, link.size, kernels.library
         self._width, self._partial_floats = width, round_up(rows * row_stride(width), 1024)

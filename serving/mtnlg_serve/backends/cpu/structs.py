@@ -72,7 +72,7 @@ class StepState(Structure):
         context=c_int64,
         vocabulary=c_int64,
         segment_count=c_int64,
-        cache_pages=c_int64,
+        num_blocks=c_int64,
     )
 
 
@@ -134,7 +134,7 @@ class Attention(Structure):
         turns=Rows,
         format=c_int64,
         cache=c_void_p,
-        page_stride=c_int64,
+        block_stride=c_int64,
         scratch=Scratch,
     )
 

@@ -8,12 +8,12 @@ from functools import cache
 import torch
 
 from mtnlg.errors import MtnlgError
-from mtnlg_serve.backends.base import RankLink
+from mtnlg_serve.backends.base import RankInfo
 
 Replay = Callable[[], None]
 
 
-def free_gpu_memory(link: RankLink) -> int:
+def free_gpu_memory(link: RankInfo) -> int:
     """Make this rank's GPU the current one, and give its free bytes."""
     if link.local_rank >= (count := torch.cuda.device_count()):
         raise MtnlgError(

@@ -8,7 +8,7 @@ import torch
 
 from mtnlg.config import ModelConfig
 from mtnlg.model.attention import AttentionSpec
-from mtnlg_serve.backends.base import BackendOptions, Reading
+from mtnlg_serve.backends.base import BackendOptions, EncoderForwardBatch
 from mtnlg_serve.backends.cuda.input_buffers import Columns, Shape
 from mtnlg_serve.backends.cuda.kernels.attention import Tiles, attend
 from mtnlg_serve.backends.cuda.rank import CudaRank
@@ -28,7 +28,7 @@ class ReadingPlan:
         # Room for a text to each token.
         self.buckets = [Shape(size, size, size, 16 if size <= _FEW_TOKENS else 64, 1) for size in sizes]
 
-    def write(self, reading: Reading) -> Shape:
+    def write(self, reading: EncoderForwardBatch) -> Shape:
         """Queue the reading's numbers, padded to a bucket if one holds them."""
         count, total, room = len(reading.tokens), sum(reading.lengths), self._numbers.capacity
         if not count == total == len(reading.segments) or count > room:
@@ -45,8 +45,10 @@ class ReadingPlan:
                 starts.append(len(positions))
                 ends.append(length)
             positions.extend(range(length))
-        self._numbers.write((reading.tokens, reading.segments, positions, reading.rows, firsts, lengths, starts, ends))
-        return bucket or Shape(count, len(reading.rows), len(firsts), tile_rows, 1)
+        self._numbers.write(
+            (reading.tokens, reading.segments, positions, reading.output_indices, firsts, lengths, starts, ends)
+        )
+        return bucket or Shape(count, len(reading.output_indices), len(firsts), tile_rows, 1)
 
     def tiles(self, shape: Shape) -> Tiles:
         firsts, lengths, starts, ends = (column[: shape.tiles] for column in self._tile_columns)
@@ -71,12 +73,12 @@ class CudaEncoder(CudaRank):
         return self._plan, config.hidden
 
     def _warm_up(self, tokens: int) -> None:
-        self._run(self._plan.write(Reading([0] * tokens, [0] * tokens, [1] * tokens, range(tokens))))
-        self._plan.write(Reading([], [], [], []))
+        self._run(self._plan.write(EncoderForwardBatch([0] * tokens, [0] * tokens, [1] * tokens, range(tokens))))
+        self._plan.write(EncoderForwardBatch([], [], [], []))
 
     def _batch(self, shape: Shape) -> PlannedReading:
         return PlannedReading(self._plan, shape)
 
-    def read(self, reading: Reading, hidden: torch.Tensor | None = None) -> torch.Tensor:
+    def read(self, reading: EncoderForwardBatch, hidden: torch.Tensor | None = None) -> torch.Tensor:
         self._queue(lambda: self._plan.write(reading), hidden)
-        return self._outputs[: len(reading.rows if self._stage.last else reading.tokens)]
+        return self._outputs[: len(reading.output_indices if self._stage.last else reading.tokens)]

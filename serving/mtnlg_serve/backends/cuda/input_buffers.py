@@ -11,8 +11,8 @@ import triton
 
 from mtnlg.config import ModelConfig
 from mtnlg.model.attention import AttentionSpec
-from mtnlg.parallel.layout import Heads
-from mtnlg_serve.backends.base import PAGE_SIZE, Step
+from mtnlg.parallel.layout import HeadShard
+from mtnlg_serve.backends.base import KV_BLOCK_SIZE, ForwardBatch
 from mtnlg_serve.backends.cuda.device import upload
 from mtnlg_serve.backends.cuda.kernels.attention import Tiles, attend
 from mtnlg_serve.backends.cuda.kernels.rope_and_cache import write_cache
@@ -56,11 +56,11 @@ class Columns:
 
 
 class Plan:
-    def __init__(self, config: ModelConfig, heads: Heads, step_tokens: int, device: torch.device) -> None:
+    def __init__(self, config: ModelConfig, heads: HeadShard, step_tokens: int, device: torch.device) -> None:
         self._config, self._heads, self._capacity = config, heads, step_tokens
         self._group = len(heads.query) // len(heads.kv)
-        most_pages = step_tokens * triton.cdiv(config.context, PAGE_SIZE)
-        self._numbers = Columns(_COLUMNS, step_tokens, device, most_pages)
+        most_blocks = step_tokens * triton.cdiv(config.context, KV_BLOCK_SIZE)
+        self._numbers = Columns(_COLUMNS, step_tokens, device, most_blocks)
         self.tokens, self.positions, self.slots, self.rows, self._carried, *self._tile_columns = self._numbers.columns
         self.buckets = [self._bucket(tokens) for tokens in sorted({min(size, step_tokens) for size in BUCKETS})]
 
@@ -73,35 +73,39 @@ class Plan:
         splits = max(1, min(idle, _MOST_SPLITS, self._config.context // _LEAST_SPLIT_KEYS))
         return Shape(tokens, tokens, tokens, self._tile_rows(16), 1 << splits.bit_length() - 1)
 
-    def write(self, step: Step) -> Shape:
+    def write(self, step: ForwardBatch) -> Shape:
         """Queue the step's numbers, padded to a bucket if one holds them."""
         count = len(step.tokens)
         bucket = next((bucket for bucket in self.buckets if count <= bucket.tokens), None)
         tile_rows = bucket.tile_rows if bucket else self._tile_rows(64)
         tile_tokens = tile_rows // self._group
-        positions, slots, firsts, lengths, tables, pages = (array("q") for _ in range(6))
-        for start, length, owned in step.spans:
+        positions, slots, firsts, lengths, tables, blocks = (array("q") for _ in range(6))
+        for start, length, owned in step.seqs:
             for offset in range(0, length, tile_tokens):
                 firsts.append(len(positions) + offset)
                 lengths.append(min(tile_tokens, length - offset))
-                tables.append(len(pages))
+                tables.append(len(blocks))
             mine = range(start, start + length)
             if mine.stop > self._config.context:
                 raise ValueError(f"A span ends at {mine.stop}, beyond the model's context.")
             positions.extend(mine)
-            slots.extend([owned[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE for position in mine])
-            pages.extend(owned[: (mine.stop - 1) // PAGE_SIZE + 1])
+            slots.extend(
+                [owned[position // KV_BLOCK_SIZE] * KV_BLOCK_SIZE + position % KV_BLOCK_SIZE for position in mine]
+            )
+            blocks.extend(owned[: (mine.stop - 1) // KV_BLOCK_SIZE + 1])
         if count != len(positions) or count > self._capacity:
             raise ValueError(f"A step has {count} tokens, spans of {len(positions)}, and room for {self._capacity}.")
 
-        places = step.carried.places if step.carried else ()
+        places = step.pending_tokens.places if step.pending_tokens else ()
         slots.extend(array("q", [-1]) * (self._capacity - count))
-        self._numbers.write((step.tokens, positions, slots, step.rows, places, firsts, lengths, tables), pages)
-        if step.carried:
+        self._numbers.write(
+            (step.tokens, positions, slots, step.logits_indices, places, firsts, lengths, tables), blocks
+        )
+        if step.pending_tokens:
             # A draw from logits that are not finite gives -1. The engine drops that sequence, but a step late.
-            drawn = upload(step.carried.tokens, self.tokens.device).clamp(0, self._config.vocab - 1)
+            drawn = upload(step.pending_tokens.tokens, self.tokens.device).clamp(0, self._config.vocab - 1)
             self.tokens.index_copy_(0, self._carried[: len(places)], drawn)
-        return bucket or Shape(count, max(1, len(step.rows)), len(firsts), tile_rows, 1)
+        return bucket or Shape(count, max(1, len(step.logits_indices)), len(firsts), tile_rows, 1)
 
     def tiles(self, shape: Shape) -> Tiles:
         firsts, lengths, tables = (column[: shape.tiles] for column in self._tile_columns)

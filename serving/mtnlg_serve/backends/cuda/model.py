@@ -7,46 +7,46 @@ from functools import partial
 import torch
 from torch import nn
 
-from mtnlg.model.attention import AttentionSpec, Batch, rotary_frequencies
-from mtnlg.model.linear import Parts
-from mtnlg.model.meta_model import hollow_model
-from mtnlg.model.ops import Kernels
-from mtnlg.model.transformer import Block, Model
+from mtnlg.model.attention import AttentionSpec, Batch, rope_frequencies
+from mtnlg.model.linear import ModelContext
+from mtnlg.model.meta_model import meta_model
+from mtnlg.model.ops import Ops
+from mtnlg.model.transformer import Model, TransformerLayer
 from mtnlg.onnx.manifest import is_quantized
 from mtnlg.parallel.layout import Stage
 from mtnlg.weights.base import Weights
 from mtnlg.weights.quantization import Quantization, QuantizedShard
-from mtnlg_serve.backends.cuda.kernels.matmul import Matrix, multiply, pack
+from mtnlg_serve.backends.cuda.kernels.matmul import Matrix, matmul, pack
 from mtnlg_serve.backends.cuda.kernels.rope_and_cache import rotate_in_place
 
 
-def load_model(weights: Weights, quantize: Quantization | None, parts: Parts, stage: Stage) -> Model:
-    config, group, device = parts.config, parts.group, torch.device(parts.device)
-    model, emptied = hollow_model(parts, stage, lambda name: bool(quantize) and is_quantized(name))
+def load_model(weights: Weights, quantize: Quantization | None, model_ctx: ModelContext, stage: Stage) -> Model:
+    config, group, device = model_ctx.config, model_ctx.group, torch.device(model_ctx.device)
+    model, emptied = meta_model(model_ctx, stage, lambda name: bool(quantize) and is_quantized(name))
     if quantize:
         for name, layer in emptied.items():
             matrix = pack(QuantizedShard(weights, name, group.size, group.rank, quantize), device)
-            layer.kernels = Kernels(partial(_quantized_product, matrix))
+            layer.ops = Ops(partial(_quantized_product, matrix))
     if config.positions == "rotary":
-        angles = torch.arange(config.context)[:, None] * rotary_frequencies(config)
+        angles = torch.arange(config.context)[:, None] * rope_frequencies(config)
         turns = torch.cat([angles.cos(), angles.sin()], dim=1).to(device)
         for block in model.blocks.values():
-            assert isinstance(block, Block)
+            assert isinstance(block, TransformerLayer)
             block.add_module("attention", _RotaryAttention(block.attention.spec, turns))
-    if stage.last and not config.is_encoder and parts.dtype != torch.float32:
-        model.head.output.kernels = Kernels(_fp32_product)
+    if stage.last and not config.is_encoder and model_ctx.dtype != torch.float32:
+        model.head.output.ops = Ops(_fp32_product)
     return model.load(weights).requires_grad_(False)
 
 
 def _quantized_product(
     matrix: Matrix, inputs: torch.Tensor, _: torch.Tensor, bias: torch.Tensor | None
 ) -> torch.Tensor:
-    return multiply(inputs, matrix, bias, inputs.dtype)
+    return matmul(inputs, matrix, bias, inputs.dtype)
 
 
 def _fp32_product(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     """GPT-2's logits lie near -100, where bf16 has steps of 0.5."""
-    return multiply(inputs, Matrix(weight), bias, torch.float32)
+    return matmul(inputs, Matrix(weight), bias, torch.float32)
 
 
 class _RotaryAttention(nn.Module):

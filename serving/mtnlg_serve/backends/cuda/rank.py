@@ -14,11 +14,11 @@ from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
 from mtnlg.loader import ModelSource
 from mtnlg.model.attention import Batch
-from mtnlg.model.linear import Parts
+from mtnlg.model.linear import ModelContext
 from mtnlg.model.meta_model import without_tasks
 from mtnlg.parallel.layout import stage_of
 from mtnlg.weights.dtypes import PRECISIONS
-from mtnlg_serve.backends.base import PAGE_SIZE, BackendOptions, NetworkLoader, RankLink
+from mtnlg_serve.backends.base import KV_BLOCK_SIZE, BackendOptions, NetworkLoader, RankInfo
 from mtnlg_serve.backends.cuda.device import Gpu, Interpreter, upload
 from mtnlg_serve.backends.cuda.input_buffers import Shape
 from mtnlg_serve.backends.cuda.kernels.common import INTERPRETED
@@ -34,7 +34,7 @@ class AnyPlan(Protocol):
 
 class CudaRank(ABC):
     def __init__(
-        self, source: ModelSource, options: BackendOptions, link: RankLink, load_network: NetworkLoader | None = None
+        self, source: ModelSource, options: BackendOptions, link: RankInfo, load_network: NetworkLoader | None = None
     ) -> None:
         torch.set_num_threads(options.threads)
         self._processor = Interpreter() if INTERPRETED else Gpu(link.local_rank)
@@ -48,7 +48,9 @@ class CudaRank(ABC):
         zeros = partial(torch.zeros, options.step_tokens, dtype=self._dtype, device=self.device)
         load_network = load_network or partial(load_model, source.weights(), options.quantize)
         try:
-            self._network = load_network(Parts(config, self.device_group, dtype=self._dtype, device=self.device), stage)
+            self._network = load_network(
+                ModelContext(config, self.device_group, dtype=self._dtype, device=self.device), stage
+            )
             plan, width = self._allocate(config, options)
             self._inputs, self._rows = plan.tokens if stage.first else zeros(config.hidden), plan.rows
             self._outputs = zeros(width, dtype=torch.float32) if stage.last else zeros(config.hidden)
@@ -57,7 +59,7 @@ class CudaRank(ABC):
             # The largest first, so that the others fit in its memory.
             self._graphs = {shape: self._processor.capture(partial(self._run, shape)) for shape in plan.buckets[::-1]}
         except torch.OutOfMemoryError:
-            cache = f", with a cache of {options.pages * PAGE_SIZE:,} tokens" * bool(options.pages)
+            cache = f", with a cache of {options.num_blocks * KV_BLOCK_SIZE:,} tokens" * bool(options.num_blocks)
             raise MtnlgError(
                 f"GPU {link.local_rank} ran out of memory while loading{cache}. "
                 f"Use a smaller {'--cache-tokens or ' * bool(cache)}--step-tokens, or more GPUs."

@@ -12,7 +12,7 @@ from mtnlg.errors import MtnlgError
 from mtnlg.loader import ModelSource
 from mtnlg.onnx.trt_engine_cache import Engines
 from mtnlg.onnx.trt_library import INSTALL, installed_library
-from mtnlg_serve.backends.base import BackendOptions, RankLink
+from mtnlg_serve.backends.base import BackendOptions, RankInfo
 
 if TYPE_CHECKING:
     from mtnlg_serve.backends.cuda.rank import CudaRank
@@ -40,7 +40,7 @@ def obstacle(name: str, source: ModelSource, gpu: bool) -> str | None:
     return None
 
 
-def with_onnxruntime(kind: type[_OnCpu], source: ModelSource, options: BackendOptions, link: RankLink) -> _OnCpu:
+def with_onnxruntime(kind: type[_OnCpu], source: ModelSource, options: BackendOptions, link: RankInfo) -> _OnCpu:
     """The torch back end's decoder or encoder, with pieces for its network."""
     precision = _checked_precision("onnxruntime", source, options, link)
 
@@ -53,7 +53,7 @@ def with_onnxruntime(kind: type[_OnCpu], source: ModelSource, options: BackendOp
     return backend
 
 
-def with_tensorrt(kind: type[_OnGpu], source: ModelSource, options: BackendOptions, link: RankLink) -> _OnGpu:
+def with_tensorrt(kind: type[_OnGpu], source: ModelSource, options: BackendOptions, link: RankInfo) -> _OnGpu:
     """The cuda back end's decoder or encoder, with engines for its network."""
     precision = _checked_precision("tensorrt", source, options, link)
 
@@ -66,7 +66,7 @@ def with_tensorrt(kind: type[_OnGpu], source: ModelSource, options: BackendOptio
     return backend
 
 
-def _checked_precision(name: str, source: ModelSource, options: BackendOptions, link: RankLink) -> str:
+def _checked_precision(name: str, source: ModelSource, options: BackendOptions, link: RankInfo) -> str:
     import torch
 
     if problem := obstacle(name, source, name == "tensorrt" and torch.cuda.is_available()):
@@ -76,10 +76,10 @@ def _checked_precision(name: str, source: ModelSource, options: BackendOptions, 
     return options.dtype + f" with {source.pieces.quantize} weights" * bool(source.pieces.quantize)
 
 
-def engines_checked(source: ModelSource, link: RankLink) -> bool:
+def engines_checked(source: ModelSource, link: RankInfo) -> bool:
     """Whether this rank's engines have passed the comparison with the reference since they were built."""
     return Engines(source.folder, link.stage, link.rank).checked()
 
 
-def record_check(source: ModelSource, link: RankLink) -> None:
+def record_check(source: ModelSource, link: RankInfo) -> None:
     Engines(source.folder, link.stage, link.rank).record_check()

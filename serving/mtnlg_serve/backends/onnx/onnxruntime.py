@@ -8,22 +8,24 @@ from pathlib import Path
 import onnxruntime
 
 from mtnlg.loader import ModelSource
-from mtnlg.model.linear import Parts
+from mtnlg.model.linear import ModelContext
 from mtnlg.onnx.driver import Buffers, Driver
-from mtnlg.onnx.manifest import Piece, read_pieces
+from mtnlg.onnx.manifest import Subgraph, read_pieces
 from mtnlg.onnx.weights import Verifier
 from mtnlg.parallel.layout import Stage
-from mtnlg_serve.backends.base import BackendOptions, RankLink
+from mtnlg_serve.backends.base import BackendOptions, RankInfo
 
 
-def load_sessions(source: ModelSource, options: BackendOptions, link: RankLink, parts: Parts, _: Stage) -> Driver:
+def load_sessions(
+    source: ModelSource, options: BackendOptions, link: RankInfo, model_ctx: ModelContext, _: Stage
+) -> Driver:
     program = read_pieces(source.folder).program(link.stage, link.rank)
     runner = partial(OnnxRuntimeRunner, source.folder, program.pieces, options.threads)
-    return Driver(program, parts, options.step_tokens, runner)
+    return Driver(program, model_ctx, options.step_tokens, runner)
 
 
 class OnnxRuntimeRunner:
-    def __init__(self, folder: Path, pieces: list[Piece], threads: int, buffers: Buffers) -> None:
+    def __init__(self, folder: Path, pieces: list[Subgraph], threads: int, buffers: Buffers) -> None:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = threads, 3
         # Each piece has its own threads and memory, which must not linger while the others run.
@@ -38,7 +40,7 @@ class OnnxRuntimeRunner:
         }
         self._arrays = {name: buffer.numpy() for name, buffer in buffers.items()}
 
-    def run(self, piece: Piece, count: int) -> None:
+    def run(self, piece: Subgraph, count: int) -> None:
         inputs = {name: self._arrays[name][:count] for name in piece.inputs}
         for name, result in zip(piece.outputs, self._sessions[piece.file].run(piece.outputs, inputs), strict=True):
             self._arrays[name][:count] = result

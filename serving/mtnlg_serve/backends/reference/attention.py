@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch.nn import functional
 
-from mtnlg.model.attention import AttentionSpec, visible
-from mtnlg_serve.backends.base import PAGE_SIZE, Span
+from mtnlg.model.attention import AttentionSpec, causal_mask
+from mtnlg_serve.backends.base import KV_BLOCK_SIZE, ScheduledSeq
 
 
 class _Bundle(NamedTuple):
@@ -23,16 +23,19 @@ class _Bundle(NamedTuple):
 class PagedBatch:
     """One step's spans. `cache` is [layers, 2, pages * PAGE_SIZE, kv_heads, head_size]."""
 
-    def __init__(self, spans: Sequence[Span], cache: torch.Tensor, first_layer: int = 0) -> None:
+    def __init__(self, seqs: Sequence[ScheduledSeq], cache: torch.Tensor, first_layer: int = 0) -> None:
         self._cache, self._first_layer = cache, first_layer
         positions: list[int] = []
         written: list[int] = []
         alike = defaultdict(list)
-        for span in spans:
-            mine = range(span.start, span.start + span.length)
-            alike[span.length, mine.stop.bit_length()].append((len(positions), span))
+        for seq in seqs:
+            mine = range(seq.start, seq.start + seq.length)
+            alike[seq.length, mine.stop.bit_length()].append((len(positions), seq))
             positions += mine
-            written += (span.pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE for position in mine)
+            written += (
+                seq.block_table[position // KV_BLOCK_SIZE] * KV_BLOCK_SIZE + position % KV_BLOCK_SIZE
+                for position in mine
+            )
         self.positions = torch.tensor(positions, device=cache.device)
         self._written = torch.tensor(written, device=cache.device)
         self._bundles = [_bundle(members, cache.device) for members in alike.values()]
@@ -57,17 +60,17 @@ class PagedBatch:
 
     def _mask(self, bundle: _Bundle, window: int | None) -> torch.Tensor:
         context = torch.arange(bundle.slots.shape[1], device=bundle.slots.device)
-        mask = visible(self.positions[bundle.tokens].flatten(), context, window)
+        mask = causal_mask(self.positions[bundle.tokens].flatten(), context, window)
         return mask.unflatten(0, bundle.tokens.shape)[:, None]
 
 
-def _bundle(members: list[tuple[int, Span]], device: torch.device) -> _Bundle:
-    firsts, spans = zip(*members, strict=True)
-    ends = torch.tensor([span.start + span.length for span in spans])
-    width = max(len(span.pages) for span in spans)
-    pages = torch.tensor([[*span.pages, *[0] * (width - len(span.pages))] for span in spans])
+def _bundle(members: list[tuple[int, ScheduledSeq]], device: torch.device) -> _Bundle:
+    firsts, seqs = zip(*members, strict=True)
+    ends = torch.tensor([seq.start + seq.length for seq in seqs])
+    width = max(len(seq.block_table) for seq in seqs)
+    blocks = torch.tensor([[*seq.block_table, *[0] * (width - len(seq.block_table))] for seq in seqs])
     # Padding repeats the last real slot: an unwritten one may hold a NaN, which no mask would hide.
     positions = torch.arange(int(ends.max())).minimum(ends[:, None] - 1)
-    slots = pages.gather(1, positions // PAGE_SIZE) * PAGE_SIZE + positions % PAGE_SIZE
-    tokens = torch.tensor(firsts)[:, None] + torch.arange(spans[0].length)
+    slots = blocks.gather(1, positions // KV_BLOCK_SIZE) * KV_BLOCK_SIZE + positions % KV_BLOCK_SIZE
+    tokens = torch.tensor(firsts)[:, None] + torch.arange(seqs[0].length)
     return _Bundle(tokens.to(device), slots.to(device))

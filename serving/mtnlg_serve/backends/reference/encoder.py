@@ -5,16 +5,16 @@ from __future__ import annotations
 import torch
 
 from mtnlg.model.attention import BidirectionalBatch
-from mtnlg_serve.backends.base import Reading
+from mtnlg_serve.backends.base import EncoderForwardBatch
 from mtnlg_serve.backends.reference.rank import TorchRank
 
 
 class TorchEncoder(TorchRank):
     @torch.no_grad()
-    def read(self, reading: Reading, hidden: torch.Tensor | None = None) -> torch.Tensor:
+    def read(self, reading: EncoderForwardBatch, hidden: torch.Tensor | None = None) -> torch.Tensor:
         tokens, segments, rows = (
             torch.tensor(numbers, dtype=torch.long, device=self.device)
-            for numbers in (reading.tokens, reading.segments, reading.rows)
+            for numbers in (reading.tokens, reading.segments, reading.output_indices)
         )
         inputs = tokens if hidden is None else hidden.to(self.device, self._dtype)
         states = self._network(inputs, BidirectionalBatch(reading.lengths, segments), rows)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from mtnlg_serve.backends.base import Best, Cut, Draw, Mass
+from mtnlg_serve.backends.base import MassQuery, MassResult, SampleQuery, SampleResult
 
 _LOW_HALF = 0xFFFFFFFF
 _ROWS_AT_ONCE = 16  # Bounds the temporaries, several of which have 8 bytes a logit.
@@ -20,7 +20,7 @@ def _mix(bits: torch.Tensor) -> torch.Tensor:
 
 
 def gumbel_noise(keys: Sequence[int], ids: range, device: torch.device | str = "cpu") -> torch.Tensor:
-    """[keys, ids], as `Draw` defines it."""
+    """[keys, ids], as `SampleQuery` defines it."""
     low, high = torch.tensor([(key & _LOW_HALF, key >> 32) for key in keys], device=device).T[:, :, None]
     bits = _mix((_mix(torch.arange(ids.start, ids.stop, device=device) ^ low) + high) & _LOW_HALF)
     uniform = ((bits.float() + 0.5) / 2**32).clamp_(max=1 - 2**-24)
@@ -31,20 +31,20 @@ class TorchLogits:
     def __init__(self, values: torch.Tensor, ids: range) -> None:
         self.values, self._ids = values, ids
 
-    def best(self, draws: Sequence[Draw]) -> list[Best]:
-        return [Best(score, logit, int(token)) for score, logit, token in self.start_best(draws).tolist()]
+    def best(self, draws: Sequence[SampleQuery]) -> list[SampleResult]:
+        return [SampleResult(score, logit, int(token)) for score, logit, token in self.start_best(draws).tolist()]
 
-    def start_best(self, draws: Sequence[Draw]) -> torch.Tensor:
+    def start_best(self, draws: Sequence[SampleQuery]) -> torch.Tensor:
         parts = [self._best(draws[at:][:_ROWS_AT_ONCE]) for at in range(0, len(draws), _ROWS_AT_ONCE)]
         return torch.cat(parts) if parts else self.values.new_empty(0, 3)
 
-    def mass(self, cuts: Sequence[Cut]) -> list[Mass]:
+    def mass(self, cuts: Sequence[MassQuery]) -> list[MassResult]:
         return [mass for at in range(0, len(cuts), _ROWS_AT_ONCE) for mass in self._mass(cuts[at:][:_ROWS_AT_ONCE])]
 
     def _column(self, numbers: list[float]) -> torch.Tensor:
         return self.values.new_tensor(numbers)[:, None]
 
-    def _best(self, draws: Sequence[Draw]) -> torch.Tensor:
+    def _best(self, draws: Sequence[SampleQuery]) -> torch.Tensor:
         logits = self.values[[draw.row for draw in draws]]
         scores = logits / self._column([draw.temperature or 1.0 for draw in draws])
         if noisy := [place for place, draw in enumerate(draws) if draw.temperature]:
@@ -55,11 +55,11 @@ class TorchLogits:
         found = torch.stack([top, chosen, (columns + self._ids.start).to(top)], dim=1)
         return found.where(top[:, None] > -math.inf, found.new_tensor([-math.inf, -math.inf, -1]))
 
-    def _mass(self, cuts: Sequence[Cut]) -> list[Mass]:
+    def _mass(self, cuts: Sequence[MassQuery]) -> list[MassResult]:
         logits = self.values[[cut.row for cut in cuts]]
         top = logits.amax(dim=1, keepdim=True)
         weights = ((logits - top) / self._column([cut.temperature for cut in cuts])).exp_()
         weights.masked_fill_(top == -math.inf, 0.0)
         above = logits > self._column([cut.threshold for cut in cuts])
         columns = (top[:, 0], weights.sum(1), (weights * above).sum(1), above.sum(1))
-        return [Mass(*row) for row in zip(*(column.tolist() for column in columns), strict=True)]
+        return [MassResult(*row) for row in zip(*(column.tolist() for column in columns), strict=True)]

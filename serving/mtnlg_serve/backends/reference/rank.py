@@ -5,12 +5,12 @@ from __future__ import annotations
 import torch
 
 from mtnlg.loader import ModelSource
-from mtnlg.model.linear import Parts
+from mtnlg.model.linear import ModelContext
 from mtnlg.model.meta_model import without_tasks
 from mtnlg.model.transformer import Model
 from mtnlg.parallel.layout import Stage, stage_of
 from mtnlg.weights.dtypes import PRECISIONS
-from mtnlg_serve.backends.base import BackendOptions, Network, NetworkLoader, RankLink
+from mtnlg_serve.backends.base import BackendOptions, Network, NetworkLoader, RankInfo
 from mtnlg_serve.backends.groups import join_tensor_ranks
 
 
@@ -19,19 +19,19 @@ class TorchRank:
         self,
         source: ModelSource,
         options: BackendOptions,
-        link: RankLink,
+        link: RankInfo,
         load_network: NetworkLoader | None = None,
         device: torch.device | None = None,
     ) -> None:
-        def load_model(parts: Parts, stage: Stage) -> Network:
-            return Model(parts, stage).load(source.weights()).requires_grad_(False)
+        def load_model(model_ctx: ModelContext, stage: Stage) -> Network:
+            return Model(model_ctx, stage).load(source.weights()).requires_grad_(False)
 
         torch.set_num_threads(options.threads)
         device = device or (torch.device("cuda", link.local_rank) if torch.cuda.is_available() else torch.device("cpu"))
         self.device, self._dtype = device, PRECISIONS[options.dtype]
         self.group, self.device_group = join_tensor_ranks(link, device)
         self._stage = stage_of(source.config, link.stages, link.stage)
-        parts = Parts(without_tasks(source.config), self.device_group, dtype=self._dtype, device=device)
-        self._network = (load_network or load_model)(parts, self._stage)
+        model_ctx = ModelContext(without_tasks(source.config), self.device_group, dtype=self._dtype, device=device)
+        self._network = (load_network or load_model)(model_ctx, self._stage)
         threads = f", {options.threads} thread{'s' * (options.threads > 1)}" if device.type == "cpu" else ""
         self.description = f"torch ({device.type}), {options.dtype}{threads}"

@@ -8,13 +8,13 @@ from collections import deque
 import torch
 
 from mtnlg.config import ModelConfig
-from mtnlg_serve.backends.base import EncoderBackend, Reading
+from mtnlg_serve.backends.base import EncoderBackend, EncoderForwardBatch
 from mtnlg_serve.backends.pipeline_p2p import Pipe
-from mtnlg_serve.engine.encoder.poolers import Heads
-from mtnlg_serve.engine.encoder.scheduler import Text, Turns
+from mtnlg_serve.engine.encoder.poolers import Poolers
+from mtnlg_serve.engine.encoder.scheduler import EncoderScheduler, Text
 from mtnlg_serve.engine.engine import agree
-from mtnlg_serve.engine.messages import Request, Update
-from mtnlg_serve.engine.scheduler import Limits
+from mtnlg_serve.engine.messages import EngineOutput, Request
+from mtnlg_serve.engine.scheduler import SchedulerConfig
 
 
 class EncoderEngine:
@@ -23,7 +23,12 @@ class EncoderEngine:
     unreported = 0  # A request has one update, at its end.
 
     def __init__(
-        self, backend: EncoderBackend, config: ModelConfig, limits: Limits, heads: Heads | None, pipe: Pipe | None
+        self,
+        backend: EncoderBackend,
+        config: ModelConfig,
+        limits: SchedulerConfig,
+        heads: Poolers | None,
+        pipe: Pipe | None,
     ) -> None:
         """Only the last stage has `heads`."""
         self.backend, self._limits, self._heads, self._pipe = backend, limits, heads, pipe
@@ -31,9 +36,9 @@ class EncoderEngine:
         self.reset()
 
     def reset(self) -> None:
-        self.scheduler = Turns(self._limits.step_tokens, self._limits.max_sequences)
+        self.scheduler = EncoderScheduler(self._limits.step_tokens, self._limits.max_sequences)
         self._flights: deque[tuple[list[Text], list[bytes] | None]] = deque()  # The outputs, on the last stage.
-        self._updates: list[Update] = []
+        self._updates: list[EngineOutput] = []
 
     @property
     def idle(self) -> bool:
@@ -55,7 +60,7 @@ class EncoderEngine:
     def audit(self) -> None:
         """It has no cache to check."""
 
-    def take_updates(self) -> list[Update]:
+    def take_updates(self) -> list[EngineOutput]:
         updates, self._updates = self._updates, []
         return updates
 
@@ -82,7 +87,9 @@ class EncoderEngine:
             tokens += text.tokens
             segments += [0] * text.boundary + [self._second_segment] * (len(text.tokens) - text.boundary)
         hidden: torch.Tensor | None = pipe.receive_hidden(len(tokens)) if pipe and pipe.stage else None
-        states = self.backend.read(Reading(tokens, segments, [len(text.tokens) for text in batch], rows), hidden)
+        states = self.backend.read(
+            EncoderForwardBatch(tokens, segments, [len(text.tokens) for text in batch], rows), hidden
+        )
         outputs = heads.outputs(batch, counts, states) if heads else None
         if pipe and outputs:
             pipe.send_back([b64encode(output).decode() for output in outputs])
@@ -100,4 +107,4 @@ class EncoderEngine:
             if len(job.outputs) == len(job.texts.lengths) and self.scheduler.is_open(job.request.id):
                 self.scheduler.remove(job.request.id)
                 values = b64encode(b"".join(job.outputs)).decode()
-                self._updates.append(Update(job.request.id, 0, [], [], [], "stop", values))
+                self._updates.append(EngineOutput(job.request.id, 0, [], [], [], "stop", values))

@@ -11,19 +11,19 @@ import torch
 
 from mtnlg.config import Pooling, PoolingMode
 from mtnlg.loader import ModelSource
-from mtnlg.model.linear import Parts
+from mtnlg.model.linear import ModelContext
 from mtnlg.model.transformer import EncoderHead
 from mtnlg.parallel.groups import TensorGroup
 from mtnlg_serve.engine.encoder.scheduler import Text
 
 
-class Heads:
+class Poolers:
     """One tensor rank's. Every rank must ask the same, and gets the same answers."""
 
     def __init__(self, source: ModelSource, group: TensorGroup, device: torch.device, alone: bool) -> None:
         """With `alone`, torch's threads are left asleep: once woken, they would spin on the back end's cores."""
         self._group, self._device, self._alone = group, device, alone
-        self._head = EncoderHead(Parts(source.config, group, device=device)).requires_grad_(False)
+        self._head = EncoderHead(ModelContext(source.config, group, device=device)).requires_grad_(False)
         self._pooling = source.config.pooling or Pooling()
         weights = source.weights()
         for name, parameter in self._head.named_parameters(prefix="head"):

@@ -26,7 +26,7 @@ class Text(NamedTuple):
     boundary: int
 
 
-class Turns:
+class EncoderScheduler:
     """Requests take turns, a text at a time, so one with many texts holds up another for at most a step."""
 
     def __init__(self, step_tokens: int, most_running: int) -> None:

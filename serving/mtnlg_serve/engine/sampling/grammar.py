@@ -16,7 +16,7 @@ from mtnlg.text.tokenizer import Tokenizer
 from mtnlg_serve.engine.messages import FinishReason
 from mtnlg_serve.engine.sampling.grammar_sandbox import compile_grammar
 from mtnlg_serve.engine.sampling.sampler import Pick
-from mtnlg_serve.engine.sampling.sharded_logits import WholeLogits, gather
+from mtnlg_serve.engine.sampling.sharded_logits import ShardedLogits, gather
 from mtnlg_serve.engine.sequence import Sequence
 
 _KEPT_GRAMMARS = 16
@@ -56,7 +56,7 @@ class Grammars:
         self._compiled = functools.lru_cache(_KEPT_GRAMMARS)(lambda grammar: compile_grammar(vocabulary, grammar))
 
     @contextmanager
-    def masking(self, logits: WholeLogits, picks: list[Pick]) -> Iterator[None]:
+    def masking(self, logits: ShardedLogits, picks: list[Pick]) -> Iterator[None]:
         """Within it, the tokens that break a grammar have no chance. Logprobs, read later, are the model's own."""
         values, ids, kept = logits.local(), logits.ids, []
         for row, sequence, _ in picks:

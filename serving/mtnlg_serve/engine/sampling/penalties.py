@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from mtnlg_serve.engine.sampling.sharded_logits import WholeLogits
+from mtnlg_serve.engine.sampling.sharded_logits import ShardedLogits
 from mtnlg_serve.engine.sequence import Sequence
 
 
@@ -69,7 +69,7 @@ class Applied(NamedTuple):
         self.values[self.places] = self.before
 
 
-def penalize(logits: WholeLogits, picks: Iterable[tuple[int, Sequence, int]]) -> Applied | None:
+def penalize(logits: ShardedLogits, picks: Iterable[tuple[int, Sequence, int]]) -> Applied | None:
     """Change the logits of each (row, sequence, draft tokens before that row)."""
     rows, columns, scales, offsets = array("q"), array("q"), array("f"), array("f")
     for row, sequence, depth in picks:

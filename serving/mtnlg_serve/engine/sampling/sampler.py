@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mtnlg_serve.backends.base import Best, Cut, Draw, Mass
+from mtnlg_serve.backends.base import MassQuery, MassResult, SampleQuery, SampleResult
 from mtnlg_serve.engine.messages import Logprob
 from mtnlg_serve.engine.sampling.penalties import penalize
-from mtnlg_serve.engine.sampling.sharded_logits import WholeLogits
+from mtnlg_serve.engine.sampling.sharded_logits import ShardedLogits
 from mtnlg_serve.engine.sequence import Sequence
 
 _NO_FLOOR = -math.inf
@@ -24,12 +24,12 @@ class Pick(NamedTuple):
     depth: int
 
 
-def draw_for(row: int, sequence: Sequence, depth: int) -> Draw:
+def draw_for(row: int, sequence: Sequence, depth: int) -> SampleQuery:
     temperature = sequence.temperature
-    return Draw(row, temperature, sequence.key(len(sequence.tokens) + depth) if temperature else 0, _NO_FLOOR)
+    return SampleQuery(row, temperature, sequence.key(len(sequence.tokens) + depth) if temperature else 0, _NO_FLOOR)
 
 
-def sample(logits: WholeLogits, picks: list[Pick]) -> list[int]:
+def sample(logits: ShardedLogits, picks: list[Pick]) -> list[int]:
     """A token for each pick; -1 where the logits are not finite."""
     penalized = [pick for pick in picks if pick.sequence.penalized]
     applied = penalize(logits, penalized) if penalized else None
@@ -43,7 +43,7 @@ def sample(logits: WholeLogits, picks: list[Pick]) -> list[int]:
 
 
 def _redraw_outsiders(
-    logits: WholeLogits, picks: list[Pick], draws: list[Draw], chosen: list[Best], doubtful: list[int]
+    logits: ShardedLogits, picks: list[Pick], draws: list[SampleQuery], chosen: list[SampleResult], doubtful: list[int]
 ) -> None:
     """Apply top-k, top-p and min-p without sorting.
 
@@ -51,7 +51,7 @@ def _redraw_outsiders(
     above it, with the same noise, ends at the best-scoring token inside: an exact sample of the truncated row.
     """
     while doubtful := [place for place in doubtful if chosen[place].token >= 0]:
-        masses = logits.mass([Cut(draws[at].row, draws[at].temperature, chosen[at].logit) for at in doubtful])
+        masses = logits.mass([MassQuery(draws[at].row, draws[at].temperature, chosen[at].logit) for at in doubtful])
         doubtful = [
             at
             for at, mass in zip(doubtful, masses, strict=True)
@@ -63,7 +63,7 @@ def _redraw_outsiders(
                 chosen[at] = best
 
 
-def _is_inside(logits: WholeLogits, pick: Pick, logit: float, mass: Mass) -> bool:
+def _is_inside(logits: ShardedLogits, pick: Pick, logit: float, mass: MassResult) -> bool:
     sampling, temperature = pick.sequence.sampling, pick.sequence.temperature
     top_k, top_p, own = sampling.top_k, sampling.top_p, math.exp((logit - mass.top) / temperature)
     if own < sampling.min_p or 0 < top_k <= mass.count_above or (top_p < 1 and mass.above >= top_p * mass.total):
@@ -74,10 +74,10 @@ def _is_inside(logits: WholeLogits, pick: Pick, logit: float, mass: Mass) -> boo
     return bool(mass.above < top_p * np.exp((logits.highest(pick.row, top_k) - mass.top) / temperature).sum())
 
 
-def logprobs(logits: WholeLogits, wanted: list[tuple[int, int, int]]) -> list[Logprob]:
+def logprobs(logits: ShardedLogits, wanted: list[tuple[int, int, int]]) -> list[Logprob]:
     """For each (row, token, number of alternatives). NaN where the logits are not finite."""
     rows, tokens, counts = zip(*wanted, strict=True)
-    masses = logits.mass([Cut(row, 1.0, math.inf) for row in rows])
+    masses = logits.mass([MassQuery(row, 1.0, math.inf) for row in rows])
     tops = logits.top(rows, counts) if any(counts) else [[] for _ in rows]
     found = []
     for mass, logit, top in zip(masses, logits.at(rows, tokens), tops, strict=True):

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from mtnlg.parallel.groups import TensorGroup
-from mtnlg_serve.backends.base import Backend, Best, Cut, Draw, Logits, Mass
+from mtnlg_serve.backends.base import Backend, Logits, MassQuery, MassResult, SampleQuery, SampleResult
 
 
 def gather(group: TensorGroup, rows: Sequence[Sequence[float]]) -> list[list[list[float]]]:
@@ -24,7 +24,7 @@ def gather(group: TensorGroup, rows: Sequence[Sequence[float]]) -> list[list[lis
     return [[version[start : start + width] for version in versions] for start in range(0, len(versions[0]), width)]
 
 
-class WholeLogits:
+class ShardedLogits:
     """Every rank must ask the same questions, and gets the same answers."""
 
     def __init__(self, backend: Backend, logits: Logits) -> None:
@@ -35,15 +35,15 @@ class WholeLogits:
         values = self._logits.values
         return values.numpy() if values.is_cpu else values
 
-    def best(self, draws: Sequence[Draw]) -> list[Best]:
+    def best(self, draws: Sequence[SampleQuery]) -> list[SampleResult]:
         mine = self._logits.best(draws)
         if self._group.size == 1:
             return mine
         # `max` keeps the first of equals, and the first rank has the lowest ids.
         winners = (max(versions, key=lambda best: best[0]) for versions in gather(self._group, mine))
-        return [Best(score, logit, int(token)) for score, logit, token in winners]
+        return [SampleResult(score, logit, int(token)) for score, logit, token in winners]
 
-    def mass(self, cuts: Sequence[Cut]) -> list[Mass]:
+    def mass(self, cuts: Sequence[MassQuery]) -> list[MassResult]:
         mine = self._logits.mass(cuts)
         if self._group.size == 1:
             return mine
@@ -54,7 +54,7 @@ class WholeLogits:
             for its_top, its_total, its_above, its_count in versions:
                 scale = math.exp((its_top - top) / cut.temperature) if its_total else 0.0
                 total, above, count = total + scale * its_total, above + scale * its_above, count + its_count
-            merged.append(Mass(top, total, above, int(count)))
+            merged.append(MassResult(top, total, above, int(count)))
         return merged
 
     def at(self, rows: Sequence[int], tokens: Sequence[int]) -> list[float]:

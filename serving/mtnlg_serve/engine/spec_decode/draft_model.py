@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from mtnlg.config import ModelConfig
-from mtnlg_serve.backends.base import Backend, Span, Step
+from mtnlg_serve.backends.base import Backend, ForwardBatch, ScheduledSeq
 from mtnlg_serve.engine.sampling.sampler import draw_for
-from mtnlg_serve.engine.sampling.sharded_logits import WholeLogits
+from mtnlg_serve.engine.sampling.sharded_logits import ShardedLogits
 from mtnlg_serve.engine.sequence import Sequence
 
 _LEARNING_RATE = 0.05
@@ -28,13 +28,13 @@ class ModelDrafter:
         for sequence in sequences:
             # A few tokens, such as an accepted draft, are cheaper to leave to the first round.
             few = min(_FIRST_ROUND_TOKENS, self._step_tokens // len(sequences)) - 1
-            if budget and (behind := sequence.computed - sequence.draft_computed) > few:
-                start, length = sequence.draft_computed, min(behind, budget)
+            if budget and (behind := sequence.num_computed_tokens - sequence.num_draft_computed_tokens) > few:
+                start, length = sequence.num_draft_computed_tokens, min(behind, budget)
                 tokens = self._known(sequence.tokens[start : start + length])
-                self._backend.forward(Step(tokens, [Span(start, length, sequence.pages)], []))
-                sequence.draft_computed += length
+                self._backend.forward(ForwardBatch(tokens, [ScheduledSeq(start, length, sequence.block_table)], []))
+                sequence.num_draft_computed_tokens += length
                 budget -= length
-            if sequence.computed - sequence.draft_computed <= few:
+            if sequence.num_computed_tokens - sequence.num_draft_computed_tokens <= few:
                 ready.append(sequence)
         return ready
 
@@ -42,14 +42,14 @@ class ModelDrafter:
         """Give each sequence, which has the pages for it, a draft of `rounds` tokens."""
         for depth in range(rounds):
             tokens: list[int] = []
-            spans, rows = [], []
+            seqs, rows = [], []
             for sequence in sequences:
-                fresh = sequence.draft[-1:] or self._known(sequence.tokens[sequence.draft_computed :])
-                spans.append(Span(sequence.draft_computed, len(fresh), sequence.pages))
-                sequence.draft_computed += len(fresh)
+                fresh = sequence.draft[-1:] or self._known(sequence.tokens[sequence.num_draft_computed_tokens :])
+                seqs.append(ScheduledSeq(sequence.num_draft_computed_tokens, len(fresh), sequence.block_table))
+                sequence.num_draft_computed_tokens += len(fresh)
                 tokens += fresh
                 rows.append(len(tokens) - 1)
-            logits = WholeLogits(self._backend, self._backend.forward(Step(tokens, spans, rows)))
+            logits = ShardedLogits(self._backend, self._backend.forward(ForwardBatch(tokens, seqs, rows)))
             chosen = logits.best([draw_for(row, sequence, depth) for row, sequence in enumerate(sequences)])
             for sequence, best in zip(sequences, chosen, strict=True):
                 sequence.draft.append(min(max(best.token, 0), self._last_id))
@@ -58,7 +58,7 @@ class ModelDrafter:
     def learn(self) -> None:
         """Compare the step's drafts with the tokens that came, and forget what was computed for wrong ones."""
         for sequence, end, draft in self._guesses:
-            sequence.draft_computed = min(sequence.draft_computed, sequence.computed)
+            sequence.num_draft_computed_tokens = min(sequence.num_draft_computed_tokens, sequence.num_computed_tokens)
             for guess, token in zip(draft, sequence.tokens[end:], strict=False):
                 self.acceptance += _LEARNING_RATE * ((guess == token) - self.acceptance)
         self._guesses = []

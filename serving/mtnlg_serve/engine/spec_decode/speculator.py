@@ -30,7 +30,7 @@ class Speculator:
         """Give drafts to the sequences of a planned step."""
         self._timing = None
         for sequence in batch:
-            if sequence.computed + 1 != len(sequence.tokens):
+            if sequence.num_computed_tokens + 1 != len(sequence.tokens):
                 return  # A step with a prompt in it has no arithmetic to spare.
         room = min(_LONGEST_DRAFT, scheduler.tokens_left // len(batch))
         if self._costs.needs_plain_step(len(batch)):
@@ -69,7 +69,7 @@ class Speculator:
 
     def _repays_catching_up(self, sequence: Sequence, model: ModelDrafter, least_chance: float) -> bool:
         """Whether the rest of the reply may save more than the draft model spends on reading the prompt."""
-        round_cost, behind = self._costs.round_cost, sequence.computed - sequence.draft_computed
+        round_cost, behind = self._costs.round_cost, sequence.num_computed_tokens - sequence.num_draft_computed_tokens
         chances = (model.acceptance**depth for depth in range(1, _LONGEST_DRAFT + 1))
         saving = sum(max(chance - least_chance - round_cost, 0) for chance in chances)
         steps_left = (sequence.limit - len(sequence.tokens)) * max(1 - model.acceptance, 1 / _LONGEST_DRAFT)

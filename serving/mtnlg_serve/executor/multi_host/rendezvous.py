@@ -21,7 +21,7 @@ from typing import Any
 
 from mtnlg.errors import MtnlgError
 from mtnlg.utils.host import die_with_parent
-from mtnlg_serve.executor.cpu_topology import Site
+from mtnlg_serve.executor.cpu_topology import HostInfo
 from mtnlg_serve.executor.ipc import encode
 from mtnlg_serve.executor.multi_host.connection import Peer, plain_address
 
@@ -45,9 +45,9 @@ def check_processes(ranks_here: int) -> None:
 
 
 @contextlib.contextmanager
-def meet_hosts() -> Iterator[tuple[Site, list[Peer]]]:
+def meet_hosts() -> Iterator[tuple[HostInfo, list[Peer]]]:
     """The first host's peers are all others, in order; theirs is the first. They are told of an error within."""
-    site = Site(_from_torchrun("GROUP_RANK", 0), _from_torchrun("GROUP_WORLD_SIZE", 1))
+    site = HostInfo(_from_torchrun("GROUP_RANK", 0), _from_torchrun("GROUP_WORLD_SIZE", 1))
     if "TORCHELASTIC_RUN_ID" in os.environ:
         die_with_parent()
     peers: list[Peer] = []
@@ -69,7 +69,7 @@ def _from_torchrun(variable: str, default: int) -> int:
     return int(os.environ[variable]) if "TORCHELASTIC_RUN_ID" in os.environ else default
 
 
-def _receive(site: Site, peers: list[Peer]) -> str:
+def _receive(site: HostInfo, peers: list[Peer]) -> str:
     run, deadline, both = secrets.token_hex(16), monotonic() + _MEETING_SECONDS, socket.has_dualstack_ipv6()
     listener = socket.create_server(("", 0), family=socket.AF_INET6 if both else socket.AF_INET, dualstack_ipv6=both)
     with listener, _ask_store(json.dumps([listener.getsockname()[1], run])):
@@ -93,7 +93,7 @@ def _receive(site: Site, peers: list[Peer]) -> str:
     return run
 
 
-def _join(site: Site, peers: list[Peer]) -> str:
+def _join(site: HostInfo, peers: list[Peer]) -> str:
     deadline, address = monotonic() + _MEETING_SECONDS, os.environ["MASTER_ADDR"]
     while monotonic() < deadline:  # After a restart, the store may still hold the last start's invitation.
         with _ask_store() as (port, run), contextlib.suppress(OSError):

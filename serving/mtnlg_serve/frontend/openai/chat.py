@@ -16,13 +16,13 @@ from typing import NamedTuple
 from mtnlg_serve.engine.messages import Request
 from mtnlg_serve.engine.sampling.grammar_check import check_grammar
 from mtnlg_serve.errors import BadRequest
-from mtnlg_serve.frontend.detokenizer import Spellings
-from mtnlg_serve.frontend.input_processor import Intake, read_fields
+from mtnlg_serve.frontend.detokenizer import TokenBytes
+from mtnlg_serve.frontend.input_processor import InputProcessor, read_fields
 from mtnlg_serve.frontend.openai.chat_grammar import reply_grammar
 from mtnlg_serve.frontend.openai.chat_messages import history
 from mtnlg_serve.frontend.openai.chat_schemas import ChatFinishReason, ChatRequest
 from mtnlg_serve.frontend.openai.completions import LOWEST_LOGPROB, Exchange, Json, token_name
-from mtnlg_serve.frontend.output_processor import Piece
+from mtnlg_serve.frontend.output_processor import OutputChunk
 from mtnlg_serve.frontend.tool_parser import CallPart, CallReader
 
 _UNSUPPORTED = {
@@ -46,7 +46,7 @@ class Turn(NamedTuple):
 class Chat(Exchange):
     """Reads one request's body, and words its replies."""
 
-    def __init__(self, body: Json, model: str, spellings: Spellings) -> None:
+    def __init__(self, body: Json, model: str, spellings: TokenBytes) -> None:
         for field, advice in _UNSUPPORTED.items():
             if body.get(field) is not None:
                 raise BadRequest(f"{field}: this server does not support it. {advice}", field)
@@ -63,16 +63,18 @@ class Chat(Exchange):
         self._readers: dict[int, CallReader] = {}
         self._begun: set[int] = set()
 
-    def requests(self, intake: Intake) -> list[Request]:
-        messages, tools = history(self._asked, intake.template("messages").knows_tools)
-        prompt = intake.conversation(messages, "messages", tools)
+    def requests(self, input_processor: InputProcessor) -> list[Request]:
+        messages, tools = history(self._asked, input_processor.template("messages").knows_tools)
+        prompt = input_processor.conversation(messages, "messages", tools)
         grammar = self._grammar
-        request = intake.generation(prompt, self.sampling, self.stream, grammar.lark if grammar else None, "messages")
+        request = input_processor.generation(
+            prompt, self.sampling, self.stream, grammar.lark if grammar else None, "messages"
+        )
         if grammar:
             check_grammar(grammar.lark, grammar.field)
         return [request]
 
-    def reply(self, pieces: list[Piece], usage: tuple[int, int] | None = None) -> Json:
+    def reply(self, pieces: list[OutputChunk], usage: tuple[int, int] | None = None) -> Json:
         reply = super().reply(pieces, usage)
         # The first chunk opens every choice: the `openai` package miscounts one that first appears with tokens in it.
         if len(self._begun) < self.sampling.n:
@@ -82,7 +84,7 @@ class Chat(Exchange):
                 self._begun.add(index)
         return reply
 
-    def turn(self, piece: Piece) -> Turn:
+    def turn(self, piece: OutputChunk) -> Turn:
         reason: ChatFinishReason | None = None
         if piece.finish_reason:
             reason = "stop" if piece.finish_reason == "stop" else "length"
@@ -94,7 +96,7 @@ class Chat(Exchange):
         content, calls = reader.read(piece.text, last=reason is not None)
         return Turn(content, calls, "tool_calls" if reason == "stop" and reader.calls_are_whole else reason)
 
-    def _choice(self, piece: Piece) -> Json:
+    def _choice(self, piece: OutputChunk) -> Json:
         content, calls, reason = self.turn(piece)
         message: Json = {"content": content or (None if calls else "")}
         if piece.index not in self._begun:

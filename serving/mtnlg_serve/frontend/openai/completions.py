@@ -17,11 +17,11 @@ from pydantic import (
     model_validator,
 )
 
-from mtnlg_serve.engine.messages import MAX_TOP_LOGPROBS, Logprob, Request, Sampling
+from mtnlg_serve.engine.messages import MAX_TOP_LOGPROBS, Logprob, Request, SamplingParams
 from mtnlg_serve.errors import BadRequest
-from mtnlg_serve.frontend.detokenizer import Spellings
-from mtnlg_serve.frontend.input_processor import Intake, Prompt, read_fields, read_sampling
-from mtnlg_serve.frontend.output_processor import Piece
+from mtnlg_serve.frontend.detokenizer import TokenBytes
+from mtnlg_serve.frontend.input_processor import InputProcessor, Prompt, read_fields, read_sampling
+from mtnlg_serve.frontend.output_processor import OutputChunk
 
 Json = dict[str, Any]
 # A switch that can only be off. The literal alone would also take 0.
@@ -29,7 +29,7 @@ Off = Annotated[Literal[False], BeforeValidator(lambda given: given is not False
 
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
 
-_SAMPLING_FIELDS = set(Sampling.model_fields) - {"logprobs", "prompt_logprobs", "top_logprobs"}
+_SAMPLING_FIELDS = set(SamplingParams.model_fields) - {"logprobs", "prompt_logprobs", "top_logprobs"}
 _ONE_PROMPT = [{"type": "string"}, {"type": "array", "items": {"type": "integer", "minimum": 0}}]
 _PROMPT_SCHEMA = {"anyOf": [*_ONE_PROMPT, {"type": "array", "items": {"anyOf": _ONE_PROMPT}}], "minItems": 1}
 
@@ -50,7 +50,7 @@ class StreamOptions(Shape):
 
 
 class Options(Shape):
-    """What completions and chat share. `Sampling` checks the fields that are typed `Any` here."""
+    """What completions and chat share. `SamplingParams` checks the fields that are typed `Any` here."""
 
     model: str | None = None
     stream: bool | None = None
@@ -71,13 +71,13 @@ class Options(Shape):
     stop: Any = None
     stop_token_ids: Any = None
 
-    def sampling(self, **overrides: Any) -> Sampling:
+    def sampling(self, **overrides: Any) -> SamplingParams:
         given = {field: getattr(self, field) for field in _SAMPLING_FIELDS & self.model_fields_set}
         return read_sampling(given | overrides)
 
     @classmethod
     def __get_pydantic_json_schema__(cls, core_schema: Any, handler: GetJsonSchemaHandler) -> Json:
-        schema, known = handler(core_schema), Sampling.model_json_schema()["properties"]
+        schema, known = handler(core_schema), SamplingParams.model_json_schema()["properties"]
         known["logit_bias"]["propertyNames"] = {"pattern": "^[0-9]+$"}
         known["stop"] = {"anyOf": [known["stop"]["items"], known["stop"]]}
         for field in _SAMPLING_FIELDS - {"max_tokens"}:
@@ -127,7 +127,7 @@ class CompletionResponse(BaseModel, defer_build=True):
 class Exchange(ABC):
     """One request and its replies: what completions and chat have in common."""
 
-    sampling: Sampling
+    sampling: SamplingParams
 
     def __init__(self, asked: Options, id_prefix: str, kind: str, model: str) -> None:
         if asked.stream_options and not asked.stream:
@@ -141,12 +141,12 @@ class Exchange(ABC):
         self._head = {"id": name, "object": kind, "created": int(time.time()), "model": model}
 
     @abstractmethod
-    def requests(self, intake: Intake) -> list[Request]: ...
+    def requests(self, input_processor: InputProcessor) -> list[Request]: ...
 
     @abstractmethod
-    def _choice(self, piece: Piece) -> Json: ...
+    def _choice(self, piece: OutputChunk) -> Json: ...
 
-    def reply(self, pieces: list[Piece], usage: tuple[int, int] | None = None) -> Json:
+    def reply(self, pieces: list[OutputChunk], usage: tuple[int, int] | None = None) -> Json:
         """A whole reply or a chunk of a stream. `usage` is the prompt and completion tokens."""
         reply = {**self._head, "choices": [self._choice(piece) for piece in pieces]}
         if self._counts and not usage:
@@ -163,7 +163,7 @@ class Exchange(ABC):
 class Completion(Exchange):
     """Reads one request's body, and words its replies."""
 
-    def __init__(self, body: Json, model: str, spellings: Spellings) -> None:
+    def __init__(self, body: Json, model: str, spellings: TokenBytes) -> None:
         asked, scoring = read_fields(CompletionRequest, body), {}
         if asked.logprobs is not None:
             scoring = {"logprobs": True, "prompt_logprobs": bool(asked.echo), "top_logprobs": asked.logprobs}
@@ -176,10 +176,10 @@ class Completion(Exchange):
         self._echo, self._spellings = bool(asked.echo), spellings
         self._echoed: dict[int, int] = {}  # The length of the prompt's text, for each choice that has begun.
 
-    def requests(self, intake: Intake) -> list[Request]:
-        return [intake.generation(prompt, self.sampling, self.stream) for prompt in self.prompts]
+    def requests(self, input_processor: InputProcessor) -> list[Request]:
+        return [input_processor.generation(prompt, self.sampling, self.stream) for prompt in self.prompts]
 
-    def _choice(self, piece: Piece) -> Json:
+    def _choice(self, piece: OutputChunk) -> Json:
         echo = ""
         if echoes := self._echo and piece.index not in self._echoed:
             prompt = self.prompts[piece.index // self.sampling.n]

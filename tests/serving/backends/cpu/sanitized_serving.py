@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from mtnlg_serve.backends.base import Cut, Draw, Span, Step
+from mtnlg_serve.backends.base import ForwardBatch, MassQuery, SampleQuery, ScheduledSeq
 from mtnlg_serve.backends.cpu import library, memory
 from support.cpu_models import (
     ENCODER_SHAPES,
@@ -38,18 +38,22 @@ def guarded(self, count):
 def exercise(backend, config):
     gc.collect()  # Frees whatever only a raw pointer refers to.
     scattered_logits(backend, [random_tokens(length) for length in (1, 40)], seed=0)
-    pages = range(53, 64)
-    backend.forward(Step(random_tokens(STEP_TOKENS), [Span(0, STEP_TOKENS, pages)], range(STEP_TOKENS)))
-    backend.forward(Step([130], [Span(config.context - 1, 1, pages)], []))
-    logits = backend.forward(Step([0] * STEP_TOKENS, [Span(0, 1, [63])] * STEP_TOKENS, range(STEP_TOKENS)))
-    logits.best([Draw(STEP_TOKENS - 1, temperature, 1, -1.0) for temperature in (0, 1)])
-    logits.mass([Cut(STEP_TOKENS - 1, 1, 0)])
+    blocks = range(53, 64)
+    backend.forward(
+        ForwardBatch(random_tokens(STEP_TOKENS), [ScheduledSeq(0, STEP_TOKENS, blocks)], range(STEP_TOKENS))
+    )
+    backend.forward(ForwardBatch([130], [ScheduledSeq(config.context - 1, 1, blocks)], []))
+    logits = backend.forward(
+        ForwardBatch([0] * STEP_TOKENS, [ScheduledSeq(0, 1, [63])] * STEP_TOKENS, range(STEP_TOKENS))
+    )
+    logits.best([SampleQuery(STEP_TOKENS - 1, temperature, 1, -1.0) for temperature in (0, 1)])
+    logits.mass([MassQuery(STEP_TOKENS - 1, 1, 0)])
 
 
 def exercise_encoder(encoder, config):
     gc.collect()
     encoder.read(random_reading(READING_TOKENS - config.context, config.context))
-    encoder.read(random_reading(*[1] * 9, 33)._replace(rows=[41]))
+    encoder.read(random_reading(*[1] * 9, 33)._replace(output_indices=[41]))
 
 
 memory.Arena.bytes = guarded
@@ -57,8 +61,8 @@ torch.set_num_threads(1)
 gc.freeze()
 if overflow:
     backend = load(RandomModel(SHAPES["gpt"]), variant, "fp32")
-    backend._step.cache_pages += 1
-    backend.forward(Step([1], [Span(0, 1, [64])], []))
+    backend._step.num_blocks += 1
+    backend.forward(ForwardBatch([1], [ScheduledSeq(0, 1, [64])], []))
 for precision in PRECISIONS:
     for config in SHAPES.values():
         exercise(load(RandomModel(config), variant, precision, threads=2), config)

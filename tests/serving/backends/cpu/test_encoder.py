@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from mtnlg.loader import find_model
-from mtnlg_serve.backends.base import RankLink, Reading
+from mtnlg_serve.backends.base import EncoderForwardBatch, RankInfo
 from mtnlg_serve.backends.cpu.library import usable_variants
 from support.cpu_models import (
     ENCODER_SHAPES,
@@ -26,7 +26,9 @@ MIXED = random_reading(1, 17, 170, 2, 33, 64)
 
 def sequences_of(reading):
     for start, end in pairwise([0, *accumulate(reading.lengths)]):
-        yield Reading(reading.tokens[start:end], reading.segments[start:end], [end - start], range(end - start))
+        yield EncoderForwardBatch(
+            reading.tokens[start:end], reading.segments[start:end], [end - start], range(end - start)
+        )
 
 
 @pytest.mark.parametrize("kind", ["bert", "distilbert", "megatron-bert"])
@@ -49,7 +51,7 @@ def test_states_match_torch_with_the_same_bits_in_any_batch_rows_and_threads(var
     states = torch.cat([alone.read(sequence).clone() for sequence in sequences_of(MIXED)])
     assert relative_error(states, model.torch_states(MIXED)) < TOLERANCES[precision]
     for rows in (MIXED.rows, [0, 1, *range(19, 180, 2), 286]):
-        assert torch.equal(crowded.read(MIXED._replace(rows=rows)), states[list(rows)])
+        assert torch.equal(crowded.read(MIXED._replace(output_indices=rows)), states[list(rows)])
 
 
 @fastest_variant
@@ -57,7 +59,7 @@ def test_states_match_torch_with_the_same_bits_in_any_batch_rows_and_threads(var
 @pytest.mark.parametrize(("shape", "ranks"), [("post-norm", 2), ("pre-norm", 3)])
 def test_tensor_ranks_agree_and_match_torch(variant, shape, ranks, precision):
     model = RandomModel(ENCODER_SHAPES[shape], exact_in=precision)
-    reading = random_reading(9, 31)._replace(rows=[0, 9, 39])
+    reading = random_reading(9, 31)._replace(output_indices=[0, 9, 39])
     first, *others = on_ranks(ranks, lambda link: load(model, variant, precision, 2, link).read(reading).clone())
     assert relative_error(first, model.torch_states(reading)) < TOLERANCES[precision]
     assert all(torch.equal(first, other) for other in others)
@@ -67,8 +69,8 @@ def test_tensor_ranks_agree_and_match_torch(variant, shape, ranks, precision):
 @pytest.mark.parametrize("precision", ["fp32", "int8"])
 @pytest.mark.parametrize("shape", ["post-norm", "pre-norm"])
 def test_stages_give_the_bits_of_the_whole_model(variant, shape, precision):
-    model, reading = RandomModel(ENCODER_SHAPES[shape]), random_reading(9, 31)._replace(rows=[0, 9, 39])
-    first, last = (load(model, variant, precision, link=RankLink(stage=stage, stages=2)) for stage in range(2))
+    model, reading = RandomModel(ENCODER_SHAPES[shape]), random_reading(9, 31)._replace(output_indices=[0, 9, 39])
+    first, last = (load(model, variant, precision, link=RankInfo(stage=stage, stages=2)) for stage in range(2))
     assert torch.equal(last.read(reading, first.read(reading)), load(model, variant, precision).read(reading))
 
 
@@ -85,12 +87,12 @@ def test_a_nan_shows_in_all_of_its_sequence_and_in_no_other(variant, precision):
 @pytest.mark.parametrize(
     ("reading", "reason"),
     [
-        (Reading([131], [0], [1], [0]), "outside the vocabulary"),
-        (Reading([1], [2], [1], [0]), "segment is not one of the model's"),
-        (Reading([1, 2], [0], [2], [0]), "2 tokens but 1 segments"),
-        (Reading([1], [0], [2], [0]), "more than its tokens"),
-        (Reading([1, 2], [0, 0], [1, -1], [0]), "fewer than its tokens"),
-        (Reading([1, 2], [0, 0], [2], [1, 0]), "wanted rows"),
+        (EncoderForwardBatch([131], [0], [1], [0]), "outside the vocabulary"),
+        (EncoderForwardBatch([1], [2], [1], [0]), "segment is not one of the model's"),
+        (EncoderForwardBatch([1, 2], [0], [2], [0]), "2 tokens but 1 segments"),
+        (EncoderForwardBatch([1], [0], [2], [0]), "more than its tokens"),
+        (EncoderForwardBatch([1, 2], [0, 0], [1, -1], [0]), "fewer than its tokens"),
+        (EncoderForwardBatch([1, 2], [0, 0], [2], [1, 0]), "wanted rows"),
         (random_reading(171), "outside the context"),
         (random_reading(*[1] * (READING_TOKENS + 1)), "too many tokens"),
     ],

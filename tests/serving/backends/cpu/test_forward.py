@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from mtnlg.errors import MtnlgError
-from mtnlg_serve.backends.base import Span, Step
+from mtnlg_serve.backends.base import ForwardBatch, ScheduledSeq
 from mtnlg_serve.backends.cpu.library import usable_variants
 from support.cpu_models import (
     NEOX_SHAPES,
@@ -54,7 +54,7 @@ def test_tensor_ranks_together_match_torch(variant, shape, ranks, precision):
 @pytest.mark.parametrize(("shape", "ranks"), [("few turn", 1), ("many turn", 1), ("few turn", 2)])
 def test_parallel_residuals_and_partly_turned_heads_match_torch(variant, shape, ranks, precision):
     model, tokens, rows = RandomModel(NEOX_SHAPES[shape]), random_tokens(40), [0, 17, 39]
-    step = Step(tokens, [Span(0, 40, [2, 0, 1])], rows)
+    step = ForwardBatch(tokens, [ScheduledSeq(0, 40, [2, 0, 1])], rows)
     shares = on_ranks(ranks, lambda link: load(model, variant, precision, 2, link).forward(step).values.clone())
     assert relative_error(torch.cat(shares, dim=1), model.torch_logits(tokens)[rows]) < TOLERANCES[precision]
 
@@ -71,30 +71,34 @@ def test_a_nan_shows_and_stays_out_of_the_pages_next_user(variant, precision):
 
 def test_a_long_context_matches_torch(variant):
     model, tokens = RandomModel(SHAPES["llama"].model_copy(update={"context": 1024})), random_tokens(1024)
-    backend, pages = load(model, variant, "fp32", threads=2), range(63, -1, -1)
+    backend, blocks = load(model, variant, "fp32", threads=2), range(63, -1, -1)
     for start in range(0, 1024, 128):
-        logits = backend.forward(Step(tokens[start : start + 128], [Span(start, 128, pages)], range(128)))
+        logits = backend.forward(
+            ForwardBatch(tokens[start : start + 128], [ScheduledSeq(start, 128, blocks)], range(128))
+        )
     assert relative_error(logits.values, model.torch_logits(tokens)[-128:]) < TOLERANCES["fp32"]
 
 
 def test_a_copied_page_continues_the_sequence(variant):
     backend, tokens = load(RandomModel(SHAPES["llama"]), variant, "int8"), random_tokens(25)
     expected = whole_logits(backend, tokens)
-    backend.copy_page(1, 40)
-    assert torch.equal(backend.forward(Step(tokens[20:], [Span(20, 5, [0, 40])], range(5))).values, expected[20:])
+    backend.copy_block(1, 40)
+    assert torch.equal(
+        backend.forward(ForwardBatch(tokens[20:], [ScheduledSeq(20, 5, [0, 40])], range(5))).values, expected[20:]
+    )
 
 
 @pytest.mark.parametrize(
     ("step", "reason"),
     [
-        (Step([131], [Span(0, 1, [0])], []), "outside the vocabulary"),
-        (Step([1], [Span(0, 1, [64])], []), "outside the cache"),
-        (Step([1], [Span(16, 1, [0])], []), "too few pages"),
-        (Step([1], [Span(170, 1, range(11))], []), "outside the context"),
-        (Step([1], [Span(0, 1, [0])], [1]), "wanted row"),
-        (Step([1], [Span(0, 2, [0])], []), "more than its tokens"),
-        (Step([1, 2], [Span(0, 1, [0])], []), "fewer than its tokens"),
-        (Step([1] * (STEP_TOKENS + 1), [Span(0, STEP_TOKENS + 1, range(11))], []), "too many tokens"),
+        (ForwardBatch([131], [ScheduledSeq(0, 1, [0])], []), "outside the vocabulary"),
+        (ForwardBatch([1], [ScheduledSeq(0, 1, [64])], []), "outside the cache"),
+        (ForwardBatch([1], [ScheduledSeq(16, 1, [0])], []), "too few pages"),
+        (ForwardBatch([1], [ScheduledSeq(170, 1, range(11))], []), "outside the context"),
+        (ForwardBatch([1], [ScheduledSeq(0, 1, [0])], [1]), "wanted row"),
+        (ForwardBatch([1], [ScheduledSeq(0, 2, [0])], []), "more than its tokens"),
+        (ForwardBatch([1, 2], [ScheduledSeq(0, 1, [0])], []), "fewer than its tokens"),
+        (ForwardBatch([1] * (STEP_TOKENS + 1), [ScheduledSeq(0, STEP_TOKENS + 1, range(11))], []), "too many tokens"),
     ],
 )
 def test_a_step_that_would_leave_the_buffers_is_refused(variant, step, reason):

@@ -3,8 +3,8 @@ import ctypes
 import numpy as np
 import pytest
 
-from mtnlg.parallel.groups import Alone
-from mtnlg.parallel.layout import share
+from mtnlg.parallel.groups import SingleRankGroup
+from mtnlg.parallel.layout import split_range
 from mtnlg_serve.backends.cpu.library import library_path, usable_variants
 from mtnlg_serve.backends.cpu.memory import Arena
 from mtnlg_serve.backends.cpu.native import Kernels
@@ -22,14 +22,14 @@ def test_quantized_weights_do_not_depend_on_the_layout(variant, kind, tile_bytes
 
     def pack(link=None):
         kernels, arena = Kernels(library_path(variant), 1), Arena()
-        group = SharedMemoryGroup(kernels, link, rows=1, width=1) if link else Alone()
+        group = SharedMemoryGroup(kernels, link, rows=1, width=1) if link else SingleRankGroup()
         matrix = Packer(model, group, kernels, arena).matrix("blocks.0.mlp_down.weight", kind).matrix
         stored = ctypes.string_at(matrix.strips, 3 * matrix.inputs // 64 * tile_bytes)
         return np.frombuffer(stored, np.uint8).reshape(3, -1, tile_bytes), ctypes.string_at(matrix.scales, 4 * 132)
 
     whole, scales = pack()
     for rank, (part, its_scales) in enumerate(on_ranks(3, pack)):
-        first = share(300, 3, rank).start // 64
+        first = split_range(300, 3, rank).start // 64
         assert its_scales == scales
         assert np.array_equal(part, whole[:, first : first + part.shape[1]])
 

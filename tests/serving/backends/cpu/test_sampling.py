@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from mtnlg_serve.backends.base import Cut, Draw
+from mtnlg_serve.backends.base import MassQuery, SampleQuery
 from mtnlg_serve.backends.cpu.library import library_path, usable_variants
 from mtnlg_serve.backends.cpu.logits import CpuLogits
 from mtnlg_serve.backends.cpu.memory import Arena
@@ -45,7 +45,7 @@ def specified_scores(row, draw):
 def test_best_follows_its_specification(logits):
     chance = random.Random(0)
     draws = [
-        Draw(chance.randrange(4), chance.choice([0, 0.3, 1, 20]), chance.getrandbits(64), floor)
+        SampleQuery(chance.randrange(4), chance.choice([0, 0.3, 1, 20]), chance.getrandbits(64), floor)
         for floor in [-math.inf, -47.0, 0.0] * 100
     ]
     for draw, best in zip(draws, logits.best(draws), strict=True):
@@ -59,20 +59,22 @@ def test_best_follows_its_specification(logits):
 
 
 def test_mass_follows_its_specification(logits):
-    cuts = [Cut(row, temperature, at) for row in range(3) for temperature in (0.1, 2) for at in (-math.inf, -47, 0)]
+    cuts = [
+        MassQuery(row, temperature, at) for row in range(3) for temperature in (0.1, 2) for at in (-math.inf, -47, 0)
+    ]
     for cut, mass in zip(cuts, logits.mass(cuts), strict=True):
         row = logits.values[cut.row].double()
         weights, above = ((row - row.max()) / cut.temperature).exp(), row > cut.threshold
         expected = (row.max(), weights.sum(), weights[above].sum(), above.sum())
         assert mass == pytest.approx([value.item() for value in expected], rel=1e-5)
-    assert logits.mass([Cut(3, 1, 0)]) == [(-math.inf, 0, 0, 0)]
+    assert logits.mass([MassQuery(3, 1, 0)]) == [(-math.inf, 0, 0, 0)]
 
 
 def test_a_top_logit_of_zero_is_found_when_the_caller_flushes_denormals(logits):
     logits.values[0, -1] = 0
     torch.set_flush_denormal(True)
     try:
-        (best,) = logits.best([Draw(0, 0, 0, -math.inf)])
+        (best,) = logits.best([SampleQuery(0, 0, 0, -math.inf)])
     finally:
         torch.set_flush_denormal(False)
     assert best.token == FIRST_ID + logits.values.shape[1] - 1
@@ -80,4 +82,4 @@ def test_a_top_logit_of_zero_is_found_when_the_caller_flushes_denormals(logits):
 
 def test_a_row_that_the_step_did_not_give_is_refused(logits):
     with pytest.raises(IndexError, match="4 rows"):
-        logits.best([Draw(4, 0, 0, -math.inf)])
+        logits.best([SampleQuery(4, 0, 0, -math.inf)])

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from mtnlg_serve.backends.base import RankLink, Span, Step
+from mtnlg_serve.backends.base import ForwardBatch, RankInfo, ScheduledSeq
 from mtnlg_serve.backends.cpu.library import usable_variants
 from support.cpu_models import PRECISIONS, SHAPES, RandomModel, load, random_tokens
 
@@ -12,7 +12,7 @@ from support.cpu_models import PRECISIONS, SHAPES, RandomModel, load, random_tok
 def test_stages_give_the_bits_of_the_whole_model(variant, precision, shape):
     model, tokens = RandomModel(SHAPES[shape]), random_tokens(40)
     whole = load(model, variant, precision)
-    first, last = (load(model, variant, precision, link=RankLink(stage=stage, stages=2)) for stage in range(2))
+    first, last = (load(model, variant, precision, link=RankInfo(stage=stage, stages=2)) for stage in range(2))
     for start, end, rows in ((0, 20, []), (20, 39, [3, 18]), (39, 40, [0])):
-        step = Step(tokens[start:end], [Span(start, end - start, [5, 2, 7])], rows)
+        step = ForwardBatch(tokens[start:end], [ScheduledSeq(start, end - start, [5, 2, 7])], rows)
         assert torch.equal(last.forward(step, first.hidden_states(step)).values, whole.forward(step).values)

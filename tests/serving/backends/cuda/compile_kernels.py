@@ -51,7 +51,7 @@ def multiply(dtype, stored, tokens):
     values = torch.zeros(300, 256 if stored == torch.uint8 else 512, dtype=stored)
     matrix = matmul.Matrix(values, None if stored == dtype else torch.zeros(8, 300))
     inputs, bias = torch.zeros(tokens, 512, dtype=dtype), torch.zeros(300, dtype=dtype)
-    matmul.multiply(inputs, matrix, *((None, torch.float32) if stored == dtype else (bias, dtype)))
+    matmul.matmul(inputs, matrix, *((None, torch.float32) if stored == dtype else (bias, dtype)))
 
 
 def main():

@@ -8,14 +8,22 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from mtnlg.loader import find_model
 from mtnlg_serve import LLM
-from mtnlg_serve.backends.base import BackendOptions, Carried, DeviceBackend, Draw, RankLink, Span, Step
+from mtnlg_serve.backends.base import (
+    BackendOptions,
+    DeviceBackend,
+    ForwardBatch,
+    PendingTokens,
+    RankInfo,
+    SampleQuery,
+    ScheduledSeq,
+)
 from mtnlg_serve.backends.cuda import input_buffers
 from mtnlg_serve.backends.cuda.backend import CudaBackend
 from support.cpu_models import RandomModel
 from support.onnx_ranks import NEOX, round_to_int8
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, on NaNs in padding.
-OPTIONS = BackendOptions("fp32", None, torch.get_num_threads(), (), pages=8, step_tokens=48)
+OPTIONS = BackendOptions("fp32", None, torch.get_num_threads(), (), num_blocks=8, step_tokens=48)
 TEXT = [(7 * place + 3) % 301 for place in range(40)]
 
 
@@ -31,11 +39,11 @@ def logits_of(model, tokens):
 
 def test_two_stages_give_the_logits_of_transformers_eagerly_and_in_buckets(device, mistral, nan_in_new_memory):
     folder, model = mistral
-    first, last = (CudaBackend(find_model(folder), OPTIONS, RankLink(stage=stage, stages=2)) for stage in (0, 1))
+    first, last = (CudaBackend(find_model(folder), OPTIONS, RankInfo(stage=stage, stages=2)) for stage in (0, 1))
     assert isinstance(last, DeviceBackend)
 
-    def run(tokens, spans, rows):
-        step = Step(tokens, spans, rows)
+    def run(tokens, seqs, rows):
+        step = ForwardBatch(tokens, seqs, rows)
         return last.forward(step, first.hidden_states(step)).values.cpu()
 
     def check(found, *expected):
@@ -43,14 +51,14 @@ def test_two_stages_give_the_logits_of_transformers_eagerly_and_in_buckets(devic
 
     other = [*TEXT[:20], 5, 6]
     whole, forked = logits_of(model, TEXT), logits_of(model, other)
-    assert run(TEXT[:5], [Span(0, 5, [6])], []).shape == (0, 301)
-    check(run(TEXT[5:35], [Span(5, 30, [6, 2, 0])], [0, 29]), whole[[5, 34]])
+    assert run(TEXT[:5], [ScheduledSeq(0, 5, [6])], []).shape == (0, 301)
+    check(run(TEXT[5:35], [ScheduledSeq(5, 30, [6, 2, 0])], [0, 29]), whole[[5, 34]])
     for stage in (first, last):
-        stage.copy_page(2, 7)
-    spans = [Span(20, 2, [6, 7]), Span(35, 1, [6, 2, 0])]  # Three tokens, in the bucket of four.
-    check(run([5, 6, TEXT[35]], spans, [1, 2]), forked[21:], whole[35:36])
-    check(run(TEXT[36:38], [Span(36, 2, [6, 2, 0])], [1]), whole[37:38])  # Nothing is left of the step before.
-    check(run(TEXT[38:39], [Span(38, 1, [6, 2, 0])], [0]), whole[38:39])
+        stage.copy_block(2, 7)
+    seqs = [ScheduledSeq(20, 2, [6, 7]), ScheduledSeq(35, 1, [6, 2, 0])]  # Three tokens, in the bucket of four.
+    check(run([5, 6, TEXT[35]], seqs, [1, 2]), forked[21:], whole[35:36])
+    check(run(TEXT[36:38], [ScheduledSeq(36, 2, [6, 2, 0])], [1]), whole[37:38])  # Nothing is left of the step before.
+    check(run(TEXT[38:39], [ScheduledSeq(38, 1, [6, 2, 0])], [0]), whole[38:39])
 
 
 class Operations(TorchDispatchMode):
@@ -65,15 +73,17 @@ class Operations(TorchDispatchMode):
 
 def test_steps_chain_on_the_device_without_waiting_for_it(device, gpt):
     folder, model = gpt
-    backend, greedy = CudaBackend(find_model(folder), OPTIONS, RankLink()), [Draw(0, 0.0, 0, -math.inf)]
-    drawn = [backend.forward(Step(TEXT[:6], [Span(0, 6, [3])], [5])).start_best(greedy)]
+    backend, greedy = CudaBackend(find_model(folder), OPTIONS, RankInfo()), [SampleQuery(0, 0.0, 0, -math.inf)]
+    drawn = [backend.forward(ForwardBatch(TEXT[:6], [ScheduledSeq(0, 6, [3])], [5])).start_best(greedy)]
     if device.type == "cuda":
         torch.cuda.set_sync_debug_mode("error")
     try:
         with Operations() as operations:
             for position in (6, 7):
-                carried = Carried([1, 0], torch.cat([drawn[-1][:, 2].long(), drawn[-1].new_full((1,), -1).long()]))
-                step = Step([0, 0], [Span(0, 1, [1]), Span(position, 1, [3])], [1], carried)
+                carried = PendingTokens(
+                    [1, 0], torch.cat([drawn[-1][:, 2].long(), drawn[-1].new_full((1,), -1).long()])
+                )
+                step = ForwardBatch([0, 0], [ScheduledSeq(0, 1, [1]), ScheduledSeq(position, 1, [3])], [1], carried)
                 drawn.append(backend.forward(step).start_best(greedy))
     finally:
         if device.type == "cuda":
@@ -86,10 +96,10 @@ def test_steps_chain_on_the_device_without_waiting_for_it(device, gpt):
 
 
 def test_steps_of_one_bucket_launch_the_same_kernels_on_the_same_addresses(device, mistral, launches):
-    backend = CudaBackend(find_model(mistral[0]), OPTIONS, RankLink())
+    backend = CudaBackend(find_model(mistral[0]), OPTIONS, RankInfo())
     first, second = (
-        launches(backend.forward, Step([1] * sum(span.length for span in spans), spans, range(len(spans))))
-        for spans in ([Span(0, 4, [1])], [Span(90, 1, range(6)), Span(3, 2, [7])])
+        launches(backend.forward, ForwardBatch([1] * sum(seq.length for seq in seqs), seqs, range(len(seqs))))
+        for seqs in ([ScheduledSeq(0, 4, [1])], [ScheduledSeq(90, 1, range(6)), ScheduledSeq(3, 2, [7])])
     )
     assert first == second
     assert {name for name, *_ in first} == {"_rotate", "_write", "_attend", "_merge"}
@@ -98,16 +108,16 @@ def test_steps_of_one_bucket_launch_the_same_kernels_on_the_same_addresses(devic
 def test_int8_is_transformers_with_rounded_weights_and_keeps_no_float_matrix(device, mistral):
     folder, model = mistral[0], copy.deepcopy(mistral[1])
     round_to_int8(model.model.layers)
-    backend = CudaBackend(find_model(folder), dataclasses.replace(OPTIONS, quantize="int8"), RankLink())
-    found = backend.forward(Step(TEXT[:9], [Span(0, 9, [0])], range(9))).values.cpu()
+    backend = CudaBackend(find_model(folder), dataclasses.replace(OPTIONS, quantize="int8"), RankInfo())
+    found = backend.forward(ForwardBatch(TEXT[:9], [ScheduledSeq(0, 9, [0])], range(9))).values.cpu()
     torch.testing.assert_close(found, logits_of(model, TEXT[:9]), rtol=0, atol=2e-4)
     assert all(parameter.ndim == 1 for parameter in backend._network.blocks.parameters())
 
 
 def test_parallel_residuals_and_partly_rotary_heads_are_the_model_definition(device):
     model = RandomModel(NEOX)
-    backend = CudaBackend(model, OPTIONS, RankLink())
-    found = backend.forward(Step(TEXT[:9], [Span(0, 9, [0])], range(9))).values.cpu()
+    backend = CudaBackend(model, OPTIONS, RankInfo())
+    found = backend.forward(ForwardBatch(TEXT[:9], [ScheduledSeq(0, 9, [0])], range(9))).values.cpu()
     torch.testing.assert_close(found, model.torch_logits(TEXT[:9]), rtol=0, atol=1e-4)
 
 

@@ -11,17 +11,17 @@ from torch.nn import functional
 from mtnlg.errors import MtnlgError
 from mtnlg.loader import find_model
 from mtnlg.model.attention import AttentionSpec
-from mtnlg_serve.backends.base import BackendOptions, RankLink, Reading
+from mtnlg_serve.backends.base import BackendOptions, EncoderForwardBatch, RankInfo
 from mtnlg_serve.backends.cuda import encoder
 from mtnlg_serve.backends.cuda.encoder import CudaEncoder, PlannedReading, ReadingPlan
 from mtnlg_serve.backends.parity import check_backend
 from mtnlg_serve.backends.reference.encoder import TorchEncoder
-from mtnlg_serve.backends.registry import Choice
+from mtnlg_serve.backends.registry import BackendChoice
 from support.onnx_ranks import READING, round_to_int8, states_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, on NaNs in padding.
-OPTIONS = BackendOptions("fp32", None, torch.get_num_threads(), (), pages=0, step_tokens=80)
-SHORT = Reading([5, 400, 7, 9, 3], [0, 1, 0, 0, 1], [2, 3], [1, 2, 4])
+OPTIONS = BackendOptions("fp32", None, torch.get_num_threads(), (), num_blocks=0, step_tokens=80)
+SHORT = EncoderForwardBatch([5, 400, 7, 9, 3], [0, 1, 0, 0, 1], [2, 3], [1, 2, 4])
 
 
 @pytest.fixture(autouse=True)
@@ -41,7 +41,7 @@ def test_attention_sees_all_of_its_own_text_and_nothing_else(device, size, dtype
     count, plan = sum(lengths), ReadingPlan(512, 200, device)
     qkv = torch.randn(count, 6, size, generator=torch.Generator().manual_seed(0)).to(dtype)
     qkv[-1, :4] *= 120  # The score of this query and key is beyond fp16.
-    shape = plan.write(Reading([0] * count, [0] * count, lengths, [0]))
+    shape = plan.write(EncoderForwardBatch([0] * count, [0] * count, lengths, [0]))
     padded = functional.pad(qkv, (0, 0, 0, 0, 0, shape.tokens - count), value=math.nan).to(device)
     found = PlannedReading(plan, shape).attend(AttentionSpec(0, 2, 2, size, 0.1, None), *padded.chunk(3, 1))[:count]
     texts = qkv.double().transpose(0, 1).split(lengths, 1)
@@ -51,10 +51,10 @@ def test_attention_sees_all_of_its_own_text_and_nothing_else(device, size, dtype
 
 @pytest.mark.parametrize("kind", [CudaEncoder, TorchEncoder])
 def test_two_stages_give_the_states_of_transformers_eagerly_and_in_buckets(device, bert, nan_in_new_memory, kind):
-    first, last = (kind(find_model(bert[0]), OPTIONS, RankLink(stage=stage, stages=2)) for stage in (0, 1))
-    for reading in (READING._replace(rows=range(0, 65, 2)), SHORT, Reading([8], [1], [1], [0])):
+    first, last = (kind(find_model(bert[0]), OPTIONS, RankInfo(stage=stage, stages=2)) for stage in (0, 1))
+    for reading in (READING._replace(output_indices=range(0, 65, 2)), SHORT, EncoderForwardBatch([8], [1], [1], [0])):
         found = last.read(reading, first.read(reading)).cpu()
-        torch.testing.assert_close(found, states_of(bert[1], reading)[reading.rows], rtol=0, atol=1e-4)
+        torch.testing.assert_close(found, states_of(bert[1], reading)[reading.output_indices], rtol=0, atol=1e-4)
     assert [name for name, _ in last._network.head.named_children()] == ["norm"]
 
 
@@ -62,14 +62,16 @@ def test_int8_in_fp16_is_transformers_with_rounded_weights(device, bert):
     model = copy.deepcopy(bert[1])
     round_to_int8(model.bert.encoder)
     options = dataclasses.replace(OPTIONS, dtype="fp16", quantize="int8")
-    found = CudaEncoder(find_model(bert[0]), options, RankLink()).read(SHORT).cpu()
+    found = CudaEncoder(find_model(bert[0]), options, RankInfo()).read(SHORT).cpu()
     rounded, exact = ((found - states_of(each, SHORT)[SHORT.rows]).norm() / found.norm() for each in (model, bert[1]))
     assert found.dtype == torch.float32 and rounded < 0.004 < exact
 
 
 def test_readings_of_one_bucket_launch_the_same_kernels_on_the_same_addresses(device, bert, launches):
-    backend = CudaEncoder(find_model(bert[0]), OPTIONS, RankLink())
-    first, second = (launches(backend.read, reading) for reading in (SHORT, Reading([1] * 8, [0] * 8, [1] * 8, [7])))
+    backend = CudaEncoder(find_model(bert[0]), OPTIONS, RankInfo())
+    first, second = (
+        launches(backend.read, reading) for reading in (SHORT, EncoderForwardBatch([1] * 8, [0] * 8, [1] * 8, [7]))
+    )
     assert first == second and [name for name, *_ in first] == ["_attend"] * 2
 
 
@@ -83,13 +85,13 @@ class Faulty(TorchEncoder):
     [
         (0, lambda reading: reading._replace(segments=[0] * len(reading.tokens))),
         (1, lambda reading: reading._replace(lengths=[len(reading.tokens)])),
-        (1, lambda reading: reading._replace(rows=range(len(reading.rows)))),
+        (1, lambda reading: reading._replace(output_indices=range(len(reading.output_indices)))),
     ],
     ids=["segments", "texts see each other", "rows"],
 )
 def test_each_kind_of_fault_fails_the_check(bert, stage, fault):
-    source, link = find_model(bert[0]), RankLink(stage=stage, stages=2)
+    source, link = find_model(bert[0]), RankInfo(stage=stage, stages=2)
     backend = Faulty(source, OPTIONS, link, device=torch.device("cpu"))
     backend.fault = fault
     with pytest.raises(MtnlgError, match=f"fails its self-check in stage {stage} .* it gives an error of"):
-        check_backend(Choice("torch", False, "fp32", None), backend, source, OPTIONS, link, asked=True)
+        check_backend(BackendChoice("torch", False, "fp32", None), backend, source, OPTIONS, link, asked=True)

@@ -7,11 +7,11 @@ from torch.nn import functional
 
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
-from mtnlg.model.attention import AttentionSpec, visible
+from mtnlg.model.attention import AttentionSpec, causal_mask
 from mtnlg.parallel.layout import heads_of
 from mtnlg.weights.base import InitialWeights
 from mtnlg.weights.quantization import QuantizedShard
-from mtnlg_serve.backends.base import PAGE_SIZE, Cut, Draw, Span, Step
+from mtnlg_serve.backends.base import KV_BLOCK_SIZE, ForwardBatch, MassQuery, SampleQuery, ScheduledSeq
 from mtnlg_serve.backends.cuda.input_buffers import Plan, PlannedBatch
 from mtnlg_serve.backends.cuda.kernels import matmul, sampling
 from mtnlg_serve.backends.cuda.logits import CudaLogits
@@ -21,27 +21,27 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, on
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 4e-2}
 
 
-def check_attention(device, spec, dtype, runs, cache, pages):
+def check_attention(device, spec, dtype, runs, cache, blocks):
     """Each run is (tokens in the cache, new tokens). Gives the shape that the step ran in."""
     sizes = {"heads": spec.heads, "kv_heads": spec.kv_heads, "head_size": spec.head_size}
     config = ModelConfig(family="llama", layers=1, hidden=8, context=512, vocab=9, **sizes)
-    generator, spans, fresh, expected = torch.Generator().manual_seed(0), [], [], []
+    generator, seqs, fresh, expected = torch.Generator().manual_seed(0), [], [], []
     for start, length in runs:
         end, counts = start + length, [spec.heads, spec.kv_heads, spec.kv_heads]
         qkv = torch.randn(end, sum(counts), spec.head_size, generator=generator).to(dtype)
         query, key, value = qkv.split(counts, 1)
-        spans.append(Span(start, length, [pages.pop() for _ in range(0, end, PAGE_SIZE)]))
+        seqs.append(ScheduledSeq(start, length, [blocks.pop() for _ in range(0, end, KV_BLOCK_SIZE)]))
         for position in range(start):
-            page = spans[-1].pages[position // PAGE_SIZE]
-            cache[0, :, page, :, position % PAGE_SIZE] = torch.stack([key[position], value[position]])
-        mask = visible(torch.arange(start, end), torch.arange(end), spec.window)
+            block = seqs[-1].block_table[position // KV_BLOCK_SIZE]
+            cache[0, :, block, :, position % KV_BLOCK_SIZE] = torch.stack([key[position], value[position]])
+        mask = causal_mask(torch.arange(start, end), torch.arange(end), spec.window)
         heads = (x.double().transpose(0, 1) for x in (query[start:], key, value))
         mixed = functional.scaled_dot_product_attention(*heads, mask, scale=spec.scale, enable_gqa=True)
         expected.append(mixed.transpose(0, 1))
         fresh.append(qkv[start:])
     qkv = torch.cat(fresh)
     plan = Plan(config, heads_of(config, 1, 0), 300, device)
-    shape = plan.write(Step([0] * len(qkv), spans, []))
+    shape = plan.write(ForwardBatch([0] * len(qkv), seqs, []))
     padded = functional.pad(qkv, (0, 0, 0, 0, 0, shape.tokens - len(qkv)), value=math.nan).to(device)
     found = PlannedBatch(plan, shape, cache, 0).attend(spec, *padded.split(counts, 1))[: len(qkv)]
     torch.testing.assert_close(found.cpu().double(), torch.cat(expected), rtol=0, atol=TOLERANCE[dtype])
@@ -62,23 +62,23 @@ def check_attention(device, spec, dtype, runs, cache, pages):
 def test_attention_matches_torch_and_ignores_unwritten_slots(
     device, heads, kv_heads, size, window, dtype, runs, splits
 ):
-    cache = torch.full((1, 2, 24, kv_heads, PAGE_SIZE, size), math.nan, dtype=dtype, device=device)
-    pages = torch.randperm(24, generator=torch.Generator().manual_seed(1)).tolist()
+    cache = torch.full((1, 2, 24, kv_heads, KV_BLOCK_SIZE, size), math.nan, dtype=dtype, device=device)
+    blocks = torch.randperm(24, generator=torch.Generator().manual_seed(1)).tolist()
     shape = check_attention(
-        device, AttentionSpec(0, heads, kv_heads, size, size**-0.5, window), dtype, runs, cache, pages
+        device, AttentionSpec(0, heads, kv_heads, size, size**-0.5, window), dtype, runs, cache, blocks
     )
     assert shape.splits == splits
     assert (~cache.isnan()).sum() == 2 * sum(map(sum, runs)) * kv_heads * size  # Padding wrote nothing.
 
 
 def test_attention_reaches_pages_beyond_32_bit_offsets(device):
-    count = 2**31 // (PAGE_SIZE * 16) + 2
+    count = 2**31 // (KV_BLOCK_SIZE * 16) + 2
     if device.type == "cpu":  # Only the pages that are touched take memory.
         no_reserve = 0x4000
-        memory = mmap.mmap(-1, count * PAGE_SIZE * 16 * 4, mmap.MAP_PRIVATE | no_reserve)
-        cache = torch.frombuffer(memory, dtype=torch.float16).view(1, 2, count, 1, PAGE_SIZE, 16)
+        memory = mmap.mmap(-1, count * KV_BLOCK_SIZE * 16 * 4, mmap.MAP_PRIVATE | no_reserve)
+        cache = torch.frombuffer(memory, dtype=torch.float16).view(1, 2, count, 1, KV_BLOCK_SIZE, 16)
     else:
-        cache = torch.empty(1, 2, count, 1, PAGE_SIZE, 16, dtype=torch.float16, device=device)
+        cache = torch.empty(1, 2, count, 1, KV_BLOCK_SIZE, 16, dtype=torch.float16, device=device)
     check_attention(
         device, AttentionSpec(0, 1, 1, 16, 0.25, None), torch.float16, [(14, 4)], cache, [count - 1, count - 2]
     )
@@ -106,7 +106,7 @@ def test_quantized_products_are_near_the_exact_one_and_alike_in_any_layout(devic
     found = 0
     for rank, part in enumerate(inputs.to(device).chunk(2, dim=1)):  # The second starts inside an int4 group.
         matrix = matmul.pack(QuantizedShard(weights, name, 2, rank, kind), device)
-        found += matmul.multiply(part, matrix, bias.to(device) if rank else None, torch.float32).cpu()
+        found += matmul.matmul(part, matrix, bias.to(device) if rank else None, torch.float32).cpu()
     torch.testing.assert_close(found, inputs.float() @ rounded.T + bias, rtol=0, atol=1e-5)
 
 
@@ -144,13 +144,13 @@ def test_sampling_matches_torch_with_ties_masks_and_broken_rows(device, monkeypa
     values[2, ::2] = values[3] = -math.inf
     values[4, 9] = math.nan
     ours, theirs = CudaLogits(values.to(device), ids), TorchLogits(values, ids)
-    draws = [Draw(row, heat, 0xFEDC_BA98_8765_4321 + row, -math.inf) for row in range(5) for heat in (0, 0.7)]
-    draws += [Draw(0, 100.0, key << 31, floor) for key, floor in enumerate([-math.inf, 0.0, 8.0, 99.0])]
+    draws = [SampleQuery(row, heat, 0xFEDC_BA98_8765_4321 + row, -math.inf) for row in range(5) for heat in (0, 0.7)]
+    draws += [SampleQuery(0, 100.0, key << 31, floor) for key, floor in enumerate([-math.inf, 0.0, 8.0, 99.0])]
     found, expected = ours.best(draws), theirs.best(draws)
     assert [best[1:] for best in found] == [best[1:] for best in expected]
     assert [best.score for best in found] == pytest.approx([best.score for best in expected], abs=1e-5, rel=1e-6)
-    cuts = [Cut(row, 0.7, threshold) for row in range(4) for threshold in (values[row, 1].item(), math.inf)]
+    cuts = [MassQuery(row, 0.7, threshold) for row in range(4) for threshold in (values[row, 1].item(), math.inf)]
     torch.testing.assert_close(torch.tensor(ours.mass(cuts)), torch.tensor(theirs.mass(cuts)), rtol=1e-4, atol=1e-6)
-    assert math.isnan(ours.mass([Cut(4, 1.0, 0.0)])[0].total)
+    assert math.isnan(ours.mass([MassQuery(4, 1.0, 0.0)])[0].total)
     with pytest.raises(IndexError):
-        ours.best([Draw(5, 0, 0, 0)])
+        ours.best([SampleQuery(5, 0, 0, 0)])

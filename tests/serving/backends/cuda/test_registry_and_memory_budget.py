@@ -32,7 +32,7 @@ def test_a_gpu_gets_the_cuda_back_end_or_is_told_what_is_missing(gpt, monkeypatc
         return registry.choose_backend(Settings(**given), True, find_model(gpt[0]))
 
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    assert choose(quantize="int4") == registry.Choice("cuda", True, None, "int4")
+    assert choose(quantize="int4") == registry.BackendChoice("cuda", True, None, "int4")
     assert not choose(backend="cpu").on_gpu
     with pytest.raises(MtnlgError, match="mtnlg-convert"):
         choose(backend="tensorrt")

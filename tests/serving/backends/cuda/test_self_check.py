@@ -14,18 +14,18 @@ from mtnlg.errors import MtnlgError
 from mtnlg.loader import find_model
 from mtnlg.model.attention import CausalBatch
 from mtnlg.onnx.manifest import PIECES
-from mtnlg.parallel.groups import Alone
+from mtnlg.parallel.groups import SingleRankGroup
 from mtnlg.parallel.layout import stage_of
 from mtnlg.parity import reference_model
 from mtnlg.weights import base as weights_module
 from mtnlg_convert.conversion import convert
 from mtnlg_serve import LLM
-from mtnlg_serve.backends.base import BackendOptions, RankLink
+from mtnlg_serve.backends.base import BackendOptions, RankInfo
 from mtnlg_serve.backends.parity import check_backend
 from mtnlg_serve.backends.reference.backend import TorchBackend
-from mtnlg_serve.backends.registry import Choice
+from mtnlg_serve.backends.registry import BackendChoice
 from mtnlg_serve.executor.deployment import plan_deployment
-from mtnlg_serve.executor.engine_client import InWorkers
+from mtnlg_serve.executor.engine_client import MultiprocClient
 from mtnlg_serve.executor.self_check import run_self_check
 from mtnlg_serve.settings import read_settings
 from support.tiny import save_hf_model
@@ -45,7 +45,9 @@ def test_the_reference_is_transformers_and_never_holds_a_whole_matrix(mistral, m
         return box
 
     monkeypatch.setattr(weights_module.Weights, "read", counted_read)
-    reference = reference_model.StreamedModel(source.weights(), Alone(), lambda name: None, torch.device("cpu"))
+    reference = reference_model.ReferenceModel(
+        source.weights(), SingleRankGroup(), lambda name: None, torch.device("cpu")
+    )
     found = reference.run(stage_of(source.config), ids, CausalBatch(1, 30), torch.arange(30))
     torch.testing.assert_close(found, mistral[1](ids[None]).logits[0], rtol=0, atol=1e-4)
     assert max(sizes) <= 500
@@ -75,7 +77,7 @@ def test_cuda_with_int4_on_two_ranks_agrees_with_the_reference_rounded_alike(dev
     sizes = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 24, "vocab_size": 60}
     save_hf_model(tmp_path, "llama", num_hidden_layers=1, max_position_embeddings=4, **sizes)
     settings = read_settings(backend="cuda", tp=2, dtype="fp32", quantize="int4", cache_tokens=16)
-    with closing(InWorkers(plan_deployment(tmp_path, settings, self_check=True))) as runner:
+    with closing(MultiprocClient(plan_deployment(tmp_path, settings, self_check=True))) as runner:
         assert 0 < runner.ready.check["error"] < 1e-4
 
 
@@ -84,9 +86,9 @@ class Faulty(TorchBackend):
 
     def hidden_states(self, step, hidden=None):
         if self.fault == "page table":
-            step = step._replace(spans=[span._replace(pages=range(3)) for span in step.spans])
+            step = step._replace(seqs=[seq._replace(block_table=range(3)) for seq in step.seqs])
         if self.fault == "decoding" and len(step.tokens) == 2:
-            step = step._replace(spans=[span._replace(start=span.start - 1) for span in step.spans])
+            step = step._replace(seqs=[seq._replace(start=seq.start - 1) for seq in step.seqs])
         return super().hidden_states(step, hidden) * (math.nan if self.fault == "NaN" else 1)
 
     def forward(self, step, hidden=None):
@@ -107,12 +109,12 @@ class Faulty(TorchBackend):
     ],
 )
 def test_each_kind_of_fault_fails_the_check(gpt, fault, stage, message):
-    source, link = find_model(gpt[0]), RankLink(stage=stage, stages=2)
-    options = BackendOptions("fp32", None, torch.get_num_threads(), (), pages=8, step_tokens=99)
+    source, link = find_model(gpt[0]), RankInfo(stage=stage, stages=2)
+    options = BackendOptions("fp32", None, torch.get_num_threads(), (), num_blocks=8, step_tokens=99)
     backend = Faulty(source, options, link, device=torch.device("cpu"))
     backend.fault = fault
     with pytest.raises(MtnlgError, match=message):
-        check_backend(Choice("torch", False, "fp32", None), backend, source, options, link, asked=True)
+        check_backend(BackendChoice("torch", False, "fp32", None), backend, source, options, link, asked=True)
 
 
 def test_a_piece_that_loads_but_computes_wrongly_is_refused_unasked(gpt, tmp_path):

@@ -19,11 +19,11 @@ from mtnlg.onnx.manifest import INPUTS
 from mtnlg.onnx.trt_engine_cache import Engines
 from mtnlg.onnx.trt_library import load_library
 from mtnlg_convert.conversion import convert
-from mtnlg_serve.backends.base import BackendOptions, RankLink, Reading
+from mtnlg_serve.backends.base import BackendOptions, EncoderForwardBatch, RankInfo
 from mtnlg_serve.backends.onnx import engines_checked, record_check
 from mtnlg_serve.backends.onnx.tensorrt import load_engines
 from mtnlg_serve.backends.parity import check_backend
-from mtnlg_serve.backends.registry import Choice, build_backend, build_encoder
+from mtnlg_serve.backends.registry import BackendChoice, build_backend, build_encoder
 from mtnlg_serve.settings import Settings, for_encoder
 from support import stand_in_tensorrt as stand_in
 from support import tiny
@@ -131,8 +131,8 @@ def test_the_cuda_back_end_drives_the_engines_and_they_pass_its_check(tmp_path, 
     sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 18}
     (tiny.save_hf_bert if is_encoder else partial(tiny.save_hf_model, kind="llama"))(tmp_path / "hf", **sizes)
     convert(tmp_path / "hf", tmp_path / "out", to="tensorrt", quantize="int8")
-    source, link, options = find_model(tmp_path / "out"), RankLink(), BackendOptions("fp32", "int8", 1, (), 2, 16)
-    choice = Choice("tensorrt", False, "fp32", "int8")
+    source, link, options = find_model(tmp_path / "out"), RankInfo(), BackendOptions("fp32", "int8", 1, (), 2, 16)
+    choice = BackendChoice("tensorrt", False, "fp32", "int8")
     with monkeypatch.context() as patch:
         patch.setattr(torch.cuda, "is_available", lambda: True)
         backend = (build_encoder if is_encoder else build_backend)(choice, source, options, link)
@@ -147,7 +147,9 @@ def test_an_encoders_engines_take_the_servers_largest_step_and_name_another_vers
     convert(folder, out, to="tensorrt")
     for rank_tokens in (80, for_encoder(Settings(), 80, on_gpu=True).step_tokens):
         ranks = Ranks(out, load_engines, rank_tokens)
-    many = Reading(*(list(numbers) * 9 for numbers in READING[:3]), rows=[0, 9 * 65 - 1])  # For the other profile.
+    many = EncoderForwardBatch(
+        *(list(numbers) * 9 for numbers in READING[:3]), output_indices=[0, 9 * 65 - 1]
+    )  # For the other profile.
     torch.testing.assert_close(ranks.states(many), expected[[0, -1]], atol=1e-4, rtol=0)
     path = out / "engines" / "pp000-tp000-001.json"
     path.write_text(path.read_text().replace("11.4.0", "11.0.1"))
@@ -209,12 +211,12 @@ def test_racing_builders_share_the_work_and_a_stopped_one_is_resumed(folder):
 def test_a_check_holds_until_an_engine_is_rebuilt(folder):
     source = find_model(folder)
     prepare(folder)
-    assert not engines_checked(source, RankLink())
-    record_check(source, RankLink())
-    assert engines_checked(source, RankLink()) and not engines_checked(source, RankLink(rank=1))
+    assert not engines_checked(source, RankInfo())
+    record_check(source, RankInfo())
+    assert engines_checked(source, RankInfo()) and not engines_checked(source, RankInfo(rank=1))
     (folder / "engines" / "pp000-tp000-001.plan").unlink()
     prepare(folder)
-    assert not engines_checked(source, RankLink())
+    assert not engines_checked(source, RankInfo())
 
 
 def test_a_read_only_folder_keeps_its_engines_and_checks_elsewhere(folder, tmp_path, monkeypatch):

@@ -14,21 +14,21 @@ import triton
 import triton.language as tl
 
 from mtnlg.model.attention import AttentionSpec
-from mtnlg_serve.backends.base import PAGE_SIZE
+from mtnlg_serve.backends.base import KV_BLOCK_SIZE
 from mtnlg_serve.backends.cuda.kernels.common import dot
 
-_PAGE = tl.constexpr(PAGE_SIZE)
+_KV_BLOCK = tl.constexpr(KV_BLOCK_SIZE)
 _LOG2_E = 1.4426950408889634
 _NO_WINDOW = 2**30
 
 
 class Tiles(NamedTuple):
-    """int64 tensors with an element for each tile, but for `pages`."""
+    """int64 tensors with an element for each tile, but for `blocks`."""
 
     firsts: torch.Tensor  # The index of its first token in the step.
     lengths: torch.Tensor  # 0 for padding.
-    tables: torch.Tensor  # Where its sequence's pages start in `pages`; with no cache, its sequence's first token.
-    pages: torch.Tensor | None
+    tables: torch.Tensor  # Where its sequence's pages start in `blocks`; with no cache, its sequence's first token.
+    blocks: torch.Tensor | None
     rows: int  # A power of two from 16, and at least any tile's length times the query heads of a KV head.
     splits: int  # A power of two.
     ends: torch.Tensor | None = None  # With no cache: its sequence's length.
@@ -52,7 +52,7 @@ def attend(
     rest = max(16, triton.next_power_of_2(size - main)) if size > main else 0
     key_bytes = (main + rest) * query.element_size()
     _attend[len(tiles.firsts), spec.kv_heads, splits](
-        query, keys, values, parts, log_sums, positions, tiles.firsts, tiles.lengths, tiles.tables, tiles.pages,
+        query, keys, values, parts, log_sums, positions, tiles.firsts, tiles.lengths, tiles.tables, tiles.blocks,
         tiles.ends, query.stride(0), query.stride(1), spec.scale * _LOG2_E, min(spec.window or _NO_WINDOW, _NO_WINDOW),
         KV_HEADS=spec.kv_heads, GROUP=spec.heads // spec.kv_heads, SIZE=size, MAIN=main, REST=rest,
         ROWS=tiles.rows, KEYS=64 if key_bytes <= 256 else 32 if key_bytes <= 512 else 16, SPLITS=splits,
@@ -75,7 +75,7 @@ def _features(
 @triton.jit
 def _attend(
     query: tl.tensor, keys: tl.tensor, values: tl.tensor, parts: tl.tensor, log_sums: tl.tensor,
-    positions: tl.tensor, firsts: tl.tensor, lengths: tl.tensor, tables: tl.tensor, pages: tl.tensor,
+    positions: tl.tensor, firsts: tl.tensor, lengths: tl.tensor, tables: tl.tensor, blocks: tl.tensor,
     ends: tl.tensor, token_stride: int, head_stride: int, scale: float, window: int,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, SPLITS: tl.constexpr,
@@ -97,7 +97,7 @@ def _attend(
         query_rest = _features(queries, real, MAIN, REST, SIZE)
         mixed_rest = tl.zeros((ROWS, REST), tl.float32)
 
-    if pages is None:
+    if blocks is None:
         oldest, newest = 0, tl.load(ends + tile).to(tl.int32)
     else:
         oldest, newest = tl.maximum(start + 1 - window, 0) // KEYS * KEYS, start + length
@@ -109,12 +109,12 @@ def _attend(
     for block in range(begin, end, KEYS):
         places = block + tl.arange(0, KEYS)
         written = places < end
-        if pages is None:
+        if blocks is None:
             offsets = (table + places) * token_stride + kv_head * head_stride
             seen = written[None, :]
         else:
-            page = tl.load(pages + table + places // _PAGE, written, other=0)  # 64 bits, and so are the offsets.
-            offsets = ((page * KV_HEADS + kv_head) * _PAGE + places % _PAGE) * SIZE
+            block = tl.load(blocks + table + places // _KV_BLOCK, written, other=0)  # 64 bits, and so are the offsets.
+            offsets = ((block * KV_HEADS + kv_head) * _KV_BLOCK + places % _KV_BLOCK) * SIZE
             distance = (start + within)[:, None] - places[None, :]
             seen = (distance >= 0) & (distance < window)
         scores = tl.zeros((ROWS, KEYS), tl.float32)

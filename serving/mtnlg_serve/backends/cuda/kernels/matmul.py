@@ -36,7 +36,7 @@ def pack(shard: QuantizedShard, device: torch.device) -> Matrix:
     return Matrix(values, scales, shard.lead)
 
 
-def multiply(inputs: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
+def matmul(inputs: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
     """`inputs @ matrix.T + bias`, in `dtype`."""
     inputs, (outputs, width) = inputs.contiguous(), matrix.values.shape
     tokens, narrow = len(inputs), inputs.element_size() == 2

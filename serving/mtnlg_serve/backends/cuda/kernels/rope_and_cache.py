@@ -6,9 +6,9 @@ import torch
 import triton
 import triton.language as tl
 
-from mtnlg_serve.backends.base import PAGE_SIZE
+from mtnlg_serve.backends.base import KV_BLOCK_SIZE
 
-_PAGE = tl.constexpr(PAGE_SIZE)
+_KV_BLOCK = tl.constexpr(KV_BLOCK_SIZE)
 _HEADS = tl.constexpr(8)  # In one program.
 
 
@@ -57,7 +57,7 @@ def _write(
         return
     mine, features = tl.program_id(1) * _HEADS + tl.arange(0, _HEADS)[:, None], tl.arange(0, BLOCK)[None, :]
     real = (mine < COUNT) & (features < SIZE)
-    offsets = ((slot // _PAGE * COUNT + mine) * _PAGE + slot % _PAGE) * SIZE + features
+    offsets = ((slot // _KV_BLOCK * COUNT + mine) * _KV_BLOCK + slot % _KV_BLOCK) * SIZE + features
     new_keys = tl.load(key + token * key_token_stride + mine * key_head_stride + features, real)
     new_values = tl.load(value + token * value_token_stride + mine * value_head_stride + features, real)
     tl.store(keys + offsets, new_keys, real)
