@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import shutil
 import threading
 import time
@@ -21,6 +20,7 @@ from mtnlg.checkpoint.runs import step_folder
 from mtnlg.checkpoint.writer import Part, finish_checkpoint, owned_slices, write_shard
 from mtnlg.errors import MtnlgError
 from mtnlg.parallel import regions
+from mtnlg.parallel.groups import DistributedGroup, gather_json
 from mtnlg.text.tokenizer import Tokenizer
 from mtnlg.utils.files import staging_folder
 from mtnlg.weights.safetensors_io import TensorStream
@@ -75,7 +75,7 @@ class Checkpointer:
     def _save(self, snapshot: dict[Part, torch.Tensor], state: TrainingState, keep: int | None) -> Path:
         destination, groups = step_folder(self._run.path, state.step), self._trainer.groups
         began = time.monotonic()
-        reports = self._gather(self._write(snapshot, destination, state.step))
+        reports = gather_json(DistributedGroup(self._writers), self._write(snapshot, destination, state.step))
         if not groups.leads:
             return destination
         self._run.require_held()
@@ -114,17 +114,6 @@ class Checkpointer:
             return self._could_not_save(destination, error)
         finally:
             snapshot.clear()
-
-    def _gather(self, value: Any) -> list[Any]:
-        """The writers' values, on the leader. They travel as JSON, not as a pickle."""
-        data = json.dumps(value).encode()
-        size = torch.tensor(len(data))
-        dist.all_reduce(size, dist.ReduceOp.MAX, self._writers)
-        padded = torch.frombuffer(bytearray(data.ljust(int(size))), dtype=torch.uint8)
-        count = dist.get_world_size(self._writers)
-        received = [torch.empty_like(padded) for _ in range(count)] if self._trainer.groups.leads else None
-        dist.gather(padded, received, dst=0, group=self._writers)
-        return [json.loads(item.numpy().tobytes()) for item in received or []]
 
     def _could_not_save(self, destination: Path, error: OSError) -> str:
         return (

@@ -1,9 +1,8 @@
-"""Where a run folder keeps its checkpoints, and how many."""
+"""Finds and prunes the checkpoints of a run folder."""
 
 from __future__ import annotations
 
 import fcntl
-import re
 import shutil
 import stat
 from collections.abc import Iterator
@@ -21,14 +20,19 @@ def step_folder(run: Path, step: int) -> Path:
     return run / CHECKPOINTS / f"step-{step:08d}"
 
 
+def step_folders(run: Path) -> dict[int, Path]:
+    """By step, oldest first, with or without a manifest. A save never leaves a step without one, but a copy can."""
+    numbered = ((folder.name.removeprefix("step-"), folder) for folder in (run / CHECKPOINTS).glob("step-*"))
+    return dict(sorted((int(number), folder) for number, folder in numbered if number.isdecimal()))
+
+
 def saved_steps(run: Path) -> dict[int, Path]:
-    """A run's whole checkpoints, oldest first."""
-    found = {
-        int(match[1]): manifest.parent
-        for manifest in (run / CHECKPOINTS).glob(f"step-*/{MANIFEST}")
-        if (match := re.fullmatch(r"step-([0-9]+)", manifest.parent.name))
-    }
-    return dict(sorted(found.items()))
+    """A run's complete checkpoints, oldest first. Unlike `exists`, `glob` skips a folder that may not be read."""
+    return {step: folder for step, folder in step_folders(run).items() if any(folder.glob(MANIFEST))}
+
+
+def newest_checkpoint(run: Path) -> Path | None:
+    return next(reversed(saved_steps(run).values()), None)
 
 
 @contextmanager
@@ -41,7 +45,7 @@ def in_use(checkpoint: Path) -> Iterator[None]:
 
 
 def keep_newest(run: Path, count: int) -> None:
-    """Delete the older checkpoints. Each first loses its name, so that a kill leaves none half there."""
+    """Delete the older checkpoints. Each is renamed first, so that a kill leaves no half-deleted checkpoint."""
     for step, folder in list(saved_steps(run).items())[:-count]:
         # A link, or a checkpoint made read-only, is one that the user means to keep.
         if folder == step_folder(run, step) and not folder.is_symlink() and folder.stat().st_mode & stat.S_IWUSR:

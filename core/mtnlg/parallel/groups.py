@@ -1,9 +1,10 @@
-"""The ranks that share one copy of each layer."""
+"""Collectives over a group of ranks: the tensor-parallel interface, and a gather of plain data."""
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import torch
 import torch.distributed as dist
@@ -59,8 +60,14 @@ class DistributedGroup:
             dist.all_gather(list(gathered), tensor.contiguous(), self._group)
         return gathered
 
+    def gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
+        """Every rank's tensor on the group's first rank, and an empty list on the others."""
+        received = [torch.empty_like(tensor) for _ in range(self.size if self.rank == 0 else 0)]
+        dist.gather(tensor, received, dist.get_global_rank(self._group, 0) if self._group else 0, self._group)
+        return received
+
     def start_sum(self, tensor: torch.Tensor, scatter: bool) -> Callable[[], torch.Tensor]:
-        """Begin to sum `tensor`, which is given up. The result waits for the sum, or for this rank's equal share."""
+        """Start an async reduce-scatter or all-reduce, which may overwrite `tensor`. Call the result to wait for it."""
         if scatter:
             total = tensor.new_empty(len(tensor) // self.size, *tensor.shape[1:])
             work = dist.reduce_scatter_tensor(total, tensor, group=self._group, async_op=True)
@@ -75,3 +82,16 @@ class DistributedGroup:
 
     def gather_bytes(self, data: bytes) -> list[bytes]:
         return [row.numpy().tobytes() for row in self.all_gather(torch.tensor(bytearray(data), dtype=torch.uint8))]
+
+
+def gather_json(group: TensorGroup, value: Any, device: torch.device | str = "cpu", to_all: bool = False) -> list[Any]:
+    """Every rank's `value`, in rank order. Unless `to_all`, only the first rank gets them, and the others get [].
+
+    torch's `gather_object` would unpickle what other hosts send.
+    """
+    data = json.dumps(value).encode()
+    longest = torch.tensor(len(data), device=device)
+    group.all_reduce(longest, "max")
+    padded = torch.frombuffer(bytearray(data.ljust(int(longest))), dtype=torch.uint8).to(device)
+    rows = group.gather(padded) if isinstance(group, DistributedGroup) and not to_all else group.all_gather(padded)
+    return [json.loads(row.cpu().numpy().tobytes()) for row in rows]

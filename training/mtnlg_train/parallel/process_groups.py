@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import json
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from mtnlg.parallel.groups import DistributedGroup
+from mtnlg.parallel.groups import DistributedGroup, gather_json
 from mtnlg.parallel.layout import ParallelLayout
 
 
@@ -34,15 +33,8 @@ class ProcessGroups:
         return group
 
     def gather(self, value: Any) -> list[Any]:
-        """Every rank's `value` on the leader, and nothing on the others. It travels as JSON, not as a pickle."""
-        data = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
-        size = torch.tensor(len(data), device=self.device)
-        self.world.all_reduce(size, "max")
-        padded = torch.full((int(size),), ord(" "), dtype=torch.uint8, device=self.device)
-        padded[: len(data)] = data
-        received = [torch.empty_like(padded) for _ in range(self.layout.ranks)] if self.leads else None
-        dist.gather(padded, received, dst=0)
-        return [json.loads(item.cpu().numpy().tobytes()) for item in received or []]
+        """Every rank's `value` on the leader, and an empty list on the others."""
+        return gather_json(self.world, value, self.device)
 
     def barrier(self) -> None:
         dist.barrier(device_ids=[self.device.index] if self.device.type == "cuda" else None)  # Or NCCL guesses.

@@ -16,7 +16,7 @@ import yaml
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, ValidationError
 
 from mtnlg.checkpoint.manifest import MANIFEST, Manifest, NewerFormat, read_manifest
-from mtnlg.checkpoint.runs import CHECKPOINTS, keep_newest, saved_steps, step_folder
+from mtnlg.checkpoint.runs import CHECKPOINTS, keep_newest, saved_steps, step_folder, step_folders
 from mtnlg.errors import MtnlgError
 from mtnlg.loader import ModelSource
 from mtnlg.utils.files import discard_unfinished, read_json_object
@@ -70,7 +70,7 @@ class RunFolder:
         """Where to resume; None for a new run. Steps in `damaged` are passed over; any that do not open join them."""
         self._check_is_ours()
         damaged = {} if damaged is None else damaged
-        for step in reversed(self._steps()):
+        for step in reversed(step_folders(self.path)):
             if step in damaged:
                 continue
             try:
@@ -151,7 +151,7 @@ class RunFolder:
 
     def set_aside(self, step: int) -> Path:
         """Keep a damaged checkpoint under a name that nothing takes for a checkpoint."""
-        folder = self._steps()[step]
+        folder = step_folders(self.path)[step]
         names = (folder.with_suffix(f".damaged{number or ''}") for number in itertools.count())
         with self._writing():
             return folder.rename(next(name for name in names if not name.exists()))
@@ -181,13 +181,8 @@ class RunFolder:
                 "Its checkpoints are intact; mend that and run the same command."
             ) from error
 
-    def _steps(self) -> dict[int, Path]:
-        """With or without a manifest. A save never leaves a step without one, but a copy can."""
-        numbered = ((folder.name.removeprefix("step-"), folder) for folder in (self.path / CHECKPOINTS).glob("step-*"))
-        return dict(sorted((int(number), folder) for number, folder in numbered if number.isdecimal()))
-
     def _open(self, step: int) -> tuple[ModelSource, Manifest]:
-        folder = self._steps().get(step, step_folder(self.path, step))
+        folder = step_folders(self.path).get(step, step_folder(self.path, step))
         if not (folder / MANIFEST).is_file():
             raise MtnlgError(f"{folder} has no {MANIFEST}. Copy it again.")
         manifest = read_manifest(folder)
