@@ -21,6 +21,9 @@ ActivationName = Literal["gelu", "gelu_tanh", "relu", "silu"]
 Task = Literal["mask", "pair", "span", "classify"]
 PoolingMode = Literal["cls", "max", "mean", "mean_sqrt_len"]
 
+# The default token budget of a serving step (an encoder's on a GPU), for which TensorRT engines are also built.
+DECODER_STEP_TOKENS, ENCODER_STEP_TOKENS = 512, 4096
+
 _GPT_PARTS = {
     "positions": "learned",
     "norm": "layernorm",

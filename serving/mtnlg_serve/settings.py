@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, ValidationError
 
+from mtnlg.config import DECODER_STEP_TOKENS, ENCODER_STEP_TOKENS
 from mtnlg.errors import MtnlgError
-from mtnlg.onnx.trt_builder import ENCODER_SIZES
 from mtnlg.utils.validation import describe
 
 _DECODERS_ONLY = {
@@ -33,7 +33,7 @@ class Settings(BaseModel):
     draft_model: str | None = None
     overlap: bool | None = None
     cache_tokens: PositiveInt | None = None
-    step_tokens: PositiveInt = 512
+    step_tokens: PositiveInt = DECODER_STEP_TOKENS
     max_sequences: PositiveInt = 256
     step_timeout: PositiveFloat = 120.0
 
@@ -48,7 +48,7 @@ def for_encoder(settings: Settings, context: int, on_gpu: bool) -> Settings:
     for name, reason in _DECODERS_ONLY.items():
         if given.get(name):
             raise MtnlgError(f"This model is an encoder, which {reason}. Drop --{name.replace('_', '-')}.")
-    tokens = given.get("step_tokens", max(context, ENCODER_SIZES.large if on_gpu else settings.step_tokens))
+    tokens = given.get("step_tokens", max(context, ENCODER_STEP_TOKENS if on_gpu else settings.step_tokens))
     if tokens < context:
         raise MtnlgError(
             f"An encoder reads a text in one step, and this model's context is {context} tokens. "

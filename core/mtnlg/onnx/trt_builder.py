@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mtnlg.config import ModelConfig
+from mtnlg.config import DECODER_STEP_TOKENS, ENCODER_STEP_TOKENS, ModelConfig
 from mtnlg.errors import MtnlgError
 from mtnlg.onnx.trt_library import INSTALL, RTX, Library
 
@@ -20,7 +20,7 @@ class Sizes(NamedTuple):
     large: int  # By default, the server's --step-tokens.
 
 
-DECODER_SIZES, ENCODER_SIZES = Sizes(8, 64, 512), Sizes(128, 512, 4096)
+DECODER_SIZES, ENCODER_SIZES = Sizes(8, 64, DECODER_STEP_TOKENS), Sizes(128, 512, ENCODER_STEP_TOKENS)
 
 
 def sizes_for(config: ModelConfig) -> Sizes:
