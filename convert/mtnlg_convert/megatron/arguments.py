@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
-from mtnlg.huggingface.config import rotary_share
+from mtnlg.huggingface.rope import rope_fraction
 from mtnlg.parallel.sharding import sharding_table
 from mtnlg.utils.validation import describe
 from mtnlg.weights.torch_file.reader import StandIn
@@ -130,7 +130,7 @@ def to_arguments(config: ModelConfig) -> Arguments:
         "add_position_embedding": True,
         "use_rotary_position_embeddings": rotary,
         "rotary_base": config.rope_theta,
-        "rotary_percent": rotary_share(config),
+        "rotary_percent": rope_fraction(config),
         "rotary_seq_len_interpolation_factor": scaling.factor if scaling and scaling.kind == "linear" else None,
         "orig_vocab_size": config.vocab,
         _SPECIAL_IDS: {"bos_id": config.bos_id, "eos_ids": config.eos_ids},

@@ -1,4 +1,4 @@
-"""What is particular to BERT's configs: which heads a folder has, and its labels."""
+"""What encoder families share in config.json: the task heads and their labels."""
 
 from __future__ import annotations
 
@@ -7,8 +7,6 @@ from typing import Any
 
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
-
-CLASS_PREFIXES = {"bert": "Bert", "distilbert": "DistilBert", "megatron-bert": "MegatronBert"}
 
 # The first class with all of a model's tasks is the one that we write.
 _TASKS_OF_CLASS: dict[str, tuple[str, ...]] = {
@@ -40,35 +38,33 @@ def model_type(config: ModelConfig) -> str:
     return "megatron-bert" if not config.post_norm else "bert" if config.segments else "distilbert"
 
 
-def take_fields(kind: str, left: dict[str, Any], keys: Collection[str]) -> dict[str, Any]:
-    """Take an encoder's own fields out of `left`. `keys` name the stored tensors, often more than its class uses."""
+def read_encoder(unread: dict[str, Any], keys: Collection[str]) -> dict[str, Any]:
+    """Pop an encoder's own fields from `unread`. `keys` name the stored tensors, often more than its class uses."""
     for name in _UNUSED:
-        left.pop(name, None)
-    if left.get("is_decoder") or left.get("is_causal"):
+        unread.pop(name, None)
+    if unread.get("is_decoder") or unread.get("is_causal"):
         raise MtnlgError("is_decoder makes BERT's attention causal, which is not supported. Use another model.")
-    if (positions := left.pop("position_embedding_type", None) or "absolute") != "absolute":
+    if (positions := unread.pop("position_embedding_type", None) or "absolute") != "absolute":
         raise MtnlgError(f"position_embedding_type {positions!r} is not supported. Use a model with absolute ones.")
     tasks = {task for module, task in _TASK_OF_MODULE.items() if any(key.startswith(f"{module}.") for key in keys)}
-    tasks.update(_promised_tasks(left.get("architectures") or [], "classify" in tasks))
-    ours: dict[str, Any] = {"family": "bert", "post_norm": kind != "megatron-bert", "tasks": tuple(tasks)}
-    if kind == "distilbert":
-        ours |= {"segments": 0, "pooler": "relu" if "classify" in tasks else None}
-    elif any("pooler.dense." in key for key in keys):
+    tasks.update(_declared_tasks(unread.get("architectures") or [], "classify" in tasks))
+    ours: dict[str, Any] = {"tasks": tuple(tasks)}
+    if any("pooler.dense." in key for key in keys):
         ours["pooler"] = "tanh"
     if "classify" in tasks:
-        ours |= {"labels": _labels(left), "multi_label": left.get("problem_type") == "multi_label_classification"}
-        if left.get("problem_type") == "regression" and len(ours["labels"]) > 1:
+        ours |= {"labels": _labels(unread), "multi_label": unread.get("problem_type") == "multi_label_classification"}
+        if unread.get("problem_type") == "regression" and len(ours["labels"]) > 1:
             raise MtnlgError("problem_type 'regression' with several labels is not supported. Use a model with one.")
     return ours
 
 
-def more_fields(config: ModelConfig) -> dict[str, Any]:
-    ending = next((name for name, tasks in _TASKS_OF_CLASS.items() if set(config.tasks) <= set(tasks)), None)
-    if ending is None:
+def write_encoder(config: ModelConfig, class_prefix: str) -> dict[str, Any]:
+    suffix = next((name for name, tasks in _TASKS_OF_CLASS.items() if set(config.tasks) <= set(tasks)), None)
+    if suffix is None:
         raise MtnlgError(
             f"No class of transformers has the tasks {', '.join(config.tasks)}. Keep it in mtnlg's format."
         )
-    fields: dict[str, Any] = {"architectures": [CLASS_PREFIXES[model_type(config)] + ending]}
+    fields: dict[str, Any] = {"architectures": [class_prefix + suffix]}
     if config.labels:
         fields["id2label"] = {str(index): label for index, label in enumerate(config.labels)}
         fields["label2id"] = {label: index for index, label in enumerate(config.labels)}
@@ -77,9 +73,9 @@ def more_fields(config: ModelConfig) -> dict[str, Any]:
     return fields
 
 
-def _promised_tasks(classes: Any, has_classifier: bool) -> tuple[str, ...]:
+def _declared_tasks(classes: Any, has_classifier: bool) -> tuple[str, ...]:
     name = str(classes[0]) if isinstance(classes, list) and classes else ""
-    tasks = next((tasks for ending, tasks in _TASKS_OF_CLASS.items() if name.endswith(f"Bert{ending}")), None)
+    tasks = next((tasks for suffix, tasks in _TASKS_OF_CLASS.items() if name.endswith(f"Bert{suffix}")), None)
     # The heads for tokens and for choices are also stored as "classifier", and would be misread.
     if tasks is None and (has_classifier or name.endswith(("TokenClassification", "MultipleChoice"))):
         raise MtnlgError(
@@ -89,10 +85,10 @@ def _promised_tasks(classes: Any, has_classifier: bool) -> tuple[str, ...]:
     return tasks or ()
 
 
-def _labels(left: dict[str, Any]) -> list[Any]:
-    named = left.get("id2label")
+def _labels(unread: dict[str, Any]) -> list[Any]:
+    named = unread.get("id2label")
     if not named:
-        count = left.get("num_labels", left.get("_num_labels", 2))
+        count = unread.get("num_labels", unread.get("_num_labels", 2))
         if not isinstance(count, int) or not 0 < count <= 10**6:
             raise MtnlgError(f"num_labels holds {count!r}. Give the number of labels.")
         return [f"LABEL_{index}" for index in range(count)]

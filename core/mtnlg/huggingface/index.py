@@ -26,8 +26,8 @@ def weight_files(folder: Path) -> list[str]:
 
 def stored_keys(folder: Path) -> list[str]:
     """The tensors' names, without importing torch. Reporting a missing or damaged file is left to the reader."""
-    if places := weight_map(folder):
-        return list(places)
+    if files := weight_map(folder):
+        return list(files)
     try:
         if (path := _entry(folder)).suffix == ".bin":
             return tensor_names(path)
@@ -41,10 +41,10 @@ def weight_map(folder: Path) -> dict[str, str]:
     """The file of each tensor; empty for a model in one file."""
     if (index := _entry(folder)).suffix != ".json":
         return {}
-    places = read_json_object(index).get("weight_map")
-    if not isinstance(places, dict) or not all(isinstance(x, str) and x == Path(x).name for x in places.values()):
+    files = read_json_object(index).get("weight_map")
+    if not isinstance(files, dict) or not all(isinstance(x, str) and x == Path(x).name for x in files.values()):
         raise MtnlgError(f"{index}: weight_map must give the name of a file in this folder for each tensor.")
-    return places
+    return files
 
 
 def _entry(folder: Path) -> Path:

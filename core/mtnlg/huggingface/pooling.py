@@ -1,4 +1,4 @@
-"""The files in which sentence-transformers says how a model's states become an embedding."""
+"""sentence-transformers' pooling files, which say how hidden states become an embedding."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from mtnlg.utils.files import read_json, read_json_object
 MODULES, SETTINGS, POOLING = "modules.json", "sentence_bert_config.json", "1_Pooling/config.json"
 POOLING_FILES = (MODULES, SETTINGS, POOLING)
 
-# In the order in which sentence-transformers joins them.
+# In the order in which sentence-transformers concatenates them.
 _FLAGS = {
     "cls": "pooling_mode_cls_token",
     "max": "pooling_mode_max_tokens",
@@ -57,16 +57,16 @@ def read_pooling(folder: Path) -> Pooling | None:
 
 
 def pooling_files(config: ModelConfig) -> dict[str, Any]:
-    """The JSON of each file, by its place in the folder."""
+    """The JSON of each file, by its path in the folder."""
     if (pooling := config.pooling) is None:
         return {}
     if list(pooling.modes) != [mode for mode in _FLAGS if mode in pooling.modes]:
         raise MtnlgError(f"sentence-transformers joins pooling modes in the order {', '.join(_FLAGS)}. Use that order.")
-    places = {"Transformer": "", "Pooling": "1_Pooling"} | ({"Normalize": "2_Normalize"} if pooling.normalize else {})
+    paths = {"Transformer": "", "Pooling": "1_Pooling"} | ({"Normalize": "2_Normalize"} if pooling.normalize else {})
     return {
         MODULES: [
             {"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{kind}"}
-            for index, (kind, path) in enumerate(places.items())
+            for index, (kind, path) in enumerate(paths.items())
         ],
         SETTINGS: {"max_seq_length": pooling.max_tokens, "do_lower_case": False},
         POOLING: {"word_embedding_dimension": config.hidden}

@@ -7,20 +7,23 @@ from pathlib import Path
 
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
+from mtnlg.huggingface.families.bert import DECODER_BIAS, WORD_BIAS
+from mtnlg.huggingface.families.registry import FAMILIES, family_of
 from mtnlg.huggingface.index import weight_files, weight_map
-from mtnlg.huggingface.names import DECODER_BIAS, WORD_BIAS, counterparts, tied_head_key
+from mtnlg.huggingface.names import counterparts
 from mtnlg.parallel.sharding import TOKEN_EMBEDDING
 from mtnlg.weights.mapped import MappedWeights, same_values
 from mtnlg.weights.safetensors_io import StoredTensor, read_header
 from mtnlg.weights.torch_file.reader import TorchFile
 
-# Masks, positions and rotary tables that older versions of transformers saved with the weights.
+# Masks, positions and RoPE frequencies that older versions of transformers saved with the weights.
 _BUFFER = re.compile(r".*\.((attn|attention)\.(masked_)?bias|rotary_emb\.inv_freq|position_ids|token_type_ids)")
-_PREFIX = re.compile(r"^(bert\.|distilbert\.|gpt_neox\.)?(transformer\.)?(model\.)?")
+_ROOTS = {str(x.names["embedding.tokens"]).partition(".")[0] for x in FAMILIES.values()} - {"transformer", "model"}
+_PREFIX = re.compile(rf"^(({'|'.join(_ROOTS)})\.)?(transformer\.)?(model\.)?")
 _OTHER_NAMES = {"Norm.gamma": "Norm.weight", "Norm.beta": "Norm.bias", "embed_out.": "lm_head."}
 
 
-def _bare(key: str) -> str:
+def _normalized(key: str) -> str:
     """A model saved without its head has no prefix on its keys, and some tensors have been renamed over the years."""
     for old, new in _OTHER_NAMES.items():
         key = key.replace(old, new)
@@ -38,13 +41,13 @@ def _stored_tensors(folder: Path) -> dict[str, StoredTensor]:
     found: dict[str, StoredTensor] = {}
     for file in weight_files(folder):
         if not (folder / file).is_file():
-            lost = [key for key, place in weight_map(folder).items() if place == file]
+            lost = [key for key, name in weight_map(folder).items() if name == file]
             raise MtnlgError(
                 f"{folder / file} is missing, and with it {lost[0] if lost else 'every tensor'}. "
                 "Copy it again, or save the model as safetensors."
             )
         for key, tensor in _tensors_in(folder / file).items():
-            if (first := found.setdefault(_bare(key), tensor)) is not tensor:
+            if (first := found.setdefault(_normalized(key), tensor)) is not tensor:
                 raise MtnlgError(f"{folder}: {key} is stored twice, in {first.path.name} and {file}. Copy it again.")
     return found
 
@@ -52,25 +55,25 @@ def _stored_tensors(folder: Path) -> dict[str, StoredTensor]:
 class HuggingFaceWeights(MappedWeights):
     def __init__(self, folder: Path, config: ModelConfig) -> None:
         super().__init__(config)
-        left = _stored_tensors(folder)
-        if biases := [left.pop(key) for key in (WORD_BIAS, DECODER_BIAS) if key in left]:
-            left |= dict.fromkeys([WORD_BIAS] if config.tied_head else [WORD_BIAS, DECODER_BIAS], biases[-1])
-        for part in counterparts(config):
-            stored = left.pop(_bare(part.key), None)
-            if stored is None or stored.shape != part.shape:
+        unread = _stored_tensors(folder)
+        if biases := [unread.pop(key) for key in (WORD_BIAS, DECODER_BIAS) if key in unread]:
+            unread |= dict.fromkeys([WORD_BIAS] if config.tied_head else [WORD_BIAS, DECODER_BIAS], biases[-1])
+        for mapping in counterparts(config):
+            stored = unread.pop(_normalized(mapping.key), None)
+            if stored is None or stored.shape != mapping.shape:
                 found = "is missing" if stored is None else f"has shape {list(stored.shape)}"
                 raise MtnlgError(
-                    f"{folder}: {part.key} {found}, but config.json calls for {list(part.shape)}. "
+                    f"{folder}: {mapping.key} {found}, but config.json calls for {list(mapping.shape)}. "
                     "Check that the config and the weights belong together."
                 )
-            self.place(part.name, part.boxes, stored.transposed() if part.transposed else stored)
-        head = left.pop(_bare(tied_head_key(config)), None)
+            self.place(mapping.name, mapping.boxes, stored.transposed() if mapping.transposed else stored)
+        head = unread.pop(_normalized(f"{family_of(config).names['head.output']}.weight"), None)
         if head and not same_values(head, self.places[TOKEN_EMBEDDING][0][1]):
             raise MtnlgError(
                 f"{folder}: {head.key} differs from the embedding that it is tied to. "
                 'Set "tie_word_embeddings": false in config.json.'
             )
-        if extra := [tensor.key for key, tensor in left.items() if not _BUFFER.fullmatch(key)]:
+        if extra := [tensor.key for key, tensor in unread.items() if not _BUFFER.fullmatch(key)]:
             raise MtnlgError(
                 f"{folder}: config.json has no place for {len(extra)} stored tensor(s), such as {extra[0]}. "
                 "Check that the config and the weights belong together."

@@ -1,0 +1,1 @@
+"""One file for each Hugging Face model family: its config translation and its tensor names."""

@@ -1,0 +1,25 @@
+"""What a model family declares. docs/adding-a-model.md has an example."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from mtnlg.config import ModelConfig
+
+Fields = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Family:
+    model_type: str
+    architecture: str  # The transformers class that an export names. For an encoder, the prefix before its head.
+    matches: Callable[[ModelConfig], bool]  # Whether a model is exported as this family.
+    constants: Fields  # Our fields that are the same in all its models.
+    fields: Mapping[str, tuple[str, Any]]  # Our field: (their field, transformers' default for it).
+    names: Mapping[str, str | list[str]]  # Our module: theirs, or one for each fused segment. `{}` is the layer.
+    # For what `fields` cannot say. `read(unread, tensor_keys)` pops their fields from `unread`, and returns ours.
+    read: Callable[[Fields, Collection[str]], Fields] = lambda *_: {}
+    write: Callable[[ModelConfig], Fields] = lambda _: {}
+    partial_rope: bool = False  # It honours partial_rotary_factor.
+    transposed: bool = False  # Its layers store matrices as [in, out].
+    interleaved_qkv: bool = False  # Its fused QKV is ordered by KV head.

@@ -1,0 +1,113 @@
+"""BERT, DistilBERT and Megatron-BERT."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from mtnlg.huggingface.encoders import model_type, read_encoder
+from mtnlg.huggingface.families.base import Family, Fields
+
+# BERT holds this bias under two names. A tied model is saved with the first; an untied one computes with the second.
+WORD_BIAS, DECODER_BIAS = "cls.predictions.bias", "cls.predictions.decoder.bias"
+
+_FIELDS = {
+    "layers": ("num_hidden_layers", 12),
+    "hidden": ("hidden_size", 768),
+    "heads": ("num_attention_heads", 12),
+    "context": ("max_position_embeddings", 512),
+    "vocab": ("vocab_size", 30522),
+    "segments": ("type_vocab_size", 2),
+    "ffn": ("intermediate_size", 3072),
+    "activation": ("hidden_act", "gelu"),
+    "norm_eps": ("layer_norm_eps", 1e-12),
+    "tied_head": ("tie_word_embeddings", True),
+    "init_std": ("initializer_range", 0.02),
+}
+# In a post-norm model, the norm that opens one of our layers closes their previous layer, or their embedding.
+_NAMES: dict[str, str | list[str]] = {
+    "embedding.tokens": "bert.embeddings.word_embeddings",
+    "embedding.positions": "bert.embeddings.position_embeddings",
+    "embedding.segments": "bert.embeddings.token_type_embeddings",
+    "first_norm": "bert.embeddings.LayerNorm",
+    "qkv": [f"bert.encoder.layer.{{}}.attention.self.{part}" for part in ("query", "key", "value")],
+    "attention_output": "bert.encoder.layer.{}.attention.output.dense",
+    "mlp_norm": "bert.encoder.layer.{}.attention.output.LayerNorm",
+    "mlp_up": "bert.encoder.layer.{}.intermediate.dense",
+    "mlp_down": "bert.encoder.layer.{}.output.dense",
+    "closing_norm": "bert.encoder.layer.{}.output.LayerNorm",
+    "head.transform": "cls.predictions.transform.dense",
+    "head.transform_norm": "cls.predictions.transform.LayerNorm",
+    "head.output": "cls.predictions.decoder",
+    "head.pooler": "bert.pooler.dense",
+    "head.pair": "cls.seq_relationship",
+    "head.span": "qa_outputs",
+    "head.classify": "classifier",
+}
+
+
+def _read_distilbert(unread: Fields, keys: Collection[str]) -> Fields:
+    ours = read_encoder(unread, keys)
+    return ours | {"pooler": "relu" if "classify" in ours["tasks"] else None}
+
+
+BERT = Family(
+    model_type="bert",
+    architecture="Bert",
+    matches=lambda config: config.is_encoder,
+    constants={"family": "bert", "post_norm": True},
+    fields=_FIELDS,
+    names=_NAMES,
+    read=read_encoder,
+)
+DISTILBERT = Family(
+    model_type="distilbert",
+    architecture="DistilBert",
+    matches=lambda config: config.is_encoder and model_type(config) == "distilbert",
+    constants=BERT.constants | {"segments": 0},
+    fields={field: _FIELDS[field] for field in ("context", "vocab", "tied_head", "init_std")}
+    | {
+        "layers": ("n_layers", 6),
+        "hidden": ("dim", 768),
+        "heads": ("n_heads", 12),
+        "ffn": ("hidden_dim", 3072),
+        "activation": ("activation", "gelu"),
+    },
+    names={
+        "embedding.tokens": "distilbert.embeddings.word_embeddings",
+        "embedding.positions": "distilbert.embeddings.position_embeddings",
+        "first_norm": "distilbert.embeddings.LayerNorm",
+        "qkv": [f"distilbert.transformer.layer.{{}}.attention.{part}_lin" for part in "qkv"],
+        "attention_output": "distilbert.transformer.layer.{}.attention.out_lin",
+        "mlp_norm": "distilbert.transformer.layer.{}.sa_layer_norm",
+        "mlp_up": "distilbert.transformer.layer.{}.ffn.lin1",
+        "mlp_down": "distilbert.transformer.layer.{}.ffn.lin2",
+        "closing_norm": "distilbert.transformer.layer.{}.output_layer_norm",
+        "head.transform": "vocab_transform",
+        "head.transform_norm": "vocab_layer_norm",
+        "head.output": "vocab_projector",
+        "head.pooler": "pre_classifier",
+        "head.span": "qa_outputs",
+        "head.classify": "classifier",
+    },
+    read=_read_distilbert,
+)
+MEGATRON = replace(
+    BERT,
+    model_type="megatron-bert",
+    architecture="MegatronBert",
+    matches=lambda config: config.is_encoder and not config.post_norm,
+    constants={"family": "bert", "post_norm": False},
+    fields=_FIELDS
+    | {
+        "layers": ("num_hidden_layers", 24),
+        "hidden": ("hidden_size", 1024),
+        "heads": ("num_attention_heads", 16),
+        "vocab": ("vocab_size", 29056),
+        "ffn": ("intermediate_size", 4096),
+    },
+    names=_NAMES
+    | {
+        "attention_norm": "bert.encoder.layer.{}.attention.ln",
+        "mlp_norm": "bert.encoder.layer.{}.ln",
+        "head.norm": "bert.encoder.ln",
+    },
+)

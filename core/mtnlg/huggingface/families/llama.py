@@ -1,0 +1,71 @@
+"""Llama, and the families that keep its tensor names: Mistral and Qwen2."""
+
+from dataclasses import replace
+
+from mtnlg.huggingface.families.base import Family
+
+COMMON_FIELDS = {
+    "layers": ("num_hidden_layers", 32),
+    "hidden": ("hidden_size", 4096),
+    "heads": ("num_attention_heads", 32),
+    "context": ("max_position_embeddings", 2048),
+    "vocab": ("vocab_size", 32000),
+    "kv_heads": ("num_key_value_heads", None),
+    "head_size": ("head_dim", None),
+    "ffn": ("intermediate_size", 11008),
+    "activation": ("hidden_act", "silu"),
+    "norm_eps": ("rms_norm_eps", 1e-6),
+    "tied_head": ("tie_word_embeddings", False),
+    "init_std": ("initializer_range", 0.02),
+}
+LLAMA = Family(
+    model_type="llama",
+    architecture="LlamaForCausalLM",
+    matches=lambda config: config.positions == "rotary" and config.gated,
+    constants={"family": "llama", "positions": "rotary"},
+    fields=COMMON_FIELDS
+    | dict.fromkeys(["qkv_bias", "output_bias"], ("attention_bias", False))
+    | {"mlp_bias": ("mlp_bias", False)},
+    names={
+        "embedding.tokens": "model.embed_tokens",
+        "attention_norm": "model.layers.{}.input_layernorm",
+        "qkv": [f"model.layers.{{}}.self_attn.{part}_proj" for part in "qkv"],
+        "attention_output": "model.layers.{}.self_attn.o_proj",
+        "mlp_norm": "model.layers.{}.post_attention_layernorm",
+        "mlp_up": ["model.layers.{}.mlp.gate_proj", "model.layers.{}.mlp.up_proj"],
+        "mlp_down": "model.layers.{}.mlp.down_proj",
+        "head.norm": "model.norm",
+        "head.output": "lm_head",
+    },
+)
+MISTRAL = replace(
+    LLAMA,
+    model_type="mistral",
+    architecture="MistralForCausalLM",
+    matches=lambda config: LLAMA.matches(config) and config.window is not None,
+    fields=COMMON_FIELDS
+    | {
+        "context": ("max_position_embeddings", 131072),
+        "kv_heads": ("num_key_value_heads", 8),
+        "ffn": ("intermediate_size", 14336),
+        "window": ("sliding_window", 4096),
+    },
+)
+QWEN2 = replace(
+    LLAMA,
+    model_type="qwen2",
+    architecture="Qwen2ForCausalLM",
+    matches=lambda x: LLAMA.matches(x) and ((x.qkv_bias and not x.output_bias) or x.window_from_layer > 0),
+    constants=LLAMA.constants | {"qkv_bias": True},
+    fields=COMMON_FIELDS
+    | {
+        "context": ("max_position_embeddings", 32768),
+        "vocab": ("vocab_size", 151936),
+        "kv_heads": ("num_key_value_heads", 32),
+        "ffn": ("intermediate_size", 22016),
+        "window": ("sliding_window", 4096),
+        "window_from_layer": ("max_window_layers", 28),
+    },
+    read=lambda unread, _: {} if unread.pop("use_sliding_window", False) else {"window": None, "window_from_layer": 0},
+    write=lambda config: {"use_sliding_window": config.window is not None},
+)
