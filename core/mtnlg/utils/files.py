@@ -1,21 +1,30 @@
-"""Reading users' paths and JSON, finding the cache, and making a folder appear only when it is whole."""
+"""File helpers: JSON, users' paths, the cache folder, and atomic writes of files and of folders."""
 
 from __future__ import annotations
 
 import json
 import os
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from mtnlg.errors import MtnlgError
+from mtnlg.utils.text_files import read_text
+
+
+def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
+    """`text` is all of `path`, or its part from `first_line` on."""
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        line, cause = first_line + getattr(error, "lineno", 1) - 1, getattr(error, "msg", error)
+        raise MtnlgError(f"{path}, line {line}: not valid JSON ({cause}). Mend it, or copy it again.") from error
 
 
 def read_json(path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes())  # Given bytes, json copes with a BOM and with UTF-16.
-    except (ValueError, RecursionError) as error:
-        raise MtnlgError(f"{path} is not valid JSON ({error}). Mend it, or copy it again.") from error
+    return parse_json(read_text(path), path)
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
@@ -25,7 +34,7 @@ def read_json_object(path: Path) -> dict[str, Any]:
 
 
 def user_path(name: str | os.PathLike[str]) -> Path:
-    """With `~` expanded as a shell would: a name such as `~draft.txt`, which is nobody's home, stands as it is."""
+    """Expands `~` as a shell does: a name such as `~draft.txt`, which names no user, is left alone."""
     return Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises a RuntimeError)
 
 
@@ -33,13 +42,31 @@ def cache_folder(name: str) -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "mtnlg", name)
 
 
+@contextmanager
+def atomic_write(path: Path, locked: bool = False) -> Iterator[BinaryIO]:
+    """A file that is synced and renamed to `path` when the block ends, or deleted if the block raises.
+
+    Several processes may write the same path at once. A caller that holds a lock says `locked`: the temporary file
+    is then always NAME.partial, so the next write cleans up after a killed one.
+    """
+    partial = path.with_name(f"{path.name}.partial" if locked else f".{path.name}.{os.urandom(4).hex()}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
 def staging_folder(destination: Path) -> Path:
-    """Where `destination` is built: beside it, so that a rename can finish the job."""
+    """Where `destination` is built: beside it, so that one rename publishes it."""
     return destination.with_name(f".{destination.name}.partial")
 
 
 def replaced_folder(destination: Path) -> Path:
-    """Where an older `destination` waits while the new one takes its name."""
+    """Where an older `destination` is kept until the new one is in place."""
     return destination.with_name(f".{destination.name}.replaced")
 
 
@@ -53,7 +80,7 @@ def discard_unfinished(destination: Path) -> None:
 
 
 def publish(destination: Path) -> None:
-    """Sync the staging folder and rename it into place. An older `destination` goes only after that."""
+    """Sync the staging folder and rename it into place. An older `destination` is deleted only after that."""
     staging, replaced = staging_folder(destination), replaced_folder(destination)
     for path in (*staging.rglob("*"), staging):
         _sync(path)
