@@ -19,10 +19,10 @@ spec:
   completions: 4
   parallelism: 4
   backoffLimit: 20
-  podReplacementPolicy: Failed # A new pod starts only once the old one has saved and gone.
+  podReplacementPolicy: Failed # A new pod starts only once the old one has saved and exited.
   podFailurePolicy:
     rules:
-      - action: Ignore # Pre-emption does not count against backoffLimit.
+      - action: Ignore # Preemption does not count against backoffLimit.
         onPodConditions:
           - type: DisruptionTarget
   template:
@@ -35,7 +35,7 @@ spec:
           image: YOUR_IMAGE
           workingDir: /shared
           env:
-            - name: TORCH_DISABLE_SHARE_RDZV_TCP_STORE # Or a pod that comes later cannot join.
+            - name: TORCH_DISABLE_SHARE_RDZV_TCP_STORE # Without it, a pod that starts later cannot join.
               value: "1"
             - name: POD_IP
               valueFrom:
@@ -43,7 +43,7 @@ spec:
                   fieldPath: status.podIP
           command:
             - torchrun
-            - --nnodes=2:4 # Carries on with one replica of tp x pp = 16 ranks while pods are missing.
+            - --nnodes=2:4 # Continues with one replica of tp x pp = 16 ranks while pods are missing.
             - --nproc-per-node=gpu
             - --max-restarts=10
             - --rdzv-backend=c10d

@@ -16,7 +16,7 @@
 set -u
 
 first_host=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
-export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1  # Or a host that comes later cannot join.
+export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1  # Without it, a host that starts later cannot join.
 
 srun --cpu-bind=none torchrun \
     --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node gpu --max-restarts 10 \
@@ -25,7 +25,7 @@ srun --cpu-bind=none torchrun \
     -m mtnlg_train "$@" &
 training=$!
 
-# torchrun does not pass on the workers' status, so this script notes for itself that time ran out.
+# torchrun does not pass on the workers' exit status, so record here that time ran out.
 out_of_time=
 trap 'out_of_time=yes; kill -USR1 "$training"' USR1
 wait "$training"
