@@ -18,7 +18,7 @@ def read_rope(unread: dict[str, Any], ours: dict[str, Any], allow_partial: bool)
     nested = [unread.pop("rope_parameters", None) or {}, unread.pop("rope_scaling", None) or {}]
     if not all(isinstance(fields, dict) for fields in nested):
         raise MtnlgError("rope_scaling and rope_parameters must be JSON objects.")
-    rope = {key: unread.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in unread}
+    rope: dict[str, Any] = {key: unread.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in unread}
     rope |= nested[0] | nested[1]
     kind, fraction = rope.get("rope_type", rope.get("type", "default")), rope.get("partial_rotary_factor", 1)
     if kind not in ("default", "linear", "llama3"):
