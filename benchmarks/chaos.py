@@ -56,15 +56,15 @@ CLONE_NEWNS, CLONE_NEWUSER = 0x20000, 0x10000000
 
 
 class Run:
-    def __init__(self, workshop: Path, folder: Path) -> None:
-        self.workshop, self.folder, self.log = workshop, folder, workshop / f"{folder.name}.log"
+    def __init__(self, workdir: Path, folder: Path) -> None:
+        self.workdir, self.folder, self.log = workdir, folder, workdir / f"{folder.name}.log"
         self.launch()
 
     def launch(self) -> None:
         command = [sys.executable, "-m", "mtnlg_train", "recipe.yaml", "--out", str(self.folder)]
         environment = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
         with self.log.open("ab") as log:
-            self.launcher = subprocess.Popen(command, cwd=self.workshop, env=environment, stdout=log, stderr=log)
+            self.launcher = subprocess.Popen(command, cwd=self.workdir, env=environment, stdout=log, stderr=log)
 
     def ranks(self) -> list[psutil.Process]:
         return list(filter(is_alive, psutil.Process(self.launcher.pid).children()))
@@ -102,10 +102,10 @@ class Run:
         self.launcher.wait()
 
 
-def kill(run: Run, step: int, moment: str, victim: str, chance: random.Random) -> bool:
+def kill(run: Run, step: int, moment: str, victim: str, rng: random.Random) -> bool:
     """Returns whether it left a checkpoint half written, or half deleted."""
     run.wait_for(lambda: len(run.ranks()) == RANKS)
-    ranks, rank, delay = run.ranks(), chance.randrange(RANKS), chance.random()
+    ranks, rank, delay = run.ranks(), rng.randrange(RANKS), rng.random()
     if moment == "during start-up":
         time.sleep(0.3 * delay)
     else:
@@ -185,25 +185,25 @@ def differences(run: Run, expected: Run, steps: int) -> list[str]:
     return found + [file.name for file in files if file.read_bytes() != (run.folder / last / file.name).read_bytes()]
 
 
-def prepare(workshop: Path, steps: int) -> None:
-    chance = random.Random(0)
-    words = ["".join(chance.choices("etaoinshrdlu", k=chance.randint(2, 7))) for _ in range(60)]
-    (workshop / "corpus.txt").write_text(" ".join(chance.choices(words, k=1500)))
-    (workshop / "recipe.yaml").write_text(json.dumps(RECIPE | {"steps": steps}))
+def prepare(workdir: Path, steps: int) -> None:
+    rng = random.Random(0)
+    words = ["".join(rng.choices("etaoinshrdlu", k=rng.randint(2, 7))) for _ in range(60)]
+    (workdir / "corpus.txt").write_text(" ".join(rng.choices(words, k=1500)))
+    (workdir / "recipe.yaml").write_text(json.dumps(RECIPE | {"steps": steps}))
 
 
-def disturb(run: Run, kills: int, own_disk: bool, chance: random.Random) -> tuple[Counter[str], int]:
+def disturb(run: Run, kills: int, own_disk: bool, rng: random.Random) -> tuple[Counter[str], int]:
     """Returns how many kills fell at each kind of moment, and how many of them tore a checkpoint."""
     moments, victims = ([kinds[n % len(kinds)] for n in range(kills)] for kinds in (MOMENTS, VICTIMS))
-    chance.shuffle(moments)
-    chance.shuffle(victims)
-    full_at, torn = chance.randrange(kills), 0
+    rng.shuffle(moments)
+    rng.shuffle(victims)
+    full_at, torn = rng.randrange(kills), 0
     for number, (moment, victim) in enumerate(zip(moments, victims, strict=True)):
-        step = number * STEPS_A_KILL + chance.randint(1, STEPS_A_KILL)
+        step = number * STEPS_A_KILL + rng.randint(1, STEPS_A_KILL)
         if number == full_at:
             print(f"step {step}: {'a full disk' if own_disk else 'a limit on file size, as no tmpfs can be mounted'}")
             fill_disk(run, step, own_disk)
-        torn += kill(run, step, moment, victim, chance)
+        torn += kill(run, step, moment, victim, rng)
         print(f"step {step}: kill {number + 1}, of {victim}, {moment}", flush=True)
     return Counter(moments), torn
 
@@ -215,11 +215,11 @@ def main() -> None:
     arguments = parser.parse_args()
     steps = arguments.kills * STEPS_A_KILL + STEPS_TO_SPARE
     with tempfile.TemporaryDirectory() as name, small_disk(Path(name, "disk")) as own_disk:
-        workshop = Path(name)
-        prepare(workshop, steps)
-        with Run(workshop, workshop / "undisturbed") as expected:
+        workdir = Path(name)
+        prepare(workdir, steps)
+        with Run(workdir, workdir / "undisturbed") as expected:
             expected.finish()
-        with Run(workshop, workshop / "disk" / "disturbed") as run:
+        with Run(workdir, workdir / "disk" / "disturbed") as run:
             moments, torn = disturb(run, arguments.kills, own_disk, random.Random(arguments.seed))
             run.finish()
         if different := differences(run, expected, steps):

@@ -56,7 +56,7 @@ def prepare_jobs(model: str, tp: int, pp: int, scratch: Path) -> dict[str, Calla
 
 
 def measure(jobs: dict[str, Callable[[Path], object]], rounds: int, out: Path) -> dict[str, list[float]]:
-    """The jobs take turns, so that a change in the machine's load reaches them all."""
+    """The jobs are interleaved, so that a change in the machine's load reaches them all."""
     seconds: dict[str, list[float]] = {name: [] for name in jobs}
     for _ in range(rounds):
         for name, job in jobs.items():

@@ -37,10 +37,10 @@ def removal(arguments: argparse.Namespace, folder: Path) -> Iterator[bool]:
 
 
 def tokenizing_speed(arguments: argparse.Namespace, folder: Path) -> Iterator[bool]:
-    corpus = folder / "race.jsonl"
+    corpus = folder / "corpus.jsonl"
     corpora.write_texts(corpus, corpora.natural(arguments.data))
     print(f"Tokenizing {corpus.stat().st_size / MB:.1f} MB of JSON Lines")
-    rates = tokenizing.race(corpus, _vocabulary(arguments, folder), arguments.rounds)
+    rates = tokenizing.compare(corpus, _vocabulary(arguments, folder), arguments.rounds)
     for name, own in rates.items():
         ratios = [ours / bare for ours, bare in zip(own, rates[tokenizing.BARE], strict=True)]
         spread = ", ".join(f"{ratio:.0%}" for ratio in ratios)
@@ -52,16 +52,16 @@ def growth(arguments: argparse.Namespace, folder: Path) -> Iterator[bool]:
     vocabulary, sizes = _vocabulary(arguments, folder), sorted(arguments.mb)
     print("| Input | MB | Tokens | Seconds | Seconds per MB | CPU seconds | Peak memory, MB |\n" + "|---" * 7 + "|")
     for shape in arguments.shapes:
-        paces = []
+        seconds_per_mb = []
         for size in sizes:
             run = scaling.measure(arguments.data, folder / "scaling", vocabulary, shape, size * MB)
-            paces.append(run.seconds / size)
+            seconds_per_mb.append(run.seconds / size)
             print(
-                f"| {shape} | {size} | {run.tokens:,} | {run.seconds:.1f} | {paces[-1]:.3f} "
+                f"| {shape} | {size} | {run.tokens:,} | {run.seconds:.1f} | {seconds_per_mb[-1]:.3f} "
                 f"| {run.cpu_seconds:.1f} | {run.memory / MB:,.0f} |",
                 flush=True,
             )
-            yield run.memory < _MOST_MEMORY and paces[-1] <= _MOST_GROWTH * min(paces)
+            yield run.memory < _MOST_MEMORY and seconds_per_mb[-1] <= _MOST_GROWTH * min(seconds_per_mb)
 
 
 def _vocabulary(arguments: argparse.Namespace, folder: Path) -> Path:
@@ -77,7 +77,7 @@ def main() -> None:
     parser.add_argument("measures", nargs="+", choices=MEASURES)
     parser.add_argument("--data", type=Path, default=Path(__file__).parents[2] / "shared/data", help="the samples")
     parser.add_argument("--tokenizer", default="openai-community/gpt2")
-    parser.add_argument("--rounds", type=int, default=3, help="of the tokenizing race")
+    parser.add_argument("--rounds", type=int, default=3, help="of the tokenizing comparison")
     parser.add_argument("--mb", type=int, nargs="+", default=[50, 500], help="the sizes for scaling")
     parser.add_argument("--shapes", nargs="+", choices=scaling.SHAPES, default=scaling.SHAPES)
     arguments = parser.parse_args()

@@ -1,4 +1,4 @@
-"""BERT's speed on mtnlg, ONNX Runtime and OpenVINO, taking turns in one run.
+"""BERT's speed on mtnlg, ONNX Runtime and OpenVINO, interleaved in one run.
 
 The table goes to standard output, progress to standard error.
 Install the peers first with benchmarks/setup_peers.sh --encoders.

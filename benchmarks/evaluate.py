@@ -82,7 +82,7 @@ def best_batch_size(peer: Any, requests: list[Any]) -> tuple[int, dict[int, floa
     return max(speeds, key=speeds.__getitem__), speeds
 
 
-def disputes(peer: Any, requests: list[Any], ours: list[Any], theirs: list[Any]) -> list[dict[str, float]]:
+def errors_against_fp64(peer: Any, requests: list[Any], ours: list[Any], theirs: list[Any]) -> list[dict[str, float]]:
     """Where the two differ by over the tolerance, each one's error against the peer in fp64."""
     apart = [(r, a, b) for r, (a, _), (b, _) in zip(requests, ours, theirs, strict=True) if abs(a - b) > FP32_TOLERANCE]
     peer.model.double()
@@ -91,18 +91,18 @@ def disputes(peer: Any, requests: list[Any], ours: list[Any], theirs: list[Any])
     return [{"mtnlg": a - x, "transformers": b - x} for (_, a, b), x in zip(apart, exact, strict=True)]
 
 
-def race(ours: Any, peer: Any, name: str, arguments: argparse.Namespace) -> dict[str, Any]:
+def compare(ours: Any, peer: Any, name: str, arguments: argparse.Namespace) -> dict[str, Any]:
     from lm_eval.api.instance import Instance
 
-    from mtnlg_eval.evaluation import open_exam
+    from mtnlg_eval.evaluation import build_evaluator
     from mtnlg_eval.tasks.base import Options
     from mtnlg_eval.tasks.catalog import TASKS
     from mtnlg_eval.tasks.data import load_data
 
     shots, items = WORKLOADS[name][0], arguments.limit or WORKLOADS[name][1]
     ((task, data),) = load_data([TASKS[name]], arguments.data, shots)
-    drawn = open_exam(task, data, Options(shots=shots, limit=items + 1), ours).items
-    warm_up, *timed = ([Instance("loglikelihood", {}, pair, 0) for pair in item.request] for item in drawn)
+    sampled = build_evaluator(task, data, Options(shots=shots, limit=items + 1), ours).items
+    warm_up, *timed = ([Instance("loglikelihood", {}, pair, 0) for pair in item.request] for item in sampled)
     requests = [request for item in timed for request in item]
     for side in (ours, peer):
         side.loglikelihood(warm_up, disable_tqdm=True)
@@ -123,7 +123,7 @@ def race(ours: Any, peer: Any, name: str, arguments: argparse.Namespace) -> dict
         "padding": 1 - unpadded,
         "speed_up": their_work.seconds * unpadded / our_work.seconds,
         "largest_difference": max(abs(a - b) for (a, _), (b, _) in zip(our_scores, their_scores, strict=True)),
-        "disputes": disputes(peer, requests, our_scores, their_scores) if arguments.dtype == "fp32" else [],
+        "disputes": errors_against_fp64(peer, requests, our_scores, their_scores) if arguments.dtype == "fp32" else [],
     }
 
 
@@ -155,7 +155,7 @@ def main(arguments: argparse.Namespace) -> None:
         print(f"{arguments.model}: {ours.engine.description}; transformers on {peer.device}, {threads} threads")
         results = []
         for name in WORKLOADS:
-            results.append(race(ours, peer, name, arguments))
+            results.append(compare(ours, peer, name, arguments))
             show(results[-1])
     if arguments.json:
         arguments.json.write_text(json.dumps(results, indent=2))

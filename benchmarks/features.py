@@ -1,4 +1,4 @@
-"""What the server's features gain and cost, each as a ratio to a baseline that takes turns with it in one run."""
+"""What the server's features gain and cost, each as a ratio to a baseline interleaved in one run."""
 
 import argparse
 import os

@@ -1,6 +1,6 @@
 """Reshards and serves one random layer of MT-NLG's width, and says whether each limit holds.
 
-The reshard and the plain copy take turns. Both start with the source out of the page cache, and sync what they write.
+The reshard and the plain copy are interleaved. Both start with a cold page cache, and sync what they write.
 """
 
 import argparse
@@ -56,7 +56,7 @@ main()
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    heads = f"each is {MT_NLG.head_size} wide; 8 or more, with fewer for a trial (default: %(default)s)"
+    heads = f"each is {MT_NLG.head_size} wide; 8 or more, with fewer for a quick check (default: %(default)s)"
     add("--heads", type=positive_int, default=MT_NLG.heads, help=heads)
     add("--rounds", type=positive_int, default=3, help="of the copy and the reshard (default: %(default)s)")
     add("--scratch", type=Path, help="a folder on the disk to measure (default: the system's temporary folder)")
@@ -158,7 +158,7 @@ def measure_serving(model: Path, ids: list[int], expected: torch.Tensor) -> list
                     failure = f"The server answered {reply.status}: {reply.read().decode()}"
                 except (OSError, HTTPException) as error:
                     failure = f"The server did not answer ({error!r})."
-                raise MtnlgError("\n".join([failure, *server.complaints()]))
+                raise MtnlgError("\n".join([failure, *server.log_errors()]))
 
         scored = complete(max_tokens=0, echo=True, logprobs=0)["choices"][0]["logprobs"]["token_logprobs"][1:]
         start = time.perf_counter()

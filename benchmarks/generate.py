@@ -1,4 +1,4 @@
-"""Generation speed and perplexity of mtnlg and its peers, taking turns in one run.
+"""Generation speed and perplexity of mtnlg and its peers, interleaved in one run.
 
 Tables go to standard output, progress to standard error. Install the peers first with benchmarks/setup_peers.sh.
 """
@@ -86,7 +86,7 @@ def measure(run: Run, model: str, precision: str, args: argparse.Namespace) -> N
     workloads = [] if args.quality_only else args.workloads
     table = Table(model, precision, shape, workloads, [Row(setting.engine, setting.name) for setting in settings])
     if workloads:
-        # A disturbance can only lower a peak, so the highest seen in the run is the truest.
+        # Noise can only lower a peak, so keep the highest that the run has seen.
         peaks = gpu.measure_peaks() if args.gpu else machine.measure_peaks(args.threads)
         run.peaks = {name: max(peak, run.peaks.get(name, 0)) for name, peak in peaks.items()}
     run.tables.append(table)

@@ -92,15 +92,15 @@ ZERO_3 = [
 
 
 def calibrate():
-    """The three shares that make the three calibration runs exact. Time is nearly linear in their inverses."""
+    """The three efficiencies that make the three calibration runs exact. Time is nearly linear in their inverses."""
 
     def errors(inverses):
         return np.array([run.predicted(Efficiency(*1 / inverses)) / run.published - 1 for run in CALIBRATION])
 
     inverses = np.ones(3)
     for _ in range(5):
-        slopes = np.array([(errors(inverses + nudge) - errors(inverses)) / 1e-4 for nudge in np.eye(3) * 1e-4]).T
-        inverses -= np.linalg.solve(slopes, errors(inverses))
+        jacobian = np.array([(errors(inverses + delta) - errors(inverses)) / 1e-4 for delta in np.eye(3) * 1e-4]).T
+        inverses -= np.linalg.solve(jacobian, errors(inverses))
     return Efficiency(*(round(1 / inverse, 3) for inverse in inverses.tolist()))
 
 
@@ -121,6 +121,6 @@ def table(runs):
 
 
 if __name__ == "__main__":
-    print(f"Fitted shares of products, memory and links: {astuple(calibrate())}\n\n{table(CALIBRATION)}")
+    print(f"Fitted efficiencies of matmuls, memory and links: {astuple(calibrate())}\n\n{table(CALIBRATION)}")
     for name, runs in (("Held out", HELD_OUT), ("ZeRO-3", ZERO_3)):
         print(f"\n{name}: median error {median_error(runs):.1%}\n\n{table(runs)}")

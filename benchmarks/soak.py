@@ -1,4 +1,4 @@
-"""Soaks a tensor-parallel server in mixed requests, and exits with status 1 unless it stays right and flat."""
+"""A soak test of a tensor-parallel server. It exits with 1 unless replies stay correct and memory stays flat."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def _run(arguments: argparse.Namespace, scratch: Path) -> None:
     flags = ["--tp", "2", "--cache-tokens", str(arguments.cache_tokens), *arguments.server_flags]
     with serving(model, flags) as server:
         mix = Mix(arguments.seed, server.info.context, server.info.has_chat_template)
-        jobs = mix.draw(arguments.requests, arguments.distinct)
+        jobs = mix.sample(arguments.requests, arguments.distinct)
         print(f"{len(jobs):,} requests from {arguments.clients} clients, with {' '.join(flags)}", flush=True)
         record = soak(server, jobs, arguments.clients)
     print("Each good request alone, on a new server with no prefix cache or speculation", flush=True)

@@ -34,8 +34,8 @@ def words(text: str) -> list[str]:
     return re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(str.maketrans("", "", string.punctuation))).split()
 
 
-def overlap_f1(given: list[str], wanted: list[str]) -> float:
-    return 2 * (Counter(given) & Counter(wanted)).total() / max(1, len(given) + len(wanted))
+def overlap_f1(given: list[str], expected: list[str]) -> float:
+    return 2 * (Counter(given) & Counter(expected)).total() / max(1, len(given) + len(expected))
 
 
 def squad(path: Path) -> list[Item]:
@@ -43,11 +43,11 @@ def squad(path: Path) -> list[Item]:
     items = []
     for article in json.loads(gzip.decompress(path.read_bytes()))["data"]:
         texts = [paragraph["context"] for paragraph in article["paragraphs"]]
-        for place, paragraph in enumerate(article["paragraphs"]):
-            long = "\n".join(texts[place // 12 * 12 :][:12])
+        for index, paragraph in enumerate(article["paragraphs"]):
+            long = "\n".join(texts[index // 12 * 12 :][:12])
             for asked in paragraph["qas"]:
                 answers = [answer["text"] for answer in asked["answers"]]
-                items.append({"context": texts[place], "long": long, "question": asked["question"], "answers": answers})
+                items.append({"context": texts[index], "long": long, "question": asked["question"], "answers": answers})
     return items
 
 
@@ -59,8 +59,8 @@ def piqa(data: Path) -> list[Item]:
 def answer(llm: LLM, data: Path, count: int, extractive: bool, passage: str = "context") -> Iterator[tuple[float, str]]:
     for item in spaced(squad(data / "squad/dev-v1.1.json.gz"), count):
         given = llm.answer(item[passage], item["question"], extractive=extractive).answer
-        score = max(overlap_f1(words(given), words(wanted)) for wanted in item["answers"])
-        yield score, f"{item['question']} {given!r} (wanted {item['answers'][0]!r})"
+        score = max(overlap_f1(words(given), words(expected)) for expected in item["answers"])
+        yield score, f"{item['question']} {given!r} (expected {item['answers'][0]!r})"
 
 
 def choose(llm: LLM, data: Path, count: int, normalize: Any) -> Iterator[tuple[float, str]]:
@@ -80,8 +80,8 @@ def summarize(llm: LLM, data: Path, count: int) -> Iterator[tuple[float, str]]:
     articles = list(map(json.loads, (data / "cnn_dailymail/test_sample.jsonl").read_text().splitlines()))
     for item in spaced(articles, count):
         summary = llm.summarize(item["article"]).summary
-        given, wanted = (re.findall(r"[a-z0-9]+", text.lower()) for text in (summary, item["highlights"]))
-        yield overlap_f1(given, wanted), repr(summary)
+        given, expected = (re.findall(r"[a-z0-9]+", text.lower()) for text in (summary, item["highlights"]))
+        yield overlap_f1(given, expected), repr(summary)
 
 
 MEASURES: dict[str, tuple[Measure, int]] = {  # With the usual number of items.

@@ -18,7 +18,7 @@ from genbench.machine import describe_cpu
 from mtnlg.parallel.layout import ParallelLayout
 from mtnlg.utils.cli import positive_int
 from mtnlg_train.layers.matmul import arithmetic_type
-from trainbench.runs import Result, Run, RunFailed, alone, in_turns
+from trainbench.runs import Result, Run, RunFailed, alone, interleaved
 
 MICRO_BATCHES = 8
 SHAPES = {
@@ -45,7 +45,7 @@ class Bench:
         options, run = self.options, self._new_folder() / "run"
         hosts, per_host = -(-layout.ranks // options.per_host), min(layout.ranks, options.per_host)
         launcher = shlex.split(options.launcher.format(hosts=hosts, per_host=per_host)) or [sys.executable]
-        # On this host it is suspended between its turns, and killed before any save.
+        # On this host it is suspended between its steps, and killed before any save.
         ending = [f"stop_at={options.steps + 1}"] if options.launcher else ["stall_timeout=86400"]
         recipe = [options.recipe] if options.recipe else [str(self._recipe(shape))]
         keys = [f"{name}={size}" for name, size in vars(layout).items()] + [*ending, *options.overrides]
@@ -60,7 +60,7 @@ class Bench:
     def measure(self, runs: list[Run]) -> list[Result]:
         if self.own_devices:
             return [alone(run, self.options.steps, stop=not self.options.launcher) for run in runs]
-        return in_turns(runs, self.options.steps)
+        return interleaved(runs, self.options.steps)
 
     def _new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.folder))
@@ -86,7 +86,7 @@ class Bench:
         return path
 
 
-def race(bench: Bench, shape: str) -> None:
+def compare_with_peers(bench: Bench, shape: str) -> None:
     results = bench.measure([bench.ours(shape, ParallelLayout()), bench.peer(shape, False), bench.peer(shape, True)])
     ours = results[0]
     print(f"\n| {shape} | Tokens/s | Each step | Peak GB | mtnlg's speed | mtnlg's memory |\n|---|---|---|---|---|---|")
@@ -147,7 +147,7 @@ def main() -> None:
         try:
             if options.only != "scaling" and not (options.recipe or options.launcher):
                 for shape in options.shapes:
-                    race(bench, shape)
+                    compare_with_peers(bench, shape)
             if options.only != "peers":
                 scaling(bench, options.shapes[0])
         except RunFailed as error:

@@ -31,27 +31,27 @@ def main() -> None:
     for prefix, source, named in zip(job.datasets, blend.sources, job.recipe.data, strict=True):
         tokens = IndexedDataset(prefix).tokens
         trained = len(tokens) * source.training_windows // (source.training_windows + source.validation_windows)
-        # As often as the run draws them.
+        # As often as the run samples them.
         counts += np.bincount(tokens[:trained], minlength=vocab) * named.weight / trained * 1e6
-    shares = counts / counts.sum()
+    frequencies = counts / counts.sum()
 
     held_out = read_samples(blend, blend.validation(job.recipe.validation_samples))
     assert isinstance(held_out, EncoderMicroBatch)
-    wanted = np.concatenate([item.originals for item in held_out.items])
+    targets = np.concatenate([item.originals for item in held_out.items])
     shown = np.concatenate([item.ids[item.masked] for item in held_out.items])
     # A token that is not [MASK] is as likely to have been kept as to have been replaced at random.
-    informed = shares[wanted] * ((shown == wanted) + 1 / vocab) / (shares[shown] + 1 / vocab)
+    informed = frequencies[targets] * ((shown == targets) + 1 / vocab) / (frequencies[shown] + 1 / vocab)
     baselines = {
-        "unigram": -np.log(shares[wanted]).mean(),
+        "unigram": -np.log(frequencies[targets]).mean(),
         "unigram that sees the token in its own place": -np.log(
-            np.where(shown == job.tokenizer.mask_id, shares[wanted], informed)
+            np.where(shown == job.tokenizer.mask_id, frequencies[targets], informed)
         ).mean(),
     }
 
     last = json.loads((run / METRICS).read_text().splitlines()[-1])
-    assert last["validation_tokens"] == len(wanted)
+    assert last["validation_tokens"] == len(targets)
     ours = last.get("validation_mask_loss", last["validation_loss"])
-    print(f"Loss on {len(wanted):,} masked held-out tokens:")
+    print(f"Loss on {len(targets):,} masked held-out tokens:")
     for name, loss in (baselines | {f"the run, at step {last['step']}": ours}).items():
         print(f"  {loss:.3f}  {name}")
     sys.exit(int(ours >= min(baselines.values())))

@@ -49,9 +49,9 @@ def natural(data: Path) -> list[str]:
 def remixed(data: Path, size: int) -> Iterator[str]:
     """About `size` bytes of documents that are no copies of each other: the web pages' sentences, drawn at random."""
     pages = [re.findall(r".+?(?:[.!?]\s+|$)", text + "\n", re.DOTALL) for text in texts(data / WEB)]
-    sentences, draws = [sentence for page in pages for sentence in page], random.Random(1)
+    sentences, rng = [sentence for page in pages for sentence in page], random.Random(1)
     while size > 0:
-        text = "".join(draws.choices(sentences, k=len(draws.choice(pages))))
+        text = "".join(rng.choices(sentences, k=len(rng.choice(pages))))
         size -= len(text.encode())
         yield text
 

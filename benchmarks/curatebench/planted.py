@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from curatebench.corpora import BOOLQ, LAMBADA, WEB, records, run, texts, write_texts
 
-_EDITED_SHARES = (0.002, 0.005, 0.009, 0.011, 0.02, 0.04, 0.07, 0.075, 0.09, 0.15)  # Dense near 0.9 and near 0.5.
+_EDIT_RATES = (0.002, 0.005, 0.009, 0.011, 0.02, 0.04, 0.07, 0.075, 0.09, 0.15)  # Dense near 0.9 and near 0.5.
 _TRACE_WORDS = 8
 
 
@@ -17,18 +17,18 @@ class Copy(NamedTuple):
 
 
 def shingles(text: str, length: int) -> set[tuple[str, ...]]:
-    """Plain Python, so that it shares nothing with the product's hashing."""
+    """Plain Python, so that it shares nothing with mtnlg's hashing."""
     words = re.findall(r"[^\W_]+", text.lower())
     return set(zip(*(words[start:] for start in range(length)), strict=False))
 
 
 def planted_copies(data: Path, folder: Path, count: int | None) -> tuple[list[Copy], int]:
     """An edited copy of `count` web pages, or all, in a later source. Also, how many originals were removed."""
-    pages, draws, copies = texts(data / WEB)[:count], random.Random(1), []
+    pages, rng, copies = texts(data / WEB)[:count], random.Random(1), []
     for number, page in enumerate(pages):
         words = page.split(" ")
-        for place in draws.sample(range(len(words)), round(len(words) * _EDITED_SHARES[number % len(_EDITED_SHARES)])):
-            words[place] = f"edit{draws.randrange(10**6)}"
+        for index in rng.sample(range(len(words)), round(len(words) * _EDIT_RATES[number % len(_EDIT_RATES)])):
+            words[index] = f"edit{rng.randrange(10**6)}"
         copies.append(" ".join(words))
     sources = [write_texts(folder / "web.jsonl", pages), write_texts(folder / "copies.jsonl", copies)]
     report = run(folder / "deduplicated", sources=sources, near_duplicates=True)
@@ -42,9 +42,9 @@ def planted_copies(data: Path, folder: Path, count: int | None) -> tuple[list[Co
 
 def planted_passages(data: Path, folder: Path, count: int | None) -> dict[str, int]:
     """`count` passages of each task, or all, each in the middle of a web page. One is left if 8 of its words are."""
-    pages, draws, passages = texts(data / WEB), random.Random(1), []
+    pages, rng, passages = texts(data / WEB), random.Random(1), []
     for task in (texts(data / LAMBADA), sorted(set(texts(data / BOOLQ, "passage")))):
-        passages += draws.sample(task, count or len(task))
+        passages += rng.sample(task, count or len(task))
     hosts = [pages[number % len(pages)][:1600] for number in range(len(passages))]
     planted = [f"{host[:800]} {passage} {host[800:]}" for host, passage in zip(hosts, passages, strict=True)]
     tasks = [str(data / LAMBADA), str(data / BOOLQ)]

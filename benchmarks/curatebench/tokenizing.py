@@ -1,4 +1,4 @@
-"""Tokenizing beside the `tokenizers` library's bare batch rate. Each turn is a new process, with a cold word cache."""
+"""Tokenizing beside the `tokenizers` library's bare batch rate. Each run is a new process, with a cold word cache."""
 
 import multiprocessing
 import time
@@ -60,7 +60,7 @@ CONTENDERS: dict[str, Callable[[Path, Path], Timing]] = {
 }
 
 
-def race(corpus: Path, vocabulary: Path, rounds: int) -> dict[str, list[float]]:
+def compare(corpus: Path, vocabulary: Path, rounds: int) -> dict[str, list[float]]:
     """Each contender's tokens a second in each round."""
     rates: dict[str, list[float]] = {name: [] for name in CONTENDERS}
     counts = set()

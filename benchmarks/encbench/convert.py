@@ -50,8 +50,8 @@ class MeanState(torch.nn.Module):
 
     def forward(self, ids: torch.Tensor, mask: torch.Tensor, segments: torch.Tensor) -> torch.Tensor:
         hidden = self.bert.embeddings(input_ids=ids, token_type_ids=segments)
-        hiding = (1.0 - mask[:, None, None, :].to(hidden.dtype)) * -10000.0
-        states = self.bert.encoder(hidden, attention_mask=hiding).last_hidden_state.float()
+        mask_bias = (1.0 - mask[:, None, None, :].to(hidden.dtype)) * -10000.0
+        states = self.bert.encoder(hidden, attention_mask=mask_bias).last_hidden_state.float()
         weights = mask[:, :, None].float()
         return (states * weights).sum(1) / weights.sum(1)
 

@@ -1,4 +1,4 @@
-"""Lets the contenders take turns at the same texts, and tabulates their times."""
+"""Times the engines on the same texts, interleaved, and tabulates the results."""
 
 import statistics
 from collections.abc import Callable
@@ -12,8 +12,8 @@ from encbench.settings import BATCH_TOKENS, MIXED, REFERENCE, SINGLE, Contender
 from genbench.settings import OURS
 from genbench.workers import EngineError, Worker
 
-SAFETY = 1.3  # After its probe, a setting runs on if it is within this factor of its engine's best.
-HOPELESS = 10  # A setting that takes this many times as long as the reference for its first text goes no further.
+PROBE_CUTOFF = 1.3  # After its probe, a setting runs on if it is within this factor of its engine's best.
+TIME_LIMIT_FACTOR = 10  # A setting is stopped if its first text takes this many times the reference's time.
 LEAST_COSINE = {"int8": 0.8, "bf16": 0.99, "fp32": 0.99999}  # Below this, an engine has computed something else.
 
 
@@ -49,7 +49,7 @@ class Race:
         self.entries: list[Entry] = []
         self._workers: dict[str, Worker] = {}
         self._expected: dict[str, np.ndarray] = {}
-        self._patience = 0.0
+        self._time_limit = 0.0
 
     def run(self, contenders: list[Contender], rounds: int) -> None:
         with closing(Worker(REFERENCE, self.model, self.threads)) as reference:
@@ -58,7 +58,7 @@ class Race:
                 result = _time(reference, calls, 0)
                 self._expected[workload] = np.array(result["vectors"])
                 if workload == SINGLE:
-                    self._patience = HOPELESS * statistics.median(result["seconds"])
+                    self._time_limit = TIME_LIMIT_FACTOR * statistics.median(result["seconds"])
         with ExitStack() as stack:
             for contender in contenders:
                 self._probe(contender, stack)
@@ -68,7 +68,7 @@ class Race:
                 for workload in self.calls:
                     for entry in finalists[:: -1 if number % 2 else 1]:
                         if entry.workload == workload:
-                            entry.rounds.append(self._turn(entry, entry.batch_tokens))
+                            entry.rounds.append(self._timed_call(entry, entry.batch_tokens))
 
     def _probe(self, contender: Contender, stack: ExitStack) -> None:
         setting = contender.setting
@@ -79,13 +79,13 @@ class Race:
             self._workers[setting.name] = stack.enter_context(closing(Worker(setting, self.model, self.threads)))
             self._workers[setting.name].receive()
             first = _time(self._workers[setting.name], self.calls[SINGLE][:1], 0, wake=False)
-            if (seconds := first["seconds"][0]) > self._patience:
+            if (seconds := first["seconds"][0]) > self._time_limit:
                 raise EngineError(f"took {seconds:.1f} s for one text; {first['arithmetic']}")
             for entry in entries:
                 sizes = BATCH_TOKENS if entry.pads else BATCH_TOKENS[:1]
                 for size in sizes:  # Untimed, since a peer compiles code for each shape that it meets.
-                    self._turn(entry, size)
-                entry.probe, entry.batch_tokens = min((self._turn(entry, size), size) for size in sizes)
+                    self._timed_call(entry, size)
+                entry.probe, entry.batch_tokens = min((self._timed_call(entry, size), size) for size in sizes)
         except EngineError as error:
             for entry in entries:
                 entry.failure = str(error)
@@ -93,9 +93,9 @@ class Race:
     def _promising(self, entry: Entry) -> bool:
         kind = (entry.engine, entry.precision, entry.workload)
         best = min(each.probe for each in self.entries if (each.engine, each.precision, each.workload) == kind)
-        return not entry.failure and entry.probe <= SAFETY * best
+        return not entry.failure and entry.probe <= PROBE_CUTOFF * best
 
-    def _turn(self, entry: Entry, batch_tokens: int) -> float:
+    def _timed_call(self, entry: Entry, batch_tokens: int) -> float:
         result = _time(self._workers[entry.name], self.calls[entry.workload], batch_tokens)
         found, expected = np.array(result["vectors"]), self._expected[entry.workload]
         cosines = (found * expected).sum(1) / np.linalg.norm(found, axis=1) / np.linalg.norm(expected, axis=1)

@@ -38,7 +38,7 @@ class Shape:
         return cls(config["num_hidden_layers"], hidden, heads * head_size, kv_width, mlp_weights, config["vocab_size"])
 
     @property
-    def block_weights(self) -> int:
+    def layer_weights(self) -> int:
         return self.layers * (2 * self.hidden * (self.query_width + self.kv_width) + self.mlp_weights)
 
     @property
@@ -48,11 +48,11 @@ class Shape:
 
 def step_cost(shape: Shape, precision: str, requests: int, cached: int, fed: int) -> tuple[float, int]:
     """Bytes and operations of a step that feeds `fed` tokens to each request, after its `cached` ones."""
-    weight_bytes = (shape.block_weights + shape.head_weights) * WEIGHT_BYTES[precision]
+    weight_bytes = (shape.layer_weights + shape.head_weights) * WEIGHT_BYTES[precision]
     kv_bytes = requests * (cached + fed) * shape.layers * 2 * shape.kv_width * KV_BYTES
     attended_pairs = fed * cached + fed * (fed + 1) // 2
     attention = attended_pairs * shape.layers * 2 * shape.query_width
-    return weight_bytes + kv_bytes, 2 * requests * (fed * shape.block_weights + shape.head_weights + attention)
+    return weight_bytes + kv_bytes, 2 * requests * (fed * shape.layer_weights + shape.head_weights + attention)
 
 
 def least_seconds(shape: Shape, precision: str, workload: Workload, peaks: dict[str, float]) -> float:

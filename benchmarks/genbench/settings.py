@@ -54,7 +54,7 @@ def _llama_cpp(weights: str) -> list[Setting]:
 
 REFERENCE = Setting("transformers", "fp32", {"dtype": "float32"})
 TRANSFORMERS_BF16 = Setting("transformers", "bf16", {"dtype": "bfloat16"})
-# Packing needs MKL, whose int8 products on other makers' CPUs are several times slower than the default oneDNN's.
+# Packing needs MKL, whose int8 matmuls on other makers' CPUs are several times slower than the default oneDNN's.
 _CTRANSLATE2_PACKED = Setting("ctranslate2", "int8 packed", {}, {"CT2_USE_EXPERIMENTAL_PACKED_GEMM": "1"})
 # The likely winners come first, so that the probes of the rest can be cut short.
 _PEER_SETTINGS = {
@@ -96,6 +96,6 @@ def gpu_peer_settings(peers: list[str], vllm_python: Path) -> list[Setting]:
 def our_setting(precision: str, kernels: str | None, gpu: bool = False) -> Setting:
     weights = {"dtype": "bf16", "quantize": None} if precision == "bf16" else {"dtype": None, "quantize": precision}
     # On a GPU the cache would take the memory that the peers need.
-    place = {"backend": "cuda", "cache_tokens": 8192} if gpu else {"backend": "cpu", "kernels": kernels}
+    backend = {"backend": "cuda", "cache_tokens": 8192} if gpu else {"backend": "cpu", "kernels": kernels}
     variant = f"cuda {precision}" if gpu else f"{precision} {kernels}" if kernels else precision
-    return Setting(OURS, variant, weights | place, python=OUR_PYTHON)
+    return Setting(OURS, variant, weights | backend, python=OUR_PYTHON)

@@ -1,4 +1,4 @@
-"""Probe every setting, then let those that could be the best take turns."""
+"""Probe every setting, then run those that could be the best in interleaved rounds."""
 
 import math
 from collections.abc import Callable, Iterator

@@ -13,7 +13,7 @@ from genbench.roofline import Shape, step_cost
 from genbench.workloads import WORKLOADS, Workload
 from mtnlg_serve import LLM
 from mtnlg_serve.backends.base import ForwardBatch, Logits
-from servebench.turns import GREEDY, compare, plain_llm, prompts_of, timed
+from servebench.timing import GREEDY, compare, plain_llm, prompts_of, timed
 
 
 def seconds_of(args: Namespace, llm: LLM, workload: Workload, number: int) -> float:

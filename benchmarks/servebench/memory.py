@@ -13,7 +13,7 @@ from genbench.workloads import WORKLOADS
 from mtnlg.loader import find_model
 from mtnlg.parallel.sharding import stored_params
 from servebench.engine import seconds_of
-from servebench.turns import plain_llm
+from servebench.timing import plain_llm
 
 BATCH = WORKLOADS["batch"]
 
@@ -37,9 +37,9 @@ def _in_fresh_process(args: Namespace) -> list[float]:
 
 def measure(args: Namespace) -> Iterator[str]:
     config = find_model(args.model).config
-    block_bytes = {"int8": 1, "int4": 4.5 / 8}[args.quantize]
+    layer_bytes = {"int8": 1, "int4": 4.5 / 8}[args.quantize]
     matrices = [entry for entry in stored_params(config) if len(entry.shape) == 2]
-    weights = sum(e.shape[0] * e.shape[1] * (block_bytes if e.name.startswith("blocks") else 1) for e in matrices) / 1e6
+    weights = sum(e.shape[0] * e.shape[1] * (layer_bytes if e.name.startswith("blocks") else 1) for e in matrices) / 1e6
     tokens = BATCH.requests * (BATCH.prompt_tokens + BATCH.new_tokens)
     cache = tokens * config.layers * 2 * config.kv_heads * config.head_size * 2 / 1e6
     model = str(find_model(args.model).folder)

@@ -15,7 +15,7 @@ from functools import partial
 from genbench.workloads import WORKLOADS
 from mtnlg.errors import MtnlgError
 from servebench.engine import seconds_of
-from servebench.turns import compare, plain_llm, prompts_of, timed
+from servebench.timing import compare, plain_llm, prompts_of, timed
 
 BATCH = WORKLOADS["batch"]
 SAMPLING = {"top_p": 0.9, "temperature": 0.8, "presence_penalty": 0.5, "frequency_penalty": 0.5}

@@ -1,4 +1,4 @@
-"""What speculation gains on real prompts, and what it costs where its guesses fail."""
+"""What speculative decoding gains on real prompts, and what it costs when draft tokens are rejected."""
 
 import gzip
 import json
@@ -10,7 +10,7 @@ from functools import partial
 
 from mtnlg.errors import MtnlgError
 from mtnlg_serve import LLM
-from servebench.turns import compare, plain_llm, timed
+from servebench.timing import compare, plain_llm, timed
 
 ARTICLE_WORDS = 400
 NEW_TOKENS = 96
@@ -21,13 +21,13 @@ def _real_prompts(args: Namespace) -> dict[str, list[str]]:
         paragraphs = [paragraph for article in json.load(file)["data"] for paragraph in article["paragraphs"]]
     with (args.data / "cnn_dailymail" / "test_sample.jsonl").open(encoding="utf-8") as file:
         articles = [" ".join(json.loads(line)["article"].split()[:ARTICLE_WORDS]) for line in file]
-    chance = random.Random(0)
+    rng = random.Random(0)
     return {
         "SQuAD": [
             f"{each['context']}\n\nAnswer in a full sentence, from the passage: {each['qas'][0]['question']}"
-            for each in chance.sample(paragraphs, args.rounds)
+            for each in rng.sample(paragraphs, args.rounds)
         ],
-        "CNN/Daily Mail": [f"{text}\n\nSummarize this article." for text in chance.sample(articles, args.rounds)],
+        "CNN/Daily Mail": [f"{text}\n\nSummarize this article." for text in rng.sample(articles, args.rounds)],
     }
 
 
@@ -38,16 +38,16 @@ def _reply(llm: LLM, prompt: str, max_tokens: int, is_chat: bool) -> list[int]:
 
 
 def _unpredictable(llm: LLM, number: int) -> float:
-    """The reply is random among 40 tokens, so an earlier n-gram nearly always matches and nearly never holds."""
+    """The reply is random among 40 tokens, so an earlier n-gram nearly always matches and is nearly never accepted."""
     bias = dict.fromkeys(range(100, 140), 100.0)
     options = {"temperature": 10, "logit_bias": bias, "seed": number, "ignore_eos": True}
     return timed(llm.generate, [list(bias)[:32]], max_tokens=32, **options)[0]
 
 
-def _gain(ours: list[float], plain: list[float], reading: float) -> str:
+def _gain(ours: list[float], plain: list[float], prefill: float) -> str:
     each = [theirs / mine for mine, theirs in zip(ours, plain, strict=True)]
     overall = f"{sum(plain) / sum(ours):.2f}x in all ({min(each):.2f} to {max(each):.2f} by prompt)"
-    return f"{overall}, {(sum(plain) - reading) / (sum(ours) - reading):.2f}x after the first token"
+    return f"{overall}, {(sum(plain) - prefill) / (sum(ours) - prefill):.2f}x after the first token"
 
 
 def measure(args: Namespace) -> Iterator[str]:
@@ -59,9 +59,9 @@ def measure(args: Namespace) -> Iterator[str]:
         llms = {name: stack.enter_context(plain_llm(args, **given)) for name, given in settings.items()}
         _reply(llms["off"], "Hello", 2, is_chat)
         for kind, texts in prompts.items():
-            whole, reading, tokens = {name: list[float]() for name in llms}, 0.0, 0
+            whole, prefill, tokens = {name: list[float]() for name in llms}, 0.0, 0
             for number, text in enumerate(texts):
-                reading += timed(_reply, llms["off"], text, 1, is_chat)[0]
+                prefill += timed(_reply, llms["off"], text, 1, is_chat)[0]
                 replies = set()
                 for name in list(llms)[:: 1 if number % 2 else -1]:
                     seconds, reply = timed(_reply, llms[name], text, NEW_TOKENS, is_chat)
@@ -71,7 +71,7 @@ def measure(args: Namespace) -> Iterator[str]:
                     raise MtnlgError(f"Speculation changed the reply to {kind} prompt {number}.")
                 tokens += len(reply)
             for name in list(llms)[1:]:
-                yield f"{kind} ({tokens} tokens), {name}: {_gain(whole[name], whole['off'], reading)}"
+                yield f"{kind} ({tokens} tokens), {name}: {_gain(whole[name], whole['off'], prefill)}"
         for name in list(llms)[1:]:
             contestants = (partial(_unpredictable, llms[each]) for each in (name, "off"))
             result = compare(3 * args.rounds, *contestants)  # The difference is small beside the noise.

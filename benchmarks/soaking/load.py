@@ -37,7 +37,7 @@ class Client:
         """The reply, or the exception that came in its place."""
         client = self._clients[job.protocol]
         try:
-            return client.drop(job) if job.fate == "dropped" else client.ask(job)
+            return client.drop(job) if job.category == "dropped" else client.ask(job)
         except Exception as error:
             return error
 
@@ -73,7 +73,7 @@ def soak(server: Server, jobs: Sequence[Job], clients: int) -> Record:
         _inspect(server, idle.get(), record)  # With the others still connected, so that closing frees nothing.
     while not idle.empty():
         idle.get().close()
-    record.exit_status, record.complaints = server.stop(), server.complaints()
+    record.exit_status, record.log_errors = server.stop(), server.log_errors()
     return record
 
 
@@ -81,7 +81,7 @@ def answers_alone(server: Server, jobs: Sequence[Job]) -> list[Any]:
     """What each good job gets, unstreamed, while nothing else runs."""
     client, answers = Client(server), dict[int, Any]()
     for job in jobs:
-        if job.fate == "good" and id(job) not in answers:
+        if job.category == "good" and id(job) not in answers:
             answers[id(job)] = client.run(job._replace(stream=False))
     client.close()
     return [answers.get(id(job)) for job in jobs]
@@ -96,12 +96,12 @@ def _inspect(server: Server, client: Client, record: Record) -> None:
         if not record.leftovers or time.monotonic() > deadline:
             break
         time.sleep(0.05)
-    record.preemptions, record.pages = values["mtnlg_preemptions_total"], values["mtnlg_cache_pages"]
+    record.preemptions, record.kv_blocks = values["mtnlg_preemptions_total"], values["mtnlg_cache_pages"]
     record.statuses = Counter()
     for sample in samples:
         if sample.name == "mtnlg_requests_total" and sample.labels["route"] != "/metrics":
             record.statuses[sample.labels["status"]] += int(sample.value)
-    # The gauge is the engine's own word. A reply that fills the context has to take the pages.
+    # The gauge could be wrong, but a reply that fills the context needs the KV blocks to be free.
     whole = {"max_tokens": server.info.context - 1, "ignore_eos": True}
     record.whole_context = client.run(Job("http", "generate", {"prompt": [0]}, whole))
     client.close()

@@ -12,7 +12,7 @@ from mtnlg.text.tokenizer import Tokenizer
 from soaking.mix import TEXT
 
 _VOCABULARY, _LAYERS, _HIDDEN, _KV, _INNER = 1001, 2, 64, 32, 160
-_BLOCK = {
+_SHAPES = {
     "input_layernorm": (_HIDDEN,),
     "self_attn.q_proj": (_HIDDEN, _HIDDEN),
     "self_attn.k_proj": (_KV, _HIDDEN),
@@ -45,7 +45,7 @@ def save_random_chat_model(folder: Path) -> None:
         "eos_token_id": tokenizer.eos_id,
     }
     (folder / "config.json").write_text(json.dumps(config))
-    shapes = {f"model.layers.{layer}.{name}": shape for layer in range(_LAYERS) for name, shape in _BLOCK.items()}
+    shapes = {f"model.layers.{layer}.{name}": shape for layer in range(_LAYERS) for name, shape in _SHAPES.items()}
     shapes |= {
         "model.embed_tokens": (_VOCABULARY, _HIDDEN),
         "model.norm": (_HIDDEN,),

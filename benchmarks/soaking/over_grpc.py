@@ -15,7 +15,7 @@ from soaking.mix import Job
 from soaking.replies import Part, Refused, joined
 from soaking.server import CHANNEL_OPTIONS, TIMEOUT
 
-_DEADLINE_UP_TO = 0.1  # Less patient clients set a deadline, and the others cancel.
+_DEADLINE_UP_TO = 0.1  # Up to this many seconds, a client sets a deadline. Beyond it, it cancels.
 
 
 class GrpcClient:
@@ -47,12 +47,12 @@ class GrpcClient:
         )
 
     def drop(self, job: Job) -> None:
-        if 0 < job.patience <= _DEADLINE_UP_TO:
+        if 0 < job.drop_after <= _DEADLINE_UP_TO:
             with contextlib.suppress(grpc.RpcError):
-                self._start(job, job.patience).exception()
+                self._start(job, job.drop_after).exception()
         else:
             call = self._start(job, TIMEOUT)
-            time.sleep(job.patience)
+            time.sleep(job.drop_after)
             call.cancel()
 
     def _start(self, job: Job, seconds: float) -> Any:

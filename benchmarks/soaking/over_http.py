@@ -38,8 +38,8 @@ class HttpClient:
 
     def drop(self, job: Job) -> None:
         path, body = _request(job)
-        self._send(path, body, None if job.patience else len(body) // 2)
-        time.sleep(job.patience)
+        self._send(path, body, None if job.drop_after else len(body) // 2)
+        time.sleep(job.drop_after)
         self.close()
 
     def _send(self, path: str, body: bytes, cut: int | None = None) -> None:

@@ -32,7 +32,7 @@ class TritonClient:
                 self._stream(job) if job.stream else [self._client.infer(NAME, _inputs(job), client_timeout=TIMEOUT)]
             )
         except InferenceServerException as error:
-            # An error within a stream has only words. The server's metrics have its status.
+            # An error within a stream has only a message. The server's metrics have its status.
             if error.status() in ("StatusCode.INVALID_ARGUMENT", None):
                 raise Refused(error.message()) from None
             raise
@@ -42,11 +42,11 @@ class TritonClient:
         if job.stream:
             self._client.start_stream(lambda result, error: None)
             self._client.async_stream_infer(NAME, _inputs(job))
-            time.sleep(job.patience)
+            time.sleep(job.drop_after)
             self._client.stop_stream(cancel_requests=True)
         else:
             call = self._client.async_infer(NAME, _inputs(job), lambda result, error: None)
-            time.sleep(job.patience)
+            time.sleep(job.drop_after)
             call.cancel()
 
     def _stream(self, job: Job) -> list[Any]:
@@ -66,8 +66,8 @@ class TritonClient:
 
 def parts(output: Callable[[str], list[str]]) -> Iterator[Part]:
     columns = zip(output("text_output"), output("logprobs"), output("finish_reason"), strict=True)
-    for choice, (text, logprobs, ending) in enumerate(columns):
-        yield Part(choice, text, json.loads(logprobs), None if ending == "None" else ending)
+    for choice, (text, logprobs, finish_reason) in enumerate(columns):
+        yield Part(choice, text, json.loads(logprobs), None if finish_reason == "None" else finish_reason)
 
 
 def _read(result: Any) -> Iterator[Part]:

@@ -14,14 +14,16 @@ class Part(NamedTuple):
     choice: int
     text: str
     logprobs: list[Any]
-    ending: Any
+    finish_reason: Any
 
 
 def joined(parts: Iterable[Part]) -> list[Part]:
     whole: dict[int, Part] = {}
-    for choice, text, logprobs, ending in parts:
+    for choice, text, logprobs, finish_reason in parts:
         before = whole.get(choice, Part(choice, "", [], None))
-        whole[choice] = Part(choice, before.text + text, before.logprobs + logprobs, ending or before.ending)
-    if not whole or not all(part.ending for part in whole.values()):
+        whole[choice] = Part(
+            choice, before.text + text, before.logprobs + logprobs, finish_reason or before.finish_reason
+        )
+    if not whole or not all(part.finish_reason for part in whole.values()):
         raise RuntimeError("The reply has ended without a finish reason.")
     return sorted(whole.values())

@@ -30,7 +30,7 @@ class Server:
         self._process, self._log = process, log
         assert process.stdout
         if not (found := re.search(r"http://(\S+) and grpc://(\S+)", process.stdout.readline())):
-            raise MtnlgError("The server did not start:\n" + "\n".join(self.complaints()))
+            raise MtnlgError("The server did not start:\n" + "\n".join(self.log_errors()))
         self.http_address, self.grpc_address = found.groups()
         with grpc.insecure_channel(self.grpc_address, CHANNEL_OPTIONS) as channel:
             self.info = service_pb2_grpc.LanguageModelStub(channel).ModelInfo(service_pb2.ModelInfoRequest())
@@ -56,7 +56,7 @@ class Server:
         self._process.terminate()
         return self._process.wait(TIMEOUT)
 
-    def complaints(self) -> list[str]:
+    def log_errors(self) -> list[str]:
         """The lines of the log that are not routine."""
         self._log.seek(0)
         return [line.rstrip() for line in self._log if '"level": "info"' not in line]

@@ -1,4 +1,4 @@
-"""Judges a run."""
+"""The checks that a soak test must pass."""
 
 from __future__ import annotations
 
@@ -22,11 +22,11 @@ class Record:
     memory: list[dict[str, float]] = field(default_factory=list)
     statuses: Counter[str] = field(default_factory=Counter)  # As the server counts them, dropped requests included.
     preemptions: int = 0
-    pages: int = 0
+    kv_blocks: int = 0
     leftovers: dict[str, int] = field(default_factory=dict)
     whole_context: Any = None
     exit_status: int = 0
-    complaints: list[str] = field(default_factory=list)
+    log_errors: list[str] = field(default_factory=list)
 
 
 class Check(NamedTuple):
@@ -38,35 +38,39 @@ class Check(NamedTuple):
 
 def judge(record: Record, alone: Sequence[Any], growth_mib: float) -> Iterator[Check]:
     if len(record.outcomes) < len(record.jobs):
-        yield Check("server", False, f"it died after {len(record.outcomes):,} requests", record.complaints)
+        yield Check("server", False, f"it died after {len(record.outcomes):,} requests", record.log_errors)
         return
     rows = list(zip(record.jobs, record.outcomes, alone, strict=True))
-    counts = Counter(job.fate for job in record.jobs)
+    counts = Counter(job.category for job in record.jobs)
 
     wrong = [
         f"{job}\n      got {got!r:.400}\n    alone {expected!r:.400}"
         for job, got, expected in rows
-        if job.fate == "good" and (isinstance(got, Exception) or got != expected)
+        if job.category == "good" and (isinstance(got, Exception) or got != expected)
     ]
-    kinds = len({job.kind for job in record.jobs if job.fate == "good"})
+    kinds = len({job.kind for job in record.jobs if job.category == "good"})
     finding = f"{counts['good'] - len(wrong):,} of {counts['good']:,}, of {kinds} kinds, equal the answer alone"
     yield Check("good requests", not wrong, finding, wrong)
 
-    wrong = [f"{job}: {got!r:.400}" for job, got, _ in rows if job.fate == "malformed" and not isinstance(got, Refused)]
+    wrong = [
+        f"{job}: {got!r:.400}" for job, got, _ in rows if job.category == "malformed" and not isinstance(got, Refused)
+    ]
     finding = f"{counts['malformed'] - len(wrong):,} of {counts['malformed']:,} refused as bad requests"
     yield Check("malformed", not wrong, finding, wrong)
 
-    wrong = [f"{job}: {got!r:.400}" for job, got, _ in rows if job.fate == "dropped" and got is not None]
+    wrong = [f"{job}: {got!r:.400}" for job, got, _ in rows if job.category == "dropped" and got is not None]
     left = sum(record.statuses[status] for status in _CLIENT_LEFT)
     finding = f"{counts['dropped']:,} sent, and the server cut {left:,} short"
     yield Check("dropped", left > 0 and not wrong, finding, wrong)
 
     finding = ", ".join(f"{status}: {count:,}" for status, count in record.statuses.most_common())
     yield Check("statuses", set(record.statuses) <= _EXPECTED, finding)
-    yield Check("pre-emption", record.preemptions > 0, f"{record.preemptions:,} times")
+    yield Check("preemption", record.preemptions > 0, f"{record.preemptions:,} times")
 
     filled = isinstance(record.whole_context, list)
-    finding = f"{record.pages - record.leftovers.get('mtnlg_cache_pages_used', 0)} of {record.pages} pages free"
+    finding = (
+        f"{record.kv_blocks - record.leftovers.get('mtnlg_cache_pages_used', 0)} of {record.kv_blocks} KV blocks free"
+    )
     finding += ", and a reply then filled the context" if filled else f", then {record.whole_context!r}"
     yield Check("cache", filled and not record.leftovers, finding, [f"{x} is {n}" for x, n in record.leftovers.items()])
 
@@ -77,5 +81,5 @@ def judge(record: Record, alone: Sequence[Any], growth_mib: float) -> Iterator[C
         finding = f"{early:.1f} MiB in the second quarter, {late:.1f} in the last"
         yield Check(f"memory, {name}", late - early <= growth_mib, finding)
 
-    finding = f"{len(record.complaints)} warnings or errors in its log, and status {record.exit_status} on SIGTERM"
-    yield Check("server", not (record.complaints or record.exit_status), finding, record.complaints)
+    finding = f"{len(record.log_errors)} warnings or errors in its log, and status {record.exit_status} on SIGTERM"
+    yield Check("server", not (record.log_errors or record.exit_status), finding, record.log_errors)

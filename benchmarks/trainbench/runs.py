@@ -49,15 +49,15 @@ def alone(run: Run, steps: int, stop: bool) -> Result:
         return Result([line["tokens_per_s"] for line in lines[1:]], max(peaks, default=None))
 
 
-def in_turns(runs: Sequence[Run], steps: int) -> list[Result]:
-    """Each takes a step while the others are suspended, so that a machine's slow minutes fall on all alike."""
+def interleaved(runs: Sequence[Run], steps: int) -> list[Result]:
+    """Each takes a step while the others are suspended, so that a change in the machine's load affects all alike."""
     with ExitStack() as stack:
         processes = []
         for run in runs:
             processes.append(stack.enter_context(_started(run, signal.SIGKILL)))
-            _turn(run, processes[-1], 1)
+            _timed_step(run, processes[-1], 1)
         rounds = [
-            [_turn(run, process, step) for run, process in zip(runs, processes, strict=True)]
+            [_timed_step(run, process, step) for run, process in zip(runs, processes, strict=True)]
             for step in range(2, steps + 2)
         ]
         return [
@@ -66,7 +66,7 @@ def in_turns(runs: Sequence[Run], steps: int) -> list[Result]:
         ]
 
 
-def _turn(run: Run, process: subprocess.Popen, step: int) -> float:
+def _timed_step(run: Run, process: subprocess.Popen, step: int) -> float:
     """Tokens a second, until it has taken `step`."""
     before, began = _lines(run.metrics), time.perf_counter()
     os.killpg(process.pid, signal.SIGCONT)

@@ -14,7 +14,7 @@ from mtnlg.weights.torch_file.reader import check_crc, with_crcs
 
 
 def check_slices(checkpoint: Checkpoint, progress: Progress) -> str:
-    """Returns a phrase for what matched."""
+    """Verify a checkpoint of ours, and return a summary."""
     slices = checkpoint.manifest.slices
     sizes = [regions.volume(item.region) * DTYPES[item.dtype].itemsize for item in slices]
     task = progress.add_task("Checking", total=sum(sizes))
@@ -29,9 +29,9 @@ def check_slices(checkpoint: Checkpoint, progress: Progress) -> str:
     return f"{found}, as do those of {len(pieces):,} ONNX pieces"
 
 
-def check_records(weights: MappedWeights, progress: Progress) -> str:
-    """Likewise. Of other programs' files, only torch's zip archives have checksums."""
-    tensors = with_crcs(stored for places in weights.places.values() for _, stored in places)
+def check_crcs(weights: MappedWeights, progress: Progress) -> str:
+    """Verify another format's files, and return a summary. Only torch's zip archives have checksums."""
+    tensors = with_crcs(stored for boxes in weights.stored_boxes.values() for _, stored in boxes)
     if not tensors:
         return "none in these files; every tensor is there, at its size"
     sizes = [tensor.record.size for tensor in tensors if tensor.record]

@@ -13,7 +13,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     arguments = vars(parser.parse_intermixed_args(argv))
     if inspect := arguments.pop("inspect"):
         unused = [name for name, value in arguments.items() if value != parser.get_default(name)]
-        if flags := [_spelled(name) for name in unused if name not in ("model", "tokenizer")]:
+        if flags := [_flag_name(name) for name in unused if name not in ("model", "tokenizer")]:
             parser.error(f"--inspect writes nothing. Drop {' and '.join(flags)}.")
     elif arguments["destination"] is None:
         parser.error("name DEST, the folder to make, or pass --inspect.")
@@ -21,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     run_command("mtnlg-convert", lambda: (_inspect if inspect else _convert)(arguments))
 
 
-def _spelled(name: str) -> str:
+def _flag_name(name: str) -> str:
     return "DEST" if name == "destination" else f"--{name.replace('_', '-')}"
 
 
@@ -61,11 +61,11 @@ def _convert(arguments: dict[str, Any]) -> None:
 
 
 def _inspect(arguments: dict[str, Any]) -> None:
-    from mtnlg_convert.origin import find_origin
+    from mtnlg_convert.source import find_source
 
-    origin = find_origin(arguments["model"], arguments["tokenizer"])
+    source = find_source(arguments["model"], arguments["tokenizer"])
 
     from mtnlg_convert.inspection import inspect  # This imports torch, which a wrong path should not wait for.
 
-    for label, text in inspect(origin):
+    for label, text in inspect(source):
         print(f"{label:<12}{printable(text)}", flush=True)

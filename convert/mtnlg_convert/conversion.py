@@ -16,8 +16,8 @@ from mtnlg.onnx.trt_library import RTX, load_library
 from mtnlg.parallel.layout import ParallelLayout
 from mtnlg.parallel.sharding import parameter_count
 from mtnlg.utils.files import user_path
-from mtnlg_convert.destination import check_apart, check_space, claimed
-from mtnlg_convert.origin import find_origin
+from mtnlg_convert.destination import check_safe_to_replace, check_space, claim_destination
+from mtnlg_convert.source import find_source
 
 
 def convert(
@@ -46,7 +46,7 @@ def convert(
     if to == "tensorrt":
         _check_tools(engines_for)
     layout = ParallelLayout(1 if tp is None else tp, 1 if pp is None else pp)
-    source = find_origin(model, tokenizer)
+    source = find_source(model, tokenizer)
     if source.lacks_vocabulary:
         raise MtnlgError(
             f"{source.folder} is a Megatron checkpoint, which holds no vocabulary. Name the one that it was trained "
@@ -55,12 +55,12 @@ def convert(
     layout.check(source.config)
     fields = to_fields(source.config) if to == "hf" else None
     folder = user_path(destination).resolve()
-    check_apart(folder, source.folder)
+    check_safe_to_replace(folder, source.folder)
 
-    with claimed(folder, overwrite):
+    with claim_destination(folder, overwrite):
         # These import torch, which none of the errors above should wait for.
         from mtnlg.weights.mapped import MappedWeights
-        from mtnlg_convert.checksums import check_records
+        from mtnlg_convert.checksums import check_crcs
         from mtnlg_convert.megatron.writer import MegatronExport
         from mtnlg_convert.streams import Streams
         from mtnlg_convert.writers import write_checkpoint, write_huggingface
@@ -76,8 +76,8 @@ def convert(
         size = (megatron or streams).size + (tensorrt.quantized_size(source.config, pieces) if pieces else 0)
         check_space(folder, size)
         with streams.progress:
-            if isinstance(weights, MappedWeights):  # A checkpoint of ours checks each block as it is read.
-                check_records(weights, streams.progress)
+            if isinstance(weights, MappedWeights):  # A checkpoint of ours is verified as it is read.
+                check_crcs(weights, streams.progress)
             if pieces:
                 comparison = tensorrt.write_pieces(folder, streams, pieces, source.tokenizer, weights)
             elif megatron:

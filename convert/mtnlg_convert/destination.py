@@ -25,8 +25,8 @@ from mtnlg.utils.files import discard_unfinished, replaced_folder, staging_folde
 _WRITE_LESS = "Free some space, use another disk, or write less with --weights-only or --dtype bf16."
 
 
-def check_apart(destination: Path, source: Path) -> None:
-    """Refuse a `destination` whose replacement would remove the source or the folder that the user stands in."""
+def check_safe_to_replace(destination: Path, source: Path) -> None:
+    """Refuse a `destination` whose replacement would remove the source or the working directory."""
     needed = [path.resolve() for path in (source, *source.iterdir()) if path == source or path.is_file()]
     if any(path.is_relative_to(destination) for path in needed):
         raise MtnlgError(f"{destination} holds the model that is being converted. Name another DEST.")
@@ -46,8 +46,8 @@ def check_space(destination: Path, size: int) -> None:
 
 
 @contextmanager
-def claimed(destination: Path, overwrite: bool) -> Iterator[None]:
-    """Sole use of a fresh staging folder. Whatever has not been published by the end is removed."""
+def claim_destination(destination: Path, overwrite: bool) -> Iterator[None]:
+    """Lock `destination` and make a fresh staging folder. Whatever has not been published by the end is removed."""
     new_parents = [folder for folder in destination.parents if not folder.exists()]
     try:
         _make_parent(destination)

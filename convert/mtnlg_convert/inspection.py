@@ -16,32 +16,32 @@ from mtnlg.onnx.manifest import PIECES, read_pieces
 from mtnlg.parallel.sharding import parameter_count, stored_params
 from mtnlg.weights.base import WEIGHT, Weights
 from mtnlg.weights.mapped import MappedWeights
-from mtnlg_convert.checksums import check_records, check_slices
+from mtnlg_convert.checksums import check_crcs, check_slices
 from mtnlg_convert.megatron.reader import MegatronWeights
-from mtnlg_convert.origin import Origin
 from mtnlg_convert.progress import ByteProgress
+from mtnlg_convert.source import ConversionSource
 
 _SIZES = ("family", "layers", "hidden", "heads", "context", "vocab")
 
 
-def inspect(origin: Origin) -> Iterator[tuple[str, str]]:
+def inspect(source: ConversionSource) -> Iterator[tuple[str, str]]:
     """Labelled lines. The checksums come last, since they take a pass over every byte."""
-    config, tokenizer = origin.config, origin.tokenizer
-    yield "Folder", str(origin.folder)
-    yield "Model", _model(config) + " (with any padding; --tokenizer cuts it)" * origin.lacks_vocabulary
+    config, tokenizer = source.config, source.tokenizer
+    yield "Folder", str(source.folder)
+    yield "Model", _model(config) + " (with any padding; --tokenizer cuts it)" * source.lacks_vocabulary
     yield "Parameters", f"{parameter_count(config):,}"
     yield "Tokenizer", f"{tokenizer.vocab_size:,} tokens" if tokenizer else "none"
-    weights = origin.weights()
-    yield from zip(("Format", "Layout", "Step"), _storage(weights, origin.folder), strict=True)
+    weights = source.weights()
+    yield from zip(("Format", "Layout", "Step"), _storage(weights, source.folder), strict=True)
     yield "Weights", _sizes(weights, (WEIGHT,))
     if moments := weights.states[1:]:
         yield "Optimizer", f"{_sizes(weights, moments)} ({', '.join(moments)})"
-    files = [path.stat().st_size for path in origin.folder.rglob("*") if path.is_file()]
+    files = [path.stat().st_size for path in source.folder.rglob("*") if path.is_file()]
     yield "On disk", f"{decimal(sum(files))} in {len(files):,} files"
-    yield from (("Note", note) for note in origin.notes)
+    yield from (("Note", note) for note in source.notes)
     assert isinstance(weights, Checkpoint | MappedWeights)
     with ByteProgress() as progress:
-        found = check_slices(weights, progress) if isinstance(weights, Checkpoint) else check_records(weights, progress)
+        found = check_slices(weights, progress) if isinstance(weights, Checkpoint) else check_crcs(weights, progress)
     yield "Checksums", found
 
 

@@ -33,7 +33,7 @@ _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
 
-class Box(NamedTuple):
+class StreamKey(NamedTuple):
     name: str
     region: Region
     state: str
@@ -46,7 +46,7 @@ class _Buffers(threading.local):
 
 
 class Streams:
-    """What a conversion keeps of `weights`."""
+    """Streams the tensors that a conversion keeps of `weights`, in the target dtype."""
 
     def __init__(
         self,
@@ -69,14 +69,14 @@ class Streams:
         self._buffers, self._readers, self._stopped = _Buffers(), 1, False
         self.progress = progress or ByteProgress()
         self._task = self.progress.add_task("Converting", total=self.size)
-        self.digests: dict[Box, bytes] = {}  # Of each box that has been read to its end.
+        self.hashes: dict[StreamKey, bytes] = {}  # Of each box that has been read to its end.
         self.report: list[str] = []
 
     @property
     def casts(self) -> bool:
         return any(self.dtype(name) != self._weights.dtype(name) for name in self._weights.table)
 
-    def expect(self, work: str, size: int) -> None:
+    def start_phase(self, work: str, size: int) -> None:
         self.progress.update(self._task, description=work, total=size)
 
     def dtype(self, name: str, state: str = WEIGHT) -> torch.dtype:
@@ -90,7 +90,7 @@ class Streams:
         dtype, written = self.dtype(name, state), region[::-1] if transposed else region
 
         def chunks() -> Iterator[torch.Tensor]:
-            digest = xxhash.xxh3_128()
+            hasher = xxhash.xxh3_128()
             across = transposed != self._weights.is_transposed(name)
             band_elements = BAND_BYTES // self._readers // self._weights.dtype(name, state).itemsize
             for rows in regions.row_chunks(written, band_elements if across else CHUNK_ELEMENTS):
@@ -101,19 +101,19 @@ class Streams:
                         raise CancelledError
                     chunk = _contiguous(band[regions.index(part)], self._buffers.order)
                     chunk = _cast(name, chunk, dtype, self._buffers.cast)
-                    digest.update(bytes_of(chunk))
+                    hasher.update(bytes_of(chunk))
                     yield chunk
                     self.progress.advance(self._task, chunk.nbytes)
-            self.digests[Box(name, region, state, transposed)] = digest.digest()
+            self.hashes[StreamKey(name, region, state, transposed)] = hasher.digest()
 
         return TensorStream(dtype, regions.shape_of(written), chunks())
 
-    def side_by_side(self, job: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
-        """For jobs that read these streams. An error or a signal ends the streams for good, at their next chunk."""
+    def map_concurrently(self, job: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
+        """Run jobs that read these streams on threads. An error or a signal cancels every stream at its next chunk."""
         pool, self._readers = ThreadPoolExecutor(_THREADS), _THREADS
         try:
             futures = [pool.submit(job, item) for item in items]
-            for future in as_completed(futures):  # In their order, a failure would wait for the shards before it.
+            for future in as_completed(futures):  # So that a failure does not wait for earlier shards.
                 future.result()
             return [future.result() for future in futures]
         except BaseException:
@@ -124,7 +124,7 @@ class Streams:
             self._readers = 1
 
     def stacked(self, name: str, boxes: Sequence[Region], transposed: bool = False) -> TensorStream:
-        """Boxes of a weight, one below the other."""
+        """Boxes of a weight, concatenated along its rows."""
         parts = [self.of(name, box, transposed=transposed) for box in boxes]
         shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
         return TensorStream(self.dtype(name), shape, chain.from_iterable(part.chunks for part in parts))

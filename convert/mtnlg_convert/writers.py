@@ -36,18 +36,18 @@ def write_checkpoint(destination: Path, streams: Streams, layout: ParallelLayout
 
 
 def write_shards(destination: Path, streams: Streams, layout: ParallelLayout) -> None:
-    """With their manifest, and compared with the source."""
+    """Write the shards and their manifest, and compare them with the source."""
 
     def write(ranks: tuple[int, int]) -> list[Slice]:
         pp_rank, tp_rank = ranks
         parts = {
-            Part(name, state, piece.region): streams.of(name, piece.region, state)
-            for name, piece in owned_slices(streams.config, layout, tp_rank, pp_rank)
+            Part(name, state, item.region): streams.of(name, item.region, state)
+            for name, item in owned_slices(streams.config, layout, tp_rank, pp_rank)
             for state in streams.states
         }
         return write_shard(destination, tp_rank, pp_rank, parts)
 
-    shards = streams.side_by_side(write, product(range(layout.pp), range(layout.tp)))
+    shards = streams.map_concurrently(write, product(range(layout.pp), range(layout.tp)))
     slices = [item for shard in shards for item in shard]
     write_manifest(destination, streams.config, layout, slices, streams.training)
     compare(streams, Checkpoint(staging_folder(destination)))
@@ -62,8 +62,8 @@ def write_huggingface(destination: Path, streams: Streams, fields: dict[str, Any
     for file, contents in files.items():
         write_tensors(staging / file, contents)
     if len(files) > 1:
-        places = {key: file for file, contents in files.items() for key in contents}
-        _write_json(staging / INDEX, {"metadata": {"total_size": streams.size}, "weight_map": places})
+        weight_map = {key: file for file, contents in files.items() for key in contents}
+        _write_json(staging / INDEX, {"metadata": {"total_size": streams.size}, "weight_map": weight_map})
     dtype = str(reduce(torch.promote_types, {stream.dtype for stream in tensors.values()})).removeprefix("torch.")
     _write_json(staging / CONFIG, fields | {"dtype": dtype, "torch_dtype": dtype})  # transformers 5's name, and 4's.
     if not streams.config.is_encoder:

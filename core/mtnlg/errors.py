@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 
 class MtnlgError(Exception):
-    """A problem that the user can fix. The message names the cause and the fix; commands print it with no traceback."""
+    """An error that the user can fix. The message names the cause and the fix; commands print no traceback."""
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

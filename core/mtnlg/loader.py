@@ -1,4 +1,4 @@
-"""MODEL, as every command takes it: a checkpoint, a run folder, a Hugging Face folder or a hub name."""
+"""Resolves a command's MODEL argument: a checkpoint, a run folder, a Hugging Face folder or a hub name."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from mtnlg.checkpoint.manifest import MANIFEST, read_manifest
-from mtnlg.checkpoint.runs import CHECKPOINTS, saved_steps
+from mtnlg.checkpoint.runs import CHECKPOINTS, newest_checkpoint, saved_steps
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
 from mtnlg.huggingface.config import CONFIG, GENERATION_CONFIG, read_config
@@ -22,6 +22,10 @@ from mtnlg.utils.files import user_path
 
 if TYPE_CHECKING:
     from mtnlg.weights.base import Weights
+
+# Megatron's folders. Only the converter reads one, but every command recognises it, to say so.
+TRACKER, DEEPSPEED_TRACKER, RELEASE = "latest_checkpointed_iteration.txt", "latest", "release"
+_MEGATRON_FILES = ("mp_rank_*", "*model_states.pt", "*.distcp", "common.pt")
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,7 @@ def find_model(model: str | Path) -> ModelSource:
     if not path.exists() and isinstance(model, str) and hub.looks_like_hub_name(model):
         return _download(model)
     if not path.exists():
-        raise MtnlgError(f"{path} does not exist.{_nearby_steps(path)}")
+        raise MtnlgError(f"{path} does not exist.{_missing_path_hint(path)}")
     if not path.is_dir():
         raise MtnlgError(f"{path} is a file. Name the folder that holds the model.")
     if megatron_step(path):
@@ -59,13 +63,12 @@ def find_model(model: str | Path) -> ModelSource:
     if (path / CONFIG).is_file() and not (path / MANIFEST).is_file():
         return ModelSource(path.resolve(), "hf", read_config(path))
     if not (path / MANIFEST).is_file():
-        steps = saved_steps(path.parent if path.name == CHECKPOINTS else path)
-        if not steps:
+        if not (newest := newest_checkpoint(path.parent if path.name == CHECKPOINTS else path)):
             raise MtnlgError(
                 f"{path} holds no model: it has no {MANIFEST} (a checkpoint), no saved step under {CHECKPOINTS}/ "
                 f"(a run folder) and no {CONFIG} (a Hugging Face model)."
             )
-        path = steps[max(steps)]
+        path = newest
     pieces = read_pieces(path).conversion if (path / PIECES).is_file() else None
     return ModelSource(path.resolve(), "mtnlg", read_manifest(path).model, pieces)
 
@@ -80,23 +83,18 @@ def _download(name: str) -> ModelSource:
     hub.fetch(name, weight_files(folder))
     if config.is_encoder:
         hub.fetch(name, [CONFIG, *POOLING_FILES])
-    return ModelSource(folder, "hf", read_config(folder))  # Only its tensors tell all of an encoder's heads.
+    return ModelSource(folder, "hf", read_config(folder))  # Again, as an encoder's tensors tell its heads.
 
 
-def _nearby_steps(missing: Path) -> str:
+def _missing_path_hint(missing: Path) -> str:
     for folder in missing.parents[:2]:
         if steps := saved_steps(folder):
             return f" {folder / CHECKPOINTS} has: {', '.join(path.name for path in steps.values())}."
     return " Name a checkpoint, a run folder, a Hugging Face folder or a hub model."
 
 
-TRACKER, DEEPSPEED_TRACKER, RELEASE = "latest_checkpointed_iteration.txt", "latest", "release"
-
-_STEP_FILES = ("mp_rank_*", "*model_states.pt", "*.distcp", "common.pt")
-
-
 def megatron_step(folder: Path) -> Path | None:
-    """The folder of one saved step: `folder` itself, or the one that it names as the newest."""
+    """The step folder of a Megatron checkpoint: `folder` itself, or the one that its tracker file names."""
     if not folder.is_dir() or (folder / MANIFEST).is_file() or has_weights(folder):
         return None
     if _is_step(folder):
@@ -119,4 +117,4 @@ def megatron_step(folder: Path) -> Path | None:
 
 
 def _is_step(folder: Path) -> bool:
-    return any(next(folder.glob(pattern), None) for pattern in _STEP_FILES)
+    return any(next(folder.glob(pattern), None) for pattern in _MEGATRON_FILES)

@@ -75,7 +75,7 @@ def _parser() -> Parser:
 
 
 def _run(given: dict[str, Any]) -> None:
-    # Each import waits until it is needed, so that mistakes show at once.
+    # Each import waits until it is needed, so that errors show at once.
     _check_flags(given)
     from mtnlg_eval.engines import is_url
     from mtnlg_eval.runs import read_columns, score_checkpoints, score_model

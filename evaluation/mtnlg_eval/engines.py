@@ -1,4 +1,4 @@
-"""What an evaluation needs of a model, and that for a model loaded here."""
+"""The engine interface that evaluation uses, and its in-process implementation."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class Engine(Protocol):
     labels: Sequence[str]  # Of an encoder's classifier.
     identity: Any  # As JSON. It changes whenever the responses would.
 
-    def perform(self, task: str, requests: Sequence[Row]) -> list[Row]:
+    def run_task(self, task: str, requests: Sequence[Row]) -> list[Row]:
         """The replies of one of the server's tasks, such as `tokenize`, `likelihoods` or `answer`."""
 
     def generate(self, prompts: list[list[int]], **sampling: Any) -> list[str]: ...
@@ -60,7 +60,7 @@ class LocalEngine:
         shape = [source.config.model_dump(mode="json"), self.context]
         self.identity = [str(source.folder), files, shape, chosen.backend, chosen.dtype, chosen.quantize]
 
-    def perform(self, task: str, requests: Sequence[Row]) -> list[Row]:
+    def run_task(self, task: str, requests: Sequence[Row]) -> list[Row]:
         return [getattr(self._llm, task)(**request).model_dump() for request in requests]
 
     def generate(self, prompts: list[list[int]], **sampling: Any) -> list[str]:

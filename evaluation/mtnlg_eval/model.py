@@ -47,7 +47,7 @@ class MtnlgLM(LM):
         super().__init__()
         self.engine = open_engine(str(pretrained), **settings)
         self.max_length = self.engine.context
-        self._start = self.engine.perform("tokenize", [{"texts": []}])[0]["start_id"]
+        self._start = self.engine.run_task("tokenize", [{"texts": []}])[0]["start_id"]
 
     def loglikelihood(self, requests: list[Instance], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
         def score(pairs: list[Any]) -> list[tuple[float, bool]]:
@@ -70,13 +70,13 @@ class MtnlgLM(LM):
         return self._answer("generate_until", requests, self.complete, 64, disable_tqdm)
 
     def encode(self, texts: list[str], add_special: bool = True) -> list[Tokens]:
-        calls = [{"texts": some, "add_special": add_special} for some in _parts(texts, _TEXTS_IN_A_CALL)]
-        return [tokens for reply in self.engine.perform("tokenize", calls) for tokens in reply["token_ids"]]
+        calls = [{"texts": some, "add_special": add_special} for some in _batched(texts, _TEXTS_IN_A_CALL)]
+        return [tokens for reply in self.engine.run_task("tokenize", calls) for tokens in reply["token_ids"]]
 
     def score_pairs(self, pairs: Sequence[Sequence[str]]) -> list[Score]:
         """Each (context, answer). White space that ends a context moves to its answer.
 
-        The answer's tokens are those that follow the context's in the joined text. Where one token would span
+        The answer's tokens are those that follow the context's in the joined text. Where one token would straddle
         both, the answer is encoded alone, so that all of it is scored and none of the context.
         """
         split = [(context.rstrip(), context[len(context.rstrip()) :] + answer) for context, answer in pairs]
@@ -85,8 +85,8 @@ class MtnlgLM(LM):
         tokens = []
         for context, answer in split:
             known, joined = encoded[context], encoded[context + answer]
-            spans = joined[: len(known)] != known
-            ending = self.encode([answer], add_special=False)[0] if spans else joined[len(known) :]
+            straddles = joined[: len(known)] != known
+            ending = self.encode([answer], add_special=False)[0] if straddles else joined[len(known) :]
             tokens.append((known or [self._start_id], ending))
         return self.score_tokens(tokens)
 
@@ -103,43 +103,43 @@ class MtnlgLM(LM):
         """Answers that share a context go to the engine together, which computes it once."""
         window = self.max_length
         by_context: dict[tuple[int, ...], list[tuple[int, Tokens, int]]] = defaultdict(list)
-        for place, (context, answer) in enumerate(pairs):
+        for index, (context, answer) in enumerate(pairs):
             for start in range(0, len(answer), window):  # More than once only for an answer longer than the window.
                 before, part = context + answer[:start], answer[start : start + window]
                 cut = max(0, len(before) + len(part) - 1 - window)
-                by_context[tuple(before[cut:])].append((place, part, min(cut, len(context))))
-        # Sorted, so that contexts which begin alike meet in the prefix cache.
-        groups = [(key, some) for key, parts in sorted(by_context.items()) for some in _parts(parts, MAX_CHOICES)]
+                by_context[tuple(before[cut:])].append((index, part, min(cut, len(context))))
+        # Sorted, so that contexts with a common prefix hit the prefix cache.
+        groups = [(key, some) for key, parts in sorted(by_context.items()) for some in _batched(parts, MAX_CHOICES)]
         questions = [{"context": list(key), "choices": [part for _, part, _ in parts]} for key, parts in groups]
-        calls = [{"questions": some} for some in _parts(questions, _QUESTIONS_IN_A_CALL)]
-        replies = self.engine.perform("likelihoods", calls)
+        calls = [{"questions": some} for some in _batched(questions, _QUESTIONS_IN_A_CALL)]
+        replies = self.engine.run_task("likelihoods", calls)
         logprobs, greedy = (
             [x for reply in replies for own in reply[key] for x in own] for key in ("logprobs", "greedy")
         )
         found: list[list[Score]] = [[] for _ in pairs]
-        for at, (place, part, cut) in enumerate(each for _, parts in groups for each in parts):
-            found[place].append(Score(logprobs[at], greedy[at], len(part), cut))
+        for at, (index, part, cut) in enumerate(each for _, parts in groups for each in parts):
+            found[index].append(Score(logprobs[at], greedy[at], len(part), cut))
         return list(map(_total, found))
 
     def complete(self, requests: Sequence[tuple[str, dict[str, Any]]]) -> list[str]:
         """Each (prompt, the harness's generation options). A long prompt loses its start."""
-        alike = defaultdict(list)
-        for place, (_, options) in enumerate(requests):
-            alike[repr(options)].append(place)
+        by_options = defaultdict(list)
+        for index, (_, options) in enumerate(requests):
+            by_options[repr(options)].append(index)
         texts = [""] * len(requests)
-        for places in alike.values():
-            sampling = _sampling(requests[places[0]][1])
+        for indices in by_options.values():
+            sampling = _sampling(requests[indices[0]][1])
             if (room := self.max_length - sampling["max_tokens"]) < 1:
                 raise MtnlgError(
                     f"{sampling['max_tokens']} new tokens leave no room for a prompt in a context of "
                     f"{self.max_length}. Lower max_gen_toks, or use a model with a longer context."
                 )
-            prompts = self.encode([requests[place][0] for place in places])
+            prompts = self.encode([requests[index][0] for index in indices])
             if cut := sum(len(prompt) > room for prompt in prompts):
                 logging.getLogger(__name__).warning("%d prompts lost their start to fit %d tokens.", cut, room)
             replies = self.engine.generate([prompt[-room:] for prompt in prompts], **sampling)
-            for place, reply in zip(places, replies, strict=True):
-                texts[place] = reply
+            for index, reply in zip(indices, replies, strict=True):
+                texts[index] = reply
         return texts
 
     def close(self) -> None:
@@ -165,7 +165,7 @@ class MtnlgLM(LM):
         return results
 
 
-def _parts(items: list[Any], size: int) -> list[list[Any]]:
+def _batched(items: list[Any], size: int) -> list[list[Any]]:
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 

@@ -26,20 +26,20 @@ def draw(columns: Mapping[str, Results]) -> Figure:
     steps = [found.model.step for found in columns.values()]
     by_step = None not in steps and len(set(steps)) == len(steps)
     panels = defaultdict(list)
-    for place, found in enumerate(columns.values()):
-        for task, conditions in found.tasks.items():
-            metric, scores = conditions.metrics[0], found.results[task]
+    for index, found in enumerate(columns.values()):
+        for task, info in found.tasks.items():
+            metric, scores = info.metrics[0], found.results[task]
             scale = 100 if is_fraction(metric) else 1
             value = math.nan if (score := scores.get(metric)) is None else scale * score
             error = scale * (scores.get(f"{metric}_stderr") or 0)
-            panels[task, conditions.shots, metric].append((found.model.step if by_step else place, value, error))
+            panels[task, info.shots, metric].append((found.model.step if by_step else index, value, error))
     across = min(len(panels), _PANELS_ACROSS)
     down = -(-len(panels) // across)
     figure = Figure(figsize=(4 * across, 3 * down), layout="constrained")
     for number, ((task, shots, metric), points) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(down, across, number)
-        places, values, errors = zip(*sorted(points), strict=True)
-        axes.errorbar(places, values, errors, fmt="o-" if by_step else "o", capsize=3)
+        indices, values, errors = zip(*sorted(points), strict=True)
+        axes.errorbar(indices, values, errors, fmt="o-" if by_step else "o", capsize=3)
         axes.set(title=f"{task}, {shots}-shot", ylabel=metric + " %" * is_fraction(metric))
         axes.grid(alpha=0.3)
         if by_step:

@@ -34,7 +34,7 @@ class RemoteEngine:
             self.is_encoder = "completions" not in card["tasks"]
             self.labels: Sequence[str] = card.get("labels") or ()
         except (LookupError, TypeError, ValueError):
-            raise self._stranger() from None
+            raise self._wrong_server() from None
         tokens = self._call("tokenize", {"texts": [_PROBE]})["token_ids"][0][: self.context]
         self.identity = [card["id"], self.context, tokens, [round(score, 2) for score in self._probe(tokens)]]
 
@@ -46,7 +46,7 @@ class RemoteEngine:
         probe = self._call("likelihoods", {"questions": [{"context": tokens[:1], "choices": beginnings}]})
         return list(probe["logprobs"][0])
 
-    def perform(self, task: str, requests: Sequence[Row]) -> list[Row]:
+    def run_task(self, task: str, requests: Sequence[Row]) -> list[Row]:
         pool = ThreadPoolExecutor(_CALLS_AT_ONCE)
         try:
             return list(pool.map(lambda request: self._call(task, request), requests))
@@ -54,7 +54,7 @@ class RemoteEngine:
             pool.shutdown(wait=False, cancel_futures=True)
 
     def generate(self, prompts: list[list[int]], **sampling: Any) -> list[str]:
-        replies = self.perform("completions", [{"prompt": prompt, **sampling} for prompt in prompts])
+        replies = self.run_task("completions", [{"prompt": prompt, **sampling} for prompt in prompts])
         return [reply["choices"][0]["text"] for reply in replies]
 
     def close(self) -> None:
@@ -72,10 +72,10 @@ class RemoteEngine:
             error = response.json()["error"]
             message = f"{self._url}: {error['message']}"
         except (LookupError, TypeError, ValueError):
-            raise self._stranger() from None
+            raise self._wrong_server() from None
         if response.status_code == 400:
             raise BadRequest(message, error.get("param"))
-        raise self._stranger() if response.status_code == 404 else MtnlgError(message)
+        raise self._wrong_server() if response.status_code == 404 else MtnlgError(message)
 
     def _send(self, route: str, body: Row | None) -> http.Response:
         method, url = "GET" if body is None else "POST", f"{self._url}/v1/{route}"
@@ -91,7 +91,7 @@ class RemoteEngine:
                 "running. The same command then carries on."
             ) from None
 
-    def _stranger(self) -> MtnlgError:
+    def _wrong_server(self) -> MtnlgError:
         return MtnlgError(
             f"{self._url} does not answer like this version of mtnlg-serve. Give that server's HTTP address, "
             "such as http://127.0.0.1:8000."

@@ -13,14 +13,14 @@ from mtnlg_data.tables import Row, read_json
 VERSION = 1
 
 
-class Scored(BaseModel):
+class ModelInfo(BaseModel):
     name: str
     description: str
     context: int
     step: int | None  # Of a training checkpoint.
 
 
-class Conditions(BaseModel):
+class TaskInfo(BaseModel):
     """How a task was run. Each kind of task adds facts of its own."""
 
     model_config = ConfigDict(extra="allow")
@@ -37,18 +37,18 @@ class Conditions(BaseModel):
 
 class Results(BaseModel):
     version: int = VERSION
-    model: Scored
+    model: ModelInfo
     seed: int
-    command: str  # A digest of the options that bear on the scores.
+    command: str  # A hash of the options that affect the scores.
     results: dict[str, dict[str, float | None]]
-    tasks: dict[str, Conditions]
+    tasks: dict[str, TaskInfo]
     items: dict[str, list[Row]]
 
     def keep_other_tasks(self, earlier: Results) -> None:
         """Adds the tasks that only `earlier` has. Each says how it was scored."""
         for task in [name for name in earlier.tasks if name not in self.tasks]:
-            origin = {"description": earlier.model.description, "seed": earlier.seed}
-            self.tasks[task] = Conditions(**origin | earlier.tasks[task].model_dump())
+            provenance = {"description": earlier.model.description, "seed": earlier.seed}
+            self.tasks[task] = TaskInfo(**provenance | earlier.tasks[task].model_dump())
             self.results[task], self.items[task] = earlier.results[task], earlier.items[task]
 
     def write(self, path: Path) -> None:

@@ -16,7 +16,7 @@ from mtnlg.errors import MtnlgError
 from mtnlg.loader import find_model
 from mtnlg.utils.files import cache_folder
 from mtnlg_eval.engines import is_url
-from mtnlg_eval.journal import digest
+from mtnlg_eval.response_cache import json_hash
 from mtnlg_eval.results import Results, read_results
 from mtnlg_eval.tasks.base import Data, Options, Task
 
@@ -39,19 +39,21 @@ def score_model(
     with closing(MtnlgLM(str(folder or name), **settings)) as model:
         engine = model.engine
         if output:
-            journal = output.with_name(f".{output.name}.partial")
+            cache_file = output.with_name(f".{output.name}.partial")
         else:
             cache = cache_folder("evaluations")
-            journal = cache / f"{digest([engine.identity, [task.name for task, _ in tasks], asdict(options)])}.partial"
-        journal.parent.mkdir(parents=True, exist_ok=True)
-        scores = evaluate(model, tasks, options, journal)
+            cache_file = (
+                cache / f"{json_hash([engine.identity, [task.name for task, _ in tasks], asdict(options)])}.partial"
+            )
+        cache_file.parent.mkdir(parents=True, exist_ok=True)
+        scores = evaluate(model, tasks, options, cache_file)
     scored = {"name": name, "description": engine.description, "context": engine.context, "step": step and int(step[1])}
     found = Results(model=scored, seed=options.seed, command=_command(settings, tasks, options), **scores)
     if earlier:
         found.keep_other_tasks(earlier)
     if output:
         found.write(output)
-    journal.unlink(missing_ok=True)
+    cache_file.unlink(missing_ok=True)
     return found
 
 
@@ -88,7 +90,7 @@ def read_columns(paths: Sequence[Path]) -> dict[str, Results]:
 
 def _command(settings: dict[str, Any], tasks: Loaded, options: Options) -> str:
     numerics = [settings.get(key) for key in ("backend", "dtype", "quantize", "cache_tokens")]
-    return digest([numerics, asdict(options), [(task.name, _content(data)) for task, data in tasks]])
+    return json_hash([numerics, asdict(options), [(task.name, _content(data)) for task, data in tasks]])
 
 
 def _content(data: Data) -> object:

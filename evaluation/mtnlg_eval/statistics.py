@@ -7,15 +7,16 @@ from collections.abc import Sequence
 
 
 def stderr(values: Sequence[float]) -> float | None:
-    """Of the mean. One value has none."""
+    """The standard error of the mean, or None for one value."""
     return ratio_stderr([(value, 1) for value in values])
 
 
 def ratio_stderr(pairs: Sequence[Sequence[float]]) -> float | None:
-    """Of the sum of the pairs' first numbers over the sum of their second, with the pairs as the sample."""
+    """The standard error of sum(numerators) / sum(denominators), with the pairs as the sample."""
     count = len(pairs)
     if count < 2:
         return None
-    weight = sum(below for _, below in pairs)
-    ratio = sum(above for above, _ in pairs) / weight
-    return math.sqrt(sum((above - ratio * below) ** 2 for above, below in pairs) * count / (count - 1)) / weight
+    weight = sum(denominator for _, denominator in pairs)
+    ratio = sum(numerator for numerator, _ in pairs) / weight
+    squares = sum((numerator - ratio * denominator) ** 2 for numerator, denominator in pairs)
+    return math.sqrt(squares * count / (count - 1)) / weight

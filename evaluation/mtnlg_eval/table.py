@@ -16,11 +16,11 @@ def scores_table(columns: Mapping[str, Results]) -> str:
     """A column for each evaluation, then the published figures, then how each task was run."""
     rows: dict[tuple[str, int, str], dict[str, str]] = defaultdict(dict)
     for title, found in columns.items():
-        for task, conditions in found.tasks.items():
-            for metric in conditions.metrics:
+        for task, info in found.tasks.items():
+            for metric in info.metrics:
                 value, error = (found.results[task].get(key) for key in (metric, f"{metric}_stderr"))
                 cell = _number(metric, value) + ("" if error is None else f" ± {_number(metric, error)}")
-                rows[task, conditions.shots, metric][title] = cell + ("" if conditions.comparable else " *")
+                rows[task, info.shots, metric][title] = cell + ("" if info.comparable else " *")
     order = list(dict.fromkeys(task for task, _, _ in rows))
     keys = sorted(rows, key=lambda key: (order.index(key[0]), key[1]))
     figures = [published(task, metric, shots) for task, shots, metric in keys]
@@ -74,14 +74,14 @@ def _changes(pairs: list[tuple[Row, Row]], metric: str) -> list[str]:
 
 
 def _notes(found: Results) -> Iterator[str]:
-    for task, conditions in found.tasks.items():
-        facts = conditions.model_dump()
-        parts = [conditions.protocol, f"{conditions.items:,} item{'s' * (conditions.items != 1)}"]
+    for task, info in found.tasks.items():
+        facts = info.model_dump()
+        parts = [info.protocol, f"{info.items:,} item{'s' * (info.items != 1)}"]
         if "window" in facts:
             parts.append("per {unit}, window {window:,}, stride {stride:,}, {tokens:,} tokens scored".format(**facts))
         if facts.get("truncated"):
             parts.append(f"{facts['truncated']:,} lost their start to fit {found.model.context:,} tokens")
-        caveats = f" * {'; '.join(conditions.caveats)}." if conditions.caveats else ""
+        caveats = f" * {'; '.join(info.caveats)}." if info.caveats else ""
         yield f"- {task}: {'; '.join(parts)}.{caveats}"
 
 

@@ -31,4 +31,4 @@ def test_an_engine_that_computes_something_else_gets_no_time(vector):
     race._workers["peer"] = SimpleNamespace(send=lambda _: None, receive=lambda: reply)
     race._expected["single"] = np.array([[1, 0]])
     with pytest.raises(EngineError, match="differ from the reference"):
-        race._turn(Entry("openvino", "peer", "int8", "single"), 128)
+        race._timed_call(Entry("openvino", "peer", "int8", "single"), 128)

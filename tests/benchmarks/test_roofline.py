@@ -8,14 +8,14 @@ TINY = Shape(layers=1, hidden=4, query_width=4, kv_width=2, mlp_weights=52, voca
 
 def test_gpt2_weights_are_counted() -> None:
     shape = Shape.from_config({"model_type": "gpt2", "n_layer": 12, "n_embd": 768, "vocab_size": 50257})
-    assert (shape.block_weights, shape.head_weights) == (12 * 12 * 768**2, 768 * 50257)
+    assert (shape.layer_weights, shape.head_weights) == (12 * 12 * 768**2, 768 * 50257)
 
 
-def test_grouped_kv_heads_shrink_the_weights() -> None:
+def test_gqa_shrinks_the_weights() -> None:
     config = {"model_type": "llama", "num_hidden_layers": 32, "hidden_size": 960, "intermediate_size": 2560}
     shape = Shape.from_config(config | {"num_attention_heads": 15, "num_key_value_heads": 5, "vocab_size": 49152})
     norm_weights = 65 * 960
-    assert shape.block_weights + shape.head_weights + norm_weights == 361_821_120  # SmolLM2-360M.
+    assert shape.layer_weights + shape.head_weights + norm_weights == 361_821_120  # SmolLM2-360M.
 
 
 def test_a_prompt_pays_for_the_head_once_and_for_causal_attention() -> None:

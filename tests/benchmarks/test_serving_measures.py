@@ -2,7 +2,7 @@ import re
 import subprocess
 import sys
 
-from servebench.turns import compare
+from servebench.timing import compare
 from support.tiny import ROOT, save_hf_model
 
 

@@ -13,7 +13,7 @@ from support import tiny
 GOOD = Job("http", "generate", {"prompt": "a"}, {"seed": 1})
 REPLY = [Part(0, "b", [-1.5], "stop")]
 SOUND = Record(
-    jobs=[GOOD, GOOD._replace(fate="malformed"), GOOD._replace(fate="dropped")],
+    jobs=[GOOD, GOOD._replace(category="malformed"), GOOD._replace(category="dropped")],
     outcomes=[REPLY, Refused(), None],
     memory=[{"worker": size} for size in (50, 100, 100, 101)],
     statuses=Counter(["200", "400", "499"]),
@@ -41,13 +41,13 @@ def test_a_server_that_turns_good_requests_away_fails_it():
 
 
 def test_a_fifth_of_the_mix_is_bad_and_the_rest_has_every_kind():
-    jobs = Mix(0, 1024, can_chat=True).draw(5000)
-    assert Counter(job.fate for job in jobs) == {"good": 4000, "malformed": 500, "dropped": 500}
-    assert len({job.kind for job in jobs if job.fate == "good"}) == 20
+    jobs = Mix(0, 1024, can_chat=True).sample(5000)
+    assert Counter(job.category for job in jobs) == {"good": 4000, "malformed": 500, "dropped": 500}
+    assert len({job.kind for job in jobs if job.category == "good"}) == 20
 
 
 @pytest.mark.parametrize(
-    ("fault", "failures"),
+    ("defect", "failures"),
     [
         ({}, []),
         ({"outcomes": [[Part(0, "b", [-1.5000001], "stop")], Refused(), None]}, ["good requests"]),
@@ -57,16 +57,16 @@ def test_a_fifth_of_the_mix_is_bad_and_the_rest_has_every_kind():
         ({"statuses": Counter(["200", "400"])}, ["dropped"]),
         ({"statuses": Counter(["499", "503"])}, ["statuses"]),
         ({"statuses": Counter(["499", "INTERNAL"])}, ["statuses"]),
-        ({"preemptions": 0}, ["pre-emption"]),
+        ({"preemptions": 0}, ["preemption"]),
         ({"leftovers": {"mtnlg_cache_pages_used": 1}}, ["cache"]),
         ({"whole_context": TimeoutError()}, ["cache"]),
         ({"memory": [{"worker": size} for size in (100, 103, 106, 109)]}, ["memory, worker"]),
-        ({"complaints": ["Traceback"]}, ["server"]),
+        ({"log_errors": ["Traceback"]}, ["server"]),
         ({"exit_status": 1}, ["server"]),
     ],
 )
-def test_each_fault_fails_its_own_check(fault, failures):
-    checks = judge(replace(SOUND, **fault), [REPLY, None, None], growth_mib=4)
+def test_each_defect_fails_its_own_check(defect, failures):
+    checks = judge(replace(SOUND, **defect), [REPLY, None, None], growth_mib=4)
     assert [check.name for check in checks if not check.passed] == failures
 
 

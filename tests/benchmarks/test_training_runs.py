@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from support.tiny import ROOT
-from trainbench.runs import Run, RunFailed, alone, in_turns
+from trainbench.runs import Run, RunFailed, alone, interleaved
 
 CONTENDER = """
 import json, os, sys, time
@@ -31,8 +31,8 @@ def test_the_first_step_is_left_out(tmp_path):
     assert (result.speeds, result.speed) == ([20, 30], 25)
 
 
-def test_contenders_take_turns_and_memory_counts_children_and_past_peaks(tmp_path):
-    results = in_turns([run_of(CONTENDER, tmp_path / name) for name in "ab"], steps=2)
+def test_contenders_are_interleaved_and_memory_counts_children_and_past_peaks(tmp_path):
+    results = interleaved([run_of(CONTENDER, tmp_path / name) for name in "ab"], steps=2)
     lines = [(json.loads(line)["at"], name) for name in "ab" for line in (tmp_path / name).read_text().splitlines()]
     assert [name for name, _ in itertools.groupby(name for _, name in sorted(lines))] == list("ababab")
     assert [len(result.speeds) for result in results] == [2, 2]
@@ -41,7 +41,7 @@ def test_contenders_take_turns_and_memory_counts_children_and_past_peaks(tmp_pat
 
 def test_a_failed_run_shows_its_output(tmp_path):
     with pytest.raises(RunFailed, match="no such model"):
-        in_turns([run_of("exit('no such model')", tmp_path / "log")], steps=1)
+        interleaved([run_of("exit('no such model')", tmp_path / "log")], steps=1)
 
 
 def test_a_launcher_gives_a_table_of_efficiency():

@@ -20,7 +20,7 @@ from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
 from megatron.core.transformer import TransformerConfig
 
 SIZES = {"num_layers": 3, "hidden_size": 48, "num_attention_heads": 4, "ffn_hidden_size": 88, "layernorm_epsilon": 0.01}
-ROTARY = {"position_embedding_type": "rope", "rotary_base": 90}
+ROPE = {"position_embedding_type": "rope", "rotary_base": 90}
 # The fields of TransformerConfig, the arguments of GPTModel, and what else Megatron-LM's command line calls them.
 MODELS = {
     "gpt": ({}, {}, {}),
@@ -28,13 +28,13 @@ MODELS = {
     "llama": (
         {"num_query_groups": 2, "kv_channels": 16, "normalization": "RMSNorm", "add_bias_linear": False}
         | {"add_qkv_bias": True, "gated_linear_unit": True, "activation_func": torch.nn.functional.silu},
-        ROTARY | {"rope_scaling": True, "rope_scaling_factor": 4.0, "rotary_base": 50_000},
+        ROPE | {"rope_scaling": True, "rope_scaling_factor": 4.0, "rotary_base": 50_000},
         {"swiglu": True, "group_query_attention": True, "untie_embeddings_and_output_weights": True}
         | {"use_rope_scaling": True},
     ),
     "partly-rotary": (
         {"bias_activation_fusion": True},
-        ROTARY | {"rotary_percent": 0.5, "seq_len_interpolation_factor": 2.0},
+        ROPE | {"rotary_percent": 0.5, "seq_len_interpolation_factor": 2.0},
         {"bias_gelu_fusion": True, "rotary_seq_len_interpolation_factor": 2.0},
     ),
 }
@@ -58,7 +58,7 @@ def main(folder, rank):
     parallel_state.initialize_model_parallel(tensor_model_parallel_size=2)
     ids = torch.load(folder / "ids.pt", weights_only=True)
     length = ids.shape[1]
-    hidden = torch.ones(1, 1, length, length, dtype=torch.bool).triu(1)
+    causal_mask = torch.ones(1, 1, length, length, dtype=torch.bool).triu(1)
     for name, (fields, options, flags) in MODELS.items():
         config = TransformerConfig(**SIZES, **fields, tensor_model_parallel_size=2, use_cpu_initialization=True)
         spec = get_gpt_layer_local_spec(normalization=config.normalization)
@@ -69,7 +69,7 @@ def main(folder, rank):
             logits = model(ids, torch.ones_like(ids), tokentype_ids=ids % 2)
         else:
             model = randomized(GPTModel(config, spec, 512, 80, **common, **options), rank)
-            logits = model(ids, torch.arange(length).expand_as(ids), hidden)
+            logits = model(ids, torch.arange(length).expand_as(ids), causal_mask)
         given = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
         args = Namespace(**given | options | flags, max_position_embeddings=80, padded_vocab_size=512)
         saved = {"args": args, "checkpoint_version": 3.0, "iteration": 1}

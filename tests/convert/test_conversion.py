@@ -65,7 +65,7 @@ def load_quietly(folder, caplog):
 )
 @torch.no_grad()
 def test_a_model_is_unchanged_at_each_hop_from_hugging_face_and_back(tmp_path, monkeypatch, caplog, kind, fields):
-    monkeypatch.setattr(streams, "CHUNK_ELEMENTS", 1000)  # Tensors span several chunks, as large ones do.
+    monkeypatch.setattr(streams, "CHUNK_ELEMENTS", 1000)  # Tensors take several chunks, as large ones do.
     monkeypatch.setattr(streams, "BAND_BYTES", 14_000)
     monkeypatch.setattr(mapped, "_TILE_ELEMENTS", 700)
     original = save_hf_model(tmp_path / "0", kind, **fields)
@@ -187,7 +187,7 @@ def test_a_failed_job_stops_the_one_beside_it(monkeypatch, failing):
             time.sleep(0.05)
 
     with pytest.raises(MtnlgError, match="no room"):
-        source.side_by_side(job, failing)
+        source.map_concurrently(job, failing)
     assert 0 < len(rows) < source.config.vocab
 
 

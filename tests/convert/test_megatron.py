@@ -1,4 +1,4 @@
-"""Megatron's checkpoints, as support/megatron_files.py makes them. test_megatron_judges.py has the outside judges."""
+"""Megatron's checkpoints, as support/megatron_files.py makes them. test_megatron_interop.py uses others' code."""
 
 import itertools
 import os
@@ -24,32 +24,32 @@ FILE = "model_optim_rng.pt"
 
 
 @pytest.fixture(scope="module")
-def words(tmp_path_factory):
+def hf_folder(tmp_path_factory):
     return tmp_path_factory.mktemp("gpt2")
 
 
 @pytest.fixture(scope="module")
-def gpt2(words):
-    return save_hf_model(words, n_layer=4, layer_norm_epsilon=0.01).requires_grad_(False)
+def gpt2(hf_folder):
+    return save_hf_model(hf_folder, n_layer=4, layer_norm_epsilon=0.01).requires_grad_(False)
 
 
 @pytest.fixture
-def refusal(tmp_path, words):
+def refusal(tmp_path, hf_folder):
     """The error from importing tmp_path/saved, which must leave nothing."""
 
     def attempt(**options):
         with pytest.raises(MtnlgError) as error:
-            convert(tmp_path / "saved", tmp_path / "out", **{"tokenizer": words} | options)
+            convert(tmp_path / "saved", tmp_path / "out", **{"tokenizer": hf_folder} | options)
         assert not list(tmp_path.glob("*out*"))
         return str(error.value)
 
     return attempt
 
 
-def assert_imports_exactly(source, words, gpt2, out):
-    said = convert(source, out, to="hf", tokenizer=words)
+def assert_imports_exactly(source, hf_folder, gpt2, out):
+    said = convert(source, out, to="hf", tokenizer=hf_folder)
     assert "are padding" in said and "all equal the source's" in said
-    before, after = (load_file(folder / "model.safetensors") for folder in (words, out))
+    before, after = (load_file(folder / "model.safetensors") for folder in (hf_folder, out))
     torch.testing.assert_close(after, before, atol=0, rtol=0)
     torch.testing.assert_close(our_logits(out), gpt2(IDS).logits, atol=1e-4, rtol=0)
     assert find_model(out).config.eos_ids == (tokenizer().eos_id,)
@@ -67,19 +67,19 @@ def assert_imports_exactly(source, words, gpt2, out):
     ],
     ids=str,
 )
-def test_every_generation_of_megatron_imports_bit_for_bit(tmp_path, monkeypatch, words, gpt2, layout):
+def test_every_generation_of_megatron_imports_bit_for_bit(tmp_path, monkeypatch, hf_folder, gpt2, layout):
     monkeypatch.setattr(streams, "BAND_BYTES", 5_000)  # Reads start and end within heads.
     save_megatron(tmp_path / "saved", gpt2, **layout)
-    assert_imports_exactly(tmp_path / "saved", words, gpt2, tmp_path / "out")
+    assert_imports_exactly(tmp_path / "saved", hf_folder, gpt2, tmp_path / "out")
 
 
-@pytest.mark.parametrize("layout", [{"first_block": 2}, {"first_block": 98}, {"pipeline": False}], ids=str)
-def test_megatron_deepspeed_imports_bit_for_bit(tmp_path, words, gpt2, layout):
+@pytest.mark.parametrize("layout", [{"first_layer": 2}, {"first_layer": 98}, {"pipeline": False}], ids=str)
+def test_megatron_deepspeed_imports_bit_for_bit(tmp_path, hf_folder, gpt2, layout):
     save_deepspeed(tmp_path / "saved", gpt2, tp=2, **layout)
-    assert_imports_exactly(tmp_path / "saved", words, gpt2, tmp_path / "out")
+    assert_imports_exactly(tmp_path / "saved", hf_folder, gpt2, tmp_path / "out")
 
 
-def test_stages_may_have_different_numbers_of_layers(tmp_path, words, gpt2):
+def test_stages_may_have_different_numbers_of_layers(tmp_path, hf_folder, gpt2):
     moved = {}
 
     def move_a_layer_on(content, _, stage):
@@ -91,7 +91,7 @@ def test_stages_may_have_different_numbers_of_layers(tmp_path, words, gpt2):
             content["model"]["language_model"]["encoder"] = moved | later
 
     save_megatron(tmp_path / "saved", gpt2, pp=2, edit=move_a_layer_on)
-    assert_imports_exactly(tmp_path / "saved", words, gpt2, tmp_path / "out")
+    assert_imports_exactly(tmp_path / "saved", hf_folder, gpt2, tmp_path / "out")
 
 
 @pytest.mark.parametrize(
@@ -111,12 +111,12 @@ def test_nvidias_first_bert_needs_no_arguments_and_keeps_its_heads(tmp_path, cap
         return {"weight": torch.nn.Parameter(torch.ones(1).expand(rows, 1024))}
 
     shapes = [(1024,), (3072, 1024), (1024, 1024), (1024,), (4096, 1024), (1024, 4096)]
-    blocks = layer("final_layernorm.", 1024)
+    layers = layer("final_layernorm.", 1024)
     for number, (name, shape) in itertools.product(range(24), zip(SPELLINGS["2020"], shapes, strict=True)):
-        blocks |= layer(f"layers.{number}.{name}", *shape)
+        layers |= layer(f"layers.{number}.{name}", *shape)
     tables = {"word_embeddings": table(384), "position_embeddings": table(512), "tokentype_embeddings": table(2)}
     model = {
-        "language_model": {"embedding": tables, "transformer": blocks, "pooler": layer("dense.", 1024, 1024)},
+        "language_model": {"embedding": tables, "transformer": layers, "pooler": layer("dense.", 1024, 1024)},
         "lm_head": {"bias": torch.ones(384)} | layer("dense.", 1024, 1024) | layer("layernorm.", 1024),
         "binary_head": layer("", 2, 1024),
     }
@@ -138,9 +138,9 @@ class Touches:
         return self.call
 
 
-def test_no_code_in_a_file_runs(tmp_path, words, gpt2, refusal):
+def test_no_code_in_a_file_runs(tmp_path, hf_folder, gpt2, refusal):
     save_megatron(tmp_path / "inert", gpt2, note=Touches(subprocess.call, tmp_path / "ran"))
-    convert(tmp_path / "inert", tmp_path / "imported", tokenizer=words)
+    convert(tmp_path / "inert", tmp_path / "imported", tokenizer=hf_folder)
     save_megatron(tmp_path / "saved", gpt2, spelling="2020", note=Touches(os.system, tmp_path / "ran"))
     assert "cannot be read safely" in refusal()
     assert not (tmp_path / "ran").exists()
@@ -220,9 +220,11 @@ def test_a_file_that_is_cut_short_is_named(tmp_path, gpt2, refusal, spelling, ke
     assert f"{path} cannot be read" in refusal()
 
 
-def test_inspect_gives_the_layout_and_a_changed_byte_stops_it_and_a_conversion(tmp_path, words, gpt2, refusal, capsys):
+def test_inspect_gives_the_layout_and_a_changed_byte_stops_it_and_a_conversion(
+    tmp_path, hf_folder, gpt2, refusal, capsys
+):
     path = save_megatron(tmp_path / "saved", gpt2, 2, 2, chunks=2) / "mp_rank_01_001" / FILE
-    status, lines = inspected(tmp_path / "saved", capsys, "--tokenizer", words)
+    status, lines = inspected(tmp_path / "saved", capsys, "--tokenizer", hf_folder)
     assert (status, lines["Layout"], lines["Step"]) == (0, "tp=2 pp=2 interleave=2", "1200")
     assert lines["Parameters"] == f"{gpt2.num_parameters():,}" and "CRC-32" in lines["Checksums"]
     values = gpt2.transformer.h[3].mlp.c_fc.bias[-4:].numpy().tobytes()
@@ -286,8 +288,8 @@ def test_a_model_comes_back_from_megatrons_layout_as_it_was(tmp_path, kind, fiel
     assert find_model(tmp_path / "back").tokenizer().fingerprint == find_model(tmp_path / "hf").tokenizer().fingerprint
 
 
-def test_an_export_is_padded_with_the_mean_row_and_can_be_mapped(tmp_path, words, gpt2):
-    convert(words, tmp_path / "out", to="megatron", tp=4, dtype="bf16")
+def test_an_export_is_padded_with_the_mean_row_and_can_be_mapped(tmp_path, hf_folder, gpt2):
+    convert(hf_folder, tmp_path / "out", to="megatron", tp=4, dtype="bf16")
     paths = [tmp_path / "out" / "release" / f"mp_rank_{rank:02d}" / FILE for rank in range(4)]
     with torch.serialization.safe_globals([Namespace]):
         files = [torch.load(path, weights_only=True, mmap=True) for path in paths]
@@ -316,8 +318,8 @@ def test_what_megatron_cannot_hold_is_refused_by_name(tmp_path, refusal, kind, f
     assert message in refusal(to="megatron", tokenizer=None, **layout)
 
 
-def test_overwrite_leaves_a_megatron_run_alone(tmp_path, words, gpt2):
+def test_overwrite_leaves_a_megatron_run_alone(tmp_path, hf_folder, gpt2):
     step = save_megatron(tmp_path / "run", gpt2)
     with pytest.raises(MtnlgError, match="is not just a model"):
-        convert(words, tmp_path / "run", to="megatron", overwrite=True)
+        convert(hf_folder, tmp_path / "run", to="megatron", overwrite=True)
     assert (step / "mp_rank_00" / FILE).is_file()

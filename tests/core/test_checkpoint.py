@@ -47,12 +47,12 @@ def test_a_version_1_checkpoint_keeps_its_values():
 
 def test_reads_into_scratch_share_one_buffer():
     checkpoint, scratch = Checkpoint(FIXTURE), Scratch(1000)
-    places = set()
+    addresses = set()
     for entry in stored_params(checkpoint.config):
         values = checkpoint.read(entry.name, scratch=scratch)
         assert torch.equal(values, checkpoint.read(entry.name))
-        places.add(values.data_ptr())
-    assert len(places) == 1
+        addresses.add(values.data_ptr())
+    assert len(addresses) == 1
 
 
 def test_shards_open_with_the_safetensors_library():

@@ -30,7 +30,7 @@ def test_a_model_with_only_a_bin_file_opens_too(snapshot):
     assert torch.equal(find_model("owner/tiny").weights().read("head.norm.bias"), tensors["transformer.ln_f.bias"])
 
 
-def test_offline_mistakes_name_what_is_missing(snapshot):
+def test_offline_errors_name_what_is_missing(snapshot):
     with pytest.raises(MtnlgError, match="HF_HUB_OFFLINE is set"):
         find_model("owner/other")
     (snapshot / "model.safetensors").unlink()

@@ -169,11 +169,11 @@ def resave_as_bin(model, folder, files=1, **options):
     (folder / "model.safetensors").unlink()
     state = {key: x.T.contiguous().T if x.ndim == 2 and ".1." in key else x for key, x in model.state_dict().items()}
     names = ["pytorch_model.bin"] if files == 1 else [f"pytorch_model-{n}-of-{files}.bin" for n in range(files)]
-    places = {key: names[index % files] for index, key in enumerate(state)}
+    weight_map = {key: names[index % files] for index, key in enumerate(state)}
     for name in names:
-        torch.save({key: x for key, x in state.items() if places[key] == name}, folder / name, **options)
+        torch.save({key: x for key, x in state.items() if weight_map[key] == name}, folder / name, **options)
     if files > 1:
-        (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": places}))
+        (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": weight_map}))
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ CONTEXT = 176  # Some items fit, and some lose their start.
 
 
 @pytest.fixture(scope="session")
-def desk(tmp_path_factory):
+def workspace(tmp_path_factory):
     """A tiny model, the publishers' files and the hub's stand-in."""
     path = tmp_path_factory.mktemp("evaluation")
     network = tiny.save_hf_model(path / "model", n_positions=CONTEXT)
@@ -23,37 +23,37 @@ def desk(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def offline(desk, monkeypatch):
+def offline(workspace, monkeypatch):
     """`datasets` takes a folder named like a hub data set in its place, and may ask nothing of the real hub."""
     import datasets
 
-    monkeypatch.chdir(desk.path / "hub")
+    monkeypatch.chdir(workspace.path / "hub")
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", desk.path / "datasets")
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", workspace.path / "datasets")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    monkeypatch.setenv("XDG_CACHE_HOME", str(desk.path / "cache"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(workspace.path / "cache"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
 
 
 @pytest.fixture(scope="session")
-def model(desk):
+def model(workspace):
     from mtnlg_eval.model import MtnlgLM
 
-    with contextlib.closing(MtnlgLM(desk.model, threads=1)) as loaded:
+    with contextlib.closing(MtnlgLM(workspace.model, threads=1)) as loaded:
         yield loaded
 
 
 @pytest.fixture(scope="session")
-def peer(desk):
+def peer(workspace):
     from lm_eval.models.huggingface import HFLM
 
-    return HFLM(desk.model, dtype="float32", device="cpu", batch_size=4)
+    return HFLM(workspace.model, dtype="float32", device="cpu", batch_size=4)
 
 
 @pytest.fixture(scope="module")
-def server(desk):
-    with Server(desk.model, "--tp", 2) as started:
+def server(workspace):
+    with Server(workspace.model, "--tp", 2) as started:
         yield started
 
 

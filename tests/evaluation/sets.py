@@ -14,10 +14,10 @@ ITEMS = 6
 
 
 def write_sets(files, hub):
-    draws = random.Random(0)
+    rng = random.Random(0)
 
     def words(count):
-        return " ".join(draws.choices(_WORDS, k=count))
+        return " ".join(rng.choices(_WORDS, k=count))
 
     def write(path, text):
         path = files / path
@@ -43,8 +43,8 @@ def write_sets(files, hub):
     rows = []
     for n in each:
         problems = [
-            {"question": words(2) + end, "answer": draws.choice("ABCD"), "options": [words(k) for k in (1, 2, 3, 1)]}
-            for end in draws.sample(["?", "   _  .", " "], 2)
+            {"question": words(2) + end, "answer": rng.choice("ABCD"), "options": [words(k) for k in (1, 2, 3, 1)]}
+            for end in rng.sample(["?", "   _  .", " "], 2)
         ]
         rows.append({"article": words(14 * n + 1), "problems": str(problems)})
         columns = {name: [x[key] for x in problems] for name, key in _RACE_COLUMNS.items()}
@@ -70,7 +70,7 @@ def write_sets(files, hub):
         ]
         publish("aps/super_glue", "boolq", split, rows)
 
-        starts, labels = [words(n) for n in each], draws.choices([0, 1], k=ITEMS)  # Solutions often begin alike.
+        starts, labels = [words(n) for n in each], rng.choices([0, 1], k=ITEMS)  # Solutions often begin alike.
         rows = [{"goal": words(3), "sol1": f"{x} {words(1)}".strip(), "sol2": f"{x} {words(3)} "} for x in starts]
         rows[-1]["sol2"] = f"{rows[-1]['sol1']} and more"
         name = "train" if is_train else "valid"

@@ -66,11 +66,11 @@ def require_peer_scores(found, peer, name):
 
 
 @pytest.fixture(scope="module")
-def roomy(tmp_path_factory):
+def long_context(tmp_path_factory):
     """A model for the stock client, which cuts long texts its own way, and for answers that `peer` has no room for."""
     from lm_eval.models.huggingface import HFLM
 
-    folder = str(tmp_path_factory.mktemp("roomy"))
+    folder = str(tmp_path_factory.mktemp("long_context"))
     tiny.save_hf_model(folder, "llama", max_position_embeddings=1024)
     return folder, HFLM(folder, dtype="float32", device="cpu")
 
@@ -80,11 +80,11 @@ def no_bootstrap_processes(monkeypatch):
     monkeypatch.setenv("DISABLE_MULTIPROC", "1")
 
 
-def test_every_task_scores_as_in_the_harness_at_tp_1_and_2_and_through_a_server(desk, peer, server, score):
+def test_every_task_scores_as_in_the_harness_at_tp_1_and_2_and_through_a_server(workspace, peer, server, score):
     expected = stock_run(peer, STOCK, 0)
     assert set(GROUPS["mt-nlg"]) - set(expected) == {"hans"}
-    for target in ([desk.model, "--threads", 1], [desk.model, "--tp", 2], [f"{server.url}/v1/"]):
-        found = score(*target, "--tasks", LIKELIHOOD_TASKS, "--data", desk.data)
+    for target in ([workspace.model, "--threads", 1], [workspace.model, "--tp", 2], [f"{server.url}/v1/"]):
+        found = score(*target, "--tasks", LIKELIHOOD_TASKS, "--data", workspace.data)
         require_same(found, expected)
         require_peer_scores(found, peer, "hans")
         assert 0 < found["tasks"]["race-h"]["truncated"] + found["tasks"]["lambada"]["truncated"] < 2 * ITEMS
@@ -92,17 +92,17 @@ def test_every_task_scores_as_in_the_harness_at_tp_1_and_2_and_through_a_server(
     assert all(x["metrics"]["acc"] == (x["choice"] == x["id"] % 2) for x in found["items"]["hans"])
 
 
-def test_shots_are_the_harness_s_and_the_hub_gives_what_the_files_give(desk, peer, score):
+def test_shots_are_the_harness_s_and_the_hub_gives_what_the_files_give(workspace, peer, score):
     names = [name for name in STOCK if name not in OWN_SHOTS and name != "wikitext"]
-    flags = [desk.model, "--threads", 1, "--shots", 1, "--tasks", ",".join(DECODER_TASKS), "--stride", 100]
-    from_hub, from_files = score(*flags), score(*flags, "--data", desk.data)
+    flags = [workspace.model, "--threads", 1, "--shots", 1, "--tasks", ",".join(DECODER_TASKS), "--stride", 100]
+    from_hub, from_files = score(*flags), score(*flags, "--data", workspace.data)
     require_same(from_hub, stock_run(peer, names, 1))
     assert from_hub["items"] == from_files["items"]
     assert from_hub["tasks"]["piqa"]["data"] == "baber/piqa (validation) on the hub"
 
 
-def test_the_stock_client_scores_every_task_alike_through_the_server(roomy):
-    folder, peer = roomy
+def test_the_stock_client_scores_every_task_alike_through_the_server(long_context):
+    folder, peer = long_context
     expected = stock_run(peer, STOCK, 0)
     with Server(folder, "--threads", 1) as own:
         arguments = {"base_url": f"{own.url}/v1/completions", "model": "tiny", "tokenizer": folder}
@@ -115,8 +115,8 @@ def test_the_stock_client_scores_every_task_alike_through_the_server(roomy):
         assert scores == pytest.approx(wanted, abs=1e-3), name
 
 
-def test_a_sample_of_the_real_files_scores_as_with_transformers(roomy, score):
-    (folder, peer), data = roomy, tiny.shared_data("SOURCES.md").parent
+def test_a_sample_of_the_real_files_scores_as_with_transformers(long_context, score):
+    (folder, peer), data = long_context, tiny.shared_data("SOURCES.md").parent
     found = score(folder, "--threads", 1, "--data", data, "--limit", 2)
     for name in GROUPS["mt-nlg"]:
         assert found["tasks"][name]["total"] == TASKS[name].rows
@@ -124,21 +124,21 @@ def test_a_sample_of_the_real_files_scores_as_with_transformers(roomy, score):
 
 
 @pytest.mark.parametrize("stride", [32, 176])
-def test_the_sliding_window_scores_each_token_once_with_all_the_context_it_allows(desk, score, stride):
-    text = gzip.decompress((desk.data / "wikitext-103/wiki.test.tokens.gz").read_bytes()).decode()
+def test_the_sliding_window_scores_each_token_once_with_all_the_context_it_allows(workspace, score, stride):
+    text = gzip.decompress((workspace.data / "wikitext-103/wiki.test.tokens.gz").read_bytes()).decode()
     tokens, loss = torch.tensor(tiny.tokenizer().encode(wikitext_detokenizer({"page": text}))), 0.0
     done = 1
     for start in range(0, len(tokens), stride):
-        window = tokens[start : start + desk.context + 1]
+        window = tokens[start : start + workspace.context + 1]
         if done < len(tokens):
             with torch.no_grad():
                 losses = torch.nn.functional.cross_entropy(
-                    desk.network(window[None, :-1]).logits[0], window[1:], reduction="none"
+                    workspace.network(window[None, :-1]).logits[0], window[1:], reduction="none"
                 )
             loss, done = loss + losses[done - start - 1 :].sum().item(), start + len(window)
     words = len(text.strip().split(" ")) - 1
-    flags = ["--tasks", "wikitext-megatron", "--data", desk.data, "--stride", stride]
-    found = score(desk.model, "--threads", 1, *flags)
+    flags = ["--tasks", "wikitext-megatron", "--data", workspace.data, "--stride", stride]
+    found = score(workspace.model, "--threads", 1, *flags)
     results, facts = found["results"]["wikitext-megatron"], found["tasks"]["wikitext-megatron"]
     assert results["word_perplexity"] == pytest.approx(math.exp(loss / words), rel=1e-4)
     assert results["token_perplexity"] == pytest.approx(math.exp(loss / (len(tokens) - 1)), rel=1e-4)
@@ -157,9 +157,9 @@ def test_generation_and_greedy_flags_match_transformers(model, peer):
     assert not model.score_tokens([(prompt, answers[3])])[0].greedy
 
 
-def test_the_harness_s_own_command_takes_the_mtnlg_model(desk, peer, tmp_path, monkeypatch):
+def test_the_harness_s_own_command_takes_the_mtnlg_model(workspace, peer, tmp_path, monkeypatch):
     (tmp_path / "piqa.yaml").write_text(yaml.safe_dump(read_definition(TASKS["piqa"])))
-    arguments = ["--model", "mtnlg", "--model_args", f"pretrained={desk.model},threads=1"]
+    arguments = ["--model", "mtnlg", "--model_args", f"pretrained={workspace.model},threads=1"]
     arguments += ["--tasks", tmp_path / "piqa.yaml", "--output_path", tmp_path / "out", "--log_samples"]
     monkeypatch.setattr(sys, "argv", ["lm_eval", *map(str, arguments)])
     # Indexing the harness's thousands of other tasks would take longer than all these tests.

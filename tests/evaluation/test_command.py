@@ -1,4 +1,4 @@
-"""The command: its output, its files, its mistakes, and carrying on."""
+"""The command: its output, its files, its errors, and resuming."""
 
 import codecs
 import gzip
@@ -32,9 +32,9 @@ def cells(output, *start):
     return next(row[len(start) :] for row in rows if tuple(row[: len(start)]) == start)
 
 
-def test_the_table_has_errors_published_figures_protocols_and_caveats(desk, command, tmp_path):
-    flags = ["--tasks", "piqa,wikitext", "--data", desk.data, "--threads", 1]
-    output = command(desk.model, *flags, "--limit", 4, "--out", tmp_path / "new" / "fp32.json")
+def test_the_table_has_errors_published_figures_protocols_and_caveats(workspace, command, tmp_path):
+    flags = ["--tasks", "piqa,wikitext", "--data", workspace.data, "--threads", 1]
+    output = command(workspace.model, *flags, "--limit", 4, "--out", tmp_path / "new" / "fp32.json")
     found = json.loads((tmp_path / "new" / "fp32.json").read_text())
     piqa = found["results"]["piqa"]
     score = f"{100 * piqa['acc_norm']:.2f} ± {100 * piqa['acc_norm_stderr']:.2f} *"
@@ -45,7 +45,7 @@ def test_the_table_has_errors_published_figures_protocols_and_caveats(desk, comm
     assert "4/4" in output.err
     assert [path.name for path in (tmp_path / "new").iterdir()] == ["fp32.json"]
 
-    command(desk.model, *flags, "--quantize", "int4", "--out", tmp_path / "new" / "int4.json")
+    command(workspace.model, *flags, "--quantize", "int4", "--out", tmp_path / "new" / "int4.json")
     other = json.loads((tmp_path / "new" / "int4.json").read_text())["items"]["piqa"]
     pairs = [(record, other[record["id"]]) for record in found["items"]["piqa"]]
     shift = sum(sum(new["loglikelihoods"]) - sum(old["loglikelihoods"]) for old, new in pairs) / 8
@@ -79,8 +79,8 @@ def test_llama_cpp_s_hellaswag_gives_the_authors_prompts():
 
 
 @pytest.mark.parametrize(("named", "stop"), [(True, signal.SIGTERM), (False, signal.SIGINT)])
-def test_an_interrupted_evaluation_carries_on(desk, command, tmp_path, monkeypatch, named, stop):
-    flags = [desk.model, "--tasks=piqa,wic", "--data", desk.data, "--threads=1"]
+def test_an_interrupted_evaluation_carries_on(workspace, command, tmp_path, monkeypatch, named, stop):
+    flags = [workspace.model, "--tasks=piqa,wic", "--data", workspace.data, "--threads=1"]
     flags += ["--out", tmp_path / "out.json"] * named
     asked, score_pairs, most = [], MtnlgLM.score_pairs, 100
 
@@ -95,8 +95,8 @@ def test_an_interrupted_evaluation_carries_on(desk, command, tmp_path, monkeypat
     expected, everything = command(*flags).out, sorted(asked)
     most, asked[:] = 14, []
     command(*flags, status=128 + stop)
-    (journal,) = (tmp_path if named else desk.path / "cache").rglob("*.partial")
-    with journal.open("a") as file:
+    (cache_file,) = (tmp_path if named else workspace.path / "cache").rglob("*.partial")
+    with cache_file.open("a") as file:
         file.write('\n{"version": 1, "resp')  # As a kill would leave it.
     most = 0
     assert "carrying on" not in command(*flags, "--quantize=int8", status=128 + stop).err
@@ -104,10 +104,10 @@ def test_an_interrupted_evaluation_carries_on(desk, command, tmp_path, monkeypat
     output = command(*flags)
     assert "wic: carrying on after 1 of 6 items" in output.err
     assert (output.out, sorted(asked)) == (expected, everything)
-    assert not journal.exists()
+    assert not cache_file.exists()
 
 
-def test_a_user_s_files_as_people_save_them(desk, command, tmp_path):
+def test_a_user_s_files_as_people_save_them(workspace, command, tmp_path):
     text = "".join(json.dumps(row, ensure_ascii=False) + "\r\n\r\n" for row in CHOICES)
     forms = {
         "a.jsonl": codecs.BOM_UTF8 + text.encode(),
@@ -117,17 +117,17 @@ def test_a_user_s_files_as_people_save_them(desk, command, tmp_path):
     for name, content in forms.items():
         (tmp_path / name).write_bytes(content)
     tasks = ",".join(str(tmp_path / name) for name in forms)
-    command(desk.model, "--threads=1", "--tasks", tasks, "--out", tmp_path / "out")
+    command(workspace.model, "--threads=1", "--tasks", tasks, "--out", tmp_path / "out")
     first, *others = json.loads((tmp_path / "out").read_text())["items"].values()
     assert others == [first, first]
     assert first[0]["requests"] == [["{{7*7}} é", " [1]"], ["{{7*7}} é", " 12"]]
     assert [record["metrics"]["acc"] for record in first] == [first[0]["choice"] == 1, first[1]["choice"] == 0]
 
 
-def test_answers_and_summaries_are_the_server_s_and_are_marked(desk, command, tmp_path, model):
+def test_answers_and_summaries_are_the_server_s_and_are_scored(workspace, command, tmp_path, model):
     asked = {"context": "The name is bound to it.", "question": "What is bound?"}
-    (reply,) = model.engine.perform("answer", [asked])
-    (summary,) = model.engine.perform("summarize", [{"text": "The name is bound."}])
+    (reply,) = model.engine.run_task("answer", [asked])
+    (summary,) = model.engine.run_task("summarize", [{"text": "The name is bound."}])
     (line,) = model.complete([("Question: Why?\nAnswer:", {"until": ["\n"], "max_gen_toks": 32})])
     (tmp_path / "read.jsonl").write_text(
         json_lines([asked | {"answers": ["no", reply["answer"]]}, asked | {"answer": "no"}])
@@ -137,15 +137,17 @@ def test_answers_and_summaries_are_the_server_s_and_are_marked(desk, command, tm
     rows = [{"article": "The name is bound.", "highlights": text} for text in (summary["summary"], "zebra")]
     (tmp_path / "cnn_dailymail" / "test.jsonl").write_text(json_lines(rows))
     flags = ["--tasks", f"{tmp_path}/read.jsonl,{tmp_path}/know.jsonl,cnn-dailymail", "--data", tmp_path]
-    with Server(desk.model, "--api-key", "secret") as server:
+    with Server(workspace.model, "--api-key", "secret") as server:
         assert "wants its API key" in command(server.url, *flags, status=1).err
         assert "does not answer like" in command(f"{server.url}/other", *flags, "--api-key=secret", status=1).err
-        for target in ([desk.model, "--threads=1"], [server.url, "--api-key=secret"]):
+        for target in ([workspace.model, "--threads=1"], [server.url, "--api-key=secret"]):
             command(*target, *flags, "--out", tmp_path / "out")
             results = json.loads((tmp_path / "out").read_text())["results"]
             assert results["read.jsonl"] == {"exact_match": 0.5, "exact_match_stderr": 0.5, "f1": 0.5, "f1_stderr": 0.5}
             assert (results["know.jsonl"]["exact_match"], results["cnn-dailymail"]["rouge1"]) == (1, 0.5)
-            crowded = command(*target, "--tasks=squad,cnn-dailymail", "--data", desk.data, "--shots=5", "--limit=2")
+            crowded = command(
+                *target, "--tasks=squad,cnn-dailymail", "--data", workspace.data, "--shots=5", "--limit=2"
+            )
             assert crowded.out.count("2 of the items had no room for all of their shots") == 2
 
 
@@ -174,11 +176,15 @@ def test_answers_and_summaries_are_the_server_s_and_are_marked(desk, command, tm
         ("--compare MODEL/config.json", "does not hold results"),
     ],
 )
-def test_a_mistake_names_its_fix(desk, command, tmp_path, monkeypatch, arguments, message):
+def test_an_error_names_its_fix(workspace, command, tmp_path, monkeypatch, arguments, message):
     monkeypatch.chdir(tmp_path)
-    with socket.socket() as deaf:
-        deaf.bind(("127.0.0.1", 0))
-        names = {"MODEL": desk.model, "DATA": desk.data, "URL": f"http://127.0.0.1:{deaf.getsockname()[1]}"}
+    with socket.socket() as not_listening:
+        not_listening.bind(("127.0.0.1", 0))
+        names = {
+            "MODEL": workspace.model,
+            "DATA": workspace.data,
+            "URL": f"http://127.0.0.1:{not_listening.getsockname()[1]}",
+        }
         for name, value in names.items():
             arguments = arguments.replace(name, str(value))
         assert message in command(*arguments.split(), status=1).err
@@ -212,16 +218,18 @@ def test_a_malformed_line_gives_2_as_in_the_other_commands(command, arguments, m
         ("piqa/valid-labels.lst", b"0\n2\n", "line 2: the label is '2'"),
     ],
 )
-def test_a_faulty_file_is_named_with_its_line(desk, command, tmp_path, name, content, message):
-    shutil.copytree(desk.data / "piqa", tmp_path / "piqa")
+def test_a_bad_file_is_named_with_its_line(workspace, command, tmp_path, name, content, message):
+    shutil.copytree(workspace.data / "piqa", tmp_path / "piqa")
     (tmp_path / name).write_bytes(content)
     task = "piqa" if "/" in name else tmp_path / name
     assert message in command("--check", "--tasks", task, "--data", tmp_path, status=1).err
 
 
-def test_checking_waits_for_no_heavy_import(desk):
+def test_checking_waits_for_no_heavy_import(workspace):
     code = "import atexit, sys; atexit.register(lambda: print(*sys.modules)); from mtnlg_eval.cli import main; main()"
-    ran = subprocess.run([sys.executable, "-c", code, desk.model, "--check", "--data", desk.data], capture_output=True)
+    ran = subprocess.run(
+        [sys.executable, "-c", code, workspace.model, "--check", "--data", workspace.data], capture_output=True
+    )
     assert ran.returncode == 0
     assert not {b"torch", b"datasets", b"lm_eval"} & set(ran.stdout.split())
 
@@ -238,7 +246,7 @@ def test_results_of_version_1_still_read_and_later_ones_are_refused(command, tmp
     assert "Upgrade mtnlg" in command("--compare", tmp_path / "later.json", status=1).err
 
 
-def test_a_recipe_s_tasks_are_scored_on_each_checkpoint_and_reach_the_report(desk, command, tmp_path, monkeypatch):
+def test_a_recipe_s_tasks_are_scored_on_each_checkpoint_and_reach_the_report(workspace, command, tmp_path, monkeypatch):
     def train(*overrides):
         arguments = [sys.executable, "-m", "mtnlg_train", "recipe.yaml", "--out", "run", *overrides]
         environment = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
@@ -246,8 +254,8 @@ def test_a_recipe_s_tasks_are_scored_on_each_checkpoint_and_reach_the_report(des
 
     monkeypatch.chdir(tmp_path)
     (tmp_path / "text.txt").write_text(tiny.TEXT[:9000])
-    recipe = {"model": desk.model, "data": "text.txt", "context": 16, "steps": 2, "batch": 2, "micro_batch": 2}
-    tasks = {"evaluate": ["piqa"], "evaluate_data": str(desk.data), "evaluate_limit": 3}
+    recipe = {"model": workspace.model, "data": "text.txt", "context": 16, "steps": 2, "batch": 2, "micro_batch": 2}
+    tasks = {"evaluate": ["piqa"], "evaluate_data": str(workspace.data), "evaluate_limit": 3}
     (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe | tasks | {"save_every": 1, "lr": 0.01}))
     refused = train("evaluate_data=.", "evaluate=[piqa,wic]")
     assert "evaluate: piqa has no data. Get valid.jsonl" in refused.stderr
@@ -270,7 +278,9 @@ def test_a_recipe_s_tasks_are_scored_on_each_checkpoint_and_reach_the_report(des
     kept, lost = sorted((tmp_path / "run" / "evaluations").iterdir())
     written = kept.stat().st_mtime_ns
     lost.unlink()
-    output = command("run", "--every-checkpoint", "--tasks=piqa", "--limit=3", "--data", desk.data, "--plot=run.png")
+    output = command(
+        "run", "--every-checkpoint", "--tasks=piqa", "--limit=3", "--data", workspace.data, "--plot=run.png"
+    )
     assert cells(output, "Task", "Metric", "Shots")[:2] == ["Step 1", "Step 2"]
     assert kept.stat().st_mtime_ns == written
     assert json.loads(lost.read_text())["items"]["piqa"] == second

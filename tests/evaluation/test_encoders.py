@@ -29,7 +29,7 @@ def classifier(tmp_path_factory):
         return folder, model(**encoded).logits
 
 
-def test_glue_files_the_hub_a_csv_and_a_server_give_transformers_labels(classifier, score, desk, tmp_path):
+def test_glue_files_the_hub_a_csv_and_a_server_give_transformers_labels(classifier, score, workspace, tmp_path):
     folder, logits = classifier
     rows = [(*pair, target) for pair, target in zip(PAIRS, TARGETS, strict=True)]
     (tmp_path / "glue/RTE").mkdir(parents=True)
@@ -37,7 +37,7 @@ def test_glue_files_the_hub_a_csv_and_a_server_give_transformers_labels(classifi
         "sentence1\tsentence2\tlabel\n" + "".join(f"{a}\t{b}\t{NAMES[label]}\n" for a, b, label in rows)
     )
     (tmp_path / "own.csv").write_text("text,pair,label\n" + "".join(f'"{a}","{b}",{NAMES[x]}\n' for a, b, x in rows))
-    hub = desk.path / "hub/nyu-mll/glue"
+    hub = workspace.path / "hub/nyu-mll/glue"
     hub.mkdir(parents=True)
     (hub / "dev.jsonl").write_text(json_lines([{"sentence1": a, "sentence2": b, "label": x} for a, b, x in rows]))
     configs = [{"config_name": "rte", "data_files": [{"split": "validation", "path": "dev.jsonl"}]}]
@@ -76,11 +76,11 @@ def test_the_models_labels_decide_the_metrics_of_a_users_file(score, tmp_path):
         assert found["results"]["own.csv"].keys() >= set(expected)
 
 
-def test_a_task_that_the_model_cannot_do_says_why(classifier, command, desk, tmp_path):
+def test_a_task_that_the_model_cannot_do_says_why(classifier, command, workspace, tmp_path):
     (tmp_path / "own.tsv").write_text("text\tlabel\nfine\tham\nbuy\tspam\n")
     for model, task, reason in [
         (classifier[0], "piqa", "writes no text"),
         (classifier[0], tmp_path / "own.tsv", "has the label 'ham'"),
-        (desk.model, tmp_path / "own.tsv", "no classifier"),
+        (workspace.model, tmp_path / "own.tsv", "no classifier"),
     ]:
-        assert reason in command(model, "--threads", 1, "--tasks", task, "--data", desk.data, status=1).err
+        assert reason in command(model, "--threads", 1, "--tasks", task, "--data", workspace.data, status=1).err

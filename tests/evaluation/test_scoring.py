@@ -10,7 +10,7 @@ import torch
 from evaluation.sets import json_lines
 from mtnlg.errors import MtnlgError
 from mtnlg_data.bert.metrics import squad_metrics
-from mtnlg_eval.evaluation import open_exam
+from mtnlg_eval.evaluation import build_evaluator
 from mtnlg_eval.model import MtnlgLM
 from mtnlg_eval.remote import RemoteEngine
 from mtnlg_eval.statistics import ratio_stderr
@@ -23,15 +23,15 @@ from support import tiny
 encode = tiny.tokenizer().encode
 
 
-def plain_logprob(desk, context, answer):
-    tokens = torch.tensor([*context, *answer][-desk.context - 1 :])
+def plain_logprob(workspace, context, answer):
+    tokens = torch.tensor([*context, *answer][-workspace.context - 1 :])
     with torch.no_grad():
-        logprobs = desk.network(tokens[None, :-1]).logits[0].log_softmax(-1)
+        logprobs = workspace.network(tokens[None, :-1]).logits[0].log_softmax(-1)
     return logprobs.gather(1, tokens[1:, None])[-len(answer) :].sum().item()
 
 
-def test_all_of_an_answer_is_scored_and_nothing_else(desk, model):
-    assert len(encode("of the")) <= len(encode("of th"))  # One token spans this context and its answer.
+def test_all_of_an_answer_is_scored_and_nothing_else(workspace, model):
+    assert len(encode("of the")) <= len(encode("of th"))  # One token straddles this context and its answer.
     start, long = [tiny.tokenizer().eos_id], "of the name " * 90
     cases = {
         ("of th", "e"): (encode("of th"), encode("e")),
@@ -41,18 +41,18 @@ def test_all_of_an_answer_is_scored_and_nothing_else(desk, model):
         (long, "is it"): (encode(long.rstrip()), encode(" is it")),
     }
     for (context, answer), score in zip(cases.values(), model.score_pairs(list(cases)), strict=True):
-        assert score.logprob == pytest.approx(plain_logprob(desk, context, answer), abs=1e-4)
+        assert score.logprob == pytest.approx(plain_logprob(workspace, context, answer), abs=1e-4)
         assert score.tokens == len(answer)
-        assert score.truncated == max(0, len(context) + len(answer) - 1 - desk.context)
+        assert score.truncated == max(0, len(context) + len(answer) - 1 - workspace.context)
     assert score.truncated > 0
 
 
-def test_an_answer_longer_than_the_context_is_scored_in_windows(desk, model):
+def test_an_answer_longer_than_the_context_is_scored_in_windows(workspace, model):
     context, answer = encode("It is"), encode(" of the name" * 99)[:250]
-    first, rest = answer[: desk.context], answer[desk.context :]
+    first, rest = answer[: workspace.context], answer[workspace.context :]
     (score,) = model.score_tokens([(context, answer)])
-    expected = plain_logprob(desk, context, first) + plain_logprob(desk, context + first, rest)
-    assert 0 < len(rest) < desk.context
+    expected = plain_logprob(workspace, context, first) + plain_logprob(workspace, context + first, rest)
+    assert 0 < len(rest) < workspace.context
     assert (score.logprob, score.tokens) == (pytest.approx(expected, abs=1e-3), len(answer))
 
 
@@ -66,17 +66,17 @@ def test_a_context_and_what_its_choices_begin_with_are_computed_once(model, monk
     assert sum(len(step.logits_indices) for step in steps) == 20 + 4 * 3
 
 
-def test_a_score_does_not_depend_on_batches_or_on_an_earlier_run(desk, model):
+def test_a_score_does_not_depend_on_batches_or_on_an_earlier_run(workspace, model):
     documents = [tiny.TEXT[1000 * n :][: 70 * n + 5] for n in range(11)]
     together = model.score_documents(documents)
     assert [score.tokens for score in together] == [len(encode(text)) for text in documents]
-    with contextlib.closing(MtnlgLM(desk.model, threads=1, step_tokens=23, prefix_cache=False)) as other:
+    with contextlib.closing(MtnlgLM(workspace.model, threads=1, step_tokens=23, prefix_cache=False)) as other:
         for engine, size in ((model, 11), (model, 1), (other, 4)):
             again = [x for at in range(0, 11, size) for x in engine.score_documents(documents[at : at + size])]
             assert [x.logprob for x in again] == pytest.approx([x.logprob for x in together], abs=1e-4)
 
 
-def test_more_choices_than_a_request_holds(desk, model):
+def test_more_choices_than_a_request_holds(workspace, model):
     scores = model.score_tokens([([5], [token]) for token in range(301)])
     assert torch.tensor([score.logprob for score in scores]).exp().sum().item() == pytest.approx(1, abs=1e-4)
     assert sum(score.greedy for score in scores) == 1
@@ -92,17 +92,27 @@ def test_more_choices_than_a_request_holds(desk, model):
 )
 def test_the_engine_refuses_a_question_that_it_cannot_score(model, question, message):
     with pytest.raises(MtnlgError, match=message):
-        model.engine.perform("likelihoods", [{"questions": [question]}])
+        model.engine.run_task("likelihoods", [{"questions": [question]}])
 
 
-def test_an_item_is_never_its_own_shot(desk, command, tmp_path, monkeypatch):
+def test_an_item_is_never_its_own_shot(workspace, command, tmp_path, monkeypatch):
     rows = [{"prompt": f"p{n}", "choices": ["a", "b"], "answer": "b"} for n in (0, 1, 2, 3, 3)]
     (tmp_path / "choices.jsonl").write_text(json_lines(rows))
     (tmp_path / "questions.jsonl").write_text(json_lines({"question": f"q{n}", "answer": n} for n in (0, 1, 2, 3, 3)))
     prompts, complete = [], MtnlgLM.complete
     monkeypatch.setattr(MtnlgLM, "complete", lambda self, asked: prompts.extend(asked) or complete(self, asked))
     tasks = f"lambada,race-h,{tmp_path}/choices.jsonl,{tmp_path}/questions.jsonl"
-    command(desk.model, "--threads=1", "--tasks", tasks, "--shots=3", "--data", desk.data, "--out", tmp_path / "out")
+    command(
+        workspace.model,
+        "--threads=1",
+        "--tasks",
+        tasks,
+        "--shots=3",
+        "--data",
+        workspace.data,
+        "--out",
+        tmp_path / "out",
+    )
     items = json.loads((tmp_path / "out").read_text())["items"]
     contexts = [record["requests"][0][0] for record in items["choices.jsonl"]] + [text for text, _ in prompts]
     assert len(contexts) == 10
@@ -115,7 +125,7 @@ def test_an_item_is_never_its_own_shot(desk, command, tmp_path, monkeypatch):
 
 
 def requests(model, task, data, **options):
-    return {item.id: item.request for item in open_exam(task, data, Options(**options), model).items}
+    return {item.id: item.request for item in build_evaluator(task, data, Options(**options), model).items}
 
 
 def test_an_item_is_not_its_own_shot_from_the_training_split_or_in_another_order(model):
@@ -134,8 +144,8 @@ def test_an_item_is_not_its_own_shot_from_the_training_split_or_in_another_order
         assert len({each["answer"] for each in request["examples"] if each["question"] != request["question"]}) == 4
 
 
-def test_an_item_in_a_sample_has_the_shots_of_a_whole_run(desk, model):
-    for task, data in load_data([TASKS["piqa"], TASKS["lambada"], TASKS["squad"]], desk.data, 2):
+def test_an_item_in_a_sample_has_the_shots_of_a_whole_run(workspace, model):
+    for task, data in load_data([TASKS["piqa"], TASKS["lambada"], TASKS["squad"]], workspace.data, 2):
         assert requests(model, task, data, shots=2, limit=2).items() <= requests(model, task, data, shots=2).items()
 
 

@@ -99,12 +99,12 @@ def _padded(model, tp):
     return -(-model.config.vocab_size // (128 * tp)) * 128 * tp
 
 
-def _words(model, tp, rank):
+def _embedding_shard(model, tp, rank):
     table = model.transformer.wte.weight.detach()
     return torch.cat([table, torch.full((_padded(model, tp) - len(table), table.shape[1]), 9.0)]).chunk(tp)[rank]
 
 
-def _block(model, layer, tp, rank, version, spelling):
+def _layer(model, layer, tp, rank, version, spelling):
     tensors = {}
     for theirs, name in zip(_THEIRS, SPELLINGS[spelling], strict=True):
         for kind, x in model.transformer.h[layer].get_submodule(theirs).state_dict().items():
@@ -125,9 +125,9 @@ def _chunk(model, index, count, tp, rank, version, spelling):
     layers = {
         f"layers.{local}.{key}": x
         for local in range(each)
-        for key, x in _block(model, index * each + local, tp, rank, version, spelling).items()
+        for key, x in _layer(model, index * each + local, tp, rank, version, spelling).items()
     }
-    first, last, words = index == 0, index == count - 1, {"weight": _words(model, tp, rank)}
+    first, last, words = index == 0, index == count - 1, {"weight": _embedding_shard(model, tp, rank)}
     if last:
         layers |= body.ln_f.state_dict(prefix="final_norm." if spelling == "2023" else "final_layernorm.")
     if spelling == "engine":
@@ -161,7 +161,7 @@ def save_megatron(folder, model, tp=1, pp=1, chunks=1, version=3.0, spelling="20
     return step
 
 
-def save_deepspeed(folder, model, tp, first_block=3, pipeline=True):
+def save_deepspeed(folder, model, tp, first_layer=3, pipeline=True):
     step, body, layers = folder / f"global_step{STEP}", model.transformer, model.config.n_layer
     step.mkdir(parents=True)
     for rank in range(tp):
@@ -169,12 +169,12 @@ def save_deepspeed(folder, model, tp, first_block=3, pipeline=True):
             module = None if pipeline else _chunk(model, 0, 1, tp, rank, 3.0, "2021")
             header = _header(model, tp, 1 + pipeline, 3.0, old, num_experts=[1])
             torch.save(header | {"module": module}, step / f"mp_rank_{rank:02d}_model_states.pt")
-        words = {"word_embeddings.weight": _words(model, tp, rank)}
-        files = {first_block + layer: _block(model, layer, tp, rank, 3.0, "2021") for layer in range(layers)}
+        words = {"word_embeddings.weight": _embedding_shard(model, tp, rank)}
+        files = {first_layer + layer: _layer(model, layer, tp, rank, 3.0, "2021") for layer in range(layers)}
         files[1] = words | body.wpe.state_dict(prefix="position_embeddings.")
-        files[first_block + layers + 1] = body.ln_f.state_dict()
-        # The last stage never trains the positions of its copy of the embedding.
-        files[first_block + layers + 2] = words | {"position_embeddings.weight": torch.zeros_like(body.wpe.weight)}
+        files[first_layer + layers + 1] = body.ln_f.state_dict()
+        # The last stage never trains the positions of its replica of the embedding.
+        files[first_layer + layers + 2] = words | {"position_embeddings.weight": torch.zeros_like(body.wpe.weight)}
         for index, tensors in files.items() if pipeline else ():
             torch.save(tensors, step / f"layer_{index:02d}-model_{rank:02d}-model_states.pt")
     (folder / "latest").write_text(step.name)

@@ -14,14 +14,14 @@ Inputs = dict[str, np.ndarray]
 
 class Encoder(ABC):
     interruptible = False
-    arithmetic = ""  # What the engine says that its matrix products use, where it says.
+    arithmetic = ""  # What the engine says that its matmuls use, where it says.
 
     @abstractmethod
     def embed(self, texts: Texts, batch_tokens: int) -> np.ndarray:
         """The mean of each text's final states."""
 
     def time_calls(self, calls: list[Texts], batch_tokens: int, wake: bool) -> dict[str, Any]:
-        if wake:  # The threads were stopped during the others' turns.
+        if wake:  # The threads were stopped while the other engines ran.
             self.embed(calls[0][:2], batch_tokens)
         seconds, vectors = [], []
         for texts in calls:

@@ -24,8 +24,8 @@ class Adapter(PaddingEncoder):
     @property
     def arithmetic(self) -> str:
         layers = [layer.get_rt_info() for layer in self.compiled.get_runtime_model().get_ops()]
-        products = [layer for layer in layers if layer["layerType"].astype(str) == "FullyConnected"]
-        return ", ".join(sorted({layer["primitiveType"].astype(str) for layer in products}))
+        matmuls = [layer for layer in layers if layer["layerType"].astype(str) == "FullyConnected"]
+        return ", ".join(sorted({layer["primitiveType"].astype(str) for layer in matmuls}))
 
     def run(self, batches: list[Inputs]) -> list[np.ndarray]:
         if self.queue is None:

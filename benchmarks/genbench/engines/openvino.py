@@ -7,7 +7,7 @@ import openvino_genai as genai
 from genbench.convert import converted
 from genbench.engines import Engine
 
-KV_BLOCKS = 160  # Of 32 tokens: room for the whole batch workload, so that nothing is pre-empted or reallocated.
+KV_BLOCKS = 160  # Of 32 tokens: room for the whole batch workload, so that nothing is preempted or reallocated.
 
 
 def _tensor(tokens: list[int]) -> openvino.Tensor:

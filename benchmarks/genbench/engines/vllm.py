@@ -24,5 +24,5 @@ class Adapter(Engine):
         return [list(reply.outputs[0].token_ids) for reply in self._run(prompts, max_tokens=new_tokens)]
 
     def log_probabilities(self, tokens: list[int]) -> list[float]:
-        places = self._run([tokens], max_tokens=1, prompt_logprobs=0)[0].prompt_logprobs
-        return [place[token].logprob for place, token in zip(places[1:], tokens[1:], strict=True)]
+        positions = self._run([tokens], max_tokens=1, prompt_logprobs=0)[0].prompt_logprobs
+        return [position[token].logprob for position, token in zip(positions[1:], tokens[1:], strict=True)]

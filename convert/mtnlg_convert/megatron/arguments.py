@@ -12,7 +12,7 @@ from mtnlg.errors import MtnlgError
 from mtnlg.huggingface.rope import rope_fraction
 from mtnlg.parallel.sharding import sharding_table
 from mtnlg.utils.validation import describe
-from mtnlg.weights.torch_file.reader import StandIn
+from mtnlg.weights.torch_file.reader import PickleStub
 
 Arguments = dict[str, Any]
 Shapes = Mapping[str, tuple[int, ...]]
@@ -38,7 +38,7 @@ _SWITCHES = """
     retro_add_retriever rotary_interleaved sliding_window_size softmax_scale squared_relu use_alibi_position_embeddings
     use_mup use_post_ln window_attn_skip_freq
 """.split()  # noqa: SIM905
-_ONLY = {"softmax_type": "vanilla", "embedding_multiplier": 1.0}
+_REQUIRED_VALUES = {"softmax_type": "vanilla", "embedding_multiplier": 1.0}
 _BIGSCIENCE_POSITIONS = {1: "rotary", 2: "absolute", 3: "alibi"}
 _SPECIAL_IDS = "mtnlg_special_ids"  # Megatron keeps none, and a chat model has more than its tokenizer tells.
 
@@ -47,7 +47,7 @@ def first_given(args: Arguments, *names: str, default: Any = None) -> Any:
     return next((args[name] for name in names if args.get(name) is not None), default)
 
 
-def count(args: Arguments, *names: str, default: int) -> int:
+def positive_arg(args: Arguments, *names: str, default: int) -> int:
     value = first_given(args, *names, default=default)
     if not isinstance(value, int) or not 0 < value < 2**31:
         raise MtnlgError(f"its argument {names[0]} holds {value!r}, which is no count. Copy it again.")
@@ -56,7 +56,7 @@ def count(args: Arguments, *names: str, default: int) -> int:
 
 def check_supported(args: Arguments) -> None:
     refused = [name for name in _SWITCHES if args.get(name)]
-    refused += [name for name, value in _ONLY.items() if args.get(name) not in (None, value)]
+    refused += [name for name, value in _REQUIRED_VALUES.items() if args.get(name) not in (None, value)]
     experts = first_given(args, "num_experts", "num_moe_experts")
     # Megatron-DeepSpeed says [1] for a dense model.
     if experts and experts != 1 and not (isinstance(experts, list) and set(experts) == {1}):
@@ -73,12 +73,12 @@ def to_config(args: Arguments, shapes: Shapes, vocab: int) -> ModelConfig:
     if absent := [_FIELDS[field][0] for field in _REQUIRED if field not in ours]:
         raise MtnlgError(f"its arguments lack {absent[0]}. Add it to the `args` of its first file.")
     bias = bool(first_given(args, "add_bias_linear", default=not args.get("disable_bias_linear")))
-    smooth = args.get("bias_gelu_fusion") or args.get("openai_gelu")
-    ours = {"norm_eps": 1e-5, "ffn": 4 * count(args, "hidden_size", default=1)} | ours
+    tanh_gelu = args.get("bias_gelu_fusion") or args.get("openai_gelu")
+    ours = {"norm_eps": 1e-5, "ffn": 4 * positive_arg(args, "hidden_size", default=1)} | ours
     ours |= {
         "vocab": vocab,
         "norm": str(first_given(args, "normalization", default="layernorm")).lower(),
-        "activation": "silu" if args.get("swiglu") else "gelu_tanh" if smooth else "gelu",
+        "activation": "silu" if args.get("swiglu") else "gelu_tanh" if tanh_gelu else "gelu",
         "gated": bool(args.get("swiglu")),
         "qkv_bias": bias or bool(args.get("add_qkv_bias")),
         "output_bias": bias,
@@ -107,7 +107,7 @@ def to_config(args: Arguments, shapes: Shapes, vocab: int) -> ModelConfig:
 def to_arguments(config: ModelConfig) -> Arguments:
     """What Megatron's own checks, its converters and transformers' converters look up."""
     rotary, scaling = config.positions == "rotary", config.rope_scaling
-    smooth = config.activation == "gelu_tanh"
+    tanh_gelu = config.activation == "gelu_tanh"
     args: Arguments = {names[0]: getattr(config, field) for field, names in _FIELDS.items()}
     args |= {
         "encoder_num_layers": config.layers,
@@ -118,8 +118,8 @@ def to_arguments(config: ModelConfig) -> Arguments:
         "num_query_groups": config.kv_heads,
         "swiglu": config.gated,
         # The fused GELU is the tanh form too, but BERT's head does not use it.
-        "bias_gelu_fusion": smooth and config.mlp_bias and not config.is_encoder,
-        "openai_gelu": smooth and (config.is_encoder or not config.mlp_bias),
+        "bias_gelu_fusion": tanh_gelu and config.mlp_bias and not config.is_encoder,
+        "openai_gelu": tanh_gelu and (config.is_encoder or not config.mlp_bias),
         "add_bias_linear": config.output_bias,
         "add_qkv_bias": config.qkv_bias and not config.output_bias,
         "untie_embeddings_and_output_weights": not config.tied_head,
@@ -158,8 +158,8 @@ def _unsupported(name: str, value: Any) -> MtnlgError:
 
 def _positions(args: Arguments) -> dict[str, Any]:
     kind = first_given(args, "position_embedding_type", default="absolute")
-    if isinstance(kind, StandIn) and kind.given:  # An enum's value or, from some Pythons, its name.
-        kind = _BIGSCIENCE_POSITIONS.get(kind.given[-1], kind.given[-1])
+    if isinstance(kind, PickleStub) and kind.stub_args:  # An enum's value or, from some Pythons, its name.
+        kind = _BIGSCIENCE_POSITIONS.get(kind.stub_args[-1], kind.stub_args[-1])
     if kind not in ("learned_absolute", "absolute", "rope", "rotary"):
         raise _unsupported("position_embedding_type", kind)
     if kind not in ("rope", "rotary") and not args.get("use_rotary_position_embeddings"):
@@ -168,11 +168,11 @@ def _positions(args: Arguments) -> dict[str, Any]:
         return {"positions": "learned"}
     theta = first_given(args, "rotary_base", "rope_theta", "rotary_theta", default=10000.0)
     ours = {"positions": "rotary", "rope_theta": theta}
-    if not isinstance(share := first_given(args, "rotary_percent", default=1), int | float):
-        raise _unsupported("rotary_percent", share)
-    if share < 1:
-        usual = count(args, "hidden_size", default=1) // count(args, "num_attention_heads", default=1)
-        ours["rotary_size"] = int(count(args, "kv_channels", default=usual) * share)
+    if not isinstance(fraction := first_given(args, "rotary_percent", default=1), int | float):
+        raise _unsupported("rotary_percent", fraction)
+    if fraction < 1:
+        usual = positive_arg(args, "hidden_size", default=1) // positive_arg(args, "num_attention_heads", default=1)
+        ours["rotary_size"] = int(positive_arg(args, "kv_channels", default=usual) * fraction)
     if factor := args.get("rotary_seq_len_interpolation_factor"):
         ours["rope_scaling"] = {"kind": "linear", "factor": factor}
     if args.get("use_rope_scaling"):

@@ -1,4 +1,4 @@
-"""Goes through the files of one saved step, and sorts every tensor in them under our names."""
+"""Reads the files of one Megatron step, and indexes every tensor in them by our parameter names."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from mtnlg.errors import MtnlgError
 from mtnlg.parallel.sharding import TOKEN_EMBEDDING
 from mtnlg.weights.safetensors_io import StoredTensor
 from mtnlg.weights.torch_file.reader import TorchFile
-from mtnlg_convert.megatron.arguments import Arguments, check_supported, count
+from mtnlg_convert.megatron.arguments import Arguments, check_supported, positive_arg
 from mtnlg_convert.megatron.names import holds_no_weights, our_name
 
 RANK_FILE = "model_optim_rng.pt"
@@ -22,7 +22,7 @@ _RANK_FILES = (RANK_FILE, "model_rng.pt")  # Some releases kept the optimizer ap
 _RANK_FOLDER = re.compile(r"mp_rank_([0-9]+)(?:_([0-9]+))?")
 _LAYER_FILE = re.compile(r"layer_([0-9]+)(?:-model_([0-9]+))?-model_states\.pt")
 
-Ranks = list[dict[str, StoredTensor]]  # The same part of the model on each tensor rank.
+Ranks = list[dict[str, StoredTensor]]  # The same part of the model on each tensor-parallel rank.
 
 
 @dataclass
@@ -34,15 +34,15 @@ class SavedStep:
     iteration: Any
     tp: int = 1
     pp: int = 1
-    chunks: int = 1  # On each pipeline rank.
+    chunks: int = 1  # Virtual pipeline stages on each pipeline rank.
     layers: int = 0
-    # For each parameter, each copy of it as a tensor for each rank.
+    # For each parameter, each replica of it, as a tensor for each rank.
     tensors: dict[str, list[list[StoredTensor]]] = field(default_factory=lambda: defaultdict(list))
     unknown: list[StoredTensor] = field(default_factory=list)
     has_core_names: bool = False
 
     def add(self, ranks: Ranks, files: list[Path]) -> None:
-        """Take in the next run of the model, whose layers are counted from 0."""
+        """Add the model's next pipeline stage, whose layers are counted from 0."""
         first = self.layers
         for key in dict.fromkeys(key for rank in ranks for key in rank if not holds_no_weights(key)):
             if lacking := [file for file, rank in zip(files, ranks, strict=True) if key not in rank]:
@@ -60,7 +60,7 @@ class SavedStep:
         if lost := [file for file in files if not file.is_file()]:
             name = f"blocks.{self.layers}.qkv.weight" if self.tensors else TOKEN_EMBEDDING
             name = "head.norm.weight" if self.layers == self.args.get("num_layers") else name
-            raise MtnlgError(f"{lost[0]} is missing, and with it its share of {name}. Copy the checkpoint again.")
+            raise MtnlgError(f"{lost[0]} is missing, and with it its shard of {name}. Copy the checkpoint again.")
 
 
 def rank_folder(tp_rank: int, pp_rank: int, pp: int) -> str:
@@ -101,8 +101,8 @@ def _begin(folder: Path, kind: str, first: TorchFile) -> SavedStep:
     step = SavedStep(folder, kind, args, saved.get("checkpoint_version", 0), saved.get("iteration"))
     try:
         check_supported(args)
-        step.tp = count(args, "tensor_model_parallel_size", "model_parallel_size", default=1)
-        step.pp = count(args, "pipeline_model_parallel_size", default=1)
+        step.tp = positive_arg(args, "tensor_model_parallel_size", "model_parallel_size", default=1)
+        step.pp = positive_arg(args, "pipeline_model_parallel_size", default=1)
     except MtnlgError as error:
         raise MtnlgError(f"{folder}: {error}") from error
     return step
@@ -159,24 +159,24 @@ def _read_deepspeed(folder: Path, first: Path) -> SavedStep:
         step.add([file.tensors(file.content.get("module")) for file in _open_ranks(step, paths)], paths)
         return step
     step.tp = max(step.tp, *(int(match[2] or 0) + 1 for match in matches))
-    after_block = None
+    next_layer = None
     for index in sorted({int(match[1]) for match in matches}):
-        # Blocks follow each other, so a gap among them is a lost one.
-        number = after_block if after_block and step.layers < count(step.args, "num_layers", default=1) else index
+        # Transformer layers are numbered consecutively, so a gap is a missing file.
+        number = next_layer if next_layer and step.layers < positive_arg(step.args, "num_layers", default=1) else index
         suffixes = [f"-model_{rank:02d}" for rank in range(step.tp)] if matches[0][2] else [""]
         step.require(paths := [folder / f"layer_{number:02d}{suffix}-model_states.pt" for suffix in suffixes])
         layers, files = step.layers, map(_opened, paths)
-        step.add([_in_context(file.tensors(file.content), layers > 0) for file in files], paths)
-        after_block = index + 1 if step.layers > layers else None
+        step.add([_with_megatron_prefix(file.tensors(file.content), layers > 0) for file in files], paths)
+        next_layer = index + 1 if step.layers > layers else None
     return step
 
 
-def _in_context(tensors: dict[str, StoredTensor], after_blocks: bool) -> dict[str, StoredTensor]:
-    """A layer's file does not say what the layer is, so its keys get the start that they have in Megatron-LM."""
+def _with_megatron_prefix(tensors: dict[str, StoredTensor], after_layers: bool) -> dict[str, StoredTensor]:
+    """A layer's file does not say what the layer is, so its keys get the prefix that they have in Megatron-LM."""
     if any(key.startswith("mlp.") for key in tensors):
         return {f"layers.0.{key}": tensor for key, tensor in tensors.items()}
     if "weight" in tensors:
         return {f"final_layernorm.{key}": tensor for key, tensor in tensors.items()}
-    # The tied head is a whole second embedding layer. Only its words are used, or kept equal to the first's.
-    unused = ("position_embeddings.weight", "tokentype_embeddings.weight") if after_blocks else ()
+    # The tied head is a whole second embedding layer. Only its token embedding is used, or kept in sync.
+    unused = ("position_embeddings.weight", "tokentype_embeddings.weight") if after_layers else ()
     return {key: tensor for key, tensor in tensors.items() if key not in unused}

@@ -1,4 +1,4 @@
-"""Megatron's names for our modules, through its history."""
+"""Megatron's names for our modules, in each of its versions."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ import re
 
 from mtnlg.errors import MtnlgError
 
-HEAD_COPY = ("word_embeddings_for_head", "weight")  # The tied embedding, on the last stage.
+HEAD_REPLICA = ("word_embeddings_for_head", "weight")  # The tied embedding, on the last stage.
 
 _EMBEDDING, _ENCODER = ("language_model", "embedding"), ("language_model", "encoder")
-# What we write: the path of nested dicts, and the start of the key in the last.
-_PLACES: dict[str, tuple[tuple[str, ...], str]] = {
+# What we write: the path of nested dicts, and the prefix of the key in the last.
+_PATHS: dict[str, tuple[tuple[str, ...], str]] = {
     "embedding.tokens": ((*_EMBEDDING, "word_embeddings"), ""),
     "embedding.positions": ((*_EMBEDDING, "position_embeddings"), ""),
     "embedding.segments": ((*_EMBEDDING, "tokentype_embeddings"), ""),
@@ -47,19 +47,19 @@ _KEY = re.compile(
 )
 _MODULES = {start: module for module, starts in _OTHER_NAMES.items() for start in starts} | {
     match["start"]: module
-    for module, (path, start) in _PLACES.items()
+    for module, (path, start) in _PATHS.items()
     if (match := _KEY.fullmatch(".".join((*path, f"{start}weight"))))
 }
 _NOT_WEIGHTS = re.compile(r"(.*\.)?(_extra_state|inv_freq)(\..*)?")
 
 
 def holds_no_weights(key: str) -> bool:
-    """Transformer Engine's notes, and rotary tables."""
+    """Transformer Engine's extra state, and RoPE frequencies."""
     return _NOT_WEIGHTS.fullmatch(key) is not None
 
 
 def our_name(key: str) -> tuple[str, int | None] | None:
-    """The parameter and, for one within a block, the layer as the file counts it. None for an unknown key."""
+    """The parameter and, for one within a layer, the layer as the file counts it. None for an unknown key."""
     if (match := _KEY.fullmatch(key)) is None or (module := _MODULES.get(match["start"])) is None:
         return None
     if ("." in module) == bool(match["layer"]):
@@ -76,7 +76,7 @@ def their_path(name: str, first_layer: int) -> tuple[str, ...]:
     if module.startswith("blocks."):
         _, number, module = module.split(".")
         layer = f"layers.{int(number) - first_layer}."
-    if module not in _PLACES:
+    if module not in _PATHS:
         raise MtnlgError(f"Megatron has no place for {name}. Keep the model in mtnlg's format, or use --to hf.")
-    path, start = _PLACES[module]
+    path, start = _PATHS[module]
     return *path, f"{layer}{start}{kind}"

@@ -1,4 +1,4 @@
-"""A saved step as a model: its config, and its weights in place, with every tensor accounted for."""
+"""Reads a Megatron step's config and weights in place, with every tensor accounted for."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from mtnlg.parallel.sharding import HEAD_OUTPUT, TOKEN_EMBEDDING, ParamSpec, sto
 from mtnlg.text.tokenizer import Tokenizer
 from mtnlg.weights.mapped import MappedWeights, same_values
 from mtnlg.weights.safetensors_io import StoredTensor
-from mtnlg_convert.megatron.arguments import Arguments, count, to_config
+from mtnlg_convert.megatron.arguments import Arguments, positive_arg, to_config
 from mtnlg_convert.megatron.files import read_step
-from mtnlg_convert.megatron.split import Split
+from mtnlg_convert.megatron.sharding import MegatronSharding
 
 _MISMATCH = "Check that all the files come from one checkpoint."
 
@@ -23,22 +23,22 @@ class MegatronWeights(MappedWeights):
     def __init__(self, folder: Path, tokenizer: Tokenizer | None = None) -> None:
         self.step = step = read_step(folder)
         self.notes: list[str] = []
-        self._shapes = {name: copies[0][0].shape for name, copies in step.tensors.items()}
+        self._shapes = {name: replicas[0][0].shape for name, replicas in step.tensors.items()}
         try:
             super().__init__(self._config(tokenizer))
         except MtnlgError as error:
             raise MtnlgError(f"{folder}: {error}") from error
-        self._split = Split(self.config, step.tp, self._padded_vocab, step.version)
-        if uneven := self._split.uneven():
+        self._sharding = MegatronSharding(self.config, step.tp, self._padded_vocab, step.version)
+        if uneven := self._sharding.uneven():
             raise MtnlgError(f"{folder}: {step.tp} ranks cannot have shared {uneven[0]}. {_MISMATCH}")
-        left = dict(step.tensors)
+        unread = dict(step.tensors)
         if self.config.tied_head:
-            left[TOKEN_EMBEDDING] = left[TOKEN_EMBEDDING] + left.pop(HEAD_OUTPUT, [])
+            unread[TOKEN_EMBEDDING] = unread[TOKEN_EMBEDDING] + unread.pop(HEAD_OUTPUT, [])
         for entry in stored_params(self.config):
-            if entry.name not in left:
+            if entry.name not in unread:
                 raise MtnlgError(f"{folder}: {entry.name} is missing, and its arguments call for it. {_MISMATCH}")
-            self._take(entry, left.pop(entry.name))
-        if extra := step.unknown + [copies[0][0] for copies in left.values()]:
+            self._add_parameter(entry, unread.pop(entry.name))
+        if extra := step.unknown + [replicas[0][0] for replicas in unread.values()]:
             raise MtnlgError(
                 f"{extra[0].path}: the model that its arguments describe has no place for {len(extra)} stored "
                 f"tensor(s), such as {extra[0].key}. Use a checkpoint of Megatron's own GPT or BERT."
@@ -57,7 +57,7 @@ class MegatronWeights(MappedWeights):
         args = step.args or self._published_arguments()
         if step.has_core_names:  # Only the older model obeys this.
             args = args | {"openai_gelu": False}
-        if (layers := count(args, "num_layers", default=1)) > step.layers and "num_layers" in args:
+        if (layers := positive_arg(args, "num_layers", default=1)) > step.layers and "num_layers" in args:
             raise MtnlgError(
                 f"blocks.{step.layers}.qkv.weight is missing: it has {step.layers} of its {layers} layers. {_MISMATCH}"
             )
@@ -70,7 +70,7 @@ class MegatronWeights(MappedWeights):
             )
         if "mask" in config.tasks and args.get("bias_gelu_fusion") and not args.get("openai_gelu"):
             self.notes.append(
-                "Megatron's head for masked words uses the exact GELU; here it shares the blocks' tanh form."
+                "Megatron's head for masked words uses the exact GELU; here it shares the layers' tanh form."
             )
         if tokenizer and not config.is_encoder and not config.eos_ids:
             ends = () if tokenizer.eos_id is None else (tokenizer.eos_id,)
@@ -91,10 +91,10 @@ class MegatronWeights(MappedWeights):
 
     def _vocabulary(self, args: Arguments, tokenizer: Tokenizer | None) -> int:
         rows = self._padded_vocab
-        vocab = count(args, "orig_vocab_size", default=tokenizer.vocab_size if tokenizer else rows)
+        vocab = positive_arg(args, "orig_vocab_size", default=tokenizer.vocab_size if tokenizer else rows)
         # Megatron's tokenizers add a few tokens of their own, and some models leave room for more.
         # BERT's cased vocabulary is only 5% short of the uncased one.
-        spare = count(args, "make_vocab_size_divisible_by", default=128) * self.step.tp + rows // 50
+        spare = positive_arg(args, "make_vocab_size_divisible_by", default=128) * self.step.tp + rows // 50
         if not (vocab <= rows and (self.knows_vocabulary or rows - vocab <= spare)):
             raise MtnlgError(
                 f"its embedding has {rows:,} rows, which are not {vocab:,} tokens and their padding. "
@@ -104,27 +104,27 @@ class MegatronWeights(MappedWeights):
             self.notes.append(f"Of the embedding's {rows:,} rows, {rows - vocab:,} are padding and are left out.")
         return vocab
 
-    def _take(self, entry: ParamSpec, copies: list[list[StoredTensor]]) -> None:
-        shape = self._split.shape(entry)
-        for ranks in copies:
+    def _add_parameter(self, entry: ParamSpec, replicas: list[list[StoredTensor]]) -> None:
+        shape = self._sharding.shape(entry)
+        for ranks in replicas:
             for rank, stored in enumerate(ranks):
                 if stored.shape != shape:
                     raise MtnlgError(
                         f"{stored.path}: {stored.key} has shape {list(stored.shape)}, and its arguments call for "
                         f"{list(shape)} at tp={self.step.tp}. {_MISMATCH}"
                     )
-                original = copies[0][0 if entry.axis is None else rank]
+                original = replicas[0][0 if entry.axis is None else rank]
                 if stored is original:
-                    self._place_rank(entry, rank, stored)
+                    self._add_shard(entry, rank, stored)
                 elif not same_values(stored, original):
                     raise MtnlgError(
                         f"{stored.path}: {stored.key} should be a copy of {original.key} in {original.path}, and "
                         f"differs from it. {_MISMATCH}"
                     )
 
-    def _place_rank(self, entry: ParamSpec, rank: int, stored: StoredTensor) -> None:
-        boxes = self._split.boxes(entry, rank)
-        if not self._split.alternates(entry):
-            return self.place(entry.name, boxes, stored)
-        for turn, box in enumerate(boxes):
-            self.place(entry.name, [box], stored.rows(range(turn, stored.shape[0], len(boxes))))
+    def _add_shard(self, entry: ParamSpec, rank: int, stored: StoredTensor) -> None:
+        boxes = self._sharding.boxes(entry, rank)
+        if not self._sharding.interleaves_rows(entry):
+            return self.add(entry.name, boxes, stored)
+        for offset, box in enumerate(boxes):
+            self.add(entry.name, [box], stored.rows(range(offset, stored.shape[0], len(boxes))))

@@ -39,8 +39,8 @@ class _Pickler(pickle.Pickler):
         if not isinstance(value, TensorStream):
             return NotImplemented
         self.storages.append(_Storage(str(len(self.storages)), value))
-        place = (self.storages[-1], 0, value.shape, row_major_strides(value.shape))
-        return torch._utils._rebuild_tensor_v2, (*place, False, OrderedDict())
+        layout = (self.storages[-1], 0, value.shape, row_major_strides(value.shape))
+        return torch._utils._rebuild_tensor_v2, (*layout, False, OrderedDict())
 
     def persistent_id(self, value: Any) -> Any:
         if not isinstance(value, _Storage):

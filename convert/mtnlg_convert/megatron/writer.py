@@ -22,9 +22,9 @@ from mtnlg.weights.safetensors_io import TensorStream
 from mtnlg_convert.comparison import compare
 from mtnlg_convert.megatron.arguments import to_arguments
 from mtnlg_convert.megatron.files import RANK_FILE, rank_folder
-from mtnlg_convert.megatron.names import HEAD_COPY, their_path
+from mtnlg_convert.megatron.names import HEAD_REPLICA, their_path
 from mtnlg_convert.megatron.reader import MegatronWeights
-from mtnlg_convert.megatron.split import Split
+from mtnlg_convert.megatron.sharding import MegatronSharding
 from mtnlg_convert.megatron.torch_writer import write_torch_file
 from mtnlg_convert.streams import Streams
 
@@ -32,26 +32,26 @@ _VOCABULARY_UNIT = 128  # Megatron's default for each rank's rows.
 
 
 class MegatronExport:
-    """Making one refuses what Megatron cannot hold, and reads nothing yet."""
+    """The constructor refuses a model that Megatron cannot hold, and reads no weights."""
 
     def __init__(self, streams: Streams, layout: ParallelLayout) -> None:
         config, unit = streams.config, _VOCABULARY_UNIT * layout.tp
         self._streams, self._layout, self._args = streams, layout, to_arguments(config)
-        self._split = Split(config, layout.tp, -(-config.vocab // unit) * unit)
+        self._sharding = MegatronSharding(config, layout.tp, -(-config.vocab // unit) * unit)
         self._means: dict[str, torch.Tensor] = {}
-        uneven = self._split.uneven() + [f"{config.kv_heads} KV heads"] * bool(config.kv_heads % layout.tp)
-        problems = [f"--tp {layout.tp} does not divide {what}" for what in uneven]
-        problems += [f"--pp {layout.pp} does not divide {config.layers} layers"] * bool(config.layers % layout.pp)
-        if problems:
-            raise MtnlgError(f"Megatron splits evenly, and {problems[0]}. Use a size that does.")
+        uneven = self._sharding.uneven() + [f"{config.kv_heads} KV heads"] * bool(config.kv_heads % layout.tp)
+        errors = [f"--tp {layout.tp} does not divide {what}" for what in uneven]
+        errors += [f"--pp {layout.pp} does not divide {config.layers} layers"] * bool(config.layers % layout.pp)
+        if errors:
+            raise MtnlgError(f"Megatron splits evenly, and {errors[0]}. Use a size that does.")
         ranks = product(range(layout.tp), range(layout.pp))
         self._files = {rank_folder(tp, pp, layout.pp): dict(self._tensors(tp, pp)) for tp, pp in ranks}
         self.size = sum(stream.size for tensors in self._files.values() for stream in tensors.values())
 
     def write(self, destination: Path, tokenizer: Tokenizer | None) -> None:
         staging = staging_folder(destination)
-        self._streams.expect("Converting", self.size)
-        common = {"args": self._namespace(tokenizer), "checkpoint_version": self._split.version, "iteration": 0}
+        self._streams.start_phase("Converting", self.size)
+        common = {"args": self._namespace(tokenizer), "checkpoint_version": self._sharding.version, "iteration": 0}
         for name, tensors in self._files.items():
             model: dict[str, Any] = {}
             for path, stream in tensors.items():
@@ -72,7 +72,7 @@ class MegatronExport:
             pipeline_model_parallel_size=self._layout.pp,
             virtual_pipeline_model_parallel_size=None,
             make_vocab_size_divisible_by=_VOCABULARY_UNIT,
-            padded_vocab_size=self._split.padded_vocab,
+            padded_vocab_size=self._sharding.padded_vocab,
             tokenizer_type=_tokenizer_type(tokenizer),
             params_dtype=dtype,
             fp16=dtype == torch.float16,
@@ -88,10 +88,10 @@ class MegatronExport:
             if entry.held_by(stage):
                 yield their_path(entry.name, stage.layers.start), self._stream(entry, tp_rank)
         if config.tied_head and stage.last and not stage.first:
-            yield HEAD_COPY, self._stream(entries[0], tp_rank)
+            yield HEAD_REPLICA, self._stream(entries[0], tp_rank)
 
     def _stream(self, entry: ParamSpec, rank: int) -> TensorStream:
-        shape, boxes = self._split.shape(entry), self._split.boxes(entry, rank)
+        shape, boxes = self._sharding.shape(entry), self._sharding.boxes(entry, rank)
         padding = self._padding(entry, shape[0] - sum(len(box[0]) for box in boxes))
         values = self._streams.stacked(entry.name, boxes).chunks if boxes else ()
         return TensorStream(self._streams.dtype(entry.name), shape, chain(values, padding))

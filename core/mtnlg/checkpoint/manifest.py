@@ -1,4 +1,4 @@
-"""The manifest: what model a checkpoint holds, and where each slice of it lies."""
+"""The manifest: what model a checkpoint holds, and which file holds each slice of it."""
 
 from __future__ import annotations
 
@@ -70,14 +70,14 @@ class Manifest(BaseModel):
             grouped[item.name, item.state].append(item)
         return dict(grouped)
 
-    def fault(self) -> str | None:
+    def coverage_error(self) -> str | None:
         """Why the slices are not exactly the model, or None if they are."""
         grouped, states = self.by_tensor(), self.states
         for entry in stored_params(self.model):
             for state in states:
                 slices = grouped.pop((entry.name, state), [])
-                if fault := coverage_fault(entry.shape, [item.region for item in slices]):
-                    return f"{state} of {entry.name}: {fault}"
+                if reason := coverage_fault(entry.shape, [item.region for item in slices]):
+                    return f"{state} of {entry.name}: {reason}"
                 if len({item.dtype for item in slices}) > 1:
                     return f"{state} of {entry.name} is stored in several types"
         return f"{next(iter(grouped))[0]} is no part of this model" if grouped else None
@@ -98,7 +98,7 @@ def read_manifest(folder: Path) -> Manifest:
     except ValidationError as error:
         raise MtnlgError(f"{path} is damaged: {describe(error)}. Use another checkpoint, or copy it again.") from error
     # Each layer has several slices, so this bounds the table that the coverage check builds.
-    fault = "it lists too few slices" if manifest.model.layers > len(manifest.slices) else manifest.fault()
-    if fault:
-        raise MtnlgError(f"{path} is damaged: {fault}. Use another checkpoint, or copy it again.")
+    reason = "it lists too few slices" if manifest.model.layers > len(manifest.slices) else manifest.coverage_error()
+    if reason:
+        raise MtnlgError(f"{path} is damaged: {reason}. Use another checkpoint, or copy it again.")
     return manifest

@@ -17,7 +17,7 @@ from mtnlg.weights.safetensors_io import CHECKSUM_BLOCK_BYTES, DTYPES, StoredTen
 
 
 class Checkpoint(Weights):
-    """No value is handed out before the block that holds it has matched its checksum."""
+    """Each 16 MiB of a slice is verified against its checksum before any value in it is returned."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.manifest = folder, read_manifest(folder)
@@ -28,7 +28,7 @@ class Checkpoint(Weights):
         self._verified: set[tuple[str, int]] = set()
 
     def verify(self, part: int = 0, parts: int = 1) -> None:
-        """Check every stored byte, or one of `parts` shares of them."""
+        """Check every stored byte, or only part number `part` of `parts`."""
         mine = split_range(len(self.manifest.slices), parts, part)
         for item in self.manifest.slices[mine.start : mine.stop]:
             self._checked(item, range(len(item.region[0])))
@@ -50,16 +50,16 @@ class Checkpoint(Weights):
         stored = self._headers[item.file].get(item.key)
         if stored is None or (stored.dtype_name, stored.shape) != (item.dtype, regions.shape_of(item.region)):
             raise self._damaged(item, "is not in the file as the manifest describes it")
-        span = stored.byte_range(rows)
-        for block in range(span.start // CHECKSUM_BLOCK_BYTES, (span.stop - 1) // CHECKSUM_BLOCK_BYTES + 1):
+        needed = stored.byte_range(rows)
+        for block in range(needed.start // CHECKSUM_BLOCK_BYTES, (needed.stop - 1) // CHECKSUM_BLOCK_BYTES + 1):
             if (item.key, block) not in self._verified:
                 if item.checksums[block : block + 1] != (stored.checksum(block),):
                     raise self._damaged(item, "fails its checksum")
                 self._verified.add((item.key, block))
         return stored
 
-    def _damaged(self, item: Slice, problem: str) -> MtnlgError:
+    def _damaged(self, item: Slice, reason: str) -> MtnlgError:
         return MtnlgError(
-            f"{self.folder / item.file}: the {item.state} of {item.name}{regions.label(item.region)} {problem}. "
+            f"{self.folder / item.file}: the {item.state} of {item.name}{regions.label(item.region)} {reason}. "
             "Use another checkpoint, or copy this one again."
         )

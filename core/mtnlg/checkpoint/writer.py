@@ -30,17 +30,17 @@ def owned_slices(
 ) -> Iterator[tuple[str, ShardSlice]]:
     """What one rank saves, by parameter name. Over all ranks, that is each element once.
 
-    `stages` are those that the rank holds; by default, its even share of the layers.
+    `stages` are those that the rank holds; by default, an even split of the layers.
     """
     stages = stages or [stage_of(config, layout.pp, pp_rank)]
     for entry in stored_params(config):
         if any(entry.held_by(stage) for stage in stages):
-            pieces = shard_of(config, entry, layout.tp, tp_rank).slices
-            yield from ((entry.name, piece) for piece in pieces if piece.primary)
+            slices = shard_of(config, entry, layout.tp, tp_rank).slices
+            yield from ((entry.name, item) for item in slices if item.primary)
 
 
 def write_shard(destination: Path, tp_rank: int, pp_rank: int, parts: Mapping[Part, TensorStream]) -> list[Slice]:
-    """Write one rank's file into the staging folder of `destination`; return its lines of the manifest."""
+    """Write one rank's file into the staging folder of `destination`; return its manifest entries."""
     path = staging_folder(destination) / f"pp{pp_rank:03d}-tp{tp_rank:03d}.safetensors"
     path.parent.mkdir(parents=True, exist_ok=True)
     keys = {part: slice_key(part.name, part.state, part.region) for part in parts}
@@ -50,7 +50,7 @@ def write_shard(destination: Path, tp_rank: int, pp_rank: int, parts: Mapping[Pa
             {
                 "name": part.name,
                 "state": part.state,
-                "bounds": [(span.start, span.stop) for span in part.region],
+                "bounds": [(axis.start, axis.stop) for axis in part.region],
                 "dtype": DTYPE_NAMES[stream.dtype],
                 "file": path.name,
                 "checksums": checksums[keys[part]],
@@ -68,8 +68,8 @@ def write_manifest(
     training: dict[str, object] | None = None,
 ) -> None:
     manifest = Manifest(model=config, tp=layout.tp, pp=layout.pp, training=training, slices=tuple(slices))
-    if fault := manifest.fault():
-        raise ValueError(f"refusing to finish an incomplete checkpoint: {fault}")
+    if reason := manifest.coverage_error():
+        raise ValueError(f"refusing to finish an incomplete checkpoint: {reason}")
     (staging_folder(destination) / MANIFEST).write_text(manifest.model_dump_json() + "\n", encoding="utf-8")
 
 

@@ -66,9 +66,9 @@ class HuggingFaceWeights(MappedWeights):
                     f"{folder}: {mapping.key} {found}, but config.json calls for {list(mapping.shape)}. "
                     "Check that the config and the weights belong together."
                 )
-            self.place(mapping.name, mapping.boxes, stored.transposed() if mapping.transposed else stored)
+            self.add(mapping.name, mapping.boxes, stored.transposed() if mapping.transposed else stored)
         head = unread.pop(_normalized(f"{family_of(config).names['head.output']}.weight"), None)
-        if head and not same_values(head, self.places[TOKEN_EMBEDDING][0][1]):
+        if head and not same_values(head, self.stored_boxes[TOKEN_EMBEDDING][0][1]):
             raise MtnlgError(
                 f"{folder}: {head.key} differs from the embedding that it is tied to. "
                 'Set "tie_word_embeddings": false in config.json.'

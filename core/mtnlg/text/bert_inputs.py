@@ -1,4 +1,4 @@
-"""Lays texts out as an encoder reads them, `[CLS] first [SEP] second [SEP]`, in training and in serving alike."""
+"""Builds an encoder's inputs, `[CLS] first [SEP] second [SEP]`, for both training and serving."""
 
 from __future__ import annotations
 
@@ -30,11 +30,11 @@ class Window(NamedTuple):
     """A question with a part of its context."""
 
     pair: Pair
-    offsets: list[tuple[int, int]]  # The characters of the context behind each token from `pair.boundary` on.
+    offsets: list[tuple[int, int]]  # The character span in the context of each token from `pair.boundary` on.
 
     def tokens_of(self, start: int, end: int) -> tuple[int, int] | None:
-        """The places of the first and last token of the context's characters [start, end), if it holds them all."""
-        inside = [place for place, (left, right) in enumerate(self.offsets) if left < end and right > start]
+        """The indices of the first and last token of the context's characters [start, end), if it holds them all."""
+        inside = [index for index, (left, right) in enumerate(self.offsets) if left < end and right > start]
         if not inside or self.offsets[0][0] > start or self.offsets[-1][1] < end:
             return None
         return self.pair.boundary + inside[0], self.pair.boundary + inside[-1]
@@ -55,18 +55,18 @@ class PairFormat:
             )
         if limit < 5:
             raise MtnlgError(f"{limit} tokens cannot hold two texts with [CLS] and [SEP]. Allow 5 or more.")
-        self.tokenizer, self.limit, self._opener, self._separator = tokenizer, limit, tokenizer.cls_id, tokenizer.sep_id
+        self.tokenizer, self.limit, self._cls, self._sep = tokenizer, limit, tokenizer.cls_id, tokenizer.sep_id
 
     def join(self, first: Sequence[int], second: Sequence[int] | None = None) -> Pair:
         """What does not fit is cut from the end of the longer text, as transformers does."""
         if second is None:
-            ids = [self._opener, *first[: self.limit - 2], self._separator]
+            ids = [self._cls, *first[: self.limit - 2], self._sep]
             return Pair(ids, len(ids), len(first) + 2 - len(ids))
         room = self.limit - 3
         shorter = min(len(first), len(second), room // 2)
         kept = (room - shorter, shorter) if len(first) > len(second) else (shorter, room - shorter)
-        opening = [self._opener, *first[: kept[0]], self._separator]
-        ids = [*opening, *second[: kept[1]], self._separator]
+        opening = [self._cls, *first[: kept[0]], self._sep]
+        ids = [*opening, *second[: kept[1]], self._sep]
         return Pair(ids, len(opening), len(first) + len(second) + 3 - len(ids))
 
     def encode(self, texts: Sequence[str], seconds: Sequence[str] | None = None) -> list[Pair]:
@@ -77,14 +77,14 @@ class PairFormat:
 
     def windows(self, question: str, context: str) -> list[Window]:
         """Overlapping windows that cover the context; none if it has no tokens."""
-        whole_question = self.tokenizer.encode(question)
-        asked = whole_question[: min(LONGEST_QUESTION, (self.limit - 3) // 2)]
+        whole_query = self.tokenizer.encode(question)
+        query = whole_query[: min(LONGEST_QUESTION, (self.limit - 3) // 2)]
         ids, offsets = self.tokenizer.encode_with_offsets(context)
-        room = self.limit - 3 - len(asked)
+        room = self.limit - 3 - len(query)
         overlap = min(WINDOW_OVERLAP, room // 2)
         return [
             Window(
-                self.join(asked, ids[start : start + room])._replace(dropped=len(whole_question) - len(asked)),
+                self.join(query, ids[start : start + room])._replace(dropped=len(whole_query) - len(query)),
                 offsets[start : start + room],
             )
             for start in range(0, max(len(ids) - overlap, min(len(ids), 1)), room - overlap)
@@ -95,9 +95,9 @@ def best_span(window: Window, logits: np.ndarray) -> AnswerSpan:
     """The likeliest answer within the context, from the span head's [tokens, 2] for the whole window."""
     count = len(window.offsets)
     starts, ends = logits[window.pair.boundary : window.pair.boundary + count].T
-    reach = np.lib.stride_tricks.sliding_window_view(
+    ends_ahead = np.lib.stride_tricks.sliding_window_view(
         np.pad(ends, (0, LONGEST_ANSWER - 1), constant_values=-np.inf), LONGEST_ANSWER
     )
-    scores = starts[:, None] + reach
+    scores = starts[:, None] + ends_ahead
     first, extra = divmod(int(scores.argmax()), LONGEST_ANSWER)
     return AnswerSpan(float(scores[first, extra]), window.offsets[first][0], window.offsets[first + extra][1])

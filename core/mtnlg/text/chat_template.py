@@ -16,7 +16,7 @@ from mtnlg.errors import MtnlgError
 
 
 class _Generation(Extension):
-    """Templates mark the assistant's words with this tag, for training. Here it only keeps its body."""
+    """Templates mark the assistant's text with this tag, for training. Here it only keeps its body."""
 
     tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
 
@@ -57,5 +57,5 @@ def _refuse(message: str) -> NoReturn:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own escapes HTML."""
+    """Jinja's own `tojson` escapes HTML, and transformers' does not."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)

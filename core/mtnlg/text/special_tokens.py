@@ -1,4 +1,4 @@
-"""Tokenizes users' words so that they stay words, even where they spell a special token such as `<|im_end|>`."""
+"""Prevents special-token injection: user text that spells `<|im_end|>` is tokenized as plain text."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from mtnlg.errors import MtnlgError
 from mtnlg.text.tokenizer import Tokenizer, stop_caching
 
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized")
-# Two secrets, as a template's error message may show a disguise.
-_ALIAS, _DISGUISE = secrets.token_hex(12), secrets.token_hex(12)
-_DISGUISED = re.compile(f"{_DISGUISE}((?:[0-9a-f]{{2}})+)h")
+# Separate secrets, since a template's error message may reveal the escape prefix.
+_ALIAS, _ESCAPE = secrets.token_hex(12), secrets.token_hex(12)
+_ESCAPED = re.compile(f"{_ESCAPE}((?:[0-9a-f]{{2}})+)h")
 
 
 class LiteralTokenizer:
@@ -41,32 +41,34 @@ class LiteralTokenizer:
         self._special = re.compile("|".join(map(re.escape, sorted(self._aliases, key=len, reverse=True))) or "(?!)")
 
     def encode_batch(self, texts: Sequence[str], add_special: bool = False) -> list[list[int]]:
-        encodings = self._backend.encode_batch_fast([_whole(text) for text in texts], add_special_tokens=add_special)
+        encodings = self._backend.encode_batch_fast(
+            [_validated(text) for text in texts], add_special_tokens=add_special
+        )
         return [[self._ids.get(token, token) for token in encoding.ids] for encoding in encodings]
 
     def starts(self, text: str) -> list[int]:
         """The character at which each token starts."""
-        offsets = self._backend.encode_batch([_whole(text)], add_special_tokens=False)[0].offsets
+        offsets = self._backend.encode_batch([_validated(text)], add_special_tokens=False)[0].offsets
         return [start for start, _ in offsets]
 
     def hide(self, value: Any) -> Any:
-        """`value` with its special-token text disguised, to go through a template."""
+        """`value` with its special-token text escaped, to pass through a template."""
         if isinstance(value, str):
-            return self._special.sub(lambda found: f"{_DISGUISE}{found[0].encode().hex()}h", value)
+            return self._special.sub(lambda found: f"{_ESCAPE}{found[0].encode().hex()}h", value)
         if isinstance(value, dict):
             return {self.hide(key): self.hide(item) for key, item in value.items()}
         return [self.hide(item) for item in value] if isinstance(value, list | tuple) else value
 
     def reveal(self, rendered: str) -> str:
-        """The text to encode: the template's special tokens become aliases, and what was hidden comes back."""
+        """The text to encode: the template's special tokens become aliases, and `hide` is undone."""
         aliased = self._special.sub(lambda found: self._aliases[found[0]], rendered)
-        return _DISGUISED.sub(lambda found: bytes.fromhex(found[1]).decode(errors="replace"), aliased)
+        return _ESCAPED.sub(lambda found: bytes.fromhex(found[1]).decode(errors="replace"), aliased)
 
 
-def _whole(text: str) -> str:
+def _validated(text: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        problem = f"it has half of a surrogate pair, {text[error.start]!a}. Remove it or supply the whole character."
-        raise MtnlgError(problem) from None
+        message = f"it has half of a surrogate pair, {text[error.start]!a}. Remove it or supply the whole character."
+        raise MtnlgError(message) from None
     return text

@@ -37,7 +37,7 @@ _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 # Byte-level BPE spells a visible Latin-1 byte as itself, and the others as U+0100 onwards.
 _VISIBLE_BYTES = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF_CHARACTER = {chr(byte): byte for byte in _VISIBLE_BYTES} | {
-    chr(0x100 + place): byte for place, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE_BYTES)))
+    chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE_BYTES)))
 }
 
 
@@ -85,7 +85,7 @@ class Tokenizer:
             initial_alphabet=sorted(_BYTE_OF_CHARACTER),
             show_progress=False,
         )
-        backend.train_from_iterator(map(_checked, texts), trainer)
+        backend.train_from_iterator(map(_validated, texts), trainer)
         return cls(backend)
 
     @classmethod
@@ -96,7 +96,7 @@ class Tokenizer:
         seen: set[str] = set()
         for text in texts():
             seen.update(text)
-        characters = set(backend.normalizer.normalize_str(_checked(" ".join(seen)))) - {" "}
+        characters = set(backend.normalizer.normalize_str(_validated(" ".join(seen)))) - {" "}
         # Left to itself, the trainer numbers these in a different order each time, and then breaks ties differently.
         endings = [f"##{character}" for character in sorted(characters)]
         trainer = trainers.WordPieceTrainer(
@@ -143,13 +143,15 @@ class Tokenizer:
 
     def encode_batch(self, texts: Sequence[str], add_special: bool = False) -> list[list[int]]:
         """Encode on several threads, without holding the GIL."""
-        encodings = self._backend.encode_batch_fast([_checked(text) for text in texts], add_special_tokens=add_special)
+        encodings = self._backend.encode_batch_fast(
+            [_validated(text) for text in texts], add_special_tokens=add_special
+        )
         return [encoding.ids for encoding in encodings]
 
     def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
-        """The ids, and the run of characters behind each."""
+        """The ids, and the character span of each."""
         # The library's `encode` would hold the GIL throughout.
-        (encoding,) = self._backend.encode_batch([_checked(text)], add_special_tokens=False)
+        (encoding,) = self._backend.encode_batch([_validated(text)], add_special_tokens=False)
         return encoding.ids, encoding.offsets
 
     def token(self, token_id: int) -> str:
@@ -185,7 +187,7 @@ class Tokenizer:
     def fingerprint(self) -> str:
         """A hash of what decides `encode`'s ids, whichever files or library version they came from."""
         pipeline = json.loads(self._backend.to_str())
-        parts = {key: _set_options(pipeline[key]) for key in ("normalizer", "pre_tokenizer")}
+        parts = {key: _enabled_options(pipeline[key]) for key in ("normalizer", "pre_tokenizer")}
         parts["model"] = {key: value for key, value in pipeline["model"].items() if value}
         parts["added"] = sorted(
             (token_id, token.content, token.lstrip, token.rstrip, token.single_word)
@@ -219,12 +221,12 @@ class Tokenizer:
 
 
 def stop_caching(backend: tokenizers.Tokenizer) -> None:
-    """Each thread that encodes would otherwise keep its own megabytes of words, for each tokenizer."""
+    """Turn off the word cache, which takes megabytes for each thread and each tokenizer."""
     if resize := getattr(backend.model, "_resize_cache", None):  # Only BPE and Unigram have a cache.
         resize(0)
 
 
-def _checked(text: str) -> str:
+def _validated(text: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -235,8 +237,8 @@ def _checked(text: str) -> str:
     return text
 
 
-def _set_options(node: Any) -> Any:
+def _enabled_options(node: Any) -> Any:
     """`node` without the options that are off, which library versions spell differently, or that only move offsets."""
     if isinstance(node, dict):
-        return {key: _set_options(value) for key, value in node.items() if value and key != "trim_offsets"}
-    return [_set_options(item) for item in node] if isinstance(node, list) else node
+        return {key: _enabled_options(value) for key, value in node.items() if value and key != "trim_offsets"}
+    return [_enabled_options(item) for item in node] if isinstance(node, list) else node

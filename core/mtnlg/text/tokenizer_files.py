@@ -9,6 +9,7 @@ from typing import Any
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
+from mtnlg.checkpoint.runs import newest_checkpoint
 from mtnlg.errors import MtnlgError
 from mtnlg.utils import hub
 from mtnlg.utils.files import user_path
@@ -26,7 +27,7 @@ TOKENIZER_FILES = (
 END_OF_TEXT = "<|endoftext|>"
 WORDPIECE_ROLES = {f"{role}_token": f"[{role.upper()}]" for role in ("pad", "unk", "cls", "sep", "mask")}
 
-# What tokenizer_config.json calls the options of BERT's normalizer. It has the last word, as in transformers.
+# What tokenizer_config.json calls the options of BERT's normalizer. It takes precedence, as in transformers.
 _NORMALIZER_OPTIONS = {
     "do_lower_case": "lowercase",
     "strip_accents": "strip_accents",
@@ -103,13 +104,7 @@ def _locate(name: str) -> Path:
     if path.is_file():
         return path
     if path.is_dir():
-        steps = {
-            int(number): manifest.parent
-            for manifest in path.glob("checkpoints/step-*/manifest.json")
-            if (number := manifest.parent.name.removeprefix("step-")).isdecimal()
-        }
-        if steps:
-            path = steps[max(steps)]
+        path = newest_checkpoint(path) or path
     elif hub.looks_like_hub_name(name):
         path = hub.fetch(name, [*TOKENIZER_FILES, "config.json"])
     else:

@@ -57,12 +57,12 @@ class Weights(ABC):
 
     @torch.no_grad()
     def read_shard(self, name: str, tp: int, rank: int, out: torch.Tensor, state: str = WEIGHT) -> None:
-        """Fill `out`, of any type and on any device, with what tensor rank `rank` of `tp` holds."""
+        """Fill `out`, of any type and on any device, with the shard of tensor-parallel rank `rank` of `tp`."""
         scratch = Scratch()
-        for piece in shard_of(self.config, self.table[name], tp, rank).slices:
-            target = out[regions.index(piece.local)]
-            for chunk in regions.row_chunks(piece.region, CHUNK_ELEMENTS):
-                target[regions.index(regions.relative(chunk, piece.region))] = self.read(name, chunk, state, scratch)
+        for item in shard_of(self.config, self.table[name], tp, rank).slices:
+            target = out[regions.index(item.local)]
+            for chunk in regions.row_chunks(item.region, CHUNK_ELEMENTS):
+                target[regions.index(regions.relative(chunk, item.region))] = self.read(name, chunk, state, scratch)
 
 
 class InitialWeights(Weights):
@@ -82,7 +82,7 @@ class InitialWeights(Weights):
             out.fill_(entry.init_mean)
             return
         values, size = out.numpy(), self._TILE
-        for corner in product(*(range(span.start // size * size, span.stop, size) for span in region)):
+        for corner in product(*(range(axis.start // size * size, axis.stop, size) for axis in region)):
             tile = tuple(range(start, min(start + size, end)) for start, end in zip(corner, entry.shape, strict=True))
             key = xxhash.xxh3_128_intdigest(f"{self._seed}/{entry.name}/{corner}".encode())
             noise = np.random.Generator(np.random.PCG64(key)).standard_normal(regions.shape_of(tile), np.float32)

@@ -1,4 +1,4 @@
-"""Weights that are read where another program's files hold them."""
+"""Weights that are read in place from another format's files."""
 
 from __future__ import annotations
 
@@ -17,31 +17,31 @@ from mtnlg.weights.base import Weights
 from mtnlg.weights.safetensors_io import StoredTensor, as_integers
 from mtnlg.weights.scratch import Scratch
 
-_TILE_ELEMENTS = 1 << 18  # Small enough to be transposed within the cache.
+_TILE_ELEMENTS = 1 << 18  # Small enough to be transposed within the CPU cache.
 
 
 class MappedWeights(Weights):
-    """A format's reader calls `place` for each stored tensor."""
+    """A format's reader calls `add` for each stored tensor."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
-        self.places: dict[str, list[tuple[Region, StoredTensor]]] = defaultdict(list)
+        self.stored_boxes: dict[str, list[tuple[Region, StoredTensor]]] = defaultdict(list)
 
-    def place(self, name: str, boxes: Iterable[Region], stored: StoredTensor) -> None:
-        """`stored` starts with these boxes of the parameter, one below the other."""
+    def add(self, name: str, boxes: Iterable[Region], stored: StoredTensor) -> None:
+        """`stored` starts with these boxes of the parameter, concatenated along its rows."""
         start = 0
         for box in boxes:
-            self.places[name].append((box, stored.rows(range(start, start + len(box[0])))))
+            self.stored_boxes[name].append((box, stored.rows(range(start, start + len(box[0])))))
             start += len(box[0])
 
     def is_transposed(self, name: str) -> bool:
-        return any(stored.is_column_major for _, stored in self.places[self._stored(name).name])
+        return any(stored.is_column_major for _, stored in self.stored_boxes[self._stored(name).name])
 
     def _dtype(self, entry: ParamSpec, state: str) -> torch.dtype:
-        return reduce(torch.promote_types, {stored.dtype for _, stored in self.places[entry.name]})
+        return reduce(torch.promote_types, {stored.dtype for _, stored in self.stored_boxes[entry.name]})
 
     def _fill(self, entry: ParamSpec, state: str, region: Region, out: torch.Tensor) -> None:
-        for box, stored in self.places[entry.name]:
+        for box, stored in self.stored_boxes[entry.name]:
             if common := regions.intersect(box, region):
                 inside, target = regions.relative(common, box), out[regions.index(regions.relative(common, region))]
                 if stored.is_column_major:
@@ -73,8 +73,8 @@ def _copy_in_tiles(stored: StoredTensor, region: Region, target: torch.Tensor) -
     """For a `target` of another type or order, without a second copy of the whole region."""
     scratch = Scratch()
     for tile in regions.row_chunks(region, _TILE_ELEMENTS):
-        place = target[regions.index(regions.relative(tile, region))]
-        if place.dtype == stored.dtype:
-            stored.read_into(tile, place)
+        out = target[regions.index(regions.relative(tile, region))]
+        if out.dtype == stored.dtype:
+            stored.read_into(tile, out)
         else:
-            place.copy_(_read(stored, tile, scratch))
+            out.copy_(_read(stored, tile, scratch))

@@ -1,4 +1,4 @@
-"""The order in which Megatron, and GPT-NeoX after it, keep the rows of the fused Q, K and V."""
+"""The interleaved row order of the fused QKV weight in Megatron and GPT-NeoX."""
 
 from __future__ import annotations
 

@@ -29,7 +29,7 @@ _WINDOW_BYTES = 1 << 24
 
 
 def as_integers(tensor: torch.Tensor) -> np.ndarray:
-    """The same memory for numpy, which has no bf16. Its copies use one thread, so a busy core cannot stall them."""
+    """A view for numpy, which has no bf16. numpy copies on one thread, so a busy core cannot stall it."""
     return tensor.view(_SAME_SIZE_INTEGER[tensor.dtype.itemsize]).numpy()
 
 
@@ -38,7 +38,7 @@ def row_major_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def extent(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
-    """How many elements lie from a tensor's first to its last."""
+    """The number of storage elements that a strided tensor covers."""
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) if all(shape) else 0
 
 
@@ -52,7 +52,7 @@ class Record(NamedTuple):
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """Where one tensor's bytes lie."""
+    """The location of one tensor's bytes in a file."""
 
     path: Path
     key: str
@@ -79,15 +79,15 @@ class StoredTensor:
     def view(self, region: Region) -> StoredTensor:
         """A box of it, whose ranges may have steps."""
         axes, width = list(zip(region, self.strides, strict=True)), self.dtype.itemsize
-        shape, strides = regions.shape_of(region), tuple(span.step * stride for span, stride in axes)
-        offset = self.offset + width * sum(span.start * stride for span, stride in axes)
+        shape, strides = regions.shape_of(region), tuple(axis.step * stride for axis, stride in axes)
+        offset = self.offset + width * sum(axis.start * stride for axis, stride in axes)
         return replace(self, shape=shape, strides=strides, offset=offset, size=width * extent(shape, strides))
 
-    def rows(self, span: range) -> StoredTensor:
-        return self.view(regions.with_axis(regions.whole(self.shape), 0, span))
+    def rows(self, rows: range) -> StoredTensor:
+        return self.view(regions.with_axis(regions.whole(self.shape), 0, rows))
 
     def _bytes(self, start: int, stop: int) -> np.ndarray:
-        """A mapped window, which leaves this process's memory when it is dropped."""
+        """An mmap of these bytes, which is unmapped when the array is freed."""
         skipped = (self.offset + start) % mmap.ALLOCATIONGRANULARITY
         flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
         with self.path.open("rb") as file:
@@ -102,7 +102,7 @@ class StoredTensor:
 
     def checksum(self, block: int) -> str:
         start = block * CHECKSUM_BLOCK_BYTES
-        # An object, unlike the one-shot function, lets other threads run.
+        # A hash object, unlike the one-shot function, releases the GIL.
         return xxhash.xxh3_64(self._bytes(start, min(start + CHECKSUM_BLOCK_BYTES, self.size)).data).hexdigest()
 
     def read_into(self, region: Region, out: torch.Tensor) -> None:
@@ -133,8 +133,8 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
             for key, item in json.loads(file.read(length)).items():
                 if key != "__metadata__":
                     (start, stop), shape = map(int, item["data_offsets"]), tuple(map(int, item["shape"]))
-                    place = (8 + length + start, stop - start, row_major_strides(shape))
-                    tensors[key] = StoredTensor(path, key, str(item["dtype"]), shape, *place)
+                    location = (8 + length + start, stop - start, row_major_strides(shape))
+                    tensors[key] = StoredTensor(path, key, str(item["dtype"]), shape, *location)
         except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
             raise damaged(path, "its safetensors header cannot be read") from error
     for key, tensor in tensors.items():

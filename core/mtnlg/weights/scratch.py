@@ -1,4 +1,4 @@
-"""Memory that is used again for each chunk of a large tensor."""
+"""A scratch buffer that is reused for each chunk of a large tensor."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ class Scratch:
     """A new tensor for each chunk would fragment glibc's heap: a gigabyte is lost after a few hundred of 16 MB."""
 
     def __init__(self, size: int = 0) -> None:
-        self._bytes = torch.empty(size, dtype=torch.uint8)  # A page costs nothing until it is first written.
+        self._bytes = torch.empty(size, dtype=torch.uint8)  # An OS page costs nothing until it is first written.
 
     def tensor(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """A contiguous CPU tensor, which the next call overwrites."""

@@ -1,4 +1,4 @@
-"""What a task is, and what each way of scoring must provide."""
+"""What a task is, and the interface of its evaluator."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Hub(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class Task:
     name: str
-    kind: str  # "module:Class" within this package: an `Exam`, imported only when it is needed.
+    kind: str  # "module:Class" within this package: an `Evaluator`, imported only when it is needed.
     metrics: tuple[str, ...]  # Those that the table shows, the main one first.
     files: tuple[File, ...]  # The first that exists is scored.
     shot_files: tuple[File, ...] = ()
@@ -67,24 +67,24 @@ class Data:
 
 
 class Item(NamedTuple):
-    id: int  # Its place in the split.
+    id: int  # Its index in the split.
     request: Any  # As JSON, all that the model is asked.
 
 
-class Exam(Protocol):
-    """A task with its items drawn."""
+class Evaluator(Protocol):
+    """Scores one task on a sample of its items."""
 
     protocol: str
-    total: int  # How many items there are to draw from.
+    total: int  # How many items there are to sample from.
     items: list[Item]
 
     def __init__(self, task: Task, data: Data, options: Options, model: MtnlgLM) -> None: ...
 
-    def ask(self, requests: list[Any]) -> list[Row]:
+    def run_requests(self, requests: list[Any]) -> list[Row]:
         """The model's response to each request, as JSON."""
 
-    def mark(self, item: Item, response: Row) -> Row:
-        """The item's record."""
+    def score(self, item: Item, response: Row) -> Row:
+        """Score one response, and return the item's record."""
 
     def summarize(self, records: list[Row]) -> tuple[dict[str, float | None], Row]:
         """The metrics, with a `_stderr` for each, and facts on how they were measured."""

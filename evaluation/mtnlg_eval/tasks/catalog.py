@@ -1,4 +1,4 @@
-"""Every task that has a name. Importing this is quick, so that a mistake shows at once."""
+"""Every task that has a name. Importing this is quick, so that an error shows at once."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from mtnlg_eval.tasks import custom, publishers
 from mtnlg_eval.tasks.base import File, Hub, Task
 from mtnlg_eval.tasks.glue import GLUE
 
-_HARNESS = "harness:HarnessExam"
+_HARNESS = "harness:HarnessEvaluator"
 
 _LAMBADA = Task(
     name="lambada",
@@ -151,7 +151,7 @@ _OTHERS = [
     ),
     Task(
         name="wikitext-megatron",
-        kind="sliding:SlidingExam",
+        kind="sliding:SlidingEvaluator",
         hub=Hub("Salesforce/wikitext", "wikitext-103-v1", "test"),
         metrics=("word_perplexity", "token_perplexity"),
         files=(File("wikitext-103/wiki.test.tokens", publishers.wikitext_lines),),
@@ -161,7 +161,7 @@ _OTHERS = [
     ),
     Task(
         name="squad",
-        kind="written:AnswerExam",
+        kind="generative:AnswerEvaluator",
         hub=Hub("rajpurkar/squad", None, "validation", "train"),
         metrics=("f1", "exact_match"),
         files=(File("squad/dev-v1.1.json", publishers.squad),),
@@ -175,7 +175,7 @@ _OTHERS = [
     ),
     Task(
         name="cnn-dailymail",
-        kind="written:SummaryExam",
+        kind="generative:SummaryEvaluator",
         hub=Hub("abisee/cnn_dailymail", "3.0.0", "test", "validation"),
         metrics=("rouge2", "rouge1", "rougeL"),
         files=(

@@ -41,7 +41,7 @@ def read_task(name: str) -> Task:
     if "choices" in first[1]:
         files = (File(str(path), _read_choices),)
         return Task(
-            name=shown, kind="harness:HarnessExam", definition=_CHOICES, metrics=("acc", "acc_norm"), files=files
+            name=shown, kind="harness:HarnessEvaluator", definition=_CHOICES, metrics=("acc", "acc_norm"), files=files
         )
     if first[1].keys() & {"label", "gold_label", SCORE} and not first[1].keys() & {"answer", "answers"}:
         return _labels_task(shown, path)
@@ -54,7 +54,7 @@ def read_task(name: str) -> Task:
 
 
 def _questions_task(name: str, file: File) -> Task:
-    return Task(name=name, kind="written:AnswerExam", metrics=("f1", "exact_match"), files=(file,))
+    return Task(name=name, kind="generative:AnswerEvaluator", metrics=("f1", "exact_match"), files=(file,))
 
 
 def _labels_task(name: str, path: Path) -> Task:

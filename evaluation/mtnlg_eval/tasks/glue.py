@@ -9,7 +9,7 @@ from mtnlg_data.bert.labelled import labelled_rows, read_labelled
 from mtnlg_data.tables import Row
 from mtnlg_eval.tasks.base import File, Hub, Task
 
-KIND = "labels:LabelExam"
+KIND = "labels:LabelEvaluator"
 
 
 def read_examples(path: Path) -> list[Row]:

@@ -1,4 +1,4 @@
-"""Tasks that lm-evaluation-harness defines. It writes the prompts, draws the shots and marks the answers."""
+"""Tasks that lm-evaluation-harness defines. It writes the prompts, samples the shots and scores the answers."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def harness_task(task: Task, data: Data, options: Options) -> ConfigurableTask:
     if data.shots is not None:
         splits["train"] = _dataset(data.shots)
         definition |= {"training_split": "train", "fewshot_split": None}
-        if not has_test_split:  # Keeps the harness's draws, which depend on this.
+        if not has_test_split:  # Keeps the harness's shots, which depend on this.
             definition |= {"test_split": None, "validation_split": "test"}
     definition |= {"custom_dataset": lambda **_: splits, "num_fewshot": options.shots if task.takes_shots else 0}
     logging.getLogger("lm_eval.api.task").setLevel(logging.ERROR)  # Its notices are for those who write tasks.
@@ -48,7 +48,7 @@ def harness_task(task: Task, data: Data, options: Options) -> ConfigurableTask:
     return built
 
 
-class HarnessExam:
+class HarnessEvaluator:
     def __init__(self, task: Task, data: Data, options: Options, model: MtnlgLM) -> None:
         self._task, self._model = harness_task(task, data, options), model
         self._docs, config = self._task.task_docs, self._task.config
@@ -56,11 +56,11 @@ class HarnessExam:
         name = config.metadata.get("protocol") or f"{config.task} version {config.metadata['version']}"
         self.protocol = f"lm-evaluation-harness {lm_eval.__version__}, {name}"
         self.total = len(self._docs)
-        places = options.sample(self.total)
-        shots = self._draw_shots(places) if config.num_fewshot else {}
-        self.items = [Item(place, self._request(self._docs[place], shots.get(place, []))) for place in places]
+        indices = options.sample(self.total)
+        shots = self._sample_shots(indices) if config.num_fewshot else {}
+        self.items = [Item(index, self._request(self._docs[index], shots.get(index, []))) for index in indices]
 
-    def ask(self, requests: list[Any]) -> list[Row]:
+    def run_requests(self, requests: list[Any]) -> list[Row]:
         if self._rolling:
             scores = iter(self._model.score_documents([text for ((text,),) in requests]))
         else:
@@ -78,7 +78,7 @@ class HarnessExam:
             )
         return responses
 
-    def mark(self, item: Item, response: Row) -> Row:
+    def score(self, item: Item, response: Row) -> Row:
         doc, scores = self._docs[item.id], response["loglikelihoods"]
         results = scores if self._rolling else list(zip(scores, response["greedy"], strict=True))
         record = {"id": item.id, "metrics": self._task.process_results(doc, results), **response}
@@ -121,14 +121,16 @@ class HarnessExam:
             facts["unit"] = "last word"
         return results, facts
 
-    def _draw_shots(self, places: list[int]) -> dict[int, list[Row]]:
-        """The harness draws for every item in turn, so that an item in a sample has the shots of a whole run."""
+    def _sample_shots(self, indices: list[int]) -> dict[int, list[Row]]:
+        """The harness samples for every item in order, so that an item in a sample has the shots of a whole run."""
         sampler, config = self._task.sampler, self._task.config
         shows_item = self._task.fewshot_cfg.split == config.test_split  # As the harness decides it.
-        drawn = [sampler.sample(config.num_fewshot, doc if shows_item else None) for doc in self._docs]
-        return {place: without_item(self._docs[place], drawn[place], sampler.df, self._asks) for place in places}
+        sampled = [sampler.sample(config.num_fewshot, doc if shows_item else None) for doc in self._docs]
+        return {
+            index: without_item(self._docs[index], sampled[index], sampler.df, self._question_key) for index in indices
+        }
 
-    def _asks(self, doc: Row) -> object:
+    def _question_key(self, doc: Row) -> object:
         choices = self._task.doc_to_choice(doc) if self._task.config.doc_to_choice else []
         return self._task.doc_to_text(doc), sorted(choices)
 

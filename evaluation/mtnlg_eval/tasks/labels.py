@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from mtnlg_eval.model import MtnlgLM
 
 
-class LabelExam:
+class LabelEvaluator:
     def __init__(self, task: Task, data: Data, options: Options, model: MtnlgLM) -> None:
         self._engine, self._labels, self.total = model.engine, model.engine.labels, len(data.rows)
         if not self._labels:
@@ -29,12 +29,12 @@ class LabelExam:
         self.items = [Item(at, [data.rows[at]["text"], data.rows[at]["pair"]]) for at in options.sample(self.total)]
         self.protocol = "the server's classify task; GLUE's metrics"
 
-    def ask(self, requests: list[Any]) -> list[Row]:
+    def run_requests(self, requests: list[Any]) -> list[Row]:
         texts, pairs = map(list, zip(*requests, strict=True))
         call = {"texts": texts, "second_texts": None if pairs[0] is None else pairs, "truncate": True}
-        return list(self._engine.perform("classify", [call])[0]["results"])
+        return list(self._engine.run_task("classify", [call])[0]["results"])
 
-    def mark(self, item: Item, response: Row) -> Row:
+    def score(self, item: Item, response: Row) -> Row:
         record = {"id": item.id, "expected": self._targets[item.id], "logits": response["logits"]}
         if len(self._labels) > 1:
             record |= {"choice": response["index"], "metrics": {"acc": float(response["index"] == record["expected"])}}

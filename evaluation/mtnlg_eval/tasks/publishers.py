@@ -112,11 +112,11 @@ def hans(path: Path) -> list[Row]:
 
 
 def wic(path: Path) -> list[Row]:
-    """The authors' package, which places the word by its number among the sentence's words."""
+    """The authors' package, which locates the word by its number among the sentence's words."""
 
     def to_row(line: str) -> Row:
-        _, _, places, first, second = line.split("\t")
-        start, end = list(re.finditer(r"\S+", first))[int(places.split("-")[0])].span()
+        _, _, indices, first, second = line.split("\t")
+        start, end = list(re.finditer(r"\S+", first))[int(indices.split("-")[0])].span()
         return {"sentence1": first, "sentence2": second, "start1": start, "end1": end}
 
     rows = convert(path, read_lines(path), to_row)
@@ -126,8 +126,8 @@ def wic(path: Path) -> list[Row]:
 def wic_superglue(path: Path) -> list[Row]:
     def to_row(row: Row) -> Row:
         sentences = {key: text(row, key) for key in ("sentence1", "sentence2")}
-        places = {key: int(row[key]) for key in ("start1", "end1")}
-        return sentences | places | {"label": label(row["label"], [False, True])}
+        indices = {key: int(row[key]) for key in ("start1", "end1")}
+        return sentences | indices | {"label": label(row["label"], [False, True])}
 
     return convert(path, read_json_lines(path), to_row)
 

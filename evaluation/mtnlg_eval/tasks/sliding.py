@@ -9,7 +9,7 @@ from lm_eval.tasks.wikitext.preprocess_wikitext import wikitext_detokenizer
 
 from mtnlg.errors import MtnlgError
 from mtnlg_data.tables import Row
-from mtnlg_eval.journal import digest
+from mtnlg_eval.response_cache import json_hash
 from mtnlg_eval.statistics import ratio_stderr
 from mtnlg_eval.tasks.base import Data, Item, Options, Task
 
@@ -20,7 +20,7 @@ _MEGATRON_STRIDE = 32
 _LARGEST_EXPONENT = 700  # exp() overflows beyond about 709.
 
 
-class SlidingExam:
+class SlidingEvaluator:
     """An item is a window. The first scores all of its tokens, and each later one only those that it adds."""
 
     def __init__(self, task: Task, data: Data, options: Options, model: MtnlgLM) -> None:
@@ -35,10 +35,10 @@ class SlidingExam:
             raise MtnlgError(f"{data.source} has too little text. Get it again.")
         self.protocol = f"Megatron-LM's sliding window of {self._window} tokens, stride {self._stride}"
         starts = range(0, max(len(self._tokens) - 1 - self._window, 0) + self._stride, self._stride)
-        self.total, named = len(starts), [digest(self._tokens), self._stride]
-        self.items = [Item(place, [starts[place], *named]) for place in options.sample(self.total)]
+        self.total, named = len(starts), [json_hash(self._tokens), self._stride]
+        self.items = [Item(index, [starts[index], *named]) for index in options.sample(self.total)]
 
-    def ask(self, requests: list[Any]) -> list[Row]:
+    def run_requests(self, requests: list[Any]) -> list[Row]:
         pairs = []
         for start, *_ in requests:
             tokens, known = self._tokens[start : start + self._window + 1], self._window + 1 - self._stride
@@ -47,7 +47,7 @@ class SlidingExam:
             {"loglikelihoods": [score.logprob], "tokens": score.tokens} for score in self._model.score_tokens(pairs)
         ]
 
-    def mark(self, item: Item, response: Row) -> Row:
+    def score(self, item: Item, response: Row) -> Row:
         return {"id": item.id, **response}
 
     def summarize(self, records: list[Row]) -> tuple[dict[str, float | None], Row]:

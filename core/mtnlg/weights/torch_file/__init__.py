@@ -1,1 +1,1 @@
-"""The files of `torch.save`, read and written a part at a time, with no code run from them."""
+"""Reads the files of `torch.save` a part at a time, and runs no code from them."""

@@ -18,7 +18,7 @@ def open_archive(file: BinaryIO) -> zipfile.ZipFile | None:
 
 
 def find_pickle(file: BinaryIO, archive: zipfile.ZipFile | None) -> BinaryIO:
-    """A stream that stands at the start of what was saved."""
+    """A stream positioned at the pickle of the saved object."""
     if archive is not None:
         return io.BytesIO(archive.read(archive.namelist()[0].partition("/")[0] + "/data.pkl"))
     file.seek(0)
@@ -31,12 +31,12 @@ def find_pickle(file: BinaryIO, archive: zipfile.ZipFile | None) -> BinaryIO:
 
 
 def strings_in(pickled: BinaryIO) -> list[str]:
-    """The texts of the next pickle, which is only scanned."""
+    """The strings in the next pickle, which is scanned and not loaded."""
     return [value for _, value, _ in pickletools.genops(pickled) if isinstance(value, str)]
 
 
 def tensor_names(path: Path) -> list[str]:
     """Of a saved state dict, without importing torch."""
     with path.open("rb") as file:
-        texts = strings_in(find_pickle(file, open_archive(file)))
-    return [text for text in texts if text.endswith((".weight", ".bias", ".gamma", ".beta"))]
+        strings = strings_in(find_pickle(file, open_archive(file)))
+    return [text for text in strings if text.endswith((".weight", ".bias", ".gamma", ".beta"))]

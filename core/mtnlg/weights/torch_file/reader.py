@@ -1,4 +1,4 @@
-"""Finds where a torch file's tensors lie, without reading them.
+"""Locates the tensors in a torch file, without reading them.
 
 The pickle goes through the unpickler of `torch.load(weights_only=True)`. `torch.load` itself would read a file of the
 older format whole, and would keep every mapped page of a newer one.
@@ -32,15 +32,15 @@ _CONTAINERS: dict[str, Callable[..., Any]] = {
 }
 
 
-class StandIn:
-    """Takes the place of any class or function that a file names. It keeps what it is given, and does nothing."""
+class PickleStub:
+    """Replaces any class or function that a pickle names. It records its arguments, and does nothing."""
 
-    given: tuple[Any, ...]
-    __slots__ = ("__dict__", "given")
+    stub_args: tuple[Any, ...]
+    __slots__ = ("__dict__", "stub_args")
 
-    def __new__(cls, *given: Any) -> StandIn:
+    def __new__(cls, *args: Any) -> PickleStub:
         self = super().__new__(cls)
-        self.given = given
+        self.stub_args = args
         return self
 
     def __setstate__(self, state: Any) -> None:
@@ -48,11 +48,11 @@ class StandIn:
             self.__dict__.update(state)
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(map(repr, self.given))})"
+        return f"{type(self).__name__}({', '.join(map(repr, self.stub_args))})"
 
 
 class TorchFile:
-    """`content` is what was saved, with empty tensors that `tensors` can place."""
+    """`content` is what was saved, with meta tensors that `tensors` locates in the file."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -73,13 +73,13 @@ class TorchFile:
                 ) from error
 
     def tensors(self, tree: Any) -> dict[str, StoredTensor]:
-        """Those in nested dicts of `content`, by their keys joined with dots."""
+        """The tensors in nested dicts of `content`, by their keys joined with dots."""
         try:
-            return {key: self._place(key, tensor) for key, tensor in _leaves(tree, ())}
+            return {key: self._locate(key, tensor) for key, tensor in _leaves(tree, ())}
         except RecursionError as error:
             raise damaged(self.path, "a dict in it holds itself") from error
 
-    def _place(self, key: str, tensor: torch.Tensor) -> StoredTensor:
+    def _locate(self, key: str, tensor: torch.Tensor) -> StoredTensor:
         record = self._records.get(tensor.untyped_storage()._cdata) if tensor.layout == torch.strided else None
         if record is None:
             raise MtnlgError(f"{self.path}: {key} is not stored as a plain tensor. Save a dense, unquantized copy.")
@@ -96,7 +96,7 @@ class TorchFile:
         pickled.seek(start)
         unpickler = weights_only.Unpickler(pickled, encoding="utf-8")
         unpickler.persistent_load = self._storage  # type: ignore[method-assign]
-        with _standing_in(names), warnings.catch_warnings(action="ignore"):
+        with _stubbed_globals(names), warnings.catch_warnings(action="ignore"):
             return unpickler.load()
 
     def _storage(self, saved: tuple[Any, ...]) -> torch.storage.TypedStorage:
@@ -111,18 +111,18 @@ class TorchFile:
 
     def _zip_records(self, file: BinaryIO, archive: zipfile.ZipFile) -> Iterator[tuple[str, Record]]:
         for item in archive.infolist():
-            place = item.filename.partition("/")[2]
-            if place == "byteorder" and archive.read(item) != b"little":
+            name = item.filename.partition("/")[2]
+            if name == "byteorder" and archive.read(item) != b"little":
                 raise ValueError("it is big-endian")
-            if place.startswith("data/") and not item.is_dir():
+            if name.startswith("data/") and not item.is_dir():
                 if item.compress_type != zipfile.ZIP_STORED:
                     raise ValueError("its tensors are compressed")
                 file.seek(item.header_offset + 26)  # To the lengths of the name and the padding before the data.
                 offset = item.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
                 if offset + item.file_size > archive.start_dir:
-                    raise ValueError(f"{place} runs past its end")
+                    raise ValueError(f"{name} runs past its end")
                 # torch can be told to leave the CRC at 0.
-                yield place.removeprefix("data/"), Record(offset, item.file_size, item.CRC or None)
+                yield name.removeprefix("data/"), Record(offset, item.file_size, item.CRC or None)
 
     def _old_records(self, file: BinaryIO) -> Iterator[tuple[str, Record]]:
         """A list of the storages' keys follows the content. Then comes each one's length and data."""
@@ -161,13 +161,13 @@ def _leaves(tree: Any, keys: tuple[str, ...]) -> Iterator[tuple[str, torch.Tenso
 
 
 @contextmanager
-def _standing_in(names: Iterable[str]) -> Iterator[None]:
+def _stubbed_globals(names: Iterable[str]) -> Iterator[None]:
     """torch's own few names take precedence. What other libraries have declared safe is set aside meanwhile."""
     declared = serialization.get_safe_globals()
     serialization.clear_safe_globals()
     try:
-        stand_ins = [(_CONTAINERS.get(name) or type(name, (StandIn,), {}), name) for name in names]
-        serialization.add_safe_globals([*stand_ins])
+        stubs = [(_CONTAINERS.get(name) or type(name, (PickleStub,), {}), name) for name in names]
+        serialization.add_safe_globals([*stubs])
         yield
     finally:
         serialization.clear_safe_globals()

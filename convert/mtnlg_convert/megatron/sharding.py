@@ -1,4 +1,4 @@
-"""What each of Megatron's tensor ranks holds of a parameter. Import and export both read it."""
+"""Megatron's tensor-parallel sharding of each parameter. Import and export both use it."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ PADDED = (TOKEN_EMBEDDING, HEAD_OUTPUT, "head.output.bias")
 
 
 @dataclass(frozen=True)
-class Split:
+class MegatronSharding:
     config: ModelConfig
     tp: int
     padded_vocab: int
     version: float = 3.0
 
     def uneven(self) -> list[str]:
-        """The sizes that the ranks cannot share alike, as Megatron needs."""
+        """The sizes that `tp` does not divide. Megatron only splits evenly."""
         config = self.config
         sizes = {"heads": config.heads, "MLP columns": config.ffn, "embedding rows": self.padded_vocab}
         return [f"{size} {what}" for what, size in sizes.items() if size % self.tp]
@@ -32,17 +32,17 @@ class Split:
         return tuple(size // self.tp if axis == entry.axis else size for axis, size in enumerate(sizes))
 
     def boxes(self, entry: ParamSpec, rank: int) -> list[Region]:
-        """The rank's tensor is these, one below the other, and then any padding. But see `alternates`."""
+        """The rank's shard is these, concatenated along rows, and then any padding. But see `interleaves_rows`."""
         if entry.name in PADDED:
             rows = _within([range(self.config.vocab)], split_range(self.padded_vocab, self.tp, rank))
         elif _is_qkv(entry) and self.version >= 2:
             rows = _within(qkv_by_group(self.config), split_range(entry.shape[0], self.tp, rank))
         else:
-            return [piece.region for piece in shard_of(self.config, entry, self.tp, rank).slices]
-        return [regions.with_axis(regions.whole(entry.shape), 0, span) for span in rows]
+            return [item.region for item in shard_of(self.config, entry, self.tp, rank).slices]
+        return [regions.with_axis(regions.whole(entry.shape), 0, each) for each in rows]
 
-    def alternates(self, entry: ParamSpec) -> bool:
-        """Whether the boxes take turns, a row at a time."""
+    def interleaves_rows(self, entry: ParamSpec) -> bool:
+        """Whether the boxes are interleaved row by row, as QKV is in checkpoint version 1."""
         return _is_qkv(entry) and self.version == 1
 
 
@@ -50,11 +50,11 @@ def _is_qkv(entry: ParamSpec) -> bool:
     return ".qkv." in entry.name
 
 
-def _within(spans: list[range], part: range) -> list[range]:
-    """`part` of the joined `spans`."""
+def _within(ranges: list[range], part: range) -> list[range]:
+    """`part` of the concatenated `ranges`."""
     found, start = [], 0
-    for span in spans:
-        if rows := span[max(0, part.start - start) : max(0, part.stop - start)]:
+    for each in ranges:
+        if rows := each[max(0, part.start - start) : max(0, part.stop - start)]:
             found.append(rows)
-        start += len(span)
+        start += len(each)
     return found

@@ -1,4 +1,4 @@
-"""A round trip hides mirrored mistakes, so others' code writes what we read, and reads what we write."""
+"""A round trip hides symmetric bugs, so others' code writes what we read, and reads what we write."""
 
 import os
 import subprocess
@@ -81,8 +81,8 @@ def test_transformers_resharding_converter_reads_what_we_write(tmp_path, monkeyp
     original = save_hf_model(tmp_path / "hf", activation_function=activation)
     convert(tmp_path / "hf", tmp_path / "out", to="megatron", tp=2, pp=3)
     paths = {"load_path": tmp_path / "out/release", "save_path": tmp_path / "back", "tokenizer_name": tmp_path / "out"}
-    judge = converter("megatron_gpt2/checkpoint_reshaping_and_interoperability")
-    judge.convert_checkpoint_from_megatron_to_transformers(
+    oracle = converter("megatron_gpt2/checkpoint_reshaping_and_interoperability")
+    oracle.convert_checkpoint_from_megatron_to_transformers(
         Namespace(**paths, print_checkpoint_structure=False, max_shard_size="1GB")
     )
     state = torch.load(tmp_path / "back/state.pt", weights_only=True)
@@ -93,16 +93,16 @@ def test_transformers_resharding_converter_reads_what_we_write(tmp_path, monkeyp
 def test_transformers_reads_each_order_of_qkv_as_our_test_files_mean_it(tmp_path, converter, version):
     original, config, files = save_hf_model(tmp_path / "hf"), transformers.GPT2Config(), []
     save_megatron(tmp_path, original, version=version, spelling="2020", edit=lambda saved, *_: files.append(saved))
-    judge = converter("megatron_gpt2/convert_megatron_gpt2_checkpoint")
-    assert_computes_like(judge.convert_megatron_checkpoint(None, files[0], config), config, original)
+    oracle = converter("megatron_gpt2/convert_megatron_gpt2_checkpoint")
+    assert_computes_like(oracle.convert_megatron_checkpoint(None, files[0], config), config, original)
 
 
 def test_transformers_bert_converter_reads_what_we_write(tmp_path, converter):
     save_hf_bert(tmp_path / "hf", kind="megatron-bert")
     convert(tmp_path / "hf", tmp_path / "out", to="megatron")
     saved = torch.load(tmp_path / "out/release/mp_rank_00" / FILE, weights_only=True)
-    judge = converter("megatron_bert/convert_megatron_bert_checkpoint")
-    state = judge.convert_megatron_checkpoint(None, saved, transformers.MegatronBertConfig())
+    oracle = converter("megatron_bert/convert_megatron_bert_checkpoint")
+    state = oracle.convert_megatron_checkpoint(None, saved, transformers.MegatronBertConfig())
     expected = load_file(tmp_path / "hf/model.safetensors")
     torch.testing.assert_close({key: state[key][:401] for key in expected}, expected, atol=0, rtol=0)
 

@@ -1,4 +1,4 @@
-"""Tasks whose answer is a text: questions and summaries."""
+"""Generative tasks: question answering and summarization."""
 
 from __future__ import annotations
 
@@ -21,18 +21,18 @@ if TYPE_CHECKING:
 _ANSWER_TOKENS = 32
 
 
-class _WrittenExam(ABC):
+class _GenerativeEvaluator(ABC):
     protocol: str
 
     def __init__(self, task: Task, data: Data, options: Options, model: MtnlgLM) -> None:
         self._rows, self._model, self.total = data.rows, model, len(data.rows)
         pool = data.rows if data.shots is None else data.shots
         self.items = []
-        for place in options.sample(self.total):
-            row, draws = data.rows[place], random.Random(f"{options.seed} {place}")
-            drawn = [pool[at] for at in draws.sample(range(len(pool)), options.shots)]
-            shots = without_item(row, drawn, pool, lambda each: self._request(each, []))
-            self.items.append(Item(place, self._request(row, shots)))
+        for index in options.sample(self.total):
+            row, rng = data.rows[index], random.Random(f"{options.seed} {index}")
+            sampled = [pool[at] for at in rng.sample(range(len(pool)), options.shots)]
+            shots = without_item(row, sampled, pool, lambda each: self._request(each, []))
+            self.items.append(Item(index, self._request(row, shots)))
 
     @abstractmethod
     def _request(self, row: Row, shots: list[Row]) -> Row: ...
@@ -45,20 +45,20 @@ class _WrittenExam(ABC):
         short = sum("dropped_shots" in record for record in records)
         return results, {"caveats": [f"{short:,} of the items had no room for all of their shots"] if short else []}
 
-    def _perform(self, task: str, requests: list[Row]) -> list[Row]:
+    def _run_task(self, task: str, requests: list[Row]) -> list[Row]:
         """A request that does not fit the model's context loses examples, from the first on."""
         try:
-            return self._model.engine.perform(task, requests)
+            return self._model.engine.run_task(task, requests)
         except BadRequest as error:
             if error.field != "examples" or not any(request["examples"] for request in requests):
                 raise
         if len(requests) > 1:
-            return [reply for request in requests for reply in self._perform(task, [request])]
-        (reply,) = self._perform(task, [requests[0] | {"examples": requests[0]["examples"][1:]}])
+            return [reply for request in requests for reply in self._run_task(task, [request])]
+        (reply,) = self._run_task(task, [requests[0] | {"examples": requests[0]["examples"][1:]}])
         return [reply | {"dropped_shots": reply.get("dropped_shots", 0) + 1}]
 
 
-class AnswerExam(_WrittenExam):
+class AnswerEvaluator(_GenerativeEvaluator):
     def __init__(self, task: Task, data: Data, options: Options, model: MtnlgLM) -> None:
         self._has_context = data.rows[0]["context"] is not None
         if model.engine.is_encoder and (options.shots or not self._has_context):
@@ -71,16 +71,16 @@ class AnswerExam(_WrittenExam):
             self.protocol = "the server's answer task" + (", with its built-in examples" if not options.shots else "")
         self.protocol += "; SQuAD's metrics"
 
-    def ask(self, requests: list[Any]) -> list[Row]:
+    def run_requests(self, requests: list[Any]) -> list[Row]:
         if self._model.engine.is_encoder:
             questions = [{key: request[key] for key in ("context", "question")} for request in requests]
-            return list(self._perform("answers", [{"questions": questions}])[0]["answers"])
+            return list(self._run_task("answers", [{"questions": questions}])[0]["answers"])
         if self._has_context:
-            return self._perform("answer", requests)
+            return self._run_task("answer", requests)
         options = {"until": ["\n"], "max_gen_toks": min(_ANSWER_TOKENS, self._model.max_length // 2)}
         return [{"answer": text.strip()} for text in self._model.complete([(x["prompt"], options) for x in requests])]
 
-    def mark(self, item: Item, response: Row) -> Row:
+    def score(self, item: Item, response: Row) -> Row:
         row = self._rows[item.id]
         expected = row["answers"]["text"]
         metrics = squad_metrics(response["answer"], expected)
@@ -96,13 +96,13 @@ class AnswerExam(_WrittenExam):
         return {"prompt": f"{examples}Question: {row['question']}\nAnswer:"}
 
 
-class SummaryExam(_WrittenExam):
+class SummaryEvaluator(_GenerativeEvaluator):
     protocol = "the server's summarize task; rouge-score's F-measure, with stemming"
 
-    def ask(self, requests: list[Any]) -> list[Row]:
-        return self._perform("summarize", requests)
+    def run_requests(self, requests: list[Any]) -> list[Row]:
+        return self._run_task("summarize", requests)
 
-    def mark(self, item: Item, response: Row) -> Row:
+    def score(self, item: Item, response: Row) -> Row:
         from rouge_score.rouge_scorer import RougeScorer
 
         expected = self._rows[item.id]["highlights"]

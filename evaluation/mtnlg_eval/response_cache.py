@@ -1,4 +1,4 @@
-"""The responses so far, kept on disk so that an interrupted evaluation carries on."""
+"""An on-disk cache of the model's responses, from which an interrupted evaluation resumes."""
 
 from __future__ import annotations
 
@@ -14,15 +14,15 @@ from mtnlg_data.tables import Row
 _VERSION = 1
 
 
-def digest(value: Any) -> str:
+def json_hash(value: Any) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
 
 
-class Journal:
-    """A response is filed under its model and request, so a change to either can never bring back a stale one."""
+class ResponseCache:
+    """Keyed by model and request, so a change to either never returns a stale response."""
 
     def __init__(self, path: Path, model: Any) -> None:
-        self._path, self._model = path, digest(model)
+        self._path, self._model = path, json_hash(model)
         self._responses: dict[str, Row] = {}
         for line in path.read_bytes().splitlines() if path.exists() else []:
             with suppress(ValueError, KeyError, TypeError):  # A line that a kill cut short.
@@ -30,10 +30,12 @@ class Journal:
                     self._responses |= entry["responses"]
 
     def get(self, request: Any) -> Row | None:
-        return self._responses.get(digest([self._model, request]))
+        return self._responses.get(json_hash([self._model, request]))
 
     def add(self, requests: Sequence[Any], responses: Sequence[Row]) -> None:
-        new = {digest([self._model, request]): response for request, response in zip(requests, responses, strict=True)}
+        new = {
+            json_hash([self._model, request]): response for request, response in zip(requests, responses, strict=True)
+        }
         self._responses |= new
         with self._path.open("a") as file:
             file.write("\n" + json.dumps({"version": _VERSION, "responses": new}))

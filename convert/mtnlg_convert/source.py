@@ -1,4 +1,4 @@
-"""What `mtnlg-convert` starts from: any MODEL or a Megatron checkpoint, with its tokenizer."""
+"""The input of `mtnlg-convert`: any MODEL or a Megatron checkpoint, with its tokenizer."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Origin:
+class ConversionSource:
     folder: Path
     config: ModelConfig
     tokenizer: Tokenizer | None
@@ -27,22 +27,22 @@ class Origin:
     lacks_vocabulary: bool = False  # So `config.vocab` may include padding.
 
 
-def find_origin(model: str | Path, tokenizer: str | Path | None) -> Origin:
+def find_source(model: str | Path, tokenizer: str | Path | None) -> ConversionSource:
     given = None if tokenizer is None else Tokenizer.load(tokenizer)
     if step := megatron_step(user_path(model)):
-        origin = _megatron(step.resolve(), given)
+        source = _megatron(step.resolve(), given)
     else:
-        source = find_model(model)
-        origin = Origin(source.folder, source.config, given or source.tokenizer(), source.weights)
-    if given and given.vocab_size > origin.config.vocab:
+        found = find_model(model)
+        source = ConversionSource(found.folder, found.config, given or found.tokenizer(), found.weights)
+    if given and given.vocab_size > source.config.vocab:
         raise MtnlgError(
-            f"{tokenizer} has {given.vocab_size:,} tokens, and the model only {origin.config.vocab:,}. "
+            f"{tokenizer} has {given.vocab_size:,} tokens, and the model only {source.config.vocab:,}. "
             "Name the --tokenizer that it was trained with."
         )
-    return origin
+    return source
 
 
-def _megatron(step: Path, given: Tokenizer | None) -> Origin:
+def _megatron(step: Path, given: Tokenizer | None) -> ConversionSource:
     from mtnlg_convert.megatron.reader import MegatronWeights
 
     # An export of ours has its tokenizer beside the step. Megatron's own leave the folder without one.
@@ -50,4 +50,4 @@ def _megatron(step: Path, given: Tokenizer | None) -> Origin:
     tokenizer = given or (Tokenizer.load(step.parent) if beside else None)
     weights = MegatronWeights(step, tokenizer)
     lacks_vocabulary = tokenizer is None and not weights.knows_vocabulary
-    return Origin(step, weights.config, tokenizer, lambda: weights, weights.notes, lacks_vocabulary)
+    return ConversionSource(step, weights.config, tokenizer, lambda: weights, weights.notes, lacks_vocabulary)

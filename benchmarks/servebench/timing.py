@@ -1,4 +1,4 @@
-"""Times contestants in turn."""
+"""Interleaved timing of a feature and its baseline."""
 
 import statistics
 import time
