@@ -14,11 +14,11 @@ from mtnlg.config import ModelConfig
 from mtnlg.huggingface.index import weight_files
 from mtnlg.onnx.manifest import PIECES, read_pieces
 from mtnlg.parallel.sharding import parameter_count, stored_params
+from mtnlg.utils.progress import ProgressDisplay
 from mtnlg.weights.base import WEIGHT, Weights
 from mtnlg.weights.mapped import MappedWeights
 from mtnlg_convert.checksums import check_crcs, check_slices
 from mtnlg_convert.megatron.reader import MegatronWeights
-from mtnlg_convert.progress import ByteProgress
 from mtnlg_convert.source import ConversionSource
 
 _SIZES = ("family", "layers", "hidden", "heads", "context", "vocab")
@@ -40,7 +40,7 @@ def inspect(source: ConversionSource) -> Iterator[tuple[str, str]]:
     yield "On disk", f"{decimal(sum(files))} in {len(files):,} files"
     yield from (("Note", note) for note in source.notes)
     assert isinstance(weights, Checkpoint | MappedWeights)
-    with ByteProgress() as progress:
+    with ProgressDisplay(in_bytes=True) as progress:
         found = check_slices(weights, progress) if isinstance(weights, Checkpoint) else check_crcs(weights, progress)
     yield "Checksums", found
 

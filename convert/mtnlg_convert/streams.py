@@ -18,11 +18,11 @@ from mtnlg.onnx.manifest import is_norm
 from mtnlg.parallel import regions
 from mtnlg.parallel.regions import Region
 from mtnlg.parallel.sharding import stored_params
+from mtnlg.utils.progress import ProgressDisplay
 from mtnlg.weights.base import CHUNK_ELEMENTS, WEIGHT, Weights
 from mtnlg.weights.dtypes import PRECISIONS
 from mtnlg.weights.safetensors_io import TensorStream, as_integers, bytes_of
 from mtnlg.weights.scratch import Scratch
-from mtnlg_convert.progress import ByteProgress
 
 # Transposing takes a pass over the whole stored matrix for each band of its columns, so bands are wide.
 BAND_BYTES = 1 << 27
@@ -54,7 +54,7 @@ class Streams:
         dtype: str | None,
         weights_only: bool,
         fp32_norms: bool = False,
-        progress: ByteProgress | None = None,
+        progress: ProgressDisplay | None = None,
     ) -> None:
         self._fp32_norms = fp32_norms
         self._weights, self._weight_dtype = weights, PRECISIONS[dtype] if dtype else None
@@ -67,7 +67,7 @@ class Streams:
             for state in self.states
         )
         self._buffers, self._readers, self._stopped = _Buffers(), 1, False
-        self.progress = progress or ByteProgress()
+        self.progress = progress or ProgressDisplay(in_bytes=True)
         self._task = self.progress.add_task("Converting", total=self.size)
         self.hashes: dict[StreamKey, bytes] = {}  # Of each box that has been read to its end.
         self.report: list[str] = []

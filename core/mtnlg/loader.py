@@ -19,6 +19,7 @@ from mtnlg.text.tokenizer import Tokenizer
 from mtnlg.text.tokenizer_files import TOKENIZER_FILES
 from mtnlg.utils import hub
 from mtnlg.utils.files import user_path
+from mtnlg.utils.text_files import open_text
 
 if TYPE_CHECKING:
     from mtnlg.weights.base import Weights
@@ -101,7 +102,8 @@ def megatron_step(folder: Path) -> Path | None:
         return folder
     # Megatron-DeepSpeed writes both trackers, and only this one names its folder.
     if tracker := next((folder / x for x in (DEEPSPEED_TRACKER, TRACKER) if (folder / x).is_file()), None):
-        name = tracker.read_text(encoding="utf-8-sig", errors="replace").strip()
+        with open_text(tracker, errors="replace") as file:
+            name = file.read().strip()
         names = [f"iter_{int(name):07d}", f"global_step{name}"] if name.isdecimal() and len(name) < 20 else [name]
         if step := next((path for path in folder.iterdir() if path.name in names and _is_step(path)), None):
             return step

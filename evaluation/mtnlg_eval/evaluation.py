@@ -9,10 +9,9 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tqdm import tqdm
-
 from mtnlg.errors import MtnlgError
 from mtnlg.utils.cli import printable
+from mtnlg.utils.progress import ProgressDisplay
 from mtnlg_data.tables import Row
 from mtnlg_eval.response_cache import ResponseCache, json_hash
 from mtnlg_eval.tasks.base import Data, Evaluator, Options, Task
@@ -37,10 +36,8 @@ def evaluate(model: MtnlgLM, tasks: Sequence[tuple[Task, Data]], options: Option
             records = _run_items(task.name, evaluator, cache)
         except MtnlgError as error:
             raise MtnlgError(f"{task.name}: {error}") from None
-        results, facts = evaluator.summarize(records)
-        sample = (
-            [f"a random sample of {len(records):,} in {evaluator.total:,}"] if len(records) < evaluator.total else []
-        )
+        (results, facts), total = evaluator.summarize(records), evaluator.total
+        sample = [f"a random sample of {len(records):,} in {total:,}"] if len(records) < total else []
         caveats = sample + data.caveats + facts.pop("caveats", [])
         found["results"][task.name], found["items"][task.name] = results, records
         found["tasks"][task.name] = {
@@ -49,7 +46,7 @@ def evaluate(model: MtnlgLM, tasks: Sequence[tuple[Task, Data]], options: Option
             "shots": options.shots if task.takes_shots else 0,
             "data": data.source,
             "items": len(records),
-            "total": evaluator.total,
+            "total": total,
             "comparable": not caveats,
             "caveats": caveats,
             **facts,
@@ -66,20 +63,12 @@ def _run_items(name: str, evaluator: Evaluator, cache: ResponseCache) -> list[Ro
     waiting = [item.request for item in evaluator.items if cache.get([name, item.request]) is None]
     if done := len(evaluator.items) - len(waiting):
         print(printable(f"{name}: carrying on after {done:,} of {len(evaluator.items):,} items"), file=sys.stderr)
-    pause = 0.1 if sys.stderr.isatty() else 30  # A log needs few lines.
-    with tqdm(
-        desc=printable(name),
-        total=len(evaluator.items),
-        initial=done,
-        unit="item",
-        mininterval=pause,
-        maxinterval=pause * 2,
-    ) as bar:
-        size = 1
+    with ProgressDisplay() as progress:
+        bar, size = progress.add_task(name, total=len(evaluator.items), completed=done), 1
         while waiting:
             batch, waiting, started = waiting[:size], waiting[size:], time.monotonic()
             cache.add([[name, request] for request in batch], evaluator.run_requests(batch))
-            bar.update(len(batch))
+            progress.advance(bar, len(batch))
             fitting = int(size * _BATCH_SECONDS / max(time.monotonic() - started, 1e-3))
             size = max(1, min(fitting, size * 4, _LARGEST_BATCH))
     return [

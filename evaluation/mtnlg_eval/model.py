@@ -12,9 +12,9 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
 from lm_eval.api.registry import register_model
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
-from tqdm import tqdm
 
 from mtnlg.errors import MtnlgError
+from mtnlg.utils.progress import ProgressDisplay
 from mtnlg_eval.engines import open_engine
 from mtnlg_serve.engine.messages import MAX_CHOICES
 
@@ -155,13 +155,14 @@ class MtnlgLM(LM):
         self, kind: str, requests: list[Instance], answer: Callable[[list[Any]], list[Any]], size: int, quiet: bool
     ) -> list[Any]:
         results = []
-        with tqdm(total=len(requests), desc=f"Running {kind} requests", disable=quiet) as bar:
-            for start in range(0, len(requests), size):
-                arguments = [request.args for request in requests[start : start + size]]
+        with ProgressDisplay() as progress:
+            bar = progress.add_task(f"Running {kind} requests", total=len(requests), visible=not quiet)
+            for arguments in _batched([request.args for request in requests], size):
                 for asked, result in zip(arguments, answer(arguments), strict=True):
                     self.cache_hook.add_partial(kind, asked, result)
                     results.append(result)
-                bar.update(len(arguments))
+                if not quiet:
+                    progress.advance(bar, len(arguments))
         return results
 
 

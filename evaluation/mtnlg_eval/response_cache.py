@@ -29,13 +29,14 @@ class ResponseCache:
                 if (entry := json.loads(line))["version"] == _VERSION:
                     self._responses |= entry["responses"]
 
+    def _key(self, request: Any) -> str:
+        return json_hash([self._model, request])
+
     def get(self, request: Any) -> Row | None:
-        return self._responses.get(json_hash([self._model, request]))
+        return self._responses.get(self._key(request))
 
     def add(self, requests: Sequence[Any], responses: Sequence[Row]) -> None:
-        new = {
-            json_hash([self._model, request]): response for request, response in zip(requests, responses, strict=True)
-        }
+        new = dict(zip(map(self._key, requests), responses, strict=True))
         self._responses |= new
         with self._path.open("a") as file:
             file.write("\n" + json.dumps({"version": _VERSION, "responses": new}))

@@ -8,7 +8,8 @@ from pathlib import Path
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from mtnlg.errors import MtnlgError
-from mtnlg_data.tables import Row, read_json
+from mtnlg.utils.files import atomic_write, read_json
+from mtnlg_data.tables import Row
 
 VERSION = 1
 
@@ -52,9 +53,8 @@ class Results(BaseModel):
             self.results[task], self.items[task] = earlier.results[task], earlier.items[task]
 
     def write(self, path: Path) -> None:
-        unfinished = path.with_name(f".{path.name}.writing")
-        unfinished.write_text(json.dumps(self.model_dump()) + "\n")
-        unfinished.replace(path)
+        with atomic_write(path) as file:
+            file.write(f"{json.dumps(self.model_dump())}\n".encode())
 
 
 def read_results(path: Path) -> Results:

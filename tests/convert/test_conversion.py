@@ -19,8 +19,9 @@ from mtnlg.loader import find_model
 from mtnlg.model.attention import CausalBatch
 from mtnlg.model.linear import ModelContext
 from mtnlg.model.transformer import Model
+from mtnlg.utils import progress
 from mtnlg.weights import mapped
-from mtnlg_convert import progress, streams, writers
+from mtnlg_convert import streams, writers
 from mtnlg_convert.conversion import convert
 from support.tiny import ROOT, TEXT, save_hf_model, tokenizer
 

@@ -24,8 +24,8 @@ WITHOUT_TORCH = f"import sys; sys.modules['torch'] = None; {MAIN}"
 STALLS_AT_EACH_CHUNK = f"""
 import os, signal, time
 signal.signal(signal.SIGINT, signal.default_int_handler)
-from mtnlg_convert.progress import ByteProgress
-ByteProgress.advance = lambda *_: (os.write(1, b"stalled\\n"), time.sleep(0.5))
+from mtnlg.utils.progress import ProgressDisplay
+ProgressDisplay.advance = lambda *_: (os.write(1, b"stalled\\n"), time.sleep(0.5))
 {MAIN}
 """
 # Unlike ru_maxrss, VmHWM does not start at the parent's size.

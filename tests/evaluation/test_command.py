@@ -32,7 +32,8 @@ def cells(output, *start):
     return next(row[len(start) :] for row in rows if tuple(row[: len(start)]) == start)
 
 
-def test_the_table_has_errors_published_figures_protocols_and_caveats(workspace, command, tmp_path):
+def test_the_table_has_errors_published_figures_protocols_and_caveats(workspace, command, tmp_path, monkeypatch):
+    monkeypatch.setattr("mtnlg.utils.progress.LOG_SECONDS", 0)
     flags = ["--tasks", "piqa,wikitext", "--data", workspace.data, "--threads", 1]
     output = command(workspace.model, *flags, "--limit", 4, "--out", tmp_path / "new" / "fp32.json")
     found = json.loads((tmp_path / "new" / "fp32.json").read_text())
@@ -42,7 +43,7 @@ def test_the_table_has_errors_published_figures_protocols_and_caveats(workspace,
     assert "piqa version 1.0; 4 items. * a random sample of 4 in 6; the data has 6 rows" in output.out
     assert f"per word, window 176, stride 176, {found['tasks']['wikitext']['tokens']:,} tokens scored" in output.out
     assert [record["id"] for record in found["items"]["piqa"]] != [0, 1, 2, 3]
-    assert "4/4" in output.err
+    assert "piqa: 4 of 4" in output.err
     assert [path.name for path in (tmp_path / "new").iterdir()] == ["fp32.json"]
 
     command(workspace.model, *flags, "--quantize", "int4", "--out", tmp_path / "new" / "int4.json")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,8 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 from mtnlg.checkpoint.runs import newest_checkpoint
 from mtnlg.errors import MtnlgError
 from mtnlg.utils import hub
-from mtnlg.utils.files import user_path
+from mtnlg.utils.files import read_json_object, user_path
+from mtnlg.utils.text_files import read_text
 
 TOKENIZER_FILES = (
     "tokenizer.json",
@@ -56,7 +56,7 @@ def read_tokenizer(name: str) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
         elif file.suffix.lower() == ".txt":
             backend = _read_wordpiece_file(file, settings)
         else:
-            backend = tokenizers.Tokenizer.from_str(_read_text(file))
+            backend = tokenizers.Tokenizer.from_str(read_text(file))
         if isinstance(backend.normalizer, normalizers.BertNormalizer):
             for key in _NORMALIZER_OPTIONS.keys() & settings.keys():
                 setattr(backend.normalizer, _NORMALIZER_OPTIONS[key], settings[key])
@@ -83,7 +83,7 @@ def wordpiece(
 
 def _read_wordpiece_file(path: Path, settings: dict[str, Any]) -> tokenizers.Tokenizer:
     # A token's id is its line's number, so only blank lines at the end can be dropped.
-    lines = _read_text(path).rstrip("\n \t").split("\n")
+    lines = read_text(path).rstrip("\n \t").split("\n")
     vocabulary = {line.strip(" \t"): number for number, line in enumerate(lines)}
     roles = {role: token_name(settings.get(role)) or usual for role, usual in WORDPIECE_ROLES.items()}
     if absent := [roles[role] for role in ("unk_token", "cls_token", "sep_token") if roles[role] not in vocabulary]:
@@ -118,22 +118,8 @@ def _locate(name: str) -> Path:
     return path
 
 
-def _read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise MtnlgError(f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from error
-
-
 def _read_object(path: Path) -> dict[str, Any]:
-    """A JSON file's object; empty if there is no such file."""
-    try:
-        content = json.loads(_read_text(path)) if path.is_file() else {}
-    except json.JSONDecodeError as error:
-        raise MtnlgError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}). Copy it again.") from error
-    if not isinstance(content, dict):
-        raise MtnlgError(f"{path} should hold a JSON object. Copy it again.")
-    return content
+    return read_json_object(path) if path.is_file() else {}
 
 
 def _read_settings(folder: Path) -> dict[str, Any]:
@@ -144,7 +130,7 @@ def _read_settings(folder: Path) -> dict[str, Any]:
     for name in ("special_tokens_map.json", "tokenizer_config.json"):
         settings |= {key: value for key, value in _read_object(folder / name).items() if value is not None}
     if (folder / "chat_template.jinja").is_file():
-        settings["chat_template"] = _read_text(folder / "chat_template.jinja")
+        settings["chat_template"] = read_text(folder / "chat_template.jinja")
     return settings
 
 
@@ -177,7 +163,7 @@ def _read_gpt2_files(folder: Path, settings: dict[str, Any]) -> tokenizers.Token
         )
     vocabulary = _read_object(folder / "vocab.json")
     merges = []
-    for number, line in enumerate(_read_text(folder / "merges.txt").split("\n"), 1):
+    for number, line in enumerate(read_text(folder / "merges.txt").split("\n"), 1):
         pair = line.split()
         if not pair or (number == 1 and line.startswith("#version")):
             continue

@@ -8,8 +8,9 @@ from pathlib import Path
 
 from mtnlg.errors import MtnlgError
 from mtnlg.utils.files import user_path
+from mtnlg.utils.text_files import read_text
 from mtnlg_data.bert.labelled import SCORE, read_labelled
-from mtnlg_data.tables import Row, convert, find, read_json_lines, read_text, text
+from mtnlg_data.tables import Row, convert, find, read_json_lines, text
 from mtnlg_eval.tasks import glue, publishers
 from mtnlg_eval.tasks.base import File, Task
 

@@ -6,8 +6,10 @@ import re
 from pathlib import Path
 
 from mtnlg.errors import MtnlgError
+from mtnlg.utils.files import read_json
+from mtnlg.utils.text_files import read_text
 from mtnlg_data.bert.labelled import read_questions
-from mtnlg_data.tables import Row, convert, find, label, read_json, read_json_lines, read_lines, read_text, text
+from mtnlg_data.tables import Row, convert, find, label, read_json_lines, read_lines, text
 
 
 def lambada(path: Path) -> list[Row]:
