@@ -29,7 +29,7 @@ def test_a_byte_order_mark_is_honoured_and_line_ends_become_lf(tmp_path, encodin
         ('\ufeff[\n\n"\ud800"]'.encode("utf-16-le", "surrogatepass"), "line 3: not UTF-8"),
         (b"\x20\x00\x41\x42", "line 1: a NUL byte"),
         (b"[1,\n2", "line 2: not valid JSON"),
-        (b"[" * 100_000, "line 1: not valid JSON"),
+        (b"[" * 100_000, "line 1: the JSON is too deep"),
         (b"", "line 1: not valid JSON"),
         (gzip.compress(b"[]")[:-6], "damaged or cut short"),
     ],

@@ -33,7 +33,7 @@ def windows(samples: list[SampleId], source: int = 0) -> list[int]:
 
 def test_a_permutation_has_each_item_once() -> None:
     for size in [*range(1, 70), 1023, 1024, 1025]:
-        assert sorted(permuted(place, size, f"key {size}") for place in range(size)) == list(range(size))
+        assert sorted(permuted(position, size, f"key {size}") for position in range(size)) == list(range(size))
 
 
 def test_a_permutation_is_unbiased() -> None:
@@ -95,7 +95,7 @@ def test_each_source_carries_on_when_the_mix_changes(prefixes: list[Path]) -> No
         assert order and order == windows(blend([source], [1]).next_batch(len(order)))
 
 
-def test_mistakes_are_explained(prefixes: list[Path]) -> None:
+def test_errors_are_explained(prefixes: list[Path]) -> None:
     with pytest.raises(MtnlgError, match=r"161 tokens.*needs 162"):
         Blend(prefixes[:1], [1], 161, 1, 0)
     with pytest.raises(MtnlgError, match="needs 201 for one training and one validation"):
@@ -112,7 +112,7 @@ def test_mistakes_are_explained(prefixes: list[Path]) -> None:
 
 
 @pytest.mark.parametrize("weights", [[1, 1, 1], [0.7, 0, 0.3], [14.336, 19.336, 0.208]])
-def test_skipping_equals_drawing_and_costs_little(prefixes: list[Path], weights: list[float]) -> None:
+def test_skipping_equals_sampling_and_costs_little(prefixes: list[Path], weights: list[float]) -> None:
     drawn, skipped = blend(prefixes, weights), blend(prefixes, weights)
     for count in (0, 1, 7, 9000):
         drawn.next_batch(count)
@@ -124,7 +124,7 @@ def test_skipping_equals_drawing_and_costs_little(prefixes: list[Path], weights:
     assert np.abs(positions - positions.sum() * (np.array(weights) / sum(weights))).max() < 2
 
 
-def test_every_draw_has_its_own_key(prefixes: list[Path]) -> None:
+def test_every_visit_to_a_sample_has_its_own_key(prefixes: list[Path]) -> None:
     def keys(sources: list[Path], seed: int) -> set[int]:
         stream = blend(sources, [1, 1], seed, held_out=0.25)
         return {stream.key(sample) for sample in stream.next_batch(200) + stream.validation()}

@@ -78,10 +78,10 @@ def test_check_source(corpus: Path, tmp_path: Path) -> None:
         (tmp_path / name).write_text(content)
     assert check_source(corpus) is check_source(tmp_path / "a.jsonl", Keys("body")) is None
     assert "no key 'text'" in str(check_source(tmp_path / "a.jsonl", Keys()))
-    for name, problem in {
+    for name, message in {
         "empty.txt": "no text",
         "half": "half.idx is missing",
         "x": "not exist",
         "": "folder",
     }.items():
-        assert problem in str(check_source(tmp_path / name))
+        assert message in str(check_source(tmp_path / name))

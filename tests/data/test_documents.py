@@ -13,7 +13,7 @@ def reader(path: Path, content: bytes, skip_bad: bool = False) -> DocumentReader
 
 
 def texts(documents: DocumentReader) -> list[str]:
-    return ["".join(blocks) for blocks in documents]
+    return ["".join(chunks) for chunks in documents]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le"])

@@ -112,9 +112,9 @@ def test_each_reply_follows_the_very_prompt_that_the_server_makes(read, prose, t
     config = ModelConfig(family="gpt", layers=1, hidden=8, heads=1, context=999, vocab=tokenizer.vocab_size)
     server = InputProcessor(config, with_chat_template(tokenizer), 999)
     found = [reply for number in range(len(dataset)) for reply in replies_of(dataset, number)]
-    for place, (prompt, reply) in zip((1, 3, 5), found, strict=True):
-        assert prompt == server.conversation(messages[:place], "messages")
-        assert tokenizer.decode(reply) == messages[place]["content"] + "\n" * (template == AWKWARD) + end
+    for position, (prompt, reply) in zip((1, 3, 5), found, strict=True):
+        assert prompt == server.conversation(messages[:position], "messages")
+        assert tokenizer.decode(reply) == messages[position]["content"] + "\n" * (template == AWKWARD) + end
         assert [token for token in reply if tokenizer.is_special(token)] == [ChatFormat(tokenizer).end_id]
     assert len(dataset) == 3 or template != AWKWARD
 

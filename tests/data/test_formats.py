@@ -27,12 +27,12 @@ VALUES = [*map(str, NUMBERS), "-1", "1e999", "NaN", "9" * 5000, "null", "true", 
 
 @pytest.fixture(scope="module")
 def megatrons_reader():
-    with warnings.catch_warnings(action="ignore"):  # It misses Apex and Transformer Engine.
+    with warnings.catch_warnings(action="ignore"):  # Megatron warns about missing Apex and Transformer Engine.
         from megatron.core.datasets.indexed_dataset import IndexedDataset
 
     def read(prefix: str) -> list[np.ndarray]:
         dataset = IndexedDataset(prefix)
-        return [dataset[number].copy() for number in range(len(dataset))]  # It unmaps the file when it is deleted.
+        return [dataset[number].copy() for number in range(len(dataset))]  # Deleting `dataset` unmaps the file.
 
     return read
 
@@ -71,15 +71,15 @@ def mutants(whole: bytes, is_json: bool) -> Iterator[bytes]:
     for _ in range(300):
         data = bytearray(whole)
         for _ in range(rng.choice([1, 1, 2, 4])):
-            place = rng.randrange(len(data) + 1)
+            position = rng.randrange(len(data) + 1)
             if rng.random() < 0.4:
-                data[place : place + rng.randrange(3)] = rng.randbytes(rng.randrange(3))
-            elif is_json and (start := data.find(b": ", place) + 2) > 1:
+                data[position : position + rng.randrange(3)] = rng.randbytes(rng.randrange(3))
+            elif is_json and (start := data.find(b": ", position) + 2) > 1:
                 end = data.find(b"\n", start)
                 data[start : end - (data[end - 1] == ord(","))] = rng.choice(VALUES).encode()
             else:
                 number = struct.pack("<Q", rng.choice(NUMBERS))[: rng.choice([1, 4, 8])]
-                data[place : place + len(number)] = number
+                data[position : position + len(number)] = number
         yield bytes(data)
 
 

@@ -70,8 +70,8 @@ def test_every_truncation_is_refused(tmp_path: Path, file: str) -> None:
 def test_every_damaged_index_byte_is_refused(tmp_path: Path) -> None:
     shutil.copytree(VERSION_1, tmp_path, dirs_exist_ok=True)
     whole = (VERSION_1 / "tiny.idx").read_bytes()
-    for place, byte in enumerate(whole):
-        (tmp_path / "tiny.idx").write_bytes(whole[:place] + bytes([byte ^ 0xFF]) + whole[place + 1 :])
+    for position, byte in enumerate(whole):
+        (tmp_path / "tiny.idx").write_bytes(whole[:position] + bytes([byte ^ 0xFF]) + whole[position + 1 :])
         with pytest.raises(MtnlgError, match="tiny"):
             IndexedDataset(tmp_path / "tiny")
 

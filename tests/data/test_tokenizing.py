@@ -26,14 +26,14 @@ def assert_pieces_match_the_whole(tokenizer: Tokenizer, prose: str, folder: Path
 
 @pytest.fixture
 def small_blocks(monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setattr(documents, "BLOCK_CHARACTERS", 401)
+    monkeypatch.setattr(documents, "CHUNK_CHARACTERS", 401)
 
 
 @pytest.mark.usefixtures("small_blocks")
 @pytest.mark.parametrize("style", ["byte-level", "prefix space", "sentencepiece"])
 def test_cutting_a_long_document_changes_no_id(style: str, prose: str, tmp_path: Path) -> None:
     backend = tokenizers.Tokenizer(models.BPE())
-    if style == "sentencepiece":  # No word splitting, so tokens span words.
+    if style == "sentencepiece":  # No word splitting, so tokens cross words.
         backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
     else:
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=style == "prefix space")
@@ -71,7 +71,7 @@ def test_looking_words_up_changes_no_id(style: str, monkeypatch: pytest.MonkeyPa
     backend.train_from_iterator(texts, trainers.BpeTrainer(vocab_size=900, special_tokens=[end], show_progress=False))
     backend.add_tokens([tokenizers.AddedToken("a b" if style == "spaced token" else "   ", normalized=style != "bert")])
     tokenizer = Tokenizer(backend)
-    monkeypatch.setattr(word_cache, "_MOST_BYTES", 50_000)
+    monkeypatch.setattr(word_cache, "_MAX_BYTES", 50_000)
     cache = word_cache.WordCache(tokenizer)
     looked_up = [ids.tolist() for start in range(0, 600, 50) for ids in cache.encode_batch(texts[start : start + 50])]
     assert (looked_up == tokenizer.encode_batch(texts)) == word_cache.splits_at_spaces(tokenizer)
@@ -84,6 +84,6 @@ def test_looking_words_up_changes_no_id(style: str, monkeypatch: pytest.MonkeyPa
             assert encoder.tokens_lost([before], after) == whole - sum(left)
 
 
-@pytest.mark.parametrize("block", ["some words " * 100, "日本語です。" * 200], ids=["spaced", "unspaced"])
-def test_pieces_stay_small(small_tokenizer: Tokenizer, block: str) -> None:
-    assert max(len(piece.text) for piece in tokenizing._pieces([block] * 50, small_tokenizer)) < 2 * len(block)
+@pytest.mark.parametrize("chunk", ["some words " * 100, "日本語です。" * 200], ids=["spaced", "unspaced"])
+def test_segments_stay_small(small_tokenizer: Tokenizer, chunk: str) -> None:
+    assert max(len(segment.text) for segment in tokenizing._segments([chunk] * 50, small_tokenizer)) < 2 * len(chunk)

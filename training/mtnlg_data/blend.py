@@ -1,4 +1,4 @@
-"""Mixes datasets' samples by weight, in an order that any process can compute."""
+"""Blends datasets by weight, in a deterministic order that every rank can compute."""
 
 from __future__ import annotations
 
@@ -78,7 +78,7 @@ class Blend:
         self._settings = {"context": context, "seed": seed, "validation_fraction": validation_fraction}
         if any(isinstance(source, ExampleSource) for source in self.sources):
             self._settings["isolate_documents"] = packed
-        self._shares = _whole_shares(weights)
+        self._weights = _integer_weights(weights)
         self._credits = [0] * len(sources)
         self._positions = dict.fromkeys(self._identities, 0)
 
@@ -86,7 +86,7 @@ class Blend:
         """The next `n` training samples. The stream is the same however it is divided into batches."""
         batch = []
         for _ in range(n):
-            number = _take_turn(self._credits, self._shares)
+            number = _next_source(self._credits, self._weights)
             source = self.sources[number]
             draw = self._positions[source.identity]
             batch.append(SampleId(number, source.training_window(draw, self._seed), draw))
@@ -94,22 +94,22 @@ class Blend:
         return batch
 
     def skip(self, n: int) -> None:
-        """Pass over `n` training samples. The turns repeat, so the cost stops growing with `n`."""
+        """Pass over `n` training samples. The round robin is periodic, so the cost stops growing with `n`."""
         while n:
-            credits, turns = list(self._credits), min(n, sum(self._shares))
-            taken = Counter(_take_turn(self._credits, self._shares) for _ in range(turns))
-            rounds = n // turns if self._credits == credits else 1
+            credits, period = list(self._credits), min(n, sum(self._weights))
+            taken = Counter(_next_source(self._credits, self._weights) for _ in range(period))
+            rounds = n // period if self._credits == credits else 1
             for number, count in taken.items():
                 self._positions[self._identities[number]] += rounds * count
-            n -= rounds * turns
+            n -= rounds * period
 
     def validation(self, limit: int | None = None) -> list[SampleId]:
         """Up to `limit` distinct held-out samples, mixed by weight while each source lasts. Always the same ones."""
-        shares = [share * bool(s.validation_windows) for share, s in zip(self._shares, self.sources, strict=True)]
+        shares = [share * bool(s.validation_windows) for share, s in zip(self._weights, self.sources, strict=True)]
         credits, taken = [0] * len(shares), [0] * len(shares)
         samples: list[SampleId] = []
         while any(shares) and (limit is None or len(samples) < limit):
-            number = _take_turn(credits, shares)
+            number = _next_source(credits, shares)
             samples.append(SampleId(number, self.sources[number].validation_window(taken[number])))
             taken[number] += 1
             if taken[number] == self.sources[number].validation_windows:
@@ -129,7 +129,7 @@ class Blend:
         return rows._replace(documents=rows.documents.cumsum(axis=1))
 
     def key(self, sample: SampleId) -> int:
-        """63 bits that follow from the seed and the draw alone. Saved runs rely on this never changing."""
+        """A 63-bit random seed for one visit to a sample. Saved runs rely on this never changing."""
         name = f"{self._seed}/{self._identities[sample.source]}/{sample.window}/{sample.draw}"
         return int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "little") >> 1
 
@@ -139,12 +139,12 @@ class Blend:
             "version": _STATE_VERSION,
             **self._settings,
             "positions": dict(self._positions),
-            "shares": self._by_identity(self._shares),
+            "shares": self._by_identity(self._weights),
             "credits": self._by_identity(self._credits),
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        """Carry each source on from its saved position, whatever the weights now are. A new source starts at 0."""
+        """Resume each source from its saved position, whatever the weights now are. A new source starts at 0."""
         if state.get("version") != _STATE_VERSION:
             raise MtnlgError(f"The saved data position has unknown version {state.get('version')}. Upgrade mtnlg.")
         for name, value in self._settings.items():
@@ -155,7 +155,7 @@ class Blend:
                 )
         # The positions of sources that have left the blend stay, in case they return.
         self._positions = dict.fromkeys(self._identities, 0) | state["positions"]
-        same_mix = state["shares"] == self._by_identity(self._shares)
+        same_mix = state["shares"] == self._by_identity(self._weights)
         self._credits = [state["credits"][identity] if same_mix else 0 for identity in self._identities]
 
     def _sample(self, sample_id: SampleId) -> Sample:
@@ -170,17 +170,17 @@ class Blend:
         return dict(zip(self._identities, values, strict=True))
 
 
-def _whole_shares(weights: Sequence[float]) -> list[int]:
+def _integer_weights(weights: Sequence[float]) -> list[int]:
     """The smallest integers in the weights' ratio, so that no rounding error builds up over a long run."""
     fractions = [Fraction(str(weight)) for weight in weights]
     scale = Fraction(math.lcm(*(f.denominator for f in fractions)), math.gcd(*(f.numerator for f in fractions)))
     return [int(fraction * scale) for fraction in fractions]
 
 
-def _take_turn(credits: list[int], shares: Sequence[int]) -> int:
-    """Smooth weighted round robin: every source earns its share, and the richest pays for the sample."""
+def _next_source(credits: list[int], shares: Sequence[int]) -> int:
+    """Smooth weighted round robin: each source gains its weight in credit, and the one with the most is chosen."""
     for number, share in enumerate(shares):
         credits[number] += share
-    richest = max((number for number, share in enumerate(shares) if share), key=credits.__getitem__)
-    credits[richest] -= sum(shares)
-    return richest
+    chosen = max((number for number, share in enumerate(shares) if share), key=credits.__getitem__)
+    credits[chosen] -= sum(shares)
+    return chosen

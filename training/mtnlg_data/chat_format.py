@@ -1,4 +1,4 @@
-"""Turns conversations into the tokens that the server will show the model, and marks the replies among them."""
+"""Tokenizes conversations with the chat template, as the server does, and marks the tokens that the loss counts."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from mtnlg.text.chat_template import ChatTemplate
 from mtnlg.text.special_tokens import LiteralTokenizer
 from mtnlg.text.tokenizer import Tokenizer
 
-# It needs no new token. A reply begins a line, so that it starts with no space.
+# For base models. It needs no new token, and a reply begins a line, so it has no leading space.
 _PLAIN_TEMPLATE = (
     "{% for message in messages %}"
     "{{ message['role'] | capitalize + ':\\n' }}"
@@ -24,12 +24,12 @@ _PLAIN_TEMPLATE = (
 )
 _PROBE = [{"role": "user", "content": "Ready?"}, {"role": "assistant", "content": "Quite ready"}]
 
-Example = list[list[int]]  # Runs of ids, unscored and scored by turns.
+Example = list[list[int]]  # Lists of ids that alternate: a prompt (not in the loss), then a reply.
 
 
 class Conversation(NamedTuple):
     messages: list[dict[str, Any]]
-    replies: list[int]  # The places of the messages to learn.
+    replies: list[int]  # Indices of the messages to train on.
 
 
 class Turn(NamedTuple):
@@ -63,9 +63,9 @@ class ChatFormat:
     def turns(self, conversation: Conversation) -> list[Turn]:
         """Each reply, after the prompt that the server would make for it."""
         messages, turns = self._literal.hide(conversation.messages), []
-        for place in conversation.replies:
-            prompt = self._literal.reveal(self._template.render(messages[:place]))
-            whole = self._literal.reveal(self._template.render(messages[: place + 1], cue_reply=False))
+        for index in conversation.replies:
+            prompt = self._literal.reveal(self._template.render(messages[:index]))
+            whole = self._literal.reveal(self._template.render(messages[: index + 1], cue_reply=False))
             if not whole.startswith(prompt):
                 raise MtnlgError(
                     "the chat template writes a finished reply with another beginning than it gives a new one, so "
@@ -75,7 +75,7 @@ class ChatFormat:
         return turns
 
     def examples(self, conversations: Sequence[list[Turn]]) -> Iterator[Example]:
-        """One for each conversation; more where the template rewrites earlier turns, so that each prompt stays true."""
+        """One example per conversation, or several if the template rewrites earlier turns in later prompts."""
         texts = [text for turns in conversations for turn in turns for text in (turn.prompt, turn.prompt + turn.reply)]
         encoded = iter(self._literal.encode_batch(texts))
         for turns in conversations:
@@ -95,7 +95,7 @@ class ChatFormat:
         """Up to the end token: the model is never asked for what the template adds after that."""
         if whole[: len(prompt)] == prompt:
             ids = whole[len(prompt) :]
-        else:  # One token would span both. The anchor keeps a tokenizer from adding a space, as at a text's start.
+        else:  # A token crosses the boundary. The anchor stops the tokenizer from adding a leading space.
             ids = self._literal.encode_batch([self._anchor + turn.reply])[0][1:]
         if self.end_id not in ids:
             return [*ids, self.end_id]

@@ -46,7 +46,7 @@ def _parser() -> argparse.ArgumentParser:
         "curate",
         help="turn a raw crawl into a clean, blended corpus",
         description="Clean, filter, deduplicate, decontaminate, tokenize and blend the sources in a YAML config. "
-        "Running the same command again carries on a stopped job.",
+        "Running the same command again resumes a stopped job.",
         epilog="example: mtnlg-data curate examples/curate.yaml --out data/corpus",
     )
     curate.add_argument("config", type=Path, metavar="CONFIG")
@@ -96,8 +96,7 @@ def _tokenize(arguments: argparse.Namespace) -> None:
     from mtnlg.text.tokenizer import Tokenizer
     from mtnlg_data.conversations import Keys, open_reader
     from mtnlg_data.indexed_dataset import dataset_files, dataset_prefix
-    from mtnlg_data.progress import tokenizing_progress
-    from mtnlg_data.tokenizing import learn_vocabulary, unknown_doubt, write_dataset
+    from mtnlg_data.tokenizing import learn_vocabulary, unknown_warning, write_dataset
 
     if arguments.out.endswith("/") or Path(arguments.out).is_dir():
         raise MtnlgError(f"--out names a folder. Give a prefix for the files, such as {Path(arguments.out, 'corpus')}.")
@@ -114,8 +113,7 @@ def _tokenize(arguments: argparse.Namespace) -> None:
         tokenizer = learn_vocabulary(documents, arguments.train_vocab)
     else:
         tokenizer = Tokenizer.load(arguments.tokenizer)
-    with tokenizing_progress() as progress:
-        totals = write_dataset(documents, tokenizer, prefix, progress)
+    totals = write_dataset(documents, tokenizer, prefix)
 
     unknown_share = totals.unknown_tokens / totals.tokens
     summary = {
@@ -135,5 +133,5 @@ def _tokenize(arguments: argparse.Namespace) -> None:
         summary["Tokenizer"] = f"{vocabulary_folder} ({tokenizer.vocab_size:,} tokens{shortfall})"
     for label, value in summary.items():
         print(printable(f"{label:<11}{value}"))
-    if doubt := unknown_doubt(unknown_share):
-        print(f"mtnlg-data: warning: {unknown_share:.2%} of the tokens are unknown{doubt}", file=sys.stderr)
+    if warning := unknown_warning(unknown_share):
+        print(f"mtnlg-data: warning: {unknown_share:.2%} of the tokens are unknown{warning}", file=sys.stderr)

@@ -12,7 +12,7 @@ from mtnlg_data.chat_format import Conversation
 from mtnlg_data.documents import BadRecord, DocumentReader, Reader, checked_text, first_record, require_file
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
-_USUAL_REPLY_KEYS = ("reply", "completion", "response")
+_DEFAULT_REPLY_KEYS = ("reply", "completion", "response")
 _INSTRUCTION_INPUTS = ("input", "context")  # Alpaca's and Dolly's names for what an instruction is about.
 _NO_TOOLS = "Fine-tuning takes no tool fields. Write the tools, calls and results into the messages' content."
 _Item = TypeVar("_Item")
@@ -57,7 +57,7 @@ class ConversationReader(Reader):
         self.keys = keys
 
     def __iter__(self) -> Iterator[Iterable[str]]:
-        """The words of each conversation, as `DocumentReader` gives a document's."""
+        """Each conversation's texts, in the form that `DocumentReader` yields, for training a vocabulary."""
         return self.read(lambda conversation: [message["content"] for message in conversation.messages])
 
     def read(self, convert: Callable[[Conversation], _Item]) -> Iterator[_Item]:
@@ -81,7 +81,7 @@ def _example_keys(path: Path, keys: Keys) -> Keys | None:
     if keys.messages:
         return keys
     record = first_record(path)
-    reply = keys.reply or next((key for key in _USUAL_REPLY_KEYS if key in record), _USUAL_REPLY_KEYS[0])
+    reply = keys.reply or next((key for key in _DEFAULT_REPLY_KEYS if key in record), _DEFAULT_REPLY_KEYS[0])
     pair = Keys(prompt=keys.prompt or "prompt", reply=reply)
     if keys.name_examples:
         return pair
@@ -93,7 +93,7 @@ def _example_keys(path: Path, keys: Keys) -> Keys | None:
 def _conversation(record: dict[str, Any], keys: Keys) -> Conversation:
     if record.get("tools") or record.get("functions"):
         raise BadRecord(_NO_TOOLS)
-    # Each key, the role that a plain string has there, and whether the assistant's messages in it are learned.
+    # Each key, the role of a plain string under it, and whether its assistant messages are trained on.
     parts: list[tuple[str | None, str | None, bool]] = []
     if record.get("system") and "system" not in astuple(keys):
         parts.append(("system", "system", False))
@@ -126,23 +126,23 @@ def _conversation(record: dict[str, Any], keys: Keys) -> Conversation:
     return Conversation(messages, replies)
 
 
-def _message(item: Any, place: str) -> dict[str, Any]:
-    """As the server passes it to a template."""
+def _message(item: Any, where: str) -> dict[str, Any]:
+    """A checked message, in the form that the server passes to the chat template."""
     if not isinstance(item, dict) or not isinstance(role := item.get("role"), str):
-        raise BadRecord(f'{place} should be like {{"role": "user", "content": "Hello"}}.')
+        raise BadRecord(f'{where} should be like {{"role": "user", "content": "Hello"}}.')
     role = role.strip().lower()
     if role in ("tool", "function") or item.get("tool_calls") or item.get("function_call"):
         raise BadRecord(_NO_TOOLS)
     if role not in _ROLES:
-        raise BadRecord(f"{place} has the unknown role {role[:40]!r}. {suggestion(role, _ROLES)}")
+        raise BadRecord(f"{where} has the unknown role {role[:40]!r}. {suggestion(role, _ROLES)}")
     if item.get("weight") not in (None, 0, 1):
-        raise BadRecord(f"{place}.weight should be 1, or 0 for a reply that is not to be learned.")
+        raise BadRecord(f"{where}.weight should be 1, or 0 for a reply that is not to be learned.")
     content = item.get("content")
     if isinstance(content, list):
         if not all(isinstance(part, dict) and part.get("type") == "text" for part in content):
-            raise BadRecord(f"{place}.content has a part that is not text. Remove it.")
-        content = "\n".join(checked_text(part.get("text"), f"a part of {place}.content") for part in content)
-    message = {"role": _ROLES[role], "content": checked_text(content, f"{place}.content")}
+            raise BadRecord(f"{where}.content has a part that is not text. Remove it.")
+        content = "\n".join(checked_text(part.get("text"), f"a part of {where}.content") for part in content)
+    message = {"role": _ROLES[role], "content": checked_text(content, f"{where}.content")}
     if item.get("name") is not None:
-        message["name"] = checked_text(item["name"], f"{place}.name")
+        message["name"] = checked_text(item["name"], f"{where}.name")
     return message

@@ -1,8 +1,9 @@
-"""Makes whatever a recipe names as data into a .bin/.idx dataset, through a cache."""
+"""Turns a recipe's data sources into .bin/.idx datasets, tokenizing text once into a cache."""
 
 from __future__ import annotations
 
 import fcntl
+import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,9 +17,8 @@ from mtnlg.errors import MtnlgError
 from mtnlg.text.tokenizer import Tokenizer
 from mtnlg_data.chat_format import ChatFormat
 from mtnlg_data.conversations import USUAL_KEYS, ConversationReader, Keys, open_reader
-from mtnlg_data.documents import DocumentReader, is_json_lines, require_file, text_blocks
+from mtnlg_data.documents import DocumentReader, is_json_lines, require_file, text_chunks
 from mtnlg_data.indexed_dataset import EXAMPLES_VERSION, TEXT_VERSION, IndexedDataset, dataset_files, dataset_prefix
-from mtnlg_data.progress import tokenizing_progress
 from mtnlg_data.tokenizing import learn_vocabulary, write_dataset
 
 
@@ -29,7 +29,7 @@ def is_tokenized(path: str | Path) -> bool:
 
 
 def check_source(path: str | Path, keys: Keys | None = None) -> str | None:
-    """What is wrong with a source, as far as its start shows. Records are checked only if `keys` is given."""
+    """The error that a source's first records show, if any. Records are checked only if `keys` is given."""
     path = Path(path)
     try:
         if is_tokenized(path):
@@ -38,7 +38,7 @@ def check_source(path: str | Path, keys: Keys | None = None) -> str | None:
         require_file(path)
         if keys is not None:
             next(iter(open_reader([path], keys)))
-        elif not any(block.strip() for block in text_blocks(path)):
+        elif not any(chunk.strip() for chunk in text_chunks(path)):
             return f"There is no text in {path}. Give a file that holds some."
     except (MtnlgError, OSError) as error:
         return str(error)
@@ -63,8 +63,7 @@ def prepare(path: str | Path, tokenizer: Tokenizer, cache_dir: str | Path, keys:
     prefix = Path(cache_dir) / f"tokens-{_cache_key([documents], tokenizer.fingerprint, ending)}"
     with _locked(prefix):
         if not all(file.exists() for file in dataset_files(prefix)):
-            with tokenizing_progress() as progress:
-                write_dataset(documents, tokenizer, prefix, progress)
+            write_dataset(documents, tokenizer, prefix)
     return prefix
 
 
@@ -127,16 +126,13 @@ def _cache_key(readers: Sequence[DocumentReader | ConversationReader], *settings
 
 
 def _content_hash(path: Path) -> str:
-    digest = xxhash.xxh3_128()
     with path.open("rb") as file:
-        while chunk := file.read(1 << 20):
-            digest.update(chunk)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 @contextmanager
 def _locked(entry: Path) -> Iterator[None]:
-    """Hold a cache entry. The kernel frees the lock when its owner ends, so none goes stale."""
+    """Lock a cache entry. The kernel releases the lock when its owner exits, so it is never stale."""
     try:
         entry.parent.mkdir(parents=True, exist_ok=True)
         lock = Path(f"{entry}.lock").open("ab")  # noqa: SIM115

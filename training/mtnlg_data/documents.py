@@ -2,32 +2,25 @@
 
 from __future__ import annotations
 
-import codecs
-import gzip
-import importlib
-import io
 import json
 import re
-import sys
-import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
+from io import BufferedReader
 from itertools import islice
 from pathlib import Path
-from types import ModuleType
-from typing import Any, TextIO, TypeVar
+from typing import Any, TextIO, TypeVar, cast
 
 from mtnlg.errors import MtnlgError, suggestion
+from mtnlg.utils import text_files
+from mtnlg.utils.text_files import NOT_UTF8, NUL_BYTE, find_surrogate
 
-BLOCK_CHARACTERS = 1 << 16
+CHUNK_CHARACTERS = 1 << 16
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _LONGEST_SNIFFED_LINE = 1 << 22
 _SNIFFED_LINES = 20
 _Item = TypeVar("_Item")
-_SURROGATE = re.compile("[\ud800-\udfff]")
-_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
-_ZSTD_START = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")  # A frame, or a skippable one.
 PARQUET_START, WARC_START = b"PAR1\x15", b"WARC/1."
 _OTHER_FORMATS = {
     b"\xfd7zXZ": "xz",
@@ -42,7 +35,7 @@ class BadRecord(Exception):
 
 
 class Reader:
-    """Reads files, and counts what it leaves out."""
+    """Reads a list of files, and counts the empty documents and bad lines that it skips."""
 
     def __init__(self, paths: Iterable[str | Path], skip_bad: bool) -> None:
         self.paths = [Path(path) for path in paths]
@@ -71,19 +64,19 @@ class Reader:
             try:
                 item = convert(parse_record(line))
             except BadRecord as cause:
-                problem = f"{path}, line {number}: {cause}"
+                message = f"{path}, line {number}: {cause}"
                 if not self.skip_bad:
-                    raise MtnlgError(f"{problem} `mtnlg-data tokenize --skip-bad` leaves such lines out.") from None
+                    raise MtnlgError(f"{message} `mtnlg-data tokenize --skip-bad` leaves such lines out.") from None
                 self.bad_lines += 1
-                self.first_bad_line = self.first_bad_line or problem
+                self.first_bad_line = self.first_bad_line or message
             else:
                 yield item
 
 
 class DocumentReader(Reader):
-    """Yields each document as blocks of text.
+    """Yields each document as chunks of text.
 
-    A text file is one document, read as its blocks are taken: take them all before asking for the next document.
+    A text file is one document and is streamed: consume all its chunks before asking for the next document.
     """
 
     def __init__(self, paths: Iterable[str | Path], text_key: str = "text", skip_bad: bool = False) -> None:
@@ -97,11 +90,11 @@ class DocumentReader(Reader):
         if is_json_lines(path, self.text_key):
             for text in self._records(path, self._text):
                 if text.strip():
-                    yield in_blocks(text)
+                    yield in_chunks(text)
                 else:
                     self.empty_documents += 1
-        elif any(block.strip() for block in text_blocks(path)):
-            yield text_blocks(path)
+        elif any(chunk.strip() for chunk in text_chunks(path)):
+            yield text_chunks(path)
         else:
             self.empty_documents += 1
 
@@ -110,12 +103,12 @@ class DocumentReader(Reader):
         return text_under(self.text_key, record, advice)
 
 
-def in_blocks(text: str) -> list[str]:
-    return [text[start : start + BLOCK_CHARACTERS] for start in range(0, len(text), BLOCK_CHARACTERS)]
+def in_chunks(text: str) -> list[str]:
+    return [text[start : start + CHUNK_CHARACTERS] for start in range(0, len(text), CHUNK_CHARACTERS)]
 
 
 def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Those that are not blank, trimmed."""
+    """The lines that are not blank, stripped, with their numbers."""
     with open_text(path) as file:
         for number, line in enumerate(file, 1):
             if line := _trimmed(line):
@@ -132,12 +125,12 @@ def require_file(path: Path) -> None:
 
 
 def is_json_lines(path: Path, text_key: str) -> bool:
-    """By its name; or else by its first line, so that a misnamed file is not trained on, braces and all."""
+    """Judged by the name, or else by the first line, so that a misnamed file is not trained on as raw JSON."""
     return _is_named_json(path) or text_key in first_record(path)
 
 
 def first_record(path: Path) -> dict[str, Any]:
-    """Empty if the file does not begin as JSON Lines. One that is named so may begin with a few bad lines."""
+    """Empty if the file does not begin as JSON Lines. A file with a JSON suffix may begin with a few bad lines."""
     with open_text(path) as file:
         lines = filter(None, map(_trimmed, iter(lambda: file.readline(_LONGEST_SNIFFED_LINE), "")))
         for line in islice(lines, _SNIFFED_LINES if _is_named_json(path) else 1):
@@ -158,44 +151,30 @@ def text_under(key: str, record: dict[str, Any], advice: str) -> str:
 def checked_text(value: Any, name: str) -> str:
     if not isinstance(value, str):
         raise BadRecord(f"{name} should be a string, but is {json.dumps(value, default=repr)[:40]}.")
-    if not _encodable(value) and (half := _SURROGATE.search(value)):
-        raise BadRecord(f"the text has half of a surrogate pair, {half[0]!a}. Remove it.")
+    if (index := find_surrogate(value)) is not None:
+        raise BadRecord(f"the text has half of a surrogate pair, {value[index]!a}. Remove it.")
     return value
 
 
-def text_blocks(path: Path) -> Iterator[str]:
+def text_chunks(path: Path) -> Iterator[str]:
     """A file's text, with every kind of line ending as LF."""
     line = 1
     with open_text(path) as file:
-        while block := file.read(BLOCK_CHARACTERS):
-            if bad := find_not_text(block):
-                line += block.count("\n", 0, bad.start())
-                raise MtnlgError(f"{path}, line {line}: {why_not_text(bad[0])}")
-            line += block.count("\n")
-            yield block
+        while chunk := file.read(CHUNK_CHARACTERS):
+            if why_not_text(chunk):
+                number, bad = next(item for item in enumerate(chunk.split("\n"), line) if why_not_text(item[1]))
+                raise MtnlgError(f"{path}, line {number}: {why_not_text(bad)}")
+            line += chunk.count("\n")
+            yield chunk
 
 
-def find_not_text(text: str) -> re.Match[str] | None:
-    """The first NUL, or byte that was not UTF-8."""
-    return _NOT_TEXT.search(text) if "\0" in text or not _encodable(text) else None
-
-
-def _encodable(text: str) -> bool:
-    """Many times quicker than a search for surrogates."""
-    try:
-        return text.isascii() or bool(text.encode())
-    except UnicodeEncodeError:
-        return False
-
-
-def why_not_text(character: str) -> str:
-    if character == "\0":
-        return "a NUL byte, as in binary or UTF-16 data. Convert the file to UTF-8, or remove the NULs."
-    return "the bytes are not UTF-8 text. Convert the file to UTF-8, for example with iconv."
+def why_not_text(text: str) -> str | None:
+    """The error message for a NUL or an undecodable byte, if `text` has one."""
+    return NUL_BYTE if "\0" in text else None if find_surrogate(text) is None else NOT_UTF8
 
 
 def plain_name(path: Path) -> str:
-    """In lower case, with no suffix of compression."""
+    """The file's name in lower case, without .gz or .zst."""
     return re.sub(r"\.(gz|zstd?)$", "", path.name.lower())
 
 
@@ -204,12 +183,12 @@ def _is_named_json(path: Path) -> bool:
 
 
 def _trimmed(line: str) -> str:
-    return line.lstrip("\ufeff").strip()  # Joining files leaves byte-order marks in the middle.
+    return line.lstrip("\ufeff").strip()  # Concatenating files leaves byte-order marks in the middle.
 
 
 def parse_record(line: str) -> dict[str, Any]:
-    if bad := find_not_text(line):
-        raise BadRecord(why_not_text(bad[0]))
+    if cause := why_not_text(line):
+        raise BadRecord(cause)
     try:
         record = json.loads(line, strict=False)
     except json.JSONDecodeError as error:
@@ -228,47 +207,13 @@ def parse_record(line: str) -> dict[str, Any]:
 
 
 @contextmanager
-def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
-    """A file's content, whether or not it is compressed."""
-    damage: tuple[type[Exception], ...] = (EOFError, zlib.error, gzip.BadGzipFile, UnicodeDecodeError)
-    try:
-        with ExitStack() as stack:
-            file: Any = stack.enter_context(path.open("rb"))
-            if file.peek(2).startswith(b"\x1f\x8b"):
-                file = stack.enter_context(gzip.GzipFile(fileobj=file))
-            elif _ZSTD_START.match(file.peek(4)):
-                zstd = _zstd(path)
-                damage += (zstd.ZstdError,)
-                file = stack.enter_context(zstd.ZstdFile(file))
-            yield file
-    except damage as error:
-        raise MtnlgError(f"{path} is damaged or cut short ({error}). Copy or download it again.") from error
-
-
-@contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
-    """Bytes that are not UTF-8 come through as surrogates, so that the caller can name their line."""
-    with open_bytes(path) as file:
-        start = file.peek(8)
+    """`text_files.open_text`, but a known binary format is refused by name."""
+    with text_files.open_text(path) as file:
+        start = cast(BufferedReader, file.buffer).peek(8)
         if start.startswith((PARQUET_START, WARC_START)):
             raise MtnlgError(f"{path} is a Parquet, WARC or WET file. Read it with `mtnlg-data curate`.")
         for magic, name in _OTHER_FORMATS.items():
             if start.startswith(magic):
                 raise MtnlgError(f"{path} is a {name} file. Convert it to text or JSON Lines: plain, gzip or zstd.")
-        if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-            encoding, errors = "utf-32", "strict"
-        elif start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            encoding, errors = "utf-16", "surrogatepass"
-        else:
-            encoding, errors = "utf-8-sig", "surrogateescape"
-        with io.TextIOWrapper(file, encoding, errors) as text:
-            yield text
-
-
-def _zstd(path: Path) -> ModuleType:
-    try:
-        return importlib.import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
-    except ImportError:
-        raise MtnlgError(
-            f"{path} is a Zstandard file. Install the extra that reads it: pip install '.[data]'"
-        ) from None
+        yield file

@@ -24,16 +24,16 @@ class Sample(NamedTuple):
 class Source:
     """Numbered samples: first those for training, then those held out."""
 
-    identity: str  # Names the content, wherever it is stored.
+    identity: str  # A hash of the content, independent of its path.
     training_windows: int
     validation_windows: int
 
     def training_window(self, position: int, seed: int) -> int:
-        epoch, place = divmod(position, self.training_windows)
-        return permuted(place, self.training_windows, f"{seed}/{self.identity}/{epoch}")
+        epoch, index = divmod(position, self.training_windows)
+        return permuted(index, self.training_windows, f"{seed}/{self.identity}/{epoch}")
 
     def validation_window(self, position: int) -> int:
-        """Shuffled, so that a few samples span the held-out text; without the seed, so that runs compare."""
+        """Shuffled, so that a few samples cover the held-out text. Unseeded, so that runs are comparable."""
         return self.training_windows + permuted(position, self.validation_windows, "validation")
 
 
@@ -100,10 +100,10 @@ class ExampleSource(TokenSource):
         ends = [0]
         for example in self._rows[window]:
             ids = self.dataset[example]
-            place = slice(ends[-1], ends[-1] + len(ids))
-            tokens[place], scored[place] = ids, self.dataset.replies(example)
-            scored[place.start] = False  # Nothing of its own comes before it.
-            ends.append(place.stop)
+            where = slice(ends[-1], ends[-1] + len(ids))
+            tokens[where], scored[where] = ids, self.dataset.replies(example)
+            scored[where.start] = False  # An example's first token has no context to be predicted from.
+            ends.append(where.stop)
         return Sample(tokens, scored, np.array(ends[1:]))
 
 
@@ -112,20 +112,20 @@ def held_out(count: int, fraction: float) -> int:
 
 
 def _pack(examples: np.ndarray, lengths: np.ndarray, room: int) -> list[list[int]]:
-    """Best fit, longest first. Saved runs rely on this never changing."""
+    """Sequence packing by best-fit decreasing. Saved runs rely on this never changing."""
     rows: list[list[int]] = []
     rows_by_space: dict[int, list[list[int]]] = defaultdict(list)
-    spaces: list[int] = []  # Sorted: those that some row has.
+    spaces: list[int] = []  # The distinct amounts of free space in the rows, sorted.
     examples = examples[np.argsort(-lengths[examples], kind="stable")]
     for example, length in zip(examples.tolist(), lengths[examples].tolist(), strict=True):
-        if (place := bisect_left(spaces, length)) == len(spaces):
+        if (index := bisect_left(spaces, length)) == len(spaces):
             rows.append([])
             space, row = room, rows[-1]
         else:
-            space = spaces[place]
+            space = spaces[index]
             row = rows_by_space[space].pop()
             if not rows_by_space[space]:
-                del spaces[place]
+                del spaces[index]
         row.append(example)
         if not rows_by_space[space - length]:
             insort(spaces, space - length)

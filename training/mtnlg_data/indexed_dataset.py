@@ -19,6 +19,7 @@ from typing import Self
 import numpy as np
 
 from mtnlg.errors import MtnlgError
+from mtnlg.utils.files import atomic_write, read_json_object
 
 TEXT_VERSION, EXAMPLES_VERSION = 1, 2  # Of the sidecar.
 
@@ -40,7 +41,7 @@ class Sidecar:
     eos_id: int
     documents: int
     tokens: int
-    # For fine-tuning examples, whose sequences are prompts and replies by turns: a hash of their chat template.
+    # For fine-tuning examples, whose sequences alternate between prompt and reply: a hash of their chat template.
     chat_format: str = ""
 
 
@@ -107,23 +108,23 @@ class IndexedDataset:
         return np.repeat(np.arange(len(lengths)) % 2 == 1, lengths)
 
     def boundaries(self, start: int, stop: int) -> np.ndarray:
-        """The places after `start` and before `stop` at which a document begins."""
+        """The token positions after `start` and before `stop` at which a document begins."""
         # Not np.searchsorted, which would copy the whole index because the format leaves it unaligned.
         width, starts = self.tokens.itemsize, self._document_starts
         first, last = bisect_right(self._offsets, start * width), bisect_left(self._offsets, stop * width)
         documents = slice(bisect_left(starts, first), bisect_left(starts, last))
         self._check_sequences(slice(max(0, first - 1), last + 1), width)
         self._check_documents(documents)
-        places: np.ndarray = self._offsets[starts[documents]] // width
-        return places
+        positions: np.ndarray = self._offsets[starts[documents]] // width
+        return positions
 
     def probe(self) -> np.ndarray:
-        """About a million tokens from evenly spread places: all of them, in a smaller dataset."""
+        """About a million tokens from evenly spaced positions: all of them, in a smaller dataset."""
         return np.concatenate([self.tokens[part] for part in _spread(len(self.tokens))])
 
     @cached_property
     def identity(self) -> str:
-        """Names the content wherever it is stored, without reading terabytes."""
+        """A hash of sampled tokens: independent of the path, and cheap even for terabytes."""
         digest = hashlib.sha256(struct.pack("<Q", len(self.tokens)))
         digest.update(self.probe().astype("<i8").tobytes())
         if self.holds_examples:
@@ -185,15 +186,15 @@ class IndexedDataset:
     def _read_sidecar(self, path: Path) -> Sidecar:
         if path.stat().st_size > _LARGEST_SIDECAR_BYTES:
             raise self._damaged(f"{path.name} is far too large")
+        content = read_json_object(path)
         try:
-            content = json.loads(path.read_bytes())
             if content["version"] not in (TEXT_VERSION, EXAMPLES_VERSION):
                 raise MtnlgError(
                     f"{path} has format version {content['version']}, but this release reads "
                     f"{TEXT_VERSION} and {EXAMPLES_VERSION}. Upgrade mtnlg, or tokenize the text again."
                 )
             sidecar = Sidecar(**content)
-        except (ValueError, KeyError, TypeError, RecursionError) as error:
+        except (KeyError, TypeError) as error:
             raise self._damaged(f"{path.name} cannot be read ({error})") from error
         for field in fields(sidecar):
             if type(getattr(sidecar, field.name)).__name__ != field.type:
@@ -215,7 +216,7 @@ class DatasetWriter:
         self, prefix: str | Path, tokenizer_fingerprint: str, vocab_size: int, eos_id: int, chat_format: str = ""
     ) -> None:
         self._files, self._chat_format = dataset_files(prefix), chat_format
-        self._partials = [Path(f"{path}.partial") for path in self._files]
+        self._partial = Path(f"{self._files[0]}.partial")
         self._fingerprint, self._vocab_size, self._eos_id = tokenizer_fingerprint, vocab_size, eos_id
         self._type_code, self._id_type = _type_code(vocab_size), id_type_for(vocab_size)
         self._lengths = array("i")
@@ -228,7 +229,7 @@ class DatasetWriter:
         return len(self._document_starts) - 1
 
     def __enter__(self) -> Self:
-        partial = self._partials[0]
+        partial = self._partial
         partial.parent.mkdir(parents=True, exist_ok=True)
         # A fixed name under a lock: the next writer reuses what a killed one left, and never what a live one holds.
         self._bin = partial.open("ab")
@@ -245,11 +246,10 @@ class DatasetWriter:
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         with self._bin, ExitStack() as clean_up:
-            for partial in self._partials:
-                clean_up.callback(partial.unlink, missing_ok=True)
+            clean_up.callback(self._partial.unlink, missing_ok=True)
             if error_type is None:
                 self._publish()
-                clean_up.pop_all()  # The names may already belong to the next writer.
+                clean_up.pop_all()  # The name may already belong to the next writer.
 
     def extend(self, ids: Sequence[int] | np.ndarray) -> None:
         """Add ids to the current document."""
@@ -266,7 +266,7 @@ class DatasetWriter:
         self.index_documents([self._unindexed])
 
     def index_documents(self, lengths: Iterable[int]) -> None:
-        """Divide ids that were added with their end tokens. One too long for 32 bits takes several sequences."""
+        """Index ids already added, end tokens included. A document too long for int32 takes several sequences."""
         for length in lengths:
             self._unindexed -= length
             while length:
@@ -275,7 +275,7 @@ class DatasetWriter:
             self._document_starts.append(len(self._lengths))
 
     def add_example(self, runs: Sequence[Sequence[int]]) -> None:
-        """A whole document, as prompts and replies by turns. The last reply has its end token already."""
+        """A whole document, as alternating prompts and replies. The last reply already has its end token."""
         self.extend([token for run in runs for token in run])
         self._lengths.extend(map(len, runs))
         self._unindexed = 0
@@ -289,14 +289,16 @@ class DatasetWriter:
         version, counts = EXAMPLES_VERSION if self._chat_format else TEXT_VERSION, (self.documents, self.tokens)
         sidecar = Sidecar(version, self._fingerprint, self._vocab_size, self._eos_id, *counts, self._chat_format)
         content = {key: value for key, value in asdict(sidecar).items() if key != "chat_format" or value}
-        _write_durably(self._partials[1], [json.dumps(content, indent=2).encode(), b"\n"])
-        _write_durably(self._partials[2], [header, *(part.data for part in index)])
-        self._bin.flush()
-        os.fsync(self._bin.fileno())
-        # Nothing opens without its index, so an old one goes first and the new one comes last.
-        self._files[2].unlink(missing_ok=True)
-        for partial, final in zip(self._partials, self._files, strict=True):
-            partial.replace(final)
+        bin_path, sidecar_path, idx_path = self._files
+        # Nothing opens without its index, so the old one is deleted first and the new one is renamed last.
+        with atomic_write(idx_path, locked=True) as idx, atomic_write(sidecar_path, locked=True) as meta:
+            meta.write(json.dumps(content, indent=2).encode() + b"\n")
+            idx.writelines([header, *(part.data for part in index)])
+            for file in (meta, idx, self._bin):  # A full disk must show while the old dataset is still whole.
+                file.flush()
+                os.fsync(file.fileno())
+            idx_path.unlink(missing_ok=True)
+            self._partial.replace(bin_path)
 
 
 def _type_code(vocab_size: int) -> int:
@@ -304,15 +306,8 @@ def _type_code(vocab_size: int) -> int:
 
 
 def _spread(count: int) -> list[slice]:
-    """About a million of `count` places, in even runs from first to last. Saved runs rely on this never changing."""
+    """Evenly spaced slices that cover about a million of `count` items. Saved runs rely on this never changing."""
     if count <= _PROBES * _PROBE_LENGTH:
         return [slice(0, count)]
-    starts = (place * (count - _PROBE_LENGTH) // (_PROBES - 1) for place in range(_PROBES))
+    starts = (probe * (count - _PROBE_LENGTH) // (_PROBES - 1) for probe in range(_PROBES))
     return [slice(start, start + _PROBE_LENGTH) for start in starts]
-
-
-def _write_durably(path: Path, parts: Sequence[bytes | memoryview]) -> None:
-    with path.open("wb") as file:
-        file.writelines(parts)
-        file.flush()
-        os.fsync(file.fileno())

@@ -12,8 +12,8 @@ from mtnlg_data.dataset_cache import is_tokenized, require_same_tokenizer
 from mtnlg_data.indexed_dataset import IndexedDataset
 from mtnlg_data.manifest import TOKENIZER_FOLDER, find_manifest, read_manifest
 
-_USUAL_DOCUMENTS = 3
-_USUAL_TOKENS = 100
+_DEFAULT_DOCUMENTS = 3
+_DEFAULT_TOKENS = 100
 
 
 def inspect(path: Path, tokenizer_name: str | None, documents: Sequence[int]) -> Iterator[str]:
@@ -49,9 +49,9 @@ def _describe(dataset: IndexedDataset, tokenizer_name: str | None, documents: Se
         "Text": f"decoded with {tokenizer_name}" if tokenizer else "shown as ids; pass --tokenizer to decode them",
     }
     yield from (f"{label:<11}{value}" for label, value in facts.items())
-    for number in documents or range(min(count, _USUAL_DOCUMENTS)):
+    for number in documents or range(min(count, _DEFAULT_DOCUMENTS)):
         ids = dataset[number]
-        shown = ids if documents else ids[:_USUAL_TOKENS]
+        shown = ids if documents else ids[:_DEFAULT_TOKENS]
         if tokenizer:
             dataset.require_in_vocabulary(shown, tokenizer.vocab_size)
         text = tokenizer.decode(shown.tolist()) if tokenizer else " ".join(map(str, shown.tolist()))
@@ -60,7 +60,7 @@ def _describe(dataset: IndexedDataset, tokenizer_name: str | None, documents: Se
 
 
 def _find_tokenizer(dataset: IndexedDataset, name: str | None) -> tuple[str | None, Tokenizer | None]:
-    """The one that is named, or else one beside the dataset that has its fingerprint."""
+    """The named tokenizer, or else one beside the dataset with a matching fingerprint."""
     if name:
         tokenizer = Tokenizer.load(name)
         require_same_tokenizer(dataset, tokenizer)

@@ -39,7 +39,7 @@ class Manifest(BaseModel):
 
 
 def find_manifest(path: Path) -> Path | None:
-    """Given a curated folder or its blend.json."""
+    """`path` may be a curated folder or its blend.json."""
     file = path if path.name == MANIFEST else path / MANIFEST
     return file if file.is_file() else None
 
@@ -66,7 +66,7 @@ def read_manifest(path: Path) -> Manifest:
 
 
 def blend_members(path: str, weight: float, alone: bool) -> list[tuple[str, float]]:
-    """What a recipe's source stands for: itself, or a curated blend's sources, which divide its weight."""
+    """Expands a recipe's source into (path, weight) pairs. A curated blend's sources divide its weight."""
     file = find_manifest(user_path(path))
     if file is None:
         return [(path, weight)]

@@ -1,4 +1,4 @@
-"""A shuffle that is computed one place at a time, so that it needs no memory and no index file."""
+"""A pseudorandom permutation, computed one index at a time, so that a shuffle needs no memory and no index file."""
 
 from __future__ import annotations
 
@@ -9,19 +9,19 @@ _ROUND_KEYS = struct.Struct("<8Q")
 _WORD = (1 << 64) - 1
 
 
-def permuted(place: int, size: int, key: str) -> int:
-    """The item at `place` in the shuffle of `range(size)` that `key` picks. Saved runs rely on this never changing."""
+def permuted(index: int, size: int, key: str) -> int:
+    """Item `index` of the shuffle of `range(size)` seeded by `key`. Saved runs rely on this never changing."""
     round_keys = _ROUND_KEYS.unpack(hashlib.sha512(key.encode()).digest())
     half_bits = ((size - 1).bit_length() + 1) // 2
     half_mask = (1 << half_bits) - 1
-    # A Feistel network shuffles a power of four; following its cycles back into range shuffles any size.
+    # A Feistel network permutes a power of four; cycle walking extends that to any size.
     while True:
-        left, right = place >> half_bits, place & half_mask
+        left, right = index >> half_bits, index & half_mask
         for round_key in round_keys:
             left, right = right, left ^ (_mix(right ^ round_key) & half_mask)
-        place = left << half_bits | right
-        if place < size:
-            return place
+        index = left << half_bits | right
+        if index < size:
+            return index
 
 
 def _mix(word: int) -> int:

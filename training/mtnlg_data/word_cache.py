@@ -12,10 +12,10 @@ from typing import Any
 from mtnlg.text.tokenizer import Tokenizer
 
 _WORD_GAP = re.compile(r" (?<=[^\s\u180e] )")  # Some regex engines count U+180E as white space.
-_MOST_BYTES = 1 << 27
-_FEW_WORDS, _MOST_NEW_SHARE = 10_000, 0.6
+_MAX_BYTES = 1 << 27
+_FEW_WORDS, _MAX_NEW_FRACTION = 10_000, 0.6
 _ENTRY_BYTES, _CHARACTER_BYTES = 140, 4
-# The splitting patterns of Llama 3 and Qwen. As in GPT-2's, no match looks behind itself or spans such a gap.
+# The splitting patterns of Llama 3 and Qwen. As in GPT-2's, no match looks behind itself or crosses such a gap.
 _PATTERNS = [
     {
         "Regex": r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
@@ -27,7 +27,7 @@ _PATTERNS = [
 
 
 class WordCache:
-    """The library caches only its merges. Most of its time goes on splitting, and on offsets that we never read."""
+    """`tokenizers` caches only BPE merges. Most of its time goes on pre-tokenizing, and on offsets that go unread."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
@@ -35,13 +35,13 @@ class WordCache:
         self._bytes = 0
 
     def encode_batch(self, texts: Sequence[str]) -> list[array[int]]:
-        """Several threads may call this at once, since no word ever leaves a table that is in use."""
-        if self._bytes > _MOST_BYTES:
+        """Several threads may call this at once, since a full table is replaced and never emptied."""
+        if self._bytes > _MAX_BYTES:
             self._known, self._bytes = {}, 0
         known, split = self._known, list(map(_WORD_GAP.split, texts))
         firsts = [words.pop(0) for words in split]
         new = list(dict.fromkeys(filterfalse(known.__contains__, chain.from_iterable(split))))
-        if len(new) > max(_FEW_WORDS, _MOST_NEW_SHARE * sum(map(len, split))):  # Such as a table of numbers.
+        if len(new) > max(_FEW_WORDS, _MAX_NEW_FRACTION * sum(map(len, split))):  # Such as a table of numbers.
             return [array("I", ids) for ids in self._tokenizer.encode_batch(texts)]
         encoded = iter(self._tokenizer.encode_batch([*firsts, *(" " + word for word in new)]))
         results = [array("I", next(encoded)) for _ in texts]
@@ -63,7 +63,7 @@ def splits_at_spaces(tokenizer: Tokenizer) -> bool:
     normalizer, splitter = (pipeline["normalizer"] or {}).get("type"), pipeline["pre_tokenizer"] or {}
     *earlier, last = splitter.get("pretokenizers") or [splitter]
     if last.get("type") == "BertPreTokenizer":
-        # Its normalizer adds and deletes characters, so a token that is matched after it could span a gap.
+        # Its normalizer adds and deletes characters, so a token that is matched after it could cross a gap.
         literal = not any(token["normalized"] for token in pipeline["added_tokens"])
         return literal and not earlier and normalizer in (None, "BertNormalizer")
     if last.get("type") != "ByteLevel" or last["add_prefix_space"] or normalizer not in (None, "NFC"):

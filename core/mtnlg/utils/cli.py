@@ -64,27 +64,27 @@ def positive_int(text: str) -> int:
 
 
 def printable(text: str) -> str:
-    """Escape control characters, so that text from a user's file cannot drive the terminal."""
+    """Escape control characters, so that text from a user's file cannot send escape sequences to the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
 def unwind_on_termination() -> None:
-    """SIGTERM and SIGHUP then run every `finally`, and give the status that a shell would report."""
+    """Makes SIGTERM and SIGHUP raise SystemExit, so that every `finally` runs. The status is 128 + the signal."""
     for stop in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(stop) == signal.SIG_DFL:  # nohup's choice stands.
+        if signal.getsignal(stop) == signal.SIG_DFL:  # Under nohup, SIGHUP stays ignored.
             signal.signal(stop, lambda number, _: sys.exit(128 + number))
 
 
 def run_command(name: str, body: Callable[[], int | None]) -> NoReturn:
     """Run a command's body and exit: with 1 and a plain message on a user's error, with 130 on Ctrl-C."""
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # An ASCII locale must not cost a finished result.
+        sys.stdout.reconfigure(errors="backslashreplace")  # Printing must not fail in an ASCII locale.
     try:
         status = body() or 0
         sys.stdout.flush()
         sys.exit(status)
     except (MtnlgError, OSError) as error:
-        if isinstance(error, BrokenPipeError) and _reader_has_left():
+        if isinstance(error, BrokenPipeError) and _stdout_is_closed():
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             sys.exit(141)
         print(f"{name}: error: {printable(str(error))}", file=sys.stderr)
@@ -94,8 +94,8 @@ def run_command(name: str, body: Callable[[], int | None]) -> NoReturn:
         sys.exit(130)
 
 
-def _reader_has_left() -> bool:
-    """As `head` does, which is no error."""
+def _stdout_is_closed() -> bool:
+    """Whether stdout's reader has closed the pipe, as `head` does. That is not an error."""
     poll = select.poll()
     poll.register(1, select.POLLERR)
     return bool(poll.poll(0))

@@ -18,9 +18,11 @@ def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
     """`text` is all of `path`, or its part from `first_line` on."""
     try:
         return json.loads(text)
+    except json.JSONDecodeError as error:
+        where = f"{path}, line {first_line + error.lineno - 1}"
+        raise MtnlgError(f"{where}: not valid JSON ({error.msg}). Mend it, or copy it again.") from error
     except (ValueError, RecursionError) as error:
-        line, cause = first_line + getattr(error, "lineno", 1) - 1, getattr(error, "msg", error)
-        raise MtnlgError(f"{path}, line {line}: not valid JSON ({cause}). Mend it, or copy it again.") from error
+        raise MtnlgError(f"{path}, line {first_line}: the JSON is too deep, or a number too long. Mend it.") from error
 
 
 def read_json(path: Path) -> Any:

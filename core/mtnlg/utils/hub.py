@@ -19,7 +19,7 @@ def looks_like_hub_name(name: str) -> bool:
 def fetch(name: str, files: Sequence[str]) -> Path:
     """The folder that holds those of `files` that hub model `name` has. Cached files need no network.
 
-    With HF_HUB_OFFLINE, the cache stands for the whole model.
+    With HF_HUB_OFFLINE, a file that is not cached counts as absent.
     """
     from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
 
@@ -31,7 +31,7 @@ def fetch(name: str, files: Sequence[str]) -> Path:
                 continue  # The hub is known not to have it, or may not be asked.
             path = cached or hf_hub_download(name, file)
         except Exception as error:  # The hub client raises its own errors and those of its HTTP library.
-            if _says_absent(error):
+            if _is_404(error):
                 continue
             reason = str(error).strip().partition("\n")[0]
             raise MtnlgError(
@@ -52,7 +52,7 @@ def fetch(name: str, files: Sequence[str]) -> Path:
     return folder
 
 
-def _says_absent(error: BaseException) -> bool:
+def _is_404(error: BaseException) -> bool:
     # A mirror answers with a plain 404, which the client wraps in an error about the network.
     status = getattr(getattr(error, "response", None), "status_code", None)
-    return status == 404 or (error.__cause__ is not None and _says_absent(error.__cause__))
+    return status == 404 or (error.__cause__ is not None and _is_404(error.__cause__))

@@ -1,4 +1,4 @@
-"""The types that settings share, and pydantic's errors as sentences."""
+"""Pydantic field types that configs share, and its validation errors as one line."""
 
 from __future__ import annotations
 
@@ -21,9 +21,9 @@ Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
 
 
 def describe(error: ValidationError, limit: int = 5) -> str:
-    """The first few mistakes, each as `field: problem`."""
-    mistakes = []
+    """The first few errors, each as `field: message`."""
+    errors = []
     for item in error.errors()[:limit]:
-        field, problem = ".".join(map(str, item["loc"])), item["msg"].removeprefix("Value error, ")
-        mistakes.append(f"{field}: {problem}" if field else problem)
-    return "; ".join(mistakes)
+        field, message = ".".join(map(str, item["loc"])), item["msg"].removeprefix("Value error, ")
+        errors.append(f"{field}: {message}" if field else message)
+    return "; ".join(errors)

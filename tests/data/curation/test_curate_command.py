@@ -271,7 +271,7 @@ def test_many_unknown_tokens_draw_a_warning(command) -> None:
         ("sources: crawl, decontaminate: {tasks: task.jsonl, words: 40, min_words: 40}", "no text of 40 words"),
     ],
 )
-def test_mistakes_are_named(curate, config: str, message: str) -> None:
+def test_config_errors_are_named(curate, config: str, message: str) -> None:
     Path("wrong.yaml").write_text(f"{{out: wrong, {config}}}")
     status, output = curate("wrong.yaml")
     assert (status, message in output) == (1, True), output

@@ -49,8 +49,8 @@ def test_components_equal_scipys_and_keep_their_first_document() -> None:
     assert survivors.tolist() == [labels.tolist().index(label) for label in labels]
 
 
-def test_planted_copies(real_data: Path, tmp_path: Path) -> None:
-    copies, originals_removed = planted.planted_copies(real_data, tmp_path, 200)
+def test_planted_duplicates(real_data: Path, tmp_path: Path) -> None:
+    copies, originals_removed = planted.planted_duplicates(real_data, tmp_path, 200)
     assert mean(copy.removed for copy in copies if copy.similarity >= 0.9) >= 0.95
     assert mean(copy.removed for copy in copies if copy.similarity < 0.5) < 0.01
     assert originals_removed == 0
@@ -89,13 +89,13 @@ def test_the_classifier_ranks_unseen_pages(real_data: Path) -> None:
     rows = corpora.records(real_data / corpora.QUALITY)
     good, bad = ([row["text"] for row in rows if row["label"] == label] for label in (1, 0))
     classifier = train_classifier(choose_samples(good[40:] * 2, 200, 1), choose_samples(bad[40:], 200, 1))
-    assert (classifier.facts.good, classifier.facts.bad) == (200, 187)
+    assert (classifier.metadata.good, classifier.metadata.bad) == (200, 187)
     high, low = (np.array([classifier.score(Words(text)) for text in texts[:40]]) for texts in (good, bad))
     assert (high[:, None] > low).mean() > 0.75
     assert high.mean() > 0.5 > low.mean()
-    assert 0.75 < classifier.facts.auc < 0.95
+    assert 0.75 < classifier.metadata.auc < 0.95
     mixed = choose_samples(good + bad, 300, 1)
-    assert abs(train_classifier(mixed[::2], mixed[1::2]).facts.auc - 0.5) < 0.12  # Nothing leaks between folds.
+    assert abs(train_classifier(mixed[::2], mixed[1::2]).metadata.auc - 0.5) < 0.12  # Nothing leaks between folds.
 
 
 @pytest.mark.parametrize("score", [0, 0.6, 1])

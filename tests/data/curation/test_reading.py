@@ -76,11 +76,21 @@ def test_pages_are_decoded_as_their_servers_sent_them(tmp_path: Path) -> None:
             html | {"Content-Encoding": "gzip", "Transfer-Encoding": "chunked"},
             b"%x\r\n%s\r\n0\r\n\r\n" % (len(packed), packed),
         ),
+        ("200 OK", html, "<p>marked 🙂</p>".encode("utf-16")),
+        ("200 OK", html, "\ufeff<p>big-endian</p>".encode("utf-16-be")),
         ("404 Not Found", html, b"<p>Gone</p>"),
         ("200 OK", {"Content-Type": "image/png"}, b"\x89PNG"),
     )
     found = [main_text(text) if kind == "html" else text for _, text, kind in read(tmp_path / "a.warc", content)]
-    assert found == ["Привет", "日本語", "naïve", "HTTP status 404", "not text, but image/png"]
+    assert found == [
+        "Привет",
+        "日本語",
+        "naïve",
+        "marked 🙂",
+        "big-endian",
+        "HTTP status 404",
+        "not text, but image/png",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -102,7 +112,7 @@ def test_common_crawls_own_files(real_data: Path) -> None:
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "place", "left"),
+    ("name", "content", "where", "left"),
     [
         ("a.jsonl", b'{"text": "a"}\n{"text": "cu\n{"text": "b"}', "line 2: not valid JSON", ["a", "b"]),
         ("a.jsonl", b'{"text": "a"}\n{"Text": "b"}', "line 2: .*Did you mean 'Text'", ["a"]),
@@ -114,8 +124,8 @@ def test_common_crawls_own_files(real_data: Path) -> None:
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_bad_record_names_its_place(tmp_path: Path, name: str, content: bytes, place: str, left: list) -> None:
-    with pytest.raises(MtnlgError, match=f"{name}, {place}"):
+def test_a_bad_record_names_its_place(tmp_path: Path, name: str, content: bytes, where: str, left: list) -> None:
+    with pytest.raises(MtnlgError, match=f"{name}, {where}"):
         read(tmp_path / name, content)
     records = read(tmp_path / name, content, skip_bad=True)
     assert [record.text for record in records if record.kind != "bad"] == left

@@ -1,4 +1,4 @@
-"""Texts with labels, from GLUE's files or a user's TSV, CSV or JSON Lines; and questions with answers, from SQuAD's."""
+"""Reads labelled texts (GLUE's files, or a user's TSV, CSV or JSON Lines) and SQuAD's questions."""
 
 from __future__ import annotations
 
@@ -13,12 +13,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mtnlg.errors import MtnlgError, suggestion
+from mtnlg.utils.files import read_json
+from mtnlg.utils.text_files import read_text
 from mtnlg_data.documents import require_file
-from mtnlg_data.tables import Row, convert, read_json, read_json_lines, read_table, read_text, text
+from mtnlg_data.tables import Row, convert, read_json_lines, read_table, text
 
 SCORE = "score"  # The one label of a regression.
 
-# The columns that are found without being named, the first match first. Case does not matter.
+# Column names that are recognized by default, in order of preference. Case does not matter.
 _TEXT_COLUMNS = (
     ("#1 string", "#2 string"),
     ("sentence1", "sentence2"),
@@ -49,7 +51,7 @@ class Example(NamedTuple):
 
 
 class Columns(NamedTuple):
-    """Those that are None are found by their usual names."""
+    """A column that is None is found by its usual names."""
 
     text_key: str | None = None
     pair_key: str | None = None
@@ -60,34 +62,34 @@ class Columns(NamedTuple):
 class Labelled:
     source: str
     examples: list[Example]
-    metric: str | None = None  # The one that the file's task is known by, where that is not the usual one.
-    columns: tuple[str, ...] = ()  # Those that were read.
+    metric: str | None = None  # The task's standard metric, if it is not the default.
+    columns: tuple[str, ...] = ()  # The names of the columns that were read.
 
     @cached_property
     def labels(self) -> tuple[str, ...]:
-        """In order, by value if they are numbers. Numbers that are not all whole make a regression: `(SCORE,)`."""
+        """Sorted, by value if they are numbers. Numbers that are not all whole make a regression: `(SCORE,)`."""
         seen = {example.label for example in self.examples}
         if not all(map(_NUMBER.fullmatch, seen)):
             return tuple(sorted(seen))
         return tuple(sorted(seen, key=float)) if all(float(label).is_integer() for label in seen) else (SCORE,)
 
     def targets(self, labels: Sequence[str]) -> list[float]:
-        """Each example's place among a model's `labels`, by name or else by number. With one label, its score."""
+        """Each example's index in a model's `labels`, by name or else by number. With one label, its score."""
         seen = sorted({example.label for example in self.examples})
         if len(labels) == 1:
-            places = {name: float(name) for name in seen if _NUMBER.fullmatch(name)}
+            indices = {name: float(name) for name in seen if _NUMBER.fullmatch(name)}
         else:
-            exact: dict[str, float] = {name: place for place, name in enumerate(labels)}
-            folded = {name.casefold(): place for name, place in exact.items()}
-            places = {name: exact.get(name, folded[name.casefold()]) for name in seen if name.casefold() in folded}
-            if not places and not any(map(_NUMBER.fullmatch, labels)):
-                places = {str(place): place for place in range(len(labels))}
-        if unknown := [name for name in seen if name not in places]:
+            exact: dict[str, float] = {name: index for index, name in enumerate(labels)}
+            folded = {name.casefold(): index for name, index in exact.items()}
+            indices = {name: exact.get(name, folded[name.casefold()]) for name in seen if name.casefold() in folded}
+            if not indices and not any(map(_NUMBER.fullmatch, labels)):
+                indices = {str(index): index for index in range(len(labels))}
+        if unknown := [name for name in seen if name not in indices]:
             known = "gives a score" if len(labels) == 1 else f"has {', '.join(map(repr, labels[:20]))}"
             raise MtnlgError(
                 f"{self.source} has the label {unknown[0][:40]!r}, and the model {known}. Use the same labels in both."
             )
-        return [places[example.label] for example in self.examples]
+        return [indices[example.label] for example in self.examples]
 
 
 def read_labelled(path: Path, columns: Columns | None = None) -> Labelled:
@@ -101,7 +103,7 @@ def read_labelled(path: Path, columns: Columns | None = None) -> Labelled:
 
 
 def labelled_rows(source: Path, rows: Sequence[tuple[int, Row]], columns: Columns | None = None) -> Labelled:
-    """From numbered rows."""
+    """`rows` are pairs of a line number and a row."""
     if not rows:
         raise MtnlgError(f"{source} has no examples. Give a header and rows, or a JSON object on each line.")
     names = list(dict.fromkeys(name for _, row in rows for name in row))
@@ -124,11 +126,11 @@ def labelled_rows(source: Path, rows: Sequence[tuple[int, Row]], columns: Column
 
 
 def _stray_label(seen: Collection[str]) -> str | None:
-    """A spoilt number, which would pass for a class of its own, and make a class of every score."""
+    """A malformed number, which would become a class of its own and turn a regression into a classification."""
     numbers = [float(label) for label in seen if _NUMBER.fullmatch(label)]
     words = [label for label in seen if not _NUMBER.fullmatch(label)]
-    are_spoilt = all(_COMMA_NUMBER.fullmatch(word) or (numbers and _NO_VALUE.fullmatch(word)) for word in words)
-    return words[0] if words and (are_spoilt or not all(map(float.is_integer, numbers))) else None
+    are_malformed = all(_COMMA_NUMBER.fullmatch(word) or (numbers and _NO_VALUE.fullmatch(word)) for word in words)
+    return words[0] if words and (are_malformed or not all(map(float.is_integer, numbers))) else None
 
 
 def _ends_in_total(examples: Sequence[Example]) -> bool:
@@ -147,7 +149,7 @@ def _named_cells(path: Path, content: str) -> Iterable[tuple[int, Row]]:
     if repeated := [name for name in header if name and header.count(name) > 1]:
         raise MtnlgError(f"{path} has two columns called {repeated[0][:30]!r}. Rename one.")
     for number, cells in rows:
-        if [cell.strip("\ufeff ") for cell in cells] == header:  # Of joined files. It would make a class of its own.
+        if [cell.strip("\ufeff ") for cell in cells] == header:  # Repeated by concatenating files.
             continue
         if any(cell.strip() for cell in cells[len(header) :]) or any(header[len(cells) :]):
             raise MtnlgError(
@@ -192,15 +194,15 @@ class Question(NamedTuple):
 
 
 def read_questions(path: Path) -> list[Question]:
-    """From a file in the form of SQuAD 1.1."""
+    """Reads a file in SQuAD 1.1's format."""
     require_file(path)
     questions: list[Question] = []
     where = "the file"
     try:
         for number, article in enumerate(read_json(path)["data"], 1):
             where = f"article {number}"
-            for place, paragraph in enumerate(article["paragraphs"], 1):
-                where = f"article {number}, paragraph {place}"
+            for index, paragraph in enumerate(article["paragraphs"], 1):
+                where = f"article {number}, paragraph {index}"
                 questions += [_question(text(paragraph, "context"), asked) for asked in paragraph["qas"]]
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else error

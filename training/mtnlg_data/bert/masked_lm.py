@@ -1,4 +1,4 @@
-"""BERT's pre-training samples, made as they are needed: pairs of sentences from a token stream, with words masked."""
+"""BERT's pre-training samples, made on the fly: next-sentence pairs from a token stream, with whole-word masking."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from mtnlg_data.gpt_dataset import held_out
 from mtnlg_data.indexed_dataset import IndexedDataset
 
 FOLLOWS, UNRELATED = 0, 1  # The pair's labels, as in BERT's published weights.
-# BERT's own shares: of short samples, and of the chosen tokens that become [MASK] or a random token.
+# BERT's probabilities: of a short sample, and that the chosen tokens become [MASK] or a random token.
 _SHORT, _MASKED, _REPLACED = 0.1, 0.8, 0.1
 _SENTENCE_ENDS = {".", "?", "!", "\N{IDEOGRAPHIC FULL STOP}"}
 
@@ -36,7 +36,7 @@ _vocabulary_of = lru_cache(maxsize=1)(_Vocabulary)
 class MaskedSource(BertSource):
     """A sample comes from one window of the stream, and each of its texts from one document.
 
-    Saved runs rely on the draws never changing, so they use only the generator's plain `random`.
+    Saved runs rely on the random stream never changing, so only the generator's plain `random` is used.
     """
 
     def __init__(
@@ -73,7 +73,7 @@ class MaskedSource(BertSource):
 
     def passage(self, window: int, key: int) -> BertSample:
         held = window >= self.training_windows
-        random = np.random.Generator(np.random.PCG64(window if held else key))  # Without the seed, runs compare.
+        random = np.random.Generator(np.random.PCG64(window if held else key))  # Validation ignores the seed.
         side = range(self.training_windows)
         if held:
             side = range(self.training_windows, self.training_windows + self.validation_windows)
@@ -98,8 +98,8 @@ class MaskedSource(BertSource):
     def verdict(self, window: int, logits: np.ndarray) -> bool:
         return (int(logits.argmax()),) == self.passage(window, 0).target
 
-    def metrics(self, verdicts: Sequence[bool]) -> dict[str, float]:
-        return {"pair_acc": sum(verdicts) / len(verdicts)} if verdicts else {}
+    def metrics(self, predictions: Sequence[bool]) -> dict[str, float]:
+        return {"pair_acc": sum(predictions) / len(predictions)} if predictions else {}
 
     def _read(self, start: int, stop: int) -> tuple[np.ndarray, list[int]]:
         """Some tokens, and where among them each document but the first begins."""
@@ -110,13 +110,13 @@ class MaskedSource(BertSource):
     def _cut(
         self, tokens: np.ndarray, documents: list[int], random: np.random.Generator, sentences: bool = True
     ) -> tuple[int, bool]:
-        """A place within a document where a sentence starts, and True; failing that, where a word does."""
+        """A random sentence start inside a document, and True; failing that, a word start, and False."""
         inside = self._vocabulary.starts_word[tokens] & (tokens != self._tokenizer.eos_id)
         inside[[0, *(begin for begin in documents if begin < len(tokens))]] = False
         words = inside.nonzero()[0]
         opening = words[self._vocabulary.ends_sentence[tokens[words - 1]] & sentences]
-        places = opening if len(opening) else words
-        return int(places[_below(len(places), random)]) if len(places) else 1, len(opening) > 0
+        positions = opening if len(opening) else words
+        return int(positions[_below(len(positions), random)]) if len(positions) else 1, len(opening) > 0
 
     def _after(self, tokens: np.ndarray, documents: list[int], cut: int) -> list[int]:
         return self._text(tokens[cut : min((begin for begin in documents if begin > cut), default=len(tokens))])
@@ -125,26 +125,26 @@ class MaskedSource(BertSource):
         text: list[int] = tokens[tokens != self._tokenizer.eos_id].tolist()
         return text
 
-    def _mask(self, passage: BertSample, random: np.random.Generator) -> BertSample:
-        """Whole words in a random order, for as long as they fit in the share."""
-        ids, vocabulary = passage.ids, self._vocabulary
+    def _mask(self, sample: BertSample, random: np.random.Generator) -> BertSample:
+        """Masks whole words in a random order, while they fit in `mask_fraction`."""
+        ids, vocabulary = sample.ids, self._vocabulary
         special = vocabulary.special[ids]
         edges = np.flatnonzero(vocabulary.starts_word[ids[1:]] | special[:-1]) + 1  # The last is that of [SEP].
         words = np.flatnonzero(~special[edges])
         order = words[random.random(len(words)).argsort(kind="stable")]
-        wanted = max(1, round(self._mask_fraction * int(np.count_nonzero(~special))))
+        budget = max(1, round(self._mask_fraction * int(np.count_nonzero(~special))))
         chosen: list[int] = []
         for begin, end in zip(edges[order].tolist(), edges[order + 1].tolist(), strict=True):
-            if len(chosen) + end - begin <= wanted:
+            if len(chosen) + end - begin <= budget:
                 chosen += range(begin, end)
-        places = np.array(sorted(chosen), np.int64)
-        originals, (fates, picks) = ids[places], random.random((2, len(places)))
-        others = vocabulary.ordinary[(picks * len(vocabulary.ordinary)).astype(int)]
+        positions = np.array(sorted(chosen), np.int64)
+        originals, (actions, uniforms) = ids[positions], random.random((2, len(positions)))
+        others = vocabulary.ordinary[(uniforms * len(vocabulary.ordinary)).astype(int)]
         assert self._tokenizer.mask_id is not None
-        ids[places] = np.where(
-            fates < _MASKED, self._tokenizer.mask_id, np.where(fates < _MASKED + _REPLACED, others, originals)
+        ids[positions] = np.where(
+            actions < _MASKED, self._tokenizer.mask_id, np.where(actions < _MASKED + _REPLACED, others, originals)
         )
-        return passage._replace(masked=places, originals=originals)
+        return sample._replace(masked=positions, originals=originals)
 
 
 def _below(count: int, random: np.random.Generator) -> int:

@@ -1,4 +1,4 @@
-"""An encoder's samples: one text or two, at their own length, with what is to be learned from them."""
+"""An encoder's sample (one or two unpadded segments, with a target), and the interface of its sources."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from mtnlg.text.tokenizer import Tokenizer
 from mtnlg_data.gpt_dataset import Source
-from mtnlg_data.tokenizing import count_unknown, unknown_doubt
+from mtnlg_data.tokenizing import count_unknown, unknown_warning
 
 _NOTHING = np.zeros(0, np.int64)
 
@@ -18,24 +18,24 @@ _NOTHING = np.zeros(0, np.int64)
 class BertSample(NamedTuple):
     ids: np.ndarray
     boundary: int  # Where the second segment starts.
-    target: tuple[float, ...] = ()  # A label's place, a score, or an answer's first and last token. Empty for none.
-    masked: np.ndarray = _NOTHING  # The places whose tokens are to be guessed.
-    originals: np.ndarray = _NOTHING  # The tokens that stood there.
+    target: tuple[float, ...] = ()  # A label's index, a score, or an answer's first and last token. Empty for none.
+    masked: np.ndarray = _NOTHING  # The positions that masked LM predicts.
+    originals: np.ndarray = _NOTHING  # The original tokens at those positions.
 
 
 class BertSource(Source, ABC):
     @abstractmethod
     def passage(self, window: int, key: int) -> BertSample:
-        """Whatever is random in a training sample follows from `key`."""
+        """A sample. `key` seeds whatever is random in it."""
 
     @abstractmethod
     def verdict(self, window: int, logits: np.ndarray) -> Any:
-        """The little that `metrics` needs of the model's output for a held-out sample, as JSON."""
+        """The prediction for a held-out sample, reduced to the JSON value that `metrics` needs."""
 
     @abstractmethod
-    def metrics(self, verdicts: Sequence[Any]) -> dict[str, float]: ...
+    def metrics(self, predictions: Sequence[Any]) -> dict[str, float]: ...
 
 
 def unknown_tokens(ids: np.ndarray, tokenizer: Tokenizer) -> str:
     share = count_unknown(ids, tokenizer) / len(ids)
-    return f"{share:.2%} of the tokens unknown{unknown_doubt(share)}"
+    return f"{share:.2%} of the tokens unknown{unknown_warning(share)}"

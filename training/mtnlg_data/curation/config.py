@@ -17,11 +17,11 @@ from mtnlg_data.manifest import SourceName, Weight
 _LONGEST_DOCUMENT = 1 << 26
 _LISTED = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
 _SWITCH = BeforeValidator(lambda value: {} if value is True else None if value is False else value)
-_SPELLED = BeforeValidator(lambda value: str(value) if type(value) is int else value)  # A source may be named 2024.
-Location = Annotated[Text, _SPELLED]
+_INT_AS_TEXT = BeforeValidator(lambda value: str(value) if type(value) is int else value)  # A source may be named 2024.
+Location = Annotated[Text, _INT_AS_TEXT]
 Paths = Annotated[list[Location], Field(min_length=1), _LISTED]
 Share = Annotated[Amount, Field(le=1)]
-Line = Annotated[str, Field(pattern=r"^[^\x00-\x1f]*$"), _SPELLED]
+Line = Annotated[str, Field(pattern=r"^[^\x00-\x1f]*$"), _INT_AS_TEXT]
 Filter = Literal["repair", "cleanup", "language", "quality"]
 STAGES = ("extract", *get_args(Filter), "exact_duplicates", "near_duplicates", "decontaminate")
 
@@ -42,7 +42,7 @@ class _Keys(BaseModel):
 
 class Source(_Keys):
     path: Paths
-    name: Annotated[SourceName, _SPELLED]
+    name: Annotated[SourceName, _INT_AS_TEXT]
     weight: Weight | None = None
     text_key: Text = "text"
     skip: Annotated[list[Filter], _LISTED] = []
@@ -158,14 +158,14 @@ def read_config(path: Path, flags: dict[str, Any]) -> Config:
     path = user_path(path)
     if not path.exists() or path.is_dir():
         raise MtnlgError(f"{path} is not a file. Name a curation config, such as examples/curate.yaml.")
-    mistakes: list[str] = []
-    values = parse_yaml(yaml_text(path, "a config. Name data files inside it, under `sources`."), str(path), mistakes)
+    errors: list[str] = []
+    values = parse_yaml(yaml_text(path, "a config. Name data files inside it, under `sources`."), str(path), errors)
     if not isinstance(values, dict):
         raise MtnlgError(f"{path} must hold `key: value` lines, such as `sources: [crawl/]`.")
-    # A stage whose keys are all commented out has no value, which must not pass for off.
-    mistakes += [f"{stage}: it has no value. Write true or false." for stage in STAGES if values.get(stage, 0) is None]
-    if mistakes:
-        raise MtnlgError(f"{path}: {' '.join(mistakes)}")
+    # A stage whose keys are all commented out has no value, which must not be taken for false.
+    errors += [f"{stage}: it has no value. Write true or false." for stage in STAGES if values.get(stage, 0) is None]
+    if errors:
+        raise MtnlgError(f"{path}: {' '.join(errors)}")
     try:
         return Config.model_validate(values | flags)
     except ValidationError as error:

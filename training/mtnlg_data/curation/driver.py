@@ -1,4 +1,4 @@
-"""Takes a job through its phases, makes the decisions that span the corpus, and publishes it."""
+"""The curation driver: runs a job's phases, takes the corpus-wide decisions between them, and publishes the corpus."""
 
 from __future__ import annotations
 
@@ -15,25 +15,31 @@ from typing import Any
 import numpy as np
 
 from mtnlg.errors import MtnlgError
-from mtnlg.utils.files import publish, read_json_object, staging_folder, user_path
+from mtnlg.utils.files import atomic_write, publish, read_json_object, staging_folder, user_path
+from mtnlg.utils.progress import ProgressDisplay
 from mtnlg_data.curation.config import Config
 from mtnlg_data.curation.executors.local import Runner, local_runner
 from mtnlg_data.curation.executors.ray import ray_runner
 from mtnlg_data.curation.executors.slurm import slurm_runner
 from mtnlg_data.curation.filters import decontamination, dedup
 from mtnlg_data.curation.filters.quality import CLASSIFIER
-from mtnlg_data.curation.job import COMMON, EXACT, FIRSTS, NGRAMS, PLAN, SHARDS, SURVIVORS, Job
+from mtnlg_data.curation.job import COMMON, EXACT, NGRAMS, PLAN, SHARD_STARTS, SHARDS, SURVIVORS, Job
 from mtnlg_data.curation.planning import Inputs
 from mtnlg_data.curation.report import REPORT, add_blend, make_report
 from mtnlg_data.curation.report_views import PAGE, page, print_report
-from mtnlg_data.curation.shards import map_array, new_file, write_array, write_json
-from mtnlg_data.curation.work import Work
+from mtnlg_data.curation.shards import map_array, write_array, write_json
+from mtnlg_data.curation.work import PhaseStep
 from mtnlg_data.manifest import MANIFEST, TOKENIZER_FOLDER, Manifest, Member
-from mtnlg_data.progress import progress_line
 from mtnlg_data.tokenizing import Encoder
 
 _RUNNERS = {"local": local_runner, "ray": ray_runner, "slurm": slurm_runner}
-_DOING = {"read": "Reading", "filter": "Filtering", "compare": "Finding copies", "write": "Writing", "merge": "Merging"}
+_PHASE_NAMES = {
+    "read": "Reading",
+    "filter": "Filtering",
+    "compare": "Deduplicating",
+    "write": "Writing",
+    "merge": "Merging",
+}
 _SECONDS_BETWEEN_COUNTS = 1
 
 
@@ -60,7 +66,7 @@ def curate(config: Config, overwrite: bool = False) -> None:
             for partial in job.staging.glob(".*.partial"):
                 partial.unlink()
             publish(out)
-        # A stopped --overwrite may have left the first. On NFS, the second stays for as long as its lock is open.
+        # A stopped --overwrite may have left staging. On NFS, `work` stays for as long as its lock is open.
         for folder in (staging_folder(out), work):
             shutil.rmtree(folder, ignore_errors=True)
     print_report(report)
@@ -79,7 +85,7 @@ def _work_folder(out: Path) -> Iterator[Path]:
         try:
             yield work
         finally:
-            if not any(work.glob(f"*/{PLAN}")):  # There is nothing to carry on from.
+            if not any(work.glob(f"*/{PLAN}")):  # There is nothing to resume.
                 shutil.rmtree(work, ignore_errors=True)
 
 
@@ -106,7 +112,7 @@ def _open_job(work: Path, inputs: Inputs, staging: Path) -> Job:
             return job
     if any(work.glob(f"*/{PLAN}")):
         print("Starting again, as the files or settings have changed since the last run", file=sys.stderr)
-    for stale in (staging, *work.glob("*/")):  # Once the first is gone, no half-removed job is carried on.
+    for stale in (staging, *work.glob("*/")):  # Staging goes first, so a half-removed job is never resumed.
         shutil.rmtree(stale, ignore_errors=True)
     folder.mkdir()
     inputs.start_job(folder, staging)
@@ -127,11 +133,11 @@ def _run_phases(job: Job, runner: Runner) -> None:
     for text in job.folder.glob("read/*.text"):
         text.unlink()
     counts = [job.result("filter", shard)["documents"] for shard in range(len(shards))]
-    write_array(job.folder / FIRSTS, np.cumsum([0, *counts]))
+    write_array(job.folder / SHARD_STARTS, np.cumsum([0, *counts]))
     keys = 1 + config.near_duplicates.bands if config.near_duplicates else int(config.exact_duplicates)
     _run(job, runner, "compare", keys)
     if not (job.folder / SURVIVORS).exists():
-        _decide(job, keys)
+        _choose_survivors(job, keys)
     _run(job, runner, "write", len(shards))
     _run(job, runner, "merge", len(config.sources))
 
@@ -144,25 +150,26 @@ def _run(job: Job, runner: Runner, phase: str, count: int) -> None:
         folder.mkdir(parents=True, exist_ok=True)
     for leftover in (*job.failures(), *(job.folder / phase).glob(".*.partial")):
         leftover.unlink(missing_ok=True)
-    with _counting(job, phase, count):
-        runner(Work(job, phase, items), logs)
+    with _showing_progress(job, phase, count):
+        runner(PhaseStep(job, phase, items), logs)
     if items := job.pending(phase, count):
         if failures := job.failures():
             raise MtnlgError(failures[0].read_text(encoding="utf-8"))
         raise MtnlgError(
-            f"{_DOING[phase]}: {len(items):,} of {count:,} items did not finish. Their tasks may have run out of time "
-            f"or memory; the logs are in {logs}. Run the same command to carry on."
+            f"{_PHASE_NAMES[phase]}: {len(items):,} of {count:,} items did not finish. Their tasks may have run out of "
+            f"time or memory; the logs are in {logs}. Run the same command to carry on."
         )
 
 
 @contextmanager
-def _counting(job: Job, phase: str, count: int) -> Iterator[None]:
+def _showing_progress(job: Job, phase: str, count: int) -> Iterator[None]:
     ended = threading.Event()
 
     def watch() -> None:
-        with progress_line() as report:
+        with ProgressDisplay() as progress:
+            task = progress.add_task(_PHASE_NAMES[phase], total=count)
             while not ended.wait(_SECONDS_BETWEEN_COUNTS):
-                report(f"{_DOING[phase]}: {count - len(job.pending(phase, count)):,} of {count:,}")
+                progress.update(task, completed=count - len(job.pending(phase, count)))
 
     watcher = threading.Thread(target=watch)
     watcher.start()
@@ -173,9 +180,9 @@ def _counting(job: Job, phase: str, count: int) -> Iterator[None]:
         watcher.join()
 
 
-def _decide(job: Job, keys: int) -> None:
-    """Which copy of each document survives, and which n-grams are too common among the survivors to be cut."""
-    firsts = job.array(FIRSTS)
+def _choose_survivors(job: Job, keys: int) -> None:
+    """Which of each set of duplicates survives, and which n-grams are too common among the survivors to be cut."""
+    firsts = job.array(SHARD_STARTS)
     survivors = np.arange(firsts[-1])
 
     def join(items: range) -> np.ndarray:
@@ -183,12 +190,12 @@ def _decide(job: Job, keys: int) -> None:
         return survivors != np.arange(len(survivors))
 
     write_array(job.folder / EXACT, join(range(int(job.config.exact_duplicates))))
-    copies = join(range(1, keys))
+    duplicates = join(range(1, keys))
     if settings := job.config.decontaminate:
         counts = np.zeros(job.array(NGRAMS).shape[1], np.int64)
         for shard, first in enumerate(firsts[:-1]):
             matches = map_array(job.file("filter", shard, "matches.npy"))
-            decontamination.count_documents(matches[~copies[first + matches["document"]]], counts)
+            decontamination.count_documents(matches[~duplicates[first + matches["document"]]], counts)
         write_array(job.folder / COMMON, counts >= (settings.common or np.inf))
     write_array(job.folder / SURVIVORS, survivors)
 
@@ -200,6 +207,6 @@ def _write_blend(folder: Path, report: dict[str, Any], config: Config) -> None:
         print_report(report)
         raise MtnlgError("No document with a weight is left, so no corpus was written. The report above shows why.")
     write_json(folder / REPORT, report)
-    with new_file(folder / PAGE) as file:
+    with atomic_write(folder / PAGE) as file:
         file.write(page(report).encode())
     write_json(folder / MANIFEST, Manifest(tokenized=bool(config.tokenizer), sources=members).model_dump())

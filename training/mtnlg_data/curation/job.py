@@ -14,14 +14,16 @@ from mtnlg_data.curation.config import Config
 from mtnlg_data.curation.filters.decontamination import Matcher
 from mtnlg_data.curation.filters.quality import CLASSIFIER, Classifier
 from mtnlg_data.curation.shards import map_array
-from mtnlg_data.curation.stats import Ledger
+from mtnlg_data.curation.stats import Stats
 from mtnlg_data.manifest import TOKENIZER_FOLDER
 from mtnlg_data.tokenizing import Encoder
 
 PLAN, SHARDS = "plan.json", "shards.json"
-NGRAMS, COMMON, FIRSTS, SURVIVORS, EXACT = (
-    f"{name}.npy" for name in ("ngrams", "common", "firsts", "survivors", "exact")
-)
+NGRAMS = "ngrams.npy"  # The evaluation tasks' n-gram hashes.
+COMMON = "common.npy"  # For each n-gram, whether it is too common to cut.
+SHARD_STARTS = "firsts.npy"  # The number of each shard's first document.
+SURVIVORS = "survivors.npy"  # For each document, the one that is kept among its duplicates.
+EXACT = "exact.npy"  # For each document, whether it is an exact duplicate.
 
 
 class Job:
@@ -55,7 +57,7 @@ class Job:
 
     @cached_property
     def shards(self) -> list[dict[str, int]]:
-        """Each one's `source`, and the `item` and `part` of reading that wrote it. They are in order of preference."""
+        """Each shard's `source`, and the read `item` and `part` that wrote it. Deduplication prefers earlier shards."""
         return list(read_json_object(self.folder / SHARDS)["shards"])
 
     def shards_of(self, source: int) -> list[int]:
@@ -74,6 +76,6 @@ class Job:
         assert self.config.decontaminate
         return Matcher(self.array(NGRAMS), self.config.decontaminate)
 
-    def ledger(self) -> Ledger:
-        """One that counts tokens, or characters if there is no tokenizer."""
-        return Ledger(self.encoder.tokens_lost) if self.config.tokenizer else Ledger()
+    def new_stats(self) -> Stats:
+        """Statistics that count tokens, or characters if there is no tokenizer."""
+        return Stats(self.encoder.tokens_lost) if self.config.tokenizer else Stats()

@@ -1,4 +1,4 @@
-"""What a task does with one item of each phase. No result depends on which task does it."""
+"""The five phases of curation, each as a function of one item. No result depends on which task runs it."""
 
 from __future__ import annotations
 
@@ -13,48 +13,49 @@ from typing import Any
 import numpy as np
 from datatrove.data import Document
 
+from mtnlg.utils.files import atomic_write
 from mtnlg_data.curation.config import Source
 from mtnlg_data.curation.filters import decontamination, dedup
-from mtnlg_data.curation.filters.cleaning import Repair, cleanup_objection, language_objection
+from mtnlg_data.curation.filters.cleaning import Repair, cleanup_drop_reason, language_drop_reason
 from mtnlg_data.curation.filters.quality import pareto_keeps
-from mtnlg_data.curation.job import COMMON, EXACT, FIRSTS, SURVIVORS, Job
+from mtnlg_data.curation.job import COMMON, EXACT, SHARD_STARTS, SURVIVORS, Job
 from mtnlg_data.curation.reading import read_records
 from mtnlg_data.curation.records import parts
-from mtnlg_data.curation.shards import map_array, new_file, read_documents, write_array, write_documents
-from mtnlg_data.curation.stats import EXCERPT_CHARACTERS, Ledger
+from mtnlg_data.curation.shards import map_array, read_documents, write_array, write_documents
+from mtnlg_data.curation.stats import EXCERPT_CHARACTERS, Stats
 from mtnlg_data.curation.web import main_text
 from mtnlg_data.curation.words import Words
-from mtnlg_data.documents import in_blocks
+from mtnlg_data.documents import in_chunks
 from mtnlg_data.indexed_dataset import DatasetWriter, id_type_for
 from mtnlg_data.tokenizing import count_unknown
 
 Result = dict[str, Any]
 
-_MOST_SHARD_DOCUMENTS = 100_000  # Their signatures are held in memory.
+_MAX_SHARD_DOCUMENTS = 100_000  # Their signatures are held in memory.
 _COPIED_BYTES = 1 << 22
 _repair = cache(Repair)
 
 
 def read(job: Job, item: int) -> Result:
     """Files become shards of similar size, so that even one large file is shared among the workers."""
-    ledger = Ledger()
-    documents = _read_files(job, job.plan["reads"][item], ledger)
+    stats = Stats()
+    documents = _read_files(job, job.plan["reads"][item], stats)
 
     def shard(first: Document) -> Iterator[Document]:
         size = 0
         for count, document in enumerate(chain([first], documents), 1):
             yield document
             size += len(document.text)
-            if size >= job.plan["shard_size"] or count >= _MOST_SHARD_DOCUMENTS:
+            if size >= job.plan["shard_size"] or count >= _MAX_SHARD_DOCUMENTS:
                 return
 
     counts = [write_documents(job.file("read", item, f"{n}.text"), shard(first)) for n, first in enumerate(documents)]
-    return {"parts": len(counts), "ledger": ledger.to_json()}
+    return {"parts": len(counts), "ledger": stats.to_json()}
 
 
 def filter_(job: Job, item: int) -> Result:
-    """The stages that judge a document alone, and the signatures and matches that the later ones need."""
-    config, shard, ledger = job.config, job.shards[item], job.ledger()
+    """Runs the per-document filters, and stores the hashes and n-gram matches that later phases need."""
+    config, shard, stats = job.config, job.shards[item], job.new_stats()
     minhash = config.near_duplicates and dedup.MinHash(config.near_duplicates, config.seed)
     exact, bands, rows, matches = [], [], [], [np.empty(0, decontamination.MATCH)]
 
@@ -62,7 +63,7 @@ def filter_(job: Job, item: int) -> Result:
         source = config.sources[shard["source"]]
         documents = read_documents(job.file("read", shard["item"], f"{shard['part']}.text"))
         for number, (document, words) in enumerate(
-            _judged(job, source, _cleaned(job, source, documents, ledger), ledger)
+            _quality_filtered(job, source, _cleaned(job, source, documents, stats), stats)
         ):
             exact.append(dedup.exact_key(document.text))
             if minhash:
@@ -80,12 +81,12 @@ def filter_(job: Job, item: int) -> Result:
         write_array(job.file("filter", item, "rows.npy"), np.array(rows))
     if config.decontaminate:
         write_array(job.file("filter", item, "matches.npy"), np.concatenate(matches))
-    return {"documents": count, "ledger": ledger.to_json()}
+    return {"documents": count, "ledger": stats.to_json()}
 
 
 def compare(job: Job, item: int) -> Result:
-    """Item 0 pairs the exact copies, and each later one those that share a MinHash band."""
-    firsts = job.array(FIRSTS)
+    """Item 0 pairs the exact duplicates, and each later item the documents that share a MinHash band."""
+    firsts = job.array(SHARD_STARTS)
     keys = np.empty(firsts[-1], np.uint64)
     for shard in np.flatnonzero(np.diff(firsts)).tolist():
         keys[firsts[shard] : firsts[shard + 1]] = map_array(job.file("filter", shard, "keys.npy"))[item]
@@ -106,15 +107,15 @@ def compare(job: Job, item: int) -> Result:
 
 
 def write(job: Job, item: int) -> Result:
-    """Drops copies, cuts out passages and tokenizes."""
-    ledger = job.ledger()
-    documents = _final_documents(job, item, ledger)
+    """Drops duplicates, cuts out contaminated passages and tokenizes."""
+    stats = job.new_stats()
+    documents = _final_documents(job, item, stats)
     sizes: list[int] = []
     unknown = 0
-    with new_file(job.file("write", item, "out")) as file:
+    with atomic_write(job.file("write", item, "out")) as file:
         if vocabulary := job.plan["vocabulary"]:
             id_type = id_type_for(vocabulary["vocab_size"])
-            for ids, lengths in job.encoder.encode(in_blocks(document.text) for document in documents):
+            for ids, lengths in job.encoder.encode(in_chunks(document.text) for document in documents):
                 file.write(ids.astype(id_type).tobytes())
                 sizes += lengths
                 unknown += count_unknown(ids, job.encoder.tokenizer)
@@ -124,7 +125,7 @@ def write(job: Job, item: int) -> Result:
                 file.write(b"\n")
                 sizes.append(len(document.text))
     write_array(job.file("write", item, "sizes.npy"), np.array(sizes, np.int64))
-    return {"documents": len(sizes), "size": sum(sizes), "unknown": unknown, "ledger": ledger.to_json()}
+    return {"documents": len(sizes), "size": sum(sizes), "unknown": unknown, "ledger": stats.to_json()}
 
 
 def merge(job: Job, item: int) -> Result:
@@ -139,7 +140,7 @@ def merge(job: Job, item: int) -> Result:
                         writer.extend(np.frombuffer(ids, id_type_for(vocabulary["vocab_size"])))
                 writer.index_documents(map_array(job.file("write", shard, "sizes.npy")).tolist())
     elif shards:
-        with new_file(Path(f"{prefix}.jsonl")) as merged:
+        with atomic_write(Path(f"{prefix}.jsonl")) as merged:
             for shard in shards:
                 with job.file("write", shard, "out").open("rb") as file:
                     shutil.copyfileobj(file, merged)
@@ -155,47 +156,47 @@ PHASES: dict[str, Callable[[Job, int], Result]] = {
 }
 
 
-def _read_files(job: Job, item: dict[str, Any], ledger: Ledger) -> Iterator[Document]:
+def _read_files(job: Job, item: dict[str, Any], stats: Stats) -> Iterator[Document]:
     config, longest = job.config, job.config.max_characters
     for path in map(Path, item["files"]):
         for origin, text, kind in read_records(path, config.sources[item["source"]].text_key, longest, config.skip_bad):
             if kind in ("bad", "other"):
-                ledger.note(kind, Document("", origin), text)
+                stats.record(kind, Document("", origin), text)
             elif not text or text.isspace():
-                ledger.note("empty", Document("", origin), "it is empty")
+                stats.record("empty", Document("", origin), "it is empty")
             elif kind == "html" and config.extract and not (text := main_text(text)):
-                ledger.note("extract", Document("", origin), "the page has no main text")
+                stats.record("extract", Document("", origin), "the page has no main text")
             else:
                 for number, part in enumerate(parts([text], longest), 1):
                     if not part.isspace():
                         yield Document(part, origin if number == 1 else f"{origin}, part {number}")
 
 
-def _cleaned(job: Job, source: Source, documents: Iterator[Document], ledger: Ledger) -> Iterator[Document]:
+def _cleaned(job: Job, source: Source, documents: Iterator[Document], stats: Stats) -> Iterator[Document]:
     repair, cleanup, language = (job.config.applies(stage, source) for stage in ("repair", "cleanup", "language"))
     for document in documents:
         if repair and (text := _repair().format(document.text)) != document.text:
             if not text.strip():
-                ledger.note("repair", document, "it holds only control characters")
+                stats.record("repair", document, "it holds only control characters")
                 continue
-            ledger.note("repair", document, "repaired", [text], text=_first_repair(document.text, text))
+            stats.record("repair", document, "repaired", [text], text=_first_repair(document.text, text))
             document.text = text
-        if cleanup and (why := cleanup_objection(document.text)):
-            ledger.note("cleanup", document, why)
-        elif language and (why := language_objection(document.text, language)):
-            ledger.note("language", document, why)
+        if cleanup and (why := cleanup_drop_reason(document.text)):
+            stats.record("cleanup", document, why)
+        elif language and (why := language_drop_reason(document.text, language)):
+            stats.record("language", document, why)
         else:
             yield document
 
 
 def _first_repair(before: str, after: str) -> str:
-    place = next((n for n, (old, new) in enumerate(zip(before, after, strict=False)) if old != new), len(after))
-    window = slice(max(0, place - 30), place + 50)
+    index = next((n for n, (old, new) in enumerate(zip(before, after, strict=False)) if old != new), len(after))
+    window = slice(max(0, index - 30), index + 50)
     return f"{before[window]}\nbecame\n{after[window]}"
 
 
-def _judged(
-    job: Job, source: Source, documents: Iterator[Document], ledger: Ledger
+def _quality_filtered(
+    job: Job, source: Source, documents: Iterator[Document], stats: Stats
 ) -> Iterator[tuple[Document, Words]]:
     config, quality = job.config, job.config.applies("quality", source)
     no_words = None if quality or config.near_duplicates or config.decontaminate else Words("")
@@ -205,29 +206,29 @@ def _judged(
             document.text, score := job.classifier.score(words), quality.alpha, config.seed
         ):
             why = f"it scored {score:.2f}, a {(2 - score) ** -quality.alpha:.0%} chance of staying"
-            ledger.note("quality", document, why)
+            stats.record("quality", document, why)
         else:
             yield document, words
 
 
-def _final_documents(job: Job, shard: int, ledger: Ledger) -> Iterator[Document]:
-    settings, first = job.config.decontaminate, int(job.array(FIRSTS)[shard])
+def _final_documents(job: Job, shard: int, stats: Stats) -> Iterator[Document]:
+    settings, first = job.config.decontaminate, int(job.array(SHARD_STARTS)[shard])
     survivors, exact = job.array(SURVIVORS), job.array(EXACT)
     matches = np.empty(0, decontamination.MATCH)
     if settings:
         matches = map_array(job.file("filter", shard, "matches.npy"))
         matches = matches[matches["long"] | ~job.array(COMMON)[matches["ngram"]]]
-    holders = np.ascontiguousarray(matches["document"])
-    contaminated = set(np.unique(holders).tolist())
+    matched_documents = np.ascontiguousarray(matches["document"])
+    contaminated = set(np.unique(matched_documents).tolist())
     for number, document in enumerate(read_documents(job.file("filter", shard, "text"))):
         if (survivor := int(survivors[first + number])) != first + number:
             stage = "exact_duplicates" if exact[first + number] else "near_duplicates"
-            ledger.note(stage, document, "a copy of", survivor=survivor)
+            stats.record(stage, document, "a copy of", survivor=survivor)
         elif settings and number in contaminated:
-            found = matches[slice(*np.searchsorted(holders, [number, number + 1]))]
-            pieces, why = decontamination.cut(document.text, found, settings)
+            found = matches[slice(*np.searchsorted(matched_documents, [number, number + 1]))]
+            fragments, why = decontamination.cut(document.text, found, settings)
             passage = document.text[found["start"][0] : found["end"].max()][:EXCERPT_CHARACTERS]
-            ledger.note("decontaminate", document, why, pieces, text=passage)
-            yield from (Document(piece, document.id) for piece in pieces)
+            stats.record("decontaminate", document, why, fragments, text=passage)
+            yield from (Document(fragment, document.id) for fragment in fragments)
         else:
             yield document

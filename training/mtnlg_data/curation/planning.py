@@ -28,11 +28,11 @@ from mtnlg_data.manifest import TOKENIZER_FOLDER
 from mtnlg_data.tokenizing import require_end_token
 
 _WORK_VERSION = 1
-_AIMED_SHARDS = 64
+_TARGET_SHARDS = 64
 _SMALLEST_SHARD, _LARGEST_SHARD = 1 << 20, 1 << 28  # In characters.
 _SAMPLE_CHARACTERS = 12_000  # A text file of samples is divided into these, about all that the classifier reads.
-# What may change while a job is under way.
-_LOOSE_KEYS: Any = dict.fromkeys(("out", "executor", "workers", "ray", "slurm", "training_tokens"), True) | {
+# Keys outside the fingerprint, which may change when a job is resumed.
+_UNHASHED_KEYS: Any = dict.fromkeys(("out", "executor", "workers", "ray", "slurm", "training_tokens"), True) | {
     "sources": {"__all__": {"weight"}}
 }
 
@@ -61,7 +61,7 @@ class Inputs:
         }
         groups = [*self.sources, *self.samples.values(), self.tasks, [self.model] if self.model else []]
         files = [[(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in group] for group in groups]
-        described = [_WORK_VERSION, config.model_dump(exclude=_LOOSE_KEYS), self.vocabulary, files]
+        described = [_WORK_VERSION, config.model_dump(exclude=_UNHASHED_KEYS), self.vocabulary, files]
         self.fingerprint: str = xxhash.xxh3_64_hexdigest(json.dumps(described).encode())
 
     def start_job(self, folder: Path, staging: Path) -> None:
@@ -77,7 +77,7 @@ class Inputs:
         if self.config.quality:
             (Classifier.load(self.model) if self.model else self._train()).save(folder / CLASSIFIER)
         total = sum(path.stat().st_size for paths in self.sources for path in paths)
-        shard_size = min(max(total // _AIMED_SHARDS, _SMALLEST_SHARD), _LARGEST_SHARD)
+        shard_size = min(max(total // _TARGET_SHARDS, _SMALLEST_SHARD), _LARGEST_SHARD)
         plan = {
             "version": _WORK_VERSION,
             "config": self.config.model_dump(),
@@ -90,7 +90,7 @@ class Inputs:
         write_json(folder / PLAN, plan)
 
     def _reads(self, shard_size: int) -> Iterator[dict[str, Any]]:
-        """The items of reading: each source's files, with small ones together."""
+        """The read phase's items: each source's files, with small ones grouped."""
         for source, paths in enumerate(self.sources):
             files, size = [], 0
             for path in paths:
@@ -101,10 +101,8 @@ class Inputs:
                     files, size = [], 0
 
     def _train(self) -> Classifier:
-        from mtnlg_data.curation.filters.quality_training import (
-            choose_samples,
-            train_classifier,
-        )  # scikit-learn is slow to load.
+        # Imported here, as scikit-learn is slow to load.
+        from mtnlg_data.curation.filters.quality_training import choose_samples, train_classifier
 
         assert self.config.quality
         limit, seed = self.config.quality.samples, self.config.seed

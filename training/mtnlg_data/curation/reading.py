@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mtnlg.errors import MtnlgError, suggestion
+from mtnlg.utils.text_files import NUL_BYTE, open_bytes
 from mtnlg_data import documents
 from mtnlg_data.curation.records import Record, parts
 from mtnlg_data.curation.web import LARGEST_PAGE_BYTES, page_record, warc_records
@@ -38,7 +39,7 @@ def parquet_rows(path: Path, column: str | None = None) -> Iterator[dict[str, An
     import pyarrow.parquet
 
     try:
-        with documents.open_bytes(path) as file:
+        with open_bytes(path) as file:
             table = pyarrow.parquet.ParquetFile(file, buffer_size=_PARQUET_BUFFER_BYTES, pre_buffer=False)
             names = table.schema_arrow.names
             if column and column not in names:
@@ -46,7 +47,7 @@ def parquet_rows(path: Path, column: str | None = None) -> Iterator[dict[str, An
             for batch in table.iter_batches(_PARQUET_BATCH_ROWS, columns=column and [column], use_threads=False):
                 yield from batch.to_pylist()
     except (pyarrow.ArrowException, OSError) as error:
-        raise MtnlgError(f"{path} is not sound Parquet ({error}). Copy or download it again.") from error
+        raise MtnlgError(f"{path} is not valid Parquet ({error}). Copy or download it again.") from error
 
 
 def _records(path: Path, text_key: str, longest: int) -> Iterator[Record]:
@@ -57,7 +58,7 @@ def _records(path: Path, text_key: str, longest: int) -> Iterator[Record]:
     elif _begins_with(path, WARC_START) or name.endswith((".warc", ".wet")):
         yield from warc_records(path)
     elif name.endswith((".html", ".htm")):
-        with documents.open_bytes(path) as file:
+        with open_bytes(path) as file:
             yield page_record(str(path), file.read(LARGEST_PAGE_BYTES + 1), "text/html")
     elif documents.is_json_lines(path, text_key):
         for number, line in documents.numbered_lines(path):
@@ -67,7 +68,7 @@ def _records(path: Path, text_key: str, longest: int) -> Iterator[Record]:
 
 
 def _begins_with(path: Path, start: bytes) -> bool:
-    with documents.open_bytes(path) as file:
+    with open_bytes(path) as file:
         return file.read(len(start)) == start
 
 
@@ -82,17 +83,17 @@ def _keyed(origin: str, record: str | dict[str, Any], key: str) -> Record:
 def _text_records(path: Path, longest: int) -> Iterator[Record]:
     first_line = 1
     with documents.open_text(path) as file:
-        for text in parts(iter(lambda: file.read(documents.BLOCK_CHARACTERS), ""), longest):
+        for text in parts(iter(lambda: file.read(documents.CHUNK_CHARACTERS), ""), longest):
             origin, lines = f"{path}, line {first_line}", text.count("\n")
-            if documents.find_not_text(text):
-                sound = []
+            if documents.why_not_text(text):
+                good_lines = []
                 for number, line in enumerate(text.split("\n"), first_line):
-                    if "\0" in line:  # What follows is no more likely to be text.
-                        raise MtnlgError(f"{path}, line {number}: {documents.why_not_text(chr(0))}")
-                    if bad := documents.find_not_text(line):
-                        yield Record(f"{path}, line {number}", documents.why_not_text(bad[0]), "bad")
+                    if "\0" in line:  # The rest of the file is probably binary too.
+                        raise MtnlgError(f"{path}, line {number}: {NUL_BYTE}")
+                    if cause := documents.why_not_text(line):
+                        yield Record(f"{path}, line {number}", cause, "bad")
                     else:
-                        sound.append(line)
-                text = "\n".join(sound)
+                        good_lines.append(line)
+                text = "\n".join(good_lines)
             yield Record(origin, text)
             first_line += lines

@@ -1,4 +1,4 @@
-"""What the readers of every format give, and how a long text becomes several documents."""
+"""The record that every format's reader yields, and the splitting of a long text into several documents."""
 
 from __future__ import annotations
 
@@ -8,17 +8,17 @@ from typing import Literal, NamedTuple
 
 class Record(NamedTuple):
     origin: str  # The file, and the line, row or record.
-    text: str  # For the last two kinds, the reason.
+    text: str  # For the kinds "other" and "bad", the reason for skipping it.
     kind: Literal["text", "html", "other", "bad"] = "text"
 
 
-def parts(blocks: Iterable[str], longest: int) -> Iterator[str]:
+def parts(chunks: Iterable[str], longest: int) -> Iterator[str]:
     """The text in parts of at most `longest` characters, ending at a paragraph, line or word where one is near."""
     held: list[str] = []
     size = 0
-    for block in blocks:
-        held.append(block)
-        size += len(block)
+    for chunk in chunks:
+        held.append(chunk)
+        size += len(chunk)
         if size > longest:
             text, start = "".join(held), 0
             while size - start > longest:
@@ -31,6 +31,6 @@ def parts(blocks: Iterable[str], longest: int) -> Iterator[str]:
 
 def _part_end(text: str, earliest: int, latest: int) -> int:
     for separator in ("\n\n", "\n", " "):
-        if (place := text.rfind(separator, earliest, latest)) >= 0:
-            return place + len(separator)
+        if (index := text.rfind(separator, earliest, latest)) >= 0:
+            return index + len(separator)
     return latest

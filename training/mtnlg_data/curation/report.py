@@ -8,26 +8,27 @@ from typing import Any
 import numpy as np
 
 from mtnlg_data.curation.config import STAGES, Config
-from mtnlg_data.curation.job import FIRSTS, Job
+from mtnlg_data.curation.job import SHARD_STARTS, Job
 from mtnlg_data.curation.shards import read_documents
-from mtnlg_data.curation.stats import Entry, total
+from mtnlg_data.curation.stats import StageStats, total
 
 REPORT = "report.json"
 SKIPPED = ("empty", "bad", "other")
 
 
 def make_report(job: Job, fingerprint: str) -> dict[str, Any]:
+    metadata = job.classifier.metadata if job.config.quality else None
     return {
         "version": 1,
         "fingerprint": fingerprint,
         "unit": "tokens" if job.config.tokenizer else "characters",
-        "classifier": job.classifier.facts.model_dump(include={"auc", "good", "bad"}) if job.config.quality else None,
+        "classifier": metadata and metadata.model_dump(include={"auc", "good", "bad"}),
         "sources": [_source(job, number) for number in range(len(job.config.sources))],
     }
 
 
 def add_blend(report: dict[str, Any], config: Config) -> None:
-    """Weights and epochs, which need no work to be done again when they change."""
+    """Adds weights and epochs, which can change without the corpus being curated again."""
     sources = report["sources"]
     for source, given in zip(sources, config.sources, strict=True):
         source["weight"] = source["size"] if given.weight is None or not source["size"] else given.weight
@@ -48,7 +49,7 @@ def _source(job: Job, number: int) -> dict[str, Any]:
     stages, kept = [], final
     for stage in reversed(STAGES):
         if stage in entries or (stage != "extract" and job.config.applies(stage, source)):
-            entry = entries.get(stage, Entry())
+            entry = entries.get(stage, StageStats())
             stages.append({"stage": stage, **kept, "affected": entry.affected})
             kept = {"documents": kept["documents"] + entry.documents, "size": kept["size"] + entry.size}
     return {
@@ -56,7 +57,7 @@ def _source(job: Job, number: int) -> dict[str, Any]:
         **final,
         **({"unknown_tokens": sum(result["unknown"] for result in written)} if job.config.tokenizer else {}),
         "stages": [{"stage": "read", **kept, "affected": 0}, *reversed(stages)],
-        "skipped": {kind: entries.get(kind, Entry()).affected for kind in SKIPPED},
+        "skipped": {kind: entries.get(kind, StageStats()).affected for kind in SKIPPED},
         "samples": {
             stage: [_explained(job, sample) for sample in entries[stage].samples]
             for stage in (*SKIPPED, *STAGES)
@@ -67,7 +68,7 @@ def _source(job: Job, number: int) -> dict[str, Any]:
 
 def _explained(job: Job, sample: dict[str, Any]) -> dict[str, Any]:
     if "survivor" in sample:
-        survivor, firsts = sample.pop("survivor"), job.array(FIRSTS)
+        survivor, firsts = sample.pop("survivor"), job.array(SHARD_STARTS)
         shard = int(np.searchsorted(firsts, survivor, "right")) - 1
         documents = read_documents(job.file("filter", shard, "text"))
         sample["why"] += f" {next(islice(documents, survivor - firsts[shard], None)).id}"

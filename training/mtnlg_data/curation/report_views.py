@@ -1,18 +1,17 @@
-"""The report in a terminal, and as a page with no script and no outside file."""
+"""Shows the curation report in a terminal, and as a self-contained HTML page with no script."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from html import escape
-from importlib.resources import files
 from typing import Any
 
+import jinja2
+
 from mtnlg.utils.cli import printable
-from mtnlg_data.tokenizing import unknown_doubt
+from mtnlg_data.tokenizing import unknown_warning
 
 PAGE = "report.html"
 
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _NAMES = {"empty": "empty", "bad": "bad", "other": "not usable text"}
 _TERMINAL_EXCERPT = 100
 
@@ -33,23 +32,15 @@ def print_report(report: Report) -> None:
 
 
 def page(report: Report) -> str:
-    body = ["<h1>Curated corpus</h1><h2>Blend</h2>", _table(_blend(report))]
-    body += [f"<p>{_text(note)}</p>" for note in _notes(report)]
-    for source in report["sources"]:
-        body += [f"<h2>{_text(source['name'])}</h2>", _table(_stages(report, source)), f"<p>{_skipped(source)}</p>"]
-        for stage, samples in source["samples"].items():
-            body.append(f"<details><summary>Samples: {_text(_NAMES.get(stage, stage))}</summary>")
-            for sample in samples:
-                quote = f"<blockquote>{_text(sample['text'])}</blockquote>" if sample["text"] else ""
-                body.append(f"<p><small>{_text(sample['origin'])}</small><br>{_text(sample['why'])}</p>{quote}")
-            body.append("</details>")
-    style = files(__package__).joinpath("static/report.css").read_text("utf-8")
-    return (
-        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
-        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
-        '<meta name="viewport" content="width=device-width">'
-        f"<title>Curated corpus</title><style>{style}</style></head><body>\n" + "\n".join(body) + "\n</body></html>\n"
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "static"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
     )
+    views = {"blend": _blend, "notes": _notes, "stages": _stages, "skipped": _skipped, "names": _NAMES}
+    return printable(templates.get_template(PAGE).render(report=report, **views))
 
 
 def _stages(report: Report, source: Report) -> Table:
@@ -89,7 +80,7 @@ def _notes(report: Report) -> Iterator[str]:
         if not source["documents"]:
             yield f"Nothing is left of {source['name']}, so it is not in the blend."
         elif report["unit"] == "tokens" and (share := source["unknown_tokens"] / source["size"]):
-            yield f"{share:.2%} of the tokens of {source['name']} are unknown{unknown_doubt(share)}."
+            yield f"{share:.2%} of the tokens of {source['name']} are unknown{unknown_warning(share)}."
     if facts := report["classifier"]:
         yield (
             f"The quality classifier's cross-validated AUC is {facts['auc']:.3f}, "
@@ -101,14 +92,3 @@ def _aligned(table: Table) -> Iterator[str]:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for name, *cells in table:
         yield "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip()
-
-
-def _table(table: Table) -> str:
-    def row(cells: list[str], tag: str) -> str:
-        return "<tr>" + "".join(f"<{tag}>{_text(cell)}</{tag}>" for cell in cells) + "</tr>"
-
-    return f"<table>{row(table[0], 'th')}{''.join(row(cells, 'td') for cells in table[1:])}</table>"
-
-
-def _text(value: str) -> str:
-    return escape(printable(value))

@@ -1,4 +1,4 @@
-"""Pages: from WARC and WET records, and from HTML to their main text."""
+"""Reads web pages from WARC and WET records, and extracts the main text of HTML."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from warcio.exceptions import ArchiveLoadFailed
 from warcio.statusandheaders import StatusAndHeadersParser
 
 from mtnlg.errors import MtnlgError
+from mtnlg.utils.text_files import open_bytes
 from mtnlg_data.curation.records import Record
-from mtnlg_data.documents import open_bytes
 
 LARGEST_PAGE_BYTES = 1 << 24
 
@@ -105,8 +105,7 @@ def _is_too_deep(html: str) -> bool:
 
 
 def _decoded(content: bytes, content_type: str) -> str:
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16", "replace")
+    """Valid UTF-8 overrides the stated charset, which is often wrong, and skips resiliparse's slow detection."""
     with suppress(UnicodeDecodeError):
         # Crawlers cut long pages short, even within a character.
         return codecs.getincrementaldecoder("utf-8-sig")().decode(content)

@@ -26,7 +26,7 @@ class Words:
         self.starts, self.ends, self.hashes = (
             chunks[0] if len(chunks) == 1 else map(np.concatenate, zip(*chunks, strict=True))
         )
-        self._spans = _Spans(self.hashes.copy())
+        self._hashes_of = _RangeHashes(self.hashes.copy())
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -37,7 +37,7 @@ class Words:
         return self.runs(slice(0, count), slice(length, length + count))
 
     def runs(self, firsts: np.ndarray | slice, stops: np.ndarray | slice) -> np.ndarray:
-        return mixed(self._spans[firsts, stops])
+        return mixed(self._hashes_of[firsts, stops])
 
 
 def _chunks(text: str) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
@@ -51,13 +51,13 @@ def _chunks(text: str) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         gaps = (kinds[:-1] & kinds[1:]) != _LETTER  # Gap i lies before the stretch's character i.
         starts = np.flatnonzero(gaps & (kinds[1:] != _SEPARATOR))
         ends = np.flatnonzero(gaps & (kinds[:-1] != _SEPARATOR))
-        yield start + starts, start + ends, mixed(_Spans(values.take(characters[1:]))[starts, ends])
+        yield start + starts, start + ends, mixed(_RangeHashes(values.take(characters[1:]))[starts, ends])
         if (start := stop) == len(text):
             return
 
 
-class _Spans:
-    """Polynomial hashes of any span of a sequence, from its running sums. It overwrites `values`."""
+class _RangeHashes:
+    """Polynomial hashes of any range of a sequence, from its prefix sums. It overwrites `values`."""
 
     def __init__(self, values: np.ndarray) -> None:
         powers, self._inverses = _powers(max(_FEWEST_POWERS_BITS, len(values).bit_length()))
@@ -65,13 +65,13 @@ class _Spans:
         self._sums = np.zeros(len(values) + 1, np.uint64)
         values.cumsum(out=self._sums[1:])
 
-    def __getitem__(self, span: tuple[np.ndarray | slice, np.ndarray | slice]) -> np.ndarray:
-        starts, stops = span
+    def __getitem__(self, bounds: tuple[np.ndarray | slice, np.ndarray | slice]) -> np.ndarray:
+        starts, stops = bounds
         return (self._sums[stops] - self._sums[starts]) * self._inverses[starts]
 
 
 def mixed(values: np.ndarray) -> np.ndarray:
-    """Spreads each input bit over the whole word."""
+    """A hash finalizer: spreads each input bit over all 64."""
     values = (values ^ values >> 31) * 0xBF58476D1CE4E5B9
     return values ^ values >> 29
 

@@ -1,4 +1,4 @@
-"""The datatrove step that every executor runs: a task's share of one phase's items."""
+"""The datatrove step that every executor runs: one task's items of one phase."""
 
 from __future__ import annotations
 
@@ -10,14 +10,15 @@ from datatrove.pipeline.base import PipelineStep
 from loguru import logger
 
 from mtnlg.errors import MtnlgError
+from mtnlg.utils.files import atomic_write
 from mtnlg_data.curation.job import Job
 from mtnlg_data.curation.phases import PHASES
-from mtnlg_data.curation.shards import new_file, write_json
+from mtnlg_data.curation.shards import write_json
 
-logger.disable("datatrove")  # It prints several lines for each task, and a traceback for a user's mistake.
+logger.disable("datatrove")  # It prints several lines for each task, and a traceback for a user's error.
 
 
-class Work(PipelineStep):
+class PhaseStep(PipelineStep):
     type = "mtnlg"
 
     def __init__(self, job: Job, phase: str, items: Sequence[int]) -> None:
@@ -29,7 +30,7 @@ class Work(PipelineStep):
         job = self.job
         os.environ["TOKENIZERS_PARALLELISM"] = "false"  # A task has one core.
         for item in self.items[rank::world_size]:
-            # Earlier items still run, so that the same mistake is reported with any number of workers.
+            # Earlier items still run, so that the same error is reported with any number of workers.
             if (failures := job.failures()) and int(failures[0].stem) < item:
                 return
             try:
@@ -37,6 +38,6 @@ class Work(PipelineStep):
                 write_json(job.file(self.name, item, "json"), PHASES[self.name](job, item))
             except Exception as error:
                 message = str(error) if isinstance(error, MtnlgError | OSError) else traceback.format_exc()
-                with new_file(job.file("failures", item, "txt")) as file:
+                with atomic_write(job.file("failures", item, "txt")) as file:
                     file.write(message.encode(errors="backslashreplace"))
                 return

@@ -16,9 +16,9 @@ from datatrove.executor import LocalPipelineExecutor
 from mtnlg.errors import MtnlgError
 from mtnlg.utils.host import die_with_parent
 from mtnlg_data.curation.config import Config
-from mtnlg_data.curation.work import Work
+from mtnlg_data.curation.work import PhaseStep
 
-Runner = Callable[[Work, Path], None]  # Given a folder for logs, it returns when every task has ended.
+Runner = Callable[[PhaseStep, Path], None]  # Given a folder for logs, it returns when every task has ended.
 
 _inherited: LocalPipelineExecutor
 
@@ -27,7 +27,7 @@ _inherited: LocalPipelineExecutor
 def local_runner(config: Config) -> Iterator[Runner]:
     workers = config.workers or len(os.sched_getaffinity(0))
 
-    def run(work: Work, logs: Path) -> None:
+    def run(work: PhaseStep, logs: Path) -> None:
         tasks = len(work.items)
         _Executor([work], tasks, min(workers, tasks), str(logs), skip_completed=False).run()
 
@@ -35,7 +35,7 @@ def local_runner(config: Config) -> Iterator[Runner]:
 
 
 class _Executor(LocalPipelineExecutor):
-    """datatrove's own pool waits for ever for a worker that was killed, and outlives a parent that was."""
+    """datatrove's own pool hangs if a worker is killed, and outlives a killed parent."""
 
     def run(self) -> None:
         others = set(multiprocessing.active_children())
@@ -62,7 +62,7 @@ def _start(executor: _Executor, parent: int) -> None:
     die_with_parent()
     if os.getppid() != parent:
         os._exit(1)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C.
 
 
 def _run_task(rank: int) -> None:

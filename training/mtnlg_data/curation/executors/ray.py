@@ -16,7 +16,7 @@ from datatrove.executor.base import PipelineExecutor
 from mtnlg.errors import MtnlgError
 from mtnlg_data.curation.config import Config
 from mtnlg_data.curation.executors.local import Runner
-from mtnlg_data.curation.work import Work
+from mtnlg_data.curation.work import PhaseStep
 
 _PRIVATE_STORE_BYTES = 100 << 20  # Documents pass through files, not through Ray's object store.
 
@@ -44,7 +44,7 @@ def ray_runner(config: Config) -> Iterator[Runner]:
     except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         raise MtnlgError(f"Ray did not start at {address or 'this machine'}: {error}") from error
 
-    def run(work: Work, logs: Path) -> None:
+    def run(work: PhaseStep, logs: Path) -> None:
         tasks = min(len(work.items), config.workers or max(1, int(ray.cluster_resources().get("CPU", 0))))
         memory = 0 if private else config.ray.memory_gb
         _Executor([work], tasks, logging_dir=str(logs), skip_completed=False, mem_per_cpu_gb=memory).run()

@@ -1,1 +1,1 @@
-"""What decides a document's fate: cleaning, quality, deduplication and decontamination."""
+"""The document filters: cleaning, quality, deduplication and decontamination."""

@@ -18,7 +18,7 @@ _SHORT_FOREIGN, _SHORT_NOTICE = 512, 256
 
 
 class Repair(FTFYFormatter):
-    """datatrove's repair, which is slow, for only the lines that might need it."""
+    """Runs datatrove's ftfy repair, which is slow, on only the lines that might need it."""
 
     config: TextFixerConfig
 
@@ -28,21 +28,21 @@ class Repair(FTFYFormatter):
         self._markup = self._plain._replace(unescape_html=False)
 
     def format(self, text: str) -> str:
-        pieces, done, first_tag = [], 0, text.find("<")
+        parts, done, first_tag = [], 0, text.find("<")
         while suspect := _SUSPECT.search(text, done):
             start = text.rfind("\n", 0, suspect.start()) + 1
             end = text.find("\n", start) + 1 or len(text)
-            # From the first tag on, ftfy takes entities to be meant.
+            # From the first tag on, ftfy leaves HTML entities alone.
             self.config = self._markup if 0 <= first_tag < end else self._plain
-            pieces += [text[done:start], super().format(text[start:end])]
+            parts += [text[done:start], super().format(text[start:end])]
             done = end
-        return "".join([*pieces, text[done:]])
+        return "".join([*parts, text[done:]])
 
 
 def languages(text: str) -> dict[str, float]:
-    """The shares of the main languages, the largest first, from samples across the text."""
+    """Each main language's fraction of the text, largest first, estimated from a few samples."""
     if len(text) > _SAMPLES * _SAMPLE_CHARACTERS:
-        starts = (len(text) * place // _SAMPLES for place in range(_SAMPLES))
+        starts = (len(text) * index // _SAMPLES for index in range(_SAMPLES))
         text = " ".join(text[start : start + _SAMPLE_CHARACTERS] for start in starts)
     try:
         found = pycld2.detect(text, isPlainText=True, bestEffort=True)
@@ -51,7 +51,7 @@ def languages(text: str) -> dict[str, float]:
     return {code: percent / 100 for _, code, percent, _ in found[2] if code != "un"}
 
 
-def language_objection(text: str, settings: Language) -> str | None:
+def language_drop_reason(text: str, settings: Language) -> str | None:
     shares = languages(text)
     kept = sum(share for code, share in shares.items() if {code, code.partition("-")[0]} & set(settings.keep))
     if kept >= settings.min_share:
@@ -59,7 +59,7 @@ def language_objection(text: str, settings: Language) -> str | None:
     return ", ".join(f"{share:.0%} {code}" for code, share in shares.items()) or "no language was recognized"
 
 
-def cleanup_objection(text: str) -> str | None:
+def cleanup_drop_reason(text: str) -> str | None:
     if len(text) < _SHORT_NOTICE and "javascript" in text.lower():
         return f"under {_SHORT_NOTICE} characters, and mentions JavaScript"
     if len(text) < _SHORT_FOREIGN and next(iter(languages(text)), None) != "en":

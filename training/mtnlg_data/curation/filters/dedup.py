@@ -1,4 +1,4 @@
-"""Finds copies by hash and by MinHash. Documents are numbered in order of preference, so the lowest number stays."""
+"""Exact and MinHash-LSH deduplication. Documents are numbered in order of preference, so the lowest number stays."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from mtnlg_data.curation.config import NearDuplicates
 from mtnlg_data.curation.words import Words, mixed
 
 _PRODUCTS_IN_CACHE = 1 << 17
-_PAIRS_AT_ONCE = 1 << 15
+_BATCH_PAIRS = 1 << 15
 
 
 def exact_key(text: str) -> int:
@@ -21,10 +21,10 @@ def exact_key(text: str) -> int:
 class MinHash:
     def __init__(self, settings: NearDuplicates, seed: int) -> None:
         self._settings = settings
-        draws = [xxhash.xxh3_64_intdigest(b"%d" % row, seed) | 1 for row in range(settings.bands * settings.rows)]
-        self._wide = np.array(draws, np.uint64)
+        factors = [xxhash.xxh3_64_intdigest(b"%d" % row, seed) | 1 for row in range(settings.bands * settings.rows)]
+        self._wide = np.array(factors, np.uint64)
         self._factors = self._wide.astype(np.uint32)
-        self._products = np.empty((max(1, _PRODUCTS_IN_CACHE // len(draws)), len(draws)), np.uint32)
+        self._products = np.empty((max(1, _PRODUCTS_IN_CACHE // len(factors)), len(factors)), np.uint32)
 
     def sign(self, text: str, words: Words) -> tuple[np.ndarray, np.ndarray]:
         """A key for each band, and 16 bits of each row. Two texts' rows agree as often as their Jaccard similarity."""
@@ -53,17 +53,17 @@ def equal_pairs(keys: np.ndarray) -> np.ndarray:
 
 
 def similar_pairs(pairs: np.ndarray, signatures: Callable[[np.ndarray], np.ndarray], similarity: float) -> np.ndarray:
-    """Those whose whole signatures bear out what one band suggested."""
+    """The candidate pairs whose full signatures reach `similarity`."""
     similar = np.zeros(pairs.shape[1], bool)
-    for start in range(0, len(similar), _PAIRS_AT_ONCE):
-        chunk = slice(start, start + _PAIRS_AT_ONCE)
+    for start in range(0, len(similar), _BATCH_PAIRS):
+        chunk = slice(start, start + _BATCH_PAIRS)
         earlier, later = np.split(signatures(pairs[:, chunk].ravel()), 2)
         similar[chunk] = (earlier == later).mean(axis=1) >= similarity
     return pairs[:, similar]
 
 
 def join(survivors: np.ndarray, all_pairs: Iterable[np.ndarray]) -> None:
-    """Point each document at the lowest number in its connected component."""
+    """Union-find: point each document at the lowest number in its connected component."""
     for pairs in all_pairs:
         while (pairs := pairs[:, survivors[pairs[0]] != survivors[pairs[1]]]).size:
             roots = survivors[pairs]

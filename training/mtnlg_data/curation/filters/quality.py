@@ -25,7 +25,7 @@ _METADATA_KEY = "mtnlg_quality"
 _TENSOR_TYPES = {"buckets": "I32", "weights": "F32", "rarities": "F32"}
 
 
-class Facts(BaseModel):
+class Metadata(BaseModel):
     version: Literal[1] = 1
     bias: FiniteFloat
     unseen_rarity: FiniteFloat
@@ -43,17 +43,17 @@ def features(words: Words) -> tuple[np.ndarray, np.ndarray]:
 
 
 def pareto_keeps(text: str, score: float, alpha: float, seed: int) -> bool:
-    """True with probability (2 - score) ** -alpha. The text decides, so its copies get no further chances."""
+    """True with probability (2 - score) ** -alpha. Seeded by the text, so duplicates get no extra chances."""
     return bool(xxhash.xxh3_64_intdigest(text.encode(), seed) < 2**64 * (2 - score) ** -alpha)
 
 
 class Classifier:
-    def __init__(self, facts: Facts, buckets: np.ndarray, weights: np.ndarray, rarities: np.ndarray) -> None:
+    def __init__(self, metadata: Metadata, buckets: np.ndarray, weights: np.ndarray, rarities: np.ndarray) -> None:
         """`weights` and `rarities`, the inverse document frequencies, are those of the `buckets` seen in training."""
-        self.facts = facts
+        self.metadata = metadata
         self._tensors = {"buckets": buckets, "weights": weights, "rarities": rarities}
         self._table = np.zeros((BUCKETS, 2), np.float32)
-        self._table[:, 1] = facts.unseen_rarity
+        self._table[:, 1] = metadata.unseen_rarity
         self._table[buckets] = np.stack([weights, rarities], axis=1)
 
     def score(self, words: Words) -> float:
@@ -61,11 +61,11 @@ class Classifier:
         buckets, counts = features(words)
         weights, rarities = self._table.take(buckets, axis=0).T
         values = (1 + np.log(counts)) * rarities
-        logit = (values * weights).sum() / (math.sqrt((values * values).sum()) or 1) + self.facts.bias
+        logit = (values * weights).sum() / (math.sqrt((values * values).sum()) or 1) + self.metadata.bias
         return 0.5 + 0.5 * math.tanh(logit / 2)
 
     def save(self, path: Path) -> None:
-        path.write_bytes(safetensors.numpy.save(self._tensors, {_METADATA_KEY: self.facts.model_dump_json()}))
+        path.write_bytes(safetensors.numpy.save(self._tensors, {_METADATA_KEY: self.metadata.model_dump_json()}))
 
     @classmethod
     def load(cls, path: Path) -> Classifier:
@@ -79,7 +79,7 @@ class Classifier:
                     raise unusable("it holds other tensors")
                 if content.get("version") != 1:
                     raise unusable(f"it has format version {content.get('version')!r:.20}, and this release reads 1")
-                facts = Facts.model_validate(content)
+                metadata = Metadata.model_validate(content)
                 for name, kind in _TENSOR_TYPES.items():
                     stored = file.get_slice(name)
                     if stored.get_dtype() != kind or len(stored.get_shape()) != 1 or stored.get_shape()[0] > BUCKETS:
@@ -91,6 +91,6 @@ class Classifier:
             raise unusable(error) from None
         if not len(buckets) == len(weights) == len(rarities) or ((buckets < 0) | (buckets >= BUCKETS)).any():
             raise unusable("its buckets do not match its weights")
-        if not (np.isfinite(weights).all() and np.isfinite(rarities).all() and abs(facts.unseen_rarity) < BUCKETS):
+        if not (np.isfinite(weights).all() and np.isfinite(rarities).all() and abs(metadata.unseen_rarity) < BUCKETS):
             raise unusable("some of its numbers are out of range")
-        return cls(facts, buckets, weights, rarities)
+        return cls(metadata, buckets, weights, rarities)

@@ -17,7 +17,7 @@ from sklearn.pipeline import make_pipeline
 from threadpoolctl import threadpool_limits
 
 from mtnlg.errors import MtnlgError
-from mtnlg_data.curation.filters.quality import Classifier, Facts, features
+from mtnlg_data.curation.filters.quality import Classifier, Metadata, features
 from mtnlg_data.curation.words import Words
 
 _FOLDS = 5
@@ -27,7 +27,7 @@ Features = tuple[np.ndarray, np.ndarray]
 
 
 def choose_samples(texts: Iterable[str], limit: int, seed: int) -> list[Features]:
-    """An even draw of distinct texts: those with the highest hashes. A copy in another fold would flatter the AUC."""
+    """A uniform sample of distinct texts, by highest hash. A duplicate in another fold would inflate the AUC."""
     heap: list[int] = []
     chosen: dict[int, Features] = {}
     for text in texts:
@@ -61,14 +61,14 @@ def train_classifier(good: Sequence[Features], bad: Sequence[Features]) -> Class
     with threadpool_limits(1):  # Sums would otherwise depend on the machine's cores.
         held_out = cross_val_predict(model, counts, labels, cv=StratifiedKFold(_FOLDS), method="decision_function")
         model.fit(counts, labels)
-        # The penalty draws scores towards 0.5, but the Pareto rule needs probabilities.
+        # Regularization pulls scores towards 0.5, but the Pareto rule needs probabilities.
         calibration = LogisticRegression(class_weight="balanced").fit(held_out[:, None], labels)
     slope = max(0.0, float(calibration.coef_[0, 0]))
-    facts = Facts(
+    metadata = Metadata(
         bias=slope * float(linear.intercept_[0]) + float(calibration.intercept_[0]),
         unseen_rarity=math.log(1 + len(rows)) + 1,
         good=len(good),
         bad=len(bad),
         auc=float(roc_auc_score(labels, held_out)),
     )
-    return Classifier(facts, buckets, (slope * linear.coef_[0]).astype(np.float32), scaler.idf_.astype(np.float32))
+    return Classifier(metadata, buckets, (slope * linear.coef_[0]).astype(np.float32), scaler.idf_.astype(np.float32))

@@ -16,7 +16,7 @@ def task_texts(path: Path) -> Iterator[str]:
     if is_parquet(path):
         yield from _strings(list(parquet_rows(path)))
         return
-    content, name = "".join(documents.text_blocks(path)), documents.plain_name(path)
+    content, name = "".join(documents.text_chunks(path)), documents.plain_name(path)
     try:
         whole = json.loads(content, strict=False)
     except (ValueError, RecursionError):
@@ -27,7 +27,7 @@ def task_texts(path: Path) -> Iterator[str]:
         for number, line in documents.numbered_lines(path):
             try:
                 yield from _strings(documents.parse_record(line))
-            except documents.BadRecord as cause:  # A skipped line would be a passage left in.
+            except documents.BadRecord as cause:  # Skipping a line would leave its passage in the corpus.
                 raise MtnlgError(f"{path}, line {number}: {cause}") from None
     elif name.endswith(".csv"):
         yield from (cell for _, row in tables.read_table(path, content) for cell in row)
