@@ -214,7 +214,7 @@ def test_a_malformed_line_gives_2_as_in_the_other_commands(command, arguments, m
         ("mine.jsonl", b'{"prompt": "a", "choices": [1, 2], "answer": 1}', "could be a choice or the number of one"),
         ("mine.jsonl", b'{"question": "\\ud800", "answer": "a"}', "line 1: 'question' has half of a surrogate pair"),
         ("mine.jsonl", b'{"question": "caf\xe9", "answer": "a"}', "line 1: not UTF-8"),
-        ("piqa/valid.jsonl", gzip.compress(b"{}" * 99)[:-9], "damaged gzip"),
+        ("piqa/valid.jsonl", gzip.compress(b"{}" * 99)[:-9], "damaged or cut short"),
         ("piqa/valid-labels.lst", b"0\n1\n", "has 2 labels"),
         ("piqa/valid-labels.lst", b"0\n2\n", "line 2: the label is '2'"),
     ],
