@@ -12,11 +12,12 @@ import torch
 from mtnlg.checkpoint.reader import Checkpoint
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
+from mtnlg.model.support import ONNX, require_support
 from mtnlg.onnx.manifest import Conversion, Precision, read_pieces
 from mtnlg.onnx.trt_engine_cache import Engines
 from mtnlg.onnx.trt_library import RTX, installed_library, load_library
 from mtnlg.parallel.layout import ParallelLayout
-from mtnlg.parallel.sharding import sharding_table, stored_params
+from mtnlg.parallel.sharding import stored_params
 from mtnlg.text.tokenizer import Tokenizer
 from mtnlg.utils.files import publish, staging_folder
 from mtnlg.weights.base import Weights
@@ -37,14 +38,16 @@ def quantized_size(config: ModelConfig, conversion: Conversion) -> int:
     """In bytes, but for the little that is added to fill a group or repeat a KV head."""
     scale = 4 if conversion.dtype == "fp32" else 2
     each = {None: 0, "int8": 1, "int4": 1 / 2 + scale / INT4_GROUP}
-    table = sharding_table(config)
-    return int(sum(math.prod(entry.shape) * each[conversion.quantization_of(name)] for name, entry in table.items()))
+    return int(
+        each[conversion.quantize] * sum(math.prod(spec.shape) for spec in stored_params(config) if spec.quantized)
+    )
 
 
 def write_pieces(
     destination: Path, streams: Streams, conversion: Conversion, tokenizer: Tokenizer | None, source: Weights
 ) -> Comparison:
     """The folder appears only if its pieces compute what `source` does."""
+    require_support(source.config, ONNX)
     staging, progress = staging_folder(destination), streams.progress
     write_shards(destination, streams, ParallelLayout(conversion.tp, conversion.pp))
     size = quantized_size(streams.config, conversion)

@@ -45,3 +45,26 @@ def test_a_wrong_update_fails_though_the_gradients_are_right(shop, tmp_path):
     fault = "from mtnlg_train.parallel.optimizer import FlatOptimizer\nFlatOptimizer._adam = lambda *_: None"
     result = finished(shop, tmp_path, "--verify warmup_steps=1e6 steps=2e6", fault, status=1)
     assert [line.split()[:2] for line in result.output.splitlines() if "MISMATCH" in line] == [["weight", "update"]]
+
+
+ADDED = f"import sys; sys.path.append({str(tiny.ROOT / 'tests')!r})\nfrom support.added_operations import *\n"
+OWN_LLAMA = "tokenizer=llama model.family=llama model.layers=2 model.hidden=48 model.heads=4 model.context=16"
+
+
+@pytest.mark.parametrize(("role", "status"), [("always", 0), ("sequence_parallel", 1)])
+def test_a_qk_norm_trains_rightly_only_with_its_role(shop, tmp_path, role, status):
+    recipe = tmp_path / "own.yaml"
+    recipe.write_text("data: short.txt\ndata_cache: cache\nsteps: 3\nbatch: 6\nmicro_batch: 2\n")
+    change = f"{ADDED}norm_queries(setattr, {role!r})"
+    result = finished(shop, tmp_path / "run", f"--verify --tp 2 --dp 3 {OWN_LLAMA}", change, status, str(recipe))
+    line = next(line for line in result.output.splitlines() if "blocks.1.attention.query_norm.weight" in line)
+    assert ("MISMATCH" in line) == bool(status)
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "lamb"])
+def test_a_parameter_that_is_not_trained_keeps_its_bits(shop, tmp_path, optimizer):
+    name, arguments = "blocks.1.mlp_up.weight", f"--dp 2 optimizer={optimizer} stop_at=2"
+    change = f"{ADDED}freeze({name!r}, setattr)"
+    assert "matches plain torch" in finished(shop, tmp_path, f"--verify {arguments}", change).output
+    after, before = finished(shop, tmp_path / "run", arguments, change).run.tensors(2), shop.model("gpt2").state_dict()
+    assert [key for key in after if after[key].equal(before[key])] == ["transformer.h.1.mlp.c_fc.weight"]

@@ -19,9 +19,10 @@ from mtnlg.onnx.trt_runner import TensorRTRunner
 from mtnlg.parallel.groups import SingleRankGroup
 from mtnlg.parallel.layout import stage_of
 from mtnlg.parity.cases import CPU_LENGTH, TOLERANCES, ParityCase, describe_error, logit_error, state_error
-from mtnlg.parity.reference_model import ReferenceModel, Rounding
+from mtnlg.parity.reference_model import ReferenceModel
 from mtnlg.text.tokenizer import Tokenizer
 from mtnlg.weights.base import Weights
+from mtnlg.weights.quantization import Quantization
 from mtnlg_convert.onnx.export import FakeGroup
 from mtnlg_convert.onnx.reference_runner import ReferenceRunner
 
@@ -37,10 +38,10 @@ class Comparison:
         self.report: list[str] = []
         self._config, self._manifest, self._conversion = source.config, manifest, manifest.conversion
         self._trial = ParityCase(source.config, tokenizer, CPU_LENGTH)
-        self._exact = self._expected = self._reference(source, lambda name: None)
+        self._exact = self._expected = self._reference(source, None)
         if self._conversion.quantize:
             # From the weights as converted: a cast to 16 bits tips some of them to the next step.
-            self._expected = self._reference(converted, self._conversion.quantization_of)
+            self._expected = self._reference(converted, self._conversion.quantize)
 
     def check_pieces(self, folder: Path) -> None:
         self._judge("ONNX pieces", lambda stage, rank, buffers: ReferenceRunner(folder, buffers), _CPU)
@@ -51,8 +52,8 @@ class Comparison:
 
         self._judge("engines", load_runner, device)
 
-    def _reference(self, weights: Weights, rounding: Rounding) -> torch.Tensor:
-        model, trial = ReferenceModel(weights, SingleRankGroup(), rounding, _CPU), self._trial
+    def _reference(self, weights: Weights, quantize: Quantization | None) -> torch.Tensor:
+        model, trial = ReferenceModel(weights, SingleRankGroup(), quantize, _CPU), self._trial
         return model.run(stage_of(self._config), trial.tokens, trial.batch(), torch.tensor(trial.scored))
 
     def _run(self, load_runner: Callable[[int, int, Buffers], Runner], device: torch.device) -> torch.Tensor:

@@ -13,6 +13,7 @@ import torch
 from torch.nn import functional
 
 from mtnlg.config import ModelConfig
+from mtnlg.parallel.layout import heads_of
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,11 @@ class AttentionSpec:
     scale: float
     window: int | None
     first_head: int = 0  # This rank's, among all the query heads.
+
+    @classmethod
+    def of(cls, config: ModelConfig, layer: int, tp: int, rank: int) -> AttentionSpec:
+        heads, scale, window = heads_of(config, tp, rank), config.attention_scale(layer), config.attention_window(layer)
+        return cls(layer, len(heads.query), len(heads.kv), config.head_size, scale, window, heads.query.start)
 
 
 class Batch(Protocol):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,8 +13,6 @@ from mtnlg.model.ops import Ops, all_reduce_sum
 from mtnlg.parallel.groups import SingleRankGroup, TensorGroup
 from mtnlg.parallel.regions import index
 from mtnlg.parallel.sharding import Shard, shard_of, sharding_table
-
-Matmul = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None, TensorGroup], torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -86,15 +83,21 @@ class ColumnParallelLinear(Linear):
         repeats_kv = self.group.size > model_ctx.config.kv_heads and entry.segments[-1].by == "kv"
         self._repeated_rows = range(entry.segments[0].size, entry.shape[0]) if repeats_kv else None
 
-    def forward(self, inputs: torch.Tensor, product: Matmul | None = None) -> torch.Tensor:
-        """`product` takes the kernel's place, as when the loss is fused with the head."""
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         weight: torch.Tensor = self.weight
         bias: torch.Tensor | None = self.bias
         if self._repeated_rows and torch.is_grad_enabled():
             sharing = (self._shard, self._repeated_rows, self.group)
             weight = _ShareKV.apply(weight, *sharing)
             bias = None if bias is None else _ShareKV.apply(bias, *sharing)
-        return (product or self.ops.column)(inputs, weight, bias, self.group)
+        return self.ops.column(inputs, weight, bias, self.group)
+
+
+class LMHead(Linear):
+    """Logits for this rank's shard of the vocabulary. The trainer fuses it with the loss; back ends keep it precise."""
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        return self.ops.lm_head(inputs, self.weight, self.bias, self.group)
 
 
 class RowParallelLinear(Linear):

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from mtnlg.model.attention import Batch
+from mtnlg.config import ModelConfig
+from mtnlg.model.attention import Batch, apply_rope, rope_frequencies
 from mtnlg.parallel.groups import TensorGroup
 
 LinearKernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
@@ -58,6 +59,12 @@ class Ops:
         gate, up = inputs.chunk(2, dim=-1)
         return _ACTIVATIONS[kind](gate) * up
 
+    def rope(
+        self, query: torch.Tensor, key: torch.Tensor, positions: torch.Tensor, config: ModelConfig
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        angles = positions[:, None] * rope_frequencies(config, query.device)
+        return apply_rope(query, angles), apply_rope(key, angles)
+
     def lookup(self, ids: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         return functional.embedding(ids, weight)
 
@@ -66,6 +73,11 @@ class Ops:
     ) -> torch.Tensor:
         assert group.size == 1 or not inputs.requires_grad, "only the trainer's kernels sum this gradient over ranks"
         return self.linear(inputs, weight, bias)
+
+    def lm_head(
+        self, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, group: TensorGroup
+    ) -> torch.Tensor:
+        return self.column(inputs, weight, bias, group)
 
     def row(
         self, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, group: TensorGroup

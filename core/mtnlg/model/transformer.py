@@ -7,15 +7,16 @@ from typing import cast
 import torch
 from torch import nn
 
-from mtnlg.model.attention import AttentionSpec, Batch, SegmentedBatch, apply_rope, rope_frequencies
+from mtnlg.model.attention import AttentionSpec, Batch, SegmentedBatch
 from mtnlg.model.linear import (
     ColumnParallelLinear,
+    LMHead,
     ModelContext,
     ReplicatedLinear,
     RowParallelLinear,
     VocabParallelEmbedding,
 )
-from mtnlg.parallel.layout import Stage, heads_of, stage_of
+from mtnlg.parallel.layout import Stage, stage_of
 from mtnlg.parallel.sharding import HEAD_OUTPUT, sharding_table
 from mtnlg.weights.base import Weights
 
@@ -34,12 +35,43 @@ class Norm(nn.Module):
 class Activation(nn.Module):
     """The MLP's non-linearity. When gated, the first half of the input gates the second."""
 
-    def __init__(self, model_ctx: ModelContext) -> None:
+    def __init__(self, model_ctx: ModelContext, gated: bool) -> None:
         super().__init__()
-        self.kind, self.gated, self.ops = model_ctx.config.activation, model_ctx.config.gated, model_ctx.ops
+        self.kind, self.gated, self.ops = model_ctx.config.activation, gated, model_ctx.ops
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         return self.ops.activation(inputs, self.kind, self.gated)
+
+
+class SplitQKV(nn.Module):
+    """From the fused projection to a query, a key and a value, each [tokens, heads, head_size]."""
+
+    def __init__(self, spec: AttentionSpec) -> None:
+        super().__init__()
+        self.heads, self.head_size = [spec.heads, spec.kv_heads, spec.kv_heads], spec.head_size
+
+    def forward(self, qkv: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(qkv.unflatten(1, (-1, self.head_size)).split(self.heads, 1))
+
+
+class Rope(nn.Module):
+    def __init__(self, model_ctx: ModelContext) -> None:
+        super().__init__()
+        self.config, self.ops = model_ctx.config, model_ctx.ops
+
+    def forward(self, query: torch.Tensor, key: torch.Tensor, positions: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return self.ops.rope(query, key, positions, self.config)
+
+
+class CoreAttention(nn.Module):
+    """Softmax attention. The batch computes it, since only the batch knows the masks and the KV cache."""
+
+    def __init__(self, spec: AttentionSpec) -> None:
+        super().__init__()
+        self.spec = spec
+
+    def forward(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, batch: Batch) -> torch.Tensor:
+        return batch.attend(self.spec, query, key, value).flatten(1)
 
 
 class Attention(nn.Module):
@@ -47,20 +79,16 @@ class Attention(nn.Module):
 
     def __init__(self, model_ctx: ModelContext, layer: int) -> None:
         super().__init__()
-        self.config = config = model_ctx.config
-        heads = heads_of(config, model_ctx.group.size, model_ctx.group.rank)
-        scale, window = config.attention_scale(layer), config.attention_window(layer)
-        self.spec = AttentionSpec(
-            layer, len(heads.query), len(heads.kv), config.head_size, scale, window, heads.query.start
-        )
+        spec = AttentionSpec.of(model_ctx.config, layer, model_ctx.group.size, model_ctx.group.rank)
+        self.split, self.core = SplitQKV(spec), CoreAttention(spec)
+        self.rope = Rope(model_ctx) if model_ctx.config.positions == "rotary" else None
 
     def forward(self, qkv: torch.Tensor, batch: Batch) -> torch.Tensor:
-        spec = self.spec
-        query, key, value = qkv.unflatten(1, (-1, spec.head_size)).split([spec.heads, spec.kv_heads, spec.kv_heads], 1)
-        if self.config.positions == "rotary":
-            angles = batch.positions[:, None] * rope_frequencies(self.config, qkv.device)
-            query, key = apply_rope(query, angles), apply_rope(key, angles)
-        return batch.attend(spec, query, key, value).flatten(1)
+        query, key, value = self.split(qkv)
+        if self.rope is not None:
+            query, key = self.rope(query, key, batch.positions)
+        output: torch.Tensor = self.core(query, key, value, batch)
+        return output
 
 
 class Embedding(nn.Module):
@@ -101,7 +129,7 @@ class TransformerLayer(nn.Module):
         self.attention_output = RowParallelLinear(model_ctx, f"{name}.attention_output")
         self.mlp_norm = Norm(model_ctx, f"{name}.mlp_norm")
         self.mlp_up = ColumnParallelLinear(model_ctx, f"{name}.mlp_up")
-        self.activation = Activation(model_ctx)
+        self.activation = Activation(model_ctx, model_ctx.config.gated)
         self.mlp_down = RowParallelLinear(model_ctx, f"{name}.mlp_down")
 
     def forward(self, hidden: torch.Tensor, batch: Batch) -> torch.Tensor:
@@ -121,7 +149,7 @@ class Head(nn.Module):
     def __init__(self, model_ctx: ModelContext) -> None:
         super().__init__()
         self.norm = Norm(model_ctx, "head.norm")
-        self.output = ColumnParallelLinear(model_ctx, "head.output")
+        self.output = LMHead(model_ctx, "head.output")
         self.ids = model_ctx.shard(HEAD_OUTPUT).slices[0].region[0]
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
@@ -137,12 +165,13 @@ class EncoderHead(nn.Module):
 
     def __init__(self, model_ctx: ModelContext) -> None:
         super().__init__()
-        self.config, self.ops = model_ctx.config, model_ctx.ops
+        self.config = model_ctx.config
         self.norm = Norm(model_ctx, "head.norm")
         if "mask" in self.config.tasks:
             self.transform = ReplicatedLinear(model_ctx, "head.transform")
+            self.activation = Activation(model_ctx, gated=False)
             self.transform_norm = Norm(model_ctx, "head.transform_norm")
-            self.output = ColumnParallelLinear(model_ctx, "head.output")
+            self.output = LMHead(model_ctx, "head.output")
             self.ids = model_ctx.shard(HEAD_OUTPUT).slices[0].region[0]
         if self.config.pooler:
             self.pooler = ReplicatedLinear(model_ctx, "head.pooler")
@@ -158,10 +187,13 @@ class EncoderHead(nn.Module):
         return states
 
     def transformed(self, states: torch.Tensor) -> torch.Tensor:
-        """What `output` turns into the logits of masked words, for this rank's `ids`."""
-        activated = self.ops.activation(self.transform(states), self.config.activation, False)
-        transformed: torch.Tensor = self.transform_norm(activated)
+        transformed: torch.Tensor = self.transform_norm(self.activation(self.transform(states)))
         return transformed
+
+    def mask_logits(self, states: torch.Tensor) -> torch.Tensor:
+        """The logits of masked words, for this rank's `ids`."""
+        logits: torch.Tensor = self.output(self.transform_norm(self.activation(self.transform(states))))
+        return logits
 
     def pooled(self, first_states: torch.Tensor) -> torch.Tensor:
         return (torch.tanh if self.config.pooler == "tanh" else torch.relu)(self.pooler(first_states))

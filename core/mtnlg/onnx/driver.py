@@ -8,9 +8,8 @@ from typing import Protocol, cast
 
 import torch
 
-from mtnlg.model.attention import Batch, SegmentedBatch, rope_frequencies
+from mtnlg.model.attention import AttentionSpec, Batch, SegmentedBatch, rope_frequencies
 from mtnlg.model.linear import ModelContext
-from mtnlg.model.transformer import Attention
 from mtnlg.onnx.manifest import INPUTS, POSITIONS, SEGMENTS, Attend, Program, Subgraph, Value
 from mtnlg.onnx.weights import DTYPES
 
@@ -31,8 +30,8 @@ class Driver:
         self._program, self._model_ctx, self._tokens = program, model_ctx, tokens
         self._buffers = _allocate(program, tokens, model_ctx.device)
         self._runner = load_runner(self._buffers)
-        layers = (step.layer for step in program.steps if isinstance(step, Attend))
-        self._specs = {layer: Attention(model_ctx, layer).spec for layer in layers}
+        group, layers = model_ctx.group, (step.layer for step in program.steps if isinstance(step, Attend))
+        self._specs = {layer: AttentionSpec.of(model_ctx.config, layer, group.size, group.rank) for layer in layers}
         self._frequencies = rope_frequencies(model_ctx.config, model_ctx.device)
 
     def __call__(self, inputs: torch.Tensor, batch: Batch, rows: torch.Tensor | None = None, /) -> torch.Tensor:

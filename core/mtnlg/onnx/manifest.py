@@ -36,10 +36,6 @@ class Conversion:
     def flags(self) -> str:
         return " ".join(f"--{name} {value}" for name, value in vars(self).items() if value)
 
-    def quantization_of(self, name: str) -> Literal["int8", "int4"] | None:
-        """How parameter `name` is stored for the pieces."""
-        return self.quantize if is_quantized(name) else None
-
     def check(self, folder: Path, **given: object) -> None:
         """Refuse any of `tp`, `pp`, `dtype` and `quantize` that is given, not None, and differs."""
         wrong = {name: value for name, value in given.items() if value not in (None, getattr(self, name))}
@@ -148,11 +144,6 @@ class PiecesManifest(_Strict):
 
 def is_norm(name: str) -> bool:
     return name.endswith(("norm.weight", "norm.bias"))
-
-
-def is_quantized(name: str) -> bool:
-    """Only the blocks' matrices are. The embeddings and the head are small beside them, and cost more quality."""
-    return name.startswith("blocks.") and name.endswith(".weight") and not is_norm(name)
 
 
 def rank_name(stage: int, rank: int) -> str:

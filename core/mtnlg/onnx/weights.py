@@ -65,7 +65,7 @@ def write_quantized(
     shards = {
         name: QuantizedShard(checkpoint, name, conversion.tp, rank, kind)
         for name, entry in checkpoint.table.items()
-        if entry.held_by(held) and (kind := conversion.quantization_of(name))
+        if entry.held_by(held) and entry.quantized and (kind := conversion.quantize)
     }
     if not shards:
         return {}

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from types import MappingProxyType
-from typing import Literal
+from typing import Any, Literal
 
 from mtnlg.config import ModelConfig
 from mtnlg.parallel.layout import Stage, heads_of, split_range
@@ -15,6 +15,11 @@ from mtnlg.parallel.regions import Region, shape_of, shifted, whole, with_axis
 
 TOKEN_EMBEDDING = "embedding.tokens.weight"
 HEAD_OUTPUT = "head.output.weight"
+
+# When a replicated parameter's gradient is all-reduced over the tensor ranks, because each saw only part of its input.
+# never: an embedding of positions. sequence_parallel: a layer norm, which then sees one rank's tokens.
+# always: a QK norm, which sees one rank's heads.
+GradAllReduce = Literal["never", "sequence_parallel", "always"]
 
 
 @dataclass(frozen=True)
@@ -27,7 +32,7 @@ class Segment:
 
 @dataclass(frozen=True)
 class ParamSpec:
-    """One logical parameter. Matrices are [out, in]."""
+    """One logical parameter, its split and its role. Matrices are [out, in]."""
 
     name: str
     shape: tuple[int, ...]
@@ -36,6 +41,20 @@ class ParamSpec:
     tied_to: str | None = None
     init_mean: float = 0.0
     init_std: float = 0.0
+    # Only the layers' matrices: the embeddings and the head are small beside them, and cost more quality.
+    quantized: bool = False
+    is_norm: bool = False  # A conversion to 16 bits may keep it in fp32.
+    trained: bool = True
+    grad_all_reduce: GradAllReduce | None = None
+
+    def __post_init__(self) -> None:
+        # No default is safe: with a wrong one the replicas would still agree, and train on a part of the gradient.
+        if (self.axis is None) == (self.grad_all_reduce is None):
+            raise ValueError(f"{self.name} must have either an axis or, if it is replicated, a grad_all_reduce")
+
+    @property
+    def decays(self) -> bool:
+        return self.trained and len(self.shape) > 1
 
     def held_by(self, stage: Stage) -> bool:
         part, second = self.name.split(".")[:2]
@@ -98,34 +117,38 @@ def _param_specs(config: ModelConfig) -> Iterator[ParamSpec]:
     query = Segment(config.heads * config.head_size, "query")
     kv = Segment(config.kv_heads * config.head_size, "kv")
     ffn, vocab = Segment(config.ffn), Segment(config.vocab)
+    in_head: GradAllReduce = "never" if config.is_encoder else "sequence_parallel"  # An encoder's sees all tokens.
 
-    def norm(name: str) -> Iterator[ParamSpec]:
-        yield ParamSpec(f"{name}.weight", (hidden,), init_mean=1.0)
+    def replicated(name: str, *shape: int, grad: GradAllReduce, **fields: Any) -> ParamSpec:
+        return ParamSpec(name, shape, grad_all_reduce=grad, **fields)
+
+    def norm(name: str, grad: GradAllReduce = "sequence_parallel") -> Iterator[ParamSpec]:
+        yield replicated(f"{name}.weight", hidden, grad=grad, is_norm=True, init_mean=1.0)
         if config.norm == "layernorm":
-            yield ParamSpec(f"{name}.bias", (hidden,))
+            yield replicated(f"{name}.bias", hidden, grad=grad, is_norm=True)
 
     def column(name: str, segments: tuple[Segment, ...], bias: bool) -> Iterator[ParamSpec]:
         outputs = sum(segment.size for segment in segments)
-        yield ParamSpec(f"{name}.weight", (outputs, hidden), 0, segments, init_std=std)
+        yield ParamSpec(f"{name}.weight", (outputs, hidden), 0, segments, init_std=std, quantized=True)
         if bias:
             yield ParamSpec(f"{name}.bias", (outputs,), 0, segments)
 
     def row(name: str, inputs: Segment, bias: bool) -> Iterator[ParamSpec]:
         # These write to the residual stream, whose variance grows with depth unless it is itself normed.
-        spread = std if config.post_norm else std / math.sqrt(2 * config.layers)
-        yield ParamSpec(f"{name}.weight", (hidden, inputs.size), 1, (inputs,), init_std=spread)
+        scaled_std = std if config.post_norm else std / math.sqrt(2 * config.layers)
+        yield ParamSpec(f"{name}.weight", (hidden, inputs.size), 1, (inputs,), init_std=scaled_std, quantized=True)
         if bias:
-            yield ParamSpec(f"{name}.bias", (hidden,))
+            yield replicated(f"{name}.bias", hidden, grad="sequence_parallel")
 
-    def copied(name: str, outputs: int) -> Iterator[ParamSpec]:
-        yield ParamSpec(f"{name}.weight", (outputs, hidden), init_std=std)
-        yield ParamSpec(f"{name}.bias", (outputs,))
+    def head_linear(name: str, outputs: int) -> Iterator[ParamSpec]:
+        yield replicated(f"{name}.weight", outputs, hidden, grad=in_head, init_std=std)
+        yield replicated(f"{name}.bias", outputs, grad=in_head)
 
     yield ParamSpec(TOKEN_EMBEDDING, (config.vocab, hidden), 0, (vocab,), init_std=std)
     if config.positions == "learned":
-        yield ParamSpec("embedding.positions.weight", (config.context, hidden), init_std=std)
+        yield replicated("embedding.positions.weight", config.context, hidden, grad="never", init_std=std)
     if config.segments:
-        yield ParamSpec("embedding.segments.weight", (config.segments, hidden), init_std=std)
+        yield replicated("embedding.segments.weight", config.segments, hidden, grad="never", init_std=std)
     for layer in range(config.layers):
         block = f"blocks.{layer}"
         yield from norm(f"{block}.attention_norm")
@@ -134,18 +157,18 @@ def _param_specs(config: ModelConfig) -> Iterator[ParamSpec]:
         yield from norm(f"{block}.mlp_norm")
         yield from column(f"{block}.mlp_up", (ffn, ffn) if config.gated else (ffn,), config.mlp_bias)
         yield from row(f"{block}.mlp_down", ffn, config.mlp_bias)
-    yield from norm("head.norm")
+    yield from norm("head.norm", in_head)
     tie = TOKEN_EMBEDDING if config.tied_head else None
     output = ParamSpec(HEAD_OUTPUT, (config.vocab, hidden), 0, (vocab,), tied_to=tie, init_std=std)
     if not config.is_encoder:
         yield output
     if "mask" in config.tasks:
-        yield from copied("head.transform", hidden)
-        yield from norm("head.transform_norm")
+        yield from head_linear("head.transform", hidden)
+        yield from norm("head.transform_norm", in_head)
         yield output
         yield ParamSpec("head.output.bias", (config.vocab,), 0, (vocab,))
     if config.pooler:
-        yield from copied("head.pooler", hidden)
+        yield from head_linear("head.pooler", hidden)
     for task, outputs in (("pair", 2), ("span", 2), ("classify", len(config.labels))):
         if task in config.tasks:
-            yield from copied(f"head.{task}", outputs)
+            yield from head_linear(f"head.{task}", outputs)

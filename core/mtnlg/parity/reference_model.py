@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 
 import torch
@@ -20,8 +20,6 @@ from mtnlg.parallel.sharding import shard_of
 from mtnlg.weights.base import CHUNK_ELEMENTS, Weights
 from mtnlg.weights.quantization import Quantization, QuantizedShard
 
-Rounding = Callable[[str], Quantization | None]  # How each matrix is quantized, by its name.
-
 
 class ReferenceModel:
     """One tensor rank's share. Only its products run on `device`.
@@ -29,8 +27,10 @@ class ReferenceModel:
     Sums over ranks pass through host memory, so that NCCL is not on both sides.
     """
 
-    def __init__(self, weights: Weights, group: TensorGroup, rounding: Rounding, device: torch.device) -> None:
-        self._weights, self._group, self._rounding, self._device = weights, _Gathering(group), rounding, device
+    def __init__(
+        self, weights: Weights, group: TensorGroup, quantize: Quantization | None, device: torch.device
+    ) -> None:
+        self._weights, self._group, self._quantize, self._device = weights, _Gathering(group), quantize, device
 
     @torch.no_grad()
     def run(self, stage: Stage, inputs: torch.Tensor, batch: Batch, rows: torch.Tensor) -> torch.Tensor:
@@ -56,7 +56,7 @@ class ReferenceModel:
 
     def _rows(self, name: str) -> Iterator[torch.Tensor]:
         weights, tp, rank = self._weights, self._group.size, self._group.rank
-        if kind := self._rounding(name):
+        if weights.table[name].quantized and (kind := self._quantize):
             shard = QuantizedShard(weights, name, tp, rank, kind)
             for chunk in shard.chunks(self._device):
                 rounded = chunk.values.unflatten(1, (shard.groups, -1)) * chunk.scales[:, :, None]

@@ -12,7 +12,6 @@ import torch
 
 from mtnlg.errors import MtnlgError
 from mtnlg.loader import ModelSource
-from mtnlg.onnx.manifest import is_quantized
 from mtnlg.parallel.groups import TensorGroup
 from mtnlg.parallel.layout import Stage, stage_of
 from mtnlg.parity.cases import (
@@ -27,7 +26,7 @@ from mtnlg.parity.cases import (
     state_error,
     variances,
 )
-from mtnlg.parity.reference_model import ReferenceModel, Rounding
+from mtnlg.parity.reference_model import ReferenceModel
 from mtnlg_serve.backends.base import (
     KV_BLOCK_SIZE,
     Backend,
@@ -67,7 +66,9 @@ def check_backend(
     own_rounding = choice.name == "cpu" and options.quantize
     tolerance = TOLERANCES[own_rounding or options.dtype]
     device = torch.device("cuda", link.local_rank) if choice.on_gpu else torch.device("cpu")
-    reference = ReferenceModel(source.weights(), backend.group, _rounding(choice), device)
+    reference = ReferenceModel(
+        source.weights(), backend.group, None if choice.name == "cpu" else choice.quantize, device
+    )
     exam = (_EncoderExam if source.config.is_encoder else _DecoderExam)(backend, source, options, choice.on_gpu)
     given = expected = exam.trial.tokens
     for index in range(link.stage + 1):
@@ -106,10 +107,6 @@ def _is_due(choice: BackendChoice, group: TensorGroup, source: ModelSource, link
     if choice.name != "tensorrt":
         return choice.runs_pieces  # onnxruntime builds its sessions anew at each start.
     return not group.all_gather(torch.tensor([float(engines_checked(source, link))])).all()
-
-
-def _rounding(choice: BackendChoice) -> Rounding:
-    return lambda name: choice.quantize if choice.name != "cpu" and is_quantized(name) else None
 
 
 def _fix(choice: BackendChoice, options: BackendOptions) -> str:

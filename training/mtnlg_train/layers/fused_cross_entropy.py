@@ -29,9 +29,7 @@ class FusedCrossEntropy:
     split: SequenceParallel
     gradient: float | None
 
-    def __call__(
-        self, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, group: TensorGroup
-    ) -> torch.Tensor:
+    def __call__(self, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         loss: torch.Tensor = _Fused.apply(hidden, weight, bias, self, torch.is_grad_enabled())
         return loss
 

@@ -8,9 +8,11 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from mtnlg.model.linear import ModelContext
+from mtnlg.model.support import TRAINER, require_support
+from mtnlg.model.trace import op_of, record, refuse
 from mtnlg.model.transformer import EncoderHead, Model, TransformerLayer
 from mtnlg.parallel.layout import Stage
-from mtnlg.parallel.sharding import sharding_table
+from mtnlg.parallel.sharding import HEAD_OUTPUT, sharding_table
 from mtnlg_train.config.recipe import Recipe
 from mtnlg_train.layers.attention import FusedBatch
 from mtnlg_train.layers.encoder import EncoderBatch
@@ -27,7 +29,10 @@ class ModelChunk(torch.nn.Module):
         super().__init__()
         self._ops, self._recipe = FusedOps(recompute=recipe.recompute == "selective"), recipe
         self._divides_tokens = recipe.sequence_parallel and model_ctx.group.size > 1
+        require_support(model_ctx.config, TRAINER)
         self.model = Model(replace(model_ctx, ops=self._ops), stage)
+        if stage.last and HEAD_OUTPUT in sharding_table(model_ctx.config):
+            _require_fusable_head(self.model)
         self.logits: dict[int, torch.Tensor] = {}  # After `eval()`, an encoder's for each sample, by the sample's key.
 
     def hidden_shape(self, tokens: int) -> tuple[int, int]:
@@ -35,14 +40,10 @@ class ModelChunk(torch.nn.Module):
         return self._split(tokens).rows, self.model.model_ctx.config.hidden
 
     def partial_gradients(self) -> list[str]:
-        """The copied parameters whose gradients the caller must sum over the tensor ranks, once a step."""
-        if not self._divides_tokens:
-            return []
-        config, names = self.model.model_ctx.config, dict(self.model.named_parameters())
-        see_all_tokens = ("embedding.", "head.") if config.is_encoder else ("embedding.",)
-        return [
-            name for name in names if sharding_table(config)[name].axis is None and not name.startswith(see_all_tokens)
-        ]
+        """The replicated parameters whose gradients the caller must all-reduce over the tensor ranks, once a step."""
+        table = sharding_table(self.model.model_ctx.config)
+        partial = ("always", "sequence_parallel") if self._divides_tokens else ("always",)
+        return [name for name, _ in self.model.named_parameters() if table[name].grad_all_reduce in partial]
 
     def forward(
         self, hidden: torch.Tensor | None, samples: MicroBatch, loss_gradient: float | None = None
@@ -77,10 +78,11 @@ class ModelChunk(torch.nn.Module):
         if not isinstance(samples, DecoderMicroBatch):
             assert isinstance(batch, EncoderBatch)
             return self._encoder_losses(split.unite(hidden), batch, loss_gradient)
-        head = FusedCrossEntropy(
+        self._ops.split = split
+        self._ops.loss = FusedCrossEntropy(
             samples.targets.flatten(), model.model_ctx.config.vocab, model.head.ids, split, loss_gradient
         )
-        loss: torch.Tensor = model.head.output(model.head.norm(hidden), head)
+        loss: torch.Tensor = model.head(hidden)
         return loss
 
     def _encoder_losses(self, hidden: torch.Tensor, batch: EncoderBatch, loss_gradient: float | None) -> torch.Tensor:
@@ -93,9 +95,20 @@ class ModelChunk(torch.nn.Module):
         of_words = torch.zeros_like(of_targets)
         if "mask" in model_ctx.config.tasks:
             undivided = SequenceParallel(model_ctx.group, len(batch.originals), divided=False)
-            loss = FusedCrossEntropy(batch.originals, model_ctx.config.vocab, head.ids, undivided, loss_gradient)
-            of_words = head.output(head.transformed(states[batch.masked_rows]), loss)
+            self._ops.loss = FusedCrossEntropy(
+                batch.originals, model_ctx.config.vocab, head.ids, undivided, loss_gradient
+            )
+            of_words = head.mask_logits(states[batch.masked_rows])
         return torch.stack([of_words, of_targets])
 
     def _split(self, tokens: int) -> SequenceParallel:
         return SequenceParallel(self.model.model_ctx.group, tokens, self._divides_tokens)
+
+
+def _require_fusable_head(model: Model) -> None:
+    """The loss is computed inside the head's last matmul, so a step after that one would act on the loss."""
+    head = model.head
+    nodes = record(model, head.mask_logits if isinstance(head, EncoderHead) else head, "hidden")
+    for user in (user for node in nodes if op_of(node) == "lm_head" for user in node.users):
+        if op_of(user) != "output":
+            raise refuse(user, TRAINER, "Its fused cross-entropy needs the logits straight from their matmul.")

@@ -9,6 +9,7 @@ import torch
 
 from mtnlg.parallel.groups import SingleRankGroup, TensorGroup
 from mtnlg_train.layers.dropout import PlainDropout
+from mtnlg_train.layers.fused_cross_entropy import FusedCrossEntropy
 from mtnlg_train.layers.linear import AccumulatingLookup, ColumnParallelMatmul, RecomputeSpec, RowParallelMatmul
 from mtnlg_train.layers.matmul import main_gradient
 from mtnlg_train.layers.native import NativeKernels, kernels_for
@@ -17,6 +18,8 @@ from mtnlg_train.layers.sequence_parallel import SequenceParallel
 
 class FusedOps(PlainDropout):
     """With `recompute`, products do not keep the outputs of norms and activations, but make them again in backward."""
+
+    loss: FusedCrossEntropy  # Set it before each pass through the head, which then gives this in place of logits.
 
     def __init__(self, recompute: bool) -> None:
         super().__init__()
@@ -57,6 +60,11 @@ class FusedOps(PlainDropout):
     ) -> torch.Tensor:
         outputs: torch.Tensor = ColumnParallelMatmul.apply(inputs, weight, bias, self.split, _origin(inputs))
         return outputs
+
+    def lm_head(
+        self, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, group: TensorGroup
+    ) -> torch.Tensor:
+        return self.loss(inputs, weight, bias)
 
     def row(
         self, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, group: TensorGroup

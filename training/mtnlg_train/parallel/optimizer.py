@@ -38,6 +38,7 @@ class FlatOptimizer:
         self.master, self.spans = master, list(partition.spans())
         self.moments = {name: torch.zeros(len(master), device=master.device) for name in MOMENTS[recipe.optimizer]}
         self.gradient_hooks: list[Callable[[torch.Tensor], object]] = []  # Each gets the scaled, unclipped gradient.
+        self._frozen = [span.flat for span in self.spans if not sharding_table(config)[span.name].trained]
         matrices, self._matrix_count = _number_matrices(config)
         self._recipe, self._groups, self._runs = recipe, groups, _runs(master, self.spans, matrices)
 
@@ -45,6 +46,8 @@ class FlatOptimizer:
     def step(self, gradient: torch.Tensor, lr: float, counters: LossScalerState) -> float:
         """Returns the gradient's norm, the same on all ranks. If it is not finite, nothing has changed."""
         recipe, scale = self._recipe, counters.loss_scale or 1.0
+        for frozen in self._frozen:  # With no gradient and no decay, every optimizer leaves them as they are.
+            gradient[frozen] = 0
         for hook in self.gradient_hooks:
             hook(gradient)
         norm = self._norm(gradient) / scale
@@ -144,9 +147,9 @@ def _number_matrices(config: ModelConfig) -> tuple[dict[str, dict[int, int]], in
     numbers: dict[str, dict[int, int]] = {}
     count = 0
     for name, entry in sharding_table(config).items():
-        if entry.tied_to:
-            numbers[name] = numbers[entry.tied_to]
-        elif len(entry.shape) > 1:
+        if entry.tied_to in numbers:
+            numbers[name] = numbers[str(entry.tied_to)]
+        elif entry.decays:
             rows = accumulate((segment.size for segment in entry.segments[:-1]), initial=0)
             numbers[name] = {row: count + place for place, row in enumerate(rows)}
             count += len(numbers[name])

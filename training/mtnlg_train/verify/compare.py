@@ -81,7 +81,7 @@ def _compare(job: Job, groups: ProcessGroups) -> dict[str, float]:
                 expected = reference.weights[entry.name]
                 weight_errors.append(_size(weights - expected))
                 weight_sizes.append(_size(expected))
-                if recipe.optimizer == "lamb" and len(entry.shape) > 1:
+                if recipe.optimizer == "lamb" and entry.decays:
                     note(_MATRIX, weight_errors[-1], lr * weight_sizes[-1])
                 expected.copy_(weights)  # Each step starts level, or Adam would magnify rounding into a mismatch.
         if theirs:

@@ -31,10 +31,12 @@ class Reference:
         self._recipe, self._device = job.recipe, device
         self._model = Model(ModelContext(job.config, ops=PlainDropout(), device=device)).load(initial_weights(job))
         self.weights = {name: parameter.detach() for name, parameter in self._model.named_parameters()}
-        parameters = list(self._model.parameters())
+        table, parameters = sharding_table(job.config), dict(self._model.named_parameters())
+        for name, parameter in parameters.items():
+            parameter.requires_grad_(table[name].trained)
         groups = [
-            {"params": [p for p in parameters if p.ndim > 1], "weight_decay": job.recipe.weight_decay},
-            {"params": [p for p in parameters if p.ndim == 1], "weight_decay": 0.0},
+            {"params": [p for name, p in parameters.items() if table[name].decays == decays], "weight_decay": rate}
+            for decays, rate in ((True, job.recipe.weight_decay), (False, 0.0))
         ]
         # For LAMB, this gives the direction.
         self._optimizer = (
@@ -50,7 +52,10 @@ class Reference:
             loss = torch.stack([x / max(1, count) for x, count in zip(self._sums(one), counts, strict=True)]).sum()
             loss.backward()
             total += loss.item()
-        gradients = {name: p.grad.clone() for name, p in self._model.named_parameters() if p.grad is not None}
+        gradients = {
+            name: torch.zeros_like(p) if p.grad is None else p.grad.clone()
+            for name, p in self._model.named_parameters()
+        }
         norm = torch.stack([gradient.double().norm() for gradient in gradients.values()]).norm()
         if self._recipe.gradient_clipping:
             torch.nn.utils.clip_grads_with_norm_(self._model.parameters(), self._recipe.gradient_clipping, norm)
@@ -75,7 +80,7 @@ class Reference:
         states = model(batch.ids, batch)
         of_words = states.new_zeros(())
         if "mask" in head.config.tasks:
-            logits = head.output(head.transformed(states[batch.masked_rows]))
+            logits = head.mask_logits(states[batch.masked_rows])
             of_words = functional.cross_entropy(logits, batch.originals.to(device), reduction="sum")
         return [of_words, batch.target_loss(head, states)[0]]
 
@@ -87,4 +92,4 @@ class Reference:
             for old, new in zip(before[name].split(rows), weights.split(rows), strict=True):
                 step = new - old
                 sizes = float(old.double().norm()), float(step.double().norm())
-                new.copy_(old + step * lr * (sizes[0] / sizes[1] if weights.ndim > 1 and all(sizes) else 1.0))
+                new.copy_(old + step * lr * (sizes[0] / sizes[1] if entry.decays and all(sizes) else 1.0))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import operator
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -13,15 +12,17 @@ from torch import fx
 
 from mtnlg.model.attention import rope_frequencies
 from mtnlg.model.linear import Linear, RowParallelLinear, VocabParallelEmbedding
-from mtnlg.model.trace import LayerGraph, only_user, source_of
-from mtnlg.model.transformer import Activation, Attention, Model, Norm
-from mtnlg.parallel.sharding import HEAD_OUTPUT, sharding_table
+from mtnlg.model.support import CPU
+from mtnlg.model.trace import ModelGraph, module_of, only_user, op_of, source_of
+from mtnlg.model.transformer import CoreAttention, Model
+from mtnlg.parallel.sharding import sharding_table
 from mtnlg.weights.base import Weights
 from mtnlg_serve.backends.cpu import structs
 from mtnlg_serve.backends.cpu.cache import Cache
 from mtnlg_serve.backends.cpu.memory import Arena
 from mtnlg_serve.backends.cpu.native import Kernels, Program
 from mtnlg_serve.backends.cpu.packing import Packed, Packer
+from mtnlg_serve.backends.cpu.patterns import require_known_patterns
 from mtnlg_serve.backends.cpu.shm_all_reduce import SharedMemoryGroup
 from mtnlg_serve.backends.cpu.structs import Encoded, Format, Rows, round_up
 
@@ -41,7 +42,7 @@ class Formats:
 def _sum_after(node: fx.Node) -> fx.Node | None:
     """The sum that adds `node` to the residual stream."""
     user = only_user(node)
-    return user if user and user.target is operator.add and node is user.all_input_nodes[1] else None
+    return user if user and op_of(user) == "add" and node is user.all_input_nodes[1] else None
 
 
 class Lowering:
@@ -56,7 +57,8 @@ class Lowering:
     ) -> None:
         self._model, self._formats, self._kernels, self._cache = model, formats, kernels, cache
         self._config, self._group, self._step_tokens = model.model_ctx.config, model.model_ctx.group, step_tokens
-        self._graph = LayerGraph(model)
+        self._graph = ModelGraph(model, CPU)
+        require_known_patterns(self._graph.nodes)
         self._weight_memory, self._memory = Arena(), Arena()
         self._sparse_memory = Arena(huge_pages=False)  # For buffers of which a step uses only a few rows.
         self._packer = Packer(weights, self._group, kernels, self._weight_memory)
@@ -80,29 +82,23 @@ class Lowering:
         del self._packer  # It holds the model's files open.
 
     def _lower(self, node: fx.Node) -> None:
-        layer = self._graph.layer(node)
+        """The other operations of patterns.py are fused into one of these."""
         if node in self._lowered_early:
             return
-        if isinstance(layer, VocabParallelEmbedding):
-            self._lookup(node, layer)
-        elif isinstance(layer, Linear):
-            self._linear(node, layer)
-        elif isinstance(layer, Attention):
-            self._attention(node, layer)
-        elif isinstance(layer, Norm):
-            if not self._products_of(node):  # Otherwise it is fused into the product's input.
+        match op_of(node):
+            case "embedding":
+                self._lookup(node, module_of(node))
+            case "column_linear" | "row_linear" | "lm_head":
+                self._linear(node, module_of(node))
+            case "attention":
+                self._attention(node, module_of(node))
+            case "norm" if not self._products_of(node):
                 self._last_norm(node)
-        elif node.target is operator.getitem:
-            self._results[node] = self._read(source_of(node), node)
-        elif not (
-            node in self._results  # Fused into the product before it.
-            or node.op in ("placeholder", "output")
-            or node.target is getattr
-        ):
-            raise NotImplementedError(f"The cpu back end has no kernel for {node.format_node()}.")
+            case "select_rows":
+                self._results[node] = self._read(source_of(node), node)
 
     def _products_of(self, node: fx.Node) -> list[fx.Node]:
-        return [user for user in node.users if isinstance(self._graph.layer(user), Linear)]
+        return [user for user in node.users if isinstance(module_of(user), Linear)]
 
     def _once(self, key: Hashable, make: Callable[[], _Made]) -> _Made:
         if key not in self._made:
@@ -159,7 +155,7 @@ class Lowering:
 
     def _lookup(self, node: fx.Node, layer: VocabParallelEmbedding) -> None:
         source, name, width = source_of(node), f"{layer.name}.weight", self._config.hidden
-        key = str(source.args[1] if source.target is getattr else source.target)
+        key = str(op_of(source))
         if key == "ids" and not self._config.is_encoder:
             matrix = self._matrix(name, self._formats.head).matrix
         else:
@@ -182,15 +178,11 @@ class Lowering:
     def _linear(self, node: fx.Node, layer: Linear) -> None:
         if total := _sum_after(node):
             self._read_before_sum(total)
-        is_head = f"{layer.name}.weight" == HEAD_OUTPUT
-        role = layer.name.rpartition(".")[2]
-        user = only_user(node)
-        activation = self._graph.layer(user)
-        if not isinstance(activation, Activation):
-            activation = None
+        name, role, user = f"{layer.name}.weight", layer.name.rpartition(".")[2], only_user(node)
+        activation = module_of(user) if user and op_of(user) == "activation" else None
         gated = bool(activation and activation.gated)
-        kind = self._formats.head if is_head else self._formats.blocks
-        packed = self._matrix(f"{layer.name}.weight", kind, gated)
+        kind = self._formats.blocks if sharding_table(self._config)[name].quantized else self._formats.floating
+        packed = self._matrix(name, self._formats.head if op_of(node) == "lm_head" else kind, gated)
         bias = self._packer.vector(f"{layer.name}.bias", packed.outputs, gated).data_ptr()
         product = structs.Linear(
             matrix=packed.matrix,
@@ -228,7 +220,7 @@ class Lowering:
             producer.encoded_output = encoded
             return encoded
         prepare = structs.Prepare(selected=self._selected(node), lead=packed.lead, matrix=packed.matrix, output=encoded)
-        if isinstance(self._graph.layer(source), Norm):
+        if op_of(source) == "norm":
             self._add_norm(prepare, source, in_place=not only_user(source))
         else:
             prepare.input = self._read(source, node)
@@ -239,18 +231,18 @@ class Lowering:
 
     def _add_norm(self, prepare: structs.Prepare, node: fx.Node, in_place: bool) -> None:
         """`in_place` keeps the result, as where a post-norm model's residual starts from it."""
-        norm, width = self._graph.layer(node), self._config.hidden
-        assert isinstance(norm, Norm)
+        norm, width = module_of(node), self._config.hidden
         prepare.weight = self._packer.vector(f"{norm.name}.weight", width).data_ptr()
         prepare.bias = self._packer.vector(f"{norm.name}.bias", width).data_ptr()
         prepare.centred, prepare.epsilon, prepare.in_place = norm.centred, norm.eps, in_place
         prepare.input = rows = self._read(source_of(node), node)
         if in_place:
-            assert only_user(source_of(node)), "nothing else may need what the norm replaces"
             self._results[node] = rows
 
     def _last_norm(self, node: fx.Node) -> None:
-        prepare = structs.Prepare(selected=True, matrix=structs.Matrix(inputs=round_up(self._config.hidden)))
+        prepare = structs.Prepare(
+            selected=self._selected(node), matrix=structs.Matrix(inputs=round_up(self._config.hidden))
+        )
         self._add_norm(prepare, node, in_place=True)
         self._calls.append(("prepare", prepare))
 
@@ -260,11 +252,13 @@ class Lowering:
         self._calls.append(("compute_turns", structs.Turns(frequencies.data_ptr(), turns)))
         return turns
 
-    def _attention(self, node: fx.Node, layer: Attention) -> None:
+    def _attention(self, node: fx.Node, layer: CoreAttention) -> None:
+        """With the split of Q, K and V and with RoPE, which the kernels apply as they read each head."""
+        query, _, value, _ = node.all_input_nodes
         spec, context = layer.spec, self._config.context
         self._results[node] = self._buffer("attention", spec.heads * spec.head_size)
         attention = structs.Attention(
-            qkv=self._results[source_of(node)],
+            qkv=self._results[source_of(source_of(value))],
             output=self._results[node],
             heads=spec.heads,
             kv_heads=spec.kv_heads,
@@ -272,7 +266,7 @@ class Lowering:
             scale=spec.scale,
             window=min(spec.window or context, context),
             selected=all(map(self._selected, node.users)),
-            turns=self._once("turns", self._turns) if self._config.positions == "rotary" else Rows(),
+            turns=self._once("turns", self._turns) if op_of(query) == "rope_query" else Rows(),
         )
         if cache := self._cache:
             attention.format, attention.block_stride = cache.format, cache.block_stride

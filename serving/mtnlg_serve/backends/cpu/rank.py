@@ -10,8 +10,10 @@ import torch
 
 from mtnlg.errors import MtnlgError
 from mtnlg.loader import ModelSource
+from mtnlg.model.attention import AttentionSpec
 from mtnlg.model.linear import ModelContext
-from mtnlg.model.transformer import Attention, Model
+from mtnlg.model.support import CPU, require_support
+from mtnlg.model.transformer import Model
 from mtnlg.parallel.groups import SingleRankGroup, TensorGroup
 from mtnlg.parallel.layout import stage_of
 from mtnlg_serve.backends.base import BackendOptions, RankInfo
@@ -26,6 +28,7 @@ from mtnlg_serve.backends.cpu.structs import RUN_BYTES, Format, StepState
 
 class CpuRank:
     def __init__(self, source: ModelSource, options: BackendOptions, link: RankInfo) -> None:
+        require_support(source.config, CPU)
         if options.dtype == "fp16":
             raise MtnlgError("The cpu back end has no fp16. Use --dtype bf16, or --backend torch.")
         variant = library.choose_variant(options.kernels)
@@ -40,7 +43,7 @@ class CpuRank:
             self.group = SharedMemoryGroup(kernels, link, tokens, config.hidden)
         model = Model(ModelContext(config, self.group, device="meta"), stage_of(config, link.stages, link.stage))
         formats = Formats(Format[options.dtype.upper()], Format[precision.upper()])
-        spec = next(layer.spec for layer in model.modules() if isinstance(layer, Attention))
+        spec = AttentionSpec.of(config, model.stage.layers.start, link.size, link.rank)
         self._stage = model.stage
         self._cache = (
             None if config.is_encoder else Cache(spec, model.stage.layers, options.num_blocks, formats.floating)

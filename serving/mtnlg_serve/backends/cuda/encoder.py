@@ -63,7 +63,8 @@ class PlannedReading:
         self._tiles = plan.tiles(shape)
 
     def attend(self, spec: AttentionSpec, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-        assert query.stride() == key.stride() == value.stride() and query.stride(2) == 1
+        if not query.stride() == key.stride() == value.stride() or query.stride(2) != 1:  # The kernel takes one set.
+            query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
         return attend(spec, query, key, value, self.positions, self._tiles)
 
 

@@ -16,6 +16,7 @@ from mtnlg.loader import ModelSource
 from mtnlg.model.attention import Batch
 from mtnlg.model.linear import ModelContext
 from mtnlg.model.meta_model import without_tasks
+from mtnlg.model.support import CUDA, require_support
 from mtnlg.parallel.layout import stage_of
 from mtnlg.weights.dtypes import PRECISIONS
 from mtnlg_serve.backends.base import KV_BLOCK_SIZE, BackendOptions, NetworkLoader, RankInfo
@@ -36,6 +37,7 @@ class CudaRank(ABC):
     def __init__(
         self, source: ModelSource, options: BackendOptions, link: RankInfo, load_network: NetworkLoader | None = None
     ) -> None:
+        require_support(source.config, CUDA)
         torch.set_num_threads(options.threads)
         self._processor = Interpreter() if INTERPRETED else Gpu(link.local_rank)
         self._processor.use()

@@ -7,6 +7,7 @@ import torch
 from mtnlg.loader import ModelSource
 from mtnlg.model.linear import ModelContext
 from mtnlg.model.meta_model import without_tasks
+from mtnlg.model.support import TORCH, require_support
 from mtnlg.model.transformer import Model
 from mtnlg.parallel.layout import Stage, stage_of
 from mtnlg.weights.dtypes import PRECISIONS
@@ -26,6 +27,7 @@ class TorchRank:
         def load_model(model_ctx: ModelContext, stage: Stage) -> Network:
             return Model(model_ctx, stage).load(source.weights()).requires_grad_(False)
 
+        require_support(source.config, TORCH)
         torch.set_num_threads(options.threads)
         device = device or (torch.device("cuda", link.local_rank) if torch.cuda.is_available() else torch.device("cpu"))
         self.device, self._dtype = device, PRECISIONS[options.dtype]

@@ -58,7 +58,7 @@ def main():
     triton.runtime.driver.set_active(AbsentGpu())
     triton.JITFunction.__getitem__ = compile_instead
     numbers, qkv = torch.zeros(2, dtype=torch.int64), torch.zeros(2, 3, 152, dtype=torch.bfloat16)
-    rope_and_cache.rotate_in_place(qkv, numbers, torch.zeros(8, 152))
+    rope_and_cache.rope(qkv, qkv, numbers, torch.zeros(8, 152))
     rope_and_cache.write_cache(qkv, qkv, qkv, qkv, numbers)
     sampling.find_best(torch.zeros(1, 50257), 0, torch.zeros(1, 5, dtype=torch.float64))
     sampling.find_mass(torch.zeros(1, 50257), torch.zeros(1, 3, dtype=torch.float64))

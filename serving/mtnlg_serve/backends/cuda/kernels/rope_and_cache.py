@@ -12,11 +12,15 @@ _KV_BLOCK = tl.constexpr(KV_BLOCK_SIZE)
 _HEADS = tl.constexpr(8)  # In one program.
 
 
-def rotate_in_place(heads: torch.Tensor, positions: torch.Tensor, turns: torch.Tensor) -> None:
-    """RoPE on [tokens, heads, head_size]. `turns` has each position's cosines, then its sines."""
-    (tokens, count, _), pairs = heads.shape, turns.shape[1] // 2
-    grid = (tokens, triton.cdiv(count, _HEADS.value))
-    _rotate[grid](heads, positions, turns, *heads.stride()[:2], count, pairs, triton.next_power_of_2(pairs))
+def rope(
+    query: torch.Tensor, key: torch.Tensor, positions: torch.Tensor, cos_sin: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """RoPE on two [tokens, heads, head_size] in one launch. `cos_sin` has each position's cosines, then its sines."""
+    (tokens, heads, size), count = query.shape, query.shape[1] + key.shape[1]
+    both, grid = query.new_empty(tokens, count, size), (tokens, triton.cdiv(count, _HEADS.value))
+    sizes = heads, count, size, cos_sin.shape[1] // 2, triton.next_power_of_2(size)
+    _rope[grid](query, key, both, positions, cos_sin, *query.stride(), *key.stride(), *sizes)
+    return both[:, :heads], both[:, heads:]
 
 
 def write_cache(
@@ -29,20 +33,24 @@ def write_cache(
 
 
 @triton.jit
-def _rotate(
-    heads: tl.tensor, positions: tl.tensor, turns: tl.tensor, token_stride: int, head_stride: int,
-    COUNT: tl.constexpr, HALF: tl.constexpr, BLOCK: tl.constexpr,
+def _rope(
+    query: tl.tensor, key: tl.tensor, both: tl.tensor, positions: tl.tensor, cos_sin: tl.tensor,
+    query_token_stride: int, query_head_stride: int, query_feature_stride: int,
+    key_token_stride: int, key_head_stride: int, key_feature_stride: int,
+    QUERIES: tl.constexpr, COUNT: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
-    mine, pairs = tl.program_id(1) * _HEADS + tl.arange(0, _HEADS)[:, None], tl.arange(0, BLOCK)[None, :]
-    turn = turns + tl.load(positions + token) * 2 * HALF + pairs
-    cos, sin = tl.load(turn, pairs < HALF, other=0.0), tl.load(turn + HALF, pairs < HALF, other=0.0)
-    places, real = heads + token * token_stride + mine * head_stride + pairs, (mine < COUNT) & (pairs < HALF)
-    first = tl.load(places, real, other=0.0).to(tl.float32)
-    second = tl.load(places + HALF, real, other=0.0).to(tl.float32)
-    tl.debug_barrier()  # Several threads may read an element that one of them writes.
-    tl.store(places, first * cos - second * sin, real)
-    tl.store(places + HALF, second * cos + first * sin, real)
+    heads, features = tl.program_id(1) * _HEADS + tl.arange(0, _HEADS)[:, None], tl.arange(0, BLOCK)[None, :]
+    real, rotated, is_query = (heads < COUNT) & (features < SIZE), features < 2 * HALF, heads < QUERIES
+    of_query = query + token * query_token_stride + heads * query_head_stride
+    of_key = key + token * key_token_stride + (heads - QUERIES) * key_head_stride
+    source, stride = tl.where(is_query, of_query, of_key), tl.where(is_query, query_feature_stride, key_feature_stride)
+    own = tl.load(source + features * stride, real, other=0.0).to(tl.float32)
+    partner = tl.load(source + (features + HALF) % (2 * HALF) * stride, real & rotated, other=0.0).to(tl.float32)
+    angle = cos_sin + tl.load(positions + token) * 2 * HALF + features % HALF
+    cos, sin = tl.load(angle, rotated, other=1.0), tl.load(angle + HALF, rotated, other=0.0)
+    result = own * cos + partner * tl.where(features < HALF, -sin, sin)
+    tl.store(both + (token * COUNT + heads) * SIZE + features, result, real)
 
 
 @triton.jit

@@ -1,0 +1,52 @@
+"""The config fields that each implementation of the model honours. It does not import torch.
+
+A recording shows a new operation, but not a new field that changes one from inside, as a window changes attention.
+So a field or a value that is not listed here is refused, until an implementation lists it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+from mtnlg.config import ModelConfig
+from mtnlg.errors import MtnlgError
+
+_ANY_VALUE = """
+    layers hidden heads context vocab kv_heads head_size ffn gated qkv_bias output_bias mlp_bias tied_head norm_eps
+    rope_theta rope_scaling.factor rope_scaling.low_frequency_factor rope_scaling.high_frequency_factor
+    rope_scaling.original_context rotary_size parallel_residual window window_from_layer scale_by_head_size
+    scale_by_layer init_std bos_id eos_ids post_norm segments tasks labels multi_label
+    pooling.modes pooling.normalize pooling.max_tokens
+"""
+_EVERYWHERE: dict[str, Collection[str] | None] = dict.fromkeys(_ANY_VALUE.split()) | {
+    "family": ("gpt", "llama", "bert"),
+    "positions": ("learned", "rotary"),
+    "norm": ("layernorm", "rmsnorm"),
+    "activation": ("gelu", "gelu_tanh", "relu", "silu"),
+    "rope_scaling.kind": ("linear", "llama3"),
+    "pooler": ("tanh", "relu"),
+}
+
+TORCH, CPU, CUDA = "The torch back end", "The cpu back end", "The cuda back end"
+ONNX, TRAINER = "The ONNX export", "The trainer"
+# For each, its fields and their values; None allows any. Add to one as in `CPU: _EVERYWHERE | {"field": None}`.
+SUPPORTED = {TORCH: _EVERYWHERE, CPU: _EVERYWHERE, CUDA: _EVERYWHERE, ONNX: _EVERYWHERE, TRAINER: _EVERYWHERE}
+
+
+def require_support(config: ModelConfig, who: str) -> None:
+    for name, value in _flat(config.model_dump(exclude_defaults=True)):
+        if not _supports(who, name, value):
+            others = [other.removeprefix("The ") for other in SUPPORTED if _supports(other, name, value)]
+            fix = f"Use the {' or the '.join(others)}." if others else "Use a model without it."
+            raise MtnlgError(f"{who} does not support the model's {name}: {value}. {fix}")
+
+
+def _supports(who: str, name: str, value: Any) -> bool:
+    values = SUPPORTED[who].get(name, ())
+    return values is None or value in values
+
+
+def _flat(fields: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in fields.items():
+        yield from _flat(value, f"{prefix}{name}.") if isinstance(value, dict) else [(prefix + name, value)]

@@ -1,0 +1,81 @@
+"""Adds an operation to the model definition, as a new family would, and to nothing else.
+
+Each function takes a `setattr`: monkeypatch's, or the built-in one in a process that is thrown away.
+"""
+
+from dataclasses import replace
+
+import torch
+
+from mtnlg.model.transformer import Activation, Attention, Head, Norm
+from mtnlg.parallel import sharding
+
+
+def _attention_with(step, setattr):
+    def forward(self, qkv, batch):
+        query, key, value = self.split(qkv)
+        query, key = self.rope(step(self, query), key, batch.positions)
+        return self.core(query, key, value, batch)
+
+    setattr(Attention, "forward", forward)
+
+
+def _with_module(owner, name, make, setattr):
+    build = owner.__init__
+
+    def init(self, *arguments):
+        build(self, *arguments)
+        self.add_module(name, make(*arguments))
+
+    setattr(owner, "__init__", init)
+
+
+def change_table(change, setattr):
+    specs = sharding._param_specs
+    setattr(sharding, "_param_specs", lambda config: change(config, list(specs(config))))
+    sharding.sharding_table.cache_clear()
+
+
+def clip_queries(setattr):
+    """A torch function in attention, as OLMo has."""
+    _attention_with(lambda self, query: query.clamp(-0.3, 0.3), setattr)
+
+
+def norm_queries(setattr, grad_all_reduce="always"):
+    """A known operation in a new place, with a parameter of its own, as Qwen3 has."""
+
+    def with_norms(config, specs):
+        norm = next(spec for spec in specs if spec.is_norm)
+        names = (f"blocks.{layer}.attention.query_norm.weight" for layer in range(config.layers))
+        return specs + [
+            replace(norm, name=x, shape=(config.head_size,), grad_all_reduce=grad_all_reduce) for x in names
+        ]
+
+    change_table(with_norms, setattr)
+    _with_module(Attention, "query_norm", lambda ctx, layer: Norm(ctx, f"blocks.{layer}.attention.query_norm"), setattr)
+    _attention_with(lambda self, query: self.query_norm(query), setattr)
+
+
+def cap_logits(setattr):
+    """A torch function after the head's matmul, as Gemma 2 has."""
+    setattr(Head, "forward", lambda self, hidden: torch.tanh(self.output(self.norm(hidden))))
+
+
+def activate_in_head(setattr):
+    """A known operation in a new place, before the head's matmul."""
+    _with_module(Head, "activation", lambda ctx: Activation(ctx, gated=False), setattr)
+    setattr(Head, "forward", lambda self, hidden: self.output(self.activation(self.norm(hidden))))
+
+
+def subclass_head_norm(setattr):
+    """Gemma's norm, which adds 1 to its weight, must not be taken for the norm that it extends."""
+
+    class ShiftedNorm(Norm):
+        def forward(self, hidden):
+            return self.ops.norm(hidden, self.weight + 1, self.bias, self.eps, self.centred)
+
+    _with_module(Head, "norm", lambda ctx: ShiftedNorm(ctx, "head.norm"), setattr)
+
+
+def freeze(name, setattr):
+    change_table(lambda config, specs: [replace(spec, trained=spec.name != name) for spec in specs], setattr)
