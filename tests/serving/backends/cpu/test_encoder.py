@@ -50,7 +50,7 @@ def test_states_match_torch_with_the_same_bits_in_any_batch_rows_and_threads(var
     alone, crowded = load(model, variant, precision), load(model, variant, precision, threads=3)
     states = torch.cat([alone.read(sequence).clone() for sequence in sequences_of(MIXED)])
     assert relative_error(states, model.torch_states(MIXED)) < TOLERANCES[precision]
-    for rows in (MIXED.rows, [0, 1, *range(19, 180, 2), 286]):
+    for rows in (MIXED.output_indices, [0, 1, *range(19, 180, 2), 286]):
         assert torch.equal(crowded.read(MIXED._replace(output_indices=rows)), states[list(rows)])
 
 
