@@ -4,23 +4,35 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 KERNELS := $(wildcard serving/mtnlg_serve/backends/cpu/kernels/* training/mtnlg_train/layers/kernels/*)
 KERNELS += $(wildcard core/mtnlg/native/*.h) core/mtnlg/native/variants.py
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
-.PHONY: setup demo test test-install lint
+# Installs the checkout as $(1). torch goes in first, so that DeepSpeed does not pull in another release.
+define install
+test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+$(BIN)/python -m pip install --quiet $(TORCH)
+$(BIN)/python -m pip install --quiet $(TORCH) --editable '$(1)'
+endef
+
+.PHONY: setup demo test test-quick test-install lint
 
 setup: $(VENV)/installed
 
-# torch goes in first, so that DeepSpeed does not pull in another release.
 $(VENV)/installed: pyproject.toml setup.py $(KERNELS)
-	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet $(TORCH)
-	$(BIN)/python -m pip install --quiet $(TORCH) --editable '.[test]'
+	$(call install,.[test])
+	touch $@ $(VENV)/installed-base
+
+$(VENV)/installed-base: pyproject.toml setup.py $(KERNELS)
+	$(call install,.)
 	touch $@
 
-demo: setup
+demo: $(VENV)/installed-base
 	$(BIN)/python -m mtnlg_serve.demo
 
 test: setup
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	$(PYTEST)
+
+test-quick: setup
+	$(PYTEST) -m "not slow and not hub"
 
 test-install:
 	PYTHON=$(PYTHON) TORCH=$(TORCH) tests/install.sh
