@@ -13,7 +13,7 @@ from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
 from mtnlg.huggingface.encoders import write_encoder
 from mtnlg.huggingface.families.base import Family
-from mtnlg.huggingface.families.registry import FAMILIES, family_of
+from mtnlg.huggingface.families.registry import FAMILIES, export_family
 from mtnlg.huggingface.index import stored_keys
 from mtnlg.huggingface.names import counterparts
 from mtnlg.huggingface.pooling import read_pooling
@@ -49,7 +49,7 @@ def read_config(folder: Path) -> ModelConfig:
             raise MtnlgError(f"{folder / GENERATION_CONFIG}: {error}") from error
         fields["eos_token_id"] = _as_list(fields.get("eos_token_id")) + more
     try:
-        is_encoder = _family(fields).constants["family"] == "bert"
+        is_encoder = declared_family(fields).constants["family"] == "bert"
         config = from_fields(fields, stored_keys(folder) if is_encoder else ())
     except MtnlgError as error:
         raise MtnlgError(f"{folder / CONFIG}: {error}") from error
@@ -58,7 +58,7 @@ def read_config(folder: Path) -> ModelConfig:
 
 def from_fields(given: dict[str, Any], keys: Collection[str] = ()) -> ModelConfig:
     """`keys`, the names of the stored tensors, tell which heads an encoder has."""
-    family = _family(given)
+    family = declared_family(given)
     ours = {field: value for field, lookup in family.fields.items() if (value := given.get(*lookup)) is not None}
     translated = {theirs for theirs, _ in family.fields.values()}
     unread = {key: value for key, value in given.items() if key not in translated}
@@ -86,7 +86,7 @@ def from_fields(given: dict[str, Any], keys: Collection[str] = ()) -> ModelConfi
 
 
 def to_fields(config: ModelConfig) -> dict[str, Any]:
-    family = family_of(config)
+    family = export_family(config)
     ours = config.model_dump() | {"activation": _ACTIVATIONS[config.activation][0]}
     eos = config.eos_ids[0] if len(config.eos_ids) == 1 else list(config.eos_ids) or None
     fields: dict[str, Any] = {"model_type": family.model_type, "bos_token_id": config.bos_id, "eos_token_id": eos}
@@ -103,7 +103,7 @@ def to_fields(config: ModelConfig) -> dict[str, Any]:
     return fields
 
 
-def _family(fields: dict[str, Any]) -> Family:
+def declared_family(fields: dict[str, Any]) -> Family:
     kind = fields.get("model_type")
     if not isinstance(kind, str) or kind not in FAMILIES:
         raise MtnlgError(f"model_type {kind!r} is not supported. Use a model of type {', '.join(FAMILIES)}.")

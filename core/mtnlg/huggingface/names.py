@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
+from mtnlg.huggingface.families.base import Family
 from mtnlg.huggingface.families.bert import DECODER_BIAS, WORD_BIAS
-from mtnlg.huggingface.families.registry import family_of
+from mtnlg.huggingface.families.registry import export_family
 from mtnlg.parallel.regions import Region, shape_of, whole, with_axis
 from mtnlg.parallel.sharding import stored_params
 from mtnlg.weights.qkv_order import qkv_by_group
@@ -33,8 +34,9 @@ class TensorMapping:
         return shape_of(self.region[::-1] if self.transposed else self.region)
 
 
-def counterparts(config: ModelConfig) -> list[TensorMapping]:
-    family, found = family_of(config), []
+def counterparts(config: ModelConfig, family: Family | None = None) -> list[TensorMapping]:
+    """By default, with the names of the family that an export would have."""
+    family, found = family or export_family(config), []
     for entry in stored_params(config):
         module, _, kind = entry.name.rpartition(".")
         module, layer = _table_row(config, module)

@@ -7,11 +7,13 @@ from pathlib import Path
 
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
+from mtnlg.huggingface.config import CONFIG, declared_family
 from mtnlg.huggingface.families.bert import DECODER_BIAS, WORD_BIAS
-from mtnlg.huggingface.families.registry import FAMILIES, family_of
+from mtnlg.huggingface.families.registry import FAMILIES
 from mtnlg.huggingface.index import weight_files, weight_map
 from mtnlg.huggingface.names import counterparts
 from mtnlg.parallel.sharding import TOKEN_EMBEDDING
+from mtnlg.utils.files import read_json_object
 from mtnlg.weights.mapped import MappedWeights, same_values
 from mtnlg.weights.safetensors_io import StoredTensor, read_header
 from mtnlg.weights.torch_file.reader import TorchFile
@@ -55,10 +57,11 @@ def _stored_tensors(folder: Path) -> dict[str, StoredTensor]:
 class HuggingFaceWeights(MappedWeights):
     def __init__(self, folder: Path, config: ModelConfig) -> None:
         super().__init__(config)
+        family = declared_family(read_json_object(folder / CONFIG))
         unread = _stored_tensors(folder)
         if biases := [unread.pop(key) for key in (WORD_BIAS, DECODER_BIAS) if key in unread]:
             unread |= dict.fromkeys([WORD_BIAS] if config.tied_head else [WORD_BIAS, DECODER_BIAS], biases[-1])
-        for mapping in counterparts(config):
+        for mapping in counterparts(config, family):
             stored = unread.pop(_normalized(mapping.key), None)
             if stored is None or stored.shape != mapping.shape:
                 found = "is missing" if stored is None else f"has shape {list(stored.shape)}"
@@ -67,7 +70,7 @@ class HuggingFaceWeights(MappedWeights):
                     "Check that the config and the weights belong together."
                 )
             self.add(mapping.name, mapping.boxes, stored.transposed() if mapping.transposed else stored)
-        head = unread.pop(_normalized(f"{family_of(config).names['head.output']}.weight"), None)
+        head = unread.pop(_normalized(f"{family.names['head.output']}.weight"), None)
         if head and not same_values(head, self.stored_boxes[TOKEN_EMBEDDING][0][1]):
             raise MtnlgError(
                 f"{folder}: {head.key} differs from the embedding that it is tied to. "

@@ -13,10 +13,10 @@ Fields = dict[str, Any]
 class Family:
     model_type: str
     architecture: str  # The transformers class that an export names. For an encoder, the prefix before its head.
-    matches: Callable[[ModelConfig], bool]  # Whether a model is exported as this family.
     constants: Fields  # Our fields that are the same in all its models.
     fields: Mapping[str, tuple[str, Any]]  # Our field: (their field, transformers' default for it).
     names: Mapping[str, str | list[str]]  # Our module: theirs, or one for each fused segment. `{}` is the layer.
+    matches: Callable[[ModelConfig], bool] = lambda _: False  # Whether a model is exported as this family.
     # For what `fields` cannot say. `read(unread, tensor_keys)` pops their fields from `unread`, and returns ours.
     read: Callable[[Fields, Collection[str]], Fields] = lambda *_: {}
     write: Callable[[ModelConfig], Fields] = lambda _: {}

@@ -8,6 +8,6 @@ _ALL = [bert.BERT, bert.DISTILBERT, bert.MEGATRON, gpt2.GPT2, gpt_neox.NEOX, lla
 FAMILIES = {family.model_type: family for family in _ALL}
 
 
-def family_of(config: ModelConfig) -> Family:
-    """The last family that matches, so a variant is listed after the family that it extends."""
+def export_family(config: ModelConfig) -> Family:
+    """The family to export as. The last match wins, so a variant is listed after the family that it extends."""
     return [family for family in _ALL if family.matches(config)][-1]
