@@ -14,7 +14,6 @@ import xxhash
 
 from mtnlg.checkpoint.reader import Checkpoint
 from mtnlg.errors import MtnlgError
-from mtnlg.onnx.manifest import is_norm
 from mtnlg.parallel import regions
 from mtnlg.parallel.regions import Region
 from mtnlg.parallel.sharding import stored_params
@@ -81,7 +80,7 @@ class Streams:
 
     def dtype(self, name: str, state: str = WEIGHT) -> torch.dtype:
         """Optimizer moments keep their type: Adam's second would underflow in fp16."""
-        if self._fp32_norms and is_norm(name):
+        if self._fp32_norms and self._weights.table[name].is_norm:
             return torch.float32
         return self._weight_dtype if self._weight_dtype and state == WEIGHT else self._weights.dtype(name, state)
 
