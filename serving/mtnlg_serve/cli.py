@@ -17,7 +17,7 @@ from mtnlg_serve.flags import add_loading_flags
 if TYPE_CHECKING:
     import socket
 
-    from mtnlg_serve.api.transport.auth import Access
+    from mtnlg_serve.api.transport.auth import AuthConfig
     from mtnlg_serve.executor.deployment import Deployment
     from mtnlg_serve.executor.worker_pool import WorkerPool
 
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 def main(argv: Sequence[str] | None = None) -> None:
     arguments = _parser().parse_args(argv)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # Until the event loop takes over.
-    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # Its C core's notices would break up the JSON log.
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # Messages from gRPC's C core would corrupt the JSON log.
     run_command("mtnlg-serve", lambda: _run(**vars(arguments)))
 
 
@@ -67,10 +67,14 @@ def _parser() -> argparse.ArgumentParser:
     add("--max-sequences", **count, help="the most choices, or an encoder's calls, run at once (default: 256)")
     add("--max-queue", type=whole_number, metavar="N", default=1024, help="how many more may wait (default: 1024)")
     add("--step-timeout", type=float, metavar="SECONDS", help="exit if a step takes longer (default: 120)")
-    add("--prefix-cache", action=argparse.BooleanOptionalAction, help="reuse the prompts' common starts (default: on)")
-    add("--speculate", action=argparse.BooleanOptionalAction, help="guess tokens ahead (default: on with cpu)")
-    add("--draft-model", metavar="MODEL", help="a smaller model with the same vocabulary, to guess with")
-    add("--overlap", action=argparse.BooleanOptionalAction, help="plan a step while one runs (default: on with a GPU)")
+    add("--prefix-cache", action=argparse.BooleanOptionalAction, help="reuse cached prompt prefixes (default: on)")
+    add("--speculate", action=argparse.BooleanOptionalAction, help="speculative decoding (default: on with cpu)")
+    add("--draft-model", metavar="MODEL", help="a smaller model with the same vocabulary, to propose draft tokens")
+    add(
+        "--overlap",
+        action=argparse.BooleanOptionalAction,
+        help="schedule ahead of the running step (default: on with a GPU)",
+    )
     return parser
 
 
@@ -88,8 +92,8 @@ def _run(
     max_queue: int,
     **given: Any,
 ) -> None:
-    # Each import waits until it is needed: mistakes show at once, and the workers load while the protocols do.
-    from mtnlg_serve.api.transport.auth import Access
+    # Late imports: bad flags fail at once, and the workers load the model while the servers are imported.
+    from mtnlg_serve.api.transport.auth import AuthConfig
     from mtnlg_serve.api.transport.logs import json_logs
     from mtnlg_serve.api.transport.ports import listen
     from mtnlg_serve.executor.multi_host.rendezvous import check_processes, is_spare, meet_hosts
@@ -98,9 +102,9 @@ def _run(
     if is_spare():
         return
     settings = read_settings(**given)
-    with meet_hosts() as (site, peers):
-        if site.host == 0 and not self_check:
-            access = Access(api_key, tls_cert, tls_key)
+    with meet_hosts() as (host_info, peers):
+        if host_info.host == 0 and not self_check:
+            auth = AuthConfig(api_key, tls_cert, tls_key)
             http_listener = listen(host, port, "--port")
             grpc_listener = listen(host, (8001 if port else 0) if grpc_port is None else grpc_port, "--grpc-port")
 
@@ -109,20 +113,20 @@ def _run(
         from mtnlg_serve.executor.self_check import run_self_check
         from mtnlg_serve.executor.worker_pool import WorkerPool
 
-        deployment = plan_deployment(model, settings, site, self_check)
+        deployment = plan_deployment(model, settings, host_info, self_check)
         check_processes(len(deployment.ranks))
         with json_logs(log_level):
-            if site.host:
+            if host_info.host:
                 follow(deployment, peers)
             elif self_check:
                 run_self_check(deployment, peers)
             else:
                 with closing(WorkerPool(deployment, peers)) as pool:
-                    _serve(name or model, deployment, pool, max_queue, access, http_listener, grpc_listener)
+                    _serve(name or model, deployment, pool, max_queue, auth, http_listener, grpc_listener)
 
 
 def _serve(
-    name: str, deployment: Deployment, pool: WorkerPool, max_queue: int, access: Access, *listeners: socket.socket
+    name: str, deployment: Deployment, pool: WorkerPool, max_queue: int, auth: AuthConfig, *listeners: socket.socket
 ) -> None:
     import asyncio
 
@@ -130,7 +134,7 @@ def _serve(
     from mtnlg_serve.api.server import serve
 
     async def run() -> None:
-        with closing(pool):  # While the loop that it notifies is still there.
-            await serve(AsyncEngine(name, deployment, pool, max_queue), access, *listeners)
+        with closing(pool):  # Before the event loop that it notifies is closed.
+            await serve(AsyncEngine(name, deployment, pool, max_queue), auth, *listeners)
 
     asyncio.run(run())

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from pydantic import ValidationError
 
 from mtnlg.errors import MtnlgError
 from mtnlg.utils.validation import describe
 
 NOT_SPACE = r"[^\s\x1c-\x1f]"  # In pydantic's and the grammars' patterns, \s lacks four that `str.strip` removes.
-_MOST_MISTAKES = 10_000  # pydantic can only spell out all of them, and that would hold up the event loop.
+_MAX_ERRORS = 10_000  # pydantic formats all of its errors or none, and more would block the event loop.
 
 
 class BadRequest(MtnlgError):
@@ -18,11 +21,24 @@ class BadRequest(MtnlgError):
 
     @classmethod
     def from_validation(cls, error: ValidationError) -> BadRequest:
-        if error.error_count() > _MOST_MISTAKES:
-            return cls(f"The request has {error.error_count():,} mistakes. Send a small part of it, to see the first.")
-        place = error.errors()[0]["loc"]
+        if error.error_count() > _MAX_ERRORS:
+            return cls(f"The request has {error.error_count():,} errors. Send a small part of it, to see the first.")
+        location = error.errors()[0]["loc"]
         message = describe(error).replace(f"String should match pattern '{NOT_SPACE}'", "it is blank. Give some text")
-        return cls(f"{message}.", str(place[0]) if place else None)
+        return cls(f"{message}.", str(location[0]) if location else None)
+
+
+def bad_field(field: str, reason: object) -> BadRequest:
+    return BadRequest(f"{field}: {reason}", field)
+
+
+@contextmanager
+def as_bad_request(field: str) -> Iterator[None]:
+    """Reports an error from the core, such as the tokenizer's, as one in the request's `field`."""
+    try:
+        yield
+    except MtnlgError as error:
+        raise bad_field(field, error) from None
 
 
 class UnknownModel(BadRequest):
@@ -50,7 +66,7 @@ class TimedOut(MtnlgError):
 
 
 class Cancelled(MtnlgError):
-    """The client has left, or has asked to stop."""
+    """The client has disconnected, or has asked to stop."""
 
 
 class Overloaded(MtnlgError):
@@ -61,5 +77,5 @@ class Unavailable(MtnlgError):
     """The engine is loading, stopping or dead."""
 
 
-class NumericalFault(MtnlgError):
+class NumericalError(MtnlgError):
     """The model's output for one request was not finite."""

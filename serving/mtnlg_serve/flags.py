@@ -1,4 +1,4 @@
-"""The flags that say how a model is loaded, which `mtnlg-serve` and `mtnlg-eval` both take."""
+"""The model-loading flags that `mtnlg-serve` and `mtnlg-eval` share."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The Python interface."""
+"""`LLM`: offline inference from Python."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from mtnlg.errors import MtnlgError
-from mtnlg_serve.engine.messages import Request
+from mtnlg_serve.engine.messages import Request, SamplingParams
 from mtnlg_serve.executor.deployment import plan_deployment
 from mtnlg_serve.executor.engine_client import EngineClient, InprocClient, MultiprocClient
-from mtnlg_serve.frontend.capabilities import require, tasks_of
+from mtnlg_serve.frontend.capabilities import require_task, supported_tasks
 from mtnlg_serve.frontend.detokenizer import TokenBytes
-from mtnlg_serve.frontend.input_processor import InputProcessor, Prompt, read_sampling
-from mtnlg_serve.frontend.output_processor import OutputChunk, OutputProcessor, join_pieces
-from mtnlg_serve.replies import ChatReply, Reply, Score, chat_reply_of, reply_of
+from mtnlg_serve.frontend.input_processor import InputProcessor, Prompt, validate
+from mtnlg_serve.frontend.output_processor import OutputChunk, OutputProcessor, join_chunks
+from mtnlg_serve.replies import ChatReply, Reply, Score, to_chat_reply, to_reply
 from mtnlg_serve.settings import read_settings
 
 if TYPE_CHECKING:
@@ -82,7 +82,7 @@ class LLM:
         self._finalizer = weakref.finalize(self, _close_runner, self._runner, self._owner)
         self._lock = threading.Lock()
         self._input_processor = InputProcessor(deployment.source.config, tokenizer, self.context)
-        self._spellings = TokenBytes(tokenizer)
+        self._token_bytes = TokenBytes(tokenizer)
         if warning := self._runner.ready.warning:
             warnings.warn(warning, RuntimeWarning, stacklevel=2)
 
@@ -94,11 +94,11 @@ class LLM:
     @property
     def tasks(self) -> list[str]:
         """What this model can serve, by the names of the server's routes."""
-        return tasks_of(self._input_processor.config)
+        return supported_tasks(self._input_processor.config)
 
     @property
     def labels(self) -> list[str]:
-        """Those of `classify`."""
+        """The labels that `classify` chooses among."""
         return list(self._input_processor.config.labels)
 
     def __repr__(self) -> str:
@@ -127,7 +127,8 @@ class LLM:
         top_logprobs: int = 0,
     ) -> list[Reply]:
         """`n` replies for each prompt, in order. A prompt is a text or a list of token ids."""
-        sampling = read_sampling(
+        sampling = validate(
+            SamplingParams,
             {
                 "max_tokens": max_tokens,
                 "temperature": temperature,
@@ -146,30 +147,30 @@ class LLM:
                 "logprobs": logprobs,
                 "prompt_logprobs": prompt_logprobs,
                 "top_logprobs": top_logprobs,
-            }
+            },
         )
-        requests = [self._input_processor.generation(prompt, sampling) for prompt in _as_many(prompts)]
-        return [reply_of(piece) for piece in self._run(requests)]
+        requests = [self._input_processor.generation(prompt, sampling) for prompt in _prompt_list(prompts)]
+        return [to_reply(chunk) for chunk in self._run(requests)]
 
     def score(self, context: Prompt, choices: Sequence[Prompt]) -> list[Score]:
         """The log-probability of each choice after `context`, which is computed once."""
         request = self._input_processor.scoring(context, choices)
         scores = []
-        for ending, piece in zip(request.endings, self._run([request]), strict=True):
-            logprobs = [logprob for logprob, _ in piece.prompt_logprobs]
+        for ending, chunk in zip(request.endings, self._run([request]), strict=True):
+            logprobs = [logprob for logprob, _ in chunk.prompt_logprobs]
             scores.append(Score(logprob=sum(logprobs), token_ids=ending, logprobs=logprobs))
         return scores
 
     def chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> list[ChatReply]:
         """`n` replies to a conversation. The messages and options are those of OpenAI's chat API."""
-        from mtnlg_serve.frontend.openai.chat import Chat
+        from mtnlg_serve.frontend.openai.chat import ChatHandler
 
         for option in ("model", "stream"):
             if options.get(option):
                 raise MtnlgError(f"{option}: only the server has this option. Leave it out.")
-        chat = Chat({"messages": _plain(messages), **options}, "", self._spellings)
-        pieces = self._run(chat.requests(self._input_processor))
-        return [chat_reply_of(*pair) for pair in zip(pieces, chat.reply(pieces)["choices"], strict=True)]
+        chat = ChatHandler({"messages": _to_list(messages), **options}, "", self._token_bytes)
+        chunks = self._run(chat.requests(self._input_processor))
+        return [to_chat_reply(chunk, chat.choice(chunk).model_dump(exclude_unset=True)) for chunk in chunks]
 
     def answer(
         self,
@@ -192,11 +193,11 @@ class LLM:
         self, texts: str | Sequence[str], second_texts: str | Sequence[str] | None = None, *, truncate: bool = False
     ) -> ClassifyReply:
         """An encoder's labels for each text, or for each pair."""
-        return self._task("classify", texts=_listed(texts), second_texts=_listed(second_texts), truncate=truncate)
+        return self._task("classify", texts=_as_batch(texts), second_texts=_as_batch(second_texts), truncate=truncate)
 
     def fill_mask(self, texts: str | Sequence[str], *, top_k: int = 5) -> FillMaskReply:
         """An encoder's likeliest tokens for each `[MASK]`."""
-        return self._task("fill-mask", texts=_listed(texts), top_k=top_k)
+        return self._task("fill-mask", texts=_as_batch(texts), top_k=top_k)
 
     def embed(
         self, inputs: Prompt | Sequence[Prompt], *, dimensions: int | None = None, truncate: bool = False
@@ -204,10 +205,10 @@ class LLM:
         """An encoder's embeddings, as a row of fp32 for each input. Token ids are taken as they stand."""
         from mtnlg_serve.tasks.embeddings import vectors
 
-        inputs = _listed(inputs)
-        items = [_plain(item) for item in inputs] if isinstance(inputs, list) else inputs
-        asked = self._read("embeddings", input=items, dimensions=dimensions, truncate=truncate)
-        found: np.ndarray = self._perform(vectors(self._input_processor, asked))[1]
+        inputs = _as_batch(inputs)
+        items = [_to_list(item) for item in inputs] if isinstance(inputs, list) else inputs
+        params = self._parse_task("embeddings", input=items, dimensions=dimensions, truncate=truncate)
+        found: np.ndarray = self._run_task(vectors(self._input_processor, params))[1]
         return found
 
     def choose(
@@ -227,7 +228,7 @@ class LLM:
         temperature: float = 0.7,
         seed: int | None = None,
     ) -> ReasonReply:
-        """The commonest answer among `samples` step-by-step solutions."""
+        """The most common answer among `samples` step-by-step solutions."""
         options = {"samples": samples, "max_tokens": max_tokens, "temperature": temperature, "seed": seed}
         return self._task("reason", question=question, choices=choices, examples=examples, **options)
 
@@ -254,43 +255,43 @@ class LLM:
         self.close()
 
     def _task(self, name: str, **fields: Any) -> Any:
-        from mtnlg_serve.tasks import TASKS
+        from mtnlg_serve.tasks.registry import TASKS
 
-        return self._perform(TASKS[name].run(self._input_processor, self._read(name, **fields)))
+        return self._run_task(TASKS[name].run(self._input_processor, self._parse_task(name, **fields)))
 
-    def _read(self, name: str, **fields: Any) -> Any:
-        from mtnlg_serve.tasks import TASKS
+    def _parse_task(self, name: str, **fields: Any) -> Any:
+        from mtnlg_serve.tasks.registry import TASKS
 
-        require(self._input_processor.config, name)
-        return TASKS[name].read({key: _plain(value) for key, value in fields.items()})
+        require_task(self._input_processor.config, name)
+        return TASKS[name].read({key: _to_list(value) for key, value in fields.items()})
 
-    def _perform(self, steps: Steps[Any]) -> Any:
-        from mtnlg_serve.tasks import advance
+    def _run_task(self, steps: Steps[Any]) -> Any:
+        from mtnlg_serve.tasks.registry import advance
 
-        pieces = None
-        while isinstance(outcome := advance(steps, pieces), list):
-            pieces = self._run(outcome)
+        chunks = None
+        while isinstance(outcome := advance(steps, chunks), list):
+            chunks = self._run(outcome)
         return outcome
 
     def _run(self, requests: list[Request]) -> list[OutputChunk]:
         if os.getpid() != self._owner:
             raise MtnlgError("An LLM's threads do not survive a fork. Make the LLM in the child, or use spawn.")
-        transcript, pieces = OutputProcessor(requests, self._spellings), []
+        output_processor, chunks = OutputProcessor(requests, self._token_bytes), []
         with self._lock:
             if not self._finalizer.alive:
                 raise MtnlgError("This LLM is closed. Make a new one.")
             try:
                 self._runner.add(requests)
-                while transcript.open:
-                    for update in self._runner.next_updates():
-                        if piece := transcript.read(update):
-                            pieces.append(piece)
-                            if piece.finish_reason and not update.finish_reason:
-                                self._runner.cancel(update.request, update.choice)
+                while output_processor.open:
+                    for output in self._runner.next_updates():
+                        if chunk := output_processor.process(output):
+                            chunks.append(chunk)
+                            if chunk.finish_reason and not output.finish_reason:
+                                self._runner.cancel(output.request, output.choice)
             except BaseException:
                 self._runner.abandon(requests)
                 raise
-        return join_pieces(pieces)
+        return join_chunks(chunks)
 
 
 def _close_runner(runner: EngineClient, owner: int) -> None:
@@ -298,7 +299,7 @@ def _close_runner(runner: EngineClient, owner: int) -> None:
         runner.close()
 
 
-def _as_many(prompts: Prompt | Sequence[Prompt]) -> list[Prompt]:
+def _prompt_list(prompts: Prompt | Sequence[Prompt]) -> list[Prompt]:
     if isinstance(prompts, str):
         return [prompts]
     try:
@@ -308,12 +309,12 @@ def _as_many(prompts: Prompt | Sequence[Prompt]) -> list[Prompt]:
     return [items] if items and isinstance(items[0], Integral) else items
 
 
-def _plain(value: Any) -> Any:
-    """The strict models take only lists."""
+def _to_list(value: Any) -> Any:
+    """Converts arrays and tuples to lists, the only sequences that the strict schemas accept."""
     if hasattr(value, "tolist"):  # An array, a tensor or a column.
         return value.tolist()
     return list(value) if isinstance(value, Sequence) and not isinstance(value, str | bytes) else value
 
 
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else _plain(value)
+def _as_batch(value: Any) -> Any:
+    return [value] if isinstance(value, str) else _to_list(value)

@@ -33,7 +33,7 @@ class Score:
 
 @dataclass(frozen=True, kw_only=True)
 class ChatReply:
-    """One choice for a conversation. `message` has OpenAI's shape, ready to append to the messages."""
+    """One choice for a conversation. `message` is in OpenAI's format, ready to append to the messages."""
 
     content: str
     tool_calls: list[dict[str, Any]]
@@ -44,29 +44,29 @@ class ChatReply:
     logprobs: list[dict[str, Any]] | None
 
 
-def chat_reply_of(piece: OutputChunk, choice: dict[str, Any]) -> ChatReply:
+def to_chat_reply(chunk: OutputChunk, choice: dict[str, Any]) -> ChatReply:
     message = choice["message"]
     return ChatReply(
         content=message["content"] or "",
         tool_calls=message.get("tool_calls", []),
         message=message,
         finish_reason=choice["finish_reason"],
-        token_ids=piece.tokens,
-        prompt_token_ids=list(piece.request.prompt),
+        token_ids=chunk.tokens,
+        prompt_token_ids=list(chunk.request.prompt),
         logprobs=choice["logprobs"] and choice["logprobs"]["content"],
     )
 
 
-def reply_of(piece: OutputChunk) -> Reply:
-    sampling, own, prompt = piece.request.sampling, piece.logprobs, piece.prompt_logprobs
+def to_reply(chunk: OutputChunk) -> Reply:
+    sampling, generated, prompt = chunk.request.sampling, chunk.logprobs, chunk.prompt_logprobs
     has_top = sampling.top_logprobs > 0
     return Reply(
-        text=piece.text,
-        token_ids=piece.tokens,
-        finish_reason="stop" if piece.finish_reason == "stop" else "length",
-        prompt_token_ids=list(piece.request.prompt),
-        logprobs=[logprob for logprob, _ in own] if sampling.logprobs else None,
-        top_logprobs=[dict(top) for _, top in own] if sampling.logprobs and has_top else None,
+        text=chunk.text,
+        token_ids=chunk.tokens,
+        finish_reason="stop" if chunk.finish_reason == "stop" else "length",
+        prompt_token_ids=list(chunk.request.prompt),
+        logprobs=[logprob for logprob, _ in generated] if sampling.logprobs else None,
+        top_logprobs=[dict(top) for _, top in generated] if sampling.logprobs and has_top else None,
         prompt_logprobs=[None, *(logprob for logprob, _ in prompt)] if sampling.prompt_logprobs else None,
         prompt_top_logprobs=[None, *(dict(top) for _, top in prompt)] if sampling.prompt_logprobs and has_top else None,
     )

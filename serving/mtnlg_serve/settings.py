@@ -1,4 +1,4 @@
-"""How a model is to be served: what `LLM`'s arguments and the command's flags have in common."""
+"""The engine's settings, from `LLM`'s arguments or the command's flags."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _DECODERS_ONLY = {
 
 
 class Settings(BaseModel):
-    """None leaves a choice to the machine and the model."""
+    """None means that the value is chosen from the machine and the model."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
@@ -43,7 +43,7 @@ class Settings(BaseModel):
 
 
 def for_encoder(settings: Settings, context: int, on_gpu: bool) -> Settings:
-    """Refuses what only a decoder has, and makes room in a step for the longest text."""
+    """Refuses decoder-only settings, and makes a step's token budget fit the longest text."""
     given = settings.model_dump(exclude_unset=True)
     for name, reason in _DECODERS_ONLY.items():
         if given.get(name):
@@ -64,11 +64,15 @@ def read_settings(**given: Any) -> Settings:
         raise MtnlgError(f"{describe(error)}.") from None
     if settings.draft_model is not None and settings.speculate is False:
         raise MtnlgError("A draft model is used only for speculation, which is switched off. Drop one of the two.")
-    guessing = "--draft-model" if settings.draft_model is not None else "--speculate" if settings.speculate else None
-    if guessing and settings.pp > 1:
-        raise MtnlgError(f"Speculation does not work across pipeline stages. Drop {guessing}, or use --pp 1.")
-    if settings.overlap and guessing:
-        raise MtnlgError(f"Speculation needs each step's tokens before it plans on. Drop --overlap or {guessing}.")
+    speculation_flag = (
+        "--draft-model" if settings.draft_model is not None else "--speculate" if settings.speculate else None
+    )
+    if speculation_flag and settings.pp > 1:
+        raise MtnlgError(f"Speculation does not work across pipeline stages. Drop {speculation_flag}, or use --pp 1.")
+    if settings.overlap and speculation_flag:
+        raise MtnlgError(
+            f"Speculation needs each step's tokens before it plans on. Drop --overlap or {speculation_flag}."
+        )
     if settings.overlap and settings.pp > 1:
         raise MtnlgError("Pipeline stages overlap whole batches instead of steps. Drop --overlap, or use --pp 1.")
     return settings

@@ -62,7 +62,7 @@ def server(gpt2):
 
 @pytest.fixture(scope="session")
 def narrow(endless):
-    """Two places and a queue of four."""
+    """Two running sequences and a queue of four."""
     with Server(endless.folder, "--tp", 2, "--max-sequences", 2, "--max-queue", 4) as running:
         yield running
         assert not running.complaints()

@@ -80,7 +80,7 @@ def test_the_torch_back_end_runs_in_16_bits(llama, dtype):
 @pytest.mark.parametrize("kind", ["gpt2", "mistral"])
 def test_cpu_logprobs_are_bit_equal_however_a_request_is_run(request, monkeypatch, kind, precision):
     folder = request.getfixturevalue(kind).folder
-    monkeypatch.setattr(Costs, "token_cost", lambda *_: -1.0)  # Guess at every chance, whatever the clock says.
+    monkeypatch.setattr(Costs, "token_cost", lambda *_: -1.0)  # Always speculate, whatever the timings say.
     alone = LLM(folder, threads=1, prefix_cache=False, speculate=False, **precision)
     others = [
         LLM(folder, threads=1, speculate=False, **precision),
@@ -160,14 +160,14 @@ def test_score_covers_all_of_a_choice_and_nothing_else(gpt2, llm, context, choic
         (lambda llm: llm.score([1] * 80, [[2]]), "it has 81 tokens"),
     ],
 )
-def test_a_bad_call_names_its_mistake(llm, call, message):
+def test_a_bad_call_names_its_error(llm, call, message):
     with pytest.raises(MtnlgError, match=message):
         call(llm)
 
 
 def test_an_interrupted_call_leaves_no_trace(gpt2, llm, monkeypatch):
     def interrupted(engine):
-        engine.scheduler.plan()  # Publishes pages that will never be computed.
+        engine.scheduler.plan()  # Caches KV blocks that will never be computed.
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):

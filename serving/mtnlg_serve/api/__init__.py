@@ -1,1 +1,1 @@
-"""The front end: protocols, validation, tokenizing and stop strings. It does not import torch."""
+"""The HTTP and gRPC servers. They never import torch."""

@@ -21,10 +21,10 @@ _Status = health_pb2.HealthCheckResponse
 
 
 class Health:
-    """It asks the service each time, where the stock servicer keeps a status that could go stale."""
+    """Asks the engine on each call. grpc_health's own servicer stores a status, which could go stale."""
 
-    def __init__(self, service: AsyncEngine, services: Sequence[ServiceDescriptor]) -> None:
-        self._service, self._names = service, {"", *(each.full_name for each in services)}
+    def __init__(self, engine: AsyncEngine, services: Sequence[ServiceDescriptor]) -> None:
+        self._engine, self._names = engine, {"", *(each.full_name for each in services)}
 
     async def Check(self, request: health_pb2.HealthCheckRequest) -> health_pb2.HealthCheckResponse:
         if request.service not in self._names:
@@ -33,14 +33,14 @@ class Health:
 
     async def Watch(self, request: health_pb2.HealthCheckRequest, write: Write) -> None:
         last = None
-        async for _ in self._service.changes():
+        async for _ in self._engine.changes():
             if (status := self._status(request.service)) != last:
                 await write(last := status)
 
     def _status(self, name: str) -> health_pb2.HealthCheckResponse:
         if name not in self._names:
             return _Status(status=_Status.SERVICE_UNKNOWN)
-        return _Status(status=_Status.SERVING if self._service.serving else _Status.NOT_SERVING)
+        return _Status(status=_Status.SERVING if self._engine.serving else _Status.NOT_SERVING)
 
 
 class Reflection:

@@ -8,17 +8,17 @@ from typing import Any, TypeVar
 from google.protobuf.message import Message
 
 from mtnlg_serve.api.async_engine import AsyncEngine
-from mtnlg_serve.api.call import Call
+from mtnlg_serve.api.request_group import RequestGroup
 from mtnlg_serve.api.transport.body_limits import read_object
 from mtnlg_serve.api.transport.grpc_handler import Write
-from mtnlg_serve.engine.messages import Logprob
-from mtnlg_serve.errors import BadRequest
-from mtnlg_serve.frontend.capabilities import tasks_of
-from mtnlg_serve.frontend.input_processor import Prompt, read_sampling
-from mtnlg_serve.frontend.openai.chat import Chat as OpenAIChat
+from mtnlg_serve.engine.messages import Logprob, SamplingParams
+from mtnlg_serve.errors import bad_field
+from mtnlg_serve.frontend.capabilities import supported_tasks
+from mtnlg_serve.frontend.input_processor import Prompt, validate
+from mtnlg_serve.frontend.openai.chat import ChatHandler
 from mtnlg_serve.frontend.output_processor import OutputChunk
-from mtnlg_serve.tasks import TASKS
 from mtnlg_serve.tasks.embeddings import EmbeddingsReply
+from mtnlg_serve.tasks.registry import TASKS
 from mtnlg_serve.v1 import service_pb2 as messages
 
 DESCRIPTOR = messages.DESCRIPTOR.services_by_name["LanguageModel"]
@@ -33,121 +33,125 @@ _Response = TypeVar("_Response", bound=Message)
 
 
 class LanguageModel:
-    def __init__(self, service: AsyncEngine) -> None:
-        self._service = service
+    def __init__(self, engine: AsyncEngine) -> None:
+        self._engine = engine
 
     async def ModelInfo(self, request: messages.ModelInfoRequest) -> messages.ModelInfoResponse:
-        service, input_processor = self._service, self._service.input_processor()
-        service.check_model(request.model)
+        engine, input_processor = self._engine, self._engine.input_processor()
+        engine.check_model(request.model)
         return messages.ModelInfoResponse(
-            name=service.name,
+            name=engine.name,
             context=input_processor.context,
-            vocab_size=service.config.vocab,
+            vocab_size=engine.config.vocab,
             has_chat_template=input_processor.is_chat_model,
-            backend=service.ready.result().description,
-            tasks=tasks_of(service.config),
-            labels=service.config.labels,
+            backend=engine.ready.result().description,
+            tasks=supported_tasks(engine.config),
+            labels=engine.config.labels,
         )
 
     async def Generate(self, request: messages.GenerateRequest) -> messages.GenerateResponse:
-        with await self._generate(request, stream=False) as call:
-            return self._generated(call, await call.result(), begun=set())
+        with await self._generate(request, stream=False) as group:
+            return self._generate_response(group, await group.result(), started=set())
 
     async def GenerateStream(self, request: messages.GenerateRequest, write: Write) -> None:
-        begun: set[int] = set()
-        with await self._generate(request, stream=True) as call:
-            async for pieces in call.stream():
-                await write(self._generated(call, pieces, begun))
+        started: set[int] = set()
+        with await self._generate(request, stream=True) as group:
+            async for chunks in group.stream():
+                await write(self._generate_response(group, chunks, started))
 
     async def Chat(self, request: messages.ChatRequest) -> messages.ChatResponse:
-        chat = OpenAIChat(_chat_body(request), self._service.name, self._service.spellings)
-        with await self._service.chat(chat) as call:
-            return self._said(chat, call, await call.result())
+        chat = ChatHandler(_chat_body(request), self._engine.name, self._engine.token_bytes)
+        with await self._engine.chat(chat) as group:
+            return self._chat_response(chat, group, await group.result())
 
     async def ChatStream(self, request: messages.ChatRequest, write: Write) -> None:
-        chat = OpenAIChat(_chat_body(request) | {"stream": True}, self._service.name, self._service.spellings)
-        with await self._service.chat(chat) as call:
-            async for pieces in call.stream():
-                await write(self._said(chat, call, pieces))
+        chat = ChatHandler(_chat_body(request) | {"stream": True}, self._engine.name, self._engine.token_bytes)
+        with await self._engine.chat(chat) as group:
+            async for chunks in group.stream():
+                await write(self._chat_response(chat, group, chunks))
 
     async def Answer(self, request: messages.AnswerRequest) -> messages.AnswerResponse:
-        return await self._perform("answer", request, messages.AnswerResponse)
+        return await self._run_task("answer", request, messages.AnswerResponse)
 
     async def Choose(self, request: messages.ChooseRequest) -> messages.ChooseResponse:
-        return await self._perform("choose", request, messages.ChooseResponse)
+        return await self._run_task("choose", request, messages.ChooseResponse)
 
     async def Reason(self, request: messages.ReasonRequest) -> messages.ReasonResponse:
-        return await self._perform("reason", request, messages.ReasonResponse)
+        return await self._run_task("reason", request, messages.ReasonResponse)
 
     async def Summarize(self, request: messages.SummarizeRequest) -> messages.SummarizeResponse:
-        return await self._perform("summarize", request, messages.SummarizeResponse)
+        return await self._run_task("summarize", request, messages.SummarizeResponse)
 
     async def Answers(self, request: messages.AnswersRequest) -> messages.AnswersResponse:
-        return await self._perform("answers", request, messages.AnswersResponse)
+        return await self._run_task("answers", request, messages.AnswersResponse)
 
     async def Classify(self, request: messages.ClassifyRequest) -> messages.ClassifyResponse:
-        return await self._perform("classify", request, messages.ClassifyResponse)
+        return await self._run_task("classify", request, messages.ClassifyResponse)
 
     async def FillMask(self, request: messages.FillMaskRequest) -> messages.FillMaskResponse:
-        return await self._perform("fill-mask", request, messages.FillMaskResponse)
+        return await self._run_task("fill-mask", request, messages.FillMaskResponse)
 
     async def Embed(self, request: messages.EmbedRequest) -> messages.EmbedResponse:
         if bool(request.texts) == bool(request.token_ids):
-            raise BadRequest("texts: give either them or token_ids.", "texts")
+            raise bad_field("texts", "give either them or token_ids.")
         fields = _fields(request)
         fields["input"] = fields.pop("texts", None) or [each.get("ids", []) for each in fields.pop("token_ids")]
-        reply = await self._service.perform(TASKS["embeddings"], fields)
+        reply = await self._engine.run_task(TASKS["embeddings"], fields)
         assert isinstance(reply, EmbeddingsReply)
         results = [each.model_dump(include={"embedding", "dropped_tokens"}) for each in reply.data]
         return messages.EmbedResponse(results=results, usage=messages.Usage(prompt_tokens=reply.usage.prompt_tokens))
 
-    async def _perform(self, task: str, request: Message, response: Callable[..., _Response]) -> _Response:
-        return response(**(await self._service.perform(TASKS[task], _fields(request))).model_dump())
+    async def _run_task(self, task: str, request: Message, response: Callable[..., _Response]) -> _Response:
+        return response(**(await self._engine.run_task(TASKS[task], _fields(request))).model_dump())
 
-    async def _generate(self, request: messages.GenerateRequest, stream: bool) -> Call:
-        self._service.check_model(request.model)
+    async def _generate(self, request: messages.GenerateRequest, stream: bool) -> RequestGroup:
+        self._engine.check_model(request.model)
         if not request.WhichOneof("input"):
-            raise BadRequest("prompt: set either it or prompt_token_ids.", "prompt")
+            raise bad_field("prompt", "set either it or prompt_token_ids.")
         prompt: Prompt = request.prompt if request.HasField("prompt") else list(request.prompt_token_ids.ids)
-        return await self._service.generate([prompt], read_sampling(_fields(request.sampling)), stream)
+        return await self._engine.generate([prompt], validate(SamplingParams, _fields(request.sampling)), stream)
 
-    def _generated(self, call: Call, pieces: list[OutputChunk], begun: set[int]) -> messages.GenerateResponse:
-        response = messages.GenerateResponse(usage=_usage(call))
-        for piece in pieces:
-            reason = _FINISH_REASONS[piece.finish_reason]
+    def _generate_response(
+        self, group: RequestGroup, chunks: list[OutputChunk], started: set[int]
+    ) -> messages.GenerateResponse:
+        response = messages.GenerateResponse(usage=_usage(group))
+        for chunk in chunks:
+            reason = _FINISH_REASONS[chunk.finish_reason]
             choice = response.choices.add(
-                index=piece.index, text=piece.text, token_ids=piece.tokens, finish_reason=reason
+                index=chunk.index, text=chunk.text, token_ids=chunk.tokens, finish_reason=reason
             )
-            choice.logprobs.extend(map(self._logprob, piece.tokens, piece.logprobs))
-            if piece.request.sampling.prompt_logprobs and piece.index not in begun:
-                begun.add(piece.index)
-                choice.prompt_logprobs.extend(map(self._logprob, piece.request.prompt, [None, *piece.prompt_logprobs]))
+            choice.logprobs.extend(map(self._logprob, chunk.tokens, chunk.logprobs))
+            if chunk.request.sampling.prompt_logprobs and chunk.index not in started:
+                started.add(chunk.index)
+                choice.prompt_logprobs.extend(map(self._logprob, chunk.request.prompt, [None, *chunk.prompt_logprobs]))
         return response
 
-    def _said(self, chat: OpenAIChat, call: Call, pieces: list[OutputChunk]) -> messages.ChatResponse:
-        response = messages.ChatResponse(usage=_usage(call))
-        for piece in pieces:
-            content, calls, reason = chat.turn(piece)
+    def _chat_response(
+        self, chat: ChatHandler, group: RequestGroup, chunks: list[OutputChunk]
+    ) -> messages.ChatResponse:
+        response = messages.ChatResponse(usage=_usage(group))
+        for chunk in chunks:
+            content, calls, reason = chat.message_delta(chunk)
             choice = response.choices.add(
-                index=piece.index, content=content, token_ids=piece.tokens, finish_reason=_FINISH_REASONS[reason]
+                index=chunk.index, content=content, token_ids=chunk.tokens, finish_reason=_FINISH_REASONS[reason]
             )
             for part in calls:
                 choice.tool_calls.add(index=part.number, id=part.id, name=part.name, arguments=part.arguments)
-            choice.logprobs.extend(map(self._logprob, piece.tokens, piece.logprobs))
+            choice.logprobs.extend(map(self._logprob, chunk.tokens, chunk.logprobs))
         return response
 
     def _logprob(self, token: int, score: Logprob | None) -> messages.TokenLogprob:
-        entry = messages.TokenLogprob(token_id=token, token=self._service.spellings.true_bytes(token))
+        entry = messages.TokenLogprob(token_id=token, token=self._engine.token_bytes.raw(token))
         if score:
             entry.logprob = score[0]
             entry.top_logprobs.extend(self._logprob(other, (logprob, [])) for other, logprob in score[1])
         return entry
 
 
-def _usage(call: Call) -> messages.Usage | None:
-    if not call.exhausted:
+def _usage(group: RequestGroup) -> messages.Usage | None:
+    if not group.exhausted:
         return None
-    return messages.Usage(prompt_tokens=call.prompt_tokens, completion_tokens=call.completion_tokens)
+    return messages.Usage(prompt_tokens=group.prompt_tokens, completion_tokens=group.completion_tokens)
 
 
 def _fields(message: Message) -> dict[str, Any]:
@@ -164,7 +168,7 @@ def _fields(message: Message) -> dict[str, Any]:
 
 
 def _chat_body(request: messages.ChatRequest) -> dict[str, Any]:
-    """The same request in OpenAI's shape."""
+    """The same request as an OpenAI chat body."""
     body = _fields(request)
     body |= body.pop("sampling", {})
     for message in body.get("messages", ()):
@@ -174,10 +178,10 @@ def _chat_body(request: messages.ChatRequest) -> dict[str, Any]:
                 {"id": call.get("id", ""), "function": {key: call.get(key, "") for key in ("name", "arguments")}}
                 for call in calls
             ]
-    for place, tool in enumerate(body.get("tools", ())):
+    for index, tool in enumerate(body.get("tools", ())):
         if "parameters" in tool:
             tool["parameters"] = read_object(tool["parameters"], "tools")
-        body["tools"][place] = {"type": "function", "function": tool}
+        body["tools"][index] = {"type": "function", "function": tool}
     if "tool_name" in body:
         body["tool_choice"] = {"type": "function", "function": {"name": body.pop("tool_name")}}
     if schema := body.pop("json_schema", None):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import AsyncIterator
-from functools import cache, partial
+from typing import Literal
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -14,105 +14,123 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from mtnlg_serve.api.async_engine import AsyncEngine
-from mtnlg_serve.api.call import Call
+from mtnlg_serve.api.openapi import with_openapi
+from mtnlg_serve.api.request_group import RequestGroup
 from mtnlg_serve.api.transport import metrics
-from mtnlg_serve.api.transport.auth import Access
-from mtnlg_serve.api.transport.http_endpoint import Endpoint, Incoming, Json, Operation, Recorder, error_response
+from mtnlg_serve.api.transport.auth import AuthConfig
+from mtnlg_serve.api.transport.http_endpoint import (
+    Endpoint,
+    HttpRequest,
+    Operation,
+    Reply,
+    RequestLogMiddleware,
+    error_response,
+)
 from mtnlg_serve.api.triton.http import triton_operations
-from mtnlg_serve.api.web_ui import page_routes
+from mtnlg_serve.api.web_ui import web_ui_routes
 from mtnlg_serve.errors import NotFound, WrongMethod
-from mtnlg_serve.frontend.capabilities import tasks_of
-from mtnlg_serve.frontend.openai.chat import Chat
-from mtnlg_serve.frontend.openai.completions import Completion, Exchange
-from mtnlg_serve.tasks import TASKS, Task
+from mtnlg_serve.frontend.capabilities import supported_tasks
+from mtnlg_serve.frontend.openai.chat import ChatHandler
+from mtnlg_serve.frontend.openai.chat_schemas import ChatChunk, ChatRequest, ChatResponse
+from mtnlg_serve.frontend.openai.completions import CompletionHandler, OpenAIHandler
+from mtnlg_serve.frontend.openai.schemas import CompletionChunk, CompletionRequest, CompletionResponse, ReplyModel
+from mtnlg_serve.tasks.registry import TASKS, Task
 
 _DONE = b"data: [DONE]\n\n"
 
 
-def build_app(service: AsyncEngine, access: Access) -> ASGIApp:
-    @cache
-    def document() -> Json:
-        from mtnlg_serve.api.openapi import describe_api  # On demand, to keep it out of the start-up.
+class Health(ReplyModel, extra="forbid"):
+    status: Literal["ok"]
 
-        served = [each for each in operations if each.task in (None, *tasks_of(service.config))]
-        return describe_api(served, service.name, access.has_key)
 
-    async def describe(incoming: Incoming) -> Json:
-        return document()
+class Model(ReplyModel, extra="forbid"):
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: str
+    max_model_len: int
+    tasks: list[str]
+    labels: list[str]
 
-    operations = [
-        *_operations(service),
-        *triton_operations(service),
-        Operation("GET", "/openapi.json", "This document", describe, reply="Document", errors=()),
-    ]
-    routes = [Route(each.path, Endpoint(each, access), methods=[each.method]) for each in operations]
-    app = Starlette(routes=[*routes, *page_routes()], exception_handlers={HTTPException: _no_route})
+
+class ModelList(ReplyModel, extra="forbid"):
+    object: Literal["list"]
+    data: list[Model]
+
+
+def build_app(engine: AsyncEngine, auth: AuthConfig) -> ASGIApp:
+    operations = with_openapi([*_operations(engine), *triton_operations(engine)], engine, auth.has_key)
+    routes = [Route(each.path, Endpoint(each, auth), methods=[each.method]) for each in operations]
+    app = Starlette(routes=[*routes, *web_ui_routes()], exception_handlers={HTTPException: _no_route})
     app.router.redirect_slashes = False
-    return Recorder(app, service.metrics)
+    return RequestLogMiddleware(app, engine.metrics)
 
 
-def _operations(service: AsyncEngine) -> list[Operation]:
+def _operations(engine: AsyncEngine) -> list[Operation]:
     started = int(time.time())
 
-    async def health(incoming: Incoming) -> Json:
-        service.input_processor()
-        return {"status": "ok"}
+    async def health(request: HttpRequest) -> Health:
+        engine.input_processor()
+        return Health(status="ok")
 
-    async def scrape(incoming: Incoming) -> Response:
-        return Response(service.metrics.text(), media_type=metrics.CONTENT_TYPE)
+    async def scrape(request: HttpRequest) -> Response:
+        return Response(engine.metrics.text(), media_type=metrics.CONTENT_TYPE)
 
-    async def model(incoming: Incoming) -> Json:
-        service.check_model(incoming.path.get("name"))
-        card = {"id": service.name, "object": "model", "created": started, "owned_by": "mtnlg"}
-        abilities = {"tasks": tasks_of(service.config), "labels": list(service.config.labels)}
-        return card | {"max_model_len": service.input_processor().context} | abilities
+    async def model(request: HttpRequest) -> Model:
+        engine.check_model(request.path.get("name"))
+        return Model(
+            id=engine.name,
+            object="model",
+            created=started,
+            owned_by="mtnlg",
+            max_model_len=engine.input_processor().context,
+            tasks=supported_tasks(engine.config),
+            labels=list(engine.config.labels),
+        )
 
-    async def models(incoming: Incoming) -> Json:
-        return {"object": "list", "data": [await model(incoming)]}
+    async def models(request: HttpRequest) -> ModelList:
+        return ModelList(object="list", data=[await model(request)])
 
-    async def complete(incoming: Incoming) -> Json | None:
-        completion = Completion(incoming.body, service.name, service.spellings)
-        service.check_model(completion.model)
-        call = await service.generate(completion.prompts, completion.sampling, completion.stream)
-        return await _reply(incoming, completion, call)
+    async def complete(request: HttpRequest) -> Reply:
+        handler = CompletionHandler(request.body, engine.name, engine.token_bytes)
+        engine.check_model(handler.model)
+        return await _reply(request, handler, await engine.generate(handler.prompts, handler.sampling, handler.stream))
 
-    async def converse(incoming: Incoming) -> Json | None:
-        chat = Chat(incoming.body, service.name, service.spellings)
-        return await _reply(incoming, chat, await service.chat(chat))
+    async def chat(request: HttpRequest) -> Reply:
+        handler = ChatHandler(request.body, engine.name, engine.token_bytes)
+        return await _reply(request, handler, await engine.chat(handler))
 
-    async def perform(task: Task, incoming: Incoming) -> Response:
-        # Python's own encoder would hold the event loop for a second with a full call's embeddings.
-        return Response((await service.perform(task, incoming.body)).model_dump_json(), media_type="application/json")
+    def task_operation(task: Task) -> Operation:
+        async def run(request: HttpRequest) -> Reply:
+            return await engine.run_task(task, request.body)
 
-    operations = [
-        Operation("GET", "/health", "Whether the server can answer", health, reply="Health", open=True),
+        summary = task.request.__doc__ or task.name
+        return Operation("POST", f"/v1/{task.name}", summary, run, task.request, task.reply, task=task.name)
+
+    completion_schemas = CompletionRequest, CompletionResponse, CompletionChunk
+    chat_schemas = ChatRequest, ChatResponse, ChatChunk
+    return [
+        Operation("GET", "/health", "Whether the server can answer", health, reply=Health, public=True),
         Operation("GET", "/metrics", "Prometheus metrics", scrape, errors=()),
-        Operation("GET", "/v1/models", "List the model", models, reply="ModelList"),
-        Operation("GET", "/v1/models/{name:path}", "Describe the model", model, reply="Model"),
+        Operation("GET", "/v1/models", "List the model", models, reply=ModelList),
+        Operation("GET", "/v1/models/{name:path}", "Describe the model", model, reply=Model),
+        Operation("POST", "/v1/completions", "Continue a text", complete, *completion_schemas, task="completions"),
+        Operation("POST", "/v1/chat/completions", "Reply to a conversation", chat, *chat_schemas, task="chat"),
+        *map(task_operation, TASKS.values()),
     ]
-    for path, summary, handler, shape in (
-        ("/v1/completions", "Continue a text", complete, "Completion"),
-        ("/v1/chat/completions", "Reply to a conversation", converse, "Chat"),
-    ):
-        shapes = f"{shape}Request", f"{shape}Response", f"{shape}Chunk"
-        operations.append(Operation("POST", path, summary, handler, *shapes, task=path.split("/")[2]))
-    for name, task in TASKS.items():
-        summary, request, reply = task.request.__doc__ or name, task.request.__name__, task.reply.__name__
-        operations.append(Operation("POST", f"/v1/{name}", summary, partial(perform, task), request, reply, task=name))
-    return operations
 
 
-async def _reply(incoming: Incoming, exchange: Exchange, call: Call) -> Json | None:
-    async def chunks() -> AsyncIterator[list[Json]]:
-        async for pieces in call.stream():
-            yield [exchange.reply([piece]) for piece in pieces]
-        if exchange.streams_usage:
-            yield [exchange.reply([], call.usage)]
+async def _reply(request: HttpRequest, handler: OpenAIHandler, group: RequestGroup) -> Reply:
+    async def events() -> AsyncIterator[list[ReplyModel]]:
+        async for chunks in group.stream():
+            yield [handler.reply([chunk]) for chunk in chunks]
+        if handler.streams_usage:
+            yield [handler.reply([], group.usage)]
 
-    with call:
-        if not exchange.stream:
-            return exchange.reply(await call.result(), call.usage)
-        await incoming.stream(chunks(), _DONE)
+    with group:
+        if not handler.stream:
+            return handler.reply(await group.result(), group.usage)
+        await request.stream(events(), _DONE)
         return None
 
 

@@ -1,19 +1,24 @@
-"""The OpenAPI document, made from the table of routes and the models that check the requests."""
+"""The OpenAPI document, generated from the routes and their request and reply schemas."""
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Sequence
+from functools import cache
 from importlib.metadata import version
 from typing import Any
 
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
+from starlette.responses import Response
 
-from mtnlg_serve.api import openapi_schemas
+from mtnlg_serve.api.async_engine import AsyncEngine
 from mtnlg_serve.api.transport.body_limits import MAX_BODY_BYTES, MAX_NESTING
-from mtnlg_serve.api.transport.http_endpoint import Json, Operation
+from mtnlg_serve.api.transport.http_endpoint import Error, HttpRequest, Operation, TritonError
 from mtnlg_serve.api.transport.request_log import ID_HEADER
+from mtnlg_serve.frontend.capabilities import supported_tasks
+from mtnlg_serve.frontend.openai.schemas import Json
 
 _REFERENCE = "#/components/schemas/{model}"
 _POST_ERRORS = (400, 404, 408, 413, 429, 500)
@@ -31,12 +36,31 @@ _HEADERS = {ID_HEADER: {"description": "The request's id in the log.", "required
 _NULL = {"type": "null"}
 
 
-def describe_api(operations: Sequence[Operation], model: str, has_key: bool) -> Json:
-    shapes: Sequence[type[BaseModel]] = openapi_schemas.MODELS
-    found = models_json_schema([(shape, "validation") for shape in shapes], ref_template=_REFERENCE)[1]["$defs"]
-    found["GenerateRequest"] = openapi_schemas.generate_request(found["CompletionRequest"]["properties"])
-    found["Message"]["anyOf"] = openapi_schemas.message_forms()
-    for name in {operation.request for operation in operations if operation.path.startswith("/v1")} - {None}:
+class Document(BaseModel, defer_build=True):
+    openapi: str
+    paths: dict[str, Any]
+
+
+def with_openapi(operations: Sequence[Operation], engine: AsyncEngine, has_key: bool) -> list[Operation]:
+    """Adds the route of `/openapi.json`. The document is built on its first request, not at start-up."""
+
+    @cache
+    def document() -> str:
+        return json.dumps(_describe(everything, engine.name, supported_tasks(engine.config), has_key))
+
+    async def describe(request: HttpRequest) -> Response:
+        return Response(document(), media_type="application/json")
+
+    everything = [*operations, Operation("GET", "/openapi.json", "This document", describe, reply=Document, errors=())]
+    return everything
+
+
+def _describe(operations: Sequence[Operation], model: str, tasks: list[str], has_key: bool) -> Json:
+    schemas: list[type[BaseModel]] = [Error, TritonError]
+    schemas += [schema for each in operations for schema in (each.request, each.reply, each.event) if schema]
+    found = models_json_schema([(schema, "validation") for schema in schemas], ref_template=_REFERENCE)[1]["$defs"]
+    operations = [each for each in operations if each.task in (None, *tasks)]
+    for name in (each.request.__name__ for each in operations if each.request and each.path.startswith("/v1")):
         _allow_nulls(found[name])
         found[name]["properties"]["model"] = {"enum": [model, "", None]}
     document: Json = {
@@ -54,13 +78,13 @@ def describe_api(operations: Sequence[Operation], model: str, has_key: bool) -> 
 
 
 def _operation(operation: Operation, model: str, has_key: bool) -> Json:
-    error = _reference("TritonError" if operation.path.startswith("/v2") else "Error")
+    error = _reference(TritonError if operation.path.startswith("/v2") else Error)
     content: Json = {}
     if operation.reply:
         content["application/json"] = {"schema": _reference(operation.reply)}
     if operation.event:
-        # OpenAPI 3.1 has no place for the shape of an event, so this is 3.2's `itemSchema` as an extension.
-        about = f"Server-sent events, each a {operation.event}; or an error, which ends the stream."
+        # OpenAPI 3.1 has no place for the schema of an event, so this is 3.2's `itemSchema` as an extension.
+        about = f"Server-sent events, each a {operation.event.__name__}; or an error, which ends the stream."
         events = {"anyOf": [_reference(operation.event), error]}
         content["text/event-stream"] = {"schema": {"description": about}, "x-itemSchema": events}
     responses = {200: {"description": "Success.", "content": content or {"text/plain": {"schema": {"type": "string"}}}}}
@@ -76,7 +100,7 @@ def _operation(operation: Operation, model: str, has_key: bool) -> Json:
         body = {"application/json": {"schema": _reference(operation.request)}}
         described["requestBody"] = {"required": True, "content": body}
         statuses.update(_POST_ERRORS)
-    if has_key and not operation.open:
+    if has_key and not operation.public:
         described["security"] = [{"key": []}]
         statuses.add(401)
     for status in sorted(statuses):
@@ -85,12 +109,12 @@ def _operation(operation: Operation, model: str, has_key: bool) -> Json:
 
 
 def _allow_nulls(schema: dict[str, Any]) -> None:
-    """In a request, a null stands for a field that is left out."""
+    """In a request, a null counts as an omitted field."""
     schema["additionalProperties"] = _NULL
     for name, field in schema["properties"].items():
         if name not in schema.get("required", ()) and _NULL not in field.get("anyOf", ()):
             schema["properties"][name] = {"anyOf": [field, _NULL]}
 
 
-def _reference(name: str) -> Json:
-    return {"$ref": _REFERENCE.format(model=name)}
+def _reference(schema: type[BaseModel]) -> Json:
+    return {"$ref": _REFERENCE.format(model=schema.__name__)}

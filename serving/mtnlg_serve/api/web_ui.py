@@ -31,7 +31,7 @@ _HEADERS = {
 }
 
 
-def page_routes() -> list[Route]:
+def web_ui_routes() -> list[Route]:
     """`/`, and an exact route under `/static/` for each of its assets."""
     return [
         _route("/" if file.name == "index.html" else f"/static/{file.name}", file.read_bytes(), media_type)

@@ -1,1 +1,1 @@
-"""From a request to the engine's input, and from its output to text. It never imports torch."""
+"""Validation and tokenization of requests, and detokenization of the engine's outputs. It never imports torch."""

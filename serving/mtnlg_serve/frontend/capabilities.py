@@ -1,11 +1,11 @@
-"""What a model can serve, and why it cannot serve the rest."""
+"""Which tasks a model supports, and the error for one that it does not."""
 
 from __future__ import annotations
 
 from mtnlg.config import ModelConfig
 from mtnlg_serve.errors import BadRequest
 
-_OF_DECODERS = ("completions", "chat", "answer", "choose", "reason", "summarize", "likelihoods")
+_DECODER_TASKS = ("completions", "chat", "answer", "choose", "reason", "summarize", "likelihoods")
 _SPAN = ("span", "fine-tuned on SQuAD, or a GPT or Llama")
 _HEADS = {  # The head that an encoder needs, and where to find one.
     "classify": ("classify", "fine-tuned on labelled texts"),
@@ -15,15 +15,15 @@ _HEADS = {  # The head that an encoder needs, and where to find one.
 }
 
 
-def tasks_of(config: ModelConfig) -> list[str]:
+def supported_tasks(config: ModelConfig) -> list[str]:
     """By the names of their routes."""
     if not config.is_encoder:
-        return [*_OF_DECODERS, "tokenize"]
+        return [*_DECODER_TASKS, "tokenize"]
     return [*(task for task, (head, _) in _HEADS.items() if head in config.tasks), "embeddings", "tokenize"]
 
 
-def require(config: ModelConfig, task: str) -> None:
-    if task in (served := tasks_of(config)):
+def require_task(config: ModelConfig, task: str) -> None:
+    if task in (served := supported_tasks(config)):
         return
     if not config.is_encoder:
         instead = {"classify": ", or weigh the labels with choose", "answers": ", or use answer"}.get(task, "")

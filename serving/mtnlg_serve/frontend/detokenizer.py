@@ -1,4 +1,4 @@
-"""From tokens to text, a few at a time: whole characters only, and nothing of a stop string."""
+"""Incremental detokenization, which holds back incomplete characters and anything that may begin a stop string."""
 
 from __future__ import annotations
 
@@ -11,16 +11,16 @@ _Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class TokenBytes(dict[int, bytes]):
-    """What each token adds to a reply's text, looked up once. Special tokens add nothing."""
+    """Caches the bytes that each token adds to a reply's text. Special tokens add none; `raw` has theirs."""
 
     def __init__(self, tokenizer: Tokenizer | None) -> None:
         self._tokenizer = tokenizer
 
     def __missing__(self, token: int) -> bytes:
-        self[token] = b"" if self.is_special(token) else self.true_bytes(token)
+        self[token] = b"" if self.is_special(token) else self.raw(token)
         return self[token]
 
-    def true_bytes(self, token: int) -> bytes:
+    def raw(self, token: int) -> bytes:
         return self._tokenizer.token_bytes(token) if self._tokenizer else b""
 
     def is_special(self, token: int) -> bool:
@@ -33,11 +33,11 @@ class TokenBytes(dict[int, bytes]):
         """The character of `text` at which each of its tokens starts."""
         decoder, offsets, offset = _Decoder("replace"), [], 0
         for token in tokens:
-            offsets.append(offset + _breaks_off(decoder, self.true_bytes(token)))
-            piece = decoder.decode(self.true_bytes(token))
-            if not text.startswith(piece, offset):  # The tokenizer added it, or a space before it.
-                piece = "" if self.is_special(token) else piece.removeprefix(" ")
-            offset = min(offset + len(piece), len(text))
+            offsets.append(offset + _interrupts_character(decoder, self.raw(token)))
+            decoded = decoder.decode(self.raw(token))
+            if not text.startswith(decoded, offset):  # The tokenizer added it, or a space before it.
+                decoded = "" if self.is_special(token) else decoded.removeprefix(" ")
+            offset = min(offset + len(decoded), len(text))
         return offsets
 
 
@@ -50,16 +50,16 @@ class IncrementalDetokenizer:
 
     def offset(self, data: bytes) -> int:
         """The character at which `data` would start."""
-        return self._length + _breaks_off(self._decoder, data)
+        return self._length + _interrupts_character(self._decoder, data)
 
     def add(self, data: bytes, last: bool = False) -> str:
-        """The text that is now sure to be part of the reply."""
+        """Returns the text that is now certain to be part of the reply."""
         fresh = self._decoder.decode(data, last)
         self._length += len(fresh)
         if not self._stops:
             return fresh
         text = self._held + fresh
-        if found := [place for stop in self._stops if (place := text.find(stop)) >= 0]:
+        if found := [position for stop in self._stops if (position := text.find(stop)) >= 0]:
             self.stopped, self._held = True, ""
             return text[: min(found)]
         safe = len(text) if last else min(possible_start(text, stop) for stop in self._stops)
@@ -67,14 +67,14 @@ class IncrementalDetokenizer:
         return text[:safe]
 
 
-def _breaks_off(decoder: codecs.IncrementalDecoder, data: bytes) -> bool:
-    """Whether `data` leaves a character unfinished, so that a replacement mark comes before it."""
+def _interrupts_character(decoder: codecs.IncrementalDecoder, data: bytes) -> bool:
+    """Whether `data` leaves a character unfinished, so that U+FFFD comes before it."""
     return bool(decoder.getstate()[0] and data and data[0] & 0xC0 != 0x80)
 
 
 def possible_start(text: str, stop: str) -> int:
-    """The first place from which `text` is a beginning of `stop`; its end if there is none."""
-    place = text.find(stop[0], max(0, len(text) - len(stop) + 1))
-    while place >= 0 and not stop.startswith(text[place:]):
-        place = text.find(stop[0], place + 1)
-    return len(text) if place < 0 else place
+    """Where the longest suffix of `text` that is a prefix of `stop` starts; `len(text)` if there is none."""
+    position = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    while position >= 0 and not stop.startswith(text[position:]):
+        position = text.find(stop[0], position + 1)
+    return len(text) if position < 0 else position

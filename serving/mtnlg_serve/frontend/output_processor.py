@@ -1,4 +1,4 @@
-"""Follows the choices of one call, turning the engine's updates into pieces of text."""
+"""Turns the engine's outputs for one API call into chunks of text, and applies stop strings."""
 
 from __future__ import annotations
 
@@ -7,13 +7,15 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from mtnlg_serve.engine.messages import EngineOutput, FinishReason, Logprob, Request
-from mtnlg_serve.errors import BadRequest, NumericalFault
+from mtnlg_serve.errors import BadRequest, NumericalError
 from mtnlg_serve.frontend.detokenizer import IncrementalDetokenizer, TokenBytes
+
+LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
 
 
 @dataclass(slots=True)
 class OutputChunk:
-    """A stretch of one choice. A whole reply is its pieces joined, so streaming cannot change it."""
+    """New output of one choice. An unstreamed reply is the same chunks joined, so streaming cannot change it."""
 
     index: int  # Of the choice in the call: prompt by prompt, then choice by choice.
     request: Request
@@ -27,50 +29,50 @@ class OutputChunk:
 
 
 class OutputProcessor:
-    def __init__(self, requests: Sequence[Request], spellings: TokenBytes) -> None:
-        self._spellings = spellings
+    def __init__(self, requests: Sequence[Request], token_bytes: TokenBytes) -> None:
+        self._token_bytes = token_bytes
         choices = [(request, choice) for request in requests for choice in range(request.choices)]
         self.open = {
             (request.id, choice): (index, request, IncrementalDetokenizer(request.sampling.stop))
             for index, (request, choice) in enumerate(choices)
         }
 
-    def read(self, update: EngineOutput) -> OutputChunk | None:
-        """None for a choice that is over. A piece that finishes when its update does not has met a stop string."""
-        if (entry := self.open.get((update.request, update.choice))) is None:
+    def process(self, output: EngineOutput) -> OutputChunk | None:
+        """None for a finished choice. If the chunk has a finish reason and `output` has none, a stop string matched."""
+        if (entry := self.open.get((output.request, output.choice))) is None:
             return None
-        index, request, stream = entry
-        reason, parts, offsets = update.finish_reason, [], []
-        for token in update.tokens:
-            data = b"" if token in request.stop_ids else self._spellings[token]
-            offsets.append(stream.offset(data))
-            parts.append(stream.add(data))
-            if stream.stopped:
+        index, request, detokenizer = entry
+        reason, parts, offsets = output.finish_reason, [], []
+        for token in output.tokens:
+            data = b"" if token in request.stop_ids else self._token_bytes[token]
+            offsets.append(detokenizer.offset(data))
+            parts.append(detokenizer.add(data))
+            if detokenizer.stopped:
                 break
-        if reason and not stream.stopped:
-            parts.append(stream.add(b"", last=True))
-        reason = "stop" if stream.stopped else reason
-        if reason == "error" or any(math.isnan(logprob) for logprob, _ in update.prompt_logprobs):
-            raise NumericalFault("The model's logits are not finite. Its weights may be damaged, or overflow --dtype.")
+        if reason and not detokenizer.stopped:
+            parts.append(detokenizer.add(b"", last=True))
+        reason = "stop" if detokenizer.stopped else reason
+        if reason == "error" or any(math.isnan(logprob) for logprob, _ in output.prompt_logprobs):
+            raise NumericalError("The model's logits are not finite. Its weights may be damaged, or overflow --dtype.")
         if reason == "grammar":
             raise BadRequest("The schema proved too costly to enforce part-way through the reply. Simplify it.")
         if reason:
-            del self.open[update.request, update.choice]
-        tokens, logprobs = update.tokens[: len(offsets)], update.logprobs[: len(offsets)]
+            del self.open[output.request, output.choice]
+        tokens, logprobs = output.tokens[: len(offsets)], output.logprobs[: len(offsets)]
         text = "".join(parts)
         return OutputChunk(
-            index, request, text, tokens, offsets, logprobs, update.prompt_logprobs, reason, update.values
+            index, request, text, tokens, offsets, logprobs, output.prompt_logprobs, reason, output.values
         )
 
 
-def join_pieces(pieces: Iterable[OutputChunk]) -> list[OutputChunk]:
-    """One piece for each choice among `pieces`, in order. The first piece of each grows in place."""
-    whole: dict[int, OutputChunk] = {}
-    for piece in pieces:
-        if (first := whole.setdefault(piece.index, piece)) is not piece:
-            first.text += piece.text
-            first.tokens += piece.tokens
-            first.offsets += piece.offsets
-            first.logprobs += piece.logprobs
-            first.finish_reason = piece.finish_reason
-    return [whole[index] for index in sorted(whole)]
+def join_chunks(chunks: Iterable[OutputChunk]) -> list[OutputChunk]:
+    """Merges the chunks of each choice, in order of choice. Each choice's first chunk is modified in place."""
+    joined: dict[int, OutputChunk] = {}
+    for chunk in chunks:
+        if (first := joined.setdefault(chunk.index, chunk)) is not chunk:
+            first.text += chunk.text
+            first.tokens += chunk.tokens
+            first.offsets += chunk.offsets
+            first.logprobs += chunk.logprobs
+            first.finish_reason = chunk.finish_reason
+    return [joined[index] for index in sorted(joined)]

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
 from mtnlg_serve.engine.messages import MAX_CHOICES, Request, SamplingParams
-from mtnlg_serve.errors import BadRequest
+from mtnlg_serve.errors import bad_field
 from mtnlg_serve.frontend.input_processor import InputProcessor
 from mtnlg_serve.frontend.output_processor import OutputChunk
 from mtnlg_serve.tasks.choose import total_logprob
 from mtnlg_serve.tasks.rounds import Steps
-from mtnlg_serve.tasks.schemas import TaskReply, TaskRequest
+from mtnlg_serve.tasks.schemas import TaskModel, TaskReply, TaskRequest
 
 _Ids = Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1, fail_fast=True)]
 
@@ -32,9 +32,7 @@ class TokenizeReply(TaskReply):
     start_id: int | None
 
 
-class Question(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
-
+class Question(TaskModel):
     context: _Ids
     choices: list[_Ids] = Field(min_length=1, max_length=MAX_CHOICES)
 
@@ -52,32 +50,34 @@ class LikelihoodsReply(TaskReply):
     greedy: list[list[bool]]
 
 
-def tokenize(input_processor: InputProcessor, asked: TokenizeRequest) -> Steps[TokenizeReply]:
+def tokenize(input_processor: InputProcessor, params: TokenizeRequest) -> Steps[TokenizeReply]:
     yield from ()  # It needs nothing of the engine.
-    token_ids = [input_processor.document(text, "texts", asked.add_special) for text in asked.texts]
+    token_ids = [input_processor.encode(text, "texts", params.add_special) for text in params.texts]
     return TokenizeReply(token_ids=token_ids, start_id=input_processor.start_id)
 
 
-def likelihoods(input_processor: InputProcessor, asked: LikelihoodsRequest) -> Steps[LikelihoodsReply]:
-    requests = [_request(input_processor, question) for question in asked.questions]
-    pieces = iter((yield requests))
-    grouped = [[next(pieces) for _ in question.choices] for question in asked.questions]
+def likelihoods(input_processor: InputProcessor, params: LikelihoodsRequest) -> Steps[LikelihoodsReply]:
+    requests = [_request(input_processor, question) for question in params.questions]
+    chunks = iter((yield requests))
+    grouped = [[next(chunks) for _ in question.choices] for question in params.questions]
     return LikelihoodsReply(
-        logprobs=[list(map(total_logprob, own)) for own in grouped],
-        greedy=[list(map(_is_greedy, each.choices, own)) for each, own in zip(asked.questions, grouped, strict=True)],
+        logprobs=[list(map(total_logprob, group)) for group in grouped],
+        greedy=[
+            list(map(_is_greedy, each.choices, group)) for each, group in zip(params.questions, grouped, strict=True)
+        ],
     )
 
 
 def _request(input_processor: InputProcessor, question: Question) -> Request:
     context, choices = question.context, question.choices
-    # A choice's last token is only predicted, so it needs no place in the context.
-    if (read := len(context) + max(map(len, choices)) - 1) > input_processor.context:
-        raise BadRequest(
-            f"questions: one has the model read {read} tokens, and {input_processor.limit}. Shorten it.", "questions"
+    # A choice's last token is only predicted, so it need not fit in the context.
+    if (length := len(context) + max(map(len, choices)) - 1) > input_processor.context:
+        raise bad_field(
+            "questions", f"one has the model read {length} tokens, and {input_processor.context_limit}. Shorten it."
         )
     for choice in choices:
         input_processor.check_ids(choice, "questions")
-    shared = 0  # What all choices begin with is computed once too.
+    shared = 0  # The choices' common prefix is also prefilled once.
     while all(len(choice) > shared + 1 and choice[shared] == choices[0][shared] for choice in choices):
         shared += 1
     request = input_processor.generation(context + choices[0][:shared], SamplingParams(max_tokens=0), field="questions")
@@ -87,5 +87,5 @@ def _request(input_processor: InputProcessor, question: Question) -> Request:
     )
 
 
-def _is_greedy(tokens: Sequence[int], piece: OutputChunk) -> bool:
-    return all(top and top[0][0] == token for token, (_, top) in zip(tokens, piece.prompt_logprobs, strict=True))
+def _is_greedy(tokens: Sequence[int], chunk: OutputChunk) -> bool:
+    return all(top and top[0][0] == token for token, (_, top) in zip(tokens, chunk.prompt_logprobs, strict=True))

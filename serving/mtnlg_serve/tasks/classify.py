@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from pydantic import Field
 
-from mtnlg_serve.errors import BadRequest
+from mtnlg_serve.errors import bad_field
 from mtnlg_serve.frontend.input_processor import InputProcessor
 from mtnlg_serve.tasks import texts
 from mtnlg_serve.tasks.rounds import Steps
@@ -38,32 +38,29 @@ class ClassifyReply(TaskReply):
     results: list[Classification]
 
 
-def classify(input_processor: InputProcessor, asked: ClassifyRequest) -> Steps[ClassifyReply]:
-    texts.check_count(input_processor, len(asked.texts), "texts")
-    if asked.second_texts and len(asked.second_texts) != len(asked.texts):
-        cause = f"there are {len(asked.second_texts)}, for {len(asked.texts)} texts. Give one for each."
-        raise BadRequest(f"second_texts: {cause}", "second_texts")
-    pairs = texts.lay_out(input_processor, input_processor.context, "texts", asked.texts, asked.second_texts)
-    if not asked.truncate:
-        texts.refuse_cuts(pairs, "texts")
-    labels = input_processor.config.labels
-    logits = (
-        (yield from texts.read(input_processor, "classify", pairs, "texts")).reshape(len(pairs), -1).astype(np.float64)
-    )
-    results = []
+def classify(input_processor: InputProcessor, params: ClassifyRequest) -> Steps[ClassifyReply]:
+    texts.check_count(input_processor, len(params.texts), "texts")
+    if params.second_texts and len(params.second_texts) != len(params.texts):
+        detail = f"there are {len(params.second_texts)}, for {len(params.texts)} texts. Give one for each."
+        raise bad_field("second_texts", detail)
+    pairs = texts.encode(input_processor, input_processor.context, "texts", params.texts, params.second_texts)
+    if not params.truncate:
+        texts.refuse_truncated(pairs, "texts")
+    values = yield from texts.run_encoder(input_processor, "classify", pairs, "texts")
+    logits, labels, results = values.reshape(len(pairs), -1).astype(np.float64), input_processor.config.labels, []
     rows = (
         logits.argmax(1).tolist(),
         _probabilities(logits, input_processor.config.multi_label).tolist(),
         logits.tolist(),
     )
-    for pair, index, shares, own in zip(pairs, *rows, strict=True):
+    for pair, index, probabilities, row_logits in zip(pairs, *rows, strict=True):
         results.append(
             Classification(
                 index=index,
                 label=labels[index],
-                score=(shares or own)[index],
-                probabilities=shares,
-                logits=own,
+                score=(probabilities or row_logits)[index],
+                probabilities=probabilities,
+                logits=row_logits,
                 dropped_tokens=pair.dropped,
             )
         )
@@ -73,6 +70,6 @@ def classify(input_processor: InputProcessor, asked: ClassifyRequest) -> Steps[C
 def _probabilities(logits: np.ndarray, multi_label: bool) -> np.ndarray:
     if logits.shape[1] == 1 and not multi_label:
         return logits[:, :0]
-    rivals = np.logaddexp(logits, 0) if multi_label else np.logaddexp.reduce(logits, axis=1, keepdims=True)
-    shares: np.ndarray = np.exp(logits - rivals)
-    return shares
+    log_normalizer = np.logaddexp(logits, 0) if multi_label else np.logaddexp.reduce(logits, axis=1, keepdims=True)
+    probabilities: np.ndarray = np.exp(logits - log_normalizer)
+    return probabilities

@@ -1,4 +1,4 @@
-"""An encoder's embeddings, in the shapes of OpenAI's API."""
+"""An encoder's embeddings, in the format of OpenAI's API."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ from pydantic import Field, WithJsonSchema
 
 from mtnlg.config import Pooling
 from mtnlg.text.bert_inputs import Pair
-from mtnlg_serve.errors import BadRequest
+from mtnlg_serve.errors import bad_field
 from mtnlg_serve.frontend.input_processor import InputProcessor
 from mtnlg_serve.tasks import texts
 from mtnlg_serve.tasks.rounds import Steps
-from mtnlg_serve.tasks.schemas import MOST_TEXTS, TaskReply, TaskRequest, Truncate
+from mtnlg_serve.tasks.schemas import MAX_TEXTS, TaskReply, TaskRequest, Truncate
 
 _ONE = [{"type": "string"}, {"type": "array", "items": {"type": "integer", "minimum": 0}, "minItems": 1}]
-_INPUT = {"anyOf": [*_ONE, *({"type": "array", "items": one, "minItems": 1, "maxItems": MOST_TEXTS} for one in _ONE)]}
+_INPUT = {"anyOf": [*_ONE, *({"type": "array", "items": one, "minItems": 1, "maxItems": MAX_TEXTS} for one in _ONE)]}
 
 
 class EmbeddingsRequest(TaskRequest):
@@ -49,47 +49,46 @@ class EmbeddingsReply(TaskReply):
     usage: EmbeddingsUsage
 
 
-def embeddings(input_processor: InputProcessor, asked: EmbeddingsRequest) -> Steps[EmbeddingsReply]:
-    pairs, found = yield from vectors(input_processor, asked)
-    as_text, tokens = asked.encoding_format == "base64", sum(len(pair.ids) for pair in pairs)
+def embeddings(input_processor: InputProcessor, params: EmbeddingsRequest) -> Steps[EmbeddingsReply]:
+    pairs, found = yield from vectors(input_processor, params)
+    as_text, tokens = params.encoding_format == "base64", sum(len(pair.ids) for pair in pairs)
     rows = (b64encode(row.astype("<f4").tobytes()).decode() if as_text else row.tolist() for row in found)
     data = [
         Embedding(object="embedding", index=index, embedding=row, dropped_tokens=pair.dropped)
         for index, (pair, row) in enumerate(zip(pairs, rows, strict=True))
     ]
     usage = EmbeddingsUsage(prompt_tokens=tokens, total_tokens=tokens)
-    return EmbeddingsReply(object="list", model=asked.model or "", data=data, usage=usage)
+    return EmbeddingsReply(object="list", model=params.model or "", data=data, usage=usage)
 
 
-def vectors(input_processor: InputProcessor, asked: EmbeddingsRequest) -> Steps[tuple[list[Pair], np.ndarray]]:
-    """What was read, and a row for each."""
+def vectors(input_processor: InputProcessor, params: EmbeddingsRequest) -> Steps[tuple[list[Pair], np.ndarray]]:
+    """The tokenized inputs, and an embedding for each."""
     pooling = input_processor.config.pooling or Pooling()
     size = input_processor.config.hidden * len(pooling.modes)
-    if asked.dimensions and asked.dimensions > size:
-        raise BadRequest(f"dimensions: this model's embeddings have {size}. Ask for no more.", "dimensions")
-    pairs = _lay_out(
-        input_processor, asked.input, min(pooling.max_tokens or input_processor.context, input_processor.context)
-    )
-    if not asked.truncate:
-        texts.refuse_cuts(pairs, "input")
-    found = (yield from texts.read(input_processor, "pool", pairs, "input")).reshape(-1, size)[:, : asked.dimensions]
+    if params.dimensions and params.dimensions > size:
+        raise bad_field("dimensions", f"this model's embeddings have {size}. Ask for no more.")
+    context = input_processor.context
+    pairs = _encode(input_processor, params.input, min(pooling.max_tokens or context, context))
+    if not params.truncate:
+        texts.refuse_truncated(pairs, "input")
+    found = (yield from texts.run_encoder(input_processor, "pool", pairs, "input")).reshape(-1, size)[
+        :, : params.dimensions
+    ]
     if pooling.normalize:
         found = found / np.maximum(np.linalg.norm(found, axis=1, keepdims=True), 1e-12)
     return pairs, np.ascontiguousarray(found)
 
 
-def _lay_out(input_processor: InputProcessor, given: Any, limit: int) -> list[Pair]:
+def _encode(input_processor: InputProcessor, given: Any, limit: int) -> list[Pair]:
     def is_ids(item: Any) -> bool:
         return isinstance(item, list) and set(map(type, item)) == {int}
 
     items = given if isinstance(given, list) and given and not is_ids(given) else [given]
     texts.check_count(input_processor, len(items), "input")
     if all(isinstance(item, str) for item in items):
-        return texts.lay_out(input_processor, limit, "input", items)
+        return texts.encode(input_processor, limit, "input", items)
     if not all(map(is_ids, items)):
-        raise BadRequest(
-            "input: expected a text, a list of token ids, or a list of either, and no empty list.", "input"
-        )
-    # A cut keeps the last id, which should be [SEP].
+        raise bad_field("input", "expected a text, a list of token ids, or a list of either, and no empty list.")
+    # Truncation keeps the last id, which should be [SEP].
     kept = (ids if len(ids) <= limit else ids[: limit - 1] + ids[-1:] for ids in items)
     return [Pair(ids, len(ids), len(whole) - len(ids)) for ids, whole in zip(kept, items, strict=True)]

@@ -6,13 +6,13 @@ import math
 
 from pydantic import Field
 
-from mtnlg_serve.errors import BadRequest
+from mtnlg_serve.errors import bad_field
 from mtnlg_serve.frontend.input_processor import InputProcessor
 from mtnlg_serve.tasks import texts
 from mtnlg_serve.tasks.rounds import Steps
 from mtnlg_serve.tasks.schemas import ManyTexts, TaskReply, TaskRequest
 
-_MOST_CANDIDATES = 1 << 16  # In a server's reply, which is written on the event loop.
+_MAX_CANDIDATES = 1 << 16  # In a server's reply, which is written on the event loop.
 
 
 class FillMaskRequest(TaskRequest):
@@ -46,23 +46,22 @@ class FillMaskReply(TaskReply):
     results: list[Filling]
 
 
-def fill_mask(input_processor: InputProcessor, asked: FillMaskRequest) -> Steps[FillMaskReply]:
-    texts.check_count(input_processor, len(asked.texts), "texts")
-    pairs, tokenizer = (
-        texts.lay_out(input_processor, input_processor.context, "texts", asked.texts),
-        input_processor.tokenizer("texts"),
-    )
-    texts.refuse_cuts(pairs, "texts", "Shorten it.")
+def fill_mask(input_processor: InputProcessor, params: FillMaskRequest) -> Steps[FillMaskReply]:
+    texts.check_count(input_processor, len(params.texts), "texts")
+    pairs = texts.encode(input_processor, input_processor.context, "texts", params.texts)
+    tokenizer = input_processor.tokenizer("texts")
+    texts.refuse_truncated(pairs, "texts", "Shorten it.")
     if (mask_id := tokenizer.mask_id) is None:
-        raise BadRequest("texts: this model's tokenizer has no mask token. Name it in tokenizer_config.json.", "texts")
-    counts, top_k = [pair.ids.count(mask_id) for pair in pairs], min(asked.top_k, input_processor.config.vocab)
+        raise bad_field("texts", "this model's tokenizer has no mask token. Name it in tokenizer_config.json.")
+    counts, top_k = [pair.ids.count(mask_id) for pair in pairs], min(params.top_k, input_processor.config.vocab)
     if 0 in counts:
-        cause = f"number {counts.index(0)} has no {tokenizer.token(mask_id)}. Put one where a word is missing."
-        raise BadRequest(f"texts: {cause}", "texts")
-    if input_processor.is_shared and sum(counts) * top_k > _MOST_CANDIDATES:
-        cause = f"the reply would have {sum(counts) * top_k:,} candidates, and a call gets {_MOST_CANDIDATES:,}"
-        raise BadRequest(f"top_k: {cause}. Lower it, or split the call.", "top_k")
-    found = iter((yield from texts.read(input_processor, "mask", pairs, "texts", top_k)).reshape(-1, top_k, 2).tolist())
+        detail = f"number {counts.index(0)} has no {tokenizer.token(mask_id)}. Put one where a word is missing."
+        raise bad_field("texts", detail)
+    if input_processor.is_server and sum(counts) * top_k > _MAX_CANDIDATES:
+        detail = f"the reply would have {sum(counts) * top_k:,} candidates, and a call gets {_MAX_CANDIDATES:,}"
+        raise bad_field("top_k", f"{detail}. Lower it, or split the call.")
+    values = yield from texts.run_encoder(input_processor, "mask", pairs, "texts", top_k)
+    found = iter(values.reshape(-1, top_k, 2).tolist())
 
     def mask(start: int, end: int) -> Mask:
         candidates = [
@@ -72,7 +71,7 @@ def fill_mask(input_processor: InputProcessor, asked: FillMaskRequest) -> Steps[
         return Mask(start=start, end=end, candidates=candidates)
 
     results = []
-    for text in asked.texts:
+    for text in params.texts:
         tokens = zip(*tokenizer.encode_with_offsets(text), strict=True)
-        results.append(Filling(masks=[mask(*place) for token, place in tokens if token == mask_id]))
+        results.append(Filling(masks=[mask(*span) for token, span in tokens if token == mask_id]))
     return FillMaskReply(results=results)

@@ -1,36 +1,38 @@
-"""Words a task as a document for a base model, or as a conversation for a chat model."""
+"""Builds few-shot prompts: a plain document for a base model, or a conversation for a chat model."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mtnlg_serve.errors import BadRequest
+from mtnlg_serve.errors import BadRequest, bad_field
 from mtnlg_serve.frontend.input_processor import InputProcessor
 
 
 @dataclass(frozen=True)
 class Prompter:
     input_processor: InputProcessor
-    field: str  # To blame for a prompt that cannot be tokenized.
+    field: str  # The request field that a tokenizer error names.
     cue: str  # What comes before each reply in a document, such as "\nAnswer:".
     shots: Sequence[tuple[str, str]]  # Each example's query and reply.
 
-    def tokens(self, query: str, opening: str = "") -> list[int]:
-        """The prompt for `query`, with the reply begun by `opening`."""
+    def tokens(self, query: str, reply_prefix: str = "") -> list[int]:
+        """The prompt for `query`, with the reply begun by `reply_prefix`."""
         if self.input_processor.is_chat_model:
             turns = [turn for shot in self.shots for turn in zip(("user", "assistant"), shot, strict=True)]
             messages = [{"role": role, "content": content} for role, content in (*turns, ("user", query))]
-            return self.input_processor.conversation(messages, self.field, opening=opening)
-        examples = "".join(f"{asked}{self.cue} {reply}\n\n" for asked, reply in self.shots)
-        return self.input_processor.plain(f"{examples}{query}{self.cue}{opening and ' '}{opening}", self.field)
+            return self.input_processor.conversation(messages, self.field, reply_prefix=reply_prefix)
+        examples = "".join(f"{shot_query}{self.cue} {reply}\n\n" for shot_query, reply in self.shots)
+        return self.input_processor.encode_literal(
+            f"{examples}{query}{self.cue}{reply_prefix and ' '}{reply_prefix}", self.field
+        )
 
-    def room(self, query: str, opening: str = "") -> int:
-        return self.input_processor.context - len(self.tokens(query, opening))
+    def room(self, query: str, reply_prefix: str = "") -> int:
+        return self.input_processor.context - len(self.tokens(query, reply_prefix))
 
     def no_room(self, field: str) -> BadRequest:
-        """`field` is what takes the room, if there are no examples."""
+        """The error for a prompt that is too long. It names `field` unless there are examples."""
         field = "examples" if self.shots else field
         advice = "Give fewer or shorter examples" if self.shots else "Shorten the request"
-        message = f"{field}: the prompt and the reply do not fit, as {self.input_processor.limit}. {advice}"
-        return BadRequest(f"{message}, or lower max_tokens.", field)
+        reason = f"the prompt and the reply do not fit, as {self.input_processor.context_limit}"
+        return bad_field(field, f"{reason}. {advice}, or lower max_tokens.")

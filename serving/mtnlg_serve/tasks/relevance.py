@@ -1,4 +1,4 @@
-"""Which parts of a passage bear on a question, going by the words that they share."""
+"""Scores a passage's windows by their IDF-weighted word overlap with a question."""
 
 from __future__ import annotations
 
@@ -13,7 +13,9 @@ _SENTENCE_END = re.compile(r"[.!?]\s|[\n\u3002]")
 
 def relevance(question: str, texts: Sequence[str]) -> list[float]:
     """For each text, the inverse document frequencies of the question's words in its best sentence, summed."""
-    asked = set(_WORD.findall(question.casefold()))
-    shared = [[asked.intersection(_WORD.findall(x)) for x in _SENTENCE_END.split(text.casefold())] for text in texts]
+    question_words = set(_WORD.findall(question.casefold()))
+    shared = [
+        [question_words.intersection(_WORD.findall(x)) for x in _SENTENCE_END.split(text.casefold())] for text in texts
+    ]
     counts, total = Counter(word for text in shared for sentence in text for word in sentence), sum(map(len, shared))
     return [max(math.fsum(math.log(total / counts[word]) for word in sentence) for sentence in text) for text in shared]

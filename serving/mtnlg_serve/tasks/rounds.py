@@ -8,19 +8,19 @@ from typing import TypeVar
 from mtnlg_serve.engine.messages import Request
 from mtnlg_serve.frontend.output_processor import OutputChunk
 
-ROUND = 8
+ROUND_CHOICES = 8
 
 _Result = TypeVar("_Result")
 Steps = Generator[list[Request], list[OutputChunk], _Result]
 
 
 def in_rounds(requests: Iterable[Request]) -> Steps[list[OutputChunk]]:
-    """A piece for each choice of each request, in order."""
-    pieces: list[OutputChunk] = []
+    """A chunk for each choice of each request, in order."""
+    chunks: list[OutputChunk] = []
     batch: list[Request] = []
     for request in requests:
-        if batch and sum(each.choices for each in batch) + request.choices > ROUND:
-            pieces += yield batch
+        if batch and sum(each.choices for each in batch) + request.choices > ROUND_CHOICES:
+            chunks += yield batch
             batch = []
         batch.append(request)
-    return pieces + (yield batch)
+    return chunks + (yield batch)

@@ -1,4 +1,4 @@
-"""What each task takes and gives, under the same names on HTTP, gRPC and `LLM`."""
+"""The tasks' request and reply schemas, which HTTP, gRPC and `LLM` share."""
 
 from __future__ import annotations
 
@@ -11,36 +11,36 @@ from mtnlg_serve.errors import NOT_SPACE
 
 Normalization = Literal["none", "tokens", "characters", "unconditional"]
 
-LONGEST_TEXT = 1_000_000  # Characters. Tokenizing one takes hundreds of bytes.
-_Document = Annotated[str, Field(max_length=LONGEST_TEXT, pattern=NOT_SPACE)]
+MAX_TEXT_CHARACTERS = 1_000_000  # Characters. Tokenizing one takes hundreds of bytes.
+_Document = Annotated[str, Field(max_length=MAX_TEXT_CHARACTERS, pattern=NOT_SPACE)]
 _Text = Annotated[str, Field(max_length=100_000, pattern=NOT_SPACE)]
 _Choices = Annotated[list[_Text], Field(min_length=1, max_length=MAX_CHOICES)]
-_MOST_EXAMPLES = 64
+_MAX_EXAMPLES = 64
 
-MOST_TEXTS = 2048  # In one call to a server's encoder. `LLM` takes any number, so the tasks check this.
-MANY = Field(min_length=1, fail_fast=True, json_schema_extra={"maxItems": MOST_TEXTS})
+MAX_TEXTS = 2048  # In one call to a server's encoder. `LLM` takes any number, so the tasks check this.
+MANY = Field(min_length=1, fail_fast=True, json_schema_extra={"maxItems": MAX_TEXTS})
 ManyTexts = Annotated[list[str], MANY]
 Truncate = Annotated[bool, Field(description="Cut what the model cannot read, instead of refusing it.")]
 
 
-class _Shape(BaseModel):
+class TaskModel(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False, defer_build=True)
 
 
-class TaskRequest(_Shape):
+class TaskRequest(TaskModel):
     model: str | None = None
 
 
-class TaskReply(_Shape):
+class TaskReply(TaskModel):
     pass
 
 
-class PassageQuestion(_Shape):
+class PassageQuestion(TaskModel):
     context: _Document
     question: _Text
 
 
-class AnswerExample(_Shape):
+class AnswerExample(TaskModel):
     context: _Text
     question: _Text
     answer: _Text
@@ -52,7 +52,7 @@ class AnswerRequest(TaskRequest):
     context: _Document
     question: _Text
     extractive: bool = Field(False, description="Hold the answer to a span of the context, as an encoder does.")
-    examples: list[AnswerExample] = Field([], max_length=_MOST_EXAMPLES)
+    examples: list[AnswerExample] = Field([], max_length=_MAX_EXAMPLES)
     max_tokens: int = Field(32, ge=1, le=1024)
 
 
@@ -64,7 +64,7 @@ class AnswerReply(TaskReply):
     end: int | None
 
 
-class ChooseExample(_Shape):
+class ChooseExample(TaskModel):
     prompt: _Text
     answer: _Text
 
@@ -72,10 +72,10 @@ class ChooseExample(_Shape):
 class ChooseRequest(TaskRequest):
     """Weighs each choice as the continuation of a prompt."""
 
-    prompt: str = Field(max_length=LONGEST_TEXT)
+    prompt: str = Field(max_length=MAX_TEXT_CHARACTERS)
     choices: _Choices
     normalize: Normalization = "none"
-    examples: list[ChooseExample] = Field([], max_length=_MOST_EXAMPLES)
+    examples: list[ChooseExample] = Field([], max_length=_MAX_EXAMPLES)
 
 
 class ChooseReply(TaskReply):
@@ -86,7 +86,7 @@ class ChooseReply(TaskReply):
     logprobs: list[float]
 
 
-class ReasonExample(_Shape):
+class ReasonExample(TaskModel):
     question: _Text
     steps: list[_Text] = Field(min_length=1, max_length=64)
     answer: _Text
@@ -98,7 +98,7 @@ class ReasonRequest(TaskRequest):
     question: _Text
     choices: _Choices | None = None
     samples: int = Field(5, ge=1, le=MAX_CHOICES)
-    examples: list[ReasonExample] = Field([], max_length=_MOST_EXAMPLES)
+    examples: list[ReasonExample] = Field([], max_length=_MAX_EXAMPLES)
     max_tokens: int | None = Field(None, ge=1, description="Of each solution. By default 256, or what fits.")
     temperature: float = Field(0.7, ge=0, le=100)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
@@ -112,7 +112,7 @@ class ReasonReply(TaskReply):
     votes: dict[str, int]
 
 
-class SummarizeExample(_Shape):
+class SummarizeExample(TaskModel):
     text: _Text
     summary: _Text
 
@@ -121,7 +121,7 @@ class SummarizeRequest(TaskRequest):
     """Summarizes a text of any length."""
 
     text: _Document
-    examples: list[SummarizeExample] = Field([], max_length=_MOST_EXAMPLES)
+    examples: list[SummarizeExample] = Field([], max_length=_MAX_EXAMPLES)
     max_tokens: int | None = Field(None, ge=1, description="By default 96, or what fits.")
 
 

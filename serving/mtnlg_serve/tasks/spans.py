@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from typing import Annotated
 
 from mtnlg.text.bert_inputs import LONGEST_ANSWER, WINDOW, Window, best_span
-from mtnlg_serve.errors import BadRequest
-from mtnlg_serve.frontend.chat_template import blaming
+from mtnlg_serve.errors import as_bad_request, bad_field
 from mtnlg_serve.frontend.input_processor import InputProcessor
 from mtnlg_serve.tasks import texts
 from mtnlg_serve.tasks.rounds import Steps
@@ -24,62 +23,61 @@ class AnswersReply(TaskReply):
     answers: list[AnswerReply]
 
 
-def answer_by_span(input_processor: InputProcessor, asked: AnswerRequest) -> Steps[AnswerReply]:
-    if asked.examples:
-        raise BadRequest("examples: an encoder does not learn from its prompt. Leave them out.", "examples")
-    if "max_tokens" in asked.model_fields_set:
-        cause = f"an encoder's answer is a span of up to {LONGEST_ANSWER} tokens. Leave it out."
-        raise BadRequest(f"max_tokens: {cause}", "max_tokens")
-    (reply,) = yield from _answer(input_processor, [asked], in_bulk=False)
+def answer_by_span(input_processor: InputProcessor, params: AnswerRequest) -> Steps[AnswerReply]:
+    if params.examples:
+        raise bad_field("examples", "an encoder does not learn from its prompt. Leave them out.")
+    if "max_tokens" in params.model_fields_set:
+        detail = f"an encoder's answer is a span of up to {LONGEST_ANSWER} tokens. Leave it out."
+        raise bad_field("max_tokens", detail)
+    (reply,) = yield from _answer(input_processor, [params], in_bulk=False)
     return reply
 
 
-def answers(input_processor: InputProcessor, asked: AnswersRequest) -> Steps[AnswersReply]:
-    texts.check_count(input_processor, len(asked.questions), "questions")
-    return AnswersReply(answers=(yield from _answer(input_processor, asked.questions, in_bulk=True)))
+def answers(input_processor: InputProcessor, params: AnswersRequest) -> Steps[AnswersReply]:
+    texts.check_count(input_processor, len(params.questions), "questions")
+    return AnswersReply(answers=(yield from _answer(input_processor, params.questions, in_bulk=True)))
 
 
 def _answer(
     input_processor: InputProcessor, questions: Sequence[PassageQuestion | AnswerRequest], in_bulk: bool
 ) -> Steps[list[AnswerReply]]:
     field = "questions" if in_bulk else "context"
-    layout, replies = (
-        texts.pair_format(input_processor, min(WINDOW, input_processor.context), field),
-        list[AnswerReply](),
-    )
-    held: list[tuple[str, list[Window]]] = []  # Only a round's windows: their offsets take much memory.
+    pair_format = texts.pair_format(input_processor, min(WINDOW, input_processor.context), field)
+    replies: list[AnswerReply] = []
+    pending: list[tuple[str, list[Window]]] = []  # Only a round's windows: their offsets take much memory.
     room = texts.ROUND_TOKENS
-    for place, each in enumerate(questions):
-        with blaming(field):
-            windows = layout.windows(each.question, each.context)
-        _check(windows, place if in_bulk else None)
-        held.append((each.context, windows))
+    for index, each in enumerate(questions):
+        with as_bad_request(field):
+            windows = pair_format.windows(each.question, each.context)
+        _check(windows, index if in_bulk else None)
+        pending.append((each.context, windows))
         room -= sum(len(window.pair.ids) for window in windows)
-        if room <= 0 or place == len(questions) - 1:
-            replies += yield from _best_spans(input_processor, held, field)
-            held, room = [], texts.ROUND_TOKENS
+        if room <= 0 or index == len(questions) - 1:
+            replies += yield from _best_spans(input_processor, pending, field)
+            pending, room = [], texts.ROUND_TOKENS
     return replies
 
 
-def _check(windows: list[Window], place: int | None) -> None:
+def _check(windows: list[Window], index: int | None) -> None:
     if not windows:
-        part, fault = "context", "has no words. Give some text."
+        part, reason = "context", "has no words. Give some text."
     elif (pair := windows[0].pair).dropped:
         room = pair.boundary - 2
-        part, fault = "question", f"has {room + pair.dropped} tokens, and this model takes {room}. Shorten it."
+        part, reason = "question", f"has {room + pair.dropped} tokens, and this model takes {room}. Shorten it."
     else:
         return
-    if place is None:
-        raise BadRequest(f"{part}: it {fault}", part)
-    raise BadRequest(f"questions: the {part} of number {place} {fault}", "questions")
+    if index is None:
+        raise bad_field(part, f"it {reason}")
+    raise bad_field("questions", f"the {part} of number {index} {reason}")
 
 
 def _best_spans(
-    input_processor: InputProcessor, held: list[tuple[str, list[Window]]], field: str
+    input_processor: InputProcessor, pending: list[tuple[str, list[Window]]], field: str
 ) -> Steps[list[AnswerReply]]:
-    pairs = [window.pair for _, windows in held for window in windows]
-    logits, start, replies = (yield from texts.read(input_processor, "span", pairs, field)).reshape(-1, 2), 0, []
-    for context, windows in held:
+    pairs = [window.pair for _, windows in pending for window in windows]
+    logits = (yield from texts.run_encoder(input_processor, "span", pairs, field)).reshape(-1, 2)
+    start, replies = 0, []
+    for context, windows in pending:
         spans = []
         for window in windows:
             spans.append(best_span(window, logits[start : (start := start + len(window.pair.ids))]))

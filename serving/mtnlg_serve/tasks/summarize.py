@@ -11,51 +11,48 @@ from mtnlg_serve.frontend.output_processor import OutputChunk
 from mtnlg_serve.tasks.prompts import Prompter
 from mtnlg_serve.tasks.rounds import Steps, in_rounds
 from mtnlg_serve.tasks.schemas import SummarizeReply, SummarizeRequest
-from mtnlg_serve.tasks.windows import FEWEST_TOKENS, windows
+from mtnlg_serve.tasks.windows import MIN_WINDOW_TOKENS, windows
 
-_USUAL_TOKENS = 96
-_SHRINKAGE = 4  # A window is at least this many times as long as its summary, so that the passes come to an end.
-_ONE_LINE = rf"start: / ?{NOT_SPACE}[^\n]*\n?/"  # Left to itself, a base model often ends the line at once.
+_DEFAULT_MAX_TOKENS = 96
+_MIN_COMPRESSION = 4  # A window is at least this many times as long as its summary, so that the passes terminate.
+_ONE_LINE = rf"start: / ?{NOT_SPACE}[^\n]*\n?/"  # Unconstrained, a base model often ends the line at once.
 _WHOLE_SENTENCES = re.compile(r".*(?:[.!?]['\"\u201d)]?(?=\s|$)|\u3002)", re.DOTALL)
 
 
-def summarize(input_processor: InputProcessor, asked: SummarizeRequest) -> Steps[SummarizeReply]:
+def summarize(input_processor: InputProcessor, params: SummarizeRequest) -> Steps[SummarizeReply]:
+    is_chat = input_processor.is_chat_model
+
     def query(text: str) -> str:
-        return (
-            f"{text}\n\nSummarize the text above in two or three sentences." if input_processor.is_chat_model else text
-        )
+        return f"{text}\n\nSummarize the text above in two or three sentences." if is_chat else text
 
     def prompt(text: str) -> list[int]:
         return prompter.tokens(query(text))
 
     prompter = Prompter(
-        input_processor, "text", "\n\nTL;DR:", [(query(each.text), each.summary) for each in asked.examples]
+        input_processor, "text", "\n\nTL;DR:", [(query(each.text), each.summary) for each in params.examples]
     )
     room = prompter.room(query(""))
-    max_tokens = asked.max_tokens or max(1, min(_USUAL_TOKENS, room // _SHRINKAGE))
-    if room - max_tokens < FEWEST_TOKENS:
+    max_tokens = params.max_tokens or max(1, min(_DEFAULT_MAX_TOKENS, room // _MIN_COMPRESSION))
+    if room - max_tokens < MIN_WINDOW_TOKENS:
         raise prompter.no_room("max_tokens")
-    text = asked.text
+    text = params.text
     while text.strip():
-        cut = list(windows(prompter, text, prompt, max_tokens, 0.0, "max_tokens"))
-        limit = max_tokens if len(cut) == 1 else min(max_tokens, (room - max_tokens) // _SHRINKAGE)
+        parts = list(windows(prompter, text, prompt, max_tokens, 0.0, "max_tokens"))
+        limit = max_tokens if len(parts) == 1 else min(max_tokens, (room - max_tokens) // _MIN_COMPRESSION)
         sampling = SamplingParams(
-            max_tokens=limit,
-            temperature=0.0,
-            frequency_penalty=0.3,
-            stop=[] if input_processor.is_chat_model else ["\n"],
+            max_tokens=limit, temperature=0.0, frequency_penalty=0.3, stop=[] if is_chat else ["\n"]
         )
-        grammar = None if input_processor.is_chat_model else _ONE_LINE
-        pieces = yield from in_rounds(
-            input_processor.generation(each.prompt, sampling, grammar=grammar) for each in cut
+        grammar = None if is_chat else _ONE_LINE
+        chunks = yield from in_rounds(
+            input_processor.generation(each.prompt, sampling, grammar=grammar) for each in parts
         )
-        shorter = "\n".join(map(_whole_sentences, pieces))
-        if len(cut) == 1:
+        shorter = "\n".join(map(_whole_sentences, chunks))
+        if len(parts) == 1:
             return SummarizeReply(summary=shorter)
-        text = shorter[: len(text) * 3 // 4]  # Only a model that babbles long tokens is cut here.
+        text = shorter[: len(text) * 3 // 4]  # Truncates only if the model emits unusually long tokens.
     return SummarizeReply(summary="")
 
 
-def _whole_sentences(piece: OutputChunk) -> str:
-    whole = _WHOLE_SENTENCES.match(piece.text) if piece.finish_reason == "length" else None
-    return (whole[0] if whole else piece.text).strip()
+def _whole_sentences(chunk: OutputChunk) -> str:
+    whole = _WHOLE_SENTENCES.match(chunk.text) if chunk.finish_reason == "length" else None
+    return (whole[0] if whole else chunk.text).strip()

@@ -1,4 +1,4 @@
-"""What an encoder's tasks share: laying texts out, refusing those that do not fit, and having them read."""
+"""What the encoder tasks share: tokenizing texts, checking their lengths, and running the encoder on them."""
 
 from __future__ import annotations
 
@@ -9,61 +9,60 @@ import numpy as np
 
 from mtnlg.text.bert_inputs import Pair, PairFormat
 from mtnlg_serve.engine.messages import Head
-from mtnlg_serve.errors import BadRequest, NumericalFault
-from mtnlg_serve.frontend.chat_template import blaming
+from mtnlg_serve.errors import NumericalError, as_bad_request, bad_field
 from mtnlg_serve.frontend.input_processor import InputProcessor
 from mtnlg_serve.tasks.rounds import Steps
-from mtnlg_serve.tasks.schemas import LONGEST_TEXT, MOST_TEXTS
+from mtnlg_serve.tasks.schemas import MAX_TEXT_CHARACTERS, MAX_TEXTS
 
-ROUND_TOKENS = 1 << 15  # Enough for many steps, and few enough that no message holds up the workers.
+ROUND_TOKENS = 1 << 15  # Enough for many steps, and few enough that no message stalls the workers.
 
 
 def check_count(input_processor: InputProcessor, count: int, field: str) -> None:
-    if input_processor.is_shared and count > MOST_TEXTS:
-        raise BadRequest(f"{field}: there are {count:,}, and a call takes {MOST_TEXTS:,}. Split it.", field)
+    if input_processor.is_server and count > MAX_TEXTS:
+        raise bad_field(field, f"there are {count:,}, and a call takes {MAX_TEXTS:,}. Split it.")
 
 
 def pair_format(input_processor: InputProcessor, limit: int, field: str) -> PairFormat:
     tokenizer = input_processor.tokenizer(field)
-    with blaming(field):
+    with as_bad_request(field):
         return PairFormat(tokenizer, limit)
 
 
-def lay_out(
+def encode(
     input_processor: InputProcessor,
     limit: int,
     field: str,
     texts: Sequence[str],
     second_texts: Sequence[str] | None = None,
 ) -> list[Pair]:
-    """Each is cut to `limit`, so the caller looks at what was dropped."""
-    layout = pair_format(input_processor, limit, field)
-    if input_processor.is_shared:
+    """Truncates each pair to `limit` tokens; the caller checks `dropped`."""
+    formatter = pair_format(input_processor, limit, field)
+    if input_processor.is_server:
         _refuse_long(texts, field)
         _refuse_long(second_texts or (), "second_texts")
-    with blaming(field):
-        return layout.encode(texts, second_texts)
+    with as_bad_request(field):
+        return formatter.encode(texts, second_texts)
 
 
 def _refuse_long(texts: Sequence[str], field: str) -> None:
-    for place, text in enumerate(texts):
-        if len(text) > LONGEST_TEXT:
-            cause = f"number {place} has {len(text):,} characters, and a server takes {LONGEST_TEXT:,}"
-            raise BadRequest(f"{field}: {cause}. Shorten it.", field)
+    for index, text in enumerate(texts):
+        if len(text) > MAX_TEXT_CHARACTERS:
+            detail = f"number {index} has {len(text):,} characters, and a server takes {MAX_TEXT_CHARACTERS:,}"
+            raise bad_field(field, f"{detail}. Shorten it.")
 
 
-def refuse_cuts(pairs: Sequence[Pair], field: str, advice: str = "Shorten it, or set truncate.") -> None:
-    for place, pair in enumerate(pairs):
+def refuse_truncated(pairs: Sequence[Pair], field: str, advice: str = "Shorten it, or set truncate.") -> None:
+    for index, pair in enumerate(pairs):
         if pair.dropped:
             fitting = len(pair.ids)
-            cause = f"number {place} has {fitting + pair.dropped} tokens, and this model reads {fitting}"
-            raise BadRequest(f"{field}: {cause}. {advice}", field)
+            detail = f"number {index} has {fitting + pair.dropped} tokens, and this model reads {fitting}"
+            raise bad_field(field, f"{detail}. {advice}")
 
 
-def read(
+def run_encoder(
     input_processor: InputProcessor, head: Head, pairs: Sequence[Pair], field: str, top_k: int = 0
 ) -> Steps[np.ndarray]:
-    """The numbers that `Texts` describes, for all of `pairs`, end to end."""
+    """The head's outputs for all of `pairs`, concatenated. `engine.messages` has their layout."""
     rounds: list[list[Pair]] = []
     room = 0
     for pair in pairs:
@@ -73,12 +72,11 @@ def read(
         rounds[-1].append(pair)
         room -= len(pair.ids)
     data = bytearray()
-    for request in [
-        input_processor.reading(head, each, field, top_k) for each in rounds
-    ]:  # All are checked before any runs.
-        (piece,) = yield [request]
-        data += b64decode(piece.values)
+    # A list, so that all are validated before any runs.
+    for request in [input_processor.encoder_request(head, each, field, top_k) for each in rounds]:
+        (chunk,) = yield [request]
+        data += b64decode(chunk.values)
     values = np.frombuffer(data, np.float32)
     if not np.isfinite(values).all():
-        raise NumericalFault("The model's outputs are not finite. Its weights may be damaged, or overflow --dtype.")
+        raise NumericalError("The model's outputs are not finite. Its weights may be damaged, or overflow --dtype.")
     return values

@@ -13,7 +13,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 from tritonclient.utils import InferenceServerException
 
 from mtnlg.errors import MtnlgError
-from mtnlg_serve.api.transport.auth import Access
+from mtnlg_serve.api.transport.auth import AuthConfig
 from mtnlg_serve.errors import Unauthorized
 from mtnlg_serve.v1 import service_pb2 as pb
 from mtnlg_serve.v1.service_pb2_grpc import LanguageModelStub
@@ -96,16 +96,16 @@ def test_neither_protocol_answers_without_tls(guarded):
 
 def test_the_flag_overrides_the_variable_which_may_not_be_empty(monkeypatch):
     monkeypatch.setenv("MTNLG_API_KEY", "other")
-    access = Access(KEY, None, None)
+    access = AuthConfig(KEY, None, None)
     access.check(f"bearer {KEY}")
     for header in ("Bearer other", "Bearer \xe9"):
         with pytest.raises(Unauthorized):
             access.check(header)
     monkeypatch.setenv("MTNLG_API_KEY", "")
     with pytest.raises(MtnlgError, match="MTNLG_API_KEY is empty"):
-        Access(None, None, None)
+        AuthConfig(None, None, None)
 
 
 def test_an_encrypted_key_is_refused_without_a_prompt(tmp_path):
     with pytest.raises(MtnlgError, match="without a passphrase"):
-        Access(None, *make_certificate(tmp_path, ("-passout", "pass:secret")))
+        AuthConfig(None, *make_certificate(tmp_path, ("-passout", "pass:secret")))

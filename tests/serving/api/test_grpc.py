@@ -74,7 +74,7 @@ def test_a_stream_equals_the_plain_reply_and_http(server, seed):
         ({"prompt": "a", "model": "other\r\n"}, grpc.StatusCode.NOT_FOUND, r"'other\r\n'"),
     ],
 )
-def test_a_mistake_gets_its_status_on_both_calls(server, fields, status, words):
+def test_a_bad_request_gets_its_status_on_both_calls(server, fields, status, words):
     for call in (server.grpc.Generate, lambda request: list(server.grpc.GenerateStream(request))):
         with pytest.raises(grpc.RpcError) as caught:
             call(pb.GenerateRequest(**fields))
@@ -157,7 +157,7 @@ def test_chat_calls_a_tool_and_takes_its_result(talker):
         ({"sampling": {"prompt_logprobs": True}}, "prompt_logprobs"),
     ],
 )
-def test_a_mistake_in_a_chat_is_named(talker, fields, words):
+def test_a_bad_request_in_a_chat_is_named(talker, fields, words):
     with pytest.raises(grpc.RpcError) as caught:
         talker.grpc.Chat(pb.ChatRequest(**{"messages": [{"role": "user"}]} | fields))
     assert (caught.value.code(), words in caught.value.details()) == (grpc.StatusCode.INVALID_ARGUMENT, True)

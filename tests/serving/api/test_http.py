@@ -150,6 +150,7 @@ def test_a_seeded_reply_does_not_depend_on_its_neighbours(server):
         ({"prompt": []}, "prompt"),
         ({"stop": ""}, "stop"),
         ({"stop": ["\ud800"]}, "stop"),
+        ({"\ud800": 1}, "\\ud800"),
         ({"stop_token_ids": [999]}, "stop_token_ids"),
         ({"logprobs": 21}, "logprobs"),
         ({"logprobs": True}, "logprobs"),
@@ -160,7 +161,7 @@ def test_a_seeded_reply_does_not_depend_on_its_neighbours(server):
     ],
     ids=lambda value: ascii(value)[:40],
 )
-def test_a_mistake_gets_a_400_that_names_its_field(server, fields, param):
+def test_a_bad_request_gets_a_400_that_names_its_field(server, fields, param):
     response = server.post(**{"prompt": "a"} | fields)
     error = response.json()["error"]
     assert (response.status_code, error["type"], error["param"]) == (400, "invalid_request_error", param)
@@ -174,7 +175,7 @@ def test_odd_but_valid_requests_are_answered(server, fields):
     assert server.post(**{"prompt": "a", "ignore_eos": True} | fields).json()["usage"]["completion_tokens"] == 16
 
 
-def test_mistakes_beside_a_stream_leave_it_unchanged(server):
+def test_bad_requests_beside_a_stream_leave_it_unchanged(server):
     fields = {"prompt": "The", "seed": 4, "max_tokens": 70}
     stream = complete(server, stream=True, **fields)
     others = [{"prompt": ""}, {"prompt": [1] * 1025}, {"logit_bias": {"60000": 5}}, {"temperature": 1e-8}]
@@ -196,7 +197,7 @@ def test_mistakes_beside_a_stream_leave_it_unchanged(server):
     ],
     ids=["cut", "list", "bytes", "deep", "nested", "large", "method", "path"],
 )
-def test_other_mistakes_get_the_standard_error_body(server, method, path, body, status):
+def test_other_errors_get_the_standard_error_body(server, method, path, body, status):
     response = server.http.request(method, path, content=body)
     assert response.status_code == status
     assert set(response.json()["error"]) == {"message", "type", "param", "code"}

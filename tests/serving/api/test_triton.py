@@ -138,7 +138,7 @@ def test_typed_contents_are_read_and_damaged_raw_contents_are_refused(server):
         ({"stop": True}, "cancel the call"),
     ],
 )
-def test_a_mistake_is_named(server, fields, words):
+def test_a_bad_request_is_named(server, fields, words):
     with pytest.raises(InferenceServerException, match="INVALID_ARGUMENT") as caught:
         server.triton.infer("tiny", tensors(**{"text_input": "a"} | fields))
     assert words in caught.value.message()
@@ -208,6 +208,8 @@ def test_generate_over_http(server):
     expected = {"id": "7", "model_name": "tiny", "model_version": "1", "text_output": text}
     assert server.http.post("/v2/models/tiny/versions/1/generate", json=body).json() == expected
     assert list(events(server.http.post("/v2/models/tiny/generate_stream", json=body))) == [expected]
+    not_unicode = json.dumps(body | {"id": "\ud800"})
+    assert server.http.post("/v2/models/tiny/generate", content=not_unicode).json()["id"] == "\\ud800"
 
 
 @pytest.mark.parametrize(
@@ -220,6 +222,6 @@ def test_generate_over_http(server):
         ("tiny/infer", {}, 404, "no such route"),
     ],
 )
-def test_a_mistake_over_http_gets_tritons_error_body(server, path, body, status, words):
+def test_a_bad_request_over_http_gets_tritons_error_body(server, path, body, status, words):
     response = server.http.post(f"/v2/models/{path}", json=body)
     assert (response.status_code, words in response.json()["error"]) == (status, True)

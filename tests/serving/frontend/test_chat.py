@@ -59,7 +59,7 @@ def test_options_are_honoured(create):
     assert create(max_tokens=9, temperature=0, stop=text[3:5]).choices[0].message.content == text.split(text[3:5])[0]
 
 
-def test_characters_that_span_tokens_have_their_true_bytes(create):
+def test_characters_that_span_tokens_have_their_raw_bytes(create):
     choice = create(response_format=json_schema({"const": "日本語🙂"}), logprobs=True).choices[0]
     assert json.loads(choice.message.content) == "日本語🙂"
     assert b"".join(bytes(entry.bytes) for entry in choice.logprobs.content) == choice.message.content.encode()

@@ -11,7 +11,7 @@ from mtnlg.text.tokenizer import Tokenizer
 from mtnlg_serve.errors import BadRequest
 from mtnlg_serve.frontend.detokenizer import TokenBytes
 from mtnlg_serve.frontend.input_processor import InputProcessor
-from mtnlg_serve.frontend.openai.chat import Chat
+from mtnlg_serve.frontend.openai.chat import ChatHandler
 from support import tiny
 from support.chat_models import CHATML, TOOLS, user
 
@@ -60,7 +60,7 @@ def save_tokenizer(folder, template, spaces=False):
 
 
 def prompt(config, tokenizer, messages, **body):
-    chat = Chat({"messages": messages, **body}, "tiny", TokenBytes(tokenizer))
+    chat = ChatHandler({"messages": messages, **body}, "tiny", TokenBytes(tokenizer))
     return chat.requests(InputProcessor(config, tokenizer, 4096))[0].prompt
 
 

@@ -10,11 +10,11 @@ from llguidance import LLTokenizer
 from mtnlg_serve.engine.sampling.grammar_sandbox import compile_grammar
 from mtnlg_serve.frontend.openai.chat_grammar import reply_grammar
 from mtnlg_serve.frontend.openai.chat_schemas import ChatRequest
-from mtnlg_serve.frontend.tool_parser import TAG, CallReader, spell_call
+from mtnlg_serve.frontend.tool_parser import TAG, ToolCallParser, format_tool_call
 from support.chat_models import TOOLS, user
 
-CLEAR = spell_call("clear", "{}")
-PLOT = spell_call("plot", '{"label": "a", "x": 3, "kind": "</tool_call>"}')
+CLEAR = format_tool_call("clear", "{}")
+PLOT = format_tool_call("plot", '{"label": "a", "x": 3, "kind": "</tool_call>"}')
 NAMED = {"type": "function", "function": {"name": "plot"}}
 OBJECT = {"response_format": {"type": "json_object"}}
 
@@ -30,8 +30,16 @@ def accepts(text, **body):
 @pytest.mark.parametrize(
     ("body", "good", "bad"),
     [
-        ({}, ["", "Hi <tool_", f"Sure.\n{PLOT}", f"{PLOT}\n{CLEAR}"], [f"{TAG}x", f"{PLOT}x", spell_call("f", "{}")]),
-        ({"tool_choice": "required"}, [CLEAR, f"{CLEAR}\n{PLOT}"], ["", "Hi", f"Hi{CLEAR}", spell_call("plot", "{}")]),
+        (
+            {},
+            ["", "Hi <tool_", f"Sure.\n{PLOT}", f"{PLOT}\n{CLEAR}"],
+            [f"{TAG}x", f"{PLOT}x", format_tool_call("f", "{}")],
+        ),
+        (
+            {"tool_choice": "required"},
+            [CLEAR, f"{CLEAR}\n{PLOT}"],
+            ["", "Hi", f"Hi{CLEAR}", format_tool_call("plot", "{}")],
+        ),
         ({"tool_choice": NAMED}, [PLOT], [CLEAR, f"{PLOT}\n{PLOT}"]),
         ({"parallel_tool_calls": False}, ["Hi", CLEAR], [f"{CLEAR}\n{CLEAR}"]),
         (OBJECT, ['{\n  "a": "<tool_call>"\n}', CLEAR], ["Hi", "[]", "{" + " " * 50 + "}", f"{{}}{CLEAR}"]),
@@ -42,25 +50,25 @@ def test_the_grammar_follows_tool_choice(body, good, bad):
     assert [text for text in bad if accepts(text, **body)] == []
 
 
-def read(pieces, text_before_calls=True):
-    reader, content, calls = CallReader(text_before_calls), "", []
-    for place, piece in enumerate(pieces, 1):
-        text, parts = reader.read(piece, last=place == len(pieces))
+def read(chunks, text_before_calls=True):
+    parser, content, calls = ToolCallParser(text_before_calls), "", []
+    for index, chunk in enumerate(chunks, 1):
+        text, parts = parser.parse(chunk, last=index == len(chunks))
         content += text
         for part in parts:
             calls += [[part.name, ""]] if part.id else []
             calls[part.number][1] += part.arguments
-    return content, calls, reader.calls_are_whole
+    return content, calls, parser.calls_are_complete
 
 
 @given(awkward.filter(lambda text: TAG not in text), st.lists(awkward, max_size=3), st.data())
 def test_any_cuts_give_the_same_message(content, values, data):
-    calls = [[f"f{place}", json.dumps({"a": {"b": value}}, ensure_ascii=False)] for place, value in enumerate(values)]
-    text = content + "\n".join(spell_call(*call) for call in calls)
+    calls = [[f"f{index}", json.dumps({"a": {"b": value}}, ensure_ascii=False)] for index, value in enumerate(values)]
+    text = content + "\n".join(format_tool_call(*call) for call in calls)
     assert read([text]) == (content, calls, bool(calls))
     cuts = sorted(data.draw(st.lists(st.integers(0, len(text)), min_size=1)))
-    pieces = [text[start:end] for start, end in zip([0, *cuts], cuts, strict=False)]
-    assert read(pieces) == read([text[: cuts[-1]]]) == read([*text[: cuts[-1]], ""])
+    chunks = [text[start:end] for start, end in zip([0, *cuts], cuts, strict=False)]
+    assert read(chunks) == read([text[: cuts[-1]]]) == read([*text[: cuts[-1]], ""])
 
 
 def test_a_tag_inside_json_content_is_no_call():

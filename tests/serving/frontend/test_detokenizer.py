@@ -4,28 +4,33 @@ from hypothesis import strategies as st
 
 from mtnlg_serve.engine.messages import EngineOutput
 from mtnlg_serve.frontend.detokenizer import IncrementalDetokenizer, TokenBytes
-from mtnlg_serve.frontend.output_processor import OutputProcessor, join_pieces
+from mtnlg_serve.frontend.output_processor import OutputProcessor, join_chunks
 from support import tiny
 from support.fake_backend import make_request
 
 
-def pieces_of(tokens, chunk=1, **options):
-    """What a client gets if the engine produces `tokens`, `chunk` at a time."""
+def chunks_of(tokens, step_size=1, **options):
+    """What a client gets if the engine produces `tokens`, `step_size` at a time."""
     request = make_request([0], **options)
-    transcript = OutputProcessor([request], TokenBytes(tiny.tokenizer()))
-    updates = [
+    output_processor = OutputProcessor([request], TokenBytes(tiny.tokenizer()))
+    outputs = [
         EngineOutput(
-            request.id, 0, tokens[start : start + chunk], [], [], None if start + chunk < len(tokens) else "length"
+            request.id,
+            0,
+            tokens[start : start + step_size],
+            [],
+            [],
+            None if start + step_size < len(tokens) else "length",
         )
-        for start in range(0, len(tokens), chunk)
+        for start in range(0, len(tokens), step_size)
     ]
-    return [piece for update in updates if (piece := transcript.read(update))]
+    return [chunk for output in outputs if (chunk := output_processor.process(output))]
 
 
 def test_characters_that_span_tokens_stay_whole():
     tokens = tiny.tokenizer().encode("日本語🙂")
-    assert [piece.text for piece in pieces_of(tokens) if piece.text] == ["日", "本", "語", "🙂"]
-    assert join_pieces(pieces_of(tokens[:-1]))[0].text == "日本語\ufffd"
+    assert [chunk.text for chunk in chunks_of(tokens) if chunk.text] == ["日", "本", "語", "🙂"]
+    assert join_chunks(chunks_of(tokens[:-1]))[0].text == "日本語\ufffd"
 
 
 @pytest.mark.parametrize(
@@ -33,7 +38,7 @@ def test_characters_that_span_tokens_stay_whole():
     [("lo wo", "Hel", "stop"), ("again!", "Hello world again", "length"), (["rld", "world"], "Hello ", "stop")],
 )
 def test_stop_strings_are_matched_as_text_and_never_leak(stop, text, reason):
-    (whole,) = join_pieces(pieces_of(tiny.tokenizer().encode("Hello world again"), stop=stop))
+    (whole,) = join_chunks(chunks_of(tiny.tokenizer().encode("Hello world again"), stop=stop))
     assert (whole.text, whole.finish_reason) == (text, reason)
 
 
@@ -45,7 +50,7 @@ def test_only_a_possible_start_of_a_stop_string_is_held_back():
 
 def test_offsets_count_characters_also_after_a_broken_one():
     tokens = [*tiny.tokenizer().encode("é")[:1], *tiny.tokenizer().encode("xéy")]
-    (whole,) = join_pieces(pieces_of(tokens))
+    (whole,) = join_chunks(chunks_of(tokens))
     assert (whole.text, whole.offsets) == ("\ufffdxéy", [0, 1, 2, 2, 3])
     assert TokenBytes(tiny.tokenizer()).offsets(tokens, whole.text) == whole.offsets
 
@@ -59,10 +64,10 @@ def test_a_token_that_the_tokenizer_added_takes_no_room_in_the_prompt():
 @given(
     tokens=st.lists(st.integers(0, 300) | st.sampled_from([65, 66]), min_size=1, max_size=30),
     stop=st.lists(st.text("ab", min_size=1, max_size=3), max_size=2),
-    chunk=st.integers(1, 5),
+    step_size=st.integers(1, 5),
 )
-def test_chunking_never_changes_a_reply(tokens, stop, chunk):
-    streamed, plain = (join_pieces(pieces_of(tokens, size, stop=stop))[0] for size in (chunk, len(tokens)))
+def test_chunking_never_changes_a_reply(tokens, stop, step_size):
+    streamed, plain = (join_chunks(chunks_of(tokens, size, stop=stop))[0] for size in (step_size, len(tokens)))
     assert (streamed.text, streamed.tokens, streamed.offsets) == (plain.text, plain.tokens, plain.offsets)
     decoded = tiny.tokenizer().decode(plain.tokens, skip_special=True)
     assert plain.text == decoded[: min((decoded.find(each) for each in stop if each in decoded), default=None)]

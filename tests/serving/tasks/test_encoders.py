@@ -15,8 +15,8 @@ from tritonclient.utils import InferenceServerException
 
 from mtnlg.errors import MtnlgError
 from mtnlg_serve import LLM
-from mtnlg_serve.tasks import TASKS
 from mtnlg_serve.tasks import texts as encoder_texts
+from mtnlg_serve.tasks.registry import TASKS
 from mtnlg_serve.v1 import service_pb2 as pb
 from support import tiny
 from support.berts import CONTEXT, LABELS, POOLED_TOKENS, Bert, assert_close
@@ -127,8 +127,8 @@ def test_one_step_can_serve_every_head(llm):
     ]
     requests = [next(TASKS[name].run(llm._input_processor, TASKS[name].read(body)))[0] for name, body in bodies]
     assert sum(len(request.prompt) for request in requests) < CONTEXT
-    for request, piece in zip(requests, llm._run(requests), strict=True):
-        together, alone = (np.frombuffer(b64decode(x.values), np.float32) for x in (piece, *llm._run([request])))
+    for request, chunk in zip(requests, llm._run(requests), strict=True):
+        together, alone = (np.frombuffer(b64decode(x.values), np.float32) for x in (chunk, *llm._run([request])))
         assert_close(together, alone)
 
 
@@ -182,7 +182,7 @@ def test_openais_client_gets_embeddings_in_every_form(bert, reader):
         ("classify", {"texts": ["a"] * 2049}, "texts", "Split it"),
         ("classify", {"texts": [1] * 20_000}, "texts", "texts.0: Input should be a valid string."),
         ("classify", {"texts": ["a"], "second_texts": [" " * 1_000_001]}, "second_texts", "1,000,001 characters"),
-        ("answers", {"questions": [dict.fromkeys(map(str, range(20_000)))]}, None, "20,002 mistakes"),
+        ("answers", {"questions": [dict.fromkeys(map(str, range(20_000)))]}, None, "20,002 errors"),
         ("classify", {"texts": ["\ud800"]}, "texts", ""),
         ("fill-mask", {"texts": ["[MASK]", "a"]}, "texts", "number 1 has no [MASK]"),
         ("fill-mask", {"texts": ["[MASK]" + LONG]}, "texts", "Shorten it"),
@@ -203,7 +203,7 @@ def test_openais_client_gets_embeddings_in_every_form(bert, reader):
     ],
     ids=lambda value: ascii(value)[:30],
 )
-def test_a_mistake_gets_a_400_that_says_why(reader, route, body, param, words):
+def test_a_bad_request_gets_a_400_that_says_why(reader, route, body, param, words):
     response = reader.http.post(f"/v1/{route}", content=json.dumps(body))
     error = response.json()["error"]
     assert (response.status_code, error["param"]) == (400, param)

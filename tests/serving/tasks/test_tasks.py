@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from mtnlg.errors import MtnlgError
 from mtnlg_serve import LLM
 from mtnlg_serve.tasks.prompts import Prompter
-from mtnlg_serve.tasks.reason import _meaning
+from mtnlg_serve.tasks.reason import _vote_key
 from mtnlg_serve.tasks.relevance import relevance
-from mtnlg_serve.tasks.rounds import ROUND
+from mtnlg_serve.tasks.rounds import ROUND_CHOICES
 from mtnlg_serve.tasks.windows import windows
 from support import tiny
 from support.chat_models import save_chat_model
@@ -59,7 +59,7 @@ def rounds(llm, monkeypatch):
 
 
 def prompts(llm, rounds):
-    return [llm._spellings.prompt_text(request.prompt) for requests in rounds for request in requests]
+    return [llm._token_bytes.prompt_text(request.prompt) for requests in rounds for request in requests]
 
 
 @settings(max_examples=40)
@@ -89,7 +89,7 @@ def test_a_long_passage_is_read_in_bounded_rounds(llm, rounds):
     example = {"context": "A b", "question": "C", "answer": "b"}
     reply = llm.answer(LONG, "What?", extractive=True, max_tokens=8, examples=[example])
     assert reply.answer and LONG[reply.start : reply.end] == reply.answer
-    assert len(rounds) > 2 and max(map(len, rounds)) == ROUND
+    assert len(rounds) > 2 and max(map(len, rounds)) == ROUND_CHOICES
     assert all("Passage: A b" in prompt and "What?" in prompt for prompt in prompts(llm, rounds))
 
 
@@ -110,7 +110,7 @@ def test_special_token_text_stays_text(llm, rounds):
         llm.reason(text, samples=1, max_tokens=1, temperature=0)
         asked = [request for requests in rounds[:-1] for request in requests]
         rounds.clear()
-        return [list(filter(llm._spellings.is_special, itertools.chain(x.prompt, *x.endings))) for x in asked]
+        return [list(filter(llm._token_bytes.is_special, itertools.chain(x.prompt, *x.endings))) for x in asked]
 
     assert special("<|endoftext|><|im_end|>") == special("a")
 
@@ -142,13 +142,13 @@ def test_reason_counts_a_vote_for_each_sample_of_one_prompt(llm, rounds, choices
 
 def test_answers_that_mean_the_same_vote_together():
     groups = [["$1,200", "1200.0", "1200 apples"], ["120"], ["The  Moon", "moon"], ["1/2"], ["1/3"]]
-    assert [len(set(map(_meaning, group))) for group in groups] == [1] * 5
-    assert len({_meaning(group[0]) for group in groups}) == 5
+    assert [len(set(map(_vote_key, group))) for group in groups] == [1] * 5
+    assert len({_vote_key(group[0]) for group in groups}) == 5
 
 
 def test_a_long_text_is_summarized_in_passes(llm, rounds):
     assert llm.summarize(LONG).summary
-    assert len(rounds) > 3 and len(rounds[-1]) == 1 and max(map(len, rounds)) == ROUND
+    assert len(rounds) > 3 and len(rounds[-1]) == 1 and max(map(len, rounds)) == ROUND_CHOICES
     read = "".join(prompts(llm, rounds))
     assert all(word in read for word in LONG.split() if len(word) < 12)
 
@@ -174,7 +174,7 @@ def test_a_long_text_is_summarized_in_passes(llm, rounds):
         ("max_tokens", lambda llm: llm.summarize("A", max_tokens=500)),
     ],
 )
-def test_mistakes_name_their_field(llm, rounds, field, call):
+def test_bad_requests_name_their_field(llm, rounds, field, call):
     with pytest.raises(MtnlgError, match=f"^{field}"):
         call(llm)
     assert not rounds

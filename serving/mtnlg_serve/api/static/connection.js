@@ -1,7 +1,7 @@
 // The model's name and state in the header, and the API key form.
 
 import { call, useKey } from "./client.js";
-import { element, tell } from "./dom.js";
+import { element, showMessage } from "./dom.js";
 
 const RETRY_MS = 2000;
 const status = document.getElementById("model");
@@ -12,7 +12,7 @@ unlock.addEventListener("submit", async (event) => {
   event.preventDefault();
   useKey(unlock.elements.key.value.trim());
   await connect();
-  tell(unlock.querySelector(".error"), unlock.hidden ? "" : "The server did not accept this key.");
+  showMessage(unlock.querySelector(".error"), unlock.hidden ? "" : "The server did not accept this key.");
 });
 
 /** Asks for the model until the server answers or wants a key. */

@@ -11,7 +11,7 @@ export function template(id) {
 }
 
 /** Shows a message in the node, or hides the node if there is none. */
-export function tell(node, message) {
+export function showMessage(node, message) {
   node.textContent = message;
   node.hidden = !message;
 }

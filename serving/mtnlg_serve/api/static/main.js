@@ -1,9 +1,9 @@
 import { connect } from "./connection.js";
 import * as tasks from "./tasks.js";
-import { setUpChat, setUpCompletion } from "./writing.js";
+import { setUpChat, setUpCompletion } from "./streaming.js";
 
 const tabs = [...document.querySelectorAll("[role=tab]")];
-const offered = () => tabs.filter((tab) => !tab.hidden);
+const visibleTabs = () => tabs.filter((tab) => !tab.hidden);
 const panelOf = (tab) => document.getElementById(tab.getAttribute("aria-controls"));
 
 function select(chosen) {
@@ -15,16 +15,16 @@ function select(chosen) {
 }
 
 // "#/chat", since "#chat" would scroll the header away.
-const addressOf = (tab) => `#/${panelOf(tab).id}`;
-const selectFromAddress = () => select(offered().find((tab) => addressOf(tab) === location.hash) ?? offered()[0]);
+const hashOf = (tab) => `#/${panelOf(tab).id}`;
+const selectFromHash = () => select(visibleTabs().find((tab) => hashOf(tab) === location.hash) ?? visibleTabs()[0]);
 
 tabs.forEach((tab) => {
   tab.addEventListener("click", () => {
     select(tab);
-    history.replaceState(null, "", addressOf(tab));
+    history.replaceState(null, "", hashOf(tab));
   });
   tab.addEventListener("keydown", (event) => {
-    const [row, index] = [offered(), offered().indexOf(tab)];
+    const [row, index] = [visibleTabs(), visibleTabs().indexOf(tab)];
     const target = { ArrowLeft: index - 1, ArrowRight: (index + 1) % row.length, Home: 0, End: -1 }[event.key];
     if (target === undefined) return;
     event.preventDefault();
@@ -32,10 +32,10 @@ tabs.forEach((tab) => {
     row.at(target).click();
   });
 });
-addEventListener("hashchange", selectFromAddress);
+addEventListener("hashchange", selectFromHash);
 document.addEventListener("model", ({ detail }) => {
   for (const tab of tabs) tab.hidden = !detail.tasks.includes(tab.dataset.task ?? panelOf(tab).id);
-  selectFromAddress();
+  selectFromHash();
 });
 
 setUpCompletion(document.forms.complete);
@@ -47,5 +47,5 @@ tasks.setUpSummarize(document.forms.summarize);
 tasks.setUpClassify(document.forms.classify);
 tasks.setUpFillMask(document.forms["fill-mask"]);
 tasks.setUpEmbeddings(document.forms.embeddings);
-selectFromAddress();
+selectFromHash();
 connect();

@@ -1,7 +1,7 @@
-// What every tab shares: running, stopping, errors and the row of figures.
+// What every tab shares: running, stopping, errors and the row of statistics.
 
 import { connect } from "./connection.js";
-import { element, tell, template } from "./dom.js";
+import { element, showMessage, template } from "./dom.js";
 
 const CONNECTION_STATUSES = [0, 401, 503];
 
@@ -10,17 +10,17 @@ export function panel(form, action) {
   const result = form.querySelector(".result");
   form.querySelector(".actions").append(template("actions"));
   result.after(template("outcome"));
-  const [error, figures] = [form.querySelector(".error"), form.querySelector(".meter")];
+  const [error, stats] = [form.querySelector(".error"), form.querySelector(".meter")];
   const fields = form.elements;
   fields.run.textContent = form.dataset.action;
   let running = null;
 
   function meter(values) {
     const shown = Object.entries(values).filter(([, value]) => value !== undefined);
-    figures.replaceChildren(
+    stats.replaceChildren(
       ...shown.map(([name, value]) => element("div", "", element("dt", "", name), element("dd", "", value))),
     );
-    figures.hidden = !shown.length;
+    stats.hidden = !shown.length;
   }
 
   function setRunning(controller) {
@@ -37,14 +37,14 @@ export function panel(form, action) {
     event.preventDefault();
     if (running) return;
     setRunning(new AbortController());
-    tell(error, "");
+    showMessage(error, "");
     meter({});
     form.querySelector(".output").scrollIntoView({ block: "nearest" });
     try {
       await action({ fields, result, signal: running.signal, meter });
     } catch (failure) {
       if (running.signal.aborted) return;
-      tell(error, failure.message);
+      showMessage(error, failure.message);
       if (CONNECTION_STATUSES.includes(failure.status)) connect();
     } finally {
       setRunning(null);

@@ -1,4 +1,4 @@
-"""Who may connect and how: the API key and the TLS certificate, which cover both protocols."""
+"""The API key and the TLS certificate, for both HTTP and gRPC."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class Tls(NamedTuple):
     key: Path
 
 
-class Access:
+class AuthConfig:
     def __init__(self, api_key: str | None, tls_cert: Path | None, tls_key: Path | None) -> None:
         key = os.environ.get(KEY_VARIABLE) if api_key is None else api_key
         if key is not None and not (key and all("!" <= character <= "~" for character in key)):
@@ -43,7 +43,7 @@ class Access:
 
 
 def _digest(key: str) -> bytes:
-    """Digests are compared, so that the time taken does not even show the key's length."""
+    """Digests are compared, so that timing does not leak even the key's length."""
     return hashlib.sha256(key.encode(errors="replace")).digest()
 
 

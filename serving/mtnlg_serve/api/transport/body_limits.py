@@ -1,4 +1,4 @@
-"""The limits on what a request may carry, and JSON read within them."""
+"""Limits on a request body's size and nesting, and a JSON parser that enforces the nesting limit."""
 
 from __future__ import annotations
 
@@ -10,12 +10,9 @@ from mtnlg_serve.errors import BadRequest
 MAX_BODY_BYTES = 16 << 20
 MAX_NESTING = 64
 
-# ASCII only: some clients would end an event at a raw U+2028 in the model's output.
-to_json = json.JSONEncoder(separators=(",", ":")).encode
-
 
 def read_object(data: bytes | bytearray | str, field: str | None = None) -> dict[str, Any]:
-    """The JSON object that is a body, or else the text of `field`."""
+    """Parses a JSON object: the request's body, or the value of `field`."""
     subject = f"{field}: it" if field else "The body"
     too_deep = BadRequest(f"{subject} is nested more than {MAX_NESTING} levels deep. Flatten it.", field)
     try:

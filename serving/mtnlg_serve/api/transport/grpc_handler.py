@@ -1,4 +1,4 @@
-"""How a gRPC method is run: its key, message, status, id and lost client."""
+"""Runs a gRPC method: authentication, message parsing, status, request id and client disconnects."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 
 from mtnlg.errors import MtnlgError
-from mtnlg_serve.api.transport.auth import Access
+from mtnlg_serve.api.transport.auth import AuthConfig
 from mtnlg_serve.api.transport.metrics import Metrics
 from mtnlg_serve.api.transport.request_log import ID_HEADER, RequestLog
 from mtnlg_serve.api.transport.statuses import message_of, status_of
@@ -31,19 +31,19 @@ _HANDLERS: dict[tuple[bool, bool], Callable[..., Any]] = {
 def service_handler(
     descriptor: ServiceDescriptor,
     servicer: object,
-    access: Access,
+    auth: AuthConfig,
     metrics: Metrics,
-    open_methods: Container[str] = (),
+    public_methods: Container[str] = (),
     name: str | None = None,
 ) -> grpc.GenericRpcHandler:
-    """A servicer's method takes the request, and returns the response or else takes a `Write` for its stream."""
+    """A servicer's method takes the request, and returns the response. A streaming one also takes a `Write`."""
     described, name = ServiceDescriptorProto(), name or descriptor.full_name
     descriptor.CopyToProto(described)
     handlers = {}
     for method in described.method:
         if not hasattr(servicer, method.name):  # A library's newer release has added it. gRPC answers UNIMPLEMENTED.
             continue
-        guard = None if method.name in open_methods else access
+        guard = None if method.name in public_methods else auth
         runner = _Method(name, descriptor.methods_by_name[method.name], getattr(servicer, method.name), guard, metrics)
         handlers[method.name] = _HANDLERS[method.client_streaming, method.server_streaming](runner.run)
     return grpc.method_handlers_generic_handler(name, handlers)
@@ -51,9 +51,14 @@ def service_handler(
 
 class _Method:
     def __init__(
-        self, service: str, method: MethodDescriptor, body: Callable[..., Any], access: Access | None, metrics: Metrics
+        self,
+        service: str,
+        method: MethodDescriptor,
+        body: Callable[..., Any],
+        auth: AuthConfig | None,
+        metrics: Metrics,
     ) -> None:
-        self._route, self._body, self._access, self._metrics = f"/{service}/{method.name}", body, access, metrics
+        self._route, self._body, self._auth, self._metrics = f"/{service}/{method.name}", body, auth, metrics
         self._request_type, self._streams = GetMessageClass(method.input_type), method.server_streaming
 
     async def run(self, given: bytes | AsyncIterator[bytes], context: grpc.aio.ServicerContext) -> bytes | None:
@@ -63,27 +68,27 @@ class _Method:
                 await context.write(message.SerializeToString())
 
         metadata: dict[str, Any] = dict(tuple(context.invocation_metadata() or ()))
-        visit, status = RequestLog(self._metrics, "grpc", metadata.get(ID_HEADER)), "CANCELLED"
-        context.set_trailing_metadata(((ID_HEADER, visit.id),))
+        log, status = RequestLog(self._metrics, "grpc", metadata.get(ID_HEADER)), "CANCELLED"
+        context.set_trailing_metadata(((ID_HEADER, log.id),))
         try:
-            if self._access:
-                self._access.check(metadata.get("authorization"))
+            if self._auth:
+                self._auth.check(metadata.get("authorization"))
             request = self._parse(given) if isinstance(given, bytes) else (self._parse(data) async for data in given)
             reply = await (self._body(request, write) if self._streams else self._body(request))
             status = "OK"
             return None if self._streams else reply.SerializeToString()
         except Exception as error:
             if not isinstance(error, MtnlgError):
-                visit.report(error)
+                log.report(error)
             status = status_of(error).grpc
             context.set_code(grpc.StatusCode[status])
             context.set_details(message_of(error))
             return None
         finally:
-            # The client's clock runs out a little before the copy of it here.
+            # The client's deadline expires slightly before the server's copy of it.
             if status == "CANCELLED" and (left := context.time_remaining()) is not None and left < 0.05:
                 status = "DEADLINE_EXCEEDED"
-            visit.end(self._route, status, routine=self._access is None)
+            log.end(self._route, status, is_probe=self._auth is None)
 
     def _parse(self, data: bytes) -> Message:
         name = self._request_type.DESCRIPTOR.name

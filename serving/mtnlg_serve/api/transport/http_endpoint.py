@@ -1,29 +1,47 @@
-"""How an HTTP route is run: its key, body, stream, errors and lost client."""
+"""Runs an HTTP route: authentication, body parsing, server-sent events, errors and client disconnects."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Literal
 
+from pydantic import BaseModel
 from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from mtnlg.errors import MtnlgError
-from mtnlg_serve.api.transport.auth import Access
-from mtnlg_serve.api.transport.body_limits import MAX_BODY_BYTES, read_object, to_json
+from mtnlg_serve.api.transport.auth import AuthConfig
+from mtnlg_serve.api.transport.body_limits import MAX_BODY_BYTES, read_object
 from mtnlg_serve.api.transport.metrics import Metrics
 from mtnlg_serve.api.transport.request_log import ID_HEADER, RequestLog
-from mtnlg_serve.api.transport.statuses import message_of, status_of
+from mtnlg_serve.api.transport.statuses import escape_surrogates, message_of, status_of
 from mtnlg_serve.errors import BadRequest, Cancelled, TimedOut, TooLarge
-
-Json = dict[str, Any]
+from mtnlg_serve.frontend.openai.schemas import Json, ReplyModel
 
 _BODY_SECONDS = 60
 _EVENT_STREAM = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
+
+
+Reply = BaseModel | Response | None  # None once the handler has streamed its reply.
+
+
+class ErrorDetail(ReplyModel, extra="forbid"):
+    message: str
+    type: Literal["invalid_request_error", "rate_limit_error", "server_error"]
+    param: str | None
+    code: str | None
+
+
+class Error(ReplyModel, extra="forbid"):
+    error: ErrorDetail
+
+
+class TritonError(ReplyModel, extra="forbid"):
+    error: str
 
 
 @dataclass(frozen=True)
@@ -33,23 +51,23 @@ class Operation:
     method: str
     path: str
     summary: str
-    handler: Callable[[Incoming], Awaitable[Json | Response | None]]  # None once it has streamed.
-    request: str | None = None  # The names of schemas.
-    reply: str | None = None
-    event: str | None = None
-    errors: tuple[int, ...] = (503,)  # Besides those that come with a key, a name in the path or a body.
-    open: bool = False  # Whether it needs no key.
-    task: str | None = None  # What the model must be able to serve, for the document to list it.
+    handler: Callable[[HttpRequest], Awaitable[Reply]]
+    request: type[BaseModel] | None = None
+    reply: type[BaseModel] | None = None
+    event: type[BaseModel] | None = None
+    errors: tuple[int, ...] = (503,)  # Statuses besides those implied by an API key, a path parameter or a body.
+    public: bool = False  # Whether it needs no API key.
+    task: str | None = None  # The document lists the route only if the model supports this task.
 
 
-class Incoming:
-    """One request, as its handler sees it."""
+class HttpRequest:
+    """The parsed body and path parameters, and a way to stream the reply."""
 
     def __init__(self, scope: Scope, body: Json, send: Send) -> None:
         self._scope, self.body, self._send = scope, body, send
         self.path: Mapping[str, str] = scope["path_params"]
 
-    async def stream(self, batches: AsyncIterator[list[Json]], ending: bytes = b"") -> None:
+    async def stream(self, batches: AsyncIterator[Sequence[BaseModel]], ending: bytes = b"") -> None:
         send = self._send
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_STREAM})
         try:
@@ -61,64 +79,65 @@ class Incoming:
 
 
 class Endpoint:
-    def __init__(self, operation: Operation, access: Access) -> None:
-        self._operation, self._access = operation, access
+    def __init__(self, operation: Operation, auth: AuthConfig) -> None:
+        self._operation, self._auth = operation, auth
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        reply: Json | Response | None
+        reply: Reply
         try:
             headers = Headers(scope=scope)
-            if not self._operation.open:
-                self._access.check(headers.get("authorization"))
+            if not self._operation.public:
+                self._auth.check(headers.get("authorization"))
             if self._operation.method == "GET":
-                reply = await self._operation.handler(Incoming(scope, {}, send))
+                reply = await self._operation.handler(HttpRequest(scope, {}, send))
             else:
-                incoming = Incoming(scope, read_object(await _read_body(headers, receive)), send)
-                reply = await _unless_client_leaves(self._operation.handler(incoming), receive)
+                request = HttpRequest(scope, read_object(await _read_body(headers, receive)), send)
+                reply = await _cancel_on_disconnect(self._operation.handler(request), receive)
         except Exception as error:
             reply = error_response(scope, error)
         if reply is not None:
-            await (reply if isinstance(reply, Response) else _json(reply))(scope, receive, send)
+            await (reply if isinstance(reply, Response) else _json_response(reply))(scope, receive, send)
 
 
-class Recorder:
+class RequestLogMiddleware:
     """Middleware that gives each request an id, and counts and logs it."""
 
     def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
         self._app, self._metrics = app, metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        visit = scope["visit"] = RequestLog(self._metrics, "http", Headers(scope=scope).get(ID_HEADER))
+        log = scope["log"] = RequestLog(self._metrics, "http", Headers(scope=scope).get(ID_HEADER))
 
         def send_with_id(message: Message) -> Awaitable[None]:
             if message["type"] == "http.response.start":
                 scope["status"] = message["status"]
-                message["headers"] = [*message["headers"], (ID_HEADER.encode(), visit.id.encode())]
+                message["headers"] = [*message["headers"], (ID_HEADER.encode(), log.id.encode())]
             return send(message)
 
         try:
             await self._app(scope, receive, send_with_id)
         finally:
             route, status = getattr(scope.get("route"), "path_format", "other"), scope.get("status", 500)
-            visit.end(route, str(status), routine=scope["method"] != "POST" and status in (200, 304, 503))
+            log.end(route, str(status), is_probe=scope["method"] != "POST" and status in (200, 304, 503))
 
 
 def error_response(scope: Scope, error: Exception, headers: Mapping[str, str] | None = None) -> Response:
     status = status_of(error).http
-    return _json(_error_body(scope, error), status, headers or _ERROR_HEADERS.get(status))
+    return _json_response(_error_body(scope, error), status, headers or _ERROR_HEADERS.get(status))
 
 
-def _error_body(scope: Scope, error: Exception) -> Json:
-    """Also notes the failure for the log, where a stream that began with 200 gets its true status."""
+def _error_body(scope: Scope, error: Exception) -> Error | TritonError:
+    """Also records the status, so that a stream that began with 200 is logged as failed."""
     status, _, code = status_of(error)
     scope["status"] = status
     if not isinstance(error, MtnlgError):
-        scope["visit"].report(error)
+        scope["log"].report(error)
     if scope["path"].startswith("/v2"):
-        return {"error": message_of(error)}
+        return TritonError(error=message_of(error))
     kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
     field = error.field if isinstance(error, BadRequest) else None
-    return {"error": {"message": message_of(error), "type": kind, "param": field and field[:100], "code": code}}
+    param = field and escape_surrogates(field[:100])
+    return Error(error=ErrorDetail(message=message_of(error), type=kind, param=param, code=code))
 
 
 async def _read_body(headers: Headers, receive: Receive) -> bytearray:
@@ -138,7 +157,7 @@ async def _read_body(headers: Headers, receive: Receive) -> bytearray:
     return body
 
 
-async def _unless_client_leaves(work: Awaitable[Json | Response | None], receive: Receive) -> Json | Response | None:
+async def _cancel_on_disconnect(work: Awaitable[Reply], receive: Receive) -> Reply:
     async def watch() -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
@@ -157,9 +176,14 @@ async def _unless_client_leaves(work: Awaitable[Json | Response | None], receive
         raise Cancelled("The client has gone.") from None
 
 
-def _event(content: Json) -> bytes:
-    return f"data: {to_json(content)}\n\n".encode()
+def _event(content: BaseModel) -> bytes:
+    return b"data: %b\n\n" % _serialize(content)
 
 
-def _json(content: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(to_json(content), status, headers, "application/json")
+def _json_response(content: BaseModel, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(_serialize(content), status, headers, "application/json")
+
+
+def _serialize(content: BaseModel) -> bytes:
+    # ASCII only: some clients would end an event at a raw U+2028 in the model's output.
+    return content.__pydantic_serializer__.to_json(content, exclude_unset=True, ensure_ascii=True)

@@ -38,11 +38,11 @@ class Metrics(Collector):
         waiting = max(self._open_choices() - load.running, 0)
         yield CounterMetricFamily("mtnlg_prompt_tokens", "Tokens of admitted prompts.", self.prompt_tokens)
         yield CounterMetricFamily("mtnlg_generated_tokens", "Tokens of replies.", self.generated_tokens)
-        yield CounterMetricFamily("mtnlg_preemptions", "Times that a choice gave up its pages.", load.preemptions)
+        yield CounterMetricFamily("mtnlg_preemptions", "Times that a choice was preempted.", load.preemptions)
         yield GaugeMetricFamily("mtnlg_choices_running", "Choices being generated.", load.running)
         yield GaugeMetricFamily("mtnlg_choices_waiting", "Choices in the queue.", waiting)
-        yield GaugeMetricFamily("mtnlg_cache_pages_used", "Pages that running choices hold.", load.num_used_blocks)
-        yield GaugeMetricFamily("mtnlg_cache_pages", "All pages of the KV cache.", load.num_blocks)
+        yield GaugeMetricFamily("mtnlg_cache_pages_used", "KV blocks that running choices hold.", load.num_used_blocks)
+        yield GaugeMetricFamily("mtnlg_cache_pages", "All blocks of the KV cache.", load.num_blocks)
 
 
 def _histogram(name: str, meaning: str) -> Histogram:

@@ -1,4 +1,4 @@
-"""Takes the server's ports before anything slow happens."""
+"""Binds the server's ports before the model loads, so that a busy port fails at once."""
 
 from __future__ import annotations
 

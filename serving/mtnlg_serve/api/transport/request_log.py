@@ -1,4 +1,4 @@
-"""What every request leaves behind, on any protocol: an id, a count and a line in the log."""
+"""Each request's id, counter and log line, on any protocol."""
 
 from __future__ import annotations
 
@@ -21,12 +21,12 @@ class RequestLog:
         self.id = given_id if given_id and _PLAIN_ID.fullmatch(given_id) else secrets.token_hex(12)
 
     def report(self, error: Exception) -> None:
-        """Log a fault of the server's own."""
+        """Logs an internal error."""
         _log.error("request failed", exc_info=error, extra={"fields": {"id": self.id}})
 
-    def end(self, route: str, status: str, routine: bool = False) -> None:
-        """`routine` marks a probe or a scrape, which would drown the log."""
+    def end(self, route: str, status: str, is_probe: bool = False) -> None:
+        """`is_probe` marks a health check or a metrics scrape, which is logged only at debug level."""
         self._metrics.requests.labels(self._protocol, route, status).inc()
-        if _log.isEnabledFor(level := logging.DEBUG if routine else logging.INFO):
+        if _log.isEnabledFor(level := logging.DEBUG if is_probe else logging.INFO):
             fields = {"id": self.id, "protocol": self._protocol, "route": route, "status": status}
             _log.log(level, "request", extra={"fields": fields | {"seconds": round(monotonic() - self._began, 4)}})

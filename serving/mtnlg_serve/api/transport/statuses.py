@@ -1,4 +1,4 @@
-"""The status and the words that each failure gets."""
+"""Maps errors to HTTP and gRPC statuses and messages."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import NamedTuple
 from mtnlg.errors import MtnlgError
 from mtnlg_serve import errors
 
-_LONGEST_MESSAGE = 600  # Characters. gRPC clients drop a status of some kilobytes, once it is percent-encoded.
+_MAX_MESSAGE_LENGTH = 600  # Characters. gRPC clients drop a status of some kilobytes, once it is percent-encoded.
 
 
 class Status(NamedTuple):
@@ -36,9 +36,14 @@ def status_of(error: Exception) -> Status:
 
 
 def message_of(error: Exception) -> str:
-    """It may quote a client, so it is cut short and made valid Unicode."""
+    """It may quote a client's input, so it is truncated and made valid Unicode."""
     if not isinstance(error, MtnlgError):
         return "The server failed; its log has the cause."
-    message = str(error).encode(errors="backslashreplace").decode()
-    half = _LONGEST_MESSAGE // 2
-    return message if len(message) <= _LONGEST_MESSAGE else f"{message[:half]} ... {message[-half:]}"
+    message = escape_surrogates(str(error))
+    half = _MAX_MESSAGE_LENGTH // 2
+    return message if len(message) <= _MAX_MESSAGE_LENGTH else f"{message[:half]} ... {message[-half:]}"
+
+
+def escape_surrogates(text: str) -> str:
+    """JSON and file names can hold lone surrogates, which neither pydantic nor protobuf will serialize."""
+    return text.encode(errors="backslashreplace").decode()

@@ -1,29 +1,25 @@
-"""One request in Triton's terms, under the names of its vLLM and TensorRT-LLM back ends, on gRPC or HTTP."""
+"""A Triton inference request over gRPC or HTTP, with the tensor names of Triton's vLLM and TensorRT-LLM back ends."""
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
 from mtnlg.errors import suggestion
 from mtnlg_serve.api.async_engine import AsyncEngine
-from mtnlg_serve.api.call import Call
-from mtnlg_serve.api.transport.body_limits import read_object, to_json
-from mtnlg_serve.engine.messages import MAX_TOP_LOGPROBS, Logprob
-from mtnlg_serve.errors import BadRequest, UnknownModel
-from mtnlg_serve.frontend.input_processor import Prompt, read_sampling
-from mtnlg_serve.frontend.openai.completions import Off
-from mtnlg_serve.frontend.output_processor import OutputChunk
+from mtnlg_serve.api.request_group import RequestGroup
+from mtnlg_serve.api.transport.body_limits import read_object
+from mtnlg_serve.engine.messages import MAX_TOP_LOGPROBS, Logprob, SamplingParams
+from mtnlg_serve.errors import BadRequest, UnknownModel, bad_field
+from mtnlg_serve.frontend.input_processor import Prompt, validate
+from mtnlg_serve.frontend.openai.schemas import SAMPLING_FIELDS, Off
+from mtnlg_serve.frontend.output_processor import LOWEST_LOGPROB, OutputChunk
 
 VERSION = "1"
 
-# Sampling options that go by their own names.
-OPTIONS = (
-    *("max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "n", "logit_bias", "ignore_eos"),
-    *("presence_penalty", "frequency_penalty", "repetition_penalty", "stop", "stop_token_ids"),
-)
 ALIASES = {
     "streaming": "stream",
     "request_output_len": "max_tokens",
@@ -46,8 +42,6 @@ OUTPUTS = {
     "sequence_length": ("INT32", [1, -1]),
 }
 
-_LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
-
 
 class Inputs(BaseModel):
     """What a request has besides sampling options."""
@@ -67,7 +61,7 @@ class Inputs(BaseModel):
     return_logprobs: bool = False
     return_num_input_tokens: bool = False
     return_num_output_tokens: bool = False
-    # TensorRT-LLM's clients always send these, so the values that ask for nothing are accepted.
+    # TensorRT-LLM's clients always send these, so their no-op values are accepted.
     bad_words: Literal[""] | list[Literal[""]] = ""
     beam_width: int = Field(1, ge=1, le=1)
     length_penalty: Annotated[float, Field(ge=1, le=1)] = 1.0
@@ -83,53 +77,58 @@ class Tensor(NamedTuple):
     values: list[Any]
 
 
-def check_model(service: AsyncEngine, name: str, version: str) -> None:
-    service.check_model(name)
+def check_model(engine: AsyncEngine, name: str, version: str) -> None:
+    engine.check_model(name)
     if version not in ("", VERSION):
         raise UnknownModel(f"model: its only version is {VERSION}, not {version[:100]!r}.", "model")
 
 
 class Inference:
-    """Reads one request's fields, and words its replies."""
+    """Parses one request's fields, and builds its output tensors."""
 
     def __init__(
-        self, service: AsyncEngine, fields: Iterable[tuple[str, Any]], wanted: Sequence[str] = (), stream: bool = False
+        self,
+        engine: AsyncEngine,
+        fields: Iterable[tuple[str, Any]],
+        requested: Sequence[str] = (),
+        stream: bool = False,
     ) -> None:
-        """`wanted` names the outputs, and `stream` is the default of that field."""
+        """`requested` names the outputs, and `stream` is the default of that field."""
         given = _merged(fields)
-        options = {name: given.pop(name) for name in OPTIONS if name in given}
-        try:
-            inputs = Inputs.model_validate(given)
-        except ValidationError as error:
-            raise BadRequest.from_validation(error) from None
-        self._service, self._prompt, self._pad = service, _prompt(inputs), inputs.pad_id
+        options = {name: given.pop(name) for name in SAMPLING_FIELDS if name in given}
+        inputs = validate(Inputs, given)
+        self._engine, self._prompt, self._pad = engine, _prompt(inputs), inputs.pad_id
         self.stream = stream if inputs.stream is None else inputs.stream
         self._echo = not (self.stream if inputs.exclude_input_in_output is None else inputs.exclude_input_in_output)
-        self._outputs = _outputs(inputs, wanted)
+        self._outputs = _outputs(inputs, requested)
         if {"logprobs", "cumulative_logprob"} & set(self._outputs):
             options |= {"logprobs": True, "top_logprobs": inputs.logprobs or 0}
-        self._sampling = sampling = read_sampling(options)
+        self._sampling = sampling = validate(SamplingParams, options)
         if inputs.end_id is not None:  # It replaces the model's own; -1 stands for none.
             ends = sampling.stop_token_ids + [inputs.end_id] * (inputs.end_id >= 0 and not sampling.ignore_eos)
-            self._sampling = read_sampling(options | {"ignore_eos": True, "stop_token_ids": ends})
-        self._reasons = ["None"] * sampling.n  # As the vLLM back end spells a choice that goes on.
-        self._sums = [0.0] * sampling.n
+            self._sampling = validate(SamplingParams, options | {"ignore_eos": True, "stop_token_ids": ends})
+        self._finish_reasons = ["None"] * sampling.n  # The vLLM back end's value while unfinished.
+        self._cumulative_logprobs = [0.0] * sampling.n
 
-    async def start(self) -> Call:
-        return await self._service.generate([self._prompt], self._sampling, self.stream)
+    async def start(self) -> RequestGroup:
+        return await self._engine.generate([self._prompt], self._sampling, self.stream)
 
-    def reply(self, call: Call, pieces: list[OutputChunk], cancelled: bool = False) -> list[Tensor]:
-        """Each output has an entry for every choice, whether or not it has gained anything."""
-        prompt, count = call.requests[0].prompt, self._sampling.n
+    def reply(self, group: RequestGroup, chunks: list[OutputChunk], cancelled: bool = False) -> list[Tensor]:
+        """Each output has an entry for every choice, even one with no new tokens."""
+        prompt, count = group.requests[0].prompt, self._sampling.n
         text, ids = "", []
         if self._echo:
-            text = self._prompt if isinstance(self._prompt, str) else self._service.spellings.prompt_text(prompt)
+            text = self._prompt if isinstance(self._prompt, str) else self._engine.token_bytes.prompt_text(prompt)
             ids, self._echo = prompt, False
-        texts, rows, gained = [text] * count, [ids] * count, dict[int, OutputChunk]()
-        for piece in pieces:
-            texts[piece.index], rows[piece.index], gained[piece.index] = text + piece.text, ids + piece.tokens, piece
-            self._reasons[piece.index] = piece.finish_reason or "None"
-            self._sums[piece.index] += sum(max(logprob, _LOWEST_LOGPROB) for logprob, _ in piece.logprobs)
+        texts, rows, new_chunks = [text] * count, [ids] * count, dict[int, OutputChunk]()
+        for chunk in chunks:
+            texts[chunk.index], rows[chunk.index], new_chunks[chunk.index] = (
+                text + chunk.text,
+                ids + chunk.tokens,
+                chunk,
+            )
+            self._finish_reasons[chunk.index] = chunk.finish_reason or "None"
+            self._cumulative_logprobs[chunk.index] += sum(max(logprob, LOWEST_LOGPROB) for logprob, _ in chunk.logprobs)
 
         def tensor(name: str) -> Tensor:
             values: list[Any]
@@ -143,11 +142,11 @@ class Inference:
                 case "text_output":
                     values = texts
                 case "finish_reason":
-                    values = ["cancelled" if cancelled and x == "None" else x for x in self._reasons]
+                    values = ["cancelled" if cancelled and x == "None" else x for x in self._finish_reasons]
                 case "cumulative_logprob":
-                    values = self._sums
+                    values = self._cumulative_logprobs
                 case "logprobs":
-                    values = [self._logprobs(gained.get(index)) for index in range(count)]
+                    values = [self._logprobs(new_chunks.get(index)) for index in range(count)]
                 case "num_input_tokens":
                     values = [len(prompt)]
                 case _:
@@ -156,17 +155,18 @@ class Inference:
 
         return list(map(tensor, self._outputs))
 
-    def _logprobs(self, piece: OutputChunk | None) -> str:
-        return to_json(list(map(self._place, piece.tokens, piece.logprobs)) if piece else [])
+    def _logprobs(self, chunk: OutputChunk | None) -> str:
+        positions = list(map(self._position_logprobs, chunk.tokens, chunk.logprobs)) if chunk else []
+        return json.dumps(positions, separators=(",", ":"))
 
-    def _place(self, token: int, score: Logprob) -> dict[int, dict[str, Any]]:
-        """The chosen token and the likeliest. A rank is known only for those."""
-        ranks, spell = {other: rank for rank, (other, _) in enumerate(score[1], 1)}, self._service.spellings.true_bytes
+    def _position_logprobs(self, token: int, score: Logprob) -> dict[int, dict[str, Any]]:
+        """The sampled token and the top tokens. Only a top token has a known rank."""
+        ranks, raw_bytes = {other: rank for rank, (other, _) in enumerate(score[1], 1)}, self._engine.token_bytes.raw
         return {
             each: {
-                "logprob": max(logprob, _LOWEST_LOGPROB),
+                "logprob": max(logprob, LOWEST_LOGPROB),
                 "rank": ranks.get(each),
-                "decoded_token": spell(each).decode(errors="replace"),
+                "decoded_token": raw_bytes(each).decode(errors="replace"),
             }
             for each, logprob in ((token, score[0]), *score[1])
         }
@@ -182,34 +182,34 @@ def _merged(fields: Iterable[tuple[str, Any]]) -> dict[str, Any]:
             pairs += read_object(value, name).items()
         elif value is not None:
             raise BadRequest("sampling_parameters: expected a string that holds a JSON object.", name)
-    known, given = {*OPTIONS, *Inputs.model_fields, *ALIASES}, dict[str, Any]()
+    known, given = {*SAMPLING_FIELDS, *Inputs.model_fields, *ALIASES}, dict[str, Any]()
     for name, value in pairs:
         if name not in known:
             raise BadRequest(f"{name[:100]!r} is not an input of this model. {suggestion(name[:100], known)}", name)
         if name == "stop_words" and isinstance(value, list | str):  # An empty word stands for none.
             value = [word for word in value if word != ""] if isinstance(value, list) else value or None
         if value is not None and not _same(given.setdefault(ALIASES.get(name, name), value), value):
-            raise BadRequest(f"{name}: it is given twice, with different values. Give it once.", name)
+            raise bad_field(name, "it is given twice, with different values. Give it once.")
     return given
 
 
 def _same(first: Any, second: Any) -> bool:
-    """As in JSON, 1 is 1.0 but not true, however deep it lies."""
+    """As in JSON, 1 is 1.0 but not true, at any depth."""
     return first == second and ({type(first), type(second)} == {int, float} or repr(first) == repr(second))
 
 
 def _prompt(inputs: Inputs) -> Prompt:
     ids, length = inputs.input_ids, inputs.input_lengths
     if (inputs.text_input is None) == (ids is None):
-        raise BadRequest("text_input: give either it or input_ids.", "text_input")
+        raise bad_field("text_input", "give either it or input_ids.")
     if length is not None and (ids is None or not 0 <= length <= len(ids)):
-        raise BadRequest("input_lengths: it must count some or all of input_ids.", "input_lengths")
+        raise bad_field("input_lengths", "it must count some or all of input_ids.")
     return inputs.text_input or "" if ids is None else ids[:length]
 
 
-def _outputs(inputs: Inputs, wanted: Sequence[str]) -> list[str]:
-    if unknown := [name[:100] for name in wanted if name not in OUTPUTS]:
+def _outputs(inputs: Inputs, requested: Sequence[str]) -> list[str]:
+    if unknown := [name[:100] for name in requested if name not in OUTPUTS]:
         raise BadRequest(f"{unknown[0]!r} is not an output of this model. {suggestion(unknown[0], OUTPUTS)}")
-    usual = ["text_output", *(() if inputs.input_ids is None else ("output_ids", "sequence_length"))]
+    defaults = ["text_output", *(() if inputs.input_ids is None else ("output_ids", "sequence_length"))]
     flagged = [name for name in OUTPUTS if getattr(inputs, f"return_{name}", False)]
-    return list(dict.fromkeys([*(wanted or usual), *flagged, *["logprobs"] * (inputs.logprobs is not None)]))
+    return list(dict.fromkeys([*(requested or defaults), *flagged, *["logprobs"] * (inputs.logprobs is not None)]))

@@ -8,9 +8,9 @@ from typing import Any
 
 from mtnlg_serve.api.triton import inference_pb2 as messages
 from mtnlg_serve.api.triton.inference import OUTPUTS, Tensor
-from mtnlg_serve.errors import BadRequest
+from mtnlg_serve.errors import BadRequest, bad_field
 
-# What the model's metadata lists. Any integer type passes for an integer, and any number for a float.
+# What the model's metadata lists. Any integer type is accepted for an integer, and any number for a float.
 INPUTS = {
     "BYTES": ["text_input", "sampling_parameters", "stop_words", "bad_words"],
     "BOOL": [
@@ -44,24 +44,24 @@ _TYPES = {  # The format in `struct`, and the field of InferTensorContents.
     "FP64": ("d", "fp64"),
     "BYTES": ("", "bytes"),
 }
-_MOST_STRINGS = 1024
+_MAX_STRINGS = 1024
 
 
 def is_stop(request: messages.ModelInferRequest) -> bool:
     """The other inputs of a request to stop are placeholders, and are not read."""
     return any(
-        tensor.name == "stop" and tensor.datatype == "BOOL" and _value(request, place)
-        for place, tensor in enumerate(request.inputs)
+        tensor.name == "stop" and tensor.datatype == "BOOL" and _value(request, index)
+        for index, tensor in enumerate(request.inputs)
     )
 
 
 def read_fields(request: messages.ModelInferRequest) -> list[tuple[str, Any]]:
-    """The inputs and the parameters, which mean the same here."""
+    """The input tensors and the parameters, which are interchangeable here."""
     if any(each.parameters for each in request.inputs) or any(each.parameters for each in request.outputs):
         raise BadRequest("parameters: tensors take none, as there is no shared memory. Send the data in the request.")
     fields = [
-        (tensor.name, _value(request, place))
-        for place, tensor in enumerate(request.inputs)
+        (tensor.name, _value(request, index))
+        for index, tensor in enumerate(request.inputs)
         if (tensor.name, tensor.datatype) != ("stop", "BOOL")
     ]
     return fields + [(name, value) for name, each in request.parameters.items() for _, value in each.ListFields()]
@@ -78,30 +78,30 @@ def write(response: messages.ModelInferResponse, tensors: list[Tensor]) -> None:
         response.raw_output_contents.append(raw)
 
 
-def _value(request: messages.ModelInferRequest, place: int) -> Any:
-    tensor, raws = request.inputs[place], request.raw_input_contents
+def _value(request: messages.ModelInferRequest, index: int) -> Any:
+    tensor, raws = request.inputs[index], request.raw_input_contents
     name, shape = tensor.name[:100], list(tensor.shape[:3])
     if tensor.datatype not in _TYPES:
-        raise BadRequest(f"{name}: its datatype must be one of {', '.join(_TYPES)}.", name)
+        raise bad_field(name, f"its datatype must be one of {', '.join(_TYPES)}.")
     if raws and len(raws) != len(request.inputs):
         raise BadRequest("raw_input_contents: it needs an entry for each input.")
     count = shape[-1] if shape else 1
     if shape[:-1] not in ([], [1]) or (count != 1 and name not in LISTS):
         size = "N" if name in LISTS else "1"
-        raise BadRequest(f"{name}: its shape must be [{size}] or [1,{size}]. Send a request for each prompt.", name)
+        raise bad_field(name, f"its shape must be [{size}] or [1,{size}]. Send a request for each prompt.")
     code, field = _TYPES[tensor.datatype]
     try:
         if not raws:
             values = list(getattr(tensor.contents, f"{field}_contents"))
         else:
-            values = list(struct.unpack(f"<{count}{code}", raws[place]) if code else _strings(raws[place]))
+            values = list(struct.unpack(f"<{count}{code}", raws[index]) if code else _strings(raws[index]))
         if len(values) != count:
             raise struct.error
         values = values if code else [value.decode() for value in values]
     except struct.error:
-        raise BadRequest(f"{name}: its data does not match its shape and datatype.", name) from None
+        raise bad_field(name, "its data does not match its shape and datatype.") from None
     except UnicodeDecodeError:
-        raise BadRequest(f"{name}: it is not UTF-8.", name) from None
+        raise bad_field(name, "it is not UTF-8.") from None
     if code == "f":  # So that 0.9 means what it does in JSON, and not 0.899999976.
         values[:1] = [float(f"{value:.7g}") for value in values[:1]]
     return values if name in LISTS else values[0]
@@ -109,7 +109,7 @@ def _value(request: messages.ModelInferRequest, place: int) -> Any:
 
 def _strings(raw: bytes) -> Iterator[bytes]:
     end = 0
-    for _ in range(_MOST_STRINGS):
+    for _ in range(_MAX_STRINGS):
         if end == len(raw):
             return
         start = end + 4

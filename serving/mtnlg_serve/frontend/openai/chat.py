@@ -1,13 +1,4 @@
-"""OpenAI's chat API, shaped like `Completion`.
-
-    chat = Chat(body, model_name, spellings)  # Raises BadRequest. The caller checks `chat.model`.
-    requests = chat.requests(intake)  # Renders, tokenizes and compiles: an event loop calls it in a thread.
-    chat.reply(pieces, usage)  # The whole reply; or, if `chat.stream`, a chunk for pieces as they come.
-    chat.turn(piece)  # The same with no transport's shape. Give each piece to `reply` or to `turn`, once.
-
-`ChatRequest` and `ChatResponse` in `chat_shapes`, like `CompletionRequest` and `CompletionResponse` in `completions`,
-give the JSON schemas.
-"""
+"""The handler of OpenAI's chat API, which gRPC and `LLM` also use."""
 
 from __future__ import annotations
 
@@ -15,15 +6,32 @@ from typing import NamedTuple
 
 from mtnlg_serve.engine.messages import Request
 from mtnlg_serve.engine.sampling.grammar_check import check_grammar
-from mtnlg_serve.errors import BadRequest
+from mtnlg_serve.errors import bad_field
 from mtnlg_serve.frontend.detokenizer import TokenBytes
 from mtnlg_serve.frontend.input_processor import InputProcessor, read_fields
 from mtnlg_serve.frontend.openai.chat_grammar import reply_grammar
-from mtnlg_serve.frontend.openai.chat_messages import history
-from mtnlg_serve.frontend.openai.chat_schemas import ChatFinishReason, ChatRequest
-from mtnlg_serve.frontend.openai.completions import LOWEST_LOGPROB, Exchange, Json, token_name
-from mtnlg_serve.frontend.output_processor import OutputChunk
-from mtnlg_serve.frontend.tool_parser import CallPart, CallReader
+from mtnlg_serve.frontend.openai.chat_messages import template_inputs
+from mtnlg_serve.frontend.openai.chat_schemas import (
+    ChatChoice,
+    ChatChunk,
+    ChatChunkChoice,
+    ChatFinishReason,
+    ChatLogprobs,
+    ChatRequest,
+    ChatResponse,
+    ChosenLogprob,
+    Delta,
+    FunctionCall,
+    FunctionDelta,
+    ReplyMessage,
+    TokenLogprob,
+    ToolCall,
+    ToolCallDelta,
+)
+from mtnlg_serve.frontend.openai.completions import OpenAIHandler, token_name
+from mtnlg_serve.frontend.openai.schemas import Json, ReplyModel
+from mtnlg_serve.frontend.output_processor import LOWEST_LOGPROB, OutputChunk
+from mtnlg_serve.frontend.tool_parser import ToolCallParser, ToolCallPart
 
 _UNSUPPORTED = {
     "functions": "Use tools.",
@@ -35,36 +43,37 @@ _UNSUPPORTED = {
 }
 
 
-class Turn(NamedTuple):
-    """What one piece adds to the assistant's message. For a whole reply, that is all of it."""
+class MessageDelta(NamedTuple):
+    """What one chunk adds to the assistant's message, independent of the protocol."""
 
     content: str
-    tool_calls: list[CallPart]
+    tool_calls: list[ToolCallPart]
     finish_reason: ChatFinishReason | None
 
 
-class Chat(Exchange):
-    """Reads one request's body, and words its replies."""
-
-    def __init__(self, body: Json, model: str, spellings: TokenBytes) -> None:
+class ChatHandler(OpenAIHandler):
+    def __init__(self, body: Json, model: str, token_bytes: TokenBytes) -> None:
         for field, advice in _UNSUPPORTED.items():
             if body.get(field) is not None:
-                raise BadRequest(f"{field}: this server does not support it. {advice}", field)
-        self._asked = asked = read_fields(ChatRequest, body)
-        super().__init__(asked, "chatcmpl", "chat.completion.chunk" if asked.stream else "chat.completion", model)
-        limits = {asked.max_tokens, asked.max_completion_tokens} - {None}
-        if len(limits) > 1:
-            raise BadRequest("max_tokens: it differs from max_completion_tokens. Give only one.", "max_tokens")
-        self.sampling = asked.sampling(
-            max_tokens=next(iter(limits), None), logprobs=bool(asked.logprobs), top_logprobs=asked.top_logprobs or 0
+                raise bad_field(field, f"this server does not support it. {advice}")
+        self._params = params = read_fields(ChatRequest, body)
+        super().__init__(params, "chatcmpl", model)
+        max_tokens = {params.max_tokens, params.max_completion_tokens} - {None}
+        if len(max_tokens) > 1:
+            raise bad_field("max_tokens", "it differs from max_completion_tokens. Give only one.")
+        self.sampling = params.sampling(
+            max_tokens=next(iter(max_tokens), None),
+            logprobs=bool(params.logprobs),
+            top_logprobs=params.top_logprobs or 0,
         )
-        self._grammar = reply_grammar(asked)
-        self._spellings = spellings
-        self._readers: dict[int, CallReader] = {}
-        self._begun: set[int] = set()
+        self._grammar = reply_grammar(params)
+        self._token_bytes = token_bytes
+        self._parsers: dict[int, ToolCallParser] = {}
+        self._started: set[int] = set()
 
     def requests(self, input_processor: InputProcessor) -> list[Request]:
-        messages, tools = history(self._asked, input_processor.template("messages").knows_tools)
+        """Renders the template, tokenizes and compiles the grammar, so the event loop calls it in a thread."""
+        messages, tools = template_inputs(self._params, input_processor.template("messages").source_for_tools)
         prompt = input_processor.conversation(messages, "messages", tools)
         grammar = self._grammar
         request = input_processor.generation(
@@ -74,54 +83,72 @@ class Chat(Exchange):
             check_grammar(grammar.lark, grammar.field)
         return [request]
 
-    def reply(self, pieces: list[OutputChunk], usage: tuple[int, int] | None = None) -> Json:
-        reply = super().reply(pieces, usage)
-        # The first chunk opens every choice: the `openai` package miscounts one that first appears with tokens in it.
-        if len(self._begun) < self.sampling.n:
-            for index in sorted(set(range(self.sampling.n)) - self._begun):
-                delta = {"role": "assistant", "content": "", "refusal": None}
-                reply["choices"].append({"index": index, "delta": delta, "logprobs": None, "finish_reason": None})
-                self._begun.add(index)
-        return reply
+    def reply(self, chunks: list[OutputChunk], usage: tuple[int, int] | None = None) -> ReplyModel:
+        common = self._common_fields(chunks, usage)
+        if not self.stream:
+            return ChatResponse(object="chat.completion", choices=list(map(self.choice, chunks)), **common)
+        choices = [self._chunk_choice(chunk) for chunk in chunks]
+        # The first event opens every choice: the `openai` package miscounts one that first appears with tokens in it.
+        if len(self._started) < self.sampling.n:
+            for index in sorted(set(range(self.sampling.n)) - self._started):
+                delta = self._delta(index, "")
+                choices.append(ChatChunkChoice(index=index, delta=delta, logprobs=None, finish_reason=None))
+        return ChatChunk(object="chat.completion.chunk", choices=choices, **common)
 
-    def turn(self, piece: OutputChunk) -> Turn:
+    def message_delta(self, chunk: OutputChunk) -> MessageDelta:
+        """The tool parser keeps state, so pass each chunk once: here, or to `reply` or `choice`."""
         reason: ChatFinishReason | None = None
-        if piece.finish_reason:
-            reason = "stop" if piece.finish_reason == "stop" else "length"
+        if chunk.finish_reason:
+            reason = "stop" if chunk.finish_reason == "stop" else "length"
         if not (self._grammar and self._grammar.has_calls):
-            return Turn(piece.text, [], reason)
-        if piece.index not in self._readers:
-            self._readers[piece.index] = CallReader(self._grammar.text_before_calls)
-        reader = self._readers[piece.index]
-        content, calls = reader.read(piece.text, last=reason is not None)
-        return Turn(content, calls, "tool_calls" if reason == "stop" and reader.calls_are_whole else reason)
+            return MessageDelta(chunk.text, [], reason)
+        if chunk.index not in self._parsers:
+            self._parsers[chunk.index] = ToolCallParser(self._grammar.text_before_calls)
+        parser = self._parsers[chunk.index]
+        content, calls = parser.parse(chunk.text, last=reason is not None)
+        return MessageDelta(content, calls, "tool_calls" if reason == "stop" and parser.calls_are_complete else reason)
 
-    def _choice(self, piece: OutputChunk) -> Json:
-        content, calls, reason = self.turn(piece)
-        message: Json = {"content": content or (None if calls else "")}
-        if piece.index not in self._begun:
-            self._begun.add(piece.index)
-            message = {"role": "assistant", **message, "refusal": None}
+    def choice(self, chunk: OutputChunk) -> ChatChoice:
+        """`chunk` is the whole output of a finished choice."""
+        content, calls, reason = self.message_delta(chunk)
+        message = ReplyMessage(role="assistant", content=content or (None if calls else ""), refusal=None)
         if calls:
-            message["tool_calls"] = [self._call(call) for call in calls]
-        logprobs = None
-        if self.sampling.logprobs:
-            chosen = [
-                {**self._token(token, logprob), "top_logprobs": [self._token(*other) for other in top]}
-                for token, (logprob, top) in zip(piece.tokens, piece.logprobs, strict=True)
-                if token not in piece.request.stop_ids  # So that the bytes join up to the text.
+            message.tool_calls = [
+                ToolCall(id=call.id, type="function", function=FunctionCall(name=call.name, arguments=call.arguments))
+                for call in calls
             ]
-            logprobs = {"content": chosen, "refusal": None}
-        key = "delta" if self.stream else "message"
-        return {"index": piece.index, key: message, "logprobs": logprobs, "finish_reason": reason}
+        return ChatChoice(index=chunk.index, message=message, logprobs=self._logprobs(chunk), finish_reason=reason)
 
-    def _call(self, call: CallPart) -> Json:
-        place = {"index": call.number} if self.stream else {}
-        if not call.id:
-            return {**place, "function": {"arguments": call.arguments}}
-        function = {"name": call.name, "arguments": call.arguments}
-        return {**place, "id": call.id, "type": "function", "function": function}
+    def _chunk_choice(self, chunk: OutputChunk) -> ChatChunkChoice:
+        content, calls, reason = self.message_delta(chunk)
+        delta = self._delta(chunk.index, content or (None if calls else ""))
+        if calls:
+            delta.tool_calls = list(map(_tool_call_delta, calls))
+        return ChatChunkChoice(index=chunk.index, delta=delta, logprobs=self._logprobs(chunk), finish_reason=reason)
 
-    def _token(self, token: int, logprob: float) -> Json:
-        data = self._spellings.true_bytes(token)
+    def _delta(self, index: int, content: str | None) -> Delta:
+        if index in self._started:
+            return Delta(content=content)
+        self._started.add(index)
+        return Delta(role="assistant", content=content, refusal=None)
+
+    def _logprobs(self, chunk: OutputChunk) -> ChatLogprobs | None:
+        if not self.sampling.logprobs:
+            return None
+        content = [
+            ChosenLogprob(**self._token(token, logprob), top_logprobs=[self._token(*other) for other in top])
+            for token, (logprob, top) in zip(chunk.tokens, chunk.logprobs, strict=True)
+            if token not in chunk.request.stop_ids  # So that the bytes concatenate to the text.
+        ]
+        return ChatLogprobs(content=content, refusal=None)
+
+    def _token(self, token: int, logprob: float) -> TokenLogprob:
+        data = self._token_bytes.raw(token)
         return {"token": token_name(token, data), "logprob": max(logprob, LOWEST_LOGPROB), "bytes": list(data)}
+
+
+def _tool_call_delta(part: ToolCallPart) -> ToolCallDelta:
+    if not part.id:
+        return ToolCallDelta(index=part.number, function=FunctionDelta(arguments=part.arguments))
+    function = FunctionDelta(name=part.name, arguments=part.arguments)
+    return ToolCallDelta(index=part.number, id=part.id, type="function", function=function)

@@ -4,16 +4,16 @@ import { stream } from "./client.js";
 import { element, template } from "./dom.js";
 import { duration, panel } from "./panel.js";
 
-const ENDINGS = { stop: "Finished", length: "Token limit" };
+const FINISH_LABELS = { stop: "Finished", length: "Token limit" };
 // An event may hold several tokens, so the server does the counting.
-const COUNTED = { stream_options: { include_usage: true, continuous_usage_stats: true } };
+const WITH_USAGE = { stream_options: { include_usage: true, continuous_usage_stats: true } };
 
 export function setUpCompletion(form) {
   addSampling(form);
   panel(form, (run) => {
-    const [prompt, written] = [run.fields.prompt.value, element("span", "written")];
-    run.result.replaceChildren(element("p", "prose", element("span", "given", prompt), written));
-    return write(run, written, "v1/completions", { prompt }, (choice) => choice.text);
+    const [prompt, output] = [run.fields.prompt.value, element("span", "written")];
+    run.result.replaceChildren(element("p", "prose", element("span", "given", prompt), output));
+    return streamReply(run, output, "v1/completions", { prompt }, (choice) => choice.text);
   });
 }
 
@@ -22,19 +22,19 @@ export function setUpChat(form) {
   let history = [];
   addSampling(form);
   panel(form, async (run) => {
-    const [turns, question, written] = [history, { role: "user", content: message.value }, element("span", "written")];
-    const bubbles = [element("p", "message user", question.content), element("p", "message assistant", written)];
+    const [turns, question, output] = [history, { role: "user", content: message.value }, element("span", "written")];
+    const bubbles = [element("p", "message user", question.content), element("p", "message assistant", output)];
     const messages = [...(system.value ? [{ role: "system", content: system.value }] : []), ...turns, question];
     run.result.append(...bubbles);
     run.result.scrollTop = run.result.scrollHeight;
     message.value = "";
     let finished = false;
     try {
-      await write(run, written, "v1/chat/completions", { messages }, (choice) => choice.delta.content);
+      await streamReply(run, output, "v1/chat/completions", { messages }, (choice) => choice.delta.content);
       finished = true;
     } finally {
-      if (finished || written.textContent) {
-        turns.push(question, { role: "assistant", content: written.textContent });
+      if (finished || output.textContent) {
+        turns.push(question, { role: "assistant", content: output.textContent });
       } else {
         for (const bubble of bubbles) bubble.remove();
         message.value ||= question.content;
@@ -72,8 +72,8 @@ function readSampling(fields) {
   return options;
 }
 
-/** Streams a reply into `written`. */
-async function write({ fields, result, signal, meter }, written, path, body, read) {
+/** Streams a reply into `output`. */
+async function streamReply({ fields, result, signal, meter }, output, path, body, read) {
   const started = performance.now();
   let [unpainted, tokens] = ["", 0];
   let first, latest, ending, frame;
@@ -83,7 +83,7 @@ async function write({ fields, result, signal, meter }, written, path, body, rea
     cancelAnimationFrame(frame);
     frame = null;
     const following = result.scrollHeight - result.scrollTop - result.clientHeight < 40;
-    written.append(unpainted);
+    output.append(unpainted);
     unpainted = "";
     const speed = first && {
       "tokens/s": latest > first.time ? ((1000 * (tokens - first.tokens)) / (latest - first.time)).toFixed(1) : "–",
@@ -95,10 +95,10 @@ async function write({ fields, result, signal, meter }, written, path, body, rea
   }
 
   try {
-    for await (const { choices, usage } of stream(path, { ...body, ...readSampling(fields), ...COUNTED }, signal)) {
+    for await (const { choices, usage } of stream(path, { ...body, ...readSampling(fields), ...WITH_USAGE }, signal)) {
       for (const choice of choices) {
         unpainted += read(choice) ?? "";
-        ending = ENDINGS[choice.finish_reason];
+        ending = FINISH_LABELS[choice.finish_reason];
       }
       if (usage.completion_tokens > tokens) {
         latest = performance.now();

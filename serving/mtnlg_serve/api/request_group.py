@@ -1,4 +1,4 @@
-"""One client's prompts, from their admission until their last piece has been taken."""
+"""The engine requests of one API call, from admission until the client has read their last chunk."""
 
 from __future__ import annotations
 
@@ -11,22 +11,22 @@ from mtnlg.errors import MtnlgError
 from mtnlg_serve.api.transport.metrics import Metrics
 from mtnlg_serve.engine.messages import Request
 from mtnlg_serve.frontend.detokenizer import TokenBytes
-from mtnlg_serve.frontend.output_processor import OutputChunk, OutputProcessor, join_pieces
+from mtnlg_serve.frontend.output_processor import OutputChunk, OutputProcessor, join_chunks
 
 
-class Call:
+class RequestGroup:
     """Leaving its `with` block cancels whatever is unfinished."""
 
     def __init__(
-        self, requests: list[Request], spellings: TokenBytes, metrics: Metrics, drop: Callable[[Call], None]
+        self, requests: list[Request], token_bytes: TokenBytes, metrics: Metrics, drop: Callable[[RequestGroup], None]
     ) -> None:
         self.requests, self._metrics, self._drop = requests, metrics, drop
-        self.transcript = OutputProcessor(requests, spellings)
+        self.output_processor = OutputProcessor(requests, token_bytes)
         self.prompt_tokens, self.completion_tokens = sum(len(request.prompt) for request in requests), 0
         self._admitted = monotonic()
-        self._first_tokens: dict[int, float] = {}  # The time of each request's.
-        self._lengths = [0] * len(self.transcript.open)
-        self._pieces: list[OutputChunk] = []
+        self._first_token_times: dict[int, float] = {}  # By request id: when its first token came.
+        self._lengths = [0] * len(self.output_processor.open)
+        self._chunks: list[OutputChunk] = []
         self._error: MtnlgError | None = None
         self._changed = asyncio.Event()
         self._deadline: asyncio.TimerHandle | None = None
@@ -46,25 +46,25 @@ class Call:
         if seconds:
             self._deadline = asyncio.get_running_loop().call_later(seconds, self.fail, error)
 
-    def deliver(self, piece: OutputChunk) -> None:
-        self._pieces.append(piece)
+    def deliver(self, chunk: OutputChunk) -> None:
+        self._chunks.append(chunk)
         self._changed.set()
-        if count := len(piece.tokens):
+        if count := len(chunk.tokens):
             self.completion_tokens += count
             self._metrics.generated_tokens += count
-            self._lengths[piece.index] += count
-            self.note_first_token(piece.request.id, monotonic())
-        if piece.finish_reason and (gaps := self._lengths[piece.index] - 1) > 0:
-            self._metrics.time_per_token.observe((monotonic() - self._first_tokens[piece.request.id]) / gaps)
+            self._lengths[chunk.index] += count
+            self.record_first_token(chunk.request.id, monotonic())
+        if chunk.finish_reason and (gaps := self._lengths[chunk.index] - 1) > 0:
+            self._metrics.time_per_token.observe((monotonic() - self._first_token_times[chunk.request.id]) / gaps)
 
-    def note_first_token(self, request: int, time: float) -> None:
-        if request not in self._first_tokens:
-            self._first_tokens[request] = time
+    def record_first_token(self, request: int, time: float) -> None:
+        if request not in self._first_token_times:
+            self._first_token_times[request] = time
             self._metrics.time_to_first_token.observe(time - self._admitted)
 
     def fail(self, error: MtnlgError) -> None:
-        """A call that is finished, and only waits for its reader, keeps its reply."""
-        if self.transcript.open:
+        """A finished group keeps its reply, even if the client has not read it yet."""
+        if self.output_processor.open:
             self._error = error
             self._changed.set()
         self.close()
@@ -75,17 +75,17 @@ class Call:
 
     @property
     def exhausted(self) -> bool:
-        return not (self.transcript.open or self._pieces)
+        return not (self.output_processor.open or self._chunks)
 
     async def stream(self) -> AsyncIterator[list[OutputChunk]]:
-        """All that has come since the last time, so a slow reader gets larger pieces and holds up nobody."""
+        """Yields all output since the last yield, so a slow client gets larger chunks and blocks nobody."""
         while not self.exhausted:
             await self._changed.wait()
             self._changed.clear()
             if self._error:
                 raise self._error
-            pieces, self._pieces = self._pieces, []
-            yield join_pieces(pieces)
+            chunks, self._chunks = self._chunks, []
+            yield join_chunks(chunks)
 
     async def result(self) -> list[OutputChunk]:
-        return join_pieces([piece async for pieces in self.stream() for piece in pieces])
+        return join_chunks([chunk async for chunks in self.stream() for chunk in chunks])

@@ -1,0 +1,134 @@
+"""The schemas of OpenAI's completions API, and the base classes of all requests and replies."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    GetJsonSchemaHandler,
+    WithJsonSchema,
+    model_validator,
+)
+
+from mtnlg_serve.engine.messages import MAX_TOP_LOGPROBS, SamplingParams
+from mtnlg_serve.frontend.input_processor import validate
+
+Json = dict[str, Any]
+# A flag that may only be false. `Literal[False]` alone would also accept 0.
+Off = Annotated[Literal[False], BeforeValidator(lambda given: given is not False)]
+
+
+SAMPLING_FIELDS = set(SamplingParams.model_fields) - {"logprobs", "prompt_logprobs", "top_logprobs"}
+_ONE_PROMPT = [{"type": "string"}, {"type": "array", "items": {"type": "integer", "minimum": 0}}]
+_PROMPT_SCHEMA = {"anyOf": [*_ONE_PROMPT, {"type": "array", "items": {"anyOf": _ONE_PROMPT}}], "minItems": 1}
+
+
+class RequestModel(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_means_absent(cls, given: Any) -> Any:
+        return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
+
+
+class StreamOptions(RequestModel):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = Field(None, description="Every chunk has the usage so far.")
+    include_obfuscation: Off | None = None
+
+
+class OpenAIRequest(RequestModel):
+    """The fields that completions and chat share. `SamplingParams` validates the fields that are typed `Any` here."""
+
+    model: str | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    user: str | None = Field(None, description="A label for the client's own records.")
+    max_tokens: int | None = Field(None, ge=0)
+    temperature: Any = None
+    top_k: Any = None
+    top_p: Any = None
+    min_p: Any = None
+    seed: Any = None
+    n: Any = None
+    presence_penalty: Any = None
+    frequency_penalty: Any = None
+    repetition_penalty: Any = None
+    logit_bias: Any = None
+    ignore_eos: Any = None
+    stop: Any = None
+    stop_token_ids: Any = None
+
+    def sampling(self, **overrides: Any) -> SamplingParams:
+        given = {field: getattr(self, field) for field in SAMPLING_FIELDS & self.model_fields_set}
+        return validate(SamplingParams, given | overrides)
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, core_schema: Any, handler: GetJsonSchemaHandler) -> Json:
+        schema, known = handler(core_schema), SamplingParams.model_json_schema()["properties"]
+        known["logit_bias"]["propertyNames"] = {"pattern": "^[0-9]+$"}
+        known["stop"] = {"anyOf": [known["stop"]["items"], known["stop"]]}
+        for field in SAMPLING_FIELDS - {"max_tokens"}:
+            handler.resolve_ref_schema(schema)["properties"][field] = {"anyOf": [known[field], {"type": "null"}]}
+        return schema
+
+
+class CompletionRequest(OpenAIRequest):
+    prompt: Annotated[Any, WithJsonSchema(_PROMPT_SCHEMA)]
+    echo: bool | None = None
+    logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+    best_of: int | None = Field(None, description="It must equal `n`.")
+    suffix: str | None = Field(None, description="It must be empty.")
+
+
+class ReplyModel(BaseModel, defer_build=True):
+    """A response body or a server-sent event. Only the fields that were set are sent, so a null is always explicit."""
+
+
+class Usage(ReplyModel):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+
+
+class CompletionLogprobs(ReplyModel):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[int]
+
+
+class CompletionChunkChoice(ReplyModel, extra="forbid"):
+    index: int
+    text: str
+    logprobs: CompletionLogprobs | None
+    finish_reason: Literal["stop", "length"] | None
+
+
+class CompletionChoice(CompletionChunkChoice, extra="ignore"):
+    finish_reason: Literal["stop", "length"]
+
+
+class OpenAIReply(ReplyModel):
+    id: str
+    object: str
+    created: int
+    model: str
+    choices: list[Any]
+    usage: Usage | None = None
+
+
+class CompletionChunk(OpenAIReply, extra="forbid"):
+    object: Literal["text_completion"]
+    choices: list[CompletionChunkChoice]
+
+
+class CompletionResponse(OpenAIReply):
+    object: Literal["text_completion"]
+    choices: list[CompletionChoice]
+    usage: Usage

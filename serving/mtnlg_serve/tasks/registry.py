@@ -1,0 +1,66 @@
+"""The table of tasks, and the way to run one.
+
+A task is a generator. It yields a round of engine requests, is sent one joined `OutputChunk` for each of their
+choices, in order, and finally returns its reply. A round is one request, or several with at most
+`rounds.ROUND_CHOICES` choices in all.
+
+    task = TASKS[name]
+    request = task.read(body)  # Raises BadRequest. The caller checks `task.name` and `request.model`.
+    steps, chunks = task.run(input_processor, request), None
+    while isinstance(outcome := advance(steps, chunks), list):
+        chunks = run_to_the_end(outcome)
+    return outcome.model_dump()
+
+`advance` may tokenize a long text or compile a grammar, so an event loop calls it in a thread. It raises BadRequest.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+from mtnlg_serve.engine.messages import Request
+from mtnlg_serve.frontend.input_processor import InputProcessor, read_fields
+from mtnlg_serve.frontend.output_processor import OutputChunk
+from mtnlg_serve.tasks import bulk, classify, embeddings, fill_mask, schemas, spans
+from mtnlg_serve.tasks.answer import answer
+from mtnlg_serve.tasks.choose import choose
+from mtnlg_serve.tasks.reason import reason
+from mtnlg_serve.tasks.rounds import Steps
+from mtnlg_serve.tasks.schemas import TaskReply, TaskRequest
+from mtnlg_serve.tasks.summarize import summarize
+
+
+class Task(NamedTuple):
+    name: str
+    request: type[TaskRequest]
+    reply: type[TaskReply]
+    run: Callable[[InputProcessor, Any], Steps[TaskReply]]
+
+    def read(self, body: Mapping[str, Any]) -> TaskRequest:
+        return read_fields(self.request, body)
+
+
+_TASKS = (
+    Task("answer", schemas.AnswerRequest, schemas.AnswerReply, answer),
+    Task("choose", schemas.ChooseRequest, schemas.ChooseReply, choose),
+    Task("reason", schemas.ReasonRequest, schemas.ReasonReply, reason),
+    Task("summarize", schemas.SummarizeRequest, schemas.SummarizeReply, summarize),
+    Task("tokenize", bulk.TokenizeRequest, bulk.TokenizeReply, bulk.tokenize),
+    Task("likelihoods", bulk.LikelihoodsRequest, bulk.LikelihoodsReply, bulk.likelihoods),
+    Task("answers", spans.AnswersRequest, spans.AnswersReply, spans.answers),
+    Task("classify", classify.ClassifyRequest, classify.ClassifyReply, classify.classify),
+    Task("fill-mask", fill_mask.FillMaskRequest, fill_mask.FillMaskReply, fill_mask.fill_mask),
+    Task("embeddings", embeddings.EmbeddingsRequest, embeddings.EmbeddingsReply, embeddings.embeddings),
+)
+TASKS = {task.name: task for task in _TASKS}
+_Reply = TypeVar("_Reply")
+
+
+def advance(steps: Steps[_Reply], chunks: list[OutputChunk] | None) -> list[Request] | _Reply:
+    """The next round, or the reply. StopIteration is caught here, as it cannot pass through a future."""
+    try:
+        return next(steps) if chunks is None else steps.send(chunks)
+    except StopIteration as end:
+        reply: _Reply = end.value
+        return reply
