@@ -1,26 +1,29 @@
-"""Shows a run's progress: a line that is redrawn on a terminal, and plain lines in a log."""
+"""Shows a run's progress: plain lines for the log, and on a terminal a live bar below them."""
 
 from __future__ import annotations
 
+import math
 import os
-import shutil
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import timedelta
 from typing import Any, TextIO
 
-from mtnlg.utils.cli import printable
+from rich.progress import Task
+from rich.table import Table
 
-_CLEAR_LINE = "\r\x1b[K"
-_BAR_WIDTH = 16
-_LOG_LINES_A_RUN = 20
+from mtnlg.utils.cli import printable
+from mtnlg.utils.progress import ProgressDisplay
+
+_LOG_LINES_PER_RUN = 20
 _SECONDS_BETWEEN_LOG_LINES = 30
 
 
 def clear_live_line() -> None:
+    """Any process of the run may call this, as the bar is one line and the cursor stays on it."""
     if sys.stdout.isatty():
-        print(_CLEAR_LINE, end="", flush=True)
+        print("\r\x1b[K", end="", flush=True)
 
 
 def say(text: str) -> None:
@@ -41,11 +44,31 @@ def _print(line: str, stream: TextIO) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
+class _LiveBar(ProgressDisplay):
+    """Redrawn only after a step. It is never stopped: the next message clears it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.disable |= not sys.stdout.isatty()  # A `tee` would write over it.
+        self.live.auto_refresh, self.speed_estimate_period = False, math.inf  # A step may take minutes.
+
+    def start(self) -> None:
+        super().start()
+        self.console.show_cursor()  # Or a killed rank would leave it hidden.
+
+    def make_tasks_table(self, tasks: Iterable[Task]) -> Table:
+        table = super().make_tasks_table(tasks)
+        table.columns[0].no_wrap = True
+        return table
+
+
 class Progress:
     def __init__(self, start_step: int, last_step: int) -> None:
         self._start, self._last = start_step, last_step
-        self._stride = max(1, (last_step - start_step) // _LOG_LINES_A_RUN)
+        self._stride = max(1, (last_step - start_step) // _LOG_LINES_PER_RUN)
         self._began = self._logged = time.monotonic()
+        self._bar = _LiveBar()
+        self._task = self._bar.add_task("", total=last_step, completed=start_step)
 
     def show(self, metrics: Mapping[str, Any]) -> None:
         step, now = int(metrics["step"]), time.monotonic()
@@ -66,10 +89,10 @@ class Progress:
             self._logged = now
         if "validation_loss" in metrics:
             say(f"{count}  validation {'  '.join(_validation_figures(metrics))}")
-        if sys.stdout.isatty() and step < self._last:
-            bar = ("#" * (_BAR_WIDTH * step // self._last)).ljust(_BAR_WIDTH, ".")
-            line = f"{count} [{bar}] {figures}"
-            print(_CLEAR_LINE + line[: shutil.get_terminal_size().columns - 1], end="", flush=True)
+        if step < self._last and not self._bar.disable:
+            brief = "skipped" if skipped else f"loss {metrics['loss']:.4f}  {metrics['tokens_per_s']:,.0f} tokens/s"
+            self._bar.update(self._task, completed=step, description=f"{brief}  step", refresh=True)
+            self._bar.start()
 
 
 def _validation_figures(metrics: Mapping[str, Any]) -> Iterator[str]:

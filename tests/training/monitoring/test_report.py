@@ -113,6 +113,13 @@ def test_stored_versions_are_read(tmp_path):
     assert "412 MiB" in text and "80 GFLOP/s" in text
 
 
+def test_a_large_job_lists_the_fullest_rank_of_each_stage(tmp_path):
+    ranks = [{"rank": n, "host": f"host{n}.", "pp": n // 40, "peak_memory": n % 40 << 30} for n in range(80)]
+    run = write_run(tmp_path / "run", [{"step": 1}], **{"ranks.json": {"version": 1, "ranks": ranks}})
+    text = Page(write_report([run])).text
+    assert "Of 80 ranks" in text and re.findall(r"host(\d+)\.", text) == ["39", "79"]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_damage_is_named_and_the_rest_is_shown(tmp_path, encoding):
     files = {"ranks.json": {"version": 2}, "evaluations/step-00000001.json": "{", "recipe.yaml": "a: ["}

@@ -1,10 +1,11 @@
-"""What a run folder records about a run, read for the report. A live run's files may end in half a line."""
+"""Reads a run folder's metrics and scores for the report. A live run's files may end in half a line."""
 
 from __future__ import annotations
 
 import json
 import math
 import re
+import statistics
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -14,7 +15,8 @@ from typing import Any
 
 from mtnlg.errors import MtnlgError
 from mtnlg.utils.files import read_json_object
-from mtnlg_train.run.folder import METRICS, RunFolder
+from mtnlg.utils.text_files import open_text
+from mtnlg_train.run.folder import METRICS, RECIPE, RunFolder
 from mtnlg_train.run.loss_spikes import SPIKES, Spikes
 
 VERSION = 1
@@ -30,6 +32,12 @@ class Column:
         self.steps.append(step)
         self.values.append(value)
 
+    def last(self) -> float:
+        return self.values[-1] if self.values else math.nan
+
+    def median(self) -> float:
+        return statistics.median(self.values) if self.values else math.nan
+
 
 def is_number(value: Any) -> bool:
     return type(value) in (int, float) and -1e300 < value < 1e300
@@ -38,13 +46,13 @@ def is_number(value: Any) -> bool:
 class History:
     """The steps in `metrics.jsonl`. The other files are small, and are read when they are asked for."""
 
-    def __init__(self, run: Path) -> None:
-        self.run = run
+    def __init__(self, path: Path) -> None:
+        self.path = path
         self.columns: defaultdict[str, Column] = defaultdict(Column)
         self.skipped: list[int] = []
-        self.problems: dict[str, None] = {}  # What could not be read, in order and once each.
+        self.warnings: dict[str, None] = {}  # What could not be read, in order and once each.
         self.last_step = 0
-        for line in self._lines():
+        for line in self._read_metrics():
             self.add(line)
 
     def add(self, metrics: Mapping[str, Any]) -> None:
@@ -55,30 +63,27 @@ class History:
             if key != "step" and is_number(value):
                 self.columns[key].add(step, value)
 
-    def last(self, key: str) -> float:
-        return self.columns[key].values[-1] if self.columns[key].values else math.nan
-
     def rollbacks(self) -> list[tuple[int, int]]:
-        """The step at which each took place, and the step that it went back to."""
+        """The step of each loss spike, and the step that the run went back to."""
         try:
-            return [(spike.step, spike.back_to) for spike in Spikes.read(RunFolder(self.run)).spikes]
+            return [(spike.step, spike.back_to) for spike in Spikes.read(RunFolder(self.path)).spikes]
         except (MtnlgError, OSError):
-            self.problems[f"{SPIKES} cannot be read, so roll-backs are left out."] = None
+            self.warnings[f"{SPIKES} cannot be read, so roll-backs are left out."] = None
             return []
 
     def ranks(self) -> dict[str, Any]:
-        content = self._object(self.run / RANKS)
+        content = self._read_json(self.path / RANKS)
         if content and content.get("version") != VERSION:
-            self.problems[f"{RANKS} has format version {content.get('version')!r}, and is left out."] = None
+            self.warnings[f"{RANKS} has format version {content.get('version')!r}, and is left out."] = None
             return {}
         return content
 
     def scores(self) -> dict[tuple[str, str], Column]:
-        """By task and metric. A sample is a task of its own. Steps that the run has since taken back are left out."""
+        """By task and metric. A subset of a task counts as another task. Steps that were rolled back are left out."""
         scores: defaultdict[tuple[str, str], Column] = defaultdict(Column)
-        names = (re.fullmatch(r"step-([0-9]+)\.json", path.name) for path in (self.run / EVALUATIONS).glob("*"))
+        names = (re.fullmatch(r"step-([0-9]+)\.json", path.name) for path in (self.path / EVALUATIONS).glob("*"))
         for step, name in sorted((int(match[1]), match[0]) for match in names if match):
-            content = self._object(self.run / EVALUATIONS / name)
+            content = self._read_json(self.path / EVALUATIONS / name)
             results, details = content.get("results"), content.get("tasks")
             if step > self.last_step or not isinstance(results, dict):
                 continue
@@ -91,29 +96,35 @@ class History:
                         scores[task, metric].add(step, value)
         return scores
 
-    def _object(self, path: Path) -> dict[str, Any]:
+    def recipe_text(self) -> str:
+        return "".join(self._read_lines(RECIPE))
+
+    def _read_json(self, path: Path) -> dict[str, Any]:
         try:
             return read_json_object(path) if path.exists() else {}
         except (MtnlgError, OSError):
-            self.problems[f"{path.name} cannot be read as a JSON object, and is left out."] = None
+            self.warnings[f"{path.name} cannot be read as a JSON object, and is left out."] = None
             return {}
 
-    def _lines(self) -> Iterator[dict[str, Any]]:
-        if not (path := self.run / METRICS).exists():
-            return
+    def _read_lines(self, name: str) -> Iterator[str]:
+        try:
+            if (self.path / name).is_file():
+                with open_text(self.path / name, errors="replace") as lines:
+                    yield from lines
+        except MtnlgError:
+            self.warnings[f"{name} cannot be read as text."] = None
+
+    def _read_metrics(self) -> Iterator[dict[str, Any]]:
         unread = []
-        with path.open("rb") as file:
-            utf16 = file.read(2) in (b"\xff\xfe", b"\xfe\xff")
-        with path.open(encoding="utf-16" if utf16 else "utf-8-sig", errors="replace") as lines:
-            for number, text in enumerate(lines, 1):
-                try:
-                    line = json.loads(text)
-                except (ValueError, RecursionError):
-                    line = None
-                if isinstance(line, dict) and is_number(line.get("step")) and line["step"] > 0:
-                    yield line
-                elif text.strip() and text.endswith("\n"):
-                    unread.append(number)
+        for number, text in enumerate(self._read_lines(METRICS), 1):
+            try:
+                line = json.loads(text)
+            except (ValueError, RecursionError):
+                line = None
+            if isinstance(line, dict) and is_number(line.get("step")) and line["step"] > 0:
+                yield line
+            elif text.strip() and text.endswith("\n"):
+                unread.append(number)
         if unread:
             more = f" and {len(unread) - 1:,} more" if len(unread) > 1 else ""
-            self.problems[f"{METRICS}: line {unread[0]:,}{more} could not be read."] = None
+            self.warnings[f"{METRICS}: line {unread[0]:,}{more} could not be read."] = None

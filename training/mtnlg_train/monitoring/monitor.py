@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mtnlg.parallel.sharding import parameter_count
+from mtnlg.utils.files import atomic_write
 from mtnlg_train.console import say
 from mtnlg_train.job import Job
 from mtnlg_train.monitoring.device_stats import peak_flops, peak_memory
 from mtnlg_train.monitoring.history import RANKS, VERSION, History
 from mtnlg_train.monitoring.profiler import Tracer
-from mtnlg_train.monitoring.report import REPORT, render, replace_file
+from mtnlg_train.monitoring.report import REPORT, write_page
 from mtnlg_train.parallel.process_groups import ProcessGroups
 from mtnlg_train.planner import units
 from mtnlg_train.planner.flops import model_flops_per_token
@@ -98,7 +99,7 @@ class Monitor:
     def write_report(self) -> None:
         if self._history:
             with self._writing(REPORT):
-                replace_file(self._run / REPORT, render([self._history]))
+                write_page(self._run / REPORT, [self._history])
 
     def _describe_rank(self) -> dict[str, Any]:
         groups = self._groups
@@ -115,8 +116,8 @@ class Monitor:
             "peak_source": self._peak_source,
             "ranks": ranks,
         }
-        with self._writing(RANKS):
-            replace_file(self._run / RANKS, json.dumps(content) + "\n")
+        with self._writing(RANKS), atomic_write(self._run / RANKS) as file:
+            file.write(f"{json.dumps(content)}\n".encode())
 
     @contextmanager
     def _writing(self, what: str) -> Iterator[None]:

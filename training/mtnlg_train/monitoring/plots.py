@@ -1,109 +1,98 @@
-"""Line plots as inline SVG, whose size does not grow with the number of steps."""
+"""Lays out the report's line plots, which its template draws as SVG. Their size does not grow with the run.
+
+The report is rewritten at each save while all ranks wait. matplotlib would add half a second to that.
+"""
 
 from __future__ import annotations
 
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from html import escape
-from typing import Literal
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from mtnlg_train.monitoring.history import Column
 
-_WIDTH, _HEIGHT = 560, 280
-_LEFT, _RIGHT, _TOP, _BOTTOM = 58, _WIDTH - 22, 12, _HEIGHT - 36
-_MOST_POINTS, _MOST_DOTS = 500, 40
-_LOGARITHMIC_FROM = 10  # The largest value over the smallest.
-COLOURS = 8
+_MAX_POINTS, _MAX_DOTS = 500, 40
+_LOG_SCALE_RATIO = 10  # The largest value over the smallest.
 
 
-@dataclass(frozen=True)
-class Line:
-    run: int
-    column: Column
-
-
-@dataclass(frozen=True)
-class Mark:
+class Mark(NamedTuple):
     run: int
     kind: Literal["skip", "rollback"]
     step: int
     text: str
 
 
-def plot(
-    title: str,
-    lines: Sequence[Line],
-    last_step: int,
-    marks: Sequence[Mark] = (),
-    scale: Literal["linear", "from zero", "wide"] = "linear",
-    percent: bool = False,
-) -> str:
-    """Nothing if no line has a point. A `wide` scale turns logarithmic where the values call for it."""
-    if not (lines := [line for line in lines if line.column.values]):
-        return ""
-    values = np.concatenate([line.column.values for line in lines])
-    low, high = float(values.min()), float(values.max())
-    logarithmic = scale == "wide" and low > 1e-30 and high > low * _LOGARITHMIC_FROM
-    if scale == "from zero":
-        low = min(low, 0)
-    ticks = _logarithmic_ticks(low, high) if logarithmic else _round_ticks(low, high)
-    warp: Callable[..., NDArray[np.float64]] = np.log10 if logarithmic else np.asarray
-    end = max(last_step, 1, *(mark.step for mark in marks))
-
-    def x(steps: NDArray[np.float64] | float) -> NDArray[np.float64]:
-        return _LEFT + np.asarray(steps) / end * (_RIGHT - _LEFT)
-
-    def y(values: NDArray[np.float64] | float) -> NDArray[np.float64]:
-        return _BOTTOM - (warp(values) - warp(ticks[0])) / (warp(ticks[-1]) - warp(ticks[0])) * (_BOTTOM - _TOP)
-
-    parts = []
-    for tick in ticks:
-        label = f"{tick * 100:g}%" if percent else _short(tick)
-        parts.append(f'<path class="grid" d="M{_LEFT} {y(tick):.1f}H{_RIGHT}"/>')
-        parts.append(f'<text x="{_LEFT - 7}" y="{y(tick) + 4:.1f}" text-anchor="end">{label}</text>')
-    for tick in _round_ticks(0, end):
-        if tick <= end and tick == int(tick):
-            parts.append(f'<text x="{x(tick):.1f}" y="{_BOTTOM + 17}" text-anchor="middle">{_short(tick)}</text>')
-    parts.append(f'<text x="{(_LEFT + _RIGHT) / 2}" y="{_HEIGHT - 3}" text-anchor="middle">step</text>')
-    for line in lines:
-        steps, mean, least, most = _summarised(line.column)
-        parts.append(f'<g class="run{line.run % COLOURS}">')
-        if len(steps) < len(line.column.steps):
-            outline = f"{_points(x(steps), y(most))} {_points(x(steps[::-1]), y(least[::-1]))}"
-            parts.append(f'<polygon class="band" points="{outline}"/>')
-        parts.append(f'<polyline class="line" points="{_points(x(steps), y(mean))}"/>')
-        for step, value in zip(steps, mean, strict=True) if len(steps) <= _MOST_DOTS else ():
-            text = f"step {step:,.0f}: {value:.2%}" if percent else f"step {step:,.0f}: {value:.5g}"
-            parts.append(f'<circle cx="{x(step):.1f}" cy="{y(value):.1f}" r="2.5"><title>{text}</title></circle>')
-        parts.append("</g>")
-    for (run, kind, at), mark in {
-        (m.run, m.kind, round(_LEFT + m.step / end * (_RIGHT - _LEFT))): m for m in marks
-    }.items():
-        path = f"M{at} {_TOP}V{_BOTTOM}" if kind == "rollback" else f"M{at} {_BOTTOM - 8}l4 8h-8z"
-        parts.append(f'<path class="{kind} run{run % COLOURS}" d="{path}"><title>{escape(mark.text)}</title></path>')
-    caption = escape(title) + (" <small>logarithmic</small>" if logarithmic else "")
-    return (
-        f'<figure><figcaption>{caption}</figcaption><svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" '
-        f'aria-label="{escape(title)}">{"".join(parts)}</svg></figure>'
-    )
+class Curve(NamedTuple):
+    run: int
+    line: str  # SVG `points`, as is `band`.
+    band: str
+    dots: list[tuple[float, float, str]]  # x, y and a tooltip.
 
 
-def _summarised(column: Column) -> tuple[NDArray[np.float64], ...]:
-    """Runs of steps, each with its mean, least and greatest value, so that a one-step spike stays in sight."""
-    steps, values = np.array(column.steps), np.array(column.values)
-    starts = np.linspace(0, len(steps), min(len(steps), _MOST_POINTS), endpoint=False).astype(int)
-    counts = np.diff(starts, append=len(steps))
-    middles, means = (np.add.reduceat(numbers, starts) / counts for numbers in (steps, values))
-    return middles, means, np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
+class Plot:
+    """One metric against the step, with one column for each run. An `auto` scale may be logarithmic."""
 
+    WIDTH, HEIGHT = 560, 280
+    LEFT, RIGHT, TOP, BOTTOM = 58, WIDTH - 22, 12, HEIGHT - 36
 
-def _points(xs: NDArray[np.float64], ys: NDArray[np.float64]) -> str:
-    return " ".join(f"{x:.1f},{y:.1f}" for x, y in zip(xs.tolist(), ys.tolist(), strict=True))
+    def __init__(
+        self,
+        title: str,
+        columns: Sequence[Column],
+        last_step: int,
+        scale: Literal["linear", "from zero", "auto"] = "linear",
+        marks: Sequence[Mark] = (),
+        percent: bool = False,
+    ) -> None:
+        self.title, self.columns, self.percent, self._marks = title, columns, percent, marks
+        self.most_points = max(len(column.values) for column in columns)
+        self.has_band = self.most_points > _MAX_POINTS
+        values = np.concatenate([column.values for column in columns]) if self.most_points else np.zeros(1)
+        low, high = float(values.min()), float(values.max())
+        self.logarithmic = scale == "auto" and low > 1e-30 and high > low * _LOG_SCALE_RATIO
+        if scale == "from zero":
+            low = min(low, 0)
+        self._ticks = _logarithmic_ticks(low, high) if self.logarithmic else _round_ticks(low, high)
+        self._end = max(last_step, 1, *(mark.step for mark in marks))
+        self.curves = [self._curve(run, column) for run, column in enumerate(columns) if column.values]
+
+    def x_ticks(self) -> list[tuple[float, str]]:
+        return [(self._x(t), _short(t)) for t in _round_ticks(0, self._end) if t <= self._end and t == int(t)]
+
+    def y_ticks(self) -> list[tuple[float, str]]:
+        return [(self._y(tick), f"{tick * 100:g}%" if self.percent else _short(tick)) for tick in self._ticks]
+
+    def placed_marks(self) -> list[tuple[int, Mark]]:
+        """At most one of a run's marks of each kind in a pixel."""
+        pixels = (self.RIGHT - self.LEFT) / self._end  # Not `_x`: numpy is slow on thousands of scalars.
+        placed = {(mark.run, mark.kind, round(self.LEFT + mark.step * pixels)): mark for mark in self._marks}
+        return [(x, mark) for (_, _, x), mark in placed.items()]
+
+    def _curve(self, run: int, column: Column) -> Curve:
+        """Steps are binned. The line is each bin's mean and the band its range, so that a one-step spike shows."""
+        steps, values = np.array(column.steps), np.array(column.values)
+        starts = np.linspace(0, len(steps), min(len(steps), _MAX_POINTS), endpoint=False).astype(int)
+        middles, means = (np.add.reduceat(x, starts) / np.diff(starts, append=len(steps)) for x in (steps, values))
+        low, high = np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
+        band = self._points(np.r_[middles, middles[::-1]], np.r_[high, low[::-1]]) if len(steps) > len(starts) else ""
+        dots = [
+            (self._x(step), self._y(value), f"step {step:,.0f}: {value:{'.2%' if self.percent else '.5g'}}")
+            for step, value in (zip(steps, values, strict=True) if len(steps) <= _MAX_DOTS else ())
+        ]
+        return Curve(run, self._points(middles, means), band, dots)
+
+    def _points(self, steps: Any, values: Any) -> str:
+        return " ".join(map("{},{}".format, self._x(steps).tolist(), self._y(values).tolist()))
+
+    def _x(self, steps: Any) -> Any:
+        return np.round(self.LEFT + steps / self._end * (self.RIGHT - self.LEFT), 1)
+
+    def _y(self, values: Any) -> Any:
+        at, low, high = (np.log10(x) if self.logarithmic else x for x in (values, self._ticks[0], self._ticks[-1]))
+        return np.round(self.BOTTOM - (at - low) / (high - low) * (self.BOTTOM - self.TOP), 1)
 
 
 def _round_ticks(low: float, high: float) -> list[float]:

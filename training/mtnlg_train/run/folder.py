@@ -12,15 +12,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import yaml
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, ValidationError
 
 from mtnlg.checkpoint.manifest import MANIFEST, Manifest, NewerFormat, read_manifest
 from mtnlg.checkpoint.runs import CHECKPOINTS, keep_newest, saved_steps, step_folder, step_folders
 from mtnlg.errors import MtnlgError
 from mtnlg.loader import ModelSource
-from mtnlg.utils.files import discard_unfinished, read_json_object
+from mtnlg.utils.files import atomic_write, discard_unfinished, read_json_object
 from mtnlg.utils.validation import describe
+from mtnlg.utils.yaml_file import dump_yaml
 from mtnlg_train.config.recipe import NewVocabulary, Recipe
 from mtnlg_train.console import warn
 from mtnlg_train.run import lock
@@ -120,7 +120,7 @@ class RunFolder:
             with self._deleting():
                 discard_unfinished(staging.with_name(staging.stem.removeprefix(".")))
         self.replace(MARKER, json.dumps({"format": _FORMAT, "version": VERSION}) + "\n")
-        self.replace(RECIPE, yaml.safe_dump(recipe.model_dump(mode="json", exclude_none=True), sort_keys=False))
+        self.replace(RECIPE, dump_yaml(recipe.model_dump(mode="json", exclude_none=True)))
         self.forget_after(step)
 
     def forget_after(self, step: int) -> None:
@@ -141,13 +141,8 @@ class RunFolder:
                 os.fsync(file.fileno())
 
     def replace(self, name: str, text: str) -> None:
-        partial = self.path / f".{name}.partial"
-        with self._writing():
-            with partial.open("w", encoding="utf-8") as file:
-                file.write(text)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(self.path / name)
+        with self._writing(), atomic_write(self.path / name, locked=True) as file:
+            file.write(text.encode())
 
     def set_aside(self, step: int) -> Path:
         """Keep a damaged checkpoint under a name that nothing takes for a checkpoint."""
