@@ -206,6 +206,6 @@ def test_a_distilbert_gets_heads_that_transformers_has(task, labels):
         ("task=span data=chat.jsonl", "not SQuAD"),
     ],
 )
-def test_a_mistake_is_named_before_any_rank_starts(plan, arguments, said):
+def test_an_error_is_named_before_any_rank_starts(plan, arguments, said):
     with pytest.raises(MtnlgError, match=said):
         plan(arguments)

@@ -24,7 +24,7 @@ from support.launches import finished
 
 SETTINGS = "context=32 steps=4 warmup_steps=2 decay=linear validate_every=2"
 RATES = [0.5, 1.0, 0.55, 0.1]  # Of lr.
-BETAS, EPS, DECAY, CLIP = (0.8, 0.95), 1e-6, 0.2, 0.5  # The workshop's.
+BETAS, EPS, DECAY, CLIP = (0.8, 0.95), 1e-6, 0.2, 0.5  # Those of the `shop` fixture's recipe.
 LAMB = f"model=bert {SETTINGS} optimizer=lamb lr=1e-2 min_lr=1e-3"
 TUNING = f"{SETTINGS} validation_fraction=0.01 validation_samples=100"
 DROPOUT = "dropout=0.2 attention_dropout=0.3"
@@ -39,7 +39,7 @@ WORDS = re.findall(r"[a-z]+", tiny.TEXT[:20_000])
 
 @pytest.fixture(scope="module")
 def bert(shop):
-    """The workshop, with BERTs and labelled files in it."""
+    """The `shop` fixture, with BERTs and labelled files in it."""
     for name, (head, fields) in HEADS.items():
         tiny.save_hf_bert(shop.path / name, head, **fields)
     draw = random.Random(0)

@@ -11,7 +11,8 @@ from mtnlg.text.tokenizer import Tokenizer
 from mtnlg_data.dataset_cache import prepare
 from mtnlg_train.config.lr_schedule import tokens_after
 from mtnlg_train.config.recipe_file import find_recipe, read_recipe
-from mtnlg_train.job import outline, plan_job, refusals
+from mtnlg_train.config.validation import recipe_layout_errors
+from mtnlg_train.job import outline, plan_job
 from mtnlg_train.verify.compare import affordable
 from support import tiny
 
@@ -58,7 +59,7 @@ def test_overrides_reach_a_source_however_it_is_written(plan, data):
     assert (source.path, source.weight) == ("long.jsonl", 2)
 
 
-def test_all_mistakes_are_reported_at_once_without_torch(shop, tmp_path):
+def test_all_errors_are_reported_at_once_without_torch(shop, tmp_path):
     text = SMALL + "gradient_cliping: 1\nseed: 2\nbatch: 7\nprecision: fp8\nmodel.x: 1\n"
     (tmp_path / "bad.yaml").write_text(text)
     code = "import sys; sys.modules['torch'] = None; from mtnlg_train.cli import main; main()"
@@ -128,7 +129,7 @@ def test_all_mistakes_are_reported_at_once_without_torch(shop, tmp_path):
         (["tokenizer={train: 5}"], "tokenizer.train: should be greater"),
     ],
 )
-def test_a_mistake_is_named(plan, overrides, message):
+def test_an_error_is_named(plan, overrides, message):
     with pytest.raises(MtnlgError, match="has 1 mistake:") as caught:
         plan(*overrides)
     assert message in str(caught.value)
@@ -188,4 +189,4 @@ def test_an_outline_needs_neither_data_nor_tokenizer(tmp_path, monkeypatch):
     (tmp_path / "small.yaml").write_text(SMALL)
     recipe, config = outline(read_recipe(tmp_path / "small.yaml", ["tokenizer=openai-community/gpt2", "pp=3"]))
     assert (recipe.context, config.vocab) == (16, 50257)
-    assert "pp=3 is more than the model's 2 layers" in refusals(recipe, config)[0]
+    assert "pp=3 is more than the model's 2 layers" in recipe_layout_errors(recipe, config)[0]

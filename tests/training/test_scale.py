@@ -21,7 +21,8 @@ from mtnlg.parallel.regions import shape_of
 from mtnlg.parallel.sharding import stored_params
 from mtnlg_data.blend import Blend
 from mtnlg_train.config.recipe_file import find_recipe, read_recipe
-from mtnlg_train.job import outline, refusals
+from mtnlg_train.config.validation import recipe_layout_errors
+from mtnlg_train.job import outline
 from mtnlg_train.parallel.flat_partition import Fragment, Partition
 
 
@@ -47,7 +48,7 @@ def tile(spans, size):
 def test_the_ranks_slices_cover_each_parameter_once(ranks):
     recipe, config = outline(read_recipe(find_recipe("mt-nlg-530b"), [f"dp={ranks // 280}"]))
     layout = recipe.layout
-    assert (layout.ranks, refusals(recipe, config)) == (ranks, [])
+    assert (layout.ranks, recipe_layout_errors(recipe, config)) == (ranks, [])
     runs, held, saved = defaultdict(list), Counter(), []
     for pp_rank, tp_rank in product(range(layout.pp), range(layout.tp)):
         (stage,) = chunks_of(config, layout.pp, recipe.interleave, pp_rank)

@@ -11,14 +11,14 @@ import torch
 from mtnlg_data.blend import Blend
 from mtnlg_data.indexed_dataset import DatasetWriter
 from mtnlg_train.config.lr_schedule import plan_step, steps_to_reach, tokens_after
-from mtnlg_train.config.recipe import Draft
+from mtnlg_train.config.recipe import RawRecipe
 from mtnlg_train.config.recipe_file import find_recipe, read_recipe
 from mtnlg_train.job import outline
 from support import tiny
 
 
 def recipe_with(**keys):
-    return outline(Draft(Path("recipe"), {"model": "gpt2-124m", "context": 10, "lr": 1, **keys}))[0]
+    return outline(RawRecipe(Path("recipe"), {"model": "gpt2-124m", "context": 10, "lr": 1, **keys}))[0]
 
 
 def walk(recipe):
@@ -40,7 +40,7 @@ def test_the_rate_is_that_of_transformers_in_any_units():
                 assert rates == pytest.approx([rate(min(step, 30)) for step in range(1, 41)])
 
 
-def test_counting_by_stretches_equals_counting_by_steps():
+def test_counting_by_ramp_phases_equals_counting_by_steps():
     rng = random.Random(5)
     for _ in range(40):
         ramp = {"start": rng.randint(1, 15), "step": rng.randint(1, 20), "tokens": rng.choice([1, 333, 4000, 99999])}
@@ -91,12 +91,12 @@ def test_a_ramped_run_is_lengthened_reweighted_and_moved_with_no_sample_repeated
     assert text.read_bytes() == again.read_bytes()
     alone = {name: Blend([prefix], [1], 16, 1, 0) for name, prefix in (("a", data / "a"), ("b", text))}
     batches = [1, 1, 1, 1, 3, 3, 5, 7] + [6] * 5
-    turns, seen, model = iter("ab" * 11 + "aba" * 10), [], shop.model("gpt2")
+    order, seen, model = iter("ab" * 11 + "aba" * 10), [], shop.model("gpt2")
     assert run.column("tokens") == [16 * sum(batches[: step + 1]) for step in range(len(batches))]
     for batch, line in zip(batches, run.metrics, strict=True):
-        drawn = [(name, alone[name].next_batch(1)) for name in (next(turns) for _ in range(batch))]
-        seen += [(name, sample.window) for name, (sample,) in drawn]
-        loss = sum(shop.loss(model, alone[name].tokens(samples)) for name, samples in drawn) / batch
+        samples_by_source = [(name, alone[name].next_batch(1)) for name in (next(order) for _ in range(batch))]
+        seen += [(name, sample.window) for name, (sample,) in samples_by_source]
+        loss = sum(shop.loss(model, alone[name].tokens(samples)) for name, samples in samples_by_source) / batch
         assert line["loss"] == pytest.approx(loss.item(), abs=1e-4)
         model.zero_grad()
         loss.backward()

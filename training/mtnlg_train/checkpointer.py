@@ -1,4 +1,4 @@
-"""Saves checkpoints in the background: the ranks copy their state to host memory, and a thread writes it."""
+"""Saves checkpoints asynchronously, and finds the one that all ranks resume from."""
 
 from __future__ import annotations
 
@@ -34,27 +34,30 @@ from mtnlg_train.trainer import Trainer
 
 
 class Checkpointer:
-    """One save at a time. All ranks must make it, and call `start`, together."""
+    """The ranks copy their state to host memory, and a thread writes it. One save runs at a time.
+
+    The constructor and `start` are collective.
+    """
 
     def __init__(self, trainer: Trainer, run: RunFolder, tokenizer: Tokenizer) -> None:
         self._trainer, self._run, self._tokenizer = trainer, run, tokenizer
-        # The threads' own group: collectives from two threads on one group would be matched out of order.
+        # The writer threads' own group: collectives from two threads on one group would be matched out of order.
         self._writers = dist.new_group(trainer.groups.ranks[:, 0].flatten().tolist(), NO_TIMEOUT, "gloo")
         self._pending: Future[Path] | None = None
-        self.seconds = 0.0  # On the leader, how long the last whole save took to write.
+        self.seconds = 0.0  # On the leader, how long the last complete save took to write.
 
     def start(self, state: TrainingState, keep: int | None) -> None:
-        """The last save must have been collected. Once this one is whole, all but the newest `keep` are deleted."""
+        """The last save must have been collected. Once this one is complete, all but the newest `keep` are deleted."""
         assert self._pending is None
         groups = self._trainer.groups
-        require_equal_copies(groups.gather(self._trainer.digests()))  # Just one copy of each element is saved.
+        require_equal_copies(groups.gather(self._trainer.digests()))  # Only one replica of each element is saved.
         snapshot = self._snapshot()
         groups.barrier()
         if groups.dp_rank == 0:
             self._pending = _in_background(lambda: self._save(snapshot, state, keep))
 
     def collect(self, wait: bool) -> Path | None:
-        """On the leader, a checkpoint that has become whole since the last call. A failed save raises here."""
+        """On the leader, a checkpoint that has been completed since the last call. A failed save raises here."""
         if self._pending is None or not (wait or self._pending.done()):
             return None
         pending, self._pending = self._pending, None
@@ -63,41 +66,41 @@ class Checkpointer:
 
     def _snapshot(self) -> dict[Part, torch.Tensor]:
         trainer, groups, snapshot = self._trainer, self._trainer.groups, {}
-        for name, piece in owned_slices(
+        for name, owned in owned_slices(
             trainer.model_ctx.config, groups.layout, groups.tp_rank, groups.pp_rank, trainer.stages
         ):
             for state, flat in trainer.states.items():
-                values = trainer.partition.read(name, flat)[regions.index(piece.local)]  # Data ranks read together.
+                values = trainer.partition.read(name, flat)[regions.index(owned.local)]  # Collective over dp.
                 if groups.dp_rank == 0:
-                    snapshot[Part(name, state, piece.region)] = values.to("cpu", torch.float32, copy=True)
+                    snapshot[Part(name, state, owned.region)] = values.to("cpu", torch.float32, copy=True)
         return snapshot
 
     def _save(self, snapshot: dict[Part, torch.Tensor], state: TrainingState, keep: int | None) -> Path:
         destination, groups = step_folder(self._run.path, state.step), self._trainer.groups
         began = time.monotonic()
-        reports = gather_json(DistributedGroup(self._writers), self._write(snapshot, destination, state.step))
+        results = gather_json(DistributedGroup(self._writers), self._write(snapshot, destination, state.step))
         if not groups.leads:
             return destination
         self._run.require_held()
-        problem = next((report for report in reports if isinstance(report, str)), None)
-        if not problem:
-            slices = [Slice.model_validate(item) for report in reports for item in report]
+        failure = next((result for result in results if isinstance(result, str)), None)
+        if not failure:
+            slices = [Slice.model_validate(item) for result in results for item in result]
             training = state.model_dump(mode="json")
             try:
                 finish_checkpoint(
                     destination, self._trainer.model_ctx.config, groups.layout, slices, self._tokenizer, training
                 )
             except OSError as error:
-                problem = self._could_not_save(destination, error)
-        if problem:
+                failure = self._save_error(destination, error)
+        if failure:
             shutil.rmtree(staging_folder(destination), ignore_errors=True)
-            raise MtnlgError(problem)
+            raise MtnlgError(failure)
         self._run.keep_newest(keep)
         self.seconds = time.monotonic() - began
         return destination
 
     def _write(self, snapshot: dict[Part, torch.Tensor], destination: Path, step: int) -> list[Any] | str:
-        """This rank's lines of the manifest, or what went wrong."""
+        """This rank's slices for the manifest, or an error message."""
         groups = self._trainer.groups
         try:
             for part, values in snapshot.items():
@@ -111,11 +114,11 @@ class Checkpointer:
             }
             return [item.model_dump() for item in write_shard(destination, groups.tp_rank, groups.pp_rank, streams)]
         except OSError as error:
-            return self._could_not_save(destination, error)
+            return self._save_error(destination, error)
         finally:
             snapshot.clear()
 
-    def _could_not_save(self, destination: Path, error: OSError) -> str:
+    def _save_error(self, destination: Path, error: OSError) -> str:
         return (
             f"Rank {self._trainer.groups.rank} could not save {destination}: {error.strerror or error}. "
             "Earlier checkpoints are intact; mend that and run the same command."
@@ -123,6 +126,7 @@ class Checkpointer:
 
 
 def _in_background(work: Callable[[], Path]) -> Future[Path]:
+    """Not a ThreadPoolExecutor: a failing rank would wait at exit for a thread that is blocked in a collective."""
     future: Future[Path] = Future()
 
     def run() -> None:
@@ -158,30 +162,23 @@ def require_same_start(job: Job, run: RunFolder, groups: ProcessGroups) -> None:
 
 
 def from_newest_checkpoint(job: Job, run: RunFolder, groups: ProcessGroups) -> Job:
-    """`job` from the newest checkpoint that verifies. Each rank checks a share of its bytes."""
+    """`job` from the newest checkpoint that verifies. Each rank checksums a part of it."""
     damaged: dict[int, str] = {}
     while True:
         newest = run.newest(damaged) if groups.leads else None
-        if not (step := largest(groups, newest.state.step if newest else 0)):
+        if not (step := groups.max(newest.state.step if newest else 0)):
             return job
         saved = newest or run.saved_at(step)
         try:
             Checkpoint(saved.source.folder).verify(groups.rank, groups.layout.ranks)
-            problem = ""
+            failure = ""
         except MtnlgError as error:
-            problem = str(error)
-        problem = next(filter(None, groups.gather(problem)), "")
-        if not largest(groups, bool(problem)):
+            failure = str(error)
+        failure = next(filter(None, groups.gather(failure)), "")
+        if not groups.max(bool(failure)):
             break
-        damaged[step] = problem
-    for later, problem in damaged.items() if groups.leads else ():
-        cause = problem.rpartition(". ")[0]  # The rest is advice, which this follows.
+        damaged[step] = failure
+    for later, failure in damaged.items() if groups.leads else ():
+        cause = failure.rpartition(". ")[0]  # The rest is advice, which is followed here.
         warn(f"{cause}. That checkpoint is now {run.set_aside(later)}, and the run goes back to step {step}.")
     return job.resumed_from(saved)
-
-
-def largest(groups: ProcessGroups, value: int) -> int:
-    """Of all the ranks' values."""
-    found = torch.tensor(int(value), device=groups.device)
-    groups.world.all_reduce(found, "max")
-    return int(found)

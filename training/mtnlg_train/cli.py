@@ -12,7 +12,7 @@ from mtnlg.utils.cli import Parser, positive_int, printable, run_command
 from mtnlg.utils.files import user_path
 
 if TYPE_CHECKING:
-    from mtnlg_train.config.recipe import Draft
+    from mtnlg_train.config.recipe import RawRecipe
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -64,24 +64,24 @@ def _run(arguments: argparse.Namespace) -> int:
 
     path = find_recipe(arguments.recipe)
     sizes = [f"{name}={size}" for name in ("tp", "pp", "dp") if (size := getattr(arguments, name))]
-    draft = read_recipe(path, [*arguments.overrides, *sizes])
-    place = torchrun_place()
+    raw = read_recipe(path, [*arguments.overrides, *sizes])
+    rank_info = torchrun_place()
     run = None if arguments.verify else RunFolder(user_path(arguments.out or default_run_path(path)))
-    ranks = place.ranks if place else None
+    ranks = rank_info.ranks if rank_info else None
     if ranks and torchrun_restarts():
-        ranks = _ranks_in_whole_replicas(draft, ranks)
-    job = plan_job(draft, run, ranks)
+        ranks = _ranks_in_whole_replicas(raw, ranks)
+    job = plan_job(raw, run, ranks)
     if run and job.start_step >= job.recipe.last_step:
-        if place is None or place.rank == 0:
+        if rank_info is None or rank_info.rank == 0:
             key = "stop_at" if job.start_step < job.recipe.steps else length_key(job.recipe)
             print(printable(f"{run.path} is already at step {job.start_step}. Raise {key} to train further."))
             finish_scores(job)
         return 0
-    return launch(job, place)
+    return launch(job, rank_info)
 
 
-def _ranks_in_whole_replicas(draft: Draft, ranks: int) -> int:
-    """After a restart torchrun may bring any number of hosts. Unless dp is set, the ranks left over stand by."""
-    values = replace(draft, mistakes=[]).sound_values()
+def _ranks_in_whole_replicas(raw: RawRecipe, ranks: int) -> int:
+    """After a restart torchrun may bring any number of hosts. Unless dp is set, the ranks left over stay idle."""
+    values = replace(raw, errors=[]).valid_values()
     replica: int = values.get("tp", 1) * values.get("pp", 1)
     return ranks if values.get("dp") or ranks < replica else ranks - ranks % replica

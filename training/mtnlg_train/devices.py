@@ -1,4 +1,4 @@
-"""Picks the device and the thread count for this host."""
+"""Chooses a rank's device and thread count, and tunes malloc."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from mtnlg_train.layers.native import native_kernels
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
-def choose_accelerator(ranks_here: int) -> Literal["cpu", "cuda"]:
+def choose_accelerator(local_ranks: int) -> Literal["cpu", "cuda"]:
     """GPUs if there are any. Call this before importing DeepSpeed, which would otherwise make its own choice."""
     gpus = torch.cuda.device_count()
-    if 0 < gpus < ranks_here:
+    if 0 < gpus < local_ranks:
         raise MtnlgError(
-            f"{ranks_here} ranks need a GPU each, and this host has {gpus}. "
+            f"{local_ranks} ranks need a GPU each, and this host has {gpus}. "
             "Use a smaller layout, or set CUDA_VISIBLE_DEVICES= (empty) to train on the CPU."
         )
     accelerator: Literal["cpu", "cuda"] = "cuda" if gpus else "cpu"
@@ -38,12 +38,12 @@ def claim_device(local_rank: int, local_ranks: int) -> torch.device:
 
 
 def tune_heap(thrifty: bool) -> None:
-    """Makes glibc keep freed tensors, as a new one pays a fault for every page.
+    """Makes glibc keep freed tensors, as a fresh mapping costs a page fault for every page.
 
-    `thrifty` is for ZeRO-3, whose passing copies of the weights would leave the heap half gaps.
+    `thrifty` is for ZeRO-3, whose short-lived gathered weights would fragment the heap.
     """
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_THRESHOLD, 1 << 20 if thrifty else 32 << 20)  # It accepts no more.
+        mallopt(_M_MMAP_THRESHOLD, 1 << 20 if thrifty else 32 << 20)  # 32 MiB is glibc's limit.
         mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 

@@ -22,7 +22,7 @@ _COMMAND = [sys.executable, "-P", "-m", "mtnlg_eval"]
 _POLL_SECONDS = 1.0
 
 
-def evaluation_mistakes(values: Mapping[str, Any]) -> list[str]:
+def evaluation_errors(values: Mapping[str, Any]) -> list[str]:
     """What is wrong with the recipe's tasks or their data."""
     if not values.get("evaluate") or not {"evaluate_data", "evaluate_limit"} <= values.keys():
         return []
@@ -37,7 +37,7 @@ def evaluating(recipe: Recipe, run: Path) -> Iterator[None]:
         yield
         return
     command = [sys.executable, "-P", "-m", __name__, str(run.absolute()), *_flags(dict(recipe))]
-    # A group of its own, so that a signal meant for training does not reach it and one kill ends all of it.
+    # Its own process group, so that a signal meant for training does not reach it and one kill ends all of it.
     watcher = subprocess.Popen(command, stdin=subprocess.PIPE, process_group=0)
     try:
         yield
@@ -79,14 +79,14 @@ def _unscored(run: Path) -> list[tuple[Path, int]]:
 
 
 def _watch(run: Path, flags: list[str]) -> None:
-    """Until stdin has something to read, which says that training is over, and nothing is left to score."""
+    """Score checkpoints until none is left and training is over, which a line on stdin signals."""
     tried: set[tuple[Path, int]] = set()
     while True:
         over = bool(select.select([sys.stdin], [], [], 0)[0])
         if waiting := [each for each in _unscored(run) if each not in tried]:
             tried.add(waiting[0])
-            share = [] if over else [f"--threads={max(1, len(os.sched_getaffinity(0)) // 4)}"]
-            _score(run, waiting[0][0], flags + share)
+            threads = [] if over else [f"--threads={max(1, len(os.sched_getaffinity(0)) // 4)}"]
+            _score(run, waiting[0][0], flags + threads)
         elif over:
             return
         else:
@@ -104,7 +104,7 @@ def _score(run: Path, checkpoint: Path, flags: list[str]) -> None:
             capture_output=True,
             text=True,
             errors="replace",
-            env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},  # The GPUs' memory is training's.
+            env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},  # Training needs all of the GPUs' memory.
             preexec_fn=die_with_parent,
         )
     if scored.returncode:

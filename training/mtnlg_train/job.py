@@ -1,4 +1,4 @@
-"""Checks a recipe against the disk and the layout, and prepares all that the ranks need. Never imports torch."""
+"""Validates a recipe, tokenizes its data, and builds the `Job` that every rank runs. Never imports torch."""
 
 from __future__ import annotations
 
@@ -25,14 +25,21 @@ from mtnlg_data.indexed_dataset import IndexedDataset
 from mtnlg_data.manifest import blend_members
 from mtnlg_train.config.encoder_tasks import head_notes, open_examples, require_plain_text, with_heads
 from mtnlg_train.config.lr_schedule import steps_to_reach
-from mtnlg_train.config.recipe import DataSource, Draft, NewVocabulary, Recipe
-from mtnlg_train.config.validation import layout_mistakes, schedule_mistakes, setting_mistakes
-from mtnlg_train.eval_watcher import evaluation_mistakes
-from mtnlg_train.job_model import Start, find_config, find_start, new_config, prepare_for_chat, resumed_start
+from mtnlg_train.config.recipe import DataSource, NewVocabulary, RawRecipe, Recipe
+from mtnlg_train.config.validation import layout_errors, schedule_errors, setting_errors
+from mtnlg_train.eval_watcher import evaluation_errors
+from mtnlg_train.job_model import (
+    InitialModel,
+    find_config,
+    find_initial_model,
+    new_config,
+    prepare_for_chat,
+    resumed_model,
+)
 from mtnlg_train.run.folder import RunFolder, Saved
 
 _SCHEDULE_KEYS = {"context", "batch", "batch_ramp", "lr", "min_lr", "tokens"} | {
-    f"{span}_{unit}" for span in ("warmup", "decay") for unit in ("steps", "tokens")
+    f"{phase}_{unit}" for phase in ("warmup", "decay") for unit in ("steps", "tokens")
 }
 
 
@@ -57,17 +64,17 @@ class Job:
         return self.recipe.context or self.config.context
 
     def resumed_from(self, saved: Saved) -> Job:
-        """From another checkpoint of the run, which may lie another number of steps from its last token."""
-        recipe = self.recipe.model_copy(update={"steps": _steps(self.recipe, saved, self.epoch())})
+        """This job from another of its checkpoints. A length in tokens or epochs is converted to steps again."""
+        recipe = self.recipe.model_copy(update={"steps": _steps(self.recipe, saved, self.epoch_samples())})
         return replace(self, recipe=recipe, saved=saved, source=saved.source)
 
-    def epoch(self) -> int:
-        """The training samples of the sources in use, where the recipe counts in them."""
+    def epoch_samples(self) -> int:
+        """The samples in one epoch, or 0 if the recipe does not count in epochs."""
         opened = zip(self.blend().sources, self.recipe.data, strict=False) if self.recipe.epochs else ()
         return sum(source.training_windows for source, named in opened if named.weight)
 
     def blend(self) -> Blend:
-        """The samples from `start_step` on."""
+        """The data loader, positioned at `start_step`."""
         recipe = self.recipe
         weights = [1.0] if self.examples else [source.weight for source in recipe.data]
         blend = Blend(
@@ -93,83 +100,90 @@ class Job:
         return [MaskedSource(IndexedDataset(prefix), self.tokenizer, *settings) for prefix in self.datasets]
 
 
-def plan_job(draft: Draft, run: RunFolder | None, torchrun_ranks: int | None = None) -> Job:
-    values = draft.sound_values()
-    with draft.checking("data"):
+def plan_job(raw: RawRecipe, run: RunFolder | None, torchrun_ranks: int | None = None) -> Job:
+    values = raw.valid_values()
+    with raw.checking("data"):
         if values.get("data") and all(values["data"]):
-            values["data"] = _with_blends_opened(values["data"])
+            values["data"] = _expand_blends(values["data"])
     saved = None
-    with draft.checking("--out"):
+    with raw.checking("--out"):
         saved = run.newest() if run else None
-    start = resumed_start(draft, values, saved) if saved else find_start(draft, values)
-    _settle_dp(draft, values, torchrun_ranks)
+    initial = resumed_model(raw, values, saved) if saved else find_initial_model(raw, values)
+    _resolve_dp(raw, values, torchrun_ranks)
     restarted = bool(torchrun_ranks and run and run.has_begun())  # A host may be lost before the first save.
-    draft.mistakes += layout_mistakes(values, start.config, resuming=saved is not None or restarted)
-    _check_settings(draft, values, start.config, saved)
-    has_examples = _check_data(draft, values, start)
-    if has_examples and "isolate_documents" not in draft.given:
+    raw.errors += layout_errors(values, initial.config, resuming=saved is not None or restarted)
+    _check_settings(raw, values, initial.config, saved)
+    has_examples = _check_data(raw, values, initial)
+    if has_examples and "isolate_documents" not in raw.given:
         values["isolate_documents"] = True
-    draft.mistakes += evaluation_mistakes(values)
-    draft.raise_mistakes()
+    raw.errors += evaluation_errors(values)
+    raw.raise_errors()
 
     recipe = Recipe.model_validate({"steps": 1} | values)  # Epochs become steps once the data is open.
     job = (
-        _with_examples(draft, recipe, start, run, saved)
+        _supervised_job(raw, recipe, initial, run, saved)
         if recipe.task
-        else _with_text(draft, recipe, start, run, saved, has_examples)
+        else _text_job(raw, recipe, initial, run, saved, has_examples)
     )
     if job.source:
         job = replace(job, notes=(*head_notes(job.source.config, job.config), *job.notes))
-    if job.examples and job.examples.validation_examples and "validation_samples" not in draft.given:
+    if job.examples and job.examples.validation_examples and "validation_samples" not in raw.given:
         values["validation_samples"] = job.examples.validation_examples
     if recipe.epochs:
-        _settle_schedule(draft, values, job.config, saved, job.epoch())
-        draft.raise_mistakes()
+        _resolve_schedule(raw, values, job.config, saved, job.epoch_samples())
+        raw.raise_errors()
     return replace(job, recipe=Recipe.model_validate(values))
 
 
-def _with_examples(draft: Draft, recipe: Recipe, start: Start, run: RunFolder | None, saved: Saved | None) -> Job:
-    assert start.config and start.tokenizer
-    limit = recipe.validation_samples if "validation_samples" in draft.given else None
-    with draft.checking("data"):
-        layout = PairFormat(start.tokenizer, recipe.context or start.config.context)
-        examples, labels = open_examples(recipe, start.config, layout, limit)
-        config = with_heads(start.config, recipe.task, labels)
-        job = Job(recipe, config, start.source, start.tokenizer, (), run, saved, (examples.summary,), examples)
-        job.blend()  # A resumed run's settings must be those that it was saved with.
+def _supervised_job(
+    raw: RawRecipe, recipe: Recipe, initial: InitialModel, run: RunFolder | None, saved: Saved | None
+) -> Job:
+    assert initial.config and initial.tokenizer
+    limit = recipe.validation_samples if "validation_samples" in raw.given else None
+    with raw.checking("data"):
+        pair_format = PairFormat(initial.tokenizer, recipe.context or initial.config.context)
+        examples, labels = open_examples(recipe, initial.config, pair_format, limit)
+        config = with_heads(initial.config, recipe.task, labels)
+        job = Job(recipe, config, initial.source, initial.tokenizer, (), run, saved, (examples.summary,), examples)
+        job.blend()  # Raises if the checkpoint was saved with other data settings.
         # Other examples would carry on from the last task's weights, and could hold out what was trained on.
-        if saved and (examples.identity not in saved.state.data["positions"] or labels != start.config.labels):
+        if saved and (examples.identity not in saved.state.data["positions"] or labels != initial.config.labels):
             raise MtnlgError(
                 f"the run in {saved.run} began with other examples to train on, and cannot resume with these. "
-                "Start a new run with --out, or change data and validation_data back."
+                "InitialModel a new run with --out, or change data and validation_data back."
             )
-    draft.raise_mistakes()
+    raw.raise_errors()
     return job
 
 
-def _with_text(
-    draft: Draft, recipe: Recipe, start: Start, run: RunFolder | None, saved: Saved | None, has_examples: bool
+def _text_job(
+    raw: RawRecipe,
+    recipe: Recipe,
+    initial: InitialModel,
+    run: RunFolder | None,
+    saved: Saved | None,
+    has_examples: bool,
 ) -> Job:
-    assert start.config
-    is_encoder = start.config.is_encoder
+    assert initial.config
+    is_encoder = initial.config.is_encoder
     cache = user_path(recipe.data_cache) if recipe.data_cache else cache_folder("data")
     paths = [user_path(source.path) for source in recipe.data]
-    if start.tokenizer is None and isinstance(recipe.tokenizer, NewVocabulary):
-        start.tokenizer = train_vocabulary(
+    if initial.tokenizer is None and isinstance(recipe.tokenizer, NewVocabulary):
+        initial.tokenizer = train_vocabulary(
             paths, recipe.tokenizer.train, cache, list(map(_keys, recipe.data)), is_encoder
         )
-        start.config = new_config(draft, recipe.model, start.tokenizer.vocab_size, start.tokenizer)
+        initial.config = new_config(raw, recipe.model, initial.tokenizer.vocab_size, initial.tokenizer)
     if has_examples:
-        with draft.checking("tokenizer"):
-            prepare_for_chat(start)
-        draft.raise_mistakes()
-    assert start.config and start.tokenizer
+        with raw.checking("tokenizer"):
+            prepare_for_chat(initial)
+        raw.raise_errors()
+    assert initial.config and initial.tokenizer
     datasets = tuple(
-        prepare(path, start.tokenizer, cache, _keys(source)) for path, source in zip(paths, recipe.data, strict=True)
+        prepare(path, initial.tokenizer, cache, _keys(source)) for path, source in zip(paths, recipe.data, strict=True)
     )
-    config = with_heads(start.config, None) if is_encoder else start.config
-    job = Job(recipe, config, start.source, start.tokenizer, datasets, run, saved)
-    with draft.checking("data"):
+    config = with_heads(initial.config, None) if is_encoder else initial.config
+    job = Job(recipe, config, initial.source, initial.tokenizer, datasets, run, saved)
+    with raw.checking("data"):
         notes = [
             f"{named.path}: {source.summary}"
             for named, source in zip(recipe.data, job.blend().sources, strict=True)
@@ -177,52 +191,47 @@ def _with_text(
         ]
         job = replace(job, notes=tuple(notes))
     for dataset, source in zip(datasets, recipe.data, strict=True):  # The user knows the text, not its cached tokens.
-        draft.mistakes = [mistake.replace(str(dataset), source.path) for mistake in draft.mistakes]
-    draft.raise_mistakes()
+        raw.errors = [error.replace(str(dataset), source.path) for error in raw.errors]
+    raw.raise_errors()
     return job
 
 
-def outline(draft: Draft) -> tuple[Recipe, ModelConfig]:
-    """A recipe's settings and its model's shape, with no look at data or weights. `refusals` judges the layout."""
-    values = draft.sound_values(optional={"data"})
-    config = find_config(draft, values)
-    _check_settings(draft, values, config, None)
+def outline(raw: RawRecipe) -> tuple[Recipe, ModelConfig]:
+    """A recipe and its model's config, without opening data or weights. The layout is not checked."""
+    values = raw.valid_values(optional={"data"})
+    config = find_config(raw, values)
+    _check_settings(raw, values, config, None)
     if values.get("epochs"):
-        draft.mistakes.append("epochs: a plan does not open the data, so it cannot count them. Add steps=... instead.")
-    draft.raise_mistakes()
+        raw.errors.append("epochs: a plan does not open the data, so it cannot count them. Add steps=... instead.")
+    raw.raise_errors()
     assert config
     recipe = Recipe.model_validate({"data": []} | values)
-    labels = ("0", "1") if recipe.task in ("classify", "regress") else ()  # Too few to matter.
+    labels = ("0", "1") if recipe.task in ("classify", "regress") else ()  # The head's size is negligible.
     return recipe, with_heads(config, recipe.task, labels) if config.is_encoder else config
 
 
-def refusals(recipe: Recipe, config: ModelConfig) -> list[str]:
-    """Why a new run could not use this recipe's layout."""
-    return list(layout_mistakes(dict(recipe), config))
-
-
-def _settle_dp(draft: Draft, values: dict[str, Any], ranks: int | None) -> None:
+def _resolve_dp(raw: RawRecipe, values: dict[str, Any], ranks: int | None) -> None:
     if {"tp", "pp", "dp"} <= values.keys():
         tp, pp = values["tp"], values["pp"]
         dp = values["dp"] = values["dp"] or max(1, (ranks or 1) // (tp * pp))
         if ranks not in (None, tp * pp * dp):
-            draft.mistakes.append(
+            raw.errors.append(
                 f"tp={tp} x pp={pp} x dp={dp} is {tp * pp * dp} ranks, but torchrun started {ranks}. Make them equal."
             )
 
 
-def _check_settings(draft: Draft, values: dict[str, Any], config: ModelConfig | None, saved: Saved | None) -> None:
+def _check_settings(raw: RawRecipe, values: dict[str, Any], config: ModelConfig | None, saved: Saved | None) -> None:
     """Also fills in `values` where a key's default follows from others."""
-    draft.mistakes += setting_mistakes(values, config)
+    raw.errors += setting_errors(values, config)
     if config and values.keys() >= _SCHEDULE_KEYS and (values.get("steps") or values["tokens"]):
-        _settle_schedule(draft, values, config, saved)
+        _resolve_schedule(raw, values, config, saved)
 
 
-def _settle_schedule(
-    draft: Draft, values: dict[str, Any], config: ModelConfig, saved: Saved | None, epoch: int = 0
+def _resolve_schedule(
+    raw: RawRecipe, values: dict[str, Any], config: ModelConfig, saved: Saved | None, epoch: int = 0
 ) -> None:
     values |= _derived_values(values, config, saved, epoch)
-    draft.mistakes += schedule_mistakes(Recipe.model_construct(**values))
+    raw.errors += schedule_errors(Recipe.model_construct(**values))
 
 
 def _derived_values(values: dict[str, Any], config: ModelConfig, saved: Saved | None, epoch: int) -> dict[str, Any]:
@@ -231,8 +240,8 @@ def _derived_values(values: dict[str, Any], config: ModelConfig, saved: Saved | 
     if values["min_lr"] is None:
         derived["min_lr"] = float(f"{values['lr'] / 10:g}")
     if values["warmup_steps"] is None and values["warmup_tokens"] is None:
-        span = next((key for key in ("decay_steps", "decay_tokens", "tokens") if values[key]), "steps")
-        derived[f"warmup_{span.removeprefix('decay_')}"] = (derived | values)[span] // 20
+        length = next((key for key in ("decay_steps", "decay_tokens", "tokens") if values[key]), "steps")
+        derived[f"warmup_{length.removeprefix('decay_')}"] = (derived | values)[length] // 20
     return derived
 
 
@@ -242,7 +251,7 @@ def _steps(recipe: Recipe, saved: Saved | None, epoch: int) -> int:
     return step + steps_to_reach(recipe, end, tokens) if end else recipe.steps
 
 
-def _with_blends_opened(sources: list[DataSource]) -> list[DataSource]:
+def _expand_blends(sources: list[DataSource]) -> list[DataSource]:
     return [
         source.model_copy(update={"path": path, "weight": weight})
         for source in sources
@@ -254,40 +263,40 @@ def _keys(source: DataSource) -> Keys:
     return Keys(source.text_key or USUAL_KEYS.text, source.messages_key, source.prompt_key, source.reply_key)
 
 
-def _check_data(draft: Draft, values: dict[str, Any], start: Start) -> bool:
-    """Returns whether any source holds fine-tuning examples."""
+def _check_data(raw: RawRecipe, values: dict[str, Any], initial: InitialModel) -> bool:
+    """Returns whether any source holds chat or prompt/reply examples."""
     sources: dict[int, DataSource] = {number: item for number, item in enumerate(values.get("data", [])) if item}
-    new_vocabulary = start.tokenizer is None and isinstance(values.get("tokenizer"), NewVocabulary)
+    new_vocabulary = initial.tokenizer is None and isinstance(values.get("tokenizer"), NewVocabulary)
     if sources and not any(source.weight for source in sources.values()):
-        draft.mistakes.append("data: every weight is 0. Give at least one source a weight above 0.")
-    has_examples, is_encoder = False, bool(start.config and start.config.is_encoder)
-    if values.get("task", True):  # These are read whole, once all else is right.
+        raw.errors.append("data: every weight is 0. Give at least one source a weight above 0.")
+    has_examples, is_encoder = False, bool(initial.config and initial.config.is_encoder)
+    if values.get("task", True):  # Labelled files are read later, once the rest of the recipe is valid.
         files = {f"data.{number}": source.path for number, source in sources.items()}
         for key, name in (files | {"validation_data": values.get("validation_data")}).items():
             if name:
-                with draft.checking(key):
+                with raw.checking(key):
                     require_file(user_path(name))
         return False
     for number, source in sources.items():
         key, path = f"data.{number}", user_path(source.path)
-        if problem := check_source(path, _keys(source)):
-            beside = draft.path.parent / path
+        if error := check_source(path, _keys(source)):
+            beside = raw.path.parent / path
             if not path.exists() and check_source(beside) is None:
-                problem += f" Paths start from the working folder; did you mean {beside}?"
-            draft.mistakes.append(f"{key}: {problem}")
+                error += f" Paths start from the working folder; did you mean {beside}?"
+            raw.errors.append(f"{key}: {error}")
             continue
         if is_encoder and not is_tokenized(path):
-            with draft.checking(key):
+            with raw.checking(key):
                 require_plain_text(path, source.text_key)
         if is_encoder and holds_examples(path, _keys(source)):
-            draft.mistakes.append(f"{key}: {path} holds conversations, and BERT writes no replies. Give it text.")
+            raw.errors.append(f"{key}: {path} holds conversations, and BERT writes no replies. Give it text.")
         elif holds_examples(path, _keys(source)):
             has_examples = True
         elif source.skip_long:
-            draft.mistakes.append(f"{key}.skip_long: has no effect, as {path} holds text, not examples. Remove it.")
+            raw.errors.append(f"{key}.skip_long: has no effect, as {path} holds text, not examples. Remove it.")
         if is_tokenized(path) and new_vocabulary:
-            draft.mistakes.append(f"{key}: {path} is already tokenized. Name its tokenizer instead of training one.")
-        elif is_tokenized(path) and start.tokenizer:
-            with draft.checking(key):
-                prepare(path, start.tokenizer, cache_folder("data"))  # For a dataset, this only compares tokenizers.
+            raw.errors.append(f"{key}: {path} is already tokenized. Name its tokenizer instead of training one.")
+        elif is_tokenized(path) and initial.tokenizer:
+            with raw.checking(key):
+                prepare(path, initial.tokenizer, cache_folder("data"))  # For a dataset, this only compares tokenizers.
     return has_examples

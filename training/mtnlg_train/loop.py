@@ -13,7 +13,7 @@ from mtnlg.errors import MtnlgError
 from mtnlg.parallel.sharding import parameter_count
 from mtnlg_data.bert.sample import BertSource
 from mtnlg_data.blend import Blend, SampleId
-from mtnlg_train.checkpointer import Checkpointer, from_newest_checkpoint, largest, require_same_start
+from mtnlg_train.checkpointer import Checkpointer, from_newest_checkpoint, require_same_start
 from mtnlg_train.config.lr_schedule import StepPlan, plan_step
 from mtnlg_train.console import Progress, say, warn
 from mtnlg_train.devices import describe_device
@@ -23,11 +23,12 @@ from mtnlg_train.monitoring.monitor import Monitor
 from mtnlg_train.parallel.process_groups import ProcessGroups
 from mtnlg_train.planner.memory import checkpoint_bytes
 from mtnlg_train.run.folder import RunFolder, TrainingState
-from mtnlg_train.run.loss_spikes import LOSSES_REMEMBERED, Spike, Spikes, is_spike
+from mtnlg_train.run.loss_spikes import LOSS_WINDOW, Spike, Spikes, is_spike
 from mtnlg_train.supervisor.heartbeat import Deadlines, Heartbeat
 from mtnlg_train.trainer import Trainer
 
 Metrics = dict[str, Any]
+_MAX_EXPONENT = 700  # exp() overflows beyond about 709.
 
 
 def train(job: Job, run: RunFolder, groups: ProcessGroups, heartbeat: Heartbeat) -> None:
@@ -43,14 +44,14 @@ def train(job: Job, run: RunFolder, groups: ProcessGroups, heartbeat: Heartbeat)
 
 
 class _Loop:
-    """Every decision here rests on values that all ranks share, so they make the same collective calls."""
+    """Every decision here depends on values that all ranks share, so they make the same collective calls."""
 
     def __init__(self, job: Job, run: RunFolder, trainer: Trainer, monitor: Monitor, heartbeat: Heartbeat) -> None:
         self._run, self._trainer, self._groups = run, trainer, trainer.groups
         self._monitor, self._heartbeat = monitor, heartbeat
         self._deadlines = Deadlines(heartbeat, job.recipe, checkpoint_bytes(job.config, job.recipe))
         self._checkpointer, self._spikes = Checkpointer(trainer, run, job.tokenizer), Spikes.read(run)
-        self._stand_at(job)
+        self._reset_to(job)
 
     def run(self) -> None:
         stop = self._stop_signal()
@@ -64,9 +65,9 @@ class _Loop:
             if plan.is_last or (self._step % self._recipe.validate_every == 0 and not stop):
                 metrics |= self._validate(plan)
                 stop = self._stop_signal()
-            # A loss that is not finite may mean that the weights are beyond use.
-            sound = metrics["loss"] is not None
-            saves = bool(stop) or plan.is_last or (self._step % self._recipe.save_every == 0 and sound)
+            # A loss that is not finite may mean that the weights are ruined.
+            finite = metrics["loss"] is not None
+            saves = bool(stop) or plan.is_last or (self._step % self._recipe.save_every == 0 and finite)
             self._record(metrics, saves)
             if self._skipped_in_a_row >= self._recipe.max_skipped_steps:
                 self._give_up(
@@ -77,11 +78,11 @@ class _Loop:
                 self._save()
         self._finish(stop)
 
-    def _stand_at(self, job: Job) -> None:
+    def _reset_to(self, job: Job) -> None:
         state = job.saved.state if job.saved else None
         self._job, self._recipe, self._step, self._blend = job, job.recipe, job.start_step, job.blend()
         self._tokens, self._skipped_in_a_row = (state.tokens, state.skipped_in_a_row) if state else (0, 0)
-        self._losses = deque(state.recent_losses if state else (), LOSSES_REMEMBERED)
+        self._losses = deque(state.recent_losses if state else (), LOSS_WINDOW)
         self._progress = Progress(self._step, self._recipe.last_step)
 
     def _take_step(self) -> tuple[StepPlan, Metrics]:
@@ -105,7 +106,7 @@ class _Loop:
             "tokens": plan.tokens,
             "batch": plan.batch,
         }
-        metrics |= {name: _finite(term) for name, term in named_terms(self._job.config.tasks, result.terms).items()}
+        metrics |= {name: _finite(term) for name, term in _task_losses(self._job.config.tasks, result.terms).items()}
         if result.loss_scale is not None:
             metrics["loss_scale"] = result.loss_scale
         if result.skipped:
@@ -125,20 +126,20 @@ class _Loop:
         self._wait_for_save()
         self._deadlines.starting("while rolling back from step {}", spiked)
         job = from_newest_checkpoint(self._job, self._run, self._groups)
-        if reason := self._spikes.why_futile(spiked, loss, job.start_step):
+        if reason := self._spikes.give_up_reason(spiked, loss, job.start_step):
             self._give_up(reason)
         self._blend.skip(self._recipe.spike_skip * plan.batch)
         self._spikes.spikes.append(Spike(step=spiked, loss=loss, back_to=job.start_step, data=self._blend.state()))
         if self._groups.leads:
             self._spikes.write(self._run)
-            self._run.forget_after(job.start_step)
+            self._run.truncate_after(job.start_step)
             warn(
                 f"The loss spiked to {loss:.4f} at step {spiked}. Going back to step {job.start_step}, "
                 f"and skipping {spiked - job.start_step + self._recipe.spike_skip} batches."
             )
-        self._monitor.forget_after(job.start_step)
+        self._monitor.truncate_after(job.start_step)
         self._trainer.restore(job.saved)
-        self._stand_at(job)
+        self._reset_to(job)
         self._groups.barrier()  # Or the wait for a slow reader would count against the next step.
 
     def _validate(self, plan: StepPlan) -> Metrics:
@@ -146,10 +147,10 @@ class _Loop:
         if not (samples := self._blend.validation(None if self._recipe.task else self._recipe.validation_samples)):
             return {}
         self._deadlines.validating(self._step, max(len(samples), self._recipe.validation_samples) / plan.batch)
-        figures = validate(self._trainer, self._blend, samples)
-        if not math.isfinite(figures["validation_loss"]):
+        values = _evaluate(self._trainer, self._blend, samples)
+        if not math.isfinite(values["validation_loss"]):
             self._give_up(f"Training diverged: the validation loss is not finite at step {self._step}. Lower lr.")
-        return figures
+        return values
 
     def _record(self, metrics: Metrics, saves: bool) -> None:
         self._collect_save(wait=False)
@@ -173,14 +174,14 @@ class _Loop:
             skipped_in_a_row=self._skipped_in_a_row,
             recent_losses=tuple(self._losses),
         )
-        # A checkpoint from within a streak of skips must not push out those before it.
+        # A checkpoint from within a streak of skipped steps must not evict earlier ones.
         self._checkpointer.start(state, keep=None if self._skipped_in_a_row else recipe.keep)
 
     def _wait_for_save(self) -> None:
-        """All ranks together, those that write nothing too."""
+        """Collective, also for the ranks that write nothing."""
         self._deadlines.saving(self._step)
         self._collect_save(wait=True)
-        self._deadlines.saved(largest(self._groups, math.ceil(self._checkpointer.seconds)))
+        self._deadlines.saved(self._groups.max(math.ceil(self._checkpointer.seconds)))
 
     def _collect_save(self, wait: bool) -> None:
         if folder := self._checkpointer.collect(wait):
@@ -188,12 +189,12 @@ class _Loop:
             self._monitor.write_report()
 
     def _stop_signal(self) -> int:
-        return largest(self._groups, self._heartbeat.stop_signal)
+        return self._groups.max(self._heartbeat.stop_signal)
 
     def _give_up(self, reason: str) -> NoReturn:
         self._wait_for_save()
         self._monitor.write_report()
-        self._groups.barrier()  # The first rank to fail ends the others, and their writing with them.
+        self._groups.barrier()  # The first rank to raise gets the others killed, so let them finish writing.
         raise MtnlgError(f"{reason} This step was not saved; the same command resumes from the newest checkpoint.")
 
     def _finish(self, stop: int) -> None:
@@ -221,25 +222,22 @@ def _introduction(job: Job, run: RunFolder, groups: ProcessGroups) -> str:
     )
 
 
-_LARGEST_EXPONENT = 700  # exp() overflows beyond about 709.
-
-
-def validate(trainer: Trainer, blend: Blend, samples: Sequence[SampleId]) -> dict[str, float]:
+def _evaluate(trainer: Trainer, blend: Blend, samples: Sequence[SampleId]) -> dict[str, float]:
     """Every rank gets the losses, and the leader also the task's metrics."""
-    mine, config = trainer.share_of(samples), trainer.model_ctx.config
-    scores = trainer.score(read_samples(blend, mine))
-    figures = {"loss": scores.loss} | named_terms(config.tasks, scores.terms)
+    local, config = trainer.share_of(samples), trainer.model_ctx.config
+    scores = trainer.score(read_samples(blend, local))
+    values = {"loss": scores.loss} | _task_losses(config.tasks, scores.terms)
     if scores.counts[0]:
-        figures |= {"perplexity": math.exp(min(scores.terms[0], _LARGEST_EXPONENT)), "tokens": scores.counts[0]}
+        values |= {"perplexity": math.exp(min(scores.terms[0], _MAX_EXPONENT)), "tokens": scores.counts[0]}
     sources = [source for source in blend.sources if isinstance(source, BertSource)]
     if sources and math.isfinite(scores.loss):
-        found = ((sample, scores.logits.get(blend.key(sample))) for sample in mine)
+        found = ((sample, scores.logits.get(blend.key(sample))) for sample in local)
         verdicts = [sources[s.source].verdict(s.window, logits) for s, logits in found if logits is not None]
         if gathered := trainer.groups.gather(verdicts):
-            figures |= sources[0].metrics([verdict for some in gathered for verdict in some])
-    return {f"validation_{name}": value for name, value in figures.items()}
+            values |= sources[0].metrics([verdict for of_rank in gathered for verdict in of_rank])
+    return {f"validation_{name}": value for name, value in values.items()}
 
 
-def named_terms(tasks: Sequence[str], terms: Sequence[float]) -> dict[str, float]:
-    """The parts of a loss that has more than one."""
+def _task_losses(tasks: Sequence[str], terms: Sequence[float]) -> dict[str, float]:
+    """Each task's loss, if the model is trained on several."""
     return {f"{task}_loss": term for task, term in zip(tasks, terms, strict=True)} if len(tasks) > 1 else {}

@@ -1,4 +1,4 @@
-"""What a real run leaves, with TensorBoard's own readers as the judge of its events."""
+"""A real run's monitoring files. Events are read back with TensorBoard's own readers."""
 
 import json
 import shutil
@@ -41,7 +41,7 @@ def test_steps_that_were_taken_back_vanish_at_once(tmp_path):
     assert scalars(tmp_path, "train/skipped") == [(1, 0), (2, 1), (3, 0), (4, 0)]
     resumed.add({"step": 5, "loss": 50})
     assert scalars(tmp_path, "train/loss")[-2:] == [(4, 4), (5, 50)]
-    resumed.forget_after(1)
+    resumed.truncate_after(1)
     assert scalars(tmp_path, "train/loss") == [(1, 1)]
     events.close()
     resumed.close()
@@ -62,7 +62,7 @@ def test_a_run_that_is_traced_resumed_and_rolled_back(tmp_path):
         return done, lines
 
     done, lines = train("--pp 2 stop_at=9 profile=[2,3]")
-    assert done.returncode == 0 and len(lines) == 9 and "fp32 matrix product" in done.stdout, done.stderr
+    assert done.returncode == 0 and len(lines) == 9 and "fp32 matmul" in done.stdout, done.stderr
     facts = json.loads((run / "ranks.json").read_text())
     assert [(rank["rank"], rank["pp"]) for rank in facts["ranks"]] == [(0, 0), (1, 1)]
     assert 100 << 20 < lines[-1]["peak_memory"] == max(rank["peak_memory"] for rank in facts["ranks"]) < 4 << 30

@@ -51,10 +51,10 @@ def slots_of_the_trainers_order(pp, interleave, count):
             if order:
                 kind, chunk, micro_batch = order[0]
                 stage = chunk * pp + rank
-                turn, slots = (stage, 1) if kind == Kind.FORWARD else (2 * stages - 1 - stage, 2)
-                if turn == 0 or (micro_batch, turn - 1) in ended:
-                    start = max(clocks[rank], ended.get((micro_batch, turn - 1), 0))
-                    ended[micro_batch, turn] = clocks[rank] = start + slots
+                position, slots = (stage, 1) if kind == Kind.FORWARD else (2 * stages - 1 - stage, 2)
+                if position == 0 or (micro_batch, position - 1) in ended:
+                    start = max(clocks[rank], ended.get((micro_batch, position - 1), 0))
+                    ended[micro_batch, position] = clocks[rank] = start + slots
                     del order[0]
     return max(clocks)
 

@@ -14,11 +14,12 @@ from mtnlg.errors import MtnlgError
 from mtnlg.parallel.layout import chunks_of
 from mtnlg.parallel.sharding import shard_of, sharding_table
 from mtnlg_train.config.recipe_file import find_recipe, read_recipe
-from mtnlg_train.job import outline, refusals
+from mtnlg_train.config.validation import recipe_layout_errors
+from mtnlg_train.job import outline
 from mtnlg_train.planner import check
 from mtnlg_train.planner.cli import main
 from mtnlg_train.planner.hardware import gpu_called
-from mtnlg_train.planner.shapes import holdings, widths_of
+from mtnlg_train.planner.shapes import layers_by_rank, widths_of
 
 BIN, GIB = Path(sys.executable).parent, 1 << 30
 
@@ -57,7 +58,9 @@ def test_the_530b_plan_needs_no_torch_and_ranks_only_what_the_trainer_accepts():
     assert len(times) > 3 and times == sorted(times) and times[0] <= layout["step_seconds"]
     for other in ranking:
         recipe, config = as_the_trainer_reads("mt-nlg-530b", other["arguments"])
-        assert not refusals(recipe, config) and recipe.layout.ranks == 2240 and other["peak_bytes"] <= 80 * GIB
+        assert (
+            not recipe_layout_errors(recipe, config) and recipe.layout.ranks == 2240 and other["peak_bytes"] <= 80 * GIB
+        )
         assert all(getattr(recipe, key) == other[key] for key in other.keys() & dict(recipe).keys())
 
 
@@ -88,11 +91,11 @@ def test_bert_pays_for_the_head_only_on_masked_tokens(run):
         return plan["layout"]["model_flops_per_gpu"] * plan["gpus"] / plan["layout"]["tokens_per_s"]
 
     plan, tuning = run("bert-phase1 --gpus 64 --json"), run("bert-squad --gpus 1 model=bert-large steps=9 --json")
-    blocks = 24 * 12 * 1024**2
+    layers = 24 * 12 * 1024**2
     assert (plan["parameters"], tuning["parameters"]) == (336_226_108, 334_094_338)  # As transformers counts them.
     assert plan["checkpoint_bytes"] == 12 * plan["parameters"] and plan["serving"]["cache_tokens"] == 0
-    assert flops_a_token(plan) == pytest.approx(6 * (blocks + 48 * 128 * 1024 + 0.15 * 1024 * (30522 + 1024)))
-    assert flops_a_token(tuning) == pytest.approx(6 * (blocks + 48 * 384 * 1024))
+    assert flops_a_token(plan) == pytest.approx(6 * (layers + 48 * 128 * 1024 + 0.15 * 1024 * (30522 + 1024)))
+    assert flops_a_token(tuning) == pytest.approx(6 * (layers + 48 * 384 * 1024))
 
 
 def test_a_model_folder_needs_no_weights(run, tmp_path):
@@ -120,7 +123,7 @@ def test_a_model_folder_needs_no_weights(run, tmp_path):
         ("gpt2-124m --gpus 8 --gpu memory=9,tflops=9,bandwidth=9,link=9,network=9 precision=fp32", "fp32_tflops"),
     ],
 )
-def test_a_mistake_is_named(run, line, said):
+def test_an_error_is_named(run, line, said):
     assert said in run(line, status=1)
 
 
@@ -129,11 +132,11 @@ def test_a_mistake_is_named(run, line, said):
 def test_a_rank_holds_what_the_sharding_table_gives_it(family, tp, pp, interleave):
     config = ModelConfig(family=family, layers=5, hidden=48, heads=4, kv_heads=2, context=8, vocab=300)
     table = sharding_table(config)
-    for pp_rank, holding in enumerate(holdings(config, pp, interleave)):
+    for pp_rank, layers in enumerate(layers_by_rank(config, pp, interleave)):
         stages = chunks_of(config, pp, interleave, pp_rank)
         held = {entry.tied_to or name for name, entry in table.items() if any(map(entry.held_by, stages))}
         counts = [sum(math.prod(shard_of(config, table[name], tp, n).shape) for name in held) for n in range(tp)]
-        assert holding.parameters(widths_of(config, tp)) == max(counts)
+        assert layers.parameters(widths_of(config, tp)) == max(counts)
 
 
 def test_only_a_known_card_gets_a_data_sheet():
@@ -156,7 +159,7 @@ def test_the_checks_advice_passes_the_check(name, arguments, ranks, host, gpu):
         check.require_fit(config, recipe, ranks, host, gpu)
     advice = re.search(r"It would fit.* with (.*?)\. This", str(refusal.value))[1]
     recipe, config = as_the_trainer_reads(name, f"{arguments} {advice}")
-    assert not refusals(recipe, config)
+    assert not recipe_layout_errors(recipe, config)
     check.require_fit(config, recipe, min(ranks, recipe.layout.ranks), host, gpu)
 
 

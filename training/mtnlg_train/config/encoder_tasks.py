@@ -1,4 +1,4 @@
-"""What an encoder is trained for: the heads that it needs, and its labelled files. Never imports torch."""
+"""BERT's training tasks: the heads that each needs, and its labelled files. Never imports torch."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ from mtnlg_data.bert.labelled import SCORE, Columns, Labelled, read_labelled, re
 from mtnlg_data.documents import first_record
 from mtnlg_train.config.recipe import DataSource, NewVocabulary, Recipe
 
-_MOST_LABELS_SHOWN = 12
+_MAX_LABELS_SHOWN = 12
 _SOURCE_KEYS = {None: set(DataSource.model_fields) - {"pair_key", "label_key"}, "span": {"path"}}
 
 
-def task_mistakes(values: Mapping[str, Any], config: ModelConfig | None) -> Iterator[str]:
+def task_errors(values: Mapping[str, Any], config: ModelConfig | None) -> Iterator[str]:
     if "task" not in values:
         return
     task = values["task"]
@@ -66,7 +66,7 @@ def with_heads(config: ModelConfig, task: str | None, labels: tuple[str, ...] = 
 
 
 def new_parameters(before: ModelConfig, after: ModelConfig) -> list[str]:
-    """Those of `after` for which a model of `before` has no values."""
+    """The parameters of `after` that cannot be loaded from a model of `before`."""
     same_labels = (before.labels, before.multi_label) == (after.labels, after.multi_label)
     known = sharding_table(before)
     return [
@@ -77,25 +77,25 @@ def new_parameters(before: ModelConfig, after: ModelConfig) -> list[str]:
 
 
 def head_notes(before: ModelConfig, after: ModelConfig) -> Iterator[str]:
-    def layers(names: list[str]) -> str:
+    def modules(names: list[str]) -> str:
         return ", ".join(dict.fromkeys(name.rpartition(".")[0] for name in names))
 
     if dropped := new_parameters(after, before):
-        yield f"Dropped, as this run does not train them: {layers(dropped)}"
+        yield f"Dropped, as this run does not train them: {modules(dropped)}"
     if added := new_parameters(before, after):
-        yield f"New, with random weights: {layers(added)}"
+        yield f"New, with random weights: {modules(added)}"
 
 
 def open_examples(
-    recipe: Recipe, config: ModelConfig, layout: PairFormat, limit: int | None
+    recipe: Recipe, config: ModelConfig, pair_format: PairFormat, limit: int | None
 ) -> tuple[SupervisedSource, tuple[str, ...]]:
-    """The samples of the recipe's task, with up to `limit` examples to validate on; and the model's labels."""
+    """The task's samples, with up to `limit` validation examples, and the model's labels."""
     paths = [user_path(source.path) for source in recipe.data]
-    held = user_path(recipe.validation_data) if recipe.validation_data else None
+    validation_path = user_path(recipe.validation_data) if recipe.validation_data else None
     if recipe.task == "span":
         questions = [question for path in paths for question in read_questions(path)]
-        asked = read_questions(held) if held else None
-        return SpanSource(layout, *divide(questions, asked, recipe.validation_fraction, limit)), ()
+        validation = read_questions(validation_path) if validation_path else None
+        return SpanSource(pair_format, *divide(questions, validation, recipe.validation_fraction, limit)), ()
     columns = [Columns(source.text_key, source.pair_key, source.label_key) for source in recipe.data]
     files = list(map(read_labelled, paths, columns))
     training = Labelled(", ".join(map(str, paths)), [example for file in files for example in file.examples])
@@ -104,13 +104,13 @@ def open_examples(
     def targets(labelled: Labelled) -> list[Target]:
         return list(zip(labelled.examples, labelled.targets(labels), strict=True))
 
-    given = targets(read_labelled(held, columns[0])) if held else None
-    source = LabelSource(layout, *divide(targets(training), given, recipe.validation_fraction, limit), len(labels))
+    given = targets(read_labelled(validation_path, columns[0])) if validation_path else None
+    source = LabelSource(pair_format, *divide(targets(training), given, recipe.validation_fraction, limit), len(labels))
     read = dict.fromkeys(name for file in files for name in file.columns)
     source.summary += f"; columns {', '.join(map(repr, read))}"
     if len(labels) > 1:
-        shown = [repr(label) for label in labels[:_MOST_LABELS_SHOWN]] + ["..."] * (len(labels) > _MOST_LABELS_SHOWN)
-        source.summary += f"; {len(labels):,} labels: {', '.join(shown)}{_case_doubt(labels)}"
+        shown = [repr(label) for label in labels[:_MAX_LABELS_SHOWN]] + ["..."] * (len(labels) > _MAX_LABELS_SHOWN)
+        source.summary += f"; {len(labels):,} labels: {', '.join(shown)}{_case_warning(labels)}"
     return source, labels
 
 
@@ -122,7 +122,7 @@ def task_of(config: ModelConfig) -> str | None:
 
 
 def _labels(training: Labelled, config: ModelConfig, regression: bool) -> tuple[str, ...]:
-    """The model's own where they are the data's, so that its head carries on."""
+    """The model's labels if the data has the same ones, so that its trained head is kept."""
     if regression:
         return config.labels if len(config.labels) == 1 else (SCORE,)
     if len({example.label for example in training.examples}) < 2:
@@ -132,8 +132,8 @@ def _labels(training: Labelled, config: ModelConfig, regression: bool) -> tuple[
     return config.labels if set(config.labels) == set(training.labels) else training.labels
 
 
-def _case_doubt(labels: tuple[str, ...]) -> str:
-    """Usually a slip in typing, but not always: the classes may be letters."""
+def _case_warning(labels: tuple[str, ...]) -> str:
+    """A warning, not an error: it is usually a typo, but the classes may be letters."""
     spellings: dict[str, str] = {}
     for label in labels:
         if (first := spellings.setdefault(label.casefold(), label)) != label:

@@ -11,7 +11,7 @@ from mtnlg_train.config.recipe import Recipe
 
 @dataclass(frozen=True)
 class StepPlan:
-    batch: int  # Sequences, over all data ranks.
+    batch: int  # Sequences, over all data-parallel ranks.
     lr: float
     tokens: int  # So far, this step's included.
     is_last: bool  # Of this launch.
@@ -20,13 +20,13 @@ class StepPlan:
 def plan_step(recipe: Recipe, step: int, tokens_before: int) -> StepPlan:
     batch, _ = _batch_at(recipe, tokens_before)
     tokens = tokens_before + batch * _context(recipe)
-    return StepPlan(batch, _rate(recipe, step, tokens), tokens, step >= recipe.last_step)
+    return StepPlan(batch, _learning_rate(recipe, step, tokens), tokens, step >= recipe.last_step)
 
 
 def tokens_after(recipe: Recipe, steps: int, tokens_before: int = 0) -> int:
     """The run's tokens after `steps` more steps."""
     tokens = tokens_before
-    for size, count in _stretches(recipe, tokens_before):
+    for size, count in _ramp_phases(recipe, tokens_before):
         taken = steps if count is None else min(steps, count)
         tokens, steps = tokens + taken * size, steps - taken
         if not steps:
@@ -37,7 +37,7 @@ def tokens_after(recipe: Recipe, steps: int, tokens_before: int = 0) -> int:
 def steps_to_reach(recipe: Recipe, tokens: int, tokens_before: int = 0) -> int:
     """The fewest further steps after which the run has had `tokens`."""
     steps, left = 0, tokens - tokens_before
-    for size, count in _stretches(recipe, tokens_before):
+    for size, count in _ramp_phases(recipe, tokens_before):
         if left <= 0:
             break
         needed = -(-left // size)
@@ -47,14 +47,14 @@ def steps_to_reach(recipe: Recipe, tokens: int, tokens_before: int = 0) -> int:
 
 
 def warmup_and_decay(recipe: Recipe) -> tuple[int, int, bool]:
-    """Where the rate peaks and where it reaches `min_lr`, and whether both count tokens rather than steps."""
+    """Where the learning rate peaks and where it reaches `min_lr`, and whether both count tokens rather than steps."""
     if recipe.decay_steps is None and (end := recipe.decay_tokens or recipe.tokens):
         return recipe.warmup_tokens or tokens_after(recipe, recipe.warmup_steps or 1), end, True
     peak = recipe.warmup_steps or steps_to_reach(recipe, recipe.warmup_tokens or 1)
     return peak, recipe.decay_steps or recipe.steps, False
 
 
-def _rate(recipe: Recipe, step: int, tokens: int) -> float:
+def _learning_rate(recipe: Recipe, step: int, tokens: int) -> float:
     assert recipe.min_lr is not None
     done, warmup = (tokens, recipe.warmup_tokens) if recipe.warmup_tokens else (step, recipe.warmup_steps or 1)
     if done <= warmup:
@@ -71,13 +71,13 @@ def _batch_at(recipe: Recipe, tokens: int) -> tuple[int, int | None]:
     ramp = recipe.batch_ramp
     if ramp is None or tokens >= ramp.tokens or ramp.start >= recipe.batch:
         return recipe.batch, None
-    rises = -(-(recipe.batch - ramp.start) // ramp.step)
-    risen = tokens * rises // ramp.tokens
-    return ramp.start + risen * ramp.step, -(-(risen + 1) * ramp.tokens // rises)
+    increments = -(-(recipe.batch - ramp.start) // ramp.step)
+    done = tokens * increments // ramp.tokens
+    return ramp.start + done * ramp.step, -(-(done + 1) * ramp.tokens // increments)
 
 
-def _stretches(recipe: Recipe, tokens: int) -> Iterator[tuple[int, int | None]]:
-    """From `tokens` on, each run of equal steps: the tokens of one, and how many. The last run has no end."""
+def _ramp_phases(recipe: Recipe, tokens: int) -> Iterator[tuple[int, int | None]]:
+    """From `tokens` on, each phase of constant batch size: its tokens per step, and its steps (None in the last)."""
     while True:
         batch, grows_at = _batch_at(recipe, tokens)
         size = batch * _context(recipe)

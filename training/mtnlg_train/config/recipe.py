@@ -86,7 +86,7 @@ class Recipe(_Strict):
     warmup_steps: Whole | None = None
     warmup_tokens: Whole | None = None
     decay: Literal["cosine", "linear"] = "cosine"
-    decay_steps: Count | None = None  # Where the rate reaches min_lr; the run's end if neither is given.
+    decay_steps: Count | None = None  # Where the learning rate reaches min_lr; the run's end if neither is given.
     decay_tokens: Count | None = None
     betas: tuple[Fraction, Fraction] = (0.9, 0.95)
     eps: Annotated[Amount, Field(gt=0)] = 1e-8
@@ -105,7 +105,7 @@ class Recipe(_Strict):
     dp: Count | None = None
     zero: Annotated[Literal[1, 2, 3], NUMBER] = 1
     offload: bool = False
-    interleave: Count = 1  # Runs of layers on each pipeline rank.
+    interleave: Count = 1  # Model chunks (virtual pipeline stages) on each pipeline rank.
     sequence_parallel: bool = False
     recompute: Literal["none", "selective", "full"] = "none"
 
@@ -131,40 +131,40 @@ class Recipe(_Strict):
         return min(self.steps, self.stop_at or self.steps)
 
     @model_serializer(mode="wrap")
-    def _with_one_length(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """A saved recipe is read again, and may give its length only once."""
+    def _without_derived_steps(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Leave out a derived `steps`: a saved recipe is read again, and may give its length in only one unit."""
         return {key: value for key, value in dump(self).items() if key != "steps" or not (self.tokens or self.epochs)}
 
 
-# Units for one length. A recipe gives one, and one on the command line replaces the other in the file.
+# Keys that give the same length in different units. An override of one replaces the others in the file.
 UNITS = (("steps", "tokens", "epochs"), ("warmup_steps", "warmup_tokens"), ("decay_steps", "decay_tokens"))
 
 
 @dataclass
-class Draft:
-    """A recipe as written. Checks add to `mistakes` and carry on, so that the user sees them all at once."""
+class RawRecipe:
+    """A recipe as written. Checks add to `errors` and carry on, so that the user sees them all at once."""
 
     path: Path
     given: dict[str, Any]
-    mistakes: list[str] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
 
-    def sound_values(self, optional: Collection[str] = ()) -> dict[str, Any]:
-        """Every key whose value, or default, has the right type. The others become mistakes."""
+    def valid_values(self, optional: Collection[str] = ()) -> dict[str, Any]:
+        """Every key whose value, or default, has the right type. The others become errors."""
         self.refuse_unknown(self.given, Recipe, "")
         values = {}
         for key, spec in Recipe.model_fields.items():
             if key in self.given:
-                count = len(self.mistakes)
+                count = len(self.errors)
                 value = self._value(key, self.given[key])
-                if len(self.mistakes) == count or (key == "data" and value):
+                if len(self.errors) == count or (key == "data" and value):
                     values[key] = value
             elif key in optional:
                 continue
             elif key == "steps":
                 if self.given.get("tokens") is None and self.given.get("epochs") is None:
-                    self.mistakes.append("steps: missing. Add it to the recipe, or pass steps=... or tokens=...")
+                    self.errors.append("steps: missing. Add it to the recipe, or pass steps=... or tokens=...")
             elif spec.is_required():
-                self.mistakes.append(f"{key}: missing. Add it to the recipe, or pass {key}=...")
+                self.errors.append(f"{key}: missing. Add it to the recipe, or pass {key}=...")
             else:
                 values[key] = spec.default
         return values
@@ -172,21 +172,21 @@ class Draft:
     def refuse_unknown(self, given: dict[str, Any], schema: type[BaseModel], prefix: str) -> dict[str, Any]:
         """`given`, less the keys that `schema` lacks."""
         known = schema.model_fields
-        self.mistakes += [f"{prefix}{key}: unknown key. {suggestion(key, known)}" for key in given if key not in known]
+        self.errors += [f"{prefix}{key}: unknown key. {suggestion(key, known)}" for key in given if key not in known]
         return {key: value for key, value in given.items() if key in known}
 
     def typed(self, key: str, kind: Any, value: Any) -> Any:
-        """`value` as a `kind`, or None after noting why it is not one."""
+        """`value` as a `kind`, or None after recording an error."""
         try:
             return TypeAdapter(kind).validate_python(value)
         except ValidationError as error:
             for item in error.errors():
-                problem = item["msg"].removeprefix("Value error, ").removeprefix("Input ").partition(", unable to")[0]
+                message = item["msg"].removeprefix("Value error, ").removeprefix("Input ").partition(", unable to")[0]
                 if item["type"] == "missing":
-                    problem = "missing"
+                    message = "missing"
                 elif item["loc"] or not isinstance(value, dict) or item["type"] != "value_error":
-                    problem += f"; got {'nothing' if item['input'] is None else reprlib.repr(item['input'])}"
-                self.mistakes.append(f"{'.'.join(map(str, [key, *item['loc']]))}: {problem}.")
+                    message += f"; got {'nothing' if item['input'] is None else reprlib.repr(item['input'])}"
+                self.errors.append(f"{'.'.join(map(str, [key, *item['loc']]))}: {message}.")
             return None
 
     @contextmanager
@@ -194,12 +194,12 @@ class Draft:
         try:
             yield
         except (MtnlgError, OSError) as error:
-            self.mistakes.append(f"{key}: {error}")
+            self.errors.append(f"{key}: {error}")
 
-    def raise_mistakes(self) -> None:
-        if count := len(self.mistakes):
+    def raise_errors(self) -> None:
+        if count := len(self.errors):
             heading = f"{self.path} has {count} mistake{'s' * (count > 1)}:"
-            raise MtnlgError("\n  - ".join([heading, *self.mistakes]))
+            raise MtnlgError("\n  - ".join([heading, *self.errors]))
 
     def _value(self, key: str, value: Any) -> Any:
         # The shape picks the type here, as pydantic would report a failure for each member of a union.
@@ -210,7 +210,7 @@ class Draft:
         if key == "batch_ramp" and value is not None:
             if isinstance(value, dict):
                 return self._mapping(key, BatchRamp, value)
-            self.mistakes.append(
+            self.errors.append(
                 f"{key}: should be like {{start: 32, step: 32, tokens: 12e9}}; got {reprlib.repr(value)}."
             )
             return None
@@ -222,7 +222,7 @@ class Draft:
 
     def _sources(self, items: list[Any]) -> list[DataSource | None]:
         if not items:
-            self.mistakes.append("data: names no file. List at least one.")
+            self.errors.append("data: names no file. List at least one.")
         return [
             self._mapping(f"data.{number}", DataSource, item if isinstance(item, dict) else {"path": item})
             for number, item in enumerate(items)

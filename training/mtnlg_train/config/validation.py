@@ -1,4 +1,4 @@
-"""What a recipe's keys may not say together. `values` lacks each key whose own value is at fault."""
+"""Checks across a recipe's keys. `values` lacks each key whose own value is invalid."""
 
 from __future__ import annotations
 
@@ -7,17 +7,22 @@ from typing import Any
 
 from mtnlg.config import ModelConfig
 from mtnlg.parallel.layout import ParallelLayout
-from mtnlg_train.config.encoder_tasks import task_mistakes
+from mtnlg_train.config.encoder_tasks import task_errors
 from mtnlg_train.config.lr_schedule import warmup_and_decay
 from mtnlg_train.config.recipe import UNITS, Recipe
 
 
-def layout_mistakes(values: dict[str, Any], config: ModelConfig | None, resuming: bool = False) -> Iterator[str]:
+def recipe_layout_errors(recipe: Recipe, config: ModelConfig) -> list[str]:
+    """Why a new run could not use this recipe's layout."""
+    return list(layout_errors(dict(recipe), config))
+
+
+def layout_errors(values: Mapping[str, Any], config: ModelConfig | None, resuming: bool = False) -> Iterator[str]:
     layout = ParallelLayout(values.get("tp", 1), values.get("pp", 1), values.get("dp") or 1)
     if config:
-        yield from (f"{problem}." for problem in layout.problems(config))
+        yield from (f"{error}." for error in layout.problems(config))
     yield from combination_mistakes(values, config)
-    # Padding makes any batch right. A new run should not plan on that waste, but an old one takes the devices it gets.
+    # An uneven batch is padded. That waste is refused in a new run, but a resumed run uses the devices that it gets.
     unit = values.get("micro_batch", 1) * layout.dp
     if {"batch", "micro_batch"} <= values.keys() and values["batch"] % unit and not resuming:
         other = "dp" if values["batch"] % layout.dp else "micro_batch"
@@ -27,7 +32,26 @@ def layout_mistakes(values: dict[str, Any], config: ModelConfig | None, resuming
         )
 
 
-def setting_mistakes(values: dict[str, Any], config: ModelConfig | None) -> Iterator[str]:
+def combination_mistakes(values: Mapping[str, Any], config: ModelConfig | None) -> Iterator[str]:
+    """Parallelism options that exclude each other. Each error names a combination that works."""
+    pp, zero, interleave = (values.get(key, 1) for key in ("pp", "zero", "interleave"))
+    if zero > 1 and pp > 1:
+        yield (
+            f"zero: stage {zero} needs each micro-batch to end before the next begins, and a pipeline overlaps them. "
+            f"Use zero=1 with pp={pp}, or zero={zero} with pp=1."
+        )
+    if values.get("sequence_parallel") and values.get("tp") == 1:
+        yield "sequence_parallel: there is one tensor rank to divide tokens among. Use tp=2 or more, or turn it off."
+    if interleave > 1 and values.get("pp") == 1:
+        yield f"interleave: {interleave} needs a pipeline. Use interleave=1, or pp=2 or more with zero=1."
+    elif config and pp <= config.layers and pp * interleave > config.layers + 1:
+        yield (
+            f"interleave: pp={pp} x interleave={interleave} is {pp * interleave} stages, but {config.layers} layers "
+            f"and the head fill only {config.layers + 1}. Use interleave={(config.layers + 1) // pp}."
+        )
+
+
+def setting_errors(values: Mapping[str, Any], config: ModelConfig | None) -> Iterator[str]:
     for units in UNITS:
         given = [key for key in units if values.get(key) is not None]
         yield from (f"{key}: {given[0]} gives the same length in another unit. Keep one." for key in given[1:])
@@ -42,15 +66,11 @@ def setting_mistakes(values: dict[str, Any], config: ModelConfig | None) -> Iter
         )
     if (profile := values.get("profile")) and profile[0] > profile[1]:
         yield f"profile: the first step, {profile[0]}, comes after the last, {profile[1]}. Swap them."
-    yield from _idle_settings(values)
-    yield from task_mistakes(values, config)
+    yield from _unused_key_errors(values)
+    yield from task_errors(values, config)
 
 
-def length_key(recipe: Recipe) -> str:
-    return "tokens" if recipe.tokens else "epochs" if recipe.epochs else "steps"
-
-
-def schedule_mistakes(recipe: Recipe) -> Iterator[str]:
+def schedule_errors(recipe: Recipe) -> Iterator[str]:
     """For a recipe whose defaults are filled in."""
     length = length_key(recipe)
     count = f"steps ({recipe.steps})" if length == "steps" else f"the run's {recipe.steps} steps"
@@ -67,35 +87,20 @@ def schedule_mistakes(recipe: Recipe) -> Iterator[str]:
         )
 
 
-def _idle_settings(values: dict[str, Any]) -> Iterator[str]:
+def _unused_key_errors(values: Mapping[str, Any]) -> Iterator[str]:
     """A key at its default passes, since a run's saved recipe lists them all."""
-    idle_when: list[tuple[str, tuple[Any, ...], list[str], str]] = [
+    unused_when: list[tuple[str, tuple[Any, ...], list[str], str]] = [
         ("optimizer", ("sgd",), ["betas", "eps"], "with optimizer: sgd"),
         ("precision", ("fp32", "bf16"), ["loss_scale"], "without precision: fp16"),
         ("spike_threshold", (None,), ["spike_skip"], "without spike_threshold"),
         ("evaluate", ([],), ["evaluate_data", "evaluate_limit"], "without tasks under evaluate"),
     ]
-    for switch, off, keys, condition in idle_when:
+    for switch, off, keys, condition in unused_when:
         if switch in values and values[switch] in off:
             for key in keys:
                 if key in values and values[key] != Recipe.model_fields[key].default:
                     yield f"{key}: has no effect {condition}. Remove it."
 
 
-def combination_mistakes(values: Mapping[str, Any], config: ModelConfig | None) -> Iterator[str]:
-    """`values` are a recipe's keys, of which any may be missing. Each mistake names a combination that works."""
-    pp, zero, interleave = (values.get(key, 1) for key in ("pp", "zero", "interleave"))
-    if zero > 1 and pp > 1:
-        yield (
-            f"zero: stage {zero} needs each micro-batch to end before the next begins, and a pipeline overlaps them. "
-            f"Use zero=1 with pp={pp}, or zero={zero} with pp=1."
-        )
-    if values.get("sequence_parallel") and values.get("tp") == 1:
-        yield "sequence_parallel: there is one tensor rank to divide tokens among. Use tp=2 or more, or turn it off."
-    if interleave > 1 and values.get("pp") == 1:
-        yield f"interleave: {interleave} needs a pipeline. Use interleave=1, or pp=2 or more with zero=1."
-    elif config and pp <= config.layers and pp * interleave > config.layers + 1:
-        yield (
-            f"interleave: pp={pp} x interleave={interleave} is {pp * interleave} stages, but {config.layers} layers "
-            f"and the head fill only {config.layers + 1}. Use interleave={(config.layers + 1) // pp}."
-        )
+def length_key(recipe: Recipe) -> str:
+    return "tokens" if recipe.tokens else "epochs" if recipe.epochs else "steps"

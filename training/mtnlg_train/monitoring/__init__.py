@@ -1,1 +1,1 @@
-"""What a run shows of itself: TensorBoard events, utilisation, memory, traces and report.html."""
+"""Monitoring: TensorBoard events, utilisation, memory, traces and report.html."""

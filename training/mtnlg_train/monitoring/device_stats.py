@@ -1,4 +1,4 @@
-"""What one rank's device can do, and how much memory the rank has needed."""
+"""A rank's peak FLOP/s and peak memory."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ import torch
 from mtnlg.weights.dtypes import PRECISIONS
 from mtnlg_train.planner.hardware import gpu_called
 
-_PRODUCT_SIZE = {"cpu": 512, "cuda": 4096}
-_TRIALS = 10
+_MATMUL_SIZE = {"cpu": 512, "cuda": 4096}
+_REPEATS = 10
 
 
 def peak_flops(device: torch.device, precision: str) -> tuple[float, str]:
@@ -22,13 +22,13 @@ def peak_flops(device: torch.device, precision: str) -> tuple[float, str]:
         name = torch.cuda.get_device_name(device)
         if gpu := gpu_called(name):
             return gpu.peak(precision), f"the {precision} data sheet figure of the {name}"
-        return _fastest_product(device, precision), f"the fastest {precision} matrix product timed on the {name}"
-    # Without a unit for 16 bits, the trainer's products run in fp32.
+        return _matmul_flops(device, precision), f"the fastest {precision} matmul timed on the {name}"
+    # Without bf16 instructions, the trainer's matmuls run in fp32.
     native = (
         precision == "bf16" and torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
     )
-    rate, used = max((_fastest_product(device, kind), kind) for kind in ("fp32", "bf16")[: 1 + native])
-    return rate, f"the fastest {used} matrix product timed on each rank's CPU threads"
+    rate, used = max((_matmul_flops(device, kind), kind) for kind in ("fp32", "bf16")[: 1 + native])
+    return rate, f"the fastest {used} matmul timed on each rank's CPU threads"
 
 
 def peak_memory(device: torch.device) -> int:
@@ -40,13 +40,13 @@ def peak_memory(device: torch.device) -> int:
     return 1024 * max(map(int, re.findall(r"^Vm(?:HWM|RSS):\s*(\d+)", status, re.MULTILINE)), default=0)
 
 
-def _fastest_product(device: torch.device, precision: str) -> float:
-    size, best = _PRODUCT_SIZE[device.type], math.inf
+def _matmul_flops(device: torch.device, precision: str) -> float:
+    size, best = _MATMUL_SIZE[device.type], math.inf
     matrix = torch.linspace(-1, 1, size * size, device=device).view(size, size).to(PRECISIONS[precision])
-    product = torch.empty_like(matrix)
-    for _ in range(_TRIALS):
+    out = torch.empty_like(matrix)
+    for _ in range(_REPEATS):
         began = time.perf_counter()
-        torch.mm(matrix, matrix, out=product)
+        torch.mm(matrix, matrix, out=out)
         if device.type == "cuda":
             torch.cuda.synchronize(device)
         best = min(best, time.perf_counter() - began)

@@ -1,4 +1,4 @@
-"""All that the training loop tells the monitoring."""
+"""The training loop's interface to TensorBoard, the profiler, utilisation and memory metrics, and the report."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ class Monitor:
         return self._tracer.step(step)
 
     def measure(self, metrics: Mapping[str, Any]) -> dict[str, float]:
-        """More figures for the leader's line of this step. At times the ranks communicate here."""
+        """Utilisation and memory metrics for this step, on the leader. Collective in some steps."""
         step, recipe = int(metrics["step"]), self._job.recipe
         ranks = []
         if not self._memory_seen or step % recipe.validate_every == 0 or step == recipe.last_step:
@@ -74,11 +74,11 @@ class Monitor:
         if not self._groups.leads:
             return {}
         rate = metrics["tokens_per_s"] * self._flops_per_token
-        figures = {"model_flops_per_s": float(f"{rate:.5g}"), "utilisation": float(f"{rate / self._peak:.4g}")}
+        values = {"model_flops_per_s": float(f"{rate:.5g}"), "utilisation": float(f"{rate / self._peak:.4g}")}
         if ranks:
-            figures["peak_memory"] = max(rank["peak_memory"] for rank in ranks)
+            values["peak_memory"] = max(rank["peak_memory"] for rank in ranks)
             self._write_ranks(step, ranks)
-        return figures
+        return values
 
     def record(self, metrics: Mapping[str, Any]) -> None:
         if self._history:
@@ -87,14 +87,14 @@ class Monitor:
             with self._writing("TensorBoard events"):
                 self._events.add(metrics)
 
-    def forget_after(self, step: int) -> None:
-        """Call this on a roll-back, once `metrics.jsonl` ends at `step`."""
+    def truncate_after(self, step: int) -> None:
+        """Call this on a rollback, once `metrics.jsonl` ends at `step`."""
         self._tracer.finish()
         if self._history:
             self._history = History(self._run)
         if self._events:
             with self._writing("TensorBoard events"):
-                self._events.forget_after(step)
+                self._events.truncate_after(step)
 
     def write_report(self) -> None:
         if self._history:
@@ -103,8 +103,8 @@ class Monitor:
 
     def _describe_rank(self) -> dict[str, Any]:
         groups = self._groups
-        place = {"rank": groups.rank, "tp": groups.tp_rank, "pp": groups.pp_rank, "dp": groups.dp_rank}
-        return place | {"host": socket.gethostname(), "peak_memory": peak_memory(groups.device)}
+        coordinates = {"rank": groups.rank, "tp": groups.tp_rank, "pp": groups.pp_rank, "dp": groups.dp_rank}
+        return coordinates | {"host": socket.gethostname(), "peak_memory": peak_memory(groups.device)}
 
     def _write_ranks(self, step: int, ranks: list[dict[str, Any]]) -> None:
         content = {

@@ -20,14 +20,14 @@ class Tracer:
 
     def __init__(self, steps: tuple[int, int] | None, run: Path, groups: ProcessGroups) -> None:
         traced = steps and groups.tp_rank == 0 and groups.dp_rank == 0
-        self._wanted = range(steps[0], steps[1] + 1) if steps and traced else range(0)
+        self._steps = range(steps[0], steps[1] + 1) if steps and traced else range(0)
         self._folder, self._groups = run / FOLDER, groups
         self._profiler: profiler.profile | None = None
         self._first = self._last = 0
 
     @contextmanager
     def step(self, step: int) -> Iterator[None]:
-        if step not in self._wanted:
+        if step not in self._steps:
             yield
             return
         if self._profiler is None:
@@ -39,7 +39,7 @@ class Tracer:
         self._last = step
         with profiler.record_function(f"step {step}"):
             yield
-        if step == self._wanted[-1]:
+        if step == self._steps[-1]:
             self.finish()
 
     def finish(self) -> None:

@@ -1,4 +1,4 @@
-"""TensorBoard's event files."""
+"""Writes TensorBoard event files."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class _Records(RecordWriter):
 
 
 class Events:
-    """One launch's file. It has no queue, so a killed run has lost no step that it saved."""
+    """One launch's file. It has no queue, so a kill loses no event of a saved step."""
 
     def __init__(self, run: Path, step: int) -> None:
         folder = run.absolute() / FOLDER  # tensorboardX would take a relative `s3:` for a bucket.
@@ -38,9 +38,10 @@ class Events:
         number = max((int(text) for text in numbers if text.isdecimal()), default=0) + 1
         self._writer = _Records(str(folder / f"{_PREFIX}{number:06d}"))
         self._write(file_version="brain.Event:2")
-        self.forget_after(step)
+        self.truncate_after(step)
 
-    def forget_after(self, step: int) -> None:
+    def truncate_after(self, step: int) -> None:
+        """TensorBoard discards the events at and after the step of a session's start."""
         self._write(step=step + 1, session_log=SessionLog(status=SessionLog.START))
 
     def add(self, metrics: Mapping[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""The process groups, all cut from one grid of ranks."""
+"""The tensor- and data-parallel process groups, built from one pp x dp x tp grid of ranks."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from mtnlg.parallel.layout import ParallelLayout
 
 
 class ProcessGroups:
-    """Ranks count along tp first, then dp, then pp, so that a tensor group stays inside a host."""
+    """Ranks count along tp first, then dp, then pp, so that a tensor-parallel group stays inside a host."""
 
     def __init__(self, layout: ParallelLayout, device: torch.device) -> None:
         self.layout, self.device, self.rank = layout, device, dist.get_rank()
@@ -35,6 +35,12 @@ class ProcessGroups:
     def gather(self, value: Any) -> list[Any]:
         """Every rank's `value` on the leader, and an empty list on the others."""
         return gather_json(self.world, value, self.device)
+
+    def max(self, value: int) -> int:
+        """The largest of all the ranks' values."""
+        found = torch.tensor(int(value), device=self.device)
+        self.world.all_reduce(found, "max")
+        return int(found)
 
     def barrier(self) -> None:
         dist.barrier(device_ids=[self.device.index] if self.device.type == "cuda" else None)  # Or NCCL guesses.

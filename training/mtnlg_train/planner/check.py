@@ -12,18 +12,18 @@ from mtnlg.errors import MtnlgError
 from mtnlg.utils.host import available_memory
 from mtnlg_train.config.recipe import Recipe
 from mtnlg_train.planner import search
-from mtnlg_train.planner.hardware import GPUS, USABLE_SHARE
+from mtnlg_train.planner.hardware import GPUS, USABLE_FRACTION
 from mtnlg_train.planner.memory import KINDS, host_bytes_needed, rank_memories
 from mtnlg_train.planner.units import GIB, size
 
-_OVERRULE = "This is a prediction: memory_check=false launches anyway."
-_USUAL_HOST = GPUS["a100-80gb"]
+_OVERRIDE_HINT = "This is a prediction: memory_check=false launches anyway."
+_DEFAULT_HOST = GPUS["a100-80gb"]
 _ASK_GPUS = "import torch.cuda as c; print([c.get_device_properties(n).total_memory for n in range(c.device_count())])"
 _SECONDS_TO_ASK = 300
 
 
 def check_memory(config: ModelConfig, recipe: Recipe, accelerator: str, local_ranks: int) -> None:
-    """Raises if the fullest GPU, or the fullest host of `local_ranks` ranks, is not predicted to hold its share."""
+    """Raises if the fullest GPU, or the fullest host of `local_ranks` ranks, is not predicted to have enough memory."""
     if recipe.memory_check:
         gpu_bytes = min(_gpu_sizes()[:local_ranks]) if accelerator == "cuda" else None
         require_fit(config, recipe, local_ranks, available_memory(), gpu_bytes)
@@ -32,22 +32,22 @@ def check_memory(config: ModelConfig, recipe: Recipe, accelerator: str, local_ra
 def require_fit(config: ModelConfig, recipe: Recipe, local_ranks: int, host_bytes: int, gpu_bytes: int | None) -> None:
     device = "cpu" if gpu_bytes is None else "cuda"
 
-    def shortage(recipe: Recipe, share: float = USABLE_SHARE, local_ranks: int = local_ranks) -> str | None:
+    def shortage(recipe: Recipe, fraction: float = USABLE_FRACTION, local_ranks: int = local_ranks) -> str | None:
         memories = list(rank_memories(config, recipe, device))
         fullest = max(memories, key=lambda memory: memory.total)
-        if gpu_bytes is not None and fullest.total > gpu_bytes * share:
+        if gpu_bytes is not None and fullest.total > gpu_bytes * fraction:
             kinds = ", ".join(f"{kind} {size(getattr(fullest, kind))}" for kind in KINDS)
             return (
                 f"pipeline rank {memories.index(fullest)} needs {size(fullest.total)} ({kinds}), "
                 f"and a GPU has {size(gpu_bytes)}"
             )
         need = host_bytes_needed(memories, recipe, device, local_ranks)
-        if need > host_bytes * share:
+        if need > host_bytes * fraction:
             who = "a host's rank needs" if local_ranks == 1 else f"a host's {local_ranks} ranks need"
             return f"{who} {size(need)} of its memory while saving, and {size(host_bytes)} is available"
         return None
 
-    if not (cause := shortage(recipe, share=1)):
+    if not (cause := shortage(recipe, fraction=1)):
         return
     if other := search.nearest_fit(config, recipe, local_ranks, lambda other: not shortage(other)):
         advice = f"It would fit with {' '.join(search.changes(recipe, other))}."
@@ -59,23 +59,23 @@ def require_fit(config: ModelConfig, recipe: Recipe, local_ranks: int, host_byte
         else:
             advice = "No layout of these ranks fits. Use a smaller model or more hosts; mtnlg-plan says how many GPUs."
     else:
-        gpu = replace(_USUAL_HOST, memory=gpu_bytes / GIB, per_host=max(local_ranks, _USUAL_HOST.per_host))
+        gpu = replace(_DEFAULT_HOST, memory=gpu_bytes / GIB, per_host=max(local_ranks, _DEFAULT_HOST.per_host))
         advice = "No layout of these GPUs fits."
         if other := search.fewest_gpus(config, recipe, gpu):
             advice += f" It would fit on {other.layout.ranks:,}, with {' '.join(search.changes(recipe, other))}."
-    raise MtnlgError(f"The run would not fit in memory: {cause}. {advice} {_OVERRULE}")
+    raise MtnlgError(f"The run would not fit in memory: {cause}. {advice} {_OVERRIDE_HINT}")
 
 
 def _gpu_sizes() -> list[int]:
-    """Asked of another process, because CUDA, once started, does not survive the launcher's fork."""
+    """Queried in a subprocess, because CUDA, once started, does not survive the launcher's fork."""
     try:
         answer = subprocess.run(
             [sys.executable, "-P", "-c", _ASK_GPUS], capture_output=True, text=True, timeout=_SECONDS_TO_ASK, check=True
         )
         first, *others = json.loads(answer.stdout.splitlines()[-1])
     except (subprocess.SubprocessError, ValueError, IndexError) as error:
-        said = str(getattr(error, "stderr", None) or error).strip().rpartition("\n")[2]
+        cause = str(getattr(error, "stderr", None) or error).strip().rpartition("\n")[2]
         raise MtnlgError(
-            f"The memory check could not ask the GPUs their size ({said}). Mend that, or set memory_check=false."
+            f"The memory check could not ask the GPUs their size ({cause}). Mend that, or set memory_check=false."
         ) from error
     return [first, *others]

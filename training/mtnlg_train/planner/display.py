@@ -1,4 +1,4 @@
-"""A plan as text."""
+"""Formats a plan as text."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from mtnlg_train.planner.memory import KINDS
 from mtnlg_train.planner.search import argument
 from mtnlg_train.planner.units import GIB, figure, flops, size
 
-_MOST_LAYOUTS, _MOST_STAGES = 8, 6
+_MAX_LAYOUTS, _MAX_STAGES = 8, 6
 _HEADINGS = {"as written": "As written", "fastest": "The fastest layout", "smallest": "The layout that needs least"}
 
 
@@ -33,8 +33,8 @@ def _job(plan: dict[str, Any]) -> Iterator[str]:
     if plan["assumed"]:
         yield f"With no recipe, this assumes the {_listed(plan['assumed'])}. Give your own as key=value."
     yield f"A checkpoint takes {size(plan['checkpoint_bytes'])}."
-    for problem in plan["problems"]:
-        yield f"The recipe cannot run as written: {problem}"
+    for error in plan["problems"]:
+        yield f"The recipe cannot run as written: {error}"
 
 
 def _layout(plan: dict[str, Any]) -> Iterator[str]:
@@ -68,7 +68,7 @@ def _layout(plan: dict[str, Any]) -> Iterator[str]:
 def _memory(ranks: Sequence[dict[str, Any]], peak: int) -> Iterator[str]:
     unit, scale, digits = ("GiB", GIB, 1) if peak >= 2 * GIB else ("MiB", 1 << 20, 0)
     shown = ranks
-    if len(ranks) > _MOST_STAGES:
+    if len(ranks) > _MAX_STAGES:
         fullest = max(ranks, key=lambda rank: rank["total"])
         shown = [ranks[index] for index in sorted({0, 1, fullest["pp_rank"], len(ranks) // 2, len(ranks) - 1})]
     rows = [
@@ -94,7 +94,7 @@ def _ranking(plan: dict[str, Any]) -> Iterator[str]:
                 f"micro_batch=1 recompute=full{' sequence_parallel=true' * replica['sequence_parallel']}."
             )
         return
-    count = f" ({_MOST_LAYOUTS} of {len(ranking)})" if len(ranking) > _MOST_LAYOUTS else ""
+    count = f" ({_MAX_LAYOUTS} of {len(ranking)})" if len(ranking) > _MAX_LAYOUTS else ""
     yield f"Layouts that fit, each with its fastest settings{count}:"
     rows = [
         [
@@ -104,7 +104,7 @@ def _ranking(plan: dict[str, Any]) -> Iterator[str]:
             f"{layout['bubble']:.0%}",
             f"{layout['peak_bytes'] / GIB:,.1f}",
         ]
-        for layout in ranking[:_MOST_LAYOUTS]
+        for layout in ranking[:_MAX_LAYOUTS]
     ]
     arguments = ["arguments for mtnlg-train", *(layout["arguments"] for layout in ranking)]
     lines = _table(["step, s", "days", "of peak", "bubble", "GiB"], rows)
@@ -113,7 +113,7 @@ def _ranking(plan: dict[str, Any]) -> Iterator[str]:
 
 def _serving(plan: dict[str, Any]) -> Iterator[str]:
     if not (serving := plan["serving"]):
-        yield f"No layout of {plan['gpu']['name']} serves it: one block is too large for a host."
+        yield f"No layout of {plan['gpu']['name']} serves it: one layer is too large for a host."
         return
     count = serving["tp"] * serving["pp"]
     cache = f" and a cache of {serving['cache_tokens']:,} tokens" if serving["cache_tokens"] else ""
@@ -126,7 +126,7 @@ def _serving(plan: dict[str, Any]) -> Iterator[str]:
 def _caveat(plan: dict[str, Any]) -> str:
     if not plan["gpu"]:
         return "These are predictions. For a CPU, only memory is predicted."
-    shown = [plan["layout"], *plan["ranking"][:_MOST_LAYOUTS]]
+    shown = [plan["layout"], *plan["ranking"][:_MAX_LAYOUTS]]
     text = "These are predictions. Times are calibrated on Megatron-LM's published A100 runs, not on this trainer."
     if any(layout["zero"] > 1 for layout in shown) and plan["gpus"] > plan["gpu"]["per_host"]:
         text += "\nThey are optimistic for zero=2 and zero=3 across many hosts."

@@ -1,4 +1,4 @@
-"""GPUs and the hosts that they sit in, from their data sheets."""
+"""GPU and interconnect specifications, from their data sheets."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 from mtnlg.errors import MtnlgError, suggestion
 from mtnlg_train.planner.units import GIB
 
-USABLE_SHARE = 0.95  # What we advise filling. The rest is for the driver and the allocator's gaps.
+USABLE_FRACTION = 0.95  # Of a GPU's memory. The rest is for the driver and for fragmentation.
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Gpu:
 
     @property
     def usable_bytes(self) -> int:
-        return int(self.memory * GIB * USABLE_SHARE)
+        return int(self.memory * GIB * USABLE_FRACTION)
 
     def peak(self, precision: str) -> float:
         return (self.fp32_tflops if precision == "fp32" else self.tflops) * 1e12
@@ -58,7 +58,7 @@ def find_gpu(text: str) -> Gpu:
             raise MtnlgError(f"--gpu: '{name}' is not known. {suggestion(name, GPUS)} Or describe it, as {EXAMPLE}.")
         if not parts:
             return base
-    given = dict(map(_pair, parts))
+    given = dict(map(_parse_figure, parts))
     if base is None:
         if missing := [key for key in _REQUIRED if key not in given]:
             raise MtnlgError(f"--gpu: the description lacks {', '.join(missing)}. A whole one is {EXAMPLE}.")
@@ -68,14 +68,14 @@ def find_gpu(text: str) -> Gpu:
 
 
 def gpu_called(device_name: str) -> Gpu | None:
-    """The data sheet whose arithmetic fits the driver's name for a device. PCIe and NVL cards have lower clocks."""
+    """The known GPU that matches the driver's name for a device. PCIe and NVL cards have lower clocks."""
     words = set(device_name.upper().replace("-", " ").split())
     if "MIG" in words or (words & {"PCIE", "NVL"} and "A100" not in words):
         return None
     return next((GPUS[name] for short, name in _SHORT_NAMES.items() if short.upper() in words), None)
 
 
-def _pair(part: str) -> tuple[str, float]:
+def _parse_figure(part: str) -> tuple[str, float]:
     key, _, text = (side.strip() for side in part.partition("="))
     if key not in _FIGURES:
         raise MtnlgError(f"--gpu: '{key}' is not a figure of a GPU. {suggestion(key, _FIGURES)}")

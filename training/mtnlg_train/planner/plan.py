@@ -1,4 +1,4 @@
-"""Answers a request. The answer is plain data, as `--json` prints it."""
+"""Builds the plan for a request, as the plain data that `--json` prints."""
 
 from __future__ import annotations
 
@@ -10,18 +10,18 @@ from mtnlg.errors import MtnlgError
 from mtnlg.parallel.sharding import parameter_count
 from mtnlg_train.config.lr_schedule import tokens_after
 from mtnlg_train.config.recipe import Recipe
-from mtnlg_train.job import refusals
+from mtnlg_train.config.validation import recipe_layout_errors
 from mtnlg_train.planner import search
 from mtnlg_train.planner.flops import model_flops_per_token
 from mtnlg_train.planner.hardware import Gpu
 from mtnlg_train.planner.memory import checkpoint_bytes, host_bytes_needed, rank_memories
 from mtnlg_train.planner.request import Request
 from mtnlg_train.planner.serving import smallest_serving
-from mtnlg_train.planner.shapes import holdings, widths_of
+from mtnlg_train.planner.shapes import layers_by_rank, widths_of
 from mtnlg_train.planner.timing import micro_batches, step_time
 
 VERSION = 1
-_SECONDS_A_DAY = 86400
+_SECONDS_PER_DAY = 86400
 _KEYS = (*search.SIZES, *search.CHOICES)
 
 
@@ -29,9 +29,9 @@ def make_plan(request: Request, gpu: Gpu | None, ranks: int) -> dict[str, Any]:
     """With no `gpu`, the memory of the ranks on a CPU."""
     config, recipe = request.config, request.recipe
     per_host = gpu.per_host if gpu else ranks
-    written, problems = _as_written(request, ranks, per_host)
-    if problems and not (gpu and _some_layout_is_accepted(request, ranks, per_host)):
-        raise MtnlgError(" ".join(problems))
+    written, errors = _as_written(request, ranks, per_host)
+    if errors and not (gpu and any(_accepted(request, ranks, per_host))):
+        raise MtnlgError(" ".join(errors))
     plan: dict[str, Any] = {
         "version": VERSION,
         "name": request.name,
@@ -43,12 +43,12 @@ def make_plan(request: Request, gpu: Gpu | None, ranks: int) -> dict[str, Any]:
         "tokens": tokens_after(recipe, recipe.steps),
         "assumed": list(request.assumed),
         "checkpoint_bytes": checkpoint_bytes(config, recipe),
-        "problems": problems if request.is_recipe else [],
+        "problems": errors if request.is_recipe else [],
     }
     if gpu is None:
         return plan | {"chosen": "as written", "layout": _describe(request, written, None)}
     ranked = search.ranking(config, recipe, gpu, ranks, request.fixed)
-    if request.is_recipe and not problems:
+    if request.is_recipe and not errors:
         chosen, shown = "as written", written
     elif ranked:
         chosen, shown = "fastest", ranked[0]
@@ -70,27 +70,23 @@ def _as_written(request: Request, ranks: int, per_host: int) -> tuple[Recipe, li
     recipe = request.recipe
     tp, pp = recipe.tp, recipe.pp
     written = recipe.model_copy(update={"dp": recipe.dp or max(1, ranks // (tp * pp))})
-    problems = refusals(written, request.config)
+    errors = recipe_layout_errors(written, request.config)
     if recipe.dp and written.layout.ranks != ranks:
-        problems.append(f"tp={tp} x pp={pp} x dp={recipe.dp} is {written.layout.ranks:,} ranks, not --gpus {ranks}.")
+        errors.append(f"tp={tp} x pp={pp} x dp={recipe.dp} is {written.layout.ranks:,} ranks, not --gpus {ranks}.")
     elif written.layout.ranks != ranks:
         near = dict.fromkeys((written.layout.ranks, -(-ranks // (tp * pp)) * tp * pp))
-        problems = [
-            *(f"{problem}." for problem in written.layout.problems(request.config)),
+        errors = [
+            *(f"{error}." for error in written.layout.problems(request.config)),
             f"--gpus {ranks} is not a multiple of tp x pp = {tp} x {pp}. Use --gpus {' or '.join(map(str, near))}.",
         ]
     if not search.inside_a_host(tp, ranks, per_host):
-        problems.append(f"tp={tp} would cross hosts of {per_host} GPUs. Use a tp that divides {per_host}.")
-    return written, problems
+        errors.append(f"tp={tp} would cross hosts of {per_host} GPUs. Use a tp that divides {per_host}.")
+    return written, errors
 
 
 def _accepted(request: Request, ranks: int, per_host: int) -> Iterator[Recipe]:
     for grid in search.grids(request.config, request.recipe, ranks, per_host, request.fixed):
         yield from search.variants(request.config, grid, request.fixed)
-
-
-def _some_layout_is_accepted(request: Request, ranks: int, per_host: int) -> bool:
-    return any(_accepted(request, ranks, per_host))
 
 
 def _smallest(request: Request, ranks: int, per_host: int) -> Recipe:
@@ -104,7 +100,7 @@ def _describe(request: Request, recipe: Recipe, gpu: Gpu | None) -> dict[str, An
     config = request.config
     device, per_host = ("cuda", gpu.per_host) if gpu else ("cpu", recipe.layout.ranks)
     memories = list(rank_memories(config, recipe, device))
-    held = holdings(config, recipe.pp, recipe.interleave)
+    by_rank = layers_by_rank(config, recipe.pp, recipe.interleave)
     peak = max(memory.total for memory in memories)
     arguments = [search.argument(key, getattr(recipe, key)) for key in search.SIZES]
     arguments += [change for change in search.changes(request.recipe, recipe) if not change.startswith("--")]
@@ -115,10 +111,10 @@ def _describe(request: Request, recipe: Recipe, gpu: Gpu | None) -> dict[str, An
         "peak_bytes": peak,
         "host_bytes": host_bytes_needed(memories, recipe, device, per_host),
         "memory": [
-            {"pp_rank": rank, "blocks": holding.blocks, "parameters": holding.parameters(widths_of(config, recipe.tp))}
+            {"pp_rank": rank, "blocks": held.layers, "parameters": held.parameters(widths_of(config, recipe.tp))}
             | asdict(memory)
             | {"total": memory.total}
-            for rank, (holding, memory) in enumerate(zip(held, memories, strict=True))
+            for rank, (held, memory) in enumerate(zip(by_rank, memories, strict=True))
         ],
     }
     if gpu is None:
@@ -137,5 +133,5 @@ def _describe(request: Request, recipe: Recipe, gpu: Gpu | None) -> dict[str, An
         "tokens_per_s": speed,
         "model_flops_per_gpu": flops,
         "utilisation": flops / gpu.peak(recipe.precision),
-        "days": seconds / _SECONDS_A_DAY,
+        "days": seconds / _SECONDS_PER_DAY,
     }

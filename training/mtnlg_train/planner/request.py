@@ -1,4 +1,4 @@
-"""From MODEL_OR_RECIPE and `key=value` arguments to what is to be planned."""
+"""Reads mtnlg-plan's MODEL_OR_RECIPE and `key=value` arguments."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ from mtnlg.errors import MtnlgError
 from mtnlg.parallel.sharding import parameter_count
 from mtnlg.presets import PRESETS
 from mtnlg.utils.files import user_path
-from mtnlg_train.config.recipe import Draft, Recipe
+from mtnlg_train.config.recipe import RawRecipe, Recipe
 from mtnlg_train.config.recipe_file import find_recipe, read_recipe, with_overrides
 from mtnlg_train.job import outline
 from mtnlg_train.planner.hardware import Gpu
 
-_TOKENS_A_PARAMETER = 20  # Chinchilla's rule (arXiv 2203.15556).
-_USUAL_BATCH = 512
-_MOST_LAYERS, _MOST_RANKS = 2000, 1_000_000
+_TOKENS_PER_PARAMETER = 20  # Chinchilla's rule (arXiv 2203.15556).
+_DEFAULT_BATCH = 512
+_MAX_LAYERS, _MAX_RANKS = 2000, 1_000_000
 
 
 @dataclass(frozen=True)
@@ -35,22 +35,22 @@ class Request:
 
 def read_request(name: str, overrides: Sequence[str], gpu: Gpu | None, ranks: int) -> Request:
     """A shipped recipe comes before the preset of the same name."""
-    if ranks > _MOST_RANKS:
-        raise MtnlgError(f"--gpus {ranks} is more than the {_MOST_RANKS:,} that can be planned.")
+    if ranks > _MAX_RANKS:
+        raise MtnlgError(f"--gpus {ranks} is more than the {_MAX_RANKS:,} that can be planned.")
     path, assumed = _recipe_path(name), {}
     if path:
-        draft = read_recipe(path, overrides)
+        raw = read_recipe(path, overrides)
     else:
-        draft = with_overrides(Path(name), {"model": name}, overrides)
+        raw = with_overrides(Path(name), {"model": name}, overrides)
         precision = "fp32" if gpu is None else "bf16" if gpu.bf16 else "fp16"
-        defaults = {"precision": precision, "batch": ranks * math.ceil(_USUAL_BATCH / ranks)}
-        if not draft.given.keys() & {"steps", "tokens"}:
-            shape = {key: value for key, value in draft.given.items() if key in ("model", "tokenizer")}
-            _, config = _outline_of_model(Draft(draft.path, shape | {"steps": 1}))
-            defaults["tokens"] = int(float(f"{_TOKENS_A_PARAMETER * parameter_count(_bounded(config)):.2g}"))
-        assumed = {key: value for key, value in defaults.items() if key not in draft.given}
-        draft.given |= assumed
-    recipe, config = outline(draft) if path else _outline_of_model(draft)
+        defaults = {"precision": precision, "batch": ranks * math.ceil(_DEFAULT_BATCH / ranks)}
+        if not raw.given.keys() & {"steps", "tokens"}:
+            shape = {key: value for key, value in raw.given.items() if key in ("model", "tokenizer")}
+            _, config = _outline_of_model(RawRecipe(raw.path, shape | {"steps": 1}))
+            defaults["tokens"] = int(float(f"{_TOKENS_PER_PARAMETER * parameter_count(_bounded(config)):.2g}"))
+        assumed = {key: value for key, value in defaults.items() if key not in raw.given}
+        raw.given |= assumed
+    recipe, config = outline(raw) if path else _outline_of_model(raw)
     if gpu and recipe.precision == "bf16" and not gpu.bf16:
         raise MtnlgError(f"A {gpu.name} has no bf16 arithmetic. Add precision=fp16.")
     if gpu and not gpu.peak(recipe.precision):
@@ -61,17 +61,17 @@ def read_request(name: str, overrides: Sequence[str], gpu: Gpu | None, ranks: in
     return Request(name, recipe, _bounded(config), path is not None, fixed, tuple(assumed))
 
 
-def _outline_of_model(draft: Draft) -> tuple[Recipe, ModelConfig]:
-    """There is no recipe file to blame for a mistake."""
+def _outline_of_model(raw: RawRecipe) -> tuple[Recipe, ModelConfig]:
+    """Reports errors without the heading that names a recipe file."""
     try:
-        return outline(draft)
+        return outline(raw)
     except MtnlgError as error:
-        raise MtnlgError("\n".join(line.removeprefix("model: ") for line in draft.mistakes) or str(error)) from error
+        raise MtnlgError("\n".join(line.removeprefix("model: ") for line in raw.errors) or str(error)) from error
 
 
 def _bounded(config: ModelConfig) -> ModelConfig:
-    if config.layers > _MOST_LAYERS:
-        raise MtnlgError(f"model.layers: {config.layers:,} is more than the {_MOST_LAYERS:,} that can be planned.")
+    if config.layers > _MAX_LAYERS:
+        raise MtnlgError(f"model.layers: {config.layers:,} is more than the {_MAX_LAYERS:,} that can be planned.")
     return config
 
 

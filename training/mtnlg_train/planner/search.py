@@ -1,4 +1,4 @@
-"""The layouts that the trainer accepts for a number of devices, and the best of them."""
+"""Enumerates and ranks the layouts that the trainer accepts for a number of devices."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 from mtnlg.config import ModelConfig
 from mtnlg_train.config.recipe import Recipe
-from mtnlg_train.job import refusals
+from mtnlg_train.config.validation import recipe_layout_errors
 from mtnlg_train.planner.hardware import Gpu
 from mtnlg_train.planner.memory import rank_memories
 from mtnlg_train.planner.timing import step_time
@@ -28,7 +28,7 @@ Fits = Callable[[Recipe], bool]
 
 
 def grids(config: ModelConfig, recipe: Recipe, ranks: int, per_host: int, fixed: Collection[str]) -> Iterator[Recipe]:
-    """Each way to fill `ranks` that keeps the `fixed` sizes, and that keeps a tensor group inside a host."""
+    """Each way to fill `ranks` that keeps the `fixed` sizes, and that keeps a tp group inside a host."""
     tps = [recipe.tp] if "tp" in fixed else range(1, min(ranks, per_host) + 1)
     pps = [recipe.pp] if "pp" in fixed else range(1, min(ranks, config.layers) + 1)
     for tp, pp in product(tps, pps):
@@ -44,12 +44,12 @@ def inside_a_host(tp: int, ranks: int, per_host: int) -> bool:
 def variants(config: ModelConfig, recipe: Recipe, fixed: Collection[str]) -> Iterator[Recipe]:
     """The accepted settings of the keys that are not `fixed`, in the recipe's own grid."""
     choices = {key: values for key, values in CHOICES.items() if key not in fixed}
-    # These save only time, as the trainer would refuse them.
-    idle = {"zero": recipe.pp > 1, "interleave": recipe.pp == 1, "sequence_parallel": recipe.tp == 1}
-    options = [values[:1] if idle.get(key) else values for key, values in choices.items()]
+    # Pruned only for speed: the trainer would refuse them anyway.
+    pruned = {"zero": recipe.pp > 1, "interleave": recipe.pp == 1, "sequence_parallel": recipe.tp == 1}
+    options = [values[:1] if pruned.get(key) else values for key, values in choices.items()]
     for values in product(*options):
         variant = recipe.model_copy(update=dict(zip(choices, values, strict=True)))
-        if variant.batch % (variant.micro_batch * variant.layout.dp) == 0 and not refusals(variant, config):
+        if variant.batch % (variant.micro_batch * variant.layout.dp) == 0 and not recipe_layout_errors(variant, config):
             yield variant
 
 
@@ -86,16 +86,19 @@ def nearest_fit(config: ModelConfig, recipe: Recipe, per_host: int, fits: Fits) 
     def cost(other: Recipe) -> tuple[bool, int, int]:
         return other.offload > recipe.offload, len(changes(recipe, other)), -other.micro_batch
 
-    return next((other for other in sorted(candidates, key=cost) if not refusals(other, config) and fits(other)), None)
+    return next(
+        (other for other in sorted(candidates, key=cost) if not recipe_layout_errors(other, config) and fits(other)),
+        None,
+    )
 
 
 def fewest_gpus(config: ModelConfig, recipe: Recipe, gpu: Gpu) -> Recipe | None:
-    """The smallest single replica that fits with no offloading. Tensor groups fill a host before stages are added."""
+    """The smallest single replica that fits with no offloading. tp grows to fill a host before pp does."""
     lean = {"zero": 1, "offload": False, "interleave": 1, "recompute": "full", "micro_batch": 1, "dp": 1}
     fits = fits_on(config, gpu)
     for tp, pp in replicas(config, gpu.per_host):
         other = recipe.model_copy(update=lean | {"tp": tp, "pp": pp, "sequence_parallel": tp > 1})
-        if not refusals(other, config) and fits(other):
+        if not recipe_layout_errors(other, config) and fits(other):
             return other
     return None
 

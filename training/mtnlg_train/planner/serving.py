@@ -9,9 +9,9 @@ from mtnlg.parallel.layout import stage_of
 from mtnlg_train.planner.hardware import Gpu
 from mtnlg_train.planner.memory import RUNTIME
 from mtnlg_train.planner.search import replicas
-from mtnlg_train.planner.shapes import Holding, widths_of
+from mtnlg_train.planner.shapes import RankLayers, widths_of
 
-_ELEMENT = 2
+_ELEMENT_BYTES = 2
 
 
 @dataclass(frozen=True)
@@ -19,17 +19,19 @@ class Serving:
     tp: int
     pp: int
     weight_bytes: int  # On the fullest GPU.
-    cache_tokens: int  # 0 for an encoder, which keeps no cache.
+    cache_tokens: int  # 0 for an encoder, which has no KV cache.
 
 
 def smallest_serving(config: ModelConfig, gpu: Gpu) -> Serving | None:
-    """It leaves room for the cache of one sequence of the model's whole context; an encoder's pass takes less."""
+    """It leaves room for the KV cache of one sequence of the model's whole context; an encoder needs less."""
     room = gpu.usable_bytes - RUNTIME["cuda"]
     for tp, pp in replicas(config, gpu.per_host):
         widths = widths_of(config, tp)
-        stages = {Holding.of((stage_of(config, pp, index),)) for index in range(pp)}
-        weights = {stage: stage.parameters(widths) * _ELEMENT for stage in stages}
-        tokens = min((room - size) // (stage.blocks * 2 * widths.kv * _ELEMENT) for stage, size in weights.items())
+        stages = {RankLayers.of((stage_of(config, pp, index),)) for index in range(pp)}
+        weights = {stage: stage.parameters(widths) * _ELEMENT_BYTES for stage in stages}
+        tokens = min(
+            (room - size) // (stage.layers * 2 * widths.kv * _ELEMENT_BYTES) for stage, size in weights.items()
+        )
         if tokens >= config.context:
             return Serving(tp, pp, max(weights.values()), 0 if config.is_encoder else int(tokens))
     return None

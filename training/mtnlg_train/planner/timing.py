@@ -1,4 +1,4 @@
-"""A step's time: products at a share of the GPU's peak, the rest at a share of its bandwidth, and the messages."""
+"""Predicts a step's time from the GPU's peak FLOP/s, its memory bandwidth and its interconnects."""
 
 from __future__ import annotations
 
@@ -8,29 +8,29 @@ from dataclasses import dataclass
 
 from mtnlg.config import ModelConfig
 from mtnlg_train.config.recipe import Recipe
-from mtnlg_train.planner.flops import predicted_share
+from mtnlg_train.planner.flops import predicted_fraction
 from mtnlg_train.planner.hardware import Gpu
-from mtnlg_train.planner.shapes import Holding, holdings, widths_of
+from mtnlg_train.planner.shapes import MicroBatchShape, RankLayers, layers_by_rank
 
 
 @dataclass(frozen=True)
 class Efficiency:
-    """Shares of the data sheet's figures."""
+    """The fractions of the data sheet's rates that are achieved."""
 
-    products: float
+    matmuls: float
     memory: float
     links: float
 
 
 # The only fitted numbers. They make three published runs come out right: see docs/planning.md.
-FITTED = Efficiency(products=0.79, memory=0.701, links=0.672)
+FITTED = Efficiency(matmuls=0.79, memory=0.701, links=0.672)
 
 # Assumed, not fitted.
 _KERNEL_SECONDS = 5e-6
-_KERNELS_A_BLOCK = 12  # In the forward pass.
+_KERNELS_PER_LAYER = 12  # In the forward pass.
 _HOP_SECONDS = {"link": 2e-6, "network": 1e-5}
 _HOST_LINK = 12e9  # Bytes a second between a GPU and its host.
-_HOST_UPDATES = 5e8  # Parameters a second, on a rank's share of the host's cores.
+_HOST_UPDATES = 5e8  # Parameters a second, on a rank's part of the host's cores.
 _UPDATE_BYTES = 40  # The norm, clipping and Adam, for each parameter.
 _LAMB_BYTES = 76  # On top of those: the decay, two norms and a second pass.
 
@@ -40,8 +40,8 @@ class Software:
     """Where trainers differ. The defaults describe this one."""
 
     flash_attention: bool = True
-    overlapped_sums: bool = True  # The backward pass's tensor messages hide behind the weights' gradients.
-    scattered_messages: bool = False  # Each tensor rank sends only its part of the hidden states to the next stage.
+    overlapped_sums: bool = True  # The backward pass's all-reduces overlap with the weight gradients' matmuls.
+    scattered_messages: bool = False  # Megatron's scatter/gather: each tp rank sends only a slice to the next stage.
 
 
 @dataclass(frozen=True)
@@ -76,54 +76,53 @@ def step_time(
     config: ModelConfig, recipe: Recipe, gpu: Gpu, software: Software = _OURS, efficiency: Efficiency = FITTED
 ) -> StepTime:
     costs, count = _Costs(config, recipe, gpu, software, efficiency), micro_batches(recipe)
-    kinds = Counter(holdings(config, recipe.pp, recipe.interleave))
-    passes = {holding: costs.micro_batch(holding) for holding in kinds}
+    distinct = Counter(layers_by_rank(config, recipe.pp, recipe.interleave))
+    passes = {held: costs.micro_batch(held) for held in distinct}
     busiest = max(passes.values(), key=sum)
     # While the pipeline fills and drains, the busiest rank waits for one chunk of each of the others.
-    others = sum(sum(passes[holding]) * ranks for holding, ranks in kinds.items()) - sum(busiest)
-    parameters = max(holding.parameters(costs.widths) for holding in kinds)
+    others = sum(sum(passes[held]) * ranks for held, ranks in distinct.items()) - sum(busiest)
+    parameters = max(held.parameters(costs.widths) for held in distinct)
     compute, tensor, pipeline = (count * seconds for seconds in busiest)
     # A last round of fewer than `pp` micro-batches leaves gaps, each time that it goes round the ranks again.
-    # Those of its forward passes, a third, are filled by an earlier round's backward passes.
+    # The gaps in its forward passes, a third of them, are filled by an earlier round's backward passes.
     gaps = (recipe.interleave - 1) * (-count % recipe.pp) * sum(busiest) * (2 / 3 if count > recipe.pp else 1)
     bubble = (others + gaps) / recipe.interleave
     return StepTime(compute, tensor, pipeline, bubble, costs.data_messages(parameters), costs.update(parameters))
 
 
-class _Costs:
-    def __init__(self, config: ModelConfig, recipe: Recipe, gpu: Gpu, software: Software, shares: Efficiency) -> None:
-        self.config, self.recipe, self.gpu, self.software = config, recipe, gpu, software
-        self.widths = widths_of(config, recipe.tp)
-        self.context = recipe.context or config.context
-        self.tokens = recipe.micro_batch * self.context
-        self.element = 4 if recipe.precision == "fp32" else 2
-        self.flops = gpu.peak(recipe.precision) * shares.products
-        self.bandwidth = gpu.bandwidth * 1e9 * shares.memory
-        self.link = gpu.link * 1e9 * shares.links
-        self.network = gpu.network * 1e9 / 8 * shares.links
+class _Costs(MicroBatchShape):
+    def __init__(
+        self, config: ModelConfig, recipe: Recipe, gpu: Gpu, software: Software, efficiency: Efficiency
+    ) -> None:
+        super().__init__(config, recipe)
+        self.gpu, self.software = gpu, software
+        self.flops = gpu.peak(recipe.precision) * efficiency.matmuls
+        self.bandwidth = gpu.bandwidth * 1e9 * efficiency.memory
+        self.link = gpu.link * 1e9 * efficiency.links
+        self.network = gpu.network * 1e9 / 8 * efficiency.links
         self.hidden_bytes = self.tokens * config.hidden * self.element
-        self.block = self._block()
+        self.layer = self._layer()
 
-    def micro_batch(self, holding: Holding) -> tuple[float, float, float]:
+    def micro_batch(self, held: RankLayers) -> tuple[float, float, float]:
         """One rank's compute, tensor messages and pipeline messages, forward and backward."""
         recipe, vocab = self.recipe, self.widths.vocab
         # The loss reads and writes the logits about eight times, half of them in fp32.
-        head = 3 * self._product(self.config.hidden, vocab) + self.tokens * vocab * 24 / self.bandwidth
-        head *= predicted_share(self.config, recipe)
-        one_sum = 2 * self._ring(self.hidden_bytes, recipe.tp, 1)
-        covers = (self.widths.query + 2 * self.widths.kv, self.widths.up)
-        hidden = sum(min(one_sum, self._product(self.config.hidden, outputs)) for outputs in covers)
-        block = (6 if recipe.recompute == "full" else 4) * one_sum - self.software.overlapped_sums * hidden
-        tensor = holding.blocks * block + (holding.first + holding.last) * one_sum
-        sends = 2 * len(holding.chunks) - holding.first - holding.last
-        return holding.blocks * self.block + holding.last * head, tensor, sends * self._send()
+        head = 3 * self._matmul(self.config.hidden, vocab) + self.tokens * vocab * 24 / self.bandwidth
+        head *= predicted_fraction(self.config, recipe)
+        all_reduce = 2 * self._ring(self.hidden_bytes, recipe.tp, 1)
+        overlapping = (self.widths.query + 2 * self.widths.kv, self.widths.up)
+        overlap = sum(min(all_reduce, self._matmul(self.config.hidden, outputs)) for outputs in overlapping)
+        layer = (6 if recipe.recompute == "full" else 4) * all_reduce - self.software.overlapped_sums * overlap
+        tensor = held.layers * layer + (held.first + held.last) * all_reduce
+        sends = 2 * len(held.chunks) - held.first - held.last
+        return held.layers * self.layer + held.last * head, tensor, sends * self._send()
 
     def data_messages(self, parameters: int) -> float:
         recipe = self.recipe
         gradients, weights = (self._ring(parameters * size, recipe.layout.dp, recipe.tp) for size in (4, self.element))
         if recipe.zero == 1:
             return gradients + weights
-        # Gradients are summed after each micro-batch, and stage 3 gathers the weights for each of its two passes.
+        # Gradients are reduce-scattered after each micro-batch, and stage 3 all-gathers the weights in both passes.
         count = micro_batches(recipe)
         return count * gradients + weights * (1 if recipe.zero == 2 else 2 * count)
 
@@ -133,41 +132,41 @@ class _Costs:
             return own * ((4 + self.element) / _HOST_LINK + 1 / _HOST_UPDATES)
         return own * (_UPDATE_BYTES + _LAMB_BYTES * (self.recipe.optimizer == "lamb")) / self.bandwidth
 
-    def _block(self) -> float:
+    def _layer(self) -> float:
         recipe, widths, hidden = self.recipe, self.widths, self.config.hidden
         qkv = widths.query + 2 * widths.kv
         shapes = [(hidden, qkv), (widths.query, hidden), (hidden, widths.up), (widths.ffn, hidden)]
-        products = sum(self._product(*shape) for shape in shapes)
-        # Elements read and written: two norms, two residual sums, the activation and the heads' rearrangement.
-        residual = (10 + bool(recipe.dropout)) * hidden / (recipe.tp if recipe.sequence_parallel else 1)
+        matmuls = sum(self._matmul(*shape) for shape in shapes)
+        # Elements read and written: two norms, two residual adds, the activation and the heads' transpose.
+        residual = (10 + bool(recipe.dropout)) * hidden / self.sequence_shards
         moved = self.tokens * (residual + widths.up + widths.ffn + qkv + widths.query) * self.element
-        small = moved / self.bandwidth + _KERNELS_A_BLOCK * _KERNEL_SECONDS
+        pointwise = moved / self.bandwidth + _KERNELS_PER_LAYER * _KERNEL_SECONDS
         attention, attention_backward = self._attention()
-        forward = products + small + attention
+        forward = matmuls + pointwise + attention
         selective = attention
-        if self.software.flash_attention:  # We make the outputs of norms and activations again, and any scores.
-            selective = small / 2 + attention * bool(recipe.attention_dropout)
-        again = {"none": 0.0, "selective": selective, "full": forward}[recipe.recompute]
-        accumulation = widths.block * 8 / self.bandwidth  # Into fp32 gradients.
-        return forward + again + 2 * (products + small) + attention_backward + accumulation
+        if self.software.flash_attention:  # We recompute norms, activations and any attention scores.
+            selective = pointwise / 2 + attention * bool(recipe.attention_dropout)
+        recompute = {"none": 0.0, "selective": selective, "full": forward}[recipe.recompute]
+        accumulation = widths.layer * 8 / self.bandwidth  # Into fp32 gradients.
+        return forward + recompute + 2 * (matmuls + pointwise) + attention_backward + accumulation
 
     def _attention(self) -> tuple[float, float]:
         """Forward and backward."""
-        square = 4 * self.tokens * self.context * self.widths.query / self.flops
+        full = 4 * self.tokens * self.context * self.widths.query / self.flops
         scores = self.tokens * self.context * self.widths.heads / self.bandwidth
-        if not self.software.flash_attention:  # Each product, the softmax and dropout reads or writes all the scores.
-            return square + scores * (6 * self.element + 1), 2 * square + scores * (9 * self.element + 1)
+        if not self.software.flash_attention:  # Each matmul, the softmax and dropout reads or writes all the scores.
+            return full + scores * (6 * self.element + 1), 2 * full + scores * (9 * self.element + 1)
         if self.recipe.attention_dropout:  # We then use plain torch, which moves them more often and mostly in fp32.
-            return square + scores * (6 * self.element + 34), 2 * square + scores * (8 * self.element + 37)
-        seen = square if self.config.is_encoder else square / 2  # It skips the masked half.
-        return seen, seen * 2.5  # It makes the scores again when going backward.
+            return full + scores * (6 * self.element + 34), 2 * full + scores * (8 * self.element + 37)
+        unmasked = full if self.config.is_encoder else full / 2  # It skips the masked half.
+        return unmasked, unmasked * 2.5  # The backward pass recomputes the scores.
 
-    def _product(self, inputs: int, outputs: int) -> float:
+    def _matmul(self, inputs: int, outputs: int) -> float:
         moved = (inputs * outputs + self.tokens * (inputs + outputs)) * self.element
         return max(2 * self.tokens * inputs * outputs / self.flops, moved / self.bandwidth)
 
     def _ring(self, size: float, members: int, stride: int) -> float:
-        """A gather or a scattered sum, which is half an all-reduce, among ranks that lie `stride` apart."""
+        """An all-gather or a reduce-scatter, which is half an all-reduce, among ranks that lie `stride` apart."""
         if members * stride <= self.gpu.per_host:
             rate, hop = self.link, _HOP_SECONDS["link"]
         else:  # The members on one host pool their network cards.

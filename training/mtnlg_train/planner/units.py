@@ -1,4 +1,4 @@
-"""Figures as people read them."""
+"""Formats sizes and rates for people."""
 
 from __future__ import annotations
 
@@ -20,5 +20,5 @@ def flops(rate: float) -> str:
 
 
 def figure(value: float) -> str:
-    """Three digits, or all that stand before the point."""
+    """Three significant digits, or the whole integer part."""
     return f"{value:,.0f}" if 100 <= abs(value) < 1e12 else f"{value:.3g}"

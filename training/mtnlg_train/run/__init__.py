@@ -1,1 +1,1 @@
-"""What a run keeps on disk."""
+"""The run folder, its lock, and the training state that is stored besides tensors."""

@@ -45,11 +45,13 @@ class TrainingState(BaseModel):
     optimizer: str
     counters: LossScalerState | None = None
     skipped_in_a_row: NonNegativeInt = 0
-    recent_losses: tuple[float, ...] = ()  # What a spike is measured against.
+    recent_losses: tuple[float, ...] = ()  # The baseline for detecting a loss spike.
 
 
 @dataclass(frozen=True)
 class Saved:
+    """A checkpoint that a run can resume from."""
+
     run: Path
     source: ModelSource
     state: TrainingState
@@ -67,7 +69,7 @@ class RunFolder:
     owner: str = field(default_factory=lambda: uuid.uuid4().hex, compare=False)  # This launch's name in the lease.
 
     def newest(self, damaged: dict[int, str] | None = None) -> Saved | None:
-        """Where to resume; None for a new run. Steps in `damaged` are passed over; any that do not open join them."""
+        """The checkpoint to resume from, or None. Skips the steps in `damaged`, and adds any that fail to open."""
         self._check_is_ours()
         damaged = {} if damaged is None else damaged
         for step in reversed(step_folders(self.path)):
@@ -81,7 +83,7 @@ class RunFolder:
                 damaged[step] = str(error)
             else:
                 return self._with_state(*source)
-        if damaged:  # Starting afresh would overwrite what a new copy might mend.
+        if damaged:  # Starting afresh would overwrite a run that a fresh copy could repair.
             raise MtnlgError(
                 f"{damaged[max(damaged)]} No earlier checkpoint verifies; "
                 f"to start the run afresh, remove {self.path / CHECKPOINTS}."
@@ -96,7 +98,7 @@ class RunFolder:
 
     @contextmanager
     def claimed(self, step: int) -> Iterator[None]:
-        """Keep other launches out of a run that stands at `step`."""
+        """Lock the folder. Raises if another launch has meanwhile saved a step beyond `step`."""
         self.path.mkdir(parents=True, exist_ok=True)
         with lock.held(self.path, self.owner):
             if max(saved_steps(self.path), default=0) > step and (saved := self.newest()) and saved.state.step > step:
@@ -104,8 +106,8 @@ class RunFolder:
             yield
 
     def holder(self) -> str | None:
-        """The launch that has the folder, as this host sees it."""
-        with suppress(OSError):  # A listing makes NFS forget that it has seen no such name.
+        """The launch that holds the lease, as this host sees it."""
+        with suppress(OSError):  # Listing a folder drops NFS's cached negative lookups in it.
             for folder in (self.path.parent, self.path):
                 list(folder.iterdir())
         found = lock.read_lease(self.path)
@@ -121,9 +123,9 @@ class RunFolder:
                 discard_unfinished(staging.with_name(staging.stem.removeprefix(".")))
         self.replace(MARKER, json.dumps({"format": _FORMAT, "version": VERSION}) + "\n")
         self.replace(RECIPE, dump_yaml(recipe.model_dump(mode="json", exclude_none=True)))
-        self.forget_after(step)
+        self.truncate_after(step)
 
-    def forget_after(self, step: int) -> None:
+    def truncate_after(self, step: int) -> None:
         with self._writing(), (self.path / METRICS).open("a+b") as metrics:
             metrics.seek(0)
             size = 0
@@ -145,7 +147,7 @@ class RunFolder:
             file.write(text.encode())
 
     def set_aside(self, step: int) -> Path:
-        """Keep a damaged checkpoint under a name that nothing takes for a checkpoint."""
+        """Rename a damaged checkpoint, so that it is kept but never loaded."""
         folder = step_folders(self.path)[step]
         names = (folder.with_suffix(f".damaged{number or ''}") for number in itertools.count())
         with self._writing():
@@ -158,7 +160,7 @@ class RunFolder:
 
     @contextmanager
     def _deleting(self) -> Iterator[None]:
-        """It may fail without ending the run: NFS keeps a folder for as long as someone has a file of it open."""
+        """A failure is only a warning: NFS cannot delete a folder while one of its files is open."""
         try:
             self.require_held()
             yield

@@ -1,11 +1,11 @@
-"""What the optimizer remembers besides tensors. A checkpoint stores it. Never imports torch."""
+"""The dynamic loss scale and the optimizer's step count, as a checkpoint stores them. Never imports torch."""
 
 from __future__ import annotations
 
 from pydantic import BaseModel, ConfigDict, Field
 
-_UPDATES_TO_GROW = 1000
-_LARGEST_SCALE = 2.0**32
+_GROWTH_INTERVAL = 1000
+_MAX_SCALE = 2.0**32
 
 
 class LossScalerState(BaseModel):
@@ -19,8 +19,8 @@ class LossScalerState(BaseModel):
         updates, scale, steady = self.updates + 1, self.loss_scale, self.updates_at_scale + 1
         if scale is None:
             return LossScalerState(updates=updates)
-        if steady >= _UPDATES_TO_GROW:
-            scale, steady = min(2 * scale, _LARGEST_SCALE), 0
+        if steady >= _GROWTH_INTERVAL:
+            scale, steady = min(2 * scale, _MAX_SCALE), 0
         return LossScalerState(updates=updates, loss_scale=scale, updates_at_scale=steady)
 
     def after_skip(self) -> LossScalerState:

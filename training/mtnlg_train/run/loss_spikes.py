@@ -1,4 +1,4 @@
-"""Notices a loss spike, and remembers which batches a rollback has passed over."""
+"""Detects loss spikes, and records which batches each rollback skipped."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ from mtnlg.utils.validation import describe
 from mtnlg_train.run.folder import RunFolder
 
 SPIKES = "spikes.json"
-LOSSES_REMEMBERED = 20
+LOSS_WINDOW = 20
 
-_FEWEST_LOSSES = 5
-_MOST_ROLLBACKS_TO_ONE_STEP = 3
+_MIN_LOSSES = 5
+_MAX_ROLLBACKS_TO_ONE_STEP = 3
 
 
 def is_spike(loss: float, recent_losses: Sequence[float], threshold: float | None) -> bool:
-    if threshold is None or len(recent_losses) < _FEWEST_LOSSES:
+    if threshold is None or len(recent_losses) < _MIN_LOSSES:
         return False
     return loss > statistics.median(recent_losses) + threshold
 
@@ -32,11 +32,11 @@ class Spike(BaseModel):
     step: PositiveInt
     loss: float
     back_to: NonNegativeInt
-    data: dict[str, Any]  # The position from which the step after `back_to` reads.
+    data: dict[str, Any]  # The data position for the step after `back_to`.
 
 
 class Spikes(BaseModel):
-    """It is written before the rollback, so a restart from the same checkpoint, or an earlier one, skips alike."""
+    """Written before the rollback, so that a restart from that checkpoint or an earlier one skips the same batches."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -53,12 +53,12 @@ class Spikes(BaseModel):
                 f"{path} cannot be read ({describe(error, 1)}). Upgrade mtnlg, or remove it to skip no batches."
             ) from error
 
-    def why_futile(self, step: int, loss: float, back_to: int) -> str | None:
+    def give_up_reason(self, step: int, loss: float, back_to: int) -> str | None:
         """None while another rollback is worth a try."""
-        if sum(earlier.back_to == back_to for earlier in self.spikes) < _MOST_ROLLBACKS_TO_ONE_STEP:
+        if sum(earlier.back_to == back_to for earlier in self.spikes) < _MAX_ROLLBACKS_TO_ONE_STEP:
             return None
         return (
-            f"The loss spiked again, to {loss:.4f} at step {step}, after {_MOST_ROLLBACKS_TO_ONE_STEP} rollbacks "
+            f"The loss spiked again, to {loss:.4f} at step {step}, after {_MAX_ROLLBACKS_TO_ONE_STEP} rollbacks "
             f"to step {back_to}, so the batches are not the cause. Lower lr, or raise spike_threshold."
         )
 
