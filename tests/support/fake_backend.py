@@ -98,7 +98,7 @@ def run(engine, requests, each_step=lambda: None):
     for request in requests:
         engine.add(request)
     while True:
-        for update in engine.take_updates():
+        for update in engine.take_outputs():
             result = results[update.request, update.choice]
             result["tokens"] += update.tokens
             result["logprobs"] += update.logprobs

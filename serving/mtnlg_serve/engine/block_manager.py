@@ -1,4 +1,4 @@
-"""Who holds which page of the KV cache, and which pages can be found again by their tokens."""
+"""Allocates the KV cache's blocks by reference count, and indexes full ones by hash for the prefix cache."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ def blocks_for(tokens: int) -> int:
 
 
 def extend_block_hashes(block_hashes: list[bytes], tokens: list[int], blocks: int) -> None:
-    """Bring `block_hashes` up to `blocks` entries. Each stands for all tokens up to the end of its page."""
+    """Bring `block_hashes` up to `blocks` entries. Each covers all tokens up to the end of its block."""
     for block in range(len(block_hashes), blocks):
         content = array("I", tokens[block * KV_BLOCK_SIZE : (block + 1) * KV_BLOCK_SIZE]).tobytes()
         # Cryptographic, since a crafted collision would hand one client another's context.
@@ -23,56 +23,56 @@ def extend_block_hashes(block_hashes: list[bytes], tokens: list[int], blocks: in
 
 
 class BlockManager:
-    """A page is untouched, free, held, or kept: held by nobody, but still in the prefix cache."""
+    """A block is untouched, free, in use, or evictable: used by no sequence, but still in the prefix cache."""
 
     def __init__(self, count: int) -> None:
         self.count = count
         self._touched = 0
         self._free: list[int] = []
-        self._holders: dict[int, int] = {}
-        self._kept: OrderedDict[int, None] = OrderedDict()  # The longest unused first.
+        self._ref_counts: dict[int, int] = {}
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
         self._block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
 
     @property
     def available(self) -> int:
-        return self.count - len(self._holders)
+        return self.count - len(self._ref_counts)
 
     def allocate(self) -> int:
-        # An untouched page costs no memory, so the free ones go first.
+        # An untouched block costs no memory, so the free ones go first.
         if self._free:
             block = self._free.pop()
         elif self._touched < self.count:
             block = self._touched
             self._touched += 1
         else:
-            block, _ = self._kept.popitem(last=False)
+            block, _ = self._evictable.popitem(last=False)
             del self._block_of[self._hash_of.pop(block)]
-        self._holders[block] = 1
+        self._ref_counts[block] = 1
         return block
 
     def share(self, blocks: list[int]) -> list[int]:
         for block in blocks:
-            self._kept.pop(block, None)
-            self._holders[block] = self._holders.get(block, 0) + 1
+            self._evictable.pop(block, None)
+            self._ref_counts[block] = self._ref_counts.get(block, 0) + 1
         return blocks
 
     def release(self, blocks: list[int]) -> None:
         for block in reversed(blocks):  # A prefix's end is evicted before its start, without which it is useless.
-            self._holders[block] -= 1
-            if not self._holders[block]:
-                del self._holders[block]
+            self._ref_counts[block] -= 1
+            if not self._ref_counts[block]:
+                del self._ref_counts[block]
                 if block in self._hash_of:
-                    self._kept[block] = None
+                    self._evictable[block] = None
                 else:
                     self._free.append(block)
 
-    def publish(self, block: int, block_hash: bytes) -> None:
+    def cache_block(self, block: int, block_hash: bytes) -> None:
         if block_hash not in self._block_of:
             self._block_of[block_hash], self._hash_of[block] = block, block_hash
 
-    def find(self, block_hashes: Iterable[bytes]) -> list[int]:
-        """The pages of the longest cached prefix."""
+    def find_cached_prefix(self, block_hashes: Iterable[bytes]) -> list[int]:
+        """The blocks of the longest cached prefix."""
         found = []
         for block_hash in block_hashes:
             if (block := self._block_of.get(block_hash)) is None:
@@ -80,14 +80,14 @@ class BlockManager:
             found.append(block)
         return found
 
-    def unheld(self, blocks: list[int]) -> int:
-        return sum(block not in self._holders for block in blocks)
+    def count_evictable(self, blocks: list[int]) -> int:
+        return sum(block not in self._ref_counts for block in blocks)
 
-    def audit(self, held: Iterable[int]) -> None:
-        """Raise unless `held`, the pages of all sequences, agrees with the books."""
-        if Counter(held) != self._holders:
-            raise RuntimeError("The KV cache's reference counts differ from the pages that sequences hold.")
-        if len(self._free) + len(self._kept) + len(self._holders) != self._touched:
-            raise RuntimeError("A page of the KV cache is lost, or is in two places.")
+    def audit(self, used: Iterable[int]) -> None:
+        """Raise unless `used`, the block tables of all sequences, agrees with the reference counts."""
+        if Counter(used) != self._ref_counts:
+            raise RuntimeError("The KV cache's reference counts differ from the sequences' block tables.")
+        if len(self._free) + len(self._evictable) + len(self._ref_counts) != self._touched:
+            raise RuntimeError("A block of the KV cache is lost, or is in two places.")
         if len(self._block_of) != len(self._hash_of):
             raise RuntimeError("The prefix cache's two indices disagree.")

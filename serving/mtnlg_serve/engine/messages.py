@@ -9,12 +9,12 @@ from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, field_
 MAX_CHOICES = 128
 MAX_TOP_LOGPROBS = 20
 
-FinishReason = Literal["stop", "length", "error", "grammar"]  # The last two are failures: of logits, of a matcher.
+FinishReason = Literal["stop", "length", "error", "grammar"]  # Failures: logits not finite, a matcher's error.
 Head = Literal["classify", "span", "mask", "pool"]
-Logprob = tuple[float, list[tuple[int, float]]]  # A token's own, and the likeliest (id, logprob) in its place.
+Logprob = tuple[float, list[tuple[int, float]]]  # A token's own, and the likeliest (id, logprob) at its position.
 
 _Penalty = Annotated[float, Field(strict=True, ge=-2, le=2)]
-_Share = Annotated[float, Field(strict=True, ge=0, le=1)]
+_Fraction = Annotated[float, Field(strict=True, ge=0, le=1)]
 _Bias = Annotated[float, Field(strict=True, ge=-100, le=100)]
 _StopString = Annotated[str, Field(strict=True, min_length=1, max_length=256)]
 
@@ -27,8 +27,8 @@ class SamplingParams(BaseModel):
     max_tokens: Annotated[StrictInt, Field(ge=0)] | None = 16  # None: until the context is full.
     temperature: float = Field(1.0, strict=True, ge=0, le=100)
     top_k: StrictInt = Field(0, ge=-1)  # 0 and -1 keep all.
-    top_p: _Share = 1.0
-    min_p: _Share = 0.0
+    top_p: _Fraction = 1.0
+    min_p: _Fraction = 0.0
     seed: Annotated[StrictInt, Field(ge=-(2**63), lt=2**64)] | None = None
     n: StrictInt = Field(1, ge=1, le=MAX_CHOICES)
     presence_penalty: _Penalty = 0.0
@@ -49,9 +49,9 @@ class SamplingParams(BaseModel):
 
 
 class Texts(BaseModel):
-    """How an encoder is to read a prompt, which is several texts end to end.
+    """An encoder's request: the head to apply, and how the prompt divides into texts.
 
-    A text gives fp32 numbers: for `classify` each label's logit, for `seq` each token's start and end logit, for
+    A text gives fp32 numbers: for `classify` each label's logit, for `span` each token's start and end logit, for
     `mask` the `top_k` likeliest (id, logprob) at each `mask_id`, and for `pool` its embedding before normalization.
     """
 
@@ -75,7 +75,7 @@ class Request(BaseModel):
     score_from: int | None = None  # The first position of the prompt whose logprob is wanted.
     incremental: bool = False  # Whether tokens are wanted as they come, or only at the end.
     grammar: str | None = None  # That the reply must follow, in llguidance's dialect of Lark.
-    texts: Texts | None = None  # For an encoder. Such a request is one choice, with one update.
+    texts: Texts | None = None  # For an encoder. Such a request is one choice, with one output.
 
     @property
     def choices(self) -> int:
@@ -83,13 +83,13 @@ class Request(BaseModel):
 
 
 class EngineOutput(NamedTuple):
-    """What one choice has gained since its last update."""
+    """What one choice has generated since its last output."""
 
     request: int
     choice: int
     tokens: list[int]
     logprobs: list[Logprob]
-    prompt_logprobs: list[Logprob]  # All of them, in the first update.
+    prompt_logprobs: list[Logprob]  # All of them, in the first output.
     finish_reason: FinishReason | None
     values: str = ""  # The numbers of all its `Texts`, in base64.
 
@@ -100,4 +100,4 @@ class Ready(NamedTuple):
     description: str
     context: int  # The model's, or what the cache holds if that is less.
     warning: str | None
-    check: dict[str, Any] | None = None  # How the back end compared with the reference, if that was due.
+    check: dict[str, Any] | None = None  # How the back end compared with the reference, if it was checked.

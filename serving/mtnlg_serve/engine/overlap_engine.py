@@ -1,6 +1,6 @@
-"""An engine that plans and queues a step while the device still runs the one before.
+"""Asynchronous scheduling: a step is scheduled and queued while the device still runs the one before.
 
-The tokens drawn in that earlier step reach the later one without leaving the device. So a sequence may run one step
+The tokens sampled in that earlier step reach the later one without leaving the device. So a sequence may run one step
 past its stop token; that step's result is dropped.
 """
 
@@ -13,85 +13,85 @@ import torch
 
 from mtnlg.loader import ModelSource
 from mtnlg_serve.backends.base import DeviceBackend, DeviceLogits, PendingTokens
-from mtnlg_serve.engine.batch_builder import Plan, build_batch
+from mtnlg_serve.engine.batch_builder import StepBatch, build_batch
 from mtnlg_serve.engine.engine import Engine
-from mtnlg_serve.engine.sampling.sampler import Pick, draw_for
+from mtnlg_serve.engine.sampling.sampler import SampleRow, sample_query
 from mtnlg_serve.engine.sampling.sharded_logits import ShardedLogits
 from mtnlg_serve.engine.scheduler import SchedulerConfig
 from mtnlg_serve.engine.sequence import Sequence
 
 
-class _Drawn:
+class _AsyncTokens:
     """A token for each of `sequences`, on its way from the device; -1 where the logits were not finite."""
 
     def __init__(self, sequences: list[Sequence], tokens: torch.Tensor) -> None:
-        self._places, self._tokens = {sequence: place for place, sequence in enumerate(sequences)}, tokens
-        # Copied now and awaited alone: a later copy would queue behind the whole next step.
+        self._indices, self._tokens = {sequence: index for index, sequence in enumerate(sequences)}, tokens
+        # Copied now, with an event of its own: a later copy would queue behind the whole next step.
         self._on_host = tokens.to("cpu", non_blocking=True)
         self._copied = torch.cuda.current_stream(tokens.device).record_event() if tokens.is_cuda else None
 
     def on_device(self, sequences: list[Sequence]) -> torch.Tensor:
-        places = torch.tensor([self._places[sequence] for sequence in sequences], pin_memory=self._tokens.is_cuda)
-        return self._tokens[places.to(self._tokens.device, non_blocking=True)].clamp_(min=0)
+        indices = torch.tensor([self._indices[sequence] for sequence in sequences], pin_memory=self._tokens.is_cuda)
+        return self._tokens[indices.to(self._tokens.device, non_blocking=True)].clamp_(min=0)
 
     def wait(self) -> list[tuple[Sequence, int]]:
         if self._copied:
             self._copied.synchronize()
-        return list(zip(self._places, self._on_host.tolist(), strict=True))
+        return list(zip(self._indices, self._on_host.tolist(), strict=True))
 
 
 class OverlappingEngine(Engine):
     backend: DeviceBackend
 
-    def __init__(self, backend: DeviceBackend, limits: SchedulerConfig, source: ModelSource | None = None) -> None:
-        super().__init__(backend, limits, None, source)
+    def __init__(self, backend: DeviceBackend, config: SchedulerConfig, source: ModelSource | None = None) -> None:
+        super().__init__(backend, config, None, source)
 
     def reset(self) -> None:
         super().reset()
-        self._drawn: _Drawn | None = None
+        self._sampled: _AsyncTokens | None = None
 
     def step(self) -> None:
         if self.scheduler.must_preempt:
             self._collect()
-        if not (batch := self.scheduler.plan()):
+        if not (sequences := self.scheduler.plan()):
             self._collect()
             return
-        plan = build_batch(batch)
-        logits = self.backend.forward(plan.step._replace(pending_tokens=self._carried(plan)))
+        batch = build_batch(sequences)
+        logits = self.backend.forward(batch.forward_batch._replace(pending_tokens=self._pending_tokens(batch)))
         self._collect()
         running = self.scheduler.running
-        plan = plan._replace(picks=[pick for pick in plan.picks if pick.sequence in running])
-        if plan.scored or any(_needs_host(pick.sequence) for pick in plan.picks):
-            self._record(plan, self._decide(ShardedLogits(self.backend, logits), plan))
+        batch = batch._replace(sample_rows=[each for each in batch.sample_rows if each.sequence in running])
+        if batch.prompt_rows or any(_needs_host(each.sequence) for each in batch.sample_rows):
+            self._update(batch, self._run_sampler(ShardedLogits(self.backend, logits), batch))
             return
-        if plan.picks:
-            self._start_drawing(logits, plan.picks)
-        for sequence in batch:
+        if batch.sample_rows:
+            self._start_sampling(logits, batch.sample_rows)
+        for sequence in sequences:
             if sequence in running:
                 self.scheduler.advance(sequence)
 
-    def _carried(self, plan: Plan) -> PendingTokens | None:
-        starts = accumulate((seq.length for seq in plan.step.seqs), initial=0)
-        places = {sequence: start for sequence, start in zip(plan.batch, starts, strict=False) if sequence.awaited}
-        return (
-            PendingTokens(list(places.values()), self._drawn.on_device(list(places)))
-            if self._drawn and places
-            else None
-        )
+    def _pending_tokens(self, batch: StepBatch) -> PendingTokens | None:
+        starts = accumulate((seq.length for seq in batch.forward_batch.seqs), initial=0)
+        pairs = zip(batch.sequences, starts, strict=False)
+        indices = {sequence: start for sequence, start in pairs if sequence.num_output_placeholders}
+        if self._sampled and indices:
+            return PendingTokens(list(indices.values()), self._sampled.on_device(list(indices)))
+        return None
 
-    def _start_drawing(self, logits: DeviceLogits, picks: list[Pick]) -> None:
-        versions = self.backend.device_group.all_gather(logits.start_best([draw_for(*pick) for pick in picks]))
-        winners = versions[:, :, :1].argmax(0, keepdim=True)  # The first of equals, whose rank has the lowest ids.
-        _, logit, token = versions.take_along_dim(winners, 0)[0].unbind(1)
-        sequences = [pick.sequence for pick in picks]
-        self._drawn = _Drawn(sequences, token.long().masked_fill_(~(logit < math.inf), -1))
+    def _start_sampling(self, logits: DeviceLogits, sample_rows: list[SampleRow]) -> None:
+        by_rank = self.backend.device_group.all_gather(logits.start_best([sample_query(*each) for each in sample_rows]))
+        winners = by_rank[:, :, :1].argmax(0, keepdim=True)  # The first of equals, whose rank has the lowest ids.
+        _, logit, token = by_rank.take_along_dim(winners, 0)[0].unbind(1)
+        sequences = [each.sequence for each in sample_rows]
+        self._sampled = _AsyncTokens(sequences, token.long().masked_fill_(~(logit < math.inf), -1))
         for sequence in sequences:
-            sequence.awaited, sequence.held = 1, len(sequence.tokens) + 1 == sequence.limit
+            sequence.num_output_placeholders = 1
+            sequence.awaits_output = len(sequence.tokens) + 1 == sequence.max_length  # This token is its last.
 
     def _collect(self) -> None:
-        drawn, self._drawn = self._drawn, None
-        for sequence, token in drawn.wait() if drawn else ():
-            sequence.awaited = 0
+        sampled, self._sampled = self._sampled, None
+        for sequence, token in sampled.wait() if sampled else ():
+            sequence.num_output_placeholders = 0
             if sequence in self.scheduler.running:
                 self._append(sequence, token, None)
 

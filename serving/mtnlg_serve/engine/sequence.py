@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import xxhash
 
@@ -11,9 +11,7 @@ from mtnlg_serve.engine.messages import EngineOutput, FinishReason, Logprob, Req
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-    from mtnlg_serve.engine.sampling.penalties import Penalties
-
-_COLDEST = 1e-5  # Below this, dividing by the temperature loses more than the noise adds.
+_MIN_TEMPERATURE = 1e-5  # Below this, dividing by the temperature loses more than the noise adds.
 
 
 class Sequence:
@@ -21,20 +19,21 @@ class Sequence:
         self.request, self.choice, self.sampling = request, choice, request.sampling
         self.tokens = request.prompt + (request.endings[choice] if request.endings else [])
         self.prompt_length = len(self.tokens)
-        self.limit = self.prompt_length + request.max_tokens
+        self.max_length = self.prompt_length + request.max_tokens
         self.finish_reason: FinishReason | None = None
 
         self.block_table: list[int] = []
         self.num_computed_tokens = 0  # Tokens whose keys and values are in `block_table`.
-        self.num_scheduled_tokens = 0  # Tokens that the step in progress adds to those.
-        self.awaited = 0  # 1 while its next token is drawn, but still on the device.
-        self.held = False  # Whether it has to wait for a step in flight.
-        self.block_hashes: list[bytes] = []  # The prefix cache's key for each full page.
-        self.published = 0  # Pages offered to the prefix cache.
-        self.followers: list[Sequence] = []  # Other choices, waiting for this one to compute their prompt.
+        self.num_scheduled_tokens = 0  # In the current step: a chunk of a prefill, or 1 for a decode.
+        self.num_output_placeholders = 0  # 1 while its next token is sampled, but still on the device.
+        self.awaits_output = False  # It cannot be scheduled until a step in flight returns.
+        self.block_hashes: list[bytes] = []  # The prefix cache's key for each full block.
+        self.num_cached_blocks = 0  # Leading blocks already offered to the prefix cache.
+        self.children: list[Sequence] = []  # Other choices, waiting for this one to prefill their prompt.
 
         sampling = self.sampling
-        self.temperature = sampling.temperature if sampling.temperature >= _COLDEST and sampling.top_k != 1 else 0.0
+        is_greedy = sampling.temperature < _MIN_TEMPERATURE or sampling.top_k == 1
+        self.temperature = 0.0 if is_greedy else sampling.temperature
         self.truncated = self.temperature > 0 and (sampling.top_k > 0 or sampling.top_p < 1 or sampling.min_p > 0)
         self.penalized = bool(
             sampling.presence_penalty
@@ -42,44 +41,45 @@ class Sequence:
             or sampling.repetition_penalty != 1
             or sampling.logit_bias
         )
-        self.penalties: Penalties | None = None
-        self.matcher: LLMatcher | None = None  # The reply's place in its grammar, which outlasts pre-emption.
-        self.verdict: FinishReason | None = None  # Set when the grammar ends the reply.
-        self._stream = xxhash.xxh3_64_intdigest(choice.to_bytes(8, "little"), request.seed % 2**64)
+        self.penalties: Any = None  # Owned by `sampling.penalties`.
+        self.matcher: LLMatcher | None = None  # The grammar's state, which survives preemption.
+        self.grammar_finish: FinishReason | None = None  # Set when the grammar ends the reply.
+        self._noise_seed = xxhash.xxh3_64_intdigest(choice.to_bytes(8, "little"), request.seed % 2**64)
 
-        self.draft: list[int] = []  # Guesses at the next tokens, which the step in progress checks.
+        self.draft_tokens: list[int] = []  # Proposed by speculative decoding; the current step verifies them.
         self.num_draft_computed_tokens = 0  # Like `num_computed_tokens`, for the draft model.
-        self.spelling = ""  # The tokens as characters, for the n-gram search.
+        self.ngram_text = ""  # The tokens as characters, for the n-gram search.
 
-        self.scored = self.prompt_length if request.score_from is None else request.score_from  # The next to score.
+        # The next position in the prompt whose logprob is wanted.
+        self.score_position = self.prompt_length if request.score_from is None else request.score_from
         self.prompt_logprobs: list[Logprob] = []
         self.logprobs: list[Logprob] = []
         self._reported = self.prompt_length
 
     @property
-    def pending(self) -> int:
+    def num_uncomputed_tokens(self) -> int:
         """Tokens that have yet to go through the model. With nothing to generate, the last never does."""
-        return min(len(self.tokens) + self.awaited, self.limit - 1) - self.num_computed_tokens
+        return min(len(self.tokens) + self.num_output_placeholders, self.max_length - 1) - self.num_computed_tokens
 
     @property
-    def reusable(self) -> int:
-        """How many leading tokens may come from a cache: those whose logits are not wanted."""
-        return (self.scored if self.scored < self.prompt_length else len(self.tokens)) - 1
+    def max_cached_tokens(self) -> int:
+        """How many leading tokens may come from the prefix cache: those whose logits are not wanted."""
+        return (self.score_position if self.score_position < self.prompt_length else len(self.tokens)) - 1
 
     @property
-    def needs_nothing(self) -> bool:
-        return self.limit == self.prompt_length and self.scored >= self.prompt_length
+    def has_no_work(self) -> bool:
+        return self.max_length == self.prompt_length and self.score_position >= self.prompt_length
 
-    def key(self, position: int) -> int:
-        """The key of the noise for the token at `position`; the same however the engine gets there."""
-        return xxhash.xxh3_64_intdigest(position.to_bytes(8, "little"), self._stream)
+    def noise_key(self, position: int) -> int:
+        """The seed of the Gumbel noise at `position`. Batching, preemption and speculation cannot change it."""
+        return xxhash.xxh3_64_intdigest(position.to_bytes(8, "little"), self._noise_seed)
 
-    def inherit_scores(self, leader: Sequence) -> None:
-        shared = max(0, len(self.request.prompt) - self.scored)
-        self.prompt_logprobs = leader.prompt_logprobs[:shared]
-        self.scored += shared
+    def inherit_prompt_logprobs(self, parent: Sequence) -> None:
+        shared = max(0, len(self.request.prompt) - self.score_position)
+        self.prompt_logprobs = parent.prompt_logprobs[:shared]
+        self.score_position += shared
 
-    def take_update(self) -> EngineOutput:
+    def take_output(self) -> EngineOutput:
         first = self._reported == self.prompt_length
         tokens, logprobs = self.tokens[self._reported :], self.logprobs
         self._reported, self.logprobs = len(self.tokens), []

@@ -63,7 +63,7 @@ def _load_encoder(
     check = check_backend(choice, backend, source, options, link, asked=deployment.self_check)
     device = torch.device("cuda", link.local_rank) if choice.on_gpu else torch.device("cpu")
     is_last, has_own_threads = link.stage == link.stages - 1, choice.name in ("cpu", "onnxruntime")
-    heads = Poolers(source, backend.group, device, alone=has_own_threads) if is_last else None
+    heads = Poolers(source, backend.group, device, single_thread=has_own_threads) if is_last else None
     pipe = Pipe(link, device, config.hidden) if link.stages > 1 else None
     description = f"{backend.description}{_describe_ranks(deployment)}, steps of {limits.step_tokens:,} tokens"
     return EncoderEngine(backend, config, limits, heads, pipe), Ready(

@@ -41,11 +41,11 @@ class InprocClient:
 
     def next_updates(self) -> list[EngineOutput]:
         engine = self._engine
-        while not (engine.urgent or engine.unreported):
+        while not (engine.has_urgent_output or engine.num_unreported):
             engine.step()
         if engine.idle:
             engine.audit()
-        return engine.take_updates()
+        return engine.take_outputs()
 
     def cancel(self, request: int, choice: int) -> None:
         self._engine.cancel(request, choice)

@@ -63,7 +63,7 @@ class Worker:
         while True:
             self._receive(int(engine.idle))  # An idle rank waits here, where nothing spins or times out.
             beat()
-            agreed = engine.agree(len(self._commands))
+            agreed = engine.agree_on_commands(len(self._commands))
             if agreed > len(self._commands):  # The first stage has them sooner.
                 self._receive(agreed)
             for _ in range(agreed):
@@ -74,10 +74,10 @@ class Worker:
                 engine.step()
                 gauges.after_step()
             beat()
-            streams, now = engine.unreported, monotonic()
+            streams, now = engine.num_unreported, monotonic()
             pause = min(streams * _PAUSE_PER_STREAM, _LONGEST_PAUSE) if streams else SIGN_OF_LIFE
-            if engine.urgent or engine.idle or now - reported >= pause:
-                updates, first_tokens, reported = engine.take_updates(), gauges.take_first_tokens(), now
+            if engine.has_urgent_output or engine.idle or now - reported >= pause:
+                updates, first_tokens, reported = engine.take_outputs(), gauges.take_first_tokens(), now
                 if self._reports:
                     idle_at = applied if engine.idle else None
                     self._connection.sendall(encode("progress", updates, idle_at, gauges.load(), first_tokens))

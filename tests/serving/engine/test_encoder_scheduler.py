@@ -14,37 +14,37 @@ def request(number, lengths):
 
 
 def owners(batch):
-    return [text.job.request.id for text in batch]
+    return [text.state.request.id for text in batch]
 
 
 def test_a_small_request_waits_one_step_for_a_big_one_and_a_long_text_is_not_starved():
-    turns = EncoderScheduler(step_tokens=10, most_running=8)
-    turns.add(request(0, [2] * 1000))
-    assert owners(turns.plan()) == [0] * 5
-    turns.add(request(1, [4]))
-    turns.add(request(2, [10]))
-    assert [owners(turns.plan()) for _ in range(3)] == [[0, 1, 0, 0], [2], [0] * 5]
+    scheduler = EncoderScheduler(step_tokens=10, max_running=8)
+    scheduler.add(request(0, [2] * 1000))
+    assert owners(scheduler.plan()) == [0] * 5
+    scheduler.add(request(1, [4]))
+    scheduler.add(request(2, [10]))
+    assert [owners(scheduler.plan()) for _ in range(3)] == [[0, 1, 0, 0], [2], [0] * 5]
 
 
 def test_under_random_arrivals_and_cancellations_each_text_is_read_once_in_order_and_within_the_limits():
-    generator, turns = random.Random(0), EncoderScheduler(step_tokens=12, most_running=3)
+    generator, scheduler = random.Random(0), EncoderScheduler(step_tokens=12, max_running=3)
     waiting, finished = {}, 0
     for number in range(2000):
         if number < 1500 and generator.random() < 0.5:
             lengths = generator.choices(range(1, 13), k=generator.randint(1, 6))
-            turns.add(request(number, lengths))
+            scheduler.add(request(number, lengths))
             waiting[number] = [[place] * length for place, length in enumerate(lengths)]
         if waiting and generator.random() < 0.1:
-            turns.remove(cancelled := generator.choice(list(waiting)))
+            scheduler.remove(cancelled := generator.choice(list(waiting)))
             del waiting[cancelled]
-        batch = turns.plan()
-        assert bool(batch) == bool(waiting) != turns.idle
+        batch = scheduler.plan()
+        assert bool(batch) == bool(waiting) != scheduler.idle
         assert sum(len(text.tokens) for text in batch) <= 12
         assert set(owners(batch)) <= set(list(waiting)[:3])
         for owner, text in zip(owners(batch), batch, strict=True):
             assert text.tokens == waiting[owner].pop(0)
             if not waiting[owner]:
-                turns.remove(owner)
+                scheduler.remove(owner)
                 del waiting[owner]
                 finished += 1
-    assert turns.idle and finished > 500
+    assert scheduler.idle and finished > 500

@@ -12,7 +12,7 @@ from mtnlg.parallel.groups import SingleRankGroup
 from mtnlg.parallel.layout import split_range
 from mtnlg_serve.backends.base import MassQuery, MassResult, SampleQuery, SampleResult
 from mtnlg_serve.backends.reference.logits import TorchLogits, gumbel_noise
-from mtnlg_serve.engine.sampling.sampler import Pick, logprobs, sample
+from mtnlg_serve.engine.sampling.sampler import SampleRow, logprobs, sample
 from mtnlg_serve.engine.sampling.sharded_logits import ShardedLogits
 from mtnlg_serve.engine.sequence import Sequence
 from support.fake_backend import VOCAB, hashed_logits, make_engine, make_request, run
@@ -27,9 +27,9 @@ def whole(values, group=None):
     return ShardedLogits(SimpleNamespace(group=group, ids=ids), mine)
 
 
-def picks(count, prompt=(2, 5), **options):
+def sample_rows(count, prompt=(2, 5), **options):
     request = make_request(list(prompt), **options)
-    return [Pick(row, Sequence(request, choice=row), 0) for row in range(count)]
+    return [SampleRow(row, Sequence(request, choice=row), 0) for row in range(count)]
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,7 @@ def test_samples_follow_transformers_distribution(options, warpers):
     for name, value in warpers:
         scores = getattr(transformers, f"{name}LogitsWarper")(value)(None, scores)
     expected = scores[0].softmax(0).numpy() * count
-    seen = np.bincount(sample(whole(ROW.expand(count, -1)), picks(count, **options)), minlength=VOCAB)
+    seen = np.bincount(sample(whole(ROW.expand(count, -1)), sample_rows(count, **options)), minlength=VOCAB)
     possible = expected > 0
     assert not seen[~possible].any()
     chi_square, freedom = ((seen - expected)[possible] ** 2 / expected[possible]).sum(), possible.sum() - 1
@@ -57,7 +57,7 @@ def test_samples_follow_transformers_distribution(options, warpers):
 
 @pytest.mark.parametrize("options", [{"temperature": 1e-8}, {"top_k": 1}, {"top_p": 0.0}, {"min_p": 1.0}])
 def test_the_extremes_are_greedy(options):
-    assert set(sample(whole(ROW.expand(50, -1)), picks(50, **options))) == {int(ROW.argmax())}
+    assert set(sample(whole(ROW.expand(50, -1)), sample_rows(50, **options))) == {int(ROW.argmax())}
 
 
 def test_penalties_and_bias_follow_their_definitions_and_leave_logprobs_alone():
@@ -85,7 +85,7 @@ def test_ranks_that_hold_slices_agree_with_one_that_holds_all(size):
     def answers(group):
         logits = whole(values, group)
         options = {"top_k": 9, "top_p": 0.8, "repetition_penalty": 3.0, "logit_bias": {20: 1.0}}
-        tokens = sample(logits, picks(40, **options)) + sample(logits, picks(40, temperature=0))
+        tokens = sample(logits, sample_rows(40, **options)) + sample(logits, sample_rows(40, temperature=0))
         found = logprobs(logits, [(row, tokens[row], 7) for row in range(1, 40)])
         return tokens, [x for logprob, top in found for pair in [(logprob,), *top] for x in pair]
 

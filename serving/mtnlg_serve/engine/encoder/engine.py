@@ -1,4 +1,4 @@
-"""One step of an encoder: take whole texts from all requests, read them without padding, and apply the heads."""
+"""The encoder's engine. A step packs whole texts from all requests, runs them without padding, and pools the states."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from mtnlg.config import ModelConfig
 from mtnlg_serve.backends.base import EncoderBackend, EncoderForwardBatch
 from mtnlg_serve.backends.pipeline_p2p import Pipe
 from mtnlg_serve.engine.encoder.poolers import Poolers
-from mtnlg_serve.engine.encoder.scheduler import EncoderScheduler, Text
-from mtnlg_serve.engine.engine import agree
+from mtnlg_serve.engine.encoder.scheduler import EncoderScheduler, ScheduledText
+from mtnlg_serve.engine.engine import agree_on_commands
 from mtnlg_serve.engine.messages import EngineOutput, Request
 from mtnlg_serve.engine.scheduler import SchedulerConfig
 
@@ -20,36 +20,36 @@ from mtnlg_serve.engine.scheduler import SchedulerConfig
 class EncoderEngine:
     """A worker or an `LLM` drives it as it does an `Engine`. In a pipeline, each stage may have a batch in flight."""
 
-    unreported = 0  # A request has one update, at its end.
+    num_unreported = 0  # A request has one output, at its end.
 
     def __init__(
         self,
         backend: EncoderBackend,
-        config: ModelConfig,
-        limits: SchedulerConfig,
-        heads: Poolers | None,
+        model: ModelConfig,
+        config: SchedulerConfig,
+        poolers: Poolers | None,
         pipe: Pipe | None,
     ) -> None:
-        """Only the last stage has `heads`."""
-        self.backend, self._limits, self._heads, self._pipe = backend, limits, heads, pipe
-        self._second_segment = int(config.segments > 1)
+        """Only the last stage has `poolers`."""
+        self.backend, self._config, self._poolers, self._pipe = backend, config, poolers, pipe
+        self._second_segment = int(model.segments > 1)
         self.reset()
 
     def reset(self) -> None:
-        self.scheduler = EncoderScheduler(self._limits.step_tokens, self._limits.max_sequences)
-        self._flights: deque[tuple[list[Text], list[bytes] | None]] = deque()  # The outputs, on the last stage.
-        self._updates: list[EngineOutput] = []
+        self.scheduler = EncoderScheduler(self._config.step_tokens, self._config.max_sequences)
+        self._in_flight: deque[tuple[list[ScheduledText], list[bytes] | None]] = deque()  # Outputs: last stage only.
+        self._outputs: list[EngineOutput] = []
 
     @property
     def idle(self) -> bool:
-        return self.scheduler.idle and not self._flights
+        return self.scheduler.idle and not self._in_flight
 
     @property
-    def urgent(self) -> bool:
-        return bool(self._updates)
+    def has_urgent_output(self) -> bool:
+        return bool(self._outputs)
 
-    def agree(self, commands: int) -> int:
-        return agree(commands, self.backend.group, self._pipe)
+    def agree_on_commands(self, commands: int) -> int:
+        return agree_on_commands(commands, self.backend.group, self._pipe)
 
     def add(self, request: Request) -> None:
         self.scheduler.add(request)
@@ -60,51 +60,50 @@ class EncoderEngine:
     def audit(self) -> None:
         """It has no cache to check."""
 
-    def take_updates(self) -> list[EngineOutput]:
-        updates, self._updates = self._updates, []
-        return updates
+    def take_outputs(self) -> list[EngineOutput]:
+        outputs, self._outputs = self._outputs, []
+        return outputs
 
     def step(self) -> None:
         """Start a batch if one can start, or else wait for the oldest."""
         if self._pipe is None:
             batch = self.scheduler.plan()
-            self._record(batch, self._read(batch))
-        elif len(self._flights) < self._pipe.stages and (batch := self.scheduler.plan()):
-            self._flights.append((batch, self._read(batch)))
+            self._update(batch, self._forward(batch))
+        elif len(self._in_flight) < self._pipe.stages and (batch := self.scheduler.plan()):
+            self._in_flight.append((batch, self._forward(batch)))
         else:
-            self._record(*self._flights.popleft())
+            self._update(*self._in_flight.popleft())
 
-    def _read(self, batch: list[Text]) -> list[bytes] | None:
-        pipe, heads = self._pipe, self._heads
+    def _forward(self, batch: list[ScheduledText]) -> list[bytes] | None:
+        pipe, poolers = self._pipe, self._poolers
         tokens: list[int] = []
         segments: list[int] = []
         rows: list[int] = []
         counts = []
         for text in batch:
-            wanted = heads.rows(text) if heads else (0,)
+            wanted = poolers.rows(text) if poolers else (0,)
             rows += map(len(tokens).__add__, wanted)
             counts.append(len(wanted))
             tokens += text.tokens
             segments += [0] * text.boundary + [self._second_segment] * (len(text.tokens) - text.boundary)
         hidden: torch.Tensor | None = pipe.receive_hidden(len(tokens)) if pipe and pipe.stage else None
-        states = self.backend.read(
-            EncoderForwardBatch(tokens, segments, [len(text.tokens) for text in batch], rows), hidden
-        )
-        outputs = heads.outputs(batch, counts, states) if heads else None
+        lengths = [len(text.tokens) for text in batch]
+        states = self.backend.read(EncoderForwardBatch(tokens, segments, lengths, rows), hidden)
+        outputs = poolers.outputs(batch, counts, states) if poolers else None
         if pipe and outputs:
             pipe.send_back([b64encode(output).decode() for output in outputs])
         elif pipe:
             pipe.send_hidden(states)
         return outputs
 
-    def _record(self, batch: list[Text], outputs: list[bytes] | None) -> None:
+    def _update(self, batch: list[ScheduledText], outputs: list[bytes] | None) -> None:
         if outputs is None:
             assert self._pipe
             outputs = list(map(b64decode, self._pipe.receive_back()))
-        for (job, _, _), output in zip(batch, outputs, strict=True):
-            job.outputs.append(output)
+        for (state, _, _), output in zip(batch, outputs, strict=True):
+            state.outputs.append(output)
             # It may have been cancelled while the batch was in flight.
-            if len(job.outputs) == len(job.texts.lengths) and self.scheduler.is_open(job.request.id):
-                self.scheduler.remove(job.request.id)
-                values = b64encode(b"".join(job.outputs)).decode()
-                self._updates.append(EngineOutput(job.request.id, 0, [], [], [], "stop", values))
+            if len(state.outputs) == len(state.texts.lengths) and self.scheduler.is_open(state.request.id):
+                self.scheduler.remove(state.request.id)
+                values = b64encode(b"".join(state.outputs)).decode()
+                self._outputs.append(EngineOutput(state.request.id, 0, [], [], [], "stop", values))

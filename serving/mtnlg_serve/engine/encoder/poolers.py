@@ -1,4 +1,4 @@
-"""From an encoder's final states to what each text was read for, in fp32."""
+"""Poolers and task heads: from an encoder's final states to each text's output, in fp32."""
 
 from __future__ import annotations
 
@@ -14,45 +14,45 @@ from mtnlg.loader import ModelSource
 from mtnlg.model.linear import ModelContext
 from mtnlg.model.transformer import EncoderHead
 from mtnlg.parallel.groups import TensorGroup
-from mtnlg_serve.engine.encoder.scheduler import Text
+from mtnlg_serve.engine.encoder.scheduler import ScheduledText
 
 
 class Poolers:
-    """One tensor rank's. Every rank must ask the same, and gets the same answers."""
+    """One tensor rank's. Every rank must make the same calls, and gets the same results."""
 
-    def __init__(self, source: ModelSource, group: TensorGroup, device: torch.device, alone: bool) -> None:
-        """With `alone`, torch's threads are left asleep: once woken, they would spin on the back end's cores."""
-        self._group, self._device, self._alone = group, device, alone
+    def __init__(self, source: ModelSource, group: TensorGroup, device: torch.device, single_thread: bool) -> None:
+        """`single_thread` keeps torch's thread pool asleep. Once woken, it would spin on the back end's cores."""
+        self._group, self._device, self._single_thread = group, device, single_thread
         self._head = EncoderHead(ModelContext(source.config, group, device=device)).requires_grad_(False)
         self._pooling = source.config.pooling or Pooling()
         weights = source.weights()
         for name, parameter in self._head.named_parameters(prefix="head"):
             weights.read_shard(name, group.size, group.rank, parameter)
 
-    def rows(self, text: Text) -> Sequence[int]:
-        """The places in `text` whose states are needed."""
-        texts = text.job.texts
+    def rows(self, text: ScheduledText) -> Sequence[int]:
+        """The positions in `text` whose states are needed."""
+        texts = text.state.texts
         if texts.head == "mask":
-            return [place for place, token in enumerate(text.tokens) if token == texts.mask_id]
+            return [index for index, token in enumerate(text.tokens) if token == texts.mask_id]
         first_only = texts.head == "classify" or (texts.head == "pool" and self._pooling.modes == ("cls",))
         return range(1 if first_only else len(text.tokens))
 
-    def outputs(self, batch: Sequence[Text], counts: Sequence[int], states: torch.Tensor) -> list[bytes]:
+    def outputs(self, batch: Sequence[ScheduledText], counts: Sequence[int], states: torch.Tensor) -> list[bytes]:
         """Each text's numbers, as `Texts` describes them. `counts` are how many rows of `states` each has."""
         threads = torch.get_num_threads()
-        if self._alone:
+        if self._single_thread:
             torch.set_num_threads(1)
         try:
             outputs, states, ends = [b""] * len(batch), states.to(self._device), list(accumulate(counts))
-            for head in dict.fromkeys(text.job.texts.head for text in batch):
-                places = [place for place, text in enumerate(batch) if text.job.texts.head == head]
+            for head in dict.fromkeys(text.state.texts.head for text in batch):
+                indices = [index for index, text in enumerate(batch) if text.state.texts.head == head]
                 own = states
-                if len(places) < len(batch):
-                    own = torch.cat([states[ends[place] - counts[place] : ends[place]] for place in places])
-                top_k, start = max(batch[place].job.texts.top_k for place in places), 0
+                if len(indices) < len(batch):
+                    own = torch.cat([states[ends[index] - counts[index] : ends[index]] for index in indices])
+                top_k, start = max(batch[index].state.texts.top_k for index in indices), 0
                 values = self._values(head, own, top_k)
-                for place in places:
-                    outputs[place] = self._output(batch[place], values[start : (start := start + counts[place])])
+                for index in indices:
+                    outputs[index] = self._output(batch[index], values[start : (start := start + counts[index])])
             return outputs
         finally:
             torch.set_num_threads(threads)
@@ -66,8 +66,8 @@ class Poolers:
             states = self._head.classify(self._head.pooled(states))
         return states.cpu().numpy()
 
-    def _output(self, text: Text, rows: np.ndarray) -> bytes:
-        texts = text.job.texts
+    def _output(self, text: ScheduledText, rows: np.ndarray) -> bytes:
+        texts = text.state.texts
         if texts.head == "mask":
             rows = rows[:, : texts.top_k]
         elif texts.head == "pool":
@@ -75,7 +75,7 @@ class Poolers:
         return rows.tobytes()
 
     def _likeliest(self, states: torch.Tensor, count: int) -> torch.Tensor:
-        """[rows, count, 2]: ids and their logprobs. Each rank ranks its own slice, and only the results travel."""
+        """[rows, count, 2]: ids and their logprobs. Each rank takes its shard's top k, and only those are gathered."""
         logits = self._head.output(self._head.transformed(states))
         best, columns = logits.topk(min(count, logits.shape[1]))
         mine = logits.new_full((len(logits), count + 1, 2), -math.inf)  # Every rank must send as many.

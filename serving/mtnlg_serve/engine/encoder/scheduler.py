@@ -1,4 +1,4 @@
-"""Which texts an encoder reads next. Like the decoder's scheduler, it sees no tensors and no clock."""
+"""Batches an encoder's texts under the token budget. Like the decoder's scheduler, it sees no tensors and no clock."""
 
 from __future__ import annotations
 
@@ -9,69 +9,70 @@ from typing import NamedTuple
 from mtnlg_serve.engine.messages import Request
 
 
-class Job:
-    """A request, and how far its texts have come."""
+class RequestState:
+    """A request, with how many of its texts have been scheduled, and their outputs so far."""
 
     def __init__(self, request: Request) -> None:
         assert request.texts, "an encoder takes only requests with texts"
         self.request, self.texts = request, request.texts
         self.starts = [0, *accumulate(self.texts.lengths)]
-        self.planned = 0
+        self.num_scheduled = 0
         self.outputs: list[bytes] = []
 
 
-class Text(NamedTuple):
-    job: Job
+class ScheduledText(NamedTuple):
+    state: RequestState
     tokens: list[int]
-    boundary: int
+    boundary: int  # Where its second segment starts.
 
 
 class EncoderScheduler:
-    """Requests take turns, a text at a time, so one with many texts holds up another for at most a step."""
+    """Round-robin over requests, a text at a time, so one with many texts delays another by at most a step."""
 
-    def __init__(self, step_tokens: int, most_running: int) -> None:
-        self._step_tokens, self._most_running = step_tokens, most_running
-        self._jobs: dict[int, Job] = {}  # The open ones, oldest first.
-        self._line: deque[Job] = deque()  # Those that run, and have texts left to plan.
+    def __init__(self, step_tokens: int, max_running: int) -> None:
+        self._step_tokens, self._max_running = step_tokens, max_running
+        self._requests: dict[int, RequestState] = {}  # The open ones, oldest first.
+        self._queue: deque[RequestState] = deque()  # Those that run, and have texts left to schedule.
 
     @property
     def idle(self) -> bool:
-        return not self._jobs
+        return not self._requests
 
     @property
     def running(self) -> int:
-        return min(len(self._jobs), self._most_running)
+        return min(len(self._requests), self._max_running)
 
     def is_open(self, request: int) -> bool:
-        return request in self._jobs
+        return request in self._requests
 
     def add(self, request: Request) -> None:
-        self._jobs[request.id] = job = Job(request)
-        if len(self._jobs) <= self._most_running:
-            self._line.append(job)
+        self._requests[request.id] = state = RequestState(request)
+        if len(self._requests) <= self._max_running:
+            self._queue.append(state)
 
     def remove(self, request: int) -> None:
-        if (job := self._jobs.get(request)) is None:
+        if (state := self._requests.get(request)) is None:
             return
-        if job.planned or job in self._line:  # It runs, so the oldest that waits gets its place.
-            self._line.extend(islice(self._jobs.values(), self._most_running, self._most_running + 1))
-        if job in self._line:
-            self._line.remove(job)
-        del self._jobs[request]
+        if state.num_scheduled or state in self._queue:  # It was running, so the oldest waiting request starts.
+            self._queue.extend(islice(self._requests.values(), self._max_running, self._max_running + 1))
+        if state in self._queue:
+            self._queue.remove(state)
+        del self._requests[request]
 
-    def plan(self) -> list[Text]:
-        """The next step's texts. Whoever finds no room first is the first of the next step."""
-        batch, room, passed = [], self._step_tokens, deque[Job]()
-        while self._line:
-            job = self._line.popleft()
-            start, end = job.starts[job.planned : job.planned + 2]
-            if end - start > room:
-                passed.append(job)
+    def plan(self) -> list[ScheduledText]:
+        """The next step's texts. The first request whose text does not fit goes first in the step after."""
+        batch, token_budget, deferred = [], self._step_tokens, deque[RequestState]()
+        while self._queue:
+            state = self._queue.popleft()
+            start, end = state.starts[state.num_scheduled : state.num_scheduled + 2]
+            if end - start > token_budget:
+                deferred.append(state)
                 continue
-            batch.append(Text(job, job.request.prompt[start:end], job.texts.boundaries[job.planned]))
-            room -= end - start
-            job.planned += 1
-            if job.planned < len(job.texts.lengths):
-                self._line.append(job)
-        self._line = passed
+            boundary = state.texts.boundaries[state.num_scheduled]
+            batch.append(ScheduledText(state, state.request.prompt[start:end], boundary))
+            token_budget -= end - start
+            state.num_scheduled += 1
+            if state.num_scheduled < len(state.texts.lengths):
+                self._queue.append(state)
+        self._queue = deferred
         return batch

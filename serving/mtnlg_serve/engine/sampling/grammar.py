@@ -1,4 +1,4 @@
-"""Holds replies to grammars. Every rank follows the whole grammar, and masks its own slice of the logits."""
+"""Structured output by constrained decoding. Every rank runs the whole matcher, and masks its shard of the logits."""
 
 from __future__ import annotations
 
@@ -15,16 +15,16 @@ from mtnlg.parallel.groups import TensorGroup
 from mtnlg.text.tokenizer import Tokenizer
 from mtnlg_serve.engine.messages import FinishReason
 from mtnlg_serve.engine.sampling.grammar_sandbox import compile_grammar
-from mtnlg_serve.engine.sampling.sampler import Pick
+from mtnlg_serve.engine.sampling.sampler import SampleRow
 from mtnlg_serve.engine.sampling.sharded_logits import ShardedLogits, gather
 from mtnlg_serve.engine.sequence import Sequence
 
-_KEPT_GRAMMARS = 16
-_VERDICTS: tuple[FinishReason | None, ...] = (None, "stop", "grammar")
+_CACHED_GRAMMARS = 16
+_FINISH_REASONS: tuple[FinishReason | None, ...] = (None, "stop", "grammar")
 
 
 class _Vocabulary:
-    """What `TokenizerWrapper` takes. Tokens are spelt as in a reply's text, where special ones add nothing."""
+    """What `TokenizerWrapper` takes. A token has the bytes that it adds to a reply: none if it is special."""
 
     bos_token_id = None
 
@@ -39,12 +39,12 @@ class _Vocabulary:
     def __call__(self, data: bytes) -> list[int]:
         """Tokens for text that the grammar forces in the middle of a reply."""
         for lead in ("", "\x02"):  # Some tokenizers put a space before a text; the lead takes it.
-            tokens, spelt = self._tokenizer.encode(lead + data.decode(errors="replace")), b""
-            for place in reversed(range(len(tokens))):
-                if not (tokens[place] < self.eos_token_id and self.tokens[tokens[place]]):
+            tokens, decoded = self._tokenizer.encode(lead + data.decode(errors="replace")), b""
+            for index in reversed(range(len(tokens))):
+                if not (tokens[index] < self.eos_token_id and self.tokens[tokens[index]]):
                     break
-                if (spelt := self.tokens[tokens[place]] + spelt) == data:
-                    return tokens[place:]
+                if (decoded := self.tokens[tokens[index]] + decoded) == data:
+                    return tokens[index:]
         return [self._bytes[byte] for byte in data if byte in self._bytes]
 
 
@@ -53,37 +53,37 @@ class Grammars:
         self._size, self._group = size, group
         vocabulary = LLTokenizer(TokenizerWrapper(_Vocabulary(tokenizer, size)), slices=LLTokenizer.json_slices())
         self._compiled: Callable[[str], LLMatcher]
-        self._compiled = functools.lru_cache(_KEPT_GRAMMARS)(lambda grammar: compile_grammar(vocabulary, grammar))
+        self._compiled = functools.lru_cache(_CACHED_GRAMMARS)(lambda grammar: compile_grammar(vocabulary, grammar))
 
     @contextmanager
-    def masking(self, logits: ShardedLogits, picks: list[Pick]) -> Iterator[None]:
-        """Within it, the tokens that break a grammar have no chance. Logprobs, read later, are the model's own."""
-        values, ids, kept = logits.local(), logits.ids, []
-        for row, sequence, _ in picks:
+    def masking(self, logits: ShardedLogits, sample_rows: list[SampleRow]) -> Iterator[None]:
+        """Mask the tokens that break a grammar, until the context ends. Logprobs, read later, are unmasked."""
+        values, ids, saved = logits.local(), logits.ids, []
+        for row, sequence, _ in sample_rows:
             if sequence.request.grammar:
-                barred = self._allowed(sequence, sequence.request.grammar)[ids.start : ids.stop] == 0
+                forbidden = self._allowed(sequence, sequence.request.grammar)[ids.start : ids.stop] == 0
                 if isinstance(values, torch.Tensor):
-                    kept.append((row, values[row].clone()))
-                    values[row].masked_fill_(torch.from_numpy(barred).to(values.device), -math.inf)
+                    saved.append((row, values[row].clone()))
+                    values[row].masked_fill_(torch.from_numpy(forbidden).to(values.device), -math.inf)
                 else:
-                    kept += [(row, values[row].copy())] if sequence.sampling.logprobs else []
-                    np.putmask(values[row], barred, -math.inf)
+                    saved += [(row, values[row].copy())] if sequence.sampling.logprobs else []
+                    np.putmask(values[row], forbidden, -math.inf)
         yield
-        for row, before in kept:
+        for row, before in saved:
             values[row] = before
 
-    def follow(self, picks: list[Pick], tokens: list[int]) -> None:
-        """Take in the sampled tokens, and set the `verdict` of each sequence that its grammar now ends."""
-        sequences, verdicts = [], []
-        for (_, sequence, _), token in zip(picks, tokens, strict=True):
+    def accept_tokens(self, sample_rows: list[SampleRow], tokens: list[int]) -> None:
+        """Advance the matchers, and set the `grammar_finish` of each sequence whose grammar has ended or failed."""
+        sequences, codes = [], []
+        for (_, sequence, _), token in zip(sample_rows, tokens, strict=True):
             if matcher := sequence.matcher:
                 if token >= 0 and token not in sequence.request.stop_ids:
                     matcher.consume_token(token)
                 sequences.append(sequence)
-                verdicts.append([2 if matcher.is_error() else int(matcher.is_stopped())])
-        # Ranks that parted ways would hang, so none relies on the others' matchers running out of fuel with its own.
-        for sequence, versions in zip(sequences, gather(self._group, verdicts) if verdicts else (), strict=True):
-            sequence.verdict = _VERDICTS[int(max(versions)[0])]
+                codes.append([2 if matcher.is_error() else int(matcher.is_stopped())])
+        # A matcher may run out of fuel on only some ranks, and ranks that diverge would hang. So they compare.
+        for sequence, by_rank in zip(sequences, gather(self._group, codes) if codes else (), strict=True):
+            sequence.grammar_finish = _FINISH_REASONS[int(max(by_rank)[0])]
 
     def _allowed(self, sequence: Sequence, grammar: str) -> np.ndarray:
         matcher = sequence.matcher = sequence.matcher or self._compiled(grammar).deep_copy()

@@ -1,4 +1,4 @@
-"""Keeps unsound and costly grammars from the workers."""
+"""Refuses invalid and costly grammars before they reach the workers, by compiling them in a sandbox."""
 
 from __future__ import annotations
 
@@ -11,30 +11,30 @@ from pathlib import Path
 from mtnlg.errors import MtnlgError
 from mtnlg_serve.errors import BadRequest
 
-_TRIAL = [sys.executable, "-P", str(Path(__file__).with_name("grammar_sandbox.py"))]
+_SANDBOX = [sys.executable, "-P", str(Path(__file__).with_name("grammar_sandbox.py"))]
 _NOISE = re.compile(
     r"^\s*(\d+ +\|.*|\^+|<non-verbose/>)$|^at \d+\(\d+\): |failed to compile JSON schema: ", re.MULTILINE
 )
-_PLAINER = {
+_REWORDINGS = {
     "NoExtensionBias": "no reply can satisfy it",
     "Enable 'coerce_one_of' option to approximate oneOf with": "Use",
 }
 
 
 def check_grammar(grammar: str, field: str) -> None:
-    if fault := _fault(grammar):
-        raise BadRequest(f"{field}: the schema cannot be enforced ({fault}). Correct or simplify it.", field)
+    if error := _grammar_error(grammar):
+        raise BadRequest(f"{field}: the schema cannot be enforced ({error}). Correct or simplify it.", field)
 
 
 @functools.lru_cache(256)
-def _fault(grammar: str) -> str:
-    trial = subprocess.run(_TRIAL, input=grammar.encode(), capture_output=True, check=False)
-    if trial.returncode < 0:
+def _grammar_error(grammar: str) -> str:
+    sandbox = subprocess.run(_SANDBOX, input=grammar.encode(), capture_output=True, check=False)
+    if sandbox.returncode < 0:
         return "it is too deep or too large to compile"
-    if trial.returncode:
-        cause = trial.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+    if sandbox.returncode:
+        cause = sandbox.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise MtnlgError(f"Schemas cannot be checked ({cause}). Install llguidance again.")
-    fault = " ".join(_NOISE.sub("", trial.stdout.decode(errors="replace")).split())
-    for words, plainer in _PLAINER.items():
-        fault = fault.replace(words, plainer)
-    return fault if len(fault) <= 300 else f"{fault[:100]} ... {fault[-150:]}"
+    error = " ".join(_NOISE.sub("", sandbox.stdout.decode(errors="replace")).split())
+    for words, rewording in _REWORDINGS.items():
+        error = error.replace(words, rewording)
+    return error if len(error) <= 300 else f"{error[:100]} ... {error[-150:]}"

@@ -1,4 +1,4 @@
-"""Tries a user's grammar in a process of its own, which reads it from standard input and prints any fault.
+"""Tries a user's grammar in a resource-limited process, which reads it from standard input and prints any error.
 
 A schema can make llguidance overflow its stack or take all memory, and neither can be caught in the process that does.
 """
@@ -13,7 +13,7 @@ from time import thread_time
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-_MOST_SECONDS = 0.25  # The workers compile between two steps, while every stream waits.
+_MAX_SECONDS = 0.25  # The workers compile between two steps, while every stream waits.
 _STACK_BYTES = 1 << 20  # An eighth of what a worker has.
 _HEAP_BYTES = 1 << 30
 _STEPS = 32
@@ -26,19 +26,19 @@ def compile_grammar(vocabulary: LLTokenizer, grammar: str) -> LLMatcher:
 
 
 def _try(grammar: str) -> None:
-    vocabulary, chance, started = LLTokenizer("byte"), random.Random(0), thread_time()
+    vocabulary, rng, started = LLTokenizer("byte"), random.Random(0), thread_time()
     matcher = compile_grammar(vocabulary, grammar)
     for _ in range(_STEPS):
         allowed = [byte for byte, bias in enumerate(matcher.compute_logit_bias()[:255]) if bias]
         if matcher.is_stopped() or not allowed:
             break
-        matcher.consume_token(chance.choice(allowed))
+        matcher.consume_token(rng.choice(allowed))
         if matcher.is_stopped():
             break
     if matcher.is_error():
         print(matcher.get_error())
-    elif thread_time() - started > _MOST_SECONDS:
-        print(f"it takes more than {_MOST_SECONDS} s to compile")
+    elif thread_time() - started > _MAX_SECONDS:
+        print(f"it takes more than {_MAX_SECONDS} s to compile")
 
 
 def main() -> None:
@@ -48,9 +48,9 @@ def main() -> None:
         resource.setrlimit(kind, (limit, limit))
     threading.stack_size(_STACK_BYTES)
     threading.excepthook = lambda failure: print(f"llguidance failed: {failure.exc_value}")
-    trial = threading.Thread(target=_try, args=(sys.stdin.buffer.read().decode(),))
-    trial.start()
-    trial.join()
+    thread = threading.Thread(target=_try, args=(sys.stdin.buffer.read().decode(),))
+    thread.start()
+    thread.join()
 
 
 if __name__ == "__main__":

@@ -19,64 +19,65 @@ class Penalties:
 
     def __init__(self, sequence: Sequence, ids: range) -> None:
         self._sampling, self._ids = sequence.sampling, ids
-        self._places: dict[int, int] = {}
+        self._slots: dict[int, int] = {}
         self._generated: set[int] = set()
         self.columns, self.scales, self.offsets = array("q"), array("f"), array("f")
         self.seen = sequence.prompt_length
         for token, bias in self._sampling.logit_bias.items():
             if token in ids:
-                self.offsets[self._place(token)] = bias
+                self.offsets[self._slot(token)] = bias
         if self._sampling.repetition_penalty != 1:
             for token in set(sequence.tokens[: self.seen]):
                 if token in ids:
-                    self.scales[self._place(token)] = self._sampling.repetition_penalty
+                    self.scales[self._slot(token)] = self._sampling.repetition_penalty
 
     def add(self, generated: list[int]) -> None:
         sampling = self._sampling
         self.seen += len(generated)
         for token in generated:
             if token in self._ids:
-                place = self._place(token)
-                self.offsets[place] -= sampling.frequency_penalty
+                slot = self._slot(token)
+                self.offsets[slot] -= sampling.frequency_penalty
                 if token not in self._generated:
                     self._generated.add(token)
-                    self.offsets[place] -= sampling.presence_penalty
-                    self.scales[place] = sampling.repetition_penalty
+                    self.offsets[slot] -= sampling.presence_penalty
+                    self.scales[slot] = sampling.repetition_penalty
 
-    def after(self, draft: list[int]) -> Penalties:
-        """As they would be if `draft` were accepted."""
+    def after(self, draft_tokens: list[int]) -> Penalties:
+        """As they would be if `draft_tokens` were accepted."""
         other = copy.copy(self)
-        other._places, other._generated = self._places.copy(), self._generated.copy()
+        other._slots, other._generated = self._slots.copy(), self._generated.copy()
         other.columns, other.scales, other.offsets = self.columns[:], self.scales[:], self.offsets[:]
-        other.add(draft)
+        other.add(draft_tokens)
         return other
 
-    def _place(self, token: int) -> int:
-        place = self._places.setdefault(token, len(self.columns))
-        if place == len(self.columns):
+    def _slot(self, token: int) -> int:
+        slot = self._slots.setdefault(token, len(self.columns))
+        if slot == len(self.columns):
             self.columns.append(token - self._ids.start)
             self.scales.append(1.0)
             self.offsets.append(0.0)
-        return place
+        return slot
 
 
-class Applied(NamedTuple):
+class AppliedPenalties(NamedTuple):
     values: Any
-    places: tuple[Any, Any]
+    index: tuple[Any, Any]
     before: Any
 
     def undo(self) -> None:
-        self.values[self.places] = self.before
+        self.values[self.index] = self.before
 
 
-def penalize(logits: ShardedLogits, picks: Iterable[tuple[int, Sequence, int]]) -> Applied | None:
-    """Change the logits of each (row, sequence, draft tokens before that row)."""
+def penalize(logits: ShardedLogits, sample_rows: Iterable[tuple[int, Sequence, int]]) -> AppliedPenalties | None:
+    """Apply the penalties in place, for each (row, sequence, number of draft tokens before that row)."""
     rows, columns, scales, offsets = array("q"), array("q"), array("f"), array("f")
-    for row, sequence, depth in picks:
-        penalties = sequence.penalties = sequence.penalties or Penalties(sequence, logits.ids)
+    for row, sequence, depth in sample_rows:
+        penalties: Penalties = sequence.penalties or Penalties(sequence, logits.ids)
+        sequence.penalties = penalties
         penalties.add(sequence.tokens[penalties.seen :])
         if depth:
-            penalties = penalties.after(sequence.draft[:depth])
+            penalties = penalties.after(sequence.draft_tokens[:depth])
         rows += array("q", (row,)) * len(penalties.columns)
         columns += penalties.columns
         scales += penalties.scales
@@ -91,4 +92,4 @@ def penalize(logits: ShardedLogits, picks: Iterable[tuple[int, Sequence, int]]) 
     index, scale, offset = (parts[0], parts[1]), parts[2], parts[3]
     before = values[index]
     values[index] = where(before > 0, before / scale, before * scale) + offset
-    return Applied(values, index, before)
+    return AppliedPenalties(values, index, before)

@@ -1,4 +1,4 @@
-"""Questions about whole rows of logits. Each rank reduces its own slice, and only the results travel."""
+"""Reductions over logits that are sharded by vocabulary. Each rank reduces its shard, and only results are gathered."""
 
 from __future__ import annotations
 
@@ -20,39 +20,39 @@ def gather(group: TensorGroup, rows: Sequence[Sequence[float]]) -> list[list[lis
         return [[list(row)] for row in rows]
     width = len(rows[0]) if rows else 1
     mine = array("d", [number for row in rows for number in row]).tobytes()
-    versions = [array("d", data).tolist() for data in group.gather_bytes(mine)]
-    return [[version[start : start + width] for version in versions] for start in range(0, len(versions[0]), width)]
+    by_rank = [array("d", data).tolist() for data in group.gather_bytes(mine)]
+    return [[version[start : start + width] for version in by_rank] for start in range(0, len(by_rank[0]), width)]
 
 
 class ShardedLogits:
-    """Every rank must ask the same questions, and gets the same answers."""
+    """Every rank must make the same calls, and gets the same results."""
 
     def __init__(self, backend: Backend, logits: Logits) -> None:
         self._logits, self._group, self.ids = logits, backend.group, backend.ids
 
     def local(self) -> Any:
-        """This rank's slice, writable. Numpy where possible: it is quicker to call, and wakes no threads."""
+        """This rank's shard, writable. Numpy where possible: it is quicker to call, and wakes no threads."""
         values = self._logits.values
         return values.numpy() if values.is_cpu else values
 
-    def best(self, draws: Sequence[SampleQuery]) -> list[SampleResult]:
-        mine = self._logits.best(draws)
+    def best(self, queries: Sequence[SampleQuery]) -> list[SampleResult]:
+        mine = self._logits.best(queries)
         if self._group.size == 1:
             return mine
         # `max` keeps the first of equals, and the first rank has the lowest ids.
-        winners = (max(versions, key=lambda best: best[0]) for versions in gather(self._group, mine))
+        winners = (max(by_rank, key=lambda best: best[0]) for by_rank in gather(self._group, mine))
         return [SampleResult(score, logit, int(token)) for score, logit, token in winners]
 
-    def mass(self, cuts: Sequence[MassQuery]) -> list[MassResult]:
-        mine = self._logits.mass(cuts)
+    def mass(self, queries: Sequence[MassQuery]) -> list[MassResult]:
+        mine = self._logits.mass(queries)
         if self._group.size == 1:
             return mine
         merged = []
-        for cut, versions in zip(cuts, gather(self._group, mine), strict=True):
-            top = max(version[0] for version in versions)
+        for query, by_rank in zip(queries, gather(self._group, mine), strict=True):
+            top = max(version[0] for version in by_rank)
             total = above = count = 0.0
-            for its_top, its_total, its_above, its_count in versions:
-                scale = math.exp((its_top - top) / cut.temperature) if its_total else 0.0
+            for its_top, its_total, its_above, its_count in by_rank:
+                scale = math.exp((its_top - top) / query.temperature) if its_total else 0.0
                 total, above, count = total + scale * its_total, above + scale * its_above, count + its_count
             merged.append(MassResult(top, total, above, int(count)))
         return merged
@@ -62,10 +62,10 @@ class ShardedLogits:
         ids = self.ids
         mine = self.local()[list(rows), [token - ids.start if token in ids else 0 for token in tokens]].tolist()
         owned = [(logit if token in ids else 0.0,) for logit, token in zip(mine, tokens, strict=True)]
-        return [sum(logit for (logit,) in versions) for versions in gather(self._group, owned)]
+        return [sum(logit for (logit,) in by_rank) for by_rank in gather(self._group, owned)]
 
     def highest(self, row: int, count: int) -> np.ndarray:
-        """The `count` highest logits of a row, in rising order."""
+        """The `count` highest logits of a row, in ascending order."""
         mine = self._logits.values[row].cpu().numpy()
         if len(mine) < count:  # Every rank must send as many.
             mine = np.pad(mine, (0, count - len(mine)), constant_values=-np.inf)
@@ -73,7 +73,7 @@ class ShardedLogits:
         return np.sort(gathered.numpy(), axis=None)[-count:]
 
     def top(self, rows: Sequence[int], counts: Sequence[int]) -> list[list[tuple[int, float]]]:
-        """The highest (id, logit) of each row, in falling order."""
+        """The highest (id, logit) of each row, in descending order."""
         values = self._logits.values
         candidates: list[tuple[float, float]] = []
         for row, count in zip(rows, counts, strict=True):
@@ -82,7 +82,7 @@ class ShardedLogits:
             candidates += [(math.inf, -1)] * (count - len(logits))  # Every rank must send as many.
         gathered, found, start = gather(self._group, candidates), [], 0
         for count in counts:
-            ranked = sorted(pair for versions in gathered[start : start + count] for pair in versions)[:count]
+            ranked = sorted(pair for by_rank in gathered[start : start + count] for pair in by_rank)[:count]
             found.append([(int(token), -negated) for negated, token in ranked if token >= 0])
             start += count
         return found

@@ -1,4 +1,4 @@
-"""Measures what speculation costs, in units of the time that a plain step spends on one sequence."""
+"""Measures what speculation costs, in units of the time that a plain decode step (no drafts) spends on a sequence."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ TOKENS_PER_READ = 15  # Reading the weights takes about as long as the arithmeti
 _STEPS_BETWEEN_UPDATES = 4
 _STEPS_BETWEEN_PLAIN_ONES = 64  # A plain step takes longer as the context grows.
 _LEARNING_RATE = 0.15
-_FORGETTING = 0.002  # A cost that is no longer measured drifts back to its first guess, and so gets tried again.
+_DECAY = 0.002  # A cost that is no longer measured drifts back to its prior, and so gets tried again.
 
 
 class Timing(NamedTuple):
@@ -30,18 +30,18 @@ class Timing(NamedTuple):
 class Costs:
     def __init__(self, group: TensorGroup) -> None:
         self._group = group
-        self._unshared: list[Timing] = []
+        self._unsynced: list[Timing] = []
         self._plain: deque[float] = deque(maxlen=3)  # The latest plain steps with `_sequences` sequences.
         self._sequences = 0
         self._steps_since_plain = 0
         self._token_costs: dict[int, float] = {}  # By the batch size's bit length.
-        self.round_cost = 0.2  # Of a token from the draft model, before it is checked.
-        self.drafting_seconds = 0.0  # All that the draft model has cost, with the checking of its drafts.
+        self.round_cost = 0.2  # Of proposing one token with the draft model.
+        self.drafting_seconds = 0.0  # All that the draft model has cost, including verification.
         self.decoding_seconds = 0.0
 
     def token_cost(self, sequences: int) -> float:
-        """Of checking one draft token. It pays if its chance of being accepted is higher."""
-        return self._token_costs.get(sequences.bit_length()) or _first_guess(sequences)
+        """Of verifying one draft token, which pays off if its acceptance probability is higher."""
+        return self._token_costs.get(sequences.bit_length()) or _prior_cost(sequences)
 
     def needs_plain_step(self, sequences: int) -> bool:
         return self._steps_since_plain >= _STEPS_BETWEEN_PLAIN_ONES or not self._has_baseline(sequences)
@@ -50,13 +50,13 @@ class Costs:
         return len(self._plain) > 0 and abs(sequences - self._sequences) <= self._sequences // 4
 
     def record(self, timing: Timing) -> None:
-        self._unshared.append(timing)
+        self._unsynced.append(timing)
         self._steps_since_plain = self._steps_since_plain + 1 if timing.drafted else 0
-        if len(self._unshared) >= _STEPS_BETWEEN_UPDATES or timing.rounds or not self._has_baseline(timing.sequences):
-            # All ranks must plan the same steps, so all go by the first one's clock.
-            for mine, versions in zip(self._unshared, gather(self._group, self._unshared), strict=True):
-                self._learn(Timing(mine.sequences, mine.drafted, mine.rounds, *versions[0][3:]))
-            self._unshared.clear()
+        if len(self._unsynced) >= _STEPS_BETWEEN_UPDATES or timing.rounds or not self._has_baseline(timing.sequences):
+            # All ranks must schedule the same steps, so all use rank 0's timings.
+            for mine, by_rank in zip(self._unsynced, gather(self._group, self._unsynced), strict=True):
+                self._learn(Timing(mine.sequences, mine.drafted, mine.rounds, *by_rank[0][3:]))
+            self._unsynced.clear()
 
     def _learn(self, timing: Timing) -> None:
         sequences, cost = timing.sequences, self.token_cost(timing.sequences)
@@ -67,11 +67,11 @@ class Costs:
                 self._plain.clear()
                 self._sequences = sequences
             self._plain.append(timing.step_seconds)
-            cost += _FORGETTING * (_first_guess(sequences) - cost)
+            cost += _DECAY * (_prior_cost(sequences) - cost)
         elif self._plain:
             plain = max(median_low(self._plain), 1e-9)
             extra = timing.step_seconds - plain
-            # Bounded, so that a stall of the machine does not pass for a cost.
+            # Bounded, so that a stall of the machine is not taken for a cost.
             cost += _LEARNING_RATE * (min(max(extra / plain * sequences / timing.drafted, 0.01), 2 * cost + 0.2) - cost)
             if timing.rounds:
                 self.drafting_seconds += timing.draft_seconds + max(extra, 0)
@@ -80,5 +80,5 @@ class Costs:
         self._token_costs[sequences.bit_length()] = cost
 
 
-def _first_guess(sequences: int) -> float:
+def _prior_cost(sequences: int) -> float:
     return sequences / (sequences + TOKENS_PER_READ)

@@ -1,28 +1,28 @@
-"""Guesses that a sequence goes on as it did the last time that it ended like this."""
+"""Proposes draft tokens by n-gram lookup: those that followed the last earlier occurrence of the sequence's suffix."""
 
 from __future__ import annotations
 
 from mtnlg_serve.engine.sequence import Sequence
 
-_LENGTHS = (1, 2, 4, 8)  # Of the endings looked for.
-_FIRST_RATES = (0.15, 0.35, 0.6, 0.8)
+_LENGTHS = (1, 2, 4, 8)  # Of the suffixes looked for.
+_PRIOR_RATES = (0.15, 0.35, 0.6, 0.8)
 _LEARNING_RATE = 0.05
 _CHARACTERS = 0x110000
 
 
 class NgramDrafter:
-    """Learns how often a guess holds after a match of each length, also from guesses that no step checked."""
+    """Learns the acceptance rate after a match of each length, also from matches that were not proposed."""
 
     def __init__(self) -> None:
-        self._rates = [list(_FIRST_RATES), list(_FIRST_RATES)]  # Greedy, and sampled.
-        self._guesses: list[tuple[Sequence, int, int, int]] = []
+        self._rates = [list(_PRIOR_RATES), list(_PRIOR_RATES)]  # Greedy, and sampled.
+        self._proposals: list[tuple[Sequence, int, int, int]] = []
 
-    def propose(self, sequence: Sequence, limit: int, least_chance: float) -> list[int]:
-        """Up to `limit` tokens, each with more than `least_chance` of being accepted."""
+    def propose(self, sequence: Sequence, limit: int, threshold: float) -> list[int]:
+        """Up to `limit` tokens, each with an acceptance probability above `threshold`."""
         tokens = sequence.tokens
         # As a string, the search runs in C and needs no index.
-        sequence.spelling += "".join([chr(token % _CHARACTERS) for token in tokens[len(sequence.spelling) :]])
-        text, end = sequence.spelling, len(tokens)
+        sequence.ngram_text += "".join([chr(token % _CHARACTERS) for token in tokens[len(sequence.ngram_text) :]])
+        text, end = sequence.ngram_text, len(tokens)
         matched, source = 0, end - 1
         for length in _LENGTHS:
             found = text.rfind(text[-length:], 0, source)
@@ -31,23 +31,23 @@ class NgramDrafter:
             matched, source = length, found + length
         if not matched:
             return []
-        self._guesses.append((sequence, end, source, matched))
+        self._proposals.append((sequence, end, source, matched))
         rates, chance = self._rates[sequence.temperature > 0], 1.0
         draft: list[int] = []
-        while len(draft) < limit and (chance := chance * rates[_level(matched + len(draft))]) > least_chance:
-            draft.append(tokens[source + len(draft) % (end - source)])  # A match that reaches the end is a loop.
+        while len(draft) < limit and (chance := chance * rates[_level(matched + len(draft))]) > threshold:
+            draft.append(tokens[source + len(draft) % (end - source)])  # It repeats past the end.
         return draft
 
     def learn(self) -> None:
-        """Compare the step's guesses with the tokens that came."""
-        for sequence, end, source, matched in self._guesses:
+        """Update the acceptance rates from the tokens that the step sampled."""
+        for sequence, end, source, matched in self._proposals:
             tokens, rates = sequence.tokens, self._rates[sequence.temperature > 0]
             for depth in range(len(tokens) - end):
-                held, level = tokens[end + depth] == tokens[source + depth], _level(matched + depth)
-                rates[level] += _LEARNING_RATE * (held - rates[level])
-                if not held:
+                accepted, level = tokens[end + depth] == tokens[source + depth], _level(matched + depth)
+                rates[level] += _LEARNING_RATE * (accepted - rates[level])
+                if not accepted:
                     break
-        self._guesses.clear()
+        self._proposals.clear()
 
 
 def _level(matched: int) -> int:
