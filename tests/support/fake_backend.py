@@ -19,7 +19,7 @@ _ids = itertools.count()
 
 
 def hashed_logits(context):
-    """Depends on every token, so that any wrong page shows."""
+    """Depends on every token, so that any wrong block shows."""
     return np.random.default_rng(zlib.crc32(bytes(context))).normal(size=VOCAB) * 2
 
 
@@ -29,7 +29,7 @@ def looping_logits(context):
 
 
 class FakeBackend:
-    """Its cache holds the tokens themselves, and it reads each row's context back through the pages."""
+    """Its cache holds the tokens themselves, and it reads each row's context back through the block table."""
 
     group, ids, description = SingleRankGroup(), range(VOCAB), "fake"
     device, device_group = torch.device("cpu"), group
@@ -93,17 +93,17 @@ def make_request(prompt, endings=(), stop_ids=(), **options):
 
 
 def run(engine, requests, each_step=lambda: None):
-    """The tokens, logprobs and finish reason of each (request, choice), with the pages audited at every step."""
+    """The tokens, logprobs and finish reason of each (request, choice), with an audit of the blocks at every step."""
     results = defaultdict(lambda: {"tokens": [], "logprobs": [], "prompt_logprobs": [], "finish": []})
     for request in requests:
         engine.add(request)
     while True:
-        for update in engine.take_outputs():
-            result = results[update.request, update.choice]
-            result["tokens"] += update.tokens
-            result["logprobs"] += update.logprobs
-            result["prompt_logprobs"] += update.prompt_logprobs
-            result["finish"] += [update.finish_reason] if update.finish_reason else []
+        for output in engine.take_outputs():
+            result = results[output.request, output.choice]
+            result["tokens"] += output.tokens
+            result["logprobs"] += output.logprobs
+            result["prompt_logprobs"] += output.prompt_logprobs
+            result["finish"] += [output.finish_reason] if output.finish_reason else []
         engine.scheduler.audit()
         if engine.idle:
             return dict(results)

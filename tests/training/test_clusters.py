@@ -78,7 +78,7 @@ def fail(*_):
     if (rank(), step) == (1, 3) and first_time("killed"):
         os.kill(os.getpid(), signal.SIGKILL)
     if (rank(), step) == (1, 6) and first_time("hung"):
-        heartbeat.allowance = 2
+        heartbeat.timeout = 2
         time.sleep(1000)
     if (rank(), step) == (1, 8):
         import psutil
@@ -101,7 +101,7 @@ def fail(*_):
 
 
 def test_a_host_joins_the_run_is_cut_off_and_named_and_the_run_goes_on_without_it(shop, tmp_path):
-    fault = "from mtnlg_train import peers\npeers._SECONDS_OF_SILENCE = 5"
+    fault = "from mtnlg_train import peers\npeers._HEARTBEAT_TIMEOUT = 5"
     flags = f"{ELASTIC},keep_alive_interval=1,keep_alive_max_attempt=5"
     (tmp_path / "hold-2").touch()
     (tmp_path / "hold-5").touch()

@@ -13,7 +13,7 @@ import pytest
 
 from mtnlg_train.config.recipe import Recipe
 from mtnlg_train.supervisor import heartbeat
-from mtnlg_train.supervisor.hang_diagnosis import Finding, Suspicion, verdict
+from mtnlg_train.supervisor.hang_diagnosis import Diagnosis, RankState, hang_message
 from support import tiny
 from support.launches import Launch, finished, require_bit_equal, wait_until
 
@@ -24,7 +24,7 @@ IMPATIENT = """
 def hurry(*_):
     if step in STALLS and first_time(f"hurried-{step}-{rank()}"):
         trainer.groups.barrier()
-        heartbeat.allowance = 2
+        heartbeat.timeout = 2
 """
 
 
@@ -80,37 +80,37 @@ def fail(*_):
 
 def test_the_stall_limit_follows_the_step_time():
     beats = heartbeat.Heartbeat.shared()
-    pace = heartbeat.Deadlines(
+    deadlines = heartbeat.Deadlines(
         beats, Recipe(model="m", data=[], steps=9, validation_samples=64, profile=(5, 6)), 10**12
     )
 
     def allowed(*durations):
         for seconds in durations:
-            pace.trained(seconds)
-        pace.training(1)
-        return beats.allowance
+            deadlines.trained(seconds)
+        deadlines.training(1)
+        return beats.timeout
 
     assert [allowed(), allowed(0.1), allowed(400), allowed(*[45] * 50)] == [1800, 60, 4000, 450]
-    pace.validating(1, batches=4)
-    assert beats.allowance == 4 * 450
-    pace.training(6)
-    assert beats.allowance == 1800
+    deadlines.validating(1, batches=4)
+    assert beats.timeout == 4 * 450
+    deadlines.training(6)
+    assert beats.timeout == 1800
     for last_save, seconds in ((0, 10_000), (1, 600), (700, 2100), (1, 2100)):
-        pace.saved(last_save)
-        pace.saving(1)
-        assert beats.allowance == seconds
+        deadlines.saved(last_save)
+        deadlines.saving(1)
+        assert beats.timeout == seconds
 
 
 def test_of_ranks_that_all_look_busy_the_odd_one_is_named():
-    findings = [Finding(Suspicion.BUSY, f"Rank {n}", "in step 2", "reads" if n == 2 else "sums") for n in range(4)]
-    assert verdict(findings, 60).startswith("Rank 2 stalled in step 2, for 60 s: reads. If")
+    diagnoses = [Diagnosis(RankState.BUSY, f"Rank {n}", "in step 2", "reads" if n == 2 else "sums") for n in range(4)]
+    assert hang_message(diagnoses, 60).startswith("Rank 2 stalled in step 2, for 60 s: reads. If")
 
 
 def test_time_spent_suspended_is_no_stall(monkeypatch):
     clock = iter([0, 0, 0.5, 3600, 3600.5])
     monkeypatch.setattr(heartbeat, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))
-    stillness = heartbeat.StallTimer()
-    assert [stillness.seconds(beats) for beats in (1, 1, 1, 2)] == [0, 0.5, 1.5, 0]
+    timer = heartbeat.StallTimer()
+    assert [timer.seconds(beats) for beats in (1, 1, 1, 2)] == [0, 0.5, 1.5, 0]
 
 
 @pytest.mark.parametrize(("stop", "status"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
@@ -149,7 +149,7 @@ def test_signals_save_one_step_on_all_ranks(shop, tmp_path):
         name = ("SIGTERM", "SIGUSR1")[step % 2]
         fault = f"""
 @before(Trainer, {method!r})
-def pre_empt(*_):
+def preempt(*_):
     if rank() == 3:
         {target.format(f"signal.{name}")}
         while not heartbeat.stop_signal:
@@ -166,7 +166,7 @@ def pre_empt(*_):
 def test_a_signal_that_also_ends_the_logs_reader_still_saves(shop, tmp_path):
     fault = """
 @before(Trainer, "train")
-def pre_empt(*_):
+def preempt(*_):
     reader, writer = os.pipe()
     os.dup2(writer, 1)
     os.close(reader)

@@ -1,4 +1,4 @@
-"""Starts this host's ranks, or the one that torchrun asked for, and watches over them until the run ends."""
+"""Starts this host's ranks, or the one that torchrun asked for, and supervises them until the run ends."""
 
 from __future__ import annotations
 
@@ -27,9 +27,9 @@ _STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 _SPARE_TICK_SECONDS = 0.2
 
 
-def launch(job: Job, place: RankInfo | None) -> int:
+def launch(job: Job, info: RankInfo | None) -> int:
     """Returns the exit status."""
-    return _serve_torchrun(job, place) if place else _run_here(job)
+    return _run_under_torchrun(job, info) if info else _run_here(job)
 
 
 def finish_scores(job: Job) -> None:
@@ -52,11 +52,8 @@ def _run_here(job: Job) -> int:
     with _claim(job), _stop_signals_passed_on(job, heartbeats):
         restarted = 0
         while failure := _attempt(work, heartbeats):
-            if (
-                not failure.restartable
-                or restarted == restarts
-                or any(heartbeat.stop_signal for heartbeat in heartbeats)
-            ):
+            stopping = any(heartbeat.stop_signal for heartbeat in heartbeats)
+            if stopping or not failure.restartable or restarted == restarts:
                 raise _error(failure, job)
             restarted += 1
             print(failure.trace, end="", file=sys.stderr)
@@ -69,15 +66,13 @@ def _attempt(work: Work, heartbeats: Sequence[Heartbeat]) -> Failure | None:
         os.environ.setdefault(interface, "lo")
     with tempfile.TemporaryFile() as store:  # It has no name and needs no port, so nothing can be left behind.
         count, path = len(heartbeats), f"/proc/self/fd/{store.fileno()}"
-        places = [
-            RankInfo(rank, count, rank, count, path, heartbeat=heartbeat) for rank, heartbeat in enumerate(heartbeats)
-        ]
-        with forked(work, places) as ranks:
+        infos = [RankInfo(rank, count, rank, count, path, heartbeat=each) for rank, each in enumerate(heartbeats)]
+        with forked(work, infos) as ranks:
             return first_failure(ranks)
 
 
-def _serve_torchrun(job: Job, place: RankInfo) -> int:
-    """The rank is a child here too, so that someone is left to tell the other hosts how it died."""
+def _run_under_torchrun(job: Job, info: RankInfo) -> int:
+    """The rank is a child here too, so that its supervisor can tell the other hosts how it died."""
     layout = job.recipe.layout
     if job.run and job.recipe.restarts > torchrun_restarts():
         raise MtnlgError(
@@ -85,38 +80,38 @@ def _serve_torchrun(job: Job, place: RankInfo) -> int:
             "or set restarts=0."
         )
     torchrun_store_address()
-    from mtnlg_train.supervisor.rendezvous import Peers, meet
+    from mtnlg_train.supervisor.rendezvous import PeerMonitor, join_rendezvous
 
-    work = _work(job, place.local_rank + 1)
+    work = _work(job, info.local_rank + 1)
     with ExitStack() as stack:
-        refusal = ""
+        startup_error = ""
         try:
-            stack.enter_context(_claim(job) if place.rank == 0 else nullcontext())
-            if place.local_rank == 0:
-                _check_host(job, place.local_ranks)
+            stack.enter_context(_claim(job) if info.rank == 0 else nullcontext())
+            if info.local_rank == 0:
+                _check_host(job, info.local_ranks)
         except (MtnlgError, OSError) as error:
-            refusal = str(error)
-        meeting = meet(place, layout, refusal)
-        if place.rank == layout.ranks:
-            say(f"Ranks {layout.ranks} to {place.ranks - 1} stand by: too few for another {layout.tp} x {layout.pp}")
-        stack.enter_context(_stop_signals_passed_on(job, [place.heartbeat]))
-        working = [replace(place, ranks=layout.ranks, launch=meeting.launch)] if place.rank < layout.ranks else []
-        ranks = stack.enter_context(forked(work, working, meeting.hosts[place.rank]))
-        peers = Peers(meeting, place, layout, next(iter(ranks), None))
-        stack.enter_context(peers.talking())
+            startup_error = str(error)
+        rendezvous = join_rendezvous(info, layout, startup_error)
+        if info.rank == layout.ranks:
+            say(f"Ranks {layout.ranks} to {info.ranks - 1} stand by: too few for another {layout.tp} x {layout.pp}")
+        stack.enter_context(_stop_signals_passed_on(job, [info.heartbeat]))
+        working = [replace(info, ranks=layout.ranks, launch=rendezvous.launch)] if info.rank < layout.ranks else []
+        ranks = stack.enter_context(forked(work, working, rendezvous.hosts[info.rank]))
+        peers = PeerMonitor(rendezvous, info, layout, next(iter(ranks), None))
+        stack.enter_context(peers.polling())
         failure = first_failure(ranks, peers)
         while not ranks and peers.status is None and not (failure := peers.failure()):
             time.sleep(_SPARE_TICK_SECONDS)
         if failure:
             raise _error(peers.announce(failure), job)
-        status = STOPPED if place.heartbeat.stopped_early else peers.status or 0
+        status = STOPPED if info.heartbeat.stopped_early else peers.status or 0
         peers.announce_end(status)
         return status
 
 
 @contextmanager
 def _claim(job: Job) -> Iterator[None]:
-    """Hold the run folder, and have its checkpoints scored meanwhile."""
+    """Lock the run folder, and have its checkpoints scored meanwhile."""
     if job.run is None:
         yield
         return
@@ -139,10 +134,10 @@ def _check_host(job: Job, ranks_here: int) -> None:
 def _work(job: Job, devices_needed: int) -> Work:
     from mtnlg_train.devices import choose_accelerator
 
-    def work(place: RankInfo) -> None:
+    def work(info: RankInfo) -> None:
         from mtnlg_train.worker import run_rank
 
-        run_rank(job, place)
+        run_rank(job, info)
 
     # On GPUs, importing DeepSpeed may start CUDA, which does not survive a fork.
     if choose_accelerator(devices_needed) == "cpu":

@@ -1,4 +1,4 @@
-"""The life of one rank."""
+"""One rank's entry point: joins the process groups, then trains or verifies."""
 
 from __future__ import annotations
 
@@ -17,17 +17,17 @@ from mtnlg_train.job import Job
 from mtnlg_train.loop import train
 from mtnlg_train.parallel.process_groups import ProcessGroups
 from mtnlg_train.supervisor.heartbeat import Deadlines
-from mtnlg_train.supervisor.rank_info import NO_TIMEOUT, TIME_TO_MEET, RankInfo, torchrun_store_address
+from mtnlg_train.supervisor.rank_info import NO_TIMEOUT, RENDEZVOUS_TIMEOUT, RankInfo, torchrun_store_address
 from mtnlg_train.verify.compare import verify
 
 
-def run_rank(job: Job, place: RankInfo) -> None:
+def run_rank(job: Job, info: RankInfo) -> None:
     if job.run:
-        Deadlines(place.heartbeat, job.recipe).starting()
+        Deadlines(info.heartbeat, job.recipe).starting()
     try:
-        with joined(job.recipe.layout, place, NO_TIMEOUT if job.run else None) as groups:
+        with joined(job.recipe.layout, info, NO_TIMEOUT if job.run else None) as groups:
             if job.run:
-                train(job, job.run, groups, place.heartbeat)
+                train(job, job.run, groups, info.heartbeat)
             else:
                 verify(job, groups)
     except (MemoryError, RuntimeError) as error:
@@ -35,23 +35,23 @@ def run_rank(job: Job, place: RankInfo) -> None:
         if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "DefaultCPUAllocator" not in str(error):
             raise
         raise MtnlgError(
-            f"Rank {place.rank} ran out of memory, with a model of {parameter_count(job.config):,} parameters. "
+            f"Rank {info.rank} ran out of memory, with a model of {parameter_count(job.config):,} parameters. "
             "Lower micro_batch or context, use a smaller model, or spread it over more GPUs or hosts."
         ) from error
 
 
 @contextmanager
-def joined(layout: ParallelLayout, place: RankInfo, timeout: timedelta | None = None) -> Iterator[ProcessGroups]:
+def joined(layout: ParallelLayout, info: RankInfo, timeout: timedelta | None = None) -> Iterator[ProcessGroups]:
     """After an error the groups stay open, so that the rank can report it before its peers fail.
 
     `timeout` is for the group of all ranks, in which they wait for a slow disk.
     """
-    device = claim_device(place.local_rank, place.local_ranks)
+    device = claim_device(info.local_rank, info.local_ranks)
     dist.init_process_group(
         "nccl" if device.type == "cuda" else "gloo",
-        store=_store(place),
-        rank=place.rank,
-        world_size=place.ranks,
+        store=_store(info),
+        rank=info.rank,
+        world_size=info.ranks,
         timeout=timeout,
     )
     groups = ProcessGroups(layout, device)
@@ -60,7 +60,9 @@ def joined(layout: ParallelLayout, place: RankInfo, timeout: timedelta | None = 
     dist.destroy_process_group()
 
 
-def _store(place: RankInfo) -> dist.Store:
-    if place.store:
-        return dist.FileStore(place.store, place.ranks)
-    return dist.PrefixStore(f"{place.launch}/ranks", dist.TCPStore(*torchrun_store_address(), timeout=TIME_TO_MEET))
+def _store(info: RankInfo) -> dist.Store:
+    if info.store:
+        return dist.FileStore(info.store, info.ranks)
+    return dist.PrefixStore(
+        f"{info.launch}/ranks", dist.TCPStore(*torchrun_store_address(), timeout=RENDEZVOUS_TIMEOUT)
+    )

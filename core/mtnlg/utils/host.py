@@ -1,4 +1,4 @@
-"""What this process's host and cgroups allow it."""
+"""This process's host: its cgroups, its free memory and its network interfaces."""
 
 from __future__ import annotations
 
@@ -12,8 +12,19 @@ from pathlib import Path
 _PR_SET_PDEATHSIG = 1
 
 
-def die_with_parent() -> None:
+def die_with_parent(parent: int | None = None) -> None:
+    """Have the kernel kill this process when its parent dies. Given the parent's id, exit if it has died already."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if parent not in (None, os.getppid()):
+        os._exit(1)
+
+
+def interface_of(address: str) -> str | None:
+    """The name of the network interface that has this IP address."""
+    import psutil  # Slow to import, and needed only across hosts.
+
+    interfaces, plain = psutil.net_if_addrs().items(), address.partition("%")[0]  # Without an IPv6 scope.
+    return next((name for name, own in interfaces if any(a.address.partition("%")[0] == plain for a in own)), None)
 
 
 def read_setting(path: Path) -> str:

@@ -1,15 +1,14 @@
-"""Builds one rank's engine: picks the back end and the types, and sizes the KV cache."""
+"""Builds one rank's engine: chooses the back end and the dtype, and sizes the KV cache."""
 
 from __future__ import annotations
 
-import json
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 
 from mtnlg.errors import MtnlgError
-from mtnlg.parallel.groups import TensorGroup
+from mtnlg.parallel.groups import gather_json
 from mtnlg.parallel.sharding import stored_params
 from mtnlg_serve.backends.base import KV_BLOCK_SIZE, Backend, BackendOptions, DeviceBackend, RankInfo
 from mtnlg_serve.backends.groups import join_all_ranks
@@ -32,62 +31,60 @@ from mtnlg_serve.executor.memory_budget import cache_tokens
 AnyEngine = Engine | EncoderEngine
 
 
-def load_engine(deployment: Deployment, link: RankInfo, draft_link: RankInfo) -> tuple[AnyEngine, Ready]:
+def load_engine(deployment: Deployment, rank_info: RankInfo, draft_info: RankInfo) -> tuple[AnyEngine, Ready]:
     settings, source = deployment.settings, deployment.source
     choice = choose_backend(settings, may_have_gpu() and torch.cuda.is_available(), source)
-    check_choice(choice, settings, deployment.site)
-    options = _agree_on_options(deployment, choice, link)
-    limits = SchedulerConfig(options.num_blocks, settings.step_tokens, settings.max_sequences, settings.prefix_cache)
+    check_choice(choice, settings, deployment.host_info)
+    options = _agree_on_options(deployment, choice, rank_info)
+    config = SchedulerConfig(options.num_blocks, settings.step_tokens, settings.max_sequences, settings.prefix_cache)
     if source.config.is_encoder:
-        return _load_encoder(deployment, choice, options, limits, link)
-    backend = build_backend(choice, source, options, link)
-    check = check_backend(choice, backend, source, options, link, asked=deployment.self_check)
+        return _load_encoder(deployment, choice, options, config, rank_info)
+    backend = build_backend(choice, source, options, rank_info)
+    check = check_backend(choice, backend, source, options, rank_info, asked=deployment.self_check)
     drafter = None
     if draft := deployment.draft:
-        its_choice = choice.for_draft()
-        draft_backend = build_backend(its_choice, draft, replace(options, quantize=its_choice.quantize), draft_link)
+        draft_choice = choice.for_draft()
+        draft_backend = build_backend(draft_choice, draft, replace(options, quantize=draft_choice.quantize), draft_info)
         drafter = ModelDrafter(draft_backend, draft.config, source.config.vocab, settings.step_tokens)
-    engine, tokens = (
-        _make_engine(deployment, choice, backend, drafter, limits, link),
-        options.num_blocks * KV_BLOCK_SIZE,
-    )
+    engine = _make_engine(deployment, choice, backend, drafter, config, rank_info)
+    tokens = options.num_blocks * KV_BLOCK_SIZE
     description = f"{backend.description}{_describe_ranks(deployment)}, cache of {tokens:,} tokens"
     return engine, Ready(description, min(source.config.context, tokens), choice.warning, check)
 
 
 def _load_encoder(
-    deployment: Deployment, choice: BackendChoice, options: BackendOptions, limits: SchedulerConfig, link: RankInfo
+    deployment: Deployment, choice: BackendChoice, options: BackendOptions, config: SchedulerConfig, rank_info: RankInfo
 ) -> tuple[EncoderEngine, Ready]:
-    source, config = deployment.source, deployment.source.config
-    backend = build_encoder(choice, source, options, link)
-    check = check_backend(choice, backend, source, options, link, asked=deployment.self_check)
-    device = torch.device("cuda", link.local_rank) if choice.on_gpu else torch.device("cpu")
-    is_last, has_own_threads = link.stage == link.stages - 1, choice.name in ("cpu", "onnxruntime")
-    heads = Poolers(source, backend.group, device, single_thread=has_own_threads) if is_last else None
-    pipe = Pipe(link, device, config.hidden) if link.stages > 1 else None
-    description = f"{backend.description}{_describe_ranks(deployment)}, steps of {limits.step_tokens:,} tokens"
-    return EncoderEngine(backend, config, limits, heads, pipe), Ready(
-        description, config.context, choice.warning, check
-    )
+    source, model = deployment.source, deployment.source.config
+    backend = build_encoder(choice, source, options, rank_info)
+    check = check_backend(choice, backend, source, options, rank_info, asked=deployment.self_check)
+    device = torch.device("cuda", rank_info.local_rank) if choice.on_gpu else torch.device("cpu")
+    is_last, has_own_threads = rank_info.stage == rank_info.stages - 1, choice.name in ("cpu", "onnxruntime")
+    poolers = Poolers(source, backend.group, device, single_thread=has_own_threads) if is_last else None
+    pipe = Pipe(rank_info, device, model.hidden) if rank_info.stages > 1 else None
+    description = f"{backend.description}{_describe_ranks(deployment)}, steps of {config.step_tokens:,} tokens"
+    ready = Ready(description, model.context, choice.warning, check)
+    return EncoderEngine(backend, model, config, poolers, pipe), ready
 
 
-def _agree_on_options(deployment: Deployment, choice: BackendChoice, link: RankInfo) -> BackendOptions:
+def _agree_on_options(deployment: Deployment, choice: BackendChoice, rank_info: RankInfo) -> BackendOptions:
     settings = deployment.settings.model_copy(update={"quantize": choice.quantize})
     dtype, memory = choice.dtype or _default_dtype(deployment), deployment.memory
     if choice.on_gpu:
         from mtnlg_serve.backends.cuda.device import free_gpu_memory
 
-        memory = free_gpu_memory(link)
-    blocks = blocks_for(cache_tokens(deployment.configs, settings, dtype, memory, choice.on_gpu, deployment.site.hosts))
-    if choice.name != "cpu" or settings.pp > 1:  # Else they have one host's memory, and need no sockets.
+        memory = free_gpu_memory(rank_info)
+    tokens = cache_tokens(deployment.configs, settings, dtype, memory, choice.on_gpu, deployment.host_info.hosts)
+    blocks = blocks_for(tokens)
+    if choice.name != "cpu" or settings.pp > 1:  # Otherwise the ranks share one host's memory.
         kind = f"{choice.name} on a {'GPU' if choice.on_gpu else 'CPU'}"
-        kinds, sizes = zip(*_gather(join_all_ranks(link), [kind, blocks]), strict=True)
+        kinds, sizes = zip(*gather_json(join_all_ranks(rank_info), [kind, blocks], to_all=True), strict=True)
         if len(set(kinds)) > 1:
             raise MtnlgError(f"The hosts differ in their back ends: {' and '.join(sorted(set(kinds)))}. Set --backend.")
-        blocks = min(sizes)  # Every rank's scheduler hands out the same pages.
-    place = deployment.placements[link.local_rank]
+        blocks = min(sizes)  # Every rank's scheduler allocates the same blocks.
+    placement = deployment.placements[rank_info.local_rank]
     return BackendOptions(
-        dtype, choice.quantize, place.threads, place.cores, blocks, settings.step_tokens, settings.kernels
+        dtype, choice.quantize, placement.threads, placement.cores, blocks, settings.step_tokens, settings.kernels
     )
 
 
@@ -96,31 +93,25 @@ def _make_engine(
     choice: BackendChoice,
     backend: Backend,
     drafter: ModelDrafter | None,
-    limits: SchedulerConfig,
-    link: RankInfo,
+    config: SchedulerConfig,
+    rank_info: RankInfo,
 ) -> Engine:
     settings, source = deployment.settings, deployment.source
     device = backend.device if isinstance(backend, DeviceBackend) else torch.device("cpu")
     if settings.pp > 1:
-        return PipelineEngine(backend, limits, Pipe(link, device, source.config.hidden), source)
-    # Only the cpu back end rounds alike in any batch. Elsewhere, drafts chosen by the clock could tip a near tie.
+        return PipelineEngine(backend, config, Pipe(rank_info, device, source.config.hidden), source)
+    # Only the cpu back end rounds alike in any batch. Elsewhere, timing-dependent drafts could flip a near tie.
     if (choice.name == "cpu" or drafter is not None) if settings.speculate is None else settings.speculate:
-        return Engine(backend, limits, Speculator(backend.group, drafter), source)
+        return Engine(backend, config, Speculator(backend.group, drafter), source)
     if device.type == "cuda" if settings.overlap is None else settings.overlap:
         if not isinstance(backend, DeviceBackend):
             raise MtnlgError(f"The {choice.name} back end cannot run a step while it plans the next. Drop --overlap.")
-        return OverlappingEngine(backend, limits, source)
-    return Engine(backend, limits, None, source)
-
-
-def _gather(group: TensorGroup, data: Any) -> list[Any]:
-    text = json.dumps(data).encode()
-    longest = int(group.all_gather(torch.tensor(len(text))).max())
-    return [json.loads(version) for version in group.gather_bytes(text.ljust(longest))]
+        return OverlappingEngine(backend, config, source)
+    return Engine(backend, config, None, source)
 
 
 def _describe_ranks(deployment: Deployment) -> str:
-    settings, hosts = deployment.settings, deployment.site.hosts
+    settings, hosts = deployment.settings, deployment.host_info.hosts
     ranks = f" on each of {settings.ranks} ranks" * (settings.ranks > 1)
     return ranks + f" in {settings.pp} stages" * (settings.pp > 1) + f" on {hosts} hosts" * (hosts > 1)
 

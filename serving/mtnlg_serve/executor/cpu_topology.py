@@ -1,4 +1,4 @@
-"""The cores and memory that this process may use, and each rank's share of them."""
+"""The cores and memory that this process may use, and each rank's CPU affinity and thread count."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ class Machine(NamedTuple):
 
 
 class HostInfo(NamedTuple):
-    """This host's place among the hosts."""
+    """This host's index among the hosts, and how it reaches the others."""
 
     host: int = 0
     hosts: int = 1
-    run: str = ""  # A random name, which the hosts of one start share.
+    run: str = ""  # A random name, which the hosts of one launch share.
     interface: str = "lo"
 
 
@@ -45,13 +45,13 @@ def inspect_machine(root: Path = Path("/"), allowed: set[int] | None = None) -> 
 def place_ranks(machine: Machine, ranks: int, threads: int | None) -> list[Placement]:
     cores = [core for node in machine.nodes for core in node]
     if threads is None:
-        # The slowest rank sets the pace, so a core that only some ranks get is no use.
+        # All wait for the slowest rank, so a core that only some ranks get is no use.
         threads = min(len(cores), machine.quota or len(cores)) // ranks * ranks
     threads = max(threads, ranks)
     placements = []
     for rank in range(ranks):
         count = len(split_range(threads, ranks, rank))
-        nearby = tuple(cores[place] for place in split_range(len(cores), ranks, rank))
+        nearby = tuple(cores[index] for index in split_range(len(cores), ranks, rank))
         node = next((tuple(node) for node in machine.nodes if nearby and set(nearby) <= set(node)), ())
         if len(cores) - ranks < threads <= len(cores):
             placements.append(Placement(count, nearby[:count], nearby if ranks > 1 else ()))

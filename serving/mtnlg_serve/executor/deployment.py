@@ -1,4 +1,4 @@
-"""Everything about a model and a machine that can be settled, or refused, without torch."""
+"""Resolves the model, the settings and the machine into a deployment, or refuses them, without importing torch."""
 
 from __future__ import annotations
 
@@ -21,39 +21,39 @@ from mtnlg_serve.executor.memory_budget import cache_tokens
 from mtnlg_serve.settings import Settings, for_encoder, read_settings
 
 _ONE_HOST = HostInfo()
-_OWN_TO_A_HOST = {"threads", "kernels", "draft_model"}
+_PER_HOST_SETTINGS = {"threads", "kernels", "draft_model"}
 
 
 class Deployment(BaseModel):
-    """Made once on each host and given to its ranks, so that all of them come to the same engine."""
+    """Made once on each host and given to its ranks, so that all of them build the same engine."""
 
     settings: Settings
     source: ModelSource
     draft: ModelSource | None
     placements: list[Placement]  # Of this host's ranks.
     memory: int
-    site: HostInfo = _ONE_HOST
+    host_info: HostInfo = _ONE_HOST
     self_check: bool = False
 
     @property
     def ranks(self) -> range:
         """Those of this host. A stage's ranks are consecutive."""
-        return split_range(self.settings.ranks, self.site.hosts, self.site.host)
+        return split_range(self.settings.ranks, self.host_info.hosts, self.host_info.host)
 
     @property
     def configs(self) -> list[ModelConfig]:
         return [source.config for source in (self.source, self.draft) if source]
 
-    def terms(self) -> dict[str, Any]:
-        """What all hosts must have alike, by the names that an error gives them."""
-        settings = self.settings.model_dump(exclude=_OWN_TO_A_HOST) | {"self_check": self.self_check}
+    def shared_settings(self) -> dict[str, Any]:
+        """What must be equal on all hosts, keyed by the names that an error message uses."""
+        settings = self.settings.model_dump(exclude=_PER_HOST_SETTINGS) | {"self_check": self.self_check}
         flags = {f"--{name.replace('_', '-')}": value for name, value in settings.items()}
         models = [_fingerprint(source) for source in (self.source, self.draft) if source]
         return {"mtnlg": version("mtnlg"), **flags, "the model": "+".join(models)}
 
 
 def plan_deployment(
-    model: str | Path, settings: Settings, site: HostInfo = _ONE_HOST, self_check: bool = False
+    model: str | Path, settings: Settings, host_info: HostInfo = _ONE_HOST, self_check: bool = False
 ) -> Deployment:
     gpu = may_have_gpu()
     choose_backend(settings, gpu)  # For its errors, before a download.
@@ -66,63 +66,63 @@ def plan_deployment(
     if source.config.is_encoder:
         settings = for_encoder(settings, source.config.context, choice.on_gpu)
     ParallelLayout(settings.tp, settings.pp).check(source.config)
-    if settings.ranks % site.hosts:
+    if settings.ranks % host_info.hosts:
         raise MtnlgError(
-            f"--tp {settings.tp} and --pp {settings.pp} do not divide among {site.hosts} hosts. Make their product a "
-            f"multiple of {site.hosts}, as with --pp {site.hosts}."
+            f"--tp {settings.tp} and --pp {settings.pp} do not divide among {host_info.hosts} hosts. Make tp x pp a "
+            f"multiple of {host_info.hosts}, as with --pp {host_info.hosts}."
         )
-    check_choice(choice, settings, site)
+    check_choice(choice, settings, host_info)
     draft = None if settings.draft_model is None else _find_draft(settings.draft_model, source, settings.tp)
     machine = inspect_machine()
     deployment = Deployment(
         settings=settings,
         source=source,
         draft=draft,
-        placements=place_ranks(machine, settings.ranks // site.hosts, settings.threads),
+        placements=place_ranks(machine, settings.ranks // host_info.hosts, settings.threads),
         memory=machine.memory,
-        site=site,
+        host_info=host_info,
         self_check=self_check,
     )
     if not choice.on_gpu:
         # For its errors. The ranks look again, once they know the weights' own type.
-        cache_tokens(deployment.configs, settings, settings.dtype or "bf16", machine.memory, False, site.hosts)
+        cache_tokens(deployment.configs, settings, settings.dtype or "bf16", machine.memory, False, host_info.hosts)
     return deployment
 
 
-def check_choice(choice: BackendChoice, settings: Settings, site: HostInfo) -> None:
+def check_choice(choice: BackendChoice, settings: Settings, host_info: HostInfo) -> None:
     if choice.name != "cpu":
         return
     if settings.overlap:
         raise MtnlgError("The cpu back end has no device to run a step while it plans the next. Drop --overlap.")
-    if (ranks := settings.ranks // site.hosts) % settings.tp:
+    if (ranks := settings.ranks // host_info.hosts) % settings.tp:
         raise MtnlgError(
             f"The cpu back end's tensor ranks share memory, so --tp {settings.tp} cannot span hosts with {ranks} "
-            f"each. Use --tp {ranks} --pp {site.hosts}, or --backend torch."
+            f"each. Use --tp {ranks} --pp {host_info.hosts}, or --backend torch."
         )
 
 
 def _fingerprint(source: ModelSource) -> str:
-    """Tells apart the steps of a run, or two tunings of a model, without reading their weights whole."""
-    digest = hashlib.blake2b(source.config.model_dump_json().encode(), digest_size=6)
+    """Tells apart the steps of a run, or two fine-tunings of a model, without reading their weights whole."""
+    hasher = hashlib.blake2b(source.config.model_dump_json().encode(), digest_size=6)
     if source.format == "mtnlg":
-        digest.update((source.folder / MANIFEST).read_bytes())  # It has every slice's checksum.
+        hasher.update((source.folder / MANIFEST).read_bytes())  # It has every slice's checksum.
     else:
         for path in map(source.folder.joinpath, weight_files(source.folder)):
             with path.open("rb") as file:
                 file.seek(path.stat().st_size // 2)
-                digest.update(file.read(1 << 16))
-    return digest.hexdigest()
+                hasher.update(file.read(1 << 16))
+    return hasher.hexdigest()
 
 
 def _find_draft(name: str, source: ModelSource, tp: int) -> ModelSource:
     draft = find_model(name)
     if draft.config.is_encoder:
-        raise MtnlgError(f"The draft model {name} is an encoder, which cannot guess tokens. Choose a small decoder.")
-    if problems := ParallelLayout(tp).problems(draft.config):
-        raise MtnlgError(f"The draft model is split over the same ranks, and {problems[0]}.")
+        raise MtnlgError(f"The draft model {name} is an encoder, which cannot propose tokens. Choose a small decoder.")
+    if errors := ParallelLayout(tp).problems(draft.config):
+        raise MtnlgError(f"The draft model is split over the same ranks, and {errors[0]}.")
     ours, theirs = source.tokenizer(), draft.tokenizer()
     if ours and theirs:
-        # Chat and base models of a family differ in a few special tokens, which costs only a few guesses.
+        # Chat and base models of a family differ in a few special tokens, which costs only a few draft tokens.
         sample = range(0, min(ours.vocab_size, theirs.vocab_size), 7)
         agree = sum(ours.token_bytes(token) == theirs.token_bytes(token) for token in sample) > 0.95 * len(sample)
     else:

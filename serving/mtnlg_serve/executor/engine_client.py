@@ -19,7 +19,7 @@ class EngineClient(Protocol):
     def add(self, requests: Sequence[Request]) -> None: ...
 
     def next_updates(self) -> list[EngineOutput]:
-        """Wait for news of an open request."""
+        """Wait until an open request has output."""
 
     def cancel(self, request: int, choice: int) -> None: ...
 

@@ -6,14 +6,14 @@ import json
 import socket
 from typing import Any
 
-SIGN_OF_LIFE = 0.25  # Seconds between a busy worker's reports while it has nothing to report.
+PROGRESS_INTERVAL = 0.25  # Seconds between a busy worker's reports while it has no output to send.
 
 
 def encode(*message: Any) -> bytes:
     return json.dumps(message, separators=(",", ":")).encode() + b"\n"
 
 
-class Inbox:
+class MessageReader:
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
         self._partial = bytearray()

@@ -1,4 +1,4 @@
-"""Whether a model fits in memory, and how large a cache fits beside it."""
+"""Whether a model fits in memory, and how large a KV cache fits beside it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from mtnlg_serve.settings import Settings
 
 _BYTES = {"fp32": 4.0, "bf16": 2.0, "fp16": 2.0, "int8": 1.1, "int4": 0.6}
 _GPU_BYTES = _BYTES | {"int8": 1.01, "int4": 0.57}  # With scales and padding.
-_GPU_SHARE = 0.95  # The rest is for fragments, graphs and engines' contexts.
+_GPU_FRACTION = 0.95  # The rest is for fragments, graphs and engines' contexts.
 _GPU_LIBRARY_BYTES = 1 << 30  # NCCL's buffers, cuBLAS's workspace and the kernels' code.
 _USUAL_HOST_CACHE_BYTES = 4 << 30  # The prefix cache fills whatever it is given, in time.
 _SMALLEST_DEFAULT_CACHE = 1024  # Tokens.
@@ -22,18 +22,15 @@ _SMALLEST_DEFAULT_CACHE = 1024  # Tokens.
 def cache_tokens(
     configs: Sequence[ModelConfig], settings: Settings, dtype: str, memory: int, on_gpu: bool, hosts: int = 1
 ) -> int:
-    """The cache's size for a model and its draft model; an encoder has none. Raises if they do not fit.
+    """The KV cache's size in tokens, for a model and its draft model; an encoder has none. Raises if they do not fit.
 
     `memory` is what is free before loading: on one GPU, which is sized for the fullest rank, or else on one host.
     """
-    context, precision, layout = (
-        configs[0].context,
-        settings.quantize or dtype,
-        ParallelLayout(settings.tp, settings.pp),
-    )
+    context, precision = configs[0].context, settings.quantize or dtype
+    layout = ParallelLayout(settings.tp, settings.pp)
     ranks = 1 if on_gpu else layout.ranks / hosts
     if on_gpu:
-        memory = max(0, int(memory * _GPU_SHARE) - _GPU_LIBRARY_BYTES - _step_bytes(configs, settings, dtype))
+        memory = max(0, int(memory * _GPU_FRACTION) - _GPU_LIBRARY_BYTES - _step_bytes(configs, settings, dtype))
 
     def weight_bytes(precision: str) -> float:
         if on_gpu:

@@ -1,4 +1,4 @@
-"""`mtnlg-serve --self-check`. The ranks compare their stages while they load; this tries the whole engine."""
+"""`mtnlg-serve --self-check`. The ranks check their stages while they load; this tests the whole engine."""
 
 from __future__ import annotations
 
@@ -27,8 +27,8 @@ _request_ids = count()
 
 def run_self_check(deployment: Deployment, peers: Sequence[Peer] = ()) -> None:
     """Print the errors and the speed. Raises if the back end is wrong."""
-    with closing(MultiprocClient(deployment, peers)) as runner:
-        ready, report = runner.ready, runner.ready.check
+    with closing(MultiprocClient(deployment, peers)) as client:
+        ready, report = client.ready, client.ready.check
         assert report, "the deployment did not ask for a check"
         if ready.warning:
             _show("Warning", ready.warning)
@@ -37,21 +37,19 @@ def run_self_check(deployment: Deployment, peers: Sequence[Peer] = ()) -> None:
         _show("Layers", f"error {report['error']:.1e}, limit {report['tolerance']:g}")
         config = deployment.source.config
         if config.is_encoder:
-            label, error = "Embeddings", _embedding_error(runner, report, config.pooling or Pooling())
+            label, error = "Embeddings", _embedding_error(client, report, config.pooling or Pooling())
         else:
-            label, error = "Logprobs", _logprob_error(runner, report)
+            label, error = "Logprobs", _logprob_error(client, report)
         _show(label, f"error {error:.1e}, limit {(limit := _SLACK * report['tolerance']):g}")
         if not error <= limit:
             raise MtnlgError(
                 "The self-check fails: each stage agrees with the reference, but the whole engine does not. "
                 "Try --pp 1, or another --backend."
             )
-        unit, measure = ("text", _tokens_read_per_second) if config.is_encoder else ("stream", _tokens_per_second)
+        unit, measure = ("text", _encoder_tokens_per_second) if config.is_encoder else ("stream", _tokens_per_second)
         for at_once in (1, _STREAMS):
-            _show(
-                f"{at_once} {unit}{'s' * (at_once > 1)}",
-                f"{measure(runner, report['texts'][0], at_once):,.1f} tokens/s",
-            )
+            speed = measure(client, report["texts"][0], at_once)
+            _show(f"{at_once} {unit}{'s' * (at_once > 1)}", f"{speed:,.1f} tokens/s")
         print("The self-check passed.")
 
 
@@ -59,21 +57,21 @@ def _show(label: str, text: str) -> None:
     print(f"{label:<12}{text}", flush=True)
 
 
-def _logprob_error(runner: EngineClient, report: dict[str, Any]) -> float:
-    """As a share of the logits' spread, like the layers' error."""
+def _logprob_error(client: EngineClient, report: dict[str, Any]) -> float:
+    """As a fraction of the logits' spread, like the layers' error."""
     sampling, squares = SamplingParams(max_tokens=0, prompt_logprobs=True), []
     for text, expected in zip(report["texts"], report["logprobs"], strict=True):
         first = len(text) - len(expected)
         request = Request(id=next(_request_ids), prompt=text, sampling=sampling, max_tokens=0, seed=0, score_from=first)
-        found = [logprob for update in _complete(runner, [request]) for logprob, _ in update.prompt_logprobs]
+        found = [logprob for output in _complete(client, [request]) for logprob, _ in output.prompt_logprobs]
         squares += [(ours - theirs) ** 2 for ours, theirs in zip(found, expected, strict=True)]
     return math.sqrt(sum(squares) / max(1, len(squares))) / max(float(report["spread"]), 1e-15)
 
 
-def _tokens_per_second(runner: EngineClient, text: list[int], streams: int) -> float:
+def _tokens_per_second(client: EngineClient, text: list[int], streams: int) -> float:
     """Sampled tokens over the time for whole requests, after a short run that warms the engine up."""
-    length = max(1, min(_PROMPT_TOKENS, runner.ready.context // 2))
-    most = min(_NEW_TOKENS, runner.ready.context - length)
+    length = max(1, min(_PROMPT_TOKENS, client.ready.context // 2))
+    most = min(_NEW_TOKENS, client.ready.context - length)
     for new_tokens in (min(2, most), most):
         sampling = SamplingParams(max_tokens=new_tokens, ignore_eos=True)
         requests = [
@@ -81,13 +79,13 @@ def _tokens_per_second(runner: EngineClient, text: list[int], streams: int) -> f
             for number in (next(_request_ids) for _ in range(streams))
         ]
         started = perf_counter()
-        tokens = sum(len(update.tokens) for update in _complete(runner, requests))
+        tokens = sum(len(output.tokens) for output in _complete(client, requests))
     return tokens / (perf_counter() - started)
 
 
-def _embedding_error(runner: EngineClient, report: dict[str, Any], pooling: Pooling) -> float:
-    """The worst text's distance from the reference, as a share of its length."""
-    errors, embeddings = [], _embed(runner, report["texts"], report["boundaries"])
+def _embedding_error(client: EngineClient, report: dict[str, Any], pooling: Pooling) -> float:
+    """The worst text's distance from the reference, relative to the reference's norm."""
+    errors, embeddings = [], _embed(client, report["texts"], report["boundaries"])
     for text, found, pooled in zip(report["texts"], embeddings, report["pooled"], strict=True):
         pooled = pooled | {"mean_sqrt_len": np.multiply(pooled["mean"], math.sqrt(len(text)))}
         expected = np.concatenate([pooled[mode] for mode in pooling.modes])
@@ -95,16 +93,16 @@ def _embedding_error(runner: EngineClient, report: dict[str, Any], pooling: Pool
     return float(np.max(errors))
 
 
-def _tokens_read_per_second(runner: EngineClient, text: list[int], texts: int) -> float:
+def _encoder_tokens_per_second(client: EngineClient, text: list[int], texts: int) -> float:
     """Over requests that follow one another, after one that warms the engine up."""
     for requests in (1, _BATCHES):
         started = perf_counter()
         for _ in range(requests):
-            _embed(runner, [text] * texts, [len(text)] * texts)
+            _embed(client, [text] * texts, [len(text)] * texts)
     return _BATCHES * texts * len(text) / (perf_counter() - started)
 
 
-def _embed(runner: EngineClient, texts: list[list[int]], boundaries: list[int]) -> np.ndarray:
+def _embed(client: EngineClient, texts: list[list[int]], boundaries: list[int]) -> np.ndarray:
     request = Request(
         id=next(_request_ids),
         prompt=[token for text in texts for token in text],
@@ -113,15 +111,15 @@ def _embed(runner: EngineClient, texts: list[list[int]], boundaries: list[int]) 
         seed=0,
         texts=Texts(head="pool", lengths=[*map(len, texts)], boundaries=boundaries),
     )
-    (update,) = _complete(runner, [request])
-    return np.frombuffer(b64decode(update.values), np.float32).reshape(len(texts), -1)
+    (output,) = _complete(client, [request])
+    return np.frombuffer(b64decode(output.values), np.float32).reshape(len(texts), -1)
 
 
-def _complete(runner: EngineClient, requests: list[Request]) -> list[EngineOutput]:
-    runner.add(requests)
-    updates: list[EngineOutput] = []
-    while sum(update.finish_reason is not None for update in updates) < len(requests):
-        updates += runner.next_updates()
-    if any(update.finish_reason == "error" for update in updates):
+def _complete(client: EngineClient, requests: list[Request]) -> list[EngineOutput]:
+    client.add(requests)
+    outputs: list[EngineOutput] = []
+    while sum(output.finish_reason is not None for output in outputs) < len(requests):
+        outputs += client.next_updates()
+    if any(output.finish_reason == "error" for output in outputs):
         raise MtnlgError("The self-check fails: the model gave logits that are not finite. Try a wider --dtype.")
-    return updates
+    return outputs

@@ -1,4 +1,4 @@
-"""What a worker reports of its engine's load, for the metrics."""
+"""The scheduler's statistics and first-token times, which a worker reports for the metrics."""
 
 from __future__ import annotations
 
@@ -20,32 +20,32 @@ class Load(NamedTuple):
     preemptions: int = 0
 
 
-class Gauges:
+class StatsCollector:
     """Only reads the scheduler, which must stay free of clocks."""
 
     def __init__(self, scheduler: Scheduler | EncoderScheduler) -> None:
         self._scheduler = scheduler
-        self._awaited: set[int] = set()
+        self._untimed: set[int] = set()
         self._first_tokens: list[FirstToken] = []
 
-    def load(self) -> Load:
+    def snapshot(self) -> Load:
         scheduler = self._scheduler
         if isinstance(scheduler, EncoderScheduler):
             return Load(scheduler.running)
         return Load(len(scheduler.running), scheduler.num_used_blocks, scheduler.num_blocks, scheduler.preemptions)
 
-    def await_first_token(self, request: int) -> None:
-        """For a request whose tokens reach the front end only at its end."""
-        self._awaited.add(request)
+    def time_first_token(self, request: int) -> None:
+        """Time the first token of a request whose tokens reach the front end only at its end."""
+        self._untimed.add(request)
 
     def after_step(self) -> None:
-        if self._awaited and not isinstance(self._scheduler, EncoderScheduler):
+        if self._untimed and not isinstance(self._scheduler, EncoderScheduler):
             for sequence in self._scheduler.running:
-                if len(sequence.tokens) > sequence.prompt_length and sequence.request.id in self._awaited:
-                    self._awaited.remove(sequence.request.id)
+                if len(sequence.tokens) > sequence.prompt_length and sequence.request.id in self._untimed:
+                    self._untimed.remove(sequence.request.id)
                     self._first_tokens.append((sequence.request.id, monotonic()))
 
     def take_first_tokens(self) -> list[FirstToken]:
-        self._awaited = {request for request in self._awaited if self._scheduler.is_open(request)}
+        self._untimed = {request for request in self._untimed if self._scheduler.is_open(request)}
         taken, self._first_tokens = self._first_tokens, []
         return taken

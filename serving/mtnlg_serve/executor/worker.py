@@ -1,7 +1,7 @@
 """A worker process: one rank's engine.
 
 Every rank gets every command, and runs its own scheduler. Before each step the ranks agree on how many commands they
-have all received, and apply just those. So no plan is ever sent, and the front end is not on a step's path.
+have all received, and apply just those. So no batch is ever sent, and the front end is not on a step's path.
 """
 
 from __future__ import annotations
@@ -18,12 +18,13 @@ from typing import TYPE_CHECKING, Any
 
 from mtnlg.errors import MtnlgError
 from mtnlg.utils.host import die_with_parent
+from mtnlg.utils.supervision import HeartbeatCounter, StackDump
 from mtnlg_serve.backends.base import RankInfo
 from mtnlg_serve.engine.messages import Request
 from mtnlg_serve.executor.deployment import Deployment
-from mtnlg_serve.executor.heartbeat import Heartbeat
-from mtnlg_serve.executor.ipc import SIGN_OF_LIFE, Inbox, encode
-from mtnlg_serve.executor.stats import Gauges
+from mtnlg_serve.executor.heartbeat import STACK_DUMP_SIGNAL
+from mtnlg_serve.executor.ipc import PROGRESS_INTERVAL, MessageReader, encode
+from mtnlg_serve.executor.stats import StatsCollector
 
 if TYPE_CHECKING:
     from mtnlg_serve.executor.build_engine import AnyEngine
@@ -31,35 +32,35 @@ if TYPE_CHECKING:
 # Each chunk of a stream costs the front end and its client time on the cores that the model is using. So the more
 # streams there are, the more tokens a chunk carries.
 _PAUSE_PER_STREAM = 0.002
-_LONGEST_PAUSE = 0.05
+_MAX_PAUSE = 0.05
 
 
 class Worker:
-    def __init__(self, connection: socket.socket, heartbeat: Heartbeat) -> None:
-        self._connection, self._inbox, self._heartbeat = connection, Inbox(connection), heartbeat
+    def __init__(self, connection: socket.socket, heartbeat: HeartbeatCounter) -> None:
+        self._connection, self._reader, self._heartbeat = connection, MessageReader(connection), heartbeat
         self._poll = select.poll()
         self._poll.register(connection, select.POLLIN)
         self._commands: deque[Any] = deque()
-        self._reports = False
+        self._is_reporter = False
 
     def load(self) -> AnyEngine:
         self._receive(1)
-        planned, link, draft_link = self._commands.popleft()
-        deployment, link = Deployment.model_validate(planned), RankInfo(**link)
-        self._reports = link.global_rank == 0
-        if affinity := deployment.placements[link.local_rank].affinity:
+        planned, rank_info, draft_rank_info = self._commands.popleft()
+        deployment, rank_info = Deployment.model_validate(planned), RankInfo(**rank_info)
+        self._is_reporter = rank_info.global_rank == 0
+        if affinity := deployment.placements[rank_info.local_rank].affinity:
             os.sched_setaffinity(0, affinity)  # Before any weights, so that they land on this NUMA node.
 
         from mtnlg_serve.executor.build_engine import load_engine
 
-        engine, ready = load_engine(deployment, link, RankInfo(**draft_link))
+        engine, ready = load_engine(deployment, rank_info, RankInfo(**draft_rank_info))
         gc.freeze()  # Otherwise a full collection walks all of torch's objects in the middle of a stream.
-        self._connection.sendall(encode("ready", ready, Gauges(engine.scheduler).load()))
+        self._connection.sendall(encode("ready", ready, StatsCollector(engine.scheduler).snapshot()))
         return engine
 
     def serve(self, engine: AnyEngine) -> None:
         applied, reported = 0, monotonic()
-        gauges, beat = Gauges(engine.scheduler), self._heartbeat.beat  # All ranks beat at the same points.
+        stats, beat = StatsCollector(engine.scheduler), self._heartbeat.beat  # All ranks beat at the same points.
         while True:
             self._receive(int(engine.idle))  # An idle rank waits here, where nothing spins or times out.
             beat()
@@ -67,57 +68,56 @@ class Worker:
             if agreed > len(self._commands):  # The first stage has them sooner.
                 self._receive(agreed)
             for _ in range(agreed):
-                _apply(engine, gauges, *self._commands.popleft())
+                _apply(engine, stats, *self._commands.popleft())
             applied += agreed
             beat()
             if not engine.idle:
                 engine.step()
-                gauges.after_step()
+                stats.after_step()
             beat()
             streams, now = engine.num_unreported, monotonic()
-            pause = min(streams * _PAUSE_PER_STREAM, _LONGEST_PAUSE) if streams else SIGN_OF_LIFE
+            pause = min(streams * _PAUSE_PER_STREAM, _MAX_PAUSE) if streams else PROGRESS_INTERVAL
             if engine.has_urgent_output or engine.idle or now - reported >= pause:
-                updates, first_tokens, reported = engine.take_outputs(), gauges.take_first_tokens(), now
-                if self._reports:
+                outputs, first_tokens, reported = engine.take_outputs(), stats.take_first_tokens(), now
+                if self._is_reporter:
                     idle_at = applied if engine.idle else None
-                    self._connection.sendall(encode("progress", updates, idle_at, gauges.load(), first_tokens))
+                    self._connection.sendall(encode("progress", outputs, idle_at, stats.snapshot(), first_tokens))
             if engine.idle:
                 engine.audit()
 
     def _receive(self, at_least: int) -> None:
         while len(self._commands) < at_least or self._poll.poll(0):
-            self._commands += self._inbox.read()
+            self._commands += self._reader.read()
 
 
-def _apply(engine: AnyEngine, gauges: Gauges, kind: str, content: Any) -> None:
+def _apply(engine: AnyEngine, stats: StatsCollector, kind: str, content: Any) -> None:
     if kind == "add":
         for added in map(Request.model_validate, content):
             engine.add(added)
             if added.max_tokens and not added.incremental:
-                gauges.await_first_token(added.id)
+                stats.time_first_token(added.id)
     else:
         for request, choice in content:
             engine.cancel(request, choice)
 
 
 def main() -> None:
-    descriptor, heartbeat, parent = map(int, sys.argv[1:])
-    die_with_parent()
-    if os.getppid() != parent:  # It died before the line above.
-        return
+    descriptor, heartbeat_file, stack_file, parent = map(int, sys.argv[1:])
+    die_with_parent(parent)
+    StackDump(stack_file, STACK_DUMP_SIGNAL).enable(all_threads=False)
     connection = socket.socket(fileno=descriptor)
     try:
-        worker = Worker(connection, Heartbeat(heartbeat))
+        worker = Worker(connection, HeartbeatCounter.shared(heartbeat_file))
         worker.serve(worker.load())
     except (EOFError, BrokenPipeError):
         pass
     except (MtnlgError, OSError) as error:
         connection.sendall(encode("refused", str(error)))
     except Exception as error:
-        # Not printed here: it may only be the echo of another rank's death, which the supervisor can tell.
-        is_echo = "gloo" in str(error).lower() or type(error).__name__.startswith("Dist")
+        # Not printed here: it may only follow from another rank's death, which the supervisor will name.
+        lost_peer = "gloo" in str(error).lower() or type(error).__name__.startswith("Dist")
         summary = f"{type(error).__name__}: {error}"
-        connection.sendall(encode("cut off" if is_echo else "crashed", summary, traceback.format_exc()))
+        connection.sendall(encode("lost peer" if lost_peer else "crashed", summary, traceback.format_exc()))
     os._exit(1)  # A process group's destructor would wait for the other ranks.
 
 

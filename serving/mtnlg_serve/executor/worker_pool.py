@@ -1,4 +1,4 @@
-"""Starts this host's workers, talks to them and to the other hosts, and notices when one dies or stalls."""
+"""Starts this host's workers, talks to them and to the other hosts, and notices when one dies or hangs."""
 
 from __future__ import annotations
 
@@ -18,22 +18,22 @@ from mtnlg.errors import MtnlgError
 from mtnlg_serve.engine.messages import EngineOutput, Ready, Request
 from mtnlg_serve.errors import Unavailable
 from mtnlg_serve.executor.deployment import Deployment
-from mtnlg_serve.executor.heartbeat import blame
-from mtnlg_serve.executor.ipc import SIGN_OF_LIFE, encode
+from mtnlg_serve.executor.heartbeat import name_hung_ranks
+from mtnlg_serve.executor.ipc import PROGRESS_INTERVAL, encode
 from mtnlg_serve.executor.multi_host.connection import Peer
 from mtnlg_serve.executor.stats import FirstToken, Load
-from mtnlg_serve.executor.worker_process import WorkerProcess, start_ranks
+from mtnlg_serve.executor.worker_process import WorkerProcess, start_workers
 
 Event = Ready | list[EngineOutput] | MtnlgError  # An error is the last.
 
-_TICK = 1.0  # Seconds between looks at the workers' state.
-_LONGEST_STOP = 2.5  # Seconds for which a worker may be suspended.
-_LONGEST_SLEEP = 4.5  # Seconds for which all workers may sleep while they have work.
-_LONGEST_ECHO = 2.0  # Seconds in which to learn why a rank lost its connection to another.
+_TICK = 1.0  # Seconds between health checks.
+_MAX_SUSPENDED = 2.5  # Seconds for which a worker may be suspended.
+_MAX_ASLEEP = 4.5  # Seconds for which all workers may sleep while they have work.
+_ROOT_CAUSE_WAIT = 2.0  # Seconds in which to learn why a rank lost its connection to another.
 _log = logging.getLogger(__name__)
 
 
-class Dismissed(Unavailable):
+class LeaderStopped(Unavailable):
     """The first host has stopped, as it was asked to."""
 
 
@@ -50,18 +50,18 @@ class WorkerPool:
         self.notify: Callable[[], object] = lambda: None
         self.load = Load()  # As last reported.
         self.first_tokens: deque[FirstToken] = deque(maxlen=4096)  # Bounded, as only a server takes them.
-        self._deployment, self._peers, self._leads = deployment, peers, deployment.site.host == 0
-        self._terms = deployment.terms() if peers else {}
-        self._ranks: list[WorkerProcess] = []
-        self._cut_off: dict[WorkerProcess, tuple[float, list[Any]]] = {}  # When, and in what words.
+        self._deployment, self._peers, self._is_leader = deployment, peers, deployment.host_info.host == 0
+        self._shared_settings = deployment.shared_settings() if peers else {}
+        self._workers: list[WorkerProcess] = []
+        self._lost_peer: dict[WorkerProcess, tuple[float, list[Any]]] = {}  # When, and its error.
         self._commands: SimpleQueue[bytes | None] = SimpleQueue()
         self._wake_send, self._wake_recv = socket.socketpair()
         self._wake_send.setblocking(False)
         self._loaded: dict[int, Ready] = {}
-        self._loading = len(deployment.ranks) + len(peers) * self._leads  # Ranks here, and other hosts.
+        self._loading = len(deployment.ranks) + len(peers) * self._is_leader  # Ranks here, and other hosts.
         self._sent = 0
         self._idle_at: int | None = 0  # How many commands the engine had applied when it went idle.
-        self._heard = monotonic()  # When the engine last reported, or was given work while idle.
+        self._last_progress = monotonic()  # When the engine last reported, or was given work while idle.
         self._slept_for = 0.0
         # The parent-death signal comes when the starting *thread* ends, so this one starts the workers.
         self._thread = threading.Thread(target=self._supervise, name="mtnlg-workers", daemon=True)
@@ -83,7 +83,7 @@ class WorkerPool:
     def _send(self, command: bytes | None) -> None:
         if self._thread.is_alive():
             self._commands.put(command)
-            with contextlib.suppress(OSError):  # It is already ringing, or nobody is left to hear.
+            with contextlib.suppress(OSError):  # A wake-up is already pending, or the thread has ended.
                 self._wake_send.send(b"!", socket.MSG_NOSIGNAL)
 
     def _emit(self, event: Event) -> None:
@@ -93,8 +93,8 @@ class WorkerPool:
     def _supervise(self) -> None:
         failure = None
         try:
-            self._ranks.extend(start_ranks(self._deployment))
-            self._tell_first_host("terms", self._terms)
+            self._workers.extend(start_workers(self._deployment))
+            self._send_to_leader("shared settings", self._shared_settings)
             self._relay()
         except MtnlgError as error:
             failure = error
@@ -106,43 +106,43 @@ class WorkerPool:
                 peer.leave(failure)
             if failure:
                 self._emit(failure)
-            for rank in self._ranks:
-                rank.process.kill()
-            for rank in self._ranks:
-                rank.reap()
+            for worker in self._workers:
+                worker.process.kill()
+            for worker in self._workers:
+                worker.reap()
             self._wake_recv.close()
 
-    def _tell_first_host(self, *message: Any) -> None:
-        if not self._leads:
+    def _send_to_leader(self, *message: Any) -> None:
+        if not self._is_leader:
             self._peers[0].outbox += encode(*message)
 
     def _relay(self) -> None:
-        poll, looked = select.poll(), monotonic()
+        poll, last_check = select.poll(), monotonic()
         poll.register(self._wake_recv, select.POLLIN)
-        members: list[WorkerProcess | Peer] = [*self._ranks, *self._peers]
+        members: list[WorkerProcess | Peer] = [*self._workers, *self._peers]
         while True:
             for member in members:
                 if member.outbox:
                     member.flush()
                 poll.register(member.connection, select.POLLIN | (select.POLLOUT if member.outbox else 0))
-            for rank in self._cut_off:
-                poll.unregister(rank.connection)
-            patience = max(looked + _TICK - monotonic(), 0) * 1000
-            readable = {descriptor for descriptor, state in poll.poll(patience) if state != select.POLLOUT}
+            for worker in self._lost_peer:
+                poll.unregister(worker.connection)
+            timeout_ms = max(last_check + _TICK - monotonic(), 0) * 1000
+            readable = {descriptor for descriptor, state in poll.poll(timeout_ms) if state != select.POLLOUT}
             if self._wake_recv.fileno() in readable and not self._take_commands():
                 return
-            for rank in self._ranks:
-                if rank.connection.fileno() in readable:
-                    self._hear(rank)
+            for worker in self._workers:
+                if worker.connection.fileno() in readable:
+                    self._read_worker(worker)
             for peer in self._peers:
                 if peer.connection.fileno() in readable:
-                    self._hear_host(peer)
-            if (elapsed := monotonic() - looked) >= _TICK:
-                looked += elapsed
+                    self._read_peer(peer)
+            if (elapsed := monotonic() - last_check) >= _TICK:
+                last_check += elapsed
                 if elapsed < 2 * _TICK:
-                    self._look(elapsed)
+                    self._check_health(elapsed)
                 else:  # This process was suspended itself, and perhaps the workers with it.
-                    self._heard = looked
+                    self._last_progress = last_check
 
     def _take_commands(self) -> bool:
         self._wake_recv.recv(4096)
@@ -150,92 +150,92 @@ class WorkerPool:
             if (command := self._commands.get()) is None:
                 return False
             if self._idle_at == self._sent:
-                self._heard = monotonic()
+                self._last_progress = monotonic()
             self._sent += 1
-            for rank in self._ranks:
-                rank.outbox += command
+            for worker in self._workers:
+                worker.outbox += command
             for peer in self._peers:
                 peer.outbox += command
         return True
 
-    def _hear(self, rank: WorkerProcess) -> None:
+    def _read_worker(self, worker: WorkerProcess) -> None:
         try:
-            messages = rank.inbox.read()
+            messages = worker.reader.read()
         except EOFError:
-            raise Unavailable(rank.exit_message()) from None
+            raise Unavailable(worker.exit_message()) from None
         for kind, *content in messages:
             if kind == "progress":
-                updates, self._idle_at, load, first_tokens = content
-                self._heard, self.load = monotonic(), Load(*load)
+                outputs, self._idle_at, load, first_tokens = content
+                self._last_progress, self.load = monotonic(), Load(*load)
                 self.first_tokens += first_tokens
-                if updates:
-                    self._emit([EngineOutput(*update) for update in updates])
+                if outputs:
+                    self._emit([EngineOutput(*output) for output in outputs])
             elif kind == "ready":
-                self._loaded[rank.rank], self.load = Ready(*content[0]), Load(*content[1])
+                self._loaded[worker.rank], self.load = Ready(*content[0]), Load(*content[1])
                 self._count_loaded()
-            elif kind == "cut off":
-                self._cut_off[rank] = monotonic(), content
+            elif kind == "lost peer":
+                self._lost_peer[worker] = monotonic(), content
             else:
-                raise MtnlgError(content[0]) if kind == "refused" else _crash(rank, *content)
+                raise MtnlgError(content[0]) if kind == "refused" else _crash(worker, *content)
 
-    def _hear_host(self, peer: Peer) -> None:
+    def _read_peer(self, peer: Peer) -> None:
         for kind, *content in peer.read():
             if kind in ("add", "cancel"):
                 command = encode(kind, *content)
-                for rank in self._ranks:
-                    rank.outbox += command
-            elif kind == "vitals":
-                peer.note_vitals(*content)
-            elif kind == "terms":
-                _compare(self._terms, content[0], peer)
+                for worker in self._workers:
+                    worker.outbox += command
+            elif kind == "heartbeat":
+                peer.record_heartbeat(*content)
+            elif kind == "shared settings":
+                _compare(self._shared_settings, content[0], peer)
             elif kind == "ready":
                 self._count_loaded()
             elif kind == "stopped":
-                raise (Unavailable if self._leads else Dismissed)(f"{peer.name} was told to stop.")
+                raise (Unavailable if self._is_leader else LeaderStopped)(f"{peer.name} was told to stop.")
             else:
                 raise Unavailable(content[0] if content[0].startswith("Host ") else f"{peer.name}: {content[0]}")
 
     def _count_loaded(self) -> None:
         self._loading -= 1
         if not self._loading:
-            self._tell_first_host("ready")
-            self._emit(self._loaded[self._ranks[0].rank])
+            self._send_to_leader("ready")
+            self._emit(self._loaded[self._workers[0].rank])
 
-    def _look(self, elapsed: float) -> None:
-        for rank in self._ranks:
-            rank.stopped_for = rank.stopped_for + elapsed if rank.is_stopped() else 0.0
-            if rank.stopped_for > _LONGEST_STOP:
-                raise Unavailable(f"Rank {rank.rank} was suspended by a signal, and has not been continued.")
-        for rank, (since, words) in self._cut_off.items():
-            if monotonic() - since > _LONGEST_ECHO:
-                raise _crash(rank, *words)
-        monitors = [rank.monitor for rank in self._ranks]
-        if not self._leads:
+    def _check_health(self, elapsed: float) -> None:
+        for worker in self._workers:
+            worker.stopped_for = worker.stopped_for + elapsed if worker.is_stopped() else 0.0
+            if worker.stopped_for > _MAX_SUSPENDED:
+                raise Unavailable(f"Rank {worker.rank} was suspended by a signal, and has not been continued.")
+        for worker, (since, error) in self._lost_peer.items():
+            if monotonic() - since > _ROOT_CAUSE_WAIT:
+                raise _crash(worker, *error)
+        monitors = [worker.monitor for worker in self._workers]
+        if not self._is_leader:
             slept = [monitor.has_slept() for monitor in monitors]
-            self._tell_first_host("vitals", all(slept), [monitor.beats() for monitor in monitors])
+            self._send_to_leader("heartbeat", all(slept), [monitor.heartbeat.beats for monitor in monitors])
             return
         for peer in () if self._loading else self._peers:
-            peer.await_vitals(elapsed)
+            peer.check_heartbeat(elapsed)
         has_work = self._idle_at != self._sent and not self._loading
-        silence = monotonic() - self._heard if has_work else 0.0
+        silence = monotonic() - self._last_progress if has_work else 0.0
         # One rank may sleep for long while it waits for another. If all do, none will wake the others.
         sleepers = sum(monitor.has_slept() for monitor in monitors) if silence > elapsed else 0
         all_slept = sleepers == len(monitors) and all(peer.has_slept for peer in self._peers)
         self._slept_for = self._slept_for + elapsed if all_slept else 0.0
-        if self._slept_for > _LONGEST_SLEEP:
-            raise Unavailable(f"{self._blame()} With work open, no rank has run for {self._slept_for:.0f} s.")
+        if self._slept_for > _MAX_ASLEEP:
+            raise Unavailable(f"{self._hung_ranks()} With work open, no rank has run for {self._slept_for:.0f} s.")
         timeout = self._deployment.settings.step_timeout
-        if silence > timeout + SIGN_OF_LIFE:
+        if silence > timeout + PROGRESS_INTERVAL:
             advice = "If steps are that slow, raise --step-timeout."
-            raise Unavailable(f"{self._blame()} No step has finished in {timeout:g} s. {advice}")
+            raise Unavailable(f"{self._hung_ranks()} No step has finished in {timeout:g} s. {advice}")
 
-    def _blame(self) -> str:
-        return blame([rank.monitor for rank in self._ranks], [peer.beats for peer in self._peers])
+    def _hung_ranks(self) -> str:
+        return name_hung_ranks([worker.monitor for worker in self._workers], [peer.beats for peer in self._peers])
 
 
-def _crash(rank: WorkerProcess, summary: str, traceback: str) -> Unavailable:
-    _log.error("Rank %d failed:\n%s", rank.rank, traceback)
-    return Unavailable(f"Rank {rank.rank} failed with {summary}")
+def _crash(worker: WorkerProcess, summary: str, traceback: str) -> Unavailable:
+    _log.error("Rank %d failed:\n%s", worker.rank, traceback)
+    return Unavailable(f"Rank {worker.rank} failed with {summary}")
 
 
 def _compare(ours: dict[str, Any], theirs: dict[str, Any], peer: Peer) -> None:

@@ -7,8 +7,8 @@ from mtnlg_serve.engine.messages import Request, SamplingParams, Texts
 
 
 def request(number, lengths):
-    """Each token is its text's place in the request."""
-    prompt = [place for place, length in enumerate(lengths) for _ in range(length)]
+    """Each token is its text's index in the request."""
+    prompt = [index for index, length in enumerate(lengths) for _ in range(length)]
     texts = Texts(head="pool", lengths=lengths, boundaries=lengths)
     return Request(id=number, prompt=prompt, sampling=SamplingParams(), max_tokens=0, seed=0, texts=texts)
 
@@ -33,7 +33,7 @@ def test_under_random_arrivals_and_cancellations_each_text_is_read_once_in_order
         if number < 1500 and generator.random() < 0.5:
             lengths = generator.choices(range(1, 13), k=generator.randint(1, 6))
             scheduler.add(request(number, lengths))
-            waiting[number] = [[place] * length for place, length in enumerate(lengths)]
+            waiting[number] = [[index] * length for index, length in enumerate(lengths)]
         if waiting and generator.random() < 0.1:
             scheduler.remove(cancelled := generator.choice(list(waiting)))
             del waiting[cancelled]

@@ -44,7 +44,7 @@ def test_logprobs_are_the_models_own(llm):
     assert b"".join(bytes(entry["bytes"]) for entry in reply.logprobs) == reply.content.encode()
 
 
-def test_pre_emption_and_a_draft_model_change_nothing(llm, folder):
+def test_preemption_and_a_draft_model_change_nothing(llm, folder):
     asked = ASKED | {"max_tokens": 150}
     wanted = [reply.token_ids for reply in llm.chat(user("A point"), **asked)]
     with LLM(folder, cache_tokens=192, draft_model=folder) as small:
@@ -53,20 +53,20 @@ def test_pre_emption_and_a_draft_model_change_nothing(llm, folder):
     assert len(set(map(tuple, wanted))) == 6
 
 
-def test_the_torch_back_end_is_held_too(folder):
+def test_the_torch_back_end_is_constrained_too(folder):
     with LLM(folder, backend="torch") as reference:
         (reply,) = reference.chat(user("A point"), **ASKED | {"n": 1})
     jsonschema.validate(json.loads(reply.content), POINT)
 
 
-def test_a_free_request_is_unchanged_beside_a_held_one(llm):
+def test_a_free_request_is_unchanged_beside_a_constrained_one(llm):
     sampling = SamplingParams(max_tokens=30, seed=1, ignore_eos=True)
     requests = [
         llm._input_processor.generation("The", sampling, grammar=grammar) for grammar in (None, "start: /[0-9]+/")
     ]
-    free, held = llm._run(requests)
+    free, constrained = llm._run(requests)
     assert free.tokens == llm.generate("The", max_tokens=30, seed=1, ignore_eos=True)[0].token_ids
-    assert held.text.isdigit()
+    assert constrained.text.isdigit()
 
 
 def test_a_grammar_that_fails_part_way_fails_only_its_request(llm):

@@ -20,7 +20,7 @@ from support.fake_backend import VOCAB, hashed_logits, make_engine, make_request
 ROW = torch.tensor(hashed_logits([1]) / 2, dtype=torch.float32)
 
 
-def whole(values, group=None):
+def sharded_logits(values, group=None):
     group = group or SingleRankGroup()
     ids = split_range(VOCAB, group.size, group.rank)
     mine = TorchLogits(values[:, ids.start : ids.stop].clone(), ids)
@@ -48,7 +48,7 @@ def test_samples_follow_transformers_distribution(options, warpers):
     for name, value in warpers:
         scores = getattr(transformers, f"{name}LogitsWarper")(value)(None, scores)
     expected = scores[0].softmax(0).numpy() * count
-    seen = np.bincount(sample(whole(ROW.expand(count, -1)), sample_rows(count, **options)), minlength=VOCAB)
+    seen = np.bincount(sample(sharded_logits(ROW.expand(count, -1)), sample_rows(count, **options)), minlength=VOCAB)
     possible = expected > 0
     assert not seen[~possible].any()
     chi_square, freedom = ((seen - expected)[possible] ** 2 / expected[possible]).sum(), possible.sum() - 1
@@ -57,7 +57,7 @@ def test_samples_follow_transformers_distribution(options, warpers):
 
 @pytest.mark.parametrize("options", [{"temperature": 1e-8}, {"top_k": 1}, {"top_p": 0.0}, {"min_p": 1.0}])
 def test_the_extremes_are_greedy(options):
-    assert set(sample(whole(ROW.expand(50, -1)), sample_rows(50, **options))) == {int(ROW.argmax())}
+    assert set(sample(sharded_logits(ROW.expand(50, -1)), sample_rows(50, **options))) == {int(ROW.argmax())}
 
 
 def test_penalties_and_bias_follow_their_definitions_and_leave_logprobs_alone():
@@ -77,13 +77,13 @@ def test_penalties_and_bias_follow_their_definitions_and_leave_logprobs_alone():
 
 
 @pytest.mark.parametrize("size", [2, 5])
-def test_ranks_that_hold_slices_agree_with_one_that_holds_all(size):
+def test_ranks_that_hold_shards_agree_with_one_that_holds_all(size):
     values = torch.randn(40, VOCAB, generator=torch.Generator().manual_seed(0))
     values[0] = 0  # A tie, which the lowest id wins.
     barrier, slots = Barrier(size, timeout=60), [None] * size
 
     def answers(group):
-        logits = whole(values, group)
+        logits = sharded_logits(values, group)
         options = {"top_k": 9, "top_p": 0.8, "repetition_penalty": 3.0, "logit_bias": {20: 1.0}}
         tokens = sample(logits, sample_rows(40, **options)) + sample(logits, sample_rows(40, temperature=0))
         found = logprobs(logits, [(row, tokens[row], 7) for row in range(1, 40)])
@@ -120,7 +120,7 @@ def test_the_noise_is_the_one_that_the_interface_defines():
     assert gumbel_noise([key], ids)[0].tolist() == pytest.approx(expected, abs=1e-4)
 
 
-def test_a_slice_with_nothing_to_offer_says_so():
+def test_a_shard_with_nothing_to_offer_says_so():
     logits = TorchLogits(torch.tensor([[1.0, 2.0], [-math.inf, -math.inf]]), range(7, 9))
     assert logits.best([SampleQuery(0, 1.0, 3, 2.0)]) == [SampleResult(-math.inf, -math.inf, -1)]
     assert logits.mass([MassQuery(1, 1.0, 0.0)]) == [MassResult(-math.inf, 0.0, 0.0, 0)]

@@ -133,16 +133,16 @@ def test_logits_that_are_not_finite_end_only_their_own_request():
     assert [results[request.id, 0]["finish"] for request in requests] == [["error"], ["error"], ["length"]]
 
 
-def test_freed_pages_are_reused_before_untouched_ones():
+def test_freed_blocks_are_reused_before_untouched_ones():
     engine = make_engine(prefix_cache=False)
     for start in range(5):
         run(engine, [make_request(TEXT[start : start + 20], max_tokens=3)])
     assert (engine.backend.cache[2:] == 255).all()
 
 
-def test_the_audit_finds_a_leaked_page():
-    num_blocks = BlockManager(4)
-    held = [num_blocks.allocate(), num_blocks.allocate()]
-    num_blocks.audit(held)
+def test_the_audit_finds_a_leaked_block():
+    manager = BlockManager(4)
+    used = [manager.allocate(), manager.allocate()]
+    manager.audit(used)
     with pytest.raises(RuntimeError, match="reference counts"):
-        num_blocks.audit(held[:1])
+        manager.audit(used[:1])

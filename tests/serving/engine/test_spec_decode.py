@@ -28,7 +28,7 @@ def race(requests, model, seconds=memory_bound, draft_model=None, num_blocks=200
     expected = run(make_engine(200, step_tokens, backend=plain), requests)
     assert run(make_engine(num_blocks, step_tokens, speculator=speculator, backend=target), requests) == expected
     assert all(len(step.tokens) <= step_tokens for step in target.steps + draft.steps)
-    assert any(seq.length > 1 for step in target.steps[2:] for seq in step.seqs), "nothing was ever guessed"
+    assert any(seq.length > 1 for step in target.steps[2:] for seq in step.seqs), "nothing was ever proposed"
     return (target.elapsed + draft.elapsed) / plain.elapsed
 
 
@@ -40,7 +40,7 @@ def test_a_good_draft_model_pays_when_sampling_too():
     assert race([make_request([0, 1], max_tokens=300, seed=3)], hashed_logits, draft_model=hashed_logits) < 0.5
 
 
-def test_ngrams_cost_little_where_guesses_fail():
+def test_ngrams_cost_little_where_drafts_are_rejected():
     assert race([make_request([0, 1], max_tokens=600, temperature=50.0)], hashed_logits) < 1.03
 
 
@@ -49,18 +49,18 @@ def test_a_useless_draft_model_is_switched_off():
     assert race([request], hashed_logits, draft_model=lambda context: -hashed_logits(context)) < 1.04
 
 
-def test_a_draft_model_reads_a_long_prompt_only_for_a_long_reply():
+def test_a_draft_model_prefills_a_long_prompt_only_for_a_long_reply():
     short, long = (make_request([0, 1] * 700, max_tokens=count, seed=3) for count in (6, 500))
     assert race([short], hashed_logits, draft_model=hashed_logits) < 1.03
     assert race([long], hashed_logits, draft_model=hashed_logits) < 0.6
 
 
-def test_speculation_stops_where_checking_costs_as_much_as_generating():
+def test_speculation_stops_where_verifying_costs_as_much_as_generating():
     assert race([make_request([0, 1], max_tokens=1000, temperature=1.0)], looping_logits, compute_bound) < 1.05
 
 
 @pytest.mark.parametrize("draft_model", [None, looping_logits])
-@pytest.mark.parametrize(("pages", "step_tokens"), [(200, 64), (9, 12)])
+@pytest.mark.parametrize(("num_blocks", "step_tokens"), [(200, 64), (9, 12)])
 def test_no_option_changes_a_reply(draft_model, num_blocks, step_tokens):
     common = {"logprobs": True, "top_logprobs": 2, "max_tokens": 90}
     requests = [

@@ -24,7 +24,7 @@ plain_generations = st.builds(
     temperature=st.sampled_from([0.0, 1.0]),
     n=st.integers(1, 3),
 )
-cramped_limits = st.builds(
+cramped_configs = st.builds(
     SchedulerConfig,
     st.sampled_from([5, 7, 40]),
     st.sampled_from([2, 7, 100]),
@@ -65,12 +65,12 @@ def run_and_cancel(engine, requests, cancel_at=None):
     return as_json({key: each for key, each in results.items() if cancel_at is None or key[0] != requests[0].id})
 
 
-def run_stages(stages, limits, requests, cancel_at=None):
+def run_stages(stages, config, requests, cancel_at=None):
     """The first stage's results, back end, and order of starting and finishing batches."""
     queues = {(way, stage): queue.SimpleQueue() for way in ("on", "back") for stage in range(stages)}
     events = [[] for _ in range(stages)]
     pipes = [QueuePipe(stage, stages, queues, events[stage]) for stage in range(stages)]
-    engines = [PipelineEngine(FakeBackend(limits.num_blocks), limits, pipe) for pipe in pipes]
+    engines = [PipelineEngine(FakeBackend(config.num_blocks), config, pipe) for pipe in pipes]
     with ThreadPoolExecutor(stages) as threads:
         results = list(threads.map(lambda engine: run_and_cancel(engine, requests, cancel_at), engines))
     assert all(each == results[0] for each in results)
@@ -80,21 +80,21 @@ def run_stages(stages, limits, requests, cancel_at=None):
 @settings(max_examples=60)
 @given(
     requests=st.lists(plain_generations | generations | scorings, min_size=1, max_size=6),
-    limits=cramped_limits,
+    config=cramped_configs,
     stages=st.integers(2, 4),
     cancel_at=st.none() | st.integers(0, 8),
 )
-def test_steps_in_flight_change_no_result(requests, limits, stages, cancel_at):
+def test_steps_in_flight_change_no_result(requests, config, stages, cancel_at):
     expected = run_and_cancel(make_engine(), requests, cancel_at)
-    assert run_stages(stages, limits, requests, cancel_at)[0] == expected
-    assert run_and_cancel(OverlappingEngine(FakeBackend(limits.num_blocks), limits), requests, cancel_at) == expected
+    assert run_stages(stages, config, requests, cancel_at)[0] == expected
+    assert run_and_cancel(OverlappingEngine(FakeBackend(config.num_blocks), config), requests, cancel_at) == expected
 
 
 def test_preemption_waits_for_the_steps_in_flight():
     requests = [make_request(TEXT[start : start + 5], max_tokens=60, seed=start) for start in range(6)]
-    expected, limits = run_and_cancel(make_engine(), requests), SchedulerConfig(8, 512, 64, True)
-    results, first_stage, _ = run_stages(3, limits, requests)
-    overlapping = OverlappingEngine(FakeBackend(limits.num_blocks), limits)
+    expected, config = run_and_cancel(make_engine(), requests), SchedulerConfig(8, 512, 64, True)
+    results, first_stage, _ = run_stages(3, config, requests)
+    overlapping = OverlappingEngine(FakeBackend(config.num_blocks), config)
     assert results == run_and_cancel(overlapping, requests) == expected
     assert first_stage.scheduler.preemptions > 0 < overlapping.scheduler.preemptions
 
@@ -119,15 +119,18 @@ def test_the_chunks_of_one_prompt_fill_the_pipeline():
     ("options", "carried"),
     [({}, 9), ({"top_p": 0.5}, 0), ({"frequency_penalty": 1.0}, 0), ({"logprobs": True}, 0)],
 )
-def test_tokens_stay_on_the_device_unless_a_request_needs_the_host(options, carried):
+def test_tokens_stay_on_the_device_unless_a_request_needs_the_host(options, overlapped):
     engine = OverlappingEngine(FakeBackend(ROOMY.num_blocks), ROOMY)
     run(engine, [make_request([1], max_tokens=10), make_request([2], max_tokens=10, **options)])
-    assert (len(engine.backend.steps), sum(bool(step.pending_tokens) for step in engine.backend.steps)) == (10, carried)
+    assert (len(engine.backend.steps), sum(bool(step.pending_tokens) for step in engine.backend.steps)) == (
+        10,
+        overlapped,
+    )
 
 
 @pytest.mark.parametrize("fault", [np.nan, np.inf])
-def test_logits_that_are_not_finite_end_only_their_own_request_under_overlap(fault):
-    backend = FakeBackend(ROOMY.num_blocks, lambda context: hashed_logits(context) * (fault if context[0] == 7 else 1))
+def test_logits_that_are_not_finite_end_only_their_own_request_under_overlap(factor):
+    backend = FakeBackend(ROOMY.num_blocks, lambda context: hashed_logits(context) * (factor if context[0] == 7 else 1))
     requests = [make_request([7]), make_request([8])]
     results = run(OverlappingEngine(backend, ROOMY), requests)
     assert [results[request.id, 0]["finish"] for request in requests] == [["error"], ["length"]]

@@ -49,8 +49,8 @@ def test_cgroup_limits_are_honoured(tmp_path, files):
 
 def test_ranks_that_fill_the_machine_get_cores_of_their_own():
     assert place_ranks(TWO_NODES, 1, None) == [Placement(8, tuple(range(8)), ())]
-    assert [place.cores for place in place_ranks(TWO_NODES, 2, None)] == [(0, 1, 2, 3), (4, 5, 6, 7)]
-    assert [place.threads for place in place_ranks(TWO_NODES, 3, None)] == [2, 2, 2]
+    assert [placement.cores for placement in place_ranks(TWO_NODES, 2, None)] == [(0, 1, 2, 3), (4, 5, 6, 7)]
+    assert [placement.threads for placement in place_ranks(TWO_NODES, 3, None)] == [2, 2, 2]
 
 
 def test_ranks_with_cores_to_spare_are_bound_only_to_their_node():
@@ -60,4 +60,4 @@ def test_ranks_with_cores_to_spare_are_bound_only_to_their_node():
 @pytest.mark.parametrize(("tp", "threads"), [(12, None), (2, 9)])
 def test_nothing_is_bound_where_threads_outnumber_cores(tp, threads):
     placements = place_ranks(TWO_NODES, tp, threads)
-    assert all(place.threads >= 1 and not place.cores and not place.affinity for place in placements)
+    assert all(placement.threads >= 1 and not placement.cores and not placement.affinity for placement in placements)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -142,10 +143,10 @@ def test_a_stop_string_ends_the_work_too(narrow):
 @pytest.mark.parametrize(
     ("backend", "fault", "busy", "words"),
     [
-        (None, signal.SIGKILL, False, "Rank 1 was killed"),
+        (None, signal.SIGKILL, False, "Rank 1 was ended by signal 9 (Killed)"),
         (None, signal.SIGSTOP, False, "Rank 1 was suspended"),
         (None, signal.SIGSTOP, True, "Rank 1 was suspended"),
-        ("torch", signal.SIGKILL, True, "Rank 1 was killed"),
+        ("torch", signal.SIGKILL, True, "Rank 1 was ended by signal 9 (Killed)"),
     ],
 )
 def test_a_lost_worker_fails_open_requests_and_ends_the_server(endless, backend, fault, busy, words):
@@ -161,7 +162,7 @@ def test_a_lost_worker_fails_open_requests_and_ends_the_server(endless, backend,
                 workers[1].send_signal(fault)
                 assert words in list(events(response))[-1]["error"]["message"]
                 assert words in reply().message()
-            with pytest.raises(grpc.RpcError, match=words):
+            with pytest.raises(grpc.RpcError, match=re.escape(words)):
                 list(over_grpc)
         else:
             workers[1].send_signal(fault)
@@ -220,9 +221,8 @@ def test_a_slow_worker_is_not_stuck_though_its_partner_sleeps(endless, hanging):
 def test_a_step_that_overruns_its_deadline_is_an_error_for_every_later_call(endless):
     others = set(psutil.Process().children())
     with LLM(endless.folder, tp=2, step_timeout=0.001) as llm:
-        (
-            set(psutil.Process().children()) - others
-        ).pop().suspend()  # The deadline passes before a suspension counts as lasting.
+        worker = (set(psutil.Process().children()) - others).pop()
+        worker.suspend()  # The deadline passes before a suspension counts as lasting.
         for _ in range(2):
             with pytest.raises(MtnlgError, match="--step-timeout"):
                 llm.generate("a")

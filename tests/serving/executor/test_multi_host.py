@@ -88,8 +88,8 @@ def test_a_killed_process_ends_every_host(endless, layout, victim):
             next(stream)
             if victim.endswith("worker"):
                 workers[1].kill()
-                assert "Host 1 (192.0.2.2): Rank 1 was killed" in list(stream)[-1]["error"]["message"]
-                assert all("Rank 1 was killed" in error_of(server) for server in servers)
+                assert "Host 1 (192.0.2.2): Rank 1 was ended by signal 9" in list(stream)[-1]["error"]["message"]
+                assert all("Rank 1 was ended by signal 9" in error_of(server) for server in servers)
             else:
                 first.process.kill()
                 assert "Host 0 (192.0.2.1) has gone" in error_of(second)

@@ -1,4 +1,4 @@
-"""Where a rank stands, and how it finds the others."""
+"""A rank's numbers and its rendezvous settings, as this launcher or torchrun gives them."""
 
 from __future__ import annotations
 
@@ -9,19 +9,19 @@ from datetime import timedelta
 from mtnlg.errors import MtnlgError
 from mtnlg_train.supervisor.heartbeat import Heartbeat
 
-TIME_TO_MEET = timedelta(minutes=30)  # Another host may still be tokenizing.
-NO_TIMEOUT = timedelta(days=30)  # A stall is for the ranks' watchers to notice.
+RENDEZVOUS_TIMEOUT = timedelta(minutes=30)  # Another host may still be tokenizing.
+NO_TIMEOUT = timedelta(days=30)  # The supervisors detect hangs, by heartbeat.
 
 
 @dataclass(frozen=True)
 class RankInfo:
-    """One rank's place among all ranks, and among those of its host."""
+    """One rank's number among all ranks, and among those of its host."""
 
     rank: int
     ranks: int
     local_rank: int
     local_ranks: int
-    store: str | None = None  # The file where ranks meet; None for torchrun's store.
+    store: str | None = None  # The rendezvous file; None for torchrun's store.
     launch: str = ""  # Sets this launch's keys in torchrun's store apart from those of the one before.
     heartbeat: Heartbeat = field(default_factory=Heartbeat.shared, compare=False)
 

@@ -1,4 +1,4 @@
-"""What a host other than the first does: it runs its share of the ranks until the first host ends."""
+"""What a host other than the first does: it runs its ranks until the first host ends."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from time import monotonic
 from mtnlg.errors import MtnlgError
 from mtnlg_serve.executor.deployment import Deployment
 from mtnlg_serve.executor.multi_host.connection import Peer
-from mtnlg_serve.executor.worker_pool import Dismissed, WorkerPool
+from mtnlg_serve.executor.worker_pool import LeaderStopped, WorkerPool
 
-_GRACE_SECONDS = 12.0  # Schedulers signal all hosts at once, and the first lets its open requests finish.
+_GRACE_SECONDS = 12.0  # Job schedulers signal all hosts at once, and the first lets its open requests finish.
 
 
 def follow(deployment: Deployment, peers: Sequence[Peer]) -> None:
@@ -32,9 +32,9 @@ def follow(deployment: Deployment, peers: Sequence[Peer]) -> None:
                 event = pool.events.get(timeout=0.5)
             except queue.Empty:
                 continue
-            if isinstance(event, Dismissed):
+            if isinstance(event, LeaderStopped):
                 return
             if isinstance(event, MtnlgError):
                 raise event
-            ranks = ", ".join(map(str, deployment.ranks))
-            print(f"Host {deployment.site.host} has loaded its ranks: {ranks}. {peers[0].name} serves.", flush=True)
+            host, ranks = deployment.host_info.host, ", ".join(map(str, deployment.ranks))
+            print(f"Host {host} has loaded its ranks: {ranks}. {peers[0].name} serves.", flush=True)
