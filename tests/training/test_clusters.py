@@ -101,7 +101,7 @@ def fail(*_):
 
 
 def test_a_host_joins_the_run_is_cut_off_and_named_and_the_run_goes_on_without_it(shop, tmp_path):
-    fault = "from mtnlg_train import peers\npeers._HEARTBEAT_TIMEOUT = 5"
+    fault = "from mtnlg_train.supervisor import rendezvous\nrendezvous._HEARTBEAT_TIMEOUT = 5"
     flags = f"{ELASTIC},keep_alive_interval=1,keep_alive_max_attempt=5"
     (tmp_path / "hold-2").touch()
     (tmp_path / "hold-5").touch()

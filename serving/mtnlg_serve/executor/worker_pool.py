@@ -15,6 +15,7 @@ from time import monotonic
 from typing import Any
 
 from mtnlg.errors import MtnlgError
+from mtnlg.utils.supervision import exit_message
 from mtnlg_serve.engine.messages import EngineOutput, Ready, Request
 from mtnlg_serve.errors import Unavailable
 from mtnlg_serve.executor.deployment import Deployment
@@ -162,7 +163,7 @@ class WorkerPool:
         try:
             messages = worker.reader.read()
         except EOFError:
-            raise Unavailable(worker.exit_message()) from None
+            raise Unavailable(exit_message(f"Rank {worker.rank}", worker.process.wait())) from None
         for kind, *content in messages:
             if kind == "progress":
                 outputs, self._idle_at, load, first_tokens = content

@@ -10,7 +10,6 @@ import sys
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from mtnlg.utils.supervision import exit_message
 from mtnlg_serve.backends.base import RankInfo
 from mtnlg_serve.executor.deployment import Deployment
 from mtnlg_serve.executor.heartbeat import HeartbeatMonitor
@@ -56,9 +55,6 @@ class WorkerProcess:
             return os.waitid(os.P_PID, self.process.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
         except ChildProcessError:
             return False
-
-    def exit_message(self) -> str:
-        return exit_message(f"Rank {self.rank}", self.process.wait())
 
     def reap(self) -> None:
         self.process.wait()

@@ -116,7 +116,7 @@ def test_the_chunks_of_one_prompt_fill_the_pipeline():
 
 
 @pytest.mark.parametrize(
-    ("options", "carried"),
+    ("options", "overlapped"),
     [({}, 9), ({"top_p": 0.5}, 0), ({"frequency_penalty": 1.0}, 0), ({"logprobs": True}, 0)],
 )
 def test_tokens_stay_on_the_device_unless_a_request_needs_the_host(options, overlapped):
@@ -128,7 +128,7 @@ def test_tokens_stay_on_the_device_unless_a_request_needs_the_host(options, over
     )
 
 
-@pytest.mark.parametrize("fault", [np.nan, np.inf])
+@pytest.mark.parametrize("factor", [np.nan, np.inf])
 def test_logits_that_are_not_finite_end_only_their_own_request_under_overlap(factor):
     backend = FakeBackend(ROOMY.num_blocks, lambda context: hashed_logits(context) * (factor if context[0] == 7 else 1))
     requests = [make_request([7]), make_request([8])]

@@ -138,7 +138,7 @@ class PeerMonitor:
         self._store, self._hosts, self._info, self._child = rendezvous.store, rendezvous.hosts, info, child
         self._working = layout.ranks
         self._next = info.rank + 1 if info.rank + 1 < layout.ranks else 0
-        self._poll_count, self._next_beat = 0, (-1, "while starting")
+        self._poll_count, self._beat = 0, (-1, "while starting")
         self._contact, self._silence = StallTimer(), StallTimer()
         self._stalled_seconds = 0.0
         self._failure: Failure | None = None
@@ -162,7 +162,7 @@ class PeerMonitor:
     def failure(self) -> Failure | None:
         if self._failure or self.status is not None:
             return self._failure
-        silence = self._silence.seconds(self._next_beat)
+        silence = self._silence.seconds(self._beat)
         if (no_contact := self._contact.seconds(self._poll_count)) > _HEARTBEAT_TIMEOUT:
             return Failure(
                 f"{self._name(self._info.rank)} lost contact with the ranks' store {self._info.heartbeat.when}: "
@@ -170,7 +170,7 @@ class PeerMonitor:
             )
         if silence - no_contact > _HEARTBEAT_TIMEOUT:
             return Failure(
-                f"{self._name(self._next)} was last heard from {self._next_beat[1]}: it or its host died, or is cut off."
+                f"{self._name(self._next)} was last heard from {self._beat[1]}: it or its host died, or is cut off."
             )
         return None
 
@@ -202,7 +202,7 @@ class PeerMonitor:
                 self._store.set(
                     f"heartbeat/{self._info.rank}", json.dumps([self._poll_count, self._info.heartbeat.when])
                 )
-                self._next_beat = self._read(f"heartbeat/{self._next}") or self._next_beat
+                self._beat = self._read(f"heartbeat/{self._next}") or self._beat
                 next(diagnosing, None)
                 self._sync_exit_state()
                 self._poll_count += 1
@@ -217,7 +217,7 @@ class PeerMonitor:
         self.status = self._read("status")
 
     def _diagnose_hang(self) -> Iterator[None]:
-        """Advanced once a poll. The first supervisor to see a hang collects all ranks' diagnoses, and names the cause."""
+        """Advanced once a poll. The first supervisor to see a hang collects all diagnoses, and names the cause."""
         me = str(self._info.rank)
         while not self._store.check(["collector"]):
             if self._stalled_seconds:

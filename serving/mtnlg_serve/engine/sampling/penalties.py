@@ -62,11 +62,11 @@ class Penalties:
 
 class AppliedPenalties(NamedTuple):
     values: Any
-    index: tuple[Any, Any]
+    entries: tuple[Any, Any]  # Rows and columns.
     before: Any
 
     def undo(self) -> None:
-        self.values[self.index] = self.before
+        self.values[self.entries] = self.before
 
 
 def penalize(logits: ShardedLogits, sample_rows: Iterable[tuple[int, Sequence, int]]) -> AppliedPenalties | None:
