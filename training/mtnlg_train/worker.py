@@ -63,6 +63,5 @@ def joined(layout: ParallelLayout, info: RankInfo, timeout: timedelta | None = N
 def _store(info: RankInfo) -> dist.Store:
     if info.store:
         return dist.FileStore(info.store, info.ranks)
-    return dist.PrefixStore(
-        f"{info.launch}/ranks", dist.TCPStore(*torchrun_store_address(), timeout=RENDEZVOUS_TIMEOUT)
-    )
+    store = dist.TCPStore(*torchrun_store_address(), timeout=RENDEZVOUS_TIMEOUT)
+    return dist.PrefixStore(f"{info.launch}/ranks", store)

@@ -11,7 +11,7 @@ import signal
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 _DUMP_POLLS = 20
@@ -20,7 +20,7 @@ _DUMP_POLLS = 20
 class HeartbeatCounter(ctypes.Structure):
     """A count in shared memory, which a child raises as it makes progress. A subclass may add fields."""
 
-    _fields_: Any = (("beats", ctypes.c_uint64),)
+    _fields_: ClassVar[Any] = (("beats", ctypes.c_uint64),)
 
     @classmethod
     def shared(cls, file: int = -1) -> Self:

@@ -105,7 +105,9 @@ def _make_engine(
         return Engine(backend, config, Speculator(backend.group, drafter), source)
     if device.type == "cuda" if settings.overlap is None else settings.overlap:
         if not isinstance(backend, DeviceBackend):
-            raise MtnlgError(f"The {choice.name} back end cannot run a step while it plans the next. Drop --overlap.")
+            raise MtnlgError(
+                f"The {choice.name} back end cannot run a step while the next is scheduled. Drop --overlap."
+            )
         return OverlappingEngine(backend, config, source)
     return Engine(backend, config, None, source)
 

@@ -93,7 +93,7 @@ def check_choice(choice: BackendChoice, settings: Settings, host_info: HostInfo)
     if choice.name != "cpu":
         return
     if settings.overlap:
-        raise MtnlgError("The cpu back end has no device to run a step while it plans the next. Drop --overlap.")
+        raise MtnlgError("The cpu back end has no device to run a step while the next is scheduled. Drop --overlap.")
     if (ranks := settings.ranks // host_info.hosts) % settings.tp:
         raise MtnlgError(
             f"The cpu back end's tensor ranks share memory, so --tp {settings.tp} cannot span hosts with {ranks} "

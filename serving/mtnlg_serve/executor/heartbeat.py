@@ -45,7 +45,6 @@ def name_hung_ranks(monitors: Sequence[HeartbeatMonitor], other_hosts: Sequence[
     """
     beats = [*(each.heartbeat.beats for each in monitors), *(count for counts in other_hosts for count in counts)]
     behind = [rank for rank, count in enumerate(beats) if count == min(beats)]
-    locations = (
-        monitors[rank].location() if rank < len(monitors) else f" on host {rank // len(monitors)}" for rank in behind
-    )
+    local = len(monitors)
+    locations = (monitors[rank].location() if rank < local else f" on host {rank // local}" for rank in behind)
     return " ".join(f"Rank {rank} is stuck{where}." for rank, where in zip(behind, locations, strict=True))

@@ -33,10 +33,8 @@ class WorkerProcess:
                 env=os.environ | {"OMP_NUM_THREADS": str(deployment.placements[local_rank].threads)},
             )
         self.connection.setblocking(False)
-        self.reader, self.monitor = (
-            MessageReader(self.connection),
-            HeartbeatMonitor(self.process.pid, *self._monitor_files),
-        )
+        self.reader = MessageReader(self.connection)
+        self.monitor = HeartbeatMonitor(self.process.pid, *self._monitor_files)
         *memories, store = files
         stage, tensor_rank = divmod(rank, settings.tp)
         rendezvous = host_info.run or f"/proc/self/fd/{store}"

@@ -199,9 +199,8 @@ class PeerMonitor:
         diagnosing = self._diagnose_hang()
         with suppress(dist.DistError):  # `failure` notices that polling has stopped.
             while not self._stopping.wait(_POLL_SECONDS):
-                self._store.set(
-                    f"heartbeat/{self._info.rank}", json.dumps([self._poll_count, self._info.heartbeat.when])
-                )
+                beat = [self._poll_count, self._info.heartbeat.when]
+                self._store.set(f"heartbeat/{self._info.rank}", json.dumps(beat))
                 self._beat = self._read(f"heartbeat/{self._next}") or self._beat
                 next(diagnosing, None)
                 self._sync_exit_state()

@@ -43,31 +43,25 @@ def sample(logits: ShardedLogits, sample_rows: list[SampleRow]) -> list[int]:
 
 
 def _resample_rejected(
-    logits: ShardedLogits,
-    rows: list[SampleRow],
-    queries: list[SampleQuery],
-    chosen: list[SampleResult],
-    todo: list[int],
+    logits: ShardedLogits, rows: list[SampleRow], asked: list[SampleQuery], best: list[SampleResult], todo: list[int]
 ) -> None:
     """Apply top-k, top-p and min-p by rejection sampling, without sorting.
 
     Each keeps the logits above some bound, so a rejected token rules out all below it too. Sampling again
     above it, with the same noise, ends at the best-scoring token inside: an exact sample of the truncated row.
     """
-    while todo := [index for index in todo if chosen[index].token >= 0]:
-        masses = logits.mass([MassQuery(queries[at].row, queries[at].temperature, chosen[at].logit) for at in todo])
-        todo = [
-            at
-            for at, mass in zip(todo, masses, strict=True)
-            if mass.count_above and not _is_accepted(logits, rows[at], chosen[at].logit, mass)
-        ]
+    while todo := [at for at in todo if best[at].token >= 0]:
+        masses = logits.mass([MassQuery(asked[at].row, asked[at].temperature, best[at].logit) for at in todo])
+        pairs = zip(todo, masses, strict=True)
+        todo = [at for at, mass in pairs if mass.count_above and not _is_kept(logits, rows[at], best[at].logit, mass)]
         if todo:
-            again = logits.best([queries[at]._replace(floor=chosen[at].logit) for at in todo])
-            for at, best in zip(todo, again, strict=True):
-                chosen[at] = best
+            again = logits.best([asked[at]._replace(floor=best[at].logit) for at in todo])
+            for at, result in zip(todo, again, strict=True):
+                best[at] = result
 
 
-def _is_accepted(logits: ShardedLogits, row: SampleRow, logit: float, mass: MassResult) -> bool:
+def _is_kept(logits: ShardedLogits, row: SampleRow, logit: float, mass: MassResult) -> bool:
+    """Whether a token with this logit survives top-k, top-p and min-p."""
     sampling, temperature = row.sequence.sampling, row.sequence.temperature
     top_k, top_p, own = sampling.top_k, sampling.top_p, math.exp((logit - mass.top) / temperature)
     if own < sampling.min_p or 0 < top_k <= mass.count_above or (top_p < 1 and mass.above >= top_p * mass.total):
