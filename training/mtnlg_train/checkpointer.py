@@ -40,7 +40,7 @@ class Checkpointer:
     """
 
     def __init__(self, trainer: Trainer, run: RunFolder, tokenizer: Tokenizer) -> None:
-        self._trainer, self._run, self._tokenizer = trainer, run, tokenizer
+        self._trainer, self._run, self._tokenizer, self._config = trainer, run, tokenizer, trainer.model_ctx.config
         # The writer threads' own group: collectives from two threads on one group would be matched out of order.
         self._writers = dist.new_group(trainer.groups.ranks[:, 0].flatten().tolist(), NO_TIMEOUT, "gloo")
         self._pending: Future[Path] | None = None
@@ -66,9 +66,7 @@ class Checkpointer:
 
     def _snapshot(self) -> dict[Part, torch.Tensor]:
         trainer, groups, snapshot = self._trainer, self._trainer.groups, {}
-        for name, owned in owned_slices(
-            trainer.model_ctx.config, groups.layout, groups.tp_rank, groups.pp_rank, trainer.stages
-        ):
+        for name, owned in owned_slices(self._config, groups.layout, groups.tp_rank, groups.pp_rank, trainer.stages):
             for state, flat in trainer.states.items():
                 values = trainer.partition.read(name, flat)[regions.index(owned.local)]  # Collective over dp.
                 if groups.dp_rank == 0:
@@ -87,9 +85,7 @@ class Checkpointer:
             slices = [Slice.model_validate(item) for result in results for item in result]
             training = state.model_dump(mode="json")
             try:
-                finish_checkpoint(
-                    destination, self._trainer.model_ctx.config, groups.layout, slices, self._tokenizer, training
-                )
+                finish_checkpoint(destination, self._config, groups.layout, slices, self._tokenizer, training)
             except OSError as error:
                 failure = self._save_error(destination, error)
         if failure:

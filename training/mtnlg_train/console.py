@@ -52,10 +52,6 @@ class _LiveBar(ProgressDisplay):
         self.disable |= not sys.stdout.isatty()  # A `tee` would write over it.
         self.live.auto_refresh, self.speed_estimate_period = False, math.inf  # A step may take minutes.
 
-    def start(self) -> None:
-        super().start()
-        self.console.show_cursor()  # Or a killed rank would leave it hidden.
-
     def make_tasks_table(self, tasks: Iterable[Task]) -> Table:
         table = super().make_tasks_table(tasks)
         table.columns[0].no_wrap = True
@@ -75,14 +71,11 @@ class Progress:
         left = timedelta(seconds=round((now - self._began) / (step - self._start) * (self._last - step)))
         count = f"step {step:>{len(str(self._last))}}/{self._last}"
         skipped = metrics.get("skipped")
-        figures = (
-            _why_skipped(metrics)
-            if skipped
-            else (
-                f"loss {metrics['loss']:.4f}  {metrics['tokens_per_s']:,.0f} tokens/s  {left} left  "
-                f"lr {metrics['lr']:.2e}  norm {metrics['grad_norm']:.3g}"
-            )
-        )
+        if skipped:
+            brief = figures = _why_skipped(metrics)
+        else:
+            brief = f"loss {metrics['loss']:.4f}  {metrics['tokens_per_s']:,.0f} tokens/s"
+            figures = f"{brief}  {left} left  lr {metrics['lr']:.2e}  norm {metrics['grad_norm']:.3g}"
         due = skipped or step in (self._start + 1, self._last) or step % self._stride == 0
         if due or (not sys.stdout.isatty() and now - self._logged >= _SECONDS_BETWEEN_LOG_LINES):
             say(f"{count}  {figures}")
@@ -90,9 +83,9 @@ class Progress:
         if "validation_loss" in metrics:
             say(f"{count}  validation {'  '.join(_validation_figures(metrics))}")
         if step < self._last and not self._bar.disable:
-            brief = "skipped" if skipped else f"loss {metrics['loss']:.4f}  {metrics['tokens_per_s']:,.0f} tokens/s"
             self._bar.update(self._task, completed=step, description=f"{brief}  step", refresh=True)
             self._bar.start()
+            self._bar.console.show_cursor()  # Or a killed rank would leave it hidden.
 
 
 def _validation_figures(metrics: Mapping[str, Any]) -> Iterator[str]:

@@ -113,18 +113,17 @@ def plan_job(raw: RawRecipe, run: RunFolder | None, torchrun_ranks: int | None =
     restarted = bool(torchrun_ranks and run and run.has_begun())  # A host may be lost before the first save.
     raw.errors += layout_errors(values, initial.config, resuming=saved is not None or restarted)
     _check_settings(raw, values, initial.config, saved)
-    has_examples = _check_data(raw, values, initial)
-    if has_examples and "isolate_documents" not in raw.given:
+    has_chat = _check_data(raw, values, initial)
+    if has_chat and "isolate_documents" not in raw.given:
         values["isolate_documents"] = True
     raw.errors += evaluation_errors(values)
     raw.raise_errors()
 
     recipe = Recipe.model_validate({"steps": 1} | values)  # Epochs become steps once the data is open.
-    job = (
-        _supervised_job(raw, recipe, initial, run, saved)
-        if recipe.task
-        else _text_job(raw, recipe, initial, run, saved, has_examples)
-    )
+    if recipe.task:
+        job = _supervised_job(raw, recipe, initial, run, saved)
+    else:
+        job = _text_job(raw, recipe, initial, run, saved, has_chat)
     if job.source:
         job = replace(job, notes=(*head_notes(job.source.config, job.config), *job.notes))
     if job.examples and job.examples.validation_examples and "validation_samples" not in raw.given:
@@ -150,37 +149,28 @@ def _supervised_job(
         if saved and (examples.identity not in saved.state.data["positions"] or labels != initial.config.labels):
             raise MtnlgError(
                 f"the run in {saved.run} began with other examples to train on, and cannot resume with these. "
-                "InitialModel a new run with --out, or change data and validation_data back."
+                "Start a new run with --out, or change data and validation_data back."
             )
     raw.raise_errors()
     return job
 
 
 def _text_job(
-    raw: RawRecipe,
-    recipe: Recipe,
-    initial: InitialModel,
-    run: RunFolder | None,
-    saved: Saved | None,
-    has_examples: bool,
+    raw: RawRecipe, recipe: Recipe, initial: InitialModel, run: RunFolder | None, saved: Saved | None, has_chat: bool
 ) -> Job:
     assert initial.config
     is_encoder = initial.config.is_encoder
     cache = user_path(recipe.data_cache) if recipe.data_cache else cache_folder("data")
-    paths = [user_path(source.path) for source in recipe.data]
+    paths, keys = [user_path(source.path) for source in recipe.data], list(map(_keys, recipe.data))
     if initial.tokenizer is None and isinstance(recipe.tokenizer, NewVocabulary):
-        initial.tokenizer = train_vocabulary(
-            paths, recipe.tokenizer.train, cache, list(map(_keys, recipe.data)), is_encoder
-        )
+        initial.tokenizer = train_vocabulary(paths, recipe.tokenizer.train, cache, keys, is_encoder)
         initial.config = new_config(raw, recipe.model, initial.tokenizer.vocab_size, initial.tokenizer)
-    if has_examples:
+    if has_chat:
         with raw.checking("tokenizer"):
             prepare_for_chat(initial)
         raw.raise_errors()
     assert initial.config and initial.tokenizer
-    datasets = tuple(
-        prepare(path, initial.tokenizer, cache, _keys(source)) for path, source in zip(paths, recipe.data, strict=True)
-    )
+    datasets = tuple(prepare(path, initial.tokenizer, cache, key) for path, key in zip(paths, keys, strict=True))
     config = with_heads(initial.config, None) if is_encoder else initial.config
     job = Job(recipe, config, initial.source, initial.tokenizer, datasets, run, saved)
     with raw.checking("data"):
@@ -230,19 +220,15 @@ def _check_settings(raw: RawRecipe, values: dict[str, Any], config: ModelConfig 
 def _resolve_schedule(
     raw: RawRecipe, values: dict[str, Any], config: ModelConfig, saved: Saved | None, epoch: int = 0
 ) -> None:
-    values |= _derived_values(values, config, saved, epoch)
-    raw.errors += schedule_errors(Recipe.model_construct(**values))
-
-
-def _derived_values(values: dict[str, Any], config: ModelConfig, saved: Saved | None, epoch: int) -> dict[str, Any]:
-    derived: dict[str, Any] = {"context": values["context"] or config.context}
-    derived["steps"] = _steps(Recipe.model_construct(**values | derived), saved, epoch)
+    """Fill in the schedule's derived keys, and check it."""
+    values["context"] = values["context"] or config.context
+    values["steps"] = _steps(Recipe.model_construct(**values), saved, epoch)
     if values["min_lr"] is None:
-        derived["min_lr"] = float(f"{values['lr'] / 10:g}")
+        values["min_lr"] = float(f"{values['lr'] / 10:g}")
     if values["warmup_steps"] is None and values["warmup_tokens"] is None:
         length = next((key for key in ("decay_steps", "decay_tokens", "tokens") if values[key]), "steps")
-        derived[f"warmup_{length.removeprefix('decay_')}"] = (derived | values)[length] // 20
-    return derived
+        values[f"warmup_{length.removeprefix('decay_')}"] = values[length] // 20
+    raw.errors += schedule_errors(Recipe.model_construct(**values))
 
 
 def _steps(recipe: Recipe, saved: Saved | None, epoch: int) -> int:
@@ -269,7 +255,7 @@ def _check_data(raw: RawRecipe, values: dict[str, Any], initial: InitialModel) -
     new_vocabulary = initial.tokenizer is None and isinstance(values.get("tokenizer"), NewVocabulary)
     if sources and not any(source.weight for source in sources.values()):
         raw.errors.append("data: every weight is 0. Give at least one source a weight above 0.")
-    has_examples, is_encoder = False, bool(initial.config and initial.config.is_encoder)
+    has_chat, is_encoder = False, bool(initial.config and initial.config.is_encoder)
     if values.get("task", True):  # Labelled files are read later, once the rest of the recipe is valid.
         files = {f"data.{number}": source.path for number, source in sources.items()}
         for key, name in (files | {"validation_data": values.get("validation_data")}).items():
@@ -291,7 +277,7 @@ def _check_data(raw: RawRecipe, values: dict[str, Any], initial: InitialModel) -
         if is_encoder and holds_examples(path, _keys(source)):
             raw.errors.append(f"{key}: {path} holds conversations, and BERT writes no replies. Give it text.")
         elif holds_examples(path, _keys(source)):
-            has_examples = True
+            has_chat = True
         elif source.skip_long:
             raw.errors.append(f"{key}.skip_long: has no effect, as {path} holds text, not examples. Remove it.")
         if is_tokenized(path) and new_vocabulary:
@@ -299,4 +285,4 @@ def _check_data(raw: RawRecipe, values: dict[str, Any], initial: InitialModel) -
         elif is_tokenized(path) and initial.tokenizer:
             with raw.checking(key):
                 prepare(path, initial.tokenizer, cache_folder("data"))  # For a dataset, this only compares tokenizers.
-    return has_examples
+    return has_chat

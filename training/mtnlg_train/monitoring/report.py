@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jinja2
 
@@ -115,18 +115,14 @@ def _scores(runs: Sequence[History], end: int) -> Iterator[tuple[str, str, Plot]
         yield task, metric, Plot(f"{task}: {metric}", columns, end, "linear" if percent else "auto", percent=percent)
 
 
-class _PeakMemory(NamedTuple):
-    rows: list[dict[str, Any]]  # Of a large job, only the fullest rank of each pipeline stage.
-    ranks: int
-
-
-def _peak_memory(ranks_file: dict[str, Any]) -> _PeakMemory:
+def _peak_memory(ranks_file: dict[str, Any]) -> dict[str, Any]:
+    """The rows to show, which for a large job are each pipeline stage's fullest rank, and the number of ranks."""
     listed = ranks_file["ranks"] if isinstance(ranks_file.get("ranks"), list) else []
     rows = ranks = [rank for rank in listed if isinstance(rank, dict) and is_number(rank.get("peak_memory"))]
     if len(ranks) > _MAX_RANK_ROWS:
         fullest = {str(rank.get("pp")): rank for rank in sorted(ranks, key=lambda rank: rank["peak_memory"])}
         rows = [rank for rank in ranks if fullest[str(rank.get("pp"))] is rank]
-    return _PeakMemory(rows, len(ranks))
+    return {"rows": rows, "count": len(ranks)}
 
 
 def _differences(texts: Sequence[str]) -> dict[str, list[str]]:

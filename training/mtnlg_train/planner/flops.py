@@ -4,13 +4,7 @@ from __future__ import annotations
 
 from mtnlg.config import ModelConfig
 from mtnlg_train.config.recipe import Recipe
-
-
-def _layer_matmuls(config: ModelConfig) -> list[tuple[int, int]]:
-    """The input and output features of a layer's matmuls: QKV, attention output, MLP up and MLP down."""
-    query, kv = config.heads * config.head_size, config.kv_heads * config.head_size
-    up = config.ffn * (2 if config.gated else 1)
-    return [(config.hidden, query + 2 * kv), (query, config.hidden), (config.hidden, up), (config.ffn, config.hidden)]
+from mtnlg_train.planner.shapes import widths_of
 
 
 def predicted_fraction(config: ModelConfig, recipe: Recipe) -> float:
@@ -20,7 +14,7 @@ def predicted_fraction(config: ModelConfig, recipe: Recipe) -> float:
 
 def model_flops_per_token(config: ModelConfig, recipe: Recipe) -> int:
     """Forward and backward. Attention counts in full despite the causal mask, and recomputation does not count."""
-    linear = sum(inputs * outputs for inputs, outputs in _layer_matmuls(config))
+    linear = sum(inputs * outputs for inputs, outputs in widths_of(config, 1).matmuls(config.hidden))
     attention = 2 * (recipe.context or config.context) * config.heads * config.head_size
     head = predicted_fraction(config, recipe) * config.hidden * (config.vocab + config.hidden * config.is_encoder)
     return 6 * (config.layers * (linear + attention) + round(head))

@@ -127,9 +127,8 @@ class _MemoryModel(MicroBatchShape):
         layer += self.tokens * (widths.up + widths.ffn + 2 * hidden) * self.element
         predicted = self.tokens * predicted_fraction(self.config, recipe)
         rows = min(predicted, head_rows(widths.vocab))
-        head = (
-            rows * widths.vocab * (self.element + 4 * (self.device == "cuda")) + 2 * self.tokens * hidden * self.element
-        )
+        logits = rows * widths.vocab * (self.element + 4 * (self.device == "cuda"))
+        head = logits + 2 * self.tokens * hidden * self.element
         total = max(layer, head * held.last)
         if self.device == "cpu" and self.element == 2:  # Most CPUs upcast to fp32 for a matmul.
             total += 4 * (widths.largest + max(self.tokens * widths.up, rows * widths.vocab * held.last))

@@ -86,10 +86,8 @@ def nearest_fit(config: ModelConfig, recipe: Recipe, per_host: int, fits: Fits) 
     def cost(other: Recipe) -> tuple[bool, int, int]:
         return other.offload > recipe.offload, len(changes(recipe, other)), -other.micro_batch
 
-    return next(
-        (other for other in sorted(candidates, key=cost) if not recipe_layout_errors(other, config) and fits(other)),
-        None,
-    )
+    in_order = sorted(candidates, key=cost)
+    return next((other for other in in_order if not recipe_layout_errors(other, config) and fits(other)), None)
 
 
 def fewest_gpus(config: ModelConfig, recipe: Recipe, gpu: Gpu) -> Recipe | None:

@@ -29,9 +29,8 @@ def smallest_serving(config: ModelConfig, gpu: Gpu) -> Serving | None:
         widths = widths_of(config, tp)
         stages = {RankLayers.of((stage_of(config, pp, index),)) for index in range(pp)}
         weights = {stage: stage.parameters(widths) * _ELEMENT_BYTES for stage in stages}
-        tokens = min(
-            (room - size) // (stage.layers * 2 * widths.kv * _ELEMENT_BYTES) for stage, size in weights.items()
-        )
+        kv_bytes = 2 * widths.kv * _ELEMENT_BYTES  # Of one token in one layer.
+        tokens = min((room - size) // (stage.layers * kv_bytes) for stage, size in weights.items())
         if tokens >= config.context:
             return Serving(tp, pp, max(weights.values()), 0 if config.is_encoder else int(tokens))
     return None

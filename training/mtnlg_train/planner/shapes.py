@@ -30,6 +30,10 @@ class Widths:
     tied: int  # The head's parameters that are tied to the embedding.
     largest: int  # Of one tensor.
 
+    def matmuls(self, hidden: int) -> list[tuple[int, int]]:
+        """The input and output features of a layer's matmuls: QKV, attention output, MLP up and MLP down."""
+        return [(hidden, self.query + 2 * self.kv), (self.query, hidden), (hidden, self.up), (self.ffn, hidden)]
+
 
 @cache
 def widths_of(config: ModelConfig, tp: int) -> Widths:

@@ -91,15 +91,13 @@ def step_time(
 
 
 class _Costs(MicroBatchShape):
-    def __init__(
-        self, config: ModelConfig, recipe: Recipe, gpu: Gpu, software: Software, efficiency: Efficiency
-    ) -> None:
+    def __init__(self, config: ModelConfig, recipe: Recipe, gpu: Gpu, software: Software, rates: Efficiency) -> None:
         super().__init__(config, recipe)
         self.gpu, self.software = gpu, software
-        self.flops = gpu.peak(recipe.precision) * efficiency.matmuls
-        self.bandwidth = gpu.bandwidth * 1e9 * efficiency.memory
-        self.link = gpu.link * 1e9 * efficiency.links
-        self.network = gpu.network * 1e9 / 8 * efficiency.links
+        self.flops = gpu.peak(recipe.precision) * rates.matmuls
+        self.bandwidth = gpu.bandwidth * 1e9 * rates.memory
+        self.link = gpu.link * 1e9 * rates.links
+        self.network = gpu.network * 1e9 / 8 * rates.links
         self.hidden_bytes = self.tokens * config.hidden * self.element
         self.layer = self._layer()
 
@@ -135,8 +133,7 @@ class _Costs(MicroBatchShape):
     def _layer(self) -> float:
         recipe, widths, hidden = self.recipe, self.widths, self.config.hidden
         qkv = widths.query + 2 * widths.kv
-        shapes = [(hidden, qkv), (widths.query, hidden), (hidden, widths.up), (widths.ffn, hidden)]
-        matmuls = sum(self._matmul(*shape) for shape in shapes)
+        matmuls = sum(self._matmul(*shape) for shape in widths.matmuls(hidden))
         # Elements read and written: two norms, two residual adds, the activation and the heads' transpose.
         residual = (10 + bool(recipe.dropout)) * hidden / self.sequence_shards
         moved = self.tokens * (residual + widths.up + widths.ffn + qkv + widths.query) * self.element
