@@ -127,28 +127,26 @@ class LLM:
         top_logprobs: int = 0,
     ) -> list[Reply]:
         """`n` replies for each prompt, in order. A prompt is a text or a list of token ids."""
-        sampling = validate(
-            SamplingParams,
-            {
-                "max_tokens": max_tokens,
-                "temperature": temperature,
-                "top_k": top_k,
-                "top_p": top_p,
-                "min_p": min_p,
-                "seed": seed,
-                "n": n,
-                "presence_penalty": presence_penalty,
-                "frequency_penalty": frequency_penalty,
-                "repetition_penalty": repetition_penalty,
-                "logit_bias": logit_bias or {},
-                "ignore_eos": ignore_eos,
-                "stop": [] if stop is None else stop,
-                "stop_token_ids": stop_token_ids or [],
-                "logprobs": logprobs,
-                "prompt_logprobs": prompt_logprobs,
-                "top_logprobs": top_logprobs,
-            },
-        )
+        options = {
+            "max_tokens": max_tokens,
+            "temperature": temperature,
+            "top_k": top_k,
+            "top_p": top_p,
+            "min_p": min_p,
+            "seed": seed,
+            "n": n,
+            "presence_penalty": presence_penalty,
+            "frequency_penalty": frequency_penalty,
+            "repetition_penalty": repetition_penalty,
+            "logit_bias": logit_bias or {},
+            "ignore_eos": ignore_eos,
+            "stop": [] if stop is None else stop,
+            "stop_token_ids": stop_token_ids or [],
+            "logprobs": logprobs,
+            "prompt_logprobs": prompt_logprobs,
+            "top_logprobs": top_logprobs,
+        }
+        sampling = validate(SamplingParams, options)
         requests = [self._input_processor.generation(prompt, sampling) for prompt in _prompt_list(prompts)]
         return [to_reply(chunk) for chunk in self._run(requests)]
 

@@ -1,15 +1,8 @@
-"""The table of tasks, and the way to run one.
+"""The table of tasks. `LLM` and `AsyncEngine` each run one by calling `advance` in a loop.
 
 A task is a generator. It yields a round of engine requests, is sent one joined `OutputChunk` for each of their
 choices, in order, and finally returns its reply. A round is one request, or several with at most
 `rounds.ROUND_CHOICES` choices in all.
-
-    task = TASKS[name]
-    request = task.read(body)  # Raises BadRequest. The caller checks `task.name` and `request.model`.
-    steps, chunks = task.run(input_processor, request), None
-    while isinstance(outcome := advance(steps, chunks), list):
-        chunks = run_to_the_end(outcome)
-    return outcome.model_dump()
 
 `advance` may tokenize a long text or compile a grammar, so an event loop calls it in a thread. It raises BadRequest.
 """

@@ -11,18 +11,8 @@ from mtnlg_serve.engine.messages import Logprob, Request, SamplingParams
 from mtnlg_serve.errors import bad_field
 from mtnlg_serve.frontend.detokenizer import TokenBytes
 from mtnlg_serve.frontend.input_processor import InputProcessor, Prompt, read_fields
-from mtnlg_serve.frontend.openai.schemas import (
-    CompletionChoice,
-    CompletionChunk,
-    CompletionChunkChoice,
-    CompletionLogprobs,
-    CompletionRequest,
-    CompletionResponse,
-    Json,
-    OpenAIRequest,
-    ReplyModel,
-    Usage,
-)
+from mtnlg_serve.frontend.openai import schemas
+from mtnlg_serve.frontend.openai.schemas import Json, OpenAIRequest, ReplyModel, Usage
 from mtnlg_serve.frontend.output_processor import LOWEST_LOGPROB, OutputChunk
 
 
@@ -61,7 +51,7 @@ class OpenAIHandler(ABC):
 
 class CompletionHandler(OpenAIHandler):
     def __init__(self, body: Json, model: str, token_bytes: TokenBytes) -> None:
-        params, scoring = read_fields(CompletionRequest, body), {}
+        params, scoring = read_fields(schemas.CompletionRequest, body), {}
         if params.logprobs is not None:
             scoring = {"logprobs": True, "prompt_logprobs": bool(params.echo), "top_logprobs": params.logprobs}
         self.prompts, self.sampling = _prompts(params.prompt), params.sampling(**scoring)
@@ -77,11 +67,11 @@ class CompletionHandler(OpenAIHandler):
         return [input_processor.generation(prompt, self.sampling, self.stream) for prompt in self.prompts]
 
     def reply(self, chunks: list[OutputChunk], usage: tuple[int, int] | None = None) -> ReplyModel:
-        schema = CompletionChunk if self.stream else CompletionResponse
+        schema = schemas.CompletionChunk if self.stream else schemas.CompletionResponse
         choices = [self._choice(chunk) for chunk in chunks]
         return schema(object="text_completion", choices=choices, **self._common_fields(chunks, usage))
 
-    def _choice(self, chunk: OutputChunk) -> CompletionChunkChoice:
+    def _choice(self, chunk: OutputChunk) -> schemas.CompletionChunkChoice:
         echo = ""
         if echoes := self._echo and chunk.index not in self._echoed:
             prompt = self.prompts[chunk.index // self.sampling.n]
@@ -94,13 +84,13 @@ class CompletionHandler(OpenAIHandler):
             if echoes:
                 offsets = self._token_bytes.offsets(chunk.request.prompt, echo) + offsets
                 tokens, scores = chunk.request.prompt + tokens, [None, *chunk.prompt_logprobs, *scores]
-            logprobs = CompletionLogprobs(
+            logprobs = schemas.CompletionLogprobs(
                 tokens=[self._name(token) for token in tokens],
                 token_logprobs=[score and max(score[0], LOWEST_LOGPROB) for score in scores],
                 top_logprobs=[score and self._top(token, score) for token, score in zip(tokens, scores, strict=True)],
                 text_offset=offsets,
             )
-        schema = CompletionChunkChoice if self.stream else CompletionChoice
+        schema = schemas.CompletionChunkChoice if self.stream else schemas.CompletionChoice
         return schema(index=chunk.index, text=echo + chunk.text, logprobs=logprobs, finish_reason=chunk.finish_reason)
 
     def _top(self, token: int, score: Logprob) -> dict[str, float]:
