@@ -14,7 +14,7 @@ from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
 from mtnlg.model.support import ONNX, require_support
 from mtnlg.onnx.manifest import Conversion, Precision, read_pieces
-from mtnlg.onnx.trt_engine_cache import Engines
+from mtnlg.onnx.trt_engine_cache import EngineCache
 from mtnlg.onnx.trt_library import RTX, installed_library, load_library
 from mtnlg.parallel.layout import ParallelLayout
 from mtnlg.parallel.sharding import stored_params
@@ -23,19 +23,19 @@ from mtnlg.utils.files import publish, staging_folder
 from mtnlg.weights.base import Weights
 from mtnlg.weights.quantization import INT4_GROUP
 from mtnlg_convert.onnx.export import export_pieces
-from mtnlg_convert.onnx.parity import Comparison
+from mtnlg_convert.onnx.parity import ParityCheck
 from mtnlg_convert.streams import Streams
 from mtnlg_convert.writers import write_shards
 
 
 def stored_precision(weights: Weights) -> Precision:
     """The narrowest type that holds every matrix as it is stored."""
-    types = {weights.dtype(entry.name) for entry in stored_params(weights.config) if len(entry.shape) == 2}
+    types = {weights.dtype(spec.name) for spec in stored_params(weights.config) if len(spec.shape) == 2}
     return "bf16" if types == {torch.bfloat16} else "fp16" if types == {torch.float16} else "fp32"
 
 
 def quantized_size(config: ModelConfig, conversion: Conversion) -> int:
-    """In bytes, but for the little that is added to fill a group or repeat a KV head."""
+    """In bytes, but for the little that is added to fill a group or replicate a KV head."""
     scale = 4 if conversion.dtype == "fp32" else 2
     each = {None: 0, "int8": 1, "int4": 1 / 2 + scale / INT4_GROUP}
     return int(
@@ -45,7 +45,7 @@ def quantized_size(config: ModelConfig, conversion: Conversion) -> int:
 
 def write_pieces(
     destination: Path, streams: Streams, conversion: Conversion, tokenizer: Tokenizer | None, source: Weights
-) -> Comparison:
+) -> ParityCheck:
     """The folder appears only if its pieces compute what `source` does."""
     require_support(source.config, ONNX)
     staging, progress = staging_folder(destination), streams.progress
@@ -55,7 +55,7 @@ def write_pieces(
     converted = Checkpoint(staging)
     pieces = export_pieces(converted, conversion, partial(progress.advance, task))
     progress.add_task("Comparing with the source", total=None)
-    comparison = Comparison(source, converted, pieces, tokenizer)
+    comparison = ParityCheck(source, converted, pieces, tokenizer)
     comparison.check_pieces(staging)
     if tokenizer is not None:
         tokenizer.save(staging)
@@ -63,7 +63,7 @@ def write_pieces(
     return comparison
 
 
-def build_engines(folder: Path, gpu: str | None, comparison: Comparison) -> str:
+def build_engines(folder: Path, gpu: str | None, comparison: ParityCheck) -> str:
     """Build for `gpu`, or else for this machine's GPU if it has one. Returns lines that say what was done and found."""
     name = RTX if gpu else installed_library()
     if name is None or not (gpu or torch.cuda.is_available()):
@@ -77,7 +77,7 @@ def build_engines(folder: Path, gpu: str | None, comparison: Comparison) -> str:
         library = load_library(name)
         gpu = gpu or library.gpu_label(device)
         for stage, rank in product(range(manifest.conversion.pp), range(manifest.conversion.tp)):
-            engines = Engines(folder, stage, rank, manifest)
+            engines = EngineCache(folder, stage, rank, manifest)
             engines.prepare(library, gpu, engines.sizes.large)
     except MtnlgError as error:
         raise MtnlgError(

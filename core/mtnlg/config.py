@@ -1,4 +1,4 @@
-"""What a model is: its sizes, and the parts that its family picks."""
+"""The model config: sizes, and the architecture options with each family's defaults."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ class _Strict(BaseModel):
 
 
 class RopeScaling(_Strict):
-    """Stretches rotary positions: every frequency (linear), or only the slow ones (llama3)."""
+    """RoPE scaling: of every frequency (linear), or only of the low ones (llama3)."""
 
     kind: Literal["linear", "llama3"]
     factor: PositiveFloat
@@ -100,8 +100,8 @@ class ModelConfig(_Strict):
     norm_eps: PositiveFloat = 1e-5
     rope_theta: PositiveFloat = 10000.0
     rope_scaling: RopeScaling | None = None
-    rotary_size: PositiveInt | None = None  # How many of a head's features turn, if not all.
-    parallel_residual: bool = False  # Attention and the MLP both read the block's input.
+    rotary_size: PositiveInt | None = None  # How many of a head's features RoPE rotates, if not all.
+    parallel_residual: bool = False  # Attention and the MLP both read the layer's input.
     window: PositiveInt | None = None
     window_from_layer: NonNegativeInt = 0
     scale_by_head_size: bool = True
@@ -120,7 +120,7 @@ class ModelConfig(_Strict):
 
     @property
     def is_encoder(self) -> bool:
-        """Whether every token sees its whole sequence. Such a model reads text, and does not write it."""
+        """Whether attention is bidirectional. Such a model does not generate text."""
         return self.family == "bert"
 
     @model_validator(mode="before")
@@ -134,7 +134,7 @@ class ModelConfig(_Strict):
         try:
             hidden, heads = int(fields["hidden"]), int(fields["heads"])
         except (KeyError, TypeError, ValueError, OverflowError):
-            return fields  # Field validation names the culprit.
+            return fields  # Field validation reports the error.
         if hidden < 1 or heads < 1:
             return fields
         if hidden % heads and "head_size" not in fields:

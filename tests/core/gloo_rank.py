@@ -31,8 +31,10 @@ def main(folder, rank):
                 logits = Model(ModelContext(source.config, group)).load(source.weights())(
                     ids.flatten(), CausalBatch(*ids.shape)
                 )
-            for divided in (False, True):
-                recipe = Recipe.model_construct(sequence_parallel=divided, recompute="selective" if divided else "none")
+            for sequence_parallel in (False, True):
+                recipe = Recipe.model_construct(
+                    sequence_parallel=sequence_parallel, recompute="selective" if sequence_parallel else "none"
+                )
                 chunk = ModelChunk(ModelContext(source.config, group), stage_of(source.config), recipe)
                 chunk.model.load(source.weights())
                 loss = chunk(None, DecoderMicroBatch(ids, targets.view(ids.shape), ids * 0, ids[:, 0])) / len(targets)
@@ -40,7 +42,11 @@ def main(folder, rank):
                 gradients = {name: parameter.grad for name, parameter in chunk.model.named_parameters()}
                 for name in chunk.partial_gradients():
                     group.all_reduce(gradients[name])
-                results[path.name, tp, divided] = {"logits": logits, "loss": loss.detach(), "gradients": gradients}
+                results[path.name, tp, sequence_parallel] = {
+                    "logits": logits,
+                    "loss": loss.detach(),
+                    "gradients": gradients,
+                }
     torch.save(results, folder / f"rank-{rank}.pt")
     dist.barrier()
     dist.destroy_process_group()

@@ -47,5 +47,5 @@ def test_logits_match_transformers(tmp_path, kind, fields):
     with torch.no_grad():
         logits = ours(ids.flatten(), CausalBatch(2, 37))
         torch.testing.assert_close(logits, theirs(ids).logits.flatten(0, 1), atol=1e-4, rtol=0)
-    assert [name for name, _ in ours.named_parameters()] == [entry.name for entry in stored_params(source.config)]
+    assert [name for name, _ in ours.named_parameters()] == [spec.name for spec in stored_params(source.config)]
     assert from_fields(to_fields(source.config)) == source.config

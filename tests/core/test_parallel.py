@@ -16,7 +16,7 @@ from support.tiny import save_hf_model
 # Llama's output biases are all 1.0. LayerNorm would hide such an even shift, so GPT-2's stay random.
 MODELS = {"gpt2": {}, "llama": {"attention_bias": True, "mlp_bias": True}, "mistral": {"sliding_window": 5}}
 pytestmark = [pytest.mark.parametrize("kind", MODELS), pytest.mark.parametrize("tp", [1, 2, 3, 4])]
-either_split = pytest.mark.parametrize("divided", [False, True], ids=["all tokens", "sequence parallel"])
+either_split = pytest.mark.parametrize("sequence_parallel", [False, True], ids=["all tokens", "sequence parallel"])
 
 
 @pytest.fixture(scope="module")
@@ -61,20 +61,20 @@ def test_joined_logits_match_with_no_padding_and_each_bias_added_once(runs, kind
 
 
 @either_split
-def test_every_rank_gets_the_whole_loss(runs, kind, tp, divided):
+def test_every_rank_gets_the_whole_loss(runs, kind, tp, sequence_parallel):
     expected, ranks = runs
     for rank in ranks[:tp]:
-        torch.testing.assert_close(rank[kind, tp, divided]["loss"], expected[kind]["loss"], atol=1e-5, rtol=0)
+        torch.testing.assert_close(rank[kind, tp, sequence_parallel]["loss"], expected[kind]["loss"], atol=1e-5, rtol=0)
 
 
 @either_split
-def test_every_copy_of_a_parameter_gets_the_whole_gradient(runs, kind, tp, divided):
+def test_every_replica_of_a_parameter_gets_the_whole_gradient(runs, kind, tp, sequence_parallel):
     expected, ranks = runs
     theirs = expected[kind]["gradients"]
     for rank in range(tp):
-        for entry in stored_params(theirs.config):
-            share = torch.empty(shard_of(theirs.config, entry, tp, rank).shape)
-            theirs.read_shard(entry.name, tp, rank, share)
+        for spec in stored_params(theirs.config):
+            shard = torch.empty(shard_of(theirs.config, spec, tp, rank).shape)
+            theirs.read_shard(spec.name, tp, rank, shard)
             torch.testing.assert_close(
-                ranks[rank][kind, tp, divided]["gradients"][entry.name], share, atol=1e-5, rtol=1e-4
+                ranks[rank][kind, tp, sequence_parallel]["gradients"][spec.name], shard, atol=1e-5, rtol=1e-4
             )

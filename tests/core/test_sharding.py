@@ -15,20 +15,20 @@ from mtnlg.weights.base import InitialWeights
 
 
 def random_config(seed):
-    pick = random.Random(seed)
-    kv_heads = pick.randint(1, 4)
+    rng = random.Random(seed)
+    kv_heads = rng.randint(1, 4)
     return ModelConfig(
-        family=pick.choice(["gpt", "llama"]),
-        layers=pick.randint(1, 4),
-        hidden=pick.randint(3, 9),
-        heads=kv_heads * pick.randint(1, 3),
+        family=rng.choice(["gpt", "llama"]),
+        layers=rng.randint(1, 4),
+        hidden=rng.randint(3, 9),
+        heads=kv_heads * rng.randint(1, 3),
         kv_heads=kv_heads,
-        head_size=pick.choice([2, 4]),
-        ffn=pick.randint(12, 31),
-        vocab=pick.randint(12, 101),
+        head_size=rng.choice([2, 4]),
+        ffn=rng.randint(12, 31),
+        vocab=rng.randint(12, 101),
         context=5,
-        tied_head=pick.random() < 0.5,
-        qkv_bias=pick.random() < 0.5,
+        tied_head=rng.random() < 0.5,
+        qkv_bias=rng.random() < 0.5,
     )
 
 
@@ -39,23 +39,23 @@ def test_every_layout_saves_each_element_exactly_once(seed):
         for pp in range(1, config.layers + 1):
             layout = ParallelLayout(tp, pp)
             assert layout.problems(config) == []
-            counts = {entry.name: torch.zeros(entry.shape).numpy() for entry in stored_params(config)}
+            counts = {spec.name: torch.zeros(spec.shape).numpy() for spec in stored_params(config)}
             for rank in range(tp * pp):
-                for name, piece in owned_slices(config, layout, rank % tp, rank // tp):
-                    assert regions.intersect(piece.region, regions.whole(counts[name].shape)) == piece.region
-                    counts[name][regions.index(piece.region)] += 1
+                for name, item in owned_slices(config, layout, rank % tp, rank // tp):
+                    assert regions.intersect(item.region, regions.whole(counts[name].shape)) == item.region
+                    counts[name][regions.index(item.region)] += 1
             assert [name for name, count in counts.items() if (count != 1).any()] == [], layout
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_a_ranks_pieces_fill_its_own_tensor(seed):
+def test_a_ranks_slices_fill_its_own_tensor(seed):
     config = random_config(seed)
     for tp in range(1, config.heads + 1):
         for rank in range(tp):
-            for entry in sharding_table(config).values():
-                shard = shard_of(config, entry, tp, rank)
-                assert regions.coverage_fault(shard.shape, [piece.local for piece in shard.slices]) is None
-                assert all(regions.shape_of(piece.local) == regions.shape_of(piece.region) for piece in shard.slices)
+            for spec in sharding_table(config).values():
+                shard = shard_of(config, spec, tp, rank)
+                assert regions.coverage_fault(shard.shape, [item.local for item in shard.slices]) is None
+                assert all(regions.shape_of(item.local) == regions.shape_of(item.region) for item in shard.slices)
 
 
 def test_every_rank_has_query_heads_and_the_kv_heads_that_they_use():
@@ -132,26 +132,26 @@ def test_the_head_count_of_megatrons_accuracy_runs_leaves_the_size_unchanged():
 @pytest.mark.parametrize("tp", [2, 3, 6])
 def test_initial_weights_do_not_depend_on_the_layout(tp):
     config = ModelConfig(family="llama", layers=1, hidden=300, heads=6, kv_heads=2, ffn=270, context=8, vocab=515)
-    for name, entry in sharding_table(config).items():
+    for name, spec in sharding_table(config).items():
         whole = InitialWeights(config, seed=3).read(name)
         for rank in range(tp):
-            shard = shard_of(config, entry, tp, rank)
+            shard = shard_of(config, spec, tp, rank)
             mine = torch.full(shard.shape, math.nan)
             InitialWeights(config, seed=3).read_shard(name, tp, rank, mine)
-            expected = torch.cat([whole[regions.index(piece.region)] for piece in shard.slices], entry.axis or 0)
+            expected = torch.cat([whole[regions.index(item.region)] for item in shard.slices], spec.axis or 0)
             assert torch.equal(mine, expected), (name, rank)
 
 
 def test_initial_weights_have_the_stated_spread_and_never_repeat():
     config = ModelConfig(family="gpt", layers=2, hidden=512, heads=4, context=256, vocab=600, init_std=0.05)
     weights, corners = InitialWeights(config, seed=1), []
-    for entry in stored_params(config):
-        values = weights.read(entry.name)
+    for spec in stored_params(config):
+        values = weights.read(spec.name)
         if values.ndim == 1:
-            assert (values == float(entry.name.endswith("norm.weight"))).all(), entry.name
+            assert (values == float(spec.name.endswith("norm.weight"))).all(), spec.name
             continue
-        std = 0.05 / math.sqrt(2 * 2) if entry.name.endswith(("attention_output.weight", "mlp_down.weight")) else 0.05
-        assert values.std().item() == pytest.approx(std, rel=0.01), entry.name
-        assert abs(values.mean()) < 5 * std / math.sqrt(values.numel()), entry.name
-        corners += [values[0, 0].item(), values[0, 256].item(), InitialWeights(config, 2).read(entry.name)[0, 0].item()]
+        std = 0.05 / math.sqrt(2 * 2) if spec.name.endswith(("attention_output.weight", "mlp_down.weight")) else 0.05
+        assert values.std().item() == pytest.approx(std, rel=0.01), spec.name
+        assert abs(values.mean()) < 5 * std / math.sqrt(values.numel()), spec.name
+        corners += [values[0, 0].item(), values[0, 256].item(), InitialWeights(config, 2).read(spec.name)[0, 0].item()]
     assert len(set(corners)) == len(corners)

@@ -10,7 +10,7 @@ from support.onnx_ranks import states_of
 
 _MODELS = {
     "gpt2": ("gpt2", {"n_layer": 2}),
-    # Its MLP's ranks start inside an int4 group, and at tp=3 a KV head is repeated.
+    # Its MLP's ranks start inside an int4 group, and at tp=3 a KV head is replicated.
     "llama": ("llama", {"num_hidden_layers": 2}),
     "qwen2": ("qwen2", {"tie_word_embeddings": True, "hidden_act": "gelu"}),
     "mistral": ("mistral", {"sliding_window": 7, "hidden_act": "relu"}),
@@ -32,7 +32,7 @@ def saved(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def berts(tmp_path_factory):
-    """Gives a tiny encoder's folder, and its final states for `piecewise.READING` in transformers."""
+    """Gives a tiny encoder's folder, and its final states for `onnx_ranks.READING` in transformers."""
 
     @functools.cache
     def save(kind):

@@ -33,20 +33,20 @@ NEOX = ModelConfig(
 )
 _LENGTHS = [37, 1, 9, 18]
 # Its ids include the first and last of each rank of two.
-READING = EncoderForwardBatch(
-    [0, 200, 201, 400, *(place * 37 % 401 for place in range(sum(_LENGTHS) - 4))],
-    [int(place > length // 3) for length in _LENGTHS for place in range(length)],
+ENCODER_BATCH = EncoderForwardBatch(
+    [0, 200, 201, 400, *(index * 37 % 401 for index in range(sum(_LENGTHS) - 4))],
+    [int(index > length // 3) for length in _LENGTHS for index in range(length)],
     _LENGTHS,
     range(sum(_LENGTHS)),
 )
 
 
 @torch.no_grad()
-def states_of(model, reading=READING):
+def states_of(model, batch=ENCODER_BATCH):
     """transformers' final states, from one padded and masked batch."""
     ids, segments, mask = (
-        torch.nn.utils.rnn.pad_sequence(torch.tensor(numbers).split(reading.lengths), batch_first=True)
-        for numbers in (reading.tokens, reading.segments, [1] * len(reading.tokens))
+        torch.nn.utils.rnn.pad_sequence(torch.tensor(numbers).split(batch.lengths), batch_first=True)
+        for numbers in (batch.tokens, batch.segments, [1] * len(batch.tokens))
     )
     given = {"token_type_ids": segments} if hasattr(model.config, "type_vocab_size") else {}
     return model.base_model(ids, attention_mask=mask, **given).last_hidden_state[mask.bool()]
@@ -58,22 +58,24 @@ def round_to_int8(layers):
         weight.copy_((weight / scales).round() * scales)
 
 
-def load_evaluator(source, options, link, parts, stage):
-    program = read_pieces(source.folder).program(link.stage, link.rank)
-    return Driver(program, parts, options.step_tokens, partial(ReferenceRunner, source.folder))
+def load_evaluator(source, options, rank_info, model_ctx, stage):
+    program = read_pieces(source.folder).program(rank_info.stage, rank_info.rank)
+    return Driver(program, model_ctx, options.step_tokens, partial(ReferenceRunner, source.folder))
 
 
 class Ranks:
     def __init__(self, folder, load=load_sessions, step_tokens=80):
         source = find_model(folder)
-        made, self.stages = source.pieces, []
-        options = BackendOptions(made.dtype, made.quantize, 1, (), 1, step_tokens)
-        for stage in range(made.pp):
+        conversion, self.stages = source.pieces, []
+        options = BackendOptions(conversion.dtype, conversion.quantize, 1, (), 1, step_tokens)
+        for stage in range(conversion.pp):
             self.stages.append([])
-            for rank in range(made.tp):
-                parts = ModelContext(source.config, FakeGroup(rank, made.tp), dtype=DTYPES[made.dtype])
-                link = RankInfo(rank, made.tp, stage=stage, stages=made.pp)
-                self.stages[-1].append(load(source, options, link, parts, stage_of(source.config, made.pp, stage)))
+            for rank in range(conversion.tp):
+                model_ctx = ModelContext(source.config, FakeGroup(rank, conversion.tp), dtype=DTYPES[conversion.dtype])
+                rank_info = RankInfo(rank, conversion.tp, stage=stage, stages=conversion.pp)
+                self.stages[-1].append(
+                    load(source, options, rank_info, model_ctx, stage_of(source.config, conversion.pp, stage))
+                )
 
     def outputs(self, ids, batch, rows=None):
         """Of each tensor rank of the last stage."""
@@ -86,9 +88,9 @@ class Ranks:
         """Of one sequence, over the whole vocabulary."""
         return torch.cat(self.outputs(ids, CausalBatch(1, len(ids)), rows), 1)
 
-    def states(self, reading=READING):
-        batch = BidirectionalBatch(reading.lengths, torch.tensor(reading.segments))
-        first, *others = self.outputs(torch.tensor(reading.tokens), batch, torch.tensor(reading.output_indices))
+    def states(self, batch=ENCODER_BATCH):
+        packed = BidirectionalBatch(batch.lengths, torch.tensor(batch.segments))
+        first, *others = self.outputs(torch.tensor(batch.tokens), packed, torch.tensor(batch.output_indices))
         assert all(torch.equal(first, other) for other in others)
         return first
 

@@ -9,14 +9,14 @@ from mtnlg.checkpoint.reader import Checkpoint
 from mtnlg.model.linear import ModelContext
 from mtnlg.model.transformer import Model
 from mtnlg.onnx.manifest import PIECES, Conversion, PiecesManifest, rank_name
-from mtnlg.onnx.weights import Shards, write_quantized
+from mtnlg.onnx.weights import ShardFiles, write_quantized
 from mtnlg.parallel.groups import SingleRankGroup
 from mtnlg.parallel.layout import stage_of
 from mtnlg_convert.onnx.lowering import Lowering
 
 
 class FakeGroup(SingleRankGroup):
-    """A rank's place in its group, which is all that recording the model, or running its ranks in turn, asks for."""
+    """Only a rank and a size: enough to trace the model, or to run its ranks in one thread."""
 
     def __init__(self, rank: int, size: int) -> None:
         self.rank, self.size = rank, size
@@ -24,7 +24,7 @@ class FakeGroup(SingleRankGroup):
 
 def export_pieces(checkpoint: Checkpoint, conversion: Conversion, advance: Callable[[int], None]) -> PiecesManifest:
     """The checkpoint's norms must be in fp32, and its other weights in the conversion's type."""
-    config, shards, programs = checkpoint.config, Shards(checkpoint), []
+    config, shards, programs = checkpoint.config, ShardFiles(checkpoint), []
     for stage, rank in product(range(conversion.pp), range(conversion.tp)):
         quantized = write_quantized(checkpoint, conversion, stage, rank, advance)
         model = Model(

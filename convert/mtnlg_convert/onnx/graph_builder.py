@@ -11,8 +11,8 @@ import onnx
 import xxhash
 from onnx import TensorProto, helper
 
-from mtnlg.onnx.manifest import INPUTS, POSITIONS, SEGMENTS, Attend, Exchange, Program, Subgraph, Value
-from mtnlg.onnx.weights import Placed
+from mtnlg.onnx.manifest import INPUTS, POSITIONS, SEGMENTS, Attend, DriverStep, Program, Subgraph, Value
+from mtnlg.onnx.weights import ExternalTensor
 
 TYPES = {
     "fp32": TensorProto.FLOAT,
@@ -27,12 +27,12 @@ _OPSET, _IR_VERSION = 21, 10  # The first with int4 and with scales by group.
 
 
 class GraphBuilder:
-    """Values go by their names. Those that may cross a cut must be declared."""
+    """Values are referred to by name. Those that may cross from one piece to another must be declared."""
 
     def __init__(self) -> None:
-        self._work: list[onnx.NodeProto | Attend | Exchange] = []
+        self._nodes_and_steps: list[onnx.NodeProto | Attend | DriverStep] = []
         self._values: dict[str, Value] = {}
-        self._constants: dict[str, tuple[TensorProto, Sequence[Placed]]] = {}
+        self._constants: dict[str, tuple[TensorProto, Sequence[ExternalTensor]]] = {}
 
     def declare(self, name: str, dtype: Any, *shape: int) -> str:
         self._values[name] = Value(dtype=dtype, shape=shape)
@@ -41,8 +41,8 @@ class GraphBuilder:
     def value(self, name: str) -> Value:
         return self._values[name]
 
-    def leave_to_driver(self, step: Attend | Exchange) -> None:
-        self._work.append(step)
+    def add_driver_step(self, step: Attend | DriverStep) -> None:
+        self._nodes_and_steps.append(step)
 
     def op(self, kind: str, *inputs: str, **attributes: Any) -> str:
         return self._node(kind, inputs, 1, attributes)[0]
@@ -55,9 +55,9 @@ class GraphBuilder:
         return self._node("Split", (name, self.constant("int64", list(sizes))), len(sizes), {"axis": -1})
 
     def _node(self, kind: str, inputs: Sequence[str], count: int, attributes: dict[str, Any]) -> list[str]:
-        name = f"{kind.lower()}_{len(self._work)}"
+        name = f"{kind.lower()}_{len(self._nodes_and_steps)}"
         outputs = [f"{name}_{index}" for index in range(count)] if count > 1 else [name]
-        self._work.append(helper.make_node(kind, inputs, outputs, name, **attributes))
+        self._nodes_and_steps.append(helper.make_node(kind, inputs, outputs, name, **attributes))
         return outputs
 
     def constant(self, dtype: str, content: float | list[int]) -> str:
@@ -67,7 +67,7 @@ class GraphBuilder:
         self._constants[name] = helper.make_tensor(name, TYPES[dtype], shape, values), ()
         return name
 
-    def stored(self, dtype: str, parts: Sequence[Placed]) -> str:
+    def stored(self, dtype: str, parts: Sequence[ExternalTensor]) -> str:
         """A constant whose bytes stay in their files: `parts`, joined along the first axis."""
         first = parts[0].stored
         if not all(a.path == b.path and a.offset + a.size == b.offset for a, b in pairwise(x.stored for x in parts)):
@@ -77,20 +77,20 @@ class GraphBuilder:
             shape[-1] *= 2
         name = f"{first.key.removeprefix('weight/').partition('[')[0]}_{len(self._constants)}"
         tensor = TensorProto(name=name, data_type=TYPES[dtype], dims=shape, data_location=TensorProto.EXTERNAL)
-        place = {"location": first.path.name, "offset": first.offset, "length": sum(x.stored.size for x in parts)}
-        for key, content in place.items():
+        external = {"location": first.path.name, "offset": first.offset, "length": sum(x.stored.size for x in parts)}
+        for key, content in external.items():
             tensor.external_data.add(key=key, value=str(content))
         self._constants[name] = tensor, parts
         return name
 
     def write(self, folder: Path, stem: str, result: str) -> Program:
-        last_read = {result: len(self._work)}
-        for index, item in reversed(list(enumerate(self._work))):
+        last_read = {result: len(self._nodes_and_steps)}
+        for index, item in reversed(list(enumerate(self._nodes_and_steps))):
             for name in item.input if isinstance(item, onnx.NodeProto) else item.inputs:
                 last_read.setdefault(name, index)
         steps: list[Any] = []
         end = pieces = 0
-        for is_graph, group in groupby(self._work, lambda item: isinstance(item, onnx.NodeProto)):
+        for is_graph, group in groupby(self._nodes_and_steps, lambda item: isinstance(item, onnx.NodeProto)):
             items: list[Any] = list(group)
             end += len(items)
             if is_graph:
@@ -109,7 +109,7 @@ class GraphBuilder:
         inputs = [name for name in read if name not in self._constants]
         constants = [self._constants[name] for name in read if name in self._constants]
         graph = helper.make_graph(
-            nodes, path.stem, self._described(inputs), self._described(outputs), [tensor for tensor, _ in constants]
+            nodes, path.stem, self._value_infos(inputs), self._value_infos(outputs), [tensor for tensor, _ in constants]
         )
         model = helper.make_model(
             graph, ir_version=_IR_VERSION, opset_imports=[helper.make_opsetid("", _OPSET)], producer_name="mtnlg"
@@ -124,7 +124,7 @@ class GraphBuilder:
             weights=tuple(part.weight for _, parts in constants for part in parts),
         )
 
-    def _described(self, names: list[str]) -> list[onnx.ValueInfoProto]:
+    def _value_infos(self, names: list[str]) -> list[onnx.ValueInfoProto]:
         return [
             helper.make_tensor_value_info(name, TYPES[self._values[name].dtype], ["tokens", *self._values[name].shape])
             for name in names

@@ -13,7 +13,7 @@ from mtnlg.errors import MtnlgError
 from mtnlg.model.linear import ModelContext
 from mtnlg.onnx.driver import Buffers, Driver, Runner, run_stage
 from mtnlg.onnx.manifest import PiecesManifest, Subgraph
-from mtnlg.onnx.trt_engine_cache import Engines
+from mtnlg.onnx.trt_engine_cache import EngineCache
 from mtnlg.onnx.trt_library import Library
 from mtnlg.onnx.trt_runner import TensorRTRunner
 from mtnlg.parallel.groups import SingleRankGroup
@@ -29,7 +29,7 @@ from mtnlg_convert.onnx.reference_runner import ReferenceRunner
 _CPU = torch.device("cpu")
 
 
-class Comparison:
+class ParityCheck:
     """Raises if an error is over its limit. `report` states the errors of what has been compared."""
 
     def __init__(
@@ -37,33 +37,33 @@ class Comparison:
     ) -> None:
         self.report: list[str] = []
         self._config, self._manifest, self._conversion = source.config, manifest, manifest.conversion
-        self._trial = ParityCase(source.config, tokenizer, CPU_LENGTH)
+        self._case = ParityCase(source.config, tokenizer, CPU_LENGTH)
         self._exact = self._expected = self._reference(source, None)
         if self._conversion.quantize:
-            # From the weights as converted: a cast to 16 bits tips some of them to the next step.
+            # Quantize the converted weights: the cast to 16 bits moves some of them to the next level.
             self._expected = self._reference(converted, self._conversion.quantize)
 
     def check_pieces(self, folder: Path) -> None:
-        self._judge("ONNX pieces", lambda stage, rank, buffers: ReferenceRunner(folder, buffers), _CPU)
+        self._compare("ONNX pieces", lambda stage, rank, buffers: ReferenceRunner(folder, buffers), _CPU)
 
     def check_engines(self, folder: Path, library: Library, device: torch.device) -> None:
         def load_runner(stage: int, rank: int, buffers: Buffers) -> Runner:
-            return _EngineByEngine(library, Engines(folder, stage, rank, self._manifest), buffers)
+            return _OneEngineAtATime(library, EngineCache(folder, stage, rank, self._manifest), buffers)
 
-        self._judge("engines", load_runner, device)
+        self._compare("engines", load_runner, device)
 
     def _reference(self, weights: Weights, quantize: Quantization | None) -> torch.Tensor:
-        model, trial = ReferenceModel(weights, SingleRankGroup(), quantize, _CPU), self._trial
-        return model.run(stage_of(self._config), trial.tokens, trial.batch(), torch.tensor(trial.scored))
+        model, case = ReferenceModel(weights, SingleRankGroup(), quantize, _CPU), self._case
+        return model.run(stage_of(self._config), case.tokens, case.batch(), torch.tensor(case.scored))
 
     def _run(self, load_runner: Callable[[int, int, Buffers], Runner], device: torch.device) -> torch.Tensor:
-        config, trial, tp = self._config, self._trial, self._conversion.tp
-        outputs, batch, rows = [trial.tokens.to(device)], trial.batch(device), torch.tensor(trial.scored).to(device)
+        config, case, tp = self._config, self._case, self._conversion.tp
+        outputs, batch, rows = [case.tokens.to(device)], case.batch(device), torch.tensor(case.scored).to(device)
         ranks = [ModelContext(config, FakeGroup(rank, tp), device=device) for rank in range(tp)]
         for stage in range(self._conversion.pp):
             drivers = [
                 Driver(
-                    self._manifest.program(stage, rank), model_ctx, len(trial.tokens), partial(load_runner, stage, rank)
+                    self._manifest.program(stage, rank), model_ctx, len(case.tokens), partial(load_runner, stage, rank)
                 )
                 for rank, model_ctx in enumerate(ranks)
             ]
@@ -75,7 +75,7 @@ class Comparison:
             return state_error(found, expected.repeat(self._conversion.tp, 1), SingleRankGroup())
         return logit_error(found, expected, SingleRankGroup())
 
-    def _judge(self, what: str, load_runner: Callable[[int, int, Buffers], Runner], device: torch.device) -> None:
+    def _compare(self, what: str, load_runner: Callable[[int, int, Buffers], Runner], device: torch.device) -> None:
         dtype, quantize = self._conversion.dtype, self._conversion.quantize
         if not self._exact.isfinite().all():
             raise MtnlgError("The source model gives NaN or infinity even in fp32. Use an earlier checkpoint.")
@@ -94,10 +94,10 @@ class Comparison:
         self.report.append(line)
 
 
-class _EngineByEngine:
+class _OneEngineAtATime:
     """A `Runner` for a GPU that could not hold all the ranks' engines."""
 
-    def __init__(self, library: Library, engines: Engines, buffers: Buffers) -> None:
+    def __init__(self, library: Library, engines: EngineCache, buffers: Buffers) -> None:
         self._load = partial(TensorRTRunner, library, engines, buffers)
 
     def run(self, piece: Subgraph, count: int) -> None:

@@ -26,7 +26,7 @@ _BF16 = helper.tensor_dtype_to_np_dtype(TensorProto.BFLOAT16)
 
 
 class Gemm(OpRun):
-    """Sums in fp32, as a GPU does. numpy's own 16-bit products are a hundred times slower."""
+    """Accumulates in fp32, as a GPU does. numpy's own 16-bit matmuls are a hundred times slower."""
 
     def _run(self, inputs: Array, weight: Array, **attributes: float) -> tuple[Array]:
         assert attributes == {"alpha": 1, "beta": 1, "transA": 0, "transB": 1}, attributes
@@ -50,19 +50,21 @@ class ReferenceRunner:
 
     def run(self, piece: Subgraph, count: int) -> None:
         model = onnx.load(self._folder / piece.file, load_external_data=False)
-        given = {tensor.name: self._constant(tensor) for tensor in model.graph.initializer}
-        given |= {name: self._arrays[name][:count] for name in piece.inputs}
+        feeds = {tensor.name: self._constant(tensor) for tensor in model.graph.initializer}
+        feeds |= {name: self._arrays[name][:count] for name in piece.inputs}
         del model.graph.initializer[:]
         with np.errstate(all="ignore"):  # An overflow shows in the results.
-            results = ReferenceEvaluator(model, new_ops=[Gemm, Gelu]).run(list(piece.outputs), given)
+            results = ReferenceEvaluator(model, new_ops=[Gemm, Gelu]).run(list(piece.outputs), feeds)
         for name, result in zip(piece.outputs, results, strict=True):
             self._arrays[name][:count] = result
 
     def _constant(self, tensor: TensorProto) -> Array:
         if tensor.data_type == TensorProto.INT4 or not uses_external_data(tensor):
             return numpy_helper.to_array(tensor, str(self._folder))
-        place, dtype = ExternalDataInfo(tensor), helper.tensor_dtype_to_np_dtype(tensor.data_type)
-        return np.asarray(np.memmap(self._folder / place.location, dtype, "c", place.offset or 0, tuple(tensor.dims)))
+        external, dtype = ExternalDataInfo(tensor), helper.tensor_dtype_to_np_dtype(tensor.data_type)
+        return np.asarray(
+            np.memmap(self._folder / external.location, dtype, "c", external.offset or 0, tuple(tensor.dims))
+        )
 
 
 def _array(tensor: torch.Tensor) -> Array:

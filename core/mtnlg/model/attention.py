@@ -1,4 +1,4 @@
-"""How tokens see each other. The model is handed a `Batch`, and knows nothing of sequences, masks or caches."""
+"""Attention and RoPE. The model is given a `Batch`, and knows nothing of sequences, masks or KV caches."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class AttentionSpec:
 
 
 class Batch(Protocol):
-    """The arrangement of the flat tokens of one forward pass."""
+    """The flat tokens of one forward pass: their positions, and how they attend to each other."""
 
     positions: torch.Tensor  # [tokens]
 
@@ -56,7 +56,7 @@ def causal_mask(query_positions: torch.Tensor, key_positions: torch.Tensor, wind
 
 
 class CausalBatch:
-    """Whole sequences of one length, laid end to end."""
+    """Equal-length sequences, concatenated, with causal attention and no KV cache."""
 
     def __init__(self, sequences: int, length: int, device: torch.device | str = "cpu") -> None:
         self._length = length
@@ -67,14 +67,14 @@ class CausalBatch:
         mask = None
         if spec.window is not None and spec.window < self._length:
             mask = causal_mask(self.positions[: self._length], self.positions[: self._length], spec.window)
-        mixed = functional.scaled_dot_product_attention(
+        output = functional.scaled_dot_product_attention(
             query, key, value, mask, is_causal=mask is None, scale=spec.scale, enable_gqa=spec.heads != spec.kv_heads
         )
-        return mixed.transpose(1, 2).flatten(0, 1)
+        return output.transpose(1, 2).flatten(0, 1)
 
 
 class BidirectionalBatch:
-    """Whole sequences of any lengths, laid end to end with no padding. A token sees all of its own."""
+    """Variable-length sequences, packed without padding. A token attends to its whole sequence."""
 
     def __init__(self, lengths: Sequence[int], segments: torch.Tensor) -> None:
         self.segments, self.lengths = segments, lengths
@@ -82,34 +82,34 @@ class BidirectionalBatch:
         self.positions = torch.cat([torch.arange(length) for length in lengths]).to(segments.device)
 
     def attend(self, spec: AttentionSpec, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-        mixed, start = [], 0
-        for length, alike in groupby(self.lengths):
-            rows = slice(start, start := start + length * len(list(alike)))
+        output, start = [], 0
+        for length, same_length in groupby(self.lengths):
+            rows = slice(start, start := start + length * len(list(same_length)))
             q, k, v = (x[rows].unflatten(0, (-1, length)).transpose(1, 2) for x in (query, key, value))
-            mixed.append(
+            output.append(
                 functional.scaled_dot_product_attention(q, k, v, scale=spec.scale).transpose(1, 2).flatten(0, 1)
             )
-        return torch.cat(mixed)
+        return torch.cat(output)
 
 
 @lru_cache(maxsize=16)
 def rope_frequencies(config: ModelConfig, device: torch.device | str = "cpu") -> torch.Tensor:
-    """Radians per position, for each pair of features that turns. Kept out of the modules, which get cast down."""
+    """RoPE's inverse frequencies, one per rotated pair. Not a module buffer, which would be cast to 16 bits."""
     size = config.rotary_size or config.head_size
     frequencies = 1.0 / config.rope_theta ** (torch.arange(0, size, 2).float() / size)
     scaling = config.rope_scaling
     if scaling is not None and scaling.kind == "linear":
         frequencies = frequencies / scaling.factor
     elif scaling is not None:
-        turns = frequencies * scaling.original_context / (2 * math.pi)
+        periods = frequencies * scaling.original_context / (2 * math.pi)
         low, high = scaling.low_frequency_factor, scaling.high_frequency_factor
-        kept = ((turns - low) / (high - low)).clamp(0, 1) if high > low else (turns > low).float()
+        kept = ((periods - low) / (high - low)).clamp(0, 1) if high > low else (periods > low).float()
         frequencies = torch.lerp(frequencies / scaling.factor, frequencies, kept)
     return frequencies.to(device)
 
 
 def apply_rope(heads: torch.Tensor, angles: torch.Tensor) -> torch.Tensor:
-    """Turn each pair (i, i + pairs) of [tokens, heads, head_size] by `angles` [tokens, pairs]. The rest stay."""
+    """Rotate each pair (i, i + pairs) of [tokens, heads, head_size] by `angles` [tokens, pairs]. The rest is kept."""
     cos, sin = angles.cos()[:, None], angles.sin()[:, None]
     pairs = angles.shape[-1]
     first, second, rest = heads.split([pairs, pairs, heads.shape[-1] - 2 * pairs], dim=-1)

@@ -29,15 +29,15 @@ class ModelContext:
         return shard_of(self.config, sharding_table(self.config)[name], self.group.size, self.group.rank)
 
     def parameter(self, name: str) -> nn.Parameter:
-        """This rank's share of `name`, not yet filled."""
+        """This rank's shard of `name`, uninitialized."""
         return nn.Parameter(torch.empty(self.shard(name).shape, dtype=self.dtype, device=self.device))
 
     def optional_parameter(self, name: str) -> nn.Parameter | None:
         return self.parameter(name) if name in sharding_table(self.config) else None
 
 
-class _ShareKV(torch.autograd.Function):
-    """Gives each copy of a repeated KV head the sum of all its copies' gradients, so that they stay equal."""
+class _AllReduceKVGrad(torch.autograd.Function):
+    """All-reduces the gradients of replicated KV heads (tp > kv_heads), so that the replicas stay equal."""
 
     @staticmethod
     def forward(ctx: Any, fused: torch.Tensor, shard: Shard, rows: range, group: TensorGroup) -> torch.Tensor:
@@ -50,21 +50,21 @@ class _ShareKV(torch.autograd.Function):
         totals = gradient.new_zeros(len(ctx.rows), *gradient.shape[1:])
         pairs = [
             (
-                gradient[index(piece.local[:1])],
-                totals.narrow(0, piece.region[0].start - ctx.rows.start, len(piece.local[0])),
+                gradient[index(kv_slice.local[:1])],
+                totals.narrow(0, kv_slice.region[0].start - ctx.rows.start, len(kv_slice.local[0])),
             )
-            for piece in ctx.shard.slices[1:]
+            for kv_slice in ctx.shard.slices[1:]
         ]
-        for mine, total in pairs:
-            total.copy_(mine)
+        for local, total in pairs:
+            total.copy_(local)
         ctx.group.all_reduce(totals)
-        for mine, total in pairs:
-            mine.copy_(total)
+        for local, total in pairs:
+            local.copy_(total)
         return gradient, None, None, None
 
 
 class Linear(nn.Module):
-    """The parameters that every kind of product holds. `name` is their prefix in the sharding table."""
+    """The parameters that every kind of linear layer holds. `name` is their prefix in the sharding table."""
 
     def __init__(self, model_ctx: ModelContext, name: str) -> None:
         super().__init__()
@@ -78,18 +78,18 @@ class ColumnParallelLinear(Linear):
 
     def __init__(self, model_ctx: ModelContext, name: str) -> None:
         super().__init__(model_ctx, name)
-        entry = sharding_table(model_ctx.config)[f"{name}.weight"]
-        self._shard = model_ctx.shard(entry.name)
-        repeats_kv = self.group.size > model_ctx.config.kv_heads and entry.segments[-1].by == "kv"
-        self._repeated_rows = range(entry.segments[0].size, entry.shape[0]) if repeats_kv else None
+        spec = sharding_table(model_ctx.config)[f"{name}.weight"]
+        self._shard = model_ctx.shard(spec.name)
+        replicates_kv = self.group.size > model_ctx.config.kv_heads and spec.segments[-1].by == "kv"
+        self._replicated_rows = range(spec.segments[0].size, spec.shape[0]) if replicates_kv else None
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         weight: torch.Tensor = self.weight
         bias: torch.Tensor | None = self.bias
-        if self._repeated_rows and torch.is_grad_enabled():
-            sharing = (self._shard, self._repeated_rows, self.group)
-            weight = _ShareKV.apply(weight, *sharing)
-            bias = None if bias is None else _ShareKV.apply(bias, *sharing)
+        if self._replicated_rows and torch.is_grad_enabled():
+            arguments = (self._shard, self._replicated_rows, self.group)
+            weight = _AllReduceKVGrad.apply(weight, *arguments)
+            bias = None if bias is None else _AllReduceKVGrad.apply(bias, *arguments)
         return self.ops.column(inputs, weight, bias, self.group)
 
 
@@ -101,7 +101,7 @@ class LMHead(Linear):
 
 
 class RowParallelLinear(Linear):
-    """Each rank multiplies its share of the input; the bias joins once, after the sum."""
+    """Each rank multiplies its shard of the input. The bias is added once, after the all-reduce."""
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         return self.ops.row(inputs, self.weight, self.bias, self.group)
@@ -115,7 +115,7 @@ class ReplicatedLinear(Linear):
 
 
 class VocabParallelEmbedding(nn.Module):
-    """An embedding table. Where the sharding table splits it, each rank answers for its own ids."""
+    """An embedding table. Where the sharding table splits it, each rank looks up only its own ids."""
 
     def __init__(self, model_ctx: ModelContext, name: str) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""A model without some of its matrices, for those who keep them in another form or nowhere."""
+"""Builds a model without some of its matrices, for callers that pack, quantize or stream them."""
 
 from __future__ import annotations
 
@@ -16,22 +16,22 @@ from mtnlg.parallel.layout import Stage
 
 @dataclass(frozen=True, kw_only=True)
 class _MetaContext(ModelContext):
-    left_out: Callable[[str], bool]
+    skip_weight: Callable[[str], bool]
 
     def parameter(self, name: str) -> nn.Parameter:
-        return nn.Parameter(torch.empty(0, device="meta")) if self.left_out(name) else super().parameter(name)
+        return nn.Parameter(torch.empty(0, device="meta")) if self.skip_weight(name) else super().parameter(name)
 
 
 def meta_model(
-    model_ctx: ModelContext, stage: Stage, left_out: Callable[[str], bool]
+    model_ctx: ModelContext, stage: Stage, skip_weight: Callable[[str], bool]
 ) -> tuple[Model, dict[str, Linear]]:
-    """An unfilled model, and by their weights' names the layers that have none: each needs new `ops`."""
-    model = Model(_MetaContext(**vars(model_ctx), left_out=left_out), stage)
+    """An uninitialized model, and its weightless linear layers by weight name. Each of those needs its own `ops`."""
+    model = Model(_MetaContext(**vars(model_ctx), skip_weight=skip_weight), stage)
     layers = {f"{layer.name}.weight": layer for layer in model.modules() if isinstance(layer, Linear)}
-    emptied = {name: layer for name, layer in layers.items() if left_out(name)}
-    for layer in emptied.values():
+    weightless = {name: layer for name, layer in layers.items() if skip_weight(name)}
+    for layer in weightless.values():
         layer.register_parameter("weight", None)
-    return model, emptied
+    return model, weightless
 
 
 def without_tasks(config: ModelConfig) -> ModelConfig:

@@ -24,7 +24,7 @@ _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 
 
 class _ReduceFromTensorParallel(torch.autograd.Function):
-    """Where the ranks' partial outputs add up."""
+    """All-reduce in the forward pass, identity in the backward pass."""
 
     @staticmethod
     def forward(ctx: Any, partial: torch.Tensor, group: TensorGroup) -> torch.Tensor:
@@ -71,7 +71,7 @@ class Ops:
     def column(
         self, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, group: TensorGroup
     ) -> torch.Tensor:
-        assert group.size == 1 or not inputs.requires_grad, "only the trainer's kernels sum this gradient over ranks"
+        assert group.size == 1 or not inputs.requires_grad, "only the trainer's ops all-reduce this gradient"
         return self.linear(inputs, weight, bias)
 
     def lm_head(
@@ -88,5 +88,5 @@ class Ops:
         return total if bias is None else total + bias
 
     def dropout(self, hidden: torch.Tensor, batch: Batch, name: str) -> torch.Tensor:
-        """Where training may drop some of what layer `name` gave."""
+        """Dropout on the output of layer `name`. Only the trainer's subclass applies it."""
         return hidden

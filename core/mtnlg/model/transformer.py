@@ -1,4 +1,4 @@
-"""The one model definition: an embedding, blocks and a head over flat [tokens, hidden]."""
+"""The one model definition: an embedding, transformer layers and a head over flat [tokens, hidden]."""
 
 from __future__ import annotations
 
@@ -115,7 +115,7 @@ class Embedding(nn.Module):
 class TransformerLayer(nn.Module):
     """A post-norm model has the same layers in the same order. Only its residuals differ: they start after the norms.
 
-    So BERT's embedding norm opens the first block, and each block's last norm opens the next one, or the head.
+    So BERT's embedding norm opens the first layer, and each layer's last norm opens the next one, or the head.
     """
 
     def __init__(self, model_ctx: ModelContext, layer: int) -> None:
@@ -136,15 +136,17 @@ class TransformerLayer(nn.Module):
         normed = self.attention_norm(hidden)
         if self.ends_embedding:
             normed = self.dropout(normed, batch, "embedding")
-        mixed = self.attention_output(self.attention(self.qkv(normed), batch))
-        attended = (normed if self.post_norm else hidden) + self.dropout(mixed, batch, self.attention_output.name)
+        attention_out = self.attention_output(self.attention(self.qkv(normed), batch))
+        attended = (normed if self.post_norm else hidden) + self.dropout(
+            attention_out, batch, self.attention_output.name
+        )
         normed = self.mlp_norm(hidden if self.parallel else attended)
-        expanded = self.mlp_down(self.activation(self.mlp_up(normed)))
-        return (normed if self.post_norm else attended) + self.dropout(expanded, batch, self.mlp_down.name)
+        mlp_out = self.mlp_down(self.activation(self.mlp_up(normed)))
+        return (normed if self.post_norm else attended) + self.dropout(mlp_out, batch, self.mlp_down.name)
 
 
 class Head(nn.Module):
-    """Logits for this rank's share of the vocabulary, `ids`."""
+    """Logits for this rank's shard of the vocabulary, `ids`."""
 
     def __init__(self, model_ctx: ModelContext) -> None:
         super().__init__()
@@ -192,7 +194,7 @@ class EncoderHead(nn.Module):
 
     def mask_logits(self, states: torch.Tensor) -> torch.Tensor:
         """The logits of masked words, for this rank's `ids`."""
-        logits: torch.Tensor = self.output(self.transform_norm(self.activation(self.transform(states))))
+        logits: torch.Tensor = self.output(self.transformed(states))
         return logits
 
     def pooled(self, first_states: torch.Tensor) -> torch.Tensor:
@@ -200,7 +202,7 @@ class EncoderHead(nn.Module):
 
 
 class Model(nn.Module):
-    """One tensor rank's share of one stage, by default of all layers. Parameters have the sharding table's names."""
+    """One tensor rank's shard of one stage, by default of all layers. Parameters have the sharding table's names."""
 
     def __init__(self, model_ctx: ModelContext, stage: Stage | None = None) -> None:
         super().__init__()
@@ -221,8 +223,8 @@ class Model(nn.Module):
         all. The others give all the hidden states.
         """
         hidden: torch.Tensor = self.embedding(inputs, batch) if self.stage.first else inputs
-        for block in self.blocks.values():
-            hidden = block(hidden, batch)
+        for layer in self.blocks.values():
+            hidden = layer(hidden, batch)
         return self.head(hidden if rows is None else hidden[rows]) if self.stage.last else hidden
 
     def load(self, weights: Weights) -> Model:

@@ -1,4 +1,4 @@
-"""Runs one rank's pieces in order, with attention and the sums over ranks between them."""
+"""Runs one rank's pieces in order, with attention and all-reduces between them."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Runner(Protocol):
 
 
 class Driver:
-    """A `Network`. Values have fixed addresses and nothing waits for the device, so a CUDA graph can hold a call."""
+    """A `StageModel`. Buffers have fixed addresses and nothing synchronizes, so a CUDA graph can capture a call."""
 
     def __init__(
         self, program: Program, model_ctx: ModelContext, tokens: int, load_runner: Callable[[Buffers], Runner]
@@ -36,12 +36,12 @@ class Driver:
 
     def __call__(self, inputs: torch.Tensor, batch: Batch, rows: torch.Tensor | None = None, /) -> torch.Tensor:
         """The result holds until the next call. Logits and final states are in fp32."""
-        for partial in self.until_each_sum(inputs, batch, rows):
+        for partial in self.run_steps(inputs, batch, rows):
             self._model_ctx.group.all_reduce(partial)
         return self.result
 
-    def until_each_sum(self, inputs: torch.Tensor, batch: Batch, rows: torch.Tensor | None) -> Iterator[torch.Tensor]:
-        """Pauses at each tensor that the caller must sum over the ranks, in place. At its end, `result` is set."""
+    def run_steps(self, inputs: torch.Tensor, batch: Batch, rows: torch.Tensor | None) -> Iterator[torch.Tensor]:
+        """Yields each tensor that the caller must all-reduce in place. Sets `result` when it ends."""
         buffers, count = self._buffers, len(inputs)
         if max(count, 0 if rows is None else len(rows)) > self._tokens:
             raise ValueError(f"a step may have at most {self._tokens} tokens")
@@ -49,7 +49,7 @@ class Driver:
         if SEGMENTS in buffers:
             buffers[SEGMENTS][:count] = cast(SegmentedBatch, batch).segments
         for step in self._program.steps:
-            if not count:  # No logits are wanted, and the cache has been written.
+            if not count:  # No logits were requested, and the KV cache has been written.
                 break
             if isinstance(step, Subgraph):
                 self._runner.run(step, count)
@@ -61,7 +61,7 @@ class Driver:
             elif step.kind == "sum":
                 yield sources[0]
             elif step.kind == "turns":
-                # Not in the pieces: once serves every layer, and an engine's fast sine is poor at large angles.
+                # RoPE's cos/sin table: one serves every layer, and an engine's fast sine is poor at large angles.
                 angles = sources[0][:, None, None] * self._frequencies
                 targets[0][:count], targets[1][:count] = angles.cos(), angles.sin()
             else:
@@ -74,8 +74,8 @@ class Driver:
 def run_stage(
     drivers: Sequence[Driver], inputs: torch.Tensor, batch: Batch, rows: torch.Tensor | None
 ) -> list[torch.Tensor]:
-    """The results of all of a stage's tensor ranks, which take turns in this thread."""
-    for partials in zip(*(driver.until_each_sum(inputs, batch, rows) for driver in drivers), strict=True):
+    """The results of all of a stage's tensor ranks, interleaved in this thread."""
+    for partials in zip(*(driver.run_steps(inputs, batch, rows) for driver in drivers), strict=True):
         total = torch.stack(partials).sum(0)
         for partial in partials:
             partial.copy_(total)
@@ -83,7 +83,7 @@ def run_stage(
 
 
 def _allocate(program: Program, tokens: int, device: torch.device | str) -> Buffers:
-    """A value takes the buffer of one that has been read for the last time, so memory does not grow with depth."""
+    """Reuses a value's buffer after its last read, so that memory does not grow with depth."""
     last_read = {name: index for index, step in enumerate(program.steps) for name in step.inputs}
     free: defaultdict[Value, list[torch.Tensor]] = defaultdict(list)
 

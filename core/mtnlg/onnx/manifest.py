@@ -1,4 +1,4 @@
-"""What a folder's pieces were made for, and the order in which each rank runs them. It does not import torch."""
+"""The manifest of a folder's ONNX pieces: the conversion's flags, and each rank's steps. It does not import torch."""
 
 from __future__ import annotations
 
@@ -90,17 +90,17 @@ class Attend(_Step):
     layer: NonNegativeInt
 
 
-class Exchange(_Step):
-    """The other work between pieces.
+class DriverStep(_Step):
+    """The driver's other steps between pieces.
 
-    `sum` adds its input over the tensor ranks, in place. `turns` gives the cosines and sines of rotary positions.
-    `select` keeps the rows whose logits or final states are wanted; later steps see only those.
+    `sum` all-reduces its input in place. `turns` computes RoPE's cos/sin table.
+    `select` keeps the rows whose logits or final states are requested; later steps see only those.
     """
 
     kind: Literal["sum", "turns", "select"]
 
 
-Step = Annotated[Subgraph | Attend | Exchange, Field(discriminator="kind")]
+Step = Annotated[Subgraph | Attend | DriverStep, Field(discriminator="kind")]
 
 
 class Program(_Strict):
@@ -118,7 +118,7 @@ class Program(_Strict):
     def given(self) -> list[str]:
         return [INPUTS, POSITIONS, *[SEGMENTS] * (SEGMENTS in self.values)]
 
-    def fault(self) -> str | None:
+    def find_error(self) -> str | None:
         made = set(self.given)
         for step in self.steps:
             if missing := set(step.inputs) - made:
@@ -136,10 +136,10 @@ class PiecesManifest(_Strict):
     def program(self, stage: int, rank: int) -> Program:
         return self.programs[stage * self.conversion.tp + rank]
 
-    def fault(self) -> str | None:
+    def find_error(self) -> str | None:
         if len(self.programs) != self.conversion.tp * self.conversion.pp:
             return f"it has {len(self.programs)} programs for {self.conversion.flags}"
-        return next(filter(None, (program.fault() for program in self.programs)), None)
+        return next(filter(None, (program.find_error() for program in self.programs)), None)
 
 
 def is_norm(name: str) -> bool:
@@ -160,6 +160,6 @@ def read_pieces(folder: Path) -> PiecesManifest:
         manifest = PiecesManifest.model_validate(content)
     except ValidationError as error:
         raise MtnlgError(f"{path} is damaged: {describe(error)}. {CONVERT_AGAIN}") from error
-    if fault := manifest.fault():
-        raise MtnlgError(f"{path} is damaged: {fault}. {CONVERT_AGAIN}")
+    if reason := manifest.find_error():
+        raise MtnlgError(f"{path} is damaged: {reason}. {CONVERT_AGAIN}")
     return manifest

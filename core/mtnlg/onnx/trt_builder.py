@@ -12,7 +12,7 @@ from mtnlg.onnx.trt_library import INSTALL, RTX, Library
 SMALL_PROFILE, LARGE_PROFILE = 0, 1
 
 
-class Sizes(NamedTuple):
+class ProfileSizes(NamedTuple):
     """The tokens in a step. TensorRT tunes its kernels for one size in each profile, and small steps need their own."""
 
     usual: int  # Of a small step: a few streams decoding, or one text for an encoder.
@@ -20,10 +20,10 @@ class Sizes(NamedTuple):
     large: int  # By default, the server's --step-tokens.
 
 
-DECODER_SIZES, ENCODER_SIZES = Sizes(8, 64, DECODER_STEP_TOKENS), Sizes(128, 512, ENCODER_STEP_TOKENS)
+DECODER_SIZES, ENCODER_SIZES = ProfileSizes(8, 64, DECODER_STEP_TOKENS), ProfileSizes(128, 512, ENCODER_STEP_TOKENS)
 
 
-def sizes_for(config: ModelConfig) -> Sizes:
+def sizes_for(config: ModelConfig) -> ProfileSizes:
     if config.is_encoder:  # A step must hold a whole text.
         return ENCODER_SIZES._replace(large=max(ENCODER_SIZES.large, config.context))
     return DECODER_SIZES
@@ -44,44 +44,44 @@ def rtx_target(library: Library, gpu: str) -> Any:
 class Builder:
     """Plain TensorRT builds for the current CUDA device; RTX builds for `gpu`, and needs none."""
 
-    def __init__(self, library: Library, gpu: str, sizes: Sizes) -> None:
+    def __init__(self, library: Library, gpu: str, sizes: ProfileSizes) -> None:
         self._library, self._sizes = library, sizes
-        api, need = library.api, library.need
-        self._builder = need(api.Builder(library.logger), "start")
+        api, check = library.api, library.check
+        self._builder = check(api.Builder(library.logger), "start")
         self._target = rtx_target(library, gpu) if library.name == RTX else None
         self._timings: Any = None
 
     def build(self, path: Path) -> Any:
         """The engine's bytes, as a buffer."""
         library = self._library
-        api, need = library.api, library.need
+        api, check = library.api, library.check
         library.messages.clear()
         strongly_typed = 1 << int(api.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
-        network = need(self._builder.create_network(strongly_typed), "make a network")
+        network = check(self._builder.create_network(strongly_typed), "make a network")
         parser = api.OnnxParser(network, library.logger)  # It owns the weights until the build is over.
-        need(parser.parse_from_file(str(path)), f"parse {path}")
-        plan = need(self._builder.build_serialized_network(network, self._config(network)), f"build {path}")
+        check(parser.parse_from_file(str(path)), f"parse {path}")
+        plan = check(self._builder.build_serialized_network(network, self._config(network)), f"build {path}")
         # Such an engine builds and runs, but ignores part of what it is given.
         if unused := next((message for message in library.messages if "unused input" in message.lower()), None):
             raise MtnlgError(f"{library.name} {library.version} dropped an input of {path}: {unused}")
         return plan
 
     def _config(self, network: Any) -> Any:
-        api, need = self._library.api, self._library.need
-        config = need(self._builder.create_builder_config(), "make a configuration")
+        api, check = self._library.api, self._library.check
+        config = check(self._builder.create_builder_config(), "make a configuration")
         config.clear_flag(api.BuilderFlag.TF32)  # fp32 means fp32.
         if self._target is None:
             # Layers are alike, so all but the first find their kernels already timed.
-            self._timings = self._timings or need(config.create_timing_cache(b""), "make a timing cache")
-            need(config.set_timing_cache(self._timings, False), "use its timing cache")
+            self._timings = self._timings or check(config.create_timing_cache(b""), "make a timing cache")
+            check(config.set_timing_cache(self._timings, False), "use its timing cache")
         else:
             config.set_flag(api.BuilderFlag.REQUIRE_USER_ALLOCATION)  # Otherwise CUDA graphs cannot capture it.
             config.num_compute_capabilities = 1
-            need(config.set_compute_capability(self._target, 0), "choose the GPU")
+            check(config.set_compute_capability(self._target, 0), "choose the GPU")
         usual, small, large = self._sizes
         for index, counts in {SMALL_PROFILE: (1, usual, small), LARGE_PROFILE: (1, large, large)}.items():
             profile = self._builder.create_optimization_profile()
             for tensor in map(network.get_input, range(network.num_inputs)):
                 profile.set_shape(tensor.name, *((count, *tuple(tensor.shape)[1:]) for count in counts))
-            need(config.add_optimization_profile(profile) == index, "add a range of shapes")
+            check(config.add_optimization_profile(profile) == index, "add a range of shapes")
         return config

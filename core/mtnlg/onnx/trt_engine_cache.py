@@ -1,4 +1,4 @@
-"""One rank's engines on disk: where they are kept, what they were built for, and building those that are missing."""
+"""The on-disk cache of one rank's TensorRT engines: finds them, checks what they were built for, builds the rest."""
 
 from __future__ import annotations
 
@@ -22,15 +22,14 @@ from mtnlg.onnx.manifest import PIECES, PiecesManifest, Subgraph, rank_name, rea
 from mtnlg.onnx.trt_builder import Builder, sizes_for
 from mtnlg.onnx.trt_library import Library
 from mtnlg.utils.cli import printable
-from mtnlg.utils.files import cache_folder, read_json_object, user_path
+from mtnlg.utils.files import atomic_write, cache_folder, read_json_object, user_path
 
 ENGINES = "engines"
 LOCATION = "MTNLG_ENGINES"
 _ANOTHER_FOLDER = f"Set {LOCATION} to a new folder"
-_SECONDS_BETWEEN_REPORTS = 15
 
 
-class Build(BaseModel):
+class BuildTarget(BaseModel):
     """What an engine is tied to."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
@@ -40,15 +39,19 @@ class Build(BaseModel):
     gpu: str
     max_tokens: PositiveInt
 
-    def serves(self, wanted: Build) -> bool:
-        same = (self.library, self.library_version, self.gpu) == (wanted.library, wanted.library_version, wanted.gpu)
-        return same and self.max_tokens >= wanted.max_tokens
+    def satisfies(self, required: BuildTarget) -> bool:
+        same = (self.library, self.library_version, self.gpu) == (
+            required.library,
+            required.library_version,
+            required.gpu,
+        )
+        return same and self.max_tokens >= required.max_tokens
 
     def __str__(self) -> str:
         return f"{self.library} {self.library_version} on {self.gpu}, for steps of up to {self.max_tokens} tokens"
 
 
-class Record(Build):
+class Record(BuildTarget):
     """An engine's side file. It is written last, so an engine without one counts as missing."""
 
     format: Literal["mtnlg-engine"] = "mtnlg-engine"
@@ -58,28 +61,28 @@ class Record(Build):
     checksum: str
 
 
-class Engines:
+class EngineCache:
     def __init__(self, model: Path, stage: int, rank: int, manifest: PiecesManifest | None = None) -> None:
         self._model, self._name = model, rank_name(stage, rank)
         self.program = (manifest or read_pieces(model)).program(stage, rank)
         self.sizes = sizes_for(read_manifest(model).model)
         chosen = os.environ.get(LOCATION)
         key = xxhash.xxh3_64_hexdigest((model / PIECES).read_bytes())
-        self._elsewhere, own = (user_path(chosen) if chosen else cache_folder(ENGINES)) / key, model / ENGINES
+        self._cache_folder, own = (user_path(chosen) if chosen else cache_folder(ENGINES)) / key, model / ENGINES
         complete = all((own / piece.file).with_suffix(".json").is_file() for piece in self.program.pieces)
-        self.folder = own if not chosen and (complete or _writable(own)) else self._elsewhere
+        self.folder = own if not chosen and (complete or _writable(own)) else self._cache_folder
 
     def prepare(self, library: Library, gpu: str, tokens: int) -> None:
         """Refuse engines that were built for something else, then build the missing ones."""
-        wanted = Build(library=library.name, library_version=library.version, gpu=gpu, max_tokens=tokens)
-        if not self._missing(wanted):
+        required = BuildTarget(library=library.name, library_version=library.version, gpu=gpu, max_tokens=tokens)
+        if not self._missing(required):
             return
-        build = wanted.model_copy(update={"max_tokens": max(tokens, self.sizes.large)})
+        build = required.model_copy(update={"max_tokens": max(tokens, self.sizes.large)})
         builder = Builder(library, gpu, self.sizes._replace(large=build.max_tokens))
         if not _writable(self.folder):
             raise MtnlgError(f"Engines must be built, and {self.folder} cannot be written to. {_ANOTHER_FOLDER}.")
         with self._locked():
-            self._build(builder, build, self._missing(wanted))  # Another process may have built them meanwhile.
+            self._build(builder, build, self._missing(required))  # Another process may have built them meanwhile.
 
     def read(self, piece: Subgraph) -> bytes:
         plan, record = self._path(piece, ".plan").read_bytes(), self._record(piece)
@@ -92,13 +95,13 @@ class Engines:
         return f"{remove}, and the next start rebuilds the engines."
 
     def checked(self) -> bool:
-        """Whether these very engines have been compared with the reference, and passed."""
-        stamps = (folder / f"{self._name}.checked" for folder in (self.folder, self._elsewhere))
+        """Whether exactly these engines have passed the parity check."""
+        stamps = (folder / f"{self._name}.checked" for folder in (self.folder, self._cache_folder))
         return any(stamp.is_file() and stamp.read_bytes() == self._stamp() for stamp in stamps)
 
     def record_check(self) -> None:
         """With nowhere to write, each start checks again."""
-        if folder := next(filter(_writable, (self.folder, self._elsewhere)), None):
+        if folder := next(filter(_writable, (self.folder, self._cache_folder)), None):
             (folder / f"{self._name}.checked").write_bytes(self._stamp())
 
     def _stamp(self) -> bytes:
@@ -117,7 +120,7 @@ class Engines:
         except (ValidationError, MtnlgError) as error:
             raise MtnlgError(f"{path} is damaged, or from a newer mtnlg. {self.how_to_rebuild()}") from error
 
-    def _missing(self, wanted: Build) -> list[Subgraph]:
+    def _missing(self, required: BuildTarget) -> list[Subgraph]:
         missing = []
         for piece in self.program.pieces:
             record, plan = self._record(piece), self._path(piece, ".plan")
@@ -125,32 +128,36 @@ class Engines:
                 missing.append(piece)
             elif record.piece != piece.fingerprint:
                 raise MtnlgError(f"{plan} was built from another model or conversion. {self.how_to_rebuild()}")
-            elif not record.serves(wanted):
-                raise MtnlgError(f"{plan} was built with {record}, and this is {wanted}. {self.how_to_rebuild()}")
+            elif not record.satisfies(required):
+                raise MtnlgError(f"{plan} was built with {record}, and this is {required}. {self.how_to_rebuild()}")
         return missing
 
-    def _build(self, builder: Builder, build: Build, pieces: list[Subgraph]) -> None:
+    def _build(self, builder: Builder, build: BuildTarget, pieces: list[Subgraph]) -> None:
         from mtnlg.onnx.weights import Verifier  # It imports torch.
+        from mtnlg.utils.progress import ProgressDisplay
 
-        verifier, total = Verifier(self._model), len(self.program.pieces)
-        started = reported = monotonic()
-        if pieces:
-            self._say(f"building {len(pieces)} engines in {self.folder}, with {build}")
-        for done, piece in enumerate(pieces, 1):
-            plan = memoryview(builder.build(verifier.checked(piece)))
-            record = Record(
-                **build.model_dump(),
-                inputs={name: (build.max_tokens, *self.program.values[name].shape) for name in piece.inputs},
-                piece=piece.fingerprint,
-                checksum=xxhash.xxh3_64_hexdigest(plan),
-            )
-            for stale in (self._path(piece, ".json"), self.folder / f"{self._name}.checked"):
-                stale.unlink(missing_ok=True)
-            _replace(self._path(piece, ".plan"), plan)
-            _replace(self._path(piece, ".json"), record.model_dump_json(indent=2).encode() + b"\n")
-            if (now := monotonic()) - reported > _SECONDS_BETWEEN_REPORTS or done == len(pieces):
-                self._say(f"{total - len(pieces) + done} of {total} engines built, after {now - started:.0f} s")
-                reported = now
+        if not pieces:
+            return
+        verifier, total, started = Verifier(self._model), len(self.program.pieces), monotonic()
+        self._log(f"building {len(pieces)} engines in {self.folder}, with {build}")
+        with ProgressDisplay() as progress:
+            task = progress.add_task(f"{self._name}: engines built", total=total, completed=total - len(pieces))
+            for piece in pieces:
+                self._store(piece, build, memoryview(builder.build(verifier.checked(piece))))
+                progress.advance(task)
+        self._log(f"{total} of {total} engines built, after {monotonic() - started:.0f} s")
+
+    def _store(self, piece: Subgraph, build: BuildTarget, plan: memoryview) -> None:
+        record = Record(
+            **build.model_dump(),
+            inputs={name: (build.max_tokens, *self.program.values[name].shape) for name in piece.inputs},
+            piece=piece.fingerprint,
+            checksum=xxhash.xxh3_64_hexdigest(plan),
+        )
+        for stale in (self._path(piece, ".json"), self.folder / f"{self._name}.checked"):
+            stale.unlink(missing_ok=True)
+        _write_file(self._path(piece, ".plan"), plan)
+        _write_file(self._path(piece, ".json"), record.model_dump_json(indent=2).encode() + b"\n")
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
@@ -159,17 +166,17 @@ class Engines:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                self._say("waiting for another process that is building these engines")
+                self._log("waiting for another process that is building these engines")
                 fcntl.flock(file, fcntl.LOCK_EX)
             yield
 
-    def _say(self, text: str) -> None:
+    def _log(self, text: str) -> None:
         sys.stderr.write(printable(f"{self._name}: {text}\n"))  # In one write, since ranks share the stream.
         sys.stderr.flush()
 
 
 def _writable(folder: Path) -> bool:
-    """Makes the folder if it can. Only trying tells, on a read-only mount or a network file system."""
+    """Creates the folder if it can. Only a real write is reliable on a read-only mount or a network file system."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -178,15 +185,9 @@ def _writable(folder: Path) -> bool:
     return True
 
 
-def _replace(path: Path, content: bytes | memoryview) -> None:
-    partial = path.with_name(f"{path.name}.partial")
+def _write_file(path: Path, content: bytes | memoryview) -> None:
     try:
-        with partial.open("wb") as file:
+        with atomic_write(path, locked=True) as file:
             file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
     except OSError as error:
         raise MtnlgError(f"{path} was not written: {error.strerror}. Free some space, or set {LOCATION}.") from error
-    finally:
-        partial.unlink(missing_ok=True)

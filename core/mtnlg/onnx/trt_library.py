@@ -23,7 +23,7 @@ def installed_library() -> str | None:
 
 
 class Library:
-    """TensorRT reports a failure as None or False, and logs the reason. `need` joins the two into an error."""
+    """TensorRT reports a failure as None or False, and logs the reason. `check` raises an error with both."""
 
     def __init__(self, name: str) -> None:
         try:
@@ -41,7 +41,7 @@ class Library:
 
         self.logger = Logger()
 
-    def need(self, result: _Result | None, action: str) -> _Result:
+    def check(self, result: _Result | None, action: str) -> _Result:
         if result is None or result is False:
             reason = " ".join("; ".join(list(self.messages)[-3:]).split()) or "it gave no reason"
             raise MtnlgError(f"{self.name} {self.version} could not {action}: {reason}")

@@ -1,4 +1,4 @@
-"""Where the pieces' weights lie: in the checkpoint's own shards, or quantized in two more files for each rank."""
+"""The pieces' external weights: the checkpoint's own shards, or two more files per rank when quantized."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from mtnlg.weights.safetensors_io import CHECKSUM_BLOCK_BYTES, StoredTensor, Ten
 DTYPES = PRECISIONS | {"int32": torch.int32}
 
 
-class Placed(NamedTuple):
+class ExternalTensor(NamedTuple):
     stored: StoredTensor
     checksums: tuple[str, ...]
 
@@ -37,24 +37,24 @@ class Placed(NamedTuple):
 @dataclass(frozen=True)
 class QuantizedMatrix:
     shard: QuantizedShard
-    values: Placed
-    scales: Placed
+    values: ExternalTensor
+    scales: ExternalTensor
 
 
-class Shards:
+class ShardFiles:
     """The slices of a checkpoint that was written in the pieces' own layout, so that each rank's are whole."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._config, self._table, self._tp = checkpoint.config, checkpoint.table, checkpoint.manifest.tp
         slices = checkpoint.manifest.slices
         headers = {file: read_header(checkpoint.folder / file) for file in {item.file for item in slices}}
-        self._placed = {item.key: Placed(headers[item.file][item.key], item.checksums) for item in slices}
+        self._tensors = {item.key: ExternalTensor(headers[item.file][item.key], item.checksums) for item in slices}
 
-    def of(self, name: str, rank: int) -> list[Placed]:
-        """A rank's share of `name`, to be joined along the first axis. What ranks share lies in one rank's file."""
-        entry = self._table[name]
-        pieces = shard_of(self._config, entry, self._tp, rank).slices
-        return [self._placed[slice_key(entry.tied_to or name, WEIGHT, piece.region)] for piece in pieces]
+    def of(self, name: str, rank: int) -> list[ExternalTensor]:
+        """The slices of a rank's shard of `name`, to concatenate on axis 0. Replicated ones are in one rank's file."""
+        spec = self._table[name]
+        slices = shard_of(self._config, spec, self._tp, rank).slices
+        return [self._tensors[slice_key(spec.tied_to or name, WEIGHT, item.region)] for item in slices]
 
 
 def write_quantized(
@@ -64,28 +64,28 @@ def write_quantized(
     held = stage_of(checkpoint.config, conversion.pp, stage)
     shards = {
         name: QuantizedShard(checkpoint, name, conversion.tp, rank, kind)
-        for name, entry in checkpoint.table.items()
-        if entry.held_by(held) and entry.quantized and (kind := conversion.quantize)
+        for name, spec in checkpoint.table.items()
+        if spec.held_by(held) and spec.quantized and (kind := conversion.quantize)
     }
     if not shards:
         return {}
     dtype, stem = DTYPES[conversion.dtype], f"{rank_name(stage, rank)}-{conversion.quantize}"
     # Scales come with the values but are written after them, and those of a large model would not fit in memory.
-    with tempfile.TemporaryFile(dir=checkpoint.folder) as waiting:
-        streams = {name: _values(shard, dtype, waiting, advance) for name, shard in shards.items()}
+    with tempfile.TemporaryFile(dir=checkpoint.folder) as spill:
+        streams = {name: _values(shard, dtype, spill, advance) for name, shard in shards.items()}
         values = _write(checkpoint.folder / f"{stem}.safetensors", streams)
-        waiting.seek(0)
-        streams = {name: _scales(shard, dtype, waiting) for name, shard in shards.items()}
+        spill.seek(0)
+        streams = {name: _scales(shard, dtype, spill) for name, shard in shards.items()}
         scales = _write(checkpoint.folder / f"{stem}-scales.safetensors", streams)
     return {name: QuantizedMatrix(shard, values[name], scales[name]) for name, shard in shards.items()}
 
 
 def _values(
-    shard: QuantizedShard, dtype: torch.dtype, waiting: IO[bytes], advance: Callable[[int], None]
+    shard: QuantizedShard, dtype: torch.dtype, spill: IO[bytes], advance: Callable[[int], None]
 ) -> TensorStream:
     def chunks() -> Iterator[torch.Tensor]:
         for rows in shard.chunks():
-            waiting.write(rows.scales.to(dtype).contiguous().view(torch.uint8).numpy().data)
+            spill.write(rows.scales.to(dtype).contiguous().view(torch.uint8).numpy().data)
             values = rows.values
             if shard.kind == "int4":  # As in ONNX: two to a byte, the first in the low half.
                 values = ((values[:, ::2] & 15) | (values[:, 1::2] << 4)).view(torch.uint8)
@@ -97,16 +97,16 @@ def _values(
     return TensorStream(torch.int8, (shard.outputs, shard.width), chunks())
 
 
-def _scales(shard: QuantizedShard, dtype: torch.dtype, waiting: IO[bytes]) -> TensorStream:
+def _scales(shard: QuantizedShard, dtype: torch.dtype, spill: IO[bytes]) -> TensorStream:
     def chunks() -> Iterator[torch.Tensor]:
-        yield torch.frombuffer(bytearray(waiting.read(shard.outputs * shard.groups * dtype.itemsize)), dtype=dtype)
+        yield torch.frombuffer(bytearray(spill.read(shard.outputs * shard.groups * dtype.itemsize)), dtype=dtype)
 
     return TensorStream(dtype, (shard.outputs, shard.groups) if shard.kind == "int4" else (shard.outputs,), chunks())
 
 
-def _write(path: Path, streams: dict[str, TensorStream]) -> dict[str, Placed]:
+def _write(path: Path, streams: dict[str, TensorStream]) -> dict[str, ExternalTensor]:
     checksums = write_tensors(path, streams)
-    return {name: Placed(stored, tuple(checksums[name])) for name, stored in read_header(path).items()}
+    return {name: ExternalTensor(stored, tuple(checksums[name])) for name, stored in read_header(path).items()}
 
 
 class Verifier:

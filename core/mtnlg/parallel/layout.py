@@ -1,4 +1,4 @@
-"""How ranks divide heads and layers. Every split may be uneven."""
+"""How heads and layers are split over tensor and pipeline ranks. Every split may be uneven."""
 
 from __future__ import annotations
 
@@ -24,11 +24,11 @@ class HeadShard:
 
     query: range
     kv: range
-    owns_kv: bool  # False on the later ranks that repeat a KV head.
+    owns_kv: bool  # False on the later ranks that replicate a KV head.
 
 
 def heads_of(config: ModelConfig, tp: int, rank: int) -> HeadShard:
-    """Whole KV groups where there are enough; otherwise several ranks share a group and repeat its KV head."""
+    """Whole GQA groups while tp <= kv_heads. Beyond that, several ranks split a group and replicate its KV head."""
     group_size = config.heads // config.kv_heads
     if tp <= config.kv_heads:
         kv = split_range(config.kv_heads, tp, rank)
@@ -41,7 +41,7 @@ def heads_of(config: ModelConfig, tp: int, rank: int) -> HeadShard:
 
 @dataclass(frozen=True)
 class Stage:
-    """One pipeline stage's blocks. The first stage also holds the embedding, and the last the head."""
+    """One pipeline stage's layers. The first stage also holds the embedding, and the last the head."""
 
     layers: range
     first: bool
@@ -53,7 +53,7 @@ def stage_of(config: ModelConfig, pp: int = 1, index: int = 0) -> Stage:
 
 
 def layer_cost(config: ModelConfig) -> int:
-    """Multiply-adds for one token in one block, at the model's full context."""
+    """Multiply-adds for one token in one layer, at the model's full context."""
     query, kv = config.heads * config.head_size, config.kv_heads * config.head_size
     return config.hidden * (2 * query + 2 * kv + (2 + config.gated) * config.ffn) + config.context * query
 
@@ -62,20 +62,20 @@ def layer_cost(config: ModelConfig) -> int:
 def balanced_stages(config: ModelConfig, pp: int = 1, interleave: int = 1) -> tuple[Stage, ...]:
     """Training's `pp` x `interleave` stages, in order, which leave the busiest rank the least work.
 
-    Each has a block, except that the last may hold the head alone.
+    Each has a layer, except that the last may hold the head alone.
     """
-    count, block = pp * interleave, layer_cost(config)
+    count, per_layer = pp * interleave, layer_cost(config)
     sizes = [1] * (count - 1) + [0]
     head = config.vocab * config.hidden
     if config.is_encoder:  # Only about a seventh of the tokens are masked, and the other heads cost next to nothing.
         head = head // 7 * ("mask" in config.tasks)
-    costs = [block] * (count - 1) + [head]
+    costs = [per_layer] * (count - 1) + [head]
     for _ in range(config.layers - count + 1):
         # Ties go to later ranks, which hold fewer activations at a time.
         rank = min(reversed(range(pp)), key=lambda rank: sum(costs[rank::pp]))
         index = min(range(rank, count, pp), key=costs.__getitem__)
         sizes[index] += 1
-        costs[index] += block
+        costs[index] += per_layer
     bounds = pairwise(accumulate(sizes, initial=0))
     return tuple(Stage(range(*pair), first=index == 0, last=index == count - 1) for index, pair in enumerate(bounds))
 

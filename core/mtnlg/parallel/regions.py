@@ -21,12 +21,12 @@ def volume(region: Region) -> int:
     return math.prod(shape_of(region))
 
 
-def with_axis(region: Region, axis: int, span: range) -> Region:
-    return (*region[:axis], span, *region[axis + 1 :])
+def with_axis(region: Region, axis: int, extent: range) -> Region:
+    return (*region[:axis], extent, *region[axis + 1 :])
 
 
-def shifted(span: range, by: int) -> range:
-    return range(span.start + by, span.stop + by)
+def shifted(extent: range, by: int) -> range:
+    return range(extent.start + by, extent.stop + by)
 
 
 def intersect(a: Region, b: Region) -> Region | None:
@@ -40,11 +40,11 @@ def relative(inner: Region, outer: Region) -> Region:
 
 
 def index(region: Region) -> tuple[slice, ...]:
-    return tuple(slice(span.start, span.stop) for span in region)
+    return tuple(slice(extent.start, extent.stop) for extent in region)
 
 
 def label(region: Region) -> str:
-    return "[" + ",".join(f"{span.start}:{span.stop}" for span in region) + "]"
+    return "[" + ",".join(f"{extent.start}:{extent.stop}" for extent in region) + "]"
 
 
 def row_chunks(region: Region, elements: int) -> Iterator[Region]:

@@ -36,7 +36,7 @@ class ParamSpec:
 
     name: str
     shape: tuple[int, ...]
-    axis: int | None = None  # None: every tensor rank holds a copy.
+    axis: int | None = None  # None: replicated on every tensor rank.
     segments: tuple[Segment, ...] = ()
     tied_to: str | None = None
     init_mean: float = 0.0
@@ -67,49 +67,49 @@ class ShardSlice:
 
     region: Region
     local: Region
-    primary: bool  # Of all copies of these elements, on any rank or stage, just one is saved and counts in norms.
+    primary: bool  # Of all replicas of these elements, on any rank or stage, one is saved and counts in norms.
 
 
 @dataclass(frozen=True)
 class Shard:
-    """What one tensor rank holds of an entry: its pieces, joined along the split axis."""
+    """One tensor rank's part of a parameter: its slices, concatenated along the split axis."""
 
     shape: tuple[int, ...]
     slices: tuple[ShardSlice, ...]
 
 
-def shard_of(config: ModelConfig, entry: ParamSpec, tp: int, rank: int) -> Shard:
-    everything, untied = whole(entry.shape), entry.tied_to is None
-    if entry.axis is None:
-        return Shard(entry.shape, (ShardSlice(everything, everything, primary=untied and rank == 0),))
+def shard_of(config: ModelConfig, spec: ParamSpec, tp: int, rank: int) -> Shard:
+    everything, untied = whole(spec.shape), spec.tied_to is None
+    if spec.axis is None:
+        return Shard(spec.shape, (ShardSlice(everything, everything, primary=untied and rank == 0),))
     heads = heads_of(config, tp, rank)
-    pieces, start, filled = [], 0, 0
-    for segment in entry.segments:
+    slices, start, filled = [], 0, 0
+    for segment in spec.segments:
         if segment.by == "element":
-            span = split_range(segment.size, tp, rank)
+            extent = split_range(segment.size, tp, rank)
         else:
-            mine = heads.query if segment.by == "query" else heads.kv
-            span = range(mine.start * config.head_size, mine.stop * config.head_size)
-        region = with_axis(everything, entry.axis, shifted(span, start))
-        local = with_axis(everything, entry.axis, range(filled, filled + len(span)))
-        pieces.append(ShardSlice(region, local, primary=untied and (segment.by != "kv" or heads.owns_kv)))
-        start, filled = start + segment.size, filled + len(span)
-    return Shard(shape_of(with_axis(everything, entry.axis, range(filled))), tuple(pieces))
+            own_heads = heads.query if segment.by == "query" else heads.kv
+            extent = range(own_heads.start * config.head_size, own_heads.stop * config.head_size)
+        region = with_axis(everything, spec.axis, shifted(extent, start))
+        local = with_axis(everything, spec.axis, range(filled, filled + len(extent)))
+        slices.append(ShardSlice(region, local, primary=untied and (segment.by != "kv" or heads.owns_kv)))
+        start, filled = start + segment.size, filled + len(extent)
+    return Shard(shape_of(with_axis(everything, spec.axis, range(filled))), tuple(slices))
 
 
 @lru_cache(maxsize=16)
 def sharding_table(config: ModelConfig) -> Mapping[str, ParamSpec]:
     """Every parameter by name, in the order of the forward pass."""
-    return MappingProxyType({entry.name: entry for entry in _param_specs(config)})
+    return MappingProxyType({spec.name: spec for spec in _param_specs(config)})
 
 
 def stored_params(config: ModelConfig) -> list[ParamSpec]:
-    """The entries with values of their own: all but a tied head."""
-    return [entry for entry in sharding_table(config).values() if entry.tied_to is None]
+    """The parameters with values of their own: all but a tied head."""
+    return [spec for spec in sharding_table(config).values() if spec.tied_to is None]
 
 
 def parameter_count(config: ModelConfig) -> int:
-    return sum(math.prod(entry.shape) for entry in stored_params(config))
+    return sum(math.prod(spec.shape) for spec in stored_params(config))
 
 
 def _param_specs(config: ModelConfig) -> Iterator[ParamSpec]:
@@ -150,13 +150,13 @@ def _param_specs(config: ModelConfig) -> Iterator[ParamSpec]:
     if config.segments:
         yield replicated("embedding.segments.weight", config.segments, hidden, grad="never", init_std=std)
     for layer in range(config.layers):
-        block = f"blocks.{layer}"
-        yield from norm(f"{block}.attention_norm")
-        yield from column(f"{block}.qkv", (query, kv, kv), config.qkv_bias)
-        yield from row(f"{block}.attention_output", query, config.output_bias)
-        yield from norm(f"{block}.mlp_norm")
-        yield from column(f"{block}.mlp_up", (ffn, ffn) if config.gated else (ffn,), config.mlp_bias)
-        yield from row(f"{block}.mlp_down", ffn, config.mlp_bias)
+        prefix = f"blocks.{layer}"
+        yield from norm(f"{prefix}.attention_norm")
+        yield from column(f"{prefix}.qkv", (query, kv, kv), config.qkv_bias)
+        yield from row(f"{prefix}.attention_output", query, config.output_bias)
+        yield from norm(f"{prefix}.mlp_norm")
+        yield from column(f"{prefix}.mlp_up", (ffn, ffn) if config.gated else (ffn,), config.mlp_bias)
+        yield from row(f"{prefix}.mlp_down", ffn, config.mlp_bias)
     yield from norm("head.norm", in_head)
     tie = TOKEN_EMBEDDING if config.tied_head else None
     output = ParamSpec(HEAD_OUTPUT, (config.vocab, hidden), 0, (vocab,), tied_to=tie, init_std=std)

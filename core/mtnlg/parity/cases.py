@@ -1,4 +1,4 @@
-"""The texts on which a back end or a conversion is compared with the model definition, and how errors are measured."""
+"""Parity checks' inputs, tolerances and error measures, for comparing a back end or a conversion with the model."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from mtnlg.text.tokenizer import Tokenizer
 
 # int8 and int4 are for the cpu back end, which rounds in its own way and so is compared with the unrounded model.
 TOLERANCES = {"fp32": 0.001, "fp16": 0.03, "bf16": 0.15, "int8": 0.1, "int4": 0.6}
-CPU_LENGTH, GPU_LENGTH = 40, 160  # Of the longest text. With the second, they are too many for a decoder's CUDA graph.
+CPU_LENGTH, GPU_LENGTH = 40, 160  # Of the longest text. GPU_LENGTH exceeds a decoder's largest CUDA graph.
 SCORED = 12  # The last tokens of each of a decoder's texts, whose logits are compared.
 TEXTS = (
     "The river rises in the hills to the north, and runs for two hundred miles before it reaches the sea. In spring, "
@@ -25,7 +25,7 @@ TEXTS = (
 
 
 class ParityCase:
-    """Texts end to end, and the places whose outputs are compared. An encoder's texts have unequal lengths."""
+    """Concatenated texts, and the token indices whose outputs are compared. An encoder's texts differ in length."""
 
     def __init__(self, config: ModelConfig, tokenizer: Tokenizer | None, length: int, count: int = len(TEXTS)) -> None:
         self._is_encoder, length = config.is_encoder, min(length, config.context)
@@ -40,7 +40,7 @@ class ParityCase:
         self.tokens = torch.tensor(tokens)
         halves = 2 if config.segments > 1 else 1
         self.segments = torch.cat([torch.arange(size) * halves // size for size in self.lengths])
-        self.scored = [place for place in range(len(tokens)) if config.is_encoder or place % length >= length - SCORED]
+        self.scored = [at for at in range(len(tokens)) if config.is_encoder or at % length >= length - SCORED]
 
     def batch(self, device: torch.device | str = "cpu") -> Batch:
         if self._is_encoder:
@@ -53,18 +53,18 @@ def describe_error(error: float, tolerance: float) -> str:
 
 
 def state_error(found: torch.Tensor, expected: torch.Tensor, group: TensorGroup) -> float:
-    """Each token's distance from the reference as a share of its length, on the worst rank."""
+    """The RMS over tokens of the relative L2 error, on the worst rank."""
     squares = (found.cpu().double() - expected).square().sum(1) / expected.double().square().sum(1).clamp(min=1e-30)
     return group.all_gather(torch.tensor([_root_mean(squares)])).max().item()
 
 
 def logit_error(found: torch.Tensor, expected: torch.Tensor, group: TensorGroup) -> float:
-    """The spread of each row's errors as a share of that of its logits. A shift of a whole row changes nothing."""
+    """The RMS over rows of std(error) / std(logits). Adding a constant to a row changes nothing."""
     return _root_mean(variances(found.cpu() - expected, group) / variances(expected, group).clamp(min=1e-30))
 
 
 def variances(rows: torch.Tensor, group: TensorGroup) -> torch.Tensor:
-    """Of whole rows, from each rank's slice."""
+    """The variance of each whole row, from each rank's shard of it."""
     rows = rows.double()
     sums = torch.stack([torch.ones_like(rows).sum(1), rows.sum(1), rows.square().sum(1)])
     count, total, squares = group.all_gather(sums).sum(0)

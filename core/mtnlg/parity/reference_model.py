@@ -22,26 +22,26 @@ from mtnlg.weights.quantization import Quantization, QuantizedShard
 
 
 class ReferenceModel:
-    """One tensor rank's share. Only its products run on `device`.
+    """One tensor rank's shard. Only its matmuls run on `device`.
 
-    Sums over ranks pass through host memory, so that NCCL is not on both sides.
+    All-reduces go through host memory, so that an NCCL bug cannot affect both sides of the comparison.
     """
 
     def __init__(
         self, weights: Weights, group: TensorGroup, quantize: Quantization | None, device: torch.device
     ) -> None:
-        self._weights, self._group, self._quantize, self._device = weights, _Gathering(group), quantize, device
+        self._weights, self._group, self._quantize, self._device = weights, _AllGatherGroup(group), quantize, device
 
     @torch.no_grad()
     def run(self, stage: Stage, inputs: torch.Tensor, batch: Batch, rows: torch.Tensor) -> torch.Tensor:
         weights = self._weights
-        model, emptied = meta_model(
+        model, weightless = meta_model(
             ModelContext(without_tasks(weights.config), self._group),
             stage,
             lambda name: len(weights.table[name].shape) == 2,
         )
-        for name, layer in emptied.items():
-            layer.ops = Ops(partial(self._product, name))
+        for name, layer in weightless.items():
+            layer.ops = Ops(partial(self._matmul, name))
         if stage.first:
             for role, table in list(model.embedding.named_children()):
                 assert isinstance(table, VocabParallelEmbedding)
@@ -49,7 +49,7 @@ class ReferenceModel:
         outputs: torch.Tensor = model.load(weights)(inputs, batch, rows)
         return outputs
 
-    def _product(self, name: str, inputs: torch.Tensor, _: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    def _matmul(self, name: str, inputs: torch.Tensor, _: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         inputs = inputs.to(self._device)
         outputs = torch.cat([functional.linear(inputs, rows) for rows in self._rows(name)], dim=1).cpu()
         return outputs if bias is None else outputs + bias
@@ -62,8 +62,8 @@ class ReferenceModel:
                 rounded = chunk.values.unflatten(1, (shard.groups, -1)) * chunk.scales[:, :, None]
                 yield rounded.flatten(1)[:, shard.lead : shard.lead + shard.inputs]
             return
-        for piece in shard_of(weights.config, weights.table[name], tp, rank).slices:
-            for region in regions.row_chunks(piece.region, CHUNK_ELEMENTS):
+        for shard_slice in shard_of(weights.config, weights.table[name], tp, rank).slices:
+            for region in regions.row_chunks(shard_slice.region, CHUNK_ELEMENTS):
                 yield weights.read(name, region).to(self._device).float()
 
 
@@ -77,8 +77,8 @@ class _StreamedLookup(nn.Module):
         return torch.cat([self._weights.read(self._name, (range(i, i + 1), columns)) for i in ids.tolist()]).float()
 
 
-class _Gathering:
-    """A group that adds for itself, and so shares no fault with the all-reduce under test."""
+class _AllGatherGroup:
+    """Reduces by all-gather, so that it shares no bug with the all-reduce under test."""
 
     def __init__(self, group: TensorGroup) -> None:
         self.rank, self.size, self._group = group.rank, group.size, group

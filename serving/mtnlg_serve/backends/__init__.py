@@ -1,1 +1,1 @@
-"""Back ends: the ways to run one rank's share of the model."""
+"""Back ends: the ways to run one rank's shard of the model."""

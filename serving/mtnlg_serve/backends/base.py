@@ -14,30 +14,30 @@ if TYPE_CHECKING:
     from mtnlg.parallel.groups import TensorGroup
     from mtnlg.parallel.layout import Stage
 
-KV_BLOCK_SIZE = 16  # Tokens in a page of the KV cache.
+KV_BLOCK_SIZE = 16  # Tokens in a block of the KV cache.
 
 
 class ScheduledSeq(NamedTuple):
-    """A run of one sequence's tokens within a step."""
+    """The tokens of one sequence that a step computes: a prefill chunk, or a decode."""
 
-    start: int  # The position of the first; all earlier ones are in the cache, or in an earlier span of this step.
+    start: int  # The first one's position. Earlier tokens are in the KV cache, or earlier in this batch.
     length: int
-    block_table: Sequence[int]  # The sequence's pages from position 0, enough for start + length.
+    block_table: Sequence[int]  # The sequence's KV blocks from position 0, enough for start + length.
 
 
 class PendingTokens(NamedTuple):
-    """Tokens that an earlier step drew, and that have not left the device."""
+    """Tokens that an earlier step sampled, and that have not left the device."""
 
-    places: Sequence[int]  # Indices into the step's tokens, which hold a stand-in there.
+    places: Sequence[int]  # Indices into the step's tokens, which hold a placeholder there.
     tokens: torch.Tensor  # int64, one for each place.
 
 
 class ForwardBatch(NamedTuple):
     """One forward pass."""
 
-    tokens: Sequence[int]  # The spans' tokens, end to end.
+    tokens: Sequence[int]  # The tokens of `seqs`, concatenated.
     seqs: Sequence[ScheduledSeq]
-    logits_indices: Sequence[int]  # The indices into `tokens` whose logits are wanted, ascending; may be empty.
+    logits_indices: Sequence[int]  # The indices into `tokens` whose logits are requested, ascending; may be empty.
     pending_tokens: PendingTokens | None = None  # Only for a `DeviceBackend`.
 
 
@@ -83,7 +83,7 @@ class MassResult(NamedTuple):
 
 
 class Logits(Protocol):
-    """One rank's share of the vocabulary, for each wanted row. It holds until the next step."""
+    """One rank's shard of the vocabulary, for each requested row. Valid until the next step."""
 
     @property
     def values(self) -> torch.Tensor:
@@ -96,24 +96,24 @@ class Logits(Protocol):
 
 class DeviceLogits(Logits, Protocol):
     def start_best(self, draws: Sequence[SampleQuery]) -> torch.Tensor:
-        """`best` as fp32 [draws, 3] on the device, which stays valid after later steps. It waits for nothing."""
+        """`best` as fp32 [draws, 3] on the device, which stays valid after later steps. It does not synchronize."""
 
 
 class Backend(Protocol):
-    """One tensor rank's share of one pipeline stage, with its KV cache.
+    """One tensor rank's shard of one pipeline stage, with its KV cache.
 
     `hidden` is what the stage before gave for the same step: [tokens, hidden]. The first stage takes None.
     """
 
     group: TensorGroup
-    ids: range  # This rank's share of the vocabulary.
+    ids: range  # This rank's shard of the vocabulary.
     description: str  # For the start-up line, such as "cpu (avx2), int8, 2 threads".
 
     def forward(self, step: ForwardBatch, hidden: torch.Tensor | None = None) -> Logits:
         """Run the last stage."""
 
     def hidden_states(self, step: ForwardBatch, hidden: torch.Tensor | None = None) -> torch.Tensor:
-        """Run any other stage. The result holds until the next step."""
+        """Run any other stage. The result is valid until the next step."""
 
     def copy_block(self, source: int, target: int) -> None: ...
 
@@ -129,16 +129,18 @@ class DeviceBackend(Backend, Protocol):
 
 
 class EncoderForwardBatch(NamedTuple):
-    """One forward pass of an encoder: whole sequences, end to end, with no padding and no cache."""
+    """One forward pass of an encoder: whole sequences, concatenated, with no padding and no cache."""
 
     tokens: Sequence[int]
     segments: Sequence[int]  # One for each token; a model with no segment embedding ignores them.
     lengths: Sequence[int]
-    output_indices: Sequence[int]  # The indices into `tokens` whose final states are wanted, ascending; at least one.
+    output_indices: Sequence[
+        int
+    ]  # The indices into `tokens` whose final states are requested, ascending; at least one.
 
 
 class EncoderBackend(Protocol):
-    """One tensor rank's share of one pipeline stage of an encoder, up to the head's norm."""
+    """One tensor rank's shard of one pipeline stage of an encoder, up to the head's norm."""
 
     group: TensorGroup
     description: str
@@ -146,18 +148,18 @@ class EncoderBackend(Protocol):
     def read(self, reading: EncoderForwardBatch, hidden: torch.Tensor | None = None) -> torch.Tensor:
         """The last stage gives fp32 [rows, hidden], alike on every rank; another gives all the tokens' hidden states.
 
-        The result holds until the next reading.
+        The result is valid until the next step.
         """
 
 
-class Network(Protocol):
-    """One rank's dense layers, called like `mtnlg.model.transformer.Model`."""
+class StageModel(Protocol):
+    """One rank's shard of a stage, called like `mtnlg.model.transformer.Model`: that, or the ONNX driver."""
 
     def __call__(self, inputs: torch.Tensor, batch: Batch, rows: torch.Tensor | None = None, /) -> torch.Tensor: ...
 
 
-class NetworkLoader(Protocol):
-    def __call__(self, model_ctx: ModelContext, stage: Stage, /) -> Network: ...
+class StageLoader(Protocol):
+    def __call__(self, model_ctx: ModelContext, stage: Stage, /) -> StageModel: ...
 
 
 @dataclass(frozen=True)
@@ -173,7 +175,7 @@ class BackendOptions:
 
 @dataclass(frozen=True)
 class RankInfo:
-    """A worker's place, and how it finds the others. `rank` and `size` count the tensor ranks of its stage."""
+    """A worker's coordinates, and how it finds the others. `rank` and `size` count the tensor ranks of its stage."""
 
     rank: int = 0
     size: int = 1

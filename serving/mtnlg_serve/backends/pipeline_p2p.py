@@ -1,4 +1,4 @@
-"""What passes between pipeline stages: hidden states, and plain data as JSON."""
+"""Point-to-point messages between pipeline stages: hidden states, and plain data as JSON."""
 
 from __future__ import annotations
 
@@ -18,10 +18,10 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 class Pipe:
     """Joins a rank to the same tensor rank of the other stages. Sending does not wait for the receiver."""
 
-    def __init__(self, link: RankInfo, device: torch.device, width: int) -> None:
-        self.stage, self.stages = link.stage, link.stages
-        self._ranks = range(link.rank, link.size * link.stages, link.size)
-        self._device, self._width, self._device_group = device, width, join_stages(link, device)
+    def __init__(self, rank_info: RankInfo, device: torch.device, width: int) -> None:
+        self.stage, self.stages = rank_info.stage, rank_info.stages
+        self._ranks = range(rank_info.rank, rank_info.size * rank_info.stages, rank_info.size)
+        self._device, self._width, self._device_group = device, width, join_stages(rank_info, device)
         self._sending: defaultdict[int, deque[tuple[dist.Work, torch.Tensor]]] = defaultdict(deque)
         self._has_sent_hidden = False
         self._incoming_dtype: torch.dtype | None = None
@@ -29,11 +29,11 @@ class Pipe:
 
     def _connect(self) -> None:
         """NCCL connects two ranks at their first message. That may fail, so it must not wait for the first request."""
-        greeting = torch.zeros(1, device=self._device)
+        handshake = torch.zeros(1, device=self._device)
         if self.stage:
-            dist.recv(greeting, self._ranks[self.stage - 1], self._device_group)
+            dist.recv(handshake, self._ranks[self.stage - 1], self._device_group)
         if self.stage < self.stages - 1:
-            dist.send(greeting, self._ranks[self.stage + 1], self._device_group)
+            dist.send(handshake, self._ranks[self.stage + 1], self._device_group)
 
     def send_count(self, count: int) -> None:
         self._send(torch.tensor([count]), self.stage + 1)

@@ -13,8 +13,7 @@ from mtnlg.errors import MtnlgError
 from mtnlg.loader import ModelSource
 from mtnlg.utils.host import read_setting
 from mtnlg_serve.backends.base import Backend, BackendOptions, EncoderBackend, RankInfo
-from mtnlg_serve.backends.onnx import obstacle as piecewise_obstacle
-from mtnlg_serve.backends.onnx import with_onnxruntime, with_tensorrt
+from mtnlg_serve.backends.onnx.backend import why_pieces_cannot_run, with_onnxruntime, with_tensorrt
 from mtnlg_serve.settings import Settings
 
 Name = Literal["cpu", "cuda", "onnxruntime", "tensorrt", "torch"]
@@ -59,8 +58,8 @@ def choose_backend(settings: Settings, gpu: bool, source: ModelSource | None = N
         name = "cpu"
     elif name is None and source and source.pieces:
         name = "tensorrt" if gpu else "onnxruntime"
-        if obstacle := _obstacle(name, gpu, source):
-            name, warning = None, f"The model's ONNX pieces are not used. {obstacle}"
+        if reason := _why_unavailable(name, gpu, source):
+            name, warning = None, f"The model's ONNX pieces are not used. {reason}"
     name = name or ("cuda" if gpu else "cpu")
     if settings.kernels and name != "cpu":
         raise MtnlgError(f"The {name} back end does not take --kernels. Drop it, or use --backend cpu.")
@@ -74,10 +73,10 @@ def choose_backend(settings: Settings, gpu: bool, source: ModelSource | None = N
         return choice
     if name == "cpu":
         return _cpu_or_torch(choice, settings)
-    if obstacle := _obstacle(name, gpu, source):
+    if reason := _why_unavailable(name, gpu, source):
         if settings.backend or settings.quantize:
-            raise MtnlgError(obstacle)
-        return choice._replace(name="torch", warning=f"The slower torch back end runs. {obstacle}")
+            raise MtnlgError(reason)
+        return choice._replace(name="torch", warning=f"The slower torch back end runs. {reason}")
     if choice.runs_pieces and source and (pieces := source.pieces):
         return choice._replace(dtype=pieces.dtype, quantize=pieces.quantize)
     return choice
@@ -87,7 +86,7 @@ def _interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
 
 
-def _obstacle(name: Name, gpu: bool, source: ModelSource | None) -> str | None:
+def _why_unavailable(name: Name, gpu: bool, source: ModelSource | None) -> str | None:
     if name in ("cuda", "tensorrt"):
         interpreted = name == "cuda" and _interpreting()
         if not gpu and not interpreted:
@@ -100,7 +99,7 @@ def _obstacle(name: Name, gpu: bool, source: ModelSource | None) -> str | None:
         if not interpreted and not any(map(shutil.which, (os.environ.get("CC") or "gcc", "clang"))):
             return f"The {name} back end needs a C compiler, with which Triton launches its kernels. Install gcc."
     if name in ("onnxruntime", "tensorrt") and source:
-        return piecewise_obstacle(name, source, gpu)
+        return why_pieces_cannot_run(name, source, gpu)
     return None
 
 
@@ -119,35 +118,35 @@ def _cpu_or_torch(choice: BackendChoice, settings: Settings) -> BackendChoice:
     return choice
 
 
-def build_backend(choice: BackendChoice, source: ModelSource, options: BackendOptions, link: RankInfo) -> Backend:
-    given = source, options, link
+def build_backend(choice: BackendChoice, source: ModelSource, options: BackendOptions, rank_info: RankInfo) -> Backend:
+    arguments = source, options, rank_info
     if choice.name == "cpu":
         from mtnlg_serve.backends.cpu.backend import CpuBackend
 
-        return CpuBackend(*given)
+        return CpuBackend(*arguments)
     if choice.name in ("cuda", "tensorrt"):
         from mtnlg_serve.backends.cuda.backend import CudaBackend
 
-        return with_tensorrt(CudaBackend, *given) if choice.runs_pieces else CudaBackend(*given)
+        return with_tensorrt(CudaBackend, *arguments) if choice.runs_pieces else CudaBackend(*arguments)
 
     from mtnlg_serve.backends.reference.backend import TorchBackend
 
-    return with_onnxruntime(TorchBackend, *given) if choice.runs_pieces else TorchBackend(*given)
+    return with_onnxruntime(TorchBackend, *arguments) if choice.runs_pieces else TorchBackend(*arguments)
 
 
 def build_encoder(
-    choice: BackendChoice, source: ModelSource, options: BackendOptions, link: RankInfo
+    choice: BackendChoice, source: ModelSource, options: BackendOptions, rank_info: RankInfo
 ) -> EncoderBackend:
-    given = source, options, link
+    arguments = source, options, rank_info
     if choice.name == "cpu":
         from mtnlg_serve.backends.cpu.encoder import CpuEncoder
 
-        return CpuEncoder(*given)
+        return CpuEncoder(*arguments)
     if choice.name in ("cuda", "tensorrt"):
         from mtnlg_serve.backends.cuda.encoder import CudaEncoder
 
-        return with_tensorrt(CudaEncoder, *given) if choice.runs_pieces else CudaEncoder(*given)
+        return with_tensorrt(CudaEncoder, *arguments) if choice.runs_pieces else CudaEncoder(*arguments)
 
     from mtnlg_serve.backends.reference.encoder import TorchEncoder
 
-    return with_onnxruntime(TorchEncoder, *given) if choice.runs_pieces else TorchEncoder(*given)
+    return with_onnxruntime(TorchEncoder, *arguments) if choice.runs_pieces else TorchEncoder(*arguments)

@@ -75,7 +75,7 @@ print(real.__version__.split(".")[0], *ours.differences(real), sep="\\n")
 
 
 def test_the_stand_in_has_only_names_of_the_real_libraries(tmp_path):
-    """The bindings import beside libraries that do nothing. Two planted mistakes must be all that differs."""
+    """The bindings import beside libraries that do nothing. Two planted errors must be all that differs."""
     rtx = load_library(RTX).api
     assert not list(stand_in_tensorrt.differences(rtx))
     bindings = next(Path(find_spec("tensorrt_bindings").origin).parent.glob("*.so"))

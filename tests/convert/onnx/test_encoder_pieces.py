@@ -11,7 +11,7 @@ from mtnlg_convert.conversion import convert
 from mtnlg_convert.onnx import lowering
 from mtnlg_serve import LLM
 from support import tiny
-from support.onnx_ranks import READING, Ranks, load_evaluator, relative_error
+from support.onnx_ranks import ENCODER_BATCH, Ranks, load_evaluator, relative_error
 
 
 @pytest.mark.parametrize(
@@ -22,7 +22,9 @@ def test_any_layout_gives_transformers_states_for_texts_of_unequal_lengths(berts
     convert(folder, tmp_path / "out", to="tensorrt", tp=tp, pp=pp)
     ranks, rows = Ranks(tmp_path / "out"), [0, 37, 38, 64]
     torch.testing.assert_close(ranks.states(), expected, atol=1e-4, rtol=0)
-    torch.testing.assert_close(ranks.states(READING._replace(output_indices=rows)), expected[rows], atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        ranks.states(ENCODER_BATCH._replace(output_indices=rows)), expected[rows], atol=1e-4, rtol=0
+    )
 
 
 @pytest.mark.parametrize(
@@ -71,7 +73,7 @@ def test_pieces_that_ignore_the_segments_are_refused(berts, tmp_path, monkeypatc
     lookup = lowering.Lowering._lookup
 
     def first_segment_only(self, ids, layer):
-        return lookup(self, self._graphs.op("Sub", ids, ids) if "segments" in layer.name else ids, layer)
+        return lookup(self, self._builder.op("Sub", ids, ids) if "segments" in layer.name else ids, layer)
 
     monkeypatch.setattr(lowering.Lowering, "_lookup", first_segment_only)
     with pytest.raises(MtnlgError, match=r"differ from the source model: they give an error of .* 0\.001 is allowed"):

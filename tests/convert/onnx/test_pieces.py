@@ -99,7 +99,7 @@ def test_fp16_survives_activations_whose_squares_overflow_it(ids, tmp_path, kind
     model.save_pretrained(tmp_path / "hf")
     convert(tmp_path / "hf", tmp_path / "out", to="tensorrt", dtype="fp16")
     ids[-5:] = 0  # As in a padded step.
-    # onnxruntime widens most fp16 operators by itself, which would hide the fault.
+    # onnxruntime widens most fp16 operators by itself, which would hide the overflow.
     ranks = Ranks(tmp_path / "out", load_evaluator)
     found, expected = (ranks.states(), states_of(model)) if is_bert else (ranks.logits(ids), model(ids[None]).logits[0])
     assert relative_error(found, expected) < 0.005

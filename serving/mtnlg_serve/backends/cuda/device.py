@@ -13,26 +13,26 @@ from mtnlg_serve.backends.base import RankInfo
 Replay = Callable[[], None]
 
 
-def free_gpu_memory(link: RankInfo) -> int:
+def free_gpu_memory(rank_info: RankInfo) -> int:
     """Make this rank's GPU the current one, and give its free bytes."""
-    if link.local_rank >= (count := torch.cuda.device_count()):
+    if rank_info.local_rank >= (count := torch.cuda.device_count()):
         raise MtnlgError(
             f"Each rank needs a GPU of its own, and this host has {count}. Use a smaller --tp or --pp, or more hosts."
         )
-    torch.cuda.set_device(link.local_rank)
+    torch.cuda.set_device(rank_info.local_rank)
     torch.cuda.empty_cache()
-    return torch.cuda.mem_get_info(link.local_rank)[0]
+    return torch.cuda.mem_get_info(rank_info.local_rank)[0]
 
 
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Copy without waiting. torch reuses a pinned block only once its copy is done, so any number may be in flight."""
+    """An async copy. torch reuses pinned memory only once its copy is done, so any number may be in flight."""
     if tensor.is_cpu and device.type == "cuda":
         tensor = tensor.pin_memory()
     return tensor.to(device, non_blocking=True)
 
 
 class Interpreter:
-    """Its replay, like a graph's, is told nothing of the step but what the static buffers hold."""
+    """Stands in for `Gpu`. As with a CUDA graph, a replay sees only what the input buffers hold."""
 
     device, name = torch.device("cpu"), "interpreted on the CPU"
 

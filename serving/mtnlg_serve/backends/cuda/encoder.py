@@ -1,4 +1,4 @@
-"""An encoder on a GPU. Texts lie end to end, so only a reading as a whole is padded, to the size of a CUDA graph."""
+"""An encoder on a GPU. Texts are packed, so only the batch as a whole is padded, to a CUDA graph's size."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import torch
 from mtnlg.config import ModelConfig
 from mtnlg.model.attention import AttentionSpec
 from mtnlg_serve.backends.base import BackendOptions, EncoderForwardBatch
-from mtnlg_serve.backends.cuda.input_buffers import Columns, Shape
+from mtnlg_serve.backends.cuda.input_buffers import BatchShape, Columns
 from mtnlg_serve.backends.cuda.kernels.attention import Tiles, attend
 from mtnlg_serve.backends.cuda.rank import CudaRank
 
@@ -18,68 +18,77 @@ _FEW_TOKENS = 128  # These would leave most of a GPU idle in large tiles.
 _COLUMNS = 8
 
 
-class ReadingPlan:
-    """A reading as numbers at fixed addresses on the device."""
+class EncoderInputBuffers:
+    """An encoder's batch at fixed device addresses, where a CUDA graph reads it."""
 
     def __init__(self, context: int, step_tokens: int, device: torch.device) -> None:
-        self._context, self._numbers = context, Columns(_COLUMNS, step_tokens, device)
-        self.tokens, self.segments, self.positions, self.rows, *self._tile_columns = self._numbers.columns
+        self._context, self._data = context, Columns(_COLUMNS, step_tokens, device)
+        self.tokens, self.segments, self.positions, self.rows, *self._tile_columns = self._data.columns
         sizes = sorted({min(size, step_tokens) for size in BUCKETS})
-        # Room for a text to each token.
-        self.buckets = [Shape(size, size, size, 16 if size <= _FEW_TOKENS else 64, 1) for size in sizes]
+        # In the worst case each token is a text, and so a tile, of its own.
+        self.buckets = [BatchShape(size, size, size, 16 if size <= _FEW_TOKENS else 64, 1) for size in sizes]
 
-    def write(self, reading: EncoderForwardBatch) -> Shape:
-        """Queue the reading's numbers, padded to a bucket if one holds them."""
-        count, total, room = len(reading.tokens), sum(reading.lengths), self._numbers.capacity
-        if not count == total == len(reading.segments) or count > room:
-            raise ValueError(f"A reading has {count} tokens, texts of {total}, and room for {room}.")
-        if (longest := max(reading.lengths, default=0)) > self._context:
+    def write(self, batch: EncoderForwardBatch) -> BatchShape:
+        """Queue the copy of the batch to the device, padded to a bucket if one holds it."""
+        count, total, capacity = len(batch.tokens), sum(batch.lengths), self._data.capacity
+        if not count == total == len(batch.segments) or count > capacity:
+            raise ValueError(f"A batch has {count} tokens, texts of {total}, and room for {capacity}.")
+        if (longest := max(batch.lengths, default=0)) > self._context:
             raise ValueError(f"A text has {longest} tokens, beyond the model's context.")
         bucket = next((bucket for bucket in self.buckets if count <= bucket.tokens), None)
         tile_rows = bucket.tile_rows if bucket else 64
-        positions, firsts, lengths, starts, ends = (array("q") for _ in range(5))
-        for length in reading.lengths:
+        positions, query_starts, lengths, seq_starts, seq_lengths = (array("q") for _ in range(5))
+        for length in batch.lengths:
             for offset in range(0, length, tile_rows):
-                firsts.append(len(positions) + offset)
+                query_starts.append(len(positions) + offset)
                 lengths.append(min(tile_rows, length - offset))
-                starts.append(len(positions))
-                ends.append(length)
+                seq_starts.append(len(positions))
+                seq_lengths.append(length)
             positions.extend(range(length))
-        self._numbers.write(
-            (reading.tokens, reading.segments, positions, reading.output_indices, firsts, lengths, starts, ends)
+        self._data.write(
+            (
+                batch.tokens,
+                batch.segments,
+                positions,
+                batch.output_indices,
+                query_starts,
+                lengths,
+                seq_starts,
+                seq_lengths,
+            )
         )
-        return bucket or Shape(count, len(reading.output_indices), len(firsts), tile_rows, 1)
+        return bucket or BatchShape(count, len(batch.output_indices), len(query_starts), tile_rows, 1)
 
-    def tiles(self, shape: Shape) -> Tiles:
-        firsts, lengths, starts, ends = (column[: shape.tiles] for column in self._tile_columns)
-        return Tiles(firsts, lengths, starts, None, shape.tile_rows, shape.splits, ends)
+    def tiles(self, shape: BatchShape) -> Tiles:
+        query_starts, lengths, seq_starts, seq_lengths = (column[: shape.tiles] for column in self._tile_columns)
+        return Tiles(query_starts, lengths, seq_starts, None, shape.tile_rows, shape.splits, seq_lengths)
 
 
-class PlannedReading:
-    """A `SegmentedBatch` of whichever reading the plan holds."""
+class BufferedEncoderBatch:
+    """A `SegmentedBatch` over whatever the input buffers hold."""
 
-    def __init__(self, plan: ReadingPlan, shape: Shape) -> None:
-        self.positions, self.segments = plan.positions[: shape.tokens], plan.segments[: shape.tokens]
-        self._tiles = plan.tiles(shape)
+    def __init__(self, buffers: EncoderInputBuffers, shape: BatchShape) -> None:
+        self.positions, self.segments = buffers.positions[: shape.tokens], buffers.segments[: shape.tokens]
+        self._tiles = buffers.tiles(shape)
 
     def attend(self, spec: AttentionSpec, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-        if not query.stride() == key.stride() == value.stride() or query.stride(2) != 1:  # The kernel takes one set.
+        if not query.stride() == key.stride() == value.stride() or query.stride(2) != 1:  # The kernel shares strides.
             query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
         return attend(spec, query, key, value, self.positions, self._tiles)
 
 
 class CudaEncoder(CudaRank):
-    def _allocate(self, config: ModelConfig, options: BackendOptions) -> tuple[ReadingPlan, int]:
-        self._plan = ReadingPlan(config.context, options.step_tokens, self.device)
-        return self._plan, config.hidden
+    def _allocate(self, config: ModelConfig, options: BackendOptions) -> tuple[EncoderInputBuffers, int]:
+        self._buffers = EncoderInputBuffers(config.context, options.step_tokens, self.device)
+        return self._buffers, config.hidden
 
     def _warm_up(self, tokens: int) -> None:
-        self._run(self._plan.write(EncoderForwardBatch([0] * tokens, [0] * tokens, [1] * tokens, range(tokens))))
-        self._plan.write(EncoderForwardBatch([], [], [], []))
+        self._run(self._buffers.write(EncoderForwardBatch([0] * tokens, [0] * tokens, [1] * tokens, range(tokens))))
+        self._buffers.write(EncoderForwardBatch([], [], [], []))
 
-    def _batch(self, shape: Shape) -> PlannedReading:
-        return PlannedReading(self._plan, shape)
+    def _batch(self, shape: BatchShape) -> BufferedEncoderBatch:
+        return BufferedEncoderBatch(self._buffers, shape)
 
-    def read(self, reading: EncoderForwardBatch, hidden: torch.Tensor | None = None) -> torch.Tensor:
-        self._queue(lambda: self._plan.write(reading), hidden)
-        return self._outputs[: len(reading.output_indices if self._stage.last else reading.tokens)]
+    def read(self, batch: EncoderForwardBatch, hidden: torch.Tensor | None = None) -> torch.Tensor:
+        self._queue(lambda: self._buffers.write(batch), hidden)
+        return self._outputs[: len(batch.output_indices if self._stage.last else batch.tokens)]

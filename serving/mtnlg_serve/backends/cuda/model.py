@@ -24,9 +24,9 @@ from mtnlg_serve.backends.cuda.kernels.rope_and_cache import rope
 def load_model(weights: Weights, quantize: Quantization | None, model_ctx: ModelContext, stage: Stage) -> Model:
     config, group, device = model_ctx.config, model_ctx.group, torch.device(model_ctx.device)
     model_ctx = replace(model_ctx, ops=_TritonOps(config, device))
-    model, emptied = meta_model(model_ctx, stage, lambda name: bool(quantize) and weights.table[name].quantized)
+    model, weightless = meta_model(model_ctx, stage, lambda name: bool(quantize) and weights.table[name].quantized)
     if quantize:
-        for name, layer in emptied.items():
+        for name, layer in weightless.items():
             matrix = pack(QuantizedShard(weights, name, group.size, group.rank, quantize), device)
             layer.ops = Ops(partial(_quantized_matmul, matrix))
     return model.load(weights).requires_grad_(False)

@@ -1,4 +1,4 @@
-"""What the cuda back end's decoders and encoders share: one tensor rank's network, its buffers and its CUDA graphs."""
+"""What the cuda back end's decoders and encoders share: one tensor rank's model, its buffers and its CUDA graphs."""
 
 from __future__ import annotations
 
@@ -19,71 +19,71 @@ from mtnlg.model.meta_model import without_tasks
 from mtnlg.model.support import CUDA, require_support
 from mtnlg.parallel.layout import stage_of
 from mtnlg.weights.dtypes import PRECISIONS
-from mtnlg_serve.backends.base import KV_BLOCK_SIZE, BackendOptions, NetworkLoader, RankInfo
+from mtnlg_serve.backends.base import KV_BLOCK_SIZE, BackendOptions, RankInfo, StageLoader
 from mtnlg_serve.backends.cuda.device import Gpu, Interpreter, upload
-from mtnlg_serve.backends.cuda.input_buffers import Shape
+from mtnlg_serve.backends.cuda.input_buffers import BatchShape
 from mtnlg_serve.backends.cuda.kernels.common import INTERPRETED
 from mtnlg_serve.backends.cuda.model import load_model
 from mtnlg_serve.backends.groups import join_tensor_ranks
 
 
-class AnyPlan(Protocol):
+class StaticInputs(Protocol):
     tokens: torch.Tensor
     rows: torch.Tensor
-    buckets: list[Shape]  # Ascending.
+    buckets: list[BatchShape]  # Ascending.
 
 
 class CudaRank(ABC):
     def __init__(
-        self, source: ModelSource, options: BackendOptions, link: RankInfo, load_network: NetworkLoader | None = None
+        self, source: ModelSource, options: BackendOptions, rank_info: RankInfo, load_stage: StageLoader | None = None
     ) -> None:
         require_support(source.config, CUDA)
         torch.set_num_threads(options.threads)
-        self._processor = Interpreter() if INTERPRETED else Gpu(link.local_rank)
-        self._processor.use()
+        self._gpu = Interpreter() if INTERPRETED else Gpu(rank_info.local_rank)
+        self._gpu.use()
         config = without_tasks(source.config)
-        self._dtype, self.device = PRECISIONS[options.dtype], self._processor.device
-        self.group, self.device_group = join_tensor_ranks(link, self.device)
-        self._stage = stage = stage_of(config, link.stages, link.stage)
+        self._dtype, self.device = PRECISIONS[options.dtype], self._gpu.device
+        self.group, self.device_group = join_tensor_ranks(rank_info, self.device)
+        self._stage = stage = stage_of(config, rank_info.stages, rank_info.stage)
         precision = f"{options.quantize} weights, {options.dtype}" if options.quantize else options.dtype
-        self.description = f"cuda ({self._processor.name}), {precision}"
+        self.description = f"cuda ({self._gpu.name}), {precision}"
         zeros = partial(torch.zeros, options.step_tokens, dtype=self._dtype, device=self.device)
-        load_network = load_network or partial(load_model, source.weights(), options.quantize)
+        load_stage = load_stage or partial(load_model, source.weights(), options.quantize)
         try:
-            self._network = load_network(
+            self._model = load_stage(
                 ModelContext(config, self.device_group, dtype=self._dtype, device=self.device), stage
             )
-            plan, width = self._allocate(config, options)
-            self._inputs, self._rows = plan.tokens if stage.first else zeros(config.hidden), plan.rows
+            buffers, width = self._allocate(config, options)
+            self._inputs, self._rows = buffers.tokens if stage.first else zeros(config.hidden), buffers.rows
             self._outputs = zeros(width, dtype=torch.float32) if stage.last else zeros(config.hidden)
             self._warm_up(1 if INTERPRETED else options.step_tokens)
-            gc.collect()  # Freeing another model's graphs would spoil a capture.
+            gc.collect()  # Freeing another model's graphs would invalidate a capture.
             # The largest first, so that the others fit in its memory.
-            self._graphs = {shape: self._processor.capture(partial(self._run, shape)) for shape in plan.buckets[::-1]}
+            self._graphs = {shape: self._gpu.capture(partial(self._run, shape)) for shape in buffers.buckets[::-1]}
         except torch.OutOfMemoryError:
             cache = f", with a cache of {options.num_blocks * KV_BLOCK_SIZE:,} tokens" * bool(options.num_blocks)
             raise MtnlgError(
-                f"GPU {link.local_rank} ran out of memory while loading{cache}. "
+                f"GPU {rank_info.local_rank} ran out of memory while loading{cache}. "
                 f"Use a smaller {'--cache-tokens or ' * bool(cache)}--step-tokens, or more GPUs."
             ) from None
 
     @abstractmethod
-    def _allocate(self, config: ModelConfig, options: BackendOptions) -> tuple[AnyPlan, int]:
-        """Gives the plan, and the width of the last stage's result."""
+    def _allocate(self, config: ModelConfig, options: BackendOptions) -> tuple[StaticInputs, int]:
+        """Returns the input buffers, and the width of the last stage's output."""
 
     @abstractmethod
     def _warm_up(self, tokens: int) -> None:
         """Run the largest step, so that a lack of memory shows now and no request waits for its kernels to compile.
 
-        It leaves the plan empty, for the captures.
+        It leaves the input buffers empty, for the captures.
         """
 
     @abstractmethod
-    def _batch(self, shape: Shape) -> Batch: ...
+    def _batch(self, shape: BatchShape) -> Batch: ...
 
-    def _queue(self, write_plan: Callable[[], Shape], hidden: torch.Tensor | None) -> None:
-        self._processor.use()
-        shape = write_plan()
+    def _queue(self, write_inputs: Callable[[], BatchShape], hidden: torch.Tensor | None) -> None:
+        self._gpu.use()
+        shape = write_inputs()
         if hidden is not None:
             self._inputs[: len(hidden)].copy_(upload(hidden, self.device))
         if replay := self._graphs.get(shape):
@@ -92,6 +92,6 @@ class CudaRank(ABC):
             self._run(shape)
 
     @torch.no_grad()
-    def _run(self, shape: Shape) -> None:
-        outputs = self._network(self._inputs[: shape.tokens], self._batch(shape), self._rows[: shape.rows])
+    def _run(self, shape: BatchShape) -> None:
+        outputs = self._model(self._inputs[: shape.tokens], self._batch(shape), self._rows[: shape.rows])
         self._outputs[: len(outputs)].copy_(outputs)

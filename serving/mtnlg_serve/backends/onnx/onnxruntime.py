@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from functools import partial
 from pathlib import Path
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # onnxruntime reads it on import, and otherwise reports its use.
 
 import onnxruntime
 
@@ -17,9 +20,9 @@ from mtnlg_serve.backends.base import BackendOptions, RankInfo
 
 
 def load_sessions(
-    source: ModelSource, options: BackendOptions, link: RankInfo, model_ctx: ModelContext, _: Stage
+    source: ModelSource, options: BackendOptions, rank_info: RankInfo, model_ctx: ModelContext, _: Stage
 ) -> Driver:
-    program = read_pieces(source.folder).program(link.stage, link.rank)
+    program = read_pieces(source.folder).program(rank_info.stage, rank_info.rank)
     runner = partial(OnnxRuntimeRunner, source.folder, program.pieces, options.threads)
     return Driver(program, model_ctx, options.step_tokens, runner)
 
@@ -31,7 +34,7 @@ class OnnxRuntimeRunner:
         # Each piece has its own threads and memory, which must not linger while the others run.
         options.enable_cpu_mem_arena = options.enable_mem_pattern = False
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        # By default, a product with quantized weights may round its inputs to 8 bits too.
+        # By default, a matmul with quantized weights may round its inputs to 8 bits too.
         options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
         verifier = Verifier(folder)
         self._sessions = {

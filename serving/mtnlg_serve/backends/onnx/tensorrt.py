@@ -9,7 +9,7 @@ import torch
 from mtnlg.loader import ModelSource
 from mtnlg.model.linear import ModelContext
 from mtnlg.onnx.driver import Driver
-from mtnlg.onnx.trt_engine_cache import Engines
+from mtnlg.onnx.trt_engine_cache import EngineCache
 from mtnlg.onnx.trt_library import installed_library, load_library
 from mtnlg.onnx.trt_runner import TensorRTRunner
 from mtnlg.parallel.layout import Stage
@@ -17,9 +17,12 @@ from mtnlg_serve.backends.base import BackendOptions, RankInfo
 
 
 def load_engines(
-    source: ModelSource, options: BackendOptions, link: RankInfo, model_ctx: ModelContext, _: Stage
+    source: ModelSource, options: BackendOptions, rank_info: RankInfo, model_ctx: ModelContext, _: Stage
 ) -> Driver:
     torch.cuda.set_device(model_ctx.device)  # TensorRT works on the current device.
-    library, engines = load_library(str(installed_library())), Engines(source.folder, link.stage, link.rank)
+    library, engines = (
+        load_library(str(installed_library())),
+        EngineCache(source.folder, rank_info.stage, rank_info.rank),
+    )
     engines.prepare(library, library.gpu_label(model_ctx.device), options.step_tokens)
     return Driver(engines.program, model_ctx, options.step_tokens, partial(TensorRTRunner, library, engines))

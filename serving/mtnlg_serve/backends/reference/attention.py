@@ -13,42 +13,42 @@ from mtnlg.model.attention import AttentionSpec, causal_mask
 from mtnlg_serve.backends.base import KV_BLOCK_SIZE, ScheduledSeq
 
 
-class _Bundle(NamedTuple):
-    """Spans of one length and of similar context, which attend in one padded call."""
+class _SeqGroup(NamedTuple):
+    """Sequences with equally many new tokens and similar context lengths, which attend in one padded call."""
 
-    tokens: torch.Tensor  # [spans, length], indices into the step's tokens.
-    slots: torch.Tensor  # [spans, context], places in the cache.
+    tokens: torch.Tensor  # [seqs, length], indices into the step's tokens.
+    slots: torch.Tensor  # [seqs, context], slots of the KV cache.
 
 
 class PagedBatch:
-    """One step's spans. `cache` is [layers, 2, pages * PAGE_SIZE, kv_heads, head_size]."""
+    """One step's sequences. `cache` is [layers, 2, blocks * KV_BLOCK_SIZE, kv_heads, head_size]."""
 
     def __init__(self, seqs: Sequence[ScheduledSeq], cache: torch.Tensor, first_layer: int = 0) -> None:
         self._cache, self._first_layer = cache, first_layer
         positions: list[int] = []
-        written: list[int] = []
-        alike = defaultdict(list)
+        slot_mapping: list[int] = []
+        by_shape = defaultdict(list)
         for seq in seqs:
-            mine = range(seq.start, seq.start + seq.length)
-            alike[seq.length, mine.stop.bit_length()].append((len(positions), seq))
-            positions += mine
-            written += (
+            seq_positions = range(seq.start, seq.start + seq.length)
+            by_shape[seq.length, seq_positions.stop.bit_length()].append((len(positions), seq))
+            positions += seq_positions
+            slot_mapping += (
                 seq.block_table[position // KV_BLOCK_SIZE] * KV_BLOCK_SIZE + position % KV_BLOCK_SIZE
-                for position in mine
+                for position in seq_positions
             )
         self.positions = torch.tensor(positions, device=cache.device)
-        self._written = torch.tensor(written, device=cache.device)
-        self._bundles = [_bundle(members, cache.device) for members in alike.values()]
+        self._slot_mapping = torch.tensor(slot_mapping, device=cache.device)
+        self._groups = [_seq_group(members, cache.device) for members in by_shape.values()]
         self._masks: dict[int | None, list[torch.Tensor]] = {}
 
     def attend(self, spec: AttentionSpec, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
         keys, values = self._cache[spec.layer - self._first_layer]
-        keys[self._written], values[self._written] = key, value
+        keys[self._slot_mapping], values[self._slot_mapping] = key, value
         if spec.window not in self._masks:
-            self._masks[spec.window] = [self._mask(bundle, spec.window) for bundle in self._bundles]
-        mixed = query.new_empty(query.shape)
-        for (tokens, slots), mask in zip(self._bundles, self._masks[spec.window], strict=True):
-            mixed[tokens] = functional.scaled_dot_product_attention(
+            self._masks[spec.window] = [self._mask(group, spec.window) for group in self._groups]
+        output = query.new_empty(query.shape)
+        for (tokens, slots), mask in zip(self._groups, self._masks[spec.window], strict=True):
+            output[tokens] = functional.scaled_dot_product_attention(
                 query[tokens].transpose(1, 2),
                 keys[slots].transpose(1, 2),
                 values[slots].transpose(1, 2),
@@ -56,15 +56,15 @@ class PagedBatch:
                 scale=spec.scale,
                 enable_gqa=spec.heads != spec.kv_heads,
             ).transpose(1, 2)
-        return mixed
+        return output
 
-    def _mask(self, bundle: _Bundle, window: int | None) -> torch.Tensor:
-        context = torch.arange(bundle.slots.shape[1], device=bundle.slots.device)
-        mask = causal_mask(self.positions[bundle.tokens].flatten(), context, window)
-        return mask.unflatten(0, bundle.tokens.shape)[:, None]
+    def _mask(self, group: _SeqGroup, window: int | None) -> torch.Tensor:
+        context = torch.arange(group.slots.shape[1], device=group.slots.device)
+        mask = causal_mask(self.positions[group.tokens].flatten(), context, window)
+        return mask.unflatten(0, group.tokens.shape)[:, None]
 
 
-def _bundle(members: list[tuple[int, ScheduledSeq]], device: torch.device) -> _Bundle:
+def _seq_group(members: list[tuple[int, ScheduledSeq]], device: torch.device) -> _SeqGroup:
     firsts, seqs = zip(*members, strict=True)
     ends = torch.tensor([seq.start + seq.length for seq in seqs])
     width = max(len(seq.block_table) for seq in seqs)
@@ -73,4 +73,4 @@ def _bundle(members: list[tuple[int, ScheduledSeq]], device: torch.device) -> _B
     positions = torch.arange(int(ends.max())).minimum(ends[:, None] - 1)
     slots = blocks.gather(1, positions // KV_BLOCK_SIZE) * KV_BLOCK_SIZE + positions % KV_BLOCK_SIZE
     tokens = torch.tensor(firsts)[:, None] + torch.arange(seqs[0].length)
-    return _Bundle(tokens.to(device), slots.to(device))
+    return _SeqGroup(tokens.to(device), slots.to(device))

@@ -31,35 +31,37 @@ class TorchLogits:
     def __init__(self, values: torch.Tensor, ids: range) -> None:
         self.values, self._ids = values, ids
 
-    def best(self, draws: Sequence[SampleQuery]) -> list[SampleResult]:
-        return [SampleResult(score, logit, int(token)) for score, logit, token in self.start_best(draws).tolist()]
+    def best(self, queries: Sequence[SampleQuery]) -> list[SampleResult]:
+        return [SampleResult(score, logit, int(token)) for score, logit, token in self.start_best(queries).tolist()]
 
-    def start_best(self, draws: Sequence[SampleQuery]) -> torch.Tensor:
-        parts = [self._best(draws[at:][:_ROWS_AT_ONCE]) for at in range(0, len(draws), _ROWS_AT_ONCE)]
+    def start_best(self, queries: Sequence[SampleQuery]) -> torch.Tensor:
+        parts = [self._best(queries[at:][:_ROWS_AT_ONCE]) for at in range(0, len(queries), _ROWS_AT_ONCE)]
         return torch.cat(parts) if parts else self.values.new_empty(0, 3)
 
-    def mass(self, cuts: Sequence[MassQuery]) -> list[MassResult]:
-        return [mass for at in range(0, len(cuts), _ROWS_AT_ONCE) for mass in self._mass(cuts[at:][:_ROWS_AT_ONCE])]
+    def mass(self, queries: Sequence[MassQuery]) -> list[MassResult]:
+        return [
+            mass for at in range(0, len(queries), _ROWS_AT_ONCE) for mass in self._mass(queries[at:][:_ROWS_AT_ONCE])
+        ]
 
     def _column(self, numbers: list[float]) -> torch.Tensor:
         return self.values.new_tensor(numbers)[:, None]
 
-    def _best(self, draws: Sequence[SampleQuery]) -> torch.Tensor:
-        logits = self.values[[draw.row for draw in draws]]
-        scores = logits / self._column([draw.temperature or 1.0 for draw in draws])
-        if noisy := [place for place, draw in enumerate(draws) if draw.temperature]:
-            scores[noisy] += gumbel_noise([draws[place].key for place in noisy], self._ids, logits.device)
-        allowed = logits > self._column([draw.floor for draw in draws])
+    def _best(self, queries: Sequence[SampleQuery]) -> torch.Tensor:
+        logits = self.values[[query.row for query in queries]]
+        scores = logits / self._column([query.temperature or 1.0 for query in queries])
+        if noisy := [index for index, query in enumerate(queries) if query.temperature]:
+            scores[noisy] += gumbel_noise([queries[index].key for index in noisy], self._ids, logits.device)
+        allowed = logits > self._column([query.floor for query in queries])
         top, columns = scores.masked_fill_(~allowed, -math.inf).max(dim=1)
         chosen = logits.gather(1, columns[:, None])[:, 0]
         found = torch.stack([top, chosen, (columns + self._ids.start).to(top)], dim=1)
         return found.where(top[:, None] > -math.inf, found.new_tensor([-math.inf, -math.inf, -1]))
 
-    def _mass(self, cuts: Sequence[MassQuery]) -> list[MassResult]:
-        logits = self.values[[cut.row for cut in cuts]]
+    def _mass(self, queries: Sequence[MassQuery]) -> list[MassResult]:
+        logits = self.values[[query.row for query in queries]]
         top = logits.amax(dim=1, keepdim=True)
-        weights = ((logits - top) / self._column([cut.temperature for cut in cuts])).exp_()
+        weights = ((logits - top) / self._column([query.temperature for query in queries])).exp_()
         weights.masked_fill_(top == -math.inf, 0.0)
-        above = logits > self._column([cut.threshold for cut in cuts])
+        above = logits > self._column([query.threshold for query in queries])
         columns = (top[:, 0], weights.sum(1), (weights * above).sum(1), above.sum(1))
         return [MassResult(*row) for row in zip(*(column.tolist() for column in columns), strict=True)]

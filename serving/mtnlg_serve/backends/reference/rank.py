@@ -1,4 +1,4 @@
-"""What the torch back end's decoders and encoders share: a rank's device, its groups and its loaded network."""
+"""What the torch back end's decoders and encoders share: a rank's device, its groups and its loaded model."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from mtnlg.model.support import TORCH, require_support
 from mtnlg.model.transformer import Model
 from mtnlg.parallel.layout import Stage, stage_of
 from mtnlg.weights.dtypes import PRECISIONS
-from mtnlg_serve.backends.base import BackendOptions, Network, NetworkLoader, RankInfo
+from mtnlg_serve.backends.base import BackendOptions, RankInfo, StageLoader, StageModel
 from mtnlg_serve.backends.groups import join_tensor_ranks
 
 
@@ -20,20 +20,22 @@ class TorchRank:
         self,
         source: ModelSource,
         options: BackendOptions,
-        link: RankInfo,
-        load_network: NetworkLoader | None = None,
+        rank_info: RankInfo,
+        load_stage: StageLoader | None = None,
         device: torch.device | None = None,
     ) -> None:
-        def load_model(model_ctx: ModelContext, stage: Stage) -> Network:
+        def load_torch_model(model_ctx: ModelContext, stage: Stage) -> StageModel:
             return Model(model_ctx, stage).load(source.weights()).requires_grad_(False)
 
         require_support(source.config, TORCH)
         torch.set_num_threads(options.threads)
-        device = device or (torch.device("cuda", link.local_rank) if torch.cuda.is_available() else torch.device("cpu"))
+        device = device or (
+            torch.device("cuda", rank_info.local_rank) if torch.cuda.is_available() else torch.device("cpu")
+        )
         self.device, self._dtype = device, PRECISIONS[options.dtype]
-        self.group, self.device_group = join_tensor_ranks(link, device)
-        self._stage = stage_of(source.config, link.stages, link.stage)
+        self.group, self.device_group = join_tensor_ranks(rank_info, device)
+        self._stage = stage_of(source.config, rank_info.stages, rank_info.stage)
         model_ctx = ModelContext(without_tasks(source.config), self.device_group, dtype=self._dtype, device=device)
-        self._network = (load_network or load_model)(model_ctx, self._stage)
+        self._model = (load_stage or load_torch_model)(model_ctx, self._stage)
         threads = f", {options.threads} thread{'s' * (options.threads > 1)}" if device.type == "cpu" else ""
         self.description = f"torch ({device.type}), {options.dtype}{threads}"

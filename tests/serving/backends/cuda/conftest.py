@@ -65,6 +65,6 @@ def bert(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def mistral(tmp_path_factory):
-    """Rotary positions, grouped heads and a window, with a context long enough to be split."""
+    """RoPE, GQA and a sliding window, with a context long enough for split-KV."""
     folder = tmp_path_factory.mktemp("mistral")
     return folder, save_hf_model(folder, "mistral", num_hidden_layers=2, sliding_window=21, max_position_embeddings=300)

@@ -24,7 +24,7 @@ from support.onnx_ranks import NEOX, round_to_int8
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, on NaNs in padding.
 OPTIONS = BackendOptions("fp32", None, torch.get_num_threads(), (), num_blocks=8, step_tokens=48)
-TEXT = [(7 * place + 3) % 301 for place in range(40)]
+TEXT = [(7 * index + 3) % 301 for index in range(40)]
 
 
 @pytest.fixture(autouse=True)
@@ -43,8 +43,8 @@ def test_two_stages_give_the_logits_of_transformers_eagerly_and_in_buckets(devic
     assert isinstance(last, DeviceBackend)
 
     def run(tokens, seqs, rows):
-        step = ForwardBatch(tokens, seqs, rows)
-        return last.forward(step, first.hidden_states(step)).values.cpu()
+        batch = ForwardBatch(tokens, seqs, rows)
+        return last.forward(batch, first.hidden_states(batch)).values.cpu()
 
     def check(found, *expected):
         torch.testing.assert_close(found, torch.cat(expected), rtol=0, atol=2e-4)
@@ -74,24 +74,24 @@ class Operations(TorchDispatchMode):
 def test_steps_chain_on_the_device_without_waiting_for_it(device, gpt):
     folder, model = gpt
     backend, greedy = CudaBackend(find_model(folder), OPTIONS, RankInfo()), [SampleQuery(0, 0.0, 0, -math.inf)]
-    drawn = [backend.forward(ForwardBatch(TEXT[:6], [ScheduledSeq(0, 6, [3])], [5])).start_best(greedy)]
+    sampled = [backend.forward(ForwardBatch(TEXT[:6], [ScheduledSeq(0, 6, [3])], [5])).start_best(greedy)]
     if device.type == "cuda":
         torch.cuda.set_sync_debug_mode("error")
     try:
         with Operations() as operations:
             for position in (6, 7):
-                carried = PendingTokens(
-                    [1, 0], torch.cat([drawn[-1][:, 2].long(), drawn[-1].new_full((1,), -1).long()])
+                pending = PendingTokens(
+                    [1, 0], torch.cat([sampled[-1][:, 2].long(), sampled[-1].new_full((1,), -1).long()])
                 )
-                step = ForwardBatch([0, 0], [ScheduledSeq(0, 1, [1]), ScheduledSeq(position, 1, [3])], [1], carried)
-                drawn.append(backend.forward(step).start_best(greedy))
+                batch = ForwardBatch([0, 0], [ScheduledSeq(0, 1, [1]), ScheduledSeq(position, 1, [3])], [1], pending)
+                sampled.append(backend.forward(batch).start_best(greedy))
     finally:
         if device.type == "cuda":
             torch.cuda.set_sync_debug_mode("default")
     waiting = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
     # Indexing has the second tag for the sake of masks.
     assert {func for func in operations.seen if waiting & set(func.tags)} <= {torch.ops.aten.index.Tensor}
-    tokens = [int(best[0, 2]) for best in drawn]
+    tokens = [int(best[0, 2]) for best in sampled]
     assert tokens == logits_of(model, TEXT[:6] + tokens[:-1])[5:].argmax(1).tolist()
 
 
@@ -102,7 +102,7 @@ def test_steps_of_one_bucket_launch_the_same_kernels_on_the_same_addresses(devic
         for seqs in ([ScheduledSeq(0, 4, [1])], [ScheduledSeq(90, 1, range(6)), ScheduledSeq(3, 2, [7])])
     )
     assert first == second
-    assert {name for name, *_ in first} == {"_rotate", "_write", "_attend", "_merge"}
+    assert {name for name, *_ in first} == {"_rope", "_write", "_attend", "_merge"}
 
 
 def test_int8_is_transformers_with_rounded_weights_and_keeps_no_float_matrix(device, mistral):
@@ -111,7 +111,7 @@ def test_int8_is_transformers_with_rounded_weights_and_keeps_no_float_matrix(dev
     backend = CudaBackend(find_model(folder), dataclasses.replace(OPTIONS, quantize="int8"), RankInfo())
     found = backend.forward(ForwardBatch(TEXT[:9], [ScheduledSeq(0, 9, [0])], range(9))).values.cpu()
     torch.testing.assert_close(found, logits_of(model, TEXT[:9]), rtol=0, atol=2e-4)
-    assert all(parameter.ndim == 1 for parameter in backend._network.blocks.parameters())
+    assert all(parameter.ndim == 1 for parameter in backend._model.blocks.parameters())
 
 
 def test_parallel_residuals_and_partly_rotary_heads_are_the_model_definition(device):

@@ -25,7 +25,7 @@ def test_ranks_wait_in_the_store_for_one_that_loads_for_hours(tmp_path, monkeypa
 )
 def test_stages_connect_on_their_device_group_before_any_request(monkeypatch, stage, expected):
     calls = []
-    monkeypatch.setattr(pipeline_p2p, "join_stages", lambda link, device: "nccl")
+    monkeypatch.setattr(pipeline_p2p, "join_stages", lambda rank_info, device: "nccl")
     for name in ("send", "recv"):
         monkeypatch.setattr(dist, name, lambda tensor, rank, group, name=name: calls.append((name, rank, group)))
     pipeline_p2p.Pipe(RankInfo(rank=1, size=2, stage=stage, stages=3), torch.device("cpu"), 8)

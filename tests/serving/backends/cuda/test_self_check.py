@@ -45,9 +45,7 @@ def test_the_reference_is_transformers_and_never_holds_a_whole_matrix(mistral, m
         return box
 
     monkeypatch.setattr(weights_module.Weights, "read", counted_read)
-    reference = reference_model.ReferenceModel(
-        source.weights(), SingleRankGroup(), lambda name: None, torch.device("cpu")
-    )
+    reference = reference_model.ReferenceModel(source.weights(), SingleRankGroup(), None, torch.device("cpu"))
     found = reference.run(stage_of(source.config), ids, CausalBatch(1, 30), torch.arange(30))
     torch.testing.assert_close(found, mistral[1](ids[None]).logits[0], rtol=0, atol=1e-4)
     assert max(sizes) <= 500
@@ -84,37 +82,37 @@ def test_cuda_with_int4_on_two_ranks_agrees_with_the_reference_rounded_alike(dev
 class Faulty(TorchBackend):
     fault = None
 
-    def hidden_states(self, step, hidden=None):
-        if self.fault == "page table":
-            step = step._replace(seqs=[seq._replace(block_table=range(3)) for seq in step.seqs])
-        if self.fault == "decoding" and len(step.tokens) == 2:
-            step = step._replace(seqs=[seq._replace(start=seq.start - 1) for seq in step.seqs])
-        return super().hidden_states(step, hidden) * (math.nan if self.fault == "NaN" else 1)
+    def hidden_states(self, batch, hidden=None):
+        if self.fault == "block table":
+            batch = batch._replace(seqs=[seq._replace(block_table=range(3)) for seq in batch.seqs])
+        if self.fault == "decoding" and len(batch.tokens) == 2:
+            batch = batch._replace(seqs=[seq._replace(start=seq.start - 1) for seq in batch.seqs])
+        return super().hidden_states(batch, hidden) * (math.nan if self.fault == "NaN" else 1)
 
-    def forward(self, step, hidden=None):
-        logits = super().forward(step, hidden)
+    def forward(self, batch, hidden=None):
+        logits = super().forward(batch, hidden)
         if self.fault == "sampling":
             best = logits.best
-            logits.best = lambda draws: best([draw._replace(key=draw.key + 1) for draw in draws])
+            logits.best = lambda queries: best([query._replace(key=query.key + 1) for query in queries])
         return logits
 
 
 @pytest.mark.parametrize(
     ("fault", "stage", "message"),
     [
-        ("page table", 0, r"in stage 0 \(layers 0 to 0\): it gives an error of"),
+        ("block table", 0, r"in stage 0 \(layers 0 to 0\): it gives an error of"),
         ("decoding", 1, r"in stage 1 \(layers 1 to 1\): it gives an error of"),
         ("NaN", 1, "NaN or infinity"),
         ("sampling", 1, "samples wrongly"),
     ],
 )
 def test_each_kind_of_fault_fails_the_check(gpt, fault, stage, message):
-    source, link = find_model(gpt[0]), RankInfo(stage=stage, stages=2)
+    source, rank_info = find_model(gpt[0]), RankInfo(stage=stage, stages=2)
     options = BackendOptions("fp32", None, torch.get_num_threads(), (), num_blocks=8, step_tokens=99)
-    backend = Faulty(source, options, link, device=torch.device("cpu"))
+    backend = Faulty(source, options, rank_info, device=torch.device("cpu"))
     backend.fault = fault
     with pytest.raises(MtnlgError, match=message):
-        check_backend(BackendChoice("torch", False, "fp32", None), backend, source, options, link, asked=True)
+        check_backend(BackendChoice("torch", False, "fp32", None), backend, source, options, rank_info, asked=True)
 
 
 def test_a_piece_that_loads_but_computes_wrongly_is_refused_unasked(gpt, tmp_path):
@@ -124,7 +122,7 @@ def test_a_piece_that_loads_but_computes_wrongly_is_refused_unasked(gpt, tmp_pat
         assert llm.generate([[1, 2]], max_tokens=1)[0].token_ids
 
     manifest = json.loads((folder / PIECES).read_text())
-    piece = [step for step in manifest["programs"][0]["steps"] if step["kind"] == "piece"][1]
+    piece = [batch for batch in manifest["programs"][0]["steps"] if batch["kind"] == "piece"][1]
     graph = onnx.load(folder / piece["file"], load_external_data=False)
     next(node for node in graph.graph.node if node.op_type == "Add").op_type = "Sub"
     (folder / piece["file"]).write_bytes(graph.SerializeToString())

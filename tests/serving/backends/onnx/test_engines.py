@@ -16,18 +16,18 @@ from mtnlg.loader import find_model
 from mtnlg.model.attention import CausalBatch
 from mtnlg.onnx import trt_engine_cache as engine_files
 from mtnlg.onnx.manifest import INPUTS
-from mtnlg.onnx.trt_engine_cache import Engines
+from mtnlg.onnx.trt_engine_cache import EngineCache
 from mtnlg.onnx.trt_library import load_library
 from mtnlg_convert.conversion import convert
 from mtnlg_serve.backends.base import BackendOptions, EncoderForwardBatch, RankInfo
-from mtnlg_serve.backends.onnx import engines_checked, record_check
+from mtnlg_serve.backends.onnx.backend import engines_checked, record_check
 from mtnlg_serve.backends.onnx.tensorrt import load_engines
 from mtnlg_serve.backends.parity import check_backend
 from mtnlg_serve.backends.registry import BackendChoice, build_backend, build_encoder
 from mtnlg_serve.settings import Settings, for_encoder
 from support import stand_in_tensorrt as stand_in
 from support import tiny
-from support.onnx_ranks import READING, Ranks
+from support.onnx_ranks import ENCODER_BATCH, Ranks
 
 FIXTURE = tiny.ROOT / "tests" / "fixtures" / "pieces-v1"
 GPU = "NVIDIA A100 (sm_80)"
@@ -59,7 +59,7 @@ def folder(tmp_path):
 
 
 def prepare(folder, tokens=512):
-    engines = Engines(folder, 0, 0)
+    engines = EngineCache(folder, 0, 0)
     engines.prepare(load_library("tensorrt"), GPU, tokens)
     return engines
 
@@ -131,15 +131,15 @@ def test_the_cuda_back_end_drives_the_engines_and_they_pass_its_check(tmp_path, 
     sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 18}
     (tiny.save_hf_bert if is_encoder else partial(tiny.save_hf_model, kind="llama"))(tmp_path / "hf", **sizes)
     convert(tmp_path / "hf", tmp_path / "out", to="tensorrt", quantize="int8")
-    source, link, options = find_model(tmp_path / "out"), RankInfo(), BackendOptions("fp32", "int8", 1, (), 2, 16)
+    source, rank_info, options = find_model(tmp_path / "out"), RankInfo(), BackendOptions("fp32", "int8", 1, (), 2, 16)
     choice = BackendChoice("tensorrt", False, "fp32", "int8")
     with monkeypatch.context() as patch:
         patch.setattr(torch.cuda, "is_available", lambda: True)
-        backend = (build_encoder if is_encoder else build_backend)(choice, source, options, link)
+        backend = (build_encoder if is_encoder else build_backend)(choice, source, options, rank_info)
     assert backend.description == "tensorrt (NVIDIA A100), fp32 with int8 weights"
-    assert not engines_checked(source, link)
-    check_backend(choice, backend, source, options, link, asked=False)
-    assert engines_checked(source, link)
+    assert not engines_checked(source, rank_info)
+    check_backend(choice, backend, source, options, rank_info, asked=False)
+    assert engines_checked(source, rank_info)
 
 
 def test_an_encoders_engines_take_the_servers_largest_step_and_name_another_version(berts, tmp_path):
@@ -148,7 +148,7 @@ def test_an_encoders_engines_take_the_servers_largest_step_and_name_another_vers
     for rank_tokens in (80, for_encoder(Settings(), 80, on_gpu=True).step_tokens):
         ranks = Ranks(out, load_engines, rank_tokens)
     many = EncoderForwardBatch(
-        *(list(numbers) * 9 for numbers in READING[:3]), output_indices=[0, 9 * 65 - 1]
+        *(list(numbers) * 9 for numbers in ENCODER_BATCH[:3]), output_indices=[0, 9 * 65 - 1]
     )  # For the other profile.
     torch.testing.assert_close(ranks.states(many), expected[[0, -1]], atol=1e-4, rtol=0)
     path = out / "engines" / "pp000-tp000-001.json"

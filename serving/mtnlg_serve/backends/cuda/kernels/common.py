@@ -1,9 +1,13 @@
-"""What several kernels use."""
+"""Settings and helpers that the kernels share."""
 
 from __future__ import annotations
 
+import os
+
 import triton
 import triton.language as tl
+
+os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # Triton 3.9 warns if this is unset, and 3.10 turns it off.
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 _WIDEN = tl.constexpr(INTERPRETED)

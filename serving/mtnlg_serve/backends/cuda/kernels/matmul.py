@@ -1,4 +1,4 @@
-"""Products with int8, int4 or floating-point weights, summed in fp32. The inputs are never quantized."""
+"""Weight-only quantized matmul (int8, int4 or floating-point weights), accumulated in fp32."""
 
 from __future__ import annotations
 
@@ -41,9 +41,9 @@ def matmul(inputs: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None, dtyp
     inputs, (outputs, width) = inputs.contiguous(), matrix.values.shape
     tokens, narrow = len(inputs), inputs.element_size() == 2
     result = inputs.new_empty(tokens, outputs, dtype=dtype)
-    # A few tokens are limited by memory, and want many programs. Many want each weight unpacked seldom.
+    # Small batches are memory-bound and need many programs. Large ones need each weight unpacked less often.
     rows, columns = (16, 32) if tokens <= 16 or not narrow else (64, 64) if tokens <= 128 else (128, 64)
-    _multiply[triton.cdiv(tokens, rows), triton.cdiv(outputs, columns)](
+    _matmul[triton.cdiv(tokens, rows), triton.cdiv(outputs, columns)](
         inputs, matrix.values, matrix.scales, bias, result, tokens,
         INPUTS=inputs.shape[1], OUTPUTS=outputs, WIDTH=width, LEAD=matrix.lead, ROWS=rows, COLUMNS=columns,
         DEPTH=_RUN if matrix.values.dtype == torch.int8 and rows < 128 else INT4_GROUP,
@@ -53,38 +53,38 @@ def matmul(inputs: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None, dtyp
 
 
 @triton.jit
-def _inputs(starts: tl.tensor, real: tl.tensor, columns: tl.tensor, INPUTS: tl.constexpr) -> tl.tensor:
-    return tl.load(starts + columns[None, :], real & ((columns >= 0) & (columns < INPUTS))[None, :], other=0.0)
+def _load_inputs(starts: tl.tensor, valid: tl.tensor, columns: tl.tensor, INPUTS: tl.constexpr) -> tl.tensor:
+    return tl.load(starts + columns[None, :], valid & ((columns >= 0) & (columns < INPUTS))[None, :], other=0.0)
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _multiply(
+def _matmul(
     inputs: tl.tensor, values: tl.tensor, scales: tl.tensor, bias: tl.tensor, result: tl.tensor, tokens: int,
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, WIDTH: tl.constexpr, LEAD: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
-    real_rows, real_columns, depth = rows < tokens, columns < OUTPUTS, tl.arange(0, DEPTH)
+    row_mask, column_mask, depth = rows < tokens, columns < OUTPUTS, tl.arange(0, DEPTH)
     starts = inputs + rows * INPUTS
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    acc = tl.zeros((ROWS, COLUMNS), tl.float32)
     for at in range(0, WIDTH, DEPTH):
-        places = (at + depth)[:, None]
-        stored = tl.load(values + columns * WIDTH + places, real_columns & (places < WIDTH), other=0)
+        k_offsets = (at + depth)[:, None]
+        stored = tl.load(values + columns * WIDTH + k_offsets, column_mask & (k_offsets < WIDTH), other=0)
         if values.dtype.element_ty == tl.uint8:
             for half in tl.static_range(2):
                 group = at // DEPTH * 2 + half
-                given = _inputs(starts, real_rows, group * DEPTH + depth - LEAD, INPUTS)
-                weights = (((stored >> 4 * half) & 15).to(tl.float32) - 8).to(given.dtype)
-                scale = tl.load(scales + group * OUTPUTS + columns, real_columns, other=0.0)
-                total += dot(given, weights, tl.zeros((ROWS, COLUMNS), tl.float32)) * scale
+                x = _load_inputs(starts, row_mask, group * DEPTH + depth - LEAD, INPUTS)
+                weights = (((stored >> 4 * half) & 15).to(tl.float32) - 8).to(x.dtype)
+                scale = tl.load(scales + group * OUTPUTS + columns, column_mask, other=0.0)
+                acc += dot(x, weights, tl.zeros((ROWS, COLUMNS), tl.float32)) * scale
         else:
-            given = _inputs(starts, real_rows, at + depth, INPUTS)
+            x = _load_inputs(starts, row_mask, at + depth, INPUTS)
             if values.dtype.element_ty == tl.int8:
-                stored = stored.to(tl.float32).to(given.dtype)
-            total = dot(given, stored, total)
+                stored = stored.to(tl.float32).to(x.dtype)
+            acc = dot(x, stored, acc)
     if values.dtype.element_ty == tl.int8:
-        total *= tl.load(scales + columns, real_columns, other=0.0)
+        acc *= tl.load(scales + columns, column_mask, other=0.0)
     if bias is not None:
-        total += tl.load(bias + columns, real_columns, other=0.0).to(tl.float32)
-    tl.store(result + rows * OUTPUTS + columns, total, real_rows & real_columns)
+        acc += tl.load(bias + columns, column_mask, other=0.0).to(tl.float32)
+    tl.store(result + rows * OUTPUTS + columns, acc, row_mask & column_mask)

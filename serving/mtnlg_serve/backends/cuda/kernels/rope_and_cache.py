@@ -1,4 +1,4 @@
-"""What happens to a step's heads before attention: rotary positions, and the write to the cache."""
+"""The kernels that run before attention: RoPE, and the KV cache write."""
 
 from __future__ import annotations
 
@@ -41,16 +41,19 @@ def _rope(
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     heads, features = tl.program_id(1) * _HEADS + tl.arange(0, _HEADS)[:, None], tl.arange(0, BLOCK)[None, :]
-    real, rotated, is_query = (heads < COUNT) & (features < SIZE), features < 2 * HALF, heads < QUERIES
-    of_query = query + token * query_token_stride + heads * query_head_stride
-    of_key = key + token * key_token_stride + (heads - QUERIES) * key_head_stride
-    source, stride = tl.where(is_query, of_query, of_key), tl.where(is_query, query_feature_stride, key_feature_stride)
-    own = tl.load(source + features * stride, real, other=0.0).to(tl.float32)
-    partner = tl.load(source + (features + HALF) % (2 * HALF) * stride, real & rotated, other=0.0).to(tl.float32)
+    valid, rotated, is_query = (heads < COUNT) & (features < SIZE), features < 2 * HALF, heads < QUERIES
+    query_head = query + token * query_token_stride + heads * query_head_stride
+    key_head = key + token * key_token_stride + (heads - QUERIES) * key_head_stride
+    source, stride = (
+        tl.where(is_query, query_head, key_head),
+        tl.where(is_query, query_feature_stride, key_feature_stride),
+    )
+    own = tl.load(source + features * stride, valid, other=0.0).to(tl.float32)
+    partner = tl.load(source + (features + HALF) % (2 * HALF) * stride, valid & rotated, other=0.0).to(tl.float32)
     angle = cos_sin + tl.load(positions + token) * 2 * HALF + features % HALF
     cos, sin = tl.load(angle, rotated, other=1.0), tl.load(angle + HALF, rotated, other=0.0)
     result = own * cos + partner * tl.where(features < HALF, -sin, sin)
-    tl.store(both + (token * COUNT + heads) * SIZE + features, result, real)
+    tl.store(both + (token * COUNT + heads) * SIZE + features, result, valid)
 
 
 @triton.jit
@@ -63,10 +66,10 @@ def _write(
     slot = tl.load(slots + token)
     if slot < 0:
         return
-    mine, features = tl.program_id(1) * _HEADS + tl.arange(0, _HEADS)[:, None], tl.arange(0, BLOCK)[None, :]
-    real = (mine < COUNT) & (features < SIZE)
-    offsets = ((slot // _KV_BLOCK * COUNT + mine) * _KV_BLOCK + slot % _KV_BLOCK) * SIZE + features
-    new_keys = tl.load(key + token * key_token_stride + mine * key_head_stride + features, real)
-    new_values = tl.load(value + token * value_token_stride + mine * value_head_stride + features, real)
-    tl.store(keys + offsets, new_keys, real)
-    tl.store(values + offsets, new_values, real)
+    heads, features = tl.program_id(1) * _HEADS + tl.arange(0, _HEADS)[:, None], tl.arange(0, BLOCK)[None, :]
+    valid = (heads < COUNT) & (features < SIZE)
+    offsets = ((slot // _KV_BLOCK * COUNT + heads) * _KV_BLOCK + slot % _KV_BLOCK) * SIZE + features
+    new_keys = tl.load(key + token * key_token_stride + heads * key_head_stride + features, valid)
+    new_values = tl.load(value + token * value_token_stride + heads * value_head_stride + features, valid)
+    tl.store(keys + offsets, new_keys, valid)
+    tl.store(values + offsets, new_values, valid)
