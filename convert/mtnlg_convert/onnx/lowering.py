@@ -149,9 +149,7 @@ class Lowering:
             weight = self._parameter(name)
         # Pythia's logits lie near 820, where bf16 has steps of 4.
         dtype = "fp32" if isinstance(layer, LMHead) else self._dtype
-        output = builder.op(
-            "Gemm", *(builder.cast(factor, self._dtype, dtype) for factor in (inputs, weight)), transB=1
-        )
+        output = builder.op("Gemm", *(builder.cast(x, self._dtype, dtype) for x in (inputs, weight)), transB=1)
         if isinstance(layer, RowParallelLinear) and self._group.size > 1:
             self._all_reduce(output)
         if layer.bias is not None:

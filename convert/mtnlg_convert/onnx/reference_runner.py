@@ -61,10 +61,8 @@ class ReferenceRunner:
     def _constant(self, tensor: TensorProto) -> Array:
         if tensor.data_type == TensorProto.INT4 or not uses_external_data(tensor):
             return numpy_helper.to_array(tensor, str(self._folder))
-        external, dtype = ExternalDataInfo(tensor), helper.tensor_dtype_to_np_dtype(tensor.data_type)
-        return np.asarray(
-            np.memmap(self._folder / external.location, dtype, "c", external.offset or 0, tuple(tensor.dims))
-        )
+        info, dtype = ExternalDataInfo(tensor), helper.tensor_dtype_to_np_dtype(tensor.data_type)
+        return np.asarray(np.memmap(self._folder / info.location, dtype, "c", info.offset or 0, tuple(tensor.dims)))
 
 
 def _array(tensor: torch.Tensor) -> Array:

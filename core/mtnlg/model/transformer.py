@@ -136,10 +136,8 @@ class TransformerLayer(nn.Module):
         normed = self.attention_norm(hidden)
         if self.ends_embedding:
             normed = self.dropout(normed, batch, "embedding")
-        attention_out = self.attention_output(self.attention(self.qkv(normed), batch))
-        attended = (normed if self.post_norm else hidden) + self.dropout(
-            attention_out, batch, self.attention_output.name
-        )
+        attn_out = self.attention_output(self.attention(self.qkv(normed), batch))
+        attended = (normed if self.post_norm else hidden) + self.dropout(attn_out, batch, self.attention_output.name)
         normed = self.mlp_norm(hidden if self.parallel else attended)
         mlp_out = self.mlp_down(self.activation(self.mlp_up(normed)))
         return (normed if self.post_norm else attended) + self.dropout(mlp_out, batch, self.mlp_down.name)

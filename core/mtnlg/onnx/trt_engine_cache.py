@@ -39,13 +39,9 @@ class BuildTarget(BaseModel):
     gpu: str
     max_tokens: PositiveInt
 
-    def satisfies(self, required: BuildTarget) -> bool:
-        same = (self.library, self.library_version, self.gpu) == (
-            required.library,
-            required.library_version,
-            required.gpu,
-        )
-        return same and self.max_tokens >= required.max_tokens
+    def satisfies(self, other: BuildTarget) -> bool:
+        same = (self.library, self.library_version, self.gpu) == (other.library, other.library_version, other.gpu)
+        return same and self.max_tokens >= other.max_tokens
 
     def __str__(self) -> str:
         return f"{self.library} {self.library_version} on {self.gpu}, for steps of up to {self.max_tokens} tokens"

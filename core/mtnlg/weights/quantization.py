@@ -59,15 +59,13 @@ class QuantizedShard:
                 yield QuantizedRows(rows, *(self._int4(exact) if self.kind == "int4" else self._int8(exact)))
 
     def _int8(self, exact: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        scales = _clamp_scales(_divide(exact.abs().amax(1, keepdim=True), 127))
+        scales = _positive(_divide(exact.abs().amax(1, keepdim=True), 127))
         local = exact[:, self._columns.start : self._columns.stop]
         return (local / scales).round_().clamp_(-127, 127).to(torch.int8), scales
 
     def _int4(self, exact: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         grouped = functional.pad(exact, (0, self.width - exact.shape[1])).unflatten(1, (-1, INT4_GROUP))
-        scales = _clamp_scales(
-            torch.maximum(_divide(grouped.amax(2, keepdim=True), 7), grouped.amin(2, keepdim=True) / -8)
-        )
+        scales = _positive(torch.maximum(_divide(grouped.amax(2, keepdim=True), 7), grouped.amin(2, keepdim=True) / -8))
         values = (grouped / scales).round_().clamp_(-8, 7).to(torch.int8).flatten(1)
         values[:, : self.lead] = 0
         values[:, self.lead + self.inputs :] = 0
@@ -79,6 +77,6 @@ def _divide(peaks: torch.Tensor, steps: int) -> torch.Tensor:
     return peaks / torch.full_like(peaks, steps)
 
 
-def _clamp_scales(scales: torch.Tensor) -> torch.Tensor:
+def _positive(scales: torch.Tensor) -> torch.Tensor:
     """TensorRT wants scales above 0, also once they are rounded to fp16."""
     return scales.clamp(min=2**-24)

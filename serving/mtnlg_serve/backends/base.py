@@ -134,9 +134,7 @@ class EncoderForwardBatch(NamedTuple):
     tokens: Sequence[int]
     segments: Sequence[int]  # One for each token; a model with no segment embedding ignores them.
     lengths: Sequence[int]
-    output_indices: Sequence[
-        int
-    ]  # The indices into `tokens` whose final states are requested, ascending; at least one.
+    output_indices: Sequence[int]  # Indices into `tokens` whose final states are requested, ascending; at least one.
 
 
 class EncoderBackend(Protocol):

@@ -12,7 +12,7 @@ import torch
 
 from mtnlg.errors import MtnlgError
 from mtnlg.loader import ModelSource
-from mtnlg.parallel.groups import TensorGroup
+from mtnlg.parallel.groups import TensorGroup, gather_json
 from mtnlg.parallel.layout import Stage, stage_of
 from mtnlg.parity.cases import (
     CPU_LENGTH,
@@ -76,9 +76,7 @@ def check_backend(
         inputs, expected = expected, reference.run(stage, expected, check.case.batch(), torch.tensor(check.case.scored))
 
     errors = list(check.errors(stage, inputs, expected))
-    where = (
-        f" in stage {rank_info.stage} (layers {stage.layers[0]} to {stage.layers[-1]})" if rank_info.stages > 1 else ""
-    )
+    where = f" in stage {index} (layers {stage.layers[0]} to {stage.layers[-1]})" if rank_info.stages > 1 else ""
     if max(errors) > tolerance:
         found = describe_error(max(errors), tolerance)
         raise MtnlgError(
@@ -91,17 +89,14 @@ def check_backend(
     if not asked:
         return None
 
-    local = torch.zeros(1 + check.summary_size, dtype=torch.float64)
-    local[0] = max(errors)
-    if stage.last:
-        local[1:] = check.summary(expected)
-    ranks = join_all_ranks(rank_info).all_gather(local) if rank_info.stages > 1 else local[None]
+    local = max(errors), check.report(expected) if stage.last else {}
+    ranks = gather_json(join_all_ranks(rank_info), local, to_all=True) if rank_info.stages > 1 else [local]
     return {
-        "error": ranks[:, 0].max().item(),
+        "error": max(error for error, _ in ranks),
         "tolerance": tolerance,
         "rounded": bool(options.quantize and not own_rounding),
         "texts": [text.tolist() for text in check.case.tokens.split(check.case.lengths)],
-        **check.report(ranks[-1, 1:]),
+        **ranks[-1][1],
     }
 
 
@@ -123,7 +118,7 @@ def _fix(choice: BackendChoice, options: BackendOptions) -> str:
 
 
 class _DecoderCheck:
-    """Prefills and decodes the case's texts. Its summary is the logits' RMS spread, then each next token's logprob."""
+    """Prefills and decodes the case's texts. Reports the logits' RMS spread and each next token's logprob."""
 
     def __init__(
         self, backend: Backend | EncoderBackend, source: ModelSource, options: BackendOptions, on_gpu: bool
@@ -132,7 +127,7 @@ class _DecoderCheck:
         count = min(len(TEXTS), options.num_blocks)
         length = min(GPU_LENGTH if on_gpu else CPU_LENGTH, options.num_blocks // count * KV_BLOCK_SIZE)
         self.case = ParityCase(source.config, source.tokenizer(), length, count)
-        self._length, self.summary_size, self.samples_wrongly = self.case.lengths[0], 1 + len(self.case.scored), False
+        self._length, self.samples_wrongly = self.case.lengths[0], False
         # Interleaved and descending, so that a back end that ignores the block table fails.
         blocks = count * -(-self._length // KV_BLOCK_SIZE)
         self._block_tables = [list(range(text, blocks, count))[::-1] for text in range(count)]
@@ -166,22 +161,19 @@ class _DecoderCheck:
                 rows = [row for row, index in enumerate(indices) if index in self.case.scored]
                 yield ForwardBatch(self.case.tokens[indices].tolist(), seqs, rows), indices
 
-    def summary(self, logits: torch.Tensor) -> torch.Tensor:
+    def report(self, logits: torch.Tensor) -> dict[str, Any]:
         ids, group, logits = self._backend.ids, self._backend.group, logits.double()
         targets = self.case.tokens[[index + 1 for index in self.case.scored[:-1]] + [0]]
         owned = (targets >= ids.start) & (targets < ids.stop)
         target_logits = logits.gather(1, (targets - ids.start).clamp(0, len(ids) - 1)[:, None])[:, 0] * owned
         gathered, normalizers = group.all_gather(torch.stack([target_logits, logits.logsumexp(1)])).unbind(1)
-        spread = variances(logits, group).mean(0, keepdim=True).sqrt()
-        return torch.cat([spread, gathered.sum(0) - normalizers.logsumexp(0)])
-
-    def report(self, summary: torch.Tensor) -> dict[str, Any]:
         # The logits of each text's very last token predict nothing.
-        return {"spread": summary[0].item(), "logprobs": summary[1:].view(len(self._block_tables), -1)[:, :-1].tolist()}
+        logprobs = (gathered.sum(0) - normalizers.logsumexp(0)).view(len(self._block_tables), -1)[:, :-1]
+        return {"spread": variances(logits, group).mean().sqrt().item(), "logprobs": logprobs.tolist()}
 
 
 class _EncoderCheck:
-    """Runs the case's texts in one batch, then each alone. Its summary is each text's pooled final states."""
+    """Runs the case's texts in one batch, then each alone. Reports each text's pooled final states."""
 
     samples_wrongly = False
 
@@ -192,7 +184,6 @@ class _EncoderCheck:
         length = min(GPU_LENGTH if on_gpu else CPU_LENGTH, options.step_tokens)
         self.case = ParityCase(source.config, source.tokenizer(), length)
         self._texts = [text.tolist() for text in torch.arange(len(self.case.tokens)).split(self.case.lengths)]
-        self.summary_size = len(self._texts) * len(_POOLINGS) * source.config.hidden
 
     def errors(self, stage: Stage, inputs: torch.Tensor, expected: torch.Tensor) -> Iterator[float]:
         case, together = self.case, list(self._texts)
@@ -208,11 +199,8 @@ class _EncoderCheck:
             selected = [indices[row] for row in rows] if stage.last else indices
             yield state_error(found, expected[selected], self._backend.group)
 
-    def summary(self, states: torch.Tensor) -> torch.Tensor:
-        return torch.cat([torch.cat([text[0], text.amax(0), text.mean(0)]) for text in states.split(self.case.lengths)])
-
-    def report(self, summary: torch.Tensor) -> dict[str, Any]:
-        texts = summary.view(len(self._texts), len(_POOLINGS), -1).tolist()
+    def report(self, states: torch.Tensor) -> dict[str, Any]:
+        texts = [torch.stack([x[0], x.amax(0), x.mean(0)]).tolist() for x in states.split(self.case.lengths)]
         return {
             "boundaries": [int((text == 0).sum()) for text in self.case.segments.split(self.case.lengths)],
             "pooled": [dict(zip(_POOLINGS, text, strict=True)) for text in texts],
@@ -223,17 +211,11 @@ def _sampling_matches(logits: Logits, ids: range) -> bool:
     """Whether the back end's own reductions agree with torch's, on the same logits."""
     plain = TorchLogits(logits.values.cpu().clone(), ids)
     rows, middle = range(len(plain.values)), plain.values.median(dim=1).values.tolist()
-    sample_queries = [
-        SampleQuery(row, temperature, 0x9E3779B97F4A7C15 + row, middle[row])
-        for row in rows
-        for temperature in (0.0, 1.5)
-    ]
-    mass_queries = [MassQuery(row, 0.8, middle[row]) for row in rows]
+    samples = [SampleQuery(row, temp, 0x9E3779B97F4A7C15 + row, middle[row]) for row in rows for temp in (0.0, 1.5)]
+    masses = [MassQuery(row, 0.8, middle[row]) for row in rows]
     # Scores, not tokens: rounding may flip a near tie.
     ours, theirs = (
-        torch.tensor(
-            [*(best.score for best in x.best(sample_queries)), *(n for mass in x.mass(mass_queries) for n in mass)]
-        )
+        torch.tensor([*(best.score for best in x.best(samples)), *(n for mass in x.mass(masses) for n in mass)])
         for x in (logits, plain)
     )
     return torch.allclose(ours, theirs, rtol=1e-3, atol=1e-3)

@@ -45,18 +45,8 @@ class EncoderInputBuffers:
                 seq_starts.append(len(positions))
                 seq_lengths.append(length)
             positions.extend(range(length))
-        self._data.write(
-            (
-                batch.tokens,
-                batch.segments,
-                positions,
-                batch.output_indices,
-                query_starts,
-                lengths,
-                seq_starts,
-                seq_lengths,
-            )
-        )
+        tiles = query_starts, lengths, seq_starts, seq_lengths
+        self._data.write((batch.tokens, batch.segments, positions, batch.output_indices, *tiles))
         return bucket or BatchShape(count, len(batch.output_indices), len(query_starts), tile_rows, 1)
 
     def tiles(self, shape: BatchShape) -> Tiles:

@@ -59,9 +59,7 @@ class InputBuffers:
         self._gqa_group = len(heads.query) // len(heads.kv)
         max_blocks = step_tokens * triton.cdiv(config.context, KV_BLOCK_SIZE)
         self._data = Columns(_COLUMNS, step_tokens, device, max_blocks)
-        self.tokens, self.positions, self.slots, self.rows, self._pending_indices, *self._tile_columns = (
-            self._data.columns
-        )
+        self.tokens, self.positions, self.slots, self.rows, self._pending, *self._tile_columns = self._data.columns
         self.buckets = [self._bucket(tokens) for tokens in sorted({min(size, step_tokens) for size in BUCKETS})]
 
     def _tile_rows(self, least: int) -> int:
@@ -92,9 +90,7 @@ class InputBuffers:
             slots.extend([block_table[at // KV_BLOCK_SIZE] * KV_BLOCK_SIZE + at % KV_BLOCK_SIZE for at in new])
             blocks.extend(block_table[: (new.stop - 1) // KV_BLOCK_SIZE + 1])
         if count != len(positions) or count > self._capacity:
-            raise ValueError(
-                f"A step has {count} tokens, sequences of {len(positions)}, and room for {self._capacity}."
-            )
+            raise ValueError(f"A step has {count} tokens, sequences of {len(positions)}, room for {self._capacity}.")
 
         places = batch.pending_tokens.places if batch.pending_tokens else ()
         slots.extend(array("q", [-1]) * (self._capacity - count))
@@ -104,7 +100,7 @@ class InputBuffers:
         if batch.pending_tokens:
             # Sampling from non-finite logits gives -1. The engine drops that sequence, but a step late.
             sampled = upload(batch.pending_tokens.tokens, self.tokens.device).clamp(0, self._config.vocab - 1)
-            self.tokens.index_copy_(0, self._pending_indices[: len(places)], sampled)
+            self.tokens.index_copy_(0, self._pending[: len(places)], sampled)
         return bucket or BatchShape(count, max(1, len(batch.logits_indices)), len(query_starts), tile_rows, 1)
 
     def tiles(self, shape: BatchShape) -> Tiles:

@@ -38,9 +38,7 @@ def why_pieces_cannot_run(name: str, source: ModelSource, gpu: bool) -> str | No
     return None
 
 
-def with_onnxruntime(
-    backend_class: type[_OnCpu], source: ModelSource, options: BackendOptions, rank_info: RankInfo
-) -> _OnCpu:
+def with_onnxruntime(cls: type[_OnCpu], source: ModelSource, options: BackendOptions, rank_info: RankInfo) -> _OnCpu:
     """The torch back end's decoder or encoder, with pieces in place of the torch model."""
     precision = _checked_precision("onnxruntime", source, options, rank_info)
 
@@ -48,16 +46,12 @@ def with_onnxruntime(
 
     from mtnlg_serve.backends.onnx.onnxruntime import load_sessions
 
-    backend = backend_class(
-        source, options, rank_info, partial(load_sessions, source, options, rank_info), torch.device("cpu")
-    )
+    backend = cls(source, options, rank_info, partial(load_sessions, source, options, rank_info), torch.device("cpu"))
     backend.description = f"onnxruntime (cpu), {precision}, {options.threads} thread{'s' * (options.threads > 1)}"
     return backend
 
 
-def with_tensorrt(
-    backend_class: type[_OnGpu], source: ModelSource, options: BackendOptions, rank_info: RankInfo
-) -> _OnGpu:
+def with_tensorrt(cls: type[_OnGpu], source: ModelSource, options: BackendOptions, rank_info: RankInfo) -> _OnGpu:
     """The cuda back end's decoder or encoder, with engines in place of the torch model."""
     precision = _checked_precision("tensorrt", source, options, rank_info)
 
@@ -65,7 +59,7 @@ def with_tensorrt(
 
     from mtnlg_serve.backends.onnx.tensorrt import load_engines
 
-    backend = backend_class(source, options, rank_info, partial(load_engines, source, options, rank_info))
+    backend = cls(source, options, rank_info, partial(load_engines, source, options, rank_info))
     backend.description = f"{installed_library()} ({torch.cuda.get_device_name(backend.device)}), {precision}"
     return backend
 

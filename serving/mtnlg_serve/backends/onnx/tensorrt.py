@@ -20,9 +20,7 @@ def load_engines(
     source: ModelSource, options: BackendOptions, rank_info: RankInfo, model_ctx: ModelContext, _: Stage
 ) -> Driver:
     torch.cuda.set_device(model_ctx.device)  # TensorRT works on the current device.
-    library, engines = (
-        load_library(str(installed_library())),
-        EngineCache(source.folder, rank_info.stage, rank_info.rank),
-    )
+    library = load_library(str(installed_library()))
+    engines = EngineCache(source.folder, rank_info.stage, rank_info.rank)
     engines.prepare(library, library.gpu_label(model_ctx.device), options.step_tokens)
     return Driver(engines.program, model_ctx, options.step_tokens, partial(TensorRTRunner, library, engines))

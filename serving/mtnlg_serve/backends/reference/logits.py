@@ -10,7 +10,7 @@ import torch
 from mtnlg_serve.backends.base import MassQuery, MassResult, SampleQuery, SampleResult
 
 _LOW_HALF = 0xFFFFFFFF
-_ROWS_AT_ONCE = 16  # Bounds the temporaries, several of which have 8 bytes a logit.
+_MAX_ROWS = 16  # Bounds the temporaries, several of which have 8 bytes a logit.
 
 
 def _mix(bits: torch.Tensor) -> torch.Tensor:
@@ -35,13 +35,11 @@ class TorchLogits:
         return [SampleResult(score, logit, int(token)) for score, logit, token in self.start_best(queries).tolist()]
 
     def start_best(self, queries: Sequence[SampleQuery]) -> torch.Tensor:
-        parts = [self._best(queries[at:][:_ROWS_AT_ONCE]) for at in range(0, len(queries), _ROWS_AT_ONCE)]
+        parts = [self._best(queries[at:][:_MAX_ROWS]) for at in range(0, len(queries), _MAX_ROWS)]
         return torch.cat(parts) if parts else self.values.new_empty(0, 3)
 
     def mass(self, queries: Sequence[MassQuery]) -> list[MassResult]:
-        return [
-            mass for at in range(0, len(queries), _ROWS_AT_ONCE) for mass in self._mass(queries[at:][:_ROWS_AT_ONCE])
-        ]
+        return [mass for at in range(0, len(queries), _MAX_ROWS) for mass in self._mass(queries[at:][:_MAX_ROWS])]
 
     def _column(self, numbers: list[float]) -> torch.Tensor:
         return self.values.new_tensor(numbers)[:, None]

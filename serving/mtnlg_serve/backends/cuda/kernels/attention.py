@@ -45,21 +45,21 @@ def attend(
     """[tokens, heads, head_size]. Tokens in no tile are left unwritten."""
     tokens, size, splits = len(query), spec.head_size, tiles.splits
     output = query.new_empty(query.shape)
-    partials = output if splits == 1 else query.new_empty(tokens, spec.heads, splits, size, dtype=torch.float32)
+    parts = output if splits == 1 else query.new_empty(tokens, spec.heads, splits, size, dtype=torch.float32)
     lse = query.new_empty(tokens, spec.heads, splits, dtype=torch.float32)
     # Triton's shapes are powers of two: a head of 152 or 160 is 128 + 32, where padding would make it 256.
     main = max(16, 1 << size.bit_length() - 1)
     rest = max(16, triton.next_power_of_2(size - main)) if size > main else 0
     key_bytes, window = (main + rest) * query.element_size(), min(spec.window or _NO_WINDOW, _NO_WINDOW)
     _attend[len(tiles.query_starts), spec.kv_heads, splits](
-        query, keys, values, partials, lse, positions, tiles.query_starts, tiles.lengths, tiles.table_starts,
+        query, keys, values, parts, lse, positions, tiles.query_starts, tiles.lengths, tiles.table_starts,
         tiles.blocks, tiles.seq_lengths, *query.stride()[:2], spec.scale * _LOG2_E, window,
         KV_HEADS=spec.kv_heads, GROUP=spec.heads // spec.kv_heads, SIZE=size, MAIN=main, REST=rest,
         ROWS=tiles.rows, KEYS=64 if key_bytes <= 256 else 32 if key_bytes <= 512 else 16, SPLITS=splits,
         num_warps=4, num_stages=2,
     )  # fmt: skip
     if splits > 1:
-        _merge[(tokens * spec.heads,)](partials, lse, output, size, triton.next_power_of_2(size), splits)
+        _merge[(tokens * spec.heads,)](parts, lse, output, size, triton.next_power_of_2(size), splits)
     return output
 
 
@@ -74,7 +74,7 @@ def _load_features(
 
 @triton.jit
 def _attend(
-    query: tl.tensor, keys: tl.tensor, values: tl.tensor, partials: tl.tensor, lse: tl.tensor,
+    query: tl.tensor, keys: tl.tensor, values: tl.tensor, parts: tl.tensor, lse: tl.tensor,
     positions: tl.tensor, query_starts: tl.tensor, lengths: tl.tensor, table_starts: tl.tensor, blocks: tl.tensor,
     seq_lengths: tl.tensor, token_stride: int, head_stride: int, scale: float, window: int,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
@@ -134,21 +134,17 @@ def _attend(
     row_sum = tl.where(row_sum == 0, 1.0, row_sum)
     part = ((first + within) * (KV_HEADS * GROUP) + heads) * SPLITS + split
     features = tl.arange(0, MAIN)[None, :]
-    tl.store(
-        partials + part[:, None] * SIZE + features, acc_main / row_sum[:, None], valid[:, None] & (features < SIZE)
-    )
+    tl.store(parts + part[:, None] * SIZE + features, acc_main / row_sum[:, None], valid[:, None] & (features < SIZE))
     if REST:
         others = MAIN + tl.arange(0, REST)[None, :]
-        tl.store(
-            partials + part[:, None] * SIZE + others, acc_rest / row_sum[:, None], valid[:, None] & (others < SIZE)
-        )
+        tl.store(parts + part[:, None] * SIZE + others, acc_rest / row_sum[:, None], valid[:, None] & (others < SIZE))
     if SPLITS > 1:
         tl.store(lse + part, row_max + tl.log2(row_sum), valid)
 
 
 @triton.jit
 def _merge(
-    partials: tl.tensor,
+    parts: tl.tensor,
     lse: tl.tensor,
     output: tl.tensor,
     SIZE: tl.constexpr,
@@ -159,7 +155,5 @@ def _merge(
     splits = head * SPLITS + tl.arange(0, SPLITS)
     logs = tl.load(lse + splits)
     weights = tl.exp2(logs - tl.max(logs, 0))
-    outputs = tl.load(partials + splits[:, None] * SIZE + features[None, :], features[None, :] < SIZE, other=0.0)
-    tl.store(
-        output + head * SIZE + features, tl.sum(outputs * weights[:, None], 0) / tl.sum(weights, 0), features < SIZE
-    )
+    found = tl.load(parts + splits[:, None] * SIZE + features[None, :], features[None, :] < SIZE, other=0.0)
+    tl.store(output + head * SIZE + features, tl.sum(found * weights[:, None], 0) / tl.sum(weights, 0), features < SIZE)

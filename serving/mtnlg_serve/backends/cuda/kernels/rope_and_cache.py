@@ -44,10 +44,8 @@ def _rope(
     valid, rotated, is_query = (heads < COUNT) & (features < SIZE), features < 2 * HALF, heads < QUERIES
     query_head = query + token * query_token_stride + heads * query_head_stride
     key_head = key + token * key_token_stride + (heads - QUERIES) * key_head_stride
-    source, stride = (
-        tl.where(is_query, query_head, key_head),
-        tl.where(is_query, query_feature_stride, key_feature_stride),
-    )
+    source = tl.where(is_query, query_head, key_head)
+    stride = tl.where(is_query, query_feature_stride, key_feature_stride)
     own = tl.load(source + features * stride, valid, other=0.0).to(tl.float32)
     partner = tl.load(source + (features + HALF) % (2 * HALF) * stride, valid & rotated, other=0.0).to(tl.float32)
     angle = cos_sin + tl.load(positions + token) * 2 * HALF + features % HALF
