@@ -32,7 +32,7 @@ def saved(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def berts(tmp_path_factory):
-    """Gives a tiny encoder's folder, and its final states for `onnx_ranks.READING` in transformers."""
+    """Gives a tiny encoder's folder, and its final states for `onnx_ranks.ENCODER_BATCH` in transformers."""
 
     @functools.cache
     def save(kind):
