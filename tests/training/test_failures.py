@@ -128,7 +128,7 @@ def test_ranks_end_with_the_launcher_and_free_the_run(shop, tmp_path, stop, stat
 def test_launches_on_hosts_that_share_no_locks_keep_each_other_out(shop, tmp_path):
     elsewhere = """
 from mtnlg_train.run import lock
-lock.try_lock, lock._kernel = lambda file: True, lambda: "another"
+lock.try_lock, lock._boot_id = lambda file: True, lambda: "another"
 """
     with Launch(shop, tmp_path, ENDLESS) as first:
         (rank,) = first.ranks()
