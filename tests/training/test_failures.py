@@ -295,15 +295,15 @@ def test_a_short_chaos_run_ends_bit_equal(shop):
 def test_a_terminal_gets_a_live_line(shop, tmp_path):
     ours, theirs = pty.openpty()
     command = [sys.executable, "-m", "mtnlg_train", "recipe.yaml", "--out", tmp_path, "stop_at=2"]
-    shown = b""
-    with subprocess.Popen(command, cwd=shop.path, env=shop.environment, stdout=theirs) as launcher:
+    shown, environment = b"", shop.environment | {"TERM": "xterm"}
+    with subprocess.Popen(command, cwd=shop.path, env=environment, stdout=theirs, stderr=theirs) as launcher:
         os.close(theirs)
         with suppress(OSError):  # How a terminal says that the other side has closed.
             while data := os.read(ours, 4096):
                 shown += data
     os.close(ours)
     assert launcher.returncode == 0
-    assert b"\r\x1b[Kstep 1/2 [########........] loss" in shown
+    assert re.search(r"loss [\d.]+  [\d,]+ tokens/s  step: 1 of 2 [^\n]*━[^\n]*\r\x1b\[K", shown.decode())
 
 
 def test_ranks_that_hold_different_data_are_refused(shop, tmp_path):
