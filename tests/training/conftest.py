@@ -1,4 +1,4 @@
-"""A workshop of tiny models and data, a way to run the real command, and transformers as the oracle."""
+"""Tiny models and data, a way to run the real command, and transformers as the reference."""
 
 import functools
 import json
@@ -104,7 +104,7 @@ class Workshop:
         )
 
     def patched(self, code, *arguments):
-        """Run the command with a fault put in. The forked ranks inherit it."""
+        """Run the command after `code`, which injects a failure. The forked ranks inherit it."""
         program = (sys.executable, "-c", f"{code}\nfrom mtnlg_train.cli import main\nmain()")
         return self.command("recipe.yaml", *arguments, program=program, DS_ACCELERATOR="cpu")
 
@@ -205,12 +205,12 @@ class Workshop:
         assert run.column("step") == list(range(1, 11))
         assert min(step["grad_norm"] for step in expected) > RECIPE["gradient_clipping"]
         loss = norm = gradient = 0
-        for line, wanted in zip(run.metrics, expected, strict=True):
-            assert line["lr"] == pytest.approx(wanted["lr"])
-            loss = max(loss, *(abs(line[key] - wanted[key]) for key in ("loss", "validation_loss") if key in line))
-            norm = max(norm, abs(line["grad_norm"] / wanted["grad_norm"] - 1))
+        for line, reference in zip(run.metrics, expected, strict=True):
+            assert line["lr"] == pytest.approx(reference["lr"])
+            loss = max(loss, *(abs(line[key] - reference[key]) for key in ("loss", "validation_loss") if key in line))
+            norm = max(norm, abs(line["grad_norm"] / reference["grad_norm"] - 1))
             found = run.clipped_gradients(line["step"])
-            for key, tensor in wanted["gradients"].items():
+            for key, tensor in reference["gradients"].items():
                 assert found[key].isfinite().all()
                 gradient = max(gradient, ((found[key] - tensor).norm() / tensor.norm()).item())
         print(f"\n{run.path.name}: loss {loss:.1e}, norm {norm:.1e}, gradients {gradient:.1e}")

@@ -1,4 +1,4 @@
-"""One rank's share of a model in training."""
+"""One rank's trainer: its model chunks, ZeRO state and optimizer, and the training step."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from mtnlg_train.parallel.master_weights import FlatState
 from mtnlg_train.parallel.optimizer import FlatOptimizer
 from mtnlg_train.parallel.pipeline import run_pipeline
 from mtnlg_train.parallel.process_groups import ProcessGroups
-from mtnlg_train.parallel.replicated_grads import ReplicatedGrads, copied_rows, digests, tied_across_stages
+from mtnlg_train.parallel.replicated_grads import ReplicatedGrads, digests, replicated_rows, tied_across_stages
 from mtnlg_train.parallel.zero import start_zero
 from mtnlg_train.run.folder import Saved
 from mtnlg_train.run.loss_scaler import LossScalerState
@@ -39,7 +39,7 @@ class StepResult:
     skipped: bool = False  # The loss or a gradient was not finite, and no rank changed anything.
     loss_scale: float | None = None  # In fp16, for the next step.
     terms: tuple[float, ...] = ()  # Of the loss.
-    tokens: int = 0  # That the model read, on all data ranks.
+    tokens: int = 0  # Input tokens, on all data ranks.
 
 
 @dataclass(frozen=True)
@@ -76,8 +76,8 @@ class Trainer:
         self.partition = Partition(self.model_ctx, fragments, groups.data)
         self.optimizer = FlatOptimizer(self._zero.master, self.partition, job.config, recipe, groups)
         partial = [name for chunk in self._zero.chunks for name in chunk.partial_gradients()]
-        copies = ReplicatedGrads(self.model_ctx, self.parameters, partial, self.partition, groups)
-        self.optimizer.gradient_hooks.append(copies.sync)
+        replicated = ReplicatedGrads(self.model_ctx, self.parameters, partial, self.partition, groups)
+        self.optimizer.gradient_hooks.append(replicated.sync)
         self.states: dict[str, FlatState] = {WEIGHT: self.optimizer.master, **self.optimizer.moments}
         self.restore(job.saved)
 
@@ -123,20 +123,20 @@ class Trainer:
         self.counters = counters.model_copy(update={"loss_scale": scale})
 
     def digests(self) -> dict[str, str]:
-        """A hash of everything here that another rank may hold too, under a label that the copies share."""
+        """A hash of everything here that another rank may hold too, under a label that the replicas share."""
         config, layout = self.model_ctx.config, self.groups.layout
         found: dict[str, str] = {}
         for name, parameter in self.parameters.items():
             with self._zero.gathered(name):
                 found |= digests(self.model_ctx, name, "working weight", parameter)
-            entry = sharding_table(config)[name]
-            if copied_rows(config, entry, layout.tp) or tied_across_stages(config, name, layout.pp):
+            spec = sharding_table(config)[name]
+            if replicated_rows(config, spec, layout.tp) or tied_across_stages(config, name, layout.pp):
                 for state, flat in self.states.items():
                     found |= digests(self.model_ctx, name, state, self.partition.read(name, flat))
         return found
 
     def _run(self, samples: MicroBatch, loss_scale: float | None) -> Scores:
-        """Each term is divided once, by all ranks' count. With a `loss_scale`, it takes the gradients too."""
+        """Each term is divided once, by all ranks' count. With a `loss_scale`, it runs backward too."""
         groups, size = self.groups, self._job.recipe.micro_batch
         sizes = groups.data.all_gather(
             torch.tensor([len(samples), samples.tokens, *samples.counts], device=groups.device)

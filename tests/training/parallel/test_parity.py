@@ -19,13 +19,13 @@ def test_gpt_matches_transformers(shop, layout):
     shop.require_parity(shop.finished(layout))
 
 
-def test_llama_with_repeated_kv_heads_matches_transformers(shop):
+def test_llama_with_replicated_kv_heads_matches_transformers(shop):
     shop.require_parity(shop.finished("--tp 4 model=llama"), "llama")
 
 
 @pytest.mark.parametrize(("layout", "kind"), [("--pp 3", "gpt2"), ("--tp 3", "llama")])
-def test_copies_stay_equal_over_three_data_ranks(shop, layout, kind):
-    """Every save compares the copies, whose sums over three ranks come in different orders."""
+def test_replicas_stay_equal_over_three_data_ranks(shop, layout, kind):
+    """Every save compares the replicas, whose sums over three ranks come in different orders."""
     shop.require_parity(shop.finished(f"{layout} --dp 3 batch=6 model={kind}"), kind, batch=6)
 
 
@@ -82,7 +82,7 @@ def test_sgd_moves_each_weight_by_its_gradient_however_the_batch_is_cut(shop, tm
         assert (parameter - after[key] - expected).norm() < 1e-4 * expected.norm(), key
 
 
-def test_bf16_follows_fp32_and_keeps_copies_equal(shop):
+def test_bf16_follows_fp32_and_keeps_replicas_equal(shop):
     run = shop.finished("--tp 2 --pp 2 --dp 2 precision=bf16")
     for key, tolerance in (("loss", 3e-3), ("grad_norm", 3e-2)):
         assert run.column(key) == pytest.approx([step[key] for step in shop.oracle("gpt2")], rel=tolerance)

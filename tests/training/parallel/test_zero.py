@@ -139,6 +139,6 @@ def test_stages_cover_the_layers_and_never_load_a_rank_more_than_the_even_split(
     ],
 )
 def test_a_refusal_names_a_combination_that_works(values, fix):
-    (mistake,) = combination_mistakes(values, PRESETS["gpt2-124m"])
-    assert all(f"{key}={value}" in mistake for key, value in fix.items())
+    (error,) = combination_mistakes(values, PRESETS["gpt2-124m"])
+    assert all(f"{key}={value}" in error for key, value in fix.items())
     assert not list(combination_mistakes(values | fix, PRESETS["gpt2-124m"]))

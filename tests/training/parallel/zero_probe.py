@@ -46,7 +46,7 @@ def probe(job, groups):
     seen["validation"] = [evaluate(5, 12), evaluate(1, 16)]
     trainer.train(first, lr=LR)
     seen["restored"] = torch.equal(state(), after_first)
-    # In the last rank's copy of a norm, which at tp=2 does not count in the gradient's norm.
+    # In the last rank's replica of a norm, which at tp=2 does not count in the gradient's norm.
     poisoned = [trainer.parameters["head.norm.weight"]] if groups.rank == 3 else []
     hooks = [parameter.register_hook(lambda gradient: gradient + math.inf) for parameter in poisoned]
     seen["poisoned"] = asdict(trainer.train(second, lr=LR))
@@ -68,17 +68,17 @@ def main(out, *cases):
     jobs = {case: plan_job(read_recipe(Path("recipe.yaml"), case.split()), None) for case in cases if case != "pp=4"}
     plain = plan_job(read_recipe(Path("recipe.yaml"), []), None)
 
-    def work(place):
-        with joined(ParallelLayout(dp=4), place) as world:
-            grids = {
+    def work(rank_info):
+        with joined(ParallelLayout(dp=4), rank_info) as world:
+            groups = {
                 layout: ProcessGroups(layout, world.device)
                 for layout in dict.fromkeys(j.recipe.layout for j in jobs.values())
             }
-            seen = {case: probe(job, grids[job.recipe.layout]) for case, job in jobs.items()}
+            seen = {case: probe(job, groups[job.recipe.layout]) for case, job in jobs.items()}
             with mock.patch("mtnlg_train.trainer.chunks_of", embedding_alone):
                 job = replace(plain, recipe=plain.recipe.model_copy(update={"pp": 4}))
                 seen["pp=4"] = probe(job, ProcessGroups(job.recipe.layout, world.device))
-            Path(out, f"{place.rank}.json").write_text(json.dumps(seen))
+            Path(out, f"{rank_info.rank}.json").write_text(json.dumps(seen))
 
     fork_ranks(4, work)
 

@@ -1,4 +1,4 @@
-"""ZeRO gives each data rank a flat fp32 state, which holds at most one run of each parameter. This maps it."""
+"""Maps parameters to a data rank's flat fp32 ZeRO partition, which holds at most one range of each."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Fragment:
 
 @dataclass(frozen=True)
 class FlatRange:
-    """The part of a fragment that lies in one piece, from that piece's element `first` on."""
+    """The part of a fragment that lies in one slice of the shard, from that slice's element `first` on."""
 
     name: str
     piece: ShardSlice
@@ -43,27 +43,27 @@ class Partition:
         for name, fragment in self._fragments.items():
             shard = self._model_ctx.shard(name)
             row = math.prod(shard.shape[1:])
-            for piece in shard.slices:  # Only rows are ever fused, so each piece is contiguous.
-                begin, end = piece.local[0].start * row, piece.local[0].stop * row
+            for part in shard.slices:  # Only rows are ever fused, so each slice is contiguous.
+                begin, end = part.local[0].start * row, part.local[0].stop * row
                 start, stop = max(begin, fragment.elements.start), min(end, fragment.elements.stop)
                 if start < stop:
                     shift = fragment.offset - fragment.elements.start
-                    yield FlatRange(name, piece, start - begin, slice(start + shift, stop + shift))
+                    yield FlatRange(name, part, start - begin, slice(start + shift, stop + shift))
 
     def read(self, name: str, flat: FlatState) -> torch.Tensor:
         """This tensor rank's shard of `name`, from every data rank's `flat`. They must all call this together."""
         shape, elements = self._model_ctx.shard(name).shape, self._fragments[name].elements
         if self._group.size == 1:
-            return flat[self._run(name)].view(shape)
+            return flat[self._flat_slice(name)].view(shape)
         whole = torch.zeros(math.prod(shape), device=self._model_ctx.device)
-        whole[elements.start : elements.stop] = flat[self._run(name)]
+        whole[elements.start : elements.stop] = flat[self._flat_slice(name)]
         self._group.all_reduce(whole.view(torch.int32))  # As integers, every bit survives, even of -0.0.
         return whole.view(shape)
 
     def write(self, name: str, flat: FlatState, shard: torch.Tensor) -> None:
         elements = self._fragments[name].elements
-        flat[self._run(name)] = shard.flatten()[elements.start : elements.stop]
+        flat[self._flat_slice(name)] = shard.flatten()[elements.start : elements.stop]
 
-    def _run(self, name: str) -> slice:
+    def _flat_slice(self, name: str) -> slice:
         fragment = self._fragments[name]
         return slice(fragment.offset, fragment.offset + len(fragment.elements))

@@ -26,26 +26,26 @@ VECTOR_ELEMENTS = 64  # A multiple of every device's vector.
 
 
 class FlatOptimizer:
-    """AdamW, LAMB or plain SGD. `spans` says which part of which tensor each run of `master` is.
+    """AdamW, LAMB or plain SGD. It updates `master` one bucket at a time.
 
-    A fused kernel may round differently in a vector's tail, and copies of a tensor, which lie at different offsets,
+    A fused kernel may round differently in a vector's tail, and replicas of a tensor, which lie at different offsets,
     would drift apart. So it only ever gets whole vectors, and every other operation here rounds once.
     """
 
     def __init__(
         self, master: FlatState, partition: Partition, config: ModelConfig, recipe: Recipe, groups: ProcessGroups
     ) -> None:
-        self.master, self.spans = master, list(partition.spans())
+        self.master, self._ranges = master, list(partition.spans())
         self.moments = {name: torch.zeros(len(master), device=master.device) for name in MOMENTS[recipe.optimizer]}
         self.gradient_hooks: list[Callable[[torch.Tensor], object]] = []  # Each gets the scaled, unclipped gradient.
-        self._frozen = [span.flat for span in self.spans if not sharding_table(config)[span.name].trained]
+        self._frozen = [part.flat for part in self._ranges if not sharding_table(config)[part.name].trained]
         matrices, self._matrix_count = _number_matrices(config)
-        self._recipe, self._groups, self._runs = recipe, groups, _runs(master, self.spans, matrices)
+        self._recipe, self._groups, self._buckets = recipe, groups, _buckets(master, self._ranges, matrices)
 
     @torch.no_grad()
-    def step(self, gradient: torch.Tensor, lr: float, counters: LossScalerState) -> float:
+    def step(self, gradient: torch.Tensor, lr: float, scaler: LossScalerState) -> float:
         """Returns the gradient's norm, the same on all ranks. If it is not finite, nothing has changed."""
-        recipe, scale = self._recipe, counters.loss_scale or 1.0
+        recipe, scale = self._recipe, scaler.loss_scale or 1.0
         for frozen in self._frozen:  # With no gradient and no decay, every optimizer leaves them as they are.
             gradient[frozen] = 0
         for hook in self.gradient_hooks:
@@ -56,50 +56,50 @@ class FlatOptimizer:
         if recipe.gradient_clipping:
             scale *= max(1.0, (norm + 1e-6) / recipe.gradient_clipping)
         if recipe.optimizer == "lamb":
-            self._lamb(gradient, lr, scale, counters.updates)
+            self._lamb(gradient, lr, scale, scaler.updates)
             return norm
-        for run, decayed in self._runs:
-            weights, grad = self.master[run], gradient[run].to(self.master.device)
+        for bucket, decayed in self._buckets:
+            weights, grad = self.master[bucket], gradient[bucket].to(self.master.device)
             if recipe.weight_decay and decayed:
-                torch._foreach_mul_([weights[part.place] for part in decayed], 1 - lr * recipe.weight_decay)
-            if moments := [moment[run] for moment in self.moments.values()]:
-                self._adam([weights, grad, *moments], lr, scale, counters.updates)
+                torch._foreach_mul_([weights[part.elements] for part in decayed], 1 - lr * recipe.weight_decay)
+            if moments := [moment[bucket] for moment in self.moments.values()]:
+                self._adam([weights, grad, *moments], lr, scale, scaler.updates)
             else:
                 weights.sub_(grad * (lr / scale))
-            self.master[run] = weights
+            self.master[bucket] = weights
         return norm
 
     def _lamb(self, gradient: torch.Tensor, lr: float, scale: float, updates: int) -> None:
         """Adam's step with the decay, scaled for each logical matrix to `lr` times that whole matrix's norm.
 
-        Between the two passes, `gradient` holds the steps, and all ranks add up their parts of the norms.
+        Between the two passes, `gradient` holds the steps, and the squared norms are all-reduced.
         """
         device, decay = self.master.device, self._recipe.weight_decay
         squares = torch.zeros(self._matrix_count, 2, dtype=torch.float64, device=device)
-        for run, parts in self._runs:
-            weights, grad = self.master[run], gradient[run].to(device)
+        for bucket, parts in self._buckets:
+            weights, grad = self.master[bucket], gradient[bucket].to(device)
             step = torch.zeros_like(weights)
-            self._adam([step, grad, *(moment[run] for moment in self.moments.values())], 1.0, scale, updates)
-            for place, matrix, primary in parts:
-                step[place].sub_(weights[place] * decay)
+            self._adam([step, grad, *(moment[bucket] for moment in self.moments.values())], 1.0, scale, updates)
+            for elements, matrix, primary in parts:
+                step[elements].sub_(weights[elements] * decay)
                 if primary:
-                    squares[matrix] += torch.stack([weights[place].square().sum(), step[place].square().sum()])
-            gradient[run] = step
+                    squares[matrix] += torch.stack([weights[elements].square().sum(), step[elements].square().sum()])
+            gradient[bucket] = step
         squares = squares.to(self._groups.device)
         self._groups.world.all_reduce(squares)
         ratios = [math.sqrt(weight / step) if weight and step else 1.0 for weight, step in squares.tolist()]
-        for run, parts in self._runs:
-            weights, step = self.master[run], gradient[run].to(device)
-            for place, matrix, _ in parts:
-                step[place].mul_(ratios[matrix])
-            self.master[run] = weights.add_(step.mul_(lr))
+        for bucket, parts in self._buckets:
+            weights, step = self.master[bucket], gradient[bucket].to(device)
+            for elements, matrix, _ in parts:
+                step[elements].mul_(ratios[matrix])
+            self.master[bucket] = weights.add_(step.mul_(lr))
 
     def _norm(self, gradient: torch.Tensor) -> float:
-        """Over the whole model, with each logical parameter counted once. A copy can only make it NaN."""
+        """Over the whole model, with each logical parameter counted once. A replica can only make it NaN."""
         squares = [gradient.new_zeros(())]
-        for span in self.spans:
-            for chunk in gradient[span.flat].split(_NORM_ELEMENTS[gradient.device.type]):
-                squares.append(chunk.square().sum() if span.piece.primary else chunk.sum() * 0)
+        for part in self._ranges:
+            for chunk in gradient[part.flat].split(_NORM_ELEMENTS[gradient.device.type]):
+                squares.append(chunk.square().sum() if part.piece.primary else chunk.sum() * 0)
         total = torch.stack(squares).double().sum().to(self._groups.device)
         self._groups.world.all_reduce(total)
         return total.sqrt().item()
@@ -134,7 +134,7 @@ class FlatOptimizer:
 
 
 class _MatrixPart(NamedTuple):
-    place: slice  # Within a run.
+    elements: slice  # Within a bucket.
     matrix: int
     primary: bool
 
@@ -142,30 +142,30 @@ class _MatrixPart(NamedTuple):
 def _number_matrices(config: ModelConfig) -> tuple[dict[str, dict[int, int]], int]:
     """For each parameter, the first row of each logical matrix in it, and that one's number; and how many there are.
 
-    Q, K and V are three, as are gate and up two, and a tied head is the embedding.
+    Q, K and V are three, gate and up are two, and a tied head is the embedding.
     """
     numbers: dict[str, dict[int, int]] = {}
     count = 0
-    for name, entry in sharding_table(config).items():
-        if entry.tied_to in numbers:
-            numbers[name] = numbers[str(entry.tied_to)]
-        elif entry.decays:
-            rows = accumulate((segment.size for segment in entry.segments[:-1]), initial=0)
-            numbers[name] = {row: count + place for place, row in enumerate(rows)}
+    for name, spec in sharding_table(config).items():
+        if spec.tied_to in numbers:
+            numbers[name] = numbers[str(spec.tied_to)]
+        elif spec.decays:
+            rows = accumulate((segment.size for segment in spec.segments[:-1]), initial=0)
+            numbers[name] = {row: count + index for index, row in enumerate(rows)}
             count += len(numbers[name])
     return numbers, count
 
 
-def _runs(
-    master: FlatState, spans: list[FlatRange], matrices: dict[str, dict[int, int]]
+def _buckets(
+    master: FlatState, ranges: list[FlatRange], matrices: dict[str, dict[int, int]]
 ) -> list[tuple[slice, list[_MatrixPart]]]:
-    """The runs that are updated one at a time, each with its parts that belong to matrices, and so decay."""
+    """The buckets that are updated one at a time, each with its parts that belong to matrices, and so decay."""
     size = UPDATE_ELEMENTS[master.device.type]
     found: list[list[_MatrixPart]] = [[] for _ in range(0, len(master), size)]
-    for span in (span for span in spans if span.name in matrices):
-        flat = span.flat
-        matrix = max(number for row, number in matrices[span.name].items() if row <= span.piece.region[0].start)
-        for run in range(flat.start // size, math.ceil(flat.stop / size)):
-            place = slice(max(0, flat.start - run * size), flat.stop - run * size)
-            found[run].append(_MatrixPart(place, matrix, span.piece.primary))
-    return [(slice(run * size, (run + 1) * size), parts) for run, parts in enumerate(found)]
+    for part in (part for part in ranges if part.name in matrices):
+        flat = part.flat
+        matrix = max(number for row, number in matrices[part.name].items() if row <= part.piece.region[0].start)
+        for bucket in range(flat.start // size, math.ceil(flat.stop / size)):
+            elements = slice(max(0, flat.start - bucket * size), flat.stop - bucket * size)
+            found[bucket].append(_MatrixPart(elements, matrix, part.piece.primary))
+    return [(slice(bucket * size, (bucket + 1) * size), parts) for bucket, parts in enumerate(found)]

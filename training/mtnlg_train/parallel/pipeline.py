@@ -24,31 +24,31 @@ def run_pipeline(
     actions = pipeline_order(groups.layout.pp, len(zero.chunks), groups.pp_rank, len(micro_batches))
     for chunk in zero.chunks:
         chunk.train(factors is not None)
-    run = _Run(zero, groups, micro_batches, factors)
+    run = _PipelineRun(zero, groups, micro_batches, factors)
     with torch.set_grad_enabled(factors is not None):
         for action in actions:
             if factors is not None or action.kind in FORWARD_KINDS:
-                run.perform(action)
+                run.execute(action)
     run.await_sends(0)
     return run.loss
 
 
-class _Run:
+class _PipelineRun:
     """Every rank reads the same sequences, so each knows the shape of what it receives, whatever came before."""
 
     def __init__(
         self, zero: Zero, groups: ProcessGroups, micro_batches: Sequence[MicroBatch], factors: Sequence[float] | None
     ) -> None:
         self._zero, self._groups, self._micro_batches, self._factors = zero, groups, micro_batches, factors
-        line = groups.ranks[:, groups.dp_rank, groups.tp_rank].tolist()
-        self._previous, self._next = line[groups.pp_rank - 1], line[(groups.pp_rank + 1) % len(line)]
-        self._arriving: dict[Action, _Transfer] = {}  # These two are keyed by the action that will use the tensor.
-        self._leaving: dict[Action, torch.Tensor] = {}
+        ranks = groups.ranks[:, groups.dp_rank, groups.tp_rank].tolist()
+        self._previous, self._next = ranks[groups.pp_rank - 1], ranks[(groups.pp_rank + 1) % len(ranks)]
+        self._receives: dict[Action, _Transfer] = {}  # These two are keyed by the action that will use the tensor.
+        self._to_send: dict[Action, torch.Tensor] = {}
         self._passes: dict[Action, tuple[torch.Tensor | None, torch.Tensor]] = {}  # Input and output, until backward.
         self._sends: deque[_Transfer] = deque()
         self.loss = torch.zeros(len(micro_batches[0].counts), dtype=torch.float64, device=groups.device)
 
-    def perform(self, action: Action) -> None:
+    def execute(self, action: Action) -> None:
         match action.kind:
             case Kind.RECEIVE_INPUT:
                 self._receive(action._replace(kind=Kind.FORWARD), self._previous)
@@ -69,13 +69,13 @@ class _Run:
 
     def _forward(self, action: Action) -> None:
         stage = self._zero.chunks[action.chunk].model.stage
-        hidden = None if stage.first else self._arrived(action).requires_grad_(self._factors is not None)
-        promised = self._factors[0] if self._factors else None
-        output = self._zero.forward(action.chunk, hidden, self._micro_batches[action.micro_batch], promised)
+        hidden = None if stage.first else self._await_receive(action).requires_grad_(self._factors is not None)
+        loss_grad = self._factors[0] if self._factors else None
+        output = self._zero.forward(action.chunk, hidden, self._micro_batches[action.micro_batch], loss_grad)
         if stage.last:
             self.loss += output.detach()
         else:
-            self._leaving[action._replace(kind=Kind.SEND_OUTPUT)] = output.detach()
+            self._to_send[action._replace(kind=Kind.SEND_OUTPUT)] = output.detach()
         if self._factors is not None:
             if stage.last:
                 output = torch.stack(
@@ -85,11 +85,11 @@ class _Run:
 
     def _backward(self, action: Action) -> None:
         hidden, output = self._passes.pop(action)
-        gradient = None if self._zero.chunks[action.chunk].model.stage.last else self._arrived(action)
-        self._zero.backward(output, gradient, action.chunk == 0 and action.micro_batch == len(self._micro_batches) - 1)
+        grad = None if self._zero.chunks[action.chunk].model.stage.last else self._await_receive(action)
+        self._zero.backward(output, grad, action.chunk == 0 and action.micro_batch == len(self._micro_batches) - 1)
         if hidden is not None:
             assert hidden.grad is not None
-            self._leaving[action._replace(kind=Kind.SEND_GRADIENT)] = hidden.grad
+            self._to_send[action._replace(kind=Kind.SEND_GRADIENT)] = hidden.grad
 
     def _receive(self, user: Action, source: int) -> None:
         chunk = self._zero.chunks[user.chunk]
@@ -97,15 +97,15 @@ class _Run:
         tensor = torch.empty(shape, dtype=chunk.model.model_ctx.dtype, device=self._groups.device)
         work = dist.irecv(tensor, source)
         assert work is not None
-        self._arriving[user] = tensor, work
+        self._receives[user] = tensor, work
 
-    def _arrived(self, action: Action) -> torch.Tensor:
-        tensor, work = self._arriving.pop(action)
+    def _await_receive(self, action: Action) -> torch.Tensor:
+        tensor, work = self._receives.pop(action)
         work.wait()
         return tensor
 
     def _send(self, action: Action, destination: int) -> None:
-        tensor = self._leaving.pop(action).contiguous()
+        tensor = self._to_send.pop(action).contiguous()
         work = dist.isend(tensor, destination)
         assert work is not None
         self._sends.append((tensor, work))

@@ -57,7 +57,7 @@ def pipeline_order(pp: int, interleave: int, pp_rank: int, micro_batches: int) -
 
 
 def _interleaved(pp: int, interleave: int, pp_rank: int, micro_batches: int) -> tuple[Action, ...]:
-    """torch wants whole rounds of `pp` micro-batches. An order stays valid when the surplus ones are struck out."""
+    """torch wants whole rounds of `pp` micro-batches. An order stays valid when the extra ones are dropped."""
     from torch.distributed.pipelining import ScheduleInterleaved1F1B  # Slow to import.
 
     # Only the order is taken: torch's own stages keep a buffer for every micro-batch, and exchange pickles.

@@ -1,4 +1,4 @@
-"""Keeps copies bit-equal: norms and biases across tensor ranks, repeated KV heads, and a tied head across stages."""
+"""Keeps replicated parameters bit-equal: norms, biases and KV heads across tensor ranks; a tied head across stages."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ from mtnlg_train.parallel.flat_partition import Partition
 from mtnlg_train.parallel.process_groups import ProcessGroups
 
 
-def copied_rows(config: ModelConfig, entry: ParamSpec, tp: int) -> range:
-    """The rows of `entry` that more than one tensor rank may hold."""
-    if tp > 1 and entry.axis is None:
-        return range(entry.shape[0])
-    if tp > config.kv_heads and entry.segments[-1].by == "kv":
-        return range(entry.segments[0].size, entry.shape[0])
+def replicated_rows(config: ModelConfig, spec: ParamSpec, tp: int) -> range:
+    """The rows of `spec` that more than one tensor rank may hold."""
+    if tp > 1 and spec.axis is None:
+        return range(spec.shape[0])
+    if tp > config.kv_heads and spec.segments[-1].by == "kv":
+        return range(spec.segments[0].size, spec.shape[0])
     return range(0)
 
 
@@ -34,19 +34,19 @@ def tied_across_stages(config: ModelConfig, name: str, pp: int) -> bool:
 
 
 @dataclass(frozen=True)
-class _Exchange:
+class _AllReduce:
     group: DistributedGroup
     reduction: Reduction
     size: int
-    places: list[tuple[slice, int]]  # A run of the flat gradient, and its offset in the exchanged buffer.
+    ranges: list[tuple[slice, int]]  # A slice of the flat gradient, and its offset in the all-reduced buffer.
 
 
 class ReplicatedGrads:
-    """Gives all copies the same gradient bits, after the sum over data ranks.
+    """Gives all replicas the same gradient bits, after the data-parallel all-reduce.
 
-    Of a `partial` parameter, each tensor rank has seen only some tokens, so the copies' gradients add up. The other
-    copies' are equal but for rounding: with three or more data ranks, the order of their sum depends on an element's
-    place in the flat buffer. Each then takes the largest of the results.
+    For a `partial` parameter, each tensor rank has seen only some tokens, so the gradients are summed. The others'
+    differ only by rounding: with three or more data ranks, the order of their sum depends on an element's offset in
+    the flat buffer. An all-reduce with max makes those equal.
     """
 
     def __init__(
@@ -59,61 +59,61 @@ class ReplicatedGrads:
     ) -> None:
         config, layout, table = model_ctx.config, groups.layout, sharding_table(model_ctx.config)
         self._device = groups.device
-        self._exchanges: list[_Exchange] = []
+        self._all_reduces: list[_AllReduce] = []
         if layout.tp > 1:
             stage = DistributedGroup(groups.group_of(groups.ranks.flatten(1)))
-            levelled = [name for name in names if name not in partial and layout.dp > 2]
-            reductions: dict[Reduction, Sequence[str]] = {"sum": partial, "max": levelled}
+            by_max = [name for name in names if name not in partial and layout.dp > 2]
+            reductions: dict[Reduction, Sequence[str]] = {"sum": partial, "max": by_max}
             for reduction, chosen in reductions.items():
-                size, origins = 0, {}
+                size, offsets = 0, {}
                 for name in chosen:
-                    rows, row = copied_rows(config, table[name], layout.tp), math.prod(table[name].shape[1:])
-                    origins[name] = (rows, row, size)
+                    rows, row = replicated_rows(config, table[name], layout.tp), math.prod(table[name].shape[1:])
+                    offsets[name] = (rows, row, size)
                     size += len(rows) * row
-                places = []
-                for span in partition.spans():
-                    rows, row, origin = origins.get(span.name, (range(0), 0, 0))
-                    if (first_row := span.piece.region[0].start) in rows:
-                        places.append((span.flat, origin + (first_row - rows.start) * row + span.first))
+                ranges = []
+                for part in partition.spans():
+                    rows, row, offset = offsets.get(part.name, (range(0), 0, 0))
+                    if (first_row := part.piece.region[0].start) in rows:
+                        ranges.append((part.flat, offset + (first_row - rows.start) * row + part.first))
                 if size:
-                    self._exchanges.append(_Exchange(stage, reduction, size, places))
+                    self._all_reduces.append(_AllReduce(stage, reduction, size, ranges))
         if (
             layout.dp > 2
             and tied_across_stages(config, HEAD_OUTPUT, layout.pp)
             and (ends := groups.group_of(groups.ranks[[0, -1]].flatten(0, 1).T))
         ):
-            places = [(s.flat, s.first) for s in partition.spans() if tied_across_stages(config, s.name, layout.pp)]
+            ranges = [(s.flat, s.first) for s in partition.spans() if tied_across_stages(config, s.name, layout.pp)]
             size = math.prod(model_ctx.shard(HEAD_OUTPUT).shape)
-            self._exchanges.append(_Exchange(DistributedGroup(ends), "max", size, places))
+            self._all_reduces.append(_AllReduce(DistributedGroup(ends), "max", size, ranges))
 
     def sync(self, gradient: torch.Tensor) -> None:
-        for exchange in self._exchanges:
-            nothing = 0.0 if exchange.reduction == "sum" else -math.inf
-            buffer = gradient.new_full((exchange.size,), nothing, device=self._device)
-            pairs = [(gradient[run], buffer[at : at + run.stop - run.start]) for run, at in exchange.places]
-            for mine, shared in pairs:
-                shared.copy_(mine).nan_to_num_(math.inf, math.inf, math.inf)  # A maximum could lose the others.
-            exchange.group.all_reduce(buffer, exchange.reduction)
-            for mine, shared in pairs:
-                mine.copy_(shared)
+        for all_reduce in self._all_reduces:
+            identity = 0.0 if all_reduce.reduction == "sum" else -math.inf
+            buffer = gradient.new_full((all_reduce.size,), identity, device=self._device)
+            pairs = [(gradient[flat], buffer[at : at + flat.stop - flat.start]) for flat, at in all_reduce.ranges]
+            for local, shared in pairs:
+                shared.copy_(local).nan_to_num_(math.inf, math.inf, math.inf)  # max could drop a NaN or -inf.
+            all_reduce.group.all_reduce(buffer, all_reduce.reduction)
+            for local, shared in pairs:
+                local.copy_(shared)
 
 
 def digests(model_ctx: ModelContext, name: str, kind: str, shard: torch.Tensor) -> dict[str, str]:
-    """A hash of each piece of `shard`, under a label that its copies share."""
+    """A hash of each slice of `shard`, under a label that its replicas share."""
     stored = sharding_table(model_ctx.config)[name].tied_to or name
     return {
-        f"{kind} of {stored}{regions.label(piece.region)}": xxhash.xxh3_64_hexdigest(
-            shard.detach()[regions.index(piece.local)].cpu().contiguous().view(torch.uint8).numpy().data
+        f"{kind} of {stored}{regions.label(part.region)}": xxhash.xxh3_64_hexdigest(
+            shard.detach()[regions.index(part.local)].cpu().contiguous().view(torch.uint8).numpy().data
         )
-        for piece in model_ctx.shard(name).slices
+        for part in model_ctx.shard(name).slices
     }
 
 
 def require_equal_copies(digests_by_rank: Iterable[Mapping[str, str]]) -> None:
-    first_seen: dict[str, tuple[int, str]] = {}
+    first_holder: dict[str, tuple[int, str]] = {}
     for rank, found in enumerate(digests_by_rank):
         for label, digest in found.items():
-            other, expected = first_seen.setdefault(label, (rank, digest))
+            other, expected = first_holder.setdefault(label, (rank, digest))
             if digest != expected:
                 raise MtnlgError(
                     f"Ranks {other} and {rank} hold different copies of the {label}, so this step was not saved. "

@@ -1,6 +1,6 @@
 """DeepSpeed's ZeRO and its pipeline schedule. No other module imports DeepSpeed or touches its private parts.
 
-Clipping, loss scaling and the decision to skip a step are ours: DeepSpeed's norm would count a repeated KV head twice.
+Clipping, loss scaling and the decision to skip a step are ours: DeepSpeed's norm would count replicated KV heads twice.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ with mock.patch("deepspeed.runtime.compiler.compile", return_value=lambda functi
 
 
 class Zero(Protocol):
-    """Holds a rank's chunks, and shares their fp32 state among the data ranks."""
+    """Holds a rank's chunks, and partitions their fp32 state among the data ranks."""
 
     chunks: list[ModelChunk]
     parameters: dict[str, nn.Parameter]
@@ -55,7 +55,7 @@ class Zero(Protocol):
     def backward(self, output: torch.Tensor, gradient: torch.Tensor | None, ends_step: bool) -> None: ...
 
     def step(self, update: Update) -> None:
-        """Sum the gradients over the data ranks and call `update`; or, if they are not finite, perhaps on no rank."""
+        """Reduce the gradients over the data ranks and call `update`. If they are not finite, all ranks may skip it."""
 
     def publish_master(self) -> None:
         """Make the model's weights those of `master`."""
@@ -76,11 +76,11 @@ def start_zero(build: Callable[[], list[ModelChunk]], recipe: Recipe, groups: Pr
 
 
 def pipeline_instructions(pp: int, pp_rank: int, micro_batches: int) -> list[str]:
-    """The names of one stage's instructions under one-forward-one-backward, in order."""
+    """The names of one stage's instructions under the 1F1B schedule, in order."""
     return [instruction.name for step in TrainSchedule(micro_batches, pp, pp_rank) for instruction in step]
 
 
-class _Delegate(torch.optim.Optimizer):
+class _DelegateOptimizer(torch.optim.Optimizer):
     """What DeepSpeed takes for the optimizer. It replaces the one group of parameters by the flat partition."""
 
     update: Update
@@ -109,7 +109,7 @@ class _Zero1:
         self.chunks, self._groups = build(), groups
         self.parameters = _parameters(self.chunks)
         self._flat = flat = _AlignedBuffers(
-            _Delegate(self.parameters),
+            _DelegateOptimizer(self.parameters),
             {parameter: name for name, parameter in self.parameters.items()},
             SimpleNamespace(enabled=True, immediate_grad_update=False),
             dp_process_group=groups.data_group,
@@ -125,7 +125,7 @@ class _Zero1:
         config, pp = self.chunks[0].model.model_ctx.config, groups.layout.pp
         self._tied = [p for name, p in self.parameters.items() if tied_across_stages(config, name, pp)]
         if tied_across_stages(config, HEAD_OUTPUT, pp):
-            self._ends = groups.group_of(groups.ranks[[0, -1]].flatten(1).T)
+            self._embedding_group = groups.group_of(groups.ranks[[0, -1]].flatten(1).T)
 
     def fragment(self, name: str) -> Fragment:
         return self._fragments[name]
@@ -138,13 +138,13 @@ class _Zero1:
         output.backward(gradient)
 
     def step(self, update: Update) -> None:
-        (whole,), (mine,) = self._flat.fp32_groups_gradients_flat, self._flat.fp32_groups_gradient_flat_partition
+        (whole,), (local,) = self._flat.fp32_groups_gradients_flat, self._flat.fp32_groups_gradient_flat_partition
         self._sum_tied_gradients()
         if self._groups.layout.dp > 1 and whole.is_cuda:
-            dist.reduce_scatter_tensor(mine, whole, group=self._groups.data_group)
+            dist.reduce_scatter_tensor(local, whole, group=self._groups.data_group)
         else:
             self._groups.data.all_reduce(whole)  # gloo's reduce-scatter is this too, on a copy.
-        update(mine)
+        update(local)
         self.publish_master()
         whole.zero_()
 
@@ -164,11 +164,11 @@ class _Zero1:
 
     def _sum_tied_gradients(self) -> None:
         for parameter in self._tied:
-            dist.all_reduce(vars(parameter)["main_grad"], group=self._ends)
+            dist.all_reduce(vars(parameter)["main_grad"], group=self._embedding_group)
 
 
 class _Zero2:
-    """DeepSpeed's engine, which shares out the gradients during each backward pass."""
+    """DeepSpeed's engine, which reduce-scatters the gradients during each backward pass."""
 
     def __init__(self, build: Callable[[], list[ModelChunk]], recipe: Recipe, groups: ProcessGroups) -> None:
         if recipe.precision == "fp16" and groups.device.type == "cpu":  # It would ask for fp16 instructions.
@@ -180,7 +180,7 @@ class _Zero2:
         for name, parameter in self.parameters.items():
             # DeepSpeed skips a step when its own norm is not finite. This makes that norm see every shard.
             vars(parameter)["tensor_model_parallel"] = table[name].axis is not None
-        self._delegate, settings = _Delegate(self.parameters), _settings(recipe, groups)
+        self._delegate, settings = _DelegateOptimizer(self.parameters), _settings(recipe, groups)
         settings["zero_optimization"] |= self._options(recipe)
         self._engine, self._flat, *_ = deepspeed.initialize(
             model=self.chunks[0], optimizer=self._delegate, mpu=self._mpu, config=settings
@@ -223,7 +223,7 @@ class _Zero2:
 
 
 class _Zero3(_Zero2):
-    """Each parameter is cut into equal parts too, and is whole only while its module runs."""
+    """Each parameter is partitioned too, and is all-gathered only while its module runs."""
 
     def fragment(self, name: str) -> Fragment:
         parameter = self.parameters[name]
@@ -243,7 +243,7 @@ class _Zero3(_Zero2):
             yield
 
     def _build(self, build: Callable[[], list[ModelChunk]], recipe: Recipe) -> list[ModelChunk]:
-        """Cuts each parameter as soon as it is made, so that the whole model never has to fit."""
+        """Partitions each parameter as soon as it is made, so that the whole model never has to fit."""
         with deepspeed.zero.Init(
             data_parallel_group=self._groups.data_group,
             mem_efficient_linear=False,
@@ -271,16 +271,16 @@ def _parameters(chunks: Sequence[ModelChunk]) -> dict[str, nn.Parameter]:
     return {name: parameter for chunk in chunks for name, parameter in chunk.model.named_parameters()}
 
 
-def _smallest_master(made: torch.Tensor, working: torch.Tensor, offload: bool) -> FlatState:
-    """Moves or frees the fp32 copy that DeepSpeed has `made` of this rank's `working` weights."""
+def _smallest_master(master: torch.Tensor, working: torch.Tensor, offload: bool) -> FlatState:
+    """Moves or frees `master`, DeepSpeed's fp32 copy of this rank's `working` weights."""
     if offload:
-        made.data = made.data.cpu().pin_memory() if made.is_cuda else made.data
+        master.data = master.data.cpu().pin_memory() if master.is_cuda else master.data
     elif working.dtype == torch.float32:
-        made.data = working
+        master.data = working
     elif working.dtype == torch.bfloat16:
-        made.data = made.new_empty(0)
+        master.data = master.new_empty(0)
         return SplitMaster(working)
-    return made.detach()
+    return master.detach()
 
 
 def _add_to_main_grad(parameter: torch.Tensor) -> None:
@@ -298,7 +298,7 @@ def _flat_fragment(parameter: nn.Parameter) -> Fragment:
 
 
 def _mpu(groups: ProcessGroups) -> SimpleNamespace:
-    """The grid, as DeepSpeed asks for it where there is no pipeline."""
+    """The process groups, as DeepSpeed asks for them where there is no pipeline."""
     return SimpleNamespace(
         get_model_parallel_group=lambda: groups.tensor_group,
         get_model_parallel_rank=lambda: groups.tp_rank,

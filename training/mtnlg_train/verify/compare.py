@@ -24,26 +24,26 @@ from mtnlg_train.verify.reference import Reference
 _STEPS = 3
 _LARGEST_WHOLE_MODEL = 200_000_000  # Parameters. The leader holds a whole copy, at 24 bytes each, beside its own part.
 _LOWEST_RATE = 1e-5  # A long warm-up's first updates would be lost in rounding, right or wrong.
-_LOWEST_LAMB_RATE = 1e-3  # Its rate is relative to the weights.
+_LOWEST_LAMB_RATE = 1e-3  # LAMB's rate is relative to the weights.
 _SMALLEST_UPDATE = 1e-5  # Relative to the weights. Below this, fp32's rounding of the weights dominates.
 _SMALLEST_GRADIENT = 1e-4  # Relative to the whole. Some are 0 but for rounding, such as that of the span head's bias.
 
 _LOSS, _NORM, _WHOLE, _UPDATE = "loss", "gradient norm", "whole gradient", "weight update"
 _FP32_LIMITS, _FP32_GRADIENT_LIMIT = {_LOSS: 1e-4, _UPDATE: 0.1}, 5e-3
-_MATRIX = "matrix update"  # LAMB's worst. The ratio of a part of a matrix would be only a few percent off.
+_MATRIX = "matrix update"  # LAMB's worst. A trust ratio from part of a matrix would be only a few percent off.
 _16_BIT_LIMITS = {_LOSS: 0.25, _NORM: 0.25, _WHOLE: 0.4}
 
 
-def verify(asked: Job, groups: ProcessGroups) -> None:
-    """Always in fp32 first: 16-bit rounding alone can move one parameter's gradient by half, and would hide a fault."""
-    job = affordable(asked)
+def verify(requested: Job, groups: ProcessGroups) -> None:
+    """Always in fp32 first: 16-bit rounding alone can move one parameter's gradient by half, and would hide a bug."""
+    job = affordable(requested)
     if groups.leads:
-        say(_introduction(asked, job))
+        say(_introduction(requested, job))
     for precision in dict.fromkeys(["fp32", job.recipe.precision]):
         worst = _compare(replace(job, recipe=job.recipe.model_copy(update={"precision": precision})), groups)
         if groups.leads:
             fp32_limits = dict.fromkeys(worst, _FP32_GRADIENT_LIMIT) | _FP32_LIMITS
-            _judge(precision, worst, fp32_limits if precision == "fp32" else _16_BIT_LIMITS)
+            _report(precision, worst, fp32_limits if precision == "fp32" else _16_BIT_LIMITS)
         groups.barrier()
     if groups.leads:
         say("This layout matches plain torch.")
@@ -58,7 +58,7 @@ def _compare(job: Job, groups: ProcessGroups) -> dict[str, float]:
     worst = dict.fromkeys([_LOSS, _NORM, _WHOLE, _UPDATE], 0.0)
     tokens = 0
 
-    def note(name: str, difference: float, size: float = 1.0) -> None:
+    def record(name: str, difference: float, size: float = 1.0) -> None:
         ratio = difference / max(size, torch.finfo(torch.float32).tiny)
         worst[name] = max(worst.get(name, 0.0), math.inf if math.isnan(ratio) else ratio)
 
@@ -68,30 +68,30 @@ def _compare(job: Job, groups: ProcessGroups) -> dict[str, float]:
         lr = max(plan.lr, _LOWEST_LAMB_RATE if recipe.optimizer == "lamb" else _LOWEST_RATE)
         ours = _our_step(trainer, read_samples(blend, trainer.share_of(samples)), lr, gradient)
         theirs = reference.train(read_samples(blend, samples), lr) if reference else None
-        gradient_errors, weight_errors, weight_sizes = [], [], []
-        for entry in stored_params(job.config):
-            grad, weights = (_assembled(trainer, entry, flat) for flat in (gradient, trainer.optimizer.master))
+        gradient_errors, weight_errors, weight_norms = [], [], []
+        for spec in stored_params(job.config):
+            grad, weights = (_gather_full(trainer, spec, flat) for flat in (gradient, trainer.optimizer.master))
             if reference and theirs:
-                gradient_errors.append(_size(grad - theirs.gradients[entry.name]))
-                note(
-                    entry.name,
+                gradient_errors.append(_l2_norm(grad - theirs.gradients[spec.name]))
+                record(
+                    spec.name,
                     gradient_errors[-1],
-                    max(_size(theirs.gradients[entry.name]), _SMALLEST_GRADIENT * theirs.gradient_norm),
+                    max(_l2_norm(theirs.gradients[spec.name]), _SMALLEST_GRADIENT * theirs.gradient_norm),
                 )
-                expected = reference.weights[entry.name]
-                weight_errors.append(_size(weights - expected))
-                weight_sizes.append(_size(expected))
-                if recipe.optimizer == "lamb" and entry.decays:
-                    note(_MATRIX, weight_errors[-1], lr * weight_sizes[-1])
-                expected.copy_(weights)  # Each step starts level, or Adam would magnify rounding into a mismatch.
+                expected = reference.weights[spec.name]
+                weight_errors.append(_l2_norm(weights - expected))
+                weight_norms.append(_l2_norm(expected))
+                if recipe.optimizer == "lamb" and spec.decays:
+                    record(_MATRIX, weight_errors[-1], lr * weight_norms[-1])
+                expected.copy_(weights)  # Both start each step alike, or Adam would magnify rounding into a mismatch.
         if theirs:
             say(f"step {step}  {recipe.precision} loss {ours.loss:.6f}  plain torch {theirs.loss:.6f}")
             # A squared error has the scale of the user's scores, and so has its rounding.
-            note(_LOSS, abs(ours.loss - theirs.loss), max(1.0, theirs.loss) if recipe.task == "regress" else 1.0)
-            note(_NORM, abs(ours.gradient_norm - theirs.gradient_norm), theirs.gradient_norm)
-            note(_WHOLE, math.hypot(*gradient_errors), theirs.gradient_norm)
-            update_norm = max(theirs.update_norm, _SMALLEST_UPDATE * math.hypot(*weight_sizes))
-            note(_UPDATE, math.hypot(*weight_errors), update_norm)
+            record(_LOSS, abs(ours.loss - theirs.loss), max(1.0, theirs.loss) if recipe.task == "regress" else 1.0)
+            record(_NORM, abs(ours.gradient_norm - theirs.gradient_norm), theirs.gradient_norm)
+            record(_WHOLE, math.hypot(*gradient_errors), theirs.gradient_norm)
+            update_norm = max(theirs.update_norm, _SMALLEST_UPDATE * math.hypot(*weight_norms))
+            record(_UPDATE, math.hypot(*weight_errors), update_norm)
     return worst
 
 
@@ -127,36 +127,36 @@ def affordable(job: Job) -> Job:
     return replace(job, recipe=recipe.model_copy(update=changes))
 
 
-def _assembled(trainer: Trainer, entry: ParamSpec, flat: FlatState) -> torch.Tensor:
-    whole = torch.zeros(entry.shape, device=trainer.groups.device)
-    if entry.name in trainer.parameters:
-        shard = trainer.partition.read(entry.name, flat)
-        for piece in trainer.model_ctx.shard(entry.name).slices:
-            if piece.primary and trainer.groups.dp_rank == 0:
-                whole[regions.index(piece.region)] = shard[regions.index(piece.local)]
+def _gather_full(trainer: Trainer, spec: ParamSpec, flat: FlatState) -> torch.Tensor:
+    whole = torch.zeros(spec.shape, device=trainer.groups.device)
+    if spec.name in trainer.parameters:
+        shard = trainer.partition.read(spec.name, flat)
+        for part in trainer.model_ctx.shard(spec.name).slices:
+            if part.primary and trainer.groups.dp_rank == 0:
+                whole[regions.index(part.region)] = shard[regions.index(part.local)]
     trainer.groups.world.all_reduce(whole)
     return whole
 
 
-def _size(tensor: torch.Tensor) -> float:
+def _l2_norm(tensor: torch.Tensor) -> float:
     return math.sqrt(tensor.square().sum())
 
 
-def _introduction(asked: Job, job: Job) -> str:
+def _introduction(requested: Job, job: Job) -> str:
     layout, config = job.recipe.layout, job.config
     text = (
         f"Comparing tp={layout.tp} pp={layout.pp} dp={layout.dp} zero={job.recipe.zero} with plain fp32 torch, "
         f"on steps of up to {job.recipe.batch} x {job.context} tokens."
     )
-    if config != asked.config:
+    if config != requested.config:
         text += (
-            f"\n{parameter_count(asked.config):,} parameters are too many for one process, so this is a shrunk copy "
-            f"with random weights: {config.layers} layers, width {config.hidden}, {config.heads} heads."
+            f"\n{parameter_count(requested.config):,} parameters are too many for one process, so this is a shrunk "
+            f"copy with random weights: {config.layers} layers, width {config.hidden}, {config.heads} heads."
         )
     return text
 
 
-def _judge(precision: str, worst: dict[str, float], limits: dict[str, float]) -> None:
+def _report(precision: str, worst: dict[str, float], limits: dict[str, float]) -> None:
     failed = [name for name, limit in limits.items() if worst[name] > limit]
     width = max(map(len, limits))
     say(f"Largest differences in {precision}; all but the loss are relative, and a parameter stands for its gradient:")

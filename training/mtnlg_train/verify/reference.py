@@ -49,7 +49,7 @@ class Reference:
         self._optimizer.zero_grad()
         total, counts = 0.0, samples.counts
         for one in samples.split(len(samples), 1):
-            loss = torch.stack([x / max(1, count) for x, count in zip(self._sums(one), counts, strict=True)]).sum()
+            loss = torch.stack([x / max(1, count) for x, count in zip(self._loss_sums(one), counts, strict=True)]).sum()
             loss.backward()
             total += loss.item()
         gradients = {
@@ -64,11 +64,11 @@ class Reference:
         before = {name: weights.clone() for name, weights in self.weights.items()}
         self._optimizer.step()
         if self._recipe.optimizer == "lamb":
-            self._trust(before, lr)
+            self._apply_trust_ratio(before, lr)
         update = math.sqrt(sum(float(before[name].sub_(after).square_().sum()) for name, after in self.weights.items()))
         return ReferenceStep(total, gradients, norm.item(), update)
 
-    def _sums(self, one: MicroBatch) -> list[torch.Tensor]:
+    def _loss_sums(self, one: MicroBatch) -> list[torch.Tensor]:
         """One sample's losses, for each of its counts."""
         model, recipe, device = self._model, self._recipe, self._device
         if isinstance(one, DecoderMicroBatch):
@@ -78,18 +78,18 @@ class Reference:
         assert isinstance(head, EncoderHead)
         batch = EncoderBatch(one, head.config.segments, recipe, device, training=True)
         states = model(batch.ids, batch)
-        of_words = states.new_zeros(())
+        mlm_loss = states.new_zeros(())
         if "mask" in head.config.tasks:
             logits = head.mask_logits(states[batch.masked_rows])
-            of_words = functional.cross_entropy(logits, batch.originals.to(device), reduction="sum")
-        return [of_words, batch.target_loss(head, states)[0]]
+            mlm_loss = functional.cross_entropy(logits, batch.originals.to(device), reduction="sum")
+        return [mlm_loss, batch.target_loss(head, states)[0]]
 
-    def _trust(self, before: dict[str, torch.Tensor], lr: float) -> None:
+    def _apply_trust_ratio(self, before: dict[str, torch.Tensor], lr: float) -> None:
         """Turns AdamW's step at a rate of 1 into LAMB's."""
         for name, weights in self.weights.items():
-            entry = sharding_table(self._model.model_ctx.config)[name]
-            rows = [segment.size for segment in entry.segments] if entry.axis == 0 else [len(weights)]
+            spec = sharding_table(self._model.model_ctx.config)[name]
+            rows = [segment.size for segment in spec.segments] if spec.axis == 0 else [len(weights)]
             for old, new in zip(before[name].split(rows), weights.split(rows), strict=True):
                 step = new - old
                 sizes = float(old.double().norm()), float(step.double().norm())
-                new.copy_(old + step * lr * (sizes[0] / sizes[1] if entry.decays and all(sizes) else 1.0))
+                new.copy_(old + step * lr * (sizes[0] / sizes[1] if spec.decays and all(sizes) else 1.0))
