@@ -25,8 +25,8 @@ from mtnlg_serve.backends.cpu.backend import CpuBackend
 from mtnlg_serve.backends.cpu.encoder import CpuEncoder
 
 PRECISIONS = ["fp32", "bf16", "int8", "int4"]
-STEP_TOKENS, READING_TOKENS = 160, 300
-# int4 weights are drawn so that they round to themselves; otherwise their error would hide a fault.
+STEP_TOKENS, ENCODER_TOKENS = 160, 300
+# int4 weights are generated so that they round to themselves; otherwise their error would hide a bug.
 TOLERANCES = {"fp32": 5e-6, "bf16": 0.015, "int8": 0.06, "int4": 0.06}
 _SMALL = {"layers": 2, "context": 170, "vocab": 131}
 SHAPES = {
@@ -40,8 +40,8 @@ SHAPES = {
 }
 _NEOX = {"family": "gpt", "positions": "rotary", "parallel_residual": True, "activation": "gelu", "tied_head": False}
 NEOX_SHAPES = {
-    "few turn": ModelConfig(hidden=72, heads=3, rotary_size=6, **_NEOX, **_SMALL),
-    "many turn": ModelConfig(hidden=160, heads=2, ffn=160, rotary_size=36, **_NEOX, **_SMALL),
+    "narrow RoPE": ModelConfig(hidden=72, heads=3, rotary_size=6, **_NEOX, **_SMALL),
+    "wide RoPE": ModelConfig(hidden=160, heads=2, ffn=160, rotary_size=36, **_NEOX, **_SMALL),
 }
 ENCODER_SHAPES = {
     "post-norm": ModelConfig(family="bert", hidden=192, heads=3, ffn=300, **_SMALL),
@@ -51,41 +51,41 @@ ENCODER_SHAPES = {
 
 
 class RandomModel(Weights):
-    """A model source. Its matrices lose nothing in bf16, or its blocks' in int4, if `exact_in` says so."""
+    """A model source. Its matrices lose nothing in bf16, or its layers' in int4, if `exact_in` says so."""
 
     def __init__(self, config, exact_in=None):
         super().__init__(config)
         generator = torch.Generator().manual_seed(5)
-        self.tensors = {entry.name: _draw(entry, exact_in, generator) for entry in stored_params(config)}
+        self.tensors = {spec.name: _random_tensor(spec, exact_in, generator) for spec in stored_params(config)}
 
     def weights(self):
         return self
 
-    def _dtype(self, entry, state):
+    def _dtype(self, spec, state):
         return torch.float32
 
-    def _fill(self, entry, state, region, out):
-        out.copy_(self.tensors[entry.name][index(region)])
+    def _fill(self, spec, state, region, out):
+        out.copy_(self.tensors[spec.name][index(region)])
 
     @torch.no_grad()
     def torch_logits(self, tokens):
         return Model(ModelContext(self.config)).load(self)(torch.tensor(tokens), CausalBatch(1, len(tokens)))
 
     @torch.no_grad()
-    def torch_states(self, reading):
-        batch = BidirectionalBatch(reading.lengths, torch.tensor(reading.segments))
+    def torch_states(self, batch):
+        attention = BidirectionalBatch(batch.lengths, torch.tensor(batch.segments))
         return Model(ModelContext(self.config)).load(self)(
-            torch.tensor(reading.tokens), batch, torch.tensor(reading.output_indices)
+            torch.tensor(batch.tokens), attention, torch.tensor(batch.output_indices)
         )
 
 
-def _draw(entry, exact_in, generator):
-    noise = torch.randn(entry.shape, generator=generator)
-    if len(entry.shape) == 1:
-        return entry.init_mean + 0.3 * noise
-    rows, columns = entry.shape
+def _random_tensor(spec, exact_in, generator):
+    noise = torch.randn(spec.shape, generator=generator)
+    if len(spec.shape) == 1:
+        return spec.init_mean + 0.3 * noise
+    rows, columns = spec.shape
     spread = 2.0 ** (torch.randint(-1, 1, (rows, 1), generator=generator) - columns.bit_length() // 2)
-    if exact_in == "int4" and entry.name.startswith("blocks"):
+    if exact_in == "int4" and spec.name.startswith("blocks"):
         return _exact_in_int4(noise, generator) * spread
     return (noise * spread).bfloat16().float() if exact_in == "bf16" else noise * spread
 
@@ -98,14 +98,14 @@ def _exact_in_int4(noise, generator):
     return (5.1 * steps / (1 - 0.045 * steps.abs())).round() * scales.repeat_interleave(32, 1)[:, :columns] / 32
 
 
-def load(model, variant, precision, threads=1, link=None):
+def load(model, variant, precision, threads=1, rank_info=None):
     dtype, quantize = (precision, None) if precision in ("fp32", "bf16") else ("bf16", precision)
-    kind, blocks, tokens = (CpuEncoder, 0, READING_TOKENS) if model.config.is_encoder else (CpuBackend, 64, STEP_TOKENS)
-    return kind(model, BackendOptions(dtype, quantize, threads, (), blocks, tokens, variant), link or RankInfo())
+    kind, blocks, tokens = (CpuEncoder, 0, ENCODER_TOKENS) if model.config.is_encoder else (CpuBackend, 64, STEP_TOKENS)
+    return kind(model, BackendOptions(dtype, quantize, threads, (), blocks, tokens, variant), rank_info or RankInfo())
 
 
 def on_ranks(size, work):
-    """The results of `work(link)` on each rank. Ranks are threads here; the server's tests have processes."""
+    """The results of `work(rank_info)` on each rank. Ranks are threads here; the server's tests have processes."""
     memory = os.memfd_create("ranks")
     try:
         with ThreadPoolExecutor(size) as threads:
@@ -118,8 +118,8 @@ def random_tokens(count, seed=0):
     return random.Random(seed).choices(range(_SMALL["vocab"]), k=count)
 
 
-def random_reading(*lengths):
-    """It wants every row."""
+def random_encoder_batch(*lengths):
+    """Every row is selected."""
     count = sum(lengths)
     return EncoderForwardBatch(
         random_tokens(count), [token % 2 for token in random_tokens(count, 1)], lengths, range(count)
@@ -134,19 +134,19 @@ def whole_logits(backend, tokens):
 
 
 def scattered_logits(backend, sequences, seed):
-    """Feed `sequences` together, in random chunks and on shuffled pages. Gives {(sequence, position): logits}."""
-    chance = random.Random(seed)
-    free = chance.sample(range(64), 64)
+    """Feed `sequences` together, in random chunks and on shuffled KV blocks. Gives {(sequence, position): logits}."""
+    rng = random.Random(seed)
+    free = rng.sample(range(64), 64)
     blocks = [[free.pop() for _ in range(0, len(tokens), KV_BLOCK_SIZE)] for tokens in sequences]
     done, found = [0] * len(sequences), {}
     while waiting := [number for number, tokens in enumerate(sequences) if done[number] < len(tokens)]:
         places, seqs = [], []
-        for number in chance.choices(waiting, k=chance.randint(1, 4)):
+        for number in rng.choices(waiting, k=rng.randint(1, 4)):
             start = done[number]
-            done[number] = min(len(sequences[number]), start + chance.choice([1, 1, 2, 3, 5, 16, 37]))
+            done[number] = min(len(sequences[number]), start + rng.choice([1, 1, 2, 3, 5, 16, 37]))
             seqs += [ScheduledSeq(start, done[number] - start, blocks[number])] if done[number] > start else []
             places += [(number, position) for position in range(start, done[number])]
-        rows = [row for row in range(len(places)) if chance.random() < 0.6]
+        rows = [row for row in range(len(places)) if rng.random() < 0.6]
         logits = backend.forward(ForwardBatch([sequences[number][position] for number, position in places], seqs, rows))
         found |= {places[row]: values.clone() for row, values in zip(rows, logits.values, strict=True)}
     return found

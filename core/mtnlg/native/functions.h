@@ -55,11 +55,11 @@ INLINE Floats rough_gelu(Floats x) {
 }
 
 INLINE Floats activate(Activation activation, Floats x) {
-    const float slope = -2 * 0.79788456f * LOG2_E;
+    const float factor = -2 * 0.79788456f * LOG2_E;
     switch (activation) {
     case GELU: return exact_gelu(x);
     case ROUGH_GELU: return rough_gelu(x);
-    case GELU_TANH: return logistic_gate(x, x * multiply_add(x * x, splat(0.044715f * slope), splat(slope)));
+    case GELU_TANH: return logistic_gate(x, x * multiply_add(x * x, splat(0.044715f * factor), splat(factor)));
     case RELU: return maximum(splat(0), x);
     case SILU: return logistic_gate(x, x * -LOG2_E);
     default: return x;

@@ -104,7 +104,7 @@ INLINE Floats minimum(Floats a, Floats b) {
 }
 
 // The larger of `peak` and the magnitude of `values`. Compared as integers, a NaN is larger than any, and so stays.
-INLINE Floats wider(Floats peak, Floats values) {
+INLINE Floats max_magnitude(Floats peak, Floats values) {
 #if LANES > 4
     return (Floats)INTRINSIC(max_epi32)((NativeInts)peak, (NativeInts)absolute(values));
 #else
@@ -123,27 +123,27 @@ INLINE bool any_above(Floats a, Floats b) {
 #endif
 }
 
-// `places` counts through the lanes of `first`, and on through those of `second`.
-INLINE Floats pick_lanes(Floats first, Floats second, Ints places) {
+// `indices` counts through the lanes of `first`, and on through those of `second`.
+INLINE Floats shuffle(Floats first, Floats second, Ints indices) {
 #if defined(__clang__)
-    Floats picked;
+    Floats shuffled;
     UNROLLED for (int lane = 0; lane < LANES; lane++)
-        picked[lane] = (places[lane] < LANES ? first : second)[places[lane] % LANES];
-    return picked;
+        shuffled[lane] = (indices[lane] < LANES ? first : second)[indices[lane] % LANES];
+    return shuffled;
 #else
-    return __builtin_shuffle(first, second, places);
+    return __builtin_shuffle(first, second, indices);
 #endif
 }
 
-INLINE Floats swap_lanes(Floats values, int distance) { return pick_lanes(values, values, lane_numbers() ^ distance); }
+INLINE Floats swap_lanes(Floats values, int distance) { return shuffle(values, values, lane_numbers() ^ distance); }
 
 INLINE void transpose(Floats square[LANES]) {
     UNROLLED for (int level = 1; level < LANES; level *= 2) UNROLLED for (int row = 0; row < LANES; row++)
         if (!(row & level)) {
-            const Ints places = lane_numbers() + (((lane_numbers() & level) != 0) & (LANES - level));
+            const Ints indices = lane_numbers() + (((lane_numbers() & level) != 0) & (LANES - level));
             const Floats first = square[row], second = square[row + level];
-            square[row] = pick_lanes(first, second, places);
-            square[row + level] = pick_lanes(first, second, places + level);
+            square[row] = shuffle(first, second, indices);
+            square[row + level] = shuffle(first, second, indices + level);
         }
 }
 
@@ -161,7 +161,7 @@ INLINE Floats max_lanes(Floats values) {
 // Adding this to a float below 2^22 rounds it to a whole number, which then stands in the low bits.
 #define ROUNDER 12582912.0f
 
-INLINE Floats nearest_whole(Floats values) { return values + ROUNDER - ROUNDER; }
+INLINE Floats round_nearest(Floats values) { return values + ROUNDER - ROUNDER; }
 
 // The low half, or the low byte, of each lane. GCC's own conversion goes lane by lane.
 INLINE Halves low_halves(Words words) {

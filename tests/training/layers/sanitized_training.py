@@ -29,25 +29,25 @@ def multiply(rows, depth, columns, dtype):
     for flip_a, flip_b in itertools.product((False, True), repeat=2):
         a, b = matrix(rows, depth, dtype, flip_a), matrix(depth, columns, dtype, flip_b)
         sums = torch.zeros(rows, columns)
-        fresh().product(a, b, torch.ones(columns), torch.empty(rows, columns, dtype=dtype))
-        fresh().product(a, b, sums, sums)
+        fresh().matmul(a, b, torch.ones(columns), torch.empty(rows, columns, dtype=dtype))
+        fresh().matmul(a, b, sums, sums)
 
 
 def attend(length, heads, kv_heads, size, dtype):
-    places = torch.arange(length)
-    first = torch.stack([places * 0, (places - 40).clamp(min=0)]).int()
+    positions = torch.arange(length)
+    first = torch.stack([positions * 0, (positions - 40).clamp(min=0)]).int()
     tensors = [torch.ones(2 * length, count, size, dtype=dtype) for count in (heads, kv_heads, kv_heads, heads)]
     gradients = [torch.ones_like(tensors[place]) for place in (3, 0, 1, 2)]
-    log_sums = torch.empty(2 * heads * length)
-    fresh().attention(tensors, log_sums, first, 0.4)
-    fresh().attention(tensors + gradients, log_sums, first, 0.4)
+    logsumexp = torch.empty(2 * heads * length)
+    fresh().attention(tensors, logsumexp, first, 0.4)
+    fresh().attention(tensors + gradients, logsumexp, first, 0.4)
 
 
 if overflow:
     fresh().exponentiate(torch.ones(99, 3), torch.ones(98))
 for threads, dtype in itertools.product((1, 3), DTYPES):
     torch.set_num_threads(threads)
-    if dtype == torch.float32 or fresh().multiplies_bf16:
+    if dtype == torch.float32 or fresh().has_bf16_matmul:
         for shape in ((1, 1, 1), (2900, 35, 9), (7, 130, 531), (11, 2101, 33), (64, 64, 64)):
             multiply(*shape, dtype)
     for shape in ((1, 1, 1, 2), (96, 4, 2, 64), (67, 3, 1, 19)):

@@ -62,14 +62,14 @@ def test_every_variant_was_built():
     assert [name for name in VARIANTS if not library_path(native._FOLDER, name)] == []
 
 
-def test_products_match_torch_in_any_arrangement_and_on_any_number_of_threads(kernels):
-    dice, generator = random.Random(1), torch.Generator().manual_seed(1)
+def test_matmuls_match_torch_in_any_arrangement_and_on_any_number_of_threads(kernels):
+    rng, generator = random.Random(1), torch.Generator().manual_seed(1)
     shapes = [(1, 1, 1), (2900, 90, 9), (7, 700, 531), (41, 2101, 70)]
-    shapes += [[dice.randint(1, 130) for _ in range(3)] for _ in range(40)]
-    dtypes = [torch.float32, torch.bfloat16][: 1 + kernels.multiplies_bf16]
+    shapes += [[rng.randint(1, 130) for _ in range(3)] for _ in range(40)]
+    dtypes = [torch.float32, torch.bfloat16][: 1 + kernels.has_bf16_matmul]
 
     def matrix(rows, columns):
-        flipped = dice.random() < 0.5
+        flipped = rng.random() < 0.5
         values = torch.randn(*((columns, rows + 3) if flipped else (rows, columns + 3)), generator=generator)
         values = values.to(dtype)[:, 1:-2]
         return values.T if flipped else values
@@ -86,12 +86,12 @@ def test_products_match_torch_in_any_arrangement_and_on_any_number_of_threads(ke
             torch.set_num_threads(threads)
             framed = torch.full((3, rows + 2, columns + 2), 7.0)
             plain, biased, summed = inside = framed[:, 1:-1, 1:-1]
-            kernels.product(a, b, None, plain)
-            kernels.product(a, b, bias, biased)
-            kernels.product(a, b, summed.copy_(start), summed)
+            kernels.matmul(a, b, None, plain)
+            kernels.matmul(a, b, bias, biased)
+            kernels.matmul(a, b, summed.copy_(start), summed)
             results.append(inside.clone())
             rounded = torch.full((rows + 2, columns + 2), 7.0, dtype=dtype)
-            kernels.product(a, b, bias, rounded[1:-1, 1:-1])
+            kernels.matmul(a, b, bias, rounded[1:-1, 1:-1])
             assert torch.equal(rounded, framed[1].to(dtype))
             inside.fill_(7)
             assert (framed == 7).all()
@@ -103,12 +103,12 @@ def test_products_match_torch_in_any_arrangement_and_on_any_number_of_threads(ke
 @pytest.mark.parametrize(("length", "heads", "kv_heads", "size"), [(1, 1, 1, 2), (96, 4, 2, 64), (131, 3, 1, 19)])
 def test_attention_and_its_gradients_match_torch(kernels, length, heads, kv_heads, size):
     torch.manual_seed(1)
-    places = torch.arange(length)
-    first = torch.stack([places * 0, (places - 40).clamp(min=0), places // 50 * 50]).int()
+    positions = torch.arange(length)
+    first = torch.stack([positions * 0, (positions - 40).clamp(min=0), positions // 50 * 50]).int()
     fused = torch.randn(3 * length, heads + 2 * kv_heads, size, requires_grad=True)
     exact, grad = fused.detach().double().requires_grad_(), torch.randn(3 * length, heads, size)
     ours = attention._NativeAttention.apply(*fused.split([heads, kv_heads, kv_heads], 1), first, 0.4, kernels)
-    mask = ((places >= first[:, :, None]) & (places <= places[:, None]))[:, None]
+    mask = ((positions >= first[:, :, None]) & (positions <= positions[:, None]))[:, None]
     parts = exact.unflatten(0, (3, length)).transpose(1, 2).split([heads, kv_heads, kv_heads], 1)
     theirs = (
         functional.scaled_dot_product_attention(*parts, mask, scale=0.4, enable_gqa=True).transpose(1, 2).flatten(0, 1)
@@ -144,7 +144,7 @@ def test_gradients_match_plain_torch(family, recompute, noise, way, monkeypatch)
     config, settings, sequences = CONFIGS[family], recipe(recompute=recompute, **noise), samples()
     monkeypatch.setattr(fused_cross_entropy, "head_rows", lambda vocab: 50)
     if way == "no kernels":
-        for module, name in ((native, "native_kernels"), (attention, "native_kernels"), (matmul, "_own_product")):
+        for module, name in ((native, "native_kernels"), (attention, "native_kernels"), (matmul, "_matmul_kernels")):
             monkeypatch.setattr(module, name, lambda: None)
     chunk, plain = (
         chunk_of(config, settings),
@@ -194,9 +194,9 @@ def test_isolated_documents_score_as_transformers_scores_each_alone(kind, path, 
     settings = recipe(isolate_documents=True, attention_dropout=1e-12 if path == "explicit" else 0.0)
     expected = sum(
         functional.cross_entropy(
-            oracle(ids[mine][None]).logits[0], wanted[mine], ignore_index=UNSCORED, reduction="sum"
+            oracle(ids[mine][None]).logits[0], targets[mine], ignore_index=UNSCORED, reduction="sum"
         )
-        for ids, wanted, documents in zip(sequences.inputs, sequences.targets, sequences.documents, strict=True)
+        for ids, targets, documents in zip(sequences.inputs, sequences.targets, sequences.documents, strict=True)
         for mine in (documents == number for number in documents.unique())
     )
     assert chunk_of(source.config, settings, source.weights())(None, sequences).item() == pytest.approx(

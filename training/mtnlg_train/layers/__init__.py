@@ -1,1 +1,1 @@
-"""How the trainer computes the model's layers: fused, split by sequence, and with dropout."""
+"""How the trainer computes the model's layers: fused kernels, sequence parallelism and dropout."""

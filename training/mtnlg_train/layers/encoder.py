@@ -1,4 +1,4 @@
-"""An encoder's micro-batch, whose samples lie end to end, and the losses of its heads."""
+"""An encoder's micro-batch, with its samples packed end to end, and the losses of its heads."""
 
 from __future__ import annotations
 
@@ -25,12 +25,12 @@ _PCG_INCREMENT = 0x5851F42D4C957F2D14057B7EF767814F
 
 class EncoderBatch(DropoutMasks, BidirectionalBatch):
     def __init__(
-        self, passages: EncoderMicroBatch, segments: int, recipe: Recipe, device: torch.device | str, training: bool
+        self, micro_batch: EncoderMicroBatch, segments: int, recipe: Recipe, device: torch.device | str, training: bool
     ) -> None:
-        """`segments` is how many the model tells apart."""
-        DropoutMasks.__init__(self, passages.keys, recipe, device, training)
-        self._items, self._forgets_scores = passages.items, recipe.recompute == "selective"
-        self._bits = np.random.PCG64(0)
+        """`segments` is the model's number of token types."""
+        DropoutMasks.__init__(self, micro_batch.keys, recipe, device, training)
+        self._items, self._recompute_scores = micro_batch.items, recipe.recompute == "selective"
+        self._rng = np.random.PCG64(0)
         second = [(np.arange(len(item.ids)) >= item.boundary) & (segments > 1) for item in self._items]
         BidirectionalBatch.__init__(self, [len(item.ids) for item in self._items], self._joined(second))
         self.ids = self._joined([item.ids for item in self._items])
@@ -38,34 +38,34 @@ class EncoderBatch(DropoutMasks, BidirectionalBatch):
         self.masked_rows = self._joined([start + item.masked for start, item in zip(starts, self._items, strict=True)])
         self.originals = torch.from_numpy(np.concatenate([item.originals for item in self._items]))  # On the host.
 
-    def draw(self, key: int, name: str, rate: float, out: torch.Tensor) -> None:
-        """On a CPU, from 16 random bits each, which come several times as fast as torch's numbers."""
+    def fill_mask(self, key: int, name: str, rate: float, out: torch.Tensor) -> None:
+        """On a CPU, 16 bits of numpy's PCG64 for each element, which is several times as fast as torch.rand."""
         if not out.is_cpu:
-            return super().draw(key, name, rate, out)
+            return super().fill_mask(key, name, rate, out)
         state: Any = {"state": xxhash.xxh3_128_intdigest(f"{key}/{name}".encode()), "inc": _PCG_INCREMENT}
-        self._bits.state = {"bit_generator": "PCG64", "state": state, "has_uint32": 0, "uinteger": 0}
-        noise = self._bits.random_raw(-(-out.numel() // 4)).view(np.uint16)[: out.numel()]
+        self._rng.state = {"bit_generator": "PCG64", "state": state, "has_uint32": 0, "uinteger": 0}
+        noise = self._rng.random_raw(-(-out.numel() // 4)).view(np.uint16)[: out.numel()]
         np.greater_equal(noise.reshape(out.shape), int(rate * 65536), out=out.numpy())
 
-    def kept_rows(self, name: str, width: int) -> torch.Tensor:
+    def hidden_mask(self, name: str, width: int) -> torch.Tensor:
         mask = torch.empty(len(self.ids), width, dtype=torch.bool, device=self.device)
         for key, rows in zip(self.keys, mask.split(list(self.lengths)), strict=True):
-            self.draw(key, name, self.dropout, rows)
+            self.fill_mask(key, name, self.dropout, rows)
         return mask
 
     def attend(self, spec: AttentionSpec, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
         heads = [x.to(arithmetic_type(x.dtype, x.device)) for x in (query, key, value)]
-        mixed: torch.Tensor
-        if self.attention_dropout and self._forgets_scores:
-            mixed = checkpoint(self._attend, spec, *heads, use_reentrant=False, preserve_rng_state=False)
+        context: torch.Tensor
+        if self.attention_dropout and self._recompute_scores:
+            context = checkpoint(self._attend, spec, *heads, use_reentrant=False, preserve_rng_state=False)
         else:
-            mixed = self._attend(spec, *heads)
-        return mixed.to(query.dtype)
+            context = self._attend(spec, *heads)
+        return context.to(query.dtype)
 
     def target_loss(self, head: EncoderHead, states: torch.Tensor) -> tuple[torch.Tensor, list[torch.Tensor]]:
         """The fp32 sum of the losses of the samples' targets, and each sample's logits; none without such a head.
 
-        A sample with no target counts 0 times, so that every rank makes gradients for the same parameters.
+        A sample with no target gets weight 0, so that every rank computes gradients for the same parameters.
         """
         tasks = head.config.tasks
         if tasks == ("mask",):
@@ -98,15 +98,15 @@ class EncoderBatch(DropoutMasks, BidirectionalBatch):
             yield length, slice(start, start := start + len(list(alike)))
 
     def _attend(self, spec: AttentionSpec, *heads: torch.Tensor) -> torch.Tensor:
-        runs, mixed = list(self._runs()), []
+        runs, context = list(self._runs()), []
         sizes = [length * (run.stop - run.start) for length, run in runs]
-        # Not by slices, each of which would make a gradient as large as the whole.
+        # Slicing instead would allocate a full-size gradient for each slice.
         for (length, run), *flat in zip(runs, *(x.split(sizes) for x in heads), strict=True):
             query, key, value = (x.unflatten(0, (-1, length)).transpose(1, 2) for x in flat)
             if self.attention_dropout:
                 weights = functional.softmax((query * spec.scale) @ key.mT, -1, dtype=torch.float32)
-                output = self.drop_weights(spec, weights, run).to(value.dtype) @ value
+                output = self.drop_attention(spec, weights, run).to(value.dtype) @ value
             else:
                 output = functional.scaled_dot_product_attention(query, key, value, scale=spec.scale)
-            mixed.append(output.transpose(1, 2).flatten(0, 1))
-        return torch.cat(mixed)
+            context.append(output.transpose(1, 2).flatten(0, 1))
+        return torch.cat(context)

@@ -1,4 +1,4 @@
-"""The parallel products and the lookup, with their gradients written out."""
+"""Column-parallel and row-parallel matmuls and the embedding lookup, with explicit backward passes."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import functional
 
-from mtnlg_train.layers.matmul import accumulate, main_gradient, matmul
+from mtnlg_train.layers.matmul import accumulate, main_grad_of, matmul
 from mtnlg_train.layers.sequence_parallel import SequenceParallel
 
 
 class RecomputeSpec(NamedTuple):
-    """How to get a product's input in the backward pass, from tensors that are kept anyway."""
+    """How to recompute a matmul's input in the backward pass, from tensors that are saved anyway."""
 
-    make: Callable[..., torch.Tensor]
+    function: Callable[..., torch.Tensor]
     sources: tuple[torch.Tensor | None, ...]
 
     @classmethod
@@ -23,17 +23,17 @@ class RecomputeSpec(NamedTuple):
         return cls(lambda same: same, (inputs,))
 
 
-def _weight_gradient(weight: torch.Tensor, gradient: torch.Tensor, inputs: torch.Tensor) -> torch.Tensor | None:
-    if (total := main_gradient(weight)) is None:
-        return matmul(gradient.T, inputs)
-    accumulate(total, gradient.T, inputs)
+def _weight_grad(weight: torch.Tensor, grad_output: torch.Tensor, inputs: torch.Tensor) -> torch.Tensor | None:
+    if (main_grad := main_grad_of(weight)) is None:
+        return matmul(grad_output.T, inputs)
+    accumulate(main_grad, grad_output.T, inputs)
     return None
 
 
-def _remember(ctx: Any, weight: torch.Tensor, split: SequenceParallel, origin: RecomputeSpec) -> None:
+def _save_for_backward(ctx: Any, weight: torch.Tensor, split: SequenceParallel, recompute: RecomputeSpec) -> None:
     # The parameter itself, as recomputation would hand back a copy with no `main_grad`.
-    ctx.weight, ctx.split, ctx.make = weight, split, origin.make
-    ctx.save_for_backward(*origin.sources)
+    ctx.weight, ctx.split, ctx.function = weight, split, recompute.function
+    ctx.save_for_backward(*recompute.sources)
 
 
 class ColumnParallelMatmul(torch.autograd.Function):
@@ -44,18 +44,18 @@ class ColumnParallelMatmul(torch.autograd.Function):
         weight: torch.Tensor,
         bias: torch.Tensor | None,
         split: SequenceParallel,
-        origin: RecomputeSpec,
+        recompute: RecomputeSpec,
     ) -> torch.Tensor:
-        _remember(ctx, weight, split, origin)
+        _save_for_backward(ctx, weight, split, recompute)
         return matmul(split.gather(inputs), weight.T, bias)
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        inputs = ctx.split.gather(ctx.make(*ctx.saved_tensors))
-        finish_sum = ctx.split.start_sum(matmul(gradient, ctx.weight))  # It runs beside the next two lines.
-        of_weight = _weight_gradient(ctx.weight, gradient, inputs)
-        of_bias = gradient.sum(0) if ctx.needs_input_grad[2] else None
-        return finish_sum(), of_weight, of_bias, None, None
+    def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        inputs = ctx.split.gather(ctx.function(*ctx.saved_tensors))
+        wait_for_reduce = ctx.split.start_reduce(matmul(grad_output, ctx.weight))  # Overlaps the next two lines.
+        grad_weight = _weight_grad(ctx.weight, grad_output, inputs)
+        grad_bias = grad_output.sum(0) if ctx.needs_input_grad[2] else None
+        return wait_for_reduce(), grad_weight, grad_bias, None, None
 
 
 class RowParallelMatmul(torch.autograd.Function):
@@ -66,20 +66,20 @@ class RowParallelMatmul(torch.autograd.Function):
         weight: torch.Tensor,
         bias: torch.Tensor | None,
         split: SequenceParallel,
-        origin: RecomputeSpec,
+        recompute: RecomputeSpec,
     ) -> torch.Tensor:
-        _remember(ctx, weight, split, origin)
+        _save_for_backward(ctx, weight, split, recompute)
         if split.group.size == 1:
             return matmul(inputs, weight.T, bias)
-        total = split.start_sum(matmul(inputs, weight.T))()
+        total = split.start_reduce(matmul(inputs, weight.T))()
         return total if bias is None else total.add_(bias)
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        whole = ctx.split.gather(gradient)
-        of_weight = _weight_gradient(ctx.weight, whole, ctx.make(*ctx.saved_tensors))
-        of_bias = gradient.sum(0) if ctx.needs_input_grad[2] else None
-        return matmul(whole, ctx.weight), of_weight, of_bias, None, None
+    def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        whole = ctx.split.gather(grad_output)
+        grad_weight = _weight_grad(ctx.weight, whole, ctx.function(*ctx.saved_tensors))
+        grad_bias = grad_output.sum(0) if ctx.needs_input_grad[2] else None
+        return matmul(whole, ctx.weight), grad_weight, grad_bias, None, None
 
 
 class AccumulatingLookup(torch.autograd.Function):
@@ -91,11 +91,11 @@ class AccumulatingLookup(torch.autograd.Function):
         return functional.embedding(ids, weight)
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[None, None]:
-        total = main_gradient(ctx.weight)
+    def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[None, None]:
+        total = main_grad_of(ctx.weight)
         assert total is not None
-        if total.is_cpu:  # On each device, the one of the two that adds in a fixed order.
-            total.index_add_(0, ctx.ids, gradient.float())
+        if total.is_cpu:  # Each device gets the call that is deterministic on it.
+            total.index_add_(0, ctx.ids, grad_output.float())
         else:
-            total.index_put_((ctx.ids,), gradient.float(), accumulate=True)
+            total.index_put_((ctx.ids,), grad_output.float(), accumulate=True)
         return None, None

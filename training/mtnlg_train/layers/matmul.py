@@ -1,4 +1,4 @@
-"""Matrix products in the fastest way that the device has, and the place where weight gradients add up."""
+"""Matmuls by the device's fastest kernel, and accumulation of weight gradients into `main_grad`."""
 
 from __future__ import annotations
 
@@ -14,22 +14,22 @@ _PART_ELEMENTS = {"cpu": 1 << 21, "cuda": 1 << 26}  # On a CPU, each rounded par
 
 
 def arithmetic_type(dtype: torch.dtype, device: torch.device) -> torch.dtype:
-    """fp32 where the device has no instructions for `dtype`: the same exact products, far faster than torch's way."""
+    """fp32 where the device has no instructions for `dtype`: the same result, far faster than torch's emulation."""
     native = device.type != "cpu" or (dtype == torch.bfloat16 and _BF16_FLAGS & cpu_flags())
     return dtype if native else torch.float32
 
 
 @cache
-def _own_product() -> NativeKernels | None:
+def _matmul_kernels() -> NativeKernels | None:
     kernels = native_kernels()
     return kernels if kernels and kernels.variant != "portable" else None  # torch's BLAS beats four lanes.
 
 
 def _kernels_for(a: torch.Tensor) -> NativeKernels | None:
-    """Ours, where they beat the library's product. With AMX, oneDNN has the faster instructions."""
-    if not (a.is_cpu and a.numel() and (kernels := _own_product())):
+    """Ours, where they beat torch's matmul. With AMX, oneDNN has the faster instructions."""
+    if not (a.is_cpu and a.numel() and (kernels := _matmul_kernels())):
         return None
-    return kernels if a.dtype == torch.float32 or (kernels.multiplies_bf16 and "amx_bf16" not in cpu_flags()) else None
+    return kernels if a.dtype == torch.float32 or (kernels.has_bf16_matmul and "amx_bf16" not in cpu_flags()) else None
 
 
 def matmul(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
@@ -37,7 +37,7 @@ def matmul(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None) -
     stored, dtype = a.dtype, arithmetic_type(a.dtype, a.device)
     a, b = a.to(dtype), b.to(dtype)
     if kernels := _kernels_for(a):
-        kernels.product(a, b, None if bias is None else bias.float(), out := a.new_empty(len(a), b.shape[1]))
+        kernels.matmul(a, b, None if bias is None else bias.float(), out := a.new_empty(len(a), b.shape[1]))
         return out.to(stored)
     return (a @ b if bias is None else torch.addmm(bias.to(dtype), a, b)).to(stored)
 
@@ -47,7 +47,7 @@ def accumulate(total: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> None:
     dtype = arithmetic_type(a.dtype, a.device)
     a, b = a.to(dtype), b.to(dtype)
     if kernels := _kernels_for(a):
-        kernels.product(a, b, total, total)
+        kernels.matmul(a, b, total, total)
     elif dtype == torch.float32:
         total.addmm_(a, b)
     else:
@@ -56,6 +56,6 @@ def accumulate(total: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> None:
             part.add_(factors @ b)
 
 
-def main_gradient(weight: torch.Tensor) -> torch.Tensor | None:
-    """The fp32 sum that the trainer keeps for `weight`. Whoever adds to it gives autograd None."""
+def main_grad_of(weight: torch.Tensor) -> torch.Tensor | None:
+    """The fp32 gradient buffer of `weight`, if it has one. A backward pass that adds to it returns None instead."""
     return getattr(weight, "main_grad", None)

@@ -1,4 +1,4 @@
-"""Samples as tensors."""
+"""A decoder's and an encoder's micro-batches."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ class DecoderMicroBatch:
     """Some samples, as int64 on the host."""
 
     inputs: torch.Tensor  # [sequences, length]
-    targets: torch.Tensor  # The same shape. UNSCORED counts for nothing.
+    targets: torch.Tensor  # The same shape. UNSCORED adds no loss.
     documents: torch.Tensor  # The same shape: each input's document, counted from 0 within its sequence.
-    keys: torch.Tensor  # [sequences]: a hash of the seed and the sample's id, from which its dropout follows.
+    keys: torch.Tensor  # [sequences]: a hash of the seed and the sample's id, which seeds its dropout.
 
     @classmethod
     def read(cls, blend: Blend, samples: Sequence[SampleId]) -> DecoderMicroBatch:
@@ -40,7 +40,7 @@ class DecoderMicroBatch:
         return (int((self.targets != UNSCORED).sum()),)
 
     def split(self, count: int, size: int) -> list[DecoderMicroBatch]:
-        """`count` parts of `size` sequences, filled up with unscored ones."""
+        """`count` parts of `size` sequences, padded with unscored ones."""
 
         def parts(tensor: torch.Tensor, fill: int) -> tuple[torch.Tensor, ...]:
             filler = tensor.new_full((count * size - len(tensor), *tensor.shape[1:]), fill)
@@ -55,10 +55,10 @@ _FILLER = BertSample(np.zeros(1, np.int64), 1)
 
 @dataclass(frozen=True)
 class EncoderMicroBatch:
-    """Each keeps its own length: there is no padding."""
+    """Each sample keeps its own length: there is no padding."""
 
     items: Sequence[BertSample]
-    keys: Sequence[int]  # A hash of the seed and each sample's id, from which its dropout follows.
+    keys: Sequence[int]  # A hash of the seed and each sample's id, which seeds its dropout.
 
     def __len__(self) -> int:
         return len(self.items)

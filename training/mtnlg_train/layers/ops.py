@@ -1,4 +1,4 @@
-"""The kernels that the trainer builds its model from."""
+"""The trainer's `Ops`: fused matmuls, activations and loss, with selective recomputation."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from mtnlg.parallel.groups import SingleRankGroup, TensorGroup
 from mtnlg_train.layers.dropout import PlainDropout
 from mtnlg_train.layers.fused_cross_entropy import FusedCrossEntropy
 from mtnlg_train.layers.linear import AccumulatingLookup, ColumnParallelMatmul, RecomputeSpec, RowParallelMatmul
-from mtnlg_train.layers.matmul import main_gradient
+from mtnlg_train.layers.matmul import main_grad_of
 from mtnlg_train.layers.native import NativeKernels, kernels_for
 from mtnlg_train.layers.sequence_parallel import SequenceParallel
 
 
 class FusedOps(PlainDropout):
-    """With `recompute`, products do not keep the outputs of norms and activations, but make them again in backward."""
+    """With `recompute`, matmuls do not save the outputs of norms and activations, but recompute them in backward."""
 
     loss: FusedCrossEntropy  # Set it before each pass through the head, which then gives this in place of logits.
 
@@ -29,18 +29,18 @@ class FusedOps(PlainDropout):
     def norm(
         self, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, eps: float, centred: bool
     ) -> torch.Tensor:
-        make = partial(super().norm, eps=eps, centred=centred)
-        normed = make(hidden, weight, bias)
-        if self._recompute:  # From copies, since ZeRO-3 takes parameters away between their own layer's passes.
-            copies = (None if tensor is None else tensor.detach().clone() for tensor in (weight, bias))
-            vars(normed)["origin"] = RecomputeSpec(make, (hidden, *copies))
+        function = partial(super().norm, eps=eps, centred=centred)
+        normed = function(hidden, weight, bias)
+        if self._recompute:  # From clones, since ZeRO-3 frees a parameter outside its own module's passes.
+            clones = (None if tensor is None else tensor.detach().clone() for tensor in (weight, bias))
+            vars(normed)["recompute_spec"] = RecomputeSpec(function, (hidden, *clones))
         return normed
 
     def activation(self, inputs: torch.Tensor, kind: str, gated: bool) -> torch.Tensor:
-        make = partial(self._activate, kind=kind, gated=gated)
-        activated = make(inputs)
+        function = partial(self._activate, kind=kind, gated=gated)
+        activated = function(inputs)
         if self._recompute:
-            vars(activated)["origin"] = RecomputeSpec(make, (inputs,))
+            vars(activated)["recompute_spec"] = RecomputeSpec(function, (inputs,))
         return activated
 
     def _activate(self, inputs: torch.Tensor, kind: str, gated: bool) -> torch.Tensor:
@@ -50,7 +50,7 @@ class FusedOps(PlainDropout):
         return super().activation(inputs, kind, gated)
 
     def lookup(self, ids: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        if main_gradient(weight) is None:
+        if main_grad_of(weight) is None:
             return super().lookup(ids, weight)
         rows: torch.Tensor = AccumulatingLookup.apply(ids, weight)
         return rows
@@ -58,7 +58,7 @@ class FusedOps(PlainDropout):
     def column(
         self, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, group: TensorGroup
     ) -> torch.Tensor:
-        outputs: torch.Tensor = ColumnParallelMatmul.apply(inputs, weight, bias, self.split, _origin(inputs))
+        outputs: torch.Tensor = ColumnParallelMatmul.apply(inputs, weight, bias, self.split, _recompute_spec(inputs))
         return outputs
 
     def lm_head(
@@ -69,15 +69,15 @@ class FusedOps(PlainDropout):
     def row(
         self, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, group: TensorGroup
     ) -> torch.Tensor:
-        outputs: torch.Tensor = RowParallelMatmul.apply(inputs, weight, bias, self.split, _origin(inputs))
+        outputs: torch.Tensor = RowParallelMatmul.apply(inputs, weight, bias, self.split, _recompute_spec(inputs))
         return outputs
 
     def rows_of(self, whole: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
-        return whole if len(whole) == len(hidden) else self.split.mine(whole)  # The embedding's are not yet divided.
+        return whole if len(whole) == len(hidden) else self.split.local(whole)  # The embedding's are not yet split.
 
 
-def _origin(inputs: torch.Tensor) -> RecomputeSpec:
-    return vars(inputs).get("origin") or RecomputeSpec.kept(inputs)
+def _recompute_spec(inputs: torch.Tensor) -> RecomputeSpec:
+    return vars(inputs).get("recompute_spec") or RecomputeSpec.kept(inputs)
 
 
 class _NativeGelu(torch.autograd.Function):
@@ -88,5 +88,5 @@ class _NativeGelu(torch.autograd.Function):
         return kernels.gelu_tanh(inputs)
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return ctx.kernels.gelu_tanh(*ctx.saved_tensors, gradient.contiguous()), None
+    def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return ctx.kernels.gelu_tanh(*ctx.saved_tensors, grad_output.contiguous()), None

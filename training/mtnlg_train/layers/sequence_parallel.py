@@ -1,4 +1,4 @@
-"""Moves activations between tensor ranks. With sequence parallelism, each holds only some tokens between products."""
+"""Tensor-parallel collectives on activations. With sequence parallelism, a rank holds only some of the tokens."""
 
 from __future__ import annotations
 
@@ -28,47 +28,47 @@ class SequenceParallel:
         missing = self.rows * self.group.size - self.tokens
         return functional.pad(whole, (0, 0, 0, missing)) if missing else whole
 
-    def mine(self, whole: torch.Tensor) -> torch.Tensor:
+    def local(self, whole: torch.Tensor) -> torch.Tensor:
         return self._padded(whole).narrow(0, self.group.rank * self.rows, self.rows) if self.divided else whole
 
-    def gather(self, mine: torch.Tensor) -> torch.Tensor:
-        return self.group.all_gather(mine).flatten(0, 1)[: self.tokens] if self.divided else mine
+    def gather(self, local: torch.Tensor) -> torch.Tensor:
+        return self.group.all_gather(local).flatten(0, 1)[: self.tokens] if self.divided else local
 
-    def start_sum(self, partial: torch.Tensor) -> Callable[[], torch.Tensor]:
-        """Begin to add up every rank's `partial` for all tokens. The result waits for this rank's rows of the sum."""
+    def start_reduce(self, partial: torch.Tensor) -> Callable[[], torch.Tensor]:
+        """Starts an all-reduce, or if `divided` a reduce-scatter. Returns a function that waits for the result."""
         if self.group.size == 1:
             return lambda: partial
         assert isinstance(self.group, DistributedGroup)
         return self.group.start_sum(self._padded(partial) if self.divided else partial, scatter=self.divided)
 
     def scatter(self, whole: torch.Tensor) -> torch.Tensor:
-        """`mine`, for autograd."""
-        mine: torch.Tensor = _Scatter.apply(whole, self) if self.divided else whole
-        return mine
+        """`local`, for autograd."""
+        local: torch.Tensor = _Scatter.apply(whole, self) if self.divided else whole
+        return local
 
-    def unite(self, mine: torch.Tensor) -> torch.Tensor:
+    def all_gather(self, local: torch.Tensor) -> torch.Tensor:
         """`gather`, for autograd, where every rank goes on to compute the same."""
-        whole: torch.Tensor = _Unite.apply(mine, self) if self.divided else mine
+        whole: torch.Tensor = _AllGather.apply(local, self) if self.divided else local
         return whole
 
 
-class _Unite(torch.autograd.Function):
+class _AllGather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, mine: torch.Tensor, split: SequenceParallel) -> torch.Tensor:
+    def forward(ctx: Any, local: torch.Tensor, split: SequenceParallel) -> torch.Tensor:
         ctx.split = split
-        return split.gather(mine)
+        return split.gather(local)
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return ctx.split.mine(gradient), None
+    def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return ctx.split.local(grad_output), None
 
 
 class _Scatter(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, whole: torch.Tensor, split: SequenceParallel) -> torch.Tensor:
         ctx.split = split
-        return split.mine(whole).clone()
+        return split.local(whole).clone()
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return ctx.split.gather(gradient), None
+    def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return ctx.split.gather(grad_output), None

@@ -12,26 +12,26 @@ from mtnlg_serve.backends.cpu.rank import CpuRank
 
 
 class CpuBackend(CpuRank):
-    def __init__(self, source: ModelSource, options: BackendOptions, link: RankInfo) -> None:
-        super().__init__(source, options, link)
-        self.ids = split_range(source.config.vocab, link.size, link.rank)
+    def __init__(self, source: ModelSource, options: BackendOptions, rank_info: RankInfo) -> None:
+        super().__init__(source, options, rank_info)
+        self.ids = split_range(source.config.vocab, rank_info.size, rank_info.rank)
         self._logits = CpuLogits(self._kernels, self._lowered.output_rows, self._lowered.output, self.ids.start)
 
-    def forward(self, step: ForwardBatch, hidden: torch.Tensor | None = None) -> Logits:
-        self._run(step, hidden)
-        self._logits.count = len(step.logits_indices)
+    def forward(self, batch: ForwardBatch, hidden: torch.Tensor | None = None) -> Logits:
+        self._run(batch, hidden)
+        self._logits.count = len(batch.logits_indices)
         return self._logits
 
-    def hidden_states(self, step: ForwardBatch, hidden: torch.Tensor | None = None) -> torch.Tensor:
-        self._run(step, hidden)
-        return self._lowered.output[: len(step.tokens)]
+    def hidden_states(self, batch: ForwardBatch, hidden: torch.Tensor | None = None) -> torch.Tensor:
+        self._run(batch, hidden)
+        return self._lowered.output[: len(batch.tokens)]
 
     def copy_block(self, source: int, target: int) -> None:
         assert self._cache
         self._cache.copy_block(source, target)
 
-    def _run(self, step: ForwardBatch, hidden: torch.Tensor | None) -> None:
-        numbers = [len(step.tokens), len(step.logits_indices), *step.tokens, *step.logits_indices]
-        for start, length, blocks in step.seqs:
-            numbers += (start, length, len(blocks), *blocks)
-        self._run_plan(self._kernels.library.read_plan, numbers, hidden)
+    def _run(self, batch: ForwardBatch, hidden: torch.Tensor | None) -> None:
+        plan = [len(batch.tokens), len(batch.logits_indices), *batch.tokens, *batch.logits_indices]
+        for start, length, block_table in batch.seqs:
+            plan += (start, length, len(block_table), *block_table)
+        self._run_plan(self._kernels.library.read_plan, plan, hidden)

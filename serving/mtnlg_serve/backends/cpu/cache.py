@@ -1,4 +1,4 @@
-"""The KV cache's memory. A page's layers lie together, so that the pages in use are all that is resident."""
+"""The paged KV cache. A block's layers are contiguous, so that only the blocks in use are resident."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ class Cache:
     def __init__(self, spec: AttentionSpec, layers: range, blocks: int, kind: Format) -> None:
         self.format, self._layers = kind, layers
         self._layer_bytes = 2 * spec.kv_heads * KV_BLOCK_SIZE * round_up(spec.head_size, KV_BLOCK_SIZE) * kind.bits // 8
-        # Three extra lines, or the same head of every page would compete for the same cache sets.
+        # Three extra cache lines, or the same head of every block would compete for the same cache sets.
         self.block_stride = len(layers) * self._layer_bytes + 192
         self._blocks = Arena().bytes(blocks * self.block_stride).view(blocks, -1)
 

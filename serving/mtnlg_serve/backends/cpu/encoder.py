@@ -9,10 +9,10 @@ from mtnlg_serve.backends.cpu.rank import CpuRank
 
 
 class CpuEncoder(CpuRank):
-    def read(self, reading: EncoderForwardBatch, hidden: torch.Tensor | None = None) -> torch.Tensor:
-        tokens, segments, lengths, rows = reading
+    def read(self, batch: EncoderForwardBatch, hidden: torch.Tensor | None = None) -> torch.Tensor:
+        tokens, segments, lengths, rows = batch
         if len(segments) != len(tokens):
             raise ValueError(f"The step cannot run: it has {len(tokens)} tokens but {len(segments)} segments.")
-        numbers = [len(tokens), len(rows), *tokens, *rows, *segments, *lengths]
-        self._run_plan(self._kernels.library.read_encoder_plan, numbers, hidden)
+        plan = [len(tokens), len(rows), *tokens, *rows, *segments, *lengths]
+        self._run_plan(self._kernels.library.read_encoder_plan, plan, hidden)
         return self._lowered.output[: len(rows if self._stage.last else tokens)]

@@ -1,11 +1,11 @@
-"""A step's logits, reduced by the kernels."""
+"""Sampling from a step's logits, in the C kernels."""
 
 from __future__ import annotations
 
 import ctypes
 from collections.abc import Sequence
 from struct import Struct
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -13,7 +13,14 @@ from mtnlg_serve.backends.base import MassQuery, MassResult, SampleQuery, Sample
 from mtnlg_serve.backends.cpu.native import Kernels, Program
 from mtnlg_serve.backends.cpu.structs import Reduction, Rows
 
-_DRAW, _BEST, _CUT, _MASS = Struct("qdQd"), Struct("ddq"), Struct("qdd"), Struct("dddq")
+# The layouts of the structures of the same names in kernels/sampling.c.
+RECORDS = {
+    SampleQuery: Struct("qdQd"),
+    SampleResult: Struct("ddq"),
+    MassQuery: Struct("qdd"),
+    MassResult: Struct("dddq"),
+}
+_Result = TypeVar("_Result", SampleResult, MassResult)
 
 
 class CpuLogits:
@@ -28,23 +35,23 @@ class CpuLogits:
     def values(self) -> torch.Tensor:
         return self._values[: self.count]
 
-    def best(self, draws: Sequence[SampleQuery]) -> list[SampleResult]:
-        return list(map(SampleResult._make, _BEST.iter_unpack(self._reduce(self._best, draws, _DRAW, _BEST))))
+    def best(self, queries: Sequence[SampleQuery]) -> list[SampleResult]:
+        return self._reduce(self._best, queries, RECORDS[SampleQuery], SampleResult)
 
-    def mass(self, cuts: Sequence[MassQuery]) -> list[MassResult]:
-        return list(map(MassResult._make, _MASS.iter_unpack(self._reduce(self._mass, cuts, _CUT, _MASS))))
+    def mass(self, queries: Sequence[MassQuery]) -> list[MassResult]:
+        return self._reduce(self._mass, queries, RECORDS[MassQuery], MassResult)
 
-    def _reduce(self, program: Program, asked: Sequence[Any], question: Struct, answer: Struct) -> bytearray:
-        answers = bytearray(len(asked) * answer.size)
-        if not asked:
-            return answers
-        if not all(0 <= each.row < self.count for each in asked):
+    def _reduce(self, program: Program, queries: Sequence[Any], layout: Struct, result: type[_Result]) -> list[_Result]:
+        if not queries:
+            return []
+        if not all(0 <= query.row < self.count for query in queries):
             raise IndexError(f"The last step has {self.count} rows of logits.")
-        questions = bytearray().join([question.pack(*each) for each in asked])
+        packed = bytearray().join([layout.pack(*query) for query in queries])
+        results = bytearray(len(queries) * RECORDS[result].size)
         reduction = self._reduction
-        reduction.count, reduction.questions, reduction.answers = len(asked), _address(questions), _address(answers)
+        reduction.count, reduction.queries, reduction.results = len(queries), _address(packed), _address(results)
         program.run()
-        return answers
+        return list(map(result._make, RECORDS[result].iter_unpack(results)))
 
 
 def _address(buffer: bytearray) -> int:

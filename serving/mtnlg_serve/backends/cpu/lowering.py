@@ -1,4 +1,4 @@
-"""Turns the model's graph into kernel calls, fusing each norm, activation and sum into the product beside it."""
+"""Lowers the model's graph to kernel calls, fusing each norm, activation and residual add into a matmul."""
 
 from __future__ import annotations
 
@@ -26,27 +26,27 @@ from mtnlg_serve.backends.cpu.patterns import require_known_patterns
 from mtnlg_serve.backends.cpu.shm_all_reduce import SharedMemoryGroup
 from mtnlg_serve.backends.cpu.structs import Encoded, Format, Rows, round_up
 
-_Made = TypeVar("_Made")
+_Value = TypeVar("_Value")
 
 
 @dataclass(frozen=True)
 class Formats:
     floating: Format
-    blocks: Format
+    layers: Format  # Of the transformer layers' matrices.
 
     @property
     def head(self) -> Format:
-        return min(self.blocks, Format.INT8)  # At 4 bits, the head costs more quality than it saves time.
+        return min(self.layers, Format.INT8)  # At 4 bits, the head costs more quality than it saves time.
 
 
-def _sum_after(node: fx.Node) -> fx.Node | None:
-    """The sum that adds `node` to the residual stream."""
+def _residual_add_after(node: fx.Node) -> fx.Node | None:
+    """The operation that adds `node` to the residual stream."""
     user = only_user(node)
     return user if user and op_of(user) == "add" and node is user.all_input_nodes[1] else None
 
 
 class Lowering:
-    """`program` leaves the wanted rows' logits, or an encoder's final states, in `output`.
+    """`program` leaves the selected rows' logits, or an encoder's final states, in `output`.
 
     Before the last stage it leaves all rows' hidden states, and after the first it starts from those in `input`.
     It works on memory that lives as long as this does.
@@ -62,7 +62,7 @@ class Lowering:
         self._weight_memory, self._memory = Arena(), Arena()
         self._sparse_memory = Arena(huge_pages=False)  # For buffers of which a step uses only a few rows.
         self._packer = Packer(weights, self._group, kernels, self._weight_memory)
-        self._made: dict[Hashable, Any] = {}
+        self._memo: dict[Hashable, Any] = {}
         self._results: dict[fx.Node, Rows] = {}
         self._tensors: dict[int, torch.Tensor] = {}
         self._producers: dict[fx.Node, structs.Linear] = {}
@@ -75,9 +75,9 @@ class Lowering:
             self._lower(node)
         self.output_rows = self._results[source_of(self._graph.nodes[-1])]
         self.output = self._tensors[self.output_rows.values]
-        products = [arguments for name, arguments in self._calls if name == "linear"]
-        for product, following in zip(products, products[1:] + products[:1], strict=True):
-            product.following = ctypes.addressof(following)
+        matmuls = [arguments for name, arguments in self._calls if name == "linear"]
+        for matmul, following in zip(matmuls, matmuls[1:] + matmuls[:1], strict=True):
+            matmul.following = ctypes.addressof(following)
         self.program = Program(kernels, self._calls)
         del self._packer  # It holds the model's files open.
 
@@ -92,19 +92,19 @@ class Lowering:
                 self._linear(node, module_of(node))
             case "attention":
                 self._attention(node, module_of(node))
-            case "norm" if not self._products_of(node):
+            case "norm" if not self._matmuls_of(node):
                 self._last_norm(node)
             case "select_rows":
                 self._results[node] = self._read(source_of(node), node)
 
-    def _products_of(self, node: fx.Node) -> list[fx.Node]:
+    def _matmuls_of(self, node: fx.Node) -> list[fx.Node]:
         return [user for user in node.users if isinstance(module_of(user), Linear)]
 
-    def _once(self, key: Hashable, make: Callable[[], _Made]) -> _Made:
-        if key not in self._made:
-            self._made[key] = make()
-        made: _Made = self._made[key]
-        return made
+    def _once(self, key: Hashable, make: Callable[[], _Value]) -> _Value:
+        if key not in self._memo:
+            self._memo[key] = make()
+        value: _Value = self._memo[key]
+        return value
 
     def _buffer(self, role: str, width: int, sparse: bool = False) -> Rows:
         """Layers share a buffer for each role, since each has finished with it before the next begins."""
@@ -125,15 +125,15 @@ class Lowering:
             return rows
 
         def select() -> Rows:
-            wanted = self._buffer(f"wanted {source}", rows.width, sparse=True)
-            self._calls.append(("select_rows", structs.Select(rows, wanted)))
-            return wanted
+            selected = self._buffer(f"selected {source}", rows.width, sparse=True)
+            self._calls.append(("select_rows", structs.Select(rows, selected)))
+            return selected
 
         return self._once(source, select)
 
     def _destination(self, node: fx.Node, role: str, width: int) -> tuple[Rows, bool]:
-        """Where `node` goes, and whether it is added to what is there: a residual sum happens in place."""
-        if user := _sum_after(node):
+        """Where `node` goes, and whether it is added to what is there: a residual add happens in place."""
+        if user := _residual_add_after(node):
             self._results[user] = self._read(source_of(user), user)
             return self._results[user], True
         self._results[node] = self._buffer(role, width, sparse=self._selected(node))
@@ -143,12 +143,12 @@ class Lowering:
         stored = sharding_table(self._config)[name].tied_to or name
         return self._once(stored, lambda: self._packer.matrix(stored, kind, gated))
 
-    def _sum_over_ranks(self, output: Rows, bias: int, accumulate: bool, selected: bool) -> Rows:
-        """Follows the call that makes this rank's part, and says where that call must put it."""
+    def _all_reduce(self, output: Rows, bias: int, accumulate: bool, selected: bool) -> Rows:
+        """Appends an all-reduce, and returns where the call before it must write this rank's partial sum."""
         assert isinstance(self._group, SharedMemoryGroup)
-        mine, reduce = self._group.next_sum(output, bias, accumulate, selected)
-        self._calls += [("await_partials", reduce), ("sum_partials", reduce)]
-        return mine
+        partial, reduce = self._group.next_all_reduce(output, bias, accumulate, selected)
+        self._calls += [("all_reduce_wait", reduce), ("all_reduce_sum", reduce)]
+        return partial
 
     def _zeros(self, length: int) -> int:
         return self._once(("zeros", length), lambda: self._memory.floats(round_up(length)).data_ptr())
@@ -164,27 +164,27 @@ class Lowering:
         lookup = structs.Lookup(matrix, layer.ids.start, len(layer.ids), structs.LOOKUP_KEYS[key])
         self._calls.append(("lookup", lookup))
         if layer.split:
-            lookup.output = self._sum_over_ranks(output, self._zeros(width), accumulate, selected=False)
+            lookup.output = self._all_reduce(output, self._zeros(width), accumulate, selected=False)
         else:
             lookup.output, lookup.accumulate = output, accumulate
 
-    def _read_before_sum(self, total: fx.Node) -> None:
-        """A sum overwrites the residual stream, so an MLP that is parallel to attention must read that first."""
-        for reader in source_of(total).users:
-            for product in self._products_of(reader) if reader > total else []:
-                self._lower(product)
-                self._lowered_early.add(product)
+    def _read_before_add(self, add: fx.Node) -> None:
+        """A residual add overwrites the residual stream, so an MLP parallel to attention must read that first."""
+        for reader in source_of(add).users:
+            for matmul in self._matmuls_of(reader) if reader > add else []:
+                self._lower(matmul)
+                self._lowered_early.add(matmul)
 
     def _linear(self, node: fx.Node, layer: Linear) -> None:
-        if total := _sum_after(node):
-            self._read_before_sum(total)
+        if add := _residual_add_after(node):
+            self._read_before_add(add)
         name, role, user = f"{layer.name}.weight", layer.name.rpartition(".")[2], only_user(node)
         activation = module_of(user) if user and op_of(user) == "activation" else None
         gated = bool(activation and activation.gated)
-        kind = self._formats.blocks if sharding_table(self._config)[name].quantized else self._formats.floating
+        kind = self._formats.layers if sharding_table(self._config)[name].quantized else self._formats.floating
         packed = self._matrix(name, self._formats.head if op_of(node) == "lm_head" else kind, gated)
         bias = self._packer.vector(f"{layer.name}.bias", packed.outputs, gated).data_ptr()
-        product = structs.Linear(
+        matmul = structs.Linear(
             matrix=packed.matrix,
             bias=bias,
             output_strips=round_up(packed.outputs) // structs.STRIP,
@@ -196,23 +196,23 @@ class Lowering:
         )
         result = user if user and activation else node
         output, accumulate = self._destination(result, role, packed.outputs)
-        self._calls.append(("linear", product))
+        self._calls.append(("linear", matmul))
         if isinstance(layer, RowParallelLinear) and self._group.size > 1:
-            product.bias = self._zeros(packed.outputs)
-            product.output = self._sum_over_ranks(output, bias, accumulate, self._selected(node))
+            matmul.bias = self._zeros(packed.outputs)
+            matmul.output = self._all_reduce(output, bias, accumulate, self._selected(node))
         else:
-            product.output, product.accumulate = output, accumulate
-            self._producers[result] = product
+            matmul.output, matmul.accumulate = output, accumulate
+            self._producers[result] = matmul
 
     def _encode(self, node: fx.Node, packed: Packed) -> Encoded:
-        """Arranges for the input of product `node` to be encoded: by the product before it, where that can."""
+        """Arranges for the input of matmul `node` to be encoded: by the matmul before it, where that can."""
         kind, source = Format(packed.matrix.format), source_of(node)
-        blocks = -(-packed.matrix.inputs * self._kernels.input_bits(kind) // structs.BLOCK_INPUT_BITS)
-        size = blocks * self._step_tokens * structs.BLOCK_BYTES
+        panels = -(-packed.matrix.inputs * self._kernels.input_bits(kind) // structs.PANEL_INPUT_BITS)
+        size = panels * self._step_tokens * structs.PANEL_BYTES
         producer = self._producers.get(source) if only_user(source) and not packed.lead else None
         if producer and producer.matrix.format != kind:
             producer = None
-        # Inputs take turns in one buffer, but a product that encodes needs a second to write to.
+        # Inputs reuse one buffer, but a matmul that encodes needs a second to write to.
         memory = self._once(("encoded", size, bool(producer)), lambda: self._memory.bytes(size))
         shifts = self._memory.floats(self._step_tokens).data_ptr() if packed.matrix.centres else None
         encoded = Encoded(memory.data_ptr(), kind, shifts)
@@ -246,14 +246,14 @@ class Lowering:
         self._add_norm(prepare, node, in_place=True)
         self._calls.append(("prepare", prepare))
 
-    def _turns(self) -> Rows:
+    def _rope_table(self) -> Rows:
         frequencies = self._memory.padded_copy(rope_frequencies(self._config))
-        turns = self._buffer("turns", self._config.rotary_size or self._config.head_size)
-        self._calls.append(("compute_turns", structs.Turns(frequencies.data_ptr(), turns)))
-        return turns
+        cos_sin = self._buffer("cos_sin", self._config.rotary_size or self._config.head_size)
+        self._calls.append(("compute_rope_table", structs.RopeTable(frequencies.data_ptr(), cos_sin)))
+        return cos_sin
 
     def _attention(self, node: fx.Node, layer: CoreAttention) -> None:
-        """With the split of Q, K and V and with RoPE, which the kernels apply as they read each head."""
+        """Fused with the split of Q, K and V and with RoPE, which the kernels apply as they read each head."""
         query, _, value, _ = node.all_input_nodes
         spec, context = layer.spec, self._config.context
         self._results[node] = self._buffer("attention", spec.heads * spec.head_size)
@@ -266,7 +266,7 @@ class Lowering:
             scale=spec.scale,
             window=min(spec.window or context, context),
             selected=all(map(self._selected, node.users)),
-            turns=self._once("turns", self._turns) if op_of(query) == "rope_query" else Rows(),
+            cos_sin=self._once("cos_sin", self._rope_table) if op_of(query) == "rope_query" else Rows(),
         )
         if cache := self._cache:
             attention.format, attention.block_stride = cache.format, cache.block_stride
@@ -274,7 +274,7 @@ class Lowering:
             scratch_bytes = self._kernels.library.attention_scratch_bytes(spec.head_size, context)
             self._calls += [("write_cache", attention), ("attend", attention)]
         else:
-            attention.format = self._formats.blocks
+            attention.format = self._formats.layers
             scratch_bytes = self._kernels.library.bidirectional_scratch_bytes(spec.head_size, context)
             self._calls.append(("attend_bidirectionally", attention))
         attention.scratch = self._scratch("attention", scratch_bytes)

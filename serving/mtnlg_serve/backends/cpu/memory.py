@@ -18,7 +18,7 @@ _MAP_NORESERVE = 0x4000  # The mmap module names it only from Python 3.13 on.
 
 
 class Arena:
-    """What it hands out lives as long as it does."""
+    """A bump allocator. Its tensors live as long as it does."""
 
     def __init__(self, huge_pages: bool = True) -> None:
         self._huge_pages = huge_pages
@@ -52,7 +52,7 @@ class Arena:
 
 
 def return_freed_memory() -> None:
-    """glibc would keep what packing the weights used."""
+    """Otherwise glibc keeps the heap that packing the weights used."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 

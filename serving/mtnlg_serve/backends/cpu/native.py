@@ -1,4 +1,4 @@
-"""One build of the kernels, loaded, with the threads that run it."""
+"""Loads one build of the C kernels, and owns the thread pool that runs it."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "pool_destroy": (None, [c_void_p]),
     "read_plan": (c_char_p, [c_void_p, c_void_p, c_int64]),
     "read_encoder_plan": (c_char_p, [c_void_p, c_void_p, c_int64]),
-    "meet_ranks": (None, [c_void_p]),
+    "rank_barrier_wait": (None, [c_void_p]),
     "rotate_rows": (None, [c_void_p, c_int64]),
     "format_input_bits": (c_int64, [c_int64]),
     "linear_scratch_bytes": (c_int64, []),
@@ -38,8 +38,8 @@ class Kernels:
             function.restype, function.argtypes = result, arguments
         own_cores = len(cores) >= threads
         self.threads, self.spin_ns = threads, SPIN_NS_ON_OWN_CORES if own_cores else 0
-        places = (c_int64 * threads)(*(cores[:threads] if own_cores else [-1] * threads))
-        self.pool = self.library.pool_create(threads, places, self.spin_ns)
+        affinity = (c_int64 * threads)(*(cores[:threads] if own_cores else [-1] * threads))
+        self.pool = self.library.pool_create(threads, affinity, self.spin_ns)
         if not self.pool:
             raise MtnlgError(f"The system would not start {threads} threads. Ask for fewer with --threads.")
         weakref.finalize(self, _destroy_pool, self.library, self.pool, os.getpid()).atexit = False
@@ -57,7 +57,7 @@ _loaded: weakref.WeakValueDictionary[object, Kernels] = weakref.WeakValueDiction
 
 
 def shared_kernels(path: Path, threads: int, cores: tuple[int, ...], rank: int) -> Kernels:
-    """A model and its draft take turns on one pool, since two would spin on each other's cores."""
+    """A model and its draft share one pool, since two would spin on each other's cores."""
     key = (os.getpid(), path, threads, cores, rank)
     kernels = _loaded[key] = _loaded.get(key) or Kernels(path, threads, cores)
     return kernels

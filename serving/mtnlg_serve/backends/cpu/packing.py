@@ -1,4 +1,4 @@
-"""Reads a rank's share of a matrix, a few rows at a time, into the layout of kernels/formats.h."""
+"""Packs and quantizes a rank's shard of a matrix, a few rows at a time, into the layout of kernels/formats.h."""
 
 from __future__ import annotations
 
@@ -16,9 +16,8 @@ from mtnlg.parallel.sharding import HEAD_OUTPUT, TOKEN_EMBEDDING, shard_of
 from mtnlg.weights.base import Weights
 from mtnlg_serve.backends.cpu.memory import Arena
 from mtnlg_serve.backends.cpu.native import Kernels, Program
-from mtnlg_serve.backends.cpu.structs import STRIP, Format, Int4Fit, Matrix, round_up
+from mtnlg_serve.backends.cpu.structs import INT4_GROUP, STRIP, Format, Int4Fit, Matrix, round_up
 
-INT4_GROUP = 32
 _CHUNK_ELEMENTS = 1 << 19
 
 
@@ -34,7 +33,7 @@ class Packer:
         self._weights, self._group, self._kernels, self._arena = weights, group, kernels, arena
 
     def vector(self, name: str, length: int, gated: bool = False) -> torch.Tensor:
-        """This rank's share of a bias or a norm's weight, in the order of the strips; zeros if there is none."""
+        """This rank's shard of a bias or a norm's weight, in the order of the strips; zeros if there is none."""
         values = torch.zeros(1 + gated, length)
         if name in self._weights.table:
             self._weights.read_shard(name, self._group.size, self._group.rank, values.view(-1))
@@ -52,12 +51,12 @@ class Packer:
         return Matrix(table.data_ptr(), format=kind, inputs=width)
 
     def matrix(self, name: str, kind: Format, gated: bool = False) -> Packed:
-        entry = self._weights.table[name]
-        pieces = shard_of(self._weights.config, entry, self._group.size, self._group.rank).slices
-        columns = read = pieces[0].region[1]
+        spec = self._weights.table[name]
+        slices = shard_of(self._weights.config, spec, self._group.size, self._group.rank).slices
+        columns = read = slices[0].region[1]
         if kind >= Format.INT8:
-            read = range(columns.start // STRIP * STRIP, min(entry.shape[1], round_up(columns.stop)))
-        halves = [[piece.region[0]] for piece in pieces] if gated else [[piece.region[0] for piece in pieces]]
+            read = range(columns.start // STRIP * STRIP, min(spec.shape[1], round_up(columns.stop)))
+        halves = [[part.region[0]] for part in slices] if gated else [[part.region[0] for part in slices]]
         outputs, inputs = sum(map(len, halves[0])), round_up(len(read))
         strip_words = inputs * STRIP * kind.bits // 32 + (inputs if kind == Format.INT4 else 0)
         shape = (round_up(outputs) // STRIP, len(halves))
@@ -69,29 +68,29 @@ class Packer:
             centres, spreads = map(self._arena.padded_copy, self._column_statistics(name))
             matrix.centres, matrix.spreads = centres.data_ptr(), spreads.data_ptr()
         # By the whole matrix's width, so that ranks that agree on scales do so in the same chunks.
-        step = max(1, _CHUNK_ELEMENTS // (STRIP * entry.shape[1]))
-        for half, seqs in enumerate(halves):
+        step = max(1, _CHUNK_ELEMENTS // (STRIP * spec.shape[1]))
+        for half, ranges in enumerate(halves):
             for first in range(0, shape[0], step):
-                place = (slice(first, first + step), half)
+                index = (slice(first, first + step), half)
                 rows = range(first * STRIP, min(first + step, shape[0]) * STRIP)
-                values = self._read(name, seqs, rows, read, inputs)
+                values = self._read(name, ranges, rows, read, inputs)
                 if standardize:
                     values[:, : len(read)].div_(spreads[: len(read)]).sub_(centres[: len(read)])
                 if kind == Format.INT8:
                     self._kernels.library.rotate_rows(values.div_(STRIP).data_ptr(), values.numel())
-                    values, row_scales = self._to_int8(name, values, across_ranks=entry.axis == 1)
-                    scales[place] = row_scales.view(-1, STRIP)
+                    values, row_scales = self._to_int8(name, values, across_ranks=spec.axis == 1)
+                    scales[index] = row_scales.view(-1, STRIP)
                 if kind == Format.INT4:
-                    self._write_int4(name, values, strips[place])
+                    self._write_int4(name, values, strips[index])
                 else:
                     stored = values.bfloat16() if kind == Format.BF16 else values
-                    _write_lines(self._in_parts(stored, kind), strips[place])
+                    _write_lines(self._in_parts(stored, kind), strips[index])
         return Packed(matrix, outputs, columns.start - read.start)
 
     def _column_statistics(self, name: str) -> tuple[torch.Tensor, torch.Tensor]:
         """A table's centres and spreads, from rows that every layout samples alike.
 
-        In GPT-2's, a few columns are nearly constant and meet inputs 400 times the usual size. Rounded as they are,
+        In GPT-2's, a few columns are nearly constant and multiply inputs 400 times the usual size. Rounded as they are,
         they would cost more quality than all other matrices together.
         """
         rows, columns = whole(self._weights.table[name].shape)
@@ -101,18 +100,18 @@ class Packer:
         spreads.clamp_(min=max(1e-20, 1e-3 * spreads.max().item()))
         return sample.mean(0) / spreads, spreads
 
-    def _read(self, name: str, seqs: Sequence[range], rows: range, columns: range, width: int) -> torch.Tensor:
-        """`rows` of the joined `seqs`, with zeros beyond their ends."""
+    def _read(self, name: str, ranges: Sequence[range], rows: range, columns: range, width: int) -> torch.Tensor:
+        """`rows` of the joined `ranges`, with zeros beyond their ends."""
         values, start = torch.zeros(len(rows), width), 0
-        for seq in seqs:
-            if part := seq[max(0, rows.start - start) : max(0, rows.stop - start)]:
+        for row_range in ranges:
+            if part := row_range[max(0, rows.start - start) : max(0, rows.stop - start)]:
                 first = max(0, start - rows.start)
                 values[first : first + len(part), : len(columns)] = self._weights.read(name, (part, columns))
-            start += len(seq)
+            start += len(row_range)
         return values
 
     def _in_parts(self, values: torch.Tensor, kind: Format) -> torch.Tensor:
-        """Orders each word's weights so that its parts meet the inputs in turn."""
+        """Orders each word's weights so that each part lines up with consecutive inputs."""
         input_bits = self._kernels.input_bits(kind)
         return values.view(len(values), -1, input_bits // kind.bits, 32 // input_bits).transpose(2, 3).flatten(1)
 

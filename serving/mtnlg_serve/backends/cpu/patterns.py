@@ -41,7 +41,7 @@ def require_known_patterns(nodes: Iterable[fx.Node]) -> None:
 
 
 def _has_its_buffers(node: fx.Node) -> bool:
-    """Sums, and norms whose result is kept, overwrite their input. So nothing may read that input later."""
+    """Residual adds, and norms whose result is kept, overwrite their input. So nothing may read that input later."""
     later = [op_of(reader) for reader in source_of(node).users if reader > node]
     if op_of(node) == "add":
         return set(later) <= {"norm"}  # The lowering runs those early.

@@ -23,11 +23,11 @@ from mtnlg_serve.backends.cpu.lowering import Formats, Lowering
 from mtnlg_serve.backends.cpu.memory import Arena, return_freed_memory
 from mtnlg_serve.backends.cpu.native import shared_kernels
 from mtnlg_serve.backends.cpu.shm_all_reduce import SharedMemoryGroup
-from mtnlg_serve.backends.cpu.structs import RUN_BYTES, Format, StepState
+from mtnlg_serve.backends.cpu.structs import RUN_BYTES, Format, Step
 
 
 class CpuRank:
-    def __init__(self, source: ModelSource, options: BackendOptions, link: RankInfo) -> None:
+    def __init__(self, source: ModelSource, options: BackendOptions, rank_info: RankInfo) -> None:
         require_support(source.config, CPU)
         if options.dtype == "fp16":
             raise MtnlgError("The cpu back end has no fp16. Use --dtype bf16, or --backend torch.")
@@ -37,20 +37,20 @@ class CpuRank:
                 "The CPU kernels were not built. Install gcc and then mtnlg again, or use --backend torch."
             )
         config, precision, tokens = source.config, options.quantize or options.dtype, options.step_tokens
-        kernels = self._kernels = shared_kernels(path, options.threads, options.cores, link.rank)
+        kernels = self._kernels = shared_kernels(path, options.threads, options.cores, rank_info.rank)
         self.group: TensorGroup = SingleRankGroup()
-        if link.size > 1:
-            self.group = SharedMemoryGroup(kernels, link, tokens, config.hidden)
-        model = Model(ModelContext(config, self.group, device="meta"), stage_of(config, link.stages, link.stage))
+        if rank_info.size > 1:
+            self.group = SharedMemoryGroup(kernels, rank_info, tokens, config.hidden)
+        self._stage = stage_of(config, rank_info.stages, rank_info.stage)
+        model = Model(ModelContext(config, self.group, device="meta"), self._stage)
         formats = Formats(Format[options.dtype.upper()], Format[precision.upper()])
-        spec = AttentionSpec.of(config, model.stage.layers.start, link.size, link.rank)
-        self._stage = model.stage
+        spec = AttentionSpec.of(config, model.stage.layers.start, rank_info.size, rank_info.rank)
         self._cache = (
             None if config.is_encoder else Cache(spec, model.stage.layers, options.num_blocks, formats.floating)
         )
         self._lowered = Lowering(model, source.weights(), formats, kernels, self._cache, tokens)
         self._memory = Arena(huge_pages=False)
-        self._step = StepState(
+        self._step = Step(
             positions=self._memory.bytes(4 * tokens).data_ptr(),
             runs=self._memory.bytes(RUN_BYTES * tokens).data_ptr(),
             max_tokens=tokens,
@@ -62,11 +62,11 @@ class CpuRank:
         return_freed_memory()
         self.description = f"cpu ({variant}), {precision}, {options.threads} thread{'s' * (options.threads > 1)}"
 
-    def _run_plan(self, reader: Callable[..., bytes | None], numbers: list[int], hidden: torch.Tensor | None) -> None:
-        """`reader` is the function of kernels/step.c that understands `numbers`."""
-        plan, state = array("i", numbers), ctypes.addressof(self._step)
-        if fault := reader(state, *plan.buffer_info()):
-            raise ValueError(f"The step cannot run: {fault.decode()}.")
+    def _run_plan(self, reader: Callable[..., bytes | None], plan: list[int], hidden: torch.Tensor | None) -> None:
+        """`reader` is the function of kernels/step.c that parses `plan`."""
+        packed, state = array("i", plan), ctypes.addressof(self._step)
+        if error := reader(state, *packed.buffer_info()):
+            raise ValueError(f"The step cannot run: {error.decode()}.")
         if hidden is not None:
             self._lowered.input.numpy()[: len(hidden)] = hidden.numpy()  # torch would wake its own threads for this.
         self._lowered.program.run(state)

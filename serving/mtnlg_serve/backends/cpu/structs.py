@@ -1,4 +1,4 @@
-"""The kernels' argument structures, field for field. Their C declarations say what the fields mean."""
+"""Mirrors of the C kernels' structures and constants, under the same names. The C sources explain the fields."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ from ctypes import Structure, c_double, c_int64, c_void_p
 from enum import IntEnum
 
 STRIP = 64
+INT4_GROUP = 32
 ENCODED_ROWS = 8
-BLOCK_BYTES, BLOCK_INPUT_BITS = 320, 2048
+PANEL_BYTES, PANEL_INPUT_BITS = 320, 2048
 RUN_BYTES = 32
 ACTIVATIONS = {None: 0, "gelu": 1, "gelu_tanh": 2, "relu": 3, "silu": 4}
 LOOKUP_KEYS = {"ids": 0, "positions": 1, "segments": 2}
@@ -56,14 +57,14 @@ class Matrix(Structure):
 
 
 class Encoded(Structure):
-    _fields_ = _fields(blocks=c_void_p, format=c_int64, shifts=c_void_p)
+    _fields_ = _fields(panels=c_void_p, format=c_int64, shifts=c_void_p)
 
 
-class StepState(Structure):
+class Step(Structure):
     _fields_ = _fields(
         rows=c_int64 * 2,
         ids=c_void_p,
-        wanted=c_void_p,
+        selected_rows=c_void_p,
         segments=c_void_p,
         positions=c_void_p,
         runs=c_void_p,
@@ -117,8 +118,8 @@ class Select(Structure):
     _fields_ = _fields(input=Rows, output=Rows)
 
 
-class Turns(Structure):
-    _fields_ = _fields(frequencies=c_void_p, turns=Rows)
+class RopeTable(Structure):
+    _fields_ = _fields(frequencies=c_void_p, cos_sin=Rows)
 
 
 class Attention(Structure):
@@ -131,7 +132,7 @@ class Attention(Structure):
         scale=c_double,
         window=c_int64,
         selected=c_int64,
-        turns=Rows,
+        cos_sin=Rows,
         format=c_int64,
         cache=c_void_p,
         block_stride=c_int64,
@@ -139,13 +140,13 @@ class Attention(Structure):
     )
 
 
-class Meeting(Structure):
+class RankBarrier(Structure):
     _fields_ = _fields(barrier=c_void_p, ranks=c_int64, spin_ns=c_int64)
 
 
-class Reduce(Structure):
+class AllReduce(Structure):
     _fields_ = _fields(
-        meeting=Meeting,
+        rank_barrier=RankBarrier,
         partials=Rows,
         rank_stride=c_int64,
         output=Rows,
@@ -156,7 +157,7 @@ class Reduce(Structure):
 
 
 class Reduction(Structure):
-    _fields_ = _fields(logits=Rows, first_id=c_int64, count=c_int64, questions=c_void_p, answers=c_void_p)
+    _fields_ = _fields(logits=Rows, first_id=c_int64, count=c_int64, queries=c_void_p, results=c_void_p)
 
 
 class Int4Fit(Structure):

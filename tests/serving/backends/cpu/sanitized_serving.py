@@ -13,15 +13,15 @@ from mtnlg_serve.backends.base import ForwardBatch, MassQuery, SampleQuery, Sche
 from mtnlg_serve.backends.cpu import library, memory
 from support.cpu_models import (
     ENCODER_SHAPES,
+    ENCODER_TOKENS,
     NEOX_SHAPES,
     PRECISIONS,
-    READING_TOKENS,
     SHAPES,
     STEP_TOKENS,
     RandomModel,
     load,
     on_ranks,
-    random_reading,
+    random_encoder_batch,
     random_tokens,
     scattered_logits,
 )
@@ -52,8 +52,8 @@ def exercise(backend, config):
 
 def exercise_encoder(encoder, config):
     gc.collect()
-    encoder.read(random_reading(READING_TOKENS - config.context, config.context))
-    encoder.read(random_reading(*[1] * 9, 33)._replace(output_indices=[41]))
+    encoder.read(random_encoder_batch(ENCODER_TOKENS - config.context, config.context))
+    encoder.read(random_encoder_batch(*[1] * 9, 33)._replace(output_indices=[41]))
 
 
 memory.Arena.bytes = guarded
@@ -67,8 +67,13 @@ for precision in PRECISIONS:
     for config in SHAPES.values():
         exercise(load(RandomModel(config), variant, precision, threads=2), config)
     llama = RandomModel(SHAPES["llama"])
-    on_ranks(3, lambda link, at=precision, model=llama: exercise(load(model, variant, at, link=link), model.config))
-exercise(load(RandomModel(NEOX_SHAPES["few turn"]), variant, "int8"), NEOX_SHAPES["few turn"])
+    on_ranks(
+        3,
+        lambda rank_info, at=precision, model=llama: exercise(
+            load(model, variant, at, rank_info=rank_info), model.config
+        ),
+    )
+exercise(load(RandomModel(NEOX_SHAPES["narrow RoPE"]), variant, "int8"), NEOX_SHAPES["narrow RoPE"])
 for precision in ("fp32", "int8"):
     for config in (ENCODER_SHAPES["pre-norm"], ENCODER_SHAPES["wide heads"]):
         exercise_encoder(load(RandomModel(config), variant, precision, threads=2), config)

@@ -8,37 +8,35 @@ from mtnlg_serve.backends.base import EncoderForwardBatch, RankInfo
 from mtnlg_serve.backends.cpu.library import usable_variants
 from support.cpu_models import (
     ENCODER_SHAPES,
+    ENCODER_TOKENS,
     PRECISIONS,
-    READING_TOKENS,
     TOLERANCES,
     RandomModel,
     load,
     on_ranks,
-    random_reading,
+    random_encoder_batch,
     relative_error,
 )
 from support.tiny import save_hf_bert
 
 every_variant = pytest.mark.parametrize("variant", usable_variants())
 fastest_variant = pytest.mark.parametrize("variant", usable_variants()[:1])
-MIXED = random_reading(1, 17, 170, 2, 33, 64)
+MIXED = random_encoder_batch(1, 17, 170, 2, 33, 64)
 
 
-def sequences_of(reading):
-    for start, end in pairwise([0, *accumulate(reading.lengths)]):
-        yield EncoderForwardBatch(
-            reading.tokens[start:end], reading.segments[start:end], [end - start], range(end - start)
-        )
+def sequences_of(batch):
+    for start, end in pairwise([0, *accumulate(batch.lengths)]):
+        yield EncoderForwardBatch(batch.tokens[start:end], batch.segments[start:end], [end - start], range(end - start))
 
 
 @pytest.mark.parametrize("kind", ["bert", "distilbert", "megatron-bert"])
 def test_states_match_transformers(kind, tmp_path):
-    theirs, reading, expected = save_hf_bert(tmp_path, "Model", kind), random_reading(80, 1, 19), []
-    for tokens, segments, *_ in sequences_of(reading):
+    theirs, batch, expected = save_hf_bert(tmp_path, "Model", kind), random_encoder_batch(80, 1, 19), []
+    for tokens, segments, *_ in sequences_of(batch):
         types = {} if kind == "distilbert" else {"token_type_ids": torch.tensor([segments])}
         expected.append(theirs(torch.tensor([tokens]), **types).last_hidden_state[0].detach())
     for variant in usable_variants():
-        ours = load(find_model(tmp_path), variant, "fp32", threads=2).read(reading)
+        ours = load(find_model(tmp_path), variant, "fp32", threads=2).read(batch)
         torch.testing.assert_close(ours, torch.cat(expected), atol=2e-5, rtol=0)
 
 
@@ -59,9 +57,11 @@ def test_states_match_torch_with_the_same_bits_in_any_batch_rows_and_threads(var
 @pytest.mark.parametrize(("shape", "ranks"), [("post-norm", 2), ("pre-norm", 3)])
 def test_tensor_ranks_agree_and_match_torch(variant, shape, ranks, precision):
     model = RandomModel(ENCODER_SHAPES[shape], exact_in=precision)
-    reading = random_reading(9, 31)._replace(output_indices=[0, 9, 39])
-    first, *others = on_ranks(ranks, lambda link: load(model, variant, precision, 2, link).read(reading).clone())
-    assert relative_error(first, model.torch_states(reading)) < TOLERANCES[precision]
+    batch = random_encoder_batch(9, 31)._replace(output_indices=[0, 9, 39])
+    first, *others = on_ranks(
+        ranks, lambda rank_info: load(model, variant, precision, 2, rank_info).read(batch).clone()
+    )
+    assert relative_error(first, model.torch_states(batch)) < TOLERANCES[precision]
     assert all(torch.equal(first, other) for other in others)
 
 
@@ -69,34 +69,34 @@ def test_tensor_ranks_agree_and_match_torch(variant, shape, ranks, precision):
 @pytest.mark.parametrize("precision", ["fp32", "int8"])
 @pytest.mark.parametrize("shape", ["post-norm", "pre-norm"])
 def test_stages_give_the_bits_of_the_whole_model(variant, shape, precision):
-    model, reading = RandomModel(ENCODER_SHAPES[shape]), random_reading(9, 31)._replace(output_indices=[0, 9, 39])
-    first, last = (load(model, variant, precision, link=RankInfo(stage=stage, stages=2)) for stage in range(2))
-    assert torch.equal(last.read(reading, first.read(reading)), load(model, variant, precision).read(reading))
+    model, batch = RandomModel(ENCODER_SHAPES[shape]), random_encoder_batch(9, 31)._replace(output_indices=[0, 9, 39])
+    first, last = (load(model, variant, precision, rank_info=RankInfo(stage=stage, stages=2)) for stage in range(2))
+    assert torch.equal(last.read(batch, first.read(batch)), load(model, variant, precision).read(batch))
 
 
 @every_variant
 @pytest.mark.parametrize("precision", ["fp32", "int8"])
 def test_a_nan_shows_in_all_of_its_sequence_and_in_no_other(variant, precision):
-    model, reading = RandomModel(ENCODER_SHAPES["wide heads"]), random_reading(5, 12, 7)
+    model, batch = RandomModel(ENCODER_SHAPES["wide heads"]), random_encoder_batch(5, 12, 7)
     model.tensors["embedding.positions.weight"][9, 3] = torch.nan
-    spoilt = load(model, variant, precision).read(reading).isnan().any(1)
+    spoilt = load(model, variant, precision).read(batch).isnan().any(1)
     assert spoilt.tolist() == [False] * 5 + [True] * 12 + [False] * 7
 
 
 @fastest_variant
 @pytest.mark.parametrize(
-    ("reading", "reason"),
+    ("batch", "reason"),
     [
         (EncoderForwardBatch([131], [0], [1], [0]), "outside the vocabulary"),
         (EncoderForwardBatch([1], [2], [1], [0]), "segment is not one of the model's"),
         (EncoderForwardBatch([1, 2], [0], [2], [0]), "2 tokens but 1 segments"),
         (EncoderForwardBatch([1], [0], [2], [0]), "more than its tokens"),
         (EncoderForwardBatch([1, 2], [0, 0], [1, -1], [0]), "fewer than its tokens"),
-        (EncoderForwardBatch([1, 2], [0, 0], [2], [1, 0]), "wanted rows"),
-        (random_reading(171), "outside the context"),
-        (random_reading(*[1] * (READING_TOKENS + 1)), "too many tokens"),
+        (EncoderForwardBatch([1, 2], [0, 0], [2], [1, 0]), "selected rows"),
+        (random_encoder_batch(171), "outside the context"),
+        (random_encoder_batch(*[1] * (ENCODER_TOKENS + 1)), "too many tokens"),
     ],
 )
-def test_a_reading_that_would_leave_the_buffers_is_refused(variant, reading, reason):
+def test_a_batch_that_would_leave_the_buffers_is_refused(variant, batch, reason):
     with pytest.raises(ValueError, match=reason):
-        load(RandomModel(ENCODER_SHAPES["wide heads"]), variant, "fp32").read(reading)
+        load(RandomModel(ENCODER_SHAPES["wide heads"]), variant, "fp32").read(batch)

@@ -32,7 +32,7 @@ def test_logits_match_torch(variant, shape, precision):
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("shape", SHAPES)
-def test_logits_have_the_same_bits_in_any_batch_chunks_pages_and_threads(variant, shape, precision):
+def test_logits_have_the_same_bits_in_any_batch_chunks_blocks_and_threads(variant, shape, precision):
     model = RandomModel(SHAPES[shape])
     sequences = [random_tokens(length, seed=length) for length in (1, 17, 70, 145)]
     alone, crowded = load(model, variant, precision), load(model, variant, precision, threads=3)
@@ -46,21 +46,23 @@ def test_logits_have_the_same_bits_in_any_batch_chunks_pages_and_threads(variant
 @pytest.mark.parametrize(("shape", "ranks"), [("gpt", 3), ("llama", 2), ("llama", 5)])
 def test_tensor_ranks_together_match_torch(variant, shape, ranks, precision):
     model, tokens = RandomModel(SHAPES[shape], exact_in=precision), random_tokens(40)
-    shares = on_ranks(ranks, lambda link: whole_logits(load(model, variant, precision, 2, link), tokens))
-    assert relative_error(torch.cat(shares, dim=1), model.torch_logits(tokens)) < TOLERANCES[precision]
+    shards = on_ranks(ranks, lambda rank_info: whole_logits(load(model, variant, precision, 2, rank_info), tokens))
+    assert relative_error(torch.cat(shards, dim=1), model.torch_logits(tokens)) < TOLERANCES[precision]
 
 
 @pytest.mark.parametrize("precision", ["fp32", "int8"])
-@pytest.mark.parametrize(("shape", "ranks"), [("few turn", 1), ("many turn", 1), ("few turn", 2)])
-def test_parallel_residuals_and_partly_turned_heads_match_torch(variant, shape, ranks, precision):
+@pytest.mark.parametrize(("shape", "ranks"), [("narrow RoPE", 1), ("wide RoPE", 1), ("narrow RoPE", 2)])
+def test_parallel_residuals_and_partial_rope_match_torch(variant, shape, ranks, precision):
     model, tokens, rows = RandomModel(NEOX_SHAPES[shape]), random_tokens(40), [0, 17, 39]
-    step = ForwardBatch(tokens, [ScheduledSeq(0, 40, [2, 0, 1])], rows)
-    shares = on_ranks(ranks, lambda link: load(model, variant, precision, 2, link).forward(step).values.clone())
-    assert relative_error(torch.cat(shares, dim=1), model.torch_logits(tokens)[rows]) < TOLERANCES[precision]
+    batch = ForwardBatch(tokens, [ScheduledSeq(0, 40, [2, 0, 1])], rows)
+    shards = on_ranks(
+        ranks, lambda rank_info: load(model, variant, precision, 2, rank_info).forward(batch).values.clone()
+    )
+    assert relative_error(torch.cat(shards, dim=1), model.torch_logits(tokens)[rows]) < TOLERANCES[precision]
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
-def test_a_nan_shows_and_stays_out_of_the_pages_next_user(variant, precision):
+def test_a_nan_shows_and_stays_out_of_the_blocks_next_user(variant, precision):
     model = RandomModel(SHAPES["gpt"])
     model.tensors["embedding.positions.weight"][9, 3] = torch.nan
     backend, tokens = load(model, variant, precision), random_tokens(16)
@@ -79,7 +81,7 @@ def test_a_long_context_matches_torch(variant):
     assert relative_error(logits.values, model.torch_logits(tokens)[-128:]) < TOLERANCES["fp32"]
 
 
-def test_a_copied_page_continues_the_sequence(variant):
+def test_a_copied_block_continues_the_sequence(variant):
     backend, tokens = load(RandomModel(SHAPES["llama"]), variant, "int8"), random_tokens(25)
     expected = whole_logits(backend, tokens)
     backend.copy_block(1, 40)
@@ -89,21 +91,21 @@ def test_a_copied_page_continues_the_sequence(variant):
 
 
 @pytest.mark.parametrize(
-    ("step", "reason"),
+    ("batch", "reason"),
     [
         (ForwardBatch([131], [ScheduledSeq(0, 1, [0])], []), "outside the vocabulary"),
         (ForwardBatch([1], [ScheduledSeq(0, 1, [64])], []), "outside the cache"),
-        (ForwardBatch([1], [ScheduledSeq(16, 1, [0])], []), "too few pages"),
+        (ForwardBatch([1], [ScheduledSeq(16, 1, [0])], []), "too few KV blocks"),
         (ForwardBatch([1], [ScheduledSeq(170, 1, range(11))], []), "outside the context"),
-        (ForwardBatch([1], [ScheduledSeq(0, 1, [0])], [1]), "wanted row"),
+        (ForwardBatch([1], [ScheduledSeq(0, 1, [0])], [1]), "selected row"),
         (ForwardBatch([1], [ScheduledSeq(0, 2, [0])], []), "more than its tokens"),
         (ForwardBatch([1, 2], [ScheduledSeq(0, 1, [0])], []), "fewer than its tokens"),
         (ForwardBatch([1] * (STEP_TOKENS + 1), [ScheduledSeq(0, STEP_TOKENS + 1, range(11))], []), "too many tokens"),
     ],
 )
-def test_a_step_that_would_leave_the_buffers_is_refused(variant, step, reason):
+def test_a_batch_that_would_leave_the_buffers_is_refused(variant, batch, reason):
     with pytest.raises(ValueError, match=reason):
-        load(RandomModel(SHAPES["odd heads"]), variant, "fp32").forward(step)
+        load(RandomModel(SHAPES["odd heads"]), variant, "fp32").forward(batch)
 
 
 @pytest.mark.parametrize("precision", ["int8", "int4"])

@@ -33,24 +33,24 @@ def mix(x):
     return x ^ x >> 16
 
 
-def specified_scores(row, draw):
+def specified_scores(row, query):
     scores = row
-    if draw.temperature:
+    if query.temperature:
         ids = np.arange(FIRST_ID, FIRST_ID + len(row), dtype=np.uint32)
-        bits = mix(mix(ids ^ np.uint32(draw.key & 0xFFFFFFFF)) + np.uint32(draw.key >> 32))
-        scores = row / draw.temperature - np.log(-np.log1p(-np.minimum((bits + 0.5) / 2**32, 1 - 2**-24)))
-    return np.where(row > draw.floor, scores, -np.inf)
+        bits = mix(mix(ids ^ np.uint32(query.key & 0xFFFFFFFF)) + np.uint32(query.key >> 32))
+        scores = row / query.temperature - np.log(-np.log1p(-np.minimum((bits + 0.5) / 2**32, 1 - 2**-24)))
+    return np.where(row > query.floor, scores, -np.inf)
 
 
 def test_best_follows_its_specification(logits):
-    chance = random.Random(0)
-    draws = [
-        SampleQuery(chance.randrange(4), chance.choice([0, 0.3, 1, 20]), chance.getrandbits(64), floor)
+    rng = random.Random(0)
+    queries = [
+        SampleQuery(rng.randrange(4), rng.choice([0, 0.3, 1, 20]), rng.getrandbits(64), floor)
         for floor in [-math.inf, -47.0, 0.0] * 100
     ]
-    for draw, best in zip(draws, logits.best(draws), strict=True):
-        row = logits.values[draw.row].double().numpy()
-        scores = specified_scores(row, draw)
+    for query, best in zip(queries, logits.best(queries), strict=True):
+        row = logits.values[query.row].double().numpy()
+        scores = specified_scores(row, query)
         assert best.score == pytest.approx(scores.max(), abs=1e-4)
         if scores.max() == -np.inf:
             assert best.token == -1
@@ -59,12 +59,12 @@ def test_best_follows_its_specification(logits):
 
 
 def test_mass_follows_its_specification(logits):
-    cuts = [
+    queries = [
         MassQuery(row, temperature, at) for row in range(3) for temperature in (0.1, 2) for at in (-math.inf, -47, 0)
     ]
-    for cut, mass in zip(cuts, logits.mass(cuts), strict=True):
-        row = logits.values[cut.row].double()
-        weights, above = ((row - row.max()) / cut.temperature).exp(), row > cut.threshold
+    for query, mass in zip(queries, logits.mass(queries), strict=True):
+        row = logits.values[query.row].double()
+        weights, above = ((row - row.max()) / query.temperature).exp(), row > query.threshold
         expected = (row.max(), weights.sum(), weights[above].sum(), above.sum())
         assert mass == pytest.approx([value.item() for value in expected], rel=1e-5)
     assert logits.mass([MassQuery(3, 1, 0)]) == [(-math.inf, 0, 0, 0)]

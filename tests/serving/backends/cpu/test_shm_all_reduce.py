@@ -11,13 +11,13 @@ def test_collectives_of_any_size_and_type_reach_every_rank():
     shapes = [((3, 1), torch.float64), ((3, 37, 1001), torch.float32), ((3, 2, 5), torch.int64), ((3, 0), torch.int32)]
     cases = [torch.randint(-99, 99, shape, generator=generator).to(dtype) for shape, dtype in shapes] * 20
 
-    def work(link):
-        group, results = SharedMemoryGroup(Kernels(library_path("portable"), 1), link, rows=1, width=1), []
+    def work(rank_info):
+        group, results = SharedMemoryGroup(Kernels(library_path("portable"), 1), rank_info, rows=1, width=1), []
         for case in cases:
-            total, top = case[link.rank].clone(), case[link.rank].clone()
+            total, top = case[rank_info.rank].clone(), case[rank_info.rank].clone()
             group.all_reduce(total)
             group.all_reduce(top, "max")
-            results.append((total, top, group.all_gather(case[link.rank])))
+            results.append((total, top, group.all_gather(case[rank_info.rank])))
         return results
 
     expected = [(case.sum(0, dtype=case.dtype), case.amax(0), case) for case in cases]

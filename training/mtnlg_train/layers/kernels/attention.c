@@ -1,4 +1,4 @@
-// Attention over whole sequences, forward and backward, a block of queries at a time. No mask or scores are kept.
+// Fused causal attention, forward and backward, a block of queries at a time. No mask or scores are stored.
 #include <math.h>
 #include <omp.h>
 
@@ -10,9 +10,9 @@
 
 // Each Matrix is [tokens, heads * head_size], in fp32 or `bf16`. A query sees the keys from its `first` up to itself.
 typedef struct {
-    Matrix query, key, value, output, output_gradient, query_gradient, key_gradient, value_gradient;
-    float *log_sums;  // [sequences, heads, length], to base 2.
-    const int32_t *first;  // [sequences, length], never falling.
+    Matrix query, key, value, output, grad_output, grad_query, grad_key, grad_value;
+    float *logsumexp;  // [sequences, heads, length], to base 2.
+    const int32_t *first;  // [sequences, length], non-decreasing.
     float *scratch;
     int64_t sequences, length, heads, kv_heads, head_size, threads, bf16;
     float scale;
@@ -20,53 +20,53 @@ typedef struct {
 
 // One thread's copies of one head, filled up with zeros to whole tiles.
 typedef struct {
-    Matrix keys, values, key_sums, value_sums, queries, slopes, result, scores, score_slopes;
+    Matrix keys, values, key_grads, value_grads, queries, grads, result, scores, score_grads;
     float *key_panels, *value_panels;
 } Work;
 
-static int64_t lay_out(Work *work, float *scratch, int64_t length, int64_t head_size) {
+static int64_t carve_scratch(Work *work, float *scratch, int64_t length, int64_t head_size) {
     const int64_t keys = round_up(length, BLOCK), width = round_up(head_size, TILE_COLUMNS);
     const int64_t score_row = keys + 16;  // Off a power of two, so that the rows share no cache set.
     int64_t used = 0;
 #define TAKE(rows, row) (used += (rows) * (row), (Matrix){scratch ? scratch + used - (rows) * (row) : NULL, row, 1})
     work->keys = TAKE(keys, width), work->values = TAKE(keys, width);
-    work->key_sums = TAKE(keys, width), work->value_sums = TAKE(keys, width);
+    work->key_grads = TAKE(keys, width), work->value_grads = TAKE(keys, width);
     work->key_panels = TAKE(keys, width).values, work->value_panels = TAKE(keys, width).values;
-    work->queries = TAKE(BLOCK, width), work->slopes = TAKE(BLOCK, width), work->result = TAKE(BLOCK, width);
-    work->scores = TAKE(BLOCK, score_row), work->score_slopes = TAKE(BLOCK, score_row);
+    work->queries = TAKE(BLOCK, width), work->grads = TAKE(BLOCK, width), work->result = TAKE(BLOCK, width);
+    work->scores = TAKE(BLOCK, score_row), work->score_grads = TAKE(BLOCK, score_row);
     return used;
 }
 
-EXPORT int64_t attention_scratch(int64_t length, int64_t head_size) { return lay_out(&(Work){0}, NULL, length, head_size); }
+EXPORT int64_t attention_scratch(int64_t length, int64_t head_size) { return carve_scratch(&(Work){0}, NULL, length, head_size); }
 
-static Work work_of(const Attention *job) {
+static Work work_of(const Attention *args) {
     Work work;
-    float *mine = job->scratch + omp_get_thread_num() * attention_scratch(job->length, job->head_size);
-    lay_out(&work, mine, job->length, job->head_size);
+    float *mine = args->scratch + omp_get_thread_num() * attention_scratch(args->length, args->head_size);
+    carve_scratch(&work, mine, args->length, args->head_size);
     return work;
 }
 
 static void clear(Matrix matrix, int64_t rows) { memset(matrix.values, 0, rows * matrix.row * sizeof(float)); }
 
 // Copies one head of some tokens, times `factor`, and fills up with zeros.
-static void take(const Attention *job, Matrix source, int64_t token, int64_t head, int64_t rows, float factor,
+static void load_head(const Attention *args, Matrix source, int64_t token, int64_t head, int64_t rows, float factor,
                  Matrix target) {
-    const int64_t size = job->head_size;
+    const int64_t size = args->head_size;
     if (size < target.row || rows % BLOCK) clear(target, round_up(rows, BLOCK));
     for (int64_t i = 0; i < rows; i++) {
         const int64_t start = (token + i) * source.row + head * size;
-        prefetch_bytes(part(source, job->bf16, token + i + 8, head * size).values, size * (job->bf16 ? 2 : 4));
+        prefetch_bytes(part(source, args->bf16, token + i + 8, head * size).values, size * (args->bf16 ? 2 : 4));
         for (int64_t j = 0; j < size; j += LANES)
-            store(from(target, i, j).values, read_at(source.values, start + j, size - j, job->bf16, 0) * factor);
+            store(from(target, i, j).values, read_at(source.values, start + j, size - j, args->bf16, 0) * factor);
     }
 }
 
-static void give(const Attention *job, Matrix source, int64_t rows, float factor, Matrix target, int64_t token,
+static void store_head(const Attention *args, Matrix source, int64_t rows, float factor, Matrix target, int64_t token,
                  int64_t head) {
-    const int64_t size = job->head_size;
+    const int64_t size = args->head_size;
     for (int64_t i = 0; i < rows; i++)
         for (int64_t j = 0; j < size; j += LANES)
-            write_at(target.values, (token + i) * target.row + head * size + j, size - j, job->bf16,
+            write_at(target.values, (token + i) * target.row + head * size + j, size - j, args->bf16,
                      load(from(source, i, j).values) * factor);
 }
 
@@ -84,40 +84,40 @@ typedef struct {
     const int32_t *first;
 } Block;
 
-static Block block_at(const Attention *job, int64_t sequence, int64_t start) {
-    const int32_t *first = job->first + sequence * job->length + start;
+static Block block_at(const Attention *args, int64_t sequence, int64_t start) {
+    const int32_t *first = args->first + sequence * args->length + start;
     const int64_t first_key = first[0] / BLOCK * BLOCK;
-    return (Block){start, smaller(BLOCK, job->length - start), first_key, start + BLOCK - first_key, first};
+    return (Block){start, smaller(BLOCK, args->length - start), first_key, start + BLOCK - first_key, first};
 }
 
-static void score(const Attention *job, Block block, Matrix rows, float *panels, Matrix scores) {
-    const Matrix keys = {panels + block.first_key * job->head_size, TILE_COLUMNS, 1};
-    multiply(rows, keys, TILE_COLUMNS * job->head_size, block.rows, job->head_size, block.keys, false, scores);
+static void score(const Attention *args, Block block, Matrix rows, float *panels, Matrix scores) {
+    const Matrix keys = {panels + block.first_key * args->head_size, TILE_COLUMNS, 1};
+    multiply(rows, keys, TILE_COLUMNS * args->head_size, block.rows, args->head_size, block.keys, false, scores);
 }
 
-static void hide_unseen(Block block, int64_t row, float *scores) {
+static void mask_scores(Block block, int64_t row, float *scores) {
     for (int64_t j = 0; j < block.first[row] - block.first_key; j++) scores[j] = -INFINITY;
     for (int64_t j = block.start + row + 1 - block.first_key; j < block.keys; j++) scores[j] = -INFINITY;
 }
 
-static void pack_keys(const Attention *job, Matrix source, int64_t token, int64_t kv, Matrix rows, float *panels) {
-    take(job, source, token, kv, job->length, 1, rows);
-    if (panels) pack_panels(transposed(rows), job->head_size, round_up(job->length, BLOCK), panels);
+static void pack_keys(const Attention *args, Matrix source, int64_t token, int64_t kv, Matrix rows, float *panels) {
+    load_head(args, source, token, kv, args->length, 1, rows);
+    if (panels) pack_panels(transposed(rows), args->head_size, round_up(args->length, BLOCK), panels);
 }
 
-static void forward(const Attention *job, Work work, int64_t sequence, int64_t head) {
-    const int64_t size = job->head_size, token = sequence * job->length, kv = head / (job->heads / job->kv_heads);
-    float *log_sums = job->log_sums + (sequence * job->heads + head) * job->length;
-    pack_keys(job, job->key, token, kv, work.keys, work.key_panels);
-    pack_keys(job, job->value, token, kv, work.values, NULL);
-    for (int64_t start = 0; start < job->length; start += BLOCK) {
-        const Block block = block_at(job, sequence, start);
-        take(job, job->query, token + start, head, block.rows, job->scale * LOG2_E, work.queries);
-        score(job, block, work.queries, work.key_panels, work.scores);
+static void forward(const Attention *args, Work work, int64_t sequence, int64_t head) {
+    const int64_t size = args->head_size, token = sequence * args->length, kv = head / (args->heads / args->kv_heads);
+    float *logsumexp = args->logsumexp + (sequence * args->heads + head) * args->length;
+    pack_keys(args, args->key, token, kv, work.keys, work.key_panels);
+    pack_keys(args, args->value, token, kv, work.values, NULL);
+    for (int64_t start = 0; start < args->length; start += BLOCK) {
+        const Block block = block_at(args, sequence, start);
+        load_head(args, args->query, token + start, head, block.rows, args->scale * LOG2_E, work.queries);
+        score(args, block, work.queries, work.key_panels, work.scores);
         float sums[BLOCK];
         for (int64_t i = 0; i < block.rows; i++) {
             float *scores = from(work.scores, i, 0).values;
-            hide_unseen(block, i, scores);
+            mask_scores(block, i, scores);
             Floats top = splat(-INFINITY), sum = {0};
             for (int64_t j = 0; j < block.keys; j += LANES) top = maximum(top, load(scores + j));
             top = max_lanes(top);
@@ -127,12 +127,12 @@ static void forward(const Attention *job, Work work, int64_t sequence, int64_t h
                 sum += weight;
             }
             sums[i] = sum_lanes(sum)[0];
-            log_sums[start + i] = top[0] + log2f(sums[i]);
+            logsumexp[start + i] = top[0] + log2f(sums[i]);
         }
         multiply(work.scores, from(work.values, block.first_key, 0), TILE_COLUMNS, block.rows, block.keys, size, false,
                  work.result);
         for (int64_t i = 0; i < block.rows; i++)
-            give(job, from(work.result, i, 0), 1, 1 / sums[i], job->output, token + start + i, head);
+            store_head(args, from(work.result, i, 0), 1, 1 / sums[i], args->output, token + start + i, head);
     }
 }
 
@@ -142,58 +142,58 @@ static float dot(const float *a, const float *b, int64_t count) {
     return sum_lanes(sums)[0];
 }
 
-static void backward_block(const Attention *job, Work work, int64_t sequence, int64_t head, Block block) {
-    const int64_t size = job->head_size, token = sequence * job->length + block.start;
-    const float *log_sums = job->log_sums + (sequence * job->heads + head) * job->length + block.start;
-    take(job, job->query, token, head, block.rows, job->scale * LOG2_E, work.queries);
-    take(job, job->output_gradient, token, head, block.rows, 1, work.slopes);
-    take(job, job->output, token, head, block.rows, 1, work.result);
-    score(job, block, work.queries, work.key_panels, work.scores);
-    score(job, block, work.slopes, work.value_panels, work.score_slopes);
+static void backward_block(const Attention *args, Work work, int64_t sequence, int64_t head, Block block) {
+    const int64_t size = args->head_size, token = sequence * args->length + block.start;
+    const float *logsumexp = args->logsumexp + (sequence * args->heads + head) * args->length + block.start;
+    load_head(args, args->query, token, head, block.rows, args->scale * LOG2_E, work.queries);
+    load_head(args, args->grad_output, token, head, block.rows, 1, work.grads);
+    load_head(args, args->output, token, head, block.rows, 1, work.result);
+    score(args, block, work.queries, work.key_panels, work.scores);
+    score(args, block, work.grads, work.value_panels, work.score_grads);
     for (int64_t i = 0; i < block.rows; i++) {
-        float *scores = from(work.scores, i, 0).values, *slopes = from(work.score_slopes, i, 0).values;
-        const float mean = dot(from(work.slopes, i, 0).values, from(work.result, i, 0).values, work.result.row);
-        hide_unseen(block, i, scores);
+        float *scores = from(work.scores, i, 0).values, *grads = from(work.score_grads, i, 0).values;
+        const float mean = dot(from(work.grads, i, 0).values, from(work.result, i, 0).values, work.result.row);
+        mask_scores(block, i, scores);
         for (int64_t j = 0; j < block.keys; j += LANES) {
-            const Floats weight = power_of_two(load(scores + j) - log_sums[i]);
+            const Floats weight = power_of_two(load(scores + j) - logsumexp[i]);
             store(scores + j, weight);
-            store(slopes + j, weight * (load(slopes + j) - mean));
+            store(grads + j, weight * (load(grads + j) - mean));
         }
     }
-    multiply(work.score_slopes, from(work.keys, block.first_key, 0), TILE_COLUMNS, block.rows, block.keys, size, false,
+    multiply(work.score_grads, from(work.keys, block.first_key, 0), TILE_COLUMNS, block.rows, block.keys, size, false,
              work.result);
-    give(job, work.result, block.rows, job->scale, job->query_gradient, token, head);
-    multiply(transposed(work.score_slopes), work.queries, TILE_COLUMNS, block.keys, block.rows, size, true,
-             from(work.key_sums, block.first_key, 0));
-    multiply(transposed(work.scores), work.slopes, TILE_COLUMNS, block.keys, block.rows, size, true,
-             from(work.value_sums, block.first_key, 0));
+    store_head(args, work.result, block.rows, args->scale, args->grad_query, token, head);
+    multiply(transposed(work.score_grads), work.queries, TILE_COLUMNS, block.keys, block.rows, size, true,
+             from(work.key_grads, block.first_key, 0));
+    multiply(transposed(work.scores), work.grads, TILE_COLUMNS, block.keys, block.rows, size, true,
+             from(work.value_grads, block.first_key, 0));
 }
 
-static void backward(const Attention *job, Work work, int64_t sequence, int64_t kv) {
-    const int64_t token = sequence * job->length, group = job->heads / job->kv_heads;
-    pack_keys(job, job->key, token, kv, work.keys, work.key_panels);
-    pack_keys(job, job->value, token, kv, work.values, work.value_panels);
-    clear(work.key_sums, round_up(job->length, BLOCK));
-    clear(work.value_sums, round_up(job->length, BLOCK));
+static void backward(const Attention *args, Work work, int64_t sequence, int64_t kv) {
+    const int64_t token = sequence * args->length, group = args->heads / args->kv_heads;
+    pack_keys(args, args->key, token, kv, work.keys, work.key_panels);
+    pack_keys(args, args->value, token, kv, work.values, work.value_panels);
+    clear(work.key_grads, round_up(args->length, BLOCK));
+    clear(work.value_grads, round_up(args->length, BLOCK));
     for (int64_t head = kv * group; head < (kv + 1) * group; head++)
-        for (int64_t start = 0; start < job->length; start += BLOCK)
-            backward_block(job, work, sequence, head, block_at(job, sequence, start));
-    give(job, work.key_sums, job->length, 1 / LOG2_E, job->key_gradient, token, kv);
-    give(job, work.value_sums, job->length, 1, job->value_gradient, token, kv);
+        for (int64_t start = 0; start < args->length; start += BLOCK)
+            backward_block(args, work, sequence, head, block_at(args, sequence, start));
+    store_head(args, work.key_grads, args->length, 1 / LOG2_E, args->grad_key, token, kv);
+    store_head(args, work.value_grads, args->length, 1, args->grad_value, token, kv);
 }
 
-static bool worth_threads(const Attention *job) {
-    return job->sequences * job->heads * job->length * job->length * job->head_size > WORTH_THREADS;
+static bool worth_threads(const Attention *args) {
+    return args->sequences * args->heads * args->length * args->length * args->head_size > PARALLEL_THRESHOLD;
 }
 
-EXPORT void attention_forward(const Attention *job) {
-#pragma omp parallel for num_threads(job->threads) schedule(dynamic) if (worth_threads(job))
-    for (int64_t task = 0; task < job->sequences * job->heads; task++)
-        forward(job, work_of(job), task / job->heads, task % job->heads);
+EXPORT void attention_forward(const Attention *args) {
+#pragma omp parallel for num_threads(args->threads) schedule(dynamic) if (worth_threads(args))
+    for (int64_t task = 0; task < args->sequences * args->heads; task++)
+        forward(args, work_of(args), task / args->heads, task % args->heads);
 }
 
-EXPORT void attention_backward(const Attention *job) {
-#pragma omp parallel for num_threads(job->threads) schedule(dynamic) if (worth_threads(job))
-    for (int64_t task = 0; task < job->sequences * job->kv_heads; task++)
-        backward(job, work_of(job), task / job->kv_heads, task % job->kv_heads);
+EXPORT void attention_backward(const Attention *args) {
+#pragma omp parallel for num_threads(args->threads) schedule(dynamic) if (worth_threads(args))
+    for (int64_t task = 0; task < args->sequences * args->kv_heads; task++)
+        backward(args, work_of(args), task / args->kv_heads, task % args->kv_heads);
 }

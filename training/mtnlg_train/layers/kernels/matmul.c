@@ -8,28 +8,28 @@
 #define ROWS (LANES == 16 ? 1024 : 2064)   // and a block of a in L3. Threads share none: that is slower.
 #define PITCH (DEPTH + 16)                 // Off a power of two, so that packed rows share no cache set.
 #define SCRATCH (PITCH * ROWS + DEPTH * COLUMNS)
-#define SHARE (TILE_ROWS * PITCH * TILE_COLUMNS / COLUMNS)
+#define AHEAD (TILE_ROWS * PITCH * TILE_COLUMNS / COLUMNS)  // The floats of a that each tile prefetches.
 
 // `a` and `b` have a stride of 1 in some direction. `addend` is empty, c, or with a row stride of 0 a bias.
 typedef struct {
     Matrix a, b, addend, c;
-    Matrix rounded;  // If given, it gets the result in bf16, and c is needed only beyond product_depth().
+    Matrix rounded;  // If given, it gets the result in bf16, and c is needed only beyond matmul_depth().
     int64_t rows, depth, columns, paired;  // With `paired`, a and b are bf16.
-} Product;
+} Matmul;
 
-EXPORT int64_t product_scratch(void) { return SCRATCH; }
+EXPORT int64_t matmul_scratch(void) { return SCRATCH; }
 
-// How deep a bf16 product goes in one pass; 0 in a build that has none.
-EXPORT int64_t product_depth(void) {
+// How deep a bf16 matmul goes in one pass; 0 in a build that has none.
+EXPORT int64_t matmul_depth(void) {
 #if defined(__AVX512BF16__)
     return 2 * DEPTH;
 #endif
     return 0;
 }
 
-// The share of `whole` that starts at (i, j), and is at most `rows` by `columns`.
-INLINE Product block_of(Product whole, int64_t i, int64_t j, int64_t rows, int64_t columns) {
-    return (Product){part(whole.a, whole.paired, i, 0), part(whole.b, whole.paired, 0, j),
+// The part of `whole` that starts at (i, j), and is at most `rows` by `columns`.
+INLINE Matmul block_of(Matmul whole, int64_t i, int64_t j, int64_t rows, int64_t columns) {
+    return (Matmul){part(whole.a, whole.paired, i, 0), part(whole.b, whole.paired, 0, j),
                      part(whole.addend, false, i, j), part(whole.c, false, i, j), part(whole.rounded, true, i, j),
                      smaller(rows, whole.rows - i), whole.depth, smaller(columns, whole.columns - j), whole.paired};
 }
@@ -56,87 +56,87 @@ static void pack_rows(Matrix a, int64_t rows, int64_t depth, float *packed) {
         for (int64_t i = whole; i < rows; i++) packed[whole * PITCH + k * TILE_ROWS + i - whole] = *from(a, i, k).values;
 }
 
-static void pack_a(Product job, float *packed) {
+static void pack_a(Matmul args, float *packed) {
 #if defined(__AVX512BF16__)
-    if (job.paired) return pack_paired_rows(job.a, job.rows, job.depth, PITCH, packed);
+    if (args.paired) return pack_paired_rows(args.a, args.rows, args.depth, PITCH, packed);
 #endif
-    pack_rows(job.a, job.rows, job.depth, packed);
+    pack_rows(args.a, args.rows, args.depth, packed);
 }
 
-static void pack_b(Product job, float *panels) {
+static void pack_b(Matmul args, float *panels) {
 #if defined(__AVX512BF16__)
-    if (job.paired) return pack_paired_panels(job.b, job.depth, job.columns, panels);
+    if (args.paired) return pack_paired_panels(args.b, args.depth, args.columns, panels);
 #endif
-    pack_panels(job.b, job.depth, job.columns, panels);
+    pack_panels(args.b, args.depth, args.columns, panels);
 }
 
-static __attribute__((noinline)) void whole_tile(const Product *job, float *a, float *b, int64_t words, float *addend,
+static __attribute__((noinline)) void whole_tile(const Matmul *args, float *a, float *b, int64_t words, float *addend,
                                                  float *c, int64_t c_row) {
-    const Matrix panel = {b, TILE_COLUMNS, 1}, added = {addend, job->addend.row, 1}, result = {c, c_row, 1};
+    const Matrix panel = {b, TILE_COLUMNS, 1}, added = {addend, args->addend.row, 1}, result = {c, c_row, 1};
     const Matrix by_row = {a, PITCH, 1}, by_depth = {a, 1, TILE_ROWS};
-    if (job->paired && job->a.column == 1) multiply_tile(true, by_row, panel, words, added, result);
-    else if (job->paired) multiply_tile(true, by_depth, panel, words, added, result);
-    else if (job->a.column == 1) multiply_tile(false, by_row, panel, words, added, result);
+    if (args->paired && args->a.column == 1) multiply_tile(true, by_row, panel, words, added, result);
+    else if (args->paired) multiply_tile(true, by_depth, panel, words, added, result);
+    else if (args->a.column == 1) multiply_tile(false, by_row, panel, words, added, result);
     else multiply_tile(false, by_depth, panel, words, added, result);
 }
 
 // Writes a tile that lies on an edge, or that is to be rounded.
-static void put_tile(const Product *job, int64_t i, int64_t j, float sums[TILE_ROWS][TILE_COLUMNS]) {
-    const int64_t columns = smaller(TILE_COLUMNS, job->columns - j);
-    for (int64_t y = 0; y < smaller(TILE_ROWS, job->rows - i); y++) {
-        if (!job->rounded.values) {
-            memcpy(from(job->c, i + y, j).values, sums[y], columns * sizeof(float));
+static void put_tile(const Matmul *args, int64_t i, int64_t j, float sums[TILE_ROWS][TILE_COLUMNS]) {
+    const int64_t columns = smaller(TILE_COLUMNS, args->columns - j);
+    for (int64_t y = 0; y < smaller(TILE_ROWS, args->rows - i); y++) {
+        if (!args->rounded.values) {
+            memcpy(from(args->c, i + y, j).values, sums[y], columns * sizeof(float));
             continue;
         }
         const Halves halves[2] = {to_bf16(load(sums[y])), to_bf16(load(sums[y] + LANES))};
-        float *target = part(job->rounded, true, i + y, j).values;
+        float *target = part(args->rounded, true, i + y, j).values;
         if (columns == TILE_COLUMNS) memcpy(target, halves, sizeof halves);
         else memcpy(target, halves, columns * sizeof(uint16_t));
     }
 }
 
-static void multiply_block(const Product *job, float *a, float *b) {
-    const int64_t words = job->paired ? divide_up(job->depth, 2) : job->depth;
-    const bool rounds = job->rounded.values;
-    for (int64_t i = 0; i < job->rows; i += TILE_ROWS) {
-        for (int64_t j = 0; j < job->columns; j += TILE_COLUMNS) {
-            float *left = a + i * PITCH, *right = b + j * words, *added = part(job->addend, false, i, j).values;
-            const bool whole = i + TILE_ROWS <= job->rows && j + TILE_COLUMNS <= job->columns;
+static void multiply_block(const Matmul *args, float *a, float *b) {
+    const int64_t words = args->paired ? divide_up(args->depth, 2) : args->depth;
+    const bool rounds = args->rounded.values;
+    for (int64_t i = 0; i < args->rows; i += TILE_ROWS) {
+        for (int64_t j = 0; j < args->columns; j += TILE_COLUMNS) {
+            float *left = a + i * PITCH, *right = b + j * words, *added = part(args->addend, false, i, j).values;
+            const bool whole = i + TILE_ROWS <= args->rows && j + TILE_COLUMNS <= args->columns;
             // Narrower vectors wait for the next rows of a; on wide ones this costs more than it saves.
-            if (LANES < 16) prefetch_bytes(left + TILE_ROWS * PITCH + j / TILE_COLUMNS * SHARE, SHARE * sizeof(float));
+            if (LANES < 16) prefetch_bytes(left + TILE_ROWS * PITCH + j / TILE_COLUMNS * AHEAD, AHEAD * sizeof(float));
             UNROLLED for (int y = 0; y < TILE_ROWS; y++) {
-                const float *target = part(rounds ? job->rounded : job->c, rounds, i + y, j).values;
+                const float *target = part(rounds ? args->rounded : args->c, rounds, i + y, j).values;
                 prefetch(target);
                 prefetch(target + (rounds ? TILE_COLUMNS / 2 : TILE_COLUMNS) - 1);
             }
             if (whole && !rounds) {
-                whole_tile(job, left, right, words, added, from(job->c, i, j).values, job->c.row);
+                whole_tile(args, left, right, words, added, from(args->c, i, j).values, args->c.row);
                 continue;
             }
             float sums[TILE_ROWS][TILE_COLUMNS];
-            whole_tile(job, left, right, words, whole ? added : NULL, sums[0], TILE_COLUMNS);
-            for (int64_t y = 0; added && !whole && y < smaller(TILE_ROWS, job->rows - i); y++)
-                for (int64_t x = 0; x < smaller(TILE_COLUMNS, job->columns - j); x++)
-                    sums[y][x] += added[y * job->addend.row + x];
-            put_tile(job, i, j, sums);
+            whole_tile(args, left, right, words, whole ? added : NULL, sums[0], TILE_COLUMNS);
+            for (int64_t y = 0; added && !whole && y < smaller(TILE_ROWS, args->rows - i); y++)
+                for (int64_t x = 0; x < smaller(TILE_COLUMNS, args->columns - j); x++)
+                    sums[y][x] += added[y * args->addend.row + x];
+            put_tile(args, i, j, sums);
         }
     }
 }
 
-static void multiply(Product job, float *scratch) {
+static void multiply(Matmul args, float *scratch) {
     float *packed_a = scratch, *packed_b = scratch + PITCH * ROWS;
-    const int64_t stride = round_up(divide_up(job.depth, divide_up(job.depth, DEPTH << job.paired)), 2);
-    const int64_t height = round_up(divide_up(job.rows, divide_up(job.rows, ROWS)), TILE_ROWS);
-    for (int64_t i = 0; i < job.rows; i += height) {
-        for (int64_t k = 0; k < job.depth; k += stride) {
-            Product pass = block_of(job, i, 0, height, job.columns);
-            pass.a = part(pass.a, job.paired, 0, k), pass.b = part(pass.b, job.paired, k, 0);
-            pass.depth = smaller(stride, job.depth - k);
+    const int64_t stride = round_up(divide_up(args.depth, divide_up(args.depth, DEPTH << args.paired)), 2);
+    const int64_t height = round_up(divide_up(args.rows, divide_up(args.rows, ROWS)), TILE_ROWS);
+    for (int64_t i = 0; i < args.rows; i += height) {
+        for (int64_t k = 0; k < args.depth; k += stride) {
+            Matmul pass = block_of(args, i, 0, height, args.columns);
+            pass.a = part(pass.a, args.paired, 0, k), pass.b = part(pass.b, args.paired, k, 0);
+            pass.depth = smaller(stride, args.depth - k);
             if (k) pass.addend = pass.c;
-            if (k + stride < job.depth) pass.rounded.values = NULL;
+            if (k + stride < args.depth) pass.rounded.values = NULL;
             pack_a(pass, packed_a);
-            for (int64_t j = 0; j < job.columns; j += COLUMNS) {
-                const Product block = block_of(pass, 0, j, height, COLUMNS);
+            for (int64_t j = 0; j < args.columns; j += COLUMNS) {
+                const Matmul block = block_of(pass, 0, j, height, COLUMNS);
                 pack_b(block, packed_b);
                 multiply_block(&block, packed_a, packed_b);
             }
@@ -153,13 +153,14 @@ static int row_parts(int threads, int64_t rows, int64_t columns) {
     return best;
 }
 
-EXPORT void product(const Product *job, float *scratch, int64_t threads) {
-#pragma omp parallel num_threads(threads) if (job->rows * job->depth * job->columns > WORTH_THREADS)
+EXPORT void matmul(const Matmul *args, float *scratch, int64_t threads) {
+#pragma omp parallel num_threads(threads) if (args->rows * args->depth * args->columns > PARALLEL_THRESHOLD)
     {
-        const int thread = omp_get_thread_num(), down = row_parts(omp_get_num_threads(), job->rows, job->columns);
-        const int64_t height = round_up(divide_up(job->rows, down), TILE_ROWS), i = thread % down * height;
-        const int64_t width = round_up(divide_up(job->columns, omp_get_num_threads() / down), TILE_COLUMNS);
+        const int thread = omp_get_thread_num(), down = row_parts(omp_get_num_threads(), args->rows, args->columns);
+        const int64_t height = round_up(divide_up(args->rows, down), TILE_ROWS), i = thread % down * height;
+        const int64_t width = round_up(divide_up(args->columns, omp_get_num_threads() / down), TILE_COLUMNS);
         const int64_t j = thread / down * width;
-        if (i < job->rows && j < job->columns) multiply(block_of(*job, i, j, height, width), scratch + thread * SCRATCH);
+        if (i < args->rows && j < args->columns)
+            multiply(block_of(*args, i, j, height, width), scratch + thread * SCRATCH);
     }
 }

@@ -66,7 +66,7 @@ static void pack_paired_panels(Matrix b, int64_t depth, int64_t columns, float *
     }
 }
 
-// As product.c's pack_rows, with `pitch` words for each row.
+// As matmul.c's pack_rows, with `pitch` words for each row.
 static void pack_paired_rows(Matrix a, int64_t rows, int64_t depth, int64_t pitch, float *packed) {
     if (a.column == 1) {
         for (int64_t i = 0; i < round_up(rows, TILE_ROWS); i++) {

@@ -6,7 +6,7 @@
 
 #define RUN 4096  // Elements that a thread takes at a time.
 
-INLINE Floats gelu_tanh_slope(Floats x) {
+INLINE Floats gelu_tanh_grad(Floats x) {
     const float linear = 2 * 0.79788456f, cubic = 0.044715f * linear;
     const Floats square = x * x, exponent = x * multiply_add(square, splat(-cubic * LOG2_E), splat(-linear * LOG2_E));
     const Floats gate = logistic_gate(splat(1), exponent);
@@ -14,19 +14,20 @@ INLINE Floats gelu_tanh_slope(Floats x) {
 }
 
 // The tanh form of GELU; or, given the gradient of its output, that of its input.
-EXPORT void gelu_tanh(const void *inputs, const void *gradient, void *result, int64_t count, int64_t bf16,
+EXPORT void gelu_tanh(const void *inputs, const void *grad_output, void *result, int64_t count, int64_t bf16,
                       int64_t threads) {
 #pragma omp parallel for num_threads(threads) if (count > 8 * RUN)
     for (int64_t start = 0; start < count; start += RUN) {
         for (int64_t at = start; at < smaller(start + RUN, count); at += LANES) {
             const Floats x = read_at(inputs, at, count - at, bf16, 0);
             write_at(result, at, count - at, bf16,
-                     gradient ? read_at(gradient, at, count - at, bf16, 0) * gelu_tanh_slope(x) : activate(GELU_TANH, x));
+                     grad_output ? read_at(grad_output, at, count - at, bf16, 0) * gelu_tanh_grad(x)
+                                 : activate(GELU_TANH, x));
         }
     }
 }
 
-// Replaces each logit by exp(logit - its row's top), and sums the rows.
+// Replaces each logit by exp(logit - its row's maximum), and sums the rows.
 EXPORT void exponentiate(void *logits, const float *tops, float *sums, int64_t rows, int64_t columns, int64_t bf16,
                          int64_t threads) {
 #pragma omp parallel for num_threads(threads) if (rows * columns > 8 * RUN)

@@ -1,11 +1,11 @@
-// The register tile that all products share.
+// The register tile that all matmuls share.
 #pragma once
 
 #include "vector.h"
 
 #define TILE_ROWS (LANES == 16 ? 8 : LANES == 8 ? 6 : 4)
 #define TILE_COLUMNS (2 * LANES)
-#define WORTH_THREADS (1 << 21)  // Multiply-adds. On a busy machine, each meeting of threads can cost milliseconds.
+#define PARALLEL_THRESHOLD (1 << 21)  // Multiply-adds. On a busy machine, each OpenMP barrier can cost milliseconds.
 
 // Element (i, j) is at values[i * row + j * column].
 typedef struct {

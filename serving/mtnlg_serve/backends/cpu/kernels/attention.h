@@ -1,4 +1,4 @@
-// The paged KV cache. For each KV head, a page holds its keys and then its values, both in the words of formats.h:
+// The paged KV cache. For each KV head, a block holds its keys, then its values, both in the words of formats.h:
 // keys as [feature word][token], values as [token word][feature]. Each is then a weight matrix to the tile code.
 #pragma once
 
@@ -10,23 +10,23 @@ typedef struct {
     int64_t heads, kv_heads, head_size;
     double scale;
     int64_t window;
-    int64_t selected;  // Only the wanted rows' outputs will be read.
-    Rows turns;        // Each token's cosines, then its sines, as wide as the features that turn; or no values.
+    int64_t selected;  // Only the selected rows' outputs will be read.
+    Rows cos_sin;      // RoPE's table: each token's cosines, then its sines. Its values are NULL without RoPE.
     int64_t format;    // Of the cache. An encoder has none, and gives that of its weights.
-    uint8_t *cache;  // This layer's part of page 0.
-    int64_t page_stride;
+    uint8_t *cache;  // This layer's part of block 0.
+    int64_t block_stride;
     Scratch scratch;
 } Attention;
 
-INLINE int64_t padded_head(const Attention *attention) { return round_up(attention->head_size, PAGE); }
+INLINE int64_t padded_head(const Attention *attention) { return round_up(attention->head_size, KV_BLOCK_SIZE); }
 
-// Of one head's keys, or values, in one page.
-INLINE int64_t page_bytes(Format format, const Attention *attention) {
-    return PAGE * padded_head(attention) * weight_bits(format) / 8;
+// Of one head's keys, or values, in one block.
+INLINE int64_t block_bytes(Format format, const Attention *attention) {
+    return KV_BLOCK_SIZE * padded_head(attention) * weight_bits(format) / 8;
 }
 
-INLINE uint8_t *keys_of(Format format, const Attention *attention, int64_t page, int64_t kv_head) {
-    return attention->cache + page * attention->page_stride + kv_head * 2 * page_bytes(format, attention);
+INLINE uint8_t *keys_of(Format format, const Attention *attention, int64_t block, int64_t kv_head) {
+    return attention->cache + block * attention->block_stride + kv_head * 2 * block_bytes(format, attention);
 }
 
 INLINE void prefetch_heads(const Attention *attention, const Run *run, int64_t first_head, int64_t heads) {
@@ -35,13 +35,13 @@ INLINE void prefetch_heads(const Attention *attention, const Run *run, int64_t f
                        heads * attention->head_size * sizeof(float));
 }
 
-// Copies head `head` of a row of the fused Q, K and V, turned if asked, and pads it with zeros.
-INLINE void copy_head(const Attention *attention, int64_t row, int64_t head, bool turn, float *restrict out) {
-    const int64_t size = attention->head_size, half = attention->turns.width / 2;
+// Copies head `head` of a row of the fused Q, K and V, with RoPE if asked, and pads it with zeros.
+INLINE void copy_head(const Attention *attention, int64_t row, int64_t head, bool apply_rope, float *restrict out) {
+    const int64_t size = attention->head_size, half = attention->cos_sin.width / 2;
     const float *source = row_of(&attention->qkv, row) + head * size;
     int64_t done = 0;
-    if (turn && attention->turns.values) {
-        const float *cosines = row_of(&attention->turns, row), *sines = cosines + half;
+    if (apply_rope && attention->cos_sin.values) {
+        const float *cosines = row_of(&attention->cos_sin, row), *sines = cosines + half;
         for (; done + LANES <= half; done += LANES) {
             Floats first = load(source + done), second = load(source + half + done);
             store(out + done, first * load(cosines + done) - second * load(sines + done));

@@ -1,4 +1,4 @@
-// A meeting point for threads or, in shared memory, for processes. All zeros is its starting state.
+// A barrier for threads or, in shared memory, for processes. All zeros is its starting state.
 #pragma once
 
 #include <limits.h>
@@ -36,10 +36,10 @@ INLINE bool spin_until_changed(atomic_uint *word, unsigned old, int64_t spin_ns)
 }
 
 // Spins for `spin_ns`, then sleeps.
-static inline void meet(Barrier *barrier, unsigned members, int64_t spin_ns) {
-    if (members == 1) return;
+static inline void barrier_wait(Barrier *barrier, unsigned parties, int64_t spin_ns) {
+    if (parties == 1) return;
     unsigned round = atomic_load(&barrier->round);
-    if (atomic_fetch_add(&barrier->arrived, 1) == members - 1) {
+    if (atomic_fetch_add(&barrier->arrived, 1) == parties - 1) {
         atomic_store_explicit(&barrier->arrived, 0, memory_order_relaxed);
         atomic_store(&barrier->round, round + 1);
         if (atomic_load(&barrier->sleepers)) syscall(SYS_futex, &barrier->round, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);

@@ -18,15 +18,15 @@ typedef struct {
     float *queries;        // [feature][query]
     float *scores;         // [token][query]
     float *outputs;        // [query][feature]
-    float *value_steps;    // What 1 stands for in each feature of the values, and in all the keys.
-    float key_step;
+    float *value_scales;    // The quantization scales: of each feature of the values, and of all keys.
+    float key_scale;
 } Head;
 
 // A tile always has all its rows, so each array has some to spare. Gives the number of floats.
-static int64_t lay_out(Head *head, float *memory, int64_t head_size, int64_t tokens) {
+static int64_t carve_scratch(Head *head, float *memory, int64_t head_size, int64_t tokens) {
     const int64_t size = head->size = round_up(head_size, 2 * LANES), rows = (head->tokens = tokens) + TILE_ROWS;
     float **const arrays[] = {&head->keys,   &head->values,  &head->queries,
-                              &head->scores, &head->outputs, &head->value_steps};
+                              &head->scores, &head->outputs, &head->value_scales};
     const int64_t floats[] = {rows * size, rows * size, size * QUERIES, rows * QUERIES, (QUERIES + TILE_ROWS) * size,
                               size};
     int64_t used = 0;
@@ -35,40 +35,41 @@ static int64_t lay_out(Head *head, float *memory, int64_t head_size, int64_t tok
 }
 
 EXPORT int64_t bidirectional_scratch_bytes(int64_t head_size, int64_t context) {
-    return lay_out(&(Head){0}, NULL, head_size, context) * sizeof(float);
+    return carve_scratch(&(Head){0}, NULL, head_size, context) * sizeof(float);
 }
 
-// The next task's rows, which the products before have mostly pushed out of this core's caches. They are fetched a
+// The next task's rows, which the matmuls before have mostly pushed out of this core's caches. They are fetched a
 // little at a time from the inner loops, where the wait costs nothing.
-#define FETCH_PLACES 2560
+#define MAX_PREFETCHES 2560
 typedef struct {
     const float **next, **last;
-    int64_t floats;  // At each place: one cache line, or two where a short sequence leaves less time.
-} Fetch;
+    int64_t floats;  // For each address: one cache line, or two where a short sequence leaves less time.
+} Prefetcher;
 
 // It has no branch, which would make GCC copy a tile's sums.
-INLINE void fetch_some(Fetch *fetch) {
+INLINE void fetch_some(Prefetcher *fetch) {
     prefetch_far(*fetch->next), prefetch_far(*fetch->next + fetch->floats - 16);
     fetch->next += fetch->next < fetch->last;
 }
 
-INLINE void list_rows(Fetch *fetch, const Rows *rows, int64_t first, int64_t count, int64_t column, int64_t width) {
-    const int64_t room = (FETCH_PLACES - 1 - (fetch->last - fetch->next)) / divide_up(width, fetch->floats);
+INLINE void list_rows(Prefetcher *fetch, const Rows *rows, int64_t first, int64_t count, int64_t column,
+                      int64_t width) {
+    const int64_t room = (MAX_PREFETCHES - 1 - (fetch->last - fetch->next)) / divide_up(width, fetch->floats);
     for (int64_t row = first; row < first + smaller(count, room); row++)
         for (int64_t start = 0; start < width; start += fetch->floats)
             *++fetch->last = row_of(rows, row) + column + start;
 }
 
-INLINE Fetch plan_fetch(const Attention *attention, const Run *run, int64_t number, const float **list) {
+INLINE Prefetcher plan_fetch(const Attention *attention, const Run *run, int64_t head_index, const float **list) {
     const int64_t size = attention->head_size;
-    Fetch fetch = {list, list, run->sequence_length < 96 ? 32 : 16};
+    Prefetcher fetch = {list, list, run->sequence_length < 96 ? 32 : 16};
     list[0] = attention->qkv.values;
     for (int part = 1; part < 3; part++)
         list_rows(&fetch, &attention->qkv, run->first_row - run->position, run->sequence_length,
-                  (part * attention->heads + number) * size, size);
-    if (attention->selected && run->wanted < run->length) return fetch;
-    list_rows(&fetch, &attention->qkv, run->first_row, run->length, number * size, size);
-    list_rows(&fetch, &attention->output, run->first_row, run->length, number * size, size);
+                  (part * attention->heads + head_index) * size, size);
+    if (attention->selected && run->num_selected < run->length) return fetch;
+    list_rows(&fetch, &attention->qkv, run->first_row, run->length, head_index * size, size);
+    list_rows(&fetch, &attention->output, run->first_row, run->length, head_index * size, size);
     return fetch;
 }
 
@@ -77,12 +78,12 @@ typedef struct {
     float *out;
     const float *weights, *inputs;
     int64_t rows, words, stride, input_row_stride, input_word_stride;  // `stride` is that of `out` and `weights`.
-} Product;
+} Matmul;
 
-INLINE void multiply_columns(Format format, int vectors, const Product *product, int64_t column, Fetch *fetch) {
-    const Product own = *product;
+INLINE void multiply_columns(Format format, int vectors, const Matmul *matmul, int64_t column, Prefetcher *fetch) {
+    const Matmul own = *matmul;
     static const int32_t zero;
-    Fetch ahead = *fetch;
+    Prefetcher ahead = *fetch;
     for (int64_t first = 0; first < own.rows; first += TILE_ROWS) {
         const uint32_t *inputs = (const uint32_t *)own.inputs + first * own.input_row_stride;
         const float *weights = own.weights + column;
@@ -98,17 +99,17 @@ INLINE void multiply_columns(Format format, int vectors, const Product *product,
             weights += own.stride, inputs += own.input_word_stride;
         } while (++word < own.words);
         EACH_OF(TILE_ROWS, vectors, row, vector)
-            store(own.out + (first + row) * own.stride + column + vector * LANES, settled(tile.sums[row][vector]));
+            store(own.out + (first + row) * own.stride + column + vector * LANES, take_sum(tile.sums[row][vector]));
     }
     *fetch = ahead;
 }
 
-INLINE void multiply(Format format, const Product *product, int64_t columns, Fetch *fetch) {
+INLINE void multiply(Format format, const Matmul *matmul, int64_t columns, Prefetcher *fetch) {
     for (int64_t column = 0; column < columns; column += QUERIES) {
         const int64_t vectors = divide_up(columns - column, LANES);
-        if (vectors >= QUERY_VECTORS) multiply_columns(format, QUERY_VECTORS, product, column, fetch);
-        else if (vectors == 3) multiply_columns(format, 3, product, column, fetch);
-        else multiply_columns(format, 2, product, column, fetch);
+        if (vectors >= QUERY_VECTORS) multiply_columns(format, QUERY_VECTORS, matmul, column, fetch);
+        else if (vectors == 3) multiply_columns(format, 3, matmul, column, fetch);
+        else multiply_columns(format, 2, matmul, column, fetch);
     }
 }
 
@@ -119,7 +120,7 @@ INLINE Floats features_at(const Attention *attention, const float *head, int32_t
     return left > 0 ? choose(lane_numbers() < left, load(head + start), splat(0)) : splat(0);
 }
 
-// Two whole numbers in each word.
+// Two int16 values in each word.
 INLINE Floats paired(Floats first, Floats second, Floats gain) {
     const Words low = (Words)multiply_add(first, gain, splat(ROUNDER));
     return (Floats)((low & 0xFFFF) | (Words)multiply_add(second, gain, splat(ROUNDER)) << 16);
@@ -129,7 +130,7 @@ INLINE Floats paired(Floats first, Floats second, Floats gain) {
 INLINE float score_limit(const Head *head) { return floorf(sqrtf((float)INT32_MAX / head->size)) - 1; }
 
 // A word gets the same feature of two tokens' values, or two features, a vector apart, of one token's key.
-INLINE void narrow_keys_and_values(Head *head) {
+INLINE void quantize_keys_and_values(Head *head) {
     const int64_t size = head->size, tokens = head->tokens;
     float *const keys = head->keys, *const values = head->values;
     Floats key_peak = splat(1e-30f);
@@ -137,25 +138,25 @@ INLINE void narrow_keys_and_values(Head *head) {
         Floats peak = splat(1e-30f);
         store(values + tokens * size + feature, splat(0));
         for (int64_t at = feature; at < tokens * size; at += size)
-            peak = wider(peak, load(values + at)), key_peak = wider(key_peak, load(keys + at));
-        store(head->value_steps + feature, peak / INT16_LIMIT);
+            peak = max_magnitude(peak, load(values + at)), key_peak = max_magnitude(key_peak, load(keys + at));
+        store(head->value_scales + feature, peak / INT16_LIMIT);
         const Floats gain = INT16_LIMIT / peak;
         for (int64_t at = 0; at < tokens * size; at += 2 * size)
             store(values + at / 2 + feature,
                   paired(load(values + at + feature), load(values + at + size + feature), gain));
     }
     const Floats gain = score_limit(head) / max_lanes(key_peak);
-    head->key_step = 1 / gain[0];
+    head->key_scale = 1 / gain[0];
     for (int64_t at = 0; at < tokens * size; at += 2 * LANES)
         store(keys + at / 2, paired(load(keys + at), load(keys + at + LANES), gain));
 }
 
-// Puts the queries of `rows` in the lanes from `lane` on. Gives what 1 stands for in each.
-INLINE Floats place_queries(Format format, const Attention *attention, const Head *head, int64_t number,
+// Puts the queries of `rows` in the lanes from `lane` on. Gives each one's quantization scale.
+INLINE Floats place_queries(Format format, const Attention *attention, const Head *head, int64_t head_index,
                             const int32_t *rows, int count, int lane) {
     float *const queries = head->queries + lane;
     const float *sources[LANES];
-    const int64_t column = number * attention->head_size;
+    const int64_t column = head_index * attention->head_size;
     for (int query = 0; query < LANES; query++)
         sources[query] = row_of(&attention->qkv, rows[smaller(lane + query, count - 1)]) + column;
     Floats peak = splat(1e-30f);
@@ -166,7 +167,7 @@ INLINE Floats place_queries(Format format, const Attention *attention, const Hea
         transpose(square);
         UNROLLED for (int feature = 0; feature < LANES; feature++) {
             store(queries + (start + feature) * QUERIES, square[feature]);
-            if (format == INT16) peak = wider(peak, square[feature]);
+            if (format == INT16) peak = max_magnitude(peak, square[feature]);
         }
     }
     if (format == FP32) return splat(1);
@@ -183,8 +184,8 @@ INLINE Floats sum_at(Format format, const float *sum) {
     return format == INT16 ? to_floats((Ints)load(sum)) : load(sum);
 }
 
-// Turns one vector of queries' scores into weights that sum to 1, or to INT16_LIMIT.
-INLINE void soften(Format format, float *scores, int64_t tokens, Floats scale) {
+// Converts one vector of queries' scores into weights that sum to 1, or to INT16_LIMIT.
+INLINE void softmax(Format format, float *scores, int64_t tokens, Floats scale) {
     float *const end = scores + tokens * QUERIES;
     Floats tops[2] = {sum_at(format, scores), sum_at(format, end - QUERIES)}, total = {0};
     for (const float *pair = scores; pair + QUERIES < end; pair += 2 * QUERIES)
@@ -193,7 +194,7 @@ INLINE void soften(Format format, float *scores, int64_t tokens, Floats scale) {
     const Floats top = maximum(tops[0], tops[1]);
     for (float *score = scores; score < end; score += QUERIES) {
         const Floats exponents = (sum_at(format, score) - top) * scale;
-        // The floor keeps denormal numbers, which are slow, out of the products.
+        // The floor keeps denormal numbers, which are slow, out of the matmul.
         const Floats weights =
             format == FP32 ? power_of_two(maximum(splat(-64), exponents)) : rough_power_of_two(exponents);
         store(score, weights), total += weights;
@@ -215,25 +216,25 @@ INLINE void store_first(float *out, Floats values, int64_t count) {
     memcpy(out, lanes, count * sizeof(float));
 }
 
-INLINE void attend_rows(Format format, const Attention *attention, const Head *head, int64_t number,
-                        const int32_t *rows, int count, Fetch *fetch) {
+INLINE void attend_rows(Format format, const Attention *attention, const Head *head, int64_t head_index,
+                        const int32_t *rows, int count, Prefetcher *fetch) {
     const int64_t size = head->size, per_word = format == INT16 ? 2 : 1, words = size / per_word;
-    Floats steps[QUERY_VECTORS];
+    Floats query_scales[QUERY_VECTORS];
     for (int lane = 0; lane < count; lane += LANES)
-        steps[lane / LANES] = place_queries(format, attention, head, number, rows, count, lane);
-    const Product scoring = {head->scores, head->queries, head->keys, head->tokens, words, QUERIES, words, 1};
-    multiply(format, &scoring, count, fetch);
-    const float scale = attention->scale * LOG2_E * head->key_step;
+        query_scales[lane / LANES] = place_queries(format, attention, head, head_index, rows, count, lane);
+    const Matmul qk = {head->scores, head->queries, head->keys, head->tokens, words, QUERIES, words, 1};
+    multiply(format, &qk, count, fetch);
+    const float scale = attention->scale * LOG2_E * head->key_scale;
     for (int lane = 0; lane < count; lane += LANES)
-        soften(format, head->scores + lane, head->tokens, steps[lane / LANES] * scale);
+        softmax(format, head->scores + lane, head->tokens, query_scales[lane / LANES] * scale);
     const int64_t token_words = divide_up(head->tokens, per_word);
-    const Product mixing = {head->outputs, head->values, head->scores, count, token_words, size, 1, QUERIES};
-    multiply(format, &mixing, size, fetch);
+    const Matmul pv = {head->outputs, head->values, head->scores, count, token_words, size, 1, QUERIES};
+    multiply(format, &pv, size, fetch);
     for (int query = 0; query < count; query++) {
-        float *out = row_of(&attention->output, rows[query]) + number * attention->head_size;
+        float *out = row_of(&attention->output, rows[query]) + head_index * attention->head_size;
         for (int64_t feature = 0; feature < attention->head_size; feature += LANES) {
             Floats mixed = sum_at(format, head->outputs + query * size + feature);
-            if (format == INT16) mixed *= load(head->value_steps + feature) * (1 / INT16_LIMIT);
+            if (format == INT16) mixed *= load(head->value_scales + feature) * (1 / INT16_LIMIT);
             store_first(out + feature, mixed, attention->head_size - feature);
         }
     }
@@ -245,32 +246,32 @@ INLINE void attend_sequences(Format format, Thread *thread, const Attention *sha
     const int64_t heads = attention->heads;
     for (int64_t task; next_task(thread, step->run_count * heads, &task);) {
         const Run *run = &step->runs[task / heads];
-        const int64_t number = task % heads, queries = attention->selected ? run->wanted : run->length;
+        const int64_t head_index = task % heads, queries = attention->selected ? run->num_selected : run->length;
         if (!queries) continue;
-        const float *list[FETCH_PLACES];
+        const float *list[MAX_PREFETCHES];
         const int64_t next = smaller(task + 1, step->run_count * heads - 1);
-        if (task == share_start(thread, step->run_count * heads))  // No earlier task has looked ahead to this one.
-            for (Fetch own = plan_fetch(attention, run, number, list); own.next < own.last;) fetch_some(&own);
-        Fetch fetch = plan_fetch(attention, &step->runs[next / heads], next % heads, list);
-        Head head = {.key_step = 1};
-        lay_out(&head, scratch_of(thread, &attention->scratch), attention->head_size, run->sequence_length);
+        if (task == range_start(thread, step->run_count * heads))  // No earlier task has prefetched this one.
+            for (Prefetcher own = plan_fetch(attention, run, head_index, list); own.next < own.last;) fetch_some(&own);
+        Prefetcher fetch = plan_fetch(attention, &step->runs[next / heads], next % heads, list);
+        Head head = {.key_scale = 1};
+        carve_scratch(&head, scratch_of(thread, &attention->scratch), attention->head_size, run->sequence_length);
         for (int64_t token = 0; token < head.tokens; token++) {
             const float *row = row_of(&attention->qkv, run->first_row - run->position + token);
-            const float *key = row + (heads + number) * attention->head_size;
+            const float *key = row + (heads + head_index) * attention->head_size;
             for (int64_t feature = 0; feature < head.size; feature += LANES) {
                 store(head.keys + token * head.size + feature, features_at(attention, key, feature));
                 store(head.values + token * head.size + feature,
                       features_at(attention, key + heads * attention->head_size, feature));
             }
         }
-        if (format == INT16) narrow_keys_and_values(&head);
+        if (format == INT16) quantize_keys_and_values(&head);
         for (int first = 0; first < queries; first += QUERIES) {
             const int count = smaller(QUERIES, queries - first);
             int32_t rows[QUERIES];
             for (int query = 0; query < count; query++)
-                rows[query] = attention->selected ? step->wanted[run->first_wanted + first + query]
+                rows[query] = attention->selected ? step->selected_rows[run->first_selected + first + query]
                                                   : run->first_row + first + query;
-            attend_rows(format, attention, &head, number, rows, count, &fetch);
+            attend_rows(format, attention, &head, head_index, rows, count, &fetch);
         }
     }
 }

@@ -1,16 +1,16 @@
-// Turns fp32 values into the inputs that a format's product takes.
+// Converts or quantizes fp32 activations into the panels that a format's matmul reads.
 #pragma once
 
 #include "rotation.h"
 
-// The values of one block. The extra line keeps successive rows out of each other's cache sets.
-typedef float Staged[MOST_BLOCK_INPUTS + 16];
+// The values of one panel. The extra line keeps successive rows out of each other's cache sets.
+typedef float Staged[MAX_PANEL_INPUTS + 16];
 
 // Where a linear layer reads its inputs.
 typedef struct {
-    Block *blocks;
+    Panel *panels;
     int64_t format;
-    float *shifts;  // Each row's product with the matrix's centres, if it has any.
+    float *shifts;  // Each row's dot product with the matrix's centres, if it has any.
 } Encoded;
 
 INLINE void store_floating(Format format, void *row, int64_t position, Floats values) {
@@ -30,7 +30,7 @@ INLINE void store_integers(Format format, void *row, int64_t position, Words rou
 }
 
 // One group, which starts at `start`. `peaks` has each lane's largest magnitude.
-INLINE void quantize(Format format, const float *values, int start, int count, Floats peaks, Block *block) {
+INLINE void quantize(Format format, const float *values, int start, int count, Floats peaks, Panel *panel) {
     const float limit = input_bits(format) == 8 ? 127 : 32767;
     const Floats peak = max_lanes(maximum(splat(1e-30f), peaks)), inverse = limit / peak;
     Floats total = {0};
@@ -38,13 +38,13 @@ INLINE void quantize(Format format, const float *values, int start, int count, F
         Floats pair[2];
         UNROLLED for (int half = 0; half < 2; half++) {
             pair[half] = multiply_add(load(values + position + half * LANES), inverse, splat(ROUNDER));
-            store_integers(format, block->words, position + half * LANES, (Words)pair[half]);
+            store_integers(format, panel->words, position + half * LANES, (Words)pair[half]);
         }
         total += (pair[0] - ROUNDER) + (pair[1] - ROUNDER);
     }
     total = sum_lanes(total);
-    block->offsets[start / INT4_GROUP] = __builtin_convertvector(total * (float)-weight_offset(format), Ints)[0];
-    block->scales[start / INT4_GROUP] = multiply_add(total, splat(0), peak / limit)[0];  // A NaN must not vanish.
+    panel->offsets[start / INT4_GROUP] = __builtin_convertvector(total * (float)-weight_offset(format), Ints)[0];
+    panel->scales[start / INT4_GROUP] = multiply_add(total, splat(0), peak / limit)[0];  // A NaN must not vanish.
 }
 
 INLINE Floats int4_group_peaks(const float *values) {
@@ -54,23 +54,23 @@ INLINE Floats int4_group_peaks(const float *values) {
     return peaks;
 }
 
-// Encodes `count` values of each of up to ENCODED_ROWS rows, and spoils them.
+// Encodes `count` values of each of up to ENCODED_ROWS rows, and overwrites `values`.
 #define ENCODED_ROWS 8
-INLINE void encode_blocks(Format format, Staged *values, int rows, int count, Block *blocks) {
+INLINE void encode_panels(Format format, Staged *values, int rows, int count, Panel *panels) {
     if (!is_integer(format)) {
         for (int row = 0; row < rows; row++)
             for (int position = 0; position < count; position += LANES)
-                store_floating(format, blocks[row].words, position, load(&values[row][position]));
+                store_floating(format, panels[row].words, position, load(&values[row][position]));
         return;
     }
     if (format == INT4) {
         for (int row = 0; row < rows; row++)
             for (int start = 0; start < count; start += INT4_GROUP)
-                quantize(format, values[row], start, INT4_GROUP, int4_group_peaks(values[row] + start), blocks + row);
+                quantize(format, values[row], start, INT4_GROUP, int4_group_peaks(values[row] + start), panels + row);
         return;
     }
     // Two loops, so that the CPU can work on the next row while it waits for one's peak.
     Floats peaks[ENCODED_ROWS];
     for (int row = 0; row < rows; row++) peaks[row] = rotate_all(values[row], count);
-    for (int row = 0; row < rows; row++) quantize(format, values[row], 0, count, peaks[row], blocks + row);
+    for (int row = 0; row < rows; row++) quantize(format, values[row], 0, count, peaks[row], panels + row);
 }

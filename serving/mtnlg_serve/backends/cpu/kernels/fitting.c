@@ -12,15 +12,15 @@ typedef struct {
 
 // INT4_LEVELS are this curve's values at the steps from -8 to 7. It suits bell-shaped weights, and is easy to invert.
 INLINE Floats level_of(Floats step) {
-    return nearest_whole(5.1f * step / multiply_add(absolute(step), splat(-0.045f), splat(1)));
+    return round_nearest(5.1f * step / multiply_add(absolute(step), splat(-0.045f), splat(1)));
 }
 
 INLINE Floats step_near(Floats level) {
     Floats step = level / multiply_add(absolute(level), splat(0.045f), splat(5.1f));
-    return nearest_whole(minimum(maximum(step, splat(-8)), splat(7)));
+    return round_nearest(minimum(maximum(step, splat(-8)), splat(7)));
 }
 
-// Each lane works on a group of its own. Each trial puts the largest weight near the lowest level.
+// Each lane works on a group of its own. Each candidate scale puts the largest weight near the lowest level.
 static Floats fit_groups(Floats weights[INT4_GROUP]) {
     Floats extreme = splat(1e-30f), energy = {0};
     for (int index = 0; index < INT4_GROUP; index++) {
@@ -29,17 +29,17 @@ static Floats fit_groups(Floats weights[INT4_GROUP]) {
     }
     Floats best_inverse = {0}, best_fit = {0}, scale = {0};
     for (float lowest = -53; lowest >= -75; lowest -= 2) {
-        Floats inverse = lowest / extreme, product = {0}, norm = {0};
+        Floats inverse = lowest / extreme, dot = {0}, norm = {0};
         for (int index = 0; index < INT4_GROUP; index++) {
             Floats level = level_of(step_near(weights[index] * inverse));
             // Large weights matter more, so their errors count for more.
             Floats weighted = level * multiply_add(weights[index], weights[index], energy * (1.0f / INT4_GROUP));
-            product = multiply_add(weighted, weights[index], product);
+            dot = multiply_add(weighted, weights[index], dot);
             norm = multiply_add(weighted, level, norm);
         }
-        const Floats fit = product / norm * product;
+        const Floats fit = dot / norm * dot;
         best_inverse = choose(fit > best_fit, inverse, best_inverse);
-        scale = choose(fit > best_fit, product / norm, scale);
+        scale = choose(fit > best_fit, dot / norm, scale);
         best_fit = maximum(fit, best_fit);
     }
     for (int index = 0; index < INT4_GROUP; index++) weights[index] = step_near(weights[index] * best_inverse) + 8;
@@ -47,7 +47,7 @@ static Floats fit_groups(Floats weights[INT4_GROUP]) {
 }
 
 EXPORT void fit_int4(Thread *thread, const Int4Fit *fit) {
-    EACH_OF_SHARE (thread, fit->groups / LANES, batch) {
+    EACH_IN_RANGE (thread, fit->groups / LANES, batch) {
         float (*groups)[INT4_GROUP] = (void *)(fit->weights + batch * LANES * INT4_GROUP);
         Floats weights[INT4_GROUP];
         for (int lane = 0; lane < LANES; lane++)

@@ -14,8 +14,8 @@ typedef enum { FP32, BF16, INT8, INT4, INT16 } Format;  // No weights are INT16:
 
 #define STRIP 64
 #define LINE_BYTES (STRIP * 4)
-#define BLOCK_WORDS 64
-#define MOST_BLOCK_INPUTS (BLOCK_WORDS * 4)
+#define PANEL_WORDS 64
+#define MAX_PANEL_INPUTS (PANEL_WORDS * 4)
 #define INT4_GROUP 32
 #define INT4_LINES (INT4_GROUP / 8)
 #define INT4_GROUP_BYTES (INT4_LINES * LINE_BYTES + STRIP * 2)
@@ -23,12 +23,12 @@ typedef enum { FP32, BF16, INT8, INT4, INT16 } Format;  // No weights are INT16:
 // What the 16 int4 codes stand for, with the offset. They are closer near 0, where most weights are: see fitting.c.
 #define INT4_LEVELS 0, 12, 22, 31, 39, 46, 53, 59, 64, 69, 75, 82, 89, 97, 106, 116
 
-// A piece of one encoded input row. A buffer is [piece][row], so a tile finds its rows side by side.
+// A panel is 64 words of one encoded input row. A buffer is [panel][row], so a tile finds its rows side by side.
 typedef struct {
-    uint32_t words[BLOCK_WORDS];
-    float scales[8];     // Of integer inputs: one for the block, or one for each int4 group.
+    uint32_t words[PANEL_WORDS];
+    float scales[8];     // Of integer inputs: one for the panel, or one for each int4 group.
     int32_t offsets[8];  // Likewise: what cancels the weights' offset.
-} __attribute__((aligned(64))) Block;
+} __attribute__((aligned(64))) Panel;
 
 INLINE bool is_integer(Format format) { return format >= INT8; }
 INLINE int weight_bits(Format format) { return 32 >> format; }
@@ -43,13 +43,13 @@ INLINE int input_bits(Format format) {
 #if defined(__AVX512BF16__)
     if (format == BF16) return 16;
 #endif
-    if (format == INT8) return LANES == 16 ? 8 : 16;  // AVX2's byte product would saturate.
+    if (format == INT8) return LANES == 16 ? 8 : 16;  // AVX2's byte multiply would saturate.
     if (format == INT4) return LANES >= 8 ? 8 : 16;
     return 32;
 }
 
 INLINE int parts_of(Format format) { return format == INT16 ? 1 : input_bits(format) / weight_bits(format); }
-INLINE int block_inputs(Format format) { return BLOCK_WORDS * 32 / input_bits(format); }
+INLINE int panel_inputs(Format format) { return PANEL_WORDS * 32 / input_bits(format); }
 
 // Calls `function` with the format as a constant, so that each format gets code of its own.
 #define WITH_FORMAT(format, function, ...)                                                                             \

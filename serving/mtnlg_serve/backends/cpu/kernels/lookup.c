@@ -1,4 +1,4 @@
-// Fetches rows: embeddings, out of a plain table or a tied head's packed matrix; and the wanted rows out of all.
+// Fetches rows: embeddings, out of a plain table or a tied head's packed matrix; and the selected rows out of all.
 #include "rotation.h"
 #include "step.h"
 
@@ -56,7 +56,7 @@ EXPORT void lookup(Thread *thread, const Lookup *lookup) {
     const Step *step = thread->step;
     const int32_t *ids =
         lookup->key == BY_ID ? step->ids : lookup->key == BY_POSITION ? step->positions : step->segments;
-    EACH_OF_SHARE(thread, step->rows[0], row) {
+    EACH_IN_RANGE(thread, step->rows[0], row) {
         float *out = row_of(&lookup->output, row);
         if (!lookup->accumulate) memset(out, 0, matrix->inputs * sizeof(float));
         const int64_t id = ids[row] - lookup->first_id;
@@ -69,7 +69,7 @@ EXPORT void lookup(Thread *thread, const Lookup *lookup) {
 }
 
 EXPORT void select_rows(Thread *thread, const Select *select) {
-    EACH_OF_SHARE(thread, thread->step->rows[1], row)
-        memcpy(row_of(&select->output, row), row_of(&select->input, thread->step->wanted[row]),
+    EACH_IN_RANGE(thread, thread->step->rows[1], row)
+        memcpy(row_of(&select->output, row), row_of(&select->input, thread->step->selected_rows[row]),
                round_up(select->input.width, STRIP) * sizeof(float));
 }

@@ -1,3 +1,4 @@
+// The thread pool, with work stealing and core binding.
 #include "pool.h"
 
 #include <pthread.h>
@@ -12,11 +13,11 @@
 typedef struct {
     struct {
         _Alignas(64) atomic_int_fast64_t count;
-    } taken[2];  // Operations use these in turn, so that one can be cleared while the other is in use.
+    } taken[2];  // Operations alternate between these, so that one can be cleared while the other is in use.
     Pool *pool;
     pthread_t handle;
-    int64_t core, turn;
-} Member;
+    int64_t core, parity;
+} Worker;
 
 struct Pool {
     Barrier barrier;
@@ -25,29 +26,29 @@ struct Pool {
     const Operation *operations;  // NULL tells the threads to end.
     int64_t count;
     const Step *step;
-    Member members[];
+    Worker workers[];
 };
 
 bool next_task(Thread *thread, int64_t tasks, int64_t *task) {
     for (; thread->victim < smaller(thread->count, 1 + NEIGHBOURS); thread->victim++) {
         Thread owner = {.index = (thread->index + thread->victim) % thread->count, .count = thread->count};
-        atomic_int_fast64_t *taken = &thread->pool->members[owner.index].taken[thread->turn].count;
-        *task = share_start(&owner, tasks) + atomic_fetch_add_explicit(taken, 1, memory_order_relaxed);
-        if (*task < share_end(&owner, tasks)) return true;
+        atomic_int_fast64_t *taken = &thread->pool->workers[owner.index].taken[thread->parity].count;
+        *task = range_start(&owner, tasks) + atomic_fetch_add_explicit(taken, 1, memory_order_relaxed);
+        if (*task < range_end(&owner, tasks)) return true;
     }
     return false;
 }
 
-static void take_part(Member *member) {
-    Pool *pool = member->pool;
-    Thread thread = {.pool = pool, .step = pool->step, .index = member - pool->members, .count = pool->size};
-    // The caller may post the next list as soon as the last meeting is over, so nothing is read after it.
+static void run_operations(Worker *worker) {
+    Pool *pool = worker->pool;
+    Thread thread = {.pool = pool, .step = pool->step, .index = worker - pool->workers, .count = pool->size};
+    // The caller may post the next list as soon as the last barrier is passed, so nothing is read after it.
     for (const Operation *next = pool->operations, *end = next + pool->count; next < end; next++) {
-        thread.turn = member->turn ^= 1;
+        thread.parity = worker->parity ^= 1;
         thread.victim = 0;
-        atomic_store_explicit(&member->taken[!thread.turn].count, 0, memory_order_relaxed);
+        atomic_store_explicit(&worker->taken[!thread.parity].count, 0, memory_order_relaxed);
         next->run(&thread, next->arguments);
-        meet(&pool->barrier, pool->size, pool->spin_ns);
+        barrier_wait(&pool->barrier, pool->size, pool->spin_ns);
     }
 }
 
@@ -70,22 +71,22 @@ static void bind_to(int64_t core) {
     sched_setaffinity(0, sizeof only, &only);
 }
 
-static void *serve(void *argument) {
-    Member *member = argument;
-    Pool *pool = member->pool;
+static void *worker_main(void *argument) {
+    Worker *worker = argument;
+    Pool *pool = worker->pool;
     set_float_mode(DEFAULT_FLOAT_MODE);
-    if (member->core >= 0) bind_to(member->core);
-    pthread_mutex_lock(&pool->in_use);  // Waits until the pool's size is settled.
+    if (worker->core >= 0) bind_to(worker->core);
+    pthread_mutex_lock(&pool->in_use);  // Waits until the pool's size is final.
     pthread_mutex_unlock(&pool->in_use);
-    meet(&pool->barrier, pool->size, 0);
+    barrier_wait(&pool->barrier, pool->size, 0);
     for (;;) {
-        meet(&pool->barrier, pool->size, pool->spin_ns);
+        barrier_wait(&pool->barrier, pool->size, pool->spin_ns);
         if (!pool->operations) return NULL;
-        take_part(member);
+        run_operations(worker);
     }
 }
 
-// The caller's thread is not ours to bind for good, but it must not sit on a helper's core.
+// The caller's thread is not ours to bind for good, but it must not sit on a worker's core.
 static void move_to(int64_t core) {
     cpu_set_t allowed;
     if (core < 0 || sched_getcpu() == core || sched_getaffinity(0, sizeof allowed, &allowed)) return;
@@ -96,11 +97,11 @@ static void move_to(int64_t core) {
 EXPORT void pool_run(Pool *pool, const Operation *operations, int64_t count, const Step *step) {
     if (!count) return;
     pthread_mutex_lock(&pool->in_use);
-    if (pool->size > 1) move_to(pool->members[0].core);
+    if (pool->size > 1) move_to(pool->workers[0].core);
     pool->operations = operations, pool->count = count, pool->step = step;
-    meet(&pool->barrier, pool->size, pool->spin_ns);
+    barrier_wait(&pool->barrier, pool->size, pool->spin_ns);
     const unsigned callers_mode = set_float_mode(DEFAULT_FLOAT_MODE);
-    take_part(pool->members);
+    run_operations(pool->workers);
     set_float_mode(callers_mode);
     pthread_mutex_unlock(&pool->in_use);
 }
@@ -108,15 +109,15 @@ EXPORT void pool_run(Pool *pool, const Operation *operations, int64_t count, con
 EXPORT void pool_destroy(Pool *pool) {
     pthread_mutex_lock(&pool->in_use);
     pool->operations = NULL;
-    meet(&pool->barrier, pool->size, 0);
-    for (int64_t index = 1; index < pool->size; index++) pthread_join(pool->members[index].handle, NULL);
+    barrier_wait(&pool->barrier, pool->size, 0);
+    for (int64_t index = 1; index < pool->size; index++) pthread_join(pool->workers[index].handle, NULL);
     pthread_mutex_unlock(&pool->in_use);
     free(pool);
 }
 
 // The caller counts as the first of `size` threads. A core of -1 leaves a thread unbound. NULL if threads ran out.
 EXPORT Pool *pool_create(int64_t size, const int64_t *cores, int64_t spin_ns) {
-    size_t bytes = sizeof(Pool) + size * sizeof(Member);
+    size_t bytes = sizeof(Pool) + size * sizeof(Worker);
     Pool *pool = aligned_alloc(_Alignof(Pool), bytes);
     if (!pool) return NULL;
     memset(pool, 0, bytes);
@@ -127,13 +128,13 @@ EXPORT Pool *pool_create(int64_t size, const int64_t *cores, int64_t spin_ns) {
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     for (; pool->size < size; pool->size++) {
-        Member *member = &pool->members[pool->size];
-        member->pool = pool, member->core = cores[pool->size];
-        if (pool->size && pthread_create(&member->handle, NULL, serve, member)) break;
+        Worker *worker = &pool->workers[pool->size];
+        worker->pool = pool, worker->core = cores[pool->size];
+        if (pool->size && pthread_create(&worker->handle, NULL, worker_main, worker)) break;
     }
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     pthread_mutex_unlock(&pool->in_use);
-    meet(&pool->barrier, pool->size, 0);
+    barrier_wait(&pool->barrier, pool->size, 0);
     if (pool->size == size) return pool;
     pool_destroy(pool);
     return NULL;

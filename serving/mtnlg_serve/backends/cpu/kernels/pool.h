@@ -1,4 +1,4 @@
-// Runs a list of operations on a pool of threads. Every thread enters each operation, and all meet after it.
+// Runs a list of operations on a pool of threads. Every thread enters each operation, and a barrier follows it.
 #pragma once
 
 #include "vector.h"
@@ -10,7 +10,7 @@ typedef struct {
     Pool *pool;
     const Step *step;
     int64_t index, count;
-    int64_t turn, victim;  // The state of `next_task`.
+    int64_t parity, victim;  // The state of `next_task`.
 } Thread;
 
 typedef struct {
@@ -20,14 +20,14 @@ typedef struct {
 
 EXPORT void pool_run(Pool *pool, const Operation *operations, int64_t count, const Step *step);
 
-// Hands out each of `tasks` once: a thread's own share in order, then what its neighbours have left.
+// Hands out each of `tasks` once: a thread's own range in order, then tasks stolen from its neighbours.
 bool next_task(Thread *thread, int64_t tasks, int64_t *task);
 
-INLINE int64_t share_start(const Thread *thread, int64_t count) { return count * thread->index / thread->count; }
-INLINE int64_t share_end(const Thread *thread, int64_t count) { return count * (thread->index + 1) / thread->count; }
+INLINE int64_t range_start(const Thread *thread, int64_t count) { return count * thread->index / thread->count; }
+INLINE int64_t range_end(const Thread *thread, int64_t count) { return count * (thread->index + 1) / thread->count; }
 
-#define EACH_OF_SHARE(thread, count, index)                                                                            \
-    for (int64_t index = share_start(thread, count), end_ = share_end(thread, count); index < end_; index++)
+#define EACH_IN_RANGE(thread, count, index)                                                                            \
+    for (int64_t index = range_start(thread, count), end_ = range_end(thread, count); index < end_; index++)
 
 // Working memory, a region for each thread.
 typedef struct {

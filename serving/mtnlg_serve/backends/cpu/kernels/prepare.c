@@ -11,10 +11,10 @@ typedef struct {
     int64_t centred;
     double epsilon;
     int64_t in_place;  // The normalised rows also replace the input.
-    int64_t lead;  // Zeros put before each row, where a rank's share starts inside 64 inputs that are rotated together.
+    int64_t lead;  // Zeros put before each row, where a rank's shard starts inside 64 inputs that are rotated together.
     Scratch shifted;
-    Matrix matrix;   // The one that these rows will meet.
-    Encoded output;  // It has no blocks after an encoder's last norm.
+    Matrix matrix;   // The one that will multiply these rows.
+    Encoded output;  // It has no panels after an encoder's last norm.
 } Prepare;
 
 INLINE float mean_of(const float *row, int64_t width) {
@@ -44,9 +44,9 @@ INLINE void prepare_some(Format format, const Prepare *prepare, Rows input, int6
         means[row] = prepare->centred ? mean_of(source, input.width) : 0;
         gains[row] = 1 / sqrtf(variance_of(source, input.width, means[row]) + (float)prepare->epsilon);
     }
-    for (int64_t start = 0, block = first; start < prepare->matrix.inputs;
-         start += block_inputs(format), block += all_rows) {
-        const int width = smaller(block_inputs(format), prepare->matrix.inputs - start);
+    for (int64_t start = 0, panel = first; start < prepare->matrix.inputs;
+         start += panel_inputs(format), panel += all_rows) {
+        const int width = smaller(panel_inputs(format), prepare->matrix.inputs - start);
         _Alignas(64) Staged values[ENCODED_ROWS];
         for (int row = 0; row < count; row++)
             for (int64_t column = start; column < start + width; column += LANES) {
@@ -62,7 +62,7 @@ INLINE void prepare_some(Format format, const Prepare *prepare, Rows input, int6
                 }
                 store(&values[row][column - start], value);
             }
-        if (prepare->output.blocks) encode_blocks(format, values, count, width, prepare->output.blocks + block);
+        if (prepare->output.panels) encode_panels(format, values, count, width, prepare->output.panels + panel);
     }
     if (prepare->output.shifts)
         for (int row = 0; row < count; row++) prepare->output.shifts[first + row] = sum_lanes(shifts[row])[0];
@@ -70,8 +70,8 @@ INLINE void prepare_some(Format format, const Prepare *prepare, Rows input, int6
 
 INLINE void prepare_rows(Format format, Thread *thread, const Prepare *shared) {
     const Prepare prepare = *shared;  // No store can touch a copy, so it stays in registers.
-    const int64_t rows = thread->step->rows[prepare.selected], end = share_end(thread, rows);
-    for (int64_t first = share_start(thread, rows); first < end; first += ENCODED_ROWS) {
+    const int64_t rows = thread->step->rows[prepare.selected], end = range_end(thread, rows);
+    for (int64_t first = range_start(thread, rows); first < end; first += ENCODED_ROWS) {
         const int count = smaller(ENCODED_ROWS, end - first);
         Rows input = {row_of(&prepare.input, first), prepare.input.width, prepare.input.stride};
         if (prepare.lead) {

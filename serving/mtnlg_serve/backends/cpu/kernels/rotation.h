@@ -1,7 +1,7 @@
 // The Hadamard transform of 64 values, which spreads an outlier evenly over all of them.
 //
-// Applied twice it multiplies by 64, so rotated inputs times rotated weights / 64 give the plain product. Rotated
-// values lose less when rounded, even with one scale for 256 inputs; and the fewer scales, the faster the product.
+// Applied twice it multiplies by 64, so rotated inputs times rotated weights / 64 give the same matmul. Rotated
+// values lose less when rounded, even with one scale for 256 inputs; and the fewer scales, the faster the matmul.
 #pragma once
 
 #include "formats.h"

@@ -10,28 +10,28 @@ typedef struct {
     double temperature;
     uint64_t key;
     double floor;
-} Draw;
+} SampleQuery;
 
 typedef struct {
     double score, logit;
     int64_t token;
-} Best;
+} SampleResult;
 
 typedef struct {
     int64_t row;
     double temperature, threshold;
-} Cut;
+} MassQuery;
 
 typedef struct {
     double top, total, above;
     int64_t count_above;
-} Mass;
+} MassResult;
 
 typedef struct {
     Rows logits;
     int64_t first_id, count;
-    const void *questions;
-    void *answers;
+    const void *queries;
+    void *results;
 } Reduction;
 
 INLINE Floats logits_at(const float *row, int64_t start, int64_t width) {
@@ -47,14 +47,14 @@ INLINE float top_of(const float *row, int64_t width) {
     return max_lanes(maximum(maximum(tops[0], tops[1]), maximum(tops[2], tops[3])))[0];
 }
 
-static Best highest(const float *row, int64_t width, int64_t first_id, float floor) {
+static SampleResult highest(const float *row, int64_t width, int64_t first_id, float floor) {
     const float top = top_of(row, width);
-    if (!(top > floor)) return (Best){-INFINITY, -INFINITY, -1};
+    if (!(top > floor)) return (SampleResult){-INFINITY, -INFINITY, -1};
     const Floats just_below = splat(fminf(nextafterf(top, -INFINITY), top - 1e-30f));  // Never a denormal.
     int64_t index = 0;
     while (!any_above(logits_at(row, index, width), just_below)) index += LANES;
     while (row[index] != top) index++;
-    return (Best){top, top, first_id + index};
+    return (SampleResult){top, top, first_id + index};
 }
 
 INLINE Words mix(Words x) {
@@ -63,15 +63,15 @@ INLINE Words mix(Words x) {
     return x ^ x >> 16;
 }
 
-static Best highest_with_noise(const float *row, int64_t width, int64_t first_id, const Draw *draw) {
-    const float temperature = draw->temperature, floor = draw->floor, inverse = 1 / temperature;
-    Best best = {-INFINITY, -INFINITY, -1};
+static SampleResult highest_with_noise(const float *row, int64_t width, int64_t first_id, const SampleQuery *query) {
+    const float temperature = query->temperature, floor = query->floor, inverse = 1 / temperature;
+    SampleResult best = {-INFINITY, -INFINITY, -1};
     Floats to_beat = splat(-INFINITY);
     for (int64_t start = 0; start < width; start += LANES) {
         const Floats logits = logits_at(row, start, width);
         if (!any_above(logits, splat(floor))) continue;
         const Words ids = (Words)lane_numbers() + (uint32_t)(first_id + start);
-        const Words bits = mix(mix(ids ^ (uint32_t)draw->key) + (uint32_t)(draw->key >> 32));
+        const Words bits = mix(mix(ids ^ (uint32_t)query->key) + (uint32_t)(query->key >> 32));
         // The noise is below -log(uniform), and a float's bits bound its logarithm. So few tokens need the real thing.
         const Floats log2_of_bits = to_floats((Ints)(to_floats((Ints)(bits >> 1)) + 0.25f)) * 0x1p-23f - 126;
         const Floats scaled = logits * inverse, slack = multiply_add(absolute(scaled), splat(1e-6f), splat(1e-3f));
@@ -82,7 +82,7 @@ static Best highest_with_noise(const float *row, int64_t width, int64_t first_id
             if (!(bound[lane] > best.score)) continue;
             const double uniform = fmin((bits[lane] + 0.5) * 0x1p-32, 1 - 0x1p-24);
             const float score = logits[lane] / temperature - (float)log(-log1p(-uniform));
-            if (score > best.score) best = (Best){score, logits[lane], ids[lane]};
+            if (score > best.score) best = (SampleResult){score, logits[lane], ids[lane]};
         }
         to_beat = splat(best.score);
     }
@@ -91,18 +91,18 @@ static Best highest_with_noise(const float *row, int64_t width, int64_t first_id
 
 EXPORT void find_best(Thread *thread, const Reduction *reduction) {
     const int64_t width = reduction->logits.width;
-    EACH_OF_SHARE(thread, reduction->count, index) {
-        const Draw *draw = (const Draw *)reduction->questions + index;
-        const float *row = row_of(&reduction->logits, draw->row);
-        ((Best *)reduction->answers)[index] = draw->temperature > 0
-                                                  ? highest_with_noise(row, width, reduction->first_id, draw)
-                                                  : highest(row, width, reduction->first_id, draw->floor);
+    EACH_IN_RANGE(thread, reduction->count, index) {
+        const SampleQuery *query = (const SampleQuery *)reduction->queries + index;
+        const float *row = row_of(&reduction->logits, query->row);
+        ((SampleResult *)reduction->results)[index] = query->temperature > 0
+                                                  ? highest_with_noise(row, width, reduction->first_id, query)
+                                                  : highest(row, width, reduction->first_id, query->floor);
     }
 }
 
-static Mass mass_of(const float *row, int64_t width, const Cut *cut) {
-    const float top = top_of(row, width), threshold = cut->threshold, gain = LOG2_E / cut->temperature;
-    Mass mass = {top, 0, 0, 0};
+static MassResult mass_of(const float *row, int64_t width, const MassQuery *query) {
+    const float top = top_of(row, width), threshold = query->threshold, gain = LOG2_E / query->temperature;
+    MassResult mass = {top, 0, 0, 0};
     if (top == -INFINITY) return mass;
     // Short runs in fp32, joined in fp64: one long fp32 sum would drop the many tiny terms.
     for (int64_t run = 0; run < width; run += 64 * LANES) {
@@ -121,9 +121,9 @@ static Mass mass_of(const float *row, int64_t width, const Cut *cut) {
 }
 
 EXPORT void find_mass(Thread *thread, const Reduction *reduction) {
-    EACH_OF_SHARE(thread, reduction->count, index) {
-        const Cut *cut = (const Cut *)reduction->questions + index;
-        ((Mass *)reduction->answers)[index] =
-            mass_of(row_of(&reduction->logits, cut->row), reduction->logits.width, cut);
+    EACH_IN_RANGE(thread, reduction->count, index) {
+        const MassQuery *query = (const MassQuery *)reduction->queries + index;
+        ((MassResult *)reduction->results)[index] =
+            mass_of(row_of(&reduction->logits, query->row), reduction->logits.width, query);
     }
 }

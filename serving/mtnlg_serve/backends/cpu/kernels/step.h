@@ -3,21 +3,21 @@
 
 #include "pool.h"
 
-#define PAGE 16
+#define KV_BLOCK_SIZE 16
 
-// Tokens of one sequence. A decoder's fall in one page of the cache.
+// Consecutive tokens of one sequence. A decoder's all fall in one KV block.
 typedef struct {
-    const int32_t *pages;
+    const int32_t *block_table;
     int32_t first_row, position, length;
-    int32_t first_wanted, wanted;  // Its part of the step's wanted rows.
-    int32_t sequence_length;       // Up to the end of its span.
+    int32_t first_selected, num_selected;  // Its part of the step's selected rows.
+    int32_t sequence_length;               // Up to the last token that this step schedules.
 } Run;
 
 struct Step {
-    int64_t rows[2];  // Of all tokens, and of those whose results are wanted.
-    const int32_t *ids, *wanted, *segments;
+    int64_t rows[2];  // All tokens, and the selected ones: those that need logits, or an encoder's final states.
+    const int32_t *ids, *selected_rows, *segments;
     int32_t *positions;
     Run *runs;
     int64_t run_count;
-    int64_t max_tokens, context, vocabulary, segment_count, cache_pages;
+    int64_t max_tokens, context, vocabulary, segment_count, num_blocks;
 };

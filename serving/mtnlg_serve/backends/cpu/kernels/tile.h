@@ -1,4 +1,4 @@
-// The register tile behind every product: linear layers of each format, attention scores and attention outputs.
+// The register tile behind every matmul: linear layers of each format, attention scores and attention outputs.
 // Each sum takes its terms in order, whatever the tile's shape, so a row's result never depends on other rows.
 #pragma once
 
@@ -94,7 +94,7 @@ INLINE Floats first_sum(const int32_t *word) {
 }
 
 // Takes a sum out of the tile. Without the empty assembly, GCC keeps a second copy of each all through the loop.
-INLINE Floats settled(Floats sum) {
+INLINE Floats take_sum(Floats sum) {
 #if LANES > 4
     __asm__("" : "+v"(sum));
 #endif
