@@ -8,6 +8,26 @@ from mtnlg.config import ModelConfig
 
 Fields = dict[str, Any]
 
+_USUAL_NAMES = {
+    "layers": "num_hidden_layers",
+    "hidden": "hidden_size",
+    "heads": "num_attention_heads",
+    "kv_heads": "num_key_value_heads",
+    "head_size": "head_dim",
+    "context": "max_position_embeddings",
+    "window": "sliding_window",
+    "vocab": "vocab_size",
+    "ffn": "intermediate_size",
+    "activation": "hidden_act",
+    "tied_head": "tie_word_embeddings",
+    "init_std": "initializer_range",
+}
+
+
+def usual_fields(**defaults: Any) -> dict[str, tuple[str, Any]]:
+    """Rows of `Family.fields` with the names that most of transformers' configs use, and these defaults."""
+    return {field: (_USUAL_NAMES[field], default) for field, default in defaults.items()}
+
 
 @dataclass(frozen=True)
 class Family:

@@ -4,23 +4,16 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from mtnlg.huggingface.encoders import model_type, read_encoder
-from mtnlg.huggingface.families.base import Family, Fields
+from mtnlg.huggingface.families.base import Family, Fields, usual_fields
 
 # BERT holds this bias under two names. A tied model is saved with the first; an untied one computes with the second.
 WORD_BIAS, DECODER_BIAS = "cls.predictions.bias", "cls.predictions.decoder.bias"
 
 _FIELDS = {
-    "layers": ("num_hidden_layers", 12),
-    "hidden": ("hidden_size", 768),
-    "heads": ("num_attention_heads", 12),
-    "context": ("max_position_embeddings", 512),
-    "vocab": ("vocab_size", 30522),
+    **usual_fields(layers=12, hidden=768, heads=12, context=512, vocab=30522, ffn=3072),
+    **usual_fields(activation="gelu", tied_head=True, init_std=0.02),
     "segments": ("type_vocab_size", 2),
-    "ffn": ("intermediate_size", 3072),
-    "activation": ("hidden_act", "gelu"),
     "norm_eps": ("layer_norm_eps", 1e-12),
-    "tied_head": ("tie_word_embeddings", True),
-    "init_std": ("initializer_range", 0.02),
 }
 # In a post-norm model, the norm that opens one of our layers closes their previous layer, or their embedding.
 _NAMES: dict[str, str | list[str]] = {
@@ -63,8 +56,8 @@ DISTILBERT = Family(
     architecture="DistilBert",
     matches=lambda config: config.is_encoder and model_type(config) == "distilbert",
     constants=BERT.constants | {"segments": 0},
-    fields={field: _FIELDS[field] for field in ("context", "vocab", "tied_head", "init_std")}
-    | {
+    fields={
+        **usual_fields(context=512, vocab=30522, tied_head=True, init_std=0.02),
         "layers": ("n_layers", 6),
         "hidden": ("dim", 768),
         "heads": ("n_heads", 12),
@@ -96,14 +89,7 @@ MEGATRON = replace(
     architecture="MegatronBert",
     matches=lambda config: config.is_encoder and not config.post_norm,
     constants={"family": "bert", "post_norm": False},
-    fields=_FIELDS
-    | {
-        "layers": ("num_hidden_layers", 24),
-        "hidden": ("hidden_size", 1024),
-        "heads": ("num_attention_heads", 16),
-        "vocab": ("vocab_size", 29056),
-        "ffn": ("intermediate_size", 4096),
-    },
+    fields=_FIELDS | usual_fields(layers=24, hidden=1024, heads=16, vocab=29056, ffn=4096),
     names=_NAMES
     | {
         "attention_norm": "bert.encoder.layer.{}.attention.ln",

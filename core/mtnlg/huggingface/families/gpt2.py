@@ -1,6 +1,6 @@
 """GPT-2."""
 
-from mtnlg.huggingface.families.base import Family
+from mtnlg.huggingface.families.base import Family, usual_fields
 
 GPT2 = Family(
     model_type="gpt2",
@@ -8,18 +8,16 @@ GPT2 = Family(
     matches=lambda config: config.positions == "learned" and not config.is_encoder,
     constants={"family": "gpt"},
     fields={
+        **usual_fields(vocab=50257, tied_head=True, init_std=0.02),
         "layers": ("n_layer", 12),
         "hidden": ("n_embd", 768),
         "heads": ("n_head", 12),
         "context": ("n_positions", 1024),
-        "vocab": ("vocab_size", 50257),
         "ffn": ("n_inner", None),
         "activation": ("activation_function", "gelu_new"),
         "norm_eps": ("layer_norm_epsilon", 1e-5),
-        "tied_head": ("tie_word_embeddings", True),
         "scale_by_head_size": ("scale_attn_weights", True),
         "scale_by_layer": ("scale_attn_by_inverse_layer_idx", False),
-        "init_std": ("initializer_range", 0.02),
     },
     names={
         "embedding.tokens": "transformer.wte",

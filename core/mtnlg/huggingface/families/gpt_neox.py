@@ -1,6 +1,6 @@
 """GPT-NeoX and Pythia."""
 
-from mtnlg.huggingface.families.base import Family, Fields
+from mtnlg.huggingface.families.base import Family, Fields, usual_fields
 from mtnlg.huggingface.rope import rope_fraction
 
 
@@ -15,16 +15,9 @@ NEOX = Family(
     matches=lambda config: config.positions == "rotary" and not config.gated,
     constants={"family": "gpt", "positions": "rotary"},
     fields={
-        "layers": ("num_hidden_layers", 44),
-        "hidden": ("hidden_size", 6144),
-        "heads": ("num_attention_heads", 64),
-        "context": ("max_position_embeddings", 2048),
-        "vocab": ("vocab_size", 50432),
-        "ffn": ("intermediate_size", 24576),
-        "activation": ("hidden_act", "gelu"),
+        **usual_fields(layers=44, hidden=6144, heads=64, context=2048, vocab=50432, ffn=24576),
+        **usual_fields(activation="gelu", tied_head=False, init_std=0.02),
         "norm_eps": ("layer_norm_eps", 1e-5),
-        "tied_head": ("tie_word_embeddings", False),
-        "init_std": ("initializer_range", 0.02),
         "parallel_residual": ("use_parallel_residual", True),
         "qkv_bias": ("attention_bias", True),
         "output_bias": ("attention_bias", True),

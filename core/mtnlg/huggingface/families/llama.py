@@ -2,21 +2,12 @@
 
 from dataclasses import replace
 
-from mtnlg.huggingface.families.base import Family
+from mtnlg.huggingface.families.base import Family, usual_fields
 
 COMMON_FIELDS = {
-    "layers": ("num_hidden_layers", 32),
-    "hidden": ("hidden_size", 4096),
-    "heads": ("num_attention_heads", 32),
-    "context": ("max_position_embeddings", 2048),
-    "vocab": ("vocab_size", 32000),
-    "kv_heads": ("num_key_value_heads", None),
-    "head_size": ("head_dim", None),
-    "ffn": ("intermediate_size", 11008),
-    "activation": ("hidden_act", "silu"),
+    **usual_fields(layers=32, hidden=4096, heads=32, context=2048, vocab=32000, ffn=11008),
+    **usual_fields(kv_heads=None, head_size=None, activation="silu", tied_head=False, init_std=0.02),
     "norm_eps": ("rms_norm_eps", 1e-6),
-    "tied_head": ("tie_word_embeddings", False),
-    "init_std": ("initializer_range", 0.02),
 }
 LLAMA = Family(
     model_type="llama",
@@ -43,13 +34,7 @@ MISTRAL = replace(
     model_type="mistral",
     architecture="MistralForCausalLM",
     matches=lambda config: LLAMA.matches(config) and config.window is not None,
-    fields=COMMON_FIELDS
-    | {
-        "context": ("max_position_embeddings", 131072),
-        "kv_heads": ("num_key_value_heads", 8),
-        "ffn": ("intermediate_size", 14336),
-        "window": ("sliding_window", 4096),
-    },
+    fields=COMMON_FIELDS | usual_fields(context=131072, kv_heads=8, ffn=14336, window=4096),
 )
 QWEN2 = replace(
     LLAMA,
@@ -58,14 +43,8 @@ QWEN2 = replace(
     matches=lambda x: LLAMA.matches(x) and ((x.qkv_bias and not x.output_bias) or x.window_from_layer > 0),
     constants=LLAMA.constants | {"qkv_bias": True},
     fields=COMMON_FIELDS
-    | {
-        "context": ("max_position_embeddings", 32768),
-        "vocab": ("vocab_size", 151936),
-        "kv_heads": ("num_key_value_heads", 32),
-        "ffn": ("intermediate_size", 22016),
-        "window": ("sliding_window", 4096),
-        "window_from_layer": ("max_window_layers", 28),
-    },
+    | usual_fields(context=32768, vocab=151936, kv_heads=32, ffn=22016, window=4096)
+    | {"window_from_layer": ("max_window_layers", 28)},
     read=lambda unread, _: {} if unread.pop("use_sliding_window", False) else {"window": None, "window_from_layer": 0},
     write=lambda config: {"use_sliding_window": config.window is not None},
 )
