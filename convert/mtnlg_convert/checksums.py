@@ -10,7 +10,7 @@ from mtnlg.onnx.weights import Verifier
 from mtnlg.parallel import regions
 from mtnlg.weights.mapped import MappedWeights
 from mtnlg.weights.safetensors_io import DTYPES
-from mtnlg.weights.torch_file.reader import check_crc, with_crcs
+from mtnlg.weights.torch_file.reader import check_crc
 
 
 def check_slices(checkpoint: Checkpoint, progress: Progress) -> str:
@@ -31,12 +31,12 @@ def check_slices(checkpoint: Checkpoint, progress: Progress) -> str:
 
 def check_crcs(weights: MappedWeights, progress: Progress) -> str:
     """Verify another format's files, and return a summary. Only torch's zip archives have checksums."""
-    tensors = with_crcs(stored for boxes in weights.stored_boxes.values() for _, stored in boxes)
-    if not tensors:
+    tensors = (stored for boxes in weights.stored_boxes.values() for _, stored in boxes)
+    records = {(x.path, x.record): x for x in tensors if x.record and x.record.crc is not None}  # Each one once.
+    if not records:
         return "none in these files; every tensor is there, at its size"
-    sizes = [tensor.record.size for tensor in tensors if tensor.record]
-    task = progress.add_task("Checking", total=sum(sizes))
-    for tensor, size in zip(tensors, sizes, strict=True):
-        check_crc(tensor)
-        progress.advance(task, size)
-    return f"all {len(tensors):,} of the weights match (CRC-32)"
+    task = progress.add_task("Checking", total=sum(record.size for _, record in records))
+    for (_, record), tensor in records.items():
+        check_crc(tensor, record)
+        progress.advance(task, record.size)
+    return f"all {len(records):,} of the weights match (CRC-32)"

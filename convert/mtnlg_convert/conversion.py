@@ -38,9 +38,8 @@ def convert(
     given = [flag for flag, value in {"--tp": tp, "--pp": pp, "--weights-only": weights_only}.items() if value]
     if to == "hf" and given:
         raise MtnlgError(f"--to hf always writes whole tensors and no optimizer state. Drop {' and '.join(given)}.")
-    given = [
-        flag for flag, value in {"--quantize": quantize, "--engines-for": engines_for}.items() if value is not None
-    ]
+    tensorrt_flags = {"--quantize": quantize, "--engines-for": engines_for}
+    given = [flag for flag, value in tensorrt_flags.items() if value is not None]
     if to != "tensorrt" and given:
         raise MtnlgError(f"Only --to tensorrt takes {' and '.join(given)}. Add it, or drop {' and '.join(given)}.")
     if to == "tensorrt":

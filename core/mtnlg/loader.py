@@ -61,9 +61,9 @@ def find_model(model: str | Path) -> ModelSource:
             f"{path} is a Megatron checkpoint. Convert it first: "
             f"mtnlg-convert {shlex.quote(str(path))} DEST --tokenizer TOKENIZER"
         )
-    if (path / CONFIG).is_file() and not (path / MANIFEST).is_file():
-        return ModelSource(path.resolve(), "hf", read_config(path))
     if not (path / MANIFEST).is_file():
+        if (path / CONFIG).is_file():
+            return ModelSource(path.resolve(), "hf", read_config(path))
         if not (newest := newest_checkpoint(path.parent if path.name == CHECKPOINTS else path)):
             raise MtnlgError(
                 f"{path} holds no model: it has no {MANIFEST} (a checkpoint), no saved step under {CHECKPOINTS}/ "

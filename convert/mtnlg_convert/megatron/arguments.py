@@ -137,8 +137,8 @@ def to_arguments(config: ModelConfig) -> Arguments:
     }
     shapes = {name: entry.shape for name, entry in sharding_table(config).items()}
     read_back = to_config(args, shapes, config.vocab).model_dump()
-    lost = [f"{field}={value!r}" for field, value in config.model_dump().items() if read_back[field] != value]
-    if lost := [field for field in lost if not field.startswith("family=")]:
+    fields = config.model_dump(exclude={"family"})
+    if lost := [f"{field}={value!r}" for field, value in fields.items() if read_back[field] != value]:
         raise MtnlgError(f"Megatron-LM's layout has no way to say {', '.join(lost)}. Keep it in mtnlg's format.")
     built = ((("mask", "pair"), 2, "tanh"), (("mask",), 0, None), (("classify",), 2, "tanh"))
     if config.is_encoder and (config.tasks, config.segments, config.pooler) not in built:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from argparse import Namespace
 from collections.abc import Iterator
-from functools import reduce
+from functools import cache, reduce
 from itertools import chain, product
 from pathlib import Path
 from typing import Any
@@ -38,7 +38,7 @@ class MegatronExport:
         config, unit = streams.config, _VOCABULARY_UNIT * layout.tp
         self._streams, self._layout, self._args = streams, layout, to_arguments(config)
         self._sharding = MegatronSharding(config, layout.tp, -(-config.vocab // unit) * unit)
-        self._means: dict[str, torch.Tensor] = {}
+        self._mean_row = cache(streams.mean_row)
         uneven = self._sharding.uneven() + [f"{config.kv_heads} KV heads"] * bool(config.kv_heads % layout.tp)
         errors = [f"--tp {layout.tp} does not divide {what}" for what in uneven]
         errors += [f"--pp {layout.pp} does not divide {config.layers} layers"] * bool(config.layers % layout.pp)
@@ -92,16 +92,10 @@ class MegatronExport:
 
     def _stream(self, entry: ParamSpec, rank: int) -> TensorStream:
         shape, boxes = self._sharding.shape(entry), self._sharding.boxes(entry, rank)
-        padding = self._padding(entry, shape[0] - sum(len(box[0]) for box in boxes))
+        # Megatron's softmax includes the padding. The mean row gives a middling logit, where 0 may be the highest.
+        padding = (self._mean_row(entry.name) for _ in range(shape[0] - sum(len(box[0]) for box in boxes)))
         values = self._streams.stacked(entry.name, boxes).chunks if boxes else ()
         return TensorStream(self._streams.dtype(entry.name), shape, chain(values, padding))
-
-    def _padding(self, entry: ParamSpec, rows: int) -> Iterator[torch.Tensor]:
-        """Megatron's softmax includes these rows. The mean row gives a middling logit, where 0 may be the highest."""
-        if rows and entry.name not in self._means:
-            self._means[entry.name] = self._streams.mean_row(entry.name)
-        for _ in range(rows):
-            yield self._means[entry.name]
 
 
 def _tokenizer_type(tokenizer: Tokenizer | None) -> str:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, StringConstraints, ValidationError
+from pydantic import BaseModel, NonNegativeInt, PositiveInt, StringConstraints, ValidationError
 
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
@@ -23,10 +23,8 @@ class NewerFormat(MtnlgError):
     """The checkpoint is not damaged, but a later release wrote it."""
 
 
-class Slice(BaseModel):
+class Slice(BaseModel, extra="forbid", frozen=True):
     """One box of one logical tensor, stored as one safetensors tensor."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True)
 
     name: str
     state: str  # "weight", or an optimizer moment of the same shape.
@@ -48,9 +46,7 @@ def slice_key(name: str, state: str, region: Region) -> str:
     return f"{state}/{name}{label(region)}"
 
 
-class Manifest(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
+class Manifest(BaseModel, extra="forbid", frozen=True):
     format: Literal["mtnlg-checkpoint"] = "mtnlg-checkpoint"
     version: int = VERSION
     model: ModelConfig

@@ -50,8 +50,9 @@ class Checkpoint(Weights):
         stored = self._headers[item.file].get(item.key)
         if stored is None or (stored.dtype_name, stored.shape) != (item.dtype, regions.shape_of(item.region)):
             raise self._damaged(item, "is not in the file as the manifest describes it")
-        needed = stored.byte_range(rows)
-        for block in range(needed.start // CHECKSUM_BLOCK_BYTES, (needed.stop - 1) // CHECKSUM_BLOCK_BYTES + 1):
+        row_bytes = stored.size // stored.shape[0]
+        first_byte, last_byte = rows.start * row_bytes, rows.stop * row_bytes - 1
+        for block in range(first_byte // CHECKSUM_BLOCK_BYTES, last_byte // CHECKSUM_BLOCK_BYTES + 1):
             if (item.key, block) not in self._verified:
                 if item.checksums[block : block + 1] != (stored.checksum(block),):
                     raise self._damaged(item, "fails its checksum")

@@ -24,14 +24,8 @@ _TASK_OF_MODULE = {
     "qa_outputs": "span",
     "classifier": "classify",
 }
-# These say how a model was trained or run, and leave its results alone.
-_UNUSED = (
-    "sinusoidal_pos_embds",
-    "directionality",
-    "pooler_num_attention_heads",
-    "pooler_num_fc_layers",
-    "pooler_size_per_head",
-)
+# These are named like parts of the network, but leave its results alone.
+_UNUSED = ("pooler_num_attention_heads", "pooler_num_fc_layers", "pooler_size_per_head")
 
 
 def model_type(config: ModelConfig) -> str:

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from mtnlg.config import ModelConfig, Pooling
 from mtnlg.errors import MtnlgError
-from mtnlg.utils.files import read_json, read_json_object
+from mtnlg.utils.files import read_json, read_json_object, read_optional_object
 
 MODULES, SETTINGS, POOLING = "modules.json", "sentence_bert_config.json", "1_Pooling/config.json"
 POOLING_FILES = (MODULES, SETTINGS, POOLING)
@@ -40,8 +40,9 @@ def read_pooling(folder: Path) -> Pooling | None:
     path = folder / str(modules[1].get("path", "")) / "config.json"
     if not path.is_file():
         raise MtnlgError(f"{path} is missing, and {MODULES} calls for it. Copy the model again.")
-    settings = read_json_object(folder / SETTINGS) if (folder / SETTINGS).is_file() else {}
-    if settings.get("do_lower_case") and _is_cased(folder / "tokenizer_config.json"):
+    settings = read_optional_object(folder / SETTINGS)
+    tokenizer_config = folder / "tokenizer_config.json"
+    if settings.get("do_lower_case") and read_optional_object(tokenizer_config).get("do_lower_case") is False:
         raise MtnlgError(
             f"{folder / SETTINGS} has do_lower_case, and the tokenizer keeps case. "
             "Set do_lower_case to true and strip_accents to false in tokenizer_config.json."
@@ -74,15 +75,10 @@ def pooling_files(config: ModelConfig) -> dict[str, Any]:
     }
 
 
-def _is_cased(path: Path) -> bool:
-    return path.is_file() and read_json_object(path).get("do_lower_case") is False
-
-
 def _modes(fields: dict[str, Any]) -> list[str]:
     if named := fields.get("pooling_mode"):
         return [str(name).removesuffix("_tokens") for name in (named if isinstance(named, list) else [named])]
     flags = {"pooling_mode_mean_tokens": True} | fields
-    unknown = [
-        key for key, on in flags.items() if on and key.startswith("pooling_mode_") and key not in _FLAGS.values()
-    ]
-    return [mode for mode, flag in _FLAGS.items() if flags.get(flag)] + unknown
+    chosen = [key for key, on in flags.items() if on and key.startswith("pooling_mode_")]
+    unknown = [key for key in chosen if key not in _FLAGS.values()]
+    return [mode for mode, flag in _FLAGS.items() if flag in chosen] + unknown

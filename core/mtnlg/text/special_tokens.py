@@ -11,6 +11,7 @@ import tokenizers
 
 from mtnlg.errors import MtnlgError
 from mtnlg.text.tokenizer import Tokenizer, stop_caching
+from mtnlg.utils.text_files import find_surrogate
 
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized")
 # Separate secrets, since a template's error message may reveal the escape prefix.
@@ -41,9 +42,7 @@ class LiteralTokenizer:
         self._special = re.compile("|".join(map(re.escape, sorted(self._aliases, key=len, reverse=True))) or "(?!)")
 
     def encode_batch(self, texts: Sequence[str], add_special: bool = False) -> list[list[int]]:
-        encodings = self._backend.encode_batch_fast(
-            [_validated(text) for text in texts], add_special_tokens=add_special
-        )
+        encodings = self._backend.encode_batch_fast(list(map(_validated, texts)), add_special_tokens=add_special)
         return [[self._ids.get(token, token) for token in encoding.ids] for encoding in encodings]
 
     def starts(self, text: str) -> list[int]:
@@ -66,9 +65,6 @@ class LiteralTokenizer:
 
 
 def _validated(text: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        message = f"it has half of a surrogate pair, {text[error.start]!a}. Remove it or supply the whole character."
-        raise MtnlgError(message) from None
+    if (index := find_surrogate(text)) is not None:
+        raise MtnlgError(f"it has half of a surrogate pair, {text[index]!a}. Remove it or supply the whole character.")
     return text

@@ -23,6 +23,7 @@ from mtnlg.text.tokenizer_files import (
     token_name,
     wordpiece,
 )
+from mtnlg.utils.text_files import find_surrogate
 
 SMALLEST_BPE_VOCABULARY = 257  # Every byte, and END_OF_TEXT.
 
@@ -56,10 +57,9 @@ class Tokenizer:
         backend.add_special_tokens(sorted(set(self._roles.values()) - added))  # As transformers does.
         self._added = backend.get_added_tokens_decoder()
         self.vocab_size: int = max(backend.get_vocab().values(), default=-1) + 1
-        self.eos_id = self._role_id("eos_token")
-        self.bos_id = self._role_id("bos_token")
-        self.unk_id = self._role_id("unk_token")
-        self.cls_id, self.sep_id, self.mask_id = (self._role_id(f"{role}_token") for role in ("cls", "sep", "mask"))
+        ids = {role: backend.token_to_id(token) for role, token in self._roles.items()}
+        self.eos_id, self.bos_id, self.unk_id = map(ids.get, ("eos_token", "bos_token", "unk_token"))
+        self.cls_id, self.sep_id, self.mask_id = map(ids.get, ("cls_token", "sep_token", "mask_token"))
 
     @staticmethod
     def present_in(folder: str | Path) -> bool:
@@ -143,9 +143,7 @@ class Tokenizer:
 
     def encode_batch(self, texts: Sequence[str], add_special: bool = False) -> list[list[int]]:
         """Encode on several threads, without holding the GIL."""
-        encodings = self._backend.encode_batch_fast(
-            [_validated(text) for text in texts], add_special_tokens=add_special
-        )
+        encodings = self._backend.encode_batch_fast(list(map(_validated, texts)), add_special_tokens=add_special)
         return [encoding.ids for encoding in encodings]
 
     def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
@@ -200,9 +198,6 @@ class Tokenizer:
         decoder = json.loads(self._backend.to_str())["decoder"] or {}
         return {step.get("type") for step in decoder.get("decoders", [decoder])}
 
-    def _role_id(self, role: str) -> int | None:
-        return self._backend.token_to_id(self._roles[role]) if role in self._roles else None
-
     def _find_role(self, role: str, settings: dict[str, Any]) -> str | None:
         name, token_id = token_name(settings.get(role)), settings.get(f"{role}_id")
         if name is not None and self._backend.token_to_id(name) is not None:
@@ -227,13 +222,11 @@ def stop_caching(backend: tokenizers.Tokenizer) -> None:
 
 
 def _validated(text: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
+    if (index := find_surrogate(text)) is not None:
         raise MtnlgError(
-            f"The text has half of a surrogate pair, {text[error.start]!a}, at character {error.start}. "
+            f"The text has half of a surrogate pair, {text[index]!a}, at character {index}. "
             "Remove it or supply the whole character."
-        ) from None
+        )
     return text
 
 

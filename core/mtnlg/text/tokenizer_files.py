@@ -11,7 +11,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 from mtnlg.checkpoint.runs import newest_checkpoint
 from mtnlg.errors import MtnlgError
 from mtnlg.utils import hub
-from mtnlg.utils.files import read_json_object, user_path
+from mtnlg.utils.files import read_optional_object, user_path
 from mtnlg.utils.text_files import read_text
 
 TOKENIZER_FILES = (
@@ -118,17 +118,13 @@ def _locate(name: str) -> Path:
     return path
 
 
-def _read_object(path: Path) -> dict[str, Any]:
-    return read_json_object(path) if path.is_file() else {}
-
-
 def _read_settings(folder: Path) -> dict[str, Any]:
-    model_config = _read_object(folder / "config.json")
+    model_config = read_optional_object(folder / "config.json")
     settings = {key: model_config.get(key) for key in ("eos_token_id", "bos_token_id")}
     if model_config.get("model_type") == "distilbert":
         settings["model_input_names"] = ["input_ids", "attention_mask"]
     for name in ("special_tokens_map.json", "tokenizer_config.json"):
-        settings |= {key: value for key, value in _read_object(folder / name).items() if value is not None}
+        settings |= {key: value for key, value in read_optional_object(folder / name).items() if value is not None}
     if (folder / "chat_template.jinja").is_file():
         settings["chat_template"] = read_text(folder / "chat_template.jinja")
     return settings
@@ -147,7 +143,7 @@ def _add_listed_tokens(backend: tokenizers.Tokenizer, settings: dict[str, Any], 
     if not listed:  # Where transformers kept them before 4.34.
         special = {token_name(x) for key, x in settings.items() if key.endswith("_token")}
         special.update(map(token_name, settings.get("additional_special_tokens", ())))
-        for token, token_id in _read_object(folder / "added_tokens.json").items():
+        for token, token_id in read_optional_object(folder / "added_tokens.json").items():
             listed[token_id] = {"content": token, "special": token in special, "normalized": token not in special}
     for token_id, entry in sorted(listed.items()):
         backend.add_tokens([tokenizers.AddedToken(**entry)])
@@ -161,7 +157,7 @@ def _read_gpt2_files(folder: Path, settings: dict[str, Any]) -> tokenizers.Token
             f"{folder} is a {settings['tokenizer_class']}, whose rules vocab.json and merges.txt do not record. "
             "Add the model's tokenizer.json."
         )
-    vocabulary = _read_object(folder / "vocab.json")
+    vocabulary = read_optional_object(folder / "vocab.json")
     merges = []
     for number, line in enumerate(read_text(folder / "merges.txt").split("\n"), 1):
         pair = line.split()

@@ -49,18 +49,15 @@ class _Version(argparse.Action):
         parser.exit()
 
 
-def whole_number(text: str) -> int:
+def whole_number(text: str, minimum: int = 0) -> int:
     """An argparse type."""
-    if not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"expected a whole number of 0 or more, got {text!r}")
+    if not text.isdecimal() or int(text) < minimum:
+        raise argparse.ArgumentTypeError(f"expected a whole number of {minimum} or more, got {text!r}")
     return int(text)
 
 
 def positive_int(text: str) -> int:
-    """An argparse type."""
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number of 1 or more, got {text!r}")
-    return int(text)
+    return whole_number(text, minimum=1)
 
 
 def printable(text: str) -> str:

@@ -35,6 +35,10 @@ def read_json_object(path: Path) -> dict[str, Any]:
     return content
 
 
+def read_optional_object(path: Path) -> dict[str, Any]:
+    return read_json_object(path) if path.is_file() else {}
+
+
 def user_path(name: str | os.PathLike[str]) -> Path:
     """Expands `~` as a shell does: a name such as `~draft.txt`, which names no user, is left alone."""
     return Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises a RuntimeError)

@@ -6,10 +6,10 @@ import json
 import math
 import mmap
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import torch
@@ -96,10 +96,6 @@ class StoredTensor:
             )
         return np.frombuffer(window, np.uint8, offset=skipped)
 
-    def byte_range(self, rows: range) -> range:
-        row_bytes = self.size // self.shape[0]
-        return range(rows.start * row_bytes, rows.stop * row_bytes)
-
     def checksum(self, block: int) -> str:
         start = block * CHECKSUM_BLOCK_BYTES
         # A hash object, unlike the one-shot function, releases the GIL.
@@ -170,17 +166,7 @@ def write_tensors(path: Path, tensors: Mapping[str, TensorStream]) -> dict[str, 
     ordered = dict(sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize))
     with path.open("wb") as file:
         file.write(_header(ordered))
-        checksums = {}
-        for key, stream in ordered.items():
-            hashes, written = [], 0
-            for data in _blockwise_bytes(stream):
-                if written % CHECKSUM_BLOCK_BYTES == 0:
-                    hashes.append(xxhash.xxh3_64())
-                hashes[-1].update(data)
-                written += file.write(data)
-            if written != stream.size:
-                raise ValueError(f"{key} was declared with {stream.size} bytes but supplied {written}")
-            checksums[key] = [block.hexdigest() for block in hashes]
+        checksums = {key: _write_stream(file, key, stream) for key, stream in ordered.items()}
         file.flush()
         os.fsync(file.fileno())
     return checksums
@@ -197,12 +183,16 @@ def _header(tensors: Mapping[str, TensorStream]) -> bytes:
     return len(text).to_bytes(8, "little") + text
 
 
-def _blockwise_bytes(stream: TensorStream) -> Iterator[memoryview]:
-    """The stream's bytes, cut so that no run crosses the end of a checksum block."""
-    position = 0
+def _write_stream(file: BinaryIO, key: str, stream: TensorStream) -> list[str]:
+    hashes, written = [], 0
     for chunk in stream.chunks:
         data = bytes_of(chunk.detach().to("cpu", stream.dtype))
-        while data:
-            run = data[: CHECKSUM_BLOCK_BYTES - position % CHECKSUM_BLOCK_BYTES]
-            yield run
-            position, data = position + len(run), data[len(run) :]
+        while data:  # In runs that do not cross the end of a checksum block.
+            if written % CHECKSUM_BLOCK_BYTES == 0:
+                hashes.append(xxhash.xxh3_64())
+            run = data[: CHECKSUM_BLOCK_BYTES - written % CHECKSUM_BLOCK_BYTES]
+            hashes[-1].update(run)
+            written, data = written + file.write(run), data[len(run) :]
+    if written != stream.size:
+        raise ValueError(f"{key} was declared with {stream.size} bytes but supplied {written}")
+    return [block.hexdigest() for block in hashes]

@@ -135,14 +135,8 @@ class TorchFile:
             file.seek(size, os.SEEK_CUR)
 
 
-def with_crcs(tensors: Iterable[StoredTensor]) -> list[StoredTensor]:
-    """One tensor for each record that has a CRC."""
-    return list({(x.path, x.record): x for x in tensors if x.record and x.record.crc is not None}.values())
-
-
-def check_crc(tensor: StoredTensor) -> None:
-    assert tensor.record
-    offset, size, expected = tensor.record
+def check_crc(tensor: StoredTensor, record: Record) -> None:
+    offset, size, expected = record
     crc = 0
     with tensor.path.open("rb") as file:
         file.seek(offset)
