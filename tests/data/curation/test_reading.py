@@ -66,6 +66,13 @@ def test_a_warc_cut_within_a_record_is_refused(tmp_path: Path) -> None:
             read(tmp_path / "a.warc", whole[:size])
 
 
+@pytest.mark.parametrize("codec", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be", "utf-8"])
+@pytest.mark.parametrize("stated", ["utf-8", "iso-8859-1", "utf-16le"])
+def test_a_byte_order_mark_overrides_the_stated_charset(tmp_path: Path, codec: str, stated: str) -> None:
+    page = ("200 OK", {"Content-Type": f"text/html; charset={stated}"}, "\ufeff<p>naïve 🙂</p>".encode(codec))
+    assert [(text, kind) for _, text, kind in read(tmp_path / "a.warc", warc(page))] == [("<p>naïve 🙂</p>", "html")]
+
+
 def test_pages_are_decoded_as_their_servers_sent_them(tmp_path: Path) -> None:
     html, packed = {"Content-Type": "text/html"}, gzip.compress("<p>naïve</p>".encode())
     content = warc(

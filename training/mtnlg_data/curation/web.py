@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -105,7 +106,9 @@ def _is_too_deep(html: str) -> bool:
 
 
 def _decoded(content: bytes, content_type: str) -> str:
-    """Valid UTF-8 overrides the stated charset, which is often wrong, and skips resiliparse's slow detection."""
+    """A byte-order mark or valid UTF-8 overrides the stated charset, which is often wrong, and skips slow detection."""
+    if (marked := json.detect_encoding(content)) in ("utf-16", "utf-32"):  # These two names mean a byte-order mark.
+        return content.decode(marked, "replace")
     with suppress(UnicodeDecodeError):
         # Crawlers cut long pages short, even within a character.
         return codecs.getincrementaldecoder("utf-8-sig")().decode(content)
