@@ -18,8 +18,8 @@ def prefixes(tmp_path: Path) -> list[Path]:
     """Three datasets of 40 windows, whose tokens count up from 0, 1000 and 2000."""
     for number in range(3):
         with DatasetWriter(tmp_path / str(number), "", 3000, eos_id=1000 * number + 160) as writer:
-            writer.extend(range(1000 * number, 1000 * number + 160))
-            writer.end_document()
+            writer.extend(range(1000 * number, 1000 * number + 161))
+            writer.index_documents([161])
     return [tmp_path / str(number) for number in range(3)]
 
 
@@ -137,9 +137,8 @@ def test_every_visit_to_a_sample_has_its_own_key(prefixes: list[Path]) -> None:
 def test_documents_follow_the_index_and_not_the_end_tokens(tmp_path: Path) -> None:
     lengths = [1, 3, 4, 1, 1, 9, 2, 4]
     with DatasetWriter(tmp_path / "set", "", 10, eos_id=0) as writer:
-        for length in lengths:
-            writer.extend([0] * (length - 1))
-            writer.end_document()
+        writer.extend([0] * sum(lengths))
+        writer.index_documents(lengths)
     expected = np.repeat(range(len(lengths)), lengths)[:24].reshape(6, CONTEXT)
     stream = blend([tmp_path / "set"], [1])
     assert (stream.rows([SampleId(0, window) for window in range(6)]).documents == expected - expected[:, :1]).all()

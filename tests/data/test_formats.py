@@ -53,8 +53,8 @@ def test_megatron_reads_a_curated_corpus_token_for_token(real_data: Path, tmp_pa
 
 def test_megatron_reads_wide_ids(tmp_path: Path, megatrons_reader) -> None:
     with DatasetWriter(tmp_path / "wide", "", 70_001, eos_id=9) as writer:
-        writer.extend([70_000, 1])
-        writer.end_document()
+        writer.extend([70_000, 1, 9])
+        writer.index_documents([3])
     assert megatrons_reader(str(tmp_path / "wide"))[0].tolist() == [70_000, 1, 9]
 
 

@@ -15,8 +15,8 @@ VERSION_1 = Path(__file__).parents[1] / "fixtures/dataset-v1"
 def write(prefix: Path, documents: list[list[int]], vocab_size: int = 300) -> IndexedDataset:
     with DatasetWriter(prefix, "0" * 32, vocab_size, eos_id=0) as writer:
         for ids in documents:
-            writer.extend(ids)
-            writer.end_document()
+            writer.extend([*ids, 0])
+            writer.index_documents([len(ids) + 1])
     return IndexedDataset(prefix)
 
 
@@ -45,10 +45,10 @@ def test_offsets_pass_32_bits(tmp_path: Path) -> None:
 def test_written_offsets_pass_32_bits(tmp_path: Path) -> None:
     with DatasetWriter(tmp_path / "big", "", 70_001, eos_id=0) as writer:
         writer._bin.truncate(4 * 2**30)  # A sparse stand-in for 2**30 ids.
-        writer.tokens = writer._unindexed = 2**30
+        writer.tokens = 2**30
         writer.index_documents([2**29, 2**29])
-        writer.extend([70_000])
-        writer.end_document()
+        writer.extend([70_000, 0])
+        writer.index_documents([2])
     assert IndexedDataset(tmp_path / "big")[2].tolist() == [70_000, 0]
 
 
@@ -109,7 +109,8 @@ def test_a_failed_write_keeps_the_old_dataset(tmp_path: Path) -> None:
 def test_a_killed_writer_does_not_block_but_a_live_one_does(tmp_path: Path) -> None:
     (tmp_path / "a.bin.partial").write_bytes(b"left over")
     with DatasetWriter(tmp_path / "a", "", 300, 0) as first:
-        first.end_document()
+        first.extend([0])
+        first.index_documents([1])
         with pytest.raises(MtnlgError, match="Another process"):
             write(tmp_path / "a", [[1]])
     assert IndexedDataset(tmp_path / "a").tokens.tolist() == [0]
@@ -120,7 +121,7 @@ def test_reads_and_reproduces_megatrons_own_files(real_data: Path, tmp_path: Pat
     assert (len(theirs), len(theirs.tokens), theirs.sidecar) == (1000, 1_361_845, None)
     with DatasetWriter(tmp_path / "ours", "", 5001, int(theirs[0][-1])) as writer:
         for ids in theirs:
-            writer.extend(ids[:-1].tolist())
-            writer.end_document()
+            writer.extend(ids)
+            writer.index_documents([len(ids)])
     assert (tmp_path / "ours.idx").read_bytes() == Path(f"{theirs.prefix}.idx").read_bytes()
     assert np.array_equal(IndexedDataset(tmp_path / "ours").tokens, theirs.tokens)

@@ -41,8 +41,8 @@ def numbered(tmp_path_factory):
     tokenizer = Tokenizer.load(folder / "vocab.txt")
     with DatasetWriter(folder / "data", tokenizer.fingerprint, tokenizer.vocab_size, SEP) as writer:
         for document in documents:
-            writer.extend(document)
-            writer.end_document()
+            writer.extend([*document, SEP])
+            writer.index_documents([len(document) + 1])
     return MaskedSource(IndexedDataset(folder / "data"), tokenizer, 64, 0.1, 0.15, True), vocabulary, documents
 
 

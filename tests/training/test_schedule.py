@@ -69,8 +69,8 @@ def test_a_ramped_run_is_lengthened_reweighted_and_moved_with_no_sample_repeated
     """It starts on two ranks with their own caches and read-only data, and with batches that two does not divide."""
     data, rng, tokenizer = tmp_path / "data", random.Random(1), tiny.tokenizer()
     with DatasetWriter(data / "a", tokenizer.fingerprint, 301, tokenizer.eos_id) as writer:
-        writer.extend(rng.choices(range(301), k=40 * 16))
-        writer.end_document()
+        writer.extend([*rng.choices(range(301), k=40 * 16), tokenizer.eos_id])
+        writer.index_documents([writer.tokens])
     (data / "b.txt").write_text(tiny.TEXT[:1200], encoding="utf-8")
     data.chmod(0o555)
     files = sorted(data.iterdir())

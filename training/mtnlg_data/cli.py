@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import sys
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 
 from mtnlg.errors import MtnlgError
@@ -96,7 +97,7 @@ def _tokenize(arguments: argparse.Namespace) -> None:
     from mtnlg.text.tokenizer import Tokenizer
     from mtnlg_data.conversations import Keys, open_reader
     from mtnlg_data.indexed_dataset import dataset_files, dataset_prefix
-    from mtnlg_data.tokenizing import learn_vocabulary, unknown_warning, write_dataset
+    from mtnlg_data.tokenizing import unknown_warning, write_dataset
 
     if arguments.out.endswith("/") or Path(arguments.out).is_dir():
         raise MtnlgError(f"--out names a folder. Give a prefix for the files, such as {Path(arguments.out, 'corpus')}.")
@@ -110,7 +111,7 @@ def _tokenize(arguments: argparse.Namespace) -> None:
     documents = open_reader(arguments.files, keys, arguments.skip_bad)
     if arguments.train_vocab:
         print(f"Training a vocabulary of {arguments.train_vocab:,} tokens", file=sys.stderr)
-        tokenizer = learn_vocabulary(documents, arguments.train_vocab)
+        tokenizer = Tokenizer.train_bpe(chain.from_iterable(documents), arguments.train_vocab)
     else:
         tokenizer = Tokenizer.load(arguments.tokenizer)
     totals = write_dataset(documents, tokenizer, prefix)

@@ -9,7 +9,15 @@ from typing import Any, TypeVar
 
 from mtnlg.errors import MtnlgError, suggestion
 from mtnlg_data.chat_format import Conversation
-from mtnlg_data.documents import BadRecord, DocumentReader, Reader, checked_text, first_record, require_file
+from mtnlg_data.documents import (
+    BadRecord,
+    DocumentReader,
+    Reader,
+    checked_text,
+    first_record,
+    require_file,
+    value_under,
+)
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 _DEFAULT_REPLY_KEYS = ("reply", "completion", "response")
@@ -64,13 +72,7 @@ class ConversationReader(Reader):
         """A conversation that `convert` refuses is a bad line."""
 
         def file_items(path: Path) -> Iterator[_Item]:
-            def item(record: dict[str, Any]) -> _Item:
-                try:
-                    return convert(_conversation(record, self.keys[path]))
-                except MtnlgError as error:
-                    raise BadRecord(str(error)) from None
-
-            return self._records(path, item)
+            return self._records(path, lambda record: convert(_conversation(record, self.keys[path])))
 
         return self._from_all_files(file_items)
 
@@ -105,11 +107,8 @@ def _conversation(record: dict[str, Any], keys: Keys) -> Conversation:
     replies = []
     for key, role, learned in parts:
         assert key
-        if key not in record:
-            option = "messages" if keys.messages else "reply" if learned else "prompt"
-            choices = f" {suggestion(key, record)} Set it with {option}_key or --{option}-key." if record else ""
-            raise BadRecord(f"the object has no key '{key}'.{choices}")
-        given = record[key]
+        option = "messages" if keys.messages else "reply" if learned else "prompt"
+        given = value_under(key, record, f"Set it with {option}_key or --{option}-key.")
         if role and not isinstance(given, list):
             inputs = [name for name in _INSTRUCTION_INPUTS if record.get(name) and name not in astuple(keys)]
             names = [key, *inputs] if key == "instruction" and role == "user" else [key]

@@ -19,7 +19,7 @@ from mtnlg_data.chat_format import ChatFormat
 from mtnlg_data.conversations import USUAL_KEYS, ConversationReader, Keys, open_reader
 from mtnlg_data.documents import DocumentReader, is_json_lines, require_file, text_chunks
 from mtnlg_data.indexed_dataset import EXAMPLES_VERSION, TEXT_VERSION, IndexedDataset, dataset_files, dataset_prefix
-from mtnlg_data.tokenizing import learn_vocabulary, write_dataset
+from mtnlg_data.tokenizing import write_dataset
 
 
 def is_tokenized(path: str | Path) -> bool:
@@ -86,7 +86,7 @@ def train_vocabulary(
             if wordpiece:
                 learned = Tokenizer.train_wordpiece(lambda: chain.from_iterable(chain(*readers)), vocab_size)
             else:
-                learned = learn_vocabulary(chain.from_iterable(readers), vocab_size)
+                learned = Tokenizer.train_bpe(chain.from_iterable(chain(*readers)), vocab_size)
             learned.save(partial)
             partial.rename(folder)
     return Tokenizer.load(folder)

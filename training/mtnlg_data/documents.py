@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -22,12 +23,7 @@ _LONGEST_SNIFFED_LINE = 1 << 22
 _SNIFFED_LINES = 20
 _Item = TypeVar("_Item")
 PARQUET_START, WARC_START = b"PAR1\x15", b"WARC/1."
-_OTHER_FORMATS = {
-    b"\xfd7zXZ": "xz",
-    b"BZh91AY": "bzip2",
-    b"PK\x03\x04": "zip",
-    b"%PDF-": "PDF",
-}
+_OTHER_FORMATS = {b"\xfd7zXZ": "xz", b"BZh91AY": "bzip2", b"PK\x03\x04": "zip", b"%PDF-": "PDF"}
 
 
 class BadRecord(Exception):
@@ -63,7 +59,7 @@ class Reader:
         for number, line in numbered_lines(path):
             try:
                 item = convert(parse_record(line))
-            except BadRecord as cause:
+            except (BadRecord, MtnlgError) as cause:
                 message = f"{path}, line {number}: {cause}"
                 if not self.skip_bad:
                     raise MtnlgError(f"{message} `mtnlg-data tokenize --skip-bad` leaves such lines out.") from None
@@ -100,11 +96,26 @@ class DocumentReader(Reader):
 
     def _text(self, record: dict[str, Any]) -> str:
         advice = "Set the key with --text-key or text_key; for fine-tuning, set prompt_key and reply_key."
-        return text_under(self.text_key, record, advice)
+        return checked_text(value_under(self.text_key, record, advice), f"'{self.text_key}'")
 
 
 def in_chunks(text: str) -> list[str]:
     return [text[start : start + CHUNK_CHARACTERS] for start in range(0, len(text), CHUNK_CHARACTERS)]
+
+
+def in_batches(
+    items: Iterable[_Item], size_of: Callable[[_Item], int], full_size: int, max_items: float = math.inf
+) -> Iterator[list[_Item]]:
+    """A batch ends with the item that brings it to `full_size`."""
+    batch, size = [], 0
+    for item in items:
+        batch.append(item)
+        size += size_of(item)
+        if size >= full_size or len(batch) >= max_items:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
 
 
 def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
@@ -140,12 +151,12 @@ def first_record(path: Path) -> dict[str, Any]:
     return {}
 
 
-def text_under(key: str, record: dict[str, Any], advice: str) -> str:
+def value_under(key: str, record: dict[str, Any], advice: str) -> Any:
     """`advice` says how to name another key."""
     if key not in record:
         choices = f" {suggestion(key, record)} {advice}" if record else ""
         raise BadRecord(f"the object has no key '{key}'.{choices}")
-    return checked_text(record[key], f"'{key}'")
+    return record[key]
 
 
 def checked_text(value: Any, name: str) -> str:

@@ -115,8 +115,7 @@ class IndexedDataset:
         documents = slice(bisect_left(starts, first), bisect_left(starts, last))
         self._check_sequences(slice(max(0, first - 1), last + 1), width)
         self._check_documents(documents)
-        positions: np.ndarray = self._offsets[starts[documents]] // width
-        return positions
+        return self._offsets[starts[documents]] // width
 
     def probe(self) -> np.ndarray:
         """About a million tokens from evenly spaced positions: all of them, in a smaller dataset."""
@@ -221,7 +220,6 @@ class DatasetWriter:
         self._type_code, self._id_type = _type_code(vocab_size), id_type_for(vocab_size)
         self._lengths = array("i")
         self._document_starts = array("q", [0])
-        self._unindexed = 0
         self.tokens = 0
 
     @property
@@ -252,23 +250,16 @@ class DatasetWriter:
                 clean_up.pop_all()  # The name may already belong to the next writer.
 
     def extend(self, ids: Sequence[int] | np.ndarray) -> None:
-        """Add ids to the current document."""
+        """Append ids to the stream. `index_documents` then divides them into documents."""
         wide = np.asarray(ids, np.int64)
         if wide.size and not (wide.min() >= 0 and wide.max() < self._vocab_size):
             raise MtnlgError(f"Cannot store ids {wide.min()} to {wide.max()} with a vocabulary of {self._vocab_size}.")
         self._bin.write(wide.astype(self._id_type).tobytes())
-        self._unindexed += wide.size
         self.tokens += wide.size
-
-    def end_document(self) -> None:
-        """Add the end token."""
-        self.extend([self._eos_id])
-        self.index_documents([self._unindexed])
 
     def index_documents(self, lengths: Iterable[int]) -> None:
         """Index ids already added, end tokens included. A document too long for int32 takes several sequences."""
         for length in lengths:
-            self._unindexed -= length
             while length:
                 self._lengths.append(min(length, _LONGEST_SEQUENCE))
                 length -= self._lengths[-1]
@@ -278,7 +269,6 @@ class DatasetWriter:
         """A whole document, as alternating prompts and replies. The last reply already has its end token."""
         self.extend([token for run in runs for token in run])
         self._lengths.extend(map(len, runs))
-        self._unindexed = 0
         self._document_starts.append(len(self._lengths))
 
     def _publish(self) -> None:

@@ -39,13 +39,12 @@ def _describe(dataset: IndexedDataset, tokenizer_name: str | None, documents: Se
         if not 0 <= number < count:
             raise MtnlgError(f"{dataset.prefix} has no document {number}. Choose from 0 to {count - 1}.")
     tokenizer_name, tokenizer = _find_tokenizer(dataset, tokenizer_name)
+    recorded = sidecar and f"{sidecar.tokenizer_fingerprint}, {sidecar.vocab_size:,} tokens, end token {sidecar.eos_id}"
     facts = {
         "Dataset": str(dataset.prefix),
         "Examples" if dataset.holds_examples else "Documents": f"{count:,}",
         "Tokens": f"{len(dataset.tokens):,} as {dataset.tokens.dtype.name}, {len(dataset.tokens) / count:,.1f} each",
-        "Tokenizer": f"{sidecar.tokenizer_fingerprint}, {sidecar.vocab_size:,} tokens, end token {sidecar.eos_id}"
-        if sidecar
-        else "not recorded",
+        "Tokenizer": recorded or "not recorded",
         "Text": f"decoded with {tokenizer_name}" if tokenizer else "shown as ids; pass --tokenizer to decode them",
     }
     yield from (f"{label:<11}{value}" for label, value in facts.items())

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from mtnlg.errors import MtnlgError
 from mtnlg.utils.files import read_json_object, user_path
@@ -18,14 +18,12 @@ SourceName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]*$", max_le
 Weight = Annotated[Amount, Field(le=1e18)]
 
 
-class Member(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
+class Member(BaseModel, extra="forbid", strict=True):
     name: SourceName
     weight: Weight
 
 
-class Manifest(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
+class Manifest(BaseModel, extra="forbid", strict=True):
     version: Literal[1] = 1
     tokenized: bool
     sources: Annotated[list[Member], Field(min_length=1)]

@@ -1,4 +1,4 @@
-"""Turns documents into a dataset or a vocabulary, in bounded memory."""
+"""Turns documents into a dataset, in bounded memory."""
 
 from __future__ import annotations
 
@@ -9,8 +9,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -21,7 +20,7 @@ from mtnlg.text.tokenizer import Tokenizer
 from mtnlg.utils.progress import ProgressDisplay
 from mtnlg_data.chat_format import ChatFormat
 from mtnlg_data.conversations import ConversationReader
-from mtnlg_data.documents import DocumentReader, in_chunks
+from mtnlg_data.documents import DocumentReader, in_batches, in_chunks
 from mtnlg_data.indexed_dataset import DatasetWriter
 from mtnlg_data.word_cache import WordCache, splits_at_spaces
 
@@ -38,8 +37,7 @@ _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
 
-@dataclass(frozen=True)
-class Totals:
+class Totals(NamedTuple):
     documents: int
     tokens: int
     unknown_tokens: int
@@ -95,7 +93,8 @@ class Encoder:
 
     def encode(self, documents: Iterable[Iterable[str]]) -> Iterator[tuple[np.ndarray, list[int]]]:
         """Batches of ids, end tokens included, each with the lengths of the documents that end in it."""
-        batches = _batches(segment for chunks in documents for segment in _segments(chunks, self.tokenizer))
+        segments = (segment for chunks in documents for segment in _segments(chunks, self.tokenizer))
+        batches = in_batches(segments, lambda segment: len(segment.text), _BATCH_CHARACTERS, _BATCH_SEGMENTS)
         length = 0
         for batch, encoded in _map_ahead(self._ids, batches) if self._overlap else map(self._ids, batches):
             run, lengths = array("I"), []
@@ -124,10 +123,6 @@ class Encoder:
         if self._cache:
             return batch, self._cache.encode_batch(texts)
         return batch, [array("I", ids) for ids in self.tokenizer.encode_batch(texts)]
-
-
-def learn_vocabulary(documents: Iterable[Iterable[str]], vocab_size: int) -> Tokenizer:
-    return Tokenizer.train_bpe(chain.from_iterable(documents), vocab_size)
 
 
 @contextmanager
@@ -189,19 +184,6 @@ def _find_cut(text: str, start: int, tokenizer: Tokenizer) -> tuple[int, int] | 
         if tokenizer.encode(text[cut - _MARGIN : cut + _MARGIN])[: len(before)] == before:
             return cut, len(before)
     return None
-
-
-def _batches(segments: Iterable[_Segment]) -> Iterator[list[_Segment]]:
-    batch: list[_Segment] = []
-    characters = 0
-    for segment in segments:
-        batch.append(segment)
-        characters += len(segment.text)
-        if characters >= _BATCH_CHARACTERS or len(batch) >= _BATCH_SEGMENTS:
-            yield batch
-            batch, characters = [], 0
-    if batch:
-        yield batch
 
 
 def _map_ahead(function: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:

@@ -105,9 +105,7 @@ class Checkpointer:
                         f"Step {step} was not saved: the {part.state} of {part.name} on rank {groups.rank} is not "
                         "finite. Lower lr, or check the hardware. The same command resumes from the newest checkpoint."
                     )
-            streams = {
-                part: TensorStream(values.dtype, tuple(values.shape), [values]) for part, values in snapshot.items()
-            }
+            streams = {part: TensorStream(data.dtype, tuple(data.shape), [data]) for part, data in snapshot.items()}
             return [item.model_dump() for item in write_shard(destination, groups.tp_rank, groups.pp_rank, streams)]
         except OSError as error:
             return self._save_error(destination, error)
@@ -137,17 +135,15 @@ def _in_background(work: Callable[[], Path]) -> Future[Path]:
 
 def require_same_start(job: Job, run: RunFolder, groups: ProcessGroups) -> None:
     """Under torchrun, each rank has read the recipe, the data and the run folder for itself."""
-    views = groups.gather(
-        {
-            "data": job.blend().state(),
-            "run folder": run.holder(),
-            "newest checkpoint": job.start_step,
-            "model": job.config.model_dump(mode="json"),
-            "recipe": job.recipe.model_dump(
-                mode="json", exclude={"model", "tokenizer", "data", "data_cache", "validation_data"}
-            ),
-        }
-    )
+    paths = {"model", "tokenizer", "data", "data_cache", "validation_data"}  # These may differ between hosts.
+    own = {
+        "data": job.blend().state(),
+        "run folder": run.holder(),
+        "newest checkpoint": job.start_step,
+        "model": job.config.model_dump(mode="json"),
+        "recipe": job.recipe.model_dump(mode="json", exclude=paths),
+    }
+    views = groups.gather(own)
     for rank, view in enumerate(views):
         if different := [key for key in view if view[key] != views[0][key]]:
             raise MtnlgError(

@@ -29,20 +29,15 @@ def _parser() -> Parser:
         description="Train a model with tensor, pipeline and data parallelism. The same command again resumes.",
         epilog="example: mtnlg-train gpt2-124m --tp 2 --pp 2 data=corpus.txt steps=1000",
     )
-    parser.add_argument("recipe", metavar="RECIPE", help="a YAML file, or the name of a shipped recipe")
-    parser.add_argument("overrides", metavar="key=value", nargs="*", default=[], help="replaces a key of the recipe")
-    parser.add_argument("--tp", type=positive_int, metavar="N", help="tensor-parallel size (default: 1)")
-    parser.add_argument("--pp", type=positive_int, metavar="N", help="pipeline-parallel size (default: 1)")
-    parser.add_argument(
-        "--dp", type=positive_int, metavar="N", help="data-parallel size (default: 1, or what fills torchrun's ranks)"
-    )
-    parser.add_argument("--out", type=Path, metavar="RUN", help="the run folder (default: runs/ and the recipe's name)")
-    parser.add_argument(
-        "--verify", action="store_true", help="instead of training, compare a few steps with plain one-process torch"
-    )
-    parser.add_argument(
-        "--report", action="store_true", help="instead of training, plot the run folders named in place of RECIPE"
-    )
+    add = parser.add_argument
+    add("recipe", metavar="RECIPE", help="a YAML file, or the name of a shipped recipe")
+    add("overrides", metavar="key=value", nargs="*", default=[], help="replaces a key of the recipe")
+    add("--tp", type=positive_int, metavar="N", help="tensor-parallel size (default: 1)")
+    add("--pp", type=positive_int, metavar="N", help="pipeline-parallel size (default: 1)")
+    add("--dp", type=positive_int, metavar="N", help="data-parallel size (default: 1, or what fills torchrun's ranks)")
+    add("--out", type=Path, metavar="RUN", help="the run folder (default: runs/ and the recipe's name)")
+    add("--verify", action="store_true", help="instead of training, compare a few steps with plain one-process torch")
+    add("--report", action="store_true", help="instead of training, plot the run folders named in place of RECIPE")
     return parser
 
 

@@ -6,12 +6,9 @@ import math
 import os
 import sys
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from datetime import timedelta
 from typing import Any, TextIO
-
-from rich.progress import Task
-from rich.table import Table
 
 from mtnlg.utils.cli import printable
 from mtnlg.utils.progress import ProgressDisplay
@@ -44,26 +41,14 @@ def _print(line: str, stream: TextIO) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
-class _LiveBar(ProgressDisplay):
-    """Redrawn only after a step. It is never stopped: the next message clears it."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.disable |= not sys.stdout.isatty()  # A `tee` would write over it.
-        self.live.auto_refresh, self.speed_estimate_period = False, math.inf  # A step may take minutes.
-
-    def make_tasks_table(self, tasks: Iterable[Task]) -> Table:
-        table = super().make_tasks_table(tasks)
-        table.columns[0].no_wrap = True
-        return table
-
-
 class Progress:
     def __init__(self, start_step: int, last_step: int) -> None:
         self._start, self._last = start_step, last_step
         self._stride = max(1, (last_step - start_step) // _LOG_LINES_PER_RUN)
         self._began = self._logged = time.monotonic()
-        self._bar = _LiveBar()
+        self._bar = ProgressDisplay()  # Redrawn only after a step. It is never stopped: the next message clears it.
+        self._bar.disable |= not sys.stdout.isatty()  # A `tee` would write over it.
+        self._bar.live.auto_refresh, self._bar.speed_estimate_period = False, math.inf  # A step may take minutes.
         self._task = self._bar.add_task("", total=last_step, completed=start_step)
 
     def show(self, metrics: Mapping[str, Any]) -> None:

@@ -28,14 +28,7 @@ from mtnlg_train.config.lr_schedule import steps_to_reach
 from mtnlg_train.config.recipe import DataSource, NewVocabulary, RawRecipe, Recipe
 from mtnlg_train.config.validation import layout_errors, schedule_errors, setting_errors
 from mtnlg_train.eval_watcher import evaluation_errors
-from mtnlg_train.job_model import (
-    InitialModel,
-    find_config,
-    find_initial_model,
-    new_config,
-    prepare_for_chat,
-    resumed_model,
-)
+from mtnlg_train.job_model import InitialModel, find_config, initial_model, new_config, prepare_for_chat, resumed_model
 from mtnlg_train.run.folder import RunFolder, Saved
 
 _SCHEDULE_KEYS = {"context", "batch", "batch_ramp", "lr", "min_lr", "tokens"} | {
@@ -108,7 +101,7 @@ def plan_job(raw: RawRecipe, run: RunFolder | None, torchrun_ranks: int | None =
     saved = None
     with raw.checking("--out"):
         saved = run.newest() if run else None
-    initial = resumed_model(raw, values, saved) if saved else find_initial_model(raw, values)
+    initial = resumed_model(raw, values, saved) if saved else initial_model(raw, values)
     _resolve_dp(raw, values, torchrun_ranks)
     restarted = bool(torchrun_ranks and run and run.has_begun())  # A host may be lost before the first save.
     raw.errors += layout_errors(values, initial.config, resuming=saved is not None or restarted)

@@ -21,6 +21,7 @@ from mtnlg_train.config.encoder_tasks import task_of
 from mtnlg_train.config.recipe import Count, NewVocabulary, RawRecipe
 from mtnlg_train.run.folder import Saved
 
+_KNOWN_VOCABULARIES = {GPT2_TOKENIZER: GPT2_VOCABULARY, BERT_TOKENIZER: BERT_VOCABULARY}
 _UNKNOWN_VOCABULARY = 1 << 20  # Lets the other sizes be checked when the tokenizer is invalid.
 
 
@@ -33,7 +34,7 @@ class InitialModel:
     tokenizer: Tokenizer | None = None  # None too while it is yet to be trained.
 
 
-def find_initial_model(raw: RawRecipe, values: dict[str, Any]) -> InitialModel:
+def initial_model(raw: RawRecipe, values: dict[str, Any]) -> InitialModel:
     initial = InitialModel()
     model, named = values.get("model"), values.get("tokenizer")
     if isinstance(named, str):
@@ -78,10 +79,8 @@ def find_config(raw: RawRecipe, values: dict[str, Any]) -> ModelConfig | None:
     if isinstance(model, dict) and "vocab" not in model:
         if isinstance(named, NewVocabulary):
             vocab = named.train
-        elif named == GPT2_TOKENIZER:
-            vocab = GPT2_VOCABULARY
-        elif named == BERT_TOKENIZER:
-            vocab = BERT_VOCABULARY
+        elif named in _KNOWN_VOCABULARIES:
+            vocab = _KNOWN_VOCABULARIES[named]
         elif named is not None:
             with raw.checking("tokenizer"):
                 vocab = Tokenizer.load(named).vocab_size
@@ -143,8 +142,7 @@ def new_config(
         if isinstance(value, bool) and ModelConfig.model_fields[key].annotation is not bool:
             raw.typed(f"model.{key}", Count, value)  # pydantic would take true for 1.
         fields[key] = value
-    config: ModelConfig | None = raw.typed("model", ModelConfig, fields)
-    return config
+    return raw.typed("model", ModelConfig, fields)
 
 
 @contextmanager

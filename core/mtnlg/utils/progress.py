@@ -9,6 +9,7 @@ from typing import Any
 from rich import progress
 from rich.console import Console
 from rich.filesize import decimal
+from rich.table import Column
 from rich.text import Text
 
 from mtnlg.utils.cli import printable
@@ -23,23 +24,18 @@ class ProgressDisplay(progress.Progress):
     """
 
     def __init__(self, in_bytes: bool = False) -> None:
-        self._amount = decimal if in_bytes else "{:,}".format
+        self._status = _StatusColumn(in_bytes)
         self._logged_at = time.monotonic()
         console = Console(stderr=True)
         speed = [progress.TransferSpeedColumn()] if in_bytes else []
         super().__init__(
-            *(_StatusColumn(self), progress.BarColumn(), *speed, progress.TimeRemainingColumn()),
+            *(self._status, progress.BarColumn(), *speed, progress.TimeRemainingColumn()),
             console=console,
             transient=True,
             redirect_stdout=False,  # Results stay on stdout, and forked workers keep plain streams.
             redirect_stderr=False,
             disable=not console.is_interactive,
         )
-
-    def status(self, task: progress.Task) -> str:
-        if task.total is None:
-            return printable(f"{task.description}, {task.elapsed or 0:.0f} s")
-        return printable(f"{task.description}: {self._amount(int(task.completed))} of {self._amount(int(task.total))}")
 
     def advance(self, task_id: progress.TaskID, advance: float = 1) -> None:
         self.update(task_id, advance=advance)
@@ -48,13 +44,16 @@ class ProgressDisplay(progress.Progress):
         super().update(task_id, **changes)
         if self.disable and time.monotonic() - self._logged_at >= LOG_SECONDS:
             self._logged_at = time.monotonic()
-            sys.stderr.write(f"{self.status(self._tasks[task_id])}\n")  # In one write, as threads share the stream.
+            sys.stderr.write(f"{self._status.render(self._tasks[task_id])}\n")  # One write: threads share the stream.
 
 
 class _StatusColumn(progress.ProgressColumn):
-    def __init__(self, display: ProgressDisplay) -> None:
-        super().__init__()
-        self._display = display
+    def __init__(self, in_bytes: bool) -> None:
+        super().__init__(Column(no_wrap=True))
+        self._amount = decimal if in_bytes else "{:,}".format
 
     def render(self, task: progress.Task) -> Text:
-        return Text(self._display.status(task))
+        if task.total is None:
+            return Text(printable(f"{task.description}, {task.elapsed or 0:.0f} s"))
+        done, total = self._amount(int(task.completed)), self._amount(int(task.total))
+        return Text(printable(f"{task.description}: {done} of {total}"))

@@ -97,9 +97,8 @@ class SpanSource(SupervisedSource):
         self._windows = [
             (n, window) for n, q in enumerate(validation) for window in pair_format.windows(q.question, q.context)
         ]
-        super().__init__(
-            pair_format, samples, [_span_sample(validation[number], window) for number, window in self._windows]
-        )
+        held = [_span_sample(validation[number], window) for number, window in self._windows]
+        super().__init__(pair_format, samples, held)
         lost = len(training) - len(usable)
         self.summary = (
             f"{len(usable):,} questions in {len(samples):,} windows to train on, "

@@ -122,8 +122,7 @@ class MaskedSource(BertSource):
         return self._text(tokens[cut : min((begin for begin in documents if begin > cut), default=len(tokens))])
 
     def _text(self, tokens: np.ndarray) -> list[int]:
-        text: list[int] = tokens[tokens != self._tokenizer.eos_id].tolist()
-        return text
+        return tokens[tokens != self._tokenizer.eos_id].tolist()
 
     def _mask(self, sample: BertSample, random: np.random.Generator) -> BertSample:
         """Masks whole words in a random order, while they fit in `mask_fraction`."""

@@ -50,8 +50,7 @@ def _correlation(first: np.ndarray, second: np.ndarray) -> float:
 def _ranks(values: np.ndarray) -> np.ndarray:
     """Equal values share the mean of their ranks."""
     _, indices, counts = np.unique(values, return_inverse=True, return_counts=True)
-    ranks: np.ndarray = (counts.cumsum() - (counts - 1) / 2)[indices]
-    return ranks
+    return (counts.cumsum() - (counts - 1) / 2)[indices]
 
 
 def _words(text: str) -> list[str]:

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
 
 from mtnlg.errors import MtnlgError, suggestion
 from mtnlg.utils.files import user_path
@@ -26,9 +26,7 @@ Filter = Literal["repair", "cleanup", "language", "quality"]
 STAGES = ("extract", *get_args(Filter), "exact_duplicates", "near_duplicates", "decontaminate")
 
 
-class _Keys(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
+class _Keys(BaseModel, extra="forbid", frozen=True):
     @model_validator(mode="before")
     @classmethod
     def _known(cls, given: Any) -> Any:

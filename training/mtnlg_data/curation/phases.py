@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cache
 from itertools import chain
 from pathlib import Path
@@ -62,9 +62,8 @@ def filter_(job: Job, item: int) -> Result:
     def kept() -> Iterator[Document]:
         source = config.sources[shard["source"]]
         documents = read_documents(job.file("read", shard["item"], f"{shard['part']}.text"))
-        for number, (document, words) in enumerate(
-            _quality_filtered(job, source, _cleaned(job, source, documents, stats), stats)
-        ):
+        cleaned = _cleaned(job, source, documents, stats)
+        for number, (document, words) in enumerate(_quality_filtered(job, source, cleaned, stats)):
             exact.append(dedup.exact_key(document.text))
             if minhash:
                 keys, signature = minhash.sign(document.text, words)
@@ -147,13 +146,7 @@ def merge(job: Job, item: int) -> Result:
     return {}
 
 
-PHASES: dict[str, Callable[[Job, int], Result]] = {
-    "read": read,
-    "filter": filter_,
-    "compare": compare,
-    "write": write,
-    "merge": merge,
-}
+PHASES = {"read": read, "filter": filter_, "compare": compare, "write": write, "merge": merge}
 
 
 def _read_files(job: Job, item: dict[str, Any], stats: Stats) -> Iterator[Document]:
@@ -202,9 +195,8 @@ def _quality_filtered(
     no_words = None if quality or config.near_duplicates or config.decontaminate else Words("")
     for document in documents:
         words = Words(document.text) if no_words is None else no_words
-        if quality and not pareto_keeps(
-            document.text, score := job.classifier.score(words), quality.alpha, config.seed
-        ):
+        score = job.classifier.score(words) if quality else 1
+        if quality and not pareto_keeps(document.text, score, quality.alpha, config.seed):
             why = f"it scored {score:.2f}, a {(2 - score) ** -quality.alpha:.0%} chance of staying"
             stats.record("quality", document, why)
         else:

@@ -23,7 +23,7 @@ from mtnlg_data.curation.paths import find_files
 from mtnlg_data.curation.reading import read_records
 from mtnlg_data.curation.shards import write_array, write_json
 from mtnlg_data.curation.web import main_text
-from mtnlg_data.documents import require_file
+from mtnlg_data.documents import in_batches, require_file
 from mtnlg_data.manifest import TOKENIZER_FOLDER
 from mtnlg_data.tokenizing import require_end_token
 
@@ -46,8 +46,8 @@ class Inputs:
         self.samples: dict[str, list[Path]] = {}
         self.model: Path | None = None
         if (quality := config.quality) and quality.model:
-            require_file(model := user_path(quality.model))
-            self.model = model
+            self.model = user_path(quality.model)
+            require_file(self.model)
         elif quality:
             self.samples = {key: find_files(getattr(quality, key), f"quality.{key}", out) for key in ("good", "bad")}
         self.tasks = find_files(config.decontaminate.tasks, "decontaminate.tasks", out) if config.decontaminate else []
@@ -78,6 +78,11 @@ class Inputs:
             (Classifier.load(self.model) if self.model else self._train()).save(folder / CLASSIFIER)
         total = sum(path.stat().st_size for paths in self.sources for path in paths)
         shard_size = min(max(total // _TARGET_SHARDS, _SMALLEST_SHARD), _LARGEST_SHARD)
+        reads = [  # The read phase's items: each source's files, with small ones grouped.
+            {"source": source, "files": list(map(str, files))}
+            for source, paths in enumerate(self.sources)
+            for files in in_batches(paths, lambda path: path.stat().st_size, shard_size)
+        ]
         plan = {
             "version": _WORK_VERSION,
             "config": self.config.model_dump(),
@@ -85,20 +90,9 @@ class Inputs:
             "staging": str(staging),
             "vocabulary": self.vocabulary,
             "shard_size": shard_size,
-            "reads": list(self._reads(shard_size)),
+            "reads": reads,
         }
         write_json(folder / PLAN, plan)
-
-    def _reads(self, shard_size: int) -> Iterator[dict[str, Any]]:
-        """The read phase's items: each source's files, with small ones grouped."""
-        for source, paths in enumerate(self.sources):
-            files, size = [], 0
-            for path in paths:
-                files.append(str(path))
-                size += path.stat().st_size
-                if size >= shard_size or path is paths[-1]:
-                    yield {"source": source, "files": files}
-                    files, size = [], 0
 
     def _train(self) -> Classifier:
         # Imported here, as scikit-learn is slow to load.

@@ -11,7 +11,7 @@ from mtnlg.utils.text_files import NUL_BYTE, open_bytes
 from mtnlg_data import documents
 from mtnlg_data.curation.records import Record, parts
 from mtnlg_data.curation.web import LARGEST_PAGE_BYTES, page_record, warc_records
-from mtnlg_data.documents import PARQUET_START, WARC_START, BadRecord
+from mtnlg_data.documents import PARQUET_START, WARC_START, BadRecord, checked_text, value_under
 
 _PARQUET_BATCH_ROWS = 64
 _PARQUET_BUFFER_BYTES = 1 << 20
@@ -75,7 +75,7 @@ def _begins_with(path: Path, start: bytes) -> bool:
 def _keyed(origin: str, record: str | dict[str, Any], key: str) -> Record:
     try:
         values = documents.parse_record(record) if isinstance(record, str) else record
-        return Record(origin, documents.text_under(key, values, "Set it as text_key."))
+        return Record(origin, checked_text(value_under(key, values, "Set it as text_key."), f"'{key}'"))
     except BadRecord as cause:
         return Record(origin, str(cause), "bad")
 

@@ -45,28 +45,17 @@ def page(report: Report) -> str:
 
 def _stages(report: Report, source: Report) -> Table:
     read = source["stages"][0]["size"] or 1
-    return [
-        [source["name"], "Documents", report["unit"].capitalize(), "Kept", "Dropped or changed"],
-        *(
-            [
-                row["stage"],
-                f"{row['documents']:,}",
-                f"{row['size']:,}",
-                f"{row['size'] / read:.1%}",
-                f"{row['affected']:,}" if number else "",
-            ]
-            for number, row in enumerate(source["stages"])
-        ),
-    ]
+    table = [[source["name"], "Documents", report["unit"].capitalize(), "Kept", "Dropped or changed"]]
+    for number, row in enumerate(source["stages"]):
+        affected = f"{row['affected']:,}" if number else ""
+        table.append([row["stage"], f"{row['documents']:,}", f"{row['size']:,}", f"{row['size'] / read:.1%}", affected])
+    return table
 
 
 def _blend(report: Report) -> Table:
-    return [
-        ["Blend", "Documents", report["unit"].capitalize(), "Share", "Epochs"],
-        *(
-            [row["name"], f"{row['documents']:,}", f"{row['size']:,}", f"{row['share']:.1%}", f"{row['epochs']:,.2f}"]
-            for row in report["sources"]
-        ),
+    return [["Blend", "Documents", report["unit"].capitalize(), "Share", "Epochs"]] + [
+        [row["name"], f"{row['documents']:,}", f"{row['size']:,}", f"{row['share']:.1%}", f"{row['epochs']:,.2f}"]
+        for row in report["sources"]
     ]
 
 

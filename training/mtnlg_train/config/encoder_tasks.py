@@ -29,11 +29,11 @@ def task_errors(values: Mapping[str, Any], config: ModelConfig | None) -> Iterat
         yield f"task: {task} is for BERT, and this model is a {config.family}. Remove the key, or name a BERT model."
     if config and config.is_encoder and values.get("isolate_documents"):
         yield "isolate_documents: has no effect on BERT, whose samples never mix documents. Remove it."
-    if config and (task or not config.is_encoder) and not _is_default(values, "mask_fraction"):
+    if config and (task or not config.is_encoder) and not is_default(values, "mask_fraction"):
         yield "mask_fraction: has no effect, except in BERT's pre-training. Remove it."
     if values.get("validation_data") and not task:
         yield "validation_data: is for BERT's fine-tuning. Add a task, or hold text out with validation_fraction."
-    elif values.get("validation_data") and not _is_default(values, "validation_fraction"):
+    elif values.get("validation_data") and not is_default(values, "validation_fraction"):
         yield "validation_fraction: has no effect with validation_data. Remove it."
     if task and isinstance(values.get("tokenizer"), NewVocabulary):
         yield "tokenizer: a vocabulary is trained in pre-training. With a task, name one, or use the model's own."
@@ -141,5 +141,5 @@ def _case_warning(labels: tuple[str, ...]) -> str:
     return ""
 
 
-def _is_default(values: Mapping[str, Any], key: str) -> bool:
+def is_default(values: Mapping[str, Any], key: str) -> bool:
     return key not in values or bool(values[key] == Recipe.model_fields[key].default)

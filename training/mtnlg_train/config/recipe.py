@@ -9,15 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    SerializerFunctionWrapHandler,
-    TypeAdapter,
-    ValidationError,
-    model_serializer,
-)
+from pydantic import BaseModel, Field, SerializerFunctionWrapHandler, TypeAdapter, ValidationError, model_serializer
 
 from mtnlg.errors import MtnlgError, suggestion
 from mtnlg.parallel.layout import ParallelLayout
@@ -27,11 +19,7 @@ from mtnlg.utils.validation import NUMBER, Amount, Count, Text, Whole
 Fraction = Annotated[float, Field(ge=0, lt=1), NUMBER]
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-
-class DataSource(_Strict):
+class DataSource(BaseModel, extra="forbid", frozen=True):
     path: Text
     weight: Amount = 1.0
     text_key: Text | None = None
@@ -43,11 +31,11 @@ class DataSource(_Strict):
     skip_long: bool = False
 
 
-class NewVocabulary(_Strict):
+class NewVocabulary(BaseModel, extra="forbid", frozen=True):
     train: Annotated[int, Field(ge=SMALLEST_BPE_VOCABULARY, le=1 << 24), NUMBER]
 
 
-class BatchRamp(_Strict):
+class BatchRamp(BaseModel, extra="forbid", frozen=True):
     """The batch grows from `start` to the recipe's `batch`, `step` sequences at a time, over `tokens` tokens."""
 
     start: Count
@@ -55,7 +43,7 @@ class BatchRamp(_Strict):
     tokens: Count
 
 
-class Recipe(_Strict):
+class Recipe(BaseModel, extra="forbid", frozen=True):
     """In a job's recipe, the keys whose default follows from other keys are filled in."""
 
     model: Text | dict[str, Any]
@@ -210,9 +198,8 @@ class RawRecipe:
         if key == "batch_ramp" and value is not None:
             if isinstance(value, dict):
                 return self._mapping(key, BatchRamp, value)
-            self.errors.append(
-                f"{key}: should be like {{start: 32, step: 32, tokens: 12e9}}; got {reprlib.repr(value)}."
-            )
+            example = "{start: 32, step: 32, tokens: 12e9}"
+            self.errors.append(f"{key}: should be like {example}; got {reprlib.repr(value)}.")
             return None
         if key == "evaluate" and isinstance(value, str):
             value = [name.strip() for name in value.split(",")]

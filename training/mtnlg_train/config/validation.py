@@ -7,7 +7,7 @@ from typing import Any
 
 from mtnlg.config import ModelConfig
 from mtnlg.parallel.layout import ParallelLayout
-from mtnlg_train.config.encoder_tasks import task_errors
+from mtnlg_train.config.encoder_tasks import is_default, task_errors
 from mtnlg_train.config.lr_schedule import warmup_and_decay
 from mtnlg_train.config.recipe import UNITS, Recipe
 
@@ -97,9 +97,7 @@ def _unused_key_errors(values: Mapping[str, Any]) -> Iterator[str]:
     ]
     for switch, off, keys, condition in unused_when:
         if switch in values and values[switch] in off:
-            for key in keys:
-                if key in values and values[key] != Recipe.model_fields[key].default:
-                    yield f"{key}: has no effect {condition}. Remove it."
+            yield from (f"{key}: has no effect {condition}. Remove it." for key in keys if not is_default(values, key))
 
 
 def length_key(recipe: Recipe) -> str:

@@ -14,12 +14,7 @@ from tensorboardX.record_writer import RecordWriter
 from mtnlg_train.monitoring.history import is_number
 
 FOLDER, _PREFIX = "tensorboard", "events.out.tfevents."
-_GROUPS = {
-    "tokens_per_s": "speed",
-    "model_flops_per_s": "speed",
-    "utilisation": "speed",
-    "peak_memory": "memory",
-}
+_GROUPS = {"tokens_per_s": "speed", "model_flops_per_s": "speed", "utilisation": "speed", "peak_memory": "memory"}
 
 
 class _Records(RecordWriter):

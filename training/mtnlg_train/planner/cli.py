@@ -27,12 +27,8 @@ def _parser() -> Parser:
         "overrides", metavar="key=value", nargs="*", default=[], help="sets a recipe's key, which the search then keeps"
     )
     add("--gpus", type=positive_int, metavar="N", required=True, help="how many GPUs, or CPU ranks")
-    add(
-        "--gpu",
-        default="a100-80gb",
-        metavar="NAME",
-        help=f"{', '.join(GPUS)}, cpu, or a description such as {EXAMPLE} (default: a100-80gb)",
-    )
+    known = f"{', '.join(GPUS)}, cpu, or a description such as {EXAMPLE}"
+    add("--gpu", default="a100-80gb", metavar="NAME", help=f"{known} (default: a100-80gb)")
     for size, meaning in (("tp", "tensor"), ("pp", "pipeline"), ("dp", "data")):
         add(f"--{size}", type=positive_int, metavar="N", help=f"keeps to this {meaning}-parallel size")
     add("--json", action="store_true", help="print the whole plan as JSON")

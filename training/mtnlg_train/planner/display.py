@@ -71,12 +71,9 @@ def _memory(ranks: Sequence[dict[str, Any]], peak: int) -> Iterator[str]:
     if len(ranks) > _MAX_STAGES:
         fullest = max(ranks, key=lambda rank: rank["total"])
         shown = [ranks[index] for index in sorted({0, 1, fullest["pp_rank"], len(ranks) // 2, len(ranks) - 1})]
+    kinds = (*KINDS, "total")
     rows = [
-        [
-            str(rank["pp_rank"]),
-            str(rank["blocks"]),
-            *(f"{rank[kind] / scale:,.{digits}f}" for kind in (*KINDS, "total")),
-        ]
+        [str(rank["pp_rank"]), str(rank["blocks"]), *(f"{rank[kind] / scale:,.{digits}f}" for kind in kinds)]
         for rank in shown
     ]
     yield from _table(["pp rank", "blocks", *KINDS, f"total {unit}"], rows)

@@ -55,9 +55,8 @@ def read_request(name: str, overrides: Sequence[str], gpu: Gpu | None, ranks: in
         raise MtnlgError(f"A {gpu.name} has no bf16 arithmetic. Add precision=fp16.")
     if gpu and not gpu.peak(recipe.precision):
         raise MtnlgError("For precision fp32, add fp32_tflops=... to the description in --gpu, or use precision=bf16.")
-    fixed = frozenset(
-        key for override in overrides if getattr(recipe, key := override.partition("=")[0], 0) is not None
-    )
+    keys = (override.partition("=")[0] for override in overrides)
+    fixed = frozenset(key for key in keys if getattr(recipe, key, 0) is not None)
     return Request(name, recipe, _bounded(config), path is not None, fixed, tuple(assumed))
 
 

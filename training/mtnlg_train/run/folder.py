@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, ValidationError
+from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError
 
 from mtnlg.checkpoint.manifest import MANIFEST, Manifest, NewerFormat, read_manifest
 from mtnlg.checkpoint.runs import CHECKPOINTS, keep_newest, saved_steps, step_folder, step_folders
@@ -31,10 +31,8 @@ MARKER, RECIPE, METRICS = "run.json", "recipe.yaml", "metrics.jsonl"
 _FORMAT = "mtnlg-run"
 
 
-class TrainingState(BaseModel):
+class TrainingState(BaseModel, extra="forbid", frozen=True):
     """What a checkpoint's manifest holds for the trainer."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True)
 
     step: PositiveInt
     tokens: PositiveInt

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
 _GROWTH_INTERVAL = 1000
 _MAX_SCALE = 2.0**32
 
 
-class LossScalerState(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
+class LossScalerState(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
     updates: int = Field(default=0, ge=0)  # Adam's own step count, which leaves out the skipped steps.
     loss_scale: float | None = Field(default=None, ge=1)  # Only in fp16.
     updates_at_scale: int = Field(default=0, ge=0)

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, ValidationError
+from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError
 
 from mtnlg.errors import MtnlgError
 from mtnlg.utils.files import read_json_object
@@ -26,19 +26,15 @@ def is_spike(loss: float, recent_losses: Sequence[float], threshold: float | Non
     return loss > statistics.median(recent_losses) + threshold
 
 
-class Spike(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
+class Spike(BaseModel, extra="forbid", frozen=True):
     step: PositiveInt
     loss: float
     back_to: NonNegativeInt
     data: dict[str, Any]  # The data position for the step after `back_to`.
 
 
-class Spikes(BaseModel):
+class Spikes(BaseModel, extra="forbid"):
     """Written before the rollback, so that a restart from that checkpoint or an earlier one skips the same batches."""
-
-    model_config = ConfigDict(extra="forbid")
 
     version: Literal[1] = 1
     spikes: list[Spike] = []

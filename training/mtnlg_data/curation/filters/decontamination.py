@@ -9,6 +9,7 @@ import numpy as np
 
 from mtnlg_data.curation.config import Decontaminate
 from mtnlg_data.curation.words import Words
+from mtnlg_data.documents import in_batches
 
 # `long` marks part of a match of twice the n-gram's length or more, which no common phrase explains.
 MATCH = np.dtype([("document", "<i8"), ("ngram", "<i8"), ("start", "<i4"), ("end", "<i4"), ("long", "?")])
@@ -21,15 +22,9 @@ _NO_MATCH = np.empty(0, MATCH)
 
 def task_ngrams(texts: Iterable[str], settings: Decontaminate) -> np.ndarray:
     """`[2, n-grams]`: their sorted hashes, and the hashes of their first `min_words`. A short text is one n-gram."""
-    found = [np.empty((2, 0), np.uint64)]
-    batch: list[str] = []
-    size = 0
-    for text in texts:
-        batch.append(text)
-        if (size := size + len(text) + 1) > _BATCH_CHARACTERS:
-            found.append(_batch_ngrams(batch, settings.lengths))
-            batch, size = [], 0
-    ngrams = np.concatenate([*found, _batch_ngrams(batch, settings.lengths)], axis=1)
+    batches = in_batches(texts, lambda text: len(text) + 1, _BATCH_CHARACTERS)
+    found = [_batch_ngrams(batch, settings.lengths) for batch in batches]
+    ngrams = np.concatenate([np.empty((2, 0), np.uint64), *found], axis=1)
     return ngrams[:, np.unique(ngrams[0], return_index=True)[1]]
 
 
