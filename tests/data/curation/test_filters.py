@@ -50,7 +50,7 @@ def test_components_equal_scipys_and_keep_their_first_document() -> None:
 
 
 def test_planted_duplicates(real_data: Path, tmp_path: Path) -> None:
-    copies, originals_removed = planted.planted_duplicates(real_data, tmp_path, 200)
+    copies, originals_removed = planted.planted_copies(real_data, tmp_path, 200)
     assert mean(copy.removed for copy in copies if copy.similarity >= 0.9) >= 0.95
     assert mean(copy.removed for copy in copies if copy.similarity < 0.5) < 0.01
     assert originals_removed == 0
