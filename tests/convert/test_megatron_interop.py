@@ -136,5 +136,5 @@ def test_megatron_cores_bert_gives_the_logits_of_both_its_heads(tmp_path, saved_
     source, batch = find_model(tmp_path / "out"), BidirectionalBatch([IDS.shape[1]] * len(IDS), IDS.flatten() % 2)
     model = Model(ModelContext(source.config)).load(source.weights())
     states, head = model(IDS.flatten(), batch), model.head
-    torch.testing.assert_close(head.output(head.transformed(states)), words[..., :301].flatten(0, 1), atol=1e-4, rtol=0)
+    torch.testing.assert_close(head.mask_logits(states), words[..., :301].flatten(0, 1), atol=1e-4, rtol=0)
     torch.testing.assert_close(head.pair(head.pooled(states[batch.first_rows])), pairs, atol=1e-4, rtol=0)

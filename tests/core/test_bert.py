@@ -46,7 +46,7 @@ def ours(folder):
     batch, head = BidirectionalBatch(LENGTHS, SEGMENTS[MASK]), model.head
     states = model(IDS[MASK], batch)
     readers = {
-        "mask": lambda: head.output(head.transformed(states)),
+        "mask": lambda: head.mask_logits(states),
         "pair": lambda: head.pair(head.pooled(states[batch.first_rows])),
         "span": lambda: head.span(states),
         "classify": lambda: head.classify(head.pooled(states[batch.first_rows])),

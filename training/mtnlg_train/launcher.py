@@ -38,12 +38,6 @@ def finish_scores(job: Job) -> None:
         pass
 
 
-def fork_ranks(count: int, work: Work) -> None:
-    """Run `work` in `count` processes. The first failure ends them all."""
-    if failure := _attempt(work, [Heartbeat.shared() for _ in range(count)]):
-        raise _error(failure)
-
-
 def _run_here(job: Job) -> int:
     restarts, count = job.recipe.restarts if job.run else 0, job.recipe.layout.ranks
     heartbeats = [Heartbeat.shared() for _ in range(count)]
@@ -51,7 +45,7 @@ def _run_here(job: Job) -> int:
     work = _work(job, count)
     with _claim(job), _stop_signals_passed_on(job, heartbeats):
         restarted = 0
-        while failure := _attempt(work, heartbeats):
+        while failure := run_ranks(work, heartbeats):
             stopping = any(heartbeat.stop_signal for heartbeat in heartbeats)
             if stopping or not failure.restartable or restarted == restarts:
                 raise _error(failure, job)
@@ -61,7 +55,8 @@ def _run_here(job: Job) -> int:
     return STOPPED if heartbeats[0].stopped_early else 0
 
 
-def _attempt(work: Work, heartbeats: Sequence[Heartbeat]) -> Failure | None:
+def run_ranks(work: Work, heartbeats: Sequence[Heartbeat]) -> Failure | None:
+    """Run `work` in a process for each heartbeat. The first failure ends them all."""
     for interface in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         os.environ.setdefault(interface, "lo")
     with tempfile.TemporaryFile() as store:  # It has no name and needs no port, so nothing can be left behind.
@@ -166,8 +161,8 @@ def _stop_signals_passed_on(job: Job, heartbeats: Sequence[Heartbeat]) -> Iterat
             signal.signal(number, signal.SIG_DFL)
 
 
-def _error(failure: Failure, job: Job | None = None) -> MtnlgError:
+def _error(failure: Failure, job: Job) -> MtnlgError:
     print(failure.trace, end="", file=sys.stderr)
-    if job and job.run and failure.restartable:
+    if job.run and failure.restartable:
         return MtnlgError(f"{failure.message.rstrip('.')}. The same command resumes from the newest checkpoint.")
     return MtnlgError(failure.message)

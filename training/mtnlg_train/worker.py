@@ -47,13 +47,8 @@ def joined(layout: ParallelLayout, info: RankInfo, timeout: timedelta | None = N
     `timeout` is for the group of all ranks, in which they wait for a slow disk.
     """
     device = claim_device(info.local_rank, info.local_ranks)
-    dist.init_process_group(
-        "nccl" if device.type == "cuda" else "gloo",
-        store=_store(info),
-        rank=info.rank,
-        world_size=info.ranks,
-        timeout=timeout,
-    )
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=_store(info), rank=info.rank, world_size=info.ranks, timeout=timeout)
     groups = ProcessGroups(layout, device)
     yield groups
     groups.barrier()

@@ -27,9 +27,8 @@ def export_pieces(checkpoint: Checkpoint, conversion: Conversion, advance: Calla
     config, shards, programs = checkpoint.config, ShardFiles(checkpoint), []
     for stage, rank in product(range(conversion.pp), range(conversion.tp)):
         quantized = write_quantized(checkpoint, conversion, stage, rank, advance)
-        model = Model(
-            ModelContext(config, FakeGroup(rank, conversion.tp), device="meta"), stage_of(config, conversion.pp, stage)
-        )
+        model_ctx = ModelContext(config, FakeGroup(rank, conversion.tp), device="meta")
+        model = Model(model_ctx, stage_of(config, conversion.pp, stage))
         lowering = Lowering(model, conversion.dtype, shards, quantized)
         programs.append(lowering.write(checkpoint.folder, rank_name(stage, rank)))
     manifest = PiecesManifest(conversion=conversion, programs=tuple(programs))

@@ -37,9 +37,8 @@ class Lowering:
         builder.declare(POSITIONS, "int32")
         self._names[inputs] = builder.declare(INPUTS, "int32") if stage.first else self._hidden(INPUTS)
         if self._config.positions == "rotary":
-            cos_sin = tuple(
-                builder.declare(name, "fp32", 1, len(rope_frequencies(self._config))) for name in ("cos", "sin")
-            )
+            pairs = len(rope_frequencies(self._config))
+            cos_sin = tuple(builder.declare(name, "fp32", 1, pairs) for name in ("cos", "sin"))
             builder.add_driver_step(DriverStep(kind="turns", inputs=(POSITIONS,), outputs=cos_sin))
         for node in nodes:
             if op_of(node) in ("split_qkv", "rope"):
@@ -93,14 +92,10 @@ class Lowering:
         if not full.issuperset(self._names):
             return
         live = [node for node in self._names if not full.issuperset(node.users)]
-        inputs, values = zip(
-            *((self._names[node], self._builder.value(self._names[node])) for node in live), strict=True
-        )
-        for node, name, value in zip(live, inputs, values, strict=True):
-            self._names[node] = self._builder.declare(f"wanted_{name}", value.dtype, *value.shape)
-        self._builder.add_driver_step(
-            DriverStep(kind="select", inputs=inputs, outputs=tuple(map(self._names.get, live)))
-        )
+        inputs = tuple(self._names[node] for node in live)
+        outputs = tuple(self._like(name, f"wanted_{name}") for name in inputs)
+        self._names.update(zip(live, outputs, strict=True))
+        self._builder.add_driver_step(DriverStep(kind="select", inputs=inputs, outputs=outputs))
 
     def _hidden(self, name: str) -> str:
         return self._builder.declare(name, self._dtype, self._config.hidden)
@@ -134,9 +129,8 @@ class Lowering:
             bias = self._parameter(f"{layer.name}.bias", "fp32")
             normed = builder.op("LayerNormalization", exact, weight, bias, epsilon=layer.eps)
         else:
-            mean_square = builder.op(
-                "ReduceMean", builder.op("Mul", exact, exact), builder.constant("int64", [len(value.shape)])
-            )
+            squares = builder.op("Mul", exact, exact)
+            mean_square = builder.op("ReduceMean", squares, builder.constant("int64", [len(value.shape)]))
             size = builder.op("Sqrt", builder.op("Add", mean_square, builder.constant("fp32", layer.eps)))
             normed = builder.op("Mul", builder.op("Div", exact, size), weight)
         return self._like(hidden, builder.cast(normed, "fp32", value.dtype))

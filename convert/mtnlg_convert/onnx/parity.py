@@ -59,14 +59,12 @@ class ParityCheck:
     def _run(self, load_runner: Callable[[int, int, Buffers], Runner], device: torch.device) -> torch.Tensor:
         config, case, tp = self._config, self._case, self._conversion.tp
         outputs, batch, rows = [case.tokens.to(device)], case.batch(device), torch.tensor(case.scored).to(device)
-        ranks = [ModelContext(config, FakeGroup(rank, tp), device=device) for rank in range(tp)]
         for stage in range(self._conversion.pp):
-            drivers = [
-                Driver(
-                    self._manifest.program(stage, rank), model_ctx, len(case.tokens), partial(load_runner, stage, rank)
-                )
-                for rank, model_ctx in enumerate(ranks)
-            ]
+            drivers = []
+            for rank in range(tp):
+                program = self._manifest.program(stage, rank)
+                model_ctx = ModelContext(config, FakeGroup(rank, tp), device=device)
+                drivers.append(Driver(program, model_ctx, len(case.tokens), partial(load_runner, stage, rank)))
             outputs = run_stage(drivers, outputs[0], batch, rows)
         return torch.cat(outputs, 0 if config.is_encoder else 1)
 

@@ -86,9 +86,8 @@ class BidirectionalBatch:
         for length, same_length in groupby(self.lengths):
             rows = slice(start, start := start + length * len(list(same_length)))
             q, k, v = (x[rows].unflatten(0, (-1, length)).transpose(1, 2) for x in (query, key, value))
-            output.append(
-                functional.scaled_dot_product_attention(q, k, v, scale=spec.scale).transpose(1, 2).flatten(0, 1)
-            )
+            attended = functional.scaled_dot_product_attention(q, k, v, scale=spec.scale)
+            output.append(attended.transpose(1, 2).flatten(0, 1))
         return torch.cat(output)
 
 

@@ -49,11 +49,8 @@ class _AllReduceKVGrad(torch.autograd.Function):
         gradient = gradient.clone()
         totals = gradient.new_zeros(len(ctx.rows), *gradient.shape[1:])
         pairs = [
-            (
-                gradient[index(kv_slice.local[:1])],
-                totals.narrow(0, kv_slice.region[0].start - ctx.rows.start, len(kv_slice.local[0])),
-            )
-            for kv_slice in ctx.shard.slices[1:]
+            (gradient[index(kv.local[:1])], totals.narrow(0, kv.region[0].start - ctx.rows.start, len(kv.local[0])))
+            for kv in ctx.shard.slices[1:]
         ]
         for local, total in pairs:
             total.copy_(local)

@@ -38,8 +38,7 @@ class _ReduceFromTensorParallel(torch.autograd.Function):
 
 
 def all_reduce_sum(partial: torch.Tensor, group: TensorGroup) -> torch.Tensor:
-    total: torch.Tensor = _ReduceFromTensorParallel.apply(partial, group)
-    return total
+    return _ReduceFromTensorParallel.apply(partial, group)
 
 
 class Ops:

@@ -87,8 +87,7 @@ class Attention(nn.Module):
         query, key, value = self.split(qkv)
         if self.rope is not None:
             query, key = self.rope(query, key, batch.positions)
-        output: torch.Tensor = self.core(query, key, value, batch)
-        return output
+        return self.core(query, key, value, batch)
 
 
 class Embedding(nn.Module):
@@ -96,11 +95,8 @@ class Embedding(nn.Module):
         super().__init__()
         self.dropout, self.post_norm = model_ctx.ops.dropout, model_ctx.config.post_norm
         self.tokens = VocabParallelEmbedding(model_ctx, "embedding.tokens")
-        self.positions = (
-            VocabParallelEmbedding(model_ctx, "embedding.positions")
-            if model_ctx.config.positions == "learned"
-            else None
-        )
+        learned = model_ctx.config.positions == "learned"
+        self.positions = VocabParallelEmbedding(model_ctx, "embedding.positions") if learned else None
         self.segments = VocabParallelEmbedding(model_ctx, "embedding.segments") if model_ctx.config.segments else None
 
     def forward(self, ids: torch.Tensor, batch: Batch) -> torch.Tensor:
@@ -153,8 +149,7 @@ class Head(nn.Module):
         self.ids = model_ctx.shard(HEAD_OUTPUT).slices[0].region[0]
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
-        logits: torch.Tensor = self.output(self.norm(hidden))
-        return logits
+        return self.output(self.norm(hidden))
 
 
 class EncoderHead(nn.Module):
@@ -183,17 +178,11 @@ class EncoderHead(nn.Module):
             self.classify = ReplicatedLinear(model_ctx, "head.classify")
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
-        states: torch.Tensor = self.norm(hidden)
-        return states
-
-    def transformed(self, states: torch.Tensor) -> torch.Tensor:
-        transformed: torch.Tensor = self.transform_norm(self.activation(self.transform(states)))
-        return transformed
+        return self.norm(hidden)
 
     def mask_logits(self, states: torch.Tensor) -> torch.Tensor:
         """The logits of masked words, for this rank's `ids`."""
-        logits: torch.Tensor = self.output(self.transformed(states))
-        return logits
+        return self.output(self.transform_norm(self.activation(self.transform(states))))
 
     def pooled(self, first_states: torch.Tensor) -> torch.Tensor:
         return (torch.tanh if self.config.pooler == "tanh" else torch.relu)(self.pooler(first_states))

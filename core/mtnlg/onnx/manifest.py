@@ -142,10 +142,6 @@ class PiecesManifest(_Strict):
         return next(filter(None, (program.find_error() for program in self.programs)), None)
 
 
-def is_norm(name: str) -> bool:
-    return name.endswith(("norm.weight", "norm.bias"))
-
-
 def rank_name(stage: int, rank: int) -> str:
     return f"pp{stage:03d}-tp{rank:03d}"
 

@@ -46,8 +46,7 @@ class Builder:
 
     def __init__(self, library: Library, gpu: str, sizes: ProfileSizes) -> None:
         self._library, self._sizes = library, sizes
-        api, check = library.api, library.check
-        self._builder = check(api.Builder(library.logger), "start")
+        self._builder = library.check(library.api.Builder(library.logger), "start")
         self._target = rtx_target(library, gpu) if library.name == RTX else None
         self._timings: Any = None
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -34,8 +33,7 @@ class ExternalTensor(NamedTuple):
         return Weight(file=self.stored.path.name, key=self.stored.key, checksums=self.checksums)
 
 
-@dataclass(frozen=True)
-class QuantizedMatrix:
+class QuantizedMatrix(NamedTuple):
     shard: QuantizedShard
     values: ExternalTensor
     scales: ExternalTensor

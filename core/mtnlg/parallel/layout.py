@@ -103,10 +103,8 @@ class ParallelLayout:
         limit, what = min((config.heads, "heads"), (config.ffn, "MLP columns"), (config.vocab, "tokens"))
         if self.tp > limit:
             found.append(f"tp={self.tp} is more than the model's {limit} {what}; use --tp {limit} or less")
-        if self.pp > config.layers:
-            found.append(
-                f"pp={self.pp} is more than the model's {config.layers} layers; use --pp {config.layers} or less"
-            )
+        if self.pp > (layers := config.layers):
+            found.append(f"pp={self.pp} is more than the model's {layers} layers; use --pp {layers} or less")
         return found
 
     def check(self, config: ModelConfig) -> None:

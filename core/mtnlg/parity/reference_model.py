@@ -35,19 +35,15 @@ class ReferenceModel:
     @torch.no_grad()
     def run(self, stage: Stage, inputs: torch.Tensor, batch: Batch, rows: torch.Tensor) -> torch.Tensor:
         weights = self._weights
-        model, weightless = meta_model(
-            ModelContext(without_tasks(weights.config), self._group),
-            stage,
-            lambda name: len(weights.table[name].shape) == 2,
-        )
+        model_ctx = ModelContext(without_tasks(weights.config), self._group)
+        model, weightless = meta_model(model_ctx, stage, lambda name: len(weights.table[name].shape) == 2)
         for name, layer in weightless.items():
             layer.ops = Ops(partial(self._matmul, name))
         if stage.first:
             for role, table in list(model.embedding.named_children()):
                 assert isinstance(table, VocabParallelEmbedding)
                 model.embedding.add_module(role, _StreamedLookup(weights, f"{table.name}.weight"))
-        outputs: torch.Tensor = model.load(weights)(inputs, batch, rows)
-        return outputs
+        return model.load(weights)(inputs, batch, rows)
 
     def _matmul(self, name: str, inputs: torch.Tensor, _: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         inputs = inputs.to(self._device)
@@ -81,14 +77,9 @@ class _AllGatherGroup:
     """Reduces by all-gather, so that it shares no bug with the all-reduce under test."""
 
     def __init__(self, group: TensorGroup) -> None:
-        self.rank, self.size, self._group = group.rank, group.size, group
+        self.rank, self.size = group.rank, group.size
+        self.all_gather, self.gather_bytes = group.all_gather, group.gather_bytes
 
     def all_reduce(self, tensor: torch.Tensor, reduction: Reduction = "sum") -> None:
         gathered = self.all_gather(tensor)
         tensor.copy_(gathered.sum(0) if reduction == "sum" else gathered.amax(0))
-
-    def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
-        return self._group.all_gather(tensor)
-
-    def gather_bytes(self, data: bytes) -> list[bytes]:
-        return self._group.gather_bytes(data)

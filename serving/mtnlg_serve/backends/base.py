@@ -170,6 +170,10 @@ class BackendOptions:
     step_tokens: int  # The most tokens in a step.
     kernels: str | None = None  # Forces a variant of the cpu back end.
 
+    @property
+    def precision(self) -> str:
+        return f"{self.dtype} with {self.quantize} weights" if self.quantize else self.dtype
+
 
 @dataclass(frozen=True)
 class RankInfo:

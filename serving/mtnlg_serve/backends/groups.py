@@ -63,5 +63,4 @@ def torchrun_store(is_first: bool, timeout: timedelta) -> dist.Store:
 
 @functools.cache  # A draft model, or a parity check's reference, reuses it.
 def _tensor_ranks(size: int, backend: str) -> dist.ProcessGroup:
-    group: dist.ProcessGroup = dist.new_subgroups(size, backend=backend, timeout=_TIMEOUT)[0]
-    return group
+    return dist.new_subgroups(size, backend=backend, timeout=_TIMEOUT)[0]

@@ -6,26 +6,16 @@ Each stage is given the reference's hidden states, so a failure names the stage 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import Any
 
 import torch
 
 from mtnlg.errors import MtnlgError
 from mtnlg.loader import ModelSource
+from mtnlg.onnx.trt_engine_cache import EngineCache
 from mtnlg.parallel.groups import TensorGroup, gather_json
 from mtnlg.parallel.layout import Stage, stage_of
-from mtnlg.parity.cases import (
-    CPU_LENGTH,
-    GPU_LENGTH,
-    SCORED,
-    TEXTS,
-    TOLERANCES,
-    ParityCase,
-    describe_error,
-    logit_error,
-    state_error,
-    variances,
-)
+from mtnlg.parity import cases
 from mtnlg.parity.reference_model import ReferenceModel
 from mtnlg_serve.backends.base import (
     KV_BLOCK_SIZE,
@@ -41,7 +31,6 @@ from mtnlg_serve.backends.base import (
     ScheduledSeq,
 )
 from mtnlg_serve.backends.groups import join_all_ranks
-from mtnlg_serve.backends.onnx.backend import engines_checked, record_check
 from mtnlg_serve.backends.reference.logits import TorchLogits
 from mtnlg_serve.backends.registry import BackendChoice
 
@@ -50,25 +39,18 @@ _POOLINGS = ("cls", "max", "mean")
 
 
 def check_backend(
-    choice: BackendChoice,
-    backend: Backend | EncoderBackend,
-    source: ModelSource,
-    options: BackendOptions,
-    rank_info: RankInfo,
-    asked: bool,
+    choice: BackendChoice, backend: Any, source: ModelSource, options: BackendOptions, rank_info: RankInfo, asked: bool
 ) -> dict[str, Any] | None:
     """Raises if the back end is wrong. It is checked if `asked`, or if it runs pieces that have not passed before.
 
-    Every rank must call this, before anything is in the cache. The report is for `engine.self_check`.
+    Every rank must call this, before anything is in the cache. The report is for `executor.self_check`.
     """
     if not asked and not _is_due(choice, backend.group, source, rank_info):
         return None
     own_rounding = choice.name == "cpu" and options.quantize
-    tolerance = TOLERANCES[own_rounding or options.dtype]
+    tolerance = cases.TOLERANCES[own_rounding or options.dtype]
     device = torch.device("cuda", rank_info.local_rank) if choice.on_gpu else torch.device("cpu")
-    reference = ReferenceModel(
-        source.weights(), backend.group, None if choice.name == "cpu" else choice.quantize, device
-    )
+    reference = ReferenceModel(source.weights(), backend.group, None if own_rounding else choice.quantize, device)
     check = (_EncoderCheck if source.config.is_encoder else _DecoderCheck)(backend, source, options, choice.on_gpu)
     inputs = expected = check.case.tokens
     for index in range(rank_info.stage + 1):
@@ -78,14 +60,14 @@ def check_backend(
     errors = list(check.errors(stage, inputs, expected))
     where = f" in stage {index} (layers {stage.layers[0]} to {stage.layers[-1]})" if rank_info.stages > 1 else ""
     if max(errors) > tolerance:
-        found = describe_error(max(errors), tolerance)
+        found = cases.describe_error(max(errors), tolerance)
         raise MtnlgError(
             f"The {choice.name} back end fails its self-check{where}: it gives {found}. {_fix(choice, options)}"
         )
     if backend.group.all_gather(torch.tensor([float(check.samples_wrongly)])).any():
         raise MtnlgError(f"The {choice.name} back end fails its self-check: it samples wrongly. Use --backend torch.")
     if choice.name == "tensorrt":
-        record_check(source, rank_info)
+        EngineCache(source.folder, rank_info.stage, rank_info.rank).record_check()
     if not asked:
         return None
 
@@ -103,7 +85,8 @@ def check_backend(
 def _is_due(choice: BackendChoice, group: TensorGroup, source: ModelSource, rank_info: RankInfo) -> bool:
     if choice.name != "tensorrt":
         return choice.runs_pieces  # onnxruntime builds its sessions anew at each start.
-    return not group.all_gather(torch.tensor([float(engines_checked(source, rank_info))])).all()
+    checked = EngineCache(source.folder, rank_info.stage, rank_info.rank).checked()
+    return not group.all_gather(torch.tensor([float(checked)])).all()
 
 
 def _fix(choice: BackendChoice, options: BackendOptions) -> str:
@@ -120,13 +103,11 @@ def _fix(choice: BackendChoice, options: BackendOptions) -> str:
 class _DecoderCheck:
     """Prefills and decodes the case's texts. Reports the logits' RMS spread and each next token's logprob."""
 
-    def __init__(
-        self, backend: Backend | EncoderBackend, source: ModelSource, options: BackendOptions, on_gpu: bool
-    ) -> None:
-        self._backend, self._step_tokens = cast(Backend, backend), options.step_tokens
-        count = min(len(TEXTS), options.num_blocks)
-        length = min(GPU_LENGTH if on_gpu else CPU_LENGTH, options.num_blocks // count * KV_BLOCK_SIZE)
-        self.case = ParityCase(source.config, source.tokenizer(), length, count)
+    def __init__(self, backend: Backend, source: ModelSource, options: BackendOptions, on_gpu: bool) -> None:
+        self._backend, self._step_tokens = backend, options.step_tokens
+        count = min(len(cases.TEXTS), options.num_blocks)
+        length = min(cases.GPU_LENGTH if on_gpu else cases.CPU_LENGTH, options.num_blocks // count * KV_BLOCK_SIZE)
+        self.case = cases.ParityCase(source.config, source.tokenizer(), length, count)
         self._length, self.samples_wrongly = self.case.lengths[0], False
         # Interleaved and descending, so that a back end that ignores the block table fails.
         blocks = count * -(-self._length // KV_BLOCK_SIZE)
@@ -137,18 +118,18 @@ class _DecoderCheck:
         for batch, indices in self._batches():
             hidden = None if stage.first else inputs[indices]
             if not stage.last:
-                yield state_error(backend.hidden_states(batch, hidden), expected[indices], backend.group)
+                yield cases.state_error(backend.hidden_states(batch, hidden), expected[indices], backend.group)
                 continue
             logits = backend.forward(batch, hidden)
             if batch.logits_indices:
                 selected = expected[[self.case.scored.index(indices[row]) for row in batch.logits_indices]]
-                yield logit_error(logits.values, selected, backend.group)
+                yield cases.logit_error(logits.values, selected, backend.group)
                 self.samples_wrongly |= not _sampling_matches(logits, backend.ids)
 
     def _batches(self) -> Iterator[tuple[ForwardBatch, list[int]]]:
         """Batches, with their tokens' indices. The texts advance unevenly, so that prefill chunks and decodes mix."""
         done = [0] * len(self._block_tables)
-        for left in ((_DECODED, SCORED // 2), *((count, count) for count in reversed(range(_DECODED)))):
+        for left in ((_DECODED, cases.SCORED // 2), *((count, count) for count in reversed(range(_DECODED)))):
             goals = [self._length - count for count in left]
             while any(start < goal for start, goal in zip(done, goals, strict=False)):
                 seqs: list[ScheduledSeq] = []
@@ -169,7 +150,7 @@ class _DecoderCheck:
         gathered, normalizers = group.all_gather(torch.stack([target_logits, logits.logsumexp(1)])).unbind(1)
         # The logits of each text's very last token predict nothing.
         logprobs = (gathered.sum(0) - normalizers.logsumexp(0)).view(len(self._block_tables), -1)[:, :-1]
-        return {"spread": variances(logits, group).mean().sqrt().item(), "logprobs": logprobs.tolist()}
+        return {"spread": cases.variances(logits, group).mean().sqrt().item(), "logprobs": logprobs.tolist()}
 
 
 class _EncoderCheck:
@@ -177,12 +158,10 @@ class _EncoderCheck:
 
     samples_wrongly = False
 
-    def __init__(
-        self, backend: Backend | EncoderBackend, source: ModelSource, options: BackendOptions, on_gpu: bool
-    ) -> None:
-        self._backend, self._step_tokens = cast(EncoderBackend, backend), options.step_tokens
-        length = min(GPU_LENGTH if on_gpu else CPU_LENGTH, options.step_tokens)
-        self.case = ParityCase(source.config, source.tokenizer(), length)
+    def __init__(self, backend: EncoderBackend, source: ModelSource, options: BackendOptions, on_gpu: bool) -> None:
+        self._backend, self._step_tokens = backend, options.step_tokens
+        length = min(cases.GPU_LENGTH if on_gpu else cases.CPU_LENGTH, options.step_tokens)
+        self.case = cases.ParityCase(source.config, source.tokenizer(), length)
         self._texts = [text.tolist() for text in torch.arange(len(self.case.tokens)).split(self.case.lengths)]
 
     def errors(self, stage: Stage, inputs: torch.Tensor, expected: torch.Tensor) -> Iterator[float]:
@@ -192,12 +171,11 @@ class _EncoderCheck:
         for texts in (together, *([text] for text in self._texts)):
             indices = [index for text in texts for index in text]
             rows = [row for row, index in enumerate(indices) if texts is not together or row % 5 != 1]
-            batch = EncoderForwardBatch(
-                case.tokens[indices].tolist(), case.segments[indices].tolist(), [*map(len, texts)], rows
-            )
+            tokens, segments = case.tokens[indices].tolist(), case.segments[indices].tolist()
+            batch = EncoderForwardBatch(tokens, segments, [*map(len, texts)], rows)
             found = self._backend.read(batch, None if stage.first else inputs[indices])
             selected = [indices[row] for row in rows] if stage.last else indices
-            yield state_error(found, expected[selected], self._backend.group)
+            yield cases.state_error(found, expected[selected], self._backend.group)
 
     def report(self, states: torch.Tensor) -> dict[str, Any]:
         texts = [torch.stack([x[0], x.amax(0), x.mean(0)]).tolist() for x in states.split(self.case.lengths)]

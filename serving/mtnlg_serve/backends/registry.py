@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import os
 import re
+import shlex
 import shutil
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from mtnlg.errors import MtnlgError
 from mtnlg.loader import ModelSource
+from mtnlg.onnx.trt_library import INSTALL, installed_library
 from mtnlg.utils.host import read_setting
-from mtnlg_serve.backends.base import Backend, BackendOptions, EncoderBackend, RankInfo
-from mtnlg_serve.backends.onnx.backend import why_pieces_cannot_run, with_onnxruntime, with_tensorrt
+from mtnlg_serve.backends.base import BackendOptions, RankInfo
 from mtnlg_serve.settings import Settings
 
 Name = Literal["cpu", "cuda", "onnxruntime", "tensorrt", "torch"]
@@ -98,8 +99,19 @@ def _why_unavailable(name: Name, gpu: bool, source: ModelSource | None) -> str |
             return f"The {name} back end needs Triton, which comes with torch's CUDA builds. Run: pip install triton"
         if not interpreted and not any(map(shutil.which, (os.environ.get("CC") or "gcc", "clang"))):
             return f"The {name} back end needs a C compiler, with which Triton launches its kernels. Install gcc."
-    if name in ("onnxruntime", "tensorrt") and source:
-        return why_pieces_cannot_run(name, source, gpu)
+    return _why_pieces_cannot_run(name, source) if name in ("onnxruntime", "tensorrt") and source else None
+
+
+def _why_pieces_cannot_run(name: Name, source: ModelSource) -> str | None:
+    if source.pieces is None:
+        command = f"mtnlg-convert {shlex.quote(str(source.folder))} DEST --to tensorrt"
+        return f"The {name} back end needs a converted model. Run `{command}`, and serve DEST."
+    if name == "tensorrt":
+        return None if installed_library() else f"The tensorrt back end needs TensorRT. {INSTALL}"
+    if source.pieces.dtype == "bf16":
+        return f"onnxruntime cannot run bf16, the type of {source.folder}. Convert again with --dtype fp32 or fp16."
+    if not find_spec("onnxruntime"):
+        return "The onnxruntime back end needs onnxruntime. Install it with: pip install 'mtnlg[onnx]'"
     return None
 
 
@@ -110,43 +122,38 @@ def _cpu_or_torch(choice: BackendChoice, settings: Settings) -> BackendChoice:
         cpu_only = "--quantize" if settings.quantize else "--kernels" if settings.kernels else None
         if settings.backend or cpu_only:
             raise MtnlgError(f"{_NOT_BUILT}, and {cpu_only or '--backend cpu'} needs them. {_HOW_TO_BUILD}")
-        return choice._replace(
-            name="torch", warning=f"{_NOT_BUILT}, so the slower torch back end runs. {_HOW_TO_BUILD}"
-        )
+        warning = f"{_NOT_BUILT}, so the slower torch back end runs. {_HOW_TO_BUILD}"
+        return choice._replace(name="torch", warning=warning)
     if settings.dtype == "fp16":
         raise MtnlgError("The cpu back end has no fp16. Use --dtype bf16 or fp32, or --backend torch.")
     return choice
 
 
-def build_backend(choice: BackendChoice, source: ModelSource, options: BackendOptions, rank_info: RankInfo) -> Backend:
-    arguments = source, options, rank_info
+def build_backend(choice: BackendChoice, source: ModelSource, options: BackendOptions, rank_info: RankInfo) -> Any:
+    """A `Backend`, or for an encoder an `EncoderBackend`. `choice` must come from `choose_backend`."""
+    arguments, is_encoder = (source, options, rank_info), source.config.is_encoder
+    if choice.runs_pieces and (pieces := source.pieces):
+        tp, pp = rank_info.size, rank_info.stages
+        pieces.check(source.folder, tp=tp, pp=pp, dtype=options.dtype, quantize=options.quantize)
     if choice.name == "cpu":
         from mtnlg_serve.backends.cpu.backend import CpuBackend
-
-        return CpuBackend(*arguments)
-    if choice.name in ("cuda", "tensorrt"):
-        from mtnlg_serve.backends.cuda.backend import CudaBackend
-
-        return with_tensorrt(CudaBackend, *arguments) if choice.runs_pieces else CudaBackend(*arguments)
-
-    from mtnlg_serve.backends.reference.backend import TorchBackend
-
-    return with_onnxruntime(TorchBackend, *arguments) if choice.runs_pieces else TorchBackend(*arguments)
-
-
-def build_encoder(
-    choice: BackendChoice, source: ModelSource, options: BackendOptions, rank_info: RankInfo
-) -> EncoderBackend:
-    arguments = source, options, rank_info
-    if choice.name == "cpu":
         from mtnlg_serve.backends.cpu.encoder import CpuEncoder
 
-        return CpuEncoder(*arguments)
+        return (CpuEncoder if is_encoder else CpuBackend)(*arguments)
     if choice.name in ("cuda", "tensorrt"):
+        from mtnlg_serve.backends.cuda.backend import CudaBackend
         from mtnlg_serve.backends.cuda.encoder import CudaEncoder
+        from mtnlg_serve.backends.onnx.tensorrt import with_tensorrt
 
-        return with_tensorrt(CudaEncoder, *arguments) if choice.runs_pieces else CudaEncoder(*arguments)
+        cuda_class = CudaEncoder if is_encoder else CudaBackend
+        return with_tensorrt(cuda_class, *arguments) if choice.runs_pieces else cuda_class(*arguments)
 
+    from mtnlg_serve.backends.reference.backend import TorchBackend
     from mtnlg_serve.backends.reference.encoder import TorchEncoder
 
-    return with_onnxruntime(TorchEncoder, *arguments) if choice.runs_pieces else TorchEncoder(*arguments)
+    torch_class = TorchEncoder if is_encoder else TorchBackend
+    if choice.runs_pieces:
+        from mtnlg_serve.backends.onnx.onnxruntime import with_onnxruntime
+
+        return with_onnxruntime(torch_class, *arguments)
+    return torch_class(*arguments)

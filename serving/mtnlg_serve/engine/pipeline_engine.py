@@ -7,7 +7,6 @@ others, and all of them, itself included, apply it at the same point, so that th
 from __future__ import annotations
 
 from collections import deque
-from typing import NamedTuple
 
 from mtnlg.loader import ModelSource
 from mtnlg_serve.backends.base import Backend
@@ -18,17 +17,13 @@ from mtnlg_serve.engine.sampling.sharded_logits import ShardedLogits
 from mtnlg_serve.engine.scheduler import SchedulerConfig
 
 
-class _InFlight(NamedTuple):
-    batch: StepBatch  # With only the sequences that wait for the output.
-    output: SamplerOutput | None  # On the last stage.
-
-
 class PipelineEngine(Engine):
     def __init__(
         self, backend: Backend, config: SchedulerConfig, pipe: Pipe, source: ModelSource | None = None
     ) -> None:
         self._pipe, self._is_first, self._is_last = pipe, pipe.stage == 0, pipe.stage == pipe.stages - 1
-        self._in_flight: deque[_InFlight] = deque()
+        # A batch here has only the sequences that wait for its output, which only the last stage has.
+        self._in_flight: deque[tuple[StepBatch, SamplerOutput | None]] = deque()
         super().__init__(backend, config, None, source)
 
     @property
@@ -62,7 +57,7 @@ class PipelineEngine(Engine):
             if not sequence.awaits_output:  # So the chunks of one prefill follow each other through the stages.
                 self.scheduler.advance(sequence)
         waiting = [sequence for sequence in batch.sequences if sequence.awaits_output]
-        self._in_flight.append(_InFlight(batch._replace(sequences=waiting), output))
+        self._in_flight.append((batch._replace(sequences=waiting), output))
 
     def _finish(self, batch: StepBatch, output: SamplerOutput | None) -> None:
         for sequence in batch.sequences:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import xxhash
 
@@ -10,6 +10,8 @@ from mtnlg_serve.engine.messages import EngineOutput, FinishReason, Logprob, Req
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
+
+    from mtnlg_serve.engine.sampling.penalties import Penalties
 
 _MIN_TEMPERATURE = 1e-5  # Below this, dividing by the temperature loses more than the noise adds.
 
@@ -41,7 +43,7 @@ class Sequence:
             or sampling.repetition_penalty != 1
             or sampling.logit_bias
         )
-        self.penalties: Any = None  # Owned by `sampling.penalties`.
+        self.penalties: Penalties | None = None  # Made at its first sampled token.
         self.matcher: LLMatcher | None = None  # The grammar's state, which survives preemption.
         self.grammar_finish: FinishReason | None = None  # Set when the grammar ends the reply.
         self._noise_seed = xxhash.xxh3_64_intdigest(choice.to_bytes(8, "little"), request.seed % 2**64)

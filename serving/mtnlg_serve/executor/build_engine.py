@@ -14,7 +14,7 @@ from mtnlg_serve.backends.base import KV_BLOCK_SIZE, Backend, BackendOptions, De
 from mtnlg_serve.backends.groups import join_all_ranks
 from mtnlg_serve.backends.parity import check_backend
 from mtnlg_serve.backends.pipeline_p2p import Pipe
-from mtnlg_serve.backends.registry import BackendChoice, build_backend, build_encoder, choose_backend, may_have_gpu
+from mtnlg_serve.backends.registry import BackendChoice, build_backend, choose_backend, may_have_gpu
 from mtnlg_serve.engine.block_manager import blocks_for
 from mtnlg_serve.engine.encoder.engine import EncoderEngine
 from mtnlg_serve.engine.encoder.poolers import Poolers
@@ -37,34 +37,25 @@ def load_engine(deployment: Deployment, rank_info: RankInfo, draft_info: RankInf
     check_choice(choice, settings, deployment.host_info)
     options = _agree_on_options(deployment, choice, rank_info)
     config = SchedulerConfig(options.num_blocks, settings.step_tokens, settings.max_sequences, settings.prefix_cache)
-    if source.config.is_encoder:
-        return _load_encoder(deployment, choice, options, config, rank_info)
     backend = build_backend(choice, source, options, rank_info)
     check = check_backend(choice, backend, source, options, rank_info, asked=deployment.self_check)
+    description, model = backend.description + _describe_ranks(deployment), source.config
+    if model.is_encoder:
+        device = torch.device("cuda", rank_info.local_rank) if choice.on_gpu else torch.device("cpu")
+        is_last, has_own_threads = rank_info.stage == rank_info.stages - 1, choice.name in ("cpu", "onnxruntime")
+        poolers = Poolers(source, backend.group, device, single_thread=has_own_threads) if is_last else None
+        pipe = Pipe(rank_info, device, model.hidden) if rank_info.stages > 1 else None
+        ready = Ready(f"{description}, steps of {config.step_tokens:,} tokens", model.context, choice.warning, check)
+        return EncoderEngine(backend, model, config, poolers, pipe), ready
     drafter = None
     if draft := deployment.draft:
         draft_choice = choice.for_draft()
         draft_backend = build_backend(draft_choice, draft, replace(options, quantize=draft_choice.quantize), draft_info)
-        drafter = ModelDrafter(draft_backend, draft.config, source.config.vocab, settings.step_tokens)
+        drafter = ModelDrafter(draft_backend, draft.config, model.vocab, settings.step_tokens)
     engine = _make_engine(deployment, choice, backend, drafter, config, rank_info)
     tokens = options.num_blocks * KV_BLOCK_SIZE
-    description = f"{backend.description}{_describe_ranks(deployment)}, cache of {tokens:,} tokens"
-    return engine, Ready(description, min(source.config.context, tokens), choice.warning, check)
-
-
-def _load_encoder(
-    deployment: Deployment, choice: BackendChoice, options: BackendOptions, config: SchedulerConfig, rank_info: RankInfo
-) -> tuple[EncoderEngine, Ready]:
-    source, model = deployment.source, deployment.source.config
-    backend = build_encoder(choice, source, options, rank_info)
-    check = check_backend(choice, backend, source, options, rank_info, asked=deployment.self_check)
-    device = torch.device("cuda", rank_info.local_rank) if choice.on_gpu else torch.device("cpu")
-    is_last, has_own_threads = rank_info.stage == rank_info.stages - 1, choice.name in ("cpu", "onnxruntime")
-    poolers = Poolers(source, backend.group, device, single_thread=has_own_threads) if is_last else None
-    pipe = Pipe(rank_info, device, model.hidden) if rank_info.stages > 1 else None
-    description = f"{backend.description}{_describe_ranks(deployment)}, steps of {config.step_tokens:,} tokens"
-    ready = Ready(description, model.context, choice.warning, check)
-    return EncoderEngine(backend, model, config, poolers, pipe), ready
+    ready = Ready(f"{description}, cache of {tokens:,} tokens", min(model.context, tokens), choice.warning, check)
+    return engine, ready
 
 
 def _agree_on_options(deployment: Deployment, choice: BackendChoice, rank_info: RankInfo) -> BackendOptions:

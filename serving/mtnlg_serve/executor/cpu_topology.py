@@ -69,9 +69,8 @@ def _allowed_cpus() -> set[int]:
 def _cpu_quota(root: Path) -> int | None:
     limits = []
     for folder in cgroups(root, "cpu"):
-        pair = read_setting(folder / "cpu.max").split() or [
-            read_setting(folder / f"cpu.cfs_{x}_us") for x in ("quota", "period")
-        ]
+        version_1 = (read_setting(folder / f"cpu.cfs_{name}_us") for name in ("quota", "period"))
+        pair = read_setting(folder / "cpu.max").split() or list(version_1)
         if all(number.isdecimal() for number in pair):
             limits.append(max(1, int(pair[0]) // int(pair[1])))
     return min(limits, default=None)

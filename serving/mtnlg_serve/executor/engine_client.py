@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any
 
 from mtnlg.errors import MtnlgError
 from mtnlg_serve.backends.base import RankInfo
@@ -11,22 +11,6 @@ from mtnlg_serve.engine.messages import EngineOutput, Ready, Request
 from mtnlg_serve.executor.deployment import Deployment
 from mtnlg_serve.executor.multi_host.connection import Peer
 from mtnlg_serve.executor.worker_pool import WorkerPool
-
-
-class EngineClient(Protocol):
-    ready: Ready
-
-    def add(self, requests: Sequence[Request]) -> None: ...
-
-    def next_updates(self) -> list[EngineOutput]:
-        """Wait until an open request has output."""
-
-    def cancel(self, request: int, choice: int) -> None: ...
-
-    def abandon(self, requests: Sequence[Request]) -> None:
-        """Clean up after a call that was interrupted at any point."""
-
-    def close(self) -> None: ...
 
 
 class InprocClient:
@@ -40,6 +24,7 @@ class InprocClient:
             self._engine.add(request)
 
     def next_updates(self) -> list[EngineOutput]:
+        """Wait until an open request has output."""
         engine = self._engine
         while not (engine.has_urgent_output or engine.num_unreported):
             engine.step()
@@ -51,6 +36,7 @@ class InprocClient:
         self._engine.cancel(request, choice)
 
     def abandon(self, requests: Sequence[Request]) -> None:
+        """Clean up after a call that was interrupted at any point."""
         self._engine.reset()
 
     def close(self) -> None:
@@ -58,28 +44,21 @@ class InprocClient:
 
 
 class MultiprocClient:
+    """The same interface as `InprocClient`."""
+
     def __init__(self, deployment: Deployment, peers: Sequence[Peer] = ()) -> None:
         self._pool = WorkerPool(deployment, peers)
         try:
-            event = self._pool.events.get()
-            if isinstance(event, MtnlgError):
-                raise event
+            self.ready: Ready = self._next_event()
         except BaseException:
             self._pool.close()
             raise
-        assert isinstance(event, Ready)
-        self.ready = event
 
     def add(self, requests: Sequence[Request]) -> None:
         self._pool.add(requests)
 
     def next_updates(self) -> list[EngineOutput]:
-        event = self._pool.events.get()
-        if isinstance(event, MtnlgError):
-            self._pool.events.put(event)  # For every later call too.
-            raise event
-        assert isinstance(event, list)
-        return event
+        return self._next_event()
 
     def cancel(self, request: int, choice: int) -> None:
         self._pool.cancel([(request, choice)])
@@ -89,3 +68,13 @@ class MultiprocClient:
 
     def close(self) -> None:
         self._pool.close()
+
+    def _next_event(self) -> Any:
+        """`Ready` comes first, and then only outputs."""
+        if isinstance(event := self._pool.events.get(), MtnlgError):
+            self._pool.events.put(event)  # For every later call too.
+            raise event
+        return event
+
+
+EngineClient = InprocClient | MultiprocClient

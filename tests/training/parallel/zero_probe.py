@@ -13,9 +13,10 @@ import torch._dynamo
 from mtnlg.parallel.layout import ParallelLayout, Stage
 from mtnlg_train.config.recipe_file import read_recipe
 from mtnlg_train.job import plan_job
-from mtnlg_train.launcher import fork_ranks
+from mtnlg_train.launcher import run_ranks
 from mtnlg_train.layers.microbatch import DecoderMicroBatch
 from mtnlg_train.parallel.process_groups import ProcessGroups
+from mtnlg_train.supervisor.heartbeat import Heartbeat
 from mtnlg_train.trainer import Trainer
 from mtnlg_train.worker import joined
 
@@ -80,7 +81,8 @@ def main(out, *cases):
                 seen["pp=4"] = probe(job, ProcessGroups(job.recipe.layout, world.device))
             Path(out, f"{rank_info.rank}.json").write_text(json.dumps(seen))
 
-    fork_ranks(4, work)
+    failure = run_ranks(work, [Heartbeat.shared() for _ in range(4)])
+    assert failure is None, failure.trace + failure.message
 
 
 if __name__ == "__main__":

@@ -11,7 +11,6 @@ import time
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -37,8 +36,7 @@ class _Hello(NamedTuple):
     startup_error: str
 
 
-@dataclass(frozen=True)
-class Rendezvous:
+class Rendezvous(NamedTuple):
     store: dist.Store
     launch: str
     hosts: list[str]  # By rank.

@@ -49,10 +49,9 @@ class CudaRank(ABC):
         self.description = f"cuda ({self._gpu.name}), {precision}"
         zeros = partial(torch.zeros, options.step_tokens, dtype=self._dtype, device=self.device)
         load_stage = load_stage or partial(load_model, source.weights(), options.quantize)
+        model_ctx = ModelContext(config, self.device_group, dtype=self._dtype, device=self.device)
         try:
-            self._model = load_stage(
-                ModelContext(config, self.device_group, dtype=self._dtype, device=self.device), stage
-            )
+            self._model = load_stage(model_ctx, stage)
             buffers, width = self._allocate(config, options)
             self._inputs, self._rows = buffers.tokens if stage.first else zeros(config.hidden), buffers.rows
             self._outputs = zeros(width, dtype=torch.float32) if stage.last else zeros(config.hidden)

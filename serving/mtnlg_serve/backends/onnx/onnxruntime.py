@@ -9,6 +9,7 @@ from pathlib import Path
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # onnxruntime reads it on import, and otherwise reports its use.
 
 import onnxruntime
+import torch
 
 from mtnlg.loader import ModelSource
 from mtnlg.model.linear import ModelContext
@@ -17,6 +18,17 @@ from mtnlg.onnx.manifest import Subgraph, read_pieces
 from mtnlg.onnx.weights import Verifier
 from mtnlg.parallel.layout import Stage
 from mtnlg_serve.backends.base import BackendOptions, RankInfo
+from mtnlg_serve.backends.reference.rank import TorchRank
+
+
+def with_onnxruntime(
+    cls: type[TorchRank], source: ModelSource, options: BackendOptions, rank_info: RankInfo
+) -> TorchRank:
+    """The torch back end's decoder or encoder, with pieces in place of the torch model."""
+    backend = cls(source, options, rank_info, partial(load_sessions, source, options, rank_info), torch.device("cpu"))
+    threads = f"{options.threads} thread{'s' * (options.threads > 1)}"
+    backend.description = f"onnxruntime (cpu), {options.precision}, {threads}"
+    return backend
 
 
 def load_sessions(

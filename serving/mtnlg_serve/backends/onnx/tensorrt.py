@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -14,6 +15,16 @@ from mtnlg.onnx.trt_library import installed_library, load_library
 from mtnlg.onnx.trt_runner import TensorRTRunner
 from mtnlg.parallel.layout import Stage
 from mtnlg_serve.backends.base import BackendOptions, RankInfo
+
+if TYPE_CHECKING:
+    from mtnlg_serve.backends.cuda.rank import CudaRank
+
+
+def with_tensorrt(cls: type[CudaRank], source: ModelSource, options: BackendOptions, rank_info: RankInfo) -> CudaRank:
+    """The cuda back end's decoder or encoder, with engines in place of the torch model."""
+    backend = cls(source, options, rank_info, partial(load_engines, source, options, rank_info))
+    backend.description = f"{installed_library()} ({torch.cuda.get_device_name(backend.device)}), {options.precision}"
+    return backend
 
 
 def load_engines(

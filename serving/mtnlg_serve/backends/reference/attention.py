@@ -29,13 +29,10 @@ class PagedBatch:
         slot_mapping: list[int] = []
         by_shape = defaultdict(list)
         for seq in seqs:
-            seq_positions = range(seq.start, seq.start + seq.length)
-            by_shape[seq.length, seq_positions.stop.bit_length()].append((len(positions), seq))
-            positions += seq_positions
-            slot_mapping += (
-                seq.block_table[position // KV_BLOCK_SIZE] * KV_BLOCK_SIZE + position % KV_BLOCK_SIZE
-                for position in seq_positions
-            )
+            new = range(seq.start, seq.start + seq.length)
+            by_shape[seq.length, new.stop.bit_length()].append((len(positions), seq))
+            positions += new
+            slot_mapping += (seq.block_table[at // KV_BLOCK_SIZE] * KV_BLOCK_SIZE + at % KV_BLOCK_SIZE for at in new)
         self.positions = torch.tensor(positions, device=cache.device)
         self._slot_mapping = torch.tensor(slot_mapping, device=cache.device)
         self._groups = [_seq_group(members, cache.device) for members in by_shape.values()]

@@ -4,28 +4,19 @@ from __future__ import annotations
 
 import torch
 
-from mtnlg.loader import ModelSource
+from mtnlg.config import ModelConfig
 from mtnlg.parallel.layout import heads_of, split_range
-from mtnlg_serve.backends.base import KV_BLOCK_SIZE, BackendOptions, ForwardBatch, RankInfo, StageLoader
+from mtnlg_serve.backends.base import KV_BLOCK_SIZE, BackendOptions, ForwardBatch
 from mtnlg_serve.backends.reference.attention import PagedBatch
 from mtnlg_serve.backends.reference.logits import TorchLogits
 from mtnlg_serve.backends.reference.rank import TorchRank
 
 
 class TorchBackend(TorchRank):
-    def __init__(
-        self,
-        source: ModelSource,
-        options: BackendOptions,
-        rank_info: RankInfo,
-        load_stage: StageLoader | None = None,
-        device: torch.device | None = None,
-    ) -> None:
-        super().__init__(source, options, rank_info, load_stage, device)
-        config, stage = source.config, self._stage
-        self.ids = split_range(config.vocab, rank_info.size, rank_info.rank)
-        kv_heads = len(heads_of(config, rank_info.size, rank_info.rank).kv)
-        shape = (len(stage.layers), 2, options.num_blocks * KV_BLOCK_SIZE, kv_heads, config.head_size)
+    def _allocate(self, config: ModelConfig, options: BackendOptions) -> None:
+        self.ids = split_range(config.vocab, self.group.size, self.group.rank)
+        kv_heads = len(heads_of(config, self.group.size, self.group.rank).kv)
+        shape = (len(self._stage.layers), 2, options.num_blocks * KV_BLOCK_SIZE, kv_heads, config.head_size)
         self._cache = torch.empty(shape, dtype=self._dtype, device=self.device)
 
     def forward(self, batch: ForwardBatch, hidden: torch.Tensor | None = None) -> TorchLogits:
@@ -33,9 +24,8 @@ class TorchBackend(TorchRank):
 
     @torch.no_grad()
     def hidden_states(self, batch: ForwardBatch, hidden: torch.Tensor | None = None) -> torch.Tensor:
-        tokens, rows = (
-            torch.tensor(x, dtype=torch.long, device=self._cache.device) for x in (batch.tokens, batch.logits_indices)
-        )
+        tokens = torch.tensor(batch.tokens, dtype=torch.long, device=self.device)
+        rows = torch.tensor(batch.logits_indices, dtype=torch.long, device=self.device)
         if batch.pending_tokens:
             tokens[list(batch.pending_tokens.places)] = batch.pending_tokens.tokens
         paged = PagedBatch(batch.seqs, self._cache, self._stage.layers.start)

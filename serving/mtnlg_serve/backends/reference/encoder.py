@@ -12,10 +12,8 @@ from mtnlg_serve.backends.reference.rank import TorchRank
 class TorchEncoder(TorchRank):
     @torch.no_grad()
     def read(self, batch: EncoderForwardBatch, hidden: torch.Tensor | None = None) -> torch.Tensor:
-        tokens, segments, rows = (
-            torch.tensor(numbers, dtype=torch.long, device=self.device)
-            for numbers in (batch.tokens, batch.segments, batch.output_indices)
-        )
+        columns = batch.tokens, batch.segments, batch.output_indices
+        tokens, segments, rows = (torch.tensor(column, dtype=torch.long, device=self.device) for column in columns)
         inputs = tokens if hidden is None else hidden.to(self.device, self._dtype)
         states = self._model(inputs, BidirectionalBatch(batch.lengths, segments), rows)
         return states.float() if self._stage.last else states

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from mtnlg.config import ModelConfig
 from mtnlg.loader import ModelSource
 from mtnlg.model.linear import ModelContext
 from mtnlg.model.meta_model import without_tasks
@@ -29,9 +30,7 @@ class TorchRank:
 
         require_support(source.config, TORCH)
         torch.set_num_threads(options.threads)
-        device = device or (
-            torch.device("cuda", rank_info.local_rank) if torch.cuda.is_available() else torch.device("cpu")
-        )
+        device = device or torch.device(f"cuda:{rank_info.local_rank}" if torch.cuda.is_available() else "cpu")
         self.device, self._dtype = device, PRECISIONS[options.dtype]
         self.group, self.device_group = join_tensor_ranks(rank_info, device)
         self._stage = stage_of(source.config, rank_info.stages, rank_info.stage)
@@ -39,3 +38,7 @@ class TorchRank:
         self._model = (load_stage or load_torch_model)(model_ctx, self._stage)
         threads = f", {options.threads} thread{'s' * (options.threads > 1)}" if device.type == "cpu" else ""
         self.description = f"torch ({device.type}), {options.dtype}{threads}"
+        self._allocate(source.config, options)
+
+    def _allocate(self, config: ModelConfig, options: BackendOptions) -> None:
+        """A decoder makes its KV cache here."""

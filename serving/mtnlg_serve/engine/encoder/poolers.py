@@ -76,7 +76,7 @@ class Poolers:
 
     def _likeliest(self, states: torch.Tensor, count: int) -> torch.Tensor:
         """[rows, count, 2]: ids and their logprobs. Each rank takes its shard's top k, and only those are gathered."""
-        logits = self._head.output(self._head.transformed(states))
+        logits = self._head.mask_logits(states)
         best, columns = logits.topk(min(count, logits.shape[1]))
         mine = logits.new_full((len(logits), count + 1, 2), -math.inf)  # Every rank must send as many.
         mine[:, : best.shape[1], 0], mine[:, : best.shape[1], 1] = columns + self._head.ids.start, best
@@ -89,9 +89,6 @@ class Poolers:
 
 
 def _pool(rows: np.ndarray, mode: PoolingMode) -> np.ndarray:
-    pooled: np.ndarray
     if mode in ("cls", "max"):
-        pooled = rows[0] if mode == "cls" else rows.max(0)
-    else:
-        pooled = rows.sum(0) / (len(rows) if mode == "mean" else math.sqrt(len(rows)))
-    return pooled
+        return rows[0] if mode == "cls" else rows.max(0)
+    return rows.sum(0) / (len(rows) if mode == "mean" else math.sqrt(len(rows)))

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
 import torch
-from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+from llguidance import LLTokenizer, TokenizerWrapper
 
 from mtnlg.parallel.groups import TensorGroup
 from mtnlg.text.tokenizer import Tokenizer
@@ -52,7 +52,6 @@ class Grammars:
     def __init__(self, tokenizer: Tokenizer, size: int, group: TensorGroup) -> None:
         self._size, self._group = size, group
         vocabulary = LLTokenizer(TokenizerWrapper(_Vocabulary(tokenizer, size)), slices=LLTokenizer.json_slices())
-        self._compiled: Callable[[str], LLMatcher]
         self._compiled = functools.lru_cache(_CACHED_GRAMMARS)(lambda grammar: compile_grammar(vocabulary, grammar))
 
     @contextmanager

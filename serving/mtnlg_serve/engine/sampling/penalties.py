@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import copy
 from array import array
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from functools import partial
+from operator import setitem
+from typing import Any
 
 import numpy as np
 import torch
@@ -60,21 +62,11 @@ class Penalties:
         return slot
 
 
-class AppliedPenalties(NamedTuple):
-    values: Any
-    entries: tuple[Any, Any]  # Rows and columns.
-    before: Any
-
-    def undo(self) -> None:
-        self.values[self.entries] = self.before
-
-
-def penalize(logits: ShardedLogits, sample_rows: Iterable[tuple[int, Sequence, int]]) -> AppliedPenalties | None:
-    """Apply the penalties in place, for each (row, sequence, number of draft tokens before that row)."""
+def penalize(logits: ShardedLogits, sample_rows: Iterable[tuple[int, Sequence, int]]) -> Callable[[], None] | None:
+    """Apply the penalties in place, for each (row, sequence, number of draft tokens before it). Returns the undo."""
     rows, columns, scales, offsets = array("q"), array("q"), array("f"), array("f")
     for row, sequence, depth in sample_rows:
-        penalties: Penalties = sequence.penalties or Penalties(sequence, logits.ids)
-        sequence.penalties = penalties
+        penalties = sequence.penalties = sequence.penalties or Penalties(sequence, logits.ids)
         penalties.add(sequence.tokens[penalties.seen :])
         if depth:
             penalties = penalties.after(sequence.draft_tokens[:depth])
@@ -92,4 +84,4 @@ def penalize(logits: ShardedLogits, sample_rows: Iterable[tuple[int, Sequence, i
     index, scale, offset = (parts[0], parts[1]), parts[2], parts[3]
     before = values[index]
     values[index] = where(before > 0, before / scale, before * scale) + offset
-    return AppliedPenalties(values, index, before)
+    return partial(setitem, values, index, before)

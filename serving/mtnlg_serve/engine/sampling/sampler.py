@@ -32,13 +32,13 @@ def sample_query(row: int, sequence: Sequence, depth: int) -> SampleQuery:
 def sample(logits: ShardedLogits, sample_rows: list[SampleRow]) -> list[int]:
     """A token for each row; -1 where the logits are not finite."""
     penalized = [each for each in sample_rows if each.sequence.penalized]
-    applied = penalize(logits, penalized) if penalized else None
+    undo_penalties = penalize(logits, penalized) if penalized else None
     queries = [sample_query(*each) for each in sample_rows]
     chosen = logits.best(queries)
     if truncated := [index for index, each in enumerate(sample_rows) if each.sequence.truncated]:
         _resample_rejected(logits, sample_rows, queries, chosen, truncated)
-    if applied:
-        applied.undo()  # Logprobs are the model's own.
+    if undo_penalties:
+        undo_penalties()  # Logprobs are the model's own.
     return [best.token if best.logit < math.inf else -1 for best in chosen]
 
 

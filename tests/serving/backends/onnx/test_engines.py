@@ -20,10 +20,9 @@ from mtnlg.onnx.trt_engine_cache import EngineCache
 from mtnlg.onnx.trt_library import load_library
 from mtnlg_convert.conversion import convert
 from mtnlg_serve.backends.base import BackendOptions, EncoderForwardBatch, RankInfo
-from mtnlg_serve.backends.onnx.backend import engines_checked, record_check
 from mtnlg_serve.backends.onnx.tensorrt import load_engines
 from mtnlg_serve.backends.parity import check_backend
-from mtnlg_serve.backends.registry import BackendChoice, build_backend, build_encoder
+from mtnlg_serve.backends.registry import BackendChoice, build_backend
 from mtnlg_serve.settings import Settings, for_encoder
 from support import stand_in_tensorrt as stand_in
 from support import tiny
@@ -127,19 +126,17 @@ def test_a_captured_context_keeps_its_shape_while_other_steps_run(saved, ids, tm
 
 @pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="the stand-in runs on the CPU")
 @pytest.mark.parametrize("is_encoder", [False, True])
-def test_the_cuda_back_end_drives_the_engines_and_they_pass_its_check(tmp_path, monkeypatch, is_encoder):
+def test_the_cuda_back_end_drives_the_engines_and_they_pass_its_check(tmp_path, is_encoder):
     sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 18}
     (tiny.save_hf_bert if is_encoder else partial(tiny.save_hf_model, kind="llama"))(tmp_path / "hf", **sizes)
     convert(tmp_path / "hf", tmp_path / "out", to="tensorrt", quantize="int8")
     source, rank_info, options = find_model(tmp_path / "out"), RankInfo(), BackendOptions("fp32", "int8", 1, (), 2, 16)
     choice = BackendChoice("tensorrt", False, "fp32", "int8")
-    with monkeypatch.context() as patch:
-        patch.setattr(torch.cuda, "is_available", lambda: True)
-        backend = (build_encoder if is_encoder else build_backend)(choice, source, options, rank_info)
+    backend = build_backend(choice, source, options, rank_info)
     assert backend.description == "tensorrt (NVIDIA A100), fp32 with int8 weights"
-    assert not engines_checked(source, rank_info)
+    assert not EngineCache(source.folder, 0, 0).checked()
     check_backend(choice, backend, source, options, rank_info, asked=False)
-    assert engines_checked(source, rank_info)
+    assert EngineCache(source.folder, 0, 0).checked()
 
 
 def test_an_encoders_engines_take_the_servers_largest_step_and_name_another_version(berts, tmp_path):
@@ -209,14 +206,13 @@ def test_racing_builders_share_the_work_and_a_stopped_one_is_resumed(folder):
 
 
 def test_a_check_holds_until_an_engine_is_rebuilt(folder):
-    source = find_model(folder)
     prepare(folder)
-    assert not engines_checked(source, RankInfo())
-    record_check(source, RankInfo())
-    assert engines_checked(source, RankInfo()) and not engines_checked(source, RankInfo(rank=1))
+    assert not EngineCache(folder, 0, 0).checked()
+    EngineCache(folder, 0, 0).record_check()
+    assert EngineCache(folder, 0, 0).checked() and not EngineCache(folder, 0, 1).checked()
     (folder / "engines" / "pp000-tp000-001.plan").unlink()
     prepare(folder)
-    assert not engines_checked(source, RankInfo())
+    assert not EngineCache(folder, 0, 0).checked()
 
 
 def test_a_read_only_folder_keeps_its_engines_and_checks_elsewhere(folder, tmp_path, monkeypatch):

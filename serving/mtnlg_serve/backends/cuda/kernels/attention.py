@@ -144,12 +144,7 @@ def _attend(
 
 @triton.jit
 def _merge(
-    parts: tl.tensor,
-    lse: tl.tensor,
-    output: tl.tensor,
-    SIZE: tl.constexpr,
-    BLOCK: tl.constexpr,
-    SPLITS: tl.constexpr,
+    parts: tl.tensor, lse: tl.tensor, output: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr
 ) -> None:
     head, features = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     splits = head * SPLITS + tl.arange(0, SPLITS)
