@@ -61,12 +61,8 @@ def _parser() -> Parser:
     add("--out", type=user_path, metavar="FILE.json", help="write the results and each item's record as JSON")
     add("--every-checkpoint", action="store_true", help="score all of a run's checkpoints, into RUN/evaluations")
     add("--compare", type=user_path, metavar="FILE", nargs="+", help="score nothing; show these results side by side")
-    add(
-        "--plot",
-        type=user_path,
-        metavar="FILE",
-        help=f"draw the scores across checkpoints ({', '.join(_PLOT_FORMATS)})",
-    )
+    formats = ", ".join(_PLOT_FORMATS)
+    add("--plot", type=user_path, metavar="FILE", help=f"draw the scores across checkpoints ({formats})")
 
     add = parser.add_argument_group("model", "as for mtnlg-serve").add_argument
     add_loading_flags(add)

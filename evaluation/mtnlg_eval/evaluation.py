@@ -7,17 +7,14 @@ import time
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from mtnlg.errors import MtnlgError
 from mtnlg.utils.cli import printable
 from mtnlg.utils.progress import ProgressDisplay
 from mtnlg_data.tables import Row
+from mtnlg_eval.model import MtnlgLM
 from mtnlg_eval.response_cache import ResponseCache, json_hash
 from mtnlg_eval.tasks.base import Data, Evaluator, Options, Task
-
-if TYPE_CHECKING:
-    from mtnlg_eval.model import MtnlgLM
 
 _BATCH_SECONDS = 5.0  # About what an interruption loses.
 _LARGEST_BATCH = 1024

@@ -24,6 +24,7 @@ _REQUESTS_AT_ONCE = 512
 _TEXTS_IN_A_CALL = 256
 _QUESTIONS_IN_A_CALL = 128
 _GENERATED_TOKENS = 256  # The harness's default.
+_log = logging.getLogger(__name__)
 
 
 class Score(NamedTuple):
@@ -53,9 +54,7 @@ class MtnlgLM(LM):
         def score(pairs: list[Any]) -> list[tuple[float, bool]]:
             scores = self.score_pairs(pairs)
             if cut := sum(each.truncated > 0 for each in scores):
-                logging.getLogger(__name__).warning(
-                    "%d contexts lost their start to fit %d tokens.", cut, self.max_length
-                )
+                _log.warning("%d contexts lost their start to fit %d tokens.", cut, self.max_length)
             return [(each.logprob, each.greedy) for each in scores]
 
         return self._answer("loglikelihood", requests, score, _REQUESTS_AT_ONCE, disable_tqdm)
@@ -136,7 +135,7 @@ class MtnlgLM(LM):
                 )
             prompts = self.encode([requests[index][0] for index in indices])
             if cut := sum(len(prompt) > room for prompt in prompts):
-                logging.getLogger(__name__).warning("%d prompts lost their start to fit %d tokens.", cut, room)
+                _log.warning("%d prompts lost their start to fit %d tokens.", cut, room)
             replies = self.engine.generate([prompt[-room:] for prompt in prompts], **sampling)
             for index, reply in zip(indices, replies, strict=True):
                 texts[index] = reply

@@ -20,16 +20,12 @@ from mtnlg_eval.response_cache import json_hash
 from mtnlg_eval.results import Results, read_results
 from mtnlg_eval.tasks.base import Data, Options, Task
 
+Flags = dict[str, Any]
 Loaded = Sequence[tuple[Task, Data]]
 
 
 def score_model(
-    name: str,
-    settings: dict[str, Any],
-    tasks: Loaded,
-    options: Options,
-    output: Path | None,
-    earlier: Results | None = None,
+    name: str, settings: Flags, tasks: Loaded, options: Options, output: Path | None, earlier: Results | None = None
 ) -> Results:
     from mtnlg_eval.evaluation import evaluate
     from mtnlg_eval.model import MtnlgLM
@@ -41,10 +37,8 @@ def score_model(
         if output:
             cache_file = output.with_name(f".{output.name}.partial")
         else:
-            cache = cache_folder("evaluations")
-            cache_file = (
-                cache / f"{json_hash([engine.identity, [task.name for task, _ in tasks], asdict(options)])}.partial"
-            )
+            key = json_hash([engine.identity, [task.name for task, _ in tasks], asdict(options)])
+            cache_file = cache_folder("evaluations") / f"{key}.partial"
         cache_file.parent.mkdir(parents=True, exist_ok=True)
         scores = evaluate(model, tasks, options, cache_file)
     scored = {"name": name, "description": engine.description, "context": engine.context, "step": step and int(step[1])}
@@ -57,7 +51,7 @@ def score_model(
     return found
 
 
-def score_checkpoints(run: Path, settings: dict[str, Any], tasks: Loaded, options: Options) -> dict[str, Results]:
+def score_checkpoints(run: Path, settings: Flags, tasks: Loaded, options: Options) -> dict[str, Results]:
     """A checkpoint that was already scored in the same way keeps its results, and any keeps its other tasks."""
     if not (steps := saved_steps(run)):
         raise MtnlgError(f"{run} has no saved steps. Name a run folder, or drop --every-checkpoint.")
@@ -88,7 +82,7 @@ def read_columns(paths: Sequence[Path]) -> dict[str, Results]:
     return {path.stem if stems_differ else str(path): read_results(path) for path in files}
 
 
-def _command(settings: dict[str, Any], tasks: Loaded, options: Options) -> str:
+def _command(settings: Flags, tasks: Loaded, options: Options) -> str:
     numerics = [settings.get(key) for key in ("backend", "dtype", "quantize", "cache_tokens")]
     return json_hash([numerics, asdict(options), [(task.name, _content(data)) for task, data in tasks]])
 

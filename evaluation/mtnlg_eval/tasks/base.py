@@ -34,8 +34,8 @@ class Hub(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class Task:
     name: str
-    kind: str  # "module:Class" within this package: an `Evaluator`, imported only when it is needed.
-    metrics: tuple[str, ...]  # Those that the table shows, the main one first.
+    kind: str = "harness:HarnessEvaluator"  # An `Evaluator` in this package, imported only when it is needed.
+    metrics: tuple[str, ...] = ("acc",)  # Those that the table shows, the main one first.
     files: tuple[File, ...]  # The first that exists is scored.
     shot_files: tuple[File, ...] = ()
     rows: int | None = None  # Of the whole official split.

@@ -10,11 +10,8 @@ from mtnlg_eval.tasks import custom, publishers
 from mtnlg_eval.tasks.base import File, Hub, Task
 from mtnlg_eval.tasks.glue import GLUE
 
-_HARNESS = "harness:HarnessEvaluator"
-
 _LAMBADA = Task(
     name="lambada",
-    kind=_HARNESS,
     definition="lambada/lambada_openai.yaml",
     metrics=("acc", "perplexity"),
     files=(File("lambada/lambada_test.jsonl", publishers.lambada),),
@@ -25,18 +22,14 @@ _PAPER = [
     _LAMBADA,
     Task(
         name="race-h",
-        kind=_HARNESS,
         definition="race/race.yaml",
-        metrics=("acc",),
         files=(File("race/test/high", publishers.race),),
         rows=1045,
         publisher="RACE, by Lai et al. at CMU",
     ),
     Task(
         name="boolq",
-        kind=_HARNESS,
         definition="super_glue/boolq/default.yaml",
-        metrics=("acc",),
         files=(File("boolq/val.jsonl", publishers.boolq), File("boolq/dev.jsonl", publishers.boolq)),
         shot_files=(
             File("boolq/train.jsonl", publishers.boolq),
@@ -48,7 +41,6 @@ _PAPER = [
     ),
     Task(
         name="piqa",
-        kind=_HARNESS,
         definition="piqa/piqa.yaml",
         metrics=("acc_norm", "acc"),
         files=(File("piqa/valid.jsonl", publishers.piqa),),
@@ -59,7 +51,6 @@ _PAPER = [
     ),
     Task(
         name="hellaswag",
-        kind=_HARNESS,
         definition="hellaswag/hellaswag.yaml",
         metrics=("acc_norm", "acc"),
         files=(
@@ -78,9 +69,7 @@ _PAPER = [
     ),
     Task(
         name="winogrande",
-        kind=_HARNESS,
         definition="winogrande/default.yaml",
-        metrics=("acc",),
         files=(File("winogrande/dev.jsonl", publishers.winogrande),),
         shot_files=tuple(
             File(f"winogrande/train_{size}.jsonl", publishers.winogrande) for size in ("xl", "l", "m", "s", "xs")
@@ -91,9 +80,7 @@ _PAPER = [
     ),
     Task(
         name="anli-r2",
-        kind=_HARNESS,
         definition="anli/anli_r2.yaml",
-        metrics=("acc",),
         files=(File("anli/R2/test.jsonl", publishers.anli),),
         shot_files=(File("anli/R2/train.jsonl", publishers.anli), File("anli/R2/dev.jsonl", publishers.anli)),
         rows=1000,
@@ -102,7 +89,6 @@ _PAPER = [
     ),
     Task(
         name="hans",
-        kind=_HARNESS,
         definition={
             "output_type": "multiple_choice",
             "doc_to_text": "{{premise}}\nQuestion: {{hypothesis}} True or False?\nAnswer:",
@@ -112,7 +98,6 @@ _PAPER = [
             "metadata": {"version": 1, "protocol": "ANLI's prompt with True or False"},
         },
         hub=Hub("jhu-cogsci/hans", None, "validation", "train", revision="refs/convert/parquet"),
-        metrics=("acc",),
         files=(File("hans/heuristics_evaluation_set.txt", publishers.hans),),
         shot_files=(File("hans/heuristics_train_set.txt", publishers.hans),),
         rows=30000,
@@ -121,9 +106,7 @@ _PAPER = [
     ),
     Task(
         name="wic",
-        kind=_HARNESS,
         definition="super_glue/wic/default.yaml",
-        metrics=("acc",),
         files=(
             File("wic/val.jsonl", publishers.wic_superglue),
             File("wic/dev/dev.data.txt", publishers.wic, "the authors' copy, with spaces before punctuation"),
@@ -141,7 +124,6 @@ _OTHERS = [
     replace(_LAMBADA, name="lambada-cloze", definition="lambada_cloze/lambada_openai_cloze.yaml"),
     Task(
         name="wikitext",
-        kind=_HARNESS,
         definition="wikitext/wikitext.yaml",
         metrics=("word_perplexity", "bits_per_byte"),
         files=tuple(File(f"wikitext-{size}/wiki.test.raw", publishers.wikitext_articles) for size in (103, 2)),

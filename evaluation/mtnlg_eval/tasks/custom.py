@@ -41,9 +41,7 @@ def read_task(name: str) -> Task:
         raise MtnlgError(f"{path} is empty. Write one JSON object on each line.")
     if "choices" in first[1]:
         files = (File(str(path), _read_choices),)
-        return Task(
-            name=shown, kind="harness:HarnessEvaluator", definition=_CHOICES, metrics=("acc", "acc_norm"), files=files
-        )
+        return Task(name=shown, definition=_CHOICES, metrics=("acc", "acc_norm"), files=files)
     if first[1].keys() & {"label", "gold_label", SCORE} and not first[1].keys() & {"answer", "answers"}:
         return _labels_task(shown, path)
     if "question" in first[1]:
@@ -68,22 +66,20 @@ def _labels_task(name: str, path: Path) -> Task:
     )
 
 
-def _read_choices(path: Path) -> list[Row]:
-    def to_row(row: Row) -> Row:
-        choices, answer = _texts(row["choices"], "choices"), row["answer"]
-        if not isinstance(row["choices"], list) or len(choices) < 2:
-            raise ValueError("'choices' should be a list of two or more texts")
-        if type(answer) in (str, int) and str(answer) in choices:
-            if answer in range(len(choices)) and choices[answer] != str(answer):
-                raise ValueError(f"the answer {answer} could be a choice or the number of one; quote the choice")
-            answer = choices.index(str(answer))
-        if isinstance(answer, bool) or answer not in range(len(choices)):
-            raise ValueError(f"'answer' should be one of the choices, or its number from 0 to {len(choices) - 1}")
-        # The harness puts a space between the two, and a second would be scored as a token of its own.
-        prompt, choices = text(row, "prompt").rstrip(" "), [choice.lstrip(" ") for choice in choices]
-        return {"prompt": prompt, "choices": choices, "label": int(answer)}
-
-    return convert(path, read_json_lines(path), to_row)
+@publishers.json_lines_reader
+def _read_choices(row: Row) -> Row:
+    choices, answer = _texts(row["choices"], "choices"), row["answer"]
+    if not isinstance(row["choices"], list) or len(choices) < 2:
+        raise ValueError("'choices' should be a list of two or more texts")
+    if type(answer) in (str, int) and str(answer) in choices:
+        if answer in range(len(choices)) and choices[answer] != str(answer):
+            raise ValueError(f"the answer {answer} could be a choice or the number of one; quote the choice")
+        answer = choices.index(str(answer))
+    if isinstance(answer, bool) or answer not in range(len(choices)):
+        raise ValueError(f"'answer' should be one of the choices, or its number from 0 to {len(choices) - 1}")
+    # The harness puts a space between the two, and a second would be scored as a token of its own.
+    prompt, choices = text(row, "prompt").rstrip(" "), [choice.lstrip(" ") for choice in choices]
+    return {"prompt": prompt, "choices": choices, "label": int(answer)}
 
 
 def _read_questions(path: Path) -> list[Row]:

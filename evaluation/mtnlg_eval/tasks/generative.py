@@ -5,18 +5,16 @@ from __future__ import annotations
 import random
 from abc import ABC, abstractmethod
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mtnlg.errors import MtnlgError
 from mtnlg_data.bert.metrics import squad_metrics
 from mtnlg_data.tables import Row
+from mtnlg_eval.model import MtnlgLM
 from mtnlg_eval.statistics import stderr
 from mtnlg_eval.tasks.base import Data, Item, Options, Task
 from mtnlg_eval.tasks.shots import without_item
 from mtnlg_serve.errors import BadRequest
-
-if TYPE_CHECKING:
-    from mtnlg_eval.model import MtnlgLM
 
 _ANSWER_TOKENS = 32
 

@@ -87,12 +87,10 @@ class HarnessEvaluator:
         record["requests"] = item.request
         if self._task.config.output_type == "multiple_choice":
             if "acc_norm" in record["metrics"]:
-                choices = self._task.doc_to_choice(doc)
-                scores = [
-                    score / len(choice) if choice else -math.inf for score, choice in zip(scores, choices, strict=True)
-                ]
-                record["choice_norm"] = scores.index(max(scores))
-            record["choice"] = response["loglikelihoods"].index(max(response["loglikelihoods"]))
+                choices = zip(scores, self._task.doc_to_choice(doc), strict=True)
+                normalized = [score / len(choice) if choice else -math.inf for score, choice in choices]
+                record["choice_norm"] = normalized.index(max(normalized))
+            record["choice"] = scores.index(max(scores))
         return record
 
     def summarize(self, records: list[Row]) -> tuple[dict[str, float | None], Row]:

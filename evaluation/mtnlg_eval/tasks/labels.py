@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mtnlg.errors import MtnlgError
 from mtnlg_data.bert.labelled import Example, Labelled
 from mtnlg_data.bert.metrics import label_metrics, usual_metrics
 from mtnlg_data.tables import Row
+from mtnlg_eval.model import MtnlgLM
 from mtnlg_eval.statistics import stderr
 from mtnlg_eval.tasks.base import Data, Item, Options, Task
-
-if TYPE_CHECKING:
-    from mtnlg_eval.model import MtnlgLM
 
 
 class LabelEvaluator:

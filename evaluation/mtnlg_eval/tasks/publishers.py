@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from mtnlg.errors import MtnlgError
@@ -10,6 +11,11 @@ from mtnlg.utils.files import read_json
 from mtnlg.utils.text_files import read_text
 from mtnlg_data.bert.labelled import read_questions
 from mtnlg_data.tables import Row, convert, find, label, read_json_lines, read_lines, text
+
+
+def json_lines_reader(to_row: Callable[[Row], Row]) -> Callable[[Path], list[Row]]:
+    """Makes a function of one line's object into the reader of a whole file."""
+    return lambda path: convert(path, read_json_lines(path), to_row)
 
 
 def lambada(path: Path) -> list[Row]:
@@ -21,14 +27,12 @@ def piqa(path: Path) -> list[Row]:
     return _labelled(rows, path, path.name.split(".")[0] + "-labels.lst", ["0", "1"])
 
 
-def winogrande(path: Path) -> list[Row]:
-    def to_row(row: Row) -> Row:
-        label(row["answer"], ["1", "2"])
-        if "_" not in text(row, "sentence"):
-            raise ValueError("the sentence has no _ to fill")
-        return {key: text(row, key) for key in ("sentence", "option1", "option2", "answer")}
-
-    return convert(path, read_json_lines(path), to_row)
+@json_lines_reader
+def winogrande(row: Row) -> Row:
+    label(row["answer"], ["1", "2"])
+    if "_" not in text(row, "sentence"):
+        raise ValueError("the sentence has no _ to fill")
+    return {key: text(row, key) for key in ("sentence", "option1", "option2", "answer")}
 
 
 def wikitext_articles(path: Path) -> list[Row]:
@@ -41,15 +45,12 @@ def wikitext_lines(path: Path) -> list[Row]:
     return [{"text": line} for line in re.findall(r".*\n|.+", read_text(path))]
 
 
-def boolq(path: Path) -> list[Row]:
+@json_lines_reader
+def boolq(row: Row) -> Row:
     """Google's release or SuperGLUE's, which puts the title before the passage."""
-
-    def to_row(row: Row) -> Row:
-        title = f"{text(row, 'title')} -- " if "title" in row else ""
-        answer = label(row["answer" if "answer" in row else "label"], [False, True])
-        return {"question": text(row, "question"), "passage": title + text(row, "passage"), "label": answer}
-
-    return convert(path, read_json_lines(path), to_row)
+    title = f"{text(row, 'title')} -- " if "title" in row else ""
+    answer = label(row["answer" if "answer" in row else "label"], [False, True])
+    return {"question": text(row, "question"), "passage": title + text(row, "passage"), "label": answer}
 
 
 def race(folder: Path) -> list[Row]:
@@ -69,12 +70,10 @@ def race(folder: Path) -> list[Row]:
     return [row for path in paths for row in convert(path, [(1, read_json(path))], to_row)]
 
 
-def hellaswag(path: Path) -> list[Row]:
-    def to_row(row: Row) -> Row:
-        texts = {"activity_label": text(row, "activity_label"), "ctx_a": text(row, "ctx_a"), "ctx_b": row["ctx_b"]}
-        return texts | {"endings": list(row["endings"]), "label": str(label(str(row["label"]), list("0123")))}
-
-    return convert(path, read_json_lines(path), to_row)
+@json_lines_reader
+def hellaswag(row: Row) -> Row:
+    texts = {"activity_label": text(row, "activity_label"), "ctx_a": text(row, "ctx_a"), "ctx_b": row["ctx_b"]}
+    return texts | {"endings": list(row["endings"]), "label": str(label(str(row["label"]), list("0123")))}
 
 
 def hellaswag_text(path: Path) -> list[Row]:
@@ -94,12 +93,10 @@ def hellaswag_text(path: Path) -> list[Row]:
     return convert(path, sixes, to_row)
 
 
-def anli(path: Path) -> list[Row]:
-    def to_row(row: Row) -> Row:
-        answer = label(row["label"], list("enc"))
-        return {"premise": text(row, "context"), "hypothesis": text(row, "hypothesis"), "label": answer}
-
-    return convert(path, read_json_lines(path), to_row)
+@json_lines_reader
+def anli(row: Row) -> Row:
+    answer = label(row["label"], list("enc"))
+    return {"premise": text(row, "context"), "hypothesis": text(row, "hypothesis"), "label": answer}
 
 
 def hans(path: Path) -> list[Row]:
@@ -125,13 +122,11 @@ def wic(path: Path) -> list[Row]:
     return _labelled(rows, path, path.name.split(".")[0] + ".gold.txt", ["F", "T"])
 
 
-def wic_superglue(path: Path) -> list[Row]:
-    def to_row(row: Row) -> Row:
-        sentences = {key: text(row, key) for key in ("sentence1", "sentence2")}
-        indices = {key: int(row[key]) for key in ("start1", "end1")}
-        return sentences | indices | {"label": label(row["label"], [False, True])}
-
-    return convert(path, read_json_lines(path), to_row)
+@json_lines_reader
+def wic_superglue(row: Row) -> Row:
+    sentences = {key: text(row, key) for key in ("sentence1", "sentence2")}
+    indices = {key: int(row[key]) for key in ("start1", "end1")}
+    return sentences | indices | {"label": label(row["label"], [False, True])}
 
 
 def squad(path: Path) -> list[Row]:

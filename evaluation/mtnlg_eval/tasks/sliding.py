@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lm_eval.tasks.wikitext.preprocess_wikitext import wikitext_detokenizer
 
 from mtnlg.errors import MtnlgError
 from mtnlg_data.tables import Row
+from mtnlg_eval.model import MtnlgLM
 from mtnlg_eval.response_cache import json_hash
 from mtnlg_eval.statistics import ratio_stderr
 from mtnlg_eval.tasks.base import Data, Item, Options, Task
-
-if TYPE_CHECKING:
-    from mtnlg_eval.model import MtnlgLM
 
 _MEGATRON_STRIDE = 32
 _LARGEST_EXPONENT = 700  # exp() overflows beyond about 709.
@@ -43,9 +41,8 @@ class SlidingEvaluator:
         for start, *_ in requests:
             tokens, known = self._tokens[start : start + self._window + 1], self._window + 1 - self._stride
             pairs.append((tokens[:known], tokens[known:]) if start else (tokens[:1], tokens[1:]))
-        return [
-            {"loglikelihoods": [score.logprob], "tokens": score.tokens} for score in self._model.score_tokens(pairs)
-        ]
+        scores = self._model.score_tokens(pairs)
+        return [{"loglikelihoods": [score.logprob], "tokens": score.tokens} for score in scores]
 
     def score(self, item: Item, response: Row) -> Row:
         return {"id": item.id, **response}
