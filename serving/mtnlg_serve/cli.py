@@ -23,10 +23,10 @@ if TYPE_CHECKING:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    arguments = _parser().parse_args(argv)
+    flags = _parser().parse_args(argv)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # Until the event loop takes over.
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # Messages from gRPC's C core would corrupt the JSON log.
-    run_command("mtnlg-serve", lambda: _run(**vars(arguments)))
+    run_command("mtnlg-serve", lambda: _run(flags))
 
 
 def _port(text: str) -> int:
@@ -44,6 +44,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("model", metavar="MODEL", help="a checkpoint, run folder, Hugging Face folder or hub name")
     count: dict[str, Any] = {"type": positive_int, "metavar": "N"}
+    switch: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
 
     add = parser.add_argument_group("model").add_argument
     add_loading_flags(add)
@@ -67,62 +68,45 @@ def _parser() -> argparse.ArgumentParser:
     add("--max-sequences", **count, help="the most choices, or an encoder's calls, run at once (default: 256)")
     add("--max-queue", type=whole_number, metavar="N", default=1024, help="how many more may wait (default: 1024)")
     add("--step-timeout", type=float, metavar="SECONDS", help="exit if a step takes longer (default: 120)")
-    add("--prefix-cache", action=argparse.BooleanOptionalAction, help="reuse cached prompt prefixes (default: on)")
-    add("--speculate", action=argparse.BooleanOptionalAction, help="speculative decoding (default: on with cpu)")
+    add("--prefix-cache", **switch, help="reuse cached prompt prefixes (default: on)")
+    add("--speculate", **switch, help="speculative decoding (default: on with cpu)")
     add("--draft-model", metavar="MODEL", help="a smaller model with the same vocabulary, to propose draft tokens")
-    add(
-        "--overlap",
-        action=argparse.BooleanOptionalAction,
-        help="schedule ahead of the running step (default: on with a GPU)",
-    )
+    add("--overlap", **switch, help="schedule ahead of the running step (default: on with a GPU)")
     return parser
 
 
-def _run(
-    model: str,
-    self_check: bool,
-    host: str,
-    port: int,
-    grpc_port: int | None,
-    name: str | None,
-    api_key: str | None,
-    tls_cert: Path | None,
-    tls_key: Path | None,
-    log_level: str,
-    max_queue: int,
-    **given: Any,
-) -> None:
+def _run(flags: argparse.Namespace) -> None:
     # Late imports: bad flags fail at once, and the workers load the model while the servers are imported.
     from mtnlg_serve.api.transport.auth import AuthConfig
     from mtnlg_serve.api.transport.logs import json_logs
     from mtnlg_serve.api.transport.ports import listen
     from mtnlg_serve.executor.multi_host.rendezvous import check_processes, is_spare, meet_hosts
-    from mtnlg_serve.settings import read_settings
+    from mtnlg_serve.settings import Settings, read_settings
 
     if is_spare():
         return
-    settings = read_settings(**given)
+    settings = read_settings(**{name: value for name, value in vars(flags).items() if name in Settings.model_fields})
     with meet_hosts() as (host_info, peers):
-        if host_info.host == 0 and not self_check:
-            auth = AuthConfig(api_key, tls_cert, tls_key)
-            http_listener = listen(host, port, "--port")
-            grpc_listener = listen(host, (8001 if port else 0) if grpc_port is None else grpc_port, "--grpc-port")
+        if host_info.host == 0 and not flags.self_check:
+            auth = AuthConfig(flags.api_key, flags.tls_cert, flags.tls_key)
+            grpc_port = (8001 if flags.port else 0) if flags.grpc_port is None else flags.grpc_port
+            listeners = listen(flags.host, flags.port, "--port"), listen(flags.host, grpc_port, "--grpc-port")
 
         from mtnlg_serve.executor.deployment import plan_deployment
         from mtnlg_serve.executor.multi_host.follower import follow
         from mtnlg_serve.executor.self_check import run_self_check
         from mtnlg_serve.executor.worker_pool import WorkerPool
 
-        deployment = plan_deployment(model, settings, host_info, self_check)
+        deployment = plan_deployment(flags.model, settings, host_info, flags.self_check)
         check_processes(len(deployment.ranks))
-        with json_logs(log_level):
+        with json_logs(flags.log_level):
             if host_info.host:
                 follow(deployment, peers)
-            elif self_check:
+            elif flags.self_check:
                 run_self_check(deployment, peers)
             else:
                 with closing(WorkerPool(deployment, peers)) as pool:
-                    _serve(name or model, deployment, pool, max_queue, auth, http_listener, grpc_listener)
+                    _serve(flags.name or flags.model, deployment, pool, flags.max_queue, auth, *listeners)
 
 
 def _serve(

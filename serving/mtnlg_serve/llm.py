@@ -6,7 +6,7 @@ import os
 import threading
 import warnings
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -20,7 +20,7 @@ from mtnlg_serve.frontend.detokenizer import TokenBytes
 from mtnlg_serve.frontend.input_processor import InputProcessor, Prompt, validate
 from mtnlg_serve.frontend.output_processor import OutputChunk, OutputProcessor, join_chunks
 from mtnlg_serve.replies import ChatReply, Reply, Score, to_chat_reply, to_reply
-from mtnlg_serve.settings import read_settings
+from mtnlg_serve.settings import Settings, read_settings
 
 if TYPE_CHECKING:
     import numpy as np
@@ -58,22 +58,13 @@ class LLM:
         max_sequences: int = 256,
         step_timeout: float = 120.0,
     ) -> None:
-        optional = {"tp": tp, "pp": pp, "prefix_cache": prefix_cache, "step_tokens": step_tokens}
-        settings = read_settings(
-            **{name: value for name, value in optional.items() if value is not None},
-            backend=backend,
-            dtype=dtype,
-            quantize=quantize,
-            threads=threads,
-            kernels=kernels,
-            speculate=speculate,
-            draft_model=str(draft_model.absolute()) if isinstance(draft_model, Path) else draft_model,
-            overlap=overlap,
-            cache_tokens=cache_tokens,
-            max_sequences=max_sequences,
-            step_timeout=step_timeout,
-        )
-        deployment = plan_deployment(model, settings)
+        given = {name: value for name, value in locals().items() if name in Settings.model_fields}
+        for name in ("tp", "pp", "prefix_cache", "step_tokens"):  # `Settings` has their defaults.
+            if given[name] is None:
+                del given[name]
+        if isinstance(draft_model, Path):
+            given["draft_model"] = str(draft_model.absolute())
+        deployment = plan_deployment(model, read_settings(**given))
         tokenizer = deployment.source.tokenizer()
         self._runner: EngineClient = (
             InprocClient(deployment) if deployment.settings.ranks == 1 else MultiprocClient(deployment)
@@ -127,25 +118,9 @@ class LLM:
         top_logprobs: int = 0,
     ) -> list[Reply]:
         """`n` replies for each prompt, in order. A prompt is a text or a list of token ids."""
-        options = {
-            "max_tokens": max_tokens,
-            "temperature": temperature,
-            "top_k": top_k,
-            "top_p": top_p,
-            "min_p": min_p,
-            "seed": seed,
-            "n": n,
-            "presence_penalty": presence_penalty,
-            "frequency_penalty": frequency_penalty,
-            "repetition_penalty": repetition_penalty,
-            "logit_bias": logit_bias or {},
-            "ignore_eos": ignore_eos,
-            "stop": [] if stop is None else stop,
-            "stop_token_ids": stop_token_ids or [],
-            "logprobs": logprobs,
-            "prompt_logprobs": prompt_logprobs,
-            "top_logprobs": top_logprobs,
-        }
+        options = {name: value for name, value in locals().items() if name in SamplingParams.model_fields}
+        options["stop"] = [] if stop is None else stop
+        options |= {"logit_bias": logit_bias or {}, "stop_token_ids": stop_token_ids or []}
         sampling = validate(SamplingParams, options)
         requests = [self._input_processor.generation(prompt, sampling) for prompt in _prompt_list(prompts)]
         return [to_reply(chunk) for chunk in self._run(requests)]
@@ -205,8 +180,7 @@ class LLM:
 
         inputs = _as_batch(inputs)
         items = [_to_list(item) for item in inputs] if isinstance(inputs, list) else inputs
-        params = self._parse_task("embeddings", input=items, dimensions=dimensions, truncate=truncate)
-        found: np.ndarray = self._run_task(vectors(self._input_processor, params))[1]
+        found: np.ndarray = self._task("embeddings", vectors, input=items, dimensions=dimensions, truncate=truncate)[1]
         return found
 
     def choose(
@@ -252,21 +226,13 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _task(self, name: str, **fields: Any) -> Any:
-        from mtnlg_serve.tasks.registry import TASKS
-
-        return self._run_task(TASKS[name].run(self._input_processor, self._parse_task(name, **fields)))
-
-    def _parse_task(self, name: str, **fields: Any) -> Any:
-        from mtnlg_serve.tasks.registry import TASKS
+    def _task(self, name: str, run: Callable[..., Steps[Any]] | None = None, /, **fields: Any) -> Any:
+        """`run` replaces the task's own generator, for a result that is not the server's reply."""
+        from mtnlg_serve.tasks.registry import TASKS, advance
 
         require_task(self._input_processor.config, name)
-        return TASKS[name].read({key: _to_list(value) for key, value in fields.items()})
-
-    def _run_task(self, steps: Steps[Any]) -> Any:
-        from mtnlg_serve.tasks.registry import advance
-
-        chunks = None
+        params = TASKS[name].read({key: _to_list(value) for key, value in fields.items()})
+        steps, chunks = (run or TASKS[name].run)(self._input_processor, params), None
         while isinstance(outcome := advance(steps, chunks), list):
             chunks = self._run(outcome)
         return outcome

@@ -64,15 +64,12 @@ def read_settings(**given: Any) -> Settings:
         raise MtnlgError(f"{describe(error)}.") from None
     if settings.draft_model is not None and settings.speculate is False:
         raise MtnlgError("A draft model is used only for speculation, which is switched off. Drop one of the two.")
-    speculation_flag = (
-        "--draft-model" if settings.draft_model is not None else "--speculate" if settings.speculate else None
-    )
-    if speculation_flag and settings.pp > 1:
-        raise MtnlgError(f"Speculation does not work across pipeline stages. Drop {speculation_flag}, or use --pp 1.")
-    if settings.overlap and speculation_flag:
-        raise MtnlgError(
-            f"Speculation needs each step's tokens before it plans on. Drop --overlap or {speculation_flag}."
-        )
+    if settings.draft_model is not None or settings.speculate:
+        flag = "--speculate" if settings.draft_model is None else "--draft-model"
+        if settings.pp > 1:
+            raise MtnlgError(f"Speculation does not work across pipeline stages. Drop {flag}, or use --pp 1.")
+        if settings.overlap:
+            raise MtnlgError(f"Speculation needs each step's tokens before it plans on. Drop --overlap or {flag}.")
     if settings.overlap and settings.pp > 1:
         raise MtnlgError("Pipeline stages overlap whole batches instead of steps. Drop --overlap, or use --pp 1.")
     return settings

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from mtnlg.errors import MtnlgError
 from mtnlg_serve.api.request_group import RequestGroup
@@ -24,6 +23,7 @@ from mtnlg_serve.tasks.registry import Task, advance
 from mtnlg_serve.tasks.schemas import TaskReply
 
 _LONG_INPUT = 8192  # Characters or ids; tokenizing more on the event loop would stall other streams.
+_Result = TypeVar("_Result")
 
 
 class AsyncEngine:
@@ -96,8 +96,7 @@ class AsyncEngine:
         steps, chunks = task.run(self.input_processor(), params.model_copy(update={"model": self.name})), None
         self._check_capacity(1)
         while True:
-            with self._reserve_slot():
-                outcome = await asyncio.to_thread(advance, steps, chunks)
+            outcome = await self._prepare_in_thread(partial(advance, steps, chunks))
             if not isinstance(outcome, list):
                 return outcome
             if chunks is None:
@@ -120,11 +119,10 @@ class AsyncEngine:
         self._changed.set()
         self._changed = asyncio.Event()
 
-    @contextlib.contextmanager
-    def _reserve_slot(self) -> Iterator[None]:
+    async def _prepare_in_thread(self, work: Callable[[], _Result]) -> _Result:
         self._preparing += 1
         try:
-            yield
+            return await asyncio.to_thread(work)
         finally:
             self._preparing -= 1
 
@@ -132,8 +130,7 @@ class AsyncEngine:
         self._check_capacity(choices)
         if not in_thread:
             return self._start(build())
-        with self._reserve_slot():
-            requests = await asyncio.to_thread(build)
+        requests = await self._prepare_in_thread(build)
         self._check_capacity(choices)
         return self._start(requests)
 

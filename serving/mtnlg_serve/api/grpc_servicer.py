@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from functools import partialmethod
+from typing import Any
 
 from google.protobuf.message import Message
 
@@ -29,7 +29,6 @@ _FINISH_REASONS = {
     "length": messages.FINISH_REASON_LENGTH,
     "tool_calls": messages.FINISH_REASON_TOOL_CALLS,
 }
-_Response = TypeVar("_Response", bound=Message)
 
 
 class LanguageModel:
@@ -70,26 +69,16 @@ class LanguageModel:
             async for chunks in group.stream():
                 await write(self._chat_response(chat, group, chunks))
 
-    async def Answer(self, request: messages.AnswerRequest) -> messages.AnswerResponse:
-        return await self._run_task("answer", request, messages.AnswerResponse)
+    async def _run_task(self, task: str, response: type[Message], request: Message) -> Message:
+        return response(**(await self._engine.run_task(TASKS[task], _fields(request))).model_dump())
 
-    async def Choose(self, request: messages.ChooseRequest) -> messages.ChooseResponse:
-        return await self._run_task("choose", request, messages.ChooseResponse)
-
-    async def Reason(self, request: messages.ReasonRequest) -> messages.ReasonResponse:
-        return await self._run_task("reason", request, messages.ReasonResponse)
-
-    async def Summarize(self, request: messages.SummarizeRequest) -> messages.SummarizeResponse:
-        return await self._run_task("summarize", request, messages.SummarizeResponse)
-
-    async def Answers(self, request: messages.AnswersRequest) -> messages.AnswersResponse:
-        return await self._run_task("answers", request, messages.AnswersResponse)
-
-    async def Classify(self, request: messages.ClassifyRequest) -> messages.ClassifyResponse:
-        return await self._run_task("classify", request, messages.ClassifyResponse)
-
-    async def FillMask(self, request: messages.FillMaskRequest) -> messages.FillMaskResponse:
-        return await self._run_task("fill-mask", request, messages.FillMaskResponse)
+    Answer = partialmethod(_run_task, "answer", messages.AnswerResponse)
+    Choose = partialmethod(_run_task, "choose", messages.ChooseResponse)
+    Reason = partialmethod(_run_task, "reason", messages.ReasonResponse)
+    Summarize = partialmethod(_run_task, "summarize", messages.SummarizeResponse)
+    Answers = partialmethod(_run_task, "answers", messages.AnswersResponse)
+    Classify = partialmethod(_run_task, "classify", messages.ClassifyResponse)
+    FillMask = partialmethod(_run_task, "fill-mask", messages.FillMaskResponse)
 
     async def Embed(self, request: messages.EmbedRequest) -> messages.EmbedResponse:
         if bool(request.texts) == bool(request.token_ids):
@@ -100,9 +89,6 @@ class LanguageModel:
         assert isinstance(reply, EmbeddingsReply)
         results = [each.model_dump(include={"embedding", "dropped_tokens"}) for each in reply.data]
         return messages.EmbedResponse(results=results, usage=messages.Usage(prompt_tokens=reply.usage.prompt_tokens))
-
-    async def _run_task(self, task: str, request: Message, response: Callable[..., _Response]) -> _Response:
-        return response(**(await self._engine.run_task(TASKS[task], _fields(request))).model_dump())
 
     async def _generate(self, request: messages.GenerateRequest, stream: bool) -> RequestGroup:
         self._engine.check_model(request.model)

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractContextManager
 from time import monotonic
-from typing import Self
 
 from mtnlg.errors import MtnlgError
 from mtnlg_serve.api.transport.metrics import Metrics
 from mtnlg_serve.engine.messages import Request
+from mtnlg_serve.errors import TimedOut
 from mtnlg_serve.frontend.detokenizer import TokenBytes
 from mtnlg_serve.frontend.output_processor import OutputChunk, OutputProcessor, join_chunks
 
 
-class RequestGroup:
+class RequestGroup(AbstractContextManager["RequestGroup"]):
     """Leaving its `with` block cancels whatever is unfinished."""
 
     def __init__(
@@ -31,9 +32,6 @@ class RequestGroup:
         self._changed = asyncio.Event()
         self._deadline: asyncio.TimerHandle | None = None
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *exception: object) -> None:
         self.close()
 
@@ -42,8 +40,9 @@ class RequestGroup:
             self._deadline.cancel()
         self._drop(self)
 
-    def set_deadline(self, seconds: float | None, error: MtnlgError) -> None:
+    def set_deadline(self, seconds: float | None) -> None:
         if seconds:
+            error = TimedOut("timeout: the request has taken longer than it allows.")
             self._deadline = asyncio.get_running_loop().call_later(seconds, self.fail, error)
 
     def deliver(self, chunk: OutputChunk) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from importlib.resources import files
 from pathlib import PurePath
 
-from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
@@ -33,15 +32,9 @@ _HEADERS = {
 
 def web_ui_routes() -> list[Route]:
     """`/`, and an exact route under `/static/` for each of its assets."""
-    return [
-        _route("/" if file.name == "index.html" else f"/static/{file.name}", file.read_bytes(), media_type)
-        for file in files(__package__).joinpath("static").iterdir()
-        if (media_type := _MEDIA_TYPES.get(PurePath(file.name).suffix))
-    ]
-
-
-def _route(path: str, content: bytes, media_type: str) -> Route:
-    async def page(request: Request) -> Response:
-        return Response(content, headers=_HEADERS, media_type=media_type)
-
-    return Route(path, page, include_in_schema=False)
+    routes = []
+    for file in files(__package__).joinpath("static").iterdir():
+        if media_type := _MEDIA_TYPES.get(PurePath(file.name).suffix):
+            path = "/" if file.name == "index.html" else f"/static/{file.name}"
+            routes.append(Route(path, Response(file.read_bytes(), 200, _HEADERS, media_type), methods=["GET"]))
+    return routes

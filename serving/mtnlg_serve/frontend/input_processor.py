@@ -114,15 +114,7 @@ class InputProcessor:
             raise bad_field(
                 field, f"with the longest choice it has {longest} tokens, and {self.context_limit}. Shorten it."
             )
-        return Request(
-            id=next(self._ids),
-            prompt=prompt,
-            sampling=SamplingParams(),
-            max_tokens=0,
-            seed=0,
-            endings=endings,
-            score_from=len(prompt),
-        )
+        return self._prefill_request(prompt, endings=endings, score_from=len(prompt))
 
     def encoder_request(self, head: Head, pairs: Sequence[Pair], field: str, top_k: int = 0) -> Request:
         """The pairs must fit the context."""
@@ -135,7 +127,7 @@ class InputProcessor:
             mask_id=self._tokenizer.mask_id if self._tokenizer else None,
             top_k=top_k,
         )
-        return Request(id=next(self._ids), prompt=tokens, sampling=_NO_SAMPLING, max_tokens=0, seed=0, texts=texts)
+        return self._prefill_request(tokens, texts=texts)
 
     def tokenizer(self, field: str) -> Tokenizer:
         if self._tokenizer is None:
@@ -201,6 +193,9 @@ class InputProcessor:
         if self._tokenizer is None:
             raise BadRequest("This model has no tokenizer, so it takes only token ids. Put one in its folder.")
         return LiteralTokenizer(self._tokenizer)
+
+    def _prefill_request(self, prompt: list[int], **fields: Any) -> Request:
+        return Request(id=next(self._ids), prompt=prompt, sampling=_NO_SAMPLING, max_tokens=0, seed=0, **fields)
 
     def _ending(self, context: Prompt, known: list[int], choice: Prompt, literal: bool) -> list[int]:
         """The choice's tokens within the joined text, or tokenized alone if a token would cross the boundary."""

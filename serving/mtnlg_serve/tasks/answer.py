@@ -20,7 +20,7 @@ from mtnlg_serve.tasks.windows import Window, windows
 
 _OVERLAP = 0.2
 _WINDOW_CHARACTERS = 1000  # About a paragraph. Small models answer far worse from a window that fills their context.
-_MAX_EXTRACTIVE_CHARACTERS = 16_000  # Characters. The grammar grows with them.
+_MAX_EXTRACTIVE_CHARACTERS = 16_000  # The grammar grows with them.
 _MAX_CHARACTERS_PER_TOKEN = 16  # A passage with more is not worth tokenizing to see whether it fits.
 # A span starts and ends at the edge of a word. Scripts from Thai onwards may have no spaces, so any character will do.
 _LETTER = r"[^\W\u0e00-\U0010ffff]"
@@ -63,14 +63,9 @@ def answer(input_processor: InputProcessor, params: AnswerRequest) -> Steps[Answ
 
     shots = [(query(example.context, example.question), example.answer) for example in params.examples]
     prompter = Prompter(input_processor, "context", "\nShort answer:", shots)
-    if not shots:
-        few_shot = replace(
-            prompter, shots=[(query(passage, question), reply) for passage, question, reply in _DEFAULT_SHOTS]
-        )
-        if (
-            input_processor.context >= _MIN_CONTEXT_FOR_SHOTS
-            and few_shot.room(query("", params.question)) > input_processor.context // 2 + params.max_tokens
-        ):
+    if not shots and input_processor.context >= _MIN_CONTEXT_FOR_SHOTS:
+        few_shot = replace(prompter, shots=[(query(*asked), reply) for *asked, reply in _DEFAULT_SHOTS])
+        if few_shot.room(query("", params.question)) > input_processor.context // 2 + params.max_tokens:
             prompter = few_shot
     sampling = SamplingParams(max_tokens=params.max_tokens, temperature=0.0, logprobs=True, stop=["\n"])
     longest = _MAX_EXTRACTIVE_CHARACTERS if params.extractive else len(params.context)

@@ -59,13 +59,12 @@ def tokenize(input_processor: InputProcessor, params: TokenizeRequest) -> Steps[
 def likelihoods(input_processor: InputProcessor, params: LikelihoodsRequest) -> Steps[LikelihoodsReply]:
     requests = [_request(input_processor, question) for question in params.questions]
     chunks = iter((yield requests))
-    grouped = [[next(chunks) for _ in question.choices] for question in params.questions]
-    return LikelihoodsReply(
-        logprobs=[list(map(total_logprob, group)) for group in grouped],
-        greedy=[
-            list(map(_is_greedy, each.choices, group)) for each, group in zip(params.questions, grouped, strict=True)
-        ],
-    )
+    logprobs, greedy = [], []
+    for question in params.questions:
+        own = [next(chunks) for _ in question.choices]
+        logprobs.append(list(map(total_logprob, own)))
+        greedy.append(list(map(_is_greedy, question.choices, own)))
+    return LikelihoodsReply(logprobs=logprobs, greedy=greedy)
 
 
 def _request(input_processor: InputProcessor, question: Question) -> Request:

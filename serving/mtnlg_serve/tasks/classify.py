@@ -47,23 +47,19 @@ def classify(input_processor: InputProcessor, params: ClassifyRequest) -> Steps[
     if not params.truncate:
         texts.refuse_truncated(pairs, "texts")
     values = yield from texts.run_encoder(input_processor, "classify", pairs, "texts")
-    logits, labels, results = values.reshape(len(pairs), -1).astype(np.float64), input_processor.config.labels, []
-    rows = (
-        logits.argmax(1).tolist(),
-        _probabilities(logits, input_processor.config.multi_label).tolist(),
-        logits.tolist(),
-    )
-    for pair, index, probabilities, row_logits in zip(pairs, *rows, strict=True):
-        results.append(
-            Classification(
-                index=index,
-                label=labels[index],
-                score=(probabilities or row_logits)[index],
-                probabilities=probabilities,
-                logits=row_logits,
-                dropped_tokens=pair.dropped,
-            )
+    logits, labels = values.reshape(len(pairs), -1).astype(np.float64), input_processor.config.labels
+    probabilities = _probabilities(logits, input_processor.config.multi_label).tolist()
+    results = [
+        Classification(
+            index=index,
+            label=labels[index],
+            score=(own or row)[index],
+            probabilities=own,
+            logits=row,
+            dropped_tokens=pair.dropped,
         )
+        for pair, index, own, row in zip(pairs, logits.argmax(1).tolist(), probabilities, logits.tolist(), strict=True)
+    ]
     return ClassifyReply(labels=list(labels), results=results)
 
 

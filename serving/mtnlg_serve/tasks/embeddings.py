@@ -71,9 +71,8 @@ def vectors(input_processor: InputProcessor, params: EmbeddingsRequest) -> Steps
     pairs = _encode(input_processor, params.input, min(pooling.max_tokens or context, context))
     if not params.truncate:
         texts.refuse_truncated(pairs, "input")
-    found = (yield from texts.run_encoder(input_processor, "pool", pairs, "input")).reshape(-1, size)[
-        :, : params.dimensions
-    ]
+    values = yield from texts.run_encoder(input_processor, "pool", pairs, "input")
+    found = values.reshape(-1, size)[:, : params.dimensions]
     if pooling.normalize:
         found = found / np.maximum(np.linalg.norm(found, axis=1, keepdims=True), 1e-12)
     return pairs, np.ascontiguousarray(found)

@@ -23,9 +23,8 @@ class Prompter:
             messages = [{"role": role, "content": content} for role, content in (*turns, ("user", query))]
             return self.input_processor.conversation(messages, self.field, reply_prefix=reply_prefix)
         examples = "".join(f"{shot_query}{self.cue} {reply}\n\n" for shot_query, reply in self.shots)
-        return self.input_processor.encode_literal(
-            f"{examples}{query}{self.cue}{reply_prefix and ' '}{reply_prefix}", self.field
-        )
+        document = f"{examples}{query}{self.cue}{reply_prefix and ' '}{reply_prefix}"
+        return self.input_processor.encode_literal(document, self.field)
 
     def room(self, query: str, reply_prefix: str = "") -> int:
         return self.input_processor.context - len(self.tokens(query, reply_prefix))

@@ -11,7 +11,7 @@ from mtnlg_serve.errors import NOT_SPACE
 
 Normalization = Literal["none", "tokens", "characters", "unconditional"]
 
-MAX_TEXT_CHARACTERS = 1_000_000  # Characters. Tokenizing one takes hundreds of bytes.
+MAX_TEXT_CHARACTERS = 1_000_000  # Tokenizing a character takes hundreds of bytes.
 _Document = Annotated[str, Field(max_length=MAX_TEXT_CHARACTERS, pattern=NOT_SPACE)]
 _Text = Annotated[str, Field(max_length=100_000, pattern=NOT_SPACE)]
 _Choices = Annotated[list[_Text], Field(min_length=1, max_length=MAX_CHOICES)]

@@ -28,24 +28,19 @@ def summarize(input_processor: InputProcessor, params: SummarizeRequest) -> Step
     def prompt(text: str) -> list[int]:
         return prompter.tokens(query(text))
 
-    prompter = Prompter(
-        input_processor, "text", "\n\nTL;DR:", [(query(each.text), each.summary) for each in params.examples]
-    )
+    shots = [(query(each.text), each.summary) for each in params.examples]
+    prompter = Prompter(input_processor, "text", "\n\nTL;DR:", shots)
     room = prompter.room(query(""))
     max_tokens = params.max_tokens or max(1, min(_DEFAULT_MAX_TOKENS, room // _MIN_COMPRESSION))
     if room - max_tokens < MIN_WINDOW_TOKENS:
         raise prompter.no_room("max_tokens")
+    stop, grammar = ([], None) if is_chat else (["\n"], _ONE_LINE)
     text = params.text
     while text.strip():
         parts = list(windows(prompter, text, prompt, max_tokens, 0.0, "max_tokens"))
         limit = max_tokens if len(parts) == 1 else min(max_tokens, (room - max_tokens) // _MIN_COMPRESSION)
-        sampling = SamplingParams(
-            max_tokens=limit, temperature=0.0, frequency_penalty=0.3, stop=[] if is_chat else ["\n"]
-        )
-        grammar = None if is_chat else _ONE_LINE
-        chunks = yield from in_rounds(
-            input_processor.generation(each.prompt, sampling, grammar=grammar) for each in parts
-        )
+        sampling = SamplingParams(max_tokens=limit, temperature=0.0, frequency_penalty=0.3, stop=stop)
+        chunks = yield from in_rounds(input_processor.generation(x.prompt, sampling, grammar=grammar) for x in parts)
         shorter = "\n".join(map(_whole_sentences, chunks))
         if len(parts) == 1:
             return SummarizeReply(summary=shorter)

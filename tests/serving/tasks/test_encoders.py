@@ -241,7 +241,7 @@ def test_a_decoders_flag_is_refused(bert, flag):
 def test_a_step_must_hold_the_context_and_a_draft_must_be_a_decoder(bert, gpt2):
     with pytest.raises(MtnlgError, match="Raise --step-tokens to 80"):
         LLM(bert.folder, step_tokens=CONTEXT - 1)
-    with pytest.raises(MtnlgError, match="cannot guess"):
+    with pytest.raises(MtnlgError, match="cannot propose tokens"):
         LLM(gpt2.folder, draft_model=bert.folder)
 
 

@@ -27,13 +27,10 @@ class AuthConfig:
             origin = KEY_VARIABLE if api_key is None else "--api-key"
             raise MtnlgError(f"{origin} is empty, or has a space or a character beyond ASCII. Choose another key.")
         self._digest = None if key is None else _digest(key)
+        self.has_key = key is not None
         if (tls_cert is None) != (tls_key is None):
             raise MtnlgError("TLS needs both --tls-cert and --tls-key.")
         self.tls = _checked(Tls(tls_cert, tls_key)) if tls_cert and tls_key else None
-
-    @property
-    def has_key(self) -> bool:
-        return self._digest is not None
 
     def check(self, authorization: str | None) -> None:
         if self._digest is not None:

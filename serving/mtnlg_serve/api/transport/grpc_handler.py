@@ -8,11 +8,9 @@ from typing import Any
 
 import grpc
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
-from google.protobuf.descriptor_pb2 import ServiceDescriptorProto
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 
-from mtnlg.errors import MtnlgError
 from mtnlg_serve.api.transport.auth import AuthConfig
 from mtnlg_serve.api.transport.metrics import Metrics
 from mtnlg_serve.api.transport.request_log import ID_HEADER, RequestLog
@@ -37,26 +35,19 @@ def service_handler(
     name: str | None = None,
 ) -> grpc.GenericRpcHandler:
     """A servicer's method takes the request, and returns the response. A streaming one also takes a `Write`."""
-    described, name = ServiceDescriptorProto(), name or descriptor.full_name
-    descriptor.CopyToProto(described)
-    handlers = {}
-    for method in described.method:
+    name, handlers = name or descriptor.full_name, {}
+    for method in descriptor.methods:
         if not hasattr(servicer, method.name):  # A library's newer release has added it. gRPC answers UNIMPLEMENTED.
             continue
         guard = None if method.name in public_methods else auth
-        runner = _Method(name, descriptor.methods_by_name[method.name], getattr(servicer, method.name), guard, metrics)
+        runner = _Method(name, method, getattr(servicer, method.name), guard, metrics)
         handlers[method.name] = _HANDLERS[method.client_streaming, method.server_streaming](runner.run)
     return grpc.method_handlers_generic_handler(name, handlers)
 
 
 class _Method:
     def __init__(
-        self,
-        service: str,
-        method: MethodDescriptor,
-        body: Callable[..., Any],
-        auth: AuthConfig | None,
-        metrics: Metrics,
+        self, service: str, method: MethodDescriptor, body: Callable, auth: AuthConfig | None, metrics: Metrics
     ) -> None:
         self._route, self._body, self._auth, self._metrics = f"/{service}/{method.name}", body, auth, metrics
         self._request_type, self._streams = GetMessageClass(method.input_type), method.server_streaming
@@ -78,8 +69,7 @@ class _Method:
             status = "OK"
             return None if self._streams else reply.SerializeToString()
         except Exception as error:
-            if not isinstance(error, MtnlgError):
-                log.report(error)
+            log.report(error)
             status = status_of(error).grpc
             context.set_code(grpc.StatusCode[status])
             context.set_details(message_of(error))

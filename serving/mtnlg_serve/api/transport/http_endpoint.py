@@ -12,7 +12,6 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from mtnlg.errors import MtnlgError
 from mtnlg_serve.api.transport.auth import AuthConfig
 from mtnlg_serve.api.transport.body_limits import MAX_BODY_BYTES, read_object
 from mtnlg_serve.api.transport.metrics import Metrics
@@ -130,8 +129,7 @@ def _error_body(scope: Scope, error: Exception) -> Error | TritonError:
     """Also records the status, so that a stream that began with 200 is logged as failed."""
     status, _, code = status_of(error)
     scope["status"] = status
-    if not isinstance(error, MtnlgError):
-        scope["log"].report(error)
+    scope["log"].report(error)
     if scope["path"].startswith("/v2"):
         return TritonError(error=message_of(error))
     kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"

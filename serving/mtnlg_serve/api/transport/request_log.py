@@ -7,6 +7,7 @@ import re
 import secrets
 from time import monotonic
 
+from mtnlg.errors import MtnlgError
 from mtnlg_serve.api.transport.metrics import Metrics
 
 ID_HEADER = "x-request-id"
@@ -21,8 +22,9 @@ class RequestLog:
         self.id = given_id if given_id and _PLAIN_ID.fullmatch(given_id) else secrets.token_hex(12)
 
     def report(self, error: Exception) -> None:
-        """Logs an internal error."""
-        _log.error("request failed", exc_info=error, extra={"fields": {"id": self.id}})
+        """Logs the error if it is internal: the client is told the cause of any other."""
+        if not isinstance(error, MtnlgError):
+            _log.error("request failed", exc_info=error, extra={"fields": {"id": self.id}})
 
     def end(self, route: str, status: str, is_probe: bool = False) -> None:
         """`is_probe` marks a health check or a metrics scrape, which is logged only at debug level."""

@@ -15,7 +15,7 @@ from mtnlg_serve.api.transport.statuses import message_of, status_of
 from mtnlg_serve.api.triton import inference_pb2 as messages
 from mtnlg_serve.api.triton import tensors
 from mtnlg_serve.api.triton.inference import OUTPUTS, VERSION, Inference, Tensor, check_model
-from mtnlg_serve.errors import BadRequest, Cancelled, TimedOut, UnknownModel
+from mtnlg_serve.errors import BadRequest, Cancelled, UnknownModel
 
 DESCRIPTOR = messages.DESCRIPTOR.services_by_name["GRPCInferenceService"]
 PUBLIC_METHODS = ("ServerLive", "ServerReady", "ModelReady")
@@ -83,7 +83,7 @@ class Triton:
         if inference.stream:
             raise BadRequest("stream: ModelInfer has one reply. Use ModelStreamInfer.")
         with await inference.start() as group:
-            group.set_deadline(seconds, _timeout_error())
+            group.set_deadline(seconds)
             outputs = inference.reply(group, await group.result())
         response = messages.ModelInferResponse(model_name=self._engine.name, model_version=VERSION, id=request.id)
         tensors.write(response, outputs)
@@ -128,7 +128,7 @@ class _Stream:
             log.end(_STREAMED_ROUTE, status_of(error).grpc)
             await self._send(request.id, [], final=True, error=error)
             return
-        group.set_deadline(seconds, _timeout_error())
+        group.set_deadline(seconds)
         task = asyncio.create_task(self._stream_responses(request.id, inference, group, log))
         self._open[task] = request.id, group
         task.add_done_callback(self._open.pop)
@@ -149,8 +149,7 @@ class _Stream:
         except Cancelled:
             await self._send(name, inference.reply(group, [], cancelled=True), final=True)
         except Exception as error:
-            if not isinstance(error, MtnlgError):
-                log.report(error)
+            log.report(error)
             status = status_of(error).grpc
             await self._send(name, [], final=True, error=error)
         finally:
@@ -179,8 +178,4 @@ def _read(engine: AsyncEngine, request: messages.ModelInferRequest) -> tuple[Inf
             seconds = value / 1e6 or None
         elif name != "triton_enable_empty_final_response":  # It asks for a final marker, which always comes.
             fields.append((name, value))
-    return Inference(engine, fields, [output.name for output in request.outputs]), seconds
-
-
-def _timeout_error() -> TimedOut:
-    return TimedOut("timeout: the request has taken longer than it allows.")
+    return Inference(engine, fields, [output.name for output in request.outputs], stream=False), seconds

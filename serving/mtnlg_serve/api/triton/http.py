@@ -96,7 +96,7 @@ async def _generate(engine: AsyncEngine, as_events: bool, request: HttpRequest) 
         raise BadRequest("id: expected a string.")
     if not isinstance(parameters, dict | None):
         raise BadRequest("parameters: expected an object.")
-    inference = Inference(engine, [*body.items(), *(parameters or {}).items()], stream=as_events)
+    inference = Inference(engine, [*body.items(), *(parameters or {}).items()], requested=(), stream=as_events)
     if inference.stream and not as_events:
         raise BadRequest("stream: generate has one reply. Use generate_stream.")
     header = {} if name is None else {"id": escape_surrogates(name)}

@@ -87,11 +87,7 @@ class Inference:
     """Parses one request's fields, and builds its output tensors."""
 
     def __init__(
-        self,
-        engine: AsyncEngine,
-        fields: Iterable[tuple[str, Any]],
-        requested: Sequence[str] = (),
-        stream: bool = False,
+        self, engine: AsyncEngine, fields: Iterable[tuple[str, Any]], requested: Sequence[str], stream: bool
     ) -> None:
         """`requested` names the outputs, and `stream` is the default of that field."""
         given = _merged(fields)
@@ -120,13 +116,9 @@ class Inference:
         if self._echo:
             text = self._prompt if isinstance(self._prompt, str) else self._engine.token_bytes.prompt_text(prompt)
             ids, self._echo = prompt, False
-        texts, rows, new_chunks = [text] * count, [ids] * count, dict[int, OutputChunk]()
+        texts, rows, new_chunks = [text] * count, [ids] * count, {chunk.index: chunk for chunk in chunks}
         for chunk in chunks:
-            texts[chunk.index], rows[chunk.index], new_chunks[chunk.index] = (
-                text + chunk.text,
-                ids + chunk.tokens,
-                chunk,
-            )
+            texts[chunk.index], rows[chunk.index] = text + chunk.text, ids + chunk.tokens
             self._finish_reasons[chunk.index] = chunk.finish_reason or "None"
             self._cumulative_logprobs[chunk.index] += sum(max(logprob, LOWEST_LOGPROB) for logprob, _ in chunk.logprobs)
 

@@ -9,25 +9,9 @@ from mtnlg_serve.engine.sampling.grammar_check import check_grammar
 from mtnlg_serve.errors import bad_field
 from mtnlg_serve.frontend.detokenizer import TokenBytes
 from mtnlg_serve.frontend.input_processor import InputProcessor, read_fields
+from mtnlg_serve.frontend.openai import chat_schemas as schemas
 from mtnlg_serve.frontend.openai.chat_grammar import reply_grammar
 from mtnlg_serve.frontend.openai.chat_messages import template_inputs
-from mtnlg_serve.frontend.openai.chat_schemas import (
-    ChatChoice,
-    ChatChunk,
-    ChatChunkChoice,
-    ChatFinishReason,
-    ChatLogprobs,
-    ChatRequest,
-    ChatResponse,
-    ChosenLogprob,
-    Delta,
-    FunctionCall,
-    FunctionDelta,
-    ReplyMessage,
-    TokenLogprob,
-    ToolCall,
-    ToolCallDelta,
-)
 from mtnlg_serve.frontend.openai.completions import OpenAIHandler, token_name
 from mtnlg_serve.frontend.openai.schemas import Json, ReplyModel
 from mtnlg_serve.frontend.output_processor import LOWEST_LOGPROB, OutputChunk
@@ -48,7 +32,7 @@ class MessageDelta(NamedTuple):
 
     content: str
     tool_calls: list[ToolCallPart]
-    finish_reason: ChatFinishReason | None
+    finish_reason: schemas.ChatFinishReason | None
 
 
 class ChatHandler(OpenAIHandler):
@@ -56,7 +40,7 @@ class ChatHandler(OpenAIHandler):
         for field, advice in _UNSUPPORTED.items():
             if body.get(field) is not None:
                 raise bad_field(field, f"this server does not support it. {advice}")
-        self._params = params = read_fields(ChatRequest, body)
+        self._params = params = read_fields(schemas.ChatRequest, body)
         super().__init__(params, "chatcmpl", model)
         max_tokens = {params.max_tokens, params.max_completion_tokens} - {None}
         if len(max_tokens) > 1:
@@ -75,29 +59,27 @@ class ChatHandler(OpenAIHandler):
         """Renders the template, tokenizes and compiles the grammar, so the event loop calls it in a thread."""
         messages, tools = template_inputs(self._params, input_processor.template("messages").source_for_tools)
         prompt = input_processor.conversation(messages, "messages", tools)
-        grammar = self._grammar
-        request = input_processor.generation(
-            prompt, self.sampling, self.stream, grammar.lark if grammar else None, "messages"
-        )
-        if grammar:
-            check_grammar(grammar.lark, grammar.field)
+        grammar = self._grammar.lark if self._grammar else None
+        request = input_processor.generation(prompt, self.sampling, self.stream, grammar, "messages")
+        if self._grammar:
+            check_grammar(self._grammar.lark, self._grammar.field)
         return [request]
 
     def reply(self, chunks: list[OutputChunk], usage: tuple[int, int] | None = None) -> ReplyModel:
         common = self._common_fields(chunks, usage)
         if not self.stream:
-            return ChatResponse(object="chat.completion", choices=list(map(self.choice, chunks)), **common)
+            return schemas.ChatResponse(object="chat.completion", choices=list(map(self.choice, chunks)), **common)
         choices = [self._chunk_choice(chunk) for chunk in chunks]
         # The first event opens every choice: the `openai` package miscounts one that first appears with tokens in it.
         if len(self._started) < self.sampling.n:
             for index in sorted(set(range(self.sampling.n)) - self._started):
                 delta = self._delta(index, "")
-                choices.append(ChatChunkChoice(index=index, delta=delta, logprobs=None, finish_reason=None))
-        return ChatChunk(object="chat.completion.chunk", choices=choices, **common)
+                choices.append(schemas.ChatChunkChoice(index=index, delta=delta, logprobs=None, finish_reason=None))
+        return schemas.ChatChunk(object="chat.completion.chunk", choices=choices, **common)
 
     def message_delta(self, chunk: OutputChunk) -> MessageDelta:
         """The tool parser keeps state, so pass each chunk once: here, or to `reply` or `choice`."""
-        reason: ChatFinishReason | None = None
+        reason: schemas.ChatFinishReason | None = None
         if chunk.finish_reason:
             reason = "stop" if chunk.finish_reason == "stop" else "length"
         if not (self._grammar and self._grammar.has_calls):
@@ -108,47 +90,51 @@ class ChatHandler(OpenAIHandler):
         content, calls = parser.parse(chunk.text, last=reason is not None)
         return MessageDelta(content, calls, "tool_calls" if reason == "stop" and parser.calls_are_complete else reason)
 
-    def choice(self, chunk: OutputChunk) -> ChatChoice:
+    def choice(self, chunk: OutputChunk) -> schemas.ChatChoice:
         """`chunk` is the whole output of a finished choice."""
         content, calls, reason = self.message_delta(chunk)
-        message = ReplyMessage(role="assistant", content=content or (None if calls else ""), refusal=None)
+        message = schemas.ReplyMessage(role="assistant", content=content or (None if calls else ""), refusal=None)
         if calls:
-            message.tool_calls = [
-                ToolCall(id=call.id, type="function", function=FunctionCall(name=call.name, arguments=call.arguments))
-                for call in calls
-            ]
-        return ChatChoice(index=chunk.index, message=message, logprobs=self._logprobs(chunk), finish_reason=reason)
+            message.tool_calls = list(map(_tool_call, calls))
+        logprobs = self._logprobs(chunk)
+        return schemas.ChatChoice(index=chunk.index, message=message, logprobs=logprobs, finish_reason=reason)
 
-    def _chunk_choice(self, chunk: OutputChunk) -> ChatChunkChoice:
+    def _chunk_choice(self, chunk: OutputChunk) -> schemas.ChatChunkChoice:
         content, calls, reason = self.message_delta(chunk)
         delta = self._delta(chunk.index, content or (None if calls else ""))
         if calls:
             delta.tool_calls = list(map(_tool_call_delta, calls))
-        return ChatChunkChoice(index=chunk.index, delta=delta, logprobs=self._logprobs(chunk), finish_reason=reason)
+        logprobs = self._logprobs(chunk)
+        return schemas.ChatChunkChoice(index=chunk.index, delta=delta, logprobs=logprobs, finish_reason=reason)
 
-    def _delta(self, index: int, content: str | None) -> Delta:
+    def _delta(self, index: int, content: str | None) -> schemas.Delta:
         if index in self._started:
-            return Delta(content=content)
+            return schemas.Delta(content=content)
         self._started.add(index)
-        return Delta(role="assistant", content=content, refusal=None)
+        return schemas.Delta(role="assistant", content=content, refusal=None)
 
-    def _logprobs(self, chunk: OutputChunk) -> ChatLogprobs | None:
+    def _logprobs(self, chunk: OutputChunk) -> schemas.ChatLogprobs | None:
         if not self.sampling.logprobs:
             return None
         content = [
-            ChosenLogprob(**self._token(token, logprob), top_logprobs=[self._token(*other) for other in top])
+            schemas.ChosenLogprob(**self._token(token, logprob), top_logprobs=[self._token(*other) for other in top])
             for token, (logprob, top) in zip(chunk.tokens, chunk.logprobs, strict=True)
             if token not in chunk.request.stop_ids  # So that the bytes concatenate to the text.
         ]
-        return ChatLogprobs(content=content, refusal=None)
+        return schemas.ChatLogprobs(content=content, refusal=None)
 
-    def _token(self, token: int, logprob: float) -> TokenLogprob:
+    def _token(self, token: int, logprob: float) -> schemas.TokenLogprob:
         data = self._token_bytes.raw(token)
         return {"token": token_name(token, data), "logprob": max(logprob, LOWEST_LOGPROB), "bytes": list(data)}
 
 
-def _tool_call_delta(part: ToolCallPart) -> ToolCallDelta:
+def _tool_call(call: ToolCallPart) -> schemas.ToolCall:
+    function = schemas.FunctionCall(name=call.name, arguments=call.arguments)
+    return schemas.ToolCall(id=call.id, type="function", function=function)
+
+
+def _tool_call_delta(part: ToolCallPart) -> schemas.ToolCallDelta:
     if not part.id:
-        return ToolCallDelta(index=part.number, function=FunctionDelta(arguments=part.arguments))
-    function = FunctionDelta(name=part.name, arguments=part.arguments)
-    return ToolCallDelta(index=part.number, id=part.id, type="function", function=function)
+        return schemas.ToolCallDelta(index=part.number, function=schemas.FunctionDelta(arguments=part.arguments))
+    function = schemas.FunctionDelta(name=part.name, arguments=part.arguments)
+    return schemas.ToolCallDelta(index=part.number, id=part.id, type="function", function=function)

@@ -75,11 +75,8 @@ def _content(params: ChatRequest) -> str | None:
         raise bad_field("response_format", "give json_schema if, and only if, that is its type.")
     if response_format.type == "text":
         return None
-    return _json(
-        response_format.json_schema.schema_ if response_format.json_schema else {"type": "object"},
-        _CONTENT_LAYOUT,
-        "response_format",
-    )
+    schema = response_format.json_schema.schema_ if response_format.json_schema else {"type": "object"}
+    return _json(schema, _CONTENT_LAYOUT, "response_format")
 
 
 def _arguments(function: Function) -> str:

@@ -23,12 +23,8 @@ def template_inputs(params: ChatRequest, template_source: str) -> tuple[list[Jso
     """The template's messages and tools. If the template has no tool support, they are written into the messages."""
     messages = [_message(message, index) for index, message in enumerate(params.messages)]
     tools = [tool.model_dump(exclude_none=True) for tool in params.tools or ()]
-    if (
-        (response_format := params.response_format)
-        and response_format.json_schema
-        and response_format.json_schema.description
-    ):
-        messages = _with_system_prompt(messages, f"Reply in JSON: {response_format.json_schema.description}")
+    if params.response_format and (schema := params.response_format.json_schema) and schema.description:
+        messages = _with_system_prompt(messages, f"Reply in JSON: {schema.description}")
     if TAG in template_source and "tools" in template_source:  # It uses the format that the grammar enforces.
         return messages, tools or None
     messages = _without_tool_fields(messages)
@@ -74,9 +70,7 @@ def _without_tool_fields(messages: list[Json]) -> list[Json]:
             message = {"role": "user", "content": result}
         elif "tool_calls" in message:
             functions = (call["function"] for call in message["tool_calls"])
-            calls = (
-                format_tool_call(each["name"], json.dumps(each["arguments"], ensure_ascii=False)) for each in functions
-            )
+            calls = (format_tool_call(x["name"], json.dumps(x["arguments"], ensure_ascii=False)) for x in functions)
             message = {"role": "assistant", "content": message["content"] + "\n".join(calls)}
         converted.append(message)
     return converted

@@ -7,10 +7,10 @@ import time
 from abc import ABC, abstractmethod
 from typing import Any
 
-from mtnlg_serve.engine.messages import Logprob, Request, SamplingParams
+from mtnlg_serve.engine.messages import Logprob, SamplingParams
 from mtnlg_serve.errors import bad_field
 from mtnlg_serve.frontend.detokenizer import TokenBytes
-from mtnlg_serve.frontend.input_processor import InputProcessor, Prompt, read_fields
+from mtnlg_serve.frontend.input_processor import Prompt, read_fields
 from mtnlg_serve.frontend.openai import schemas
 from mtnlg_serve.frontend.openai.schemas import Json, OpenAIRequest, ReplyModel, Usage
 from mtnlg_serve.frontend.output_processor import LOWEST_LOGPROB, OutputChunk
@@ -30,9 +30,6 @@ class OpenAIHandler(ABC):
         self._prompt_tokens: dict[int, int] = {}
         self._completion_tokens = 0
         self._header = {"id": f"{id_prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
-
-    @abstractmethod
-    def requests(self, input_processor: InputProcessor) -> list[Request]: ...
 
     @abstractmethod
     def reply(self, chunks: list[OutputChunk], usage: tuple[int, int] | None = None) -> ReplyModel:
@@ -62,9 +59,6 @@ class CompletionHandler(OpenAIHandler):
         super().__init__(params, "cmpl", model)
         self._echo, self._token_bytes = bool(params.echo), token_bytes
         self._echoed: dict[int, int] = {}  # The length of the prompt's text, for each choice that has started.
-
-    def requests(self, input_processor: InputProcessor) -> list[Request]:
-        return [input_processor.generation(prompt, self.sampling, self.stream) for prompt in self.prompts]
 
     def reply(self, chunks: list[OutputChunk], usage: tuple[int, int] | None = None) -> ReplyModel:
         schema = schemas.CompletionChunk if self.stream else schemas.CompletionResponse
