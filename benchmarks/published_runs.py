@@ -48,7 +48,7 @@ class Run:
             sequence_parallel=self.selective,
             recompute="selective" if self.selective else "full",
         )
-        megatron = Software(flash_attention=False, overlapped_sums=self.source == "B", scattered_messages=True)
+        megatron = Software(flash_attention=False, overlapped_all_reduce=self.source == "B", scattered_messages=True)
         return step_time(PRESETS[self.model], recipe, GPUS["a100-80gb"], megatron, efficiency).total
 
     @property

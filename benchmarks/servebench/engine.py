@@ -48,7 +48,7 @@ def ranks(args: Namespace) -> Iterator[str]:
 def scaling(args: Namespace) -> Iterator[str]:
     shape = Shape.from_config(json.loads((model_folder(args.model) / "config.json").read_text()))
     with plain_llm(args) as llm:
-        backend, passes = llm._runner._engine.backend, []
+        backend, passes = llm._client._engine.backend, []
         forward = backend.forward
 
         def timed_forward(step: ForwardBatch) -> Logits:

@@ -21,7 +21,7 @@ def compare(source: Streams, result: Weights) -> None:
         covered[key.name, key.state].add(key.region)
     tensors = [(entry, state) for entry in stored_params(source.config) for state in source.states]
     for entry, state in tensors:
-        if reason := regions.coverage_fault(entry.shape, list(covered[entry.name, state])):
+        if reason := regions.coverage_error(entry.shape, list(covered[entry.name, state])):
             raise _differs(f"in the {state} of {entry.name}, {reason}")
     total = sum(regions.volume(key.region) * source.dtype(key.name, key.state).itemsize for key in source.hashes)
     read_back = Streams(result, None, weights_only=False, progress=source.progress)

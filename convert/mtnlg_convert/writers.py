@@ -12,10 +12,10 @@ import torch
 
 from mtnlg.checkpoint.manifest import Slice
 from mtnlg.checkpoint.reader import Checkpoint
-from mtnlg.checkpoint.writer import Part, owned_slices, write_manifest, write_shard
+from mtnlg.checkpoint.writer import PendingSlice, owned_slices, write_manifest, write_shard
 from mtnlg.huggingface.config import CONFIG, GENERATION_CONFIG, read_config
 from mtnlg.huggingface.index import INDEX, WEIGHTS
-from mtnlg.huggingface.names import counterparts
+from mtnlg.huggingface.names import tensor_mappings
 from mtnlg.huggingface.pooling import pooling_files
 from mtnlg.huggingface.reader import HuggingFaceWeights
 from mtnlg.parallel.layout import ParallelLayout
@@ -41,7 +41,7 @@ def write_shards(destination: Path, streams: Streams, layout: ParallelLayout) ->
     def write(ranks: tuple[int, int]) -> list[Slice]:
         pp_rank, tp_rank = ranks
         parts = {
-            Part(name, state, item.region): streams.of(name, item.region, state)
+            PendingSlice(name, state, item.region): streams.of(name, item.region, state)
             for name, item in owned_slices(streams.config, layout, tp_rank, pp_rank)
             for state in streams.states
         }
@@ -56,7 +56,7 @@ def write_shards(destination: Path, streams: Streams, layout: ParallelLayout) ->
 def write_huggingface(destination: Path, streams: Streams, fields: dict[str, Any], tokenizer: Tokenizer | None) -> None:
     staging = staging_folder(destination)
     tensors = {
-        part.key: streams.stacked(part.name, part.boxes, part.transposed) for part in counterparts(streams.config)
+        part.key: streams.stacked(part.name, part.boxes, part.transposed) for part in tensor_mappings(streams.config)
     }
     files = _divide_into_files(tensors)
     for file, contents in files.items():

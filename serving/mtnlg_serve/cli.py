@@ -80,13 +80,13 @@ def _run(flags: argparse.Namespace) -> None:
     from mtnlg_serve.api.transport.auth import AuthConfig
     from mtnlg_serve.api.transport.logs import json_logs
     from mtnlg_serve.api.transport.ports import listen
-    from mtnlg_serve.executor.multi_host.rendezvous import check_processes, is_spare, meet_hosts
+    from mtnlg_serve.executor.multi_host.rendezvous import check_processes, is_spare, join_hosts
     from mtnlg_serve.settings import Settings, read_settings
 
     if is_spare():
         return
     settings = read_settings(**{name: value for name, value in vars(flags).items() if name in Settings.model_fields})
-    with meet_hosts() as (host_info, peers):
+    with join_hosts() as (host_info, peers):
         if host_info.host == 0 and not flags.self_check:
             auth = AuthConfig(flags.api_key, flags.tls_cert, flags.tls_key)
             grpc_port = (8001 if flags.port else 0) if flags.grpc_port is None else flags.grpc_port

@@ -66,21 +66,21 @@ class LLM:
             given["draft_model"] = str(draft_model.absolute())
         deployment = plan_deployment(model, read_settings(**given))
         tokenizer = deployment.source.tokenizer()
-        self._runner: EngineClient = (
+        self._client: EngineClient = (
             InprocClient(deployment) if deployment.settings.ranks == 1 else MultiprocClient(deployment)
         )
         self._owner = os.getpid()
-        self._finalizer = weakref.finalize(self, _close_runner, self._runner, self._owner)
+        self._finalizer = weakref.finalize(self, _close_client, self._client, self._owner)
         self._lock = threading.Lock()
         self._input_processor = InputProcessor(deployment.source.config, tokenizer, self.context)
         self._token_bytes = TokenBytes(tokenizer)
-        if warning := self._runner.ready.warning:
+        if warning := self._client.ready.warning:
             warnings.warn(warning, RuntimeWarning, stacklevel=2)
 
     @property
     def context(self) -> int:
         """The most tokens that a prompt and its reply may have together."""
-        return self._runner.ready.context
+        return self._client.ready.context
 
     @property
     def tasks(self) -> list[str]:
@@ -93,7 +93,7 @@ class LLM:
         return list(self._input_processor.config.labels)
 
     def __repr__(self) -> str:
-        return f"<LLM: {self._runner.ready.description}>"
+        return f"<LLM: {self._client.ready.description}>"
 
     def generate(
         self,
@@ -245,20 +245,20 @@ class LLM:
             if not self._finalizer.alive:
                 raise MtnlgError("This LLM is closed. Make a new one.")
             try:
-                self._runner.add(requests)
+                self._client.add(requests)
                 while output_processor.open:
-                    for output in self._runner.next_updates():
+                    for output in self._client.next_outputs():
                         if chunk := output_processor.process(output):
                             chunks.append(chunk)
                             if chunk.finish_reason and not output.finish_reason:
-                                self._runner.cancel(output.request, output.choice)
+                                self._client.cancel(output.request, output.choice)
             except BaseException:
-                self._runner.abandon(requests)
+                self._client.abandon(requests)
                 raise
         return join_chunks(chunks)
 
 
-def _close_runner(runner: EngineClient, owner: int) -> None:
+def _close_client(runner: EngineClient, owner: int) -> None:
     if os.getpid() == owner:  # A forked child must leave its parent's workers alone.
         runner.close()
 

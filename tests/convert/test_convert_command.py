@@ -13,7 +13,7 @@ import pytest
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
 from mtnlg.huggingface.config import to_fields
-from mtnlg.huggingface.names import counterparts
+from mtnlg.huggingface.names import tensor_mappings
 from mtnlg_convert.conversion import convert
 from support.megatron_files import inspected
 from support.tiny import ROOT
@@ -104,7 +104,7 @@ def test_a_running_conversion_excludes_others_and_a_stopped_one_leaves_no_destin
 def save_zeros(folder, config):
     """A Hugging Face model in a sparse file, which costs no memory or time to make."""
     header, end = {}, 0
-    for part in counterparts(config):
+    for part in tensor_mappings(config):
         start, end = end, end + 4 * math.prod(part.shape)
         header[part.key] = {"dtype": "F32", "shape": part.shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()

@@ -38,7 +38,7 @@ def test_every_layout_saves_each_element_exactly_once(seed):
     for tp in range(1, config.heads + 1):
         for pp in range(1, config.layers + 1):
             layout = ParallelLayout(tp, pp)
-            assert layout.problems(config) == []
+            assert layout.errors(config) == []
             counts = {spec.name: torch.zeros(spec.shape).numpy() for spec in stored_params(config)}
             for rank in range(tp * pp):
                 for name, item in owned_slices(config, layout, rank % tp, rank // tp):
@@ -54,7 +54,7 @@ def test_a_ranks_slices_fill_its_own_tensor(seed):
         for rank in range(tp):
             for spec in sharding_table(config).values():
                 shard = shard_of(config, spec, tp, rank)
-                assert regions.coverage_fault(shard.shape, [item.local for item in shard.slices]) is None
+                assert regions.coverage_error(shard.shape, [item.local for item in shard.slices]) is None
                 assert all(regions.shape_of(item.local) == regions.shape_of(item.region) for item in shard.slices)
 
 

@@ -14,7 +14,7 @@ from mtnlg_serve import LLM
 from mtnlg_serve.backends import registry
 from mtnlg_serve.backends.cpu import library
 from mtnlg_serve.engine.engine import Engine
-from mtnlg_serve.engine.spec_decode.cost_model import Costs
+from mtnlg_serve.engine.spec_decode.cost_model import CostModel
 from support import tiny
 
 TOKENS = tiny.tokenizer().encode(tiny.TEXT[:400])
@@ -80,7 +80,7 @@ def test_the_torch_back_end_runs_in_16_bits(llama, dtype):
 @pytest.mark.parametrize("kind", ["gpt2", "mistral"])
 def test_cpu_logprobs_are_bit_equal_however_a_request_is_run(request, monkeypatch, kind, precision):
     folder = request.getfixturevalue(kind).folder
-    monkeypatch.setattr(Costs, "token_cost", lambda *_: -1.0)  # Always speculate, whatever the timings say.
+    monkeypatch.setattr(CostModel, "token_cost", lambda *_: -1.0)  # Always speculate, whatever the timings say.
     alone = LLM(folder, threads=1, prefix_cache=False, speculate=False, **precision)
     others = [
         LLM(folder, threads=1, speculate=False, **precision),
@@ -167,7 +167,7 @@ def test_a_bad_call_names_its_error(llm, call, message):
 
 def test_an_interrupted_call_leaves_no_trace(gpt2, llm, monkeypatch):
     def interrupted(engine):
-        engine.scheduler.plan()  # Caches KV blocks that will never be computed.
+        engine.scheduler.schedule()  # Caches KV blocks that will never be computed.
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):

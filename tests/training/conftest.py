@@ -15,7 +15,7 @@ import yaml
 
 from mtnlg.checkpoint.reader import Checkpoint
 from mtnlg.checkpoint.runs import saved_steps, step_folder
-from mtnlg.huggingface.names import counterparts
+from mtnlg.huggingface.names import tensor_mappings
 from mtnlg_data.blend import Blend
 from mtnlg_data.dataset_cache import prepare
 from mtnlg_train.config.recipe import Recipe
@@ -72,7 +72,7 @@ class Run:
     def tensors(self, step, state="weight"):
         """A checkpoint's tensors under transformers' names."""
         checkpoint = Checkpoint(step_folder(self.path, step))
-        found = {part: checkpoint.read(part.name, part.region, state) for part in counterparts(checkpoint.config)}
+        found = {part: checkpoint.read(part.name, part.region, state) for part in tensor_mappings(checkpoint.config)}
         return {part.key: tensor.T if part.transposed else tensor for part, tensor in found.items()}
 
     def clipped_gradients(self, step):

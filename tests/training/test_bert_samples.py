@@ -57,7 +57,7 @@ def test_masks_cover_whole_words_in_berts_shares(numbered):
     source, vocabulary, _ = numbered
     fates, tokens = Counter(), 0
     for key in range(1500):
-        passage = source.passage(key % source.training_windows, key)
+        passage = source.sample(key % source.training_windows, key)
         ids, masked = texts_of(passage)[0], set(passage.masked.tolist())
         assert len(ids) <= 64 and passage.originals.min(initial=STOP) >= STOP
         for place in range(2, len(ids)):
@@ -82,7 +82,7 @@ def test_a_pair_is_labelled_truly_and_keeps_to_its_documents_and_its_side_of_the
 
     for key in range(1000):
         window = key % (source.training_windows + source.validation_windows)
-        passage = source.passage(window, key)
+        passage = source.sample(window, key)
         _, first, second = texts_of(passage)
         assert in_a_document(first) and in_a_document(second)
         if max(first) > STOP and max(second) > STOP:
@@ -96,9 +96,9 @@ def test_a_pair_is_labelled_truly_and_keeps_to_its_documents_and_its_side_of_the
 
 def test_a_training_sample_follows_from_its_key_and_a_held_out_one_never_changes(numbered):
     source = numbered[0]
-    first, again, other = (source.passage(3, key).ids.tolist() for key in (1, 1, 2))
+    first, again, other = (source.sample(3, key).ids.tolist() for key in (1, 1, 2))
     assert first == again != other
-    first, other = (source.passage(source.training_windows, key).ids.tolist() for key in (1, 2))
+    first, other = (source.sample(source.training_windows, key).ids.tolist() for key in (1, 2))
     assert first == other
 
 
@@ -108,10 +108,10 @@ def test_a_model_that_points_at_its_targets_answers_squad():
     assert source.validation_windows > 2 * len(questions)
     verdicts = []
     for window in range(source.training_windows, source.training_windows + source.validation_windows):
-        passage = source.passage(window, 0)
+        passage = source.sample(window, 0)
         logits = np.zeros((len(passage.ids), 2))
         logits[passage.target, (0, 1)] = 1
-        verdicts.append(source.verdict(window, logits))
+        verdicts.append(source.predict(window, logits))
     scores = source.metrics(json.loads(json.dumps(verdicts)))
     assert scores["f1"] > scores["exact_match"] > 0.88  # This vocabulary spells some answers in over 30 tokens.
 
@@ -159,7 +159,7 @@ def test_epochs_count_the_training_samples_and_the_saved_recipe_reads_the_same(p
 
 def test_a_sorted_file_has_every_label_held_out(plan):
     blend = plan("task=classify data=train.tsv validation_fraction=0.3").blend()
-    assert {blend.sources[0].passage(sample.window, 0).target for sample in blend.validation()} == {(0,), (1,), (2,)}
+    assert {blend.sources[0].sample(sample.window, 0).target for sample in blend.validation()} == {(0,), (1,), (2,)}
 
 
 def test_many_unknown_tokens_are_pointed_out(plan):

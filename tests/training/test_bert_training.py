@@ -186,17 +186,17 @@ def require_gradients(run, model, loss):
 
 MASKED_COUNTS = """
 import itertools, numpy
-from mtnlg_data.bert.sample import Passage
+from mtnlg_data.bert.sample import BertSample
 from mtnlg_train import loop
-from mtnlg_train.layers.microbatch import Passages
+from mtnlg_train.layers.microbatch import EncoderMicroBatch
 
 def passage(number):
     ids, places = numpy.arange(20 + number, 40 + 3 * number), numpy.arange(1, 1 + (0, 1, 2, 12)[number])
-    return Passage(ids, 9, (number % 2,), places, ids[places] + 50)
+    return BertSample(ids, 9, (number % 2,), places, ids[places] + 50)
 
 def read(blend, samples):
     items = [passage(number) for number in range(4)][rank() :: 4 // len(samples)]
-    return Passages(items, list(range(len(items))))
+    return EncoderMicroBatch(items, list(range(len(items))))
 """
 
 
@@ -232,7 +232,7 @@ def test_fine_tuning_has_transformers_gradients_and_scores_each_example_once(ber
         outputs = [forward(model, [item]) for item in items]
         logits = [torch.cat([each.start_logits, each.end_logits]).T.detach().numpy() for each in outputs]
         (source,) = blend.sources
-        expected = source.metrics([source.verdict(s.window, x) for s, x in zip(held_out, logits, strict=True)])
+        expected = source.metrics([source.predict(s.window, x) for s, x in zip(held_out, logits, strict=True)])
     else:
         assert len(items) == 7
         logits, targets = forward(model, items).logits.detach(), torch.tensor([item.target[0] for item in items])

@@ -23,7 +23,7 @@ from mtnlg_data.blend import Blend
 from mtnlg_train.config.recipe_file import find_recipe, read_recipe
 from mtnlg_train.config.validation import recipe_layout_errors
 from mtnlg_train.job import outline
-from mtnlg_train.parallel.flat_partition import Fragment, Partition
+from mtnlg_train.parallel.flat_partition import FlatPartition, ParamFragment
 
 
 def zero_spans(parts, parameters, dp, dp_rank):
@@ -34,9 +34,9 @@ def zero_spans(parts, parameters, dp, dp_rank):
         if start < size * (dp_rank + 1) and size * dp_rank < start + parameter.numel():
             mapping = get_hp_fragment_mapping(parameter, start, flat, None, None, False, 0, size * dp_rank, size)
             own = mapping.lp_fragment_address
-            fragments[name] = Fragment(range(own.start, own.start + own.numel), mapping.hp_fragment_address.start)
+            fragments[name] = ParamFragment(range(own.start, own.start + own.numel), mapping.hp_fragment_address.start)
         start += parameter.numel()
-    return Partition(parts, fragments, None).spans()
+    return FlatPartition(parts, fragments, None).flat_ranges()
 
 
 def tile(spans, size):
@@ -57,9 +57,9 @@ def test_the_ranks_slices_cover_each_parameter_once(ranks):
         saved += [(name, piece.region) for name, piece in owned_slices(config, layout, tp_rank, pp_rank, [stage])]
         for dp_rank in range(layout.dp):
             for span in zero_spans(parts, parameters, layout.dp, dp_rank):
-                if span.piece.primary:
+                if span.shard_slice.primary:
                     count = span.flat.stop - span.flat.start
-                    runs[span.name, span.piece.region].append((span.first, span.first + count))
+                    runs[span.name, span.shard_slice.region].append((span.first, span.first + count))
                     held[pp_rank, tp_rank, dp_rank] += count
     assert Counter(saved) == dict.fromkeys(runs, 1)
     boxes = defaultdict(list)

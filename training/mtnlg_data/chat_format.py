@@ -56,7 +56,7 @@ class ChatFormat:
         recorded = json.dumps([tokenizer.chat_template, roles], sort_keys=True)
         self.fingerprint = hashlib.sha256(recorded.encode()).hexdigest()[:32]
         # A base model may ship a template whose turns end with another token than its documents do.
-        closing = self._template.render(_PROBE, cue_reply=False).rpartition(_PROBE[1]["content"])[2]
+        closing = self._template.render(_PROBE, add_generation_prompt=False).rpartition(_PROBE[1]["content"])[2]
         self.end_id: int = next(filter(tokenizer.is_special, tokenizer.encode(closing)), tokenizer.eos_id or 0)
         self._anchor = self._literal.reveal(tokenizer.decode([self.end_id]))
 
@@ -65,7 +65,7 @@ class ChatFormat:
         messages, turns = self._literal.hide(conversation.messages), []
         for index in conversation.replies:
             prompt = self._literal.reveal(self._template.render(messages[:index]))
-            whole = self._literal.reveal(self._template.render(messages[: index + 1], cue_reply=False))
+            whole = self._literal.reveal(self._template.render(messages[: index + 1], add_generation_prompt=False))
             if not whole.startswith(prompt):
                 raise MtnlgError(
                     "the chat template writes a finished reply with another beginning than it gives a new one, so "

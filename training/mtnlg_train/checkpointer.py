@@ -17,17 +17,17 @@ import torch.distributed as dist
 from mtnlg.checkpoint.manifest import Slice
 from mtnlg.checkpoint.reader import Checkpoint
 from mtnlg.checkpoint.runs import step_folder
-from mtnlg.checkpoint.writer import Part, finish_checkpoint, owned_slices, write_shard
+from mtnlg.checkpoint.writer import PendingSlice, owned_slices, write_manifest, write_shard
 from mtnlg.errors import MtnlgError
 from mtnlg.parallel import regions
 from mtnlg.parallel.groups import DistributedGroup, gather_json
 from mtnlg.text.tokenizer import Tokenizer
-from mtnlg.utils.files import staging_folder
+from mtnlg.utils.files import publish, staging_folder
 from mtnlg.weights.safetensors_io import TensorStream
 from mtnlg_train.console import warn
 from mtnlg_train.job import Job
 from mtnlg_train.parallel.process_groups import ProcessGroups
-from mtnlg_train.parallel.replicated_grads import require_equal_copies
+from mtnlg_train.parallel.replicated_grads import require_equal_replicas
 from mtnlg_train.run.folder import RunFolder, TrainingState
 from mtnlg_train.supervisor.rank_info import NO_TIMEOUT
 from mtnlg_train.trainer import Trainer
@@ -50,7 +50,7 @@ class Checkpointer:
         """The last save must have been collected. Once this one is complete, all but the newest `keep` are deleted."""
         assert self._pending is None
         groups = self._trainer.groups
-        require_equal_copies(groups.gather(self._trainer.digests()))  # Only one replica of each element is saved.
+        require_equal_replicas(groups.gather(self._trainer.digests()))  # Only one replica of each element is saved.
         snapshot = self._snapshot()
         groups.barrier()
         if groups.dp_rank == 0:
@@ -62,22 +62,22 @@ class Checkpointer:
             return None
         pending, self._pending = self._pending, None
         folder = pending.result()
-        return folder if self._trainer.groups.leads else None
+        return folder if self._trainer.groups.is_leader else None
 
-    def _snapshot(self) -> dict[Part, torch.Tensor]:
+    def _snapshot(self) -> dict[PendingSlice, torch.Tensor]:
         trainer, groups, snapshot = self._trainer, self._trainer.groups, {}
         for name, owned in owned_slices(self._config, groups.layout, groups.tp_rank, groups.pp_rank, trainer.stages):
             for state, flat in trainer.states.items():
                 values = trainer.partition.read(name, flat)[regions.index(owned.local)]  # Collective over dp.
                 if groups.dp_rank == 0:
-                    snapshot[Part(name, state, owned.region)] = values.to("cpu", torch.float32, copy=True)
+                    snapshot[PendingSlice(name, state, owned.region)] = values.to("cpu", torch.float32, copy=True)
         return snapshot
 
-    def _save(self, snapshot: dict[Part, torch.Tensor], state: TrainingState, keep: int | None) -> Path:
+    def _save(self, snapshot: dict[PendingSlice, torch.Tensor], state: TrainingState, keep: int | None) -> Path:
         destination, groups = step_folder(self._run.path, state.step), self._trainer.groups
         began = time.monotonic()
         results = gather_json(DistributedGroup(self._writers), self._write(snapshot, destination, state.step))
-        if not groups.leads:
+        if not groups.is_leader:
             return destination
         self._run.require_held()
         failure = next((result for result in results if isinstance(result, str)), None)
@@ -85,7 +85,9 @@ class Checkpointer:
             slices = [Slice.model_validate(item) for result in results for item in result]
             training = state.model_dump(mode="json")
             try:
-                finish_checkpoint(destination, self._config, groups.layout, slices, self._tokenizer, training)
+                self._tokenizer.save(staging_folder(destination))
+                write_manifest(destination, self._config, groups.layout, slices, training)
+                publish(destination)
             except OSError as error:
                 failure = self._save_error(destination, error)
         if failure:
@@ -95,7 +97,7 @@ class Checkpointer:
         self.seconds = time.monotonic() - began
         return destination
 
-    def _write(self, snapshot: dict[Part, torch.Tensor], destination: Path, step: int) -> list[Any] | str:
+    def _write(self, snapshot: dict[PendingSlice, torch.Tensor], destination: Path, step: int) -> list[Any] | str:
         """This rank's slices for the manifest, or an error message."""
         groups = self._trainer.groups
         try:
@@ -157,7 +159,7 @@ def from_newest_checkpoint(job: Job, run: RunFolder, groups: ProcessGroups) -> J
     """`job` from the newest checkpoint that verifies. Each rank checksums a part of it."""
     damaged: dict[int, str] = {}
     while True:
-        newest = run.newest(damaged) if groups.leads else None
+        newest = run.newest(damaged) if groups.is_leader else None
         if not (step := groups.max(newest.state.step if newest else 0)):
             return job
         saved = newest or run.saved_at(step)
@@ -170,7 +172,7 @@ def from_newest_checkpoint(job: Job, run: RunFolder, groups: ProcessGroups) -> J
         if not groups.max(bool(failure)):
             break
         damaged[step] = failure
-    for later, failure in damaged.items() if groups.leads else ():
+    for later, failure in damaged.items() if groups.is_leader else ():
         cause = failure.rpartition(". ")[0]  # The rest is advice, which is followed here.
         warn(f"{cause}. That checkpoint is now {run.set_aside(later)}, and the run goes back to step {step}.")
     return job.resumed_from(saved)

@@ -55,12 +55,12 @@ def _run(arguments: argparse.Namespace) -> int:
     from mtnlg_train.job import plan_job
     from mtnlg_train.launcher import finish_scores, launch
     from mtnlg_train.run.folder import RunFolder, default_run_path
-    from mtnlg_train.supervisor.rank_info import torchrun_place, torchrun_restarts
+    from mtnlg_train.supervisor.rank_info import torchrun_rank_info, torchrun_restarts
 
     path = find_recipe(arguments.recipe)
     sizes = [f"{name}={size}" for name in ("tp", "pp", "dp") if (size := getattr(arguments, name))]
     raw = read_recipe(path, [*arguments.overrides, *sizes])
-    rank_info = torchrun_place()
+    rank_info = torchrun_rank_info()
     run = None if arguments.verify else RunFolder(user_path(arguments.out or default_run_path(path)))
     ranks = rank_info.ranks if rank_info else None
     if ranks and torchrun_restarts():

@@ -35,10 +35,10 @@ def train(job: Job, run: RunFolder, groups: ProcessGroups, heartbeat: Heartbeat)
     require_same_start(job, run, groups)
     job = from_newest_checkpoint(job, run, groups)
     trainer = Trainer(job, groups)
-    if groups.leads:
+    if groups.is_leader:
         run.begin(job.recipe, job.start_step)
     with Monitor(job, run.path, groups) as monitor:
-        for line in (_introduction(job, run, groups), *job.notes, monitor.introduction) if groups.leads else ():
+        for line in (_introduction(job, run, groups), *job.notes, monitor.introduction) if groups.is_leader else ():
             say(line)
         _Loop(job, run, trainer, monitor, heartbeat).run()
 
@@ -93,7 +93,7 @@ class _Loop:
         plan = plan_step(self._recipe, self._step, self._tokens)
         with self._monitor.tracing(self._step):
             began = time.perf_counter()
-            samples = self._trainer.share_of(self._blend.next_batch(plan.batch))
+            samples = self._trainer.local_samples(self._blend.next_batch(plan.batch))
             result = self._trainer.train(read_samples(self._blend, samples), lr=plan.lr)
             seconds = time.perf_counter() - began
         self._deadlines.trained(seconds)
@@ -130,7 +130,7 @@ class _Loop:
             self._give_up(reason)
         self._blend.skip(self._recipe.spike_skip * plan.batch)
         self._spikes.spikes.append(Spike(step=spiked, loss=loss, back_to=job.start_step, data=self._blend.state()))
-        if self._groups.leads:
+        if self._groups.is_leader:
             self._spikes.write(self._run)
             self._run.truncate_after(job.start_step)
             warn(
@@ -155,7 +155,7 @@ class _Loop:
     def _record(self, metrics: Metrics, saves: bool) -> None:
         self._collect_save(wait=False)
         metrics |= self._monitor.measure(metrics)
-        if self._groups.leads:
+        if self._groups.is_leader:
             self._run.record(metrics, sync=saves)  # Before the save, so that no saved step lacks its line.
             self._progress.show(metrics)
         self._monitor.record(metrics)
@@ -200,7 +200,7 @@ class _Loop:
     def _finish(self, stop: int) -> None:
         self._wait_for_save()
         self._heartbeat.stopped_early = self._step < self._recipe.last_step
-        if self._heartbeat.stopped_early and self._groups.leads:
+        if self._heartbeat.stopped_early and self._groups.is_leader:
             say(f"Stopped by {signal.Signals(stop).name} at step {self._step}. The same command carries on.")
 
 
@@ -224,7 +224,7 @@ def _introduction(job: Job, run: RunFolder, groups: ProcessGroups) -> str:
 
 def _evaluate(trainer: Trainer, blend: Blend, samples: Sequence[SampleId]) -> dict[str, float]:
     """Every rank gets the losses, and the leader also the task's metrics."""
-    local, config = trainer.share_of(samples), trainer.model_ctx.config
+    local, config = trainer.local_samples(samples), trainer.model_ctx.config
     scores = trainer.score(read_samples(blend, local))
     values = {"loss": scores.loss} | _task_losses(config.tasks, scores.terms)
     if scores.counts[0]:
@@ -232,7 +232,7 @@ def _evaluate(trainer: Trainer, blend: Blend, samples: Sequence[SampleId]) -> di
     sources = [source for source in blend.sources if isinstance(source, BertSource)]
     if sources and math.isfinite(scores.loss):
         found = ((sample, scores.logits.get(blend.key(sample))) for sample in local)
-        verdicts = [sources[s.source].verdict(s.window, logits) for s, logits in found if logits is not None]
+        verdicts = [sources[s.source].predict(s.window, logits) for s, logits in found if logits is not None]
         if gathered := trainer.groups.gather(verdicts):
             values |= sources[0].metrics([verdict for of_rank in gathered for verdict in of_rank])
     return {f"validation_{name}": value for name, value in values.items()}

@@ -21,7 +21,7 @@ from mtnlg_train.initial_weights import initial_weights
 from mtnlg_train.job import Job
 from mtnlg_train.layers.microbatch import MicroBatch
 from mtnlg_train.layers.model_chunk import ModelChunk
-from mtnlg_train.parallel.flat_partition import Partition
+from mtnlg_train.parallel.flat_partition import FlatPartition
 from mtnlg_train.parallel.master_weights import FlatState
 from mtnlg_train.parallel.optimizer import FlatOptimizer
 from mtnlg_train.parallel.pipeline import run_pipeline
@@ -73,7 +73,7 @@ class Trainer:
         )
         self.parameters = self._zero.parameters
         fragments = {name: self._zero.fragment(name) for name in self.parameters}
-        self.partition = Partition(self.model_ctx, fragments, groups.data)
+        self.partition = FlatPartition(self.model_ctx, fragments, groups.data)
         self.optimizer = FlatOptimizer(self._zero.master, self.partition, job.config, recipe, groups)
         partial = [name for chunk in self._zero.chunks for name in chunk.partial_gradients()]
         replicated = ReplicatedGrads(self.model_ctx, self.parameters, partial, self.partition, groups)
@@ -81,7 +81,7 @@ class Trainer:
         self.states: dict[str, FlatState] = {WEIGHT: self.optimizer.master, **self.optimizer.moments}
         self.restore(job.saved)
 
-    def share_of(self, samples: Sequence[SampleId]) -> Sequence[SampleId]:
+    def local_samples(self, samples: Sequence[SampleId]) -> Sequence[SampleId]:
         return samples[self.groups.dp_rank :: self.groups.layout.dp]
 
     def train(self, samples: MicroBatch, lr: float) -> StepResult:

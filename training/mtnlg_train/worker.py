@@ -25,7 +25,7 @@ def run_rank(job: Job, info: RankInfo) -> None:
     if job.run:
         Deadlines(info.heartbeat, job.recipe).starting()
     try:
-        with joined(job.recipe.layout, info, NO_TIMEOUT if job.run else None) as groups:
+        with process_groups(job.recipe.layout, info, NO_TIMEOUT if job.run else None) as groups:
             if job.run:
                 train(job, job.run, groups, info.heartbeat)
             else:
@@ -41,7 +41,7 @@ def run_rank(job: Job, info: RankInfo) -> None:
 
 
 @contextmanager
-def joined(layout: ParallelLayout, info: RankInfo, timeout: timedelta | None = None) -> Iterator[ProcessGroups]:
+def process_groups(layout: ParallelLayout, info: RankInfo, timeout: timedelta | None = None) -> Iterator[ProcessGroups]:
     """After an error the groups stay open, so that the rank can report it before its peers fail.
 
     `timeout` is for the group of all ranks, in which they wait for a slow disk.

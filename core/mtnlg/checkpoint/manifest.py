@@ -10,7 +10,7 @@ from pydantic import BaseModel, NonNegativeInt, PositiveInt, StringConstraints, 
 
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
-from mtnlg.parallel.regions import Region, coverage_fault, label
+from mtnlg.parallel.regions import Region, coverage_error, label
 from mtnlg.parallel.sharding import stored_params
 from mtnlg.utils.files import read_json_object
 from mtnlg.utils.validation import describe
@@ -72,7 +72,7 @@ class Manifest(BaseModel, extra="forbid", frozen=True):
         for entry in stored_params(self.model):
             for state in states:
                 slices = grouped.pop((entry.name, state), [])
-                if reason := coverage_fault(entry.shape, [item.region for item in slices]):
+                if reason := coverage_error(entry.shape, [item.region for item in slices]):
                     return f"{state} of {entry.name}: {reason}"
                 if len({item.dtype for item in slices}) > 1:
                     return f"{state} of {entry.name} is stored in several types"

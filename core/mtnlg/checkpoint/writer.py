@@ -11,13 +11,12 @@ from mtnlg.config import ModelConfig
 from mtnlg.parallel.layout import ParallelLayout, Stage, stage_of
 from mtnlg.parallel.regions import Region
 from mtnlg.parallel.sharding import ShardSlice, shard_of, stored_params
-from mtnlg.text.tokenizer import Tokenizer
-from mtnlg.utils.files import publish, staging_folder
+from mtnlg.utils.files import staging_folder
 from mtnlg.weights.safetensors_io import DTYPE_NAMES, TensorStream, write_tensors
 
 
 @dataclass(frozen=True)
-class Part:
+class PendingSlice:
     """A slice that is yet to be written."""
 
     name: str
@@ -39,7 +38,9 @@ def owned_slices(
             yield from ((entry.name, item) for item in slices if item.primary)
 
 
-def write_shard(destination: Path, tp_rank: int, pp_rank: int, parts: Mapping[Part, TensorStream]) -> list[Slice]:
+def write_shard(
+    destination: Path, tp_rank: int, pp_rank: int, parts: Mapping[PendingSlice, TensorStream]
+) -> list[Slice]:
     """Write one rank's file into the staging folder of `destination`; return its manifest entries."""
     path = staging_folder(destination) / f"pp{pp_rank:03d}-tp{tp_rank:03d}.safetensors"
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -71,18 +72,3 @@ def write_manifest(
     if reason := manifest.coverage_error():
         raise ValueError(f"refusing to finish an incomplete checkpoint: {reason}")
     (staging_folder(destination) / MANIFEST).write_text(manifest.model_dump_json() + "\n", encoding="utf-8")
-
-
-def finish_checkpoint(
-    destination: Path,
-    config: ModelConfig,
-    layout: ParallelLayout,
-    slices: Sequence[Slice],
-    tokenizer: Tokenizer | None,
-    training: dict[str, object] | None = None,
-) -> None:
-    """Make `destination` appear, once every rank's `write_shard` has returned."""
-    if tokenizer is not None:
-        tokenizer.save(staging_folder(destination))
-    write_manifest(destination, config, layout, slices, training)
-    publish(destination)

@@ -15,7 +15,7 @@ from mtnlg.huggingface.encoders import write_encoder
 from mtnlg.huggingface.families.base import Family
 from mtnlg.huggingface.families.registry import FAMILIES, export_family
 from mtnlg.huggingface.index import stored_keys
-from mtnlg.huggingface.names import counterparts
+from mtnlg.huggingface.names import tensor_mappings
 from mtnlg.huggingface.pooling import read_pooling
 from mtnlg.huggingface.rope import LLAMA3_FIELDS, read_rope, write_rope
 from mtnlg.utils.files import read_json_object
@@ -94,7 +94,7 @@ def to_fields(config: ModelConfig) -> dict[str, Any]:
     fields |= write_encoder(config, architecture) if config.is_encoder else {"architectures": [architecture]}
     fields |= {theirs: ours[field] for field, (theirs, _) in family.fields.items()}
     fields |= (write_rope(config) if config.positions == "rotary" else {}) | family.write(config)
-    keys = [part.key for part in counterparts(config)] if config.is_encoder else []
+    keys = [part.key for part in tensor_mappings(config)] if config.is_encoder else []
     read_back = from_fields(fields, keys).model_dump() | {"pooling": ours["pooling"]}  # Pooling has its own files.
     if lost := [f"{field}={value!r}" for field, value in config.model_dump().items() if read_back[field] != value]:
         raise MtnlgError(

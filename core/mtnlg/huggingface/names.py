@@ -34,7 +34,7 @@ class TensorMapping:
         return shape_of(self.region[::-1] if self.transposed else self.region)
 
 
-def counterparts(config: ModelConfig, family: Family | None = None) -> list[TensorMapping]:
+def tensor_mappings(config: ModelConfig, family: Family | None = None) -> list[TensorMapping]:
     """By default, with the names of the family that an export would have."""
     family, found = family or export_family(config), []
     for entry in stored_params(config):

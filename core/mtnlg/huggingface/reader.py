@@ -11,7 +11,7 @@ from mtnlg.huggingface.config import CONFIG, declared_family
 from mtnlg.huggingface.families.bert import DECODER_BIAS, WORD_BIAS
 from mtnlg.huggingface.families.registry import FAMILIES
 from mtnlg.huggingface.index import weight_files, weight_map
-from mtnlg.huggingface.names import counterparts
+from mtnlg.huggingface.names import tensor_mappings
 from mtnlg.parallel.sharding import TOKEN_EMBEDDING
 from mtnlg.utils.files import read_json_object
 from mtnlg.weights.mapped import MappedWeights, same_values
@@ -61,7 +61,7 @@ class HuggingFaceWeights(MappedWeights):
         unread = _stored_tensors(folder)
         if biases := [unread.pop(key) for key in (WORD_BIAS, DECODER_BIAS) if key in unread]:
             unread |= dict.fromkeys([WORD_BIAS] if config.tied_head else [WORD_BIAS, DECODER_BIAS], biases[-1])
-        for mapping in counterparts(config, family):
+        for mapping in tensor_mappings(config, family):
             stored = unread.pop(_normalized(mapping.key), None)
             if stored is None or stored.shape != mapping.shape:
                 found = "is missing" if stored is None else f"has shape {list(stored.shape)}"

@@ -66,7 +66,7 @@ class DistributedGroup:
         dist.gather(tensor, received, dist.get_global_rank(self._group, 0) if self._group else 0, self._group)
         return received
 
-    def start_sum(self, tensor: torch.Tensor, scatter: bool) -> Callable[[], torch.Tensor]:
+    def start_reduce(self, tensor: torch.Tensor, scatter: bool) -> Callable[[], torch.Tensor]:
         """Start an async reduce-scatter or all-reduce, which may overwrite `tensor`. Call the result to wait for it."""
         if scatter:
             total = tensor.new_empty(len(tensor) // self.size, *tensor.shape[1:])

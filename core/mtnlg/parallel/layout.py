@@ -97,7 +97,7 @@ class ParallelLayout:
     def ranks(self) -> int:
         return self.tp * self.pp * self.dp
 
-    def problems(self, config: ModelConfig) -> list[str]:
+    def errors(self, config: ModelConfig) -> list[str]:
         """Every reason why `config` cannot be split this way."""
         found = [f"{name}={size} must be 1 or more" for name, size in vars(self).items() if size < 1]
         limit, what = min((config.heads, "heads"), (config.ffn, "MLP columns"), (config.vocab, "tokens"))
@@ -108,5 +108,5 @@ class ParallelLayout:
         return found
 
     def check(self, config: ModelConfig) -> None:
-        if problems := self.problems(config):
+        if problems := self.errors(config):
             raise MtnlgError("; ".join(problems) + ".")

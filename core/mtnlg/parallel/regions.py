@@ -54,7 +54,7 @@ def row_chunks(region: Region, elements: int) -> Iterator[Region]:
         yield with_axis(region, 0, rows[start : start + step])
 
 
-def coverage_fault(shape: Sequence[int], regions: Sequence[Region]) -> str | None:
+def coverage_error(shape: Sequence[int], regions: Sequence[Region]) -> str | None:
     """Why `regions` do not hold each element of a tensor of `shape` exactly once, or None if they do."""
     for region in regions:
         if len(region) != len(shape) or intersect(region, whole(shape)) != region:

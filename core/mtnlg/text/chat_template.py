@@ -43,11 +43,13 @@ class ChatTemplate:
             message = f"the model's chat template is not valid ({error!r}). Correct it in the model's folder."
             raise MtnlgError(message) from None
 
-    def render(self, messages: list[Any], tools: list[Any] | None = None, cue_reply: bool = True) -> str:
-        """With `cue_reply`, the text ends where the assistant's next message begins."""
+    def render(self, messages: list[Any], tools: list[Any] | None = None, add_generation_prompt: bool = True) -> str:
+        """With `add_generation_prompt`, the text ends where the assistant's next message begins."""
         template = self._for_tools if tools else self._plain
         try:
-            return template.render(messages=messages, tools=tools, documents=None, add_generation_prompt=cue_reply)
+            return template.render(
+                messages=messages, tools=tools, documents=None, add_generation_prompt=add_generation_prompt
+            )
         except Exception as error:  # A template is a program, and may fail in any way.
             raise MtnlgError(f"the model's chat template refuses them ({str(error)[:300]}).") from None
 

@@ -89,14 +89,14 @@ class Logits(Protocol):
     def values(self) -> torch.Tensor:
         """fp32 [rows, len(ids)]. Changes to it, such as penalties, show in the reductions."""
 
-    def best(self, draws: Sequence[SampleQuery]) -> list[SampleResult]: ...
+    def best(self, queries: Sequence[SampleQuery]) -> list[SampleResult]: ...
 
-    def mass(self, cuts: Sequence[MassQuery]) -> list[MassResult]: ...
+    def mass(self, queries: Sequence[MassQuery]) -> list[MassResult]: ...
 
 
 class DeviceLogits(Logits, Protocol):
-    def start_best(self, draws: Sequence[SampleQuery]) -> torch.Tensor:
-        """`best` as fp32 [draws, 3] on the device, which stays valid after later steps. It does not synchronize."""
+    def start_best(self, queries: Sequence[SampleQuery]) -> torch.Tensor:
+        """`best` as fp32 [queries, 3] on the device, which stays valid after later steps. It does not synchronize."""
 
 
 class Backend(Protocol):
@@ -109,10 +109,10 @@ class Backend(Protocol):
     ids: range  # This rank's shard of the vocabulary.
     description: str  # For the start-up line, such as "cpu (avx2), int8, 2 threads".
 
-    def forward(self, step: ForwardBatch, hidden: torch.Tensor | None = None) -> Logits:
+    def forward(self, batch: ForwardBatch, hidden: torch.Tensor | None = None) -> Logits:
         """Run the last stage."""
 
-    def hidden_states(self, step: ForwardBatch, hidden: torch.Tensor | None = None) -> torch.Tensor:
+    def hidden_states(self, batch: ForwardBatch, hidden: torch.Tensor | None = None) -> torch.Tensor:
         """Run any other stage. The result is valid until the next step."""
 
     def copy_block(self, source: int, target: int) -> None: ...
@@ -125,7 +125,7 @@ class DeviceBackend(Backend, Protocol):
     device: torch.device
     device_group: TensorGroup  # The ranks of `group`, for tensors on `device`.
 
-    def forward(self, step: ForwardBatch, hidden: torch.Tensor | None = None) -> DeviceLogits: ...
+    def forward(self, batch: ForwardBatch, hidden: torch.Tensor | None = None) -> DeviceLogits: ...
 
 
 class EncoderForwardBatch(NamedTuple):
@@ -143,7 +143,7 @@ class EncoderBackend(Protocol):
     group: TensorGroup
     description: str
 
-    def read(self, reading: EncoderForwardBatch, hidden: torch.Tensor | None = None) -> torch.Tensor:
+    def read(self, batch: EncoderForwardBatch, hidden: torch.Tensor | None = None) -> torch.Tensor:
         """The last stage gives fp32 [rows, hidden], alike on every rank; another gives all the tokens' hidden states.
 
         The result is valid until the next step.

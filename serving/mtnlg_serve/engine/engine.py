@@ -93,7 +93,7 @@ class Engine:
         return outputs
 
     def step(self) -> None:
-        sequences = self.scheduler.plan()
+        sequences = self.scheduler.schedule()
         if self._speculator:
             self._speculator.propose(sequences, self.scheduler)
         batch = build_batch(sequences)

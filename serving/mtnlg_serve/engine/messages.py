@@ -48,7 +48,7 @@ class SamplingParams(BaseModel):
         return [given] if isinstance(given, str) else given
 
 
-class Texts(BaseModel):
+class EncoderInputs(BaseModel):
     """An encoder's request: the head to apply, and how the prompt divides into texts.
 
     A text gives fp32 numbers: for `classify` each label's logit, for `span` each token's start and end logit, for
@@ -75,7 +75,7 @@ class Request(BaseModel):
     score_from: int | None = None  # The first position of the prompt whose logprob is wanted.
     incremental: bool = False  # Whether tokens are wanted as they come, or only at the end.
     grammar: str | None = None  # That the reply must follow, in llguidance's dialect of Lark.
-    texts: Texts | None = None  # For an encoder. Such a request is one choice, with one output.
+    texts: EncoderInputs | None = None  # For an encoder. Such a request is one choice, with one output.
 
     @property
     def choices(self) -> int:
@@ -91,7 +91,7 @@ class EngineOutput(NamedTuple):
     logprobs: list[Logprob]
     prompt_logprobs: list[Logprob]  # All of them, in the first output.
     finish_reason: FinishReason | None
-    values: str = ""  # The numbers of all its `Texts`, in base64.
+    values: str = ""  # The numbers of all its `EncoderInputs`, in base64.
 
 
 class Ready(NamedTuple):

@@ -53,7 +53,7 @@ class OverlappingEngine(Engine):
     def step(self) -> None:
         if self.scheduler.must_preempt:
             self._collect()
-        if not (sequences := self.scheduler.plan()):
+        if not (sequences := self.scheduler.schedule()):
             self._collect()
             return
         batch = build_batch(sequences)

@@ -91,7 +91,7 @@ class Scheduler:
         self.finished.append(sequence)
         self._remove(sequence)
 
-    def plan(self, max_decodes: int | None = None) -> list[Sequence]:
+    def schedule(self, max_decodes: int | None = None) -> list[Sequence]:
         """The next step's sequences, each with its `num_scheduled_tokens` set and a block table that covers them."""
         self.token_budget, self._row_budget = self._config.step_tokens, _MAX_PROMPT_LOGPROB_ROWS
         batch: list[Sequence] = []

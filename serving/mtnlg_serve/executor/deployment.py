@@ -118,7 +118,7 @@ def _find_draft(name: str, source: ModelSource, tp: int) -> ModelSource:
     draft = find_model(name)
     if draft.config.is_encoder:
         raise MtnlgError(f"The draft model {name} is an encoder, which cannot propose tokens. Choose a small decoder.")
-    if errors := ParallelLayout(tp).problems(draft.config):
+    if errors := ParallelLayout(tp).errors(draft.config):
         raise MtnlgError(f"The draft model is split over the same ranks, and {errors[0]}.")
     ours, theirs = source.tokenizer(), draft.tokenizer()
     if ours and theirs:

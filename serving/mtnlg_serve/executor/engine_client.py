@@ -23,7 +23,7 @@ class InprocClient:
         for request in requests:
             self._engine.add(request)
 
-    def next_updates(self) -> list[EngineOutput]:
+    def next_outputs(self) -> list[EngineOutput]:
         """Wait until an open request has output."""
         engine = self._engine
         while not (engine.has_urgent_output or engine.num_unreported):
@@ -57,7 +57,7 @@ class MultiprocClient:
     def add(self, requests: Sequence[Request]) -> None:
         self._pool.add(requests)
 
-    def next_updates(self) -> list[EngineOutput]:
+    def next_outputs(self) -> list[EngineOutput]:
         return self._next_event()
 
     def cancel(self, request: int, choice: int) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 
 from mtnlg.config import Pooling
 from mtnlg.errors import MtnlgError
-from mtnlg_serve.engine.messages import EngineOutput, Request, SamplingParams, Texts
+from mtnlg_serve.engine.messages import EncoderInputs, EngineOutput, Request, SamplingParams
 from mtnlg_serve.executor.deployment import Deployment
 from mtnlg_serve.executor.engine_client import EngineClient, MultiprocClient
 from mtnlg_serve.executor.multi_host.connection import Peer
@@ -109,7 +109,7 @@ def _embed(client: EngineClient, texts: list[list[int]], boundaries: list[int]) 
         sampling=SamplingParams(),
         max_tokens=0,
         seed=0,
-        texts=Texts(head="pool", lengths=[*map(len, texts)], boundaries=boundaries),
+        texts=EncoderInputs(head="pool", lengths=[*map(len, texts)], boundaries=boundaries),
     )
     (output,) = _complete(client, [request])
     return np.frombuffer(b64decode(output.values), np.float32).reshape(len(texts), -1)
@@ -119,7 +119,7 @@ def _complete(client: EngineClient, requests: list[Request]) -> list[EngineOutpu
     client.add(requests)
     outputs: list[EngineOutput] = []
     while sum(output.finish_reason is not None for output in outputs) < len(requests):
-        outputs += client.next_updates()
+        outputs += client.next_outputs()
     if any(output.finish_reason == "error" for output in outputs):
         raise MtnlgError("The self-check fails: the model gave logits that are not finite. Try a wider --dtype.")
     return outputs

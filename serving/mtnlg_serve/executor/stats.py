@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 FirstToken = tuple[int, float]  # A request, and the time on the clock that all processes of a host share.
 
 
-class Load(NamedTuple):
+class SchedulerStats(NamedTuple):
     running: int = 0
     num_used_blocks: int = 0
     num_blocks: int = 0
@@ -28,11 +28,13 @@ class StatsCollector:
         self._untimed: set[int] = set()
         self._first_tokens: list[FirstToken] = []
 
-    def snapshot(self) -> Load:
+    def snapshot(self) -> SchedulerStats:
         scheduler = self._scheduler
         if isinstance(scheduler, EncoderScheduler):
-            return Load(scheduler.running)
-        return Load(len(scheduler.running), scheduler.num_used_blocks, scheduler.num_blocks, scheduler.preemptions)
+            return SchedulerStats(scheduler.running)
+        return SchedulerStats(
+            len(scheduler.running), scheduler.num_used_blocks, scheduler.num_blocks, scheduler.preemptions
+        )
 
     def time_first_token(self, request: int) -> None:
         """Time the first token of a request whose tokens reach the front end only at its end."""

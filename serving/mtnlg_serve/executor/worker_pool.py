@@ -22,7 +22,7 @@ from mtnlg_serve.executor.deployment import Deployment
 from mtnlg_serve.executor.heartbeat import name_hung_ranks
 from mtnlg_serve.executor.ipc import PROGRESS_INTERVAL, encode
 from mtnlg_serve.executor.multi_host.connection import Peer
-from mtnlg_serve.executor.stats import FirstToken, Load
+from mtnlg_serve.executor.stats import FirstToken, SchedulerStats
 from mtnlg_serve.executor.worker_process import WorkerProcess, start_workers
 
 Event = Ready | list[EngineOutput] | MtnlgError  # An error is the last.
@@ -49,7 +49,7 @@ class WorkerPool:
             raise MtnlgError("Worker processes need Linux. Elsewhere, use the LLM class with tp=1.")
         self.events: SimpleQueue[Event] = SimpleQueue()
         self.notify: Callable[[], object] = lambda: None
-        self.load = Load()  # As last reported.
+        self.load = SchedulerStats()  # As last reported.
         self.first_tokens: deque[FirstToken] = deque(maxlen=4096)  # Bounded, as only a server takes them.
         self._deployment, self._peers, self._is_leader = deployment, peers, deployment.host_info.host == 0
         self._shared_settings = deployment.shared_settings() if peers else {}
@@ -167,12 +167,12 @@ class WorkerPool:
         for kind, *content in messages:
             if kind == "progress":
                 outputs, self._idle_at, load, first_tokens = content
-                self._last_progress, self.load = monotonic(), Load(*load)
+                self._last_progress, self.load = monotonic(), SchedulerStats(*load)
                 self.first_tokens += first_tokens
                 if outputs:
                     self._emit([EngineOutput(*output) for output in outputs])
             elif kind == "ready":
-                self._loaded[worker.rank], self.load = Ready(*content[0]), Load(*content[1])
+                self._loaded[worker.rank], self.load = Ready(*content[0]), SchedulerStats(*content[1])
                 self._count_loaded()
             elif kind == "lost peer":
                 self._lost_peer[worker] = monotonic(), content

@@ -15,7 +15,7 @@ from mtnlg.config import ModelConfig
 from mtnlg.errors import suggestion
 from mtnlg.text.special_tokens import LiteralTokenizer
 from mtnlg.text.tokenizer import Tokenizer
-from mtnlg_serve.engine.messages import Head, Request, SamplingParams, Texts
+from mtnlg_serve.engine.messages import EncoderInputs, Head, Request, SamplingParams
 from mtnlg_serve.errors import BadRequest, as_bad_request, bad_field
 from mtnlg_serve.frontend.capabilities import require_task
 
@@ -120,7 +120,7 @@ class InputProcessor:
         """The pairs must fit the context."""
         tokens = list(itertools.chain.from_iterable(pair.ids for pair in pairs))
         self.check_ids(tokens, field)
-        texts = Texts(
+        texts = EncoderInputs(
             head=head,
             lengths=[len(pair.ids) for pair in pairs],
             boundaries=[pair.boundary for pair in pairs],

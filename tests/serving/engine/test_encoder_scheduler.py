@@ -3,13 +3,13 @@
 import random
 
 from mtnlg_serve.engine.encoder.scheduler import EncoderScheduler
-from mtnlg_serve.engine.messages import Request, SamplingParams, Texts
+from mtnlg_serve.engine.messages import EncoderInputs, Request, SamplingParams
 
 
 def request(number, lengths):
     """Each token is its text's index in the request."""
     prompt = [index for index, length in enumerate(lengths) for _ in range(length)]
-    texts = Texts(head="pool", lengths=lengths, boundaries=lengths)
+    texts = EncoderInputs(head="pool", lengths=lengths, boundaries=lengths)
     return Request(id=number, prompt=prompt, sampling=SamplingParams(), max_tokens=0, seed=0, texts=texts)
 
 
@@ -20,10 +20,10 @@ def owners(batch):
 def test_a_small_request_waits_one_step_for_a_big_one_and_a_long_text_is_not_starved():
     scheduler = EncoderScheduler(step_tokens=10, max_running=8)
     scheduler.add(request(0, [2] * 1000))
-    assert owners(scheduler.plan()) == [0] * 5
+    assert owners(scheduler.schedule()) == [0] * 5
     scheduler.add(request(1, [4]))
     scheduler.add(request(2, [10]))
-    assert [owners(scheduler.plan()) for _ in range(3)] == [[0, 1, 0, 0], [2], [0] * 5]
+    assert [owners(scheduler.schedule()) for _ in range(3)] == [[0, 1, 0, 0], [2], [0] * 5]
 
 
 def test_under_random_arrivals_and_cancellations_each_text_is_read_once_in_order_and_within_the_limits():
@@ -37,7 +37,7 @@ def test_under_random_arrivals_and_cancellations_each_text_is_read_once_in_order
         if waiting and generator.random() < 0.1:
             scheduler.remove(cancelled := generator.choice(list(waiting)))
             del waiting[cancelled]
-        batch = scheduler.plan()
+        batch = scheduler.schedule()
         assert bool(batch) == bool(waiting) != scheduler.idle
         assert sum(len(text.tokens) for text in batch) <= 12
         assert set(owners(batch)) <= set(list(waiting)[:3])

@@ -49,7 +49,7 @@ def test_preemption_and_a_draft_model_change_nothing(llm, folder):
     wanted = [reply.token_ids for reply in llm.chat(user("A point"), **asked)]
     with LLM(folder, cache_tokens=192, draft_model=folder) as small:
         assert [reply.token_ids for reply in small.chat(user("A point"), **asked)] == wanted
-        assert small._runner._engine.scheduler.preemptions > 0
+        assert small._client._engine.scheduler.preemptions > 0
     assert len(set(map(tuple, wanted))) == 6
 
 

@@ -26,7 +26,7 @@ def test_three_cpu_stages_give_the_bits_of_one_process(tmp_path):
     folder = save_chat_model(tmp_path)
     with LLM(folder, threads=1) as alone, LLM(folder, pp=3, cache_tokens=128, step_tokens=24) as staged:
         assert everything(staged) == everything(alone)
-        assert staged._runner._pool.load.preemptions > 0
+        assert staged._client._pool.load.preemptions > 0
 
 
 @pytest.mark.parametrize("tp", [1, 2])
@@ -42,7 +42,7 @@ def test_overlapped_steps_give_the_same_tokens(gpt2, tp):
     with LLM(gpt2.folder, backend="torch", tp=tp, threads=1, overlap=True, cache_tokens=96, step_tokens=24) as llm:
         assert everything(llm) == expected
         if tp == 1:
-            engine = llm._runner._engine
+            engine = llm._client._engine
             assert (type(engine).__name__, engine.scheduler.preemptions > 0) == ("OverlappingEngine", True)
 
 

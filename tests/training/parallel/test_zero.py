@@ -9,8 +9,8 @@ import pytest
 
 from mtnlg.parallel.layout import balanced_stages, chunks_of, layer_cost, stage_of
 from mtnlg.presets import PRESETS
-from mtnlg_train.config.validation import combination_mistakes
-from mtnlg_train.parallel.replicated_grads import require_equal_copies
+from mtnlg_train.config.validation import combination_errors
+from mtnlg_train.parallel.replicated_grads import require_equal_replicas
 from mtnlg_train.run.loss_scaler import LossScalerState
 
 TOLERANCES = {"fp32": 1e-5, "bf16": 2e-2, "fp16": 2e-3}
@@ -59,7 +59,7 @@ def test_an_infinity_on_one_rank_is_skipped_by_all_and_leaves_no_trace(probed):
             assert seen["poisoned"]["loss_scale"] == (32768 if "fp16" in case else None), case
             # Half the scale rounds tiny values otherwise.
             assert seen["drift"] <= (1e-3 if "fp16" in case else 0), case
-        require_equal_copies(seen["digests"] for seen in ranks)
+        require_equal_replicas(seen["digests"] for seen in ranks)
 
 
 def test_a_trainer_goes_back_in_place(probed):
@@ -139,6 +139,6 @@ def test_stages_cover_the_layers_and_never_load_a_rank_more_than_the_even_split(
     ],
 )
 def test_a_refusal_names_a_combination_that_works(values, fix):
-    (error,) = combination_mistakes(values, PRESETS["gpt2-124m"])
+    (error,) = combination_errors(values, PRESETS["gpt2-124m"])
     assert all(f"{key}={value}" in error for key, value in fix.items())
-    assert not list(combination_mistakes(values | fix, PRESETS["gpt2-124m"]))
+    assert not list(combination_errors(values | fix, PRESETS["gpt2-124m"]))

@@ -18,7 +18,7 @@ from mtnlg_train.layers.microbatch import DecoderMicroBatch
 from mtnlg_train.parallel.process_groups import ProcessGroups
 from mtnlg_train.supervisor.heartbeat import Heartbeat
 from mtnlg_train.trainer import Trainer
-from mtnlg_train.worker import joined
+from mtnlg_train.worker import process_groups
 
 LR = 1e-3
 
@@ -30,13 +30,15 @@ def cut(sequences, length):
 
 def probe(job, groups):
     trainer, blend = Trainer(job, groups), job.blend()
-    first, second = (DecoderMicroBatch.read(blend, trainer.share_of(blend.next_batch(8))) for _ in range(2))
+    first, second = (DecoderMicroBatch.read(blend, trainer.local_samples(blend.next_batch(8))) for _ in range(2))
 
     def state():
         return torch.cat([flat[:] for flat in trainer.states.values()])
 
     def evaluate(count, length):
-        return trainer.score(cut(DecoderMicroBatch.read(blend, trainer.share_of(blend.validation(count))), length)).loss
+        return trainer.score(
+            cut(DecoderMicroBatch.read(blend, trainer.local_samples(blend.validation(count))), length)
+        ).loss
 
     seen = {"first": asdict(trainer.train(first, lr=LR))}
     after_first = state()
@@ -70,7 +72,7 @@ def main(out, *cases):
     plain = plan_job(read_recipe(Path("recipe.yaml"), []), None)
 
     def work(rank_info):
-        with joined(ParallelLayout(dp=4), rank_info) as world:
+        with process_groups(ParallelLayout(dp=4), rank_info) as world:
             groups = {
                 layout: ProcessGroups(layout, world.device)
                 for layout in dict.fromkeys(j.recipe.layout for j in jobs.values())

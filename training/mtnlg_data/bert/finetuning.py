@@ -54,7 +54,7 @@ class SupervisedSource(BertSource):
         self.identity = digest.hexdigest()
         self._unknown = unknown_tokens(np.concatenate([sample.ids for sample in training]), pair_format.tokenizer)
 
-    def passage(self, window: int, key: int) -> BertSample:
+    def sample(self, window: int, key: int) -> BertSample:
         return self._samples[window]
 
 
@@ -77,7 +77,7 @@ class LabelSource(SupervisedSource):
             f"{sum(pair.dropped > 0 for pair in pairs):,} cut to {pair_format.limit}; {self._unknown}"
         )
 
-    def verdict(self, window: int, logits: np.ndarray) -> tuple[float, float]:
+    def predict(self, window: int, logits: np.ndarray) -> tuple[float, float]:
         return float(logits[0] if self._labels == 1 else logits.argmax()), self._samples[window].target[0]
 
     def metrics(self, predictions: Sequence[tuple[float, float]]) -> dict[str, float]:
@@ -105,7 +105,7 @@ class SpanSource(SupervisedSource):
             f"and {len(validation):,} in {len(self._windows):,} to validate on; {self._unknown}"
         ) + (f"; {lost:,} left out, as their answers are not in their contexts" if lost else "")
 
-    def verdict(self, window: int, logits: np.ndarray) -> tuple[int, AnswerSpan]:
+    def predict(self, window: int, logits: np.ndarray) -> tuple[int, AnswerSpan]:
         number, read = self._windows[window - self.training_windows]
         return number, best_span(read, logits)
 

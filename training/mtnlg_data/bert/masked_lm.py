@@ -71,7 +71,7 @@ class MaskedSource(BertSource):
             f"{unknown_tokens(self._dataset.probe(), self._tokenizer)}"
         )
 
-    def passage(self, window: int, key: int) -> BertSample:
+    def sample(self, window: int, key: int) -> BertSample:
         held = window >= self.training_windows
         random = np.random.Generator(np.random.PCG64(window if held else key))  # Validation ignores the seed.
         side = range(self.training_windows)
@@ -95,8 +95,8 @@ class MaskedSource(BertSource):
         pair = self._format.join(first, second) if self._pairs else self._format.join(first + second)
         return self._mask(BertSample(np.array(pair.ids), pair.boundary, (label,) if self._pairs else ()), random)
 
-    def verdict(self, window: int, logits: np.ndarray) -> bool:
-        return (int(logits.argmax()),) == self.passage(window, 0).target
+    def predict(self, window: int, logits: np.ndarray) -> bool:
+        return (int(logits.argmax()),) == self.sample(window, 0).target
 
     def metrics(self, predictions: Sequence[bool]) -> dict[str, float]:
         return {"pair_acc": sum(predictions) / len(predictions)} if predictions else {}

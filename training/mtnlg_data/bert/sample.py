@@ -25,11 +25,11 @@ class BertSample(NamedTuple):
 
 class BertSource(Source, ABC):
     @abstractmethod
-    def passage(self, window: int, key: int) -> BertSample:
+    def sample(self, window: int, key: int) -> BertSample:
         """A sample. `key` seeds whatever is random in it."""
 
     @abstractmethod
-    def verdict(self, window: int, logits: np.ndarray) -> Any:
+    def predict(self, window: int, logits: np.ndarray) -> Any:
         """The prediction for a held-out sample, reduced to the JSON value that `metrics` needs."""
 
     @abstractmethod

@@ -20,8 +20,8 @@ def recipe_layout_errors(recipe: Recipe, config: ModelConfig) -> list[str]:
 def layout_errors(values: Mapping[str, Any], config: ModelConfig | None, resuming: bool = False) -> Iterator[str]:
     layout = ParallelLayout(values.get("tp", 1), values.get("pp", 1), values.get("dp") or 1)
     if config:
-        yield from (f"{error}." for error in layout.problems(config))
-    yield from combination_mistakes(values, config)
+        yield from (f"{error}." for error in layout.errors(config))
+    yield from combination_errors(values, config)
     # An uneven batch is padded. That waste is refused in a new run, but a resumed run uses the devices that it gets.
     unit = values.get("micro_batch", 1) * layout.dp
     if {"batch", "micro_batch"} <= values.keys() and values["batch"] % unit and not resuming:
@@ -32,7 +32,7 @@ def layout_errors(values: Mapping[str, Any], config: ModelConfig | None, resumin
         )
 
 
-def combination_mistakes(values: Mapping[str, Any], config: ModelConfig | None) -> Iterator[str]:
+def combination_errors(values: Mapping[str, Any], config: ModelConfig | None) -> Iterator[str]:
     """Parallelism options that exclude each other. Each error names a combination that works."""
     pp, zero, interleave = (values.get(key, 1) for key in ("pp", "zero", "interleave"))
     if zero > 1 and pp > 1:

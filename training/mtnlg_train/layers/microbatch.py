@@ -92,5 +92,5 @@ def read_samples(blend: Blend, samples: Sequence[SampleId]) -> MicroBatch:
         return DecoderMicroBatch.read(blend, samples)
     keys = list(map(blend.key, samples))
     return EncoderMicroBatch(
-        [sources[s.source].passage(s.window, key) for s, key in zip(samples, keys, strict=True)], keys
+        [sources[s.source].sample(s.window, key) for s, key in zip(samples, keys, strict=True)], keys
     )

@@ -39,7 +39,7 @@ class SequenceParallel:
         if self.group.size == 1:
             return lambda: partial
         assert isinstance(self.group, DistributedGroup)
-        return self.group.start_sum(self._padded(partial) if self.divided else partial, scatter=self.divided)
+        return self.group.start_reduce(self._padded(partial) if self.divided else partial, scatter=self.divided)
 
     def scatter(self, whole: torch.Tensor) -> torch.Tensor:
         """`local`, for autograd."""

@@ -39,7 +39,7 @@ class Monitor:
         self._warned: set[str] = set()
 
     def __enter__(self) -> Monitor:
-        if self._groups.leads:
+        if self._groups.is_leader:
             rate, self._peak_source = peak_flops(self._groups.device, self._job.recipe.precision)
             self._peak = rate * self._groups.layout.ranks
             self._history = History(self._run)
@@ -71,7 +71,7 @@ class Monitor:
         if not self._memory_seen or step % recipe.validate_every == 0 or step == recipe.last_step:
             self._memory_seen = True
             ranks = self._groups.gather(self._describe_rank())
-        if not self._groups.leads:
+        if not self._groups.is_leader:
             return {}
         rate = metrics["tokens_per_s"] * self._flops_per_token
         values = {"model_flops_per_s": float(f"{rate:.5g}"), "utilisation": float(f"{rate / self._peak:.4g}")}

@@ -15,7 +15,7 @@ from mtnlg_train.parallel.master_weights import FlatState
 
 
 @dataclass(frozen=True)
-class Fragment:
+class ParamFragment:
     """The elements of one flattened parameter that this data rank updates, and where they lie in its flat state."""
 
     elements: range
@@ -27,19 +27,19 @@ class FlatRange:
     """The part of a fragment that lies in one slice of the shard, from that slice's element `first` on."""
 
     name: str
-    piece: ShardSlice
+    shard_slice: ShardSlice
     first: int
     flat: slice
 
 
-class Partition:
-    def __init__(self, model_ctx: ModelContext, fragments: dict[str, Fragment], data_group: TensorGroup) -> None:
+class FlatPartition:
+    def __init__(self, model_ctx: ModelContext, fragments: dict[str, ParamFragment], data_group: TensorGroup) -> None:
         self._model_ctx, self._fragments, self._group = model_ctx, fragments, data_group
 
     def holds(self, name: str) -> bool:
         return bool(self._fragments[name].elements)
 
-    def spans(self) -> Iterator[FlatRange]:
+    def flat_ranges(self) -> Iterator[FlatRange]:
         for name, fragment in self._fragments.items():
             shard = self._model_ctx.shard(name)
             row = math.prod(shard.shape[1:])

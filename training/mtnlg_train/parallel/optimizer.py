@@ -15,7 +15,7 @@ from mtnlg.config import ModelConfig
 from mtnlg.parallel.sharding import sharding_table
 from mtnlg_train.config.buffer_sizes import UPDATE_ELEMENTS
 from mtnlg_train.config.recipe import Recipe
-from mtnlg_train.parallel.flat_partition import FlatRange, Partition
+from mtnlg_train.parallel.flat_partition import FlatPartition, FlatRange
 from mtnlg_train.parallel.master_weights import FlatState
 from mtnlg_train.parallel.process_groups import ProcessGroups
 from mtnlg_train.run.loss_scaler import LossScalerState
@@ -33,9 +33,9 @@ class FlatOptimizer:
     """
 
     def __init__(
-        self, master: FlatState, partition: Partition, config: ModelConfig, recipe: Recipe, groups: ProcessGroups
+        self, master: FlatState, partition: FlatPartition, config: ModelConfig, recipe: Recipe, groups: ProcessGroups
     ) -> None:
-        self.master, self._ranges = master, list(partition.spans())
+        self.master, self._ranges = master, list(partition.flat_ranges())
         self.moments = {name: torch.zeros(len(master), device=master.device) for name in MOMENTS[recipe.optimizer]}
         self.gradient_hooks: list[Callable[[torch.Tensor], object]] = []  # Each gets the scaled, unclipped gradient.
         self._frozen = [part.flat for part in self._ranges if not sharding_table(config)[part.name].trained]
@@ -99,7 +99,7 @@ class FlatOptimizer:
         squares = [gradient.new_zeros(())]
         for part in self._ranges:
             for chunk in gradient[part.flat].split(_NORM_ELEMENTS[gradient.device.type]):
-                squares.append(chunk.square().sum() if part.piece.primary else chunk.sum() * 0)
+                squares.append(chunk.square().sum() if part.shard_slice.primary else chunk.sum() * 0)
         total = torch.stack(squares).double().sum().to(self._groups.device)
         self._groups.world.all_reduce(total)
         return total.sqrt().item()
@@ -164,8 +164,8 @@ def _buckets(
     found: list[list[_MatrixPart]] = [[] for _ in range(0, len(master), size)]
     for part in (part for part in ranges if part.name in matrices):
         flat = part.flat
-        matrix = max(number for row, number in matrices[part.name].items() if row <= part.piece.region[0].start)
+        matrix = max(number for row, number in matrices[part.name].items() if row <= part.shard_slice.region[0].start)
         for bucket in range(flat.start // size, math.ceil(flat.stop / size)):
             elements = slice(max(0, flat.start - bucket * size), flat.stop - bucket * size)
-            found[bucket].append(_MatrixPart(elements, matrix, part.piece.primary))
+            found[bucket].append(_MatrixPart(elements, matrix, part.shard_slice.primary))
     return [(slice(bucket * size, (bucket + 1) * size), parts) for bucket, parts in enumerate(found)]

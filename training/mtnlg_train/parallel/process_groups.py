@@ -24,7 +24,7 @@ class ProcessGroups:
         self.tensor, self.data = DistributedGroup(self.tensor_group), DistributedGroup(self.data_group)
 
     @property
-    def leads(self) -> bool:
+    def is_leader(self) -> bool:
         return self.rank == 0
 
     def group_of(self, members: torch.Tensor) -> dist.ProcessGroup | None:

@@ -15,7 +15,7 @@ from mtnlg.model.linear import ModelContext
 from mtnlg.parallel import regions
 from mtnlg.parallel.groups import DistributedGroup, Reduction
 from mtnlg.parallel.sharding import HEAD_OUTPUT, TOKEN_EMBEDDING, ParamSpec, sharding_table
-from mtnlg_train.parallel.flat_partition import Partition
+from mtnlg_train.parallel.flat_partition import FlatPartition
 from mtnlg_train.parallel.process_groups import ProcessGroups
 
 
@@ -54,7 +54,7 @@ class ReplicatedGrads:
         model_ctx: ModelContext,
         names: Iterable[str],
         partial: Sequence[str],
-        partition: Partition,
+        partition: FlatPartition,
         groups: ProcessGroups,
     ) -> None:
         config, layout, table = model_ctx.config, groups.layout, sharding_table(model_ctx.config)
@@ -71,9 +71,9 @@ class ReplicatedGrads:
                     offsets[name] = (rows, row, size)
                     size += len(rows) * row
                 ranges = []
-                for part in partition.spans():
+                for part in partition.flat_ranges():
                     rows, row, offset = offsets.get(part.name, (range(0), 0, 0))
-                    if (first_row := part.piece.region[0].start) in rows:
+                    if (first_row := part.shard_slice.region[0].start) in rows:
                         ranges.append((part.flat, offset + (first_row - rows.start) * row + part.first))
                 if size:
                     self._all_reduces.append(_AllReduce(stage, reduction, size, ranges))
@@ -82,7 +82,9 @@ class ReplicatedGrads:
             and tied_across_stages(config, HEAD_OUTPUT, layout.pp)
             and (ends := groups.group_of(groups.ranks[[0, -1]].flatten(0, 1).T))
         ):
-            ranges = [(s.flat, s.first) for s in partition.spans() if tied_across_stages(config, s.name, layout.pp)]
+            ranges = [
+                (s.flat, s.first) for s in partition.flat_ranges() if tied_across_stages(config, s.name, layout.pp)
+            ]
             size = math.prod(model_ctx.shard(HEAD_OUTPUT).shape)
             self._all_reduces.append(_AllReduce(DistributedGroup(ends), "max", size, ranges))
 
@@ -109,7 +111,7 @@ def digests(model_ctx: ModelContext, name: str, kind: str, shard: torch.Tensor) 
     }
 
 
-def require_equal_copies(digests_by_rank: Iterable[Mapping[str, str]]) -> None:
+def require_equal_replicas(digests_by_rank: Iterable[Mapping[str, str]]) -> None:
     first_holder: dict[str, tuple[int, str]] = {}
     for rank, found in enumerate(digests_by_rank):
         for label, digest in found.items():

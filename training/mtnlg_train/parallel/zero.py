@@ -27,7 +27,7 @@ from mtnlg.parallel.sharding import HEAD_OUTPUT, sharding_table
 from mtnlg_train.config.buffer_sizes import BUCKET_ELEMENTS
 from mtnlg_train.config.recipe import Recipe
 from mtnlg_train.layers.model_chunk import ModelChunk
-from mtnlg_train.parallel.flat_partition import Fragment
+from mtnlg_train.parallel.flat_partition import ParamFragment
 from mtnlg_train.parallel.master_weights import FlatState, SplitMaster
 from mtnlg_train.parallel.optimizer import VECTOR_ELEMENTS
 from mtnlg_train.parallel.process_groups import ProcessGroups
@@ -48,7 +48,7 @@ class Zero(Protocol):
     parameters: dict[str, nn.Parameter]
     master: FlatState  # This data rank's flat fp32 weights.
 
-    def fragment(self, name: str) -> Fragment: ...
+    def fragment(self, name: str) -> ParamFragment: ...
 
     def forward(self, chunk: int, *inputs: Any) -> torch.Tensor: ...
 
@@ -127,7 +127,7 @@ class _Zero1:
         if tied_across_stages(config, HEAD_OUTPUT, pp):
             self._embedding_group = groups.group_of(groups.ranks[[0, -1]].flatten(1).T)
 
-    def fragment(self, name: str) -> Fragment:
+    def fragment(self, name: str) -> ParamFragment:
         return self._fragments[name]
 
     def forward(self, chunk: int, *inputs: Any) -> torch.Tensor:
@@ -187,7 +187,7 @@ class _Zero2:
         )
         self.master: FlatState = self._master().detach()
 
-    def fragment(self, name: str) -> Fragment:
+    def fragment(self, name: str) -> ParamFragment:
         return _flat_fragment(self.parameters[name])
 
     def forward(self, chunk: int, *inputs: Any) -> torch.Tensor:
@@ -225,11 +225,11 @@ class _Zero2:
 class _Zero3(_Zero2):
     """Each parameter is partitioned too, and is all-gathered only while its module runs."""
 
-    def fragment(self, name: str) -> Fragment:
+    def fragment(self, name: str) -> ParamFragment:
         parameter = self.parameters[name]
         _, offset, size = self._flat.grad_position[self._flat.get_param_id(parameter)]
         start, count = size * self._groups.dp_rank, vars(parameter)["ds_numel"]
-        return Fragment(range(min(start, count), min(start + size, count)), offset)
+        return ParamFragment(range(min(start, count), min(start + size, count)), offset)
 
     def publish_master(self) -> None:
         self._flat._partition_all_parameters()
@@ -289,12 +289,12 @@ def _add_to_main_grad(parameter: torch.Tensor) -> None:
         parameter.grad = None
 
 
-def _flat_fragment(parameter: nn.Parameter) -> Fragment:
+def _flat_fragment(parameter: nn.Parameter) -> ParamFragment:
     mapping = vars(parameter)["_hp_mapping"]
     if mapping is None:
-        return Fragment(range(0), 0)
+        return ParamFragment(range(0), 0)
     own = mapping.lp_fragment_address
-    return Fragment(range(own.start, own.start + own.numel), mapping.hp_fragment_address.start)
+    return ParamFragment(range(own.start, own.start + own.numel), mapping.hp_fragment_address.start)
 
 
 def _mpu(groups: ProcessGroups) -> SimpleNamespace:

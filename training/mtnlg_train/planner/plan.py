@@ -76,7 +76,7 @@ def _as_written(request: Request, ranks: int, per_host: int) -> tuple[Recipe, li
     elif written.layout.ranks != ranks:
         near = dict.fromkeys((written.layout.ranks, -(-ranks // (tp * pp)) * tp * pp))
         errors = [
-            *(f"{error}." for error in written.layout.problems(request.config)),
+            *(f"{error}." for error in written.layout.errors(request.config)),
             f"--gpus {ranks} is not a multiple of tp x pp = {tp} x {pp}. Use --gpus {' or '.join(map(str, near))}.",
         ]
     if not search.inside_a_host(tp, ranks, per_host):

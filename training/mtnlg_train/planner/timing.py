@@ -40,7 +40,7 @@ class Software:
     """Where trainers differ. The defaults describe this one."""
 
     flash_attention: bool = True
-    overlapped_sums: bool = True  # The backward pass's all-reduces overlap with the weight gradients' matmuls.
+    overlapped_all_reduce: bool = True  # The backward pass's all-reduces overlap with the weight gradients' matmuls.
     scattered_messages: bool = False  # Megatron's scatter/gather: each tp rank sends only a slice to the next stage.
 
 
@@ -110,7 +110,7 @@ class _Costs(MicroBatchShape):
         all_reduce = 2 * self._ring(self.hidden_bytes, recipe.tp, 1)
         overlapping = (self.widths.query + 2 * self.widths.kv, self.widths.up)
         overlap = sum(min(all_reduce, self._matmul(self.config.hidden, outputs)) for outputs in overlapping)
-        layer = (6 if recipe.recompute == "full" else 4) * all_reduce - self.software.overlapped_sums * overlap
+        layer = (6 if recipe.recompute == "full" else 4) * all_reduce - self.software.overlapped_all_reduce * overlap
         tensor = held.layers * layer + (held.first + held.last) * all_reduce
         sends = 2 * len(held.chunks) - held.first - held.last
         return held.layers * self.layer + held.last * head, tensor, sends * self._send()

@@ -26,7 +26,7 @@ class RankInfo:
     heartbeat: Heartbeat = field(default_factory=Heartbeat.shared, compare=False)
 
 
-def torchrun_place() -> RankInfo | None:
+def torchrun_rank_info() -> RankInfo | None:
     names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
     if not all(name in os.environ for name in names[:3]):
         return None

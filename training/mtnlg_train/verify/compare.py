@@ -37,22 +37,22 @@ _16_BIT_LIMITS = {_LOSS: 0.25, _NORM: 0.25, _WHOLE: 0.4}
 def verify(requested: Job, groups: ProcessGroups) -> None:
     """Always in fp32 first: 16-bit rounding alone can move one parameter's gradient by half, and would hide a bug."""
     job = affordable(requested)
-    if groups.leads:
+    if groups.is_leader:
         say(_introduction(requested, job))
     for precision in dict.fromkeys(["fp32", job.recipe.precision]):
         worst = _compare(replace(job, recipe=job.recipe.model_copy(update={"precision": precision})), groups)
-        if groups.leads:
+        if groups.is_leader:
             fp32_limits = dict.fromkeys(worst, _FP32_GRADIENT_LIMIT) | _FP32_LIMITS
             _report(precision, worst, fp32_limits if precision == "fp32" else _16_BIT_LIMITS)
         groups.barrier()
-    if groups.leads:
+    if groups.is_leader:
         say("This layout matches plain torch.")
 
 
 def _compare(job: Job, groups: ProcessGroups) -> dict[str, float]:
     """On the leader, the largest difference in each quantity."""
     recipe, blend, trainer = job.recipe, job.blend(), Trainer(job, groups)
-    reference = Reference(job, groups.device) if groups.leads else None
+    reference = Reference(job, groups.device) if groups.is_leader else None
     gradient = torch.empty(len(trainer.optimizer.master), device=trainer.optimizer.master.device)
     trainer.optimizer.gradient_hooks.append(gradient.copy_)
     worst = dict.fromkeys([_LOSS, _NORM, _WHOLE, _UPDATE], 0.0)
@@ -66,7 +66,7 @@ def _compare(job: Job, groups: ProcessGroups) -> dict[str, float]:
         plan = plan_step(recipe, step, tokens)
         samples, tokens = blend.next_batch(plan.batch), plan.tokens
         lr = max(plan.lr, _LOWEST_LAMB_RATE if recipe.optimizer == "lamb" else _LOWEST_RATE)
-        ours = _our_step(trainer, read_samples(blend, trainer.share_of(samples)), lr, gradient)
+        ours = _our_step(trainer, read_samples(blend, trainer.local_samples(samples)), lr, gradient)
         theirs = reference.train(read_samples(blend, samples), lr) if reference else None
         gradient_errors, weight_errors, weight_norms = [], [], []
         for spec in stored_params(job.config):

@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from mtnlg_serve.executor.stats import Load
+from mtnlg_serve.executor.stats import SchedulerStats
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -16,7 +16,7 @@ _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 
 
 
 class Metrics(Collector):
-    def __init__(self, load: Callable[[], Load], open_choices: Callable[[], int]) -> None:
+    def __init__(self, load: Callable[[], SchedulerStats], open_choices: Callable[[], int]) -> None:
         self._load, self._open_choices = load, open_choices
         self.prompt_tokens = self.generated_tokens = 0  # Plain numbers, as they change with every chunk.
         self.requests = Counter("mtnlg_requests", "Finished requests.", ["protocol", "route", "status"], registry=None)

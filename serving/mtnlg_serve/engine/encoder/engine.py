@@ -67,9 +67,9 @@ class EncoderEngine:
     def step(self) -> None:
         """Start a batch if one can start, or else wait for the oldest."""
         if self._pipe is None:
-            batch = self.scheduler.plan()
+            batch = self.scheduler.schedule()
             self._update(batch, self._forward(batch))
-        elif len(self._in_flight) < self._pipe.stages and (batch := self.scheduler.plan()):
+        elif len(self._in_flight) < self._pipe.stages and (batch := self.scheduler.schedule()):
             self._in_flight.append((batch, self._forward(batch)))
         else:
             self._update(*self._in_flight.popleft())

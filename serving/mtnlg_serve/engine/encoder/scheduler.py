@@ -59,7 +59,7 @@ class EncoderScheduler:
             self._queue.remove(state)
         del self._requests[request]
 
-    def plan(self) -> list[ScheduledText]:
+    def schedule(self) -> list[ScheduledText]:
         """The next step's texts. The first request whose text does not fit goes first in the step after."""
         batch, token_budget, deferred = [], self._step_tokens, deque[RequestState]()
         while self._queue:

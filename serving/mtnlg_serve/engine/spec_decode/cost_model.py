@@ -27,7 +27,7 @@ class Timing(NamedTuple):
     step_seconds: float
 
 
-class Costs:
+class CostModel:
     def __init__(self, group: TensorGroup) -> None:
         self._group = group
         self._unsynced: list[Timing] = []

@@ -8,7 +8,7 @@ from time import perf_counter
 from mtnlg.parallel.groups import TensorGroup
 from mtnlg_serve.engine.scheduler import Scheduler
 from mtnlg_serve.engine.sequence import Sequence
-from mtnlg_serve.engine.spec_decode.cost_model import TOKENS_PER_READ, Costs, Timing
+from mtnlg_serve.engine.spec_decode.cost_model import TOKENS_PER_READ, CostModel, Timing
 from mtnlg_serve.engine.spec_decode.draft_model import ModelDrafter
 from mtnlg_serve.engine.spec_decode.ngram import NgramDrafter
 
@@ -21,7 +21,7 @@ class Speculator:
     def __init__(
         self, group: TensorGroup, model: ModelDrafter | None = None, clock: Callable[[], float] = perf_counter
     ) -> None:
-        self._ngrams, self._model, self._costs, self._clock = NgramDrafter(), model, Costs(group), clock
+        self._ngrams, self._model, self._costs, self._clock = NgramDrafter(), model, CostModel(group), clock
         self._timing: tuple[int, int, int, float, float] | None = None
         self._started = 0.0
         self._last_paid = (0.0, 0.0)  # The drafting and decoding seconds when the draft model last seemed to pay.

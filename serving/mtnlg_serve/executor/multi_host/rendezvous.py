@@ -42,7 +42,7 @@ def check_processes(ranks_here: int) -> None:
 
 
 @contextlib.contextmanager
-def meet_hosts() -> Iterator[tuple[HostInfo, list[Peer]]]:
+def join_hosts() -> Iterator[tuple[HostInfo, list[Peer]]]:
     """The first host's peers are all others, in order; theirs is the first. They are told of an error within."""
     host_info = HostInfo(_from_torchrun("GROUP_RANK", 0), _from_torchrun("GROUP_WORLD_SIZE", 1))
     if "TORCHELASTIC_RUN_ID" in os.environ:

@@ -59,9 +59,7 @@ class _Executor(LocalPipelineExecutor):
 def _start(executor: _Executor, parent: int) -> None:
     global _inherited
     _inherited = executor
-    die_with_parent()
-    if os.getppid() != parent:
-        os._exit(1)
+    die_with_parent(parent)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C.
 
 
