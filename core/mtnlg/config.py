@@ -7,7 +7,6 @@ from typing import Any, Literal, get_args
 
 from pydantic import (
     BaseModel,
-    ConfigDict,
     Field,
     NonNegativeInt,
     PositiveFloat,
@@ -53,11 +52,7 @@ _ENCODER_ONLY = ("post_norm", "segments", "tasks", "pooler", "labels", "multi_la
 _DECODER_ONLY = ("parallel_residual", "window")
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-
-class RopeScaling(_Strict):
+class RopeScaling(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
     """RoPE scaling: of every frequency (linear), or only of the low ones (llama3)."""
 
     kind: Literal["linear", "llama3"]
@@ -67,7 +62,7 @@ class RopeScaling(_Strict):
     original_context: PositiveInt = 8192
 
 
-class Pooling(_Strict):
+class Pooling(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
     """How a text's states become its embedding, as sentence-transformers describes it. Several modes are joined."""
 
     modes: tuple[PoolingMode, ...] = Field(("mean",), min_length=1)
@@ -75,7 +70,7 @@ class Pooling(_Strict):
     max_tokens: PositiveInt | None = None
 
 
-class ModelConfig(_Strict):
+class ModelConfig(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
     """A complete description of a model. Fields that are left out follow from `family` and the sizes."""
 
     family: Literal["gpt", "llama", "bert"]

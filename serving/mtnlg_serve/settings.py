@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, ValidationError
+from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError
 
 from mtnlg.config import DECODER_STEP_TOKENS, ENCODER_STEP_TOKENS
 from mtnlg.errors import MtnlgError
@@ -16,10 +16,8 @@ _DECODERS_ONLY = {
 }
 
 
-class Settings(BaseModel):
+class Settings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
     """None means that the value is chosen from the machine and the model."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     tp: PositiveInt = 1
     pp: PositiveInt = 1

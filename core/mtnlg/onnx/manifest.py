@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import xxhash
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, StringConstraints, ValidationError
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, StringConstraints, ValidationError
 
 from mtnlg.errors import MtnlgError
 from mtnlg.utils.files import read_json_object
@@ -47,24 +47,20 @@ class Conversion:
             )
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-
-class Value(_Strict):
+class Value(BaseModel, extra="forbid", frozen=True):
     """A tensor that passes between steps: one row of this shape for each token."""
 
     dtype: Literal["fp32", "bf16", "fp16", "int32"]
     shape: tuple[PositiveInt, ...]
 
 
-class Weight(_Strict):
+class Weight(BaseModel, extra="forbid", frozen=True):
     file: FileName
     key: str
     checksums: tuple[str, ...]  # XXH3-64 of each 16 MiB.
 
 
-class _Step(_Strict):
+class _Step(BaseModel, extra="forbid", frozen=True):
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
 
@@ -103,7 +99,7 @@ class DriverStep(_Step):
 Step = Annotated[Subgraph | Attend | DriverStep, Field(discriminator="kind")]
 
 
-class Program(_Strict):
+class Program(BaseModel, extra="forbid", frozen=True):
     """One rank's forward pass."""
 
     values: dict[str, Value]
@@ -127,7 +123,7 @@ class Program(_Strict):
         return None if made == set(self.values) and self.result in made else "its steps and its values differ"
 
 
-class PiecesManifest(_Strict):
+class PiecesManifest(BaseModel, extra="forbid", frozen=True):
     format: Literal["mtnlg-pieces"] = "mtnlg-pieces"
     version: int = VERSION
     conversion: Conversion

@@ -14,7 +14,7 @@ from time import monotonic
 from typing import Literal
 
 import xxhash
-from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
+from pydantic import BaseModel, PositiveInt, ValidationError
 
 from mtnlg.checkpoint.manifest import read_manifest
 from mtnlg.errors import MtnlgError
@@ -29,10 +29,8 @@ LOCATION = "MTNLG_ENGINES"
 _ANOTHER_FOLDER = f"Set {LOCATION} to a new folder"
 
 
-class BuildTarget(BaseModel):
+class BuildTarget(BaseModel, extra="forbid", frozen=True):
     """What an engine is tied to."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True)
 
     library: str
     library_version: str

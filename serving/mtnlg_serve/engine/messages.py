@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, field_validator
+from pydantic import BaseModel, Field, StrictBool, StrictInt, field_validator
 
 MAX_CHOICES = 128
 MAX_TOP_LOGPROBS = 20
@@ -19,10 +19,8 @@ _Bias = Annotated[float, Field(strict=True, ge=-100, le=100)]
 _StopString = Annotated[str, Field(strict=True, min_length=1, max_length=256)]
 
 
-class SamplingParams(BaseModel):
+class SamplingParams(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
     """A request's options, under the same names on every protocol."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     max_tokens: Annotated[StrictInt, Field(ge=0)] | None = 16  # None: until the context is full.
     temperature: float = Field(1.0, strict=True, ge=0, le=100)
