@@ -139,3 +139,17 @@ def test_transformers_keeps_the_bos_of_a_saved_tokenizer(tmp_path: Path) -> None
     llama = Tokenizer(llama_style())
     llama.save(tmp_path)
     assert AutoTokenizer.from_pretrained(tmp_path)("hi 日")["input_ids"] == llama.encode("hi 日", add_special=True)
+
+
+def test_special_tokens_are_added_as_transformers_adds_them(tokenizer: Tokenizer, tmp_path: Path) -> None:
+    from transformers import AutoTokenizer
+
+    tokens, text = ["<SQL>", "he", "</SQL>", "<SQL>", "<|endoftext|>"], "say <SQL> hello</SQL><|endoftext|>"
+    tokenizer.save(tmp_path / "before")
+    theirs = AutoTokenizer.from_pretrained(tmp_path / "before")
+    theirs.add_special_tokens({"additional_special_tokens": tokens})
+    tokenizer.with_special_tokens(tokens).save(tmp_path / "after")
+    ours = Tokenizer.load(tmp_path / "after")
+    assert (tokenizer.vocab_size, ours.vocab_size, len(theirs)) == (280, 282, 282)
+    assert (ids := ours.encode(text)) == theirs.encode(text)
+    assert ours.decode(ids, skip_special=True) == theirs.decode(ids, skip_special_tokens=True) == "say  llo"

@@ -134,6 +134,16 @@ class Tokenizer:
         pipeline, settings = self.serialize()
         return Tokenizer(tokenizers.Tokenizer.from_str(pipeline), settings | {"chat_template": template})
 
+    def with_special_tokens(self, tokens: Sequence[str]) -> Tokenizer:
+        """A copy in which each is one special token, as after transformers' `add_special_tokens`.
+
+        A token that the vocabulary has keeps its id. The others get the next ids, in order.
+        """
+        pipeline, settings = self.serialize()
+        backend = tokenizers.Tokenizer.from_str(pipeline)
+        backend.add_special_tokens([tokenizers.AddedToken(_validated(token), special=True) for token in tokens])
+        return Tokenizer(backend, settings)
+
     def stop_caching(self) -> None:
         stop_caching(self._backend)
 
