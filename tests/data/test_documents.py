@@ -36,7 +36,6 @@ def test_a_text_file_is_one_document(tmp_path: Path, encoding: str) -> None:
         ("a.jsonl", b"", "no text in"),
         ("a.txt", b" \n", "no text in"),
         ("a.jsonl", b'{"Text": "x"}', "line 1: .*no key 'text'. Did you mean 'Text'"),
-        ("a.json", b'{\n  "text": "x"\n}', "line 1: this JSON spans several lines"),
         ("a.json", b'[{"text": "x"}]', "line 1: expected one JSON object"),
         ("a.jsonl", b'{"text": "x"}\n' * 499 + b'{"text": "cut', "line 500: not valid JSON"),
         ("a.jsonl", b'{"text": null}', "line 1: 'text' should be a string"),

@@ -9,6 +9,7 @@ from mtnlg.text.tokenizer import Tokenizer
 from mtnlg_data import documents, tokenizing, word_cache
 from mtnlg_data.documents import DocumentReader
 from mtnlg_data.indexed_dataset import IndexedDataset
+from mtnlg_data.records import files
 from mtnlg_data.tokenizing import write_dataset
 
 AWKWARD = ["<|endoftext|>", "don't", " ", "   ", "\n\n", "1234567", "日本語。", "e\u0301", "🙂", "=" * 40, " of the "]
@@ -27,6 +28,7 @@ def assert_pieces_match_the_whole(tokenizer: Tokenizer, prose: str, folder: Path
 @pytest.fixture
 def small_blocks(monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setattr(documents, "CHUNK_CHARACTERS", 401)
+    monkeypatch.setattr(files, "CHUNK_CHARACTERS", 401)
 
 
 @pytest.mark.usefixtures("small_blocks")

@@ -19,10 +19,10 @@ from mtnlg_data.bert.masked_lm import MaskedSource
 from mtnlg_data.blend import Blend
 from mtnlg_data.conversations import USUAL_KEYS, Keys
 from mtnlg_data.dataset_cache import check_source, holds_examples, is_tokenized, prepare, train_vocabulary
-from mtnlg_data.documents import require_file
 from mtnlg_data.gpt_dataset import ExampleSource, Source
 from mtnlg_data.indexed_dataset import IndexedDataset
 from mtnlg_data.manifest import blend_members
+from mtnlg_data.records.files import require_file
 from mtnlg_train.config.encoder_tasks import head_notes, open_examples, require_plain_text, with_heads
 from mtnlg_train.config.lr_schedule import steps_to_reach
 from mtnlg_train.config.recipe import DataSource, NewVocabulary, RawRecipe, Recipe

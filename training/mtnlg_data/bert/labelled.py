@@ -15,7 +15,7 @@ from typing import NamedTuple
 from mtnlg.errors import MtnlgError, suggestion
 from mtnlg.utils.files import read_json
 from mtnlg.utils.text_files import read_text
-from mtnlg_data.documents import require_file
+from mtnlg_data.records.files import require_file
 from mtnlg_data.tables import Row, convert, read_json_lines, read_table, text
 
 SCORE = "score"  # The one label of a regression.

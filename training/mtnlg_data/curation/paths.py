@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import glob
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from mtnlg.errors import MtnlgError
 from mtnlg.utils.files import user_path
-from mtnlg_data.documents import require_file
+from mtnlg_data.records.files import files_under, require_file
 
 
 def find_files(patterns: Sequence[str], key: str, out: Path) -> list[Path]:
@@ -20,7 +20,7 @@ def find_files(patterns: Sequence[str], key: str, out: Path) -> list[Path]:
         named = user_path(pattern)
         matches = [named] if named.exists() else map(Path, glob.iglob(str(named), recursive=True))  # noqa: PTH207
         # Path.resolve would raise at a link to itself, which require_file reports.
-        files = {file: Path(os.path.realpath(file)) for match in matches for file in _files_under(match)}
+        files = {file: Path(os.path.realpath(file)) for match in matches for file in files_under(match)}
         inputs = sorted(file for file, real in files.items() if not real.is_relative_to(out))
         if files and not inputs:
             raise MtnlgError(f"{key}: {pattern} lies inside the output folder. Choose another `out`.")
@@ -30,20 +30,3 @@ def find_files(patterns: Sequence[str], key: str, out: Path) -> list[Path]:
             require_file(file)
             found.setdefault(files[file], file)
     return list(found.values())
-
-
-def _files_under(path: Path) -> Iterator[Path]:
-    def refuse(error: OSError) -> None:
-        raise error
-
-    if not path.is_dir():
-        yield path
-        return
-    visited = set()
-    for folder, folders, names in os.walk(path, onerror=refuse, followlinks=True):
-        if (real := Path(folder).resolve()) in visited:  # A link leads back.
-            folders.clear()
-            continue
-        visited.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        yield from (Path(folder, name) for name in names if not name.startswith("."))

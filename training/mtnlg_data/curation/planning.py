@@ -23,8 +23,9 @@ from mtnlg_data.curation.paths import find_files
 from mtnlg_data.curation.reading import read_records
 from mtnlg_data.curation.shards import write_array, write_json
 from mtnlg_data.curation.web import main_text
-from mtnlg_data.documents import in_batches, require_file
+from mtnlg_data.documents import in_batches
 from mtnlg_data.manifest import TOKENIZER_FOLDER
+from mtnlg_data.records.files import require_file
 from mtnlg_data.tokenizing import require_end_token
 
 _WORK_VERSION = 1

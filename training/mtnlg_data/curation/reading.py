@@ -11,7 +11,8 @@ from mtnlg.utils.text_files import NUL_BYTE, open_bytes
 from mtnlg_data import documents
 from mtnlg_data.curation.records import Record, parts
 from mtnlg_data.curation.web import LARGEST_PAGE_BYTES, page_record, warc_records
-from mtnlg_data.documents import PARQUET_START, WARC_START, BadRecord, checked_text, value_under
+from mtnlg_data.records.fields import BadRecord, checked_text, value_under
+from mtnlg_data.records.files import PARQUET_START, WARC_START, open_text, why_not_text
 
 _PARQUET_BATCH_ROWS = 64
 _PARQUET_BUFFER_BYTES = 1 << 20
@@ -82,15 +83,15 @@ def _keyed(origin: str, record: str | dict[str, Any], key: str) -> Record:
 
 def _text_records(path: Path, longest: int) -> Iterator[Record]:
     first_line = 1
-    with documents.open_text(path) as file:
+    with open_text(path) as file:
         for text in parts(iter(lambda: file.read(documents.CHUNK_CHARACTERS), ""), longest):
             origin, lines = f"{path}, line {first_line}", text.count("\n")
-            if documents.why_not_text(text):
+            if why_not_text(text):
                 good_lines = []
                 for number, line in enumerate(text.split("\n"), first_line):
                     if "\0" in line:  # The rest of the file is probably binary too.
                         raise MtnlgError(f"{path}, line {number}: {NUL_BYTE}")
-                    if cause := documents.why_not_text(line):
+                    if cause := why_not_text(line):
                         yield Record(f"{path}, line {number}", cause, "bad")
                     else:
                         good_lines.append(line)
