@@ -127,15 +127,15 @@ def test_ranks_end_with_the_launcher_and_free_the_run(shop, tmp_path, stop, stat
 
 def test_launches_on_hosts_that_share_no_locks_keep_each_other_out(shop, tmp_path):
     elsewhere = """
-from mtnlg_train.run import lock
-lock.try_lock, lock._boot_id = lambda file: True, lambda: "another"
+from mtnlg.utils import locks
+locks.try_lock, locks._boot_id = lambda file: True, lambda: "another"
 """
     with Launch(shop, tmp_path, ENDLESS) as first:
         (rank,) = first.ranks()
         assert "Another mtnlg-train is using" in finished(shop, tmp_path, "", elsewhere, status=1).errors
         os.killpg(first.pid, signal.SIGSTOP)  # To another host, this looks like a death.
         wait_until(lambda: {rank.status(), psutil.Process(first.pid).status()} == {psutil.STATUS_STOPPED})
-        second = finished(shop, tmp_path, "stop_at=1", f"{elsewhere}lock._SECONDS_TO_LAPSE = 1")
+        second = finished(shop, tmp_path, "stop_at=1", f"{elsewhere}locks.SECONDS_TO_EXPIRE = 1")
         os.killpg(first.pid, signal.SIGCONT)
         assert "has taken over" in first.ended(1).errors
     assert second.run.steps == [1]

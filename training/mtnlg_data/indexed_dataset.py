@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import hashlib
 import json
 import os
@@ -20,6 +19,7 @@ import numpy as np
 
 from mtnlg.errors import MtnlgError
 from mtnlg.utils.files import atomic_write, read_json_object
+from mtnlg.utils.locks import locked
 
 TEXT_VERSION, EXAMPLES_VERSION = 1, 2  # Of the sidecar.
 
@@ -227,27 +227,21 @@ class DatasetWriter:
         return len(self._document_starts) - 1
 
     def __enter__(self) -> Self:
-        partial = self._partial
-        partial.parent.mkdir(parents=True, exist_ok=True)
-        # A fixed name under a lock: the next writer reuses what a killed one left, and never what a live one holds.
-        self._bin = partial.open("ab")
-        try:
-            fcntl.flock(self._bin, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            ours = os.path.samestat(os.fstat(self._bin.fileno()), partial.stat())
-        except (BlockingIOError, FileNotFoundError):
-            ours = False
-        if not ours:
-            self._bin.close()
-            raise MtnlgError(f"Another process is writing {self._files[0]}. Wait for it, or choose another prefix.")
-        self._bin.truncate(0)
+        busy = f"Another process is writing {self._files[0]}. Wait for it, or choose another prefix."
+        with ExitStack() as stack:
+            self._lock = stack.enter_context(locked(self._files[0], busy))
+            self._partial.unlink(missing_ok=True)  # A fixed name, so that what a killed writer left is removed.
+            self._bin = stack.enter_context(self._partial.open("ab"))
+            self._stack = stack.pop_all()
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        with self._bin, ExitStack() as clean_up:
-            clean_up.callback(self._partial.unlink, missing_ok=True)
+        with self._stack:
+            if self._lock.is_lost() or not self._partial.exists():
+                raise MtnlgError(f"Another process has written or removed {self._partial}. Run this command again.")
+            self._stack.callback(self._partial.unlink, missing_ok=True)
             if error_type is None:
                 self._publish()
-                clean_up.pop_all()  # The name may already belong to the next writer.
 
     def extend(self, ids: Sequence[int] | np.ndarray) -> None:
         """Append ids to the stream. `index_documents` then divides them into documents."""

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-import fcntl
 import shutil
 import stat
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO
 
 from mtnlg.checkpoint.manifest import MANIFEST
+from mtnlg.utils import locks
 from mtnlg.utils.files import staging_folder
 
 CHECKPOINTS = "checkpoints"
+
+_first_seen: dict[tuple[Path, locks.Lease | None], float] = {}
 
 
 def step_folder(run: Path, step: int) -> Path:
@@ -37,10 +39,15 @@ def newest_checkpoint(run: Path) -> Path | None:
 
 @contextmanager
 def in_use(checkpoint: Path) -> Iterator[None]:
-    """Keep `keep_newest` from deleting a checkpoint. It has no effect on one that has gone, or without file locks."""
+    """Keep `keep_newest` from deleting a checkpoint, on any host. It has no effect on one that has gone."""
+    lease = locks.Lease.new()
+    lease_file = checkpoint.with_name(f".{checkpoint.name}.{lease.owner}.reader")
     with ExitStack() as stack:
-        with suppress(OSError):
-            fcntl.flock(stack.enter_context((checkpoint / MANIFEST).open("rb")), fcntl.LOCK_SH)
+        with suppress(OSError):  # Someone who may only read the run has the file lock alone.
+            locks.try_lock(stack.enter_context((checkpoint / MANIFEST).open("rb")), shared=True)
+            locks.write_lease(lease_file, lease)
+            stack.callback(lease_file.unlink, missing_ok=True)
+            stack.enter_context(locks.renewed(lease_file, lease))
         yield
 
 
@@ -50,16 +57,18 @@ def keep_newest(run: Path, count: int) -> None:
         # A link, or a checkpoint made read-only, is one that the user means to keep.
         if folder == step_folder(run, step) and not folder.is_symlink() and folder.stat().st_mode & stat.S_IWUSR:
             with (folder / MANIFEST).open("r+b") as manifest:  # NFS grants this lock only to a writer.
-                if try_lock(manifest) is False:
+                if (has_lock := locks.try_lock(manifest)) is False or _has_readers(folder, has_lock):
                     continue
                 folder.rename(staging_folder(folder))
             shutil.rmtree(staging_folder(folder))
 
 
-def try_lock(file: IO[bytes]) -> bool | None:
-    """None where the file system has no locks."""
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        return False if isinstance(error, BlockingIOError) else None
-    return True
+def _has_readers(checkpoint: Path, has_lock: bool | None) -> bool:
+    """Training must not wait, so a lease is compared with what an earlier call saw. Expired ones are removed."""
+    for path in checkpoint.parent.glob(f".{checkpoint.name}.*.reader"):
+        lease = locks.read_lease(path)
+        unchanged_for = time.monotonic() - _first_seen.setdefault((path, lease), time.monotonic())
+        if unchanged_for < locks.SECONDS_TO_EXPIRE and not (has_lock and lease and lease.is_local):
+            return True
+        path.unlink(missing_ok=True)
+    return False

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
 import shlex
 import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from time import monotonic
 from typing import Literal
@@ -23,6 +20,7 @@ from mtnlg.onnx.trt_builder import Builder, sizes_for
 from mtnlg.onnx.trt_library import Library
 from mtnlg.utils.cli import printable
 from mtnlg.utils.files import atomic_write, cache_folder, read_json_object, user_path
+from mtnlg.utils.locks import locked
 
 ENGINES = "engines"
 LOCATION = "MTNLG_ENGINES"
@@ -75,7 +73,8 @@ class EngineCache:
         builder = Builder(library, gpu, self.sizes._replace(large=build.max_tokens))
         if not _writable(self.folder):
             raise MtnlgError(f"Engines must be built, and {self.folder} cannot be written to. {_ANOTHER_FOLDER}.")
-        with self._locked():
+        waiting = "waiting for another process that is building these engines"
+        with locked(self.folder / self._name, on_wait=lambda: self._log(waiting)):
             self._build(builder, build, self._missing(required))  # Another process may have built them meanwhile.
 
     def read(self, piece: Subgraph) -> bytes:
@@ -152,17 +151,6 @@ class EngineCache:
             stale.unlink(missing_ok=True)
         _write_file(self._path(piece, ".plan"), plan)
         _write_file(self._path(piece, ".json"), record.model_dump_json(indent=2).encode() + b"\n")
-
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        """The kernel drops the lock when its holder dies."""
-        with (self.folder / f"{self._name}.lock").open("a") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                self._log("waiting for another process that is building these engines")
-                fcntl.flock(file, fcntl.LOCK_EX)
-            yield
 
     def _log(self, text: str) -> None:
         sys.stderr.write(printable(f"{self._name}: {text}\n"))  # In one write, since ranks share the stream.
