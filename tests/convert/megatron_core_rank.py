@@ -1,4 +1,4 @@
-"""One of two tensor ranks: builds megatron-core's models on the CPU, and saves them with their logits in FOLDER."""
+"""One of two ranks that run megatron-core on the CPU. It saves its own models in FOLDER, and loads FOLDER/exports."""
 
 import contextlib
 import dataclasses
@@ -49,10 +49,60 @@ def randomized(model, rank):
     return model.eval()
 
 
+def build(args, encoder, **stage):
+    """As Megatron-LM builds a model from its arguments, with the local layer spec."""
+    fields = {x.name: vars(args)[x.name] for x in dataclasses.fields(TransformerConfig) if x.name in vars(args)}
+    fields |= {"bias_activation_fusion": args.bias_gelu_fusion, "pipeline_dtype": args.params_dtype}
+    if args.swiglu:
+        fields |= {"gated_linear_unit": True, "activation_func": torch.nn.functional.silu}
+    config = TransformerConfig(**fields, use_cpu_initialization=True)
+    sizes = args.padded_vocab_size, args.max_position_embeddings
+    stage |= {
+        "parallel_output": False,
+        "share_embeddings_and_output_weights": not args.untie_embeddings_and_output_weights,
+    }
+    if encoder:
+        pair = args.bert_binary_head
+        return BertModel(config, 2 * pair, bert_layer_local_spec, *sizes, add_binary_head=pair, **stage).eval()
+    options = {name: vars(args)[name] for name in (*ROPE, "rotary_percent", "rope_scaling_factor")} | {
+        "rope_scaling": args.use_rope_scaling,
+        "seq_len_interpolation_factor": args.rotary_seq_len_interpolation_factor,
+    }
+    return GPTModel(
+        config, get_gpt_layer_local_spec(normalization=args.normalization), *sizes, **options, **stage
+    ).eval()
+
+
+def run_export(folder, ids, causal_mask):
+    """Load this rank's file strictly, and save the last stage's logits and Megatron's names for the norms."""
+    rank, first, last = (
+        dist.get_rank(),
+        parallel_state.is_pipeline_first_stage(),
+        parallel_state.is_pipeline_last_stage(),
+    )
+    with torch.serialization.safe_globals([Namespace]):
+        saved = torch.load(sorted(folder.glob("release/*/model_optim_rng.pt"))[rank], weights_only=True)
+    args, encoder = saved["args"], folder.name.startswith("bert")
+    model = build(args, encoder, pre_process=first, post_process=last)
+    assert set(saved["model"]) == set(model.state_dict()), set(saved["model"]) ^ set(model.state_dict())
+    model.load_state_dict(saved["model"], strict=True)
+    if not first:
+        dist.recv(states := torch.empty(*reversed(ids.shape), args.hidden_size), 0)
+        model.set_input_tensor(states)
+    if encoder:
+        output = model(ids, torch.ones_like(ids), tokentype_ids=ids % 2 if args.bert_binary_head else None)
+    else:
+        output = model(ids, torch.arange(ids.shape[1]).expand_as(ids), causal_mask)
+    if not last:
+        dist.send(output.contiguous(), 1)
+    fused_norms = model.transformer_layer_spec.submodules.sharded_state_dict_keys_map
+    torch.save({"output": output, "fused_norms": fused_norms}, folder / f"result-{rank}.pt")
+
+
 @torch.no_grad()
 def main(folder, rank):
     torch.set_num_threads(1)
-    torch.cuda.current_device = lambda: "cpu"
+    torch.cuda.current_device, torch.Tensor.cuda = lambda: "cpu", lambda tensor: tensor
     CudaRNGStatesTracker.fork = lambda *_: contextlib.nullcontext()
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
     parallel_state.initialize_model_parallel(tensor_model_parallel_size=2)
@@ -77,6 +127,12 @@ def main(folder, rank):
         path.mkdir(parents=True)
         torch.save(saved | {"model": model.state_dict_for_save_checkpoint()}, path / "model_optim_rng.pt")
         torch.save(logits, folder / name / f"logits-{rank}.pt")
+    for export in sorted(folder.glob("exports/*-tp")):
+        run_export(export, ids, causal_mask)
+    parallel_state.destroy_model_parallel()
+    parallel_state.initialize_model_parallel(pipeline_model_parallel_size=2)
+    for export in sorted(folder.glob("exports/*-pp")):
+        run_export(export, ids, causal_mask)
     dist.barrier()
     dist.destroy_process_group()
 

@@ -1,7 +1,9 @@
 """Megatron's checkpoints, as support/megatron_files.py makes them. test_megatron_interop.py uses others' code."""
 
 import itertools
+import json
 import os
+import re
 import shutil
 import subprocess
 import zipfile
@@ -17,7 +19,7 @@ from mtnlg.text.tokenizer import Tokenizer
 from mtnlg_convert import streams
 from mtnlg_convert.conversion import convert
 from mtnlg_convert.megatron.reader import MegatronWeights
-from support.megatron_files import IDS, SPELLINGS, STEP, inspected, our_logits, save_deepspeed, save_megatron
+from support.megatron_files import IDS, SPELLINGS, STEP, export, inspected, our_logits, save_deepspeed, save_megatron
 from support.tiny import TEXT, save_hf_bert, save_hf_model, tokenizer
 
 FILE = "model_optim_rng.pt"
@@ -267,19 +269,19 @@ def test_other_commands_say_how_to_convert_and_unreadable_forms_give_the_way_out
 
 
 @pytest.mark.parametrize(
-    ("kind", "fields"),
+    ("kind", "fields", "form"),
     [
-        ("gpt2", {"tie_word_embeddings": False, "activation_function": "gelu"}),
-        ("qwen2", {"tie_word_embeddings": True, "eos_token_id": [0, 7]}),
-        ("gpt_neox", {"use_parallel_residual": False, "vocab_size": 330}),
-        ("bert", {}),
+        ("gpt2", {"tie_word_embeddings": False, "activation_function": "gelu"}, "te"),
+        ("qwen2", {"tie_word_embeddings": True, "eos_token_id": [0, 7]}, "local"),
+        ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 90.0, "factor": 2.0}}, "local"),
+        ("gpt_neox", {"use_parallel_residual": False, "vocab_size": 330}, "local"),
+        ("bert", {}, "legacy"),
     ],
     ids=str,
 )
-def test_a_model_comes_back_from_megatrons_layout_as_it_was(tmp_path, kind, fields):
+def test_a_model_comes_back_from_megatrons_layout_as_it_was(tmp_path, kind, fields, form):
     save_hf_bert(tmp_path / "hf") if kind == "bert" else save_hf_model(tmp_path / "hf", kind, **fields)
-    convert(tmp_path / "hf", tmp_path / "a", to="megatron")
-    convert(tmp_path / "hf", tmp_path / "a", to="megatron", tp=2, pp=3, overwrite=True)
+    export(tmp_path / "hf", tmp_path / "a", form, tp=2, pp=3)
     convert(tmp_path / "a", tmp_path / "b", tp=3)
     convert(tmp_path / "b", tmp_path / "back", to="hf")
     before, after = (load_file(tmp_path / name / "model.safetensors") for name in ("hf", "back"))
@@ -293,7 +295,7 @@ def test_an_export_is_padded_with_the_mean_row_and_can_be_mapped(tmp_path, hf_fo
     paths = [tmp_path / "out" / "release" / f"mp_rank_{rank:02d}" / FILE for rank in range(4)]
     with torch.serialization.safe_globals([Namespace]):
         files = [torch.load(path, weights_only=True, mmap=True) for path in paths]
-    parts = [file["model"]["language_model"]["embedding"]["word_embeddings"]["weight"] for file in files]
+    parts = [file["model"]["embedding.word_embeddings.weight"] for file in files]
     table, original = torch.cat(parts), gpt2.transformer.wte.weight
     assert len(table) == files[0]["args"].padded_vocab_size == 512 and files[0]["args"].bf16
     assert torch.equal(table[:301], original.bfloat16()) and parts[0].data_ptr() % 64 == 0
@@ -316,6 +318,73 @@ def test_an_export_is_padded_with_the_mean_row_and_can_be_mapped(tmp_path, hf_fo
 def test_what_megatron_cannot_hold_is_refused_by_name(tmp_path, refusal, kind, fields, layout, message):
     save_hf_model(tmp_path / "saved", kind, **fields)
     assert message in refusal(to="megatron", tokenizer=None, **layout)
+
+
+def test_a_form_refuses_what_its_model_would_ignore(tmp_path, refusal):
+    save_hf_bert(tmp_path / "saved")
+    assert "no BERT with post_norm=True" in refusal(to="megatron", tokenizer=None)
+    save_hf_model(tmp_path / "llama", "llama", rope_parameters={"rope_type": "default", "rope_theta": 90.0})
+    with pytest.raises(MtnlgError, match="ignores rope_theta=90"):
+        export(tmp_path / "llama", tmp_path / "out", "legacy")
+
+
+def test_an_export_prints_the_flags_that_megatron_does_not_take_from_it(tmp_path):
+    save_hf_model(tmp_path / "hf", activation_function="gelu", layer_norm_epsilon=0.01)
+    said = convert(tmp_path / "hf", tmp_path / "out", to="megatron", pp=3)
+    assert "--pipeline-model-parallel-size 3 --transformer-impl local --norm-epsilon 0.01 --no-bias-gelu-fusion" in said
+
+
+def save_with_rope(folder, gpt2, spelling, **arguments):
+    def drop_positions(content, *_):
+        content["model"].pop("embedding.position_embeddings.weight", None)
+        content["model"].get("language_model", {}).get("embedding", {}).pop("position_embeddings", None)
+
+    return save_megatron(
+        folder, gpt2, spelling=spelling, edit=drop_positions, position_embedding_type="rope", **arguments
+    )
+
+
+def rope_of(step):
+    config = MegatronWeights(step).config
+    return config.rope_theta, config.rope_scaling and (config.rope_scaling.kind, config.rope_scaling.factor)
+
+
+@pytest.mark.parametrize(
+    ("spelling", "arguments", "rope"),
+    [
+        ("engine", {"rotary_base": 500, "use_rope_scaling": True, "rope_scaling_factor": 8.0}, (500, ("llama3", 8))),
+        ("engine", {"use_rope_scaling": False, "rope_scaling_factor": 32.0}, (10_000, None)),
+        ("2023", {"rotary_base": 10_000, "rotary_seq_len_interpolation_factor": 4}, (10_000, ("linear", 4))),
+        ("2023", {"rope_theta": 500}, (500, None)),
+        ("2021", {"rotary_base": 500.0, "mtnlg_special_ids": {"bos_id": 0, "eos_ids": (0,)}}, (500, None)),
+    ],
+    ids=["core", "scaling off", "legacy", "megatron-deepspeed", "an export of the first release"],
+)
+def test_rope_arguments_that_megatron_always_applied_are_applied(tmp_path, gpt2, spelling, arguments, rope):
+    assert rope_of(save_with_rope(tmp_path, gpt2, spelling, **arguments)) == rope
+
+
+@pytest.mark.parametrize(
+    ("spelling", "arguments", "ignored", "applied"),
+    [
+        ("engine", {"use_rope_scaling": True, "rope_scaling_factor": 32.0}, ("llama3", 8), (10_000, ("llama3", 32))),
+        ("engine", {"rotary_seq_len_interpolation_factor": 4}, None, (10_000, ("linear", 4))),
+        ("2023", {"rotary_base": 500}, None, (500, None)),
+        ("2023", {"rotary_base": 500, "use_rope_scaling": True}, None, (500, ("llama3", 8))),
+    ],
+    ids=str,
+)
+def test_one_that_it_may_have_ignored_is_refused_and_either_offered_answer_works(
+    tmp_path, gpt2, refusal, spelling, arguments, ignored, applied
+):
+    step = save_with_rope(tmp_path / "saved", gpt2, spelling, **arguments)
+    answers = re.findall(r"write (\{.*?\})", message := refusal())
+    assert list(arguments)[-1] in message and str(step / "rope.json") in message
+    for answer, rope in zip(answers, [(10_000, ignored), applied], strict=True):
+        (step / "rope.json").write_text(answer)
+        assert rope_of(step) == rope
+    (step / "rope.json").write_text(json.dumps({"rotary_bass": 500}))
+    assert "Mend its rotary_bass" in refusal()
 
 
 def test_overwrite_leaves_a_megatron_run_alone(tmp_path, hf_folder, gpt2):

@@ -1,5 +1,6 @@
 """A round trip hides symmetric bugs, so others' code writes what we read, and reads what we write."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -18,11 +19,21 @@ from mtnlg.model.attention import BidirectionalBatch
 from mtnlg.model.linear import ModelContext
 from mtnlg.model.transformer import Model
 from mtnlg_convert.conversion import convert
-from support.megatron_files import IDS, our_logits, save_megatron
+from support.megatron_files import IDS, export, our_logits, save_megatron
 from support.tiny import save_hf_bert, save_hf_model, tokenizer
 
 WITH_CONVERTERS = "4.46.3"  # Later releases of transformers leave them out.
 FILE = "model_optim_rng.pt"
+LLAMA3 = {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA3 |= {"original_max_position_embeddings": 8192, "rope_theta": 500_000.0}
+EXPORTED = {
+    "gpt2": {"n_layer": 4},
+    "llama": {"num_hidden_layers": 4, "rope_parameters": LLAMA3, "max_position_embeddings": 16_384},
+    "qwen2": {"num_hidden_layers": 2, "tie_word_embeddings": True}
+    | {"rope_parameters": {"rope_type": "linear", "rope_theta": 90.0, "factor": 2.0}},
+    "gpt_neox": {"num_hidden_layers": 2, "use_parallel_residual": False},
+    "bert": {"num_hidden_layers": 2, "layer_norm_eps": 0.01},
+}
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +77,7 @@ def assert_computes_like(state, config, original):
 
 def test_transformers_gpt2_converter_reads_what_we_write(tmp_path, converter):
     original = save_hf_model(tmp_path / "hf")
-    convert(tmp_path / "hf", tmp_path / "out", to="megatron")
+    export(tmp_path / "hf", tmp_path / "out", "legacy")
     saved, config = torch.load(tmp_path / "out/release/mp_rank_00" / FILE, weights_only=True), transformers.GPT2Config()
     state = converter("megatron_gpt2/convert_megatron_gpt2_checkpoint").convert_megatron_checkpoint(None, saved, config)
     assert_computes_like(state, config, original)
@@ -79,7 +90,7 @@ def test_transformers_resharding_converter_reads_what_we_write(tmp_path, monkeyp
     monkeypatch.setattr("transformers.modeling_utils.shard_checkpoint", one_file, raising=False)
     monkeypatch.setattr("transformers.modeling_utils.WEIGHTS_INDEX_NAME", "index.json", raising=False)
     original = save_hf_model(tmp_path / "hf", activation_function=activation)
-    convert(tmp_path / "hf", tmp_path / "out", to="megatron", tp=2, pp=3)
+    export(tmp_path / "hf", tmp_path / "out", "legacy", tp=2, pp=3)
     paths = {"load_path": tmp_path / "out/release", "save_path": tmp_path / "back", "tokenizer_name": tmp_path / "out"}
     oracle = converter("megatron_gpt2/checkpoint_reshaping_and_interoperability")
     oracle.convert_checkpoint_from_megatron_to_transformers(
@@ -99,7 +110,7 @@ def test_transformers_reads_each_order_of_qkv_as_our_test_files_mean_it(tmp_path
 
 def test_transformers_bert_converter_reads_what_we_write(tmp_path, converter):
     save_hf_bert(tmp_path / "hf", kind="megatron-bert")
-    convert(tmp_path / "hf", tmp_path / "out", to="megatron")
+    export(tmp_path / "hf", tmp_path / "out", "legacy")
     saved = torch.load(tmp_path / "out/release/mp_rank_00" / FILE, weights_only=True)
     oracle = converter("megatron_bert/convert_megatron_bert_checkpoint")
     state = oracle.convert_megatron_checkpoint(None, saved, transformers.MegatronBertConfig())
@@ -108,8 +119,18 @@ def test_transformers_bert_converter_reads_what_we_write(tmp_path, converter):
 
 
 @pytest.fixture(scope="module")
-def saved_by_core(tmp_path_factory):
+def originals(tmp_path_factory):
+    """The folder and the model of each kind that is exported."""
+    folder = tmp_path_factory.mktemp("originals")
+    save = {"bert": lambda path, _, **fields: save_hf_bert(path, kind="megatron-bert", **fields)}
+    return {x: (folder / x, save.get(x, save_hf_model)(folder / x, x, **fields)) for x, fields in EXPORTED.items()}
+
+
+@pytest.fixture(scope="module")
+def saved_by_core(tmp_path_factory, originals):
     folder = tmp_path_factory.mktemp("megatron-core")
+    for (kind, (source, _)), split in itertools.product(originals.items(), ("tp", "pp")):
+        convert(source, folder / "exports" / f"{kind}-{split}", to="megatron", **{split: 2})
     torch.save(IDS, folder / "ids.pt")
     tokenizer().save(folder / "words")
     command = [sys.executable, "-W", "ignore", Path(__file__).with_name("megatron_core_rank.py"), folder]
@@ -138,3 +159,31 @@ def test_megatron_cores_bert_gives_the_logits_of_both_its_heads(tmp_path, saved_
     states, head = model(IDS.flatten(), batch), model.head
     torch.testing.assert_close(head.mask_logits(states), words[..., :301].flatten(0, 1), atol=1e-4, rtol=0)
     torch.testing.assert_close(head.pair(head.pooled(states[batch.first_rows])), pairs, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("split", ["tp", "pp"])
+@pytest.mark.parametrize("kind", EXPORTED)
+@torch.no_grad()
+def test_megatron_core_loads_an_export_strictly_and_gives_transformers_logits(saved_by_core, originals, kind, split):
+    output = torch.load(saved_by_core / "exports" / f"{kind}-{split}" / "result-1.pt", weights_only=True)["output"]
+    if kind == "bert":
+        words, pairs = originals[kind][1](IDS, token_type_ids=IDS % 2).to_tuple()
+        torch.testing.assert_close((output[0][..., :401], output[1]), (words, pairs), atol=1e-4, rtol=0)
+    else:
+        torch.testing.assert_close(output[..., :301], originals[kind][1](IDS).logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["llama", "bert"])
+def test_transformer_engine_gets_its_own_names_and_cannot_load_the_local_ones(tmp_path, saved_by_core, originals, kind):
+    loaded = saved_by_core / "exports" / f"{kind}-tp"
+    export(originals[kind][0], tmp_path / "te", "te", tp=2)
+    local, fused = (
+        torch.load(x / "release/mp_rank_01" / FILE, weights_only=True)["model"] for x in (loaded, tmp_path / "te")
+    )
+    expected = {key: x for key, x in local.items() if not key.endswith("_extra_state")}
+    for ours, theirs in torch.load(loaded / "result-1.pt", weights_only=True)["fused_norms"].items():
+        expected = {key.replace(ours, theirs): x for key, x in expected.items()}
+    torch.testing.assert_close({key: x for key, x in fused.items() if x is not None}, expected, atol=0, rtol=0)
+    # Its set_extra_state raises at anything but None, a tensor or a BytesIO, even with strict=False.
+    (key,) = (key for key in local if key.endswith("layers.0.self_attention.linear_qkv._extra_state"))
+    assert "--transformer-impl local" in local[key] and fused[key] is None

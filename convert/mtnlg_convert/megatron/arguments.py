@@ -13,6 +13,7 @@ from mtnlg.huggingface.rope import rope_fraction
 from mtnlg.parallel.sharding import sharding_table
 from mtnlg.utils.validation import describe
 from mtnlg.weights.torch_file.reader import PickleStub
+from mtnlg_convert.megatron.names import Form
 
 Arguments = dict[str, Any]
 Shapes = Mapping[str, tuple[int, ...]]
@@ -40,7 +41,7 @@ _SWITCHES = """
 """.split()  # noqa: SIM905
 _REQUIRED_VALUES = {"softmax_type": "vanilla", "embedding_multiplier": 1.0}
 _BIGSCIENCE_POSITIONS = {1: "rotary", 2: "absolute", 3: "alibi"}
-_SPECIAL_IDS = "mtnlg_special_ids"  # Megatron keeps none, and a chat model has more than its tokenizer tells.
+SPECIAL_IDS = "mtnlg_special_ids"  # Megatron keeps none, and a chat model has more than its tokenizer tells.
 
 
 def first_given(args: Arguments, *names: str, default: Any = None) -> Any:
@@ -96,7 +97,7 @@ def to_config(args: Arguments, shapes: Shapes, vocab: int) -> ModelConfig:
     if ours["post_norm"] and "family" not in ours:
         raise _unsupported("apply_residual_connection_post_layernorm", True)
     ours.setdefault("family", "llama" if ours["gated"] and ours["positions"] == "rotary" else "gpt")
-    if isinstance(special := args.get(_SPECIAL_IDS), dict):
+    if isinstance(special := args.get(SPECIAL_IDS), dict):
         ours |= {field: special[field] for field in ("bos_id", "eos_ids") if field in special}
     try:
         return ModelConfig.model_validate(ours)
@@ -104,10 +105,13 @@ def to_config(args: Arguments, shapes: Shapes, vocab: int) -> ModelConfig:
         raise MtnlgError(f"its arguments describe no model that is supported ({describe(error)}).") from error
 
 
-def to_arguments(config: ModelConfig) -> Arguments:
+def to_arguments(config: ModelConfig, form: Form) -> Arguments:
     """What Megatron's own checks, its converters and transformers' converters look up."""
     rotary, scaling = config.positions == "rotary", config.rope_scaling
-    tanh_gelu = config.activation == "gelu_tanh"
+    tanh_gelu, legacy = config.activation == "gelu_tanh", form == "legacy"
+    # The fused GELU is the tanh form, and the only one in Megatron-Core. BERT's head does not use it.
+    fused = tanh_gelu and config.mlp_bias and not (legacy and config.is_encoder)
+    llama3 = scaling if scaling and scaling.kind == "llama3" and not legacy else None
     args: Arguments = {names[0]: getattr(config, field) for field, names in _FIELDS.items()}
     args |= {
         "encoder_num_layers": config.layers,
@@ -117,9 +121,8 @@ def to_arguments(config: ModelConfig) -> Arguments:
         "group_query_attention": config.kv_heads != config.heads,
         "num_query_groups": config.kv_heads,
         "swiglu": config.gated,
-        # The fused GELU is the tanh form too, but BERT's head does not use it.
-        "bias_gelu_fusion": tanh_gelu and config.mlp_bias and not config.is_encoder,
-        "openai_gelu": tanh_gelu and (config.is_encoder or not config.mlp_bias),
+        "bias_gelu_fusion": fused,
+        "openai_gelu": tanh_gelu and legacy and not fused,
         "add_bias_linear": config.output_bias,
         "add_qkv_bias": config.qkv_bias and not config.output_bias,
         "untie_embeddings_and_output_weights": not config.tied_head,
@@ -130,10 +133,14 @@ def to_arguments(config: ModelConfig) -> Arguments:
         "add_position_embedding": True,
         "use_rotary_position_embeddings": rotary,
         "rotary_base": config.rope_theta,
+        "use_rope_scaling": llama3 is not None,
+        "rope_scaling_factor": llama3.factor if llama3 else 8.0,
         "rotary_percent": rope_fraction(config),
         "rotary_seq_len_interpolation_factor": scaling.factor if scaling and scaling.kind == "linear" else None,
+        "use_legacy_models": legacy,
+        "transformer_impl": "transformer_engine" if form == "te" else "local",
         "orig_vocab_size": config.vocab,
-        _SPECIAL_IDS: {"bos_id": config.bos_id, "eos_ids": config.eos_ids},
+        SPECIAL_IDS: {"bos_id": config.bos_id, "eos_ids": config.eos_ids},
     }
     shapes = {name: entry.shape for name, entry in sharding_table(config).items()}
     read_back = to_config(args, shapes, config.vocab).model_dump()
@@ -146,7 +153,32 @@ def to_arguments(config: ModelConfig) -> Arguments:
             f"Megatron builds no BERT with the tasks {list(config.tasks)}, {config.segments} segments and "
             f"{'a' if config.pooler else 'no'} pooler. Keep it in mtnlg's format, or use --to hf."
         )
+    if not legacy and (config.post_norm or "classify" in config.tasks):
+        raise MtnlgError(
+            f"Megatron-Core builds no BERT with {'post_norm=True' if config.post_norm else 'a classifier'}. "
+            "Use --to megatron-legacy for Megatron-LM up to 0.17, or --to hf."
+        )
+    if legacy and config.rope_theta != 10000:
+        raise MtnlgError(f"Megatron-LM's legacy model ignores rope_theta={config.rope_theta}. Use --to megatron.")
     return args
+
+
+def launch_flags(args: Arguments, form: Form, encoder: bool) -> str:
+    """What Megatron-LM needs on its command line. --use-checkpoint-args restores only the other arguments."""
+    valued = ["tensor_model_parallel_size", "pipeline_model_parallel_size", "transformer_impl", "norm_epsilon"]
+    valued += ["rotary_seq_len_interpolation_factor", *["rope_scaling_factor"] * args["use_rope_scaling"]]
+    switches = {
+        "--use-rope-scaling": args["use_rope_scaling"],
+        "--no-bias-gelu-fusion": not args["bias_gelu_fusion"] and not args["swiglu"],
+        "--openai-gelu": args["openai_gelu"],
+        "--apply-residual-connection-post-layernorm": args["apply_residual_connection_post_layernorm"],
+        "--bert-no-binary-head": encoder and not args["bert_binary_head"],
+        "--spec local": encoder and form == "local",
+        "--no-persist-layer-norm": form == "local",
+        "--use-legacy-models --ckpt-format torch": form == "legacy",
+    }
+    flags = [f"--{name.replace('_', '-')} {str(args[name]).removesuffix('.0')}" for name in valued if args[name]]
+    return " ".join(["--use-checkpoint-args", *flags, *(flag for flag, needed in switches.items() if needed)])
 
 
 def _unsupported(name: str, value: Any) -> MtnlgError:
@@ -156,13 +188,17 @@ def _unsupported(name: str, value: Any) -> MtnlgError:
     )
 
 
-def _positions(args: Arguments) -> dict[str, Any]:
+def uses_rope(args: Arguments) -> bool:
     kind = first_given(args, "position_embedding_type", default="absolute")
     if isinstance(kind, PickleStub) and kind.stub_args:  # An enum's value or, from some Pythons, its name.
         kind = _BIGSCIENCE_POSITIONS.get(kind.stub_args[-1], kind.stub_args[-1])
     if kind not in ("learned_absolute", "absolute", "rope", "rotary"):
         raise _unsupported("position_embedding_type", kind)
-    if kind not in ("rope", "rotary") and not args.get("use_rotary_position_embeddings"):
+    return kind in ("rope", "rotary") or bool(args.get("use_rotary_position_embeddings"))
+
+
+def _positions(args: Arguments) -> dict[str, Any]:
+    if not uses_rope(args):
         if args.get("add_position_embedding") is False:
             raise _unsupported("add_position_embedding", False)
         return {"positions": "learned"}
@@ -173,10 +209,11 @@ def _positions(args: Arguments) -> dict[str, Any]:
     if fraction < 1:
         usual = positive_arg(args, "hidden_size", default=1) // positive_arg(args, "num_attention_heads", default=1)
         ours["rotary_size"] = int(positive_arg(args, "kv_channels", default=usual) * fraction)
-    if factor := args.get("rotary_seq_len_interpolation_factor"):
+    factor = args.get("rotary_seq_len_interpolation_factor")
+    if interpolated := factor and (factor != 1 or SPECIAL_IDS in args):
         ours["rope_scaling"] = {"kind": "linear", "factor": factor}
     if args.get("use_rope_scaling"):
-        if factor:
+        if interpolated:
             raise _unsupported("use_rope_scaling and rotary_seq_len_interpolation_factor", factor)
         ours["rope_scaling"] = {"kind": "llama3", "factor": first_given(args, "rope_scaling_factor", default=8.0)}
     return ours

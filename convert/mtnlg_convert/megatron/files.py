@@ -68,8 +68,8 @@ def rank_folder(tp_rank: int, pp_rank: int, pp: int) -> str:
 
 
 def read_step(folder: Path) -> SavedStep:
-    if files := sorted(path for name in _RANK_FILES for path in folder.glob(f"mp_rank_*/{name}")):
-        return _read_megatron(folder, files[0])
+    if files := sorted(path for name in _RANK_FILES for path in folder.glob(f"mp_rank_*/{name}") if path.is_file()):
+        return _read_megatron(folder, files)
     if files := sorted(folder.glob("mp_rank_*_model_states.pt")):
         return _read_deepspeed(folder, files[0])
     if any(folder.glob("*.distcp")) or (folder / "common.pt").is_file():
@@ -120,9 +120,9 @@ def _open_ranks(step: SavedStep, paths: list[Path]) -> list[TorchFile]:
     return files
 
 
-def _read_megatron(folder: Path, first: Path) -> SavedStep:
-    step = _begin(folder, "Megatron-LM", _opened(first))
-    for match in filter(None, (_RANK_FOLDER.fullmatch(path.name) for path in folder.iterdir())):
+def _read_megatron(folder: Path, found: list[Path]) -> SavedStep:
+    step = _begin(folder, "Megatron-LM", _opened(first := found[0]))
+    for match in filter(None, (_RANK_FOLDER.fullmatch(path.parent.name) for path in found)):
         step.tp, step.pp = max(step.tp, int(match[1]) + 1), max(step.pp, int(match[2] or 0) + 1)
     later: list[tuple[int, Ranks, list[Path]]] = []
     for stage in range(step.pp):

@@ -10,6 +10,7 @@ from mtnlg.parallel.sharding import HEAD_OUTPUT, TOKEN_EMBEDDING, ParamSpec, sto
 from mtnlg.text.tokenizer import Tokenizer
 from mtnlg.weights.mapped import MappedWeights, same_values
 from mtnlg.weights.safetensors_io import StoredTensor
+from mtnlg_convert.megatron.applied_rope import with_applied_rope
 from mtnlg_convert.megatron.arguments import Arguments, positive_arg, to_config
 from mtnlg_convert.megatron.files import read_step
 from mtnlg_convert.megatron.sharding import MegatronSharding
@@ -54,7 +55,7 @@ class MegatronWeights(MappedWeights):
             raise MtnlgError("word_embeddings.weight is missing. Use a whole checkpoint of Megatron's GPT or BERT.")
         if step.version not in (0, 1, 2, 3):
             raise MtnlgError(f"its checkpoint_version is {step.version!r}, and 0 to 3 are supported. Upgrade mtnlg.")
-        args = step.args or self._published_arguments()
+        args = with_applied_rope(step.args or self._published_arguments(), step.has_core_names, step.folder)
         if step.has_core_names:  # Only the older model obeys this.
             args = args | {"openai_gelu": False}
         if (layers := positive_arg(args, "num_layers", default=1)) > step.layers and "num_layers" in args:

@@ -1,4 +1,4 @@
-"""`--to megatron`: a release checkpoint in Megatron-LM's layout."""
+"""`--to megatron`: a release checkpoint in Megatron-LM's layout, for Megatron-Core or the legacy model."""
 
 from __future__ import annotations
 
@@ -20,9 +20,9 @@ from mtnlg.text.tokenizer import Tokenizer
 from mtnlg.utils.files import publish, staging_folder
 from mtnlg.weights.safetensors_io import TensorStream
 from mtnlg_convert.comparison import compare
-from mtnlg_convert.megatron.arguments import to_arguments
+from mtnlg_convert.megatron.arguments import launch_flags, to_arguments
 from mtnlg_convert.megatron.files import RANK_FILE, rank_folder
-from mtnlg_convert.megatron.names import HEAD_REPLICA, their_path
+from mtnlg_convert.megatron.names import Form, extra_states, head_replica_path, their_path
 from mtnlg_convert.megatron.reader import MegatronWeights
 from mtnlg_convert.megatron.sharding import MegatronSharding
 from mtnlg_convert.megatron.torch_writer import write_torch_file
@@ -34,9 +34,9 @@ _VOCABULARY_UNIT = 128  # Megatron's default for each rank's rows.
 class MegatronExport:
     """The constructor refuses a model that Megatron cannot hold, and reads no weights."""
 
-    def __init__(self, streams: Streams, layout: ParallelLayout) -> None:
+    def __init__(self, streams: Streams, layout: ParallelLayout, form: Form = "local") -> None:
         config, unit = streams.config, _VOCABULARY_UNIT * layout.tp
-        self._streams, self._layout, self._args = streams, layout, to_arguments(config)
+        self._streams, self._layout, self._form, self._args = streams, layout, form, to_arguments(config, form)
         self._sharding = MegatronSharding(config, layout.tp, -(-config.vocab // unit) * unit)
         self._mean_row = cache(streams.mean_row)
         uneven = self._sharding.uneven() + [f"{config.kv_heads} KV heads"] * bool(config.kv_heads % layout.tp)
@@ -51,11 +51,14 @@ class MegatronExport:
     def write(self, destination: Path, tokenizer: Tokenizer | None) -> None:
         staging = staging_folder(destination)
         self._streams.start_phase("Converting", self.size)
-        common = {"args": self._namespace(tokenizer), "checkpoint_version": self._sharding.version, "iteration": 0}
+        args = self._namespace(tokenizer)
+        common = {"args": args, "checkpoint_version": self._sharding.version, "iteration": 0}
         for name, tensors in self._files.items():
             model: dict[str, Any] = {}
             for path, stream in tensors.items():
                 reduce(lambda level, key: level.setdefault(key, {}), path[:-1], model)[path[-1]] = stream
+            if self._form != "legacy":
+                model |= extra_states(model, self._form)
             (staging / RELEASE / name).mkdir(parents=True)
             write_torch_file(staging / RELEASE / name / RANK_FILE, common | {"model": model})
         (staging / TRACKER).write_text(RELEASE, encoding="utf-8")
@@ -63,6 +66,18 @@ class MegatronExport:
             tokenizer.save(staging)
         compare(self._streams, MegatronWeights(staging / RELEASE))
         publish(destination)
+        self._streams.report += self._launch_notes(vars(args))
+
+    def _launch_notes(self, args: dict[str, Any]) -> Iterator[str]:
+        config = self._streams.config
+        yield f"Megatron-LM loads it with: {launch_flags(args, self._form, config.is_encoder)}"
+        if self._form == "local":
+            yield "Its default layers, Transformer Engine's, refuse it. For those, use --to megatron-te."
+        scaled = args["rotary_seq_len_interpolation_factor"] or args["rope_scaling_factor"] != 8
+        if scaled and self._form != "legacy":
+            yield "Megatron-LM up to 0.17 ignores that RoPE factor. See that your script passes it to GPTModel."
+        if "mask" in config.tasks and args["bias_gelu_fusion"]:
+            yield "Megatron's head for masked words uses the exact GELU, where this model's uses the tanh form."
 
     def _namespace(self, tokenizer: Tokenizer | None) -> Namespace:
         dtype = self._streams.dtype(TOKEN_EMBEDDING)
@@ -77,7 +92,6 @@ class MegatronExport:
             params_dtype=dtype,
             fp16=dtype == torch.float16,
             bf16=dtype == torch.bfloat16,
-            use_legacy_models=True,
             ckpt_format="torch",
         )
 
@@ -86,9 +100,12 @@ class MegatronExport:
         stage, entries = stage_of(config, self._layout.pp, pp_rank), stored_params(config)
         for entry in entries:
             if entry.held_by(stage):
-                yield their_path(entry.name, stage.layers.start), self._stream(entry, tp_rank)
+                yield (
+                    their_path(entry.name, stage.layers.start, self._form, config.is_encoder),
+                    self._stream(entry, tp_rank),
+                )
         if config.tied_head and stage.last and not stage.first:
-            yield HEAD_REPLICA, self._stream(entries[0], tp_rank)
+            yield head_replica_path(self._form), self._stream(entries[0], tp_rank)
 
     def _stream(self, entry: ParamSpec, rank: int) -> TensorStream:
         shape, boxes = self._sharding.shape(entry), self._sharding.boxes(entry, rank)
