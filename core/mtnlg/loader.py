@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shlex
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -12,7 +13,7 @@ from mtnlg.checkpoint.runs import CHECKPOINTS, newest_checkpoint, saved_steps
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
 from mtnlg.huggingface.config import CONFIG, GENERATION_CONFIG, read_config
-from mtnlg.huggingface.index import ENTRY_FILES, has_weights, weight_files
+from mtnlg.huggingface.index import ADAPTER, ENTRY_FILES, has_weights, refuse_adapter, weight_files
 from mtnlg.huggingface.pooling import POOLING_FILES
 from mtnlg.onnx.manifest import PIECES, Conversion, read_pieces
 from mtnlg.text.tokenizer import Tokenizer
@@ -37,6 +38,7 @@ class ModelSource:
     format: Literal["mtnlg", "hf"]
     config: ModelConfig
     pieces: Conversion | None = None  # Set for a checkpoint that also holds ONNX pieces.
+    commit: str | None = None  # Set for a hub model: the one commit that all its files are from.
 
     def weights(self) -> Weights:
         from mtnlg.checkpoint.reader import Checkpoint
@@ -51,11 +53,12 @@ class ModelSource:
 def find_model(model: str | Path) -> ModelSource:
     path = user_path(model)
     if not path.exists() and isinstance(model, str) and hub.looks_like_hub_name(model):
-        return _download(model)
+        return hub.resolve(model, [CONFIG, ADAPTER], partial(_download, model))
     if not path.exists():
         raise MtnlgError(f"{path} does not exist.{_missing_path_hint(path)}")
     if not path.is_dir():
         raise MtnlgError(f"{path} is a file. Name the folder that holds the model.")
+    refuse_adapter(path, str(path))
     if megatron_step(path):
         raise MtnlgError(
             f"{path} is a Megatron checkpoint. Convert it first: "
@@ -74,17 +77,18 @@ def find_model(model: str | Path) -> ModelSource:
     return ModelSource(path.resolve(), "mtnlg", read_manifest(path).model, pieces)
 
 
-def _download(name: str) -> ModelSource:
-    folder = hub.fetch(name, [CONFIG, GENERATION_CONFIG])
-    config = read_config(folder)  # An unsupported model is refused before its weights are fetched.
-    hub.fetch(name, [CONFIG, *TOKENIZER_FILES])
-    for entry in ENTRY_FILES:
-        if not has_weights(folder):
-            hub.fetch(name, [CONFIG, entry])
-    hub.fetch(name, weight_files(folder))
-    if config.is_encoder:
-        hub.fetch(name, [CONFIG, *POOLING_FILES])
-    return ModelSource(folder, "hf", read_config(folder))  # Again, as an encoder's tensors tell its heads.
+def _download(name: str, snapshot: hub.Snapshot) -> ModelSource:
+    folder = snapshot.folder
+    snapshot.fetch([ADAPTER])
+    refuse_adapter(folder, name)
+    snapshot.require([CONFIG])
+    snapshot.fetch([GENERATION_CONFIG])
+    is_encoder = read_config(folder).is_encoder  # An unsupported model is refused before its weights are fetched.
+    snapshot.fetch([*TOKENIZER_FILES, *(POOLING_FILES if is_encoder else ())])
+    snapshot.require(ENTRY_FILES)  # Last, so that a download that was stopped leaves no commit that looks whole.
+    for file in weight_files(folder):
+        snapshot.require([file])
+    return ModelSource(folder, "hf", read_config(folder), commit=snapshot.commit)  # Again, for an encoder's heads.
 
 
 def _missing_path_hint(missing: Path) -> str:

@@ -14,10 +14,21 @@ from mtnlg.weights.torch_file.container import tensor_names
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 # The weights themselves or their index, in order of preference.
 ENTRY_FILES = (WEIGHTS, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
+ADAPTER = "adapter_config.json"
 
 
 def has_weights(folder: Path) -> bool:
     return any((folder / name).is_file() for name in ENTRY_FILES)
+
+
+def refuse_adapter(folder: Path, name: str) -> None:
+    """transformers applies a PEFT adapter that it finds, so the weights alone would be another model."""
+    if (folder / ADAPTER).is_file():
+        raise MtnlgError(
+            f"{name} holds a PEFT adapter ({ADAPTER}), which mtnlg does not apply. Merge it first: load the base "
+            f"model in transformers, run peft.PeftModel.from_pretrained(base, {name!r}).merge_and_unload(), and save "
+            "the result and its tokenizer in a new folder with save_pretrained."
+        )
 
 
 def weight_files(folder: Path) -> list[str]:

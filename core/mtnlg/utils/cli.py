@@ -74,10 +74,13 @@ def unwind_on_termination() -> None:
 
 def run_command(name: str, body: Callable[[], int | None]) -> NoReturn:
     """Run a command's body and exit: with 1 and a plain message on a user's error, with 130 on Ctrl-C."""
+    from mtnlg.utils.hub import resolving_once
+
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Printing must not fail in an ASCII locale.
     try:
-        status = body() or 0
+        with resolving_once():
+            status = body() or 0
         sys.stdout.flush()
         sys.exit(status)
     except (MtnlgError, OSError) as error:

@@ -30,6 +30,7 @@ class AsyncEngine:
     def __init__(self, name: str, deployment: Deployment, pool: WorkerPool, max_queue: int) -> None:
         """Create it on the event loop that will use it."""
         self.name, self.config, self._pool = escape_surrogates(name), deployment.source.config, pool
+        self.commit = deployment.source.commit
         self._tokenizer = deployment.source.tokenizer()
         if self._tokenizer is not None:
             self._tokenizer.stop_caching()

@@ -51,6 +51,7 @@ class Model(ReplyModel, extra="forbid"):
     max_model_len: int
     tasks: list[str]
     labels: list[str]
+    commit: str | None
 
 
 class ModelList(ReplyModel, extra="forbid"):
@@ -86,6 +87,7 @@ def _operations(engine: AsyncEngine) -> list[Operation]:
             max_model_len=engine.input_processor().context,
             tasks=supported_tasks(engine.config),
             labels=list(engine.config.labels),
+            commit=engine.commit,
         )
 
     async def models(request: HttpRequest) -> ModelList:

@@ -84,7 +84,8 @@ async def serve(
                 _log.warning(ready.warning)
             secure = "s" if tls else ""
             where = f"http{secure}://{http_address} and grpc{secure}://{grpc_address}"
-            print(printable(f"Serving {engine.name} at {where} with {ready.description}"), flush=True)
+            commit = f", from commit {engine.commit}" if engine.commit else ""
+            print(printable(f"Serving {engine.name} at {where} with {ready.description}{commit}"), flush=True)
             await asyncio.wait(stop_conditions, return_when=asyncio.FIRST_COMPLETED)
         if not signalled.done() and engine.failure.done():
             raise engine.failure.result()
