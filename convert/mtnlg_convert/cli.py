@@ -43,7 +43,7 @@ def _parser() -> Parser:
     parser.add_argument("--dtype", choices=["fp32", "bf16", "fp16"], help="the weights' type (default: as stored)")
     parser.add_argument("--tokenizer", help="a folder, file or hub name; Megatron needs one (default: MODEL's own)")
     parser.add_argument("--weights-only", action="store_true", help="drop the optimizer state and training position")
-    parser.add_argument("--overwrite", action="store_true", help="replace DEST if it is a model or an empty folder")
+    parser.add_argument("--overwrite", action="store_true", help="replace the model in DEST; other files stay")
     tensorrt = parser.add_argument_group("with --to tensorrt")
     tensorrt.add_argument("--quantize", choices=["int8", "int4"], help="the type of the matrices in the engines")
     tensorrt.add_argument(

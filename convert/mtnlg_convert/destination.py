@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import errno
-import fcntl
 import os
 import shutil
 from collections.abc import Iterator
@@ -12,27 +11,25 @@ from pathlib import Path
 
 from rich.filesize import decimal
 
-from mtnlg.checkpoint.manifest import MANIFEST
 from mtnlg.errors import MtnlgError
-from mtnlg.huggingface.config import CONFIG
-from mtnlg.huggingface.index import has_weights
-from mtnlg.huggingface.pooling import POOLING
-from mtnlg.loader import RELEASE, TRACKER
-from mtnlg.onnx.manifest import PIECES
-from mtnlg.onnx.trt_engine_cache import ENGINES
-from mtnlg.utils.files import discard_unfinished, replaced_folder, staging_folder
+from mtnlg.utils.file_swap import SWAP, begin_swap, settle_swap
+from mtnlg.utils.files import KEEP_OTHERS, replaced_folder, staging_folder
+from mtnlg.utils.locks import locked
+from mtnlg_convert.model_files import model_files
 
+_ADAPTER = "adapter_config.json"
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 _WRITE_LESS = "Free some space, use another disk, or write less with --weights-only or --dtype bf16."
 
 
 def check_safe_to_replace(destination: Path, source: Path) -> None:
     """Refuse a `destination` whose replacement would remove the source or the working directory."""
-    needed = [path.resolve() for path in (source, *source.iterdir()) if path == source or path.is_file()]
-    if any(path.is_relative_to(destination) for path in needed):
+    files = filter(Path.is_file, (*source.iterdir(), *source.glob("mp_rank_*/*")))
+    if any(path.resolve().is_relative_to(destination) for path in (source, *files)):
         raise MtnlgError(f"{destination} holds the model that is being converted. Name another DEST.")
     if Path.cwd().is_relative_to(destination) or destination.is_mount():
         raise MtnlgError(
-            f"{destination} holds the working folder or is a mount point, so it cannot be replaced in one step. "
+            f"{destination} holds the working folder or is a mount point, which are never replaced. "
             f"Name a new folder, such as {destination / 'model'}."
         )
     if any(map(source.is_relative_to, (staging_folder(destination), replaced_folder(destination)))):
@@ -47,22 +44,29 @@ def check_space(destination: Path, size: int) -> None:
 
 @contextmanager
 def claim_destination(destination: Path, overwrite: bool) -> Iterator[None]:
-    """Lock `destination` and make a fresh staging folder. Whatever has not been published by the end is removed."""
+    """Lock `destination`, make a fresh staging folder, and have `publish` replace only an older model's own files.
+
+    Whatever has not been published by the end is removed.
+    """
     new_parents = [folder for folder in destination.parents if not folder.exists()]
     try:
         _make_parent(destination)
-        with _locked(destination):
+        after_kill = destination.with_name(f".{destination.name}.lock").exists()
+        with locked(destination, f"another conversion is writing {destination}. Wait for it, or name another DEST."):
+            _recover(destination, after_kill)
+            files = _files_to_replace(destination, overwrite)
             try:
-                discard_unfinished(destination)
-                _check_replaceable(destination, overwrite)
                 staging_folder(destination).mkdir()
+                (staging_folder(destination) / KEEP_OTHERS).touch()
+                if files:
+                    _begin_replacing(destination, files)
                 yield
-            except OSError as error:
-                if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-                    raise
-                raise MtnlgError(f"{destination} was not written: {error.strerror}. {_WRITE_LESS}") from error
             finally:
-                discard_unfinished(destination)
+                _discard(destination)
+    except OSError as error:
+        if error.errno not in _DISK_FULL:
+            raise
+        raise MtnlgError(f"{destination} was not written: {error.strerror}. {_WRITE_LESS}") from error
     finally:
         for folder in new_parents:
             with suppress(OSError):  # Not empty: the conversion succeeded.
@@ -80,45 +84,52 @@ def _make_parent(destination: Path) -> None:
         raise MtnlgError(f"{destination.parent} cannot be written to. Change its permissions, or name another DEST.")
 
 
-@contextmanager
-def _locked(destination: Path) -> Iterator[None]:
-    """The kernel drops the lock when its holder dies, so a killed run blocks nobody."""
-    path = destination.with_name(f".{destination.name}.lock")
-    with path.open("a") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            ours = os.path.samestat(os.fstat(file.fileno()), path.stat())  # The last holder may have just removed it.
-        except (BlockingIOError, FileNotFoundError):
-            ours = False
-        if not ours:
-            raise MtnlgError(f"another conversion is writing {destination}. Wait for it, or name another DEST.")
-        try:
-            yield
-        finally:
-            path.unlink(missing_ok=True)
+def _recover(destination: Path, after_kill: bool) -> None:
+    """Clean up after a killed conversion. With no lock file left, whatever has the staging name is the user's."""
+    staging, replaced = staging_folder(destination), replaced_folder(destination)
+    if os.path.lexists(staging) and (not after_kill or staging.is_symlink() or not staging.is_dir()):
+        raise MtnlgError(f"{staging} lies where {destination} is built. Move it, or name another DEST.")
+    _discard(destination)
+    if not destination.exists() and model_files(replaced):  # Where earlier releases moved DEST while replacing it.
+        replaced.rename(destination)
 
 
-def _check_replaceable(destination: Path, overwrite: bool) -> None:
+def _discard(destination: Path) -> None:
+    settle_swap(destination)
+    if staging_folder(destination).exists():
+        shutil.rmtree(staging_folder(destination))
+
+
+def _files_to_replace(destination: Path, overwrite: bool) -> list[Path]:
     if not destination.exists():
-        return
+        return []
     if not destination.is_dir():
         raise MtnlgError(f"{destination} is a file. Name a folder as DEST.")
-    if not _is_empty_or_model(destination):
+    if not (files := model_files(destination)) and any(destination.iterdir()):
         raise MtnlgError(
-            f"{destination} already exists and is not just a model, so even --overwrite leaves it alone. "
-            "Name another DEST."
+            f"{destination} already exists and holds no model, or is a training run, so even --overwrite leaves it "
+            "alone. Name another DEST."
         )
     if not overwrite:
         raise MtnlgError(f"{destination} already exists. Name another DEST, or pass --overwrite.")
+    if (destination / _ADAPTER).exists():
+        raise MtnlgError(
+            f"{destination} holds a PEFT adapter ({_ADAPTER}), which would be applied to the new model. "
+            "Move it, or name another DEST."
+        )
+    return files
 
 
-def _is_empty_or_model(folder: Path) -> bool:
-    """Many projects have a config.json or a manifest.json, so the weights must be there too."""
-    paths = list(folder.iterdir())
-    names = {path.name for path in paths}
-    checkpoint = MANIFEST in names and any(path.match("pp*-tp*.safetensors") for path in paths)
-    huggingface = CONFIG in names and has_weights(folder)
-    megatron = TRACKER in names and RELEASE in names  # Never a training run, whose steps are other subfolders.
-    own = {ENGINES: PIECES in names, Path(POOLING).parent.name: huggingface, RELEASE: megatron}
-    subfolders = [path for path in paths if path.is_dir() and not own.get(path.name)]
-    return not paths or ((checkpoint or huggingface or megatron) and not subfolders)
+def _begin_replacing(destination: Path, files: list[Path]) -> None:
+    try:
+        begin_swap(destination, files)
+        # A bind mount looks like any folder, until something is renamed into it.
+        staging_folder(destination).rename(probe := destination / SWAP / "new")
+        probe.rename(staging_folder(destination))
+    except OSError as error:
+        if error.errno in _DISK_FULL:
+            raise
+        raise MtnlgError(
+            f"{destination} cannot be replaced in one step ({error.strerror}): that takes permission to write it, and "
+            "links and renames within its disk. Name a new DEST."
+        ) from error

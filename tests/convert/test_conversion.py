@@ -278,7 +278,7 @@ def test_overwrite_leaves_other_things_alone(tmp_path, files):
     for file in files:
         (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / file).write_text("mine")
-    with pytest.raises(MtnlgError, match=r"is a file|is not just a model"):
+    with pytest.raises(MtnlgError, match=r"is a file|holds no model"):
         convert(TRAINED, tmp_path / "out", overwrite=True)
     assert all((tmp_path / file).read_text() == "mine" for file in files)
 

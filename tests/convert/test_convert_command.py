@@ -95,7 +95,7 @@ def test_a_running_conversion_excludes_others_and_a_stopped_one_leaves_no_destin
             assert process.wait(60) == status and "Traceback" not in process.stderr.read()
         finally:
             process.kill()
-    assert names_in(tmp_path) == ([".out.lock", ".out.partial"] if stop == signal.SIGKILL else [])
+    assert names_in(tmp_path) == ([".out.lease", ".out.lock", ".out.partial"] if stop == signal.SIGKILL else [])
     convert(TRAINED, tmp_path / "out", to="hf")
     assert names_in(tmp_path) == ["out"]
     assert names_in(tmp_path / "out") == ["config.json", "generation_config.json", "model.safetensors"]

@@ -389,6 +389,6 @@ def test_one_that_it_may_have_ignored_is_refused_and_either_offered_answer_works
 
 def test_overwrite_leaves_a_megatron_run_alone(tmp_path, hf_folder, gpt2):
     step = save_megatron(tmp_path / "run", gpt2)
-    with pytest.raises(MtnlgError, match="is not just a model"):
+    with pytest.raises(MtnlgError, match="is a training run"):
         convert(hf_folder, tmp_path / "run", to="megatron", overwrite=True)
     assert (step / "mp_rank_00" / FILE).is_file()

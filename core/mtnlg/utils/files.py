@@ -11,7 +11,10 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from mtnlg.errors import MtnlgError
+from mtnlg.utils.file_swap import commit_swap, sync
 from mtnlg.utils.text_files import read_text
+
+KEEP_OTHERS = ".keep-others"
 
 
 def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
@@ -86,21 +89,21 @@ def discard_unfinished(destination: Path) -> None:
 
 
 def publish(destination: Path) -> None:
-    """Sync the staging folder and rename it into place. An older `destination` is deleted only after that."""
+    """Sync the staging folder and put it in place.
+
+    An older `destination` is deleted afterwards, unless the staging folder holds a KEEP_OTHERS file: then it loses
+    only the files that were named to `begin_swap`, if any.
+    """
     staging, replaced = staging_folder(destination), replaced_folder(destination)
-    for path in (*staging.rglob("*"), staging):
-        _sync(path)
-    if destination.exists():
+    if keep_others := (staging / KEEP_OTHERS).exists():
+        (staging / KEEP_OTHERS).unlink()
+    sync(*staging.rglob("*"), staging)
+    if older := destination.exists() and any(destination.iterdir()):
+        if keep_others:
+            return commit_swap(destination, staging)
         shutil.rmtree(replaced, ignore_errors=True)
         destination.rename(replaced)
     staging.rename(destination)
-    _sync(destination.parent)
-    shutil.rmtree(replaced, ignore_errors=True)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    sync(destination.parent)
+    if older:
+        shutil.rmtree(replaced, ignore_errors=True)
