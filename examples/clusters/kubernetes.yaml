@@ -37,6 +37,8 @@ spec:
           env:
             - name: TORCH_DISABLE_SHARE_RDZV_TCP_STORE # Without it, a pod that starts later cannot join.
               value: "1"
+            - name: TORCH_ELASTIC_SHUTDOWN_TIMEOUT # Time to save. torch 2.11 ignores it, and allows 30 s.
+              value: "840"
             - name: POD_IP
               valueFrom:
                 fieldRef:
@@ -50,7 +52,6 @@ spec:
             - --rdzv-endpoint=mtnlg-0.mtnlg:29400
             - --rdzv-id=mtnlg
             - --local-addr=$(POD_IP)
-            - --shutdown-timeout=840
             - -m
             - mtnlg_train
           args: [recipe.yaml, --tp=8, --pp=2, --out=runs/first, data_cache=cache]

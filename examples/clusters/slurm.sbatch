@@ -17,11 +17,12 @@ set -u
 
 first_host=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1  # Without it, a host that starts later cannot join.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=840  # Time to save. torch 2.11 ignores it, and allows 30 s.
 
 srun --cpu-bind=none torchrun \
     --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node gpu --max-restarts 10 \
     --rdzv-backend c10d --rdzv-endpoint "$first_host:29400" --rdzv-id "$SLURM_JOB_ID" \
-    --signals-to-handle SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1 --shutdown-timeout 840 \
+    --signals-to-handle SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1 \
     -m mtnlg_train "$@" &
 training=$!
 

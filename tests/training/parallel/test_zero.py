@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from mtnlg.errors import MtnlgError
 from mtnlg.parallel.layout import balanced_stages, chunks_of, layer_cost, stage_of
 from mtnlg.presets import PRESETS
 from mtnlg_train.config.validation import combination_errors
@@ -142,3 +143,12 @@ def test_a_refusal_names_a_combination_that_works(values, fix):
     (error,) = combination_errors(values, PRESETS["gpt2-124m"])
     assert all(f"{key}={value}" in error for key, value in fix.items())
     assert not list(combination_errors(values | fix, PRESETS["gpt2-124m"]))
+
+
+def test_an_empty_schedule_is_an_error(monkeypatch):
+    """torch 2.10 spells its actions otherwise, so that none is recognised."""
+    from mtnlg_train.parallel import pipeline_schedule  # It imports DeepSpeed.
+
+    monkeypatch.setattr(pipeline_schedule, "_TORCH_KINDS", {})
+    with pytest.raises(MtnlgError, match=r"torch \S+ gave an empty or incomplete pipeline schedule"):
+        pipeline_schedule.pipeline_order.__wrapped__(2, 2, 0, 4)

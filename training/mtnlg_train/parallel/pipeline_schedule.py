@@ -8,9 +8,11 @@ from __future__ import annotations
 from collections import Counter
 from enum import Enum
 from functools import lru_cache
+from importlib.metadata import version
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+from mtnlg.errors import MtnlgError
 from mtnlg_train.parallel.zero import pipeline_instructions
 
 
@@ -45,8 +47,20 @@ class Action(NamedTuple):
 
 @lru_cache(maxsize=4)
 def pipeline_order(pp: int, interleave: int, pp_rank: int, micro_batches: int) -> tuple[Action, ...]:
-    if interleave > 1:
-        return _interleaved(pp, interleave, pp_rank, micro_batches)
+    actions = (
+        _interleaved(pp, interleave, pp_rank, micro_batches) if interleave > 1 else _plain(pp, pp_rank, micro_batches)
+    )
+    counts = Counter(action.kind for action in actions)
+    if not counts[Kind.FORWARD] == counts[Kind.BACKWARD] == interleave * micro_batches:
+        library = "torch" if interleave > 1 else "deepspeed"
+        raise MtnlgError(
+            f"{library} {version(library)} gave an empty or incomplete pipeline schedule. "
+            "Run `pip check`, and install a release that mtnlg supports."
+        )
+    return actions
+
+
+def _plain(pp: int, pp_rank: int, micro_batches: int) -> tuple[Action, ...]:
     seen: Counter[Kind] = Counter()
     actions = []
     for name in pipeline_instructions(pp, pp_rank, micro_batches):
