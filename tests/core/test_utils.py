@@ -3,11 +3,13 @@
 import gzip
 import io
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 from mtnlg.errors import MtnlgError
 from mtnlg.utils import progress
+from mtnlg.utils.cli import run_command
 from mtnlg.utils.files import atomic_write, read_json
 from mtnlg.utils.progress import ProgressDisplay
 from mtnlg.utils.text_files import open_text, read_text
@@ -114,3 +116,26 @@ def test_a_terminal_gets_a_bar_and_no_markup(monkeypatch):
     with ProgressDisplay(in_bytes=True) as display:
         display.advance(display.add_task("[/a]:smile:", total=2000), 1000)
     assert "[/a]:smile:: 1.0 kB of 2.0 kB" in terminal.getvalue()
+
+
+@pytest.mark.parametrize("shape", ["[{0}, {0}, {0}]", "{{x: {0}, y: {0}}}"])
+def test_an_alias_bomb_is_refused_before_anything_expands_it(shape):
+    levels = [f"k{level + 1}: &k{level + 1} {shape.format(f'*k{level}')}" for level in range(60)]
+    with pytest.raises(MtnlgError, match=r"a\.yaml: its aliases .* repeat far too much"):
+        parse_yaml("\n".join(["k0: &k0 x", *levels]), "a.yaml", [])
+    assert len(parse_yaml(f"a: &a {list(range(600))}\nb: [{'*a, ' * 20}]", "a.yaml", [])["b"]) == 20
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (OSError(28, "No space left on device", "a/b"), "a/b: No space left on device. Free some space, or write"),
+        (OSError(30, "Read-only file system", Path("a")), "a: Read-only file system. Write to another disk"),
+        (OSError(24, "Too many open files"), "Too many open files. Raise `ulimit -n`."),
+        (MemoryError(), "out of memory. Free some"),
+    ],
+)
+def test_a_command_words_the_systems_errors(capsys, error, message):
+    with pytest.raises(SystemExit, match="1"):
+        run_command("name", Mock(side_effect=error))
+    assert capsys.readouterr().err.startswith(f"name: error: {message}")

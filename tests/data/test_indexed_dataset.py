@@ -1,11 +1,16 @@
+import os
+import re
+import resource
 import shutil
 import struct
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 from mtnlg.errors import MtnlgError
+from mtnlg.utils.os_errors import explain
 from mtnlg_data import indexed_dataset
 from mtnlg_data.indexed_dataset import DatasetWriter, IndexedDataset, Sidecar
 
@@ -125,3 +130,42 @@ def test_reads_and_reproduces_megatrons_own_files(real_data: Path, tmp_path: Pat
             writer.index_documents([len(ids)])
     assert (tmp_path / "ours.idx").read_bytes() == Path(f"{theirs.prefix}.idx").read_bytes()
     assert np.array_equal(IndexedDataset(tmp_path / "ours").tokens, theirs.tokens)
+
+
+def test_open_datasets_hold_no_descriptors_and_are_unmapped_when_freed(tmp_path: Path) -> None:
+    write(tmp_path / "a", [[7]])
+    before = psutil.Process().num_fds()
+    views = [IndexedDataset(tmp_path / "a")[0] for _ in range(600)]
+    assert psutil.Process().num_fds() <= before
+    assert views.pop().tolist() == [7, 0]
+    views.clear()
+    assert str(tmp_path / "a.bin") not in Path("/proc/self/maps").read_text()
+
+
+@pytest.mark.parametrize("name", ["a.bin", "a.idx"])
+@pytest.mark.parametrize("size", [0, 50])
+def test_a_file_cut_while_open_is_an_error_not_a_bus_error(tmp_path: Path, name: str, size: int) -> None:
+    dataset = write(tmp_path / "a", [[7]] * 5000)
+    os.truncate(tmp_path / name, size)
+    for read in (lambda: dataset[4999], lambda: (dataset.tokens[9000:], dataset.boundaries(9000, 9100))):
+        with pytest.raises(MtnlgError, match=f"{name} was cut from .* to {size} bytes while it was in use. Restore"):
+            read()
+
+
+def test_a_dataset_replaced_while_open_is_read_as_it_was(tmp_path: Path) -> None:
+    dataset = write(tmp_path / "a", [[7]] * 5000)
+    write(tmp_path / "a", [[8]])
+    assert dataset[4999].tolist() == [7, 0]
+
+
+@pytest.mark.parametrize("documents", [100, 5000])
+def test_a_failed_write_names_the_file_and_leaves_nothing(tmp_path: Path, documents: int) -> None:
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1024, before[1]))
+    try:
+        with pytest.raises(OSError) as caught:
+            write(tmp_path / "a", [[7]] * documents)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert re.match(rf"{tmp_path}/a\.\S+: File too large\. Raise `ulimit -f`", explain(caught.value))
+    assert not list(tmp_path.iterdir())

@@ -20,6 +20,8 @@ import numpy as np
 from mtnlg.errors import MtnlgError
 from mtnlg.utils.files import atomic_write, read_json_object
 from mtnlg.utils.locks import locked
+from mtnlg.utils.mapped_file import MappedFile
+from mtnlg.utils.os_errors import naming
 
 TEXT_VERSION, EXAMPLES_VERSION = 1, 2  # Of the sidecar.
 
@@ -75,7 +77,8 @@ class IndexedDataset:
             raise self._damaged(f"the index describes {size:,} bytes, but the .bin has {bin_path.stat().st_size:,}")
         if size == 0:
             raise self._damaged("it holds no tokens")
-        self.tokens: np.ndarray = np.memmap(bin_path, id_type, "r")
+        self._bin = MappedFile(bin_path)
+        self._tokens = np.asarray(self._bin).view(id_type)
         self.sidecar = self._read_sidecar(sidecar_path) if sidecar_path.exists() else None
         if self.holds_examples:  # Packing reads the whole index.
             self._check_sequences(slice(None), id_type.itemsize)
@@ -86,31 +89,42 @@ class IndexedDataset:
 
     def __getitem__(self, document: int) -> np.ndarray:
         document = range(len(self))[document]
+        self._idx.require_whole()
         self._check_documents(slice(document, document + 1))
         first, last = self._document_starts[document : document + 2].tolist()
-        self._check_sequences(slice(max(0, first - 1), last + 1), self.tokens.itemsize)
+        self._check_sequences(slice(max(0, first - 1), last + 1), self._tokens.itemsize)
         start, end = (
-            int(self._offsets[sequence]) // self.tokens.itemsize if sequence < len(self._offsets) else len(self.tokens)
+            int(self._offsets[sequence]) // self._tokens.itemsize
+            if sequence < len(self._offsets)
+            else len(self._tokens)
             for sequence in (first, last)
         )
         return self.tokens[start:end]
+
+    @property
+    def tokens(self) -> np.ndarray:
+        self._bin.require_whole()
+        return self._tokens
 
     @property
     def holds_examples(self) -> bool:
         return self.sidecar is not None and self.sidecar.version == EXAMPLES_VERSION
 
     def document_lengths(self) -> np.ndarray:
-        return np.diff(np.append(self._offsets // self.tokens.itemsize, len(self.tokens))[self._document_starts])
+        self._idx.require_whole()
+        return np.diff(np.append(self._offsets // self._tokens.itemsize, len(self._tokens))[self._document_starts])
 
     def replies(self, document: int) -> np.ndarray:
         """For each token of an example, whether it belongs to a reply."""
+        self._idx.require_whole()
         lengths = self._lengths[self._document_starts[document] : self._document_starts[document + 1]]
         return np.repeat(np.arange(len(lengths)) % 2 == 1, lengths)
 
     def boundaries(self, start: int, stop: int) -> np.ndarray:
         """The token positions after `start` and before `stop` at which a document begins."""
+        self._idx.require_whole()
         # Not np.searchsorted, which would copy the whole index because the format leaves it unaligned.
-        width, starts = self.tokens.itemsize, self._document_starts
+        width, starts = self._tokens.itemsize, self._document_starts
         first, last = bisect_right(self._offsets, start * width), bisect_left(self._offsets, stop * width)
         documents = slice(bisect_left(starts, first), bisect_left(starts, last))
         self._check_sequences(slice(max(0, first - 1), last + 1), width)
@@ -119,12 +133,13 @@ class IndexedDataset:
 
     def probe(self) -> np.ndarray:
         """About a million tokens from evenly spaced positions: all of them, in a smaller dataset."""
-        return np.concatenate([self.tokens[part] for part in _spread(len(self.tokens))])
+        tokens = self.tokens
+        return np.concatenate([tokens[part] for part in _spread(len(tokens))])
 
     @cached_property
     def identity(self) -> str:
         """A hash of sampled tokens: independent of the path, and cheap even for terabytes."""
-        digest = hashlib.sha256(struct.pack("<Q", len(self.tokens)))
+        digest = hashlib.sha256(struct.pack("<Q", len(self._tokens)))
         digest.update(self.probe().astype("<i8").tobytes())
         if self.holds_examples:
             digest.update(self._lengths[:_LENGTHS_IN_IDENTITY].tobytes())
@@ -154,7 +169,8 @@ class IndexedDataset:
         expected = _HEADER.size + 12 * sequences + 8 * starts
         if expected != path.stat().st_size:
             raise self._damaged(f"the .idx should have {expected:,} bytes, but has {path.stat().st_size:,}")
-        index = np.memmap(path, np.uint8, "r")
+        self._idx = MappedFile(path)
+        index = np.asarray(self._idx)
         self._lengths = np.frombuffer(index, "<i4", sequences, _HEADER.size)
         self._offsets = np.frombuffer(index, "<i8", sequences, _HEADER.size + 4 * sequences)
         self._document_starts = np.frombuffer(index, "<i8", starts, _HEADER.size + 12 * sequences)
@@ -198,7 +214,7 @@ class IndexedDataset:
         for field in fields(sidecar):
             if type(getattr(sidecar, field.name)).__name__ != field.type:
                 raise self._damaged(f"'{field.name}' in {path.name} should be of type {field.type}")
-        if (sidecar.documents, sidecar.tokens) != (len(self), len(self.tokens)):
+        if (sidecar.documents, sidecar.tokens) != (len(self), len(self._tokens)):
             raise self._damaged(f"the counts in {path.name} are those of another dataset")
         if sidecar.version == EXAMPLES_VERSION and (self._document_starts % 2).any():
             raise self._damaged("its examples are not made of prompts and replies")
@@ -229,6 +245,7 @@ class DatasetWriter:
     def __enter__(self) -> Self:
         busy = f"Another process is writing {self._files[0]}. Wait for it, or choose another prefix."
         with ExitStack() as stack:
+            stack.enter_context(naming(self._files[0]))
             self._lock = stack.enter_context(locked(self._files[0], busy))
             self._partial.unlink(missing_ok=True)  # A fixed name, so that what a killed writer left is removed.
             self._bin = stack.enter_context(self._partial.open("ab"))
@@ -248,7 +265,8 @@ class DatasetWriter:
         wide = np.asarray(ids, np.int64)
         if wide.size and not (wide.min() >= 0 and wide.max() < self._vocab_size):
             raise MtnlgError(f"Cannot store ids {wide.min()} to {wide.max()} with a vocabulary of {self._vocab_size}.")
-        self._bin.write(wide.astype(self._id_type).tobytes())
+        with naming(self._files[0]):
+            self._bin.write(wide.astype(self._id_type).tobytes())
         self.tokens += wide.size
 
     def index_documents(self, lengths: Iterable[int]) -> None:

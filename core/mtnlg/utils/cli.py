@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from mtnlg.errors import MtnlgError, suggestion
+from mtnlg.utils.os_errors import explain
 
 
 class Parser(argparse.ArgumentParser):
@@ -87,7 +88,10 @@ def run_command(name: str, body: Callable[[], int | None]) -> NoReturn:
         if isinstance(error, BrokenPipeError) and _stdout_is_closed():
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             sys.exit(141)
-        print(f"{name}: error: {printable(str(error))}", file=sys.stderr)
+        print(f"{name}: error: {printable(explain(error))}", file=sys.stderr)
+        sys.exit(1)
+    except MemoryError:
+        print(f"{name}: error: out of memory. Free some, raise the limit on it, or ask for less.", file=sys.stderr)
         sys.exit(1)
     except KeyboardInterrupt:
         print(f"{name}: interrupted", file=sys.stderr)

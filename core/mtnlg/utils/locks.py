@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from mtnlg.errors import MtnlgError
+from mtnlg.utils.os_errors import naming
 
 SECONDS_TO_EXPIRE = 20.0
 _SECONDS_BETWEEN_RENEWALS = 0.5
@@ -190,12 +191,8 @@ def read_lease(path: Path) -> Lease | None:
 
 def write_lease(path: Path, lease: Lease) -> None:
     """Opened anew each time, because NFS shows a write to other hosts only once the file is closed."""
-    try:
-        with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
-            file.write(json.dumps(lease._asdict()).encode().ljust(_LEASE_BYTES))
-    except OSError as error:
-        error.filename = str(path)
-        raise
+    with naming(path), os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+        file.write(json.dumps(lease._asdict()).encode().ljust(_LEASE_BYTES))
 
 
 def _is_replaced(path: Path, lease: Lease) -> bool:

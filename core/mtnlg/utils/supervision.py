@@ -15,6 +15,10 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 _DUMP_POLLS = 20
+_LIKELY_CAUSES: dict[int, str] = {
+    signal.SIGKILL: ", which is also what happens when memory runs out",
+    signal.SIGBUS: ", as happens when a dataset or a model's file is cut short while in use, or its disk fails",
+}
 
 
 class HeartbeatCounter(ctypes.Structure):
@@ -74,5 +78,4 @@ def proc_stat(folder: Path) -> list[str]:
 def exit_message(name: str, status: int, when: str = "") -> str:
     """`status` is negative for a signal, as `subprocess` and `multiprocessing` give it."""
     cause = f"was ended by signal {-status} ({signal.strsignal(-status)})" if status < 0 else ""
-    memory = ", which is also what happens when memory runs out" * (status == -signal.SIGKILL)
-    return f"{name} {cause or f'exited with status {status}'} {when}".rstrip() + f"{memory}."
+    return f"{name} {cause or f'exited with status {status}'} {when}".rstrip() + f"{_LIKELY_CAUSES.get(-status, '')}."

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import sys
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from mtnlg.errors import MtnlgError
 from mtnlg.utils.text_files import read_text
 
 _MAX_CHARACTERS = 1 << 22
+_MAX_REPEATED_CHARACTERS, _NODE_SIZE = 1 << 18, 8
 # Other scalars, such as dates, stay text.
 _TYPED_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("null", "bool", "int", "float")}
 
@@ -29,6 +31,14 @@ def yaml_text(path: Path, if_too_large: str) -> str:
 def parse_yaml(text: str, origin: str, errors: list[str]) -> Any:
     """Keys are always text. A duplicate key is appended to `errors`, to be reported with the caller's own."""
     yaml = YAML(typ="safe", pure=True)
+
+    @cache
+    def expanded_size(node: Node) -> int:
+        """What validating or printing it would cost, with every alias followed."""
+        if isinstance(node, ScalarNode):
+            return _NODE_SIZE + len(node.value)
+        children = node.value if isinstance(node, SequenceNode) else chain.from_iterable(node.value)
+        return _NODE_SIZE + sum(map(expanded_size, children))
 
     @cache  # Aliases are shared, not expanded.
     def construct(node: Node) -> Any:
@@ -49,6 +59,8 @@ def parse_yaml(text: str, origin: str, errors: list[str]) -> Any:
 
     try:
         root = yaml.compose(text)
+        if root is not None and expanded_size(root) > _NODE_SIZE * len(text) + _MAX_REPEATED_CHARACTERS:
+            raise MtnlgError(f"{origin}: its aliases (*name) repeat far too much. Write the values out.")
         return None if root is None else construct(root)
     except MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
