@@ -82,6 +82,6 @@ def test_check_source(corpus: Path, tmp_path: Path) -> None:
         "empty.txt": "no text",
         "half": "half.idx is missing",
         "x": "not exist",
-        "": "folder",
+        "*.csv": "matches no file",
     }.items():
         assert message in str(check_source(tmp_path / name))

@@ -35,8 +35,10 @@ def test_a_text_file_is_one_document(tmp_path: Path, encoding: str) -> None:
     [
         ("a.jsonl", b"", "no text in"),
         ("a.txt", b" \n", "no text in"),
-        ("a.jsonl", b'{"Text": "x"}', "line 1: .*no key 'text'. Did you mean 'Text'"),
-        ("a.json", b'[{"text": "x"}]', "line 1: expected one JSON object"),
+        ("a.jsonl", b'{"texts": "x"}', "line 1: .*no key 'text'. Did you mean 'texts'"),
+        ("a.jsonl", b'{"text": "x"}\n["x"]', "line 2: expected one JSON object"),
+        ("part-0000", b'{"content": "a"}\n{"content": "b"}', "line 1: .*no key 'text'.*content"),
+        ("export", b"review,stars\nfine,4\nbad,1\n", "line 2: .*no key 'text'.*review, stars"),
         ("a.jsonl", b'{"text": "x"}\n' * 499 + b'{"text": "cut', "line 500: not valid JSON"),
         ("a.jsonl", b'{"text": null}', "line 1: 'text' should be a string"),
         ("a.jsonl", b'{"text": "\\ud83d"}', "line 1: .*surrogate"),

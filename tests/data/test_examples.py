@@ -107,7 +107,7 @@ def test_tokens_and_masks_are_those_of_transformers(read, prose, tmp_path, templ
 )
 def test_each_reply_follows_the_very_prompt_that_the_server_makes(read, prose, template, end):
     tokenizer = make_tokenizer(prose, template)
-    messages = talk("Say <|im_end|>", "the <|endoftext|> token", "More", "\n\n  the rest", "Last", "")
+    messages = talk("Say it", "the <|token|>", "More", "\n\n  the rest", "Last", "")
     dataset = read([{"messages": messages}], tokenizer)
     config = ModelConfig(family="gpt", layers=1, hidden=8, heads=1, context=999, vocab=tokenizer.vocab_size)
     server = InputProcessor(config, with_chat_template(tokenizer), 999)
@@ -131,7 +131,8 @@ def test_every_spelling_of_an_example_gives_the_same_tokens(read):
         ({"text": "other", "turns": [user, assistant]}, {"messages": "turns"}),
     ]:
         assert replies_of(read([record], **keys), 0) == expected
-    assert not read([{"text": "a", "prompt": "b", "reply": "c"}]).holds_examples
+    both = [{"text": "a", "prompt": "b", "reply": "c"}]
+    assert (read(both).holds_examples, read(both, text="text").holds_examples) == (True, False)
     instructed = read([{"messages": [{"role": "developer", "content": "Hm"}, user, assistant]}])
     assert replies_of(read([{"system": "Hm", "prompt": "one\ntwo", "reply": "three"}]), 0) == replies_of(instructed, 0)
 
@@ -164,12 +165,12 @@ def test_a_file_as_windows_saves_it(read, small_tokenizer, tmp_path):
         ({"mesages": []}, "no key 'messages'. Did you mean 'mesages'"),
         ({"messages": "hello"}, "should be a list"),
         ({"messages": talk("alone")}, "no reply to learn"),
-        ({"messages": [{"from": "human", "value": "a"}]}, "messages.0 should be like"),
+        ({"messages": [{"speaker": "human", "value": "a"}]}, "messages.0 should be like"),
         ({"messages": [{"role": "asistant", "content": "a"}]}, "Did you mean 'assistant'"),
         ({"messages": talk("a", None)}, "messages.1.content should be a string, but is null"),
         ({"messages": talk("a", "\ud800")}, "surrogate"),
         ({"messages": talk([{"type": "image_url"}], "b")}, "not text"),
-        ({"messages": [*talk("a"), {"role": "assistant", "tool_calls": [{}]}]}, "no tool fields"),
+        ({"messages": [*talk("a"), {"role": "assistant", "tool_calls": [{}]}]}, "a tool call in messages.1"),
         ({"messages": [*talk("a"), {"role": "assistant", "content": "b", "weight": 0.5}]}, "weight should be 1"),
         ({"messages": TALKS[1]}, r"refuses them \(no system\)"),
     ],

@@ -97,3 +97,20 @@ def test_inspect_decodes_with_the_tokenizer_that_made_the_dataset(command, small
     Tokenizer.train_bpe(["other"], 257).save("set.tokenizer")
     assert "shown as ids" in command("inspect set")[1]
     assert "another tokenizer" in command("inspect set --tokenizer set.tokenizer")[1]
+
+
+def test_a_folder_is_read_without_the_dataset_in_it(capsys: pytest.CaptureFixture[str]) -> None:
+    Path("b.csv").write_text("id,text\n1,One\n2,Two\n")
+    for flags in ("", "--overwrite"):
+        assert tokenize(f". --train-vocab 257 --out set {flags}") == 0
+        assert len(IndexedDataset("set")) == 5
+        assert "Not read   id\n" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["set.bin", "set.meta.json", "set.idx", "set.tokenizer", "set.tokenizer/config.json"])
+def test_overwriting_spares_what_is_no_dataset(name: str, capsys: pytest.CaptureFixture[str]) -> None:
+    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).write_text("mine")
+    assert tokenize("d.txt --train-vocab 257 --out set --overwrite") == 1
+    assert f"{name} is no part of a dataset" in capsys.readouterr().err
+    assert Path(name).read_text() == "mine"

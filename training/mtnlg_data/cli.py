@@ -24,22 +24,24 @@ def _parser() -> argparse.ArgumentParser:
     tokenize = commands.add_parser(
         "tokenize",
         help="turn text into a .bin/.idx dataset",
-        description="Turn text into a Megatron .bin/.idx dataset. A text file is one document; "
-        "a JSON Lines file has one on each line, or a fine-tuning example. Either may be gzip or zstd.",
+        description="Turn text into a Megatron .bin/.idx dataset. A text file is one document. A record of JSON "
+        "Lines, a JSON array, CSV, TSV or Parquet is a document or a fine-tuning example. Any may be gzip or zstd.",
         epilog="example: mtnlg-data tokenize web.jsonl.gz --tokenizer openai-community/gpt2 --out data/web",
     )
-    tokenize.add_argument("files", nargs="+", type=Path, metavar="FILE")
+    tokenize.add_argument("files", nargs="+", type=Path, metavar="FILE", help="a file, a folder or a glob")
     vocabulary = tokenize.add_mutually_exclusive_group(required=True)
     vocabulary.add_argument("--tokenizer", metavar="NAME", help="a hub name, a model or run folder, or tokenizer.json")
     vocabulary.add_argument(
         "--train-vocab", type=positive_int, metavar="N", help="train a BPE of N tokens, saved in PREFIX.tokenizer"
     )
     tokenize.add_argument("--out", required=True, metavar="PREFIX", help="writes PREFIX.bin, .idx and .meta.json")
-    tokenize.add_argument("--text-key", default="text", metavar="KEY", help="the JSON key to read (default: text)")
-    tokenize.add_argument("--messages-key", metavar="KEY", help="for fine-tuning: the key of each line's chat messages")
-    tokenize.add_argument("--prompt-key", metavar="KEY", help="for fine-tuning: the key of each line's prompt")
-    tokenize.add_argument("--reply-key", metavar="KEY", help="for fine-tuning: the key of each line's reply")
-    tokenize.add_argument("--skip-bad", action="store_true", help="count and leave out JSON lines that cannot be read")
+    tokenize.add_argument("--text-key", metavar="KEY", help="the key or column to read (default: text)")
+    tokenize.add_argument(
+        "--messages-key", metavar="KEY", help="for fine-tuning: the key of each record's chat messages"
+    )
+    tokenize.add_argument("--prompt-key", metavar="KEY", help="for fine-tuning: the key of each record's prompt")
+    tokenize.add_argument("--reply-key", metavar="KEY", help="for fine-tuning: the key of each record's reply")
+    tokenize.add_argument("--skip-bad", action="store_true", help="count and leave out records that cannot be read")
     tokenize.add_argument("--overwrite", action="store_true", help="replace an existing dataset")
     tokenize.set_defaults(run=_tokenize)
 
@@ -96,19 +98,16 @@ def _tokenize(arguments: argparse.Namespace) -> None:
     # Imported here so that --help is instant.
     from mtnlg.text.tokenizer import Tokenizer
     from mtnlg_data.conversations import Keys, open_reader
-    from mtnlg_data.indexed_dataset import dataset_files, dataset_prefix
+    from mtnlg_data.indexed_dataset import dataset_prefix
     from mtnlg_data.tokenizing import unknown_warning, write_dataset
 
-    if arguments.out.endswith("/") or Path(arguments.out).is_dir():
+    if arguments.out.endswith("/") or user_path(arguments.out).is_dir():
         raise MtnlgError(f"--out names a folder. Give a prefix for the files, such as {Path(arguments.out, 'corpus')}.")
-    prefix = dataset_prefix(arguments.out)
+    prefix = dataset_prefix(user_path(arguments.out))
     vocabulary_folder = Path(f"{prefix}.tokenizer")
-    for output in (*dataset_files(prefix), *([vocabulary_folder] if arguments.train_vocab else [])):
-        if output.exists() and not arguments.overwrite:
-            raise MtnlgError(f"{output} already exists. Choose another --out, or pass --overwrite.")
-
+    files = _inputs(arguments, prefix, vocabulary_folder)
     keys = Keys(arguments.text_key, arguments.messages_key, arguments.prompt_key, arguments.reply_key)
-    documents = open_reader(arguments.files, keys, arguments.skip_bad)
+    documents = open_reader(files, keys, arguments.skip_bad)
     if arguments.train_vocab:
         print(f"Training a vocabulary of {arguments.train_vocab:,} tokens", file=sys.stderr)
         tokenizer = Tokenizer.train_bpe(chain.from_iterable(documents), arguments.train_vocab)
@@ -125,6 +124,10 @@ def _tokenize(arguments: argparse.Namespace) -> None:
     }
     if totals.reply_tokens is not None:
         summary["Replies"] = f"{totals.reply_tokens:,} tokens, which alone are scored"
+    if len(documents.paths) > 1:
+        summary["Files"] = f"{len(documents.paths):,}"
+    if documents.unread_keys:
+        summary["Not read"] = ", ".join(documents.unread_keys)
     if documents.first_bad_line:
         summary["First bad"] = documents.first_bad_line
     if arguments.train_vocab or not vocabulary_folder.exists():  # `inspect` decodes with it.
@@ -136,3 +139,33 @@ def _tokenize(arguments: argparse.Namespace) -> None:
         print(printable(f"{label:<11}{value}"))
     if warning := unknown_warning(unknown_share):
         print(f"mtnlg-data: warning: {unknown_share:.2%} of the tokens are unknown{warning}", file=sys.stderr)
+
+
+def _inputs(arguments: argparse.Namespace, prefix: Path, vocabulary_folder: Path) -> list[Path]:
+    """The files to read, once it is sure that writing harms nothing but a dataset that may be overwritten."""
+    from mtnlg_data.indexed_dataset import dataset_files
+    from mtnlg_data.records.files import find_files
+
+    tokens, sidecar, index = outputs = dataset_files(prefix)
+    for output in (*outputs, *([vocabulary_folder] if arguments.train_vocab else [])):
+        if output.exists() and not arguments.overwrite:
+            raise MtnlgError(f"{output} already exists. Choose another --out, or pass --overwrite.")
+    is_dataset = b"MMIDIDX" in _start_of(index) or b'"tokenizer_fingerprint"' in _start_of(sidecar)
+    foreign = [output for output in (tokens, sidecar, index) if output.exists() and not is_dataset]
+    if arguments.train_vocab and vocabulary_folder.exists():
+        held = vocabulary_folder.iterdir() if vocabulary_folder.is_dir() else [vocabulary_folder]
+        foreign += [path for path in held if path.name not in ("tokenizer.json", "tokenizer_config.json")]
+    if foreign:
+        raise MtnlgError(f"{foreign[0]} is no part of a dataset, so --overwrite leaves it. Choose another --out.")
+    own = {path.resolve() for path in (*outputs, Path(f"{tokens}.partial"), vocabulary_folder)}
+    found = [file for name in arguments.files for file in find_files(name)]
+    if not (files := [file for file in found if not own & {file.resolve(), file.resolve().parent}]):
+        raise MtnlgError(f"{found[0]} is one of the files that --out names. Choose another --out.")
+    return files
+
+
+def _start_of(path: Path) -> bytes:
+    if not path.is_file():
+        return b""
+    with path.open("rb") as file:
+        return file.read(100)

@@ -1,43 +1,46 @@
-"""Reads fine-tuning examples from JSON Lines: chat messages, or prompt and reply pairs."""
+"""Opens a source of training data as documents or as fine-tuning examples, by what its records hold."""
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from mtnlg.errors import MtnlgError, suggestion
-from mtnlg_data.chat_format import Conversation
-from mtnlg_data.documents import (
-    BadRecord,
-    DocumentReader,
-    Reader,
-    checked_text,
-    first_record,
-    require_file,
-    value_under,
-)
+from mtnlg.errors import MtnlgError
+from mtnlg_data import first_rules
+from mtnlg_data.documents import FIRST_RULES, RULES, DocumentReader, Reader
+from mtnlg_data.records.examples import example_keys, read_example, refuse_preferences
+from mtnlg_data.records.fields import BadRecord, Fields, Lookup
+from mtnlg_data.records.files import find_files, text_chunks
+from mtnlg_data.records.messages import Conversation, ExampleKeys
+from mtnlg_data.records.reader import file_format, read_records
 
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
-_DEFAULT_REPLY_KEYS = ("reply", "completion", "response")
-_INSTRUCTION_INPUTS = ("input", "context")  # Alpaca's and Dolly's names for what an instruction is about.
-_NO_TOOLS = "Fine-tuning takes no tool fields. Write the tools, calls and results into the messages' content."
 _Item = TypeVar("_Item")
 
 
 @dataclass(frozen=True)
 class Keys:
-    """Which keys of a file's records to read. With none of the last three, the first record decides."""
+    """Which keys of a file's records to read. If none is named, the first record decides."""
 
-    text: str = "text"
+    text: str | None = None
     messages: str | None = None
     prompt: str | None = None
     reply: str | None = None
+    rules: int = RULES  # The version of the reading rules. A run keeps the one that it began with.
+
+    @property
+    def of_examples(self) -> ExampleKeys:
+        return ExampleKeys(self.messages, self.prompt, self.reply)
 
     @property
     def name_examples(self) -> bool:
-        return any(astuple(self)[1:])
+        return any(self.of_examples)
+
+    @property
+    def columns(self) -> list[str]:
+        return list(filter(None, (self.text, *self.of_examples)))
 
 
 USUAL_KEYS = Keys()
@@ -46,102 +49,84 @@ USUAL_KEYS = Keys()
 def open_reader(
     paths: Sequence[str | Path], keys: Keys = USUAL_KEYS, skip_bad: bool = False
 ) -> DocumentReader | ConversationReader:
+    """Each of `paths` is a file, a folder or a glob."""
     if keys.messages and (keys.prompt or keys.reply):
         raise MtnlgError("A file is read either as messages or as prompts and replies. Name the keys of one kind.")
-    if keys.name_examples and keys.text != USUAL_KEYS.text:
+    if keys.name_examples and keys.text not in (None, "text"):
         raise MtnlgError("A file is read either as text or as examples. Name the keys of one kind.")
-    found = {path: _example_keys(path, keys) for path in map(Path, paths)}
-    examples = {path: named for path, named in found.items() if named}
+    files = [file for path in paths for file in find_files(path)]
+    if index := next((file for file in files if file.suffix == ".idx" and file.with_suffix(".bin") in files), None):
+        raise MtnlgError(
+            f"{index.with_suffix('')} is already tokenized. Name each such dataset as a source of its own."
+        )
+    found = {file: _example_keys(file, keys) for file in files}
+    examples = {file: named for file, named in found.items() if named}
     if not examples:
-        return DocumentReader(paths, keys.text, skip_bad)
-    if text := [path for path in found if path not in examples]:
-        raise MtnlgError(f"{next(iter(examples))} holds examples, and {text[0]} text. Make a dataset of each kind.")
-    return ConversationReader(paths, examples, skip_bad)
+        return DocumentReader(files, keys.text or "text", skip_bad, keys.rules)
+    if text := [file for file in files if file not in examples and _has_content(file)]:
+        raise MtnlgError(f"{next(iter(examples))} holds examples, and {text[0]} does not. Make a source of each kind.")
+    return ConversationReader([file for file in files if file in examples], examples, keys, skip_bad)
 
 
 class ConversationReader(Reader):
-    def __init__(self, paths: Iterable[str | Path], keys: dict[Path, Keys], skip_bad: bool) -> None:
-        super().__init__(paths, skip_bad)
-        self.keys = keys
+    def __init__(self, paths: Iterable[Path], keys: dict[Path, ExampleKeys], named: Keys, skip_bad: bool) -> None:
+        """`keys` are those of each file's first record, and `named` the user's."""
+        super().__init__(paths, skip_bad, named.rules, named.columns)
+        self.keys, self.named = keys, named.of_examples
 
     def __iter__(self) -> Iterator[Iterable[str]]:
         """Each conversation's texts, in the form that `DocumentReader` yields, for training a vocabulary."""
-        return self.read(lambda conversation: [message["content"] for message in conversation.messages])
+        return self.read(lambda conversation: list(_texts(conversation)))
 
     def read(self, convert: Callable[[Conversation], _Item]) -> Iterator[_Item]:
-        """A conversation that `convert` refuses is a bad line."""
+        """A conversation that `convert` refuses is a bad record."""
 
-        def file_items(path: Path) -> Iterator[_Item]:
-            return self._records(path, lambda record: convert(_conversation(record, self.keys[path])))
+        def converted(fields: Fields, keys: ExampleKeys) -> _Item | None:
+            conversation = self._conversation(fields, keys)
+            return convert(conversation) if conversation else None
 
-        return self._from_all_files(file_items)
+        return self._from_all_files(lambda path: self._records(path, lambda row: converted(row, self.keys[path])))
+
+    def _conversation(self, fields: Fields, keys: ExampleKeys) -> Conversation | None:
+        if self.rules == FIRST_RULES:
+            return first_rules.conversation(fields, keys)
+        record, unread = Lookup(fields), list[str]()
+        conversation = read_example(record, example_keys(record, self.named) or keys, unread)
+        refuse_preferences(record, any(self.named))
+        self._note_unread(unread)
+        return conversation
 
 
-def _example_keys(path: Path, keys: Keys) -> Keys | None:
+def _example_keys(path: Path, keys: Keys) -> ExampleKeys | None:
     """None for a file of documents."""
-    require_file(path)
-    if keys.messages:
-        return keys
-    record = first_record(path)
-    reply = keys.reply or next((key for key in _DEFAULT_REPLY_KEYS if key in record), _DEFAULT_REPLY_KEYS[0])
-    pair = Keys(prompt=keys.prompt or "prompt", reply=reply)
-    if keys.name_examples:
-        return pair
-    if keys.text in record or keys != USUAL_KEYS:
+    if keys.rules == FIRST_RULES:
+        return first_rules.example_keys(path, keys.text or "text", keys.of_examples)
+    if keys.text and not keys.name_examples:
         return None
-    return Keys(messages="messages") if "messages" in record else pair if "prompt" in record else None
+    if file_format(path, keys.columns) == "text":
+        if keys.name_examples and _has_content(path):
+            raise MtnlgError(f"{path} is plain text, so it has no keys to name. Give JSON, CSV, TSV or Parquet.")
+        return None
+    for record in read_records(path, keys.columns, on_bad=lambda _: None):
+        try:
+            found = example_keys(fields := Lookup(record.fields), keys.of_examples)
+            if found and not keys.name_examples:
+                refuse_preferences(fields, keys_are_named=False)
+        except BadRecord as cause:
+            raise MtnlgError(f"{record.where}: {cause}") from None
+        return found
+    return None
 
 
-def _conversation(record: dict[str, Any], keys: Keys) -> Conversation:
-    if record.get("tools") or record.get("functions"):
-        raise BadRecord(_NO_TOOLS)
-    # Each key, the role of a plain string under it, and whether its assistant messages are trained on.
-    parts: list[tuple[str | None, str | None, bool]] = []
-    if record.get("system") and "system" not in astuple(keys):
-        parts.append(("system", "system", False))
-    if keys.messages:
-        parts.append((keys.messages, None, True))
-    else:
-        parts += [(keys.prompt, "user", False), (keys.reply, "assistant", True)]
-    messages: list[dict[str, Any]] = []
-    replies = []
-    for key, role, learned in parts:
-        assert key
-        option = "messages" if keys.messages else "reply" if learned else "prompt"
-        given = value_under(key, record, f"Set it with {option}_key or --{option}-key.")
-        if role and not isinstance(given, list):
-            inputs = [name for name in _INSTRUCTION_INPUTS if record.get(name) and name not in astuple(keys)]
-            names = [key, *inputs] if key == "instruction" and role == "user" else [key]
-            given = [{"role": role, "content": "\n\n".join(checked_text(record[n], f"'{n}'") for n in names)}]
-        if not isinstance(given, list):
-            raise BadRecord(f"'{key}' should be a list of messages, each with a role and a content.")
-        for number, item in enumerate(given):
-            message = _message(item, f"{key}.{number}")
-            if learned and message["role"] == "assistant" and item.get("weight") != 0 and messages:
-                replies.append(len(messages))
-            messages.append(message)
-    if not replies:
-        raise BadRecord("there is no reply to learn. It needs an assistant's message, after another message.")
-    return Conversation(messages, replies)
+def _has_content(path: Path) -> bool:
+    """Spark and other writers of shards leave empty ones."""
+    if file_format(path) == "text":
+        return any(chunk.strip() for chunk in text_chunks(path))
+    return any(read_records(path))
 
 
-def _message(item: Any, where: str) -> dict[str, Any]:
-    """A checked message, in the form that the server passes to the chat template."""
-    if not isinstance(item, dict) or not isinstance(role := item.get("role"), str):
-        raise BadRecord(f'{where} should be like {{"role": "user", "content": "Hello"}}.')
-    role = role.strip().lower()
-    if role in ("tool", "function") or item.get("tool_calls") or item.get("function_call"):
-        raise BadRecord(_NO_TOOLS)
-    if role not in _ROLES:
-        raise BadRecord(f"{where} has the unknown role {role[:40]!r}. {suggestion(role, _ROLES)}")
-    if item.get("weight") not in (None, 0, 1):
-        raise BadRecord(f"{where}.weight should be 1, or 0 for a reply that is not to be learned.")
-    content = item.get("content")
-    if isinstance(content, list):
-        if not all(isinstance(part, dict) and part.get("type") == "text" for part in content):
-            raise BadRecord(f"{where}.content has a part that is not text. Remove it.")
-        content = "\n".join(checked_text(part.get("text"), f"a part of {where}.content") for part in content)
-    message = {"role": _ROLES[role], "content": checked_text(content, f"{where}.content")}
-    if item.get("name") is not None:
-        message["name"] = checked_text(item["name"], f"{where}.name")
-    return message
+def _texts(conversation: Conversation) -> Iterator[str]:
+    for message in conversation.messages:
+        yield from (message[key] for key in ("reasoning_content", "content") if key in message)
+        yield from (json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ()))
+    yield from (json.dumps(tool["function"], ensure_ascii=False) for tool in conversation.tools)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import fcntl
 import hashlib
 import json
+import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import astuple
+from contextlib import ExitStack, contextmanager
 from itertools import chain
 from pathlib import Path
 
@@ -15,10 +14,14 @@ import xxhash
 
 from mtnlg.errors import MtnlgError
 from mtnlg.text.tokenizer import Tokenizer
+from mtnlg.utils.cli import printable
+from mtnlg.utils.files import atomic_write, read_optional_object
+from mtnlg.utils.locks import locked
 from mtnlg_data.chat_format import ChatFormat
 from mtnlg_data.conversations import USUAL_KEYS, ConversationReader, Keys, open_reader
-from mtnlg_data.documents import DocumentReader, is_json_lines, require_file, text_chunks
+from mtnlg_data.documents import FIRST_RULES, DocumentReader, Reader
 from mtnlg_data.indexed_dataset import EXAMPLES_VERSION, TEXT_VERSION, IndexedDataset, dataset_files, dataset_prefix
+from mtnlg_data.records.files import find_files, text_chunks
 from mtnlg_data.tokenizing import write_dataset
 
 
@@ -35,10 +38,9 @@ def check_source(path: str | Path, keys: Keys | None = None) -> str | None:
         if is_tokenized(path):
             IndexedDataset(path)
             return f"{path} is already tokenized, so it has no keys to name." if keys and keys.name_examples else None
-        require_file(path)
         if keys is not None:
             next(iter(open_reader([path], keys)))
-        elif not any(chunk.strip() for chunk in text_chunks(path)):
+        elif not any(chunk.strip() for file in find_files(path) for chunk in text_chunks(file)):
             return f"There is no text in {path}. Give a file that holds some."
     except (MtnlgError, OSError) as error:
         return str(error)
@@ -53,7 +55,10 @@ def holds_examples(path: str | Path, keys: Keys = USUAL_KEYS) -> bool:
 
 
 def prepare(path: str | Path, tokenizer: Tokenizer, cache_dir: str | Path, keys: Keys = USUAL_KEYS) -> Path:
-    """The prefix of a dataset with `path`'s tokens. Text is tokenized once, however many processes ask at once."""
+    """The prefix of a dataset with the tokens of a file, folder or glob, read by the rules of `keys.rules`.
+
+    Text is tokenized once, however many processes ask at once.
+    """
     if is_tokenized(path):
         dataset = IndexedDataset(path)
         require_same_tokenizer(dataset, tokenizer)
@@ -62,9 +67,16 @@ def prepare(path: str | Path, tokenizer: Tokenizer, cache_dir: str | Path, keys:
     ending = ChatFormat(tokenizer).fingerprint if isinstance(documents, ConversationReader) else tokenizer.eos_id
     prefix = Path(cache_dir) / f"tokens-{_cache_key([documents], tokenizer.fingerprint, ending)}"
     with _locked(prefix):
-        if not all(file.exists() for file in dataset_files(prefix)):
+        if not all(file.exists() for file in (*dataset_files(prefix), _notes_file(prefix))):
             write_dataset(documents, tokenizer, prefix)
+            with atomic_write(_notes_file(prefix), locked=True) as file:
+                file.write(json.dumps({"notes": _notes(documents)}).encode())
     return prefix
+
+
+def reading_notes(prefix: Path) -> list[str]:
+    """What reading a source left out, such as keys that were not read. `prefix` is what `prepare` returned."""
+    return list(read_optional_object(_notes_file(prefix)).get("notes", ()))
 
 
 def train_vocabulary(
@@ -115,13 +127,29 @@ def require_same_tokenizer(dataset: IndexedDataset, tokenizer: Tokenizer) -> Non
         )
 
 
-def _cache_key(readers: Sequence[DocumentReader | ConversationReader], *settings: str | int | None) -> str:
-    def keys_read(reader: DocumentReader | ConversationReader, path: Path) -> object:
-        if isinstance(reader, ConversationReader):
-            return [EXAMPLES_VERSION, *astuple(reader.keys[path])]
-        return reader.text_key if is_json_lines(path, reader.text_key) else None
+def _notes_file(prefix: Path) -> Path:
+    return Path(f"{prefix}.notes.json")
 
-    files = [(_content_hash(path), keys_read(reader, path)) for reader in readers for path in reader.paths]
+
+def _notes(reader: Reader) -> list[str]:
+    notes = [f"keys that are not read: {printable(', '.join(reader.unread_keys))}"] if reader.unread_keys else []
+    return notes + [f"{reader.empty_documents:,} left out as empty"] * bool(reader.empty_documents)
+
+
+def _cache_key(readers: Sequence[DocumentReader | ConversationReader], *settings: str | int | None) -> str:
+    """Under the first rules it is the key that it always was, so a resumed run finds its tokens."""
+
+    def how_read(reader: DocumentReader | ConversationReader, path: Path) -> object:
+        form = reader.format_of(path)
+        if isinstance(reader, DocumentReader):
+            keys: object = None if form == "text" else reader.text_key
+        elif reader.rules == FIRST_RULES:
+            keys = [EXAMPLES_VERSION, "text", *reader.keys[path]]
+        else:
+            keys = reader.named
+        return keys if reader.rules == FIRST_RULES else {"rules": reader.rules, "format": form, "keys": keys}
+
+    files = [(_content_hash(path), how_read(reader, path)) for reader in readers for path in reader.paths]
     return xxhash.xxh3_128_hexdigest(json.dumps([TEXT_VERSION, settings, files]).encode())
 
 
@@ -132,12 +160,14 @@ def _content_hash(path: Path) -> str:
 
 @contextmanager
 def _locked(entry: Path) -> Iterator[None]:
-    """Lock a cache entry. The kernel releases the lock when its owner exits, so it is never stale."""
-    try:
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        lock = Path(f"{entry}.lock").open("ab")  # noqa: SIM115
-    except OSError as error:
-        raise MtnlgError(f"Cannot write to the data cache {entry.parent} ({error.strerror}). Use another.") from error
-    with lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    def notify() -> None:
+        print(f"Waiting for another process that is writing {entry}", file=sys.stderr)
+
+    with ExitStack() as stack:
+        try:
+            # Not the entry's own name, which `DatasetWriter` locks.
+            stack.enter_context(locked(Path(f"{entry}.entry"), on_wait=notify))
+        except OSError as error:
+            message = f"Cannot write to the data cache {entry.parent} ({error.strerror}). Set data_cache to another."
+            raise MtnlgError(message) from error
         yield

@@ -1,40 +1,44 @@
-"""Reads documents from text and JSON Lines files, plain, gzip or zstd."""
+"""Reads documents from text files and from records."""
 
 from __future__ import annotations
 
-import json
 import math
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
-from itertools import islice
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from mtnlg.errors import MtnlgError
-from mtnlg_data.records.fields import BadRecord, checked_text, value_under
-from mtnlg_data.records.files import CHUNK_CHARACTERS, JSON_SUFFIXES, open_text, plain_name, require_file, text_chunks
-from mtnlg_data.records.json_files import numbered_lines, parse_record, trimmed
+from mtnlg_data import first_rules
+from mtnlg_data.records.fields import BadRecord, Fields, Lookup, checked_text, is_empty
+from mtnlg_data.records.files import CHUNK_CHARACTERS, require_file, text_chunks
+from mtnlg_data.records.reader import Format, file_format, read_records
 
-_LONGEST_SNIFFED_LINE = 1 << 22
-_SNIFFED_LINES = 20
+FIRST_RULES, RULES = 1, 2  # Versions of the reading rules: what tokens a file's content becomes.
+
+_MOST_UNREAD_KEYS = 20
 _Item = TypeVar("_Item")
 
 
 class Reader:
-    """Reads a list of files, and counts the empty documents and bad lines that it skips."""
+    """Reads a list of files, and keeps count of what it leaves out: empty and bad records, and unread keys."""
 
-    def __init__(self, paths: Iterable[str | Path], skip_bad: bool) -> None:
+    def __init__(self, paths: Iterable[str | Path], skip_bad: bool, rules: int, columns: Collection[str]) -> None:
         self.paths = [Path(path) for path in paths]
         for path in self.paths:
             require_file(path)
-        self.skip_bad = skip_bad
-        self.empty_documents = 0
-        self.bad_lines = 0
+        self.skip_bad, self.rules, self._columns = skip_bad, rules, columns
+        self._reset_counts()
+
+    def format_of(self, path: Path) -> Format:
+        return "json lines" if self.rules == FIRST_RULES else file_format(path, self._columns)
+
+    def _reset_counts(self) -> None:
+        self.empty_documents = self.bad_lines = 0
         self.first_bad_line: str | None = None
+        self.unread_keys: list[str] = []
 
     def _from_all_files(self, read: Callable[[Path], Iterable[_Item]]) -> Iterator[_Item]:
-        self.empty_documents = self.bad_lines = 0
-        self.first_bad_line = None
+        self._reset_counts()
         found = False
         for path in self.paths:
             for item in read(path):
@@ -45,18 +49,31 @@ class Reader:
             advice = f"The first bad line: {self.first_bad_line}" if self.bad_lines else "Give a file that holds some."
             raise MtnlgError(f"There is no text in {where}. {advice}")
 
-    def _records(self, path: Path, convert: Callable[[dict[str, Any]], _Item]) -> Iterator[_Item]:
-        for number, line in numbered_lines(path):
+    def _records(
+        self, path: Path, convert: Callable[[Fields], _Item | None], wanted: Callable[[str], bool] | None = None
+    ) -> Iterator[_Item]:
+        """`convert` gives None for an empty record."""
+        for record in read_records(path, self._columns, on_bad=self._bad, wanted=wanted, form=self.format_of(path)):
             try:
-                item = convert(parse_record(line))
+                item = convert(record.fields)
             except (BadRecord, MtnlgError) as cause:
-                message = f"{path}, line {number}: {cause}"
-                if not self.skip_bad:
-                    raise MtnlgError(f"{message} `mtnlg-data tokenize --skip-bad` leaves such lines out.") from None
-                self.bad_lines += 1
-                self.first_bad_line = self.first_bad_line or message
+                self._bad(f"{record.where}: {cause}")
+                continue
+            if item is None:
+                self.empty_documents += 1
             else:
                 yield item
+
+    def _bad(self, message: str) -> None:
+        if not self.skip_bad:
+            raise MtnlgError(f"{message} `mtnlg-data tokenize --skip-bad` leaves such records out.") from None
+        self.bad_lines += 1
+        self.first_bad_line = self.first_bad_line or message
+
+    def _note_unread(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            if len(self.unread_keys) <= _MOST_UNREAD_KEYS and (key := str(key)[:40]) not in self.unread_keys:
+                self.unread_keys.append(key if len(self.unread_keys) < _MOST_UNREAD_KEYS else "and more")
 
 
 class DocumentReader(Reader):
@@ -65,28 +82,38 @@ class DocumentReader(Reader):
     A text file is one document and is streamed: consume all its chunks before asking for the next document.
     """
 
-    def __init__(self, paths: Iterable[str | Path], text_key: str = "text", skip_bad: bool = False) -> None:
-        super().__init__(paths, skip_bad)
+    def __init__(
+        self, paths: Iterable[str | Path], text_key: str = "text", skip_bad: bool = False, rules: int = RULES
+    ) -> None:
+        super().__init__(paths, skip_bad, rules, [text_key])
         self.text_key = text_key
 
     def __iter__(self) -> Iterator[Iterable[str]]:
         return self._from_all_files(self._documents)
 
+    def format_of(self, path: Path) -> Format:
+        if self.rules == FIRST_RULES and not first_rules.is_json_lines(path, self.text_key):
+            return "text"
+        return super().format_of(path)
+
     def _documents(self, path: Path) -> Iterator[Iterable[str]]:
-        if is_json_lines(path, self.text_key):
-            for text in self._records(path, self._text):
-                if text.strip():
-                    yield in_chunks(text)
-                else:
-                    self.empty_documents += 1
+        if (form := self.format_of(path)) != "text":
+            yield from self._records(
+                path, lambda fields: self._chunks(fields, form), lambda column: Lookup({column: ""}).has(self.text_key)
+            )
         elif any(chunk.strip() for chunk in text_chunks(path)):
             yield text_chunks(path)
         else:
             self.empty_documents += 1
 
-    def _text(self, record: dict[str, Any]) -> str:
+    def _chunks(self, fields: Fields, form: Format) -> list[str] | None:
+        record = Lookup(fields)
         advice = "Set the key with --text-key or text_key; for fine-tuning, set prompt_key and reply_key."
-        return checked_text(value_under(self.text_key, record, advice), f"'{self.text_key}'")
+        text = record.require(self.text_key, advice)
+        self._note_unread(record.unread())
+        if text is None and form == "parquet":  # An empty cell.
+            return None
+        return None if is_empty(checked_text(text, f"'{self.text_key}'")) else in_chunks(text)
 
 
 def in_chunks(text: str) -> list[str]:
@@ -108,21 +135,8 @@ def in_batches(
         yield batch
 
 
-def is_json_lines(path: Path, text_key: str) -> bool:
-    """Judged by the name, or else by the first line, so that a misnamed file is not trained on as raw JSON."""
-    return _is_named_json(path) or text_key in first_record(path)
-
-
-def first_record(path: Path) -> dict[str, Any]:
-    """Empty if the file does not begin as JSON Lines. A file with a JSON suffix may begin with a few bad lines."""
-    with open_text(path) as file:
-        lines = filter(None, map(trimmed, iter(lambda: file.readline(_LONGEST_SNIFFED_LINE), "")))
-        for line in islice(lines, _SNIFFED_LINES if _is_named_json(path) else 1):
-            with suppress(ValueError, RecursionError):
-                if isinstance(record := json.loads(line, strict=False), dict):
-                    return record
-    return {}
-
-
-def _is_named_json(path: Path) -> bool:
-    return plain_name(path).endswith(JSON_SUFFIXES)
+# Until curation and the encoder's tasks read through `records`.
+from mtnlg_data.first_rules import _first_record as first_record  # noqa: E402, F401
+from mtnlg_data.first_rules import is_json_lines  # noqa: E402, F401
+from mtnlg_data.records.files import plain_name  # noqa: E402, F401
+from mtnlg_data.records.json_files import numbered_lines, parse_record  # noqa: E402, F401

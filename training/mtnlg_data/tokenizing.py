@@ -54,7 +54,7 @@ def write_dataset(documents: DocumentReader | ConversationReader, tokenizer: Tok
     """Write each document followed by one end token, or each fine-tuning example. Progress goes to stderr."""
     eos_id = require_end_token(tokenizer)
     if isinstance(documents, ConversationReader):
-        return _write_examples(documents, ChatFormat(tokenizer), prefix)
+        return _write_examples(documents, ChatFormat(tokenizer, documents.rules), prefix)
     unknown_tokens = 0
     with _writing(prefix, tokenizer, eos_id) as (writer, show_progress):
         for ids, lengths in Encoder(tokenizer, len(os.sched_getaffinity(0))).encode(documents):

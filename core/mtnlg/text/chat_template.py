@@ -37,8 +37,8 @@ class ChatTemplate:
         given = settings["chat_template"]
         try:
             sources = {"default": given} if isinstance(given, str) else {x["name"]: x["template"] for x in given}
-            self.source_for_tools: str = sources.get("tool_use", sources["default"])
-            self._plain, self._for_tools = map(environment.from_string, (sources["default"], self.source_for_tools))
+            for_tools = sources.get("tool_use", sources["default"])
+            self._plain, self._for_tools = map(environment.from_string, (sources["default"], for_tools))
         except (TemplateError, KeyError, TypeError) as error:
             message = f"the model's chat template is not valid ({error!r}). Correct it in the model's folder."
             raise MtnlgError(message) from None

@@ -1,17 +1,12 @@
-"""The text format of tool calls, and a streaming parser for it."""
+"""A streaming parser for the tool calls in a reply."""
 
 from __future__ import annotations
 
 import secrets
 from typing import NamedTuple
 
+from mtnlg.text.tool_calls import AFTER_NAME, BEFORE_NAME, CLOSING, TAG
 from mtnlg_serve.frontend.detokenizer import possible_start
-
-# The format of Hermes and Qwen. The grammar allows no raw newline in the arguments, so `CLOSING` cannot occur in them.
-TAG = "<tool_call>"
-BEFORE_NAME = '\n{"name": "'
-AFTER_NAME = '", "arguments": '
-CLOSING = "}\n</tool_call>"
 
 
 class ToolCallPart(NamedTuple):
@@ -21,10 +16,6 @@ class ToolCallPart(NamedTuple):
     id: str
     name: str
     arguments: str
-
-
-def format_tool_call(name: str, arguments: str) -> str:
-    return f"{TAG}{BEFORE_NAME}{name}{AFTER_NAME}{arguments}{CLOSING}"
 
 
 class ToolCallParser:

@@ -7,10 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from llguidance import LLTokenizer
 
+from mtnlg.text.tool_calls import TAG, format_tool_call
 from mtnlg_serve.engine.sampling.grammar_sandbox import compile_grammar
 from mtnlg_serve.frontend.openai.chat_grammar import reply_grammar
 from mtnlg_serve.frontend.openai.chat_schemas import ChatRequest
-from mtnlg_serve.frontend.tool_parser import TAG, ToolCallParser, format_tool_call
+from mtnlg_serve.frontend.tool_parser import ToolCallParser
 from support.chat_models import TOOLS, user
 
 CLEAR = format_tool_call("clear", "{}")

@@ -73,13 +73,15 @@ def read_records(
     on_bad: Callable[[str], None] | None = None,
     header: Sequence[str] | None = None,
     wanted: Callable[[str], bool] | None = None,
+    form: Format | None = None,
 ) -> Iterator[Record]:
     """Streams a file's records. A file that `file_format` calls text is read as a table.
 
     A record that cannot be parsed raises, unless `on_bad` takes its message. `header` names the columns of a table
-    that has no header. Parquet columns that are not `wanted` are not decoded, and hold `...`.
+    that has no header. Parquet columns that are not `wanted` are not decoded, and hold `...`. `form` overrides
+    `file_format`.
     """
-    found = file_format(path, columns)
+    found = form or file_format(path, columns)
     if found == "parquet":
         yield from (Record(path, number, row, "row") for number, row in enumerate(parquet_rows(path, wanted), 1))
         return

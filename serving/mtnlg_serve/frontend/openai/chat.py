@@ -57,7 +57,7 @@ class ChatHandler(OpenAIHandler):
 
     def requests(self, input_processor: InputProcessor) -> list[Request]:
         """Renders the template, tokenizes and compiles the grammar, so the event loop calls it in a thread."""
-        messages, tools = template_inputs(self._params, input_processor.template("messages").source_for_tools)
+        messages, tools = template_inputs(self._params, input_processor.template("messages"))
         prompt = input_processor.conversation(messages, "messages", tools)
         grammar = self._grammar.lark if self._grammar else None
         request = input_processor.generation(prompt, self.sampling, self.stream, grammar, "messages")

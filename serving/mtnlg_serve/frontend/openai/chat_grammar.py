@@ -6,9 +6,9 @@ import json
 from typing import Any, NamedTuple
 
 from mtnlg.errors import suggestion
+from mtnlg.text.tool_calls import AFTER_NAME, BEFORE_NAME, CLOSING, TAG
 from mtnlg_serve.errors import bad_field
 from mtnlg_serve.frontend.openai.chat_schemas import ChatRequest, Function, NamedTool
-from mtnlg_serve.frontend.tool_parser import AFTER_NAME, BEFORE_NAME, CLOSING, TAG
 
 # Models like to indent JSON, but free white space would let a weak one pad forever.
 _CONTENT_LAYOUT = {"whitespace_pattern": r"[ \t\n]{1,24}"}

@@ -3,38 +3,27 @@
 from __future__ import annotations
 
 import json
+from typing import TYPE_CHECKING
 
+from mtnlg.text.tool_calls import with_system_prompt, with_tools
 from mtnlg_serve.errors import BadRequest, bad_field
 from mtnlg_serve.frontend.openai.chat_schemas import ChatRequest, Message
 from mtnlg_serve.frontend.openai.schemas import Json
-from mtnlg_serve.frontend.tool_parser import TAG, format_tool_call
 
-_TOOLS = """You can call these functions:
-<tools>
-{tools}
-</tools>
-
-To call one, reply in this form:
-{form}
-Its result then comes in <tool_response> tags. If no function is needed, just answer."""
+if TYPE_CHECKING:
+    from mtnlg.text.chat_template import ChatTemplate
 
 
-def template_inputs(params: ChatRequest, template_source: str) -> tuple[list[Json], list[Json] | None]:
+def template_inputs(params: ChatRequest, template: ChatTemplate) -> tuple[list[Json], list[Json] | None]:
     """The template's messages and tools. If the template has no tool support, they are written into the messages."""
     messages = [_message(message, index) for index, message in enumerate(params.messages)]
     tools = [tool.model_dump(exclude_none=True) for tool in params.tools or ()]
     if params.response_format and (schema := params.response_format.json_schema) and schema.description:
-        messages = _with_system_prompt(messages, f"Reply in JSON: {schema.description}")
-    if TAG in template_source and "tools" in template_source:  # It uses the format that the grammar enforces.
-        return messages, tools or None
-    messages = _without_tool_fields(messages)
-    if tools and params.tool_choice != "none":
-        try:
-            listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        except (TypeError, ValueError) as error:
-            raise bad_field("tools", f"they are not plain JSON ({error}).") from None
-        messages = _with_system_prompt(messages, _TOOLS.format(tools=listed, form=format_tool_call("NAME", "{...}")))
-    return messages, None
+        messages = with_system_prompt(messages, f"Reply in JSON: {schema.description}")
+    try:
+        return with_tools(template, messages, tools, may_call=params.tool_choice != "none")
+    except (TypeError, ValueError) as error:
+        raise bad_field("tools", f"they are not plain JSON ({error}).") from None
 
 
 def _message(message: Message, index: int) -> Json:
@@ -58,25 +47,3 @@ def _message(message: Message, index: int) -> Json:
             raise error(f"the arguments of its call to {call.function.name!r} are not JSON") from None
         plain.setdefault("tool_calls", []).append({"id": call.id, "type": "function", "function": function})
     return plain
-
-
-def _without_tool_fields(messages: list[Json]) -> list[Json]:
-    converted: list[Json] = []
-    for index, message in enumerate(messages):
-        if message["role"] == "tool":
-            result = f"<tool_response>\n{message['content']}\n</tool_response>"
-            if index and messages[index - 1]["role"] == "tool":  # Many templates insist that the roles alternate.
-                result = f"{converted.pop()['content']}\n{result}"
-            message = {"role": "user", "content": result}
-        elif "tool_calls" in message:
-            functions = (call["function"] for call in message["tool_calls"])
-            calls = (format_tool_call(x["name"], json.dumps(x["arguments"], ensure_ascii=False)) for x in functions)
-            message = {"role": "assistant", "content": message["content"] + "\n".join(calls)}
-        converted.append(message)
-    return converted
-
-
-def _with_system_prompt(messages: list[Json], instruction: str) -> list[Json]:
-    if messages[0]["role"] != "system":
-        return [{"role": "system", "content": instruction}, *messages]
-    return [{**messages[0], "content": f"{messages[0]['content']}\n\n{instruction}"}, *messages[1:]]
