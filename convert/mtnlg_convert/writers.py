@@ -13,10 +13,11 @@ import torch
 from mtnlg.checkpoint.manifest import Slice
 from mtnlg.checkpoint.reader import Checkpoint
 from mtnlg.checkpoint.writer import PendingSlice, owned_slices, write_manifest, write_shard
-from mtnlg.huggingface.config import CONFIG, GENERATION_CONFIG, read_config
+from mtnlg.huggingface.config import CONFIG, read_config
+from mtnlg.huggingface.generation import GENERATION_CONFIG, generation_file
 from mtnlg.huggingface.index import INDEX, WEIGHTS
 from mtnlg.huggingface.names import tensor_mappings
-from mtnlg.huggingface.pooling import pooling_files
+from mtnlg.huggingface.pooling import sentence_files
 from mtnlg.huggingface.reader import HuggingFaceWeights
 from mtnlg.parallel.layout import ParallelLayout
 from mtnlg.text.tokenizer import Tokenizer
@@ -67,8 +68,8 @@ def write_huggingface(destination: Path, streams: Streams, fields: dict[str, Any
     dtype = str(reduce(torch.promote_types, {stream.dtype for stream in tensors.values()})).removeprefix("torch.")
     _write_json(staging / CONFIG, fields | {"dtype": dtype, "torch_dtype": dtype})  # transformers 5's name, and 4's.
     if not streams.config.is_encoder:
-        _write_json(staging / GENERATION_CONFIG, {key: fields[key] for key in ("bos_token_id", "eos_token_id")})
-    for file, content in pooling_files(streams.config).items():
+        _write_json(staging / GENERATION_CONFIG, generation_file(streams.config))
+    for file, content in sentence_files(streams.config).items():
         _write_json(staging / file, content)
     if tokenizer is not None:
         tokenizer.save(staging)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import math
-from typing import Any, Literal, get_args
+from typing import Any, Literal, Self, get_args
 
 from pydantic import (
     BaseModel,
@@ -18,7 +19,7 @@ from pydantic import (
 ActivationName = Literal["gelu", "gelu_tanh", "relu", "silu"]
 # An encoder's heads: masked words, whether a sentence follows another, an answer's span, and labels.
 Task = Literal["mask", "pair", "span", "classify"]
-PoolingMode = Literal["cls", "max", "mean", "mean_sqrt_len"]
+PoolingMode = Literal["cls", "max", "mean", "mean_sqrt_len", "weighted_mean", "last_token"]
 
 # The default token budget of a serving step (an encoder's on a GPU), for which TensorRT engines are also built.
 DECODER_STEP_TOKENS, ENCODER_STEP_TOKENS = 512, 4096
@@ -48,26 +49,51 @@ FAMILY_PARTS: dict[str, dict[str, Any]] = {
         "tied_head": False,
     },
 }
-_ENCODER_ONLY = ("post_norm", "segments", "tasks", "pooler", "labels", "multi_label", "pooling")
-_DECODER_ONLY = ("parallel_residual", "window")
+_ENCODER_ONLY = ("post_norm", "segments", "tasks", "pooler", "labels", "multi_label", "pooling", "cross_encoder")
+_DECODER_ONLY = ("parallel_residual", "window", "generation")
 
 
 class RopeScaling(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
-    """RoPE scaling: of every frequency (linear), or only of the low ones (llama3)."""
+    """RoPE scaling: of every frequency (linear), of the low ones (llama3, yarn), or beyond the context (dynamic)."""
 
-    kind: Literal["linear", "llama3"]
+    kind: Literal["linear", "llama3", "yarn", "dynamic"]
     factor: PositiveFloat
-    low_frequency_factor: PositiveFloat = 1.0
+    low_frequency_factor: PositiveFloat = 1.0  # For yarn, these two are beta_slow and beta_fast.
     high_frequency_factor: PositiveFloat = 4.0
     original_context: PositiveInt = 8192
+    attention_factor: PositiveFloat = 1.0  # It multiplies both queries and keys.
 
 
-class Pooling(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
+class TextSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
+    """What sentence-transformers does to a text before an encoder reads it."""
+
+    max_tokens: PositiveInt | None = None
+    truncate_left: bool = False
+    lowercase: bool = False
+    prompts: tuple[tuple[str, str], ...] = ()  # Each one's name, and the text that it puts first.
+    default_prompt: str | None = None
+
+    @model_validator(mode="after")
+    def _check_prompts(self) -> Self:
+        if self.default_prompt not in (None, *dict(self.prompts)):
+            raise ValueError(f"the default prompt {self.default_prompt!r} is not among the prompts")
+        return self
+
+
+class Pooling(TextSettings, frozen=True):
     """How a text's states become its embedding, as sentence-transformers describes it. Several modes are joined."""
 
     modes: tuple[PoolingMode, ...] = Field(("mean",), min_length=1)
     normalize: bool = False
-    max_tokens: PositiveInt | None = None
+    include_prompt: bool = True
+    dimensions: PositiveInt | None = None  # How many are kept, after normalizing.
+    similarity: str | None = None  # How its embeddings are meant to be compared. Only an export uses it.
+
+
+class CrossEncoder(TextSettings, frozen=True):
+    """How sentence-transformers scores texts with the classify head."""
+
+    activation: Literal["identity", "sigmoid", "tanh"] = "identity"
 
 
 class ModelConfig(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
@@ -104,6 +130,7 @@ class ModelConfig(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
     init_std: PositiveFloat = 0.02
     bos_id: NonNegativeInt | None = None
     eos_ids: tuple[NonNegativeInt, ...] = ()
+    generation: str | None = None  # generation_config.json without those ids. As text, since a config is hashable.
 
     post_norm: bool = False
     segments: NonNegativeInt = 0
@@ -112,6 +139,7 @@ class ModelConfig(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
     labels: tuple[str, ...] = ()  # A single one names a regression's score.
     multi_label: bool = False
     pooling: Pooling | None = None
+    cross_encoder: CrossEncoder | None = None
 
     @property
     def is_encoder(self) -> bool:
@@ -137,6 +165,14 @@ class ModelConfig(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
         # A gated MLP has three matrices, so 8/3 keeps the parameter count of the usual 4.
         ffn = 64 * math.ceil(hidden * 8 / 3 / 64) if fields.get("gated") else 4 * hidden
         return {"kv_heads": heads, "head_size": hidden // heads, "ffn": ffn} | fields
+
+    @field_validator("generation", mode="before")
+    @classmethod
+    def _as_json_text(cls, given: Any) -> Any:
+        settings = json.loads(given) if isinstance(given, str) else given
+        if not isinstance(settings, dict | None):
+            raise ValueError("it must be a mapping, as in generation_config.json")
+        return None if settings is None else json.dumps(settings, sort_keys=True, default=str)
 
     @field_validator("tasks")
     @classmethod
@@ -167,10 +203,13 @@ class ModelConfig(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
             raise ValueError("rope_theta, rope_scaling and rotary_size apply only with positions: rotary")
         if self.rotary_size and (self.rotary_size % 2 or self.rotary_size > self.head_size):
             raise ValueError(f"rotary_size ({self.rotary_size}) must be even, and at most head_size ({self.head_size})")
+        if self.rotary_size and self.rope_scaling and self.rope_scaling.attention_factor != 1:
+            raise ValueError("rope_scaling's attention_factor, which yarn has, needs RoPE on the whole head")
         return self
 
     def attention_scale(self, layer: int) -> float:
         scale = self.head_size**-0.5 if self.scale_by_head_size else 1.0
+        scale *= self.rope_scaling.attention_factor**2 if self.rope_scaling else 1.0
         return scale / (layer + 1) if self.scale_by_layer else scale
 
     def attention_window(self, layer: int) -> int | None:

@@ -12,9 +12,10 @@ from mtnlg.checkpoint.manifest import MANIFEST, read_manifest
 from mtnlg.checkpoint.runs import CHECKPOINTS, newest_checkpoint, saved_steps
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
-from mtnlg.huggingface.config import CONFIG, GENERATION_CONFIG, read_config
+from mtnlg.huggingface.config import CONFIG, read_config
+from mtnlg.huggingface.generation import GENERATION_CONFIG
 from mtnlg.huggingface.index import ADAPTER, ENTRY_FILES, has_weights, refuse_adapter, weight_files
-from mtnlg.huggingface.pooling import POOLING_FILES
+from mtnlg.huggingface.pooling import MODULES, module_files, transformer_folder
 from mtnlg.onnx.manifest import PIECES, Conversion, read_pieces
 from mtnlg.text.tokenizer import Tokenizer
 from mtnlg.text.tokenizer_files import TOKENIZER_FILES
@@ -53,7 +54,7 @@ class ModelSource:
 def find_model(model: str | Path) -> ModelSource:
     path = user_path(model)
     if not path.exists() and isinstance(model, str) and hub.looks_like_hub_name(model):
-        return hub.resolve(model, [CONFIG, ADAPTER], partial(_download, model))
+        return hub.resolve(model, [CONFIG, ADAPTER, MODULES], partial(_download, model))
     if not path.exists():
         raise MtnlgError(f"{path} does not exist.{_missing_path_hint(path)}")
     if not path.is_dir():
@@ -65,8 +66,8 @@ def find_model(model: str | Path) -> ModelSource:
             f"mtnlg-convert {shlex.quote(str(path))} DEST --tokenizer TOKENIZER"
         )
     if not (path / MANIFEST).is_file():
-        if (path / CONFIG).is_file():
-            return ModelSource(path.resolve(), "hf", read_config(path))
+        if ((folder := transformer_folder(path.resolve())) / CONFIG).is_file():
+            return ModelSource(folder, "hf", read_config(folder))
         if not (newest := newest_checkpoint(path.parent if path.name == CHECKPOINTS else path)):
             raise MtnlgError(
                 f"{path} holds no model: it has no {MANIFEST} (a checkpoint), no saved step under {CHECKPOINTS}/ "
@@ -78,16 +79,19 @@ def find_model(model: str | Path) -> ModelSource:
 
 
 def _download(name: str, snapshot: hub.Snapshot) -> ModelSource:
-    folder = snapshot.folder
-    snapshot.fetch([ADAPTER])
-    refuse_adapter(folder, name)
-    snapshot.require([CONFIG])
-    snapshot.fetch([GENERATION_CONFIG])
-    is_encoder = read_config(folder).is_encoder  # An unsupported model is refused before its weights are fetched.
-    snapshot.fetch([*TOKENIZER_FILES, *(POOLING_FILES if is_encoder else ())])
-    snapshot.require(ENTRY_FILES)  # Last, so that a download that was stopped leaves no commit that looks whole.
+    snapshot.fetch([ADAPTER, MODULES])
+    folder = transformer_folder(snapshot.folder)
+
+    def within(*files: str) -> list[str]:
+        return [str(folder.relative_to(snapshot.folder) / file) for file in files]
+
+    refuse_adapter(snapshot.folder, name)
+    snapshot.require(within(CONFIG))
+    snapshot.fetch([*within(GENERATION_CONFIG, *TOKENIZER_FILES), *module_files(snapshot.folder)])
+    read_config(folder)  # An unsupported model is refused before its weights are fetched.
+    snapshot.require(within(*ENTRY_FILES))  # Last, so that a stopped download leaves no commit that looks whole.
     for file in weight_files(folder):
-        snapshot.require([file])
+        snapshot.require(within(file))
     return ModelSource(folder, "hf", read_config(folder), commit=snapshot.commit)  # Again, for an encoder's heads.
 
 

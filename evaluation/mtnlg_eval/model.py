@@ -185,8 +185,15 @@ def _sampling(given: dict[str, Any]) -> dict[str, Any]:
     temperature, until = options.pop("temperature", 1.0), options.pop("until", None) or []
     if unknown := set(options) - {"top_k", "top_p", "min_p", "repetition_penalty", "seed"}:
         raise MtnlgError(f"The mtnlg model has no generation option {', '.join(sorted(unknown))}. Leave it out.")
-    return options | {
-        "max_tokens": limits[0] if limits else _GENERATED_TOKENS,
-        "temperature": float(temperature) if samples else 0.0,
-        "stop": [stop for stop in ([until] if isinstance(until, str) else until) if stop],
-    }
+    # Every option is given, so that none comes from the model's generation config.
+    neutral = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0, "logit_bias": {}}
+    return (
+        neutral
+        | {"presence_penalty": 0.0, "frequency_penalty": 0.0}
+        | options
+        | {
+            "max_tokens": limits[0] if limits else _GENERATED_TOKENS,
+            "temperature": float(temperature) if samples else 0.0,
+            "stop": [stop for stop in ([until] if isinstance(until, str) else until) if stop],
+        }
+    )

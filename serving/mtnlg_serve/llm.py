@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
+from types import EllipsisType
 from typing import TYPE_CHECKING, Any, Self
 
 from mtnlg.errors import MtnlgError
@@ -19,6 +20,7 @@ from mtnlg_serve.frontend.capabilities import require_task, supported_tasks
 from mtnlg_serve.frontend.detokenizer import TokenBytes
 from mtnlg_serve.frontend.input_processor import InputProcessor, Prompt, validate
 from mtnlg_serve.frontend.output_processor import OutputChunk, OutputProcessor, join_chunks
+from mtnlg_serve.frontend.sampling_defaults import SamplingDefaults
 from mtnlg_serve.replies import ChatReply, Reply, Score, to_chat_reply, to_reply
 from mtnlg_serve.settings import Settings, read_settings
 
@@ -66,6 +68,7 @@ class LLM:
             given["draft_model"] = str(draft_model.absolute())
         deployment = plan_deployment(model, read_settings(**given))
         tokenizer = deployment.source.tokenizer()
+        unapplied = SamplingDefaults(deployment.source.config).warning
         self._client: EngineClient = (
             InprocClient(deployment) if deployment.settings.ranks == 1 else MultiprocClient(deployment)
         )
@@ -74,7 +77,7 @@ class LLM:
         self._lock = threading.Lock()
         self._input_processor = InputProcessor(deployment.source.config, tokenizer, self.context)
         self._token_bytes = TokenBytes(tokenizer)
-        if warning := self._client.ready.warning:
+        for warning in filter(None, (self._client.ready.warning, unapplied)):
             warnings.warn(warning, RuntimeWarning, stacklevel=2)
 
     @property
@@ -99,16 +102,16 @@ class LLM:
         self,
         prompts: Prompt | Sequence[Prompt],
         *,
-        max_tokens: int | None = 16,
-        temperature: float = 1.0,
-        top_k: int = 0,
-        top_p: float = 1.0,
-        min_p: float = 0.0,
+        max_tokens: int | EllipsisType | None = ...,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
         seed: int | None = None,
         n: int = 1,
-        presence_penalty: float = 0.0,
-        frequency_penalty: float = 0.0,
-        repetition_penalty: float = 1.0,
+        presence_penalty: float | None = None,
+        frequency_penalty: float | None = None,
+        repetition_penalty: float | None = None,
         logit_bias: Mapping[int, float] | None = None,
         ignore_eos: bool = False,
         stop: str | Sequence[str] | None = None,
@@ -117,12 +120,14 @@ class LLM:
         prompt_logprobs: bool = False,
         top_logprobs: int = 0,
     ) -> list[Reply]:
-        """`n` replies for each prompt, in order. A prompt is a text or a list of token ids."""
+        """`n` replies for each prompt, in order. A prompt is a text or a list of token ids.
+
+        An option that is left out takes the model's default. `max_tokens=None` runs until the context is full.
+        """
         options = {name: value for name, value in locals().items() if name in SamplingParams.model_fields}
-        options["stop"] = [] if stop is None else stop
-        options |= {"logit_bias": logit_bias or {}, "stop_token_ids": stop_token_ids or []}
-        sampling = validate(SamplingParams, options)
-        requests = [self._input_processor.generation(prompt, sampling) for prompt in _prompt_list(prompts)]
+        given = {name: x for name, x in options.items() if x is not (... if name == "max_tokens" else None)}
+        sampling = validate(SamplingParams, given)
+        requests = [self._input_processor.generation(x, sampling, model_defaults=True) for x in _prompt_list(prompts)]
         return [to_reply(chunk) for chunk in self._run(requests)]
 
     def score(self, context: Prompt, choices: Sequence[Prompt]) -> list[Score]:
@@ -173,14 +178,20 @@ class LLM:
         return self._task("fill-mask", texts=_as_batch(texts), top_k=top_k)
 
     def embed(
-        self, inputs: Prompt | Sequence[Prompt], *, dimensions: int | None = None, truncate: bool = False
+        self,
+        inputs: Prompt | Sequence[Prompt],
+        *,
+        dimensions: int | None = None,
+        truncate: bool = False,
+        prompt_name: str | None = None,
     ) -> np.ndarray:
         """An encoder's embeddings, as a row of fp32 for each input. Token ids are taken as they stand."""
         from mtnlg_serve.tasks.embeddings import vectors
 
         inputs = _as_batch(inputs)
         items = [_to_list(item) for item in inputs] if isinstance(inputs, list) else inputs
-        found: np.ndarray = self._task("embeddings", vectors, input=items, dimensions=dimensions, truncate=truncate)[1]
+        options = {"dimensions": dimensions, "truncate": truncate, "prompt_name": prompt_name}
+        found: np.ndarray = self._task("embeddings", vectors, input=items, **options)[1]
         return found
 
     def choose(

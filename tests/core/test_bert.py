@@ -158,16 +158,15 @@ def test_a_sentence_transformers_pooling_is_read_kept_and_written(tmp_path):
     convert(tmp_path / "split", tmp_path / "back", to="hf")
     assert find_model(tmp_path / "back").config.pooling == Pooling(modes=("cls", "mean"), normalize=True, max_tokens=32)
 
-    edit_json(folder / "1_Pooling/config.json", pooling_mode_lasttoken=True)
-    with pytest.raises(MtnlgError, match="pooling_mode_lasttoken"):
+    edit_json(folder / "1_Pooling/config.json", pooling_mode_median=True)
+    with pytest.raises(MtnlgError, match="pooling_mode_median"):
         find_model(folder)
     (folder / "modules.json").write_text(json.dumps([*modules, {"type": "sentence_transformers.models.Dense"}]))
     with pytest.raises(MtnlgError, match="Dense"):
         find_model(folder)
     (folder / "modules.json").write_text(json.dumps(modules))
-    edit_json(folder / "sentence_bert_config.json", do_lower_case=True)
-    edit_json(folder / "tokenizer_config.json", do_lower_case=False)
-    with pytest.raises(MtnlgError, match="keeps case"):
+    edit_json(folder / "sentence_bert_config.json", processing_kwargs={"text": {"add_special_tokens": False}})
+    with pytest.raises(MtnlgError, match="add_special_tokens"):
         find_model(folder)
 
 

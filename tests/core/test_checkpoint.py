@@ -1,4 +1,4 @@
-"""Reads tests/fixtures/checkpoint-v1, which stands for users' checkpoints: never write it again."""
+"""Reads tests/fixtures/checkpoint-v1 and -v2, which stand for users' checkpoints: never write them again."""
 
 import json
 import math
@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from mtnlg.checkpoint.manifest import NewerFormat, read_manifest
 from mtnlg.checkpoint.reader import Checkpoint
 from mtnlg.checkpoint.runs import step_folder
 from mtnlg.errors import MtnlgError
@@ -19,6 +20,7 @@ from mtnlg.weights.scratch import Scratch
 from support.tiny import ROOT
 
 FIXTURE = ROOT / "tests" / "fixtures" / "checkpoint-v1"
+FIXTURE_2 = FIXTURE.with_name("checkpoint-v2")
 SHARD = "pp001-tp001.safetensors"
 
 
@@ -43,6 +45,38 @@ def test_a_version_1_checkpoint_keeps_its_values():
         counted = 1000.0 * number + torch.arange(math.prod(entry.shape)).reshape(entry.shape)
         for state, fraction in zip(checkpoint.states, (0, 0.25, 0.5), strict=True):
             assert torch.equal(checkpoint.read(entry.name, state=state), counted + fraction), (entry.name, state)
+
+
+def test_a_version_2_checkpoint_keeps_its_values_and_its_generation_config():
+    new, old = Checkpoint(FIXTURE_2), Checkpoint(FIXTURE)
+    assert (new.manifest.version, new.manifest.training) == (2, {"step": 7})
+    assert new.config == old.config.model_copy(update={"generation": '{"top_k": 1}'})
+    assert all(torch.equal(new.read(name), old.read(name)) for name in old.table)
+    assert json.loads(new.manifest.to_json()) == json.loads((FIXTURE_2 / "manifest.json").read_text())
+    assert "generation" not in json.loads(old.manifest.to_json())["model"]
+
+
+def test_any_changed_byte_of_a_manifest_is_damage(tmp_path):
+    whole = (FIXTURE_2 / "manifest.json").read_bytes().rstrip()
+    for at in (
+        *range(45),
+        *range(45, len(whole), 29),
+        whole.index(b'"step":7') + 7,
+        *range(len(whole) - 32, len(whole)),
+    ):
+        for bit in (1, 3):
+            (tmp_path / "manifest.json").write_bytes(whole[:at] + bytes([whole[at] ^ bit]) + whole[at + 1 :])
+            with pytest.raises(MtnlgError) as error:
+                read_manifest(tmp_path)
+            assert not isinstance(error.value, NewerFormat)
+
+
+def test_a_manifest_may_be_reformatted_and_on_purpose_edited(tmp_path):
+    content = json.loads((FIXTURE_2 / "manifest.json").read_text())
+    (tmp_path / "manifest.json").write_text(json.dumps(content, indent=4, sort_keys=True), "utf-16", newline="\r\n")
+    assert read_manifest(tmp_path) == read_manifest(FIXTURE_2)
+    (tmp_path / "manifest.json").write_text(json.dumps(content | {"training": None, "checksum": None}))
+    assert read_manifest(tmp_path).training is None
 
 
 def test_reads_into_scratch_share_one_buffer():
@@ -100,7 +134,7 @@ def test_a_deleted_shard_is_named_and_a_rank_that_does_not_need_it_still_loads(f
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: m.update(version=2, novelty=1), "format version 2.* Upgrade mtnlg"),
+        (lambda m: m.update(version=3, novelty=1), "format version 3.* Upgrade mtnlg"),
         (lambda m: m.pop("version"), "format version None.* damaged"),
         (lambda m: m["slices"].pop(0), r"embedding\.tokens\.weight: \[0:6,0:4\] is missing"),
         (lambda m: m["slices"].append(m["slices"][0]), r"embedding\.tokens\.weight: .* stored 2 times"),

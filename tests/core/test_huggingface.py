@@ -13,6 +13,7 @@ from mtnlg.model.linear import ModelContext
 from mtnlg.model.transformer import Model
 from mtnlg.parallel.sharding import parameter_count
 from mtnlg.presets import PRESETS
+from mtnlg_convert.conversion import convert
 from support.tiny import TEXT, save_hf_bert, save_hf_model
 
 # The values of published models, as transformers 4 spells them.
@@ -84,16 +85,17 @@ def test_absent_fields_mean_what_they_do_in_transformers(kind):
     [
         ({"model_type": "gemma2"}, "model_type 'gemma2'"),
         ({"hidden_act": "relu2"}, "hidden_act 'relu2'"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4.0}}, "rope_scaling of type 'yarn'"),
-        ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "rope_scaling of type 'dynamic'"),
+        ({"rope_scaling": {"type": "longrope", "factor": 4.0}}, "rope_scaling of type 'longrope'"),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": 2.0, "truncate": False}}, "truncate"),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": "much"}}, "factor"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}, "low_freq_factor"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 5.0}}}, "full_attention"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"partial_rotary_factor": 0.5, "rope_scaling": {"type": "linear", "factor": 2}}, "partial_rotary_factor"),
         ({"layer_types": ["sliding_attention", "full_attention"] * 14}, "layer_types"),
         ({"is_causal": False}, "is_causal"),
-        ({"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ({"per_layer_config": {"1": {"intermediate_size": 8}}}, "per_layer_config"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
-        ({"auto_map": {"AutoModel": "mine.Model"}}, "auto_map"),
+        ({"transformers_weights": "other.safetensors"}, "transformers_weights"),
         ({"model_type": "gpt2", "add_cross_attention": True}, "add_cross_attention"),
         ({"eos_token_id": [2, "</s>"]}, "eos_token_id holds '</s>'"),
         ({"num_hidden_layers": "many"}, "num_hidden_layers"),
@@ -104,6 +106,37 @@ def test_absent_fields_mean_what_they_do_in_transformers(kind):
 def test_a_field_that_cannot_be_honoured_is_refused_by_name(change, named):
     with pytest.raises(MtnlgError, match=named):
         from_fields(change if change.get("model_type") == "gpt2" else QWEN_2_5_1_5B | change)
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields", "tokens"),
+    [
+        ("llama", {"attn_logit_softcapping": 5.0, "rope_interleaved": True, "sliding_window": 4}, 80),
+        ("llama", {"partial_rotary_factor": 0.5, "auto_map": {"AutoModelForCausalLM": "mine.Model"}}, 80),
+        ("llama", {"rope_scaling": {"type": "linear", "factor": 4.0, "finetuned": True}}, 320),
+        ("llama", {"rope_scaling": {"type": "linear", "factor": 4.0}, "max_sequence_length": 200}, 200),
+        ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, 80),
+        ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 80}}, 320),
+        (
+            "llama",
+            {"rope_scaling": {"type": "yarn", "factor": 2, "beta_fast": 4, "mscale": 2, "mscale_all_dim": 1}},
+            160,
+        ),
+        ("mistral", {"attention_bias": True, "add_cross_attention": True}, 80),
+        ("gpt2", {"n_head": 2, "num_attention_heads": 6, "rope_theta": 5.0, "layer_types": ["full_attention"] * 3}, 80),
+    ],
+)
+@torch.no_grad()
+def test_a_config_means_what_it_does_to_transformers_and_so_does_its_export(tmp_path, kind, fields, tokens):
+    save_hf_model(folder := tmp_path / "source", kind)
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | fields))
+    convert(folder, tmp_path / "export", to="hf")
+    source, ids = find_model(folder), torch.arange(tokens)[None] * 7 % 301
+    assert source.config.context == tokens
+    ours = Model(ModelContext(source.config)).load(source.weights())(ids[0], CausalBatch(*ids.shape))
+    for each in (folder, tmp_path / "export"):
+        theirs = transformers.AutoModelForCausalLM.from_pretrained(each)(ids, use_cache=False).logits[0]
+        torch.testing.assert_close(ours, theirs, atol=2e-4, rtol=0)
 
 
 def test_a_model_that_transformers_cannot_express_is_refused_by_name():

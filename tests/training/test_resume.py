@@ -108,7 +108,7 @@ def test_a_run_is_left_alone_when_no_checkpoint_verifies_or_one_is_from_a_later_
     metrics = (out / "metrics.jsonl").read_text()
     manifest = step_folder(out, 2) / "manifest.json"
     content = manifest.read_text()
-    manifest.write_text(json.dumps(json.loads(content) | {"version": 99}))
+    manifest.write_text(json.dumps(json.loads(content) | {"version": 99, "checksum": "its own"}))
     assert "Upgrade mtnlg" in finished(shop, out, status=1).errors
     manifest.write_text(content)
     for step in (1, 2):

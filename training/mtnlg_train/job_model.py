@@ -10,7 +10,8 @@ from typing import Any
 
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
-from mtnlg.huggingface.config import CONFIG, GENERATION_CONFIG, read_config
+from mtnlg.huggingface.config import CONFIG, read_config
+from mtnlg.huggingface.generation import GENERATION_CONFIG
 from mtnlg.loader import ModelSource, find_model
 from mtnlg.presets import BERT_TOKENIZER, BERT_VOCABULARY, GPT2_TOKENIZER, GPT2_VOCABULARY, PRESETS
 from mtnlg.text.tokenizer import Tokenizer

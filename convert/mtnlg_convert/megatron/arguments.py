@@ -98,7 +98,7 @@ def to_config(args: Arguments, shapes: Shapes, vocab: int) -> ModelConfig:
         raise _unsupported("apply_residual_connection_post_layernorm", True)
     ours.setdefault("family", "llama" if ours["gated"] and ours["positions"] == "rotary" else "gpt")
     if isinstance(special := args.get(SPECIAL_IDS), dict):
-        ours |= {field: special[field] for field in ("bos_id", "eos_ids") if field in special}
+        ours |= {field: special[field] for field in ("bos_id", "eos_ids", "generation") if field in special}
     try:
         return ModelConfig.model_validate(ours)
     except ValidationError as error:
@@ -140,7 +140,7 @@ def to_arguments(config: ModelConfig, form: Form) -> Arguments:
         "use_legacy_models": legacy,
         "transformer_impl": "transformer_engine" if form == "te" else "local",
         "orig_vocab_size": config.vocab,
-        SPECIAL_IDS: {"bos_id": config.bos_id, "eos_ids": config.eos_ids},
+        SPECIAL_IDS: {"bos_id": config.bos_id, "eos_ids": config.eos_ids, "generation": config.generation},
     }
     shapes = {name: entry.shape for name, entry in sharding_table(config).items()}
     read_back = to_config(args, shapes, config.vocab).model_dump()

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import json
 from collections import defaultdict
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import xxhash
 from pydantic import BaseModel, NonNegativeInt, PositiveInt, StringConstraints, ValidationError
 
 from mtnlg.config import ModelConfig
@@ -16,7 +18,10 @@ from mtnlg.utils.files import read_json_object
 from mtnlg.utils.validation import describe
 
 MANIFEST = "manifest.json"
-VERSION = 1
+VERSION = 2
+# The config fields of version 1. Later ones are left out at their defaults.
+_ALWAYS_STORED = ModelConfig.model_fields.keys() - {"generation", "cross_encoder"}
+_USE_ANOTHER = "Use another checkpoint, or copy it again."
 
 
 class NewerFormat(MtnlgError):
@@ -59,6 +64,12 @@ class Manifest(BaseModel, extra="forbid", frozen=True):
     def states(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(["weight", *(item.state for item in self.slices)]))
 
+    def to_json(self) -> str:
+        content = self.model_dump(mode="json")
+        in_use = self.model.model_dump(mode="json", exclude_defaults=True)
+        content["model"] = {name: x for name, x in content["model"].items() if name in _ALWAYS_STORED} | in_use
+        return json.dumps(content | {"checksum": _checksum(content)}, separators=(",", ":")) + "\n"
+
     def by_tensor(self) -> dict[tuple[str, str], list[Slice]]:
         """The slices of each (name, state)."""
         grouped = defaultdict(list)
@@ -79,22 +90,33 @@ class Manifest(BaseModel, extra="forbid", frozen=True):
         return f"{next(iter(grouped))[0]} is no part of this model" if grouped else None
 
 
+def _checksum(content: dict[str, Any]) -> str:
+    """Of the values, so that a manifest may be indented or saved in another encoding."""
+    return xxhash.xxh3_64_hexdigest(json.dumps(content, sort_keys=True, separators=(",", ":")).encode())
+
+
 def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     content = read_json_object(path)
     if content.get("format") != "mtnlg-checkpoint":
         raise MtnlgError(f"{path} is not the manifest of an mtnlg checkpoint.")
-    if (version := content.get("version")) != VERSION:
-        newer = isinstance(version, int) and version > VERSION
-        fix = "Upgrade mtnlg." if newer else "It is damaged: use another checkpoint, or copy it again."
-        kind = NewerFormat if newer else MtnlgError
-        raise kind(f"{path} has format version {version!r}, and this mtnlg reads version {VERSION}. {fix}")
+    version = content.get("version")
+    checksum = content.pop("checksum", None if version == 1 else "")
+    # If only the version's number is damaged, the checksum shows it.
+    if isinstance(version, int) and version > VERSION and checksum != _checksum(content | {"version": VERSION}):
+        raise NewerFormat(f"{path} has format version {version}, and this mtnlg reads up to {VERSION}. Upgrade mtnlg.")
+    if version not in (1, VERSION):
+        raise MtnlgError(f"{path} has format version {version!r}, so it is damaged. {_USE_ANOTHER}")
+    if checksum not in (None, _checksum(content)):
+        raise MtnlgError(
+            f'{path} is damaged: it fails its checksum. {_USE_ANOTHER} If you edited it, set its "checksum" to null.'
+        )
     try:
         manifest = Manifest.model_validate(content)
     except ValidationError as error:
-        raise MtnlgError(f"{path} is damaged: {describe(error)}. Use another checkpoint, or copy it again.") from error
+        raise MtnlgError(f"{path} is damaged: {describe(error)}. {_USE_ANOTHER}") from error
     # Each layer has several slices, so this bounds the table that the coverage check builds.
     reason = "it lists too few slices" if manifest.model.layers > len(manifest.slices) else manifest.coverage_error()
     if reason:
-        raise MtnlgError(f"{path} is damaged: {reason}. Use another checkpoint, or copy it again.")
+        raise MtnlgError(f"{path} is damaged: {reason}. {_USE_ANOTHER}")
     return manifest

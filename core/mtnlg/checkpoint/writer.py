@@ -71,4 +71,4 @@ def write_manifest(
     manifest = Manifest(model=config, tp=layout.tp, pp=layout.pp, training=training, slices=tuple(slices))
     if reason := manifest.coverage_error():
         raise ValueError(f"refusing to finish an incomplete checkpoint: {reason}")
-    (staging_folder(destination) / MANIFEST).write_text(manifest.model_dump_json() + "\n", encoding="utf-8")
+    (staging_folder(destination) / MANIFEST).write_text(manifest.to_json(), encoding="utf-8")

@@ -14,33 +14,34 @@ from mtnlg.errors import MtnlgError
 from mtnlg.huggingface.encoders import write_encoder
 from mtnlg.huggingface.families.base import Family
 from mtnlg.huggingface.families.registry import FAMILIES, export_family
-from mtnlg.huggingface.index import stored_keys
+from mtnlg.huggingface.generation import GENERATION_CONFIG, generation_file, legacy_generation, with_generation
+from mtnlg.huggingface.index import INDEX, WEIGHTS, stored_keys
 from mtnlg.huggingface.names import tensor_mappings
-from mtnlg.huggingface.pooling import read_pooling
+from mtnlg.huggingface.pooling import cross_encoder_note, read_sentence_settings
 from mtnlg.huggingface.rope import LLAMA3_FIELDS, read_rope, write_rope
 from mtnlg.utils.files import read_json_object
 from mtnlg.utils.validation import describe
 
-CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
+CONFIG = "config.json"
 
 # The first name of each kind is the one that we write.
 _ACTIVATIONS = {
     "gelu": ("gelu", "gelu_python"),
-    "gelu_tanh": ("gelu_new", "gelu_fast", "gelu_pytorch_tanh", "gelu_accurate"),
+    "gelu_tanh": ("gelu_new", "gelu_fast", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_accurate"),
     "relu": ("relu",),
     "silu": ("silu", "swish"),
 }
 _TOKEN_IDS = TypeAdapter(list[int])
-# Real configs are full of stray notes, so only an unknown field that is named like part of the network is refused.
-_STRUCTURAL = re.compile(
-    "rope|rotary|alibi|position|norm|bias|attn|attention|window|scal|softcap|clip|expert|activation|head|layer"
-    "|embed|hidden|residual|multiplier|quantiz|auto_map"
-)
-_HARMLESS = re.compile(r"_.*|summary_.*|output_.*|.*drop(out)?(_prob)?|reorder_and_upcast_attn|.*attn_implementation")
+# Fields that change what transformers computes for any family, and the fix. It ignores those that it does not know.
+_UNSUPPORTED = {
+    "quantization_config": "Use the model's unquantized weights; --quantize makes them smaller as they are loaded.",
+    "per_layer_config": "Use another model.",
+}
 
 
 def read_config(folder: Path) -> ModelConfig:
     fields = read_json_object(folder / CONFIG)
+    generation = legacy_generation(fields)
     if (folder / GENERATION_CONFIG).is_file():  # Chat models list their end-of-turn tokens only here.
         generation = read_json_object(folder / GENERATION_CONFIG)
         try:
@@ -53,13 +54,14 @@ def read_config(folder: Path) -> ModelConfig:
         config = from_fields(fields, stored_keys(folder) if is_encoder else ())
     except MtnlgError as error:
         raise MtnlgError(f"{folder / CONFIG}: {error}") from error
-    return config.model_copy(update={"pooling": read_pooling(folder)}) if is_encoder else config
+    return read_sentence_settings(folder, config, fields) if is_encoder else with_generation(config, generation)
 
 
 def from_fields(given: dict[str, Any], keys: Collection[str] = ()) -> ModelConfig:
     """`keys`, the names of the stored tensors, tell which heads an encoder has."""
     family = declared_family(given)
     ours = {field: value for field, lookup in family.fields.items() if (value := given.get(*lookup)) is not None}
+    ours |= {field: given[theirs] for field, theirs in family.aliases.items() if given.get(theirs) is not None}
     translated = {theirs for theirs, _ in family.fields.values()}
     unread = {key: value for key, value in given.items() if key not in translated}
     ours["activation"] = _activation(ours.get("activation"), family.fields["activation"][0])
@@ -68,12 +70,12 @@ def from_fields(given: dict[str, Any], keys: Collection[str] = ()) -> ModelConfi
         ours |= read_rope(unread, ours, family.partial_rope)
     if unread.get("is_causal") is False and ours["family"] != "bert":
         raise MtnlgError("is_causal is false, and only causal attention is supported. Use another model.")
-    layer_types = unread.pop("layer_types", None)
-    for key, value in unread.items():
-        if value and _STRUCTURAL.search(key) and not _HARMLESS.fullmatch(key):
-            raise MtnlgError(
-                f"the field {key} may change the model's results, and is not supported. Use another model."
-            )
+    for field, fix in (_UNSUPPORTED | dict.fromkeys(family.unsupported, "Use another model.")).items():
+        if unread.get(field):
+            raise MtnlgError(f"the field {field} changes the model's results, and is not supported. {fix}")
+    if (file := unread.get("transformers_weights")) not in (None, WEIGHTS, INDEX):
+        raise MtnlgError(f"transformers_weights names {file!r}. Rename that file to {WEIGHTS}, and remove the field.")
+    layer_types = unread.get("layer_types") if "window" in family.fields else None
     try:
         config = ModelConfig.model_validate(ours)
     except ValidationError as error:
@@ -88,14 +90,16 @@ def from_fields(given: dict[str, Any], keys: Collection[str] = ()) -> ModelConfi
 def to_fields(config: ModelConfig) -> dict[str, Any]:
     family = export_family(config)
     ours = config.model_dump() | {"activation": _ACTIVATIONS[config.activation][0]}
-    eos = config.eos_ids[0] if len(config.eos_ids) == 1 else list(config.eos_ids) or None
+    eos = generation_file(config)["eos_token_id"]
     fields: dict[str, Any] = {"model_type": family.model_type, "bos_token_id": config.bos_id, "eos_token_id": eos}
+    fields |= {"sentence_transformers": cross_encoder_note(config.cross_encoder)} if config.cross_encoder else {}
     architecture = family.architecture
     fields |= write_encoder(config, architecture) if config.is_encoder else {"architectures": [architecture]}
     fields |= {theirs: ours[field] for field, (theirs, _) in family.fields.items()}
     fields |= (write_rope(config) if config.positions == "rotary" else {}) | family.write(config)
     keys = [part.key for part in tensor_mappings(config)] if config.is_encoder else []
-    read_back = from_fields(fields, keys).model_dump() | {"pooling": ours["pooling"]}  # Pooling has its own files.
+    in_own_files = config.model_dump(include={"generation", "pooling", "cross_encoder"})
+    read_back = from_fields(fields, keys).model_dump() | in_own_files
     if lost := [f"{field}={value!r}" for field, value in config.model_dump().items() if read_back[field] != value]:
         raise MtnlgError(
             f"transformers' {family.model_type} model has no way to say {', '.join(lost)}. Keep it in mtnlg's format."

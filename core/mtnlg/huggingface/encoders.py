@@ -24,8 +24,6 @@ _TASK_OF_MODULE = {
     "qa_outputs": "span",
     "classifier": "classify",
 }
-# These are named like parts of the network, but leave its results alone.
-_UNUSED = ("pooler_num_attention_heads", "pooler_num_fc_layers", "pooler_size_per_head")
 
 
 def model_type(config: ModelConfig) -> str:
@@ -34,8 +32,6 @@ def model_type(config: ModelConfig) -> str:
 
 def read_encoder(unread: dict[str, Any], keys: Collection[str]) -> dict[str, Any]:
     """Pop an encoder's own fields from `unread`. `keys` name the stored tensors, often more than its class uses."""
-    for name in _UNUSED:
-        unread.pop(name, None)
     if unread.get("is_decoder") or unread.get("is_causal"):
         raise MtnlgError("is_decoder makes BERT's attention causal, which is not supported. Use another model.")
     if (positions := unread.pop("position_embedding_type", None) or "absolute") != "absolute":

@@ -1,84 +1,193 @@
-"""sentence-transformers' pooling files, which say how hidden states become an embedding."""
+"""sentence-transformers' files, which say how a text becomes an embedding or a cross-encoder's score."""
 
 from __future__ import annotations
 
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from pydantic import ValidationError
 
-from mtnlg.config import ModelConfig, Pooling
+from mtnlg.config import CrossEncoder, ModelConfig, Pooling
 from mtnlg.errors import MtnlgError
 from mtnlg.utils.files import read_json, read_json_object, read_optional_object
+from mtnlg.utils.validation import describe
 
-MODULES, SETTINGS, POOLING = "modules.json", "sentence_bert_config.json", "1_Pooling/config.json"
-POOLING_FILES = (MODULES, SETTINGS, POOLING)
+MODULES, MODEL_SETTINGS, POOLING = "modules.json", "config_sentence_transformers.json", "1_Pooling/config.json"
+SETTINGS, _OLD_SETTINGS = "sentence_bert_config.json", "sentence_distilbert_config.json"
 
-# In the order in which sentence-transformers concatenates them.
-_FLAGS = {
-    "cls": "pooling_mode_cls_token",
-    "max": "pooling_mode_max_tokens",
-    "mean": "pooling_mode_mean_tokens",
-    "mean_sqrt_len": "pooling_mode_mean_sqrt_len_tokens",
+# Our name: (its name, its flag in older versions, which concatenate them in this order).
+_MODES = {
+    "cls": ("cls", "pooling_mode_cls_token"),
+    "max": ("max", "pooling_mode_max_tokens"),
+    "mean": ("mean", "pooling_mode_mean_tokens"),
+    "mean_sqrt_len": ("mean_sqrt_len_tokens", "pooling_mode_mean_sqrt_len_tokens"),
+    "weighted_mean": ("weightedmean", "pooling_mode_weightedmean_tokens"),
+    "last_token": ("lasttoken", "pooling_mode_lasttoken"),
 }
+_ACTIVATIONS = {"identity": "linear.Identity", "sigmoid": "activation.Sigmoid", "tanh": "activation.Tanh"}
+# Settings of the Transformer module, and the values that leave its results as we compute them.
+_USUAL: dict[str, tuple[Any, ...]] = {
+    "transformer_task": ("feature-extraction", "sequence-classification"),
+    "module_output_name": ("token_embeddings", "scores"),
+    "modality_config.text.method": ("forward",),
+    "modality_config.text.method_output_name": ("last_hidden_state", "logits"),
+    "processing_kwargs.truncation": (True, "longest_first"),
+    "processing_kwargs.add_special_tokens": (True,),
+    "processor_kwargs.padding_side": ("right",),
+    "processor_kwargs.truncation_side": ("left", "right"),
+}
+_LENGTHS = ("processing_kwargs.max_length", "processor_kwargs.model_max_length", "max_seq_length")  # The first wins.
+_READ_OR_HARMLESS = {*_LENGTHS, "do_lower_case", "unpad_inputs", "backend", "cache_dir", "padding", "use_fast"}
+_READ_OR_HARMLESS |= {"pad_to_multiple_of", "trust_remote_code", "attn_implementation", "dtype", "torch_dtype"}
+_SYNONYMS = {"tokenizer_args": "processor_kwargs", "processing_kwargs.text": "processing_kwargs"}
+_SYNONYMS |= {"processing_kwargs.common": "processing_kwargs"}
+_THEIR_NAMES = {"max_tokens": "max_seq_length", "default_prompt": "default_prompt_name", "dimensions": "truncate_dim"}
 
 
-def read_pooling(folder: Path) -> Pooling | None:
-    if not (folder / MODULES).is_file():
-        return None
-    modules = read_json(folder / MODULES)
-    if not isinstance(modules, list) or not all(isinstance(module, dict) for module in modules):
-        raise MtnlgError(f"{folder / MODULES} must hold a list of objects. Copy it again.")
-    kinds = [str(module.get("type")).rpartition(".")[2] for module in modules]
-    if kinds == ["Transformer"]:
-        return None
-    if kinds not in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]):
+def transformer_folder(root: Path) -> Path:
+    """Older versions save the transformers model in a folder of its own, such as 0_Transformer."""
+    return next((root / path for _, path in _modules(root)), root)
+
+
+def module_files(root: Path) -> list[str]:
+    """Those that `read_sentence_settings` reads, given modules.json."""
+    paths = [PurePosixPath(path) for _, path in _modules(root)]
+    settings = [str(path / name) for path in paths[:1] for name in (SETTINGS, _OLD_SETTINGS)]
+    return [MODEL_SETTINGS, *settings, *(str(path / "config.json") for path in paths[1:])] if paths else []
+
+
+def read_sentence_settings(folder: Path, config: ModelConfig, fields: dict[str, Any]) -> ModelConfig:
+    """`config` with its `pooling` or `cross_encoder`. `fields` are those of the config.json in `folder`."""
+    is_module = folder.name[:1].isdigit() and not (folder / MODULES).is_file()
+    root = folder.parent if is_module and transformer_folder(folder.parent) == folder else folder
+    modules = [(kind, path) for kind, path in _modules(root) if kind != "Dropout"]
+    kinds, model = [kind for kind, _ in modules], read_optional_object(root / MODEL_SETTINGS) if modules else {}
+    if kinds != ["Transformer", "Pooling", "Normalize"][: len(kinds)]:
         raise MtnlgError(
-            f"{folder / MODULES} lists {', '.join(kinds)}, and only Transformer, Pooling and Normalize are supported. "
+            f"{root / MODULES} lists {', '.join(kinds)}, and only Transformer, Pooling and Normalize are supported. "
             "Use another model."
         )
-    path = folder / str(modules[1].get("path", "")) / "config.json"
-    if not path.is_file():
-        raise MtnlgError(f"{path} is missing, and {MODULES} calls for it. Copy the model again.")
-    settings = read_optional_object(folder / SETTINGS)
-    tokenizer_config = folder / "tokenizer_config.json"
-    if settings.get("do_lower_case") and read_optional_object(tokenizer_config).get("do_lower_case") is False:
-        raise MtnlgError(
-            f"{folder / SETTINGS} has do_lower_case, and the tokenizer keeps case. "
-            "Set do_lower_case to true and strip_accents to false in tokenizer_config.json."
-        )
-    modes = _modes(read_json_object(path))
-    if unknown := [mode for mode in modes or ["no pooling"] if mode not in _FLAGS]:
-        raise MtnlgError(f"{path} asks for {unknown[0]}. Use a model that pools by {', '.join(_FLAGS)}.")
-    fields = {"modes": modes, "normalize": "Normalize" in kinds, "max_tokens": settings.get("max_seq_length")}
+    if (kind := model.get("model_type", "SentenceTransformer")) not in ("SentenceTransformer", "CrossEncoder"):
+        raise MtnlgError(f"{root / MODEL_SETTINGS}: model_type {kind!r} is not supported. Use another model.")
     try:
-        return Pooling.model_validate(fields)
+        if "Pooling" in kinds:
+            ours = _text_settings(folder, model, config.context) | _pooling(root, [path for _, path in modules[1:]])
+            ours |= {"dimensions": model.get("truncate_dim"), "similarity": model.get("similarity_fn_name")}
+            config = config.model_copy(update={"pooling": Pooling.model_validate(ours)})
+        notes = {"sentence_transformers", "sbert_ce_default_activation_function"} & fields.keys()
+        if config.labels and (kind == "CrossEncoder" or notes):
+            ours = _text_settings(folder, model, config.context)
+            ours["activation"] = _activation(folder, model, fields, len(config.labels))
+            config = config.model_copy(update={"cross_encoder": CrossEncoder.model_validate(ours)})
     except ValidationError as error:
-        raise MtnlgError(f"{folder / SETTINGS}: max_seq_length must be a number of tokens. Correct it.") from error
+        name, colon, rest = describe(error, 1).partition(":")
+        where = f"{root}: sentence-transformers' {_THEIR_NAMES.get(name, name)}"
+        raise MtnlgError(f"{where}{colon}{rest}. Correct it.") from error
+    return config
 
 
-def pooling_files(config: ModelConfig) -> dict[str, Any]:
+def sentence_files(config: ModelConfig) -> dict[str, Any]:
     """The JSON of each file, by its path in the folder."""
-    if (pooling := config.pooling) is None:
+    if (text := config.pooling or config.cross_encoder) is None:
         return {}
-    if list(pooling.modes) != [mode for mode in _FLAGS if mode in pooling.modes]:
-        raise MtnlgError(f"sentence-transformers joins pooling modes in the order {', '.join(_FLAGS)}. Use that order.")
-    paths = {"Transformer": "", "Pooling": "1_Pooling"} | ({"Normalize": "2_Normalize"} if pooling.normalize else {})
+    # Stated in full, so that the tokenizer's own settings cannot show through.
+    side = "left" if text.truncate_left else "right"
+    tokenizer = {"model_max_length": text.max_tokens or config.context, "truncation_side": side}
+    settings: dict[str, Any] = {"max_seq_length": text.max_tokens, "do_lower_case": text.lowercase}
+    settings["tokenizer_args"] = tokenizer
+    model: dict[str, Any] = {"prompts": dict(text.prompts), "default_prompt_name": text.default_prompt}
+    paths, files = {"Transformer": ""}, {SETTINGS: settings, MODEL_SETTINGS: model}
+    if isinstance(text, Pooling):
+        paths |= {"Pooling": "1_Pooling"} | ({"Normalize": "2_Normalize"} if text.normalize else {})
+        model |= {"truncate_dim": text.dimensions, "similarity_fn_name": text.similarity}
+        modes: dict[str, Any] = {flag: mode in text.modes for mode, (_, flag) in _MODES.items()}
+        if list(text.modes) != [mode for mode in _MODES if mode in text.modes]:
+            modes = {"pooling_mode": [_MODES[mode][0] for mode in text.modes]}
+        files[POOLING] = {"word_embedding_dimension": config.hidden, "include_prompt": text.include_prompt} | modes
+    else:
+        model |= {"model_type": "CrossEncoder", **cross_encoder_note(text)}
+        settings |= {"transformer_task": "sequence-classification", "module_output_name": "scores"}
+        settings |= {"modality_config": {"text": {"method": "forward", "method_output_name": "logits"}}}
+    modules = [
+        {"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{kind}"}
+        for index, (kind, path) in enumerate(paths.items())
+    ]
+    return {MODULES: modules, **files}
+
+
+def cross_encoder_note(settings: CrossEncoder) -> dict[str, str]:
+    return {"activation_fn": f"torch.nn.modules.{_ACTIVATIONS[settings.activation]}"}
+
+
+def _modules(root: Path) -> list[tuple[str, str]]:
+    """Each one's class and folder. A class of another library keeps its full name."""
+    modules = read_json(root / MODULES) if (root / MODULES).is_file() else []
+    if not isinstance(modules, list) or not all(isinstance(module, dict) for module in modules):
+        raise MtnlgError(f"{root / MODULES} must hold a list of objects. Copy it again.")
+    found = [(str(module.get("type")), str(module.get("path", ""))) for module in modules]
+    if any(path.startswith("/") or ".." in path.split("/") for _, path in found):
+        raise MtnlgError(f"{root / MODULES} names a path outside the model's folder. Copy it again.")
+    return [(x.rpartition(".")[2] if x.startswith("sentence_transformers.") else x, path) for x, path in found]
+
+
+def _flat(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in settings.items():
+        name = _SYNONYMS.get(prefix + key, prefix + key)
+        found |= _flat(value, f"{name}.") if isinstance(value, dict) else {} if value is None else {name: value}
+    return found
+
+
+def _text_settings(folder: Path, model: dict[str, Any], context: int) -> dict[str, Any]:
+    path = folder / (_OLD_SETTINGS if (folder / _OLD_SETTINGS).is_file() else SETTINGS)
+    settings, tokenizer = _flat(read_optional_object(path)), read_optional_object(folder / "tokenizer_config.json")
+    for name, value in settings.items():
+        if not ({name, name.rpartition(".")[2]} & _READ_OR_HARMLESS or value in _USUAL.get(name, ())):
+            raise MtnlgError(f"{path} sets {name} to {value!r}, which is not supported. Use another model.")
+    limit = next((settings[name] for name in _LENGTHS if name in settings), None)
+    limit = tokenizer.get("model_max_length", tokenizer.get("max_len")) if limit is None else limit
+    if limit != settings.get("max_seq_length") and isinstance(limit, int | float) and limit >= context:
+        limit = None  # A tokenizer without a limit stores a huge number.
+    side = settings.get("processor_kwargs.truncation_side", tokenizer.get("truncation_side"))
+    prompts = model.get("prompts") or {}
     return {
-        MODULES: [
-            {"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{kind}"}
-            for index, (kind, path) in enumerate(paths.items())
-        ],
-        SETTINGS: {"max_seq_length": pooling.max_tokens, "do_lower_case": False},
-        POOLING: {"word_embedding_dimension": config.hidden}
-        | {flag: mode in pooling.modes for mode, flag in _FLAGS.items()},
+        "max_tokens": limit,
+        "truncate_left": side == "left",
+        "lowercase": settings.get("do_lower_case", False),
+        "prompts": sorted((name, text or "") for name, text in prompts.items()) if type(prompts) is dict else prompts,
+        "default_prompt": model.get("default_prompt_name"),
     }
 
 
-def _modes(fields: dict[str, Any]) -> list[str]:
-    if named := fields.get("pooling_mode"):
-        return [str(name).removesuffix("_tokens") for name in (named if isinstance(named, list) else [named])]
-    flags = {"pooling_mode_mean_tokens": True} | fields
-    chosen = [key for key, on in flags.items() if on and key.startswith("pooling_mode_")]
-    unknown = [key for key in chosen if key not in _FLAGS.values()]
-    return [mode for mode, flag in _FLAGS.items() if flag in chosen] + unknown
+def _pooling(root: Path, paths: list[str]) -> dict[str, Any]:
+    """From the folders of the Pooling module and, if there is one, of Normalize."""
+    path = root / paths[0] / "config.json"
+    if not path.is_file():
+        raise MtnlgError(f"{path} is missing, and {MODULES} calls for it. Copy the model again.")
+    fields, ours = read_json_object(path), {theirs: mode for mode, names in _MODES.items() for theirs in names}
+    flags = [flag for _, flag in _MODES.values() if fields.get(flag)]
+    flags += [key for key, on in fields.items() if on and key.startswith("pooling_mode_") and key not in ours]
+    named = fields.get("pooling_mode") or flags or "mean"
+    modes = [str(name) for name in named] if isinstance(named, list) else [str(named)]
+    if unknown := [mode for mode in modes if mode not in ours]:
+        raise MtnlgError(f"{path} asks for {unknown[0]}. Use a model that pools by {', '.join(_MODES)}.")
+    for path in (root / folder / "config.json" for folder in paths[1:]):
+        if odd := [key for key, x in read_optional_object(path).items() if x not in (None, "sentence_embedding")]:
+            raise MtnlgError(f"{path} sets {odd[0]}, and only the embedding can be normalized. Use another model.")
+    include_prompt = fields.get("include_prompt", True)
+    return {"modes": [ours[mode] for mode in modes], "normalize": len(paths) > 1, "include_prompt": include_prompt}
+
+
+def _activation(folder: Path, model: dict[str, Any], fields: dict[str, Any], labels: int) -> str:
+    """Three versions of the library store it in three places."""
+    note = fields.get("sentence_transformers")
+    name = model.get("activation_fn") or (note.get("activation_fn") if isinstance(note, dict) else None)
+    name = (
+        name or fields.get("sbert_ce_default_activation_function") or f"torch.{'Identity' if labels > 1 else 'Sigmoid'}"
+    )
+    if not str(name).startswith("torch.") or (ours := name.rpartition(".")[2].lower()) not in _ACTIVATIONS:
+        raise MtnlgError(
+            f"{folder}: the cross-encoder's activation_fn {name!r} is not supported. "
+            "Save it with Identity, Sigmoid or Tanh."
+        )
+    return str(ours)

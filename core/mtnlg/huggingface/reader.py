@@ -20,6 +20,8 @@ from mtnlg.weights.torch_file.reader import TorchFile
 
 # Masks, positions and RoPE frequencies that older versions of transformers saved with the weights.
 _BUFFER = re.compile(r".*\.((attn|attention)\.(masked_)?bias|rotary_emb\.inv_freq|position_ids|token_type_ids)")
+# Heads that a causal model does not use: TRL's value head, and that of GPT2DoubleHeadsModel.
+_OTHER_HEAD = re.compile(r"(v_head|multiple_choice_head)\.")
 _ROOTS = {str(x.names["embedding.tokens"]).partition(".")[0] for x in FAMILIES.values()} - {"transformer", "model"}
 _PREFIX = re.compile(rf"^(({'|'.join(_ROOTS)})\.)?(transformer\.)?(model\.)?")
 _OTHER_NAMES = {"Norm.gamma": "Norm.weight", "Norm.beta": "Norm.bias", "embed_out.": "lm_head."}
@@ -76,7 +78,7 @@ class HuggingFaceWeights(MappedWeights):
                 f"{folder}: {head.key} differs from the embedding that it is tied to. "
                 'Set "tie_word_embeddings": false in config.json.'
             )
-        if extra := [tensor.key for key, tensor in unread.items() if not _BUFFER.fullmatch(key)]:
+        if extra := [x.key for key, x in unread.items() if not (_BUFFER.fullmatch(key) or _OTHER_HEAD.match(key))]:
             raise MtnlgError(
                 f"{folder}: config.json has no place for {len(extra)} stored tensor(s), such as {extra[0]}. "
                 "Check that the config and the weights belong together."

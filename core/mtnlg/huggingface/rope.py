@@ -1,6 +1,7 @@
 """RoPE settings in config.json, in both directions."""
 
 import math
+from contextlib import suppress
 from typing import Any
 
 from mtnlg.config import ModelConfig
@@ -11,37 +12,67 @@ LLAMA3_FIELDS = {
     "high_frequency_factor": "high_freq_factor",
     "original_context": "original_max_position_embeddings",
 }
+_YARN_FIELDS = LLAMA3_FIELDS | {
+    "low_frequency_factor": "beta_slow",
+    "high_frequency_factor": "beta_fast",
+    "attention_factor": "attention_factor",
+}
+_SCALING_FIELDS: dict[str, dict[str, str]] = {
+    "linear": {},
+    "dynamic": {},
+    "llama3": LLAMA3_FIELDS,
+    "yarn": _YARN_FIELDS,
+}
+_ORIGINAL = LLAMA3_FIELDS["original_context"]
+_SCALED_CONTEXT = "max_sequence_length"  # Vicuna's name. transformers sets no limit, and ignores it.
 
 
 def read_rope(unread: dict[str, Any], ours: dict[str, Any], allow_partial: bool) -> dict[str, Any]:
-    """Pop the RoPE fields from `unread`. transformers 5 nests them all; 4 keeps the base outside."""
-    nested = [unread.pop("rope_parameters", None) or {}, unread.pop("rope_scaling", None) or {}]
-    if not all(isinstance(fields, dict) for fields in nested):
+    """transformers 5 nests all the RoPE fields; 4 keeps the base outside."""
+    nested = unread.get("rope_scaling") or unread.get("rope_parameters") or {}
+    if not isinstance(nested, dict):
         raise MtnlgError("rope_scaling and rope_parameters must be JSON objects.")
-    rope: dict[str, Any] = {key: unread.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in unread}
-    rope |= nested[0] | nested[1]
+    if by_layer := [key for key, value in nested.items() if isinstance(value, dict)]:
+        raise MtnlgError(f"the RoPE setting {by_layer[0]} is not supported. Use another model.")
+    rope: dict[str, Any] = {key: unread.get(key) for key in ("rope_theta", "partial_rotary_factor")} | nested
+    rope[_ORIGINAL] = unread.get(_ORIGINAL) or rope.get(_ORIGINAL) or ours.get("context")
+    rope = {key: value for key, value in rope.items() if value is not None}
     kind, fraction = rope.get("rope_type", rope.get("type", "default")), rope.get("partial_rotary_factor", 1)
-    if kind not in ("default", "linear", "llama3"):
-        raise MtnlgError(f"rope_scaling of type {kind!r} is not supported. Use a model with none, linear or llama3.")
-    if not allow_partial and fraction not in (None, 1):
-        raise MtnlgError("a partial_rotary_factor other than 1 is not supported. Use another model.")
-    known = {"rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", *LLAMA3_FIELDS.values()}
-    if unknown := [key for key, value in rope.items() if value is not None and key not in known]:
-        raise MtnlgError(f"the RoPE setting {unknown[0]} is not supported. Use another model.")
-    scaling = None if kind == "default" else {"kind": kind, "factor": rope.get("factor")}
-    if scaling and kind == "llama3":
-        scaling |= {field: rope.get(theirs) for field, theirs in LLAMA3_FIELDS.items()}
+    if kind not in ("default", *_SCALING_FIELDS):
+        raise MtnlgError(
+            f"rope_scaling of type {kind!r} is not supported. Use a model with none, {', '.join(_SCALING_FIELDS)}."
+        )
     size = _rotary_size(fraction, ours) if allow_partial else None
-    return {"rope_theta": rope.get("rope_theta", 10000.0), "rope_scaling": scaling, "rotary_size": size}
+    found = {"rope_theta": rope.get("rope_theta", 10000.0), "rope_scaling": None, "rotary_size": size}
+    if kind == "default":
+        return found
+    if not allow_partial and fraction != 1:  # Without scaling, these families ignore it.
+        raise MtnlgError("a partial_rotary_factor other than 1 is not supported. Use another model.")
+    with suppress(KeyError, TypeError, ValueError, ArithmeticError):  # ModelConfig refuses a bad value by name.
+        rope = _yarn_defaults(rope, ours["context"]) | rope if kind == "yarn" else rope
+        # max_position_embeddings may be the length from before scaling.
+        if kind in ("linear", "yarn"):
+            scaled = unread.get(_SCALED_CONTEXT) or int(rope[_ORIGINAL]) * float(rope["factor"])
+            found["context"] = max(ours["context"], int(scaled))
+    scaling = {field: rope.get(theirs) for field, theirs in _SCALING_FIELDS[kind].items()}
+    return found | {"rope_scaling": {"kind": kind, "factor": rope.get("factor")} | scaling}
 
 
 def write_rope(config: ModelConfig) -> dict[str, Any]:
-    fields = None
-    if scaling := config.rope_scaling:
-        names = LLAMA3_FIELDS if scaling.kind == "llama3" else {}
-        fields = {"rope_type": scaling.kind, "factor": scaling.factor}
-        fields |= {theirs: getattr(scaling, ours) for ours, theirs in names.items()}
-    return {"rope_theta": config.rope_theta, "rope_scaling": fields}
+    if (scaling := config.rope_scaling) is None:
+        return {"rope_theta": config.rope_theta, "rope_scaling": None}
+    fields = {"rope_type": scaling.kind, "factor": scaling.factor}
+    fields |= {theirs: getattr(scaling, ours) for ours, theirs in _SCALING_FIELDS[scaling.kind].items()}
+    return {"rope_theta": config.rope_theta, "rope_scaling": fields, _SCALED_CONTEXT: config.context}
+
+
+def _yarn_defaults(rope: dict[str, Any], context: int) -> dict[str, Any]:
+    if not rope.get("truncate", True):
+        raise MtnlgError("the RoPE setting truncate is false, which is not supported. Use another model.")
+    factor = rope.get("factor", context / rope[_ORIGINAL])
+    weights = (rope["mscale"], rope["mscale_all_dim"]) if rope.get("mscale") and rope.get("mscale_all_dim") else (1, 0)
+    above, below = (0.1 * weight * math.log(max(factor, 1)) + 1 for weight in weights)
+    return {"factor": factor, "beta_slow": 1, "beta_fast": 32, "attention_factor": above / below}
 
 
 def rope_fraction(config: ModelConfig) -> float:

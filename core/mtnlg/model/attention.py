@@ -99,7 +99,16 @@ def rope_frequencies(config: ModelConfig, device: torch.device | str = "cpu") ->
     scaling = config.rope_scaling
     if scaling is not None and scaling.kind == "linear":
         frequencies = frequencies / scaling.factor
-    elif scaling is not None:
+    elif scaling is not None and scaling.kind == "yarn":
+        # The pairs that make so many periods within the original context.
+        first, last = (
+            size * math.log(scaling.original_context / (periods * 2 * math.pi)) / (2 * math.log(config.rope_theta))
+            for periods in (scaling.high_frequency_factor, scaling.low_frequency_factor)
+        )
+        first, last = max(math.floor(first), 0), min(math.ceil(last), size - 1)
+        scaled = ((torch.arange(size // 2) - first) / (last - first or 1e-3)).clamp(0, 1)
+        frequencies = torch.lerp(frequencies, frequencies / scaling.factor, scaled)
+    elif scaling is not None and scaling.kind == "llama3":
         periods = frequencies * scaling.original_context / (2 * math.pi)
         low, high = scaling.low_frequency_factor, scaling.high_frequency_factor
         kept = ((periods - low) / (high - low)).clamp(0, 1) if high > low else (periods > low).float()

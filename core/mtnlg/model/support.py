@@ -17,14 +17,17 @@ _ANY_VALUE = """
     rope_theta rope_scaling.factor rope_scaling.low_frequency_factor rope_scaling.high_frequency_factor
     rope_scaling.original_context rotary_size parallel_residual window window_from_layer scale_by_head_size
     scale_by_layer init_std bos_id eos_ids post_norm segments tasks labels multi_label
-    pooling.modes pooling.normalize pooling.max_tokens
+    rope_scaling.attention_factor generation pooling.modes pooling.normalize pooling.max_tokens pooling.truncate_left
+    pooling.lowercase pooling.prompts pooling.default_prompt pooling.include_prompt pooling.dimensions
+    pooling.similarity cross_encoder.activation cross_encoder.max_tokens cross_encoder.truncate_left
+    cross_encoder.lowercase cross_encoder.prompts cross_encoder.default_prompt
 """
 _EVERYWHERE: dict[str, Collection[str] | None] = dict.fromkeys(_ANY_VALUE.split()) | {
     "family": ("gpt", "llama", "bert"),
     "positions": ("learned", "rotary"),
     "norm": ("layernorm", "rmsnorm"),
     "activation": ("gelu", "gelu_tanh", "relu", "silu"),
-    "rope_scaling.kind": ("linear", "llama3"),
+    "rope_scaling.kind": ("linear", "llama3", "yarn", "dynamic"),
     "pooler": ("tanh", "relu"),
 }
 

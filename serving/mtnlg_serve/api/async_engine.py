@@ -19,6 +19,7 @@ from mtnlg_serve.frontend.capabilities import require_task
 from mtnlg_serve.frontend.detokenizer import TokenBytes
 from mtnlg_serve.frontend.input_processor import InputProcessor, Prompt
 from mtnlg_serve.frontend.openai.chat import ChatHandler
+from mtnlg_serve.frontend.sampling_defaults import SamplingDefaults
 from mtnlg_serve.tasks.registry import Task, advance
 from mtnlg_serve.tasks.schemas import TaskReply
 
@@ -30,6 +31,7 @@ class AsyncEngine:
     def __init__(self, name: str, deployment: Deployment, pool: WorkerPool, max_queue: int) -> None:
         """Create it on the event loop that will use it."""
         self.name, self.config, self._pool = escape_surrogates(name), deployment.source.config, pool
+        self.warning = SamplingDefaults(self.config).warning
         self.commit = deployment.source.commit
         self._tokenizer = deployment.source.tokenizer()
         if self._tokenizer is not None:
@@ -81,7 +83,7 @@ class AsyncEngine:
         input_processor = self.input_processor()
 
         def build() -> list[Request]:
-            return [input_processor.generation(prompt, sampling, stream) for prompt in prompts]
+            return [input_processor.generation(prompt, sampling, stream, model_defaults=True) for prompt in prompts]
 
         return await self._admit(build, len(prompts) * sampling.n, in_thread=sum(map(len, prompts)) > _LONG_INPUT)
 

@@ -80,8 +80,8 @@ async def serve(
         await asyncio.wait([engine.ready, *stop_conditions], return_when=asyncio.FIRST_COMPLETED)
         if engine.ready.done():
             ready = engine.ready.result()
-            if ready.warning:
-                _log.warning(ready.warning)
+            for warning in filter(None, (ready.warning, engine.warning)):
+                _log.warning(warning)
             secure = "s" if tls else ""
             where = f"http{secure}://{http_address} and grpc{secure}://{grpc_address}"
             commit = f", from commit {engine.commit}" if engine.commit else ""

@@ -58,6 +58,7 @@ class EncoderInputs(BaseModel):
     boundaries: list[int]  # Where each one's second segment starts.
     mask_id: int | None = None
     top_k: int = 0
+    unpooled: int = 0  # How many of each text's first tokens `pool` leaves out.
 
 
 class Request(BaseModel):

@@ -18,6 +18,7 @@ from mtnlg.text.tokenizer import Tokenizer
 from mtnlg_serve.engine.messages import EncoderInputs, Head, Request, SamplingParams
 from mtnlg_serve.errors import BadRequest, as_bad_request, bad_field
 from mtnlg_serve.frontend.capabilities import require_task
+from mtnlg_serve.frontend.sampling_defaults import SamplingDefaults
 
 if TYPE_CHECKING:
     from mtnlg.text.bert_inputs import Pair
@@ -51,6 +52,7 @@ class InputProcessor:
         self.config, self._tokenizer, self.context, self.is_server = config, tokenizer, context, is_server
         tokenizer_eos = (tokenizer.eos_id,) if tokenizer and tokenizer.eos_id in range(config.vocab) else ()
         self._eos_ids = frozenset(token for token in config.eos_ids or tokenizer_eos if token is not None)
+        self._defaults = SamplingDefaults(config)
         self._ids = itertools.count()
         self._template: ChatTemplate | None = None
 
@@ -65,15 +67,24 @@ class InputProcessor:
         stream: bool = False,
         grammar: str | None = None,
         field: str = "prompt",
+        model_defaults: bool = False,
     ) -> Request:
-        """A `grammar` that holds any user input other than literal text must have passed `check_grammar`."""
+        """A `grammar` that holds any user input other than literal text must have passed `check_grammar`.
+
+        With `model_defaults`, the options that `sampling` leaves unset come from the model's generation config.
+        """
         require_task(self.config, "completions")
+        if model_defaults:
+            sampling = self._defaults.fill(sampling, constrained=grammar is not None)
         self._check_options(sampling)
         tokens = self._tokens(prompt, field, add_special=True) or self._start_tokens(field)
         room = self.context - len(tokens)
         if room < 0:
             raise bad_field(field, f"it has {len(tokens)} tokens, and {self.context_limit}. Shorten it.")
         max_tokens = room if sampling.max_tokens is None else sampling.max_tokens
+        left_out = model_defaults and "max_tokens" not in sampling.model_fields_set
+        if left_out and (limit := self._defaults.max_tokens(len(tokens))):
+            max_tokens = min(limit, room)
         if max_tokens > room:
             raise bad_field(
                 "max_tokens",
@@ -116,7 +127,7 @@ class InputProcessor:
             )
         return self._prefill_request(prompt, endings=endings, score_from=len(prompt))
 
-    def encoder_request(self, head: Head, pairs: Sequence[Pair], field: str, top_k: int = 0) -> Request:
+    def encoder_request(self, head: Head, pairs: Sequence[Pair], field: str, **options: int) -> Request:
         """The pairs must fit the context."""
         tokens = list(itertools.chain.from_iterable(pair.ids for pair in pairs))
         self.check_ids(tokens, field)
@@ -125,7 +136,7 @@ class InputProcessor:
             lengths=[len(pair.ids) for pair in pairs],
             boundaries=[pair.boundary for pair in pairs],
             mask_id=self._tokenizer.mask_id if self._tokenizer else None,
-            top_k=top_k,
+            **options,
         )
         return self._prefill_request(tokens, texts=texts)
 

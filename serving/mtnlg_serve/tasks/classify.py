@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 from pydantic import Field
 
+from mtnlg.config import CrossEncoder
 from mtnlg_serve.errors import bad_field
 from mtnlg_serve.frontend.input_processor import InputProcessor
 from mtnlg_serve.tasks import texts
 from mtnlg_serve.tasks.rounds import Steps
 from mtnlg_serve.tasks.schemas import ManyTexts, TaskReply, TaskRequest, Truncate
+
+_ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "identity": np.asarray,
+    "sigmoid": lambda logits: np.exp(-np.logaddexp(0, -logits)),
+    "tanh": np.tanh,
+}
 
 
 class ClassifyRequest(TaskRequest):
@@ -21,7 +30,7 @@ class ClassifyRequest(TaskRequest):
 
 
 class Classification(TaskReply):
-    """The likeliest label, with its probability as `score`. A regression's `score` is its value."""
+    """The likeliest label, with its probability as `score`. A regression's is its value, after any activation."""
 
     index: int
     label: str
@@ -43,22 +52,26 @@ def classify(input_processor: InputProcessor, params: ClassifyRequest) -> Steps[
     if params.second_texts and len(params.second_texts) != len(params.texts):
         detail = f"there are {len(params.second_texts)}, for {len(params.texts)} texts. Give one for each."
         raise bad_field("second_texts", detail)
-    pairs = texts.encode(input_processor, input_processor.context, "texts", params.texts, params.second_texts)
+    settings = input_processor.config.cross_encoder or CrossEncoder()
+    pairs = texts.encode(input_processor, input_processor.context, "texts", params.texts, params.second_texts, settings)
     if not params.truncate:
         texts.refuse_truncated(pairs, "texts")
     values = yield from texts.run_encoder(input_processor, "classify", pairs, "texts")
     logits, labels = values.reshape(len(pairs), -1).astype(np.float64), input_processor.config.labels
     probabilities = _probabilities(logits, input_processor.config.multi_label).tolist()
+    scores = _ACTIVATIONS[settings.activation](logits).tolist()
     results = [
         Classification(
             index=index,
             label=labels[index],
-            score=(own or row)[index],
+            score=(own if own and settings.activation == "identity" else score)[index],
             probabilities=own,
             logits=row,
             dropped_tokens=pair.dropped,
         )
-        for pair, index, own, row in zip(pairs, logits.argmax(1).tolist(), probabilities, logits.tolist(), strict=True)
+        for pair, index, own, score, row in zip(
+            pairs, logits.argmax(1).tolist(), probabilities, scores, logits.tolist(), strict=True
+        )
     ]
     return ClassifyReply(labels=list(labels), results=results)
 

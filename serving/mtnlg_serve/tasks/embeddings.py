@@ -27,6 +27,7 @@ class EmbeddingsRequest(TaskRequest):
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = Field(None, ge=1, description="Keep only the first so many.")
     truncate: Truncate = False
+    prompt_name: str | None = Field(None, description="The model's prompt to put before each text, such as `query`.")
     user: str | None = Field(None, description="A label for the client's own records.")
 
 
@@ -67,27 +68,35 @@ def vectors(input_processor: InputProcessor, params: EmbeddingsRequest) -> Steps
     size = input_processor.config.hidden * len(pooling.modes)
     if params.dimensions and params.dimensions > size:
         raise bad_field("dimensions", f"this model's embeddings have {size}. Ask for no more.")
-    context = input_processor.context
-    pairs = _encode(input_processor, params.input, min(pooling.max_tokens or context, context))
+    pairs, unpooled = _encode(input_processor, params, pooling)
     if not params.truncate:
         texts.refuse_truncated(pairs, "input")
-    values = yield from texts.run_encoder(input_processor, "pool", pairs, "input")
+    if any(len(pair.ids) <= unpooled for pair in pairs):
+        raise bad_field("input", "the model's prompt leaves no token to pool. Give a longer text.")
+    values = yield from texts.run_encoder(input_processor, "pool", pairs, "input", unpooled=unpooled)
     found = values.reshape(-1, size)[:, : params.dimensions]
     if pooling.normalize:
         found = found / np.maximum(np.linalg.norm(found, axis=1, keepdims=True), 1e-12)
-    return pairs, np.ascontiguousarray(found)
+    return pairs, np.ascontiguousarray(found[:, : params.dimensions or pooling.dimensions])
 
 
-def _encode(input_processor: InputProcessor, given: Any, limit: int) -> list[Pair]:
+def _encode(input_processor: InputProcessor, params: EmbeddingsRequest, pooling: Pooling) -> tuple[list[Pair], int]:
+    """The inputs, and how many of each one's first tokens are a prompt that is not pooled."""
+    given, limit = params.input, min(pooling.max_tokens or input_processor.context, input_processor.context)
+
     def is_ids(item: Any) -> bool:
         return isinstance(item, list) and set(map(type, item)) == {int}
 
     items = given if isinstance(given, list) and given and not is_ids(given) else [given]
     texts.check_count(input_processor, len(items), "input")
     if all(isinstance(item, str) for item in items):
-        return texts.encode(input_processor, limit, "input", items)
+        *pairs, prompt = texts.encode(input_processor, limit, "input", [*items, ""], None, pooling, params.prompt_name)
+        is_left_out = not pooling.include_prompt and texts.find_prompt(pooling, params.prompt_name)
+        return pairs, len(prompt.ids) - 1 if is_left_out else 0
+    if params.prompt_name is not None:
+        raise bad_field("prompt_name", "token ids are taken as they stand. Send texts, or leave it out.")
     if not all(map(is_ids, items)):
         raise bad_field("input", "expected a text, a list of token ids, or a list of either, and no empty list.")
     # Truncation keeps the last id, which should be [SEP].
     kept = (ids if len(ids) <= limit else ids[: limit - 1] + ids[-1:] for ids in items)
-    return [Pair(ids, len(ids), len(whole) - len(ids)) for ids, whole in zip(kept, items, strict=True)]
+    return [Pair(ids, len(ids), len(whole) - len(ids)) for ids, whole in zip(kept, items, strict=True)], 0

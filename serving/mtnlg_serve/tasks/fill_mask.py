@@ -60,7 +60,7 @@ def fill_mask(input_processor: InputProcessor, params: FillMaskRequest) -> Steps
     if input_processor.is_server and sum(counts) * top_k > _MAX_CANDIDATES:
         detail = f"the reply would have {sum(counts) * top_k:,} candidates, and a call gets {_MAX_CANDIDATES:,}"
         raise bad_field("top_k", f"{detail}. Lower it, or split the call.")
-    values = yield from texts.run_encoder(input_processor, "mask", pairs, "texts", top_k)
+    values = yield from texts.run_encoder(input_processor, "mask", pairs, "texts", top_k=top_k)
     found = iter(values.reshape(-1, top_k, 2).tolist())
 
     def mask(start: int, end: int) -> Mask:

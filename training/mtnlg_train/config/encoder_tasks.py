@@ -62,7 +62,8 @@ def with_heads(config: ModelConfig, task: str | None, labels: tuple[str, ...] = 
         tasks = ("span",) if task == "span" else ("classify",)
     usual = "relu" if model_type(config) == "distilbert" else "tanh"  # With the other, it could not be exported.
     pooler = (config.pooler or usual) if {"pair", "classify"}.intersection(tasks) else None
-    return config.model_copy(update={"tasks": tasks, "labels": labels, "pooler": pooler, "multi_label": False})
+    plain = {"multi_label": False, "cross_encoder": None}  # The trainer fits the logits of the texts as they are.
+    return config.model_copy(update={"tasks": tasks, "labels": labels, "pooler": pooler} | plain)
 
 
 def new_parameters(before: ModelConfig, after: ModelConfig) -> list[str]:

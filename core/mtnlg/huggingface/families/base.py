@@ -1,7 +1,7 @@
 """What a model family declares. docs/adding-a-model.md has an example."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from mtnlg.config import ModelConfig
@@ -29,6 +29,10 @@ def usual_fields(**defaults: Any) -> dict[str, tuple[str, Any]]:
     return {field: (_USUAL_NAMES[field], default) for field, default in defaults.items()}
 
 
+def usual_names(*fields: str) -> dict[str, str]:
+    return {name: _USUAL_NAMES[name] for name in fields}
+
+
 @dataclass(frozen=True)
 class Family:
     model_type: str
@@ -40,6 +44,8 @@ class Family:
     # For what `fields` cannot say. `read(unread, tensor_keys)` pops their fields from `unread`, and returns ours.
     read: Callable[[Fields, Collection[str]], Fields] = lambda *_: {}
     write: Callable[[ModelConfig], Fields] = lambda _: {}
+    aliases: Mapping[str, str] = field(default_factory=dict)  # Our field: another name of theirs, which wins.
+    unsupported: tuple[str, ...] = ()  # Their fields that change its results if they are set, and that we lack.
     partial_rope: bool = False  # It honours partial_rotary_factor.
     transposed: bool = False  # Its layers store matrices as [in, out].
     interleaved_qkv: bool = False  # Its fused QKV is ordered by KV head.

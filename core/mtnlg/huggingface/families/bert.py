@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from mtnlg.huggingface.encoders import model_type, read_encoder
-from mtnlg.huggingface.families.base import Family, Fields, usual_fields
+from mtnlg.huggingface.families.base import Family, Fields, usual_fields, usual_names
 
 # BERT holds this bias under two names. A tied model is saved with the first; an untied one computes with the second.
 WORD_BIAS, DECODER_BIAS = "cls.predictions.bias", "cls.predictions.decoder.bias"
@@ -50,6 +50,7 @@ BERT = Family(
     fields=_FIELDS,
     names=_NAMES,
     read=read_encoder,
+    unsupported=("add_cross_attention",),
 )
 DISTILBERT = Family(
     model_type="distilbert",
@@ -82,6 +83,7 @@ DISTILBERT = Family(
         "head.classify": "classifier",
     },
     read=_read_distilbert,
+    aliases=usual_names("layers", "hidden", "heads"),
 )
 MEGATRON = replace(
     BERT,

@@ -1,6 +1,6 @@
 """GPT-2."""
 
-from mtnlg.huggingface.families.base import Family, usual_fields
+from mtnlg.huggingface.families.base import Family, usual_fields, usual_names
 
 GPT2 = Family(
     model_type="gpt2",
@@ -31,5 +31,7 @@ GPT2 = Family(
         "head.norm": "transformer.ln_f",
         "head.output": "lm_head",
     },
+    aliases=usual_names("layers", "hidden", "heads", "context"),
+    unsupported=("add_cross_attention",),
     transposed=True,
 )

@@ -1,6 +1,6 @@
 """GPT-NeoX and Pythia."""
 
-from mtnlg.huggingface.families.base import Family, Fields, usual_fields
+from mtnlg.huggingface.families.base import Family, Fields, usual_fields, usual_names
 from mtnlg.huggingface.rope import rope_fraction
 
 
@@ -35,6 +35,7 @@ NEOX = Family(
     },
     read=_rename_rope_fields,
     write=lambda config: {"rotary_pct": rope_fraction(config), "rotary_emb_base": config.rope_theta},
+    aliases=usual_names("head_size"),
     partial_rope=True,
     interleaved_qkv=True,
 )

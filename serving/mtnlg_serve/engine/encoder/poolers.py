@@ -35,7 +35,7 @@ class Poolers:
         if texts.head == "mask":
             return [index for index, token in enumerate(text.tokens) if token == texts.mask_id]
         first_only = texts.head == "classify" or (texts.head == "pool" and self._pooling.modes == ("cls",))
-        return range(1 if first_only else len(text.tokens))
+        return range(len(text.tokens))[texts.unpooled :][: 1 if first_only else None]
 
     def outputs(self, batch: Sequence[ScheduledText], counts: Sequence[int], states: torch.Tensor) -> list[bytes]:
         """Each text's numbers, as `Texts` describes them. `counts` are how many rows of `states` each has."""
@@ -71,7 +71,7 @@ class Poolers:
         if texts.head == "mask":
             rows = rows[:, : texts.top_k]
         elif texts.head == "pool":
-            rows = np.concatenate([_pool(rows, mode) for mode in self._pooling.modes])
+            rows = np.concatenate([_pool(rows, mode, texts.unpooled) for mode in self._pooling.modes])
         return rows.tobytes()
 
     def _likeliest(self, states: torch.Tensor, count: int) -> torch.Tensor:
@@ -88,7 +88,10 @@ class Poolers:
         return candidates.take_along_dim(order[:, :count, None], 1)
 
 
-def _pool(rows: np.ndarray, mode: PoolingMode) -> np.ndarray:
-    if mode in ("cls", "max"):
-        return rows[0] if mode == "cls" else rows.max(0)
+def _pool(rows: np.ndarray, mode: PoolingMode, first_position: int) -> np.ndarray:
+    if mode in ("cls", "last_token", "max"):
+        return rows.max(0) if mode == "max" else rows[0 if mode == "cls" else -1]
+    if mode == "weighted_mean":  # By position, counted from 1.
+        weights = np.arange(first_position + 1, first_position + 1 + len(rows), dtype=np.float32)
+        return (rows * weights[:, None]).sum(0) / weights.sum()
     return rows.sum(0) / (len(rows) if mode == "mean" else math.sqrt(len(rows)))

@@ -60,7 +60,9 @@ class ChatHandler(OpenAIHandler):
         messages, tools = template_inputs(self._params, input_processor.template("messages"))
         prompt = input_processor.conversation(messages, "messages", tools)
         grammar = self._grammar.lark if self._grammar else None
-        request = input_processor.generation(prompt, self.sampling, self.stream, grammar, "messages")
+        request = input_processor.generation(
+            prompt, self.sampling, self.stream, grammar, "messages", model_defaults=True
+        )
         if self._grammar:
             check_grammar(self._grammar.lark, self._grammar.field)
         return [request]

@@ -66,7 +66,10 @@ class OpenAIRequest(RequestModel):
 
     def sampling(self, **overrides: Any) -> SamplingParams:
         given = {field: getattr(self, field) for field in SAMPLING_FIELDS & self.model_fields_set}
-        return validate(SamplingParams, given | overrides)
+        sampling = validate(SamplingParams, given | overrides)
+        if sampling.max_tokens is None:  # A chat's default, which the model's own may replace.
+            sampling.model_fields_set.discard("max_tokens")
+        return sampling
 
     @classmethod
     def __get_pydantic_json_schema__(cls, core_schema: Any, handler: GetJsonSchemaHandler) -> Json:

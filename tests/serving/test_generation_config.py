@@ -1,0 +1,90 @@
+"""generation_config.json gives the defaults of requests that leave them out."""
+
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+
+from mtnlg.errors import MtnlgError
+from mtnlg_convert.conversion import convert
+from mtnlg_serve import LLM
+from mtnlg_serve.v1 import service_pb2
+from support.servers import Server, tensors
+from support.tiny import tokenizer
+
+PROMPT = "The statement"
+GREEDY = {"do_sample": True, "top_k": 1, "repetition_penalty": 1.5, "max_new_tokens": 23, "pad_token_id": 0}
+
+
+def with_settings(saved, folder, settings, file="generation_config.json"):
+    shutil.copytree(saved.folder, folder)
+    (folder / "generation_config.json").unlink()
+    before = json.loads((folder / file).read_text()) if (folder / file).exists() else {}
+    (folder / file).write_text(json.dumps(before | settings))
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    return folder
+
+
+def theirs(folder):
+    ids = torch.tensor([tokenizer().encode(PROMPT)])
+    return transformers.AutoModelForCausalLM.from_pretrained(folder).generate(ids)[0, ids.shape[1] :].tolist()
+
+
+@pytest.mark.parametrize(
+    ("settings", "file"),
+    [
+        (GREEDY, "generation_config.json"),
+        ({"do_sample": False, "temperature": 0.9, "max_length": 30}, "generation_config.json"),
+        (
+            {"do_sample": True, "min_p": 1, "max_new_tokens": 5, "suppress_tokens": list(range(150))},
+            "generation_config.json",
+        ),
+        ({"do_sample": True, "top_p": 1e-6, "max_length": 25}, "config.json"),
+    ],
+)
+def test_a_bare_request_gets_what_transformers_generates(llama, tmp_path, settings, file):
+    folder = with_settings(llama, tmp_path / "model", settings, file)
+    with LLM(folder, threads=1) as llm:
+        (reply,) = llm.generate(PROMPT)
+        assert reply.token_ids == theirs(folder)
+        assert llm.chat([{"role": "user", "content": PROMPT}])[0].token_ids == reply.token_ids
+
+
+def test_a_request_and_a_task_keep_their_own_settings(llama, tmp_path):
+    folder = with_settings(llama, tmp_path / "model", GREEDY | {"max_new_tokens": 2048, "num_beams": 4})
+    with pytest.warns(RuntimeWarning, match="num_beams"):
+        llm = LLM(folder, threads=1)
+    with llm, LLM(llama.folder, threads=1) as plain:
+        given = {"top_k": 0, "repetition_penalty": 1.0, "max_tokens": 16, "seed": 1}
+        assert llm.generate(PROMPT, **given)[0].token_ids == plain.generate(PROMPT, seed=1)[0].token_ids
+        assert len(llm.generate([1, 2], ignore_eos=True)[0].token_ids) == llm.context - 2
+    (folder / "chat_template.jinja").unlink()
+    with pytest.warns(RuntimeWarning), LLM(folder, threads=1) as llm, LLM(llama.folder, threads=1) as plain:
+        assert llm.summarize("a b c", max_tokens=12) == plain.summarize("a b c", max_tokens=12)
+
+
+def test_a_bad_setting_is_refused_by_name(llama, tmp_path):
+    with pytest.raises(MtnlgError, match=r"generation_config\.json: top_p"):
+        LLM(with_settings(llama, tmp_path / "model", {"top_p": 95}))
+
+
+def test_the_whole_file_survives_every_format(llama, tmp_path):
+    settings = GREEDY | {"num_beams": 2, "sequence_bias": [[[1, 2], -1.0]]}
+    folder = with_settings(llama, tmp_path / "model", settings)
+    for to in ("mtnlg", "megatron", "hf"):
+        convert(folder, folder := tmp_path / to, to=to)
+    assert json.loads((folder / "generation_config.json").read_text()).items() >= settings.items()
+
+
+@pytest.mark.slow
+def test_every_protocol_takes_the_defaults(llama, tmp_path):
+    folder = with_settings(llama, tmp_path / "model", GREEDY)
+    expected = theirs(folder)
+    with Server(folder, "--threads", 1) as server:
+        reply = server.grpc.Generate(service_pb2.GenerateRequest(prompt=PROMPT))
+        assert list(reply.choices[0].token_ids) == expected
+        assert server.post(prompt=PROMPT).json()["choices"][0]["text"] == reply.choices[0].text
+        result = server.triton.infer("tiny", tensors(text_input=PROMPT, exclude_input_in_output=True))
+        assert result.as_numpy("text_output")[0].decode() == reply.choices[0].text
