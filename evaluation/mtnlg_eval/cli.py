@@ -7,7 +7,6 @@ import os
 import re
 from collections.abc import Sequence
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 from mtnlg.errors import MtnlgError
@@ -39,7 +38,7 @@ def _parser() -> Parser:
     others = [name for name in TASKS if name not in GROUPS["mt-nlg"]]
     parser = Parser(
         prog="mtnlg-eval",
-        description="Score a model on MT-NLG's tasks, SQuAD or GLUE. If interrupted, the same command carries on.",
+        description="Score a model on MT-NLG's tasks, SQuAD, GLUE or your files. The same command resumes.",
         epilog="example: mtnlg-eval openai-community/gpt2 --tasks mt-nlg --shots 0 --limit 100",
         argument_default=argparse.SUPPRESS,
     )
@@ -67,6 +66,7 @@ def _parser() -> Parser:
     add = parser.add_argument_group("model", "as for mtnlg-serve").add_argument
     add_loading_flags(add)
     add("--api-key", metavar="KEY", help="of the server at URL (default: $MTNLG_API_KEY)")
+    add("--tokenizer", metavar="MODEL", help="for a file of chats at a URL: the served model's folder or hub name")
     return parser
 
 
@@ -84,20 +84,20 @@ def _run(given: dict[str, Any]) -> None:
         names = [name.strip() for each in given.get("tasks", ["mt-nlg"]) for name in each.split(",") if name.strip()]
         tasks, model = find_tasks(names), given.get("model", "")
         options = Options(**{key: given[key] for key in ("shots", "limit", "seed", "stride") if key in given})
-        settings = {key: given[key] for key in (*LOADING_FLAGS, "api_key") if key in given}
+        settings = {key: given[key] for key in (*LOADING_FLAGS, "api_key", "tokenizer") if key in given}
         if not tasks:
             raise MtnlgError("--tasks names nothing. Give some, such as mt-nlg.")
         if options.stride and TASKS["wikitext-megatron"] not in tasks:
             raise MtnlgError("Only wikitext-megatron has a stride. Add that task, or drop --stride.")
         if options.shots and not any(task.takes_shots for task in tasks):
-            raise MtnlgError("Perplexity and classification take no shots. Drop --shots.")
+            raise MtnlgError("Perplexity, chats and classification take no shots. Drop --shots.")
         if "api_key" in given and not is_url(model):
             raise MtnlgError("Only a server needs a key. Give its URL, or drop --api-key.")
+        if "tokenizer" in given and not is_url(model):
+            raise MtnlgError("A local model has its own tokenizer. Give a server's URL, or drop --tokenizer.")
         if model and not is_url(model):
             _check_model(model, settings)
         loaded = load_data(tasks, given.get("data"), options.shots)
-        if "out" in given and any(given["out"].resolve() == Path(data.source).resolve() for _, data in loaded):
-            raise MtnlgError(f"--out: the results would replace the data in {given['out']}. Name another file.")
         if "check" in given:
             for task, data in loaded:
                 print(printable("; ".join([f"{task.name}: {len(data.rows):,} rows in {data.source}", *data.caveats])))
@@ -132,6 +132,13 @@ def _check_flags(given: dict[str, Any]) -> None:
         if not folder.is_dir() or not os.access(folder, os.W_OK):
             raise MtnlgError(f"--{key}: nothing can be written in {folder}. Choose another folder.")
         given[key].parent.mkdir(parents=True, exist_ok=True)
+    if "out" in given:
+        from mtnlg_eval.results import holds_other_data
+
+        if holds_other_data(given["out"]):
+            raise MtnlgError(f"--out: the results would replace the data in {given['out']}. Name another file.")
+        if "plot" in given and given["plot"].resolve() == given["out"].resolve():
+            raise MtnlgError("--plot would replace the results in --out. Name two files.")
 
 
 def _check_model(model: str, settings: dict[str, Any]) -> None:

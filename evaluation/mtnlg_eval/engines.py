@@ -26,6 +26,9 @@ class Engine(Protocol):
 
     def generate(self, prompts: list[list[int]], **sampling: Any) -> list[str]: ...
 
+    def chat_tokenizer(self) -> Tokenizer:
+        """The tokenizer and chat template with which the model is served."""
+
     def close(self) -> None: ...
 
 
@@ -52,6 +55,7 @@ class LocalEngine:
         self._llm = LLM(source.folder, **settings)
         self.context, self.is_encoder = self._llm.context, source.config.is_encoder
         self.labels: Sequence[str] = source.config.labels
+        self._folder = source.folder
         self.description = repr(self._llm).removeprefix("<LLM: ").removesuffix(">")
         paths = [
             x for x in sorted(source.folder.iterdir()) if x.suffix in _WEIGHT_SUFFIXES or x.name in TOKENIZER_FILES
@@ -65,6 +69,9 @@ class LocalEngine:
 
     def generate(self, prompts: list[list[int]], **sampling: Any) -> list[str]:
         return [reply.text for reply in self._llm.generate(prompts, **sampling)]
+
+    def chat_tokenizer(self) -> Tokenizer:
+        return Tokenizer.load(self._folder)
 
     def close(self) -> None:
         self._llm.close()

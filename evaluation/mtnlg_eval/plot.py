@@ -11,14 +11,15 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from mtnlg.utils.files import atomic_write
 from mtnlg_eval.results import Results, is_fraction
 
 _PANELS_ACROSS = 3
 
 
 def plot(columns: Mapping[str, Results], path: Path) -> None:
-    with matplotlib.rc_context({"text.parse_math": False}):  # A $ in a file's name stays a $.
-        draw(columns).savefig(path, dpi=120)
+    with matplotlib.rc_context({"text.parse_math": False}), atomic_write(path) as file:  # A $ in a name stays a $.
+        draw(columns).savefig(file, format=path.suffix[1:].lower(), dpi=120)
 
 
 def draw(columns: Mapping[str, Results]) -> Figure:

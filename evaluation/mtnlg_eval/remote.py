@@ -11,6 +11,8 @@ from typing import Any
 import requests as http
 
 from mtnlg.errors import MtnlgError
+from mtnlg.text.chat_template import ChatTemplate
+from mtnlg.text.tokenizer import Tokenizer
 from mtnlg_data.tables import Row
 from mtnlg_serve.errors import BadRequest
 
@@ -19,14 +21,17 @@ _TIMEOUTS = (10, 3600)  # Seconds to connect, and for a reply.
 _BUSY_SECONDS = 300  # How long to wait for a server that is loading or full.
 _PROBE = "A server's name says little, so its scores for this sentence stand for its weights."
 _PROBE_SCORES = 8
+_CHAT_PROBE = [{"role": role, "content": "Hello"} for role in ("user", "assistant", "user")]
+_ROUNDING = 0.1  # Of a log-probability in half precision, between two batches.
 
 
 class RemoteEngine:
-    def __init__(self, url: str, api_key: str | None = None, **settings: Any) -> None:
+    def __init__(self, url: str, api_key: str | None = None, tokenizer: str | None = None, **settings: Any) -> None:
         if settings:
             raise MtnlgError(f"A running server has chosen its own {', '.join(settings)}. Set that on mtnlg-serve.")
         self._url = url.rstrip("/").removesuffix("/completions").removesuffix("/v1")
         key = api_key or os.environ.get("MTNLG_API_KEY")
+        self._tokenizer = tokenizer
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
         try:
             card = self._call("models")["data"][0]
@@ -56,6 +61,37 @@ class RemoteEngine:
     def generate(self, prompts: list[list[int]], **sampling: Any) -> list[str]:
         replies = self.run_task("completions", [{"prompt": prompt, **sampling} for prompt in prompts])
         return [reply["choices"][0]["text"] for reply in replies]
+
+    def chat_tokenizer(self) -> Tokenizer:
+        """No route gives a server's tokenizer, so the user names it, and it is checked against the server."""
+        if not self._tokenizer:
+            raise MtnlgError(
+                "chats are tokenized here, as in training. Name the served model's folder or hub name with --tokenizer."
+            )
+        tokenizer = Tokenizer.load(self._tokenizer)
+        (served,) = self._call("tokenize", {"texts": [_PROBE], "add_special": False})["token_ids"]
+        if served != tokenizer.encode(_PROBE) or not self._has_template_of(tokenizer):
+            raise MtnlgError(
+                f"{self._tokenizer} has another vocabulary or chat template than the model at {self._url}. "
+                "Give --tokenizer the model that is served."
+            )
+        return tokenizer
+
+    def _has_template_of(self, tokenizer: Tokenizer) -> bool:
+        """Equal prompts have equal lengths, and give the next token the same probability."""
+        greedy = {"max_tokens": 1, "temperature": 0, "ignore_eos": True}
+        try:
+            chat = self._call("chat/completions", {"messages": _CHAT_PROBE, "logprobs": True, **greedy})
+        except BadRequest:
+            return not tokenizer.chat_template
+        if not tokenizer.chat_template:
+            return False
+        prompt = tokenizer.encode(ChatTemplate(tokenizer.serialize()[1]).render(_CHAT_PROBE))
+        if chat["usage"]["prompt_tokens"] != len(prompt):
+            return False
+        (ours,) = self._call("completions", {"prompt": prompt, "logprobs": 0, **greedy})["choices"]
+        theirs = chat["choices"][0]["logprobs"]["content"][0]["logprob"]
+        return bool(abs(ours["logprobs"]["token_logprobs"][0] - theirs) < _ROUNDING)
 
     def close(self) -> None:
         """No connection outlasts its call."""

@@ -9,9 +9,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from mtnlg.errors import MtnlgError
 from mtnlg_data.tables import Row
 
 _VERSION = 1
+_START = b'\n{"version": '
 
 
 def json_hash(value: Any) -> str:
@@ -24,7 +26,10 @@ class ResponseCache:
     def __init__(self, path: Path, model: Any) -> None:
         self._path, self._model = path, json_hash(model)
         self._responses: dict[str, Row] = {}
-        for line in path.read_bytes().splitlines() if path.exists() else []:
+        content = path.read_bytes() if path.is_file() else b""
+        if path.is_dir() or not _START.startswith(content[: len(_START)]):  # It is appended to, and then deleted.
+            raise MtnlgError(f"{path} is in the way of this evaluation's progress file. Move it, or change --out.")
+        for line in content.splitlines():
             with suppress(ValueError, KeyError, TypeError):  # A line that a kill cut short.
                 if (entry := json.loads(line))["version"] == _VERSION:
                     self._responses |= entry["responses"]

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import json
+import re
 from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from mtnlg.errors import MtnlgError
 from mtnlg.utils.files import atomic_write, read_json
+from mtnlg.utils.text_files import read_text
 from mtnlg_data.tables import Row
 
 VERSION = 1
+_START = re.compile(r'{\s*"(version|command)"')  # As written, or with sorted keys.
 
 
 class ModelInfo(BaseModel):
@@ -70,5 +73,15 @@ def read_results(path: Path) -> Results:
     return found
 
 
+def holds_other_data(path: Path) -> bool:
+    """Whether it is a file with something in it other than results. It may be huge, so its start decides first."""
+    if not path.exists() or not path.stat().st_size:
+        return False
+    try:
+        return not (_START.match(read_text(path, 100)) and read_results(path))
+    except MtnlgError:
+        return True
+
+
 def is_fraction(metric: str) -> bool:
-    return "perplexity" not in metric and "bits" not in metric
+    return not any(word in metric for word in ("perplexity", "bits", "loss"))

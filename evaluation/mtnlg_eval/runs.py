@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import re
+import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import asdict
+from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +17,11 @@ from mtnlg.checkpoint.manifest import MANIFEST
 from mtnlg.checkpoint.runs import in_use, saved_steps
 from mtnlg.errors import MtnlgError
 from mtnlg.loader import find_model
+from mtnlg.utils.cli import printable
 from mtnlg.utils.files import cache_folder
 from mtnlg_eval.engines import is_url
 from mtnlg_eval.response_cache import json_hash
-from mtnlg_eval.results import Results, read_results
+from mtnlg_eval.results import Results, holds_other_data, read_results
 from mtnlg_eval.tasks.base import Data, Options, Task
 
 Flags = dict[str, Any]
@@ -25,7 +29,12 @@ Loaded = Sequence[tuple[Task, Data]]
 
 
 def score_model(
-    name: str, settings: Flags, tasks: Loaded, options: Options, output: Path | None, earlier: Results | None = None
+    name: str,
+    settings: Flags,
+    tasks: Loaded,
+    options: Options,
+    output: Path | None,
+    before_writing: Callable[[Results], None] | None = None,
 ) -> Results:
     from mtnlg_eval.evaluation import evaluate
     from mtnlg_eval.model import MtnlgLM
@@ -43,8 +52,8 @@ def score_model(
         scores = evaluate(model, tasks, options, cache_file)
     scored = {"name": name, "description": engine.description, "context": engine.context, "step": step and int(step[1])}
     found = Results(model=scored, seed=options.seed, command=_command(settings, tasks, options), **scores)
-    if earlier:
-        found.keep_other_tasks(earlier)
+    if before_writing:
+        before_writing(found)
     if output:
         found.write(output)
     cache_file.unlink(missing_ok=True)
@@ -63,11 +72,24 @@ def score_checkpoints(run: Path, settings: Flags, tasks: Loaded, options: Option
                 print(f"Step {step} is left out, as training has removed it.", file=sys.stderr)
                 continue
             is_fresh = output.exists() and output.stat().st_mtime_ns >= (checkpoint / MANIFEST).stat().st_mtime_ns
-            found = read_results(output) if is_fresh else None
+            found = read_results(output) if is_fresh and not holds_other_data(output) else None
             if not found or found.command != command:
-                found = score_model(str(checkpoint), settings, tasks, options, output, found)
+                found = score_model(str(checkpoint), settings, tasks, options, output, partial(_keep, output, found))
         columns[f"Step {step}"] = found
     return columns
+
+
+def _keep(output: Path, earlier: Results | None, found: Results) -> None:
+    """Nobody named `output`, so nothing in it is lost: its tasks join `found`, or else the file is copied aside."""
+    is_replaced = not earlier or any(task in found.tasks for task in earlier.tasks)
+    if earlier:
+        found.keep_other_tasks(earlier)
+    if is_replaced and output.exists():
+        names = (output.parent / "replaced" / f"{output.stem}.{number}.json" for number in count(1))
+        copy = next(name for name in names if not name.exists())
+        copy.parent.mkdir(exist_ok=True)
+        shutil.copy2(output, copy)
+        print(printable(f"What {output} held before is kept in {copy}"), file=sys.stderr)
 
 
 def read_columns(paths: Sequence[Path]) -> dict[str, Results]:

@@ -1,9 +1,17 @@
-"""Standard errors."""
+"""Standard errors, and perplexity."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+
+_LARGEST_EXPONENT = 700  # exp() overflows beyond about 709.
+
+
+def perplexity(loss: float, error: float | None) -> tuple[float | None, float | None]:
+    """With its standard error, to first order. None for a model that has diverged."""
+    value = math.exp(loss) if loss < _LARGEST_EXPONENT else None
+    return value, value and error and value * error
 
 
 def stderr(values: Sequence[float]) -> float | None:

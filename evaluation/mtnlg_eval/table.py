@@ -90,7 +90,7 @@ def _number(metric: str, value: float | None) -> str:
         return ""
     if is_fraction(metric):
         return f"{100 * value:.2f}"
-    return f"{value:.4f}" if "bits" in metric else f"{value:.2f}" if value < 1e6 else f"{value:.2e}"
+    return f"{value:.4f}" if "perplexity" not in metric else f"{value:.2f}" if value < 1e6 else f"{value:.2e}"
 
 
 def _published(metric: str, value: float | None) -> str:

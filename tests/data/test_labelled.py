@@ -9,8 +9,9 @@ from scipy import stats
 from sklearn import metrics
 
 from mtnlg.errors import MtnlgError
-from mtnlg_data.bert.labelled import Columns, Example, read_labelled, read_questions
+from mtnlg_data.bert.labelled import Columns, Example, read_labelled
 from mtnlg_data.bert.metrics import label_metrics
+from mtnlg_data.bert.questions import read_questions
 from support.tiny import shared_data
 
 ROWS = [('She said "no", twice.', "naïve\u2028one", "spam"), ("two\nlines;\there", '"Quoted"', "ham")]
@@ -85,12 +86,12 @@ def test_every_form_gives_the_same_examples(tmp_path, delimiter, encoding):
         ("text\tlabel\nfine\t1\nnone\t\n", "line 3: 'label'"),
         ('{"text": "a", "label": 1}\n{"text": "b", "label": null}', "line 2: 'label'"),
         ('{"text": "a", "label": 1}\n{"label": 0}', "line 2: it has no 'text'"),
-        ('[\n{"text": "a", "label": 1}\n]', "a JSON list"),
+        ('[\n{"text": "a", "label": 1},\n{"text": "b"}\n]', "line 3: it has no 'label'"),
         ("text;score\na;3,5\nb;1.250,25\nc;1 250,5\n", "line 2: the label '3,5'"),
         ("text,label\na,1\nb,0\nc,1\nTotal,2\n\n", "line 5: this is a spreadsheet's total"),
         ("text,label\na,spam\nb,ham\nGrand Total,2\n", "line 4: this is a spreadsheet's total"),
         ("text,score\na,3.33\nb,0.5\nSUM,3.8\n", "line 4: this is a spreadsheet's total"),
-        pytest.param('{"text":' + "[" * 100_000, "line 1: the JSON is too deep", id="deep"),
+        pytest.param('{"text":' + "[" * 100_000, "line 1: the JSON is nested too deeply", id="deep"),
     ],
 )
 def test_a_bad_file_names_the_line_and_cause(tmp_path, content, named):

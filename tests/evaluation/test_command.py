@@ -108,6 +108,13 @@ def test_an_interrupted_evaluation_carries_on(workspace, command, tmp_path, monk
     assert not cache_file.exists()
 
 
+def test_a_file_where_progress_would_be_kept_is_left_alone(workspace, command, tmp_path):
+    (tmp_path / ".out.json.partial").write_text("mine")
+    flags = ["--tasks=piqa", "--data", workspace.data, "--threads=1", "--out", tmp_path / "out.json"]
+    assert "is in the way" in command(workspace.model, *flags, status=1).err
+    assert (tmp_path / ".out.json.partial").read_text() == "mine"
+
+
 def test_a_user_s_files_as_people_save_them(workspace, command, tmp_path):
     text = "".join(json.dumps(row, ensure_ascii=False) + "\r\n\r\n" for row in CHOICES)
     forms = {
@@ -166,6 +173,10 @@ def test_answers_and_summaries_are_the_server_s_and_are_scored(workspace, comman
         ("MODEL --tasks mine.jsonl", "no file mine.jsonl"),
         ("MODEL --out .", "is not a file"),
         ("MODEL --tasks piqa --data DATA --out DATA/piqa/valid.jsonl", "would replace the data"),
+        ("MODEL --tasks piqa --data DATA --out DATA/piqa/valid-labels.lst", "would replace the data"),
+        ("MODEL --tasks piqa --data DATA --out MODEL/config.json", "would replace the data"),
+        ("MODEL --out a.svg --plot ./a.svg", "Name two files"),
+        ("MODEL --tokenizer MODEL", "has its own tokenizer"),
         ("MODEL --plot scores.txt", ".png"),
         ("MODEL --api-key k", "Only a server"),
         ("MODEL --data DATA --every-checkpoint", "no saved steps"),
@@ -293,3 +304,10 @@ def test_a_recipe_s_tasks_are_scored_on_each_checkpoint_and_reach_the_report(wor
         command("run", "--every-checkpoint", "--tasks=own.jsonl", "--threads=1")
         items = json.loads(lost.read_text())["items"]
         assert (items["piqa"], items["own.jsonl"][0]["requests"][0][0]) == (second, prompt)
+
+    # What a file held is kept aside if it is replaced: other scores of a task, or something that is not results.
+    before = json.loads((lost.parent / "replaced" / "step-00000002.1.json").read_text())
+    assert before["items"]["own.jsonl"][0]["requests"][0][0] == "before"
+    lost.write_text("my notes")
+    assert "is kept in" in command("run", "--every-checkpoint", "--tasks=own.jsonl", "--threads=1").err
+    assert (lost.parent / "replaced" / "step-00000002.2.json").read_text() == "my notes"

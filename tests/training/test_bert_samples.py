@@ -13,8 +13,8 @@ from mtnlg.huggingface.config import from_fields, to_fields
 from mtnlg.text.bert_inputs import PairFormat
 from mtnlg.text.tokenizer import Tokenizer
 from mtnlg_data.bert.finetuning import SpanSource
-from mtnlg_data.bert.labelled import read_questions
 from mtnlg_data.bert.masked_lm import FOLLOWS, MaskedSource
+from mtnlg_data.bert.questions import read_questions
 from mtnlg_data.indexed_dataset import DatasetWriter, IndexedDataset
 from mtnlg_train.config.encoder_tasks import with_heads
 from mtnlg_train.config.recipe_file import read_recipe
@@ -168,11 +168,11 @@ def test_many_unknown_tokens_are_pointed_out(plan):
     assert "0.00% of the tokens unknown; columns 'text', 'label'" in plan("task=classify data=train.tsv").notes[-1]
 
 
-def test_labels_that_differ_only_in_case_are_pointed_out(plan):
+def test_labels_that_differ_only_in_case_are_one_and_each_is_counted(plan):
     job = plan("task=classify data=cased.csv")
-    assert job.config.labels == ("Spam", "ham", "spam")
-    assert "'Spam' and 'spam' differ only in case" in job.notes[-1]
-    assert "only in case" not in plan("task=classify data=train.tsv").notes[-1]
+    assert job.config.labels == ("ham", "spam")
+    assert "2 labels: 'ham' (9), 'spam' (18, also as 'Spam')" in job.notes[-1]
+    assert "3 labels: '0' (10), '1' (10), '2' (10)" in plan("task=classify data=train.tsv").notes[-1]
 
 
 @pytest.mark.parametrize(("task", "labels"), [(None, ()), ("classify", ("a", "b")), ("span", ())])

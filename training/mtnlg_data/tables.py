@@ -1,21 +1,25 @@
-"""Reads small labelled files whole: JSON Lines, CSV and TSV. Errors name the line."""
+"""Turns records and publishers' lines into checked rows. Errors name the line."""
 
 from __future__ import annotations
 
-import csv
-import io
+import ast
+import json
 import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 from mtnlg.errors import MtnlgError
 from mtnlg.utils.files import parse_json
 from mtnlg.utils.text_files import find_surrogate, read_text
+from mtnlg_data.records.reader import Record
 
 Row = dict[str, Any]
 _Raw = TypeVar("_Raw")
 _Converted = TypeVar("_Converted")
+# In NumPy's way of printing: a string and the space before the next one, or what surrounds an array's list.
+_NUMPY_PART = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")(\s+(?=['"]))?|array\(|(?:,\s*dtype=[^()]*)?\)""")
 
 
 def find(path: Path) -> Path | None:
@@ -35,43 +39,42 @@ def read_json_lines(path: Path) -> Iterator[tuple[int, Row]]:
         yield number, row
 
 
-def read_table(path: Path, content: str) -> Iterator[tuple[int, list[str]]]:
-    """The cells of each row that is not blank, the header too, with the number of the row's first line."""
-    header = content.lstrip("\n").partition("\n")[0]
-    delimiter = "\t" if "\t" in header else max(",;", key=header.count)
-    # Spreadsheets quote cells. GLUE's files do not, and have stray quotes that would swallow whole lines.
-    cell = rf'(?:"(?:[^"]++|"")*+"|[^"{delimiter}\n]*+)'
-    is_quoted = delimiter != "\t" or re.fullmatch(rf"{cell}(?:[\t\n]{cell})*+", content)
-    csv.field_size_limit(max(csv.field_size_limit(), len(content)))
-    reader = csv.reader(
-        io.StringIO(content),
-        delimiter=delimiter,
-        quoting=csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE,
-        skipinitialspace=delimiter != "\t",
-        strict=True,
-    )
-    number = 1
-    try:
-        for cells in reader:
-            if any(cell.strip() for cell in cells):
-                yield number, cells
-            number = reader.line_num + 1
-    except csv.Error as error:
-        raise MtnlgError(
-            f"{path}, line {number}: a quote is not closed ({error}). Double the quotes in a cell."
-        ) from None
-
-
 def convert(path: Path, numbered: Iterable[tuple[int, _Raw]], to_row: Callable[[_Raw], _Converted]) -> list[_Converted]:
     """Apply `to_row` to each line, and name the line that it fails on."""
-    rows = []
-    for number, raw in numbered:
-        try:
-            rows.append(to_row(raw))
-        except (LookupError, TypeError, ValueError) as error:
-            cause = f"it has no {error}" if isinstance(error, KeyError) else error
-            raise MtnlgError(f"{path}, line {number}: {cause}. Correct the line, or get the file again.") from None
-    return rows
+    return [_converted(f"{path}, line {number}", raw, to_row) for number, raw in numbered]
+
+
+def convert_records(records: Iterable[Record], to_row: Callable[[Row], _Converted]) -> list[_Converted]:
+    return [_converted(record.where, record.fields, to_row) for record in records]
+
+
+def _converted(where: str, raw: _Raw, to_row: Callable[[_Raw], _Converted]) -> _Converted:
+    try:
+        return to_row(raw)
+    except (LookupError, TypeError, ValueError) as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else error
+        raise MtnlgError(f"{where}: {cause}. Correct it, or get the file again.") from None
+
+
+def lower_keys(row: Row) -> Row:
+    """The row, with each key in lower case too."""
+    return {key.lower(): value for key, value in row.items()} | row
+
+
+def nested(cell: Any) -> Any:
+    """The list or mapping in a table's cell, written as JSON or as pandas and `datasets` print it. Else the cell."""
+    if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
+        with suppress(ValueError, RecursionError):
+            return json.loads(cell)
+        with suppress(ValueError, SyntaxError, RecursionError, MemoryError):
+            return ast.literal_eval(_NUMPY_PART.sub(lambda part: (part[1] or "") + "," * bool(part[2]), cell.strip()))
+    return cell
+
+
+def texts(given: object, key: str) -> list[str]:
+    """One text or whole number, or a list of them."""
+    values = given if isinstance(given, list) and given else [given]
+    return [text({key: str(value) if type(value) is int else value}, key) for value in values]
 
 
 def text(row: Row, key: str) -> str:

@@ -189,6 +189,6 @@ def find_tasks(names: Iterable[str]) -> list[Task]:
         else:
             raise MtnlgError(f"There is no task '{given}'. {suggestion(name, [*GROUPS, *TASKS])}")
         for task in tasks:
-            if found.setdefault(task.name, task).files != task.files:
+            if found.setdefault(task.name, task).files[0].path != task.files[0].path:
                 raise MtnlgError(f"Two of the files would both be reported as '{task.name}'. Rename one.")
     return list(found.values())

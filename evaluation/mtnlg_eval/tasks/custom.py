@@ -1,19 +1,28 @@
-"""A user's own file of choices, of questions or of labelled texts."""
+"""A user's own files of chats, of choices, of questions or of labelled texts."""
 
 from __future__ import annotations
 
+import glob
 import re
+from collections.abc import Callable
 from operator import itemgetter
 from pathlib import Path
+from typing import Any
 
 from mtnlg.errors import MtnlgError
 from mtnlg.utils.files import user_path
-from mtnlg.utils.text_files import read_text
-from mtnlg_data.bert.labelled import SCORE, read_labelled
-from mtnlg_data.tables import Row, convert, find, read_json_lines, text
+from mtnlg_data.bert.label_names import canonical_number, tidy
+from mtnlg_data.bert.labelled import has_usual_columns, join, open_records, read_labelled
+from mtnlg_data.bert.questions import NESTING_KEYS
+from mtnlg_data.conversations import ConversationReader, open_reader
+from mtnlg_data.records.files import find_files
+from mtnlg_data.records.reader import read_records
+from mtnlg_data.tables import Row, convert_records, find, lower_keys, nested, text, texts
 from mtnlg_eval.tasks import glue, publishers
 from mtnlg_eval.tasks.base import File, Task
 
+_CHAT_METRICS = ("loss", "perplexity", "exact_match", "f1", "verbatim")
+_COLUMNS = ("choices", "answers")
 _CHOICES = {
     "output_type": "multiple_choice",
     # Functions, since the harness would treat what a template gives as Python.
@@ -26,54 +35,59 @@ _CHOICES = {
 
 
 def looks_like_file(name: str) -> bool:
-    return "." in name or "/" in name
+    return any(mark in name for mark in "./*?[") or user_path(name).exists()
 
 
 def read_task(name: str) -> Task:
-    if not (path := find(user_path(name).absolute())) or not path.is_file():
-        raise MtnlgError(f"There is no file {name}. Name a task, or a JSON Lines, TSV or CSV file.")
-    shown, content = path.name.removesuffix(".gz"), read_text(path).lstrip()
-    if re.match(r'{\s*("version"\s*:[^,]*,\s*)?"data"\s*:\s*\[', content):
-        return _questions_task(shown, File(str(path), publishers.squad))
-    if content and not content.startswith(("{", "[")) and not shown.endswith((".json", ".jsonl")):
-        return _labels_task(shown, path)
-    if (first := next(read_json_lines(path), None)) is None:
-        raise MtnlgError(f"{path} is empty. Write one JSON object on each line.")
-    if "choices" in first[1]:
-        files = (File(str(path), _read_choices),)
-        return Task(name=shown, definition=_CHOICES, metrics=("acc", "acc_norm"), files=files)
-    if first[1].keys() & {"label", "gold_label", SCORE} and not first[1].keys() & {"answer", "answers"}:
-        return _labels_task(shown, path)
-    if "question" in first[1]:
-        return _questions_task(shown, File(str(path), _read_questions))
+    """`name` is a file, a folder or a glob. Its first record decides the kind of task."""
+    named = user_path(name).absolute()
+    named = find(named) or named
+    if not named.exists() and not glob.has_magic(name):
+        raise MtnlgError(f"There is no file {name}. Name a task, or a file of records, or a folder or glob of them.")
+    paths = find_files(named)
+    if (first := next((record for path in paths for record in open_records(path, _COLUMNS)), None)) is None:
+        raise MtnlgError(f"{named} is empty. Give a header and rows, or a JSON object on each line.")
+
+    def task(read: Callable[[list[Path]], list[Row]], **settings: Any) -> Task:
+        shown = named.name if named.is_file() else named.resolve().name if named.is_dir() else name
+        return Task(name=shown.removesuffix(".gz"), files=(File(str(named), lambda _: read(paths)),), **settings)
+
+    keys = {key.lower() for key in first.fields}
+    if "choices" in keys:
+        return task(_read_choices, definition=_CHOICES, metrics=("acc", "acc_norm"))
+    if keys & NESTING_KEYS or ("question" in keys and keys & {"answer", "answers"}):
+        return task(_read_questions, kind="generative:AnswerEvaluator", metrics=("f1", "exact_match"))
+    if has_usual_columns(keys):
+        from mtnlg_data.bert.metrics import usual_metrics  # It imports numpy, which --help should not wait for.
+
+        labelled = join([read_labelled(path) for path in paths], str(named))
+        metrics = (labelled.metric,) if labelled.metric else usual_metrics(len(labelled.labels))
+        return task(lambda _: glue.to_rows(labelled), kind=glue.KIND, metrics=metrics, takes_shots=False)
+    if isinstance(reader := open_reader(paths), ConversationReader):
+        return task(lambda _: _read_chats(reader), kind="chats:ChatEvaluator", metrics=_CHAT_METRICS, takes_shots=False)
     raise MtnlgError(
-        f"{path}, line {first[0]}: expected the keys prompt, choices and answer, or question and answer, "
-        "or text and label. Rename them."
+        f"{first.where}: expected the keys of a chat, such as messages; or prompt, choices and answer; or question "
+        f"and answer; or text and label. It has {', '.join(repr(key[:30]) for key in list(first.fields)[:12])}."
     )
 
 
-def _questions_task(name: str, file: File) -> Task:
-    return Task(name=name, kind="generative:AnswerEvaluator", metrics=("f1", "exact_match"), files=(file,))
+def _read_choices(paths: list[Path]) -> list[Row]:
+    return convert_records((record for path in paths for record in read_records(path, _COLUMNS)), _choice_row)
 
 
-def _labels_task(name: str, path: Path) -> Task:
-    from mtnlg_data.bert.metrics import usual_metrics  # It imports numpy, which --help should not wait for.
-
-    labelled = read_labelled(path)
-    metrics = (labelled.metric,) if labelled.metric else usual_metrics(len(labelled.labels))
-    return Task(
-        name=name, kind=glue.KIND, metrics=metrics, files=(File(str(path), glue.read_examples),), takes_shots=False
-    )
-
-
-@publishers.json_lines_reader
-def _read_choices(row: Row) -> Row:
-    choices, answer = _texts(row["choices"], "choices"), row["answer"]
-    if not isinstance(row["choices"], list) or len(choices) < 2:
+def _choice_row(row: Row) -> Row:
+    row = lower_keys(row)
+    given, answer = nested(row["choices"]), row["answer"]
+    if not isinstance(given, list) or len(choices := texts(given, "choices")) < 2:
         raise ValueError("'choices' should be a list of two or more texts")
+    if isinstance(row["choices"], str) and isinstance(answer, str):  # A table's cells have no types.
+        answer = canonical_number(answer.strip()) if answer not in choices else answer
+        answer = int(answer) if re.fullmatch("0|[1-9][0-9]{0,8}", answer) else answer
+    if type(answer) is str and answer not in choices:
+        answer = next((choice for choice in choices if tidy(choice) == tidy(answer)), answer)
     if type(answer) in (str, int) and str(answer) in choices:
         if answer in range(len(choices)) and choices[answer] != str(answer):
-            raise ValueError(f"the answer {answer} could be a choice or the number of one; quote the choice")
+            raise ValueError(f"the answer {answer} could be a choice or the number of one; quote the choice, in JSON")
         answer = choices.index(str(answer))
     if isinstance(answer, bool) or answer not in range(len(choices)):
         raise ValueError(f"'answer' should be one of the choices, or its number from 0 to {len(choices) - 1}")
@@ -82,20 +96,12 @@ def _read_choices(row: Row) -> Row:
     return {"prompt": prompt, "choices": choices, "label": int(answer)}
 
 
-def _read_questions(path: Path) -> list[Row]:
-    def to_row(row: Row) -> Row:
-        if "choices" in row:
-            raise ValueError("it has choices, and the first line has none")
-        key = "answers" if "answers" in row else "answer"
-        context = text(row, "context") if row.get("context") else None
-        return {"context": context, "question": text(row, "question"), "answers": {"text": _texts(row[key], key)}}
-
-    rows = convert(path, read_json_lines(path), to_row)
+def _read_questions(paths: list[Path]) -> list[Row]:
+    rows = [row for path in paths for row in publishers.squad(path, needs_context=False)]
     if len({row["context"] is None for row in rows}) > 1:
-        raise MtnlgError(f"{path}: only some questions have a context. Give one to all of them, or to none.")
+        raise MtnlgError(f"{paths[0]}: only some questions have a context. Give one to all of them, or to none.")
     return rows
 
 
-def _texts(given: object, key: str) -> list[str]:
-    values = given if isinstance(given, list) and given else [given]
-    return [text({key: str(value) if type(value) is int else value}, key) for value in values]
+def _read_chats(reader: ConversationReader) -> list[Row]:
+    return list(reader.read(lambda conversation: {"chat": conversation}))

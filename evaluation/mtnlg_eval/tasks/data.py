@@ -14,9 +14,14 @@ def load_data(tasks: Sequence[Task], folder: Path | None, shots: int) -> list[tu
     """From the hub if there is no folder. Every missing file is named at once."""
     if folder and not folder.is_dir():
         raise MtnlgError(f"{folder} is not a folder. Name the one that holds a folder for each task, such as piqa/.")
-    if folder and (missing := [_how_to_get(task, folder) for task in tasks if not _first(task.files, folder)]):
+    named = [task for task in tasks if not _is_own(task)]
+    if folder and (missing := [_how_to_get(task, folder) for task in named if not _first(task.files, folder)]):
         raise MtnlgError("\n".join(missing))
     return [(task, _load(task, folder, shots)) for task in tasks]
+
+
+def _is_own(task: Task) -> bool:
+    return Path(task.files[0].path).is_absolute()
 
 
 def _how_to_get(task: Task, folder: Path) -> str:
@@ -28,8 +33,11 @@ def _how_to_get(task: Task, folder: Path) -> str:
 
 
 def _load(task: Task, folder: Path | None, shots: int) -> Data:
-    wants_shots, is_own = shots > 0 and task.takes_shots, Path(task.files[0].path).is_absolute()
-    data = _from_files(task, folder or Path(), wants_shots) if folder or is_own else _from_hub(task, wants_shots)
+    wants_shots = shots > 0 and task.takes_shots
+    if _is_own(task):
+        data = Data(rows=task.files[0].read(Path(task.files[0].path)), source=task.files[0].path)
+    else:
+        data = _from_files(task, folder, wants_shots) if folder else _from_hub(task, wants_shots)
     if not len(data.rows):
         raise MtnlgError(f"{data.source} has no items. Get it again.")
     if task.rows and len(data.rows) != task.rows:

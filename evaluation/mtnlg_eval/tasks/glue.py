@@ -5,7 +5,8 @@ from __future__ import annotations
 from functools import partial
 from pathlib import Path
 
-from mtnlg_data.bert.labelled import labelled_rows, read_labelled
+from mtnlg_data.bert.labelled import Columns, Labelled, labelled_records, read_labelled
+from mtnlg_data.records.reader import Record
 from mtnlg_data.tables import Row
 from mtnlg_eval.tasks.base import File, Hub, Task
 
@@ -13,13 +14,20 @@ KIND = "labels:LabelEvaluator"
 
 
 def read_examples(path: Path) -> list[Row]:
-    return [example._asdict() for example in read_labelled(path).examples]
+    return to_rows(read_labelled(path))
+
+
+def to_rows(labelled: Labelled) -> list[Row]:
+    """The first row also has the classes that the file declares."""
+    rows = [example._asdict() for example in labelled.examples]
+    return [rows[0] | {"classes": labelled.classes}, *rows[1:]] if labelled.classes else rows
 
 
 def _from_hub(names: tuple[str, ...], rows: list[Row]) -> list[Row]:
     """The hub numbers the labels that GLUE's files name."""
     named = [row | {"label": names[row["label"]]} if names else row for row in rows]
-    return [example._asdict() for example in labelled_rows(Path("glue"), list(enumerate(named, 1))).examples]
+    records = [Record(Path("glue"), number, row, "row") for number, row in enumerate(named, 1)]
+    return to_rows(labelled_records(Path("glue"), records, Columns()))
 
 
 def _task(name: str, file: str, rows: int, metrics: tuple[str, ...] = ("acc",), labels: tuple[str, ...] = ()) -> Task:

@@ -18,7 +18,8 @@ class LabelEvaluator:
         self._engine, self._labels, self.total = model.engine, model.engine.labels, len(data.rows)
         if not self._labels:
             raise MtnlgError("the model has no classifier. Fine-tune a BERT model on this task with mtnlg-train.")
-        labelled = Labelled(data.source, [Example(**row) for row in data.rows])
+        examples = [Example(row["text"], row["pair"], row["label"]) for row in data.rows]
+        labelled = Labelled(data.source, examples, classes=data.rows[0].get("classes", ()))
         # Whole numbers in a user's file, such as stars, may be scores as well as classes.
         if len(self._labels) == 1 and "pearson" not in task.metrics and task.hub:
             raise MtnlgError("the model gives a score, and this task needs a label. Use a model with two or more.")

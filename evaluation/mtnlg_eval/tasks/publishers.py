@@ -9,7 +9,7 @@ from pathlib import Path
 from mtnlg.errors import MtnlgError
 from mtnlg.utils.files import read_json
 from mtnlg.utils.text_files import read_text
-from mtnlg_data.bert.labelled import read_questions
+from mtnlg_data.bert.questions import read_questions
 from mtnlg_data.tables import Row, convert, find, label, read_json_lines, read_lines, text
 
 
@@ -129,10 +129,9 @@ def wic_superglue(row: Row) -> Row:
     return sentences | indices | {"label": label(row["label"], [False, True])}
 
 
-def squad(path: Path) -> list[Row]:
-    return [
-        {"context": x.context, "question": x.question, "answers": {"text": x.answers}} for x in read_questions(path)
-    ]
+def squad(path: Path, needs_context: bool = True) -> list[Row]:
+    questions = read_questions(path, needs_context)
+    return [{"context": x.context or None, "question": x.question, "answers": {"text": x.answers}} for x in questions]
 
 
 def cnn_dailymail(path: Path) -> list[Row]:

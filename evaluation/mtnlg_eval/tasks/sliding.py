@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 from lm_eval.tasks.wikitext.preprocess_wikitext import wikitext_detokenizer
@@ -11,11 +10,10 @@ from mtnlg.errors import MtnlgError
 from mtnlg_data.tables import Row
 from mtnlg_eval.model import MtnlgLM
 from mtnlg_eval.response_cache import json_hash
-from mtnlg_eval.statistics import ratio_stderr
+from mtnlg_eval.statistics import perplexity, ratio_stderr
 from mtnlg_eval.tasks.base import Data, Item, Options, Task
 
 _MEGATRON_STRIDE = 32
-_LARGEST_EXPONENT = 700  # exp() overflows beyond about 709.
 
 
 class SlidingEvaluator:
@@ -53,9 +51,8 @@ class SlidingEvaluator:
         loss, error = sum(loss for loss, _ in pairs) / tokens, ratio_stderr(pairs)
         results: dict[str, float | None] = {}
         for unit, scale in (("word", (len(self._tokens) - 1) / self._words), ("token", 1.0)):
-            perplexity = math.exp(loss * scale) if loss * scale < _LARGEST_EXPONENT else None
-            results[f"{unit}_perplexity"] = perplexity
-            results[f"{unit}_perplexity_stderr"] = perplexity and error and perplexity * error * scale
+            name = f"{unit}_perplexity"
+            results[name], results[f"{name}_stderr"] = perplexity(loss * scale, error and error * scale)
         caveats = [f"Megatron's stride is {_MEGATRON_STRIDE}"] if self._stride != _MEGATRON_STRIDE else []
         facts = {"unit": "word", "words": self._words, "window": self._window, "stride": self._stride}
         return results, facts | {"tokens": tokens, "caveats": caveats}

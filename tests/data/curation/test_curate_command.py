@@ -8,6 +8,7 @@ import sys
 import time
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import psutil
 import pytest
@@ -16,7 +17,7 @@ import tokenizers
 from curatebench.corpora import texts, write_texts
 from mtnlg.errors import MtnlgError
 from mtnlg.text.tokenizer import Tokenizer
-from mtnlg_data.curation import phases, planning
+from mtnlg_data.curation import phases, planning, publishing
 from mtnlg_data.curation.config import read_config
 from mtnlg_data.curation.executors import ray
 from mtnlg_data.indexed_dataset import IndexedDataset
@@ -280,6 +281,31 @@ def test_config_errors_are_named(curate, config: str, message: str) -> None:
 
 def test_a_folder_of_other_files_is_never_replaced(curate) -> None:
     assert "not a curated corpus" in curate("c.yaml --out vocabulary --overwrite")[1]
+
+
+@pytest.mark.parametrize("killed_in", [None, "publish", "finish_publishing"])
+def test_overwriting_replaces_only_the_corpus(expected, curate, monkeypatch, tmp_path, killed_in) -> None:
+    out = shutil.copytree("expected", tmp_path / "out")
+    mine = {name: name.encode() for name in ("README.md", "raw/a.txt", "tokenizer/notes.txt", "first.jsonl", ".env")}
+    (out / "raw").mkdir()
+    for name, content in mine.items():
+        (out / name).write_bytes(content)
+    (tmp_path / "clash.yaml").write_text("sources: first.jsonl")
+    assert "first.jsonl is no part of the corpus" in curate(f"{tmp_path}/clash.yaml --out {out} --overwrite")[1]
+    (tmp_path / "inside.yaml").write_text(f"sources: {out}/raw")
+    assert "inside the output folder" in curate(f"{tmp_path}/inside.yaml --out {out} --overwrite")[1]
+    assert contents(out) == expected | mine
+
+    (tmp_path / "new.yaml").write_text("sources: spam.jsonl")
+    if killed_in:
+        with monkeypatch.context() as patch:
+            patch.setattr(publishing, killed_in, mock.Mock(side_effect=MtnlgError("killed")))
+            assert "killed" in curate(f"{tmp_path}/new.yaml --out {out} --overwrite --workers 1")[1]
+    assert curate(f"{tmp_path}/new.yaml --out {out} --overwrite --workers 1")[0] == 0
+    found = contents(out)
+    assert found.items() >= mine.items()
+    assert found.keys() - mine.keys() == {"spam.jsonl", "blend.json", "report.json", "report.html"}
+    assert not list(tmp_path.glob(".*"))
 
 
 def test_the_example_config_is_valid() -> None:

@@ -1,5 +1,6 @@
 import gzip
 import io
+import json
 from pathlib import Path
 
 import pyarrow
@@ -57,6 +58,20 @@ def test_each_format_gives_the_same_texts(tmp_path: Path, name: str, suffix: str
     assert [record.text for record in read(tmp_path / (name + suffix), content)] == TEXTS
     with pytest.raises(MtnlgError, match=name):
         read(tmp_path / (name + suffix), content[:-8])
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", 'Exported today\n\nid,text\r\n1,"{}"\r\n2,"{}"\r\n'.format(*TEXTS)),
+        ("a.tsv", 'text\tid\n{}\t1\n"{}"\t2\n'.format(*TEXTS)),
+        ("misnamed.txt", 'id;text\n1;{}\n2;"{}"\n'.format(*TEXTS)),
+        ("a.json", json.dumps([{"text": text} for text in TEXTS], indent=1)),
+    ],
+    ids=["csv", "tsv", "misnamed", "array"],
+)
+def test_a_table_or_an_array_has_a_document_in_each_row(tmp_path: Path, name: str, content: str) -> None:
+    assert [record.text for record in read(tmp_path / name, content.encode())] == TEXTS
 
 
 def test_a_warc_cut_within_a_record_is_refused(tmp_path: Path) -> None:
@@ -126,7 +141,9 @@ def test_common_crawls_own_files(real_data: Path) -> None:
         ("a.txt", b"a\ncaf\xe9\nb", "line 2: .*not UTF-8", ["a\nb"]),
         ("a.png", b"\x89PNG\0\0\nabc", "line 1: a NUL", []),
         ("a.parquet", parquet(["a", None, "b"]), "row 2: 'text' should be a string", ["a", "b"]),
-        ("a.parquet", parquet([b"a"]), "row 1: 'text' should be a string", []),
+        ("a.parquet", parquet([1]), "row 1: 'text' should be a string", []),
+        ("a.csv", b"id,text\n1,a\n2,b,c\n3,d\n", "line 3: 3 cells", ["a", "d"]),
+        ("a.csv", b"question,answer\na,b\n", "line 2: .*no key 'text'", []),
         ("a.wet", WET[:-8], "record 2: damaged", TEXTS[:1]),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -175,6 +192,9 @@ def test_files_folders_and_globs(tmp_path: Path) -> None:
         ("glue.tsv", b'id\tsentence\n"1\ta, b\n'),
         ("sheet.csv", b'\xef\xbb\xbfid;text\r\n1;"a, b"'),
         ("rows.parquet", parquet([["a, b"]])),
+        ("headless.csv", b'1,"a, b"\n2,c\n'),
+        ("ragged.tsv", b"id\tsentence\n1\tc\n2\tc\ta, b\n"),
+        ("strings.json", b'["x", ["a, b"]]'),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -11,8 +11,9 @@ import xxhash
 
 from mtnlg.errors import MtnlgError
 from mtnlg.text.bert_inputs import AnswerSpan, PairFormat, Window, best_span
-from mtnlg_data.bert.labelled import Example, Question
+from mtnlg_data.bert.labelled import Example
 from mtnlg_data.bert.metrics import label_metrics, squad_metrics
+from mtnlg_data.bert.questions import Question
 from mtnlg_data.bert.sample import BertSample, BertSource, unknown_tokens
 from mtnlg_data.gpt_dataset import held_out
 from mtnlg_data.permutation import permuted

@@ -1,22 +1,24 @@
-"""Reads labelled texts (GLUE's files, or a user's TSV, CSV or JSON Lines) and SQuAD's questions."""
+"""Reads labelled texts: GLUE's files, or a user's records in any format."""
 
 from __future__ import annotations
 
 import json
 import math
 import re
-import unicodedata
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
 from mtnlg.errors import MtnlgError, suggestion
-from mtnlg.utils.files import read_json
-from mtnlg.utils.text_files import read_text
-from mtnlg_data.records.files import require_file
-from mtnlg_data.tables import Row, convert, read_json_lines, read_table, text
+from mtnlg.utils.text_files import open_bytes, open_text
+from mtnlg_data.bert.label_names import NUMBER, canonical_number, class_key, malformed_number, missing_marker, tidy
+from mtnlg_data.bert.version_1 import version_1_records
+from mtnlg_data.records.reader import Record, file_format, read_records
+from mtnlg_data.tables import Row, convert_records, text
 
 SCORE = "score"  # The one label of a regression.
 
@@ -34,13 +36,10 @@ _TEXT_COLUMNS = (
     ("text",),
     ("sentence",),
 )
-_LABEL_COLUMNS = ("gold_label", "label", "quality", "is_duplicate", "score")
+_LABEL_COLUMNS = ("gold_label", "label", "quality", "is_duplicate", "score", "labels")
 # CoLA alone has no header.
 _COLA_LINE = re.compile(r"\s*[\w-]+\t[01]\t[*?]*\t")
 _COLA_COLUMNS = ["cola_source", "label", "cola_mark", "sentence"]
-_NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]{1,2})?", re.IGNORECASE)
-_COMMA_NUMBER = re.compile(r"[-+]?([0-9]+[.\s])*[0-9]+,[0-9]+")
-_NO_VALUE = re.compile(r"nan?|n/a|null|[-+]?inf(inity)?|#.*[!?]|#n/a", re.IGNORECASE)
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 
 
@@ -64,27 +63,38 @@ class Labelled:
     examples: list[Example]
     metric: str | None = None  # The task's standard metric, if it is not the default.
     columns: tuple[str, ...] = ()  # The names of the columns that were read.
+    unread: tuple[str, ...] = ()  # Those of the others.
+    classes: tuple[str, ...] = ()  # The labels in the order of their numbers, if the file declares them.
+    version_1: bool = False  # Runs of that version took each spelling for a label of its own.
+
+    @cached_property
+    def counts(self) -> Counter[str]:
+        """How many examples have each spelling of a label."""
+        return Counter(example.label for example in self.examples)
 
     @cached_property
     def labels(self) -> tuple[str, ...]:
-        """Sorted, by value if they are numbers. Numbers that are not all whole make a regression: `(SCORE,)`."""
-        seen = {example.label for example in self.examples}
-        if not all(map(_NUMBER.fullmatch, seen)):
+        """Sorted, by value if they are numbers. Numbers that are not all whole make a regression: `(SCORE,)`.
+
+        A label that is spelled in several ways goes by the commonest.
+        """
+        if self.classes:
+            return self.classes
+        rarest_first = sorted(self.counts, key=lambda name: (self.counts[name], name))
+        seen = rarest_first if self.version_1 else {class_key(name): name for name in rarest_first}.values()
+        if not all(map(NUMBER.fullmatch, seen)):
             return tuple(sorted(seen))
         return tuple(sorted(seen, key=float)) if all(float(label).is_integer() for label in seen) else (SCORE,)
 
     def targets(self, labels: Sequence[str]) -> list[float]:
         """Each example's index in a model's `labels`, by name or else by number. With one label, its score."""
-        seen = sorted({example.label for example in self.examples})
-        if len(labels) == 1:
-            indices = {name: float(name) for name in seen if _NUMBER.fullmatch(name)}
-        else:
-            exact: dict[str, float] = {name: index for index, name in enumerate(labels)}
-            folded = {name.casefold(): index for name, index in exact.items()}
-            indices = {name: exact.get(name, folded[name.casefold()]) for name in seen if name.casefold() in folded}
-            if not indices and not any(map(_NUMBER.fullmatch, labels)):
-                indices = {str(index): index for index in range(len(labels))}
-        if unknown := [name for name in seen if name not in indices]:
+        indices = _match(self.counts, labels)
+        if self.classes and len(indices) < len(self.counts) and len(labels) in (1, len(self.classes)):
+            numbers = {name: str(number) for number, name in enumerate(self.classes)}
+            by_number = _match(numbers.values(), labels)
+            if all(numbers[name] in by_number and index == by_number[numbers[name]] for name, index in indices.items()):
+                indices = {name: by_number[number] for name, number in numbers.items() if number in by_number}
+        if unknown := sorted(self.counts.keys() - indices.keys()):
             known = "gives a score" if len(labels) == 1 else f"has {', '.join(map(repr, labels[:20]))}"
             raise MtnlgError(
                 f"{self.source} has the label {unknown[0][:40]!r}, and the model {known}. Use the same labels in both."
@@ -92,71 +102,146 @@ class Labelled:
         return [indices[example.label] for example in self.examples]
 
 
-def read_labelled(path: Path, columns: Columns | None = None) -> Labelled:
-    require_file(path)
-    content = read_text(path)
-    opening = content.lstrip()[:1]
-    if opening == "[":
-        raise MtnlgError(f"{path} holds a JSON list. Write one object on each line, as `jq -c '.[]'` does.")
-    rows = list(read_json_lines(path) if opening == "{" else _named_cells(path, content))
-    return labelled_rows(path, rows, columns)
+def _match(names: Iterable[str], labels: Sequence[str]) -> dict[str, float]:
+    """The target of each name that has one."""
+    if len(labels) == 1:
+        return {name: float(name) for name in names if NUMBER.fullmatch(name)}
+    exact: dict[str, float] = {label: index for index, label in enumerate(labels)}
+    folded = {class_key(label).casefold(): index for label, index in exact.items()}
+    names = list(names)
+    indices = {name: exact.get(name, folded[key]) for name in names if (key := class_key(name).casefold()) in folded}
+    if indices or any(map(NUMBER.fullmatch, labels)):
+        return indices
+    numbered = {str(index): index for index in range(len(labels))}
+    return {name: numbered[name] for name in names if name in numbered}
 
 
-def labelled_rows(source: Path, rows: Sequence[tuple[int, Row]], columns: Columns | None = None) -> Labelled:
-    """`rows` are pairs of a line number and a row."""
-    if not rows:
+def read_labelled(path: Path, columns: Columns | None = None, version_1: bool = False) -> Labelled:
+    columns = columns or Columns()
+    if version_1:
+        return labelled_records(path, version_1_records(path, _cola_header(path)), columns, version_1=True)
+    records = list(open_records(path, filter(None, columns)))
+    return labelled_records(path, records, columns, _class_names(path) if file_format(path) == "parquet" else {})
+
+
+def open_records(path: Path, columns: Iterable[str] = ()) -> Iterator[Record]:
+    """`read_records`, knowing GLUE's column names as well as `columns`."""
+    names = [*columns, *chain.from_iterable(_TEXT_COLUMNS), *_LABEL_COLUMNS]
+    return read_records(path, names, header=_cola_header(path))
+
+
+def has_usual_columns(names: Iterable[str]) -> bool:
+    spelled = {name.lower() for name in names}
+    return any(map(spelled.issuperset, _TEXT_COLUMNS)) and not spelled.isdisjoint(_LABEL_COLUMNS)
+
+
+def join(files: Sequence[Labelled], source: str) -> Labelled:
+    """The examples of several files. Where some name their classes, a number in the others is one of those."""
+    declared = {file.classes for file in files if file.classes}
+    classes = declared.pop() if len(declared) == 1 else ()
+    indices = _match({name for file in files if not file.classes for name in file.counts}, classes) if classes else {}
+    examples = [
+        example._replace(label=classes[int(indices[example.label])]) if example.label in indices else example
+        for file in files
+        for example in file.examples
+    ]
+    if len({example.pair is None for example in examples}) > 1:
+        raise MtnlgError("some files have one text in each example, and some have two. Give all the same columns.")
+    return replace(
+        files[0],
+        source=source,
+        examples=examples,
+        columns=tuple(dict.fromkeys(name for file in files for name in file.columns)),
+        unread=tuple(dict.fromkeys(name for file in files for name in file.unread)),
+        classes=classes if {example.label for example in examples} <= set(classes) else (),
+    )
+
+
+def labelled_records(
+    source: Path,
+    records: Sequence[Record],
+    columns: Columns,
+    class_names: dict[str, tuple[str, ...]] | None = None,
+    version_1: bool = False,
+) -> Labelled:
+    """`class_names` has the names of the numbers in some columns."""
+    if not records:
         raise MtnlgError(f"{source} has no examples. Give a header and rows, or a JSON object on each line.")
-    names = list(dict.fromkeys(name for _, row in rows for name in row))
-    first, second, label = _find_columns(source, names, columns or Columns())
+    names = list(dict.fromkeys(name for record in records for name in record.fields))
+    first, second, label = _find_columns(source, names, columns)
+    classes = (class_names or {}).get(label, ())
 
     def to_example(row: Row) -> Example:
-        return Example(text(row, first), None if second is None else text(row, second), _label(row[label], label))
+        name = _class_name(row[label], classes) if classes else _label(row[label], label, version_1)
+        return Example(text(row, first), None if second is None else text(row, second), name)
 
-    metric = "matthews" if _COLA_COLUMNS[0] in rows[0][1] else None
-    examples = convert(source, rows, to_example)
-    if stray := _stray_label(dict.fromkeys(example.label for example in examples)):
-        line = next(number for (number, _), example in zip(rows, examples, strict=True) if example.label == stray)
+    examples = convert_records(records, to_example)
+    if not classes:
+        _check_labels(records, examples, version_1)
+    read = tuple(filter(None, (first, second, label)))
+    unread = tuple(name for name in names if name not in read)
+    metric = "matthews" if _COLA_COLUMNS[0] in names else None
+    return Labelled(str(source), examples, metric, read, unread, classes, version_1)
+
+
+def _check_labels(records: Sequence[Record], examples: Sequence[Example], version_1: bool) -> None:
+    where = {example.label: record for record, example in zip(reversed(records), reversed(examples), strict=True)}
+    seen = dict.fromkeys(example.label for example in examples)
+    if not version_1 and (marker := missing_marker(seen)):
         raise MtnlgError(
-            f"{source}, line {line}: the label {stray[:40]!r} stands where a number should. "
-            "Write one number, as in 2 or 3.5, or remove the line."
+            f"{where[marker].where}: the label {marker[:40]!r} marks a missing value. "
+            "Fill it in, or remove the example. If it is a class, rename it."
+        )
+    if stray := malformed_number(seen):
+        raise MtnlgError(
+            f"{where[stray].where}: the label {stray[:40]!r} stands where a number should. "
+            "Write one number, as in 2 or 3.5, or remove the example."
         )
     if _ends_in_total(examples):
-        raise MtnlgError(f"{source}, line {rows[-1][0]}: this is a spreadsheet's total, not an example. Remove it.")
-    return Labelled(str(source), examples, metric, tuple(filter(None, (first, second, label))))
-
-
-def _stray_label(seen: Collection[str]) -> str | None:
-    """A malformed number, which would become a class of its own and turn a regression into a classification."""
-    numbers = [float(label) for label in seen if _NUMBER.fullmatch(label)]
-    words = [label for label in seen if not _NUMBER.fullmatch(label)]
-    are_malformed = all(_COMMA_NUMBER.fullmatch(word) or (numbers and _NO_VALUE.fullmatch(word)) for word in words)
-    return words[0] if words and (are_malformed or not all(map(float.is_integer, numbers))) else None
+        raise MtnlgError(f"{records[-1].where}: this is a spreadsheet's total, not an example. Remove it.")
 
 
 def _ends_in_total(examples: Sequence[Example]) -> bool:
     """A sum or a count of the rows above, which would become a class of its own, or a huge score."""
     *above, last = examples
-    if not (above and _TOTAL.fullmatch(last.text.strip()) and _NUMBER.fullmatch(last.label)):
+    if not (above and _TOTAL.fullmatch(last.text.strip()) and NUMBER.fullmatch(last.label)):
         return False
-    numbers = [float(example.label) for example in above if _NUMBER.fullmatch(example.label)]
+    numbers = [float(example.label) for example in above if NUMBER.fullmatch(example.label)]
     total = float(last.label)
     return total not in numbers and (total == len(above) or math.isclose(total, sum(numbers), rel_tol=0.01))
 
 
-def _named_cells(path: Path, content: str) -> Iterable[tuple[int, Row]]:
-    rows = read_table(path, content)
-    header = _COLA_COLUMNS if _COLA_LINE.match(content) else [name.strip() for name in next(rows, (0, []))[1]]
-    if repeated := [name for name in header if name and header.count(name) > 1]:
-        raise MtnlgError(f"{path} has two columns called {repeated[0][:30]!r}. Rename one.")
-    for number, cells in rows:
-        if [cell.strip("\ufeff ") for cell in cells] == header:  # Repeated by concatenating files.
-            continue
-        if any(cell.strip() for cell in cells[len(header) :]) or any(header[len(cells) :]):
-            raise MtnlgError(
-                f"{path}, line {number}: {len(cells)} cells under a header of {len(header)}. "
-                "Correct the line, or quote the cell that holds a separator."
-            )
-        yield number, dict(zip(header, cells, strict=False))
+def _cola_header(path: Path) -> list[str] | None:
+    if file_format(path) == "parquet":
+        return None
+    with open_text(path) as file:
+        return _COLA_COLUMNS if _COLA_LINE.match(file.read(1000)) else None
+
+
+def _class_names(path: Path) -> dict[str, tuple[str, ...]]:
+    """The names of each ClassLabel column, which `datasets` keeps in a Parquet file's metadata."""
+    import pyarrow.parquet
+
+    with open_bytes(path) as file:
+        metadata = pyarrow.parquet.read_schema(file).metadata or {}
+    try:
+        features = json.loads(metadata[b"huggingface"])["info"]["features"]
+        return {
+            column: tuple(map(tidy, feature["names"]))
+            for column, feature in features.items()
+            if isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
+        }
+    except (LookupError, TypeError, ValueError, AttributeError):  # Another program's file.
+        return {}
+
+
+def _class_name(value: object, classes: tuple[str, ...]) -> str:
+    if value in classes:
+        return str(value)
+    if not isinstance(value, int | float) or value not in range(len(classes)):
+        cause = "marks an example that has no label" if value in (-1, None) else "is not one of the file's classes"
+        raise ValueError(f"the label {value!r:.40} {cause}")
+    return classes[int(value)]
 
 
 def _find_columns(source: Path, names: list[str], given: Columns) -> tuple[str, str | None, str]:
@@ -176,45 +261,11 @@ def _find_columns(source: Path, names: list[str], given: Columns) -> tuple[str, 
     return first, given.pair_key or second, label
 
 
-def _label(value: object, key: str) -> str:
+def _label(value: object, key: str, version_1: bool) -> str:
     """1, "1" and "1.0" are one label."""
     if isinstance(value, bool | int | float):
         value = json.dumps(value)
-    name = text({key: value}, key).strip()
-    if _NUMBER.fullmatch(narrow := unicodedata.normalize("NFKC", name)):  # Full-width digits.
-        name = narrow
-    return str(int(float(name))) if _NUMBER.fullmatch(name) and "." in name and float(name).is_integer() else name
-
-
-class Question(NamedTuple):
-    context: str
-    question: str
-    answers: list[str]
-    start: int  # Where the first answer begins in the context, in characters.
-
-
-def read_questions(path: Path) -> list[Question]:
-    """Reads a file in SQuAD 1.1's format."""
-    require_file(path)
-    questions: list[Question] = []
-    where = "the file"
-    try:
-        for number, article in enumerate(read_json(path)["data"], 1):
-            where = f"article {number}"
-            for index, paragraph in enumerate(article["paragraphs"], 1):
-                where = f"article {number}, paragraph {index}"
-                questions += [_question(text(paragraph, "context"), asked) for asked in paragraph["qas"]]
-    except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
-        cause = f"it has no {error}" if isinstance(error, KeyError) else error
-        raise MtnlgError(f"{path} is not SQuAD 1.1. In {where}: {cause}. Correct it, or get that version.") from None
-    if not questions:
-        raise MtnlgError(f"{path} has no questions. Give a file in the form of SQuAD 1.1 that has some.")
-    return questions
-
-
-def _question(context: str, asked: Row) -> Question:
-    question, answers = text(asked, "question"), asked["answers"]
-    if not answers:
-        raise ValueError(f"{question[:60]!r} has no answer, as in SQuAD 2.0")
-    start = int(answers[0].get("answer_start", -1))
-    return Question(context, question, [text(answer, "text") for answer in answers], start)
+    if isinstance(value, list):
+        raise ValueError(f"'{key}' should be one label, not a list")
+    name = text({key: tidy(value) if isinstance(value, str) and not version_1 else value}, key)
+    return canonical_number(name.strip())

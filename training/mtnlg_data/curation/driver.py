@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import secrets
 import shutil
 import sys
@@ -15,7 +14,8 @@ from typing import Any
 import numpy as np
 
 from mtnlg.errors import MtnlgError
-from mtnlg.utils.files import atomic_write, publish, read_json_object, staging_folder, user_path
+from mtnlg.utils.files import atomic_write, read_json_object, staging_folder, user_path
+from mtnlg.utils.locks import locked
 from mtnlg.utils.progress import ProgressDisplay
 from mtnlg_data.curation.config import Config
 from mtnlg_data.curation.executors.local import Runner, local_runner
@@ -25,6 +25,7 @@ from mtnlg_data.curation.filters import decontamination, dedup
 from mtnlg_data.curation.filters.quality import CLASSIFIER
 from mtnlg_data.curation.job import COMMON, EXACT, NGRAMS, PLAN, SHARD_STARTS, SHARDS, SURVIVORS, Job
 from mtnlg_data.curation.planning import Inputs
+from mtnlg_data.curation.publishing import finish_publishing, publish_corpus, require_room
 from mtnlg_data.curation.report import REPORT, add_blend, make_report
 from mtnlg_data.curation.report_views import PAGE, page, print_report
 from mtnlg_data.curation.shards import map_array, write_array, write_json
@@ -45,13 +46,15 @@ _SECONDS_BETWEEN_COUNTS = 1
 
 def curate(config: Config, overwrite: bool = False) -> None:
     out = user_path(config.out).resolve()
-    inputs = Inputs(config, out)
     with _work_folder(out) as work:
+        finish_publishing(out, work)
+        inputs = Inputs(config, out)
         report = _finished_report(out, inputs.fingerprint, overwrite)
         if report:
             print(f"{config.out} is already curated from these files and settings", file=sys.stderr)
             _write_blend(out, report, config)
         else:
+            require_room(out, config)
             with _RUNNERS[config.executor](config) as runner:
                 job = _open_job(work, inputs, staging_folder(out))
                 if inputs.tokenizer:
@@ -65,8 +68,8 @@ def curate(config: Config, overwrite: bool = False) -> None:
                 shutil.copyfile(job.folder / CLASSIFIER, job.staging / CLASSIFIER)
             for partial in job.staging.glob(".*.partial"):
                 partial.unlink()
-            publish(out)
-        # A stopped --overwrite may have left staging. On NFS, `work` stays for as long as its lock is open.
+            publish_corpus(out, config, work)
+        # A stopped --overwrite may have left staging.
         for folder in (staging_folder(out), work):
             shutil.rmtree(folder, ignore_errors=True)
     print_report(report)
@@ -76,12 +79,8 @@ def curate(config: Config, overwrite: bool = False) -> None:
 @contextmanager
 def _work_folder(out: Path) -> Iterator[Path]:
     work = out.with_name(f".{out.name}.work")
-    work.mkdir(parents=True, exist_ok=True)
-    with (work / "lock").open("ab") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise MtnlgError(f"Another process is curating {out}. Wait for it, or choose another --out.") from None
+    with locked(out, f"Another process is curating {out}. Wait for it, or choose another --out."):
+        work.mkdir(exist_ok=True)
         try:
             yield work
         finally:

@@ -25,7 +25,7 @@ from mtnlg_data.curation.shards import write_array, write_json
 from mtnlg_data.curation.web import main_text
 from mtnlg_data.documents import in_batches
 from mtnlg_data.manifest import TOKENIZER_FOLDER
-from mtnlg_data.records.files import require_file
+from mtnlg_data.records.files import TABLE_SUFFIXES, plain_name, require_file
 from mtnlg_data.tokenizing import require_end_token
 
 _WORK_VERSION = 1
@@ -63,6 +63,8 @@ class Inputs:
         groups = [*self.sources, *self.samples.values(), self.tasks, [self.model] if self.model else []]
         files = [[(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in group] for group in groups]
         described = [_WORK_VERSION, config.model_dump(exclude=_UNHASHED_KEYS), self.vocabulary, files]
+        if any(plain_name(path).endswith(TABLE_SUFFIXES) for group in groups[:-2] for path in group):
+            described.append("rows")  # Tables were once curated as text, and such a corpus is not this one.
         self.fingerprint: str = xxhash.xxh3_64_hexdigest(json.dumps(described).encode())
 
     def start_job(self, folder: Path, staging: Path) -> None:

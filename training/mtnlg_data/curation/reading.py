@@ -1,27 +1,23 @@
-"""Reads records from text, JSON Lines, Parquet, WARC and WET files."""
+"""Reads a source's documents: from WARC, WET, HTML and text files, or through the reader of records."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from mtnlg.errors import MtnlgError, suggestion
+from mtnlg.errors import MtnlgError
 from mtnlg.utils.text_files import NUL_BYTE, open_bytes
-from mtnlg_data import documents
 from mtnlg_data.curation.records import Record, parts
 from mtnlg_data.curation.web import LARGEST_PAGE_BYTES, page_record, warc_records
+from mtnlg_data.records import reader
 from mtnlg_data.records.fields import BadRecord, checked_text, value_under
-from mtnlg_data.records.files import PARQUET_START, WARC_START, open_text, why_not_text
-
-_PARQUET_BATCH_ROWS = 64
-_PARQUET_BUFFER_BYTES = 1 << 20
+from mtnlg_data.records.files import CHUNK_CHARACTERS, WARC_START, open_text, plain_name, why_not_text
 
 
 def read_records(path: Path, text_key: str, longest: int, skip_bad: bool) -> Iterator[Record]:
     """A text file comes in parts of at most `longest` characters. A bad record raises, unless `skip_bad`."""
     try:
-        for record in _records(path, text_key, longest):
+        for record in _records(path, text_key, longest, skip_bad):
             if record.kind == "bad" and not skip_bad:
                 raise MtnlgError(f"{record.origin}: {record.text}")
             yield record
@@ -31,60 +27,42 @@ def read_records(path: Path, text_key: str, longest: int, skip_bad: bool) -> Ite
         yield Record(str(path), f"{error} The rest of the file is left out.", "bad")
 
 
-def is_parquet(path: Path) -> bool:
-    return _begins_with(path, PARQUET_START) or documents.plain_name(path).endswith(".parquet")
-
-
-def parquet_rows(path: Path, column: str | None = None) -> Iterator[dict[str, Any]]:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        with open_bytes(path) as file:
-            table = pyarrow.parquet.ParquetFile(file, buffer_size=_PARQUET_BUFFER_BYTES, pre_buffer=False)
-            names = table.schema_arrow.names
-            if column and column not in names:
-                raise MtnlgError(f"{path} has no column '{column}'. {suggestion(column, names)} Set it as text_key.")
-            for batch in table.iter_batches(_PARQUET_BATCH_ROWS, columns=column and [column], use_threads=False):
-                yield from batch.to_pylist()
-    except (pyarrow.ArrowException, OSError) as error:
-        raise MtnlgError(f"{path} is not valid Parquet ({error}). Copy or download it again.") from error
-
-
-def _records(path: Path, text_key: str, longest: int) -> Iterator[Record]:
-    name = documents.plain_name(path)
-    if is_parquet(path):
-        for number, row in enumerate(parquet_rows(path, text_key), 1):
-            yield _keyed(f"{path}, row {number}", row, text_key)
-    elif _begins_with(path, WARC_START) or name.endswith((".warc", ".wet")):
+def _records(path: Path, text_key: str, longest: int, skip_bad: bool) -> Iterator[Record]:
+    name = plain_name(path)
+    with open_bytes(path) as file:
+        is_warc = file.read(len(WARC_START)) == WARC_START
+    if is_warc or name.endswith((".warc", ".wet")):
         yield from warc_records(path)
     elif name.endswith((".html", ".htm")):
         with open_bytes(path) as file:
             yield page_record(str(path), file.read(LARGEST_PAGE_BYTES + 1), "text/html")
-    elif documents.is_json_lines(path, text_key):
-        for number, line in documents.numbered_lines(path):
-            yield _keyed(f"{path}, line {number}", line, text_key)
-    else:
+    elif reader.file_format(path, [text_key]) == "text":
         yield from _text_records(path, longest)
+    else:
+        yield from _keyed_records(path, text_key, skip_bad)
 
 
-def _begins_with(path: Path, start: bytes) -> bool:
-    with open_bytes(path) as file:
-        return file.read(len(start)) == start
+def _keyed_records(path: Path, key: str, skip_bad: bool) -> Iterator[Record]:
+    unparsed: list[Record] = []
 
+    def on_bad(message: str) -> None:
+        line, _, cause = message.removeprefix(str(path)).partition(": ")
+        unparsed.append(Record(f"{path}{line}", cause, "bad"))
 
-def _keyed(origin: str, record: str | dict[str, Any], key: str) -> Record:
-    try:
-        values = documents.parse_record(record) if isinstance(record, str) else record
-        return Record(origin, checked_text(value_under(key, values, "Set it as text_key."), f"'{key}'"))
-    except BadRecord as cause:
-        return Record(origin, str(cause), "bad")
+    for record in reader.read_records(path, [key], on_bad=on_bad if skip_bad else None, wanted=key.__eq__):
+        yield from unparsed
+        unparsed.clear()
+        try:
+            yield Record(record.where, checked_text(value_under(key, record.fields, "Set it as text_key."), f"'{key}'"))
+        except BadRecord as cause:
+            yield Record(record.where, str(cause), "bad")
+    yield from unparsed
 
 
 def _text_records(path: Path, longest: int) -> Iterator[Record]:
     first_line = 1
     with open_text(path) as file:
-        for text in parts(iter(lambda: file.read(documents.CHUNK_CHARACTERS), ""), longest):
+        for text in parts(iter(lambda: file.read(CHUNK_CHARACTERS), ""), longest):
             origin, lines = f"{path}, line {first_line}", text.count("\n")
             if why_not_text(text):
                 good_lines = []

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,14 @@ from mtnlg.parallel.sharding import sharding_table
 from mtnlg.text.bert_inputs import PairFormat
 from mtnlg.utils.files import user_path
 from mtnlg_data.bert.finetuning import LabelSource, SpanSource, SupervisedSource, Target, divide
-from mtnlg_data.bert.labelled import SCORE, Columns, Labelled, read_labelled, read_questions
-from mtnlg_data.documents import first_record
+from mtnlg_data.bert.labelled import SCORE, Columns, Labelled, has_usual_columns, join, read_labelled
+from mtnlg_data.bert.questions import read_questions
+from mtnlg_data.records.files import find_files
+from mtnlg_data.records.reader import file_format, first_record
 from mtnlg_train.config.recipe import DataSource, NewVocabulary, Recipe
 
-_MAX_LABELS_SHOWN = 12
+_MAX_LABELS_SHOWN = 1000
+_MAX_COLUMNS_SHOWN = 12
 _SOURCE_KEYS = {None: set(DataSource.model_fields) - {"pair_key", "label_key"}, "span": {"path"}}
 
 
@@ -44,10 +48,9 @@ def task_errors(values: Mapping[str, Any], config: ModelConfig | None) -> Iterat
 
 
 def require_plain_text(path: Path, text_key: str | None) -> None:
-    """Pre-training would take a table for prose, and pass over labels."""
-    if {".tsv", ".csv"}.intersection(map(str.lower, path.suffixes)):
-        raise MtnlgError(f"{path} is a table. Add task: classify or regress, or give plain text to pre-train on.")
-    if text_key is None and "label" in first_record(path):
+    """Pre-training would pass over labels."""
+    record = first_record(path) if text_key is None else {}
+    if "label" in record or (has_usual_columns(record) and file_format(path) == "table"):
         raise MtnlgError(
             f"{path} looks like labelled examples. Add task: classify or regress, or name its text_key to pre-train."
         )
@@ -88,31 +91,49 @@ def head_notes(before: ModelConfig, after: ModelConfig) -> Iterator[str]:
 
 
 def open_examples(
-    recipe: Recipe, config: ModelConfig, pair_format: PairFormat, limit: int | None
+    recipe: Recipe, config: ModelConfig, pair_format: PairFormat, limit: int | None, version_1: bool = False
 ) -> tuple[SupervisedSource, tuple[str, ...]]:
-    """The task's samples, with up to `limit` validation examples, and the model's labels."""
-    paths = [user_path(source.path) for source in recipe.data]
-    validation_path = user_path(recipe.validation_data) if recipe.validation_data else None
+    """The task's samples, with up to `limit` validation examples, and the model's labels.
+
+    With `version_1`, labelled files are read as they were by the release whose runs have that version.
+    """
+    held_out = find_files(recipe.validation_data) if recipe.validation_data else []
+    sources = [
+        (path, Columns(source.text_key, source.pair_key, source.label_key))
+        for source in recipe.data
+        for path in _training_files(source.path, held_out)
+    ]
     if recipe.task == "span":
-        questions = [question for path in paths for question in read_questions(path)]
-        validation = read_questions(validation_path) if validation_path else None
+        questions = [question for path, _ in sources for question in read_questions(path)]
+        validation = [question for path in held_out for question in read_questions(path)] or None
         return SpanSource(pair_format, *divide(questions, validation, recipe.validation_fraction, limit)), ()
-    columns = [Columns(source.text_key, source.pair_key, source.label_key) for source in recipe.data]
-    files = list(map(read_labelled, paths, columns))
-    training = Labelled(", ".join(map(str, paths)), [example for file in files for example in file.examples])
+    files = [read_labelled(path, columns, version_1) for path, columns in sources]
+    training = join(files, ", ".join(source.path for source in recipe.data))
     labels = _labels(training, config, recipe.task == "regress")
 
     def targets(labelled: Labelled) -> list[Target]:
         return list(zip(labelled.examples, labelled.targets(labels), strict=True))
 
-    given = targets(read_labelled(validation_path, columns[0])) if validation_path else None
-    source = LabelSource(pair_format, *divide(targets(training), given, recipe.validation_fraction, limit), len(labels))
-    read = dict.fromkeys(name for file in files for name in file.columns)
-    source.summary += f"; columns {', '.join(map(repr, read))}"
+    examples = targets(training)
+    given = [each for path in held_out for each in targets(read_labelled(path, sources[0][1], version_1))] or None
+    source = LabelSource(pair_format, *divide(examples, given, recipe.validation_fraction, limit), len(labels))
+    source.summary += f"; columns {', '.join(map(repr, training.columns))}"
+    if training.unread:
+        source.summary += f" (not read: {_listed([repr(name[:40]) for name in training.unread], _MAX_COLUMNS_SHOWN)})"
     if len(labels) > 1:
-        shown = [repr(label) for label in labels[:_MAX_LABELS_SHOWN]] + ["..."] * (len(labels) > _MAX_LABELS_SHOWN)
-        source.summary += f"; {len(labels):,} labels: {', '.join(shown)}{_case_warning(labels)}"
+        source.summary += f"; {len(labels):,} labels: {_label_counts(examples, labels)}"
     return source, labels
+
+
+def _training_files(name: str, held_out: list[Path]) -> list[Path]:
+    """A folder or a glob may take in the validation files too, which must not be trained on."""
+    files = find_files(name)
+    if user_path(name).is_file():
+        return files
+    left_out = {path.resolve() for path in held_out}
+    if not (files := [path for path in files if path.resolve() not in left_out]):
+        raise MtnlgError(f"every file of {name} is in validation_data. Name other files to train on.")
+    return files
 
 
 def task_of(config: ModelConfig) -> str | None:
@@ -126,20 +147,24 @@ def _labels(training: Labelled, config: ModelConfig, regression: bool) -> tuple[
     """The model's labels if the data has the same ones, so that its trained head is kept."""
     if regression:
         return config.labels if len(config.labels) == 1 else (SCORE,)
-    if len({example.label for example in training.examples}) < 2:
+    if len(training.counts) < 2 or (len(training.labels) == 1 and training.labels != (SCORE,)):
         raise MtnlgError(f"every example in {training.source} has the same label. Give examples of two or more.")
     if len(training.labels) == 1:
         raise MtnlgError(f"the labels in {training.source} are scores, not classes. Use task: regress.")
     return config.labels if set(config.labels) == set(training.labels) else training.labels
 
 
-def _case_warning(labels: tuple[str, ...]) -> str:
-    """A warning, not an error: it is usually a typo, but the classes may be letters."""
-    spellings: dict[str, str] = {}
-    for label in labels:
-        if (first := spellings.setdefault(label.casefold(), label)) != label:
-            return f" ({first!r} and {label!r} differ only in case: are they meant to be two classes?)"
-    return ""
+def _label_counts(examples: list[Target], labels: tuple[str, ...]) -> str:
+    """Each label's examples in `data`, and its other spellings there."""
+    counts = Counter(target for _, target in examples)
+    others = [""] * len(labels)
+    for name, index in sorted({(example.label, int(target)) for example, target in examples}):
+        others[index] += f", also as {name!r}" * (name != labels[index])
+    return _listed([f"{x!r} ({counts[index]:,}{others[index]})" for index, x in enumerate(labels)], _MAX_LABELS_SHOWN)
+
+
+def _listed(items: Sequence[str], most: int) -> str:
+    return ", ".join([*items[:most], *["..."] * (len(items) > most)])
 
 
 def is_default(values: Mapping[str, Any], key: str) -> bool:

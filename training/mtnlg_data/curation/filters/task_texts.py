@@ -2,37 +2,34 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from mtnlg.errors import MtnlgError
-from mtnlg_data import documents, tables
-from mtnlg_data.curation.reading import is_parquet, parquet_rows
+from mtnlg.utils.files import read_json
+from mtnlg_data.records.files import plain_name, text_chunks
+from mtnlg_data.records.reader import file_format, read_records
 
 
 def task_texts(path: Path) -> Iterator[str]:
-    if is_parquet(path):
-        yield from _strings(list(parquet_rows(path)))
-        return
-    content, name = "".join(documents.text_chunks(path)), documents.plain_name(path)
+    """No record is ever skipped, which would leave its passage in the corpus."""
+    found = file_format(path)
     try:
-        whole = json.loads(content, strict=False)
-    except (ValueError, RecursionError):
-        whole = None
-    if whole is not None:
-        yield from _strings(whole)
-    elif documents.first_record(path) or name.endswith((".json", ".jsonl", ".ndjson")):
-        for number, line in documents.numbered_lines(path):
-            try:
-                yield from _strings(documents.parse_record(line))
-            except documents.BadRecord as cause:  # Skipping a line would leave its passage in the corpus.
-                raise MtnlgError(f"{path}, line {number}: {cause}") from None
-    elif name.endswith(".csv"):
-        yield from (cell for _, row in tables.read_table(path, content) for cell in row)
-    else:
-        yield from content.replace("\t", "\n").split("\n")
+        records = [] if found == "text" else list(read_records(path))
+    except MtnlgError:
+        if found == "json":  # It may hold other things than objects.
+            yield from _strings(read_json(path))
+            return
+        if found != "table" or plain_name(path).endswith(".csv"):
+            raise
+        records = []  # Published TSV files have ragged lines.
+    yield from _strings([record.fields for record in records])
+    if found in ("text", "table"):
+        lines = "".join(text_chunks(path)).split("\n")
+        if records:  # What was taken for a title or a header may be examples.
+            lines = [*lines[: records[0].number - 1], *records[0].fields]
+        yield from (cell for line in lines for cell in line.split("\t"))
 
 
 def _strings(value: Any) -> Iterator[str]:
