@@ -20,9 +20,10 @@ from mtnlg_eval.tasks.data import load_data
 from support.chat_models import CHATML, END, save_chat_model
 from support.servers import Server
 
+REPLY = "The name is bound."
 CHATS = [
     [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
-    for texts in (["Why?", "The name is bound."], ["Who?", "Nobody", "Sure?", "Yes, quite."])
+    for texts in (["Why?", REPLY], ["Who?", "Nobody", "Sure?", "Yes, quite."])
 ]
 
 
@@ -117,3 +118,18 @@ def test_every_format_a_folder_and_a_glob_give_the_same_rows(tmp_path, rows):
     assert len(expected[1]) == 2
     for path in (*tmp_path.iterdir(), tmp_path / "parts/*.jsonl"):
         assert rows_of(path) == expected, path
+
+
+def test_each_form_of_a_chat_is_the_same_task(command, tmp_path):
+    forms = {
+        "openai.jsonl": {"messages": CHATS[0]},
+        "sharegpt.json": {"conversations": [{"from": "human", "value": "Why?"}, {"from": "gpt", "value": REPLY}]},
+        "alpaca.parquet": {"instruction": "Why?", "input": "", "output": REPLY},
+        "pairs.csv": {"prompt": "Why?", "completion": REPLY},
+    }
+    for name, row in forms.items():
+        getattr(datasets.Dataset.from_list([row]), f"to_{name.split('.')[1].removesuffix('l')}")(tmp_path / name)
+        kind, (found,) = rows_of(tmp_path / name)
+        assert (kind, found["chat"].messages) == ("chats:ChatEvaluator", CHATS[0])
+    (tmp_path / "kto.jsonl").write_text(json_lines([forms["pairs.csv"] | {"label": False}]))
+    assert "preference" in command("--check", "--tasks", tmp_path / "kto.jsonl", status=1).err

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import ast
-import json
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 from mtnlg.errors import MtnlgError
 from mtnlg.utils.files import parse_json
 from mtnlg.utils.text_files import find_surrogate, read_text
+from mtnlg_data.records.fields import decoded
 from mtnlg_data.records.reader import Record
 
 Row = dict[str, Any]
@@ -63,12 +61,10 @@ def lower_keys(row: Row) -> Row:
 
 def nested(cell: Any) -> Any:
     """The list or mapping in a table's cell, written as JSON or as pandas and `datasets` print it. Else the cell."""
-    if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
-        with suppress(ValueError, RecursionError):
-            return json.loads(cell)
-        with suppress(ValueError, SyntaxError, RecursionError, MemoryError):
-            return ast.literal_eval(_NUMPY_PART.sub(lambda part: (part[1] or "") + "," * bool(part[2]), cell.strip()))
-    return cell
+    if not isinstance(cell, str):
+        return cell
+    value = decoded(_NUMPY_PART.sub(lambda part: (part[1] or "") + "," * bool(part[2]), cell))
+    return value if isinstance(value, list | dict) else cell
 
 
 def texts(given: object, key: str) -> list[str]:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import glob
 import re
+import sys
 from collections.abc import Callable
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 from mtnlg.errors import MtnlgError
+from mtnlg.utils.cli import printable
 from mtnlg.utils.files import user_path
 from mtnlg_data.bert.label_names import canonical_number, tidy
 from mtnlg_data.bert.labelled import has_usual_columns, join, open_records, read_labelled
@@ -104,4 +106,7 @@ def _read_questions(paths: list[Path]) -> list[Row]:
 
 
 def _read_chats(reader: ConversationReader) -> list[Row]:
-    return list(reader.read(lambda conversation: {"chat": conversation}))
+    rows = list(reader.read(lambda conversation: {"chat": conversation}))
+    if reader.unread_keys:
+        print(printable(f"{reader.paths[0]}: not read: {', '.join(reader.unread_keys)}"), file=sys.stderr)
+    return rows

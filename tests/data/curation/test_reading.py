@@ -63,7 +63,7 @@ def test_each_format_gives_the_same_texts(tmp_path: Path, name: str, suffix: str
 @pytest.mark.parametrize(
     ("name", "content"),
     [
-        ("a.csv", 'Exported today\n\nid,text\r\n1,"{}"\r\n2,"{}"\r\n'.format(*TEXTS)),
+        ("a.csv", 'Exported today\n\nID,Text\r\n1,"{}"\r\n2,"{}"\r\n'.format(*TEXTS)),
         ("a.tsv", 'text\tid\n{}\t1\n"{}"\t2\n'.format(*TEXTS)),
         ("misnamed.txt", 'id;text\n1;{}\n2;"{}"\n'.format(*TEXTS)),
         ("a.json", json.dumps([{"text": text} for text in TEXTS], indent=1)),
@@ -137,7 +137,7 @@ def test_common_crawls_own_files(real_data: Path) -> None:
     ("name", "content", "where", "left"),
     [
         ("a.jsonl", b'{"text": "a"}\n{"text": "cu\n{"text": "b"}', "line 2: not valid JSON", ["a", "b"]),
-        ("a.jsonl", b'{"text": "a"}\n{"Text": "b"}', "line 2: .*Did you mean 'Text'", ["a"]),
+        ("a.jsonl", b'{"text": "a"}\n{"txet": "b"}', "line 2: .*Did you mean 'txet'", ["a"]),
         ("a.txt", b"a\ncaf\xe9\nb", "line 2: .*not UTF-8", ["a\nb"]),
         ("a.png", b"\x89PNG\0\0\nabc", "line 1: a NUL", []),
         ("a.parquet", parquet(["a", None, "b"]), "row 2: 'text' should be a string", ["a", "b"]),

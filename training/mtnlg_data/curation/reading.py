@@ -10,7 +10,7 @@ from mtnlg.utils.text_files import NUL_BYTE, open_bytes
 from mtnlg_data.curation.records import Record, parts
 from mtnlg_data.curation.web import LARGEST_PAGE_BYTES, page_record, warc_records
 from mtnlg_data.records import reader
-from mtnlg_data.records.fields import BadRecord, checked_text, value_under
+from mtnlg_data.records.fields import BadRecord, Lookup, checked_text
 from mtnlg_data.records.files import CHUNK_CHARACTERS, WARC_START, open_text, plain_name, why_not_text
 
 
@@ -49,11 +49,16 @@ def _keyed_records(path: Path, key: str, skip_bad: bool) -> Iterator[Record]:
         line, _, cause = message.removeprefix(str(path)).partition(": ")
         unparsed.append(Record(f"{path}{line}", cause, "bad"))
 
-    for record in reader.read_records(path, [key], on_bad=on_bad if skip_bad else None, wanted=key.__eq__):
+    def is_text(column: str) -> bool:
+        return Lookup({column: ""}).has(key)
+
+    for record in reader.read_records(path, [key], on_bad=on_bad if skip_bad else None, wanted=is_text):
         yield from unparsed
         unparsed.clear()
         try:
-            yield Record(record.where, checked_text(value_under(key, record.fields, "Set it as text_key."), f"'{key}'"))
+            yield Record(
+                record.where, checked_text(Lookup(record.fields).require(key, "Set it as text_key."), f"'{key}'")
+            )
         except BadRecord as cause:
             yield Record(record.where, str(cause), "bad")
     yield from unparsed
