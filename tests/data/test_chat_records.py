@@ -1,8 +1,10 @@
 """Chats and texts in the forms and containers that other tools write, and under the first reading rules."""
 
 import csv
+import gzip
 import json
 import re
+import unicodedata
 from pathlib import Path
 
 import pyarrow
@@ -129,6 +131,36 @@ def test_texts_in_every_container_are_documents_and_other_keys_are_named(read, n
         assert read.notes == ["keys that are not read: id, url", "1 left out as empty"]
 
 
+SAVED = {
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "marked": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "gzip": lambda text: gzip.compress(text.encode()),
+    "zstd": lambda text: pyarrow.compress(text.encode(), "zstd", asbytes=True),
+    "blank lines": lambda text: f"\n{text}\n \n".encode(),
+    "title": lambda text: f"My export\n\n{text}".encode(),
+    "windows-1252": lambda text: text.encode("cp1252"),
+    "nfd": lambda text: unicodedata.normalize("NFD", text).encode(),
+}
+
+
+@pytest.mark.parametrize("name", CONTAINERS[:-1])
+@pytest.mark.parametrize("record", [{"text": WHOLE}, FORMS["sharegpt"], FORMS["alpaca"]], ids=["text", "chat", "pair"])
+def test_each_way_of_saving_gives_the_clean_result_or_names_the_cause(read, tmp_path, name, record):
+    clean, text = read([record] * 2, name=name), (tmp_path / name).read_text("utf-8-sig").replace("\\u00e9", "é")
+    for way, saved in SAVED.items():
+        (tmp_path / name).write_bytes(saved(text))
+        if way == "windows-1252" or (way == "title" and not name.endswith("sv")):
+            with pytest.raises(MtnlgError, match=r"line \d+: " + ("not valid JSON" if way == "title" else "not UTF-8")):
+                read(None, name=name)
+        elif way == "nfd":
+            assert read(None, name=name) == [unicodedata.normalize("NFD", each) for each in clean]
+            assert "not in Unicode's NFC form" in read.notes[-1]
+        else:
+            assert read(None, name=name) == clean, way
+
+
 def test_what_an_example_leaves_out_is_named(read):
     first, second = {"messages": talk("a", "b"), "text": "a", "none": None}, {"prompt": "a", "reply": ""}
     first["messages"][1]["mood"] = "glad"
@@ -164,6 +196,7 @@ def test_a_folder_or_a_glob_is_one_source(read, tmp_path):
         ({"messages": talk("a", "b"), "chosen": talk("a", "b"), "rejected": talk("a", "c")}, "preference data"),
         ({"problem": "a", "solution": "b", "answer": "c"}, "'answer' or 'solution' could be the reply"),
         ({"text": "passage", "question": "why", "answer": "so"}, "could be a text, or an example"),
+        ({"question": "a", "choices": ["b", "c"], "answer": 1}, "its choices"),
         ({"prompt": "a", "words": "b"}, "no key 'reply'.*words"),
     ],
 )
@@ -242,6 +275,7 @@ def test_a_template_that_writes_only_the_last_reasoning_gives_an_example_for_eac
     ]
 
 
+@pytest.mark.slow
 def test_a_special_token_is_that_token_in_training_but_text_in_a_request(read, tmp_path):
     import transformers
 

@@ -49,6 +49,7 @@ FORMS = {
     "quoted.tsv": table("\t", quoting=csv.QUOTE_ALL),
     "declared.csv": table(";", "sep=;\n"),
     "title.csv": table(",", "Report,,\n,,\n"),
+    "known title.csv": table(",", "Messages\n"),
     "bare title.csv": table(";", "Sales, by month\n"),
     "comments.csv": table(",", "# Exported: today, 9:00, by me\n# Source: shop\n"),
     "details.csv": table(",", "Exported,today,by me\n\n"),
@@ -95,6 +96,22 @@ def test_parquet_loses_the_nulls_that_fill_its_structs(tmp_path):
 def test_prose_is_no_table(tmp_path, prose):
     (tmp_path / "a").write_text(prose)
     assert file_format(tmp_path / "a") == "text"
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("1,First one.\n2,Second one.\n3,Third one.\n", "table"),
+        ("Go.\tVa !\nRun!\tCours !\nWho?\tQui ?\n", "table"),
+        ("text, label\nFine, 1\n", "table"),
+        ('"review","stars"\n"Fine","4"\n"Bad","1"\n', "table"),
+        ('My export\n\n{"a": 1}\n{"a": 2}\n', "json lines"),
+    ],
+)
+def test_records_are_no_prose(tmp_path, content, expected):
+    for name in ("a.txt", "a.md"):
+        (tmp_path / name).write_text(content)
+    assert (file_format(tmp_path / "a.txt"), file_format(tmp_path / "a.md")) == (expected, "text")
 
 
 @pytest.mark.parametrize(

@@ -104,7 +104,7 @@ def test_a_folder_is_read_without_the_dataset_in_it(capsys: pytest.CaptureFixtur
     for flags in ("", "--overwrite"):
         assert tokenize(f". --train-vocab 257 --out set {flags}") == 0
         assert len(IndexedDataset("set")) == 5
-        assert "Not read   id\n" in capsys.readouterr().out
+        assert "keys that are not read: id;" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("name", ["set.bin", "set.meta.json", "set.idx", "set.tokenizer", "set.tokenizer/config.json"])

@@ -126,8 +126,8 @@ def _tokenize(arguments: argparse.Namespace) -> None:
         summary["Replies"] = f"{totals.reply_tokens:,} tokens, which alone are scored"
     if len(documents.paths) > 1:
         summary["Files"] = f"{len(documents.paths):,}"
-    if documents.unread_keys:
-        summary["Not read"] = ", ".join(documents.unread_keys)
+    if documents.notes:
+        summary["Notes"] = "; ".join(documents.notes)
     if documents.first_bad_line:
         summary["First bad"] = documents.first_bad_line
     if arguments.train_vocab or not vocabulary_folder.exists():  # `inspect` decodes with it.

@@ -94,6 +94,8 @@ class ConversationReader(Reader):
         conversation = read_example(record, example_keys(record, self.named) or keys, unread)
         refuse_preferences(record, any(self.named))
         self._note_unread(unread)
+        for message in conversation.messages if conversation else ():
+            self._checked_form(message["content"])
         return conversation
 
 

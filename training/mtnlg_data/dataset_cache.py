@@ -14,12 +14,11 @@ import xxhash
 
 from mtnlg.errors import MtnlgError
 from mtnlg.text.tokenizer import Tokenizer
-from mtnlg.utils.cli import printable
 from mtnlg.utils.files import atomic_write, read_optional_object
 from mtnlg.utils.locks import locked
 from mtnlg_data.chat_format import ChatFormat
 from mtnlg_data.conversations import USUAL_KEYS, ConversationReader, Keys, open_reader
-from mtnlg_data.documents import FIRST_RULES, DocumentReader, Reader
+from mtnlg_data.documents import FIRST_RULES, DocumentReader
 from mtnlg_data.indexed_dataset import EXAMPLES_VERSION, TEXT_VERSION, IndexedDataset, dataset_files, dataset_prefix
 from mtnlg_data.records.files import find_files, text_chunks
 from mtnlg_data.tokenizing import write_dataset
@@ -70,7 +69,7 @@ def prepare(path: str | Path, tokenizer: Tokenizer, cache_dir: str | Path, keys:
         if not all(file.exists() for file in (*dataset_files(prefix), _notes_file(prefix))):
             write_dataset(documents, tokenizer, prefix)
             with atomic_write(_notes_file(prefix), locked=True) as file:
-                file.write(json.dumps({"notes": _notes(documents)}).encode())
+                file.write(json.dumps({"notes": documents.notes}).encode())
     return prefix
 
 
@@ -129,11 +128,6 @@ def require_same_tokenizer(dataset: IndexedDataset, tokenizer: Tokenizer) -> Non
 
 def _notes_file(prefix: Path) -> Path:
     return Path(f"{prefix}.notes.json")
-
-
-def _notes(reader: Reader) -> list[str]:
-    notes = [f"keys that are not read: {printable(', '.join(reader.unread_keys))}"] if reader.unread_keys else []
-    return notes + [f"{reader.empty_documents:,} left out as empty"] * bool(reader.empty_documents)
 
 
 def _cache_key(readers: Sequence[DocumentReader | ConversationReader], *settings: str | int | None) -> str:

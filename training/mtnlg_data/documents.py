@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+import unicodedata
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
 from mtnlg.errors import MtnlgError
+from mtnlg.utils.cli import printable
 from mtnlg_data import first_rules
 from mtnlg_data.records.fields import BadRecord, Fields, Lookup, checked_text, is_empty
 from mtnlg_data.records.files import CHUNK_CHARACTERS, require_file, text_chunks
@@ -36,6 +38,24 @@ class Reader:
         self.empty_documents = self.bad_lines = 0
         self.first_bad_line: str | None = None
         self.unread_keys: list[str] = []
+        self._has_decomposed_text = False
+
+    @property
+    def notes(self) -> list[str]:
+        """What the user should know about the last reading."""
+        notes = {
+            f"keys that are not read: {', '.join(self.unread_keys)}": self.unread_keys,
+            f"{self.empty_documents:,} left out as empty": self.empty_documents,
+            "some text is not in Unicode's NFC form (accents apart from their letters), and is tokenized as it is": (
+                self._has_decomposed_text
+            ),
+        }
+        return [printable(note) for note, applies in notes.items() if applies]
+
+    def _checked_form(self, text: str) -> str:
+        """Text is never normalized, as the server and transformers do not normalize it either."""
+        self._has_decomposed_text = self._has_decomposed_text or not unicodedata.is_normalized("NFC", text)
+        return text
 
     def _from_all_files(self, read: Callable[[Path], Iterable[_Item]]) -> Iterator[_Item]:
         self._reset_counts()
@@ -102,18 +122,20 @@ class DocumentReader(Reader):
                 path, lambda fields: self._chunks(fields, form), lambda column: Lookup({column: ""}).has(self.text_key)
             )
         elif any(chunk.strip() for chunk in text_chunks(path)):
-            yield text_chunks(path)
+            yield map(self._checked_form, text_chunks(path))
         else:
             self.empty_documents += 1
 
     def _chunks(self, fields: Fields, form: Format) -> list[str] | None:
         record = Lookup(fields)
         advice = "Set the key with --text-key or text_key; for fine-tuning, set prompt_key and reply_key."
+        if form == "table":
+            advice += " It is read as a table, which needs a header. If it is prose, end its name in .md."
         text = record.require(self.text_key, advice)
         self._note_unread(record.unread())
         if text is None and form == "parquet":  # An empty cell.
             return None
-        return None if is_empty(checked_text(text, f"'{self.text_key}'")) else in_chunks(text)
+        return None if is_empty(checked_text(text, f"'{self.text_key}'")) else in_chunks(self._checked_form(text))
 
 
 def in_chunks(text: str) -> list[str]:
@@ -133,10 +155,3 @@ def in_batches(
             batch, size = [], 0
     if batch:
         yield batch
-
-
-# Until curation and the encoder's tasks read through `records`.
-from mtnlg_data.first_rules import _first_record as first_record  # noqa: E402, F401
-from mtnlg_data.first_rules import is_json_lines  # noqa: E402, F401
-from mtnlg_data.records.files import plain_name  # noqa: E402, F401
-from mtnlg_data.records.json_files import numbered_lines, parse_record  # noqa: E402, F401

@@ -10,7 +10,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import islice, product
+from itertools import islice, pairwise, product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,6 +32,9 @@ _SNIFFED_ROWS = 50
 _MOST_TITLE_LINES = 8
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\n')
 _NAME = re.compile(r"[^\W\d][\w.#/()-]{0,39}( [\w#/()-]{1,20}){0,2}(?<!\.)")
+# Most prose fails this quick test of its first lines: a tab, a separator with no space after it, or a list of words.
+_MAY_BE_TABLE = re.compile(r'\t|[,;|](?!")\S|"[,;|]|,"|^\w+( ?[,;] \w+)+\W*$', re.MULTILINE)
+_NUMBER = re.compile(r"[-+]?\d+(\.\d+)?")
 
 csv.field_size_limit(sys.maxsize)  # A cell may hold a book.
 
@@ -79,16 +82,26 @@ def table_records(
 
 
 def looks_like_table(head: str, columns: Collection[str] = ()) -> bool:
-    """Whether a file that is not named as a table begins with a header, and with rows that fit it."""
+    """Whether a file that is not named as a table begins with a header and rows that fit it, or with even rows."""
+    if not _MAY_BE_TABLE.search("".join(islice(io.StringIO(head), _MOST_TITLE_LINES))):
+        return False
     layout = _find_layout(list(io.StringIO(head)), columns)
     if layout is None or not layout.rows or layout.header.line > _MOST_TITLE_LINES:
         return False
     names = [name for name in map(_name, layout.header.cells) if name]
     if len(set(names)) < max(2, len(names)) or not all(map(_NAME.fullmatch, names)):
-        return False
+        return _lacks_only_a_header(layout)
     if layout.is_spaced:  # As are the commas of prose, and the bars of Markdown.
         return layout.is_named and layout.fit >= 0.9 and layout.separator != "|" and " " not in "".join(names)
     return layout.fit >= 0.5 if layout.is_named else layout.fit >= 0.95 and len(layout.rows) > 1
+
+
+def _lacks_only_a_header(layout: _Layout) -> bool:
+    """Even rows of full cells, with tabs between them or a column of numbers."""
+    rows = [row.cells for row in (layout.header, *layout.rows)]
+    if layout.is_spaced or layout.fit < 1 or len(rows) < 3 or len(rows[0]) < 2 or not all(row[0] for row in rows):
+        return False
+    return layout.separator == "\t" or any(all(map(_NUMBER.fullmatch, column)) for column in zip(*rows, strict=True))
 
 
 def _record(names: list[str], cells: list[str]) -> Fields | BadRecord:
@@ -127,6 +140,8 @@ def _find_header(rows: list[_Row], known: Collection[str]) -> tuple[int, bool]:
     for index, names in enumerate(filled):
         is_apart = index > 0 and rows[index].line > rows[index - 1].line + 1
         found = [name in known for name in names]
+        if len(names) == 1 and _has_wider_header(filled[index + 1 : index + 4], known):
+            continue  # A title such as "Messages".
         if any(found) and (len(names) > widest or all(found) or (is_apart and all(map(_NAME.fullmatch, names)))):
             return index, True
         if names and not names[0].startswith("#"):
@@ -134,6 +149,13 @@ def _find_header(rows: list[_Row], known: Collection[str]) -> tuple[int, bool]:
     usual = Counter(map(len, reversed(filled))).most_common(1)[0][0]
     could_be = (len(names) >= usual or (len(names) > 1 and all(map(_NAME.fullmatch, names))) for names in filled)
     return list(could_be).index(True), False
+
+
+def _has_wider_header(rows: list[list[str]], known: Collection[str]) -> bool:
+    return any(
+        1 < len(names) == len(below) and all(map(_NAME.fullmatch, names)) and any(name in known for name in names)
+        for names, below in pairwise(rows)
+    )
 
 
 def _rows(

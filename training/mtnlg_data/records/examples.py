@@ -20,7 +20,7 @@ _MESSAGES_KEYS = ("messages", "conversations", "conversation")
 _PROMPT_KEYS = ("prompt", "instruction", "question", "query", "problem", "user", "human", "inputs", "input")
 _SURE_REPLY_KEYS = ("reply", "completion", "response")
 _REPLY_KEYS = (*_SURE_REPLY_KEYS, "output", "answer", "solution", "assistant", "targets", "target")
-_ABOUT_KEYS = ("input", "context")  # Alpaca's and Dolly's names for what an instruction is about.
+_ABOUT_KEYS = ("input", "context", "passage")  # Alpaca's, Dolly's and BoolQ's names for what a prompt is about.
 _PREFERENCE_KEYS = (
     ("chosen", "rejected"),
     ("chosen_response", "rejected_response"),
@@ -52,6 +52,10 @@ def example_keys(record: Lookup, named: ExampleKeys) -> ExampleKeys | None:
         if len(found) > 1 and found[0] not in sure:
             raise BadRecord(f"'{found[0]}' or '{found[1]}' could be the {option}. {_advice(option)}")
     prompt, reply = [*prompts, "prompt"][0], [*replies, "reply"][0]
+    if not any(named) and prompt != "prompt" and record.first("choices", "options") is not None:
+        raise BadRecord(
+            f"its choices would be left out. Write them into '{prompt}', and name that as prompt_key."
+        )
     # Beside a question, a text is the passage that it is about, unless it is just the example written out.
     text = record.peek("text")
     is_passage = isinstance(text, str) and not all(str(record.peek(key)).strip() in text for key in (prompt, reply))

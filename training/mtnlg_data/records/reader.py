@@ -27,7 +27,7 @@ _SNIFFED_CHARACTERS = 1 << 18
 _OBJECT = r'\{\s*"(?:[^"\\\n]|\\.)*+"\s*:'
 _ARRAY_START = re.compile(rf"\[\s*{_OBJECT}")
 _OBJECT_START = re.compile(_OBJECT)
-_OBJECTS_BELOW_A_TITLE = re.compile(rf"(?:(?:#|//|```).*\n\s*)+(?:\[\s*)?{_OBJECT}.*\s*(?:{_OBJECT}|\Z)")
+_OBJECTS_BELOW_A_TITLE = re.compile(rf"(?:.*+\n\s*+){{1,3}}(?:\[\s*+)?{_OBJECT}.*+\s*+{_OBJECT}")
 
 
 class Record(NamedTuple):
@@ -59,7 +59,9 @@ def file_format(path: Path, columns: Collection[str] = ()) -> Format:
             return "json"
         if is_named_json or not rest or rest.lstrip().lstrip("\ufeff").startswith("{"):
             return "json lines"
-    if is_named_json or (_OBJECTS_BELOW_A_TITLE.match(head) and not name.endswith(".md")):
+    if name.endswith(".md"):
+        return "text"
+    if is_named_json or _OBJECTS_BELOW_A_TITLE.match(head):
         return "json lines"
     if name.endswith(".parquet"):
         return "parquet"
