@@ -65,6 +65,8 @@ def test_stored_truncation_and_padding_are_off(tmp_path: Path) -> None:
 
 
 def test_the_end_token_comes_from_the_most_specific_file(tmp_path: Path) -> None:
+    from transformers import AutoTokenizer
+
     llama_style().save(str(tmp_path / "tokenizer.json"))
     for file, content, expected in [
         ("config.json", {"eos_token_id": [0, 2]}, 0),
@@ -72,7 +74,8 @@ def test_the_end_token_comes_from_the_most_specific_file(tmp_path: Path) -> None
         ("tokenizer_config.json", {"eos_token": "</s>"}, 2),
     ]:
         (tmp_path / file).write_text(json.dumps(content))
-        assert Tokenizer.load(tmp_path).eos_id == expected
+        assert Tokenizer.load(tmp_path / "tokenizer.json").eos_id == expected
+        assert Tokenizer.load(tmp_path).eos_id == (AutoTokenizer.from_pretrained(tmp_path).eos_token_id or 0)
 
 
 def test_the_fingerprint_survives_saving_and_tells_vocabularies_apart(tokenizer: Tokenizer, tmp_path: Path) -> None:

@@ -6,6 +6,7 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,10 +17,17 @@ from tokenizers import models, trainers
 from mtnlg.errors import MtnlgError
 from mtnlg.text.tokenizer_files import (
     END_OF_TEXT,
+    KEPT_SETTINGS,
+    PLAIN_FINGERPRINT,
+    SAVED_SETTINGS,
     WORDPIECE_ROLES,
     byte_level,
+    is_role,
+    locate,
+    needs_transformers,
     present_in,
-    read_tokenizer,
+    read_plain,
+    read_with_transformers,
     token_name,
     wordpiece,
 )
@@ -32,7 +40,6 @@ _USUAL_NAMES = {
     "bos_token": ("<|begin_of_text|>", "<s>", "<bos>", "[CLS]", END_OF_TEXT),
 } | {role: (name,) for role, name in WORDPIECE_ROLES.items()}
 _ROLES = ("eos_token", "bos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
-_KEPT_SETTINGS = ("chat_template", "model_max_length", "model_input_names")
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 
 # Byte-level BPE spells a visible Latin-1 byte as itself, and the others as U+0100 onwards.
@@ -52,7 +59,10 @@ class Tokenizer:
         self._backend = backend
         settings = settings or {}
         self._roles = {role: token for role in _ROLES if (token := self._find_role(role, settings)) is not None}
-        self._kept_settings = {key: settings[key] for key in _KEPT_SETTINGS if settings.get(key) is not None}
+        self._kept_settings = {key: settings[key] for key in KEPT_SETTINGS if settings.get(key) not in (None, False)}
+        self._kept_settings |= {key: x for key, x in settings.items() if is_role(key, x) and key not in _ROLES}
+        backend.encode_special_tokens = "split_special_tokens" in self._kept_settings
+        self._resolved_from: Path | None = None
         added = {token.content for token in backend.get_added_tokens_decoder().values()}
         backend.add_special_tokens(sorted(set(self._roles.values()) - added))  # As transformers does.
         self._added = backend.get_added_tokens_decoder()
@@ -68,7 +78,12 @@ class Tokenizer:
     @classmethod
     def load(cls, name_or_path: str | Path) -> Tokenizer:
         """Load from a folder, a tokenizer.json, a vocab.txt, a run folder (its newest checkpoint) or a hub name."""
-        return cls(*read_tokenizer(str(name_or_path)))
+        path = locate(str(name_or_path))
+        if not needs_transformers(path):
+            return cls(*read_plain(path))
+        tokenizer = cls(*read_with_transformers(path))
+        tokenizer._resolved_from = path.absolute()
+        return tokenizer
 
     @classmethod
     def train_bpe(cls, texts: Iterable[str], vocab_size: int) -> Tokenizer:
@@ -108,8 +123,7 @@ class Tokenizer:
     def serialize(self) -> tuple[str, dict[str, Any]]:
         """The text of tokenizer.json, and the settings of tokenizer_config.json, such as `chat_template`."""
         settings = {
-            "tokenizer_class": "PreTrainedTokenizerFast",  # The class that takes tokenizer.json as it stands.
-            "clean_up_tokenization_spaces": False,
+            **SAVED_SETTINGS,
             # Without this, transformers would drop a pair's segment ids.
             **({} if self.cls_id is None else {"model_input_names": ["input_ids", "token_type_ids", "attention_mask"]}),
             **self._roles,
@@ -122,6 +136,8 @@ class Tokenizer:
         folder = Path(folder)
         folder.mkdir(parents=True, exist_ok=True)
         pipeline, settings = self.serialize()
+        if self._plain_fingerprint:
+            settings[PLAIN_FINGERPRINT] = self._plain_fingerprint
         (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
         (folder / "tokenizer.json").write_text(pipeline, encoding="utf-8")
 
@@ -132,7 +148,9 @@ class Tokenizer:
 
     def with_chat_template(self, template: str) -> Tokenizer:
         pipeline, settings = self.serialize()
-        return Tokenizer(tokenizers.Tokenizer.from_str(pipeline), settings | {"chat_template": template})
+        copy = Tokenizer(tokenizers.Tokenizer.from_str(pipeline), settings | {"chat_template": template})
+        copy._resolved_from = self._resolved_from
+        return copy
 
     def with_special_tokens(self, tokens: Sequence[str]) -> Tokenizer:
         """A copy in which each is one special token, as after transformers' `add_special_tokens`.
@@ -142,7 +160,7 @@ class Tokenizer:
         pipeline, settings = self.serialize()
         backend = tokenizers.Tokenizer.from_str(pipeline)
         backend.add_special_tokens([tokenizers.AddedToken(_validated(token), special=True) for token in tokens])
-        return Tokenizer(backend, settings)
+        return Tokenizer(backend, settings | {PLAIN_FINGERPRINT: None})
 
     def stop_caching(self) -> None:
         stop_caching(self._backend)
@@ -201,7 +219,28 @@ class Tokenizer:
             (token_id, token.content, token.lstrip, token.rstrip, token.single_word)
             for token_id, token in self._added.items()
         )
+        if self._backend.encode_special_tokens:
+            parts["split_special_tokens"] = True
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+
+    def accepts(self, fingerprint: str) -> bool:
+        """Whether ids that were recorded under `fingerprint` are this tokenizer's.
+
+        transformers may split text otherwise than a folder's tokenizer.json says, as it does for SmolLM2. Datasets and
+        checkpoints that were made with the file as it stands spell the same tokens, so they are accepted too.
+        """
+        return fingerprint == self.fingerprint or fingerprint == self._plain_fingerprint
+
+    @cached_property
+    def _plain_fingerprint(self) -> str | None:
+        """That of the folder's vocabulary file as it stands, if it differs and yet its ids mean the same."""
+        if self._resolved_from and PLAIN_FINGERPRINT not in self._kept_settings:
+            with suppress(MtnlgError):
+                plain = Tokenizer(*read_plain(self._resolved_from))
+                same_tokens = plain._backend.get_vocab().items() <= self._backend.get_vocab().items()
+                if same_tokens and plain.fingerprint != self.fingerprint:
+                    return plain.fingerprint
+        return self._kept_settings.get(PLAIN_FINGERPRINT)
 
     @cached_property
     def _decoder_kinds(self) -> set[str]:

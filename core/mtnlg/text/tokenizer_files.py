@@ -1,33 +1,48 @@
-"""Finds and reads the files in which tokenizers are published."""
+"""Finds a tokenizer's files, and reads them: a Hugging Face folder as transformers does, and others as they stand."""
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
+from mtnlg.checkpoint.manifest import MANIFEST
 from mtnlg.checkpoint.runs import newest_checkpoint
 from mtnlg.errors import MtnlgError
+from mtnlg.text.tokenizer_cache import resolved
 from mtnlg.utils import hub
 from mtnlg.utils.files import read_optional_object, user_path
 from mtnlg.utils.text_files import read_text
 
+_PLAIN_FORMS = (["tokenizer.json"], ["vocab.txt"], ["merges.txt", "vocab.json"])
+_CONVERTED_FILES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "tiktoken.model", "tekken.json")
 TOKENIZER_FILES = (
-    "tokenizer.json",
+    *(name for form in _PLAIN_FORMS for name in form),
+    *_CONVERTED_FILES,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
-    "vocab.json",
-    "merges.txt",
-    "vocab.txt",
+    "additional_chat_templates/tool_use.jinja",  # By name too, for a mirror that cannot list files.
+    "additional_chat_templates/*.jinja",
+    "tokenizer.*.json",
 )
+# What `Tokenizer.save` puts in tokenizer_config.json: always, and where the tokenizer has them.
+SAVED_SETTINGS = {
+    "tokenizer_class": "PreTrainedTokenizerFast",  # The class that takes tokenizer.json as it stands.
+    "clean_up_tokenization_spaces": False,
+}
+PLAIN_FINGERPRINT = "mtnlg_plain_fingerprint"
+KEPT_SETTINGS = ("chat_template", "model_max_length", "model_input_names", "split_special_tokens", PLAIN_FINGERPRINT)
 END_OF_TEXT = "<|endoftext|>"
 WORDPIECE_ROLES = {f"{role}_token": f"[{role.upper()}]" for role in ("pad", "unk", "cls", "sep", "mask")}
 
-# What tokenizer_config.json calls the options of BERT's normalizer. It takes precedence, as in transformers.
+# All that AutoTokenizer reads of config.json. Models that agree in these share a cache entry.
+_MODEL_FIELDS = ("model_type", "model_name", "tokenizer_class", "transformers_version")
+# What tokenizer_config.json calls the options of BERT's normalizer.
 _NORMALIZER_OPTIONS = {
     "do_lower_case": "lowercase",
     "strip_accents": "strip_accents",
@@ -36,19 +51,87 @@ _NORMALIZER_OPTIONS = {
 
 
 def present_in(folder: Path) -> bool:
-    forms = (["tokenizer.json"], ["vocab.json", "merges.txt"], ["vocab.txt"])
-    return any(all((folder / name).is_file() for name in form) for form in forms)
+    return _plain_file(folder) is not None or any((folder / name).is_file() for name in _CONVERTED_FILES)
 
 
-def read_tokenizer(name: str) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
-    """The pipeline, and the settings of tokenizer_config.json."""
-    path = _locate(name)
-    folder = path.parent if path.is_file() else path
-    file = (
-        path
-        if path.is_file()
-        else next(x for x in map(folder.joinpath, ("tokenizer.json", "vocab.txt", "merges.txt")) if x.is_file())
-    )
+def _plain_file(folder: Path) -> Path | None:
+    return next((folder / form[0] for form in _PLAIN_FORMS if all((folder / name).is_file() for name in form)), None)
+
+
+def needs_transformers(path: Path) -> bool:
+    """False for a file, a checkpoint, a folder that `Tokenizer.save` filled, and a vocabulary with no settings."""
+    if path.is_file() or (path / MANIFEST).is_file():
+        return False
+    if (path / "config.json").is_file() or (path / "additional_chat_templates").is_dir() or not _plain_file(path):
+        return True
+    settings = read_optional_object(path / "tokenizer_config.json")
+    unkept = {key: value for key, value in settings.items() if not (key in KEPT_SETTINGS or is_role(key, value))}
+    return bool(settings) and unkept != SAVED_SETTINGS
+
+
+def is_role(key: str, value: Any) -> bool:
+    """Whether a setting names a special token, as `eos_token` and `image_token` do."""
+    return key.endswith("_token") and isinstance(value, str)
+
+
+def read_with_transformers(folder: Path) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
+    """The pipeline that AutoTokenizer builds, and settings with the keys of tokenizer_config.json."""
+    declared, model = _read_settings(folder), read_optional_object(folder / "config.json")
+    result = resolved(_files_for_transformers(folder, declared, model))
+    if "error" in result:
+        raise MtnlgError(
+            f"{folder} does not hold a valid tokenizer ({result['error']}). Copy or download it again, or check "
+            "tokenizer_class in its tokenizer_config.json. Custom code is never run."
+        )
+    backend, roles = tokenizers.Tokenizer.from_str(result["pipeline"]), result["special_tokens"]
+    if isinstance(rows := model.get("vocab_size"), int) and 0 <= rows < 2**32 and backend.id_to_token(rows):
+        backend = _without_unembedded_roles(backend, rows, set(roles.values()))
+    template = result["chat_template"]
+    templates = json.dumps(template)
+    settings = {key: value for key, value in declared.items() if not key.endswith("_token")}
+    for role, token in roles.items():
+        # A class's default for these changes no id, but would change the chat format that datasets record.
+        idle = role in ("unk_token", "pad_token") and role not in declared and role not in templates
+        if not idle and backend.token_to_id(token) is not None:
+            settings[role] = token
+    if "bos_token" not in roles:
+        template = _without_bos(template)
+    return backend, settings | {"chat_template": template}
+
+
+def _without_bos(template: Any) -> Any:
+    """`Tokenizer` infers a start token where none is named, and transformers' templates write none."""
+    if isinstance(template, list):
+        return [named | {"template": _without_bos(named["template"])} for named in template]
+    return '{% set bos_token = "" +%}' + template if isinstance(template, str) and "bos_token" in template else template
+
+
+def _files_for_transformers(folder: Path, declared: dict[str, Any], model: dict[str, Any]) -> dict[str, bytes]:
+    fields = {key: model[key] for key in _MODEL_FIELDS if key in model}
+    if not fields and "tokenizer_class" not in declared and (file := _plain_file(folder)):
+        fields = {"vocab.txt": {"model_type": "bert"}, "merges.txt": {"model_type": "gpt2"}}.get(file.name, {})
+    files = {"config.json": json.dumps(fields).encode()}
+    for pattern in TOKENIZER_FILES:
+        for path in filter(Path.is_file, folder.glob(pattern)):
+            content = path.read_bytes() if path.suffix == ".model" else read_text(path).encode()
+            files[str(path.relative_to(folder))] = content
+    return files
+
+
+def _without_unembedded_roles(backend: tokenizers.Tokenizer, rows: int, roles: set[str]) -> tokenizers.Tokenizer:
+    """transformers appends a missing `pad_token` or the like, even if the model has no embedding row for it."""
+    pipeline = json.loads(backend.to_str())
+    added = pipeline["added_tokens"]
+    while added and added[-1]["id"] >= rows and added[-1]["content"] in roles:
+        added.pop()
+    return tokenizers.Tokenizer.from_str(json.dumps(pipeline))
+
+
+def read_plain(path: Path) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
+    """The pipeline as its file has it, and the settings of tokenizer_config.json."""
+    if (file := path if path.is_file() else _plain_file(path)) is None:
+        raise MtnlgError(f"{path} has no tokenizer.json. Copy it again.")
+    folder = file.parent
     settings = _read_settings(folder)
     try:
         if file.name == "merges.txt":
@@ -99,7 +182,8 @@ def token_name(entry: Any) -> str | None:
     return name if isinstance(name, str) and name else None
 
 
-def _locate(name: str) -> Path:
+def locate(name: str) -> Path:
+    """The file or folder that a user means by a tokenizer's name."""
     path = user_path(name)
     if path.is_file():
         return path
@@ -113,7 +197,8 @@ def _locate(name: str) -> Path:
         )
     if not present_in(path):
         raise MtnlgError(
-            f"'{name}' has no tokenizer: it needs tokenizer.json, vocab.txt, or vocab.json and merges.txt."
+            f"'{name}' has no tokenizer: it needs tokenizer.json, tokenizer.model, vocab.txt, "
+            "or vocab.json and merges.txt."
         )
     return path
 
@@ -152,11 +237,6 @@ def _add_listed_tokens(backend: tokenizers.Tokenizer, settings: dict[str, Any], 
 
 
 def _read_gpt2_files(folder: Path, settings: dict[str, Any]) -> tokenizers.Tokenizer:
-    if not str(settings.get("tokenizer_class", "GPT2")).startswith("GPT2"):
-        raise MtnlgError(
-            f"{folder} is a {settings['tokenizer_class']}, whose rules vocab.json and merges.txt do not record. "
-            "Add the model's tokenizer.json."
-        )
     vocabulary = read_optional_object(folder / "vocab.json")
     merges = []
     for number, line in enumerate(read_text(folder / "merges.txt").split("\n"), 1):
@@ -170,9 +250,4 @@ def _read_gpt2_files(folder: Path, settings: dict[str, Any]) -> tokenizers.Token
     if END_OF_TEXT in vocabulary:
         backend.add_special_tokens([END_OF_TEXT])
     _add_listed_tokens(backend, settings, folder)
-    if settings.get("add_bos_token"):
-        bos = token_name(settings.get("bos_token")) or END_OF_TEXT
-        backend.post_processor = processors.TemplateProcessing(
-            single=[bos, "$A"], special_tokens=[(bos, backend.token_to_id(bos))]
-        )
     return backend
