@@ -18,6 +18,9 @@ from mtnlg.parallel.sharding import parameter_count
 from mtnlg.utils.files import user_path
 from mtnlg_convert.destination import check_safe_to_replace, check_space, claim_destination
 from mtnlg_convert.source import find_source
+from mtnlg_convert.tokenizer_check import check_tokenizer, exported_config
+
+_ZERO_BIAS_NOTE = "Written as llama, with attention output biases of zeros: as qwen2, it would get Qwen's tokenizer."
 
 
 def convert(
@@ -52,9 +55,15 @@ def convert(
             "with, as in --tokenizer openai-community/gpt2."
         )
     layout.check(source.config)
-    fields = to_fields(source.config) if to == "hf" else None
     folder = user_path(destination).resolve()
     check_safe_to_replace(folder, source.folder)
+    config = exported_config(source.config, source.tokenizer) if to == "hf" else source.config
+    fields = to_fields(config) if to == "hf" else None
+    notes = [] if config == source.config else [_ZERO_BIAS_NOTE]
+    if source.tokenizer and to != "mtnlg":
+        if to != "hf":
+            check_tokenizer(source.tokenizer)
+        notes.append("transformers loads the tokenizer with equal token ids.")
 
     with claim_destination(folder, overwrite):
         # These import torch, which none of the errors above should wait for.
@@ -63,6 +72,7 @@ def convert(
         from mtnlg_convert.megatron.writer import MegatronExport
         from mtnlg_convert.streams import Streams
         from mtnlg_convert.writers import write_checkpoint, write_huggingface
+        from mtnlg_convert.zero_biases import WithZeroBiases
 
         weights, pieces = source.weights(), None
         if to == "tensorrt":
@@ -70,7 +80,8 @@ def convert(
 
             dtype = dtype or tensorrt.stored_precision(weights)
             pieces = Conversion(layout.tp, layout.pp, dtype, quantize)
-        streams = Streams(weights, dtype, weights_only or to != "mtnlg", fp32_norms=pieces is not None)
+        written = weights if config == source.config else WithZeroBiases(weights, config)
+        streams = Streams(written, dtype, weights_only or to != "mtnlg", fp32_norms=pieces is not None)
         megatron = MegatronExport(streams, layout) if to == "megatron" else None
         size = (megatron or streams).size + (tensorrt.quantized_size(source.config, pieces) if pieces else 0)
         check_space(folder, size)
@@ -92,13 +103,13 @@ def convert(
         *{"hf": ["Hugging Face format"], "megatron": ["Megatron-LM format"]}.get(to, []),
         *([] if to == "hf" else [f"tp={layout.tp} pp={layout.pp}"]),
         *([f"ONNX pieces in {dtype}" + f" with {quantize} weights" * bool(quantize)] if pieces else []),
-        f"{parameter_count(source.config):,} parameters",
+        f"{parameter_count(config):,} parameters",
         decimal(size),
         "with optimizer state" if len(streams.states) > 1 else "weights only",
         *([] if source.tokenizer else ["no tokenizer (the source has none)"]),
     ]
-    written = f"Wrote {folder} from {source.folder}: {', '.join(facts)}"
-    return "\n".join([written, *source.notes, *streams.report, *engines])
+    summary = f"Wrote {folder} from {source.folder}: {', '.join(facts)}"
+    return "\n".join([summary, *source.notes, *notes, *streams.report, *engines])
 
 
 def _check_tools(engines_for: str | None) -> None:

@@ -71,19 +71,41 @@ def test_a_model_is_unchanged_at_each_hop_from_hugging_face_and_back(tmp_path, m
     monkeypatch.setattr(mapped, "_TILE_ELEMENTS", 700)
     original = save_hf_model(tmp_path / "0", kind, **fields)
     expected = original(IDS).logits
+    # For qwen2, transformers imposes Qwen's own word splitting on any vocabulary.
+    words = find_model(tmp_path / "0").tokenizer() if kind == "qwen2" else tokenizer()
     for hop, options in enumerate([{"tp": 4}, {"tp": 2, "pp": 2}, {"tp": 3, "pp": 3}, {"to": "hf"}], 1):
         convert(tmp_path / str(hop - 1), tmp_path / str(hop), **options)
         source = find_model(tmp_path / str(hop))
         logits = Model(ModelContext(source.config)).load(source.weights())(IDS.flatten(), CausalBatch(*IDS.shape))
         torch.testing.assert_close(logits, expected.flatten(0, 1), atol=1e-4, rtol=0)
-        assert source.tokenizer().fingerprint == tokenizer().fingerprint
+        assert source.tokenizer().fingerprint == words.fingerprint
     before, after = (load_file(tmp_path / hop / "model.safetensors") for hop in "04")
     torch.testing.assert_close(after, before, atol=0, rtol=0)
     exported, their_tokenizer = load_quietly(tmp_path / "4", caplog)
     torch.testing.assert_close(exported(IDS).logits, expected, atol=1e-4, rtol=0)
-    if kind != "qwen2":  # For that type, transformers imposes Qwen's own word splitting on any vocabulary.
-        assert their_tokenizer.encode(TEXT[:500]) == tokenizer().encode(TEXT[:500])
+    assert their_tokenizer.encode(TEXT[:500]) == words.encode(TEXT[:500])
     assert names_in(tmp_path) == list("01234")
+
+
+@torch.no_grad()
+def test_an_export_that_qwen2_would_tokenize_otherwise_is_written_as_llama(tmp_path, caplog):
+    original, text = save_hf_model(tmp_path / "hf", "qwen2"), "In 1234, cafe\u0301s:\n\n" + TEXT[:500]
+    tokenizer().save(tmp_path / "words")
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "hf").encode(text) != tokenizer().encode(text)
+    convert(tmp_path / "hf", tmp_path / "ours", tokenizer=tmp_path / "words")
+    report = convert(tmp_path / "ours", tmp_path / "out", to="hf")
+    assert "Written as llama" in report and "equal token ids" in report
+    exported, their_tokenizer = load_quietly(tmp_path / "out", caplog)
+    assert their_tokenizer.encode(text) == tokenizer().encode(text)
+    torch.testing.assert_close(exported(IDS).logits, original(IDS).logits, atol=1e-5, rtol=0)
+
+
+def test_an_export_whose_token_ids_cannot_be_kept_is_refused(tmp_path):
+    save_hf_model(tmp_path / "hf", "qwen2", use_sliding_window=True, sliding_window=5, max_window_layers=1)
+    tokenizer().save(tmp_path / "words")
+    with pytest.raises(MtnlgError, match="change this tokenizer for a qwen2 model"):
+        convert(tmp_path / "hf", tmp_path / "out", to="hf", tokenizer=tmp_path / "words")
+    assert names_in(tmp_path) == ["hf", "words"]
 
 
 def test_each_shard_holds_its_own_ranks_rows(tmp_path):
