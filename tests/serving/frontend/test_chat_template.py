@@ -12,6 +12,7 @@ from mtnlg_serve.errors import BadRequest
 from mtnlg_serve.frontend.detokenizer import TokenBytes
 from mtnlg_serve.frontend.input_processor import InputProcessor
 from mtnlg_serve.frontend.openai.chat import ChatHandler
+from mtnlg_serve.frontend.output_processor import OutputChunk
 from support import tiny
 from support.chat_models import CHATML, TOOLS, user
 
@@ -49,6 +50,7 @@ def save_tokenizer(folder, template, spaces=False):
     if spaces:
         backend = tokenizers.Tokenizer(tokenizers.models.BPE(unk_token="<unk>"))
         backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first")
+        backend.decoder = tokenizers.decoders.Metaspace(prepend_scheme="first")
         trainer = tokenizers.trainers.BpeTrainer(vocab_size=200, special_tokens=["<unk>"], show_progress=False)
         backend.train_from_iterator([tiny.TEXT[:20_000]], trainer)
     else:
@@ -119,6 +121,25 @@ def test_a_missing_or_failing_template_is_a_clear_refusal(tmp_path, config, temp
     with pytest.raises(BadRequest, match=words) as caught:
         prompt(config, save_tokenizer(tmp_path, template), TALK)
     assert caught.value.field == "messages"
+
+
+@pytest.mark.parametrize(
+    ("template", "spaces", "content"),
+    [
+        (CHATML, True, "the the"),
+        (CHATML, False, " the the"),  # The model's own space.
+        ("{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:", False, "the the"),
+        ("{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant: ", False, " the the"),
+    ],
+    ids=["tokenizer", "neither", "template", "in-the-prompt"],
+)
+def test_a_reply_has_no_space_that_the_tokenizer_or_the_template_put_first(tmp_path, config, template, spaces, content):
+    tokenizer = save_tokenizer(tmp_path, template, spaces)
+    chat = ChatHandler({"messages": user("Hi"), "n": 2}, "tiny", TokenBytes(tokenizer))
+    (request,) = chat.requests(InputProcessor(config, tokenizer, 4096))
+    for index, texts in enumerate([[" the the"], ["", " ", "the", " the"]]):
+        chunks = [OutputChunk(index, request, text, [], [], [], [], None) for text in texts]
+        assert "".join(chat.message_delta(chunk).content for chunk in chunks) == content
 
 
 @pytest.mark.hub

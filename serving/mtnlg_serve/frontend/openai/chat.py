@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from mtnlg_serve.engine.messages import Request
 from mtnlg_serve.engine.sampling.grammar_check import check_grammar
-from mtnlg_serve.errors import bad_field
+from mtnlg_serve.errors import BadRequest, bad_field
 from mtnlg_serve.frontend.detokenizer import TokenBytes
 from mtnlg_serve.frontend.input_processor import InputProcessor, read_fields
 from mtnlg_serve.frontend.openai import chat_schemas as schemas
@@ -25,6 +25,8 @@ _UNSUPPORTED = {
         "Leave it out.",
     ),
 }
+
+_PROBE = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Zq7"}]
 
 
 class MessageDelta(NamedTuple):
@@ -54,6 +56,7 @@ class ChatHandler(OpenAIHandler):
         self._token_bytes = token_bytes
         self._parsers: dict[int, ToolCallParser] = {}
         self._started: set[int] = set()
+        self._space_is_due: set[int] = set()  # Choices with no text yet, whose first space is not part of the message.
 
     def requests(self, input_processor: InputProcessor) -> list[Request]:
         """Renders the template, tokenizes and compiles the grammar, so the event loop calls it in a thread."""
@@ -65,6 +68,8 @@ class ChatHandler(OpenAIHandler):
         )
         if self._grammar:
             check_grammar(self._grammar.lark, self._grammar.field)
+        if _space_precedes_reply(input_processor, self._token_bytes, request.prompt):
+            self._space_is_due = set(range(self.sampling.n))
         return [request]
 
     def reply(self, chunks: list[OutputChunk], usage: tuple[int, int] | None = None) -> ReplyModel:
@@ -84,12 +89,16 @@ class ChatHandler(OpenAIHandler):
         reason: schemas.ChatFinishReason | None = None
         if chunk.finish_reason:
             reason = "stop" if chunk.finish_reason == "stop" else "length"
+        text = chunk.text
+        if text and chunk.index in self._space_is_due:
+            self._space_is_due.remove(chunk.index)
+            text = text.removeprefix(" ")
         if not (self._grammar and self._grammar.has_calls):
-            return MessageDelta(chunk.text, [], reason)
+            return MessageDelta(text, [], reason)
         if chunk.index not in self._parsers:
             self._parsers[chunk.index] = ToolCallParser(self._grammar.text_before_calls)
         parser = self._parsers[chunk.index]
-        content, calls = parser.parse(chunk.text, last=reason is not None)
+        content, calls = parser.parse(text, last=reason is not None)
         return MessageDelta(content, calls, "tool_calls" if reason == "stop" and parser.calls_are_complete else reason)
 
     def choice(self, chunk: OutputChunk) -> schemas.ChatChoice:
@@ -128,6 +137,19 @@ class ChatHandler(OpenAIHandler):
     def _token(self, token: int, logprob: float) -> schemas.TokenLogprob:
         data = self._token_bytes.raw(token)
         return {"token": token_name(token, data), "logprob": max(logprob, LOWEST_LOGPROB), "bytes": list(data)}
+
+
+def _space_precedes_reply(input_processor: InputProcessor, token_bytes: TokenBytes, prompt: list[int]) -> bool:
+    """Whether the tokenizer's decoder drops a text's first space, or a past reply gets a space that `prompt` lacks."""
+    tokenizer = input_processor.tokenizer("messages")
+    word = tokenizer.encode(" a")
+    if word and b"".join(map(token_bytes.raw, word)) == b" " + tokenizer.decode(word).encode():
+        return True
+    try:
+        spelt = b"".join(map(token_bytes.raw, input_processor.conversation(_PROBE, "messages")))
+    except BadRequest:  # The template wants other messages.
+        return False
+    return b" " + _PROBE[1]["content"].encode() in spelt and not token_bytes.raw(prompt[-1]).endswith(b" ")
 
 
 def _tool_call(call: ToolCallPart) -> schemas.ToolCall:
