@@ -16,8 +16,8 @@ from mtnlg.checkpoint.writer import PendingSlice, owned_slices, write_manifest, 
 from mtnlg.huggingface.config import CONFIG, read_config
 from mtnlg.huggingface.generation import GENERATION_CONFIG, generation_file
 from mtnlg.huggingface.index import INDEX, WEIGHTS
-from mtnlg.huggingface.names import tensor_mappings
-from mtnlg.huggingface.pooling import sentence_files
+from mtnlg.huggingface.names import dense_mappings, tensor_mappings
+from mtnlg.huggingface.pooling import dense_path, sentence_files
 from mtnlg.huggingface.reader import HuggingFaceWeights
 from mtnlg.parallel.layout import ParallelLayout
 from mtnlg.text.tokenizer import Tokenizer
@@ -71,6 +71,9 @@ def write_huggingface(destination: Path, streams: Streams, fields: dict[str, Any
         _write_json(staging / GENERATION_CONFIG, generation_file(streams.config))
     for file, content in sentence_files(streams.config).items():
         _write_json(staging / file, content)
+    for layer in range(len(streams.config.pooling.dense) if streams.config.pooling else 0):
+        dense = {part.key: streams.of(part.name, part.region) for part in dense_mappings(streams.config, layer)}
+        write_tensors(staging / dense_path(layer) / WEIGHTS, dense)
     if tokenizer is not None:
         tokenizer.save(staging)
     compare(streams, HuggingFaceWeights(staging, read_config(staging)))

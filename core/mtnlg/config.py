@@ -19,6 +19,7 @@ from pydantic import (
 ActivationName = Literal["gelu", "gelu_tanh", "relu", "silu"]
 # An encoder's heads: masked words, whether a sentence follows another, an answer's span, and labels.
 Task = Literal["mask", "pair", "span", "classify"]
+OutputActivation = Literal["identity", "sigmoid", "tanh"]
 PoolingMode = Literal["cls", "max", "mean", "mean_sqrt_len", "weighted_mean", "last_token"]
 
 # The default token budget of a serving step (an encoder's on a GPU), for which TensorRT engines are also built.
@@ -80,20 +81,33 @@ class TextSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
         return self
 
 
+class Dense(BaseModel, extra="forbid", frozen=True):
+    """A linear layer on the pooled vector."""
+
+    outputs: PositiveInt
+    bias: bool = True
+    activation: OutputActivation = "tanh"
+
+
 class Pooling(TextSettings, frozen=True):
     """How a text's states become its embedding, as sentence-transformers describes it. Several modes are joined."""
 
     modes: tuple[PoolingMode, ...] = Field(("mean",), min_length=1)
+    dense: tuple[Dense, ...] = ()
     normalize: bool = False
     include_prompt: bool = True
     dimensions: PositiveInt | None = None  # How many are kept, after normalizing.
     similarity: str | None = None  # How its embeddings are meant to be compared. Only an export uses it.
 
+    def sizes(self, hidden: int) -> list[int]:
+        """The vector's size after pooling, and after each dense layer."""
+        return [hidden * len(self.modes), *(layer.outputs for layer in self.dense)]
+
 
 class CrossEncoder(TextSettings, frozen=True):
     """How sentence-transformers scores texts with the classify head."""
 
-    activation: Literal["identity", "sigmoid", "tanh"] = "identity"
+    activation: OutputActivation = "identity"
 
 
 class ModelConfig(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):

@@ -15,7 +15,7 @@ from mtnlg.errors import MtnlgError
 from mtnlg.huggingface.config import CONFIG, read_config
 from mtnlg.huggingface.generation import GENERATION_CONFIG
 from mtnlg.huggingface.index import ADAPTER, ENTRY_FILES, has_weights, refuse_adapter, weight_files
-from mtnlg.huggingface.pooling import MODULES, module_files, transformer_folder
+from mtnlg.huggingface.pooling import MODULES, dense_folders, module_files, transformer_folder
 from mtnlg.onnx.manifest import PIECES, Conversion, read_pieces
 from mtnlg.text.tokenizer import Tokenizer
 from mtnlg.text.tokenizer_files import TOKENIZER_FILES
@@ -88,7 +88,9 @@ def _download(name: str, snapshot: hub.Snapshot) -> ModelSource:
     refuse_adapter(snapshot.folder, name)
     snapshot.require(within(CONFIG))
     snapshot.fetch([*within(GENERATION_CONFIG, *TOKENIZER_FILES), *module_files(snapshot.folder)])
-    read_config(folder)  # An unsupported model is refused before its weights are fetched.
+    if read_config(folder).pooling:  # An unsupported model is refused before its weights are fetched.
+        for path in dense_folders(folder):
+            snapshot.require([str(path.relative_to(snapshot.folder) / file) for file in ENTRY_FILES])
     snapshot.require(within(*ENTRY_FILES))  # Last, so that a stopped download leaves no commit that looks whole.
     for file in weight_files(folder):
         snapshot.require(within(file))

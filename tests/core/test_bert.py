@@ -161,8 +161,8 @@ def test_a_sentence_transformers_pooling_is_read_kept_and_written(tmp_path):
     edit_json(folder / "1_Pooling/config.json", pooling_mode_median=True)
     with pytest.raises(MtnlgError, match="pooling_mode_median"):
         find_model(folder)
-    (folder / "modules.json").write_text(json.dumps([*modules, {"type": "sentence_transformers.models.Dense"}]))
-    with pytest.raises(MtnlgError, match="Dense"):
+    (folder / "modules.json").write_text(json.dumps([*modules, {"type": "sentence_transformers.models.LSTM"}]))
+    with pytest.raises(MtnlgError, match="LSTM"):
         find_model(folder)
     (folder / "modules.json").write_text(json.dumps(modules))
     edit_json(folder / "sentence_bert_config.json", processing_kwargs={"text": {"add_special_tokens": False}})

@@ -10,7 +10,7 @@ from mtnlg.huggingface.families.base import Family
 from mtnlg.huggingface.families.bert import DECODER_BIAS, WORD_BIAS
 from mtnlg.huggingface.families.registry import export_family
 from mtnlg.parallel.regions import Region, shape_of, whole, with_axis
-from mtnlg.parallel.sharding import stored_params
+from mtnlg.parallel.sharding import DENSE, stored_params
 from mtnlg.weights.qkv_order import qkv_by_group
 
 
@@ -38,6 +38,8 @@ def tensor_mappings(config: ModelConfig, family: Family | None = None) -> list[T
     """By default, with the names of the family that an export would have."""
     family, found = family or export_family(config), []
     for entry in stored_params(config):
+        if entry.name.startswith(DENSE):
+            continue
         module, _, kind = entry.name.rpartition(".")
         module, layer = _table_row(config, module)
         if module not in family.names:
@@ -53,6 +55,12 @@ def tensor_mappings(config: ModelConfig, family: Family | None = None) -> list[T
             found += [TensorMapping(key, entry.name, region, transposed, order) for key in keys]
             start += size
     return found
+
+
+def dense_mappings(config: ModelConfig, layer: int) -> list[TensorMapping]:
+    """sentence-transformers keeps each dense layer in a file of its own."""
+    entries = [entry for entry in stored_params(config) if entry.name.startswith(f"{DENSE}.{layer}.")]
+    return [TensorMapping(f"linear.{x.name.rpartition('.')[2]}", x.name, whole(x.shape), False) for x in entries]
 
 
 def _table_row(config: ModelConfig, module: str) -> tuple[str, int | None]:

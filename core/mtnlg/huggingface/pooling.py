@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -24,7 +25,12 @@ _MODES = {
     "weighted_mean": ("weightedmean", "pooling_mode_weightedmean_tokens"),
     "last_token": ("lasttoken", "pooling_mode_lasttoken"),
 }
-_ACTIVATIONS = {"identity": "linear.Identity", "sigmoid": "activation.Sigmoid", "tanh": "activation.Tanh"}
+_ACTIVATIONS = {
+    "identity": "torch.nn.modules.linear.Identity",
+    "sigmoid": "torch.nn.modules.activation.Sigmoid",
+    "tanh": "torch.nn.modules.activation.Tanh",
+}
+_DENSE_FIELDS = ("in_features", "out_features", "bias", "activation_function")
 # Settings of the Transformer module, and the values that leave its results as we compute them.
 _USUAL: dict[str, tuple[Any, ...]] = {
     "transformer_task": ("feature-extraction", "sequence-classification"),
@@ -49,6 +55,16 @@ def transformer_folder(root: Path) -> Path:
     return next((root / path for _, path in _modules(root)), root)
 
 
+def dense_folders(folder: Path) -> list[Path]:
+    """Of the model whose config.json is in `folder`."""
+    return [_root(folder) / path for kind, path in _modules(_root(folder)) if kind == "Dense"]
+
+
+def dense_path(layer: int) -> str:
+    """In an export."""
+    return f"{layer + 2}_Dense"
+
+
 def module_files(root: Path) -> list[str]:
     """Those that `read_sentence_settings` reads, given modules.json."""
     paths = [PurePosixPath(path) for _, path in _modules(root)]
@@ -58,26 +74,25 @@ def module_files(root: Path) -> list[str]:
 
 def read_sentence_settings(folder: Path, config: ModelConfig, fields: dict[str, Any]) -> ModelConfig:
     """`config` with its `pooling` or `cross_encoder`. `fields` are those of the config.json in `folder`."""
-    is_module = folder.name[:1].isdigit() and not (folder / MODULES).is_file()
-    root = folder.parent if is_module and transformer_folder(folder.parent) == folder else folder
+    root = _root(folder)
     modules = [(kind, path) for kind, path in _modules(root) if kind != "Dropout"]
     kinds, model = [kind for kind, _ in modules], read_optional_object(root / MODEL_SETTINGS) if modules else {}
-    if kinds != ["Transformer", "Pooling", "Normalize"][: len(kinds)]:
+    if kinds and not re.fullmatch("Transformer( Pooling( Dense)*( Normalize)?)?", " ".join(kinds)):
         raise MtnlgError(
-            f"{root / MODULES} lists {', '.join(kinds)}, and only Transformer, Pooling and Normalize are supported. "
-            "Use another model."
+            f"{root / MODULES} lists {', '.join(kinds)}, and only Transformer, Pooling, Dense and Normalize are "
+            "supported, in that order. Use another model."
         )
     if (kind := model.get("model_type", "SentenceTransformer")) not in ("SentenceTransformer", "CrossEncoder"):
         raise MtnlgError(f"{root / MODEL_SETTINGS}: model_type {kind!r} is not supported. Use another model.")
     try:
         if "Pooling" in kinds:
-            ours = _text_settings(folder, model, config.context) | _pooling(root, [path for _, path in modules[1:]])
+            ours = _text_settings(folder, model, config.context) | _pooling(root, modules[1:])
             ours |= {"dimensions": model.get("truncate_dim"), "similarity": model.get("similarity_fn_name")}
             config = config.model_copy(update={"pooling": Pooling.model_validate(ours)})
         notes = {"sentence_transformers", "sbert_ce_default_activation_function"} & fields.keys()
         if config.labels and (kind == "CrossEncoder" or notes):
             ours = _text_settings(folder, model, config.context)
-            ours["activation"] = _activation(folder, model, fields, len(config.labels))
+            ours["activation"] = _activation(folder, _score_function(model, fields, len(config.labels)))
             config = config.model_copy(update={"cross_encoder": CrossEncoder.model_validate(ours)})
     except ValidationError as error:
         name, colon, rest = describe(error, 1).partition(":")
@@ -96,9 +111,17 @@ def sentence_files(config: ModelConfig) -> dict[str, Any]:
     settings: dict[str, Any] = {"max_seq_length": text.max_tokens, "do_lower_case": text.lowercase}
     settings["tokenizer_args"] = tokenizer
     model: dict[str, Any] = {"prompts": dict(text.prompts), "default_prompt_name": text.default_prompt}
-    paths, files = {"Transformer": ""}, {SETTINGS: settings, MODEL_SETTINGS: model}
+    paths, files = [""], {SETTINGS: settings, MODEL_SETTINGS: model}
     if isinstance(text, Pooling):
-        paths |= {"Pooling": "1_Pooling"} | ({"Normalize": "2_Normalize"} if text.normalize else {})
+        paths += ["1_Pooling", *map(dense_path, range(len(text.dense)))]
+        paths += [f"{len(paths)}_Normalize"] * text.normalize
+        for layer, (dense, inputs) in enumerate(zip(text.dense, text.sizes(config.hidden), strict=False)):
+            files[f"{dense_path(layer)}/config.json"] = {
+                "in_features": inputs,
+                "out_features": dense.outputs,
+                "bias": dense.bias,
+                "activation_function": _ACTIVATIONS[dense.activation],
+            }
         model |= {"truncate_dim": text.dimensions, "similarity_fn_name": text.similarity}
         modes: dict[str, Any] = {flag: mode in text.modes for mode, (_, flag) in _MODES.items()}
         if list(text.modes) != [mode for mode in _MODES if mode in text.modes]:
@@ -110,13 +133,20 @@ def sentence_files(config: ModelConfig) -> dict[str, Any]:
         settings |= {"modality_config": {"text": {"method": "forward", "method_output_name": "logits"}}}
     modules = [
         {"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{kind}"}
-        for index, (kind, path) in enumerate(paths.items())
+        for index, path in enumerate(paths)
+        for kind in [path.partition("_")[2] or "Transformer"]
     ]
     return {MODULES: modules, **files}
 
 
 def cross_encoder_note(settings: CrossEncoder) -> dict[str, str]:
-    return {"activation_fn": f"torch.nn.modules.{_ACTIVATIONS[settings.activation]}"}
+    return {"activation_fn": _ACTIVATIONS[settings.activation]}
+
+
+def _root(folder: Path) -> Path:
+    """The inverse of `transformer_folder`."""
+    is_module = folder.name[:1].isdigit() and not (folder / MODULES).is_file()
+    return folder.parent if is_module and transformer_folder(folder.parent) == folder else folder
 
 
 def _modules(root: Path) -> list[tuple[str, str]]:
@@ -159,11 +189,12 @@ def _text_settings(folder: Path, model: dict[str, Any], context: int) -> dict[st
     }
 
 
-def _pooling(root: Path, paths: list[str]) -> dict[str, Any]:
-    """From the folders of the Pooling module and, if there is one, of Normalize."""
-    path = root / paths[0] / "config.json"
-    if not path.is_file():
-        raise MtnlgError(f"{path} is missing, and {MODULES} calls for it. Copy the model again.")
+def _pooling(root: Path, modules: list[tuple[str, str]]) -> dict[str, Any]:
+    """From the Pooling module and those after it."""
+    files = [(kind, root / folder / "config.json") for kind, folder in modules]
+    if lost := [path for kind, path in files if kind != "Normalize" and not path.is_file()]:
+        raise MtnlgError(f"{lost[0]} is missing, and {MODULES} calls for it. Copy the model again.")
+    path = files[0][1]
     fields, ours = read_json_object(path), {theirs: mode for mode, names in _MODES.items() for theirs in names}
     flags = [flag for _, flag in _MODES.values() if fields.get(flag)]
     flags += [key for key, on in fields.items() if on and key.startswith("pooling_mode_") and key not in ours]
@@ -171,23 +202,27 @@ def _pooling(root: Path, paths: list[str]) -> dict[str, Any]:
     modes = [str(name) for name in named] if isinstance(named, list) else [str(named)]
     if unknown := [mode for mode in modes if mode not in ours]:
         raise MtnlgError(f"{path} asks for {unknown[0]}. Use a model that pools by {', '.join(_MODES)}.")
-    for path in (root / folder / "config.json" for folder in paths[1:]):
-        if odd := [key for key, x in read_optional_object(path).items() if x not in (None, "sentence_embedding")]:
-            raise MtnlgError(f"{path} sets {odd[0]}, and only the embedding can be normalized. Use another model.")
-    include_prompt = fields.get("include_prompt", True)
-    return {"modes": [ours[mode] for mode in modes], "normalize": len(paths) > 1, "include_prompt": include_prompt}
+    dense = []
+    for kind, path in files[1:]:
+        given = read_optional_object(path)
+        if odd := [key for key, x in given.items() if x and x != "sentence_embedding" and key not in _DENSE_FIELDS]:
+            raise MtnlgError(f"{path} sets {odd[0]}, which is not supported. Use another model.")
+        if kind == "Dense":
+            layer = {"outputs": given.get("out_features"), "bias": given.get("bias", True)}
+            dense.append(layer | {"activation": _activation(path, given.get("activation_function", "torch.nn.Tanh"))})
+    found = {"modes": [ours[mode] for mode in modes], "dense": dense, "normalize": files[-1][0] == "Normalize"}
+    return found | {"include_prompt": fields.get("include_prompt", True)}
 
 
-def _activation(folder: Path, model: dict[str, Any], fields: dict[str, Any], labels: int) -> str:
+def _score_function(model: dict[str, Any], fields: dict[str, Any], labels: int) -> Any:
     """Three versions of the library store it in three places."""
     note = fields.get("sentence_transformers")
     name = model.get("activation_fn") or (note.get("activation_fn") if isinstance(note, dict) else None)
-    name = (
-        name or fields.get("sbert_ce_default_activation_function") or f"torch.{'Identity' if labels > 1 else 'Sigmoid'}"
-    )
-    if not str(name).startswith("torch.") or (ours := name.rpartition(".")[2].lower()) not in _ACTIVATIONS:
-        raise MtnlgError(
-            f"{folder}: the cross-encoder's activation_fn {name!r} is not supported. "
-            "Save it with Identity, Sigmoid or Tanh."
-        )
-    return str(ours)
+    usual = _ACTIVATIONS["identity" if labels > 1 else "sigmoid"]
+    return name or fields.get("sbert_ce_default_activation_function") or usual
+
+
+def _activation(where: Path, name: Any) -> str:
+    if not str(name).startswith("torch.") or (ours := str(name).rpartition(".")[2].lower()) not in _ACTIVATIONS:
+        raise MtnlgError(f"{where}: the activation {name!r} is not supported. Use Identity, Sigmoid or Tanh.")
+    return ours

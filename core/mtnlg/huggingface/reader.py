@@ -11,7 +11,8 @@ from mtnlg.huggingface.config import CONFIG, declared_family
 from mtnlg.huggingface.families.bert import DECODER_BIAS, WORD_BIAS
 from mtnlg.huggingface.families.registry import FAMILIES
 from mtnlg.huggingface.index import weight_files, weight_map
-from mtnlg.huggingface.names import tensor_mappings
+from mtnlg.huggingface.names import TensorMapping, dense_mappings, tensor_mappings
+from mtnlg.huggingface.pooling import dense_folders
 from mtnlg.parallel.sharding import TOKEN_EMBEDDING
 from mtnlg.utils.files import read_json_object
 from mtnlg.weights.mapped import MappedWeights, same_values
@@ -63,15 +64,9 @@ class HuggingFaceWeights(MappedWeights):
         unread = _stored_tensors(folder)
         if biases := [unread.pop(key) for key in (WORD_BIAS, DECODER_BIAS) if key in unread]:
             unread |= dict.fromkeys([WORD_BIAS] if config.tied_head else [WORD_BIAS, DECODER_BIAS], biases[-1])
-        for mapping in tensor_mappings(config, family):
-            stored = unread.pop(_normalized(mapping.key), None)
-            if stored is None or stored.shape != mapping.shape:
-                found = "is missing" if stored is None else f"has shape {list(stored.shape)}"
-                raise MtnlgError(
-                    f"{folder}: {mapping.key} {found}, but config.json calls for {list(mapping.shape)}. "
-                    "Check that the config and the weights belong together."
-                )
-            self.add(mapping.name, mapping.boxes, stored.transposed() if mapping.transposed else stored)
+        self._take(folder, tensor_mappings(config, family), unread)
+        for layer, path in enumerate(dense_folders(folder) if config.pooling else ()):
+            self._take(path, dense_mappings(config, layer), _stored_tensors(path))
         head = unread.pop(_normalized(f"{family.names['head.output']}.weight"), None)
         if head and not same_values(head, self.stored_boxes[TOKEN_EMBEDDING][0][1]):
             raise MtnlgError(
@@ -83,3 +78,14 @@ class HuggingFaceWeights(MappedWeights):
                 f"{folder}: config.json has no place for {len(extra)} stored tensor(s), such as {extra[0]}. "
                 "Check that the config and the weights belong together."
             )
+
+    def _take(self, folder: Path, mappings: list[TensorMapping], unread: dict[str, StoredTensor]) -> None:
+        for mapping in mappings:
+            stored = unread.pop(_normalized(mapping.key), None)
+            if stored is None or stored.shape != mapping.shape:
+                found = "is missing" if stored is None else f"has shape {list(stored.shape)}"
+                raise MtnlgError(
+                    f"{folder}: {mapping.key} {found}, but config.json calls for {list(mapping.shape)}. "
+                    "Check that the config and the weights belong together."
+                )
+            self.add(mapping.name, mapping.boxes, stored.transposed() if mapping.transposed else stored)

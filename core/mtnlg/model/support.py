@@ -20,7 +20,7 @@ _ANY_VALUE = """
     rope_scaling.attention_factor generation pooling.modes pooling.normalize pooling.max_tokens pooling.truncate_left
     pooling.lowercase pooling.prompts pooling.default_prompt pooling.include_prompt pooling.dimensions
     pooling.similarity cross_encoder.activation cross_encoder.max_tokens cross_encoder.truncate_left
-    cross_encoder.lowercase cross_encoder.prompts cross_encoder.default_prompt
+    cross_encoder.lowercase cross_encoder.prompts cross_encoder.default_prompt pooling.dense
 """
 _EVERYWHERE: dict[str, Collection[str] | None] = dict.fromkeys(_ANY_VALUE.split()) | {
     "family": ("gpt", "llama", "bert"),

@@ -15,6 +15,7 @@ from mtnlg.parallel.regions import Region, shape_of, shifted, whole, with_axis
 
 TOKEN_EMBEDDING = "embedding.tokens.weight"
 HEAD_OUTPUT = "head.output.weight"
+DENSE = "head.dense"  # The prefix of an embedding model's layers after pooling.
 
 # When a replicated parameter's gradient is all-reduced over the tensor ranks, because each saw only part of its input.
 # never: an embedding of positions. sequence_parallel: a layer norm, which then sees one rank's tokens.
@@ -172,3 +173,8 @@ def _param_specs(config: ModelConfig) -> Iterator[ParamSpec]:
     for task, outputs in (("pair", 2), ("span", 2), ("classify", len(config.labels))):
         if task in config.tasks:
             yield from head_linear(f"head.{task}", outputs)
+    if pooling := config.pooling:
+        for index, (dense, inputs) in enumerate(zip(pooling.dense, pooling.sizes(hidden), strict=False)):
+            yield replicated(f"{DENSE}.{index}.weight", dense.outputs, inputs, grad="never", init_std=std)
+            if dense.bias:
+                yield replicated(f"{DENSE}.{index}.bias", dense.outputs, grad="never")

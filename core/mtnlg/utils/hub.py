@@ -10,7 +10,6 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -56,20 +55,19 @@ class Snapshot:
         self.folder = _cache(repo) / "snapshots" / commit
 
     def fetch(self, files: Sequence[str]) -> None:
-        """Those of `files` that the commit has. A name may be a glob."""
+        """Those of `files` that the commit has."""
         for file in files:
-            # The hub client's own note that a commit lacks a file. For a glob, it says that no more files match.
+            # The hub client's own note that a commit lacks a file.
             note = _cache(self.repo) / ".no_exist" / self.commit / file
             if (self.folder / file).is_file() or note.exists():
                 continue
             if self._patience is None:
                 # Other programs leave no notes. A file that another commit has is then more likely lost than absent.
-                if not any(self.folder.glob(file)) and any(self.folder.parent.glob(f"*/{file}")):
+                if any(self.folder.parent.glob(f"*/{file}")):
                     raise _Unavailable(f"the cached commit {self.commit[:7]} has no {file}")
                 continue
-            for match in [file] * ("*" not in file) if self._listing is None else self._listing:
-                if fnmatchcase(match, file):
-                    self._download(match)
+            if self._listing is None or file in self._listing:
+                self._download(file)
             if not (self.folder / file).is_file():
                 with suppress(OSError):  # The cache may be read-only.
                     note.parent.mkdir(parents=True, exist_ok=True)

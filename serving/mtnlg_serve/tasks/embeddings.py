@@ -65,7 +65,7 @@ def embeddings(input_processor: InputProcessor, params: EmbeddingsRequest) -> St
 def vectors(input_processor: InputProcessor, params: EmbeddingsRequest) -> Steps[tuple[list[Pair], np.ndarray]]:
     """The tokenized inputs, and an embedding for each."""
     pooling = input_processor.config.pooling or Pooling()
-    size = input_processor.config.hidden * len(pooling.modes)
+    size = pooling.sizes(input_processor.config.hidden)[-1]
     if params.dimensions and params.dimensions > size:
         raise bad_field("dimensions", f"this model's embeddings have {size}. Ask for no more.")
     pairs, unpooled = _encode(input_processor, params, pooling)

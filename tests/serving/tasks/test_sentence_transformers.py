@@ -12,7 +12,7 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sentence_transformers import CrossEncoder, SentenceTransformer
-from sentence_transformers.sentence_transformer.modules import Normalize, Pooling, Transformer
+from sentence_transformers.sentence_transformer.modules import Dense, Normalize, Pooling, Transformer
 
 from mtnlg.errors import MtnlgError
 from mtnlg.loader import find_model
@@ -57,7 +57,7 @@ def load(cls, folder):
 
 def to_old_layout(folder, modes):
     """With flags for the pooling modes, and the transformers model in a folder of its own."""
-    if set(modes) <= FLAGS.keys():
+    if len(modes) == 1 and modes[0] in FLAGS:
         flags = {f"pooling_mode_{flag}": mode in modes for mode, flag in FLAGS.items()}
         (folder / "1_Pooling/config.json").write_text(json.dumps({"word_embedding_dimension": 48} | flags))
     modules = json.loads((folder / "modules.json").read_text())
@@ -79,6 +79,8 @@ def test_any_saved_settings_give_the_librarys_vectors(bert, random):
 
     modes = random.sample(Pooling.POOLING_MODES, random.choice([1, 1, 3]))
     modules = [Transformer(str(bert), max_seq_length=maybe(30)), Pooling(48, modes, maybe(True, False))]
+    torch.manual_seed(0)
+    modules += maybe([Dense(48 * len(modes), 40), Dense(40, 24, False, maybe(torch.nn.Sigmoid()))], [])
     model = SentenceTransformer(
         modules=modules + maybe([Normalize()], []),
         prompts={"query": "Find it: ", "other": "in"},
@@ -121,13 +123,15 @@ def test_a_cross_encoder_gives_the_librarys_scores(scorer, tmp_path, stored, act
 
 
 def test_an_old_layout_comes_whole_from_the_hub(bert, tmp_path, monkeypatch):
-    modules = [Transformer(str(bert), max_seq_length=30), Pooling(48, "max")]
+    modules = [Transformer(str(bert), max_seq_length=30), Pooling(48, "max"), Dense(48, 9)]
     model = SentenceTransformer(modules=modules, truncate_dim=7, device="cpu")
     model.save(str(folder := tmp_path / "model"), create_model_card=False)
     to_old_layout(folder, ["max"])
     with running(monkeypatch, tmp_path / "cache", mirror=True) as hub:
         hub.push(folder)
-        pooling = find_model(NAME).config.pooling
+        source = find_model(NAME)
+    assert torch.equal(source.weights().read("head.dense.0.weight"), modules[2].linear.weight)
+    pooling = source.config.pooling
     assert (pooling.modes, pooling.max_tokens, pooling.dimensions) == (("max",), 30, 7)
     edit(folder / "config_sentence_transformers.json", default_prompt_name="absent")
     with pytest.raises(MtnlgError, match="default prompt 'absent'"):

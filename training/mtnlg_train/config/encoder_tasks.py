@@ -65,7 +65,9 @@ def with_heads(config: ModelConfig, task: str | None, labels: tuple[str, ...] = 
         tasks = ("span",) if task == "span" else ("classify",)
     usual = "relu" if model_type(config) == "distilbert" else "tanh"  # With the other, it could not be exported.
     pooler = (config.pooler or usual) if {"pair", "classify"}.intersection(tasks) else None
-    plain = {"multi_label": False, "cross_encoder": None}  # The trainer fits the logits of the texts as they are.
+    # The trainer fits the logits of the texts as they are, and dense layers after pooling are a head like any other.
+    pooling = None if config.pooling and config.pooling.dense else config.pooling
+    plain = {"multi_label": False, "cross_encoder": None, "pooling": pooling}
     return config.model_copy(update={"tasks": tasks, "labels": labels, "pooler": pooler} | plain)
 
 

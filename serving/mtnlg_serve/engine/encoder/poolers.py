@@ -14,6 +14,7 @@ from mtnlg.loader import ModelSource
 from mtnlg.model.linear import ModelContext
 from mtnlg.model.transformer import EncoderHead
 from mtnlg.parallel.groups import TensorGroup
+from mtnlg.parallel.sharding import DENSE
 from mtnlg_serve.engine.encoder.scheduler import ScheduledText
 
 
@@ -28,6 +29,7 @@ class Poolers:
         weights = source.weights()
         for name, parameter in self._head.named_parameters(prefix="head"):
             weights.read_shard(name, group.size, group.rank, parameter)
+        self._dense = {name: weights.read(name).float() for name in weights.table if name.startswith(DENSE)}
 
     def rows(self, text: ScheduledText) -> Sequence[int]:
         """The positions in `text` whose states are needed."""
@@ -72,6 +74,10 @@ class Poolers:
             rows = rows[:, : texts.top_k]
         elif texts.head == "pool":
             rows = np.concatenate([_pool(rows, mode, texts.unpooled) for mode in self._pooling.modes])
+            for index, layer in enumerate(self._pooling.dense):
+                weight, bias = self._dense[f"{DENSE}.{index}.weight"], self._dense.get(f"{DENSE}.{index}.bias")
+                vector = torch.nn.functional.linear(torch.from_numpy(rows), weight, bias)
+                rows = (vector if layer.activation == "identity" else getattr(vector, layer.activation)()).numpy()
         return rows.tobytes()
 
     def _likeliest(self, states: torch.Tensor, count: int) -> torch.Tensor:
