@@ -24,6 +24,8 @@ SPELLINGS = [
     lambda name: f" {name}\u00a0",
     lambda name: name.replace(" ", "\u00a0 "),
     lambda name: f"\u200b{name}\ufeff",
+    lambda name: f"{name}.",
+    lambda name: name.replace("c", "\uff43"),
     str.upper,
 ]
 QUESTIONS = [Question('It\'s "x" (or x).', "Which?", ["x", 'It\'s "x" ('], 13), Question("y 7", "How many?", ["7"], 2)]

@@ -14,6 +14,7 @@ _NO_NUMBER = re.compile(r"nan?|n/a|null|[-+]?inf(inity)?|#.*[!?]|#n/a", re.IGNOR
 # What spreadsheets (in any language), pandas, R and databases write for a missing value. `None` is a common class.
 _MISSING = re.compile(r"#N/?[A-Z]|#[^\sa-z]+[!?]|Err:[0-9]+|<NA>|NA|N/A|n/a|NaN|nan|NULL|null|\\N")
 _PLACEHOLDERS = {"-", "--", "\u2013", "\u2014", "?", ".", "None", "none"}
+_PLAIN_MARKS = str.maketrans("\u2018\u2019\u201c\u201d\u2010\u2013\u2014", "''\"\"---")
 _INVISIBLE = dict.fromkeys(map(ord, "\u00ad\u200b\u200e\u200f\u2060\ufeff"))
 
 
@@ -35,6 +36,9 @@ def class_key(name: str) -> str:
     name = unicodedata.normalize("NFKC", tidy(name))
     if NUMBER.fullmatch(name):
         return str(Fraction(name)) if len(name) < 100 else name
+    word = name.translate(_PLAIN_MARKS).rstrip(".,;").strip("'\"")
+    if len(word) > 2 and word[-1].isalpha():  # Typed as a sentence, or quoted.
+        name = word
     return name if len(name) == 1 else name.casefold()
 
 

@@ -17,6 +17,7 @@ from mtnlg.errors import MtnlgError, suggestion
 from mtnlg.utils.text_files import open_bytes, open_text
 from mtnlg_data.bert.label_names import NUMBER, canonical_number, class_key, malformed_number, missing_marker, tidy
 from mtnlg_data.bert.version_1 import version_1_records
+from mtnlg_data.records.fields import is_empty
 from mtnlg_data.records.reader import Record, file_format, read_records
 from mtnlg_data.tables import Row, convert_records, text
 
@@ -80,7 +81,7 @@ class Labelled:
         """
         if self.classes:
             return self.classes
-        rarest_first = sorted(self.counts, key=lambda name: (self.counts[name], name))
+        rarest_first = sorted(self.counts, key=lambda name: (self.counts[name], name.isascii(), -len(name), name))
         seen = rarest_first if self.version_1 else {class_key(name): name for name in rarest_first}.values()
         if not all(map(NUMBER.fullmatch, seen)):
             return tuple(sorted(seen))
@@ -265,6 +266,8 @@ def _label(value: object, key: str, version_1: bool) -> str:
     """1, "1" and "1.0" are one label."""
     if isinstance(value, bool | int | float):
         value = json.dumps(value)
+    if is_empty(value):
+        raise ValueError(f"'{key}' is empty, so the example has no label")
     if isinstance(value, list):
         raise ValueError(f"'{key}' should be one label, not a list")
     name = text({key: tidy(value) if isinstance(value, str) and not version_1 else value}, key)
