@@ -83,6 +83,7 @@ def test_the_loss_and_greedy_replies_are_transformers_locally_and_by_url(chat_mo
         ("The Eiffel Tower.", "Eiffel tower", (1, 1, 0)),
         ("in Paris", "Paris", (0, 2 / 3, 0)),
         ("<think>Hm.</think> Paris", "<think>Easy.</think>\n\nParis", (1, 1, 1)),
+        ("café", "cafe\u0301", (1, 1, 0)),
         ("A", "A", (1, 1, 1)),
         ("", "A", (0, 0, 0)),
     ],

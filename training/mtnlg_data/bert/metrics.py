@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 import string
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 
@@ -54,6 +55,7 @@ def _ranks(values: np.ndarray) -> np.ndarray:
 
 
 def _words(text: str) -> list[str]:
+    text = unicodedata.normalize("NFC", text)  # A file may spell an accent otherwise than the model does.
     return re.sub(r"\b(?:a|an|the)\b", " ", text.lower().translate(_NO_PUNCTUATION)).split()
 
 

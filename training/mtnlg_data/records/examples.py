@@ -53,9 +53,7 @@ def example_keys(record: Lookup, named: ExampleKeys) -> ExampleKeys | None:
             raise BadRecord(f"'{found[0]}' or '{found[1]}' could be the {option}. {_advice(option)}")
     prompt, reply = [*prompts, "prompt"][0], [*replies, "reply"][0]
     if not any(named) and prompt != "prompt" and record.first("choices", "options") is not None:
-        raise BadRecord(
-            f"its choices would be left out. Write them into '{prompt}', and name that as prompt_key."
-        )
+        raise BadRecord(f"its choices would be left out. Write them into '{prompt}', and name that as prompt_key.")
     # Beside a question, a text is the passage that it is about, unless it is just the example written out.
     text = record.peek("text")
     is_passage = isinstance(text, str) and not all(str(record.peek(key)).strip() in text for key in (prompt, reply))
