@@ -267,6 +267,12 @@ def test_reasoning_is_learned_whatever_the_template_does_with_it(read, source, e
         assert read([record], source) == [f"<s>user:a</s><s>assistant:{expected}"]
 
 
+def test_reasoning_that_the_answer_repeats_is_learned_too(read):
+    assert read([{"prompt": "a", "reply": "<think>12</think>12"}], template(CUT))[0].endswith(
+        "«<think>12</think>12</s>»"
+    )
+
+
 def test_a_template_that_writes_only_the_last_reasoning_gives_an_example_for_each(read):
     messages = [message | {"reasoning_content": "r"} for message in talk("a", "b", "c", "d")]
     assert read([{"messages": messages}], template(LAST_REASONING)) == [

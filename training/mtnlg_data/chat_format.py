@@ -113,8 +113,10 @@ class ChatFormat:
             return _split(prompt, render(last))
         last = last | {"content": _without_ending(last["content"], self._end)}
         whole, inline = render(last), _with_inline_reasoning(last, self._reasoning_key)
-        reasoning = inline["content"].rpartition(_END_THINK)[0].strip().removeprefix(_THINK).strip()
-        if _END_THINK not in inline["content"] or (whole.startswith(prompt) and reasoning in whole[len(prompt) :]):
+        reasoning, has_reasoning, answer = inline["content"].rpartition(_END_THINK)
+        reasoning = reasoning.strip().removeprefix(_THINK).strip()
+        is_kept = whole.startswith(prompt) and whole.count(reasoning, len(prompt)) > answer.count(reasoning)
+        if is_kept or not has_reasoning:
             return _split(prompt, whole)
         opening, _, closing = render(inline | {"content": _PLACEHOLDER}).partition(_PLACEHOLDER)
         content = inline["content"]

@@ -65,8 +65,11 @@ def prepare(path: str | Path, tokenizer: Tokenizer, cache_dir: str | Path, keys:
     documents = open_reader([path], keys)
     ending = ChatFormat(tokenizer).fingerprint if isinstance(documents, ConversationReader) else tokenizer.eos_id
     prefix = Path(cache_dir) / f"tokens-{_cache_key([documents], tokenizer.fingerprint, ending)}"
+    files = (*dataset_files(prefix), _notes_file(prefix))
+    if all(map(Path.exists, files)):  # With no lock, so that a cache that is full or read-only still serves.
+        return prefix
     with _locked(prefix):
-        if not all(file.exists() for file in (*dataset_files(prefix), _notes_file(prefix))):
+        if not all(map(Path.exists, files)):
             write_dataset(documents, tokenizer, prefix)
             with atomic_write(_notes_file(prefix), locked=True) as file:
                 file.write(json.dumps({"notes": documents.notes}).encode())
