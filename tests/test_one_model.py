@@ -119,7 +119,7 @@ class CappedConfig(ModelConfig):
     [
         ({"attention_softcap": 50.0}, "attention_softcap: 50.0"),
         ({"positions": "alibi"}, "positions: alibi"),
-        ({"rope_scaling": RopeScaling.model_construct(kind="yarn", factor=2.0)}, "rope_scaling.kind: yarn"),
+        ({"rope_scaling": RopeScaling.model_construct(kind="longrope", factor=2.0)}, "rope_scaling.kind: longrope"),
     ],
 )
 @pytest.mark.filterwarnings("ignore:Pydantic serializer warnings")

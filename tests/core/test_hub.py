@@ -1,4 +1,5 @@
 import shutil
+import time
 
 import peft
 import pytest
@@ -113,6 +114,16 @@ def test_the_newest_whole_commit_serves_when_the_hub_does_not(remote, versions, 
         remote.forbidden = ["chat_template.jinja"]
     require_version(find_model(NAME), old, versions[0])
     assert f"cached commit {old[:7]}" in caplog.text
+
+
+def test_a_pinned_commit_that_another_program_cached_opens_at_once_without_a_network(remote, versions):
+    commit = remote.push(versions[0])
+    for file in remote.commits[commit]:
+        hf_hub_download(NAME, file)
+    remote.stop()
+    started = time.monotonic()
+    require_version(find_model(f"{NAME}@{commit}"), commit, versions[0])
+    assert time.monotonic() - started < 10  # The client alone retries for longer.
 
 
 def test_files_of_two_commits_never_make_a_model(remote, versions):

@@ -25,9 +25,9 @@ def refuse_adapter(folder: Path, name: str) -> None:
     """transformers applies a PEFT adapter that it finds, so the weights alone would be another model."""
     if (folder / ADAPTER).is_file():
         raise MtnlgError(
-            f"{name} holds a PEFT adapter ({ADAPTER}), which mtnlg does not apply. Merge it first: load the base "
-            f"model in transformers, run peft.PeftModel.from_pretrained(base, {name!r}).merge_and_unload(), and save "
-            "the result and its tokenizer in a new folder with save_pretrained."
+            f"{name} holds a PEFT adapter ({ADAPTER}), which mtnlg does not apply. Merge it first: with the adapter's "
+            "files in a folder of their own, run peft.PeftModel.from_pretrained(BASE, FOLDER).merge_and_unload(), "
+            "and save the result and its tokenizer with save_pretrained. If it is already merged, delete its files."
         )
 
 

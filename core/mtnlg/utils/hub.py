@@ -18,7 +18,7 @@ from mtnlg.errors import MtnlgError
 from mtnlg.utils.files import atomic_write
 
 # How many seconds the hub has to answer, with and without a cached commit that could serve instead.
-PATIENCE_WITH_CACHE, PATIENCE = 2.0, 60.0
+PATIENCE_WITH_CACHE, PATIENCE = 3.0, 60.0
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\w[\w.+-]*(/\w[\w.+-]*)*)?")
 _RESOLVED = "MTNLG_HUB_COMMITS"  # In the environment, so that a command's child processes get the same commits.
@@ -91,9 +91,9 @@ class Snapshot:
         try:
             return _ask(lambda: HfApi().list_repo_files(self.repo, revision=self.commit), self._patience)
         except _Unavailable as error:
-            if isinstance(error.__cause__, TimeoutError):
-                raise
-            return None
+            if hasattr(error.__cause__, "response") or isinstance(error.__cause__, ValueError):  # It did answer.
+                return None
+            raise
 
     def _download(self, file: str) -> None:
         from huggingface_hub import hf_hub_download
@@ -140,7 +140,7 @@ def resolve(name: str, probes: Sequence[str], collect: Callable[[Snapshot], _T])
             raise _Unavailable("HF_HUB_OFFLINE is set")
         patience = PATIENCE_WITH_CACHE if whole else PATIENCE
         is_cached_commit = (_cache(repo) / "snapshots" / revision).is_dir()
-        commit = revision if is_cached_commit else _ask(lambda: _commit_on_hub(repo, revision, probes), patience)
+        commit = revision if is_cached_commit else _commit_on_hub(repo, revision, probes, patience)
         result = collect(Snapshot(repo, commit, patience))
         if not commit.startswith(revision):
             _write_ref(_cache(repo) / "refs" / revision, commit)
@@ -192,21 +192,22 @@ def _write_ref(path: Path, commit: str) -> None:
                 file.write(commit.encode())
 
 
-def _commit_on_hub(repo: str, revision: str, probes: Sequence[str]) -> str:
+def _commit_on_hub(repo: str, revision: str, probes: Sequence[str], patience: float) -> str:
     """From the headers of a file, which mirrors serve too."""
     from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
-    for file in probes:
+    def commit_of(file: str) -> Any:
         try:
-            url = hf_hub_url(repo, file, revision=revision)
-            commit = get_hf_file_metadata(url, timeout=PATIENCE).commit_hash
+            return get_hf_file_metadata(hf_hub_url(repo, file, revision=revision), timeout=PATIENCE).commit_hash
         except Exception as error:
             if (response := _404_response(error)) is None:
                 raise
-            commit = response.headers.get("X-Repo-Commit")
-        if commit and re.fullmatch("[0-9a-f]{40}", commit):
-            return commit
-    raise LookupError(f"it has no such model{' or revision' * (revision != 'main')}")
+            return response.headers.get("X-Repo-Commit")
+
+    commit = _ask(lambda: next(filter(None, map(commit_of, probes)), ""), patience)
+    if not re.fullmatch("[0-9a-f]{40}", commit):
+        raise _Unavailable(f"it has no such model{' or revision' * (revision != 'main')}")
+    return str(commit)
 
 
 def _ask(question: Callable[[], _T], seconds: float | None) -> _T:
