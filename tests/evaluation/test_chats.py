@@ -132,5 +132,8 @@ def test_each_form_of_a_chat_is_the_same_task(command, tmp_path):
         getattr(datasets.Dataset.from_list([row]), f"to_{name.split('.')[1].removesuffix('l')}")(tmp_path / name)
         kind, (found,) = rows_of(tmp_path / name)
         assert (kind, found["chat"].messages) == ("chats:ChatEvaluator", CHATS[0])
+    (tmp_path / "asked.jsonl").write_text(json_lines([{"question": "Why?", "answer": REPLY}]))
+    assert rows_of(tmp_path / "asked.jsonl")[0] == "generative:AnswerEvaluator"
+    assert rows_of(f"chat:{tmp_path}/asked.jsonl")[1] == [found]
     (tmp_path / "kto.jsonl").write_text(json_lines([forms["pairs.csv"] | {"label": False}]))
     assert "preference" in command("--check", "--tasks", tmp_path / "kto.jsonl", status=1).err

@@ -15,7 +15,7 @@ from mtnlg.utils.cli import printable
 from mtnlg.utils.files import user_path
 from mtnlg_data.bert.label_names import canonical_number, tidy
 from mtnlg_data.bert.labelled import has_usual_columns, join, open_records, read_labelled
-from mtnlg_data.bert.questions import NESTING_KEYS
+from mtnlg_data.bert.questions import is_nested_squad
 from mtnlg_data.conversations import ConversationReader, open_reader
 from mtnlg_data.records.files import find_files
 from mtnlg_data.records.reader import read_records
@@ -23,6 +23,7 @@ from mtnlg_data.tables import Row, convert_records, find, lower_keys, nested, te
 from mtnlg_eval.tasks import glue, publishers
 from mtnlg_eval.tasks.base import File, Task
 
+_AS_CHATS = "chat:"
 _CHAT_METRICS = ("loss", "perplexity", "exact_match", "f1", "verbatim")
 _COLUMNS = ("choices", "answers")
 _CHOICES = {
@@ -37,11 +38,13 @@ _CHOICES = {
 
 
 def looks_like_file(name: str) -> bool:
-    return any(mark in name for mark in "./*?[") or user_path(name).exists()
+    return any(mark in name for mark in "./*?[:") or user_path(name).exists()
 
 
 def read_task(name: str) -> Task:
-    """`name` is a file, a folder or a glob. Its first record decides the kind of task."""
+    """`name` is a file, a folder or a glob. Its first record decides the kind of task, unless `chat:` precedes it."""
+    prefix = _AS_CHATS if name.startswith(_AS_CHATS) and not user_path(name).exists() else ""
+    name = name.removeprefix(prefix)
     named = user_path(name).absolute()
     named = find(named) or named
     if not named.exists() and not glob.has_magic(name):
@@ -52,12 +55,15 @@ def read_task(name: str) -> Task:
 
     def task(read: Callable[[list[Path]], list[Row]], **settings: Any) -> Task:
         shown = named.name if named.is_file() else named.resolve().name if named.is_dir() else name
-        return Task(name=shown.removesuffix(".gz"), files=(File(str(named), lambda _: read(paths)),), **settings)
+        files = (File(str(named), lambda _: read(paths)),)
+        return Task(name=prefix + shown.removesuffix(".gz"), files=files, **settings)
 
-    keys = {key.lower() for key in first.fields}
+    keys = set() if prefix else {key.lower() for key in first.fields}
     if "choices" in keys:
         return task(_read_choices, definition=_CHOICES, metrics=("acc", "acc_norm"))
-    if keys & NESTING_KEYS or ("question" in keys and keys & {"answer", "answers"}):
+    if keys >= {"question", "answer"}:  # The trainer takes these for chats.
+        print(printable(f"{name} is scored as questions. To score it as chats, name chat:{name}"), file=sys.stderr)
+    if (keys and is_nested_squad(first.fields)) or ("question" in keys and keys & {"answer", "answers"}):
         return task(_read_questions, kind="generative:AnswerEvaluator", metrics=("f1", "exact_match"))
     if has_usual_columns(keys):
         from mtnlg_data.bert.metrics import usual_metrics  # It imports numpy, which --help should not wait for.

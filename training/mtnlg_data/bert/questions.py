@@ -10,8 +10,6 @@ from mtnlg.errors import MtnlgError
 from mtnlg_data.records.reader import Record, read_records
 from mtnlg_data.tables import Row, lower_keys, nested, text, texts
 
-NESTING_KEYS = frozenset({"data", "paragraphs", "qas"})
-
 
 class Question(NamedTuple):
     context: str  # Empty for none.
@@ -27,10 +25,15 @@ def read_questions(path: Path, needs_context: bool = True) -> list[Question]:
     return questions
 
 
+def is_nested_squad(row: Row) -> bool:
+    """Whether a record is SQuAD's whole file, one of its articles or one of its paragraphs."""
+    return any(isinstance(row.get(key), list) for key in ("data", "paragraphs", "qas")) and "messages" not in row
+
+
 def _questions(record: Record, needs_context: bool) -> Iterator[Question]:
     row, where = lower_keys(record.fields), record.where
     try:
-        if "question" in row or not row.keys() & NESTING_KEYS:
+        if "question" in row or not is_nested_squad(row):
             if "choices" in row and not needs_context:
                 raise ValueError("it has choices, and the first record has none")
             yield _question(text(row, "context") if needs_context or row.get("context") else "", row)
