@@ -12,12 +12,12 @@ from pathlib import Path
 from rich.filesize import decimal
 
 from mtnlg.errors import MtnlgError
+from mtnlg.huggingface.index import ADAPTER
 from mtnlg.utils.file_swap import SWAP, begin_swap, settle_swap
 from mtnlg.utils.files import KEEP_OTHERS, replaced_folder, staging_folder
 from mtnlg.utils.locks import locked
 from mtnlg_convert.model_files import model_files
 
-_ADAPTER = "adapter_config.json"
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 _WRITE_LESS = "Free some space, use another disk, or write less with --weights-only or --dtype bf16."
 
@@ -112,9 +112,9 @@ def _files_to_replace(destination: Path, overwrite: bool) -> list[Path]:
         )
     if not overwrite:
         raise MtnlgError(f"{destination} already exists. Name another DEST, or pass --overwrite.")
-    if (destination / _ADAPTER).exists():
+    if (destination / ADAPTER).exists():
         raise MtnlgError(
-            f"{destination} holds a PEFT adapter ({_ADAPTER}), which would be applied to the new model. "
+            f"{destination} holds a PEFT adapter ({ADAPTER}), which would be applied to the new model. "
             "Move it, or name another DEST."
         )
     return files

@@ -9,22 +9,26 @@ from pathlib import Path
 from mtnlg.checkpoint.manifest import MANIFEST
 from mtnlg.errors import MtnlgError
 from mtnlg.huggingface.config import CONFIG
+from mtnlg.huggingface.generation import GENERATION_CONFIG
 from mtnlg.huggingface.index import has_weights, weight_files
 from mtnlg.loader import RELEASE, TRACKER
+from mtnlg.text.tokenizer_files import TOKENIZER_FILES
 from mtnlg.utils.files import read_json_object
 
 # If one of these stayed, we or transformers would read it as part of the new model.
-_ANY_FORMAT = r"""
-    (tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|chat_template|generation_config)\.json
-    | (vocab|merges)\.txt | (tokenizer|spiece|sentencepiece\.bpe)\.model
-    | chat_template\.jinja | additional_chat_templates/.+\.jinja
-"""
+_ANY_FORMAT = "|".join(
+    [
+        *map(re.escape, (*TOKENIZER_FILES, GENERATION_CONFIG)),
+        r"chat_template\.json",
+        r"additional_chat_templates/.+\.jinja",
+    ]
+)
 _CHECKPOINT = r"""
     (manifest|pieces)\.json | pp\d+-tp\d+( (-int[48](-scales)?)?\.safetensors | -\d+\.onnx )
     | engines/pp\d+-tp\d+( -\d+\.(plan|json) | \.(checked|lock) )
 """
 _HUGGINGFACE = r"""
-    (config|modules|sentence_bert_config|config_sentence_transformers)\.json
+    (config|modules|sentence_(distil)?bert_config|config_sentence_transformers)\.json
     | (model(-\d+-of-\d+)?\.safetensors | pytorch_model(-\d+-of-\d+)?\.bin)(\.index\.json)?
     | \d+_(Pooling|Dense|Normalize)/(config\.json|model\.safetensors|pytorch_model\.bin)
 """

@@ -23,7 +23,7 @@ TRAINED, PIECES = (ROOT / "tests" / "fixtures" / name for name in ("checkpoint-v
 MINE = ["README.md", "serve.sh", "data/train.jsonl", ".git/config", "lora.safetensors", "engines/notes.txt"]
 MINE += ["release/NOTES", "checkpoint-500/config.json", "checkpoint-500/model.safetensors", "1_data/config.json"]
 STALE = ["special_tokens_map.json", "added_tokens.json", "chat_template.jinja", "additional_chat_templates/rag.jinja"]
-STALE += ["vocab.json", "merges.txt", "tokenizer.model", "generation_config.json"]
+STALE += ["vocab.json", "merges.txt", "tokenizer.model", "tekken.json", "generation_config.json"]
 
 
 def write(folder, names):
