@@ -6,6 +6,7 @@ import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -91,3 +92,13 @@ def test_a_checkpoint_is_kept_while_it_is_read_and_no_longer(tmp_path, file_syst
     monkeypatch.setattr(locks, "SECONDS_TO_EXPIRE", 0)
     elsewhere(keep_newest, tmp_path, 1)
     assert list((tmp_path / "checkpoints").iterdir()) == [step_folder(tmp_path, 3)]
+
+
+def test_a_full_disk_is_reported_with_the_name_of_the_target(tmp_path, monkeypatch):
+    with pytest.raises(OSError) as writing, locked(tmp_path / "a"):
+        Path("/dev/full").write_text("text")
+    monkeypatch.setattr(locks, "write_lease", lambda *_: Path("/dev/full").write_text("lease"))
+    with pytest.raises(OSError) as locking:
+        take(tmp_path / "a")
+    assert writing.value.filename == locking.value.filename == str(tmp_path / "a")
+    assert not list(tmp_path.iterdir())

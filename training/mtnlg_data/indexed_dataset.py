@@ -245,7 +245,6 @@ class DatasetWriter:
     def __enter__(self) -> Self:
         busy = f"Another process is writing {self._files[0]}. Wait for it, or choose another prefix."
         with ExitStack() as stack:
-            stack.enter_context(naming(self._files[0]))
             self._lock = stack.enter_context(locked(self._files[0], busy))
             self._partial.unlink(missing_ok=True)  # A fixed name, so that what a killed writer left is removed.
             self._bin = stack.enter_context(self._partial.open("ab"))

@@ -54,8 +54,14 @@ def locked(target: Path, busy: str | None = None, on_wait: Callable[[], object] 
     """
     target.parent.mkdir(parents=True, exist_ok=True)
     lock = Lock(target.with_name(f".{target.name}.lock"), target.with_name(f".{target.name}.lease"), Lease.new())
-    with lock.held(busy, on_wait):
-        yield lock
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(lock.held(busy, on_wait))
+        except OSError as error:
+            error.filename = str(target)  # The name that the user knows.
+            raise
+        with naming(target):
+            yield lock
 
 
 class Lock(NamedTuple):

@@ -27,19 +27,15 @@ def explain(error: Exception) -> str:
     if not isinstance(error, OSError) or not error.strerror:
         return str(error)
     path = f"{os.fsdecode(error.filename)}: " if isinstance(error.filename, str | bytes | os.PathLike) else ""
-    return f"{path}{cause_and_fix(error)}"
-
-
-def cause_and_fix(error: OSError) -> str:
-    return f"{error.strerror or error}. {_FIXES.get(error.errno or 0, '')}".rstrip()
+    return f"{path}{error.strerror}. {_FIXES.get(error.errno or 0, '')}".rstrip()
 
 
 @contextmanager
 def naming(path: str | Path) -> Iterator[None]:
-    """Give `path` to an OSError that has none, as those of `write`, `flush` and `fsync` do not."""
+    """Give `path` to the error of a full disk, which `write`, `flush` and `fsync` raise without one."""
     try:
         yield
     except OSError as error:
-        if error.strerror and error.filename is None:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) and error.filename is None:
             error.filename = str(path)
         raise

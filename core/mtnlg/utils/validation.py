@@ -6,14 +6,18 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, ValidationError
 
+_MAX_BITS = 256  # Room for any seed, while products of a few such numbers still fit a float.
 
-def _not_boolean(value: Any) -> Any:
+
+def _plain_number(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("Input should be a number")
+    if isinstance(value, int) and value.bit_length() > _MAX_BITS:
+        raise ValueError("Input is far too large")
     return value
 
 
-NUMBER = BeforeValidator(_not_boolean)
+NUMBER = BeforeValidator(_plain_number)
 Whole = Annotated[int, Field(ge=0), NUMBER]
 Count = Annotated[int, Field(ge=1), NUMBER]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), NUMBER]
