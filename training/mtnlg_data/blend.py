@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -39,7 +39,8 @@ class Blend:
     """An endless stream of samples from weighted .bin/.idx prefixes, or from sources that are already open.
 
     `vocab_size` bounds the ids that `tokens` returns; without it, each dataset's recorded size does.
-    Fine-tuning examples share a sample if `packed`. `skip_long` lists the sources that may drop overlong ones.
+    Fine-tuning examples share a sample if `packed`, up to `pack_limit` of them. `skip_long` lists the sources that
+    may drop overlong ones. `spread` is `HoldOut`'s. `validation` is held out whole, and comes last in `self.sources`.
     """
 
     def __init__(
@@ -51,7 +52,10 @@ class Blend:
         validation_fraction: float,
         vocab_size: int | None = None,
         packed: bool = False,
-        skip_long: Container[int] = (),
+        pack_limit: int | None = None,
+        skip_long: Collection[int] = (),
+        spread: bool = True,
+        validation: Path | Source | None = None,
     ) -> None:
         if len(weights) != len(sources) or not any(weights) or not all(0 <= weight < math.inf for weight in weights):
             raise MtnlgError(f"Give each source a weight of 0 or more, and at least one above 0; got {list(weights)}.")
@@ -60,33 +64,38 @@ class Blend:
         if not 0 <= validation_fraction < 1:
             raise MtnlgError(f"The validation fraction must be at least 0 and below 1; got {validation_fraction}.")
 
-        def opened(number: int, prefix: str | Path) -> Source:
-            if (dataset := IndexedDataset(prefix)).holds_examples:
-                return ExampleSource(dataset, context, validation_fraction, packed, number in skip_long)
-            return TextSource(dataset, context, validation_fraction)
+        def opened(item: str | Path | Source, fraction: float, skips: bool) -> Source:
+            if isinstance(item, Source):
+                return item
+            if (dataset := IndexedDataset(item)).holds_examples:
+                return ExampleSource(dataset, context, fraction, spread, packed, pack_limit, skips)
+            return TextSource(dataset, context, fraction, spread)
 
-        self.sources = [item if isinstance(item, Source) else opened(n, item) for n, item in enumerate(sources)]
-        self._identities = [source.identity for source in self.sources]
-        for number, identity in enumerate(self._identities):
-            if (first := self._identities.index(identity)) != number:
+        self.sources = [opened(item, validation_fraction, number in skip_long) for number, item in enumerate(sources)]
+        numbers: dict[str, int] = {}
+        for number, source in enumerate(self.sources):
+            if (first := numbers.setdefault(source.identity, number)) != number:
                 raise MtnlgError(
                     f"Data sources {first + 1} and {number + 1} hold the same tokens. Keep one and add up the weights."
                 )
+        self._identities = list(numbers)
         self.context = context
         self._seed = seed
         self._vocab_size = vocab_size
         self._settings = {"context": context, "seed": seed, "validation_fraction": validation_fraction}
         if any(isinstance(source, ExampleSource) for source in self.sources):
             self._settings["isolate_documents"] = packed
-        self._weights = _integer_weights(weights)
-        self._credits = [0] * len(sources)
+        self.weights = _integer_weights(weights)
+        self._order = _RoundRobin(self.weights)
         self._positions = dict.fromkeys(self._identities, 0)
+        if validation:
+            self.sources.append(opened(validation, 1, bool(skip_long)))
 
     def next_batch(self, n: int) -> list[SampleId]:
         """The next `n` training samples. The stream is the same however it is divided into batches."""
         batch = []
         for _ in range(n):
-            number = _next_source(self._credits, self._weights)
+            number = self._order.next()
             source = self.sources[number]
             draw = self._positions[source.identity]
             batch.append(SampleId(number, source.training_window(draw, self._seed), draw))
@@ -96,24 +105,25 @@ class Blend:
     def skip(self, n: int) -> None:
         """Pass over `n` training samples. The round robin is periodic, so the cost stops growing with `n`."""
         while n:
-            credits, period = list(self._credits), min(n, sum(self._weights))
-            taken = Counter(_next_source(self._credits, self._weights) for _ in range(period))
-            rounds = n // period if self._credits == credits else 1
+            credits, period = self._order.credits.tolist(), min(n, sum(self.weights))
+            taken = Counter(self._order.next() for _ in range(period))
+            rounds = n // period if self._order.credits.tolist() == credits else 1
             for number, count in taken.items():
                 self._positions[self._identities[number]] += rounds * count
             n -= rounds * period
 
     def validation(self, limit: int | None = None) -> list[SampleId]:
         """Up to `limit` distinct held-out samples, mixed by weight while each source lasts. Always the same ones."""
-        shares = [share * bool(s.validation_windows) for share, s in zip(self._weights, self.sources, strict=True)]
-        credits, taken = [0] * len(shares), [0] * len(shares)
+        weights = zip([*self.weights, 1], self.sources, strict=False)
+        order = _RoundRobin([weight * bool(source.validation_windows) for weight, source in weights])
+        taken = [0] * len(self.sources)
         samples: list[SampleId] = []
-        while any(shares) and (limit is None or len(samples) < limit):
-            number = _next_source(credits, shares)
+        while order.total and (limit is None or len(samples) < limit):
+            number = order.next()
             samples.append(SampleId(number, self.sources[number].validation_window(taken[number])))
             taken[number] += 1
             if taken[number] == self.sources[number].validation_windows:
-                shares[number] = 0
+                order.drop(number)
         return samples
 
     def tokens(self, sample_ids: Sequence[SampleId]) -> np.ndarray:
@@ -130,7 +140,7 @@ class Blend:
 
     def key(self, sample: SampleId) -> int:
         """A 63-bit random seed for one visit to a sample. Saved runs rely on this never changing."""
-        name = f"{self._seed}/{self._identities[sample.source]}/{sample.window}/{sample.draw}"
+        name = f"{self._seed}/{self.sources[sample.source].identity}/{sample.window}/{sample.draw}"
         return int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "little") >> 1
 
     def state(self) -> dict[str, Any]:
@@ -139,8 +149,8 @@ class Blend:
             "version": _STATE_VERSION,
             **self._settings,
             "positions": dict(self._positions),
-            "shares": self._by_identity(self._weights),
-            "credits": self._by_identity(self._credits),
+            "shares": self._by_identity(self.weights),
+            "credits": self._by_identity(self._order.credits.tolist()),
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
@@ -155,8 +165,8 @@ class Blend:
                 )
         # The positions of sources that have left the blend stay, in case they return.
         self._positions = dict.fromkeys(self._identities, 0) | state["positions"]
-        same_mix = state["shares"] == self._by_identity(self._weights)
-        self._credits = [state["credits"][identity] if same_mix else 0 for identity in self._identities]
+        same_mix = state["shares"] == self._by_identity(self.weights)
+        self._order.credits[:] = [state["credits"][identity] if same_mix else 0 for identity in self._identities]
 
     def _sample(self, sample_id: SampleId) -> Sample:
         source = self.sources[sample_id.source]
@@ -170,6 +180,17 @@ class Blend:
         return dict(zip(self._identities, values, strict=True))
 
 
+def is_position(state: Mapping[str, Any]) -> bool:
+    """Whether `state` has the form that `Blend.state` gives."""
+    positions, shares, credits = (state.get(key) for key in ("positions", "shares", "credits"))
+    if not (isinstance(positions, dict) and isinstance(shares, dict) and isinstance(credits, dict)):
+        return False
+    named = state.keys() - {"positions", "shares", "credits", "isolate_documents"}
+    return named == {"version", "context", "seed", "validation_fraction"} and (
+        credits.keys() == shares.keys() <= positions.keys()
+    )
+
+
 def _integer_weights(weights: Sequence[float]) -> list[int]:
     """The smallest integers in the weights' ratio, so that no rounding error builds up over a long run."""
     fractions = [Fraction(str(weight)) for weight in weights]
@@ -177,10 +198,22 @@ def _integer_weights(weights: Sequence[float]) -> list[int]:
     return [int(fraction * scale) for fraction in fractions]
 
 
-def _next_source(credits: list[int], shares: Sequence[int]) -> int:
+class _RoundRobin:
     """Smooth weighted round robin: each source gains its weight in credit, and the one with the most is chosen."""
-    for number, share in enumerate(shares):
-        credits[number] += share
-    chosen = max((number for number, share in enumerate(shares) if share), key=credits.__getitem__)
-    credits[chosen] -= sum(shares)
-    return chosen
+
+    def __init__(self, weights: Sequence[int]) -> None:
+        self.total = sum(weights)
+        kind = np.int64 if self.total * len(weights) < 2**62 else object
+        self._weights, self.credits = np.array(weights, kind), np.zeros(len(weights), kind)
+        self._active = np.flatnonzero(self._weights)
+
+    def next(self) -> int:
+        self.credits += self._weights
+        chosen = int(self._active[self.credits[self._active].argmax()])
+        self.credits[chosen] -= self.total
+        return chosen
+
+    def drop(self, number: int) -> None:
+        self.total -= int(self._weights[number])
+        self._weights[number] = 0
+        self._active = np.flatnonzero(self._weights)

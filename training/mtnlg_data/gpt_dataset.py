@@ -1,4 +1,4 @@
-"""A dataset as numbered samples of `context + 1` tokens. The last ones are held out for validation."""
+"""A dataset as numbered samples of `context + 1` tokens. Some are held out for validation."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
+import xxhash
 
 from mtnlg.errors import MtnlgError
 from mtnlg_data.indexed_dataset import IndexedDataset
@@ -21,8 +22,39 @@ class Sample(NamedTuple):
     boundaries: np.ndarray  # Where each document but the first begins.
 
 
+class HoldOut:
+    """Which of `size` items are held out: one at random from each stretch of 1 / `fraction` of them.
+
+    Appending items therefore leaves the earlier choices as they were. Unless `spread`, it is the last ones, as in
+    version 1 runs. Saved runs rely on this never changing.
+    """
+
+    def __init__(self, size: int, fraction: float, spread: bool, fewest: int = 1) -> None:
+        self.validation = max(fewest, held_out(size, fraction)) if fraction else 0
+        self.training = size - self.validation
+        self._spread = spread and self.validation > 0 and self.training > 0
+        self._rate = max(Fraction(str(fraction)), Fraction(self.validation, max(1, size)))
+
+    def item(self, number: int) -> int:
+        """The index of an item, given its number in an order that has the training ones first."""
+        if not self._spread:
+            return number
+        if number >= self.training:
+            return self._held(number - self.training)
+        held, total = self._rate.as_integer_ratio()
+        stretch = ((number + 1) * held - 1) // (total - held)
+        if stretch >= self.validation:
+            return number + self.validation
+        return number + stretch + (number + stretch >= self._held(stretch))
+
+    def _held(self, stretch: int) -> int:
+        held, total = self._rate.as_integer_ratio()
+        start, stop = stretch * total // held, (stretch + 1) * total // held
+        return start + xxhash.xxh3_64_intdigest(str(stretch).encode()) % (stop - start)
+
+
 class Source:
-    """Numbered samples: first those for training, then those held out."""
+    """Numbered samples: first those for training, then those held out. With a fraction of 1, that is all."""
 
     identity: str  # A hash of the content, independent of its path.
     training_windows: int
@@ -48,30 +80,38 @@ class TokenSource(Source, ABC):
 class TextSource(TokenSource):
     """Windows of the token stream, `context` apart."""
 
-    def __init__(self, dataset: IndexedDataset, context: int, validation_fraction: float) -> None:
+    def __init__(self, dataset: IndexedDataset, context: int, validation_fraction: float, spread: bool) -> None:
         super().__init__(dataset, context)
         tokens = len(dataset.tokens)
-        windows = (tokens - 1) // context
-        self.validation_windows = held_out(windows, validation_fraction)
-        self.training_windows = windows - self.validation_windows
-        if self.training_windows < 1:
-            purpose = "one training and one validation sample" if validation_fraction else "one sample"
+        self._split = HoldOut((tokens - 1) // context, validation_fraction, spread)
+        self.training_windows, self.validation_windows = self._split.training, self._split.validation
+        trains = validation_fraction < 1
+        if self.training_windows < trains:
+            purpose = "one training and one validation sample" if 0 < validation_fraction < 1 else "one sample"
             raise MtnlgError(
                 f"{dataset.prefix} has {tokens:,} tokens, but a context of {context:,} needs "
-                f"{(1 + self.validation_windows) * context + 1:,} for {purpose}. Add text, or shorten the context."
+                f"{(trains + self.validation_windows) * context + 1:,} for {purpose}. Add text, or shorten the context."
             )
 
     def sample(self, window: int) -> Sample:
-        start, stop = window * self._context, (window + 1) * self._context + 1
+        start = self._split.item(window) * self._context
+        stop = start + self._context + 1
         scored = np.ones(self._context + 1, bool)
         return Sample(self.dataset.tokens[start:stop], scored, self.dataset.boundaries(start, stop) - start)
 
 
 class ExampleSource(TokenSource):
-    """Whole fine-tuning examples, then padding: one to a sample, or as many as fit."""
+    """Whole fine-tuning examples, then padding: as many to a sample as fit, or at most `limit`."""
 
     def __init__(
-        self, dataset: IndexedDataset, context: int, validation_fraction: float, packed: bool, skip_long: bool
+        self,
+        dataset: IndexedDataset,
+        context: int,
+        validation_fraction: float,
+        spread: bool,
+        packed: bool,
+        limit: int | None,
+        skip_long: bool,
     ) -> None:
         super().__init__(dataset, context)
         room, lengths = context + 1, dataset.document_lengths()
@@ -82,18 +122,23 @@ class ExampleSource(TokenSource):
                 f"The first is number {long[0] + 1:,}, and the longest needs {lengths.max() - 1:,}. Shorten them"
                 + (", raise context, or leave them out with skip_long: true." if len(kept) else " or raise context.")
             )
-        split = len(kept) - held_out(len(kept), validation_fraction)
-        if split < 1:
+        split = HoldOut(len(kept), validation_fraction, spread)
+        if split.training < 1 and validation_fraction < 1:
             raise MtnlgError(f"{dataset.prefix} has one example to use. Add more, or set validation_fraction: 0.")
+        held = [split.item(number) for number in range(split.training, len(kept))]
+        trained = np.delete(kept, held)
         training, validation = (
-            _pack(part, lengths, room) if packed else part[:, None].tolist() for part in (kept[:split], kept[split:])
+            _pack(part, lengths, room, limit) if packed else part[:, None].tolist() for part in (trained, kept[held])
         )
-        self._rows = training + validation
+        self._rows, self.training_examples = training + validation, len(trained)
         self.training_windows, self.validation_windows = len(training), len(validation)
-        self.summary = (
-            f"{split:,} examples in {len(training):,} sequences, "
-            f"{lengths[kept[:split]].sum() / (room * len(training)):.0%} full; {len(kept) - split:,} held out"
-        ) + (f"; {len(long):,} left out as too long" if len(long) else "")
+        self.summary = f"{len(held):,} examples in {len(validation):,} sequences"
+        if training:
+            self.summary = (
+                f"{len(trained):,} examples in {len(training):,} sequences, "
+                f"{lengths[trained].sum() / (room * len(training)):.0%} full; {len(held):,} held out"
+            )
+        self.summary += f"; {len(long):,} left out as too long" if len(long) else ""
 
     def sample(self, window: int) -> Sample:
         tokens, scored = np.zeros(self._context + 1, np.int64), np.zeros(self._context + 1, bool)
@@ -111,7 +156,7 @@ def held_out(count: int, fraction: float) -> int:
     return max(1, int(count * Fraction(str(fraction)))) if fraction else 0
 
 
-def _pack(examples: np.ndarray, lengths: np.ndarray, room: int) -> list[list[int]]:
+def _pack(examples: np.ndarray, lengths: np.ndarray, room: int, limit: int | None) -> list[list[int]]:
     """Sequence packing by best-fit decreasing. Saved runs rely on this never changing."""
     rows: list[list[int]] = []
     rows_by_space: dict[int, list[list[int]]] = defaultdict(list)
@@ -127,6 +172,8 @@ def _pack(examples: np.ndarray, lengths: np.ndarray, room: int) -> list[list[int
             if not rows_by_space[space]:
                 del spaces[index]
         row.append(example)
+        if len(row) == limit:
+            continue
         if not rows_by_space[space - length]:
             insort(spaces, space - length)
         rows_by_space[space - length].append(row)

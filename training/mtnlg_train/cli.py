@@ -14,12 +14,14 @@ from mtnlg.utils.files import user_path
 if TYPE_CHECKING:
     from mtnlg_train.config.recipe import RawRecipe
 
+_TRAINING_FLAGS = ("tp", "pp", "dp", "verify", "allow_changes")
+
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = _parser()
     arguments = parser.parse_intermixed_args(argv)
-    if arguments.report and (flags := [name for name in ("tp", "pp", "dp", "verify") if getattr(arguments, name)]):
-        parser.error(f"--report takes run folders and --out, but not --{flags[0]}")
+    if arguments.report and (flags := [name for name in _TRAINING_FLAGS if getattr(arguments, name)]):
+        parser.error(f"--report takes run folders and --out, but not --{flags[0].replace('_', '-')}")
     run_command("mtnlg-train", lambda: _report(arguments) if arguments.report else _run(arguments))
 
 
@@ -36,6 +38,7 @@ def _parser() -> Parser:
     add("--pp", type=positive_int, metavar="N", help="pipeline-parallel size (default: 1)")
     add("--dp", type=positive_int, metavar="N", help="data-parallel size (default: 1, or what fills torchrun's ranks)")
     add("--out", type=Path, metavar="RUN", help="the run folder (default: runs/ and the recipe's name)")
+    add("--allow-changes", action="store_true", help="resume although the data or the learning settings differ")
     add("--verify", action="store_true", help="instead of training, compare a few steps with plain one-process torch")
     add("--report", action="store_true", help="instead of training, plot the run folders named in place of RECIPE")
     return parser
@@ -65,7 +68,7 @@ def _run(arguments: argparse.Namespace) -> int:
     ranks = rank_info.ranks if rank_info else None
     if ranks and torchrun_restarts():
         ranks = _ranks_in_whole_replicas(raw, ranks)
-    job = plan_job(raw, run, ranks)
+    job = plan_job(raw, run, ranks, arguments.allow_changes)
     if run and job.start_step >= job.recipe.last_step:
         if rank_info is None or rank_info.rank == 0:
             key = "stop_at" if job.start_step < job.recipe.steps else length_key(job.recipe)

@@ -1,39 +1,50 @@
-"""Validates a recipe, tokenizes its data, and builds the `Job` that every rank runs. Never imports torch."""
+"""Validates a recipe, opens its data, and builds the `Job` that every rank runs. Never imports torch."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
 from mtnlg.loader import ModelSource
 from mtnlg.text.bert_inputs import PairFormat
 from mtnlg.text.tokenizer import Tokenizer
-from mtnlg.utils.files import cache_folder, user_path
 from mtnlg_data.bert.finetuning import SupervisedSource
 from mtnlg_data.bert.masked_lm import MaskedSource
 from mtnlg_data.blend import Blend
-from mtnlg_data.conversations import USUAL_KEYS, Keys
-from mtnlg_data.dataset_cache import check_source, holds_examples, is_tokenized, prepare, train_vocabulary
 from mtnlg_data.gpt_dataset import ExampleSource, Source
 from mtnlg_data.indexed_dataset import IndexedDataset
-from mtnlg_data.manifest import blend_members
-from mtnlg_data.records.files import require_file
-from mtnlg_train.config.encoder_tasks import head_notes, open_examples, require_plain_text, with_heads
-from mtnlg_train.config.lr_schedule import steps_to_reach
-from mtnlg_train.config.recipe import DataSource, NewVocabulary, RawRecipe, Recipe
-from mtnlg_train.config.validation import layout_errors, schedule_errors, setting_errors
+from mtnlg_train.config import defaults
+from mtnlg_train.config.encoder_tasks import head_notes, open_examples, with_heads
+from mtnlg_train.config.lr_schedule import steps_to_reach, tokens_after
+from mtnlg_train.config.recipe import NewVocabulary, RawRecipe, Recipe
+from mtnlg_train.config.validation import layout_errors, length_key, schedule_errors, setting_errors
 from mtnlg_train.eval_watcher import evaluation_errors
-from mtnlg_train.job_model import InitialModel, find_config, initial_model, new_config, prepare_for_chat, resumed_model
+from mtnlg_train.job_data import DataFiles, blend_weights, find_data, source_notes, tokens_digest
+from mtnlg_train.job_model import (
+    InitialModel,
+    add_special_tokens,
+    find_config,
+    initial_model,
+    new_config,
+    prepare_for_chat,
+    resumed_model,
+)
+from mtnlg_train.run import changes
 from mtnlg_train.run.folder import RunFolder, Saved
+from mtnlg_train.run.record import RunRecord, SourceRecord
 
 _SCHEDULE_KEYS = {"context", "batch", "batch_ramp", "lr", "min_lr", "tokens"} | {
     f"{phase}_{unit}" for phase in ("warmup", "decay") for unit in ("steps", "tokens")
 }
+_FROM_DATA = ("context", "batch", "examples_per_sequence")  # A run keeps these defaults as it first found them.
 
 
 @dataclass(frozen=True)
@@ -42,11 +53,17 @@ class Job:
     config: ModelConfig
     source: ModelSource | None  # None: random weights.
     tokenizer: Tokenizer
-    datasets: tuple[Path, ...]
-    run: RunFolder | None  # None: verify instead of training.
-    saved: Saved | None
-    notes: tuple[str, ...] = ()  # What the user should know about the data and the heads.
+    record: RunRecord
+    data: DataFiles
+    run: RunFolder | None = None  # None: verify instead of training.
+    saved: Saved | None = None
+    datasets: tuple[Path, ...] = ()  # One for each of `data.members`.
+    weights: tuple[float, ...] = (1.0,)
+    validation: Path | None = None
     examples: SupervisedSource | None = None  # With a task, in place of the datasets.
+    epoch_samples: int = 0
+    new_tokens: Mapping[int, list[int]] = field(default_factory=dict)  # With the ids that spelled each before.
+    notes: tuple[str, ...] = ()  # What the user should know about the data, the heads and the changes.
 
     @property
     def start_step(self) -> int:
@@ -58,132 +75,73 @@ class Job:
 
     def resumed_from(self, saved: Saved) -> Job:
         """This job from another of its checkpoints. A length in tokens or epochs is converted to steps again."""
-        recipe = self.recipe.model_copy(update={"steps": _steps(self.recipe, saved, self.epoch_samples())})
+        recipe = self.recipe.model_copy(update={"steps": _steps(self.recipe, saved, self.epoch_samples)})
         return replace(self, recipe=recipe, saved=saved, source=saved.source)
-
-    def epoch_samples(self) -> int:
-        """The samples in one epoch, or 0 if the recipe does not count in epochs."""
-        opened = zip(self.blend().sources, self.recipe.data, strict=False) if self.recipe.epochs else ()
-        return sum(source.training_windows for source, named in opened if named.weight)
 
     def blend(self) -> Blend:
         """The data loader, positioned at `start_step`."""
-        recipe = self.recipe
-        weights = [1.0] if self.examples else [source.weight for source in recipe.data]
+        recipe, spread = self.recipe, self.record.rules > 1
+
+        def source(prefix: Path, fraction: float) -> Path | Source:
+            if not self.config.is_encoder:
+                return prefix
+            settings = self.context, fraction, recipe.mask_fraction, "pair" in self.config.tasks, spread
+            return MaskedSource(IndexedDataset(prefix), self.tokenizer, *settings)
+
         blend = Blend(
-            self._sources(),
-            weights,
+            [self.examples] if self.examples else [source(prefix, recipe.held_out) for prefix in self.datasets],
+            self.weights,
             self.context,
             recipe.seed,
-            recipe.validation_fraction,
+            recipe.validation_fraction if self.examples else recipe.held_out,
             self.config.vocab,
             packed=recipe.isolate_documents,
-            skip_long={number for number, source in enumerate(recipe.data) if source.skip_long},
+            pack_limit=recipe.examples_per_sequence,
+            skip_long={n for n, member in enumerate(self.data.members) if recipe.data[member.entry].skip_long},
+            spread=spread,
+            validation=source(self.validation, 1) if self.validation else None,
         )
         if self.saved:
             blend.restore(self.saved.state.data)
         return blend
 
-    def _sources(self) -> list[Path | Source]:
-        if self.examples:
-            return [self.examples]
-        if not self.config.is_encoder:
-            return list(self.datasets)
-        settings = self.context, self.recipe.validation_fraction, self.recipe.mask_fraction, "pair" in self.config.tasks
-        return [MaskedSource(IndexedDataset(prefix), self.tokenizer, *settings) for prefix in self.datasets]
 
-
-def plan_job(raw: RawRecipe, run: RunFolder | None, torchrun_ranks: int | None = None) -> Job:
-    values = raw.valid_values()
-    with raw.checking("data"):
-        if values.get("data") and all(values["data"]):
-            values["data"] = _expand_blends(values["data"])
-    saved = None
+def plan_job(
+    raw: RawRecipe, run: RunFolder | None, torchrun_ranks: int | None = None, allow_changes: bool = False
+) -> Job:
+    values, saved = raw.valid_values(), None
     with raw.checking("--out"):
         saved = run.newest() if run else None
-    initial = resumed_model(raw, values, saved) if saved else initial_model(raw, values)
-    _resolve_dp(raw, values, torchrun_ranks)
+    stored = changes.stored_record(saved) if saved else RunRecord()
+    initial = resumed_model(raw, values, saved, stored) if saved else initial_model(raw, values)
     restarted = bool(torchrun_ranks and run and run.has_begun())  # A host may be lost before the first save.
-    raw.errors += layout_errors(values, initial.config, resuming=saved is not None or restarted)
-    _check_settings(raw, values, initial.config, saved)
-    has_chat = _check_data(raw, values, initial)
-    if has_chat and "isolate_documents" not in raw.given:
-        values["isolate_documents"] = True
-    raw.errors += evaluation_errors(values)
-    raw.raise_errors()
-
-    recipe = Recipe.model_validate({"steps": 1} | values)  # Epochs become steps once the data is open.
-    if recipe.task:
-        job = _supervised_job(raw, recipe, initial, run, saved)
-    else:
-        job = _text_job(raw, recipe, initial, run, saved, has_chat)
-    if job.source:
-        job = replace(job, notes=(*head_notes(job.source.config, job.config), *job.notes))
-    if job.examples and job.examples.validation_examples and "validation_samples" not in raw.given:
-        values["validation_samples"] = job.examples.validation_examples
-    if recipe.epochs:
-        _resolve_schedule(raw, values, job.config, saved, job.epoch_samples())
-        raw.raise_errors()
-    return replace(job, recipe=Recipe.model_validate(values))
-
-
-def _supervised_job(
-    raw: RawRecipe, recipe: Recipe, initial: InitialModel, run: RunFolder | None, saved: Saved | None
-) -> Job:
-    assert initial.config and initial.tokenizer
-    limit = recipe.validation_samples if "validation_samples" in raw.given else None
-    with raw.checking("data"):
-        pair_format = PairFormat(initial.tokenizer, recipe.context or initial.config.context)
-        examples, labels = open_examples(recipe, initial.config, pair_format, limit)
-        config = with_heads(initial.config, recipe.task, labels)
-        job = Job(recipe, config, initial.source, initial.tokenizer, (), run, saved, (examples.summary,), examples)
-        job.blend()  # Raises if the checkpoint was saved with other data settings.
-        # Other examples would carry on from the last task's weights, and could hold out what was trained on.
-        if saved and (examples.identity not in saved.state.data["positions"] or labels != initial.config.labels):
-            raise MtnlgError(
-                f"the run in {saved.run} began with other examples to train on, and cannot resume with these. "
-                "Start a new run with --out, or change data and validation_data back."
-            )
-    raw.raise_errors()
-    return job
-
-
-def _text_job(
-    raw: RawRecipe, recipe: Recipe, initial: InitialModel, run: RunFolder | None, saved: Saved | None, has_chat: bool
-) -> Job:
-    assert initial.config
-    is_encoder = initial.config.is_encoder
-    cache = user_path(recipe.data_cache) if recipe.data_cache else cache_folder("data")
-    paths, keys = [user_path(source.path) for source in recipe.data], list(map(_keys, recipe.data))
-    if initial.tokenizer is None and isinstance(recipe.tokenizer, NewVocabulary):
-        initial.tokenizer = train_vocabulary(paths, recipe.tokenizer.train, cache, keys, is_encoder)
-        initial.config = new_config(raw, recipe.model, initial.tokenizer.vocab_size, initial.tokenizer)
-    if has_chat:
-        with raw.checking("tokenizer"):
-            prepare_for_chat(initial)
-        raw.raise_errors()
-    assert initial.config and initial.tokenizer
-    datasets = tuple(prepare(path, initial.tokenizer, cache, key) for path, key in zip(paths, keys, strict=True))
-    config = with_heads(initial.config, None) if is_encoder else initial.config
-    job = Job(recipe, config, initial.source, initial.tokenizer, datasets, run, saved)
-    with raw.checking("data"):
-        notes = [
-            f"{named.path}: {source.summary}"
-            for named, source in zip(recipe.data, job.blend().sources, strict=True)
-            if isinstance(source, ExampleSource | MaskedSource)
+    _resolve_dp(raw, values, torchrun_ranks)
+    try:
+        job = _new_job(raw, values, initial, stored, saved, restarted)
+    except MtnlgError:
+        if saved and any(item.fixed for item in initial.differences):  # It was checked against another model.
+            changes.require_same_run(saved.run, initial.differences, allow_changes)
+        raise
+    job, allowed = replace(job, run=run, saved=saved), []
+    if saved:
+        differences = [
+            *initial.differences,
+            *changes.setting_differences(stored, job.record, job.data.has_examples),
+            *changes.source_differences(stored.sources, job.record.sources),
         ]
-        job = replace(job, notes=tuple(notes))
-    for dataset, source in zip(datasets, recipe.data, strict=True):  # The user knows the text, not its cached tokens.
-        raw.errors = [error.replace(str(dataset), source.path) for error in raw.errors]
-    raw.raise_errors()
-    return job
+        allowed = changes.require_same_run(saved.run, differences, allow_changes)
+    tokens = saved.state.tokens if saved else 0
+    left = (tokens_after(job.recipe, max(0, job.recipe.steps - job.start_step), tokens) - tokens) // job.context
+    return replace(job, notes=(*allowed, *job.notes, *source_notes(job.data, job.blend(), left)))
 
 
 def outline(raw: RawRecipe) -> tuple[Recipe, ModelConfig]:
     """A recipe and its model's config, without opening data or weights. The layout is not checked."""
     values = raw.valid_values(optional={"data"})
     config = find_config(raw, values)
-    _check_settings(raw, values, config, None)
+    raw.errors += setting_errors(values, config)
+    if config and _has_schedule(values):
+        _resolve_schedule(raw, values, config)
     if values.get("epochs"):
         raw.errors.append("epochs: a plan does not open the data, so it cannot count them. Add steps=... instead.")
     raw.raise_errors()
@@ -191,6 +149,129 @@ def outline(raw: RawRecipe) -> tuple[Recipe, ModelConfig]:
     recipe = Recipe.model_validate({"data": []} | values)
     labels = ("0", "1") if recipe.task in ("classify", "regress") else ()  # The head's size is negligible.
     return recipe, with_heads(config, recipe.task, labels) if config.is_encoder else config
+
+
+def _new_job(
+    raw: RawRecipe,
+    values: dict[str, Any],
+    initial: InitialModel,
+    stored: RunRecord,
+    saved: Saved | None,
+    restarted: bool,
+) -> Job:
+    """The job with its data at the start, and with every default filled in."""
+    if "data" in values and (stored.rules == 1 or values.get("task")):  # Version 1 wrote the weight 1 for none.
+        old, new = (1, None) if values.get("task") else (None, 1.0)
+        values["data"] = [x.model_copy(update={"weight": new}) if x and x.weight == old else x for x in values["data"]]
+    data = find_data(raw, values, initial, stored.rules)
+    pretrained = initial.pretrained and stored.rules > 1
+    tuning = pretrained and data.has_examples
+    found = defaults.pretrained_defaults(raw.given, initial.config, tuning) if pretrained and initial.config else {}
+    found |= {"isolate_documents": True} if data.has_examples else {}
+    found |= {key: stored.settings[key] for key in _FROM_DATA if key in stored.defaulted}
+    values |= {key: value for key, value in found.items() if key in values and raw.given.get(key) is None}
+    if raw.given.get("examples_per_sequence") and not data.has_examples and not raw.errors:
+        raw.errors.append("examples_per_sequence: has no effect, as the data holds no examples. Remove it.")
+    chooses_batch = tuning and defaults.counts_examples(raw.given)
+    raw.errors += layout_errors(values, initial.config, any_batch=bool(saved) or restarted or chooses_batch)
+    raw.errors += setting_errors(values, initial.config)
+    if initial.config and _has_schedule(values) and not tuning:  # Early, so that all errors come together.
+        _resolve_schedule(raw, dict(values), initial.config, saved)
+    raw.errors += evaluation_errors(values)
+    raw.raise_errors()
+
+    recipe = Recipe.model_validate({"steps": 1} | values)  # Epochs become steps once the data is open.
+    if recipe.task:
+        job, blend = _supervised_job(raw, recipe, initial, stored, data)
+    else:
+        job, blend = _text_job(raw, recipe, initial, stored, data, tuning)
+    values["context"] = job.context
+    if chooses_batch and "batch" not in found:
+        trained = blend.sources[: len(job.datasets)]
+        values["batch"] = defaults.tuning_batch([source for source in trained if isinstance(source, ExampleSource)])
+    held = job.examples.validation_examples if job.examples else job.validation and blend.sources[-1].validation_windows
+    if held and "validation_samples" not in raw.given:
+        values["validation_samples"] = held
+    epoch = sum(source.training_windows for source, weight in zip(blend.sources, job.weights, strict=False) if weight)
+    _resolve_schedule(raw, values, job.config, saved, epoch, tuning)
+    raw.raise_errors()
+
+    recipe = Recipe.model_validate(values)
+    notes = [*head_notes(job.source.config, job.config)] if job.source else []
+    if recipe.steps < defaults.FEWEST_STEPS and (recipe.epochs or tuning) and not saved:
+        notes.append(
+            f"This run has only {recipe.steps} optimizer step{'s' * (recipe.steps > 1)}, which is too few to learn "
+            f"much. Raise {length_key(recipe)}, {'lower batch, ' * (recipe.batch > 1)}or add data."
+        )
+    job = replace(job, recipe=recipe, epoch_samples=epoch, notes=(*notes, *job.notes))
+    return replace(job, record=_record(raw, job, blend, initial))
+
+
+def _supervised_job(
+    raw: RawRecipe, recipe: Recipe, initial: InitialModel, stored: RunRecord, data: DataFiles
+) -> tuple[Job, Blend]:
+    assert initial.config and initial.tokenizer
+    limit = recipe.validation_samples if "validation_samples" in raw.given else None
+    with raw.checking("data"):
+        pair_format = PairFormat(initial.tokenizer, recipe.context or initial.config.context)
+        examples, labels = open_examples(recipe, initial.config, pair_format, limit)
+    raw.raise_errors()
+    if stored.sources and labels != initial.config.labels:
+        initial.differences.append(changes.changed_value("the labels", initial.config.labels, labels, fixed=True))
+    job = Job(recipe, with_heads(initial.config, recipe.task, labels), initial.source, initial.tokenizer, stored, data)
+    job = replace(job, examples=examples, new_tokens=initial.new_tokens, notes=(examples.summary,))
+    return job, job.blend()
+
+
+def _text_job(
+    raw: RawRecipe, recipe: Recipe, initial: InitialModel, stored: RunRecord, data: DataFiles, tuning: bool
+) -> tuple[Job, Blend]:
+    assert initial.config
+    is_encoder = initial.config.is_encoder
+    if initial.tokenizer is None and isinstance(recipe.tokenizer, NewVocabulary):
+        initial.tokenizer = data.train_vocabulary(recipe, recipe.tokenizer.train, is_encoder)
+        initial.config = new_config(raw, recipe.model, initial.tokenizer.vocab_size, initial.tokenizer)
+        add_special_tokens(raw, initial, recipe.special_tokens)
+    if data.has_examples:
+        with raw.checking("tokenizer"):
+            prepare_for_chat(initial)
+    raw.raise_errors()
+    assert initial.config and initial.tokenizer
+    members = [*data.members, data.validation] if data.validation else data.members
+    prefixes = [data.tokenize(member, recipe, initial.tokenizer) for member in members]
+    config = with_heads(initial.config, None) if is_encoder else initial.config
+    if tuning and not recipe.context:
+        lengths = [item.document_lengths() for item in map(IndexedDataset, prefixes) if item.holds_examples]
+        recipe = recipe.model_copy(update={"context": defaults.tuning_context(np.concatenate(lengths), config)})
+    count = len(data.members)
+    job = Job(recipe, config, initial.source, initial.tokenizer, stored, data, new_tokens=initial.new_tokens)
+    job = replace(job, datasets=tuple(prefixes[:count]), weights=(1.0,) * count)
+    job = replace(job, validation=prefixes[-1] if data.validation else None)
+    with raw.checking("data"):
+        sizes = [source.training_windows for source in job.blend().sources[:count]]
+        job = replace(job, weights=blend_weights(recipe.data, data.members, sizes))
+    for prefix, member in zip(prefixes, members, strict=True):  # The user knows the text, not its cached tokens.
+        raw.errors = [error.replace(str(prefix), member.path) for error in raw.errors]
+    raw.raise_errors()
+    return job, job.blend()
+
+
+def _record(raw: RawRecipe, job: Job, blend: Blend, initial: InitialModel) -> RunRecord:
+    named = [(item.path, tokens_digest(item, at)) for item, at in zip(job.data.members, job.datasets, strict=True)]
+    named = named or [(", ".join(source.path for source in job.recipe.data), None)]  # A task's files are one source.
+    sources = (
+        SourceRecord(path=path, identity=source.identity, digest=digest, weight=weight)
+        for (path, digest), source, weight in zip(named, blend.sources, blend.weights, strict=False)
+    )
+    settings = changes.settings_of(job.recipe)
+    return RunRecord(
+        rules=job.record.rules,
+        settings=settings,
+        defaulted=changes.defaulted_keys(raw.given, settings, job.record),
+        sources=tuple(sources),
+        commit=initial.commit,
+        initial_weights=initial.weights_digest,
+    )
 
 
 def _resolve_dp(raw: RawRecipe, values: dict[str, Any], ranks: int | None) -> None:
@@ -203,15 +284,18 @@ def _resolve_dp(raw: RawRecipe, values: dict[str, Any], ranks: int | None) -> No
             )
 
 
-def _check_settings(raw: RawRecipe, values: dict[str, Any], config: ModelConfig | None, saved: Saved | None) -> None:
-    """Also fills in `values` where a key's default follows from others."""
-    raw.errors += setting_errors(values, config)
-    if config and values.keys() >= _SCHEDULE_KEYS and (values.get("steps") or values["tokens"]):
-        _resolve_schedule(raw, values, config, saved)
+def _has_schedule(values: dict[str, Any]) -> bool:
+    """Whether the schedule's keys are valid, and give its length without the data."""
+    return values.keys() >= _SCHEDULE_KEYS and bool(values.get("steps") or values["tokens"])
 
 
 def _resolve_schedule(
-    raw: RawRecipe, values: dict[str, Any], config: ModelConfig, saved: Saved | None, epoch: int = 0
+    raw: RawRecipe,
+    values: dict[str, Any],
+    config: ModelConfig,
+    saved: Saved | None = None,
+    epoch: int = 0,
+    tuning: bool = False,
 ) -> None:
     """Fill in the schedule's derived keys, and check it."""
     values["context"] = values["context"] or config.context
@@ -219,8 +303,7 @@ def _resolve_schedule(
     if values["min_lr"] is None:
         values["min_lr"] = float(f"{values['lr'] / 10:g}")
     if values["warmup_steps"] is None and values["warmup_tokens"] is None:
-        length = next((key for key in ("decay_steps", "decay_tokens", "tokens") if values[key]), "steps")
-        values[f"warmup_{length.removeprefix('decay_')}"] = values[length] // 20
+        values |= defaults.default_warmup(values, tuning)
     raw.errors += schedule_errors(Recipe.model_construct(**values))
 
 
@@ -228,54 +311,3 @@ def _steps(recipe: Recipe, saved: Saved | None, epoch: int) -> int:
     step, tokens = (saved.state.step, saved.state.tokens) if saved else (0, 0)
     end = recipe.tokens or math.ceil(Fraction(str(recipe.epochs or 0)) * epoch) * (recipe.context or 0)
     return step + steps_to_reach(recipe, end, tokens) if end else recipe.steps
-
-
-def _expand_blends(sources: list[DataSource]) -> list[DataSource]:
-    return [
-        source.model_copy(update={"path": path, "weight": weight})
-        for source in sources
-        for path, weight in blend_members(source.path, source.weight, alone=len(sources) == 1)
-    ]
-
-
-def _keys(source: DataSource) -> Keys:
-    return Keys(source.text_key or USUAL_KEYS.text, source.messages_key, source.prompt_key, source.reply_key)
-
-
-def _check_data(raw: RawRecipe, values: dict[str, Any], initial: InitialModel) -> bool:
-    """Returns whether any source holds chat or prompt/reply examples."""
-    sources: dict[int, DataSource] = {number: item for number, item in enumerate(values.get("data", [])) if item}
-    new_vocabulary = initial.tokenizer is None and isinstance(values.get("tokenizer"), NewVocabulary)
-    if sources and not any(source.weight for source in sources.values()):
-        raw.errors.append("data: every weight is 0. Give at least one source a weight above 0.")
-    has_chat, is_encoder = False, bool(initial.config and initial.config.is_encoder)
-    if values.get("task", True):  # Labelled files are read later, once the rest of the recipe is valid.
-        files = {f"data.{number}": source.path for number, source in sources.items()}
-        for key, name in (files | {"validation_data": values.get("validation_data")}).items():
-            if name:
-                with raw.checking(key):
-                    require_file(user_path(name))
-        return False
-    for number, source in sources.items():
-        key, path = f"data.{number}", user_path(source.path)
-        if error := check_source(path, _keys(source)):
-            beside = raw.path.parent / path
-            if not path.exists() and check_source(beside) is None:
-                error += f" Paths start from the working folder; did you mean {beside}?"
-            raw.errors.append(f"{key}: {error}")
-            continue
-        if is_encoder and not is_tokenized(path):
-            with raw.checking(key):
-                require_plain_text(path, source.text_key)
-        if is_encoder and holds_examples(path, _keys(source)):
-            raw.errors.append(f"{key}: {path} holds conversations, and BERT writes no replies. Give it text.")
-        elif holds_examples(path, _keys(source)):
-            has_chat = True
-        elif source.skip_long:
-            raw.errors.append(f"{key}.skip_long: has no effect, as {path} holds text, not examples. Remove it.")
-        if is_tokenized(path) and new_vocabulary:
-            raw.errors.append(f"{key}: {path} is already tokenized. Name its tokenizer instead of training one.")
-        elif is_tokenized(path) and initial.tokenizer:
-            with raw.checking(key):
-                prepare(path, initial.tokenizer, cache_folder("data"))  # For a dataset, this only compares tokenizers.
-    return has_chat

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 from mtnlg.config import ModelConfig
@@ -20,7 +20,9 @@ from mtnlg.utils.files import user_path
 from mtnlg_data.chat_format import ChatFormat
 from mtnlg_train.config.encoder_tasks import task_of
 from mtnlg_train.config.recipe import Count, NewVocabulary, RawRecipe
+from mtnlg_train.run.changes import Difference, changed_value
 from mtnlg_train.run.folder import Saved
+from mtnlg_train.run.record import RunRecord, weights_digest
 
 _KNOWN_VOCABULARIES = {GPT2_TOKENIZER: GPT2_VOCABULARY, BERT_TOKENIZER: BERT_VOCABULARY}
 _UNKNOWN_VOCABULARY = 1 << 20  # Lets the other sizes be checked when the tokenizer is invalid.
@@ -33,6 +35,11 @@ class InitialModel:
     config: ModelConfig | None = None
     source: ModelSource | None = None  # None: random weights.
     tokenizer: Tokenizer | None = None  # None too while it is yet to be trained.
+    pretrained: bool = False  # Whether the run began, or begins, from trained weights.
+    commit: str | None = None  # These two tell those weights, as in `RunRecord`.
+    weights_digest: str | None = None
+    new_tokens: dict[int, list[int]] = field(default_factory=dict)  # With the ids that spelled each before.
+    differences: list[Difference] = field(default_factory=list)  # From the run that is resumed.
 
 
 def initial_model(raw: RawRecipe, values: dict[str, Any]) -> InitialModel:
@@ -46,6 +53,8 @@ def initial_model(raw: RawRecipe, values: dict[str, Any]) -> InitialModel:
             initial.source = find_model(model)
         if initial.source is None:
             return initial
+        initial.pretrained, initial.commit = True, initial.source.commit
+        initial.weights_digest = weights_digest(initial.source.folder)
         with raw.checking("tokenizer"):
             initial.tokenizer = _pretrained_tokenizer(initial.source, initial.tokenizer, named)
     if model is not None and named is None and initial.tokenizer is None and "tokenizer" in values:
@@ -62,6 +71,7 @@ def initial_model(raw: RawRecipe, values: dict[str, Any]) -> InitialModel:
             f"tokenizer: it has {size:,} tokens, but the model has room for {initial.config.vocab:,}. "
             "Use the model's own tokenizer, or a larger model.vocab."
         )
+    add_special_tokens(raw, initial, values.get("special_tokens", ()))
     return initial
 
 
@@ -90,35 +100,50 @@ def find_config(raw: RawRecipe, values: dict[str, Any]) -> ModelConfig | None:
     return new_config(raw, model, vocab, None)
 
 
-def resumed_model(raw: RawRecipe, values: dict[str, Any], saved: Saved) -> InitialModel:
-    """The checkpoint's model. A recipe whose model, tokenizer, optimizer or task has changed is an error."""
-    initial = InitialModel(saved.source.config, saved.source, saved.source.tokenizer())
-    assert initial.tokenizer  # `RunFolder` has checked.
-    same = {}
-    if "model" in values and values["model"] != saved.state.model:
-        model = values["model"]
-        from_scratch = all(isinstance(x, dict) or x in PRESETS for x in (model, saved.state.model))
-        config = new_config(raw, model, initial.tokenizer.vocab_size, initial.tokenizer) if from_scratch else None
-        eos = {"eos_ids": saved.source.config.eos_ids}  # Fine-tuning may have added one.
-        same["model"] = config is not None and config.model_copy(update=eos) == initial.config
+def resumed_model(raw: RawRecipe, values: dict[str, Any], saved: Saved, stored: RunRecord) -> InitialModel:
+    """The checkpoint's model, and how the recipe's model, tokenizer and task differ from the run's."""
+    began, tokenizer = saved.state.model, saved.source.tokenizer()
+    assert tokenizer  # `RunFolder` has checked.
+    initial = InitialModel(saved.source.config, saved.source, tokenizer, _has_weights(began))
+    initial.commit, initial.weights_digest = stored.commit, stored.initial_weights
+    model, same = values.get("model", began), {}
+    now = _local_weights(model) if stored.initial_weights else None
+    if model == began and now not in (None, stored.initial_weights):
+        text, effect = f"{model} holds other weights than the run began from", "The run goes on from its own weights"
+        initial.differences.append(Difference("model", text, effect=effect))
+        initial.weights_digest = now
+    elif model != began and initial.pretrained:
+        (name, _, revision), before = str(model).partition("@"), str(began).partition("@")[0]
+        same_commit = stored.commit and name == before and stored.commit.startswith(revision)
+        same["model"] = bool(same_commit or (now and now == stored.initial_weights))
+    elif model != began:
+        config = None if _has_weights(model) else new_config(raw, model, tokenizer.vocab_size, tokenizer)
+        grown = {"eos_ids": saved.source.config.eos_ids}  # Fine-tuning may have added one.
+        same["model"] = config is not None and _with_room(config, tokenizer).model_copy(update=grown) == initial.config
     if (named := values.get("tokenizer")) not in (None, saved.state.tokenizer):
         with raw.checking("tokenizer"):
             other = Tokenizer.load(named) if isinstance(named, str) else None
+            if other and stored.settings["special_tokens"]:
+                other = other.with_special_tokens(stored.settings["special_tokens"])
             same["tokenizer"] = (
                 other is not None
-                and other.fingerprint == initial.tokenizer.fingerprint
-                and other.chat_template in (None, initial.tokenizer.chat_template)
+                and other.fingerprint == tokenizer.fingerprint
+                and other.chat_template in (None, tokenizer.chat_template)
             )
-    same["optimizer"] = values.get("optimizer", saved.state.optimizer) == saved.state.optimizer
-    began = saved.state.model_dump(mode="json") | {"task": task_of(saved.source.config)}
-    same["task"] = values.get("task", began["task"]) == began["task"]
-    raw.errors += [
-        f"{key}: the run in {saved.run} began with {began[key] or 'the default'}, and cannot resume with another. "
-        "Change it back, or start a new run with --out."
-        for key in same
-        if not same[key]
-    ]
+    old = saved.state.model_dump(mode="json", include=set(same)) | {"task": task_of(saved.source.config)}
+    same["task"] = values.get("task", old["task"]) == old["task"]
+    initial.differences += [changed_value(key, old[key], raw.given.get(key), True) for key in same if not same[key]]
     return initial
+
+
+def add_special_tokens(raw: RawRecipe, initial: InitialModel, tokens: Sequence[str]) -> None:
+    """The vocabulary grows only where the model has no spare rows."""
+    if tokens and (before := initial.tokenizer) and initial.config:
+        with raw.checking("special_tokens"):
+            initial.tokenizer = after = before.with_special_tokens(tokens)
+            initial.config = _with_room(initial.config, after)
+            added = range(before.vocab_size, after.vocab_size)
+            initial.new_tokens = {token: before.encode(after.token(token)) or [0] for token in added}
 
 
 def prepare_for_chat(initial: InitialModel) -> None:
@@ -144,6 +169,22 @@ def new_config(
             raw.typed(f"model.{key}", Count, value)  # pydantic would take true for 1.
         fields[key] = value
     return raw.typed("model", ModelConfig, fields)
+
+
+def _with_room(config: ModelConfig, tokenizer: Tokenizer) -> ModelConfig:
+    return config.model_copy(update={"vocab": max(config.vocab, tokenizer.vocab_size)})
+
+
+def _has_weights(model: object) -> bool:
+    return isinstance(model, str) and model not in PRESETS
+
+
+def _local_weights(model: Any) -> str | None:
+    """A resumed run does not need its first weights, so they may be gone, and are never downloaded."""
+    with suppress(MtnlgError, OSError):
+        if _has_weights(model) and user_path(model).is_dir():
+            return weights_digest(find_model(model).folder)
+    return None
 
 
 @contextmanager

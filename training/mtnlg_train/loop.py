@@ -36,7 +36,7 @@ def train(job: Job, run: RunFolder, groups: ProcessGroups, heartbeat: Heartbeat)
     job = from_newest_checkpoint(job, run, groups)
     trainer = Trainer(job, groups)
     if groups.is_leader:
-        run.begin(job.recipe, job.start_step)
+        run.begin(job.recipe, job.start_step, job.record.commit)
     with Monitor(job, run.path, groups) as monitor:
         for line in (_introduction(job, run, groups), *job.notes, monitor.introduction) if groups.is_leader else ():
             say(line)
@@ -170,6 +170,7 @@ class _Loop:
             model=recipe.model,
             tokenizer=recipe.tokenizer,
             optimizer=recipe.optimizer,
+            record=self._job.record,
             counters=self._trainer.counters,
             skipped_in_a_row=self._skipped_in_a_row,
             recent_losses=tuple(self._losses),
@@ -195,7 +196,10 @@ class _Loop:
         self._wait_for_save()
         self._monitor.write_report()
         self._groups.barrier()  # The first rank to raise gets the others killed, so let them finish writing.
-        raise MtnlgError(f"{reason} This step was not saved; the same command resumes from the newest checkpoint.")
+        raise MtnlgError(
+            f"{reason} This step was not saved; the same command resumes from the newest checkpoint, "
+            "and --allow-changes lets it use other settings."
+        )
 
     def _finish(self, stop: int) -> None:
         self._wait_for_save()
@@ -215,6 +219,8 @@ def _introduction(job: Job, run: RunFolder, groups: ProcessGroups) -> str:
         origin = f"Resuming {run.path} from step {job.start_step}"
     else:
         origin = f"Starting {run.path} from {job.recipe.model if job.source else 'random weights'}"
+    if job.record.commit:
+        origin += f" ({f'begun from {job.recipe.model}, ' * bool(job.saved)}commit {job.record.commit})"
     return (
         f"{origin}: {parameter_count(job.config):,} parameters, {job.recipe.precision}, "
         f"tp={layout.tp} pp={layout.pp} dp={layout.dp} on {describe_device(groups.device)}, "

@@ -19,7 +19,7 @@ from mtnlg_data.blend import SampleId
 from mtnlg_train.devices import tune_heap
 from mtnlg_train.initial_weights import initial_weights
 from mtnlg_train.job import Job
-from mtnlg_train.layers.microbatch import MicroBatch
+from mtnlg_train.layers.microbatch import DecoderMicroBatch, MicroBatch
 from mtnlg_train.layers.model_chunk import ModelChunk
 from mtnlg_train.parallel.flat_partition import FlatPartition
 from mtnlg_train.parallel.master_weights import FlatState
@@ -137,12 +137,14 @@ class Trainer:
 
     def _run(self, samples: MicroBatch, loss_scale: float | None) -> Scores:
         """Each term is divided once, by all ranks' count. With a `loss_scale`, it runs backward too."""
-        groups, size = self.groups, self._job.recipe.micro_batch
+        groups, recipe, size = self.groups, self._job.recipe, self._job.recipe.micro_batch
         sizes = groups.data.all_gather(
             torch.tensor([len(samples), samples.tokens, *samples.counts], device=groups.device)
         )
         # Every data rank runs equally many micro-batches, so that all call the same collectives.
-        micro_batches = samples.split(max(1, math.ceil(int(sizes[:, 0].max()) / size)), size)
+        micro_batches: Sequence[MicroBatch] = samples.split(max(1, math.ceil(int(sizes[:, 0].max()) / size)), size)
+        if recipe.examples_per_sequence and not (recipe.dropout or recipe.attention_dropout):  # A mask has its length.
+            micro_batches = [part.trimmed() if isinstance(part, DecoderMicroBatch) else part for part in micro_batches]
         _, tokens, *counts = sizes.sum(dim=0).tolist()
         factors = None if loss_scale is None else [loss_scale / max(1, count) for count in counts]
         totals = run_pipeline(self._zero, groups, micro_batches, factors)

@@ -11,7 +11,7 @@ from mtnlg.errors import MtnlgError
 from mtnlg.text.bert_inputs import PairFormat
 from mtnlg.text.tokenizer import Tokenizer
 from mtnlg_data.bert.sample import BertSample, BertSource, unknown_tokens
-from mtnlg_data.gpt_dataset import held_out
+from mtnlg_data.gpt_dataset import HoldOut
 from mtnlg_data.indexed_dataset import IndexedDataset
 
 FOLLOWS, UNRELATED = 0, 1  # The pair's labels, as in BERT's published weights.
@@ -47,6 +47,7 @@ class MaskedSource(BertSource):
         validation_fraction: float,
         mask_fraction: float,
         pairs: bool,
+        spread: bool = True,
     ) -> None:
         self._format = PairFormat(tokenizer, context)
         if tokenizer.mask_id is None:
@@ -54,14 +55,13 @@ class MaskedSource(BertSource):
         self._dataset, self.identity, self._vocabulary = dataset, dataset.identity, _vocabulary_of(tokenizer)
         self._tokenizer, self._mask_fraction, self._pairs = tokenizer, mask_fraction, pairs
         self._room = context - 2 - pairs
-        windows = len(dataset.tokens) // self._room
         # An unrelated text comes from another window on the same side of the split.
-        self.validation_windows = max(2, held_out(windows, validation_fraction)) if validation_fraction else 0
-        self.training_windows = windows - self.validation_windows
-        if self.training_windows < 2:
+        self._split = HoldOut(len(dataset.tokens) // self._room, validation_fraction, spread, fewest=2)
+        self.training_windows, self.validation_windows = self._split.training, self._split.validation
+        if self.training_windows < (fewest := 2 if validation_fraction < 1 else 0):
             raise MtnlgError(
                 f"{dataset.prefix} has {len(dataset.tokens):,} tokens, but a context of {context:,} needs "
-                f"{(2 + self.validation_windows) * self._room:,}. Add text, or shorten the context."
+                f"{(fewest + self.validation_windows) * self._room:,}. Add text, or shorten the context."
             )
 
     @property
@@ -77,7 +77,8 @@ class MaskedSource(BertSource):
         side = range(self.training_windows)
         if held:
             side = range(self.training_windows, self.training_windows + self.validation_windows)
-        start, stop = window * self._room, (window + 1) * self._room
+        start = self._split.item(window) * self._room
+        stop = start + self._room
         if random.random() < _SHORT:
             length = 2 + _below(self._room - 1, random)
             start += _below(self._room - length + 1, random)
@@ -89,8 +90,12 @@ class MaskedSource(BertSource):
         second, label = self._after(tokens, documents, cut), FOLLOWS
         if self._pairs and random.random() < 0.5:
             other = side[(window - side.start + 1 + _below(len(side) - 1, random)) % len(side)]
-            tokens, documents = self._read(other * self._room, min(other + 2, side.stop) * self._room)
-            cut, _ = self._cut(tokens[: self._room], documents, random, at_sentence)
+            place, is_last = self._split.item(other), other + 1 == side.stop
+            runs_on = not is_last and self._split.item(other + 1) == place + 1
+            tokens, documents = self._read(place * self._room, (place + 1 + runs_on) * self._room)
+            # Before a window of the other side, the cut leaves room for the text, or its length would tell the label.
+            latest = self._room if runs_on or is_last else max(2, self._room - len(second) + 1)
+            cut, _ = self._cut(tokens[:latest], documents, random, at_sentence)
             second, label = self._after(tokens, documents, cut)[: len(second)], UNRELATED
         pair = self._format.join(first, second) if self._pairs else self._format.join(first + second)
         return self._mask(BertSample(np.array(pair.ids), pair.boundary, (label,) if self._pairs else ()), random)

@@ -21,7 +21,7 @@ Fraction = Annotated[float, Field(ge=0, lt=1), NUMBER]
 
 class DataSource(BaseModel, extra="forbid", frozen=True):
     path: Text
-    weight: Amount = 1.0
+    weight: Amount | None = None  # None: by its size.
     text_key: Text | None = None
     pair_key: Text | None = None
     label_key: Text | None = None
@@ -48,6 +48,7 @@ class Recipe(BaseModel, extra="forbid", frozen=True):
 
     model: Text | dict[str, Any]
     tokenizer: Text | NewVocabulary | None = None
+    special_tokens: list[Text] = []
     task: Literal["classify", "regress", "span"] | None = None  # What a BERT is fine-tuned for.
     data: list[DataSource]
     data_cache: Text | None = None
@@ -67,6 +68,7 @@ class Recipe(BaseModel, extra="forbid", frozen=True):
     dropout: Fraction = 0.0  # Of the embedding's output and of each residual branch.
     attention_dropout: Fraction = 0.0
     isolate_documents: bool = False
+    examples_per_sequence: Count | None = None  # The most that are packed together; None for as many as fit.
 
     optimizer: Literal["adamw", "lamb", "sgd"] = "adamw"
     lr: Amount = 3e-4
@@ -86,7 +88,7 @@ class Recipe(BaseModel, extra="forbid", frozen=True):
     validate_every: Count = 100
     validation_data: Text | None = None
     validation_fraction: Fraction = 0.01
-    validation_samples: Count = 64  # With a task, all by default.
+    validation_samples: Count = 64  # With a task or validation_data, all by default.
 
     tp: Count = 1
     pp: Count = 1
@@ -113,6 +115,11 @@ class Recipe(BaseModel, extra="forbid", frozen=True):
     @property
     def layout(self) -> ParallelLayout:
         return ParallelLayout(self.tp, self.pp, self.dp or 1)
+
+    @property
+    def held_out(self) -> float:
+        """The fraction of `data` that is not trained on."""
+        return 0.0 if self.validation_data else self.validation_fraction
 
     @property
     def last_step(self) -> int:
@@ -203,6 +210,8 @@ class RawRecipe:
             return None
         if key == "evaluate" and isinstance(value, str):
             value = [name.strip() for name in value.split(",")]
+        if key == "special_tokens" and isinstance(value, str):
+            value = [value]
         if key == "data":
             return self._sources(value if isinstance(value, list) else [] if value is None else [value])
         return self.typed(key, Recipe.model_fields[key].rebuild_annotation(), value)

@@ -17,14 +17,14 @@ def recipe_layout_errors(recipe: Recipe, config: ModelConfig) -> list[str]:
     return list(layout_errors(dict(recipe), config))
 
 
-def layout_errors(values: Mapping[str, Any], config: ModelConfig | None, resuming: bool = False) -> Iterator[str]:
+def layout_errors(values: Mapping[str, Any], config: ModelConfig | None, any_batch: bool = False) -> Iterator[str]:
     layout = ParallelLayout(values.get("tp", 1), values.get("pp", 1), values.get("dp") or 1)
     if config:
         yield from (f"{error}." for error in layout.errors(config))
     yield from combination_errors(values, config)
-    # An uneven batch is padded. That waste is refused in a new run, but a resumed run uses the devices that it gets.
+    # An uneven batch is padded. That waste is refused, but not in a resumed run or with a batch that we chose.
     unit = values.get("micro_batch", 1) * layout.dp
-    if {"batch", "micro_batch"} <= values.keys() and values["batch"] % unit and not resuming:
+    if {"batch", "micro_batch"} <= values.keys() and values["batch"] % unit and not any_batch:
         other = "dp" if values["batch"] % layout.dp else "micro_batch"
         yield (
             f"batch: {values['batch']} is not a multiple of micro_batch x dp = {values['micro_batch']} x {layout.dp}. "
@@ -67,7 +67,9 @@ def setting_errors(values: Mapping[str, Any], config: ModelConfig | None) -> Ite
     if (profile := values.get("profile")) and profile[0] > profile[1]:
         yield f"profile: the first step, {profile[0]}, comes after the last, {profile[1]}. Swap them."
     yield from _unused_key_errors(values)
-    yield from task_errors(values, config)
+    if values.get("validation_data") and not is_default(values, "validation_fraction"):
+        yield "validation_fraction: has no effect with validation_data. Remove it."
+    yield from task_errors({key: value for key, value in values.items() if key != "validation_data"}, config)
 
 
 def schedule_errors(recipe: Recipe) -> Iterator[str]:

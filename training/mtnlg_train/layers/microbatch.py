@@ -11,6 +11,8 @@ import torch
 from mtnlg_data.bert.sample import BertSample, BertSource
 from mtnlg_data.blend import UNSCORED, Blend, SampleId
 
+_LENGTH_MULTIPLE = 64
+
 
 @dataclass(frozen=True)
 class DecoderMicroBatch:
@@ -48,6 +50,13 @@ class DecoderMicroBatch:
 
         columns = parts(self.inputs, 0), parts(self.targets, UNSCORED), parts(self.documents, 0), parts(self.keys, 0)
         return [DecoderMicroBatch(*part) for part in zip(*columns, strict=True)][:count]
+
+    def trimmed(self) -> DecoderMicroBatch:
+        """Without the padding after the last scored token, which cannot change the loss."""
+        length = max((self.targets != UNSCORED).any(0).nonzero().flatten().tolist(), default=0) + 1
+        kept = slice(-(-length // _LENGTH_MULTIPLE) * _LENGTH_MULTIPLE)
+        inputs, targets, documents = (x[:, kept].contiguous() for x in (self.inputs, self.targets, self.documents))
+        return DecoderMicroBatch(inputs, targets, documents, self.keys)
 
 
 _FILLER = BertSample(np.zeros(1, np.int64), 1)

@@ -33,7 +33,11 @@ def write_report(runs: Sequence[Path], out: Path | None = None) -> Path:
         if not (run / METRICS).is_file():
             cause = f"has no {METRICS}" if run.is_dir() else "is not a folder" if run.exists() else "does not exist"
             raise MtnlgError(f"{run} {cause}. Name the folder of a run, such as runs/gpt2-124m.")
-    out = user_path(out) if out else runs[0] / REPORT if len(runs) == 1 else Path(REPORT)
+    if out is None:
+        out = runs[0] / REPORT if len(runs) == 1 else Path(REPORT)
+        if out.is_file() and not _is_report(out):
+            raise MtnlgError(f"{out} exists, and is not a training report. Name the file to write with --out.")
+    out = user_path(out)
     if out.is_dir() or out.suffix.lower() not in (".html", ".htm"):
         raise MtnlgError(f"--out {out} must name an .html file when it goes with --report.")
     histories = [History(run) for run in runs]
@@ -43,6 +47,11 @@ def write_report(runs: Sequence[Path], out: Path | None = None) -> Path:
     except OSError as error:
         raise MtnlgError(f"Could not write {out}: {error.strerror or error}. Name another file with --out.") from error
     return out
+
+
+def _is_report(path: Path) -> bool:
+    with path.open("rb") as file:
+        return b": training report</title>" in file.read(1 << 16)
 
 
 def write_page(path: Path, runs: Sequence[History]) -> None:

@@ -14,21 +14,35 @@ from typing import Any
 
 from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError
 
-from mtnlg.checkpoint.manifest import MANIFEST, Manifest, NewerFormat, read_manifest
+from mtnlg.checkpoint.manifest import MANIFEST, NewerFormat, read_manifest
 from mtnlg.checkpoint.runs import CHECKPOINTS, keep_newest, saved_steps, step_folder, step_folders
 from mtnlg.errors import MtnlgError
 from mtnlg.loader import ModelSource
 from mtnlg.utils.files import atomic_write, discard_unfinished, read_json_object
 from mtnlg.utils.validation import describe
 from mtnlg.utils.yaml_file import dump_yaml
+from mtnlg_data.blend import is_position
 from mtnlg_train.config.recipe import NewVocabulary, Recipe
 from mtnlg_train.console import warn
 from mtnlg_train.run import lock
 from mtnlg_train.run.loss_scaler import LossScalerState
+from mtnlg_train.run.record import RunRecord
 
-VERSION = 1
+VERSION = 2
 MARKER, RECIPE, METRICS = "run.json", "recipe.yaml", "metrics.jsonl"
 _FORMAT = "mtnlg-run"
+# What a run writes, and what marks a model's folder.
+_TAKEN = (
+    RECIPE,
+    METRICS,
+    "report.html",
+    "ranks.json",
+    "spikes.json",
+    "evaluations",
+    "profile",
+    MANIFEST,
+    "config.json",
+)
 
 
 class TrainingState(BaseModel, extra="forbid", frozen=True):
@@ -37,10 +51,10 @@ class TrainingState(BaseModel, extra="forbid", frozen=True):
     step: PositiveInt
     tokens: PositiveInt
     data: dict[str, Any]
-    # The recipe keys that cannot change during a run.
     model: str | dict[str, Any]
     tokenizer: str | NewVocabulary | None
     optimizer: str
+    record: RunRecord | None = None  # None in version 1.
     counters: LossScalerState | None = None
     skipped_in_a_row: NonNegativeInt = 0
     recent_losses: tuple[float, ...] = ()  # The baseline for detecting a loss spike.
@@ -74,13 +88,13 @@ class RunFolder:
             if step in damaged:
                 continue
             try:
-                source = self._open(step)
+                source, state = self._open(step)
             except NewerFormat:
                 raise
             except MtnlgError as error:
                 damaged[step] = str(error)
             else:
-                return self._with_state(*source)
+                return self._resumable(source, state)
         if damaged:  # Starting afresh would overwrite a run that a fresh copy could repair.
             raise MtnlgError(
                 f"{damaged[max(damaged)]} No earlier checkpoint verifies; "
@@ -92,7 +106,7 @@ class RunFolder:
         return (self.path / MARKER).is_file()
 
     def saved_at(self, step: int) -> Saved:
-        return self._with_state(*self._open(step))
+        return self._resumable(*self._open(step))
 
     @contextmanager
     def claimed(self, step: int) -> Iterator[None]:
@@ -114,12 +128,13 @@ class RunFolder:
     def require_held(self) -> None:
         lock.require_held(self.path, self.owner)
 
-    def begin(self, recipe: Recipe, step: int) -> None:
+    def begin(self, recipe: Recipe, step: int, commit: str | None) -> None:
         """Record the recipe, and drop what a stopped launch left beyond `step`."""
         for staging in (self.path / CHECKPOINTS).glob(".step-*.partial"):  # First, as it may be filling the disk.
             with self._deleting():
                 discard_unfinished(staging.with_name(staging.stem.removeprefix(".")))
-        self.replace(MARKER, json.dumps({"format": _FORMAT, "version": VERSION}) + "\n")
+        marker = {"format": _FORMAT, "version": VERSION} | ({"commit": commit} if commit else {})
+        self.replace(MARKER, json.dumps(marker) + "\n")
         self.replace(RECIPE, dump_yaml(recipe.model_dump(mode="json", exclude_none=True)))
         self.truncate_after(step)
 
@@ -176,7 +191,7 @@ class RunFolder:
                 "Its checkpoints are intact; mend that and run the same command."
             ) from error
 
-    def _open(self, step: int) -> tuple[ModelSource, Manifest]:
+    def _open(self, step: int) -> tuple[ModelSource, TrainingState | None]:
         folder = step_folders(self.path).get(step, step_folder(self.path, step))
         if not (folder / MANIFEST).is_file():
             raise MtnlgError(f"{folder} has no {MANIFEST}. Copy it again.")
@@ -184,16 +199,24 @@ class RunFolder:
         source = ModelSource(folder, "mtnlg", manifest.model)
         if source.tokenizer() is None:
             raise MtnlgError(f"{folder} has lost its tokenizer. Copy it again.")
-        return source, manifest
-
-    def _with_state(self, source: ModelSource, manifest: Manifest) -> Saved:
+        if manifest.training is None:
+            return source, None
         try:
-            return Saved(self.path, source, TrainingState.model_validate(manifest.training or {}))
+            state = TrainingState.model_validate(manifest.training)
         except ValidationError as error:
+            raise MtnlgError(f"{folder / MANIFEST} is damaged: {describe(error, 1)}. Copy it again.") from error
+        if state.step != step or not is_position(state.data):
+            cause = f"it is of step {state.step}" if state.step != step else "its data position cannot be read"
+            raise MtnlgError(f"{folder / MANIFEST} is damaged: {cause}. Copy it again.")
+        return source, state
+
+    def _resumable(self, source: ModelSource, state: TrainingState | None) -> Saved:
+        if state is None:
             raise MtnlgError(
-                f"{source.folder} has no training position to resume from ({describe(error, 1)}). "
+                f"{source.folder} has no training position to resume from. "
                 "Move it out of the run, or name it as the model of a new run."
-            ) from error
+            )
+        return Saved(self.path, source, state)
 
     def _check_is_ours(self) -> None:
         if self.path.exists() and not self.path.is_dir():
@@ -204,12 +227,12 @@ class RunFolder:
             marker = read_json_object(self.path / MARKER)
             if marker.get("format") != _FORMAT:
                 raise MtnlgError(f"{self.path / MARKER} was not written by mtnlg-train. Choose another folder.")
-            if marker.get("version") != VERSION:
+            if marker.get("version") not in (1, VERSION):
                 raise MtnlgError(
-                    f"{self.path} has format version {marker.get('version')!r}, and this mtnlg reads version "
-                    f"{VERSION}. Upgrade mtnlg."
+                    f"{self.path} has format version {marker.get('version')!r}, and this mtnlg reads versions "
+                    f"1 and {VERSION}. Upgrade mtnlg."
                 )
-        elif taken := [name for name in (RECIPE, METRICS, MANIFEST, "config.json") if (self.path / name).exists()]:
+        elif taken := [name for name in _TAKEN if (self.path / name).exists()]:
             raise MtnlgError(f"{self.path} is not a run folder, and already holds {taken[0]}. Choose another folder.")
 
 

@@ -1,0 +1,63 @@
+"""What each checkpoint records about its run: the keys that decide what it learns, and its data by content."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any, Literal
+
+import xxhash
+from pydantic import BaseModel, NonNegativeInt
+
+# Every recipe key is in exactly one of these. Another value of a fixed key would repeat or skip samples, or would not
+# fit the saved state. Those of the second kind change with --allow-changes.
+FIXED_KEYS = (
+    *("model", "tokenizer", "special_tokens", "task", "optimizer"),
+    *("seed", "context", "validation_fraction", "examples_per_sequence"),
+)
+LEARNING_KEYS = (
+    *("data", "batch", "batch_ramp", "isolate_documents", "mask_fraction", "dropout", "attention_dropout"),
+    *("lr", "min_lr", "warmup_steps", "warmup_tokens", "decay", "decay_steps", "decay_tokens"),
+    *("betas", "eps", "weight_decay", "gradient_clipping"),
+)
+FREE_KEYS = (
+    *("steps", "tokens", "epochs", "stop_at"),
+    *("tp", "pp", "dp", "micro_batch", "interleave", "zero", "offload", "sequence_parallel", "recompute"),
+    *("precision", "loss_scale", "memory_check", "data_cache"),
+    *("save_every", "keep", "restarts", "stall_timeout", "max_skipped_steps", "spike_threshold", "spike_skip"),
+    *("validate_every", "validation_data", "validation_samples", "evaluate", "evaluate_data", "evaluate_limit"),
+    *("tensorboard", "profile"),
+)
+# These are compared by value. The others are compared with the checkpoint's model, or by content.
+SETTINGS = tuple(key for key in (*FIXED_KEYS, *LEARNING_KEYS) if key not in ("model", "tokenizer", "task", "data"))
+
+_PROBES, _PROBE_BYTES = 256, 1024
+
+
+class SourceRecord(BaseModel, extra="forbid", frozen=True):
+    path: str
+    identity: str  # The key of its position in the data order, from sampled tokens.
+    digest: str | None = None  # Of all its tokens.
+    weight: NonNegativeInt
+
+
+class RunRecord(BaseModel, extra="forbid", frozen=True):
+    # The run folder's version when the run began. Version 1 has no defaults for pretrained weights, gives a source
+    # the weight 1, holds out the end of each, and reads files in its own way. A run keeps its rules to the end.
+    rules: Literal[1, 2] = 2
+    settings: dict[str, Any] = {}
+    defaulted: tuple[str, ...] = ()  # The settings that the user left out.
+    sources: tuple[SourceRecord, ...] = ()
+    commit: str | None = None  # Of the hub model that the run began from.
+    initial_weights: str | None = None  # `weights_digest` of the folder that it began from.
+
+
+def weights_digest(folder: Path) -> str:
+    """A hash of evenly spread bytes of a model's weight files: cheap for any size, and independent of the path."""
+    digest = xxhash.xxh3_128()
+    for path in sorted([*folder.glob("*.safetensors")] or folder.glob("*.bin")):
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for probe in range(_PROBES):
+                file.seek(size * probe // _PROBES)
+                digest.update(file.read(_PROBE_BYTES))
+    return digest.hexdigest()
