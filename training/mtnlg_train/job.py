@@ -240,10 +240,13 @@ def _text_job(
     members = [*data.members, data.validation] if data.validation else data.members
     prefixes = [data.tokenize(member, recipe, initial.tokenizer) for member in members]
     config = with_heads(initial.config, None) if is_encoder else initial.config
-    if tuning and not recipe.context:
-        lengths = [item.document_lengths() for item in map(IndexedDataset, prefixes) if item.holds_examples]
-        recipe = recipe.model_copy(update={"context": defaults.tuning_context(np.concatenate(lengths), config)})
     count = len(data.members)
+    if tuning and raw.given.get("context") is None:
+        # A resumed run has its context already. Data that needs more is then refused as a difference.
+        opened = map(IndexedDataset, prefixes[:count] if recipe.context else prefixes)
+        lengths = np.concatenate([item.document_lengths() for item in opened if item.holds_examples])
+        context = max(recipe.context or 0, defaults.tuning_context(lengths, config))
+        recipe = recipe.model_copy(update={"context": context})
     job = Job(recipe, config, initial.source, initial.tokenizer, stored, data, new_tokens=initial.new_tokens)
     job = replace(job, datasets=tuple(prefixes[:count]), weights=(1.0,) * count)
     job = replace(job, validation=prefixes[-1] if data.validation else None)

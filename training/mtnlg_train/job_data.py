@@ -17,10 +17,10 @@ from mtnlg_data.bert.masked_lm import MaskedSource
 from mtnlg_data.blend import Blend
 from mtnlg_data.conversations import USUAL_KEYS, Keys
 from mtnlg_data.dataset_cache import check_source, holds_examples, is_tokenized, prepare, train_vocabulary
-from mtnlg_data.documents import require_file
 from mtnlg_data.gpt_dataset import ExampleSource
 from mtnlg_data.indexed_dataset import dataset_files
 from mtnlg_data.manifest import blend_members
+from mtnlg_data.records.files import require_file
 from mtnlg_train.config.encoder_tasks import require_plain_text
 from mtnlg_train.config.recipe import DataSource, NewVocabulary, RawRecipe, Recipe
 from mtnlg_train.job_model import InitialModel
