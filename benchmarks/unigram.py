@@ -28,11 +28,10 @@ def main() -> None:
     job = plan_job(read_recipe(run / RECIPE), RunFolder(run))
     blend, vocab = job.blend(), job.tokenizer.vocab_size
     counts = np.ones(vocab)
-    for prefix, source, named in zip(job.datasets, blend.sources, job.recipe.data, strict=True):
+    for prefix, weight in zip(job.datasets, job.weights, strict=True):
+        # The held-out windows are counted too, which can only help the baselines.
         tokens = IndexedDataset(prefix).tokens
-        trained = len(tokens) * source.training_windows // (source.training_windows + source.validation_windows)
-        # As often as the run samples them.
-        counts += np.bincount(tokens[:trained], minlength=vocab) * named.weight / trained * 1e6
+        counts += np.bincount(tokens, minlength=vocab) * weight / sum(job.weights) / len(tokens) * 1e6
     frequencies = counts / counts.sum()
 
     held_out = read_samples(blend, blend.validation(job.recipe.validation_samples))

@@ -7,6 +7,7 @@ import pytest
 
 from mtnlg.errors import MtnlgError
 from mtnlg_data.blend import Blend, SampleId
+from mtnlg_data.gpt_dataset import HoldOut, Source
 from mtnlg_data.indexed_dataset import DatasetWriter
 from mtnlg_data.permutation import permuted
 
@@ -60,6 +61,37 @@ def test_each_epoch_has_every_training_window_in_a_new_order(prefixes: list[Path
     other_seed = blend(prefixes[:1], [1], seed=2, held_out=0.25)
     assert windows(other_seed.next_batch(30)) != first
     assert other_seed.validation(5) == stream.validation(100)[:5]
+
+
+@pytest.mark.parametrize("fraction", [0.01, 0.07, 1 / 3, 0.5, 0.9])
+def test_a_hold_out_is_spread_and_appending_leaves_it_in_place(fraction: float) -> None:
+    earlier: list[int] = []
+    for size in (2, 3, 57, 100, 199, 992, 1000):
+        split = HoldOut(size, fraction, spread=True)
+        items = [split.item(number) for number in range(size)]
+        assert sorted(items) == list(range(size))
+        held = items[split.training :]
+        assert np.diff([0, *held, size]).max() <= 2 / fraction + 1
+        assert held[: len(earlier)] == earlier
+        earlier = held if size * fraction >= 1 else []
+    assert [HoldOut(1000, 0.01, spread=True).item(number) for number in (990, 991, 999)] == [33, 164, 976]
+
+
+def test_held_out_text_is_never_a_training_target(prefixes: list[Path]) -> None:
+    stream = blend(prefixes[:1], [1], held_out=0.25)
+    held, trained = (stream.tokens(samples)[:, 1:] for samples in (stream.validation(), stream.next_batch(30)))
+    assert sorted([*held.flat, *trained.flat]) == list(range(1, 161))
+    assert sorted(held[:, 0] // 16) == list(range(10))
+
+
+def test_an_epoch_of_600_sources_weighed_by_size_has_every_sample_once() -> None:
+    sources = [Source() for _ in range(600)]
+    for number, source in enumerate(sources):
+        source.identity, source.training_windows, source.validation_windows = str(number), 1 + number % 7, 1
+    sizes = [source.training_windows for source in sources]
+    stream = Blend(sources, sizes, CONTEXT, 1, 0.1)
+    assert len({sample[:2] for sample in stream.next_batch(sum(sizes))}) == sum(sizes)
+    assert len(set(stream.validation())) == 600
 
 
 def test_weights_are_followed_exactly(prefixes: list[Path]) -> None:

@@ -228,7 +228,7 @@ def numbered(tmp_path):
 @pytest.mark.parametrize("packed", [False, True])
 def test_an_epoch_scores_each_reply_once_and_keeps_each_example_whole(numbered, packed):
     prefix, sizes = numbered
-    blend = Blend([prefix], [1], 32, 1, 0.1, packed=packed)
+    blend = Blend([prefix], [1], 32, 1, 0.1, packed=packed, spread=False)
     training, validation = blend.next_batch(blend.sources[0].training_windows), blend.validation()
     for samples, numbers in ((training, range(1, 181)), (validation, range(181, 201))):
         rows = blend.rows(samples)
@@ -240,6 +240,13 @@ def test_an_epoch_scores_each_reply_once_and_keeps_each_example_whole(numbered, 
     assert len(training) < 1.05 * fewest if packed else len(training) == 180
     with pytest.raises(MtnlgError, match=f"saved with isolate_documents {packed}"):
         Blend([prefix], [1], 32, 1, 0.1, packed=not packed).restore(blend.state())
+
+
+def test_the_held_out_examples_are_spread_over_the_file(numbered):
+    blend = Blend([numbered[0]], [1], 32, 1, 0.1)
+    held, trained = (blend.tokens(samples)[:, 0] // 2 - 1 for samples in (blend.validation(), blend.next_batch(180)))
+    assert sorted(held // 10) == list(range(20))
+    assert sorted([*held, *trained]) == list(range(200))
 
 
 def test_a_long_example_is_refused_or_counted_but_never_cut(numbered):

@@ -157,6 +157,14 @@ def test_epochs_count_the_training_samples_and_the_saved_recipe_reads_the_same(p
     assert text.recipe.steps == 2 * text.blend().sources[0].training_windows
 
 
+def test_pre_training_validates_on_its_own_file(plan):
+    blend = plan("validation_data=greek.txt").blend()
+    held = blend.validation()
+    assert blend.sources[0].validation_windows == 0 and {sample.source for sample in held} == {1}
+    words = set(tiny.bert_tokenizer().encode("\u03bb word"))
+    assert all(set(blend.sources[1].passage(sample.window, 0).originals.tolist()) <= words for sample in held)
+
+
 def test_a_sorted_file_has_every_label_held_out(plan):
     blend = plan("task=classify data=train.tsv validation_fraction=0.3").blend()
     assert {blend.sources[0].sample(sample.window, 0).target for sample in blend.validation()} == {(0,), (1,), (2,)}
@@ -189,7 +197,7 @@ def test_a_distilbert_gets_heads_that_transformers_has(task, labels):
         ("data=few.txt", "few.txt has .* needs 52"),
         ("tokenizer=bpe", r"tokenizer with \[CLS\]"),
         ("isolate_documents=true", "no effect on BERT"),
-        ("validation_data=train.tsv", "Add a task"),
+        ("validation_data=chat.jsonl", "validation_data: .* BERT writes no replies"),
         ("data.0.label_key=x", "no effect without a task"),
         ("epochs=1 tokens=99", "another unit"),
         ("task=clasify", "'classify', 'regress' or 'span'"),

@@ -28,9 +28,10 @@ TALKS += [talk(asked, REPLIES[asked], "again", REPLIES[asked].upper()) for asked
 @pytest.fixture
 def recipe(shop, tmp_path, monkeypatch):
     monkeypatch.chdir(shop.path)
-    (tmp_path / "chat.jsonl").write_text("".join(json.dumps({"messages": messages}) + "\n" for messages in TALKS * 2))
+    (tmp_path / "chat.jsonl").write_text("".join(json.dumps({"messages": messages}) + "\n" for messages in TALKS))
     (tmp_path / "tune.yaml").write_text(
-        f"model: gpt2\ndata: [{tmp_path / 'chat.jsonl'}]\ndata_cache: cache\nvalidation_fraction: 0.5\n"
+        f"model: gpt2\ndata: [{tmp_path / 'chat.jsonl'}]\ndata_cache: cache\n"
+        f"validation_data: {tmp_path / 'chat.jsonl'}\n"
         "steps: 80\nbatch: 4\nmicro_batch: 4\nlr: 1e-2\n"
     )
     return tmp_path / "tune.yaml"
@@ -69,7 +70,7 @@ def test_a_base_model_learns_replies_and_then_serves_them(shop, recipe, tmp_path
 
 def test_examples_blend_with_text_and_are_padded_unless_isolated(recipe, tmp_path):
     data = f"data=[{tmp_path / 'chat.jsonl'}, long.jsonl]"
-    blend = plan_job(read_recipe(recipe, [data, "isolate_documents=false"]), None).blend()
+    blend = plan_job(read_recipe(recipe, [data, "data.0.weight=1", "isolate_documents=false"]), None).blend()
     samples = blend.next_batch(12)
     rows = blend.rows(samples)
     assert (rows.targets != UNSCORED).all(1).tolist() == [False, True] * 6
@@ -79,7 +80,9 @@ def test_examples_blend_with_text_and_are_padded_unless_isolated(recipe, tmp_pat
 def test_the_shrunk_copy_that_verifies_a_large_model_has_room_for_examples(recipe, tmp_path):
     lines = [json.dumps({"prompt": "hi", "reply": "\u2603" * count}) for count in (60, 70, 200)]
     (tmp_path / "chat.jsonl").write_text("\n".join(lines))
-    job = affordable(plan_job(read_recipe(recipe, ["model=megatron-1.2b", "tokenizer=gpt2"]), None))
+    job = affordable(
+        plan_job(read_recipe(recipe, ["model=megatron-1.2b", "tokenizer=gpt2", "validation_data=null"]), None)
+    )
     blend = job.blend()
     assert 128 < job.context < 600 and (blend.rows(blend.next_batch(2)).targets != UNSCORED).sum() == 3 * (60 + 70) + 2
 

@@ -242,11 +242,11 @@ def test_a_version_1_run_folder_resumes(shop, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ("model=llama", "model: the run in"),
-        ("tokenizer={train: 300}", "tokenizer: the run in"),
-        ("optimizer=sgd", "began with adamw"),
-        ("seed=8", "saved with seed 7"),
-        ("context=8", "saved with context 16"),
+        ("model=llama", "model: the run has gpt2, and the recipe llama"),
+        ("tokenizer={train: 300}", "tokenizer: the run has none"),
+        ("optimizer=lamb", "optimizer: the run has adamw"),
+        ("seed=8", "seed: the run has 7"),
+        ("context=8", "context: the run has 16"),
     ],
 )
 def test_a_resume_that_would_be_another_run_is_refused(shop, change, message):
@@ -261,7 +261,7 @@ def test_a_resume_that_would_be_another_run_is_refused(shop, change, message):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("run.json", '{"format": "mtnlg-run", "version": 2}', "Upgrade mtnlg"),
+        ("run.json", '{"format": "mtnlg-run", "version": 3}', "Upgrade mtnlg"),
         ("metrics.jsonl", "someone else's\n", "is not a run folder"),
     ],
 )

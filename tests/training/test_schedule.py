@@ -75,7 +75,8 @@ def test_a_ramped_run_is_lengthened_reweighted_and_moved_with_no_sample_repeated
     data.chmod(0o555)
     files = sorted(data.iterdir())
     (tmp_path / "ramp.yaml").write_text(
-        f"model: gpt2\ndata: [{data / 'a'}, {data / 'b.txt'}]\ncontext: 16\nvalidation_fraction: 0\n"
+        f"model: gpt2\ndata: [{{path: {data / 'a'}, weight: 1}}, {data / 'b.txt'}]\n"
+        "context: 16\nvalidation_fraction: 0\n"
         "batch: 8\nmicro_batch: 2\nbatch_ramp: {start: 1, step: 2, tokens: 256}\ntokens: 300\nwarmup_tokens: 32\n"
         "decay_tokens: 900\noptimizer: sgd\nlr: 0.1\nweight_decay: 0\ngradient_clipping: 0\n"
     )
@@ -84,7 +85,9 @@ def test_a_ramped_run_is_lengthened_reweighted_and_moved_with_no_sample_repeated
     script = 'exec "$0" -m mtnlg_train "$1/ramp.yaml" --out "$1/run" "data_cache=$1/cache$RANK"'
     result = shop.command(script, sys.executable, tmp_path, program=torchrun, GLOO_SOCKET_IFNAME="lo")
     assert result.returncode == 0, result.stderr
-    run = shop.train(tmp_path / "run", "tokens=800 batch=6 data.0.weight=2", recipe=tmp_path / "run/recipe.yaml")
+    run = shop.train(
+        tmp_path / "run", "tokens=800 batch=6 data.0.weight=2 --allow-changes", recipe=tmp_path / "run/recipe.yaml"
+    )
     assert sorted(data.iterdir()) == files
 
     (text,), (again,) = ((tmp_path / cache).glob("*.bin") for cache in ("cache0", "cache1"))

@@ -123,7 +123,7 @@ def affordable(job: Job) -> Job:
             config = config.model_copy(update={"rotary_size": min(config.rotary_size, config.head_size // 4 * 2 or 2)})
         changes["context"], changes["validation_fraction"] = min(job.context, config.context), 0.0
         changes["data"] = [source.model_copy(update={"skip_long": True}) for source in recipe.data]
-        job = replace(job, config=config, source=None)
+        job = replace(job, config=config, source=None, validation=None)
     return replace(job, recipe=recipe.model_copy(update=changes))
 
 
