@@ -267,7 +267,7 @@ def test_a_new_head_starts_at_random_and_epochs_resume_on_another_layout(bert, t
         assert resumed.column(key) == pytest.approx(whole.column(key), rel=1e-4)
     assert resumed.metrics[-1]["validation_loss"] == pytest.approx(whole.metrics[-1]["validation_loss"], rel=1e-4)
 
-    with contextlib.chdir(bert.path), pytest.raises(MtnlgError, match="dev.tsv is not in the run's data"):
+    with contextlib.chdir(bert.path), pytest.raises(MtnlgError, match=r"dev\.tsv is not in the run's data"):
         plan_job(read_recipe(Path("recipe.yaml"), [*arguments.split(), "data=dev.tsv"]), RunFolder(resumed.path))
 
 

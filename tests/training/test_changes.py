@@ -151,7 +151,7 @@ def test_a_version_2_run_resumes_and_a_default_that_follows_the_length_is_no_dif
 @pytest.mark.slow
 def test_a_version_1_run_keeps_its_weights_hold_out_and_defaults_through_every_resume(shop, stored, tmp_path):
     """expected.json is an unbroken run by the release that wrote the fixture, from the same recipe."""
-    stored("run-v1-defaults")
+    stored("tuning-v1")
     assert "lr: the run has 0.0003" in refusal("run", "lr=1e-4", recipe="tune.yaml")
     assert "big.txt has a share of 50% in the run" in refusal("run", "data.1.weight=3", recipe="tune.yaml")
     assert plan("run", "steps=400", recipe="tune.yaml").recipe.warmup_steps == 20
