@@ -162,7 +162,7 @@ def test_pre_training_validates_on_its_own_file(plan):
     held = blend.validation()
     assert blend.sources[0].validation_windows == 0 and {sample.source for sample in held} == {1}
     words = set(tiny.bert_tokenizer().encode("\u03bb word"))
-    assert all(set(blend.sources[1].passage(sample.window, 0).originals.tolist()) <= words for sample in held)
+    assert all(set(blend.sources[1].sample(sample.window, 0).originals.tolist()) <= words for sample in held)
 
 
 def test_a_sorted_file_has_every_label_held_out(plan):
