@@ -100,6 +100,22 @@ def test_a_step_of_fine_tuning_holds_a_few_examples_on_any_layout(longest):
     assert not any("too few" in note for note in job.notes)
 
 
+def test_a_folder_is_one_source_and_its_unread_keys_are_named():
+    Path("parts").mkdir()
+    for name in ("a", "b"):
+        records = [{"prompt": f"{name}{n}", "reply": "yes", "score": n} for n in range(20)]
+        Path(f"parts/{name}.json").write_text(json.dumps(records))
+    folder, glob = plan("data=parts"), plan("data=parts/*.json")
+    assert folder.datasets == glob.datasets and "39 examples" in folder.notes[-1] and "score" in folder.notes[-1]
+    with pytest.raises(MtnlgError, match="so it would be trained on"):
+        plan("data=parts validation_data=parts/b.json")
+
+
+def test_a_glob_of_datasets_has_a_source_for_each():
+    texts = plan(f"{TEXTS} context=16")
+    assert sorted(plan("data=cache/*.bin context=16").weights) == sorted(texts.weights)
+
+
 def test_given_keys_win_and_too_few_steps_are_pointed_out():
     job = plan("context=8192 batch=16 lr=1e-3 weight_decay=0.2")
     assert (job.recipe.lr, job.recipe.weight_decay, job.recipe.examples_per_sequence) == (1e-3, 0.2, None)
@@ -159,6 +175,6 @@ def test_the_chat_recipe_trains_new_tokens_on_more_ranks_than_sequences_then_res
     assert transformers.AutoTokenizer.from_pretrained("hf").encode("<SQL>", add_special_tokens=False) == [301]
     job = plan(keys, "run")
     blend = job.blend()
-    assert job.recipe.batch == 1
+    assert job.recipe.batch == 1 and 301 in blend.tokens(blend.validation())
     expected = reference_loss("hf", blend, blend.validation())
     assert resumed.run.metrics[-1]["validation_loss"] == pytest.approx(expected, abs=1e-5)

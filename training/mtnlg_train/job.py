@@ -132,7 +132,8 @@ def plan_job(
         allowed = changes.require_same_run(saved.run, differences, allow_changes)
     tokens = saved.state.tokens if saved else 0
     left = (tokens_after(job.recipe, max(0, job.recipe.steps - job.start_step), tokens) - tokens) // job.context
-    return replace(job, notes=(*allowed, *job.notes, *source_notes(job.data, job.blend(), left)))
+    prefixes = [*job.datasets, job.validation] if job.validation else job.datasets
+    return replace(job, notes=(*allowed, *job.notes, *source_notes(job.data, prefixes, job.blend(), left)))
 
 
 def outline(raw: RawRecipe) -> tuple[Recipe, ModelConfig]:
@@ -214,7 +215,7 @@ def _supervised_job(
     limit = recipe.validation_samples if "validation_samples" in raw.given else None
     with raw.checking("data"):
         pair_format = PairFormat(initial.tokenizer, recipe.context or initial.config.context)
-        examples, labels = open_examples(recipe, initial.config, pair_format, limit)
+        examples, labels = open_examples(recipe, initial.config, pair_format, limit, version_1=stored.rules == 1)
     raw.raise_errors()
     if stored.sources and labels != initial.config.labels:
         initial.differences.append(changes.changed_value("the labels", initial.config.labels, labels, fixed=True))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,16 +10,24 @@ from typing import Any, NamedTuple
 
 import xxhash
 
+from mtnlg.errors import MtnlgError
 from mtnlg.text.tokenizer import Tokenizer
 from mtnlg.utils.files import cache_folder, user_path
 from mtnlg_data.bert.masked_lm import MaskedSource
 from mtnlg_data.blend import Blend
-from mtnlg_data.conversations import USUAL_KEYS, Keys
-from mtnlg_data.dataset_cache import check_source, holds_examples, is_tokenized, prepare, train_vocabulary
+from mtnlg_data.conversations import Keys
+from mtnlg_data.dataset_cache import (
+    check_source,
+    holds_examples,
+    is_tokenized,
+    prepare,
+    reading_notes,
+    train_vocabulary,
+)
 from mtnlg_data.gpt_dataset import ExampleSource
-from mtnlg_data.indexed_dataset import dataset_files
-from mtnlg_data.manifest import blend_members
-from mtnlg_data.records.files import require_file
+from mtnlg_data.indexed_dataset import dataset_files, dataset_prefix
+from mtnlg_data.manifest import blend_members, find_manifest
+from mtnlg_data.records.files import find_files
 from mtnlg_train.config.encoder_tasks import require_plain_text
 from mtnlg_train.config.recipe import DataSource, NewVocabulary, RawRecipe, Recipe
 from mtnlg_train.job_model import InitialModel
@@ -29,7 +36,7 @@ _LARGEST_HASHED_BYTES = 1 << 30  # Of a dataset that came tokenized. A larger on
 
 
 class Member(NamedTuple):
-    """One source of the blend. An entry of `data` has several if it is a curated corpus."""
+    """One source of the blend. An entry of `data` has several if it is a curated corpus or holds datasets."""
 
     entry: int
     path: str
@@ -63,11 +70,13 @@ def find_data(raw: RawRecipe, values: dict[str, Any], initial: InitialModel, rul
         for key, name in (files | {"validation_data": validation}).items():
             if name:
                 with raw.checking(key):
-                    require_file(user_path(name))
+                    find_files(name)
         return data
     for number, source in sources.items():
         with raw.checking(f"data.{number}"):
-            data.members += [Member(number, path, _keys(source)) for path, _ in blend_members(source.path, 1, True)]
+            paths = _datasets_in(source.path) or [path for path, _ in blend_members(source.path, 1, alone=True)]
+            keys = Keys(source.text_key, source.messages_key, source.prompt_key, source.reply_key, rules)
+            data.members += [Member(number, path, keys) for path in paths]
     for member in data.members:
         key, source = f"data.{member.entry}", sources[member.entry]
         examples = _check(raw, key, member, values, initial)
@@ -75,26 +84,29 @@ def find_data(raw: RawRecipe, values: dict[str, Any], initial: InitialModel, rul
         if source.skip_long and examples is False:
             raw.errors.append(f"{key}.skip_long: has no effect, as {member.path} holds text, not examples. Remove it.")
     if validation:  # It is read with the first source's keys that fit it.
-        choices = dict.fromkeys([*(member.keys for member in data.members), USUAL_KEYS])
+        choices = dict.fromkeys([*(member.keys for member in data.members), Keys(rules=rules)])
         keys = next((keys for keys in choices if not check_source(user_path(validation), keys)), next(iter(choices)))
         data.validation = Member(0, validation, keys)
         _check(raw, "validation_data", data.validation, values, initial)
+        if not raw.errors:
+            raw.errors += _leaks(data.members, validation)
     return data
 
 
 def blend_weights(entries: Sequence[DataSource], members: Sequence[Member], sizes: Sequence[int]) -> tuple[float, ...]:
     """Each member's weight. Entries without one count by size: beside weights, so that their own average 1."""
-    size_of: dict[int, int] = defaultdict(int)
+    sizes_of: list[list[int]] = [[] for _ in entries]
     for member, size in zip(members, sizes, strict=True):
-        size_of[member.entry] += size
-    unweighted = [size_of[number] for number, entry in enumerate(entries) if entry.weight is None]
+        sizes_of[member.entry].append(size)
+    unweighted = [sum(own) for entry, own in zip(entries, sizes_of, strict=True) if entry.weight is None]
     mixed = any(entry.weight for entry in entries)
     weights: list[float] = []
-    for number, entry in enumerate(entries):
-        weight = size_of[number] if entry.weight is None else entry.weight
+    for entry, own in zip(entries, sizes_of, strict=True):
+        weight = sum(own) if entry.weight is None else entry.weight
         if mixed and entry.weight is None:
             weight = float(f"{weight * len(unweighted) / sum(unweighted):.6g}")
-        weights += [part for _, part in blend_members(entry.path, weight, alone=len(entries) == 1)]
+        parts = [part for _, part in blend_members(entry.path, weight, alone=len(entries) == 1)]
+        weights += parts if len(parts) == len(own) else [weight * size / sum(own) for size in own]
     return tuple(weights)
 
 
@@ -110,13 +122,14 @@ def tokens_digest(member: Member, prefix: Path) -> str | None:
     return digest.hexdigest()
 
 
-def source_notes(data: DataFiles, blend: Blend, samples_left: int) -> Iterator[str]:
+def source_notes(data: DataFiles, prefixes: Sequence[Path], blend: Blend, samples_left: int) -> Iterator[str]:
     """Each source's share, and how often the whole run passes over it."""
     positions, total = blend.state()["positions"], sum(blend.weights)
     members = [*data.members, data.validation] if data.validation else data.members
-    for member, source, weight in zip(members, blend.sources, [*blend.weights, None], strict=False):
+    for member, prefix, source, weight in zip(members, prefixes, blend.sources, [*blend.weights, None], strict=False):
         size = f"{source.training_windows or source.validation_windows:,} sequences"
         summary = source.summary if isinstance(source, ExampleSource | MaskedSource) else size
+        summary = "; ".join([summary, *reading_notes(prefix)])
         if weight is None:
             yield f"{member.path}: for validation; {summary}"
         else:
@@ -128,8 +141,32 @@ def _cache(recipe: Recipe) -> Path:
     return user_path(recipe.data_cache) if recipe.data_cache else cache_folder("data")
 
 
-def _keys(source: DataSource) -> Keys:
-    return Keys(source.text_key or USUAL_KEYS.text, source.messages_key, source.prompt_key, source.reply_key)
+def _datasets_in(name: str) -> list[str]:
+    """The .bin/.idx prefixes in a folder or a glob, unless it is a curated corpus."""
+    path = user_path(name)
+    if path.is_file() or find_manifest(path) or any(map(Path.exists, dataset_files(dataset_prefix(path)))):
+        return []
+    try:
+        files = find_files(path)
+    except MtnlgError:  # `check_source` reports it.
+        return []
+    prefixes = dict.fromkeys(dataset_prefix(file) for file in files if is_tokenized(file))
+    own = {file for prefix in prefixes for file in (*dataset_files(prefix), Path(f"{prefix}.tokenizer"))}
+    others = [file for file in files if file not in own and file.parent not in own]
+    if prefixes and others:
+        raise MtnlgError(f"{name} holds both tokenized datasets and {others[0]}. Name one kind, as in {path}/*.bin.")
+    return list(map(str, prefixes))
+
+
+def _leaks(members: Sequence[Member], validation: str) -> Iterator[str]:
+    """A folder or a glob of training files may take in the validation files unnoticed."""
+    if not is_tokenized(user_path(validation)):
+        held = {file.resolve() for file in find_files(validation)}
+        for name in (member.path for member in members):
+            if user_path(name).is_file() or is_tokenized(user_path(name)):
+                continue
+            if both := [file for file in find_files(name) if file.resolve() in held]:
+                yield f"validation_data: {both[0]} is in {name} too, so it would be trained on. Move it out."
 
 
 def _check(raw: RawRecipe, key: str, member: Member, values: dict[str, Any], initial: InitialModel) -> bool | None:
@@ -144,13 +181,13 @@ def _check(raw: RawRecipe, key: str, member: Member, values: dict[str, Any], ini
     examples, is_encoder = holds_examples(path, member.keys), initial.config and initial.config.is_encoder
     if is_encoder and not is_tokenized(path):
         with raw.checking(key):
-            require_plain_text(path, values["data"][member.entry].text_key if key != "validation_data" else "text")
+            require_plain_text(find_files(path)[0], member.keys.text)
     if is_encoder and examples:
         raw.errors.append(f"{key}: {path} holds conversations, and BERT writes no replies. Give it text.")
         return None
     if is_tokenized(path) and initial.tokenizer:
         with raw.checking(key):
-            prepare(path, initial.tokenizer, cache_folder("data"))  # For a dataset, this only compares tokenizers.
+            prepare(path, initial.tokenizer, cache_folder("data"), member.keys)  # This only compares tokenizers.
     elif is_tokenized(path) and isinstance(values.get("tokenizer"), NewVocabulary):
         raw.errors.append(f"{key}: {path} is already tokenized. Name its tokenizer instead of training one.")
     return examples

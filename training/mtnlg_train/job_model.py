@@ -53,7 +53,7 @@ def initial_model(raw: RawRecipe, values: dict[str, Any]) -> InitialModel:
             initial.source = find_model(model)
         if initial.source is None:
             return initial
-        initial.pretrained, initial.commit = True, getattr(initial.source, "commit", None)
+        initial.pretrained, initial.commit = True, initial.source.commit
         initial.weights_digest = weights_digest(initial.source.folder)
         with raw.checking("tokenizer"):
             initial.tokenizer = _pretrained_tokenizer(initial.source, initial.tokenizer, named)
