@@ -150,7 +150,8 @@ def test_a_sentencepiece_model_alone_gives_that_librarys_ids(tmp_path):
     write(tmp_path / "tokenizer_config.json", {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True})
     expected = sentencepiece.SentencePieceProcessor(model_proto=sentencepiece_model()).encode("the value of 日")
     assert Tokenizer.present_in(tmp_path)
-    assert Tokenizer.load(tmp_path).encode("the value of 日", add_special=True) == [1, *expected]
+    for name in (tmp_path, tmp_path / "tokenizer.model"):
+        assert Tokenizer.load(name).encode("the value of 日", add_special=True) == [1, *expected]
 
 
 @pytest.mark.parametrize("bos", ["<|endoftext|>", None])

@@ -186,7 +186,7 @@ def locate(name: str) -> Path:
     """The file or folder that a user means by a tokenizer's name."""
     path = user_path(name)
     if path.is_file():
-        return path
+        return path.parent if path.name in _CONVERTED_FILES else path
     if path.is_dir():
         path = newest_checkpoint(path) or path
     elif hub.looks_like_hub_name(name):
