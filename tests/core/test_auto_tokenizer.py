@@ -18,6 +18,8 @@ from mtnlg.errors import MtnlgError
 from mtnlg.text import auto_tokenizer, tokenizer_cache
 from mtnlg.text.chat_template import ChatTemplate
 from mtnlg.text.tokenizer import Tokenizer
+from mtnlg_data.dataset_cache import require_same_tokenizer
+from mtnlg_data.indexed_dataset import DatasetWriter, IndexedDataset
 from support import tiny
 
 TEXTS = [
@@ -177,6 +179,10 @@ def test_ids_made_with_the_file_as_it_stands_are_still_accepted(folder, tmp_path
     loaded.with_chat_template("x").save(tmp_path / "saved")
     assert Tokenizer.load(folder / "tokenizer.json").fingerprint == before != loaded.fingerprint
     assert loaded.accepts(before) and Tokenizer.load(tmp_path / "saved").accepts(before)
+    with DatasetWriter(tmp_path / "set", before, 301, loaded.eos_id) as writer:
+        writer.extend([5, 6, loaded.eos_id])
+        writer.index_documents([3])
+    require_same_tokenizer(IndexedDataset(tmp_path / "set"), loaded)
     assert not loaded.accepts(tiny.bert_tokenizer().fingerprint)
 
 

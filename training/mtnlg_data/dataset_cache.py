@@ -110,7 +110,7 @@ def require_same_tokenizer(dataset: IndexedDataset, tokenizer: Tokenizer) -> Non
     sidecar = dataset.sidecar
     if sidecar is None:
         dataset.require_in_vocabulary(dataset.probe(), tokenizer.vocab_size)
-    elif sidecar.tokenizer_fingerprint != tokenizer.fingerprint:
+    elif not tokenizer.accepts(sidecar.tokenizer_fingerprint):
         raise MtnlgError(
             f"{dataset.prefix} was made with another tokenizer ({sidecar.tokenizer_fingerprint[:8]}, "
             f"{sidecar.vocab_size:,} tokens) than this one ({tokenizer.fingerprint[:8]}, {tokenizer.vocab_size:,}). "

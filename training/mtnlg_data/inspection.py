@@ -67,6 +67,6 @@ def _find_tokenizer(dataset: IndexedDataset, name: str | None) -> tuple[str | No
     for folder in (Path(f"{dataset.prefix}.tokenizer"), dataset.prefix.parent / TOKENIZER_FOLDER):
         if dataset.sidecar and Tokenizer.present_in(folder):
             tokenizer = Tokenizer.load(folder)
-            if tokenizer.fingerprint == dataset.sidecar.tokenizer_fingerprint:
+            if tokenizer.accepts(dataset.sidecar.tokenizer_fingerprint):
                 return str(folder), tokenizer
     return None, None

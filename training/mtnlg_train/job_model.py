@@ -201,6 +201,6 @@ def _pretrained_tokenizer(source: ModelSource, given: Tokenizer | None, named: o
     if isinstance(named, NewVocabulary):
         raise MtnlgError("a new vocabulary would not match the trained model's. Remove the key to use the model's own.")
     own = source.tokenizer()
-    if own and given and own.fingerprint != given.fingerprint:
+    if own and given and not (own.accepts(given.fingerprint) or given.accepts(own.fingerprint)):
         raise MtnlgError(f"'{named}' is not the one that the model was trained with. Remove the key to use that.")
     return given or own

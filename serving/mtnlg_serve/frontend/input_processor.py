@@ -51,7 +51,7 @@ class InputProcessor:
         """With `is_server`, the size of a call is limited, since clients share the engine."""
         self.config, self._tokenizer, self.context, self.is_server = config, tokenizer, context, is_server
         tokenizer_eos = (tokenizer.eos_id,) if tokenizer and tokenizer.eos_id in range(config.vocab) else ()
-        self._eos_ids = frozenset(token for token in config.eos_ids or tokenizer_eos if token is not None)
+        self._eos_ids = frozenset(token for token in (*config.eos_ids, *tokenizer_eos) if token is not None)
         self._defaults = SamplingDefaults(config)
         self._ids = itertools.count()
         self._template: ChatTemplate | None = None

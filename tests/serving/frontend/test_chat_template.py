@@ -142,6 +142,13 @@ def test_a_reply_has_no_space_that_the_tokenizer_or_the_template_put_first(tmp_p
         assert "".join(chat.message_delta(chunk).content for chunk in chunks) == content
 
 
+def test_generation_also_stops_at_the_tokenizers_end_token(tmp_path, config):
+    tokenizer = save_tokenizer(tmp_path, CHATML)
+    chat = ChatHandler({"messages": user("Hi")}, "tiny", TokenBytes(tokenizer))
+    (request,) = chat.requests(InputProcessor(config.model_copy(update={"eos_ids": (7,)}), tokenizer, 4096))
+    assert request.stop_ids == {7, transformers.AutoTokenizer.from_pretrained(tmp_path).eos_token_id}
+
+
 @pytest.mark.hub
 def test_smollm2_tokens_equal_transformers():
     source = find_model("HuggingFaceTB/SmolLM2-135M-Instruct")
