@@ -13,6 +13,7 @@ from mtnlg.loader import find_model
 from mtnlg.parallel.sharding import HEAD_OUTPUT, TOKEN_EMBEDDING
 from mtnlg_data.blend import UNSCORED
 from mtnlg_train.config import defaults
+from mtnlg_train.config.lr_schedule import plan_step
 from mtnlg_train.config.recipe_file import find_recipe, read_recipe
 from mtnlg_train.initial_weights import initial_weights
 from mtnlg_train.job import plan_job
@@ -58,9 +59,13 @@ def files(shop, tmp_path, monkeypatch):
 
 
 def test_sources_without_weights_count_by_size_so_that_an_epoch_sees_everything_once():
-    job = plan(f"{TEXTS} context=16 batch=1")
-    blend = job.blend()
-    seen = Counter(sample[:2] for sample in blend.next_batch(job.recipe.steps))
+    job = plan(f"{TEXTS} context=16 batch=50")
+    blend, seen, tokens = job.blend(), Counter(), 0
+    for step in range(1, job.recipe.steps + 1):
+        planned = plan_step(job.recipe, step, tokens, job.token_limit)
+        seen.update(sample[:2] for sample in blend.next_batch(planned.batch))
+        tokens = planned.tokens
+    assert planned.batch < 50
     assert seen == {(n, w): 1 for n, source in enumerate(blend.sources) for w in range(source.training_windows)}
     big, small = (source.training_windows for source in blend.sources)
     assert (

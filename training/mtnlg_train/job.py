@@ -78,6 +78,11 @@ class Job:
         recipe = self.recipe.model_copy(update={"steps": _steps(self.recipe, saved, self.epoch_samples)})
         return replace(self, recipe=recipe, saved=saved, source=saved.source)
 
+    @property
+    def token_limit(self) -> int | None:
+        """Where a run in epochs ends. Version 1 runs fill their last step from the next epoch."""
+        return _epoch_tokens(self.recipe, self.epoch_samples) if self.recipe.epochs and self.record.rules > 1 else None
+
     def blend(self) -> Blend:
         """The data loader, positioned at `start_step`."""
         recipe, spread = self.recipe, self.record.rules > 1
@@ -131,7 +136,8 @@ def plan_job(
         ]
         allowed = changes.require_same_run(saved.run, differences, allow_changes)
     tokens = saved.state.tokens if saved else 0
-    left = (tokens_after(job.recipe, max(0, job.recipe.steps - job.start_step), tokens) - tokens) // job.context
+    end = job.token_limit or tokens_after(job.recipe, max(0, job.recipe.steps - job.start_step), tokens)
+    left = max(0, end - tokens) // job.context
     prefixes = [*job.datasets, job.validation] if job.validation else job.datasets
     return replace(job, notes=(*allowed, *job.notes, *source_notes(job.data, prefixes, job.blend(), left)))
 
@@ -311,7 +317,11 @@ def _resolve_schedule(
     raw.errors += schedule_errors(Recipe.model_construct(**values))
 
 
+def _epoch_tokens(recipe: Recipe, epoch: int) -> int:
+    return math.ceil(Fraction(str(recipe.epochs or 0)) * epoch) * (recipe.context or 0)
+
+
 def _steps(recipe: Recipe, saved: Saved | None, epoch: int) -> int:
     step, tokens = (saved.state.step, saved.state.tokens) if saved else (0, 0)
-    end = recipe.tokens or math.ceil(Fraction(str(recipe.epochs or 0)) * epoch) * (recipe.context or 0)
+    end = recipe.tokens or _epoch_tokens(recipe, epoch)
     return step + steps_to_reach(recipe, end, tokens) if end else recipe.steps

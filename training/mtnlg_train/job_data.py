@@ -134,7 +134,8 @@ def source_notes(data: DataFiles, prefixes: Sequence[Path], blend: Blend, sample
             yield f"{member.path}: for validation; {summary}"
         else:
             epochs = (positions[source.identity] + samples_left * weight / total) / source.training_windows
-            yield f"{member.path}: {100 * weight / total:.3g}% of the blend, {epochs:,.2f} epochs; {summary}"
+            shown = f"{epochs:,.2f}" if epochs >= 0.1 else f"{epochs:.2g}"
+            yield f"{member.path}: {100 * weight / total:.3g}% of the blend, {shown} epochs; {summary}"
 
 
 def _cache(recipe: Recipe) -> Path:

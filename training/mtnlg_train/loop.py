@@ -90,7 +90,7 @@ class _Loop:
             self._blend.restore(position)
         self._step += 1
         self._deadlines.training(self._step)
-        plan = plan_step(self._recipe, self._step, self._tokens)
+        plan = plan_step(self._recipe, self._step, self._tokens, self._job.token_limit)
         with self._monitor.tracing(self._step):
             began = time.perf_counter()
             samples = self._trainer.local_samples(self._blend.next_batch(plan.batch))

@@ -193,7 +193,7 @@ def test_ray_gives_the_same_bytes_and_they_train(expected) -> None:
     assert contents("on-ray") == expected
     losses = [json.loads(line)["loss"] for line in Path("run/metrics.jsonl").read_text().splitlines()]
     assert losses[-1] < losses[0] - 0.3
-    assert "on-ray/crawl" in Path("run/recipe.yaml").read_text()
+    assert "on-ray/crawl: 33.3% of the blend" in ended.stdout.decode()
     assert blend_members("on-ray", 1, alone=True) == [("on-ray/first", 2), ("on-ray/crawl", 1)]
     assert blend_members("on-ray/blend.json", 6, alone=False) == [("on-ray/first", 4), ("on-ray/crawl", 2)]
 

@@ -79,6 +79,6 @@ def test_a_run_that_is_traced_resumed_and_rolled_back(tmp_path):
 
     # With nothing learned, every other loss is a spike, and the run soon gives up.
     shutil.rmtree(run / "checkpoints" / "step-00000009")
-    done, lines = train("lr=0 spike_threshold=1e-9 save_every=500")
+    done, lines = train("--allow-changes lr=0 spike_threshold=1e-9 save_every=500")
     assert done.returncode == 1 and "spiked again" in done.stderr
     assert "3 roll-backs: from step" in (run / "report.html").read_text()

@@ -17,8 +17,11 @@ class StepPlan:
     is_last: bool  # Of this launch.
 
 
-def plan_step(recipe: Recipe, step: int, tokens_before: int) -> StepPlan:
+def plan_step(recipe: Recipe, step: int, tokens_before: int, token_limit: int | None = None) -> StepPlan:
+    """The step that reaches `token_limit` has a smaller batch."""
     batch, _ = _batch_at(recipe, tokens_before)
+    if token_limit:
+        batch = min(batch, (token_limit - tokens_before) // _context(recipe))
     tokens = tokens_before + batch * _context(recipe)
     return StepPlan(batch, _learning_rate(recipe, step, tokens), tokens, step >= recipe.last_step)
 
