@@ -74,6 +74,7 @@ def test_a_name_follows_the_hub_unless_it_is_pinned(remote, versions):
     hf_hub_download(NAME, "config.json")  # Partly cached, by another program.
     new = remote.push(versions[1])
     require_version(find_model(NAME), new, versions[1])
+    assert any(path.endswith("vocab.txt") for path in remote.requests) == remote.mirror  # A listing spares the probes.
     for revision in (old, old[:7], "release/1"):
         require_version(find_model(f"{NAME}@{revision}"), old, versions[0])
     remote.requests.clear()

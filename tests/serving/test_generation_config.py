@@ -12,6 +12,7 @@ from mtnlg_convert.conversion import convert
 from mtnlg_serve import LLM
 from mtnlg_serve.v1 import service_pb2
 from support.servers import Server, tensors
+from support.stand_in_hub import NAME, running
 from support.tiny import tokenizer
 
 PROMPT = "The statement"
@@ -79,10 +80,15 @@ def test_the_whole_file_survives_every_format(llama, tmp_path):
 
 
 @pytest.mark.slow
-def test_every_protocol_takes_the_defaults(llama, tmp_path):
+def test_every_protocol_takes_a_hub_models_defaults_and_its_commit_is_shown(llama, tmp_path, monkeypatch):
     folder = with_settings(llama, tmp_path / "model", GREEDY)
     expected = theirs(folder)
-    with Server(folder, "--threads", 1) as server:
+    with running(monkeypatch, tmp_path / "cache") as hub:
+        commit = hub.push(folder)
+        server = Server(NAME, "--threads", 1)
+    with server:
+        assert server.banner.endswith(f", from commit {commit}\n")
+        assert server.http.get("/v1/models").json()["data"][0]["commit"] == commit
         reply = server.grpc.Generate(service_pb2.GenerateRequest(prompt=PROMPT))
         assert list(reply.choices[0].token_ids) == expected
         assert server.post(prompt=PROMPT).json()["choices"][0]["text"] == reply.choices[0].text

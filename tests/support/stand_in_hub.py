@@ -38,7 +38,7 @@ class _Handler(BaseHTTPRequestHandler):
         hub = self.server
         hub.requests.append(self.path)
         hub.answering.wait()
-        match = re.match(rf"(?:/api/models/{NAME}/tree|/{NAME}/resolve)/([^/?]+)/?([^?]*)", self.path)
+        match = re.match(rf"(?:/api/models/{NAME}/revision|/{NAME}/resolve)/([^/?]+)/?([^?]*)", self.path)
         revision, file = map(unquote, match.groups()) if match else ("?", "")
         commit = hub.refs.get(revision) or next((x for x in hub.commits if x.startswith(revision)), None)
         status, headers, body = 404, {}, b""
@@ -48,8 +48,8 @@ class _Handler(BaseHTTPRequestHandler):
             status, body = 200, hub.commits[commit][file]
             headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha1(body).hexdigest()}"'}
         elif commit and not hub.mirror and self.path.startswith("/api"):
-            files = [{"type": "file", "path": x, "size": 1, "oid": "0"} for x in hub.commits[commit]]
-            status, body = 200, json.dumps(files).encode()
+            files = [{"rfilename": x} for x in hub.commits[commit]]
+            status, body = 200, json.dumps({"id": NAME, "sha": commit, "siblings": files}).encode()
         elif commit and not hub.mirror:
             headers = {"X-Repo-Commit": commit, "X-Error-Code": "EntryNotFound"}
         self.send_response(status)

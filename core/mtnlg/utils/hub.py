@@ -88,12 +88,13 @@ class Snapshot:
         """None from a mirror that only serves files."""
         from huggingface_hub import HfApi
 
-        try:
-            return _ask(lambda: HfApi().list_repo_files(self.repo, revision=self.commit), self._patience)
+        try:  # Not by `list_repo_files`, which would go on retrying after we have given up.
+            info = _ask(lambda: HfApi().model_info(self.repo, revision=self.commit, timeout=PATIENCE), self._patience)
         except _Unavailable as error:
-            if hasattr(error.__cause__, "response") or isinstance(error.__cause__, ValueError):  # It did answer.
-                return None
+            if hasattr(error.__cause__, "response") or isinstance(error.__cause__, ValueError | KeyError):
+                return None  # It did answer.
             raise
+        return [file.rfilename for file in info.siblings or ()] or None
 
     def _download(self, file: str) -> None:
         from huggingface_hub import hf_hub_download
