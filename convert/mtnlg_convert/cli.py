@@ -36,7 +36,7 @@ def _parser() -> Parser:
     )
     parser.add_argument("destination", metavar="DEST", nargs="?", help="the folder to make; it appears only when whole")
     parser.add_argument("--inspect", action="store_true", help="describe MODEL and verify its checksums, with no DEST")
-    formats = ["mtnlg", "hf", "megatron", "tensorrt"]
+    formats = ["mtnlg", "hf", "megatron", "megatron-te", "megatron-legacy", "tensorrt"]
     parser.add_argument("--to", choices=formats, default="mtnlg", help="the format of DEST (default: mtnlg)")
     parser.add_argument("--tp", type=positive_int, metavar="N", help="tensor-parallel size (default: 1)")
     parser.add_argument("--pp", type=positive_int, metavar="N", help="pipeline-parallel size (default: 1)")

@@ -27,7 +27,7 @@ def convert(
     model: str | Path,
     destination: str | Path,
     *,
-    to: Literal["mtnlg", "hf", "megatron", "tensorrt"] = "mtnlg",
+    to: Literal["mtnlg", "hf", "megatron", "megatron-te", "megatron-legacy", "tensorrt"] = "mtnlg",
     tp: int | None = None,
     pp: int | None = None,
     dtype: Literal["fp32", "bf16", "fp16"] | None = None,
@@ -69,7 +69,7 @@ def convert(
         # These import torch, which none of the errors above should wait for.
         from mtnlg.weights.mapped import MappedWeights
         from mtnlg_convert.checksums import check_crcs
-        from mtnlg_convert.megatron.writer import MegatronExport
+        from mtnlg_convert.megatron.writer import FORMS, MegatronExport
         from mtnlg_convert.streams import Streams
         from mtnlg_convert.writers import write_checkpoint, write_huggingface
         from mtnlg_convert.zero_biases import WithZeroBiases
@@ -82,7 +82,7 @@ def convert(
             pieces = Conversion(layout.tp, layout.pp, dtype, quantize)
         written = weights if config == source.config else WithZeroBiases(weights, config)
         streams = Streams(written, dtype, weights_only or to != "mtnlg", fp32_norms=pieces is not None)
-        megatron = MegatronExport(streams, layout) if to == "megatron" else None
+        megatron = MegatronExport(streams, layout, FORMS[to]) if to in FORMS else None
         size = (megatron or streams).size + (tensorrt.quantized_size(source.config, pieces) if pieces else 0)
         check_space(folder, size)
         with streams.progress:
@@ -100,7 +100,7 @@ def convert(
         engines = [tensorrt.build_engines(folder, engines_for, comparison)] if pieces else []
 
     facts = [
-        *{"hf": ["Hugging Face format"], "megatron": ["Megatron-LM format"]}.get(to, []),
+        *{"hf": ["Hugging Face format"], "megatron": ["Megatron-LM format"]}.get(to.partition("-")[0], []),
         *([] if to == "hf" else [f"tp={layout.tp} pp={layout.pp}"]),
         *([f"ONNX pieces in {dtype}" + f" with {quantize} weights" * bool(quantize)] if pieces else []),
         f"{parameter_count(config):,} parameters",

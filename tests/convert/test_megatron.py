@@ -19,7 +19,7 @@ from mtnlg.text.tokenizer import Tokenizer
 from mtnlg_convert import streams
 from mtnlg_convert.conversion import convert
 from mtnlg_convert.megatron.reader import MegatronWeights
-from support.megatron_files import IDS, SPELLINGS, STEP, export, inspected, our_logits, save_deepspeed, save_megatron
+from support.megatron_files import IDS, SPELLINGS, STEP, inspected, our_logits, save_deepspeed, save_megatron
 from support.tiny import TEXT, save_hf_bert, save_hf_model, tokenizer
 
 FILE = "model_optim_rng.pt"
@@ -271,17 +271,17 @@ def test_other_commands_say_how_to_convert_and_unreadable_forms_give_the_way_out
 @pytest.mark.parametrize(
     ("kind", "fields", "form"),
     [
-        ("gpt2", {"tie_word_embeddings": False, "activation_function": "gelu"}, "te"),
-        ("qwen2", {"tie_word_embeddings": True, "eos_token_id": [0, 7]}, "local"),
-        ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 90.0, "factor": 2.0}}, "local"),
-        ("gpt_neox", {"use_parallel_residual": False, "vocab_size": 330}, "local"),
-        ("bert", {}, "legacy"),
+        ("gpt2", {"tie_word_embeddings": False, "activation_function": "gelu"}, "megatron-te"),
+        ("qwen2", {"tie_word_embeddings": True, "eos_token_id": [0, 7]}, "megatron"),
+        ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 90.0, "factor": 2.0}}, "megatron"),
+        ("gpt_neox", {"use_parallel_residual": False, "vocab_size": 330}, "megatron"),
+        ("bert", {}, "megatron-legacy"),
     ],
     ids=str,
 )
 def test_a_model_comes_back_from_megatrons_layout_as_it_was(tmp_path, kind, fields, form):
     save_hf_bert(tmp_path / "hf") if kind == "bert" else save_hf_model(tmp_path / "hf", kind, **fields)
-    export(tmp_path / "hf", tmp_path / "a", form, tp=2, pp=3)
+    convert(tmp_path / "hf", tmp_path / "a", to=form, tp=2, pp=3)
     convert(tmp_path / "a", tmp_path / "b", tp=3)
     convert(tmp_path / "b", tmp_path / "back", to="hf")
     before, after = (load_file(tmp_path / name / "model.safetensors") for name in ("hf", "back"))
@@ -325,7 +325,7 @@ def test_a_form_refuses_what_its_model_would_ignore(tmp_path, refusal):
     assert "no BERT with post_norm=True" in refusal(to="megatron", tokenizer=None)
     save_hf_model(tmp_path / "llama", "llama", rope_parameters={"rope_type": "default", "rope_theta": 90.0})
     with pytest.raises(MtnlgError, match="ignores rope_theta=90"):
-        export(tmp_path / "llama", tmp_path / "out", "legacy")
+        convert(tmp_path / "llama", tmp_path / "out", to="megatron-legacy")
 
 
 def test_an_export_prints_the_flags_that_megatron_does_not_take_from_it(tmp_path):

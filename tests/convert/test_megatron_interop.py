@@ -19,7 +19,7 @@ from mtnlg.model.attention import BidirectionalBatch
 from mtnlg.model.linear import ModelContext
 from mtnlg.model.transformer import Model
 from mtnlg_convert.conversion import convert
-from support.megatron_files import IDS, export, our_logits, save_megatron
+from support.megatron_files import IDS, our_logits, save_megatron
 from support.tiny import save_hf_bert, save_hf_model, tokenizer
 
 WITH_CONVERTERS = "4.46.3"  # Later releases of transformers leave them out.
@@ -77,7 +77,7 @@ def assert_computes_like(state, config, original):
 
 def test_transformers_gpt2_converter_reads_what_we_write(tmp_path, converter):
     original = save_hf_model(tmp_path / "hf")
-    export(tmp_path / "hf", tmp_path / "out", "legacy")
+    convert(tmp_path / "hf", tmp_path / "out", to="megatron-legacy")
     saved, config = torch.load(tmp_path / "out/release/mp_rank_00" / FILE, weights_only=True), transformers.GPT2Config()
     state = converter("megatron_gpt2/convert_megatron_gpt2_checkpoint").convert_megatron_checkpoint(None, saved, config)
     assert_computes_like(state, config, original)
@@ -90,7 +90,7 @@ def test_transformers_resharding_converter_reads_what_we_write(tmp_path, monkeyp
     monkeypatch.setattr("transformers.modeling_utils.shard_checkpoint", one_file, raising=False)
     monkeypatch.setattr("transformers.modeling_utils.WEIGHTS_INDEX_NAME", "index.json", raising=False)
     original = save_hf_model(tmp_path / "hf", activation_function=activation)
-    export(tmp_path / "hf", tmp_path / "out", "legacy", tp=2, pp=3)
+    convert(tmp_path / "hf", tmp_path / "out", to="megatron-legacy", tp=2, pp=3)
     paths = {"load_path": tmp_path / "out/release", "save_path": tmp_path / "back", "tokenizer_name": tmp_path / "out"}
     oracle = converter("megatron_gpt2/checkpoint_reshaping_and_interoperability")
     oracle.convert_checkpoint_from_megatron_to_transformers(
@@ -110,7 +110,7 @@ def test_transformers_reads_each_order_of_qkv_as_our_test_files_mean_it(tmp_path
 
 def test_transformers_bert_converter_reads_what_we_write(tmp_path, converter):
     save_hf_bert(tmp_path / "hf", kind="megatron-bert")
-    export(tmp_path / "hf", tmp_path / "out", "legacy")
+    convert(tmp_path / "hf", tmp_path / "out", to="megatron-legacy")
     saved = torch.load(tmp_path / "out/release/mp_rank_00" / FILE, weights_only=True)
     oracle = converter("megatron_bert/convert_megatron_bert_checkpoint")
     state = oracle.convert_megatron_checkpoint(None, saved, transformers.MegatronBertConfig())
@@ -176,7 +176,7 @@ def test_megatron_core_loads_an_export_strictly_and_gives_transformers_logits(sa
 @pytest.mark.parametrize("kind", ["llama", "bert"])
 def test_transformer_engine_gets_its_own_names_and_cannot_load_the_local_ones(tmp_path, saved_by_core, originals, kind):
     loaded = saved_by_core / "exports" / f"{kind}-tp"
-    export(originals[kind][0], tmp_path / "te", "te", tp=2)
+    convert(originals[kind][0], tmp_path / "te", to="megatron-te", tp=2)
     local, fused = (
         torch.load(x / "release/mp_rank_01" / FILE, weights_only=True)["model"] for x in (loaded, tmp_path / "te")
     )

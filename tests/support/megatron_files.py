@@ -17,11 +17,7 @@ from mtnlg.loader import find_model
 from mtnlg.model.attention import CausalBatch
 from mtnlg.model.linear import ModelContext
 from mtnlg.model.transformer import Model
-from mtnlg.parallel.layout import ParallelLayout
 from mtnlg_convert.cli import main
-from mtnlg_convert.destination import claim_destination
-from mtnlg_convert.megatron.writer import MegatronExport
-from mtnlg_convert.streams import Streams
 
 IDS = torch.randint(301, (2, 23), generator=torch.Generator().manual_seed(0))
 STEP = 1200
@@ -48,14 +44,6 @@ def our_logits(folder):
         .load(source.weights())(IDS.flatten(), CausalBatch(*IDS.shape))
         .view(2, 23, -1)
     )
-
-
-def export(model, destination, form, tp=1, pp=1):
-    source = find_model(model)
-    with claim_destination(destination, overwrite=False):
-        streams = Streams(source.weights(), None, weights_only=True)
-        MegatronExport(streams, ParallelLayout(tp, pp), form).write(destination, source.tokenizer())
-    return "\n".join(streams.report)
 
 
 def inspected(folder, capsys, *flags):

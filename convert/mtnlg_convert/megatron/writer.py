@@ -28,13 +28,14 @@ from mtnlg_convert.megatron.sharding import MegatronSharding
 from mtnlg_convert.megatron.torch_writer import write_torch_file
 from mtnlg_convert.streams import Streams
 
+FORMS: dict[str, Form] = {"megatron": "local", "megatron-te": "te", "megatron-legacy": "legacy"}  # By --to.
 _VOCABULARY_UNIT = 128  # Megatron's default for each rank's rows.
 
 
 class MegatronExport:
     """The constructor refuses a model that Megatron cannot hold, and reads no weights."""
 
-    def __init__(self, streams: Streams, layout: ParallelLayout, form: Form = "local") -> None:
+    def __init__(self, streams: Streams, layout: ParallelLayout, form: Form) -> None:
         config, unit = streams.config, _VOCABULARY_UNIT * layout.tp
         self._streams, self._layout, self._form, self._args = streams, layout, form, to_arguments(config, form)
         self._sharding = MegatronSharding(config, layout.tp, -(-config.vocab // unit) * unit)
