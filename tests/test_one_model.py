@@ -58,7 +58,9 @@ def gradients(model, loss):
 
 
 def trained(model, _):
-    chunk = ModelChunk(ModelContext(model.config), stage_of(model.config), Recipe.model_construct())
+    chunk = ModelChunk(
+        ModelContext(model.config), stage_of(model.config), Recipe.model_construct(recompute="selective")
+    )
     chunk.model.load(model)
     return gradients(chunk.model, chunk(None, DecoderMicroBatch(IDS, TARGETS, IDS * 0, IDS[:, 0])))
 
@@ -84,6 +86,11 @@ ADDITIONS = {
     "norm_queries": ("Norm in blocks.0.attention.query_norm", {support.CPU}),
     "cap_logits": ("tanh in head", {support.CPU, support.ONNX, support.TRAINER}),
     "activate_in_head": ("Activation in head.activation", {support.CPU}),
+    "scale_in_core_attention": ("mul in blocks.0.attention.core", {support.CPU, support.ONNX}),
+    "scale_in_lm_head": ("mul in head.output", {support.CPU, support.ONNX, support.TRAINER}),
+    "shift_every_norm": ("Norm in blocks.0.attention_norm", {support.CPU, support.ONNX}),
+    "scale_norms_in_place": ("mul_ in blocks.0.attention_norm", {support.CPU, support.ONNX}),
+    "scale_embedding": ("mul in the model", {support.CPU, support.ONNX}),
     "subclass_head_norm": ("ShiftedNorm in head.norm", {support.CPU, support.ONNX}),
 }
 

@@ -7,7 +7,8 @@ from dataclasses import replace
 
 import torch
 
-from mtnlg.model.transformer import Activation, Attention, Head, Norm
+from mtnlg.model.linear import LMHead
+from mtnlg.model.transformer import Activation, Attention, CoreAttention, Head, Model, Norm
 from mtnlg.parallel import sharding
 
 
@@ -75,6 +76,41 @@ def subclass_head_norm(setattr):
             return self.ops.norm(hidden, self.weight + 1, self.bias, self.eps, self.centred)
 
     _with_module(Head, "norm", lambda ctx: ShiftedNorm(ctx, "head.norm"), setattr)
+
+
+def _wrap(owner, change, setattr):
+    forward = owner.forward
+    setattr(owner, "forward", lambda self, *inputs: change(lambda *given: forward(self, *given), *inputs))
+
+
+def scale_in_core_attention(setattr):
+    """A step inside a module that back ends know."""
+    _wrap(CoreAttention, lambda forward, query, *rest: forward(query * 2, *rest), setattr)
+
+
+def scale_in_lm_head(setattr):
+    _wrap(LMHead, lambda forward, inputs: forward(inputs) * 0.25, setattr)
+
+
+def shift_every_norm(setattr):
+    setattr(Norm, "forward", lambda self, hidden: self.ops.norm(hidden, self.weight + 1, None, self.eps, False))
+
+
+def scale_norms_in_place(setattr):
+    """Selective recomputation would make the norm's result again, without the step."""
+    _wrap(Norm, lambda forward, hidden: forward(hidden).mul_(0.5), setattr)
+
+
+def scale_embedding(setattr):
+    """A step between the model's parts, as Gemma has."""
+
+    def forward(self, ids, batch, rows=None):
+        hidden = self.embedding(ids, batch) * 6.3
+        for layer in self.blocks.values():
+            hidden = layer(hidden, batch)
+        return self.head(hidden if rows is None else hidden[rows])
+
+    setattr(Model, "forward", forward)
 
 
 def freeze(name, setattr):

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from mtnlg.config import ModelConfig
-from mtnlg.model.ops import Ops, all_reduce_sum
+from mtnlg.model.ops import Ops
 from mtnlg.parallel.groups import SingleRankGroup, TensorGroup
 from mtnlg.parallel.regions import index
 from mtnlg.parallel.sharding import Shard, shard_of, sharding_table
@@ -87,7 +87,7 @@ class ColumnParallelLinear(Linear):
             arguments = (self._shard, self._replicated_rows, self.group)
             weight = _AllReduceKVGrad.apply(weight, *arguments)
             bias = None if bias is None else _AllReduceKVGrad.apply(bias, *arguments)
-        return self.ops.column(inputs, weight, bias, self.group)
+        return self.ops.column_linear(inputs, weight, bias, self.group)
 
 
 class LMHead(Linear):
@@ -101,14 +101,14 @@ class RowParallelLinear(Linear):
     """Each rank multiplies its shard of the input. The bias is added once, after the all-reduce."""
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        return self.ops.row(inputs, self.weight, self.bias, self.group)
+        return self.ops.row_linear(inputs, self.weight, self.bias, self.group)
 
 
 class ReplicatedLinear(Linear):
     """Too small to be worth splitting: every rank computes all of it."""
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        return self.ops.linear(inputs, self.weight, self.bias)
+        return self.ops.replicated_linear(inputs, self.weight, self.bias)
 
 
 class VocabParallelEmbedding(nn.Module):
@@ -122,8 +122,4 @@ class VocabParallelEmbedding(nn.Module):
         self.split = len(self.ids) < sharding_table(model_ctx.config)[f"{name}.weight"].shape[0]
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
-        if not self.split:
-            return self.ops.lookup(ids, self.weight)
-        foreign = (ids < self.ids.start) | (ids >= self.ids.stop)
-        rows = self.ops.lookup((ids - self.ids.start).masked_fill(foreign, 0), self.weight)
-        return all_reduce_sum(rows.masked_fill(foreign[:, None], 0), self.group)
+        return self.ops.embedding(ids, self.weight, self.ids if self.split else None, self.group)

@@ -1,22 +1,25 @@
 """Records a forward pass as a graph of operations, for those who compile it or fuse a part of it.
 
-A module with no submodules is one operation. Everything else is recorded from inside, so a step that is added to
-attention or to the head shows in the graph, and whoever does not know it must `refuse` it.
+Each call of a module's `ops` is one operation. Everything around those calls is recorded as the torch functions that it
+uses, so a step that is added anywhere shows in the graph, and whoever does not know it must `refuse` it.
 """
 
 from __future__ import annotations
 
+import copy
 import operator
 from collections.abc import Callable
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
+import torch
 from torch import fx, nn
 
 from mtnlg.errors import MtnlgError
 from mtnlg.model import linear, transformer
 
-# By exact type: a subclass may compute something else.
+# The method of `Ops` that each module calls. By exact type: a subclass may compute something else.
 _MODULE_OPS: dict[type, str] = {
     linear.VocabParallelEmbedding: "embedding",
     linear.ColumnParallelLinear: "column_linear",
@@ -39,6 +42,7 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
     """fx's own tracer would patch nn.Module for every thread of the process."""
 
     where = ""  # The module whose forward is running.
+    opaque: tuple[type, ...] = ()
 
     def create_node(self, *arguments: Any, **options: Any) -> fx.Node:
         node = super().create_node(*arguments, **options)
@@ -46,25 +50,42 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
         return node
 
     def call(self, name: str, module: nn.Module, /, *inputs: Any, **options: Any) -> Any:
-        outer, self.where = self.where, name
-        if next(module.children(), None) is None:
-            result = self.create_proxy("call_module", name, inputs, options)
+        def operation(*arguments: Any, **keywords: Any) -> fx.Proxy:
+            # Back ends take the parameters from the module, and would miss a change such as `self.weight + 1`.
+            if any(type(each) is torch.Tensor for each in arguments):
+                keywords["changed_parameter"] = True
+            proxies = tuple(each for each in arguments if isinstance(each, fx.Proxy))
+            result = self.create_proxy("call_module", name, proxies, keywords)
             result.node.meta["module"] = module
+            return result
+
+        outer, self.where = self.where, name
+        if op := _MODULE_OPS.get(type(module)):
+            vars(stand_in := copy.copy(module))["ops"] = SimpleNamespace(**{op: operation})
+            result = type(module).forward(stand_in, *inputs, **options)
+        elif isinstance(module, self.opaque) or next(module.children(), None) is None:
+            result = operation(*inputs, **options)
         else:
             result = type(module).forward(module, *inputs, **options)
         self.where = outer
         return result
 
 
-def record(model: nn.Module, forward: Callable[..., Any], *inputs: str) -> list[fx.Node]:
-    """The nodes of `forward`, a pass through some of `model`'s modules, with a placeholder for each of `inputs`."""
+@torch.no_grad()
+def record(model: nn.Module, forward: Callable[..., Any], *inputs: str, opaque: tuple[type, ...] = ()) -> list[fx.Node]:
+    """The nodes of `forward`, a pass through some of `model`'s modules, with a placeholder for each of `inputs`.
+
+    A module of an `opaque` type is one node.
+    """
     tracer = _Tracer(graph := fx.Graph())
+    tracer.opaque = opaque
     try:
         for name, module in model.named_modules():
             module.forward = partial(tracer.call, name, module)
         graph.output(forward(*(fx.Proxy(graph.placeholder(name), tracer) for name in inputs)).node)
-    except (fx.proxy.TraceError, NotImplementedError) as error:
-        raise MtnlgError(f"{tracer.where} cannot be recorded ({error}). Make that step a module.") from error
+    except (AttributeError, RuntimeError, TypeError, ValueError) as error:  # What torch and Python say of a proxy.
+        where = tracer.where or "the model"
+        raise MtnlgError(f"A step in {where} cannot be recorded ({error}). Make it an operation.") from error
     finally:
         for module in model.modules():
             del module.forward
@@ -115,6 +136,10 @@ class ModelGraph:
         self.nodes = record(model, model, "ids" if model.stage.first else "hidden", "batch", "rows")
         if unknown := next((node for node in self.nodes if op_of(node) is None), None):
             raise refuse(unknown, who)
+        for node in self.nodes[-2::-1]:
+            if not node.users and node.op != "placeholder":
+                self.nodes.remove(node)
+                node.graph.erase_node(node)
         # Attention alone mixes tokens. What follows its last use needs only the rows that the step selects.
         self.needs_all_rows: set[fx.Node] = set()
         for node in reversed(self.nodes):

@@ -46,12 +46,12 @@ class Activation(nn.Module):
 class SplitQKV(nn.Module):
     """From the fused projection to a query, a key and a value, each [tokens, heads, head_size]."""
 
-    def __init__(self, spec: AttentionSpec) -> None:
+    def __init__(self, model_ctx: ModelContext, spec: AttentionSpec) -> None:
         super().__init__()
-        self.heads, self.head_size = [spec.heads, spec.kv_heads, spec.kv_heads], spec.head_size
+        self.heads, self.head_size, self.ops = [spec.heads, spec.kv_heads, spec.kv_heads], spec.head_size, model_ctx.ops
 
     def forward(self, qkv: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return tuple(qkv.unflatten(1, (-1, self.head_size)).split(self.heads, 1))
+        return self.ops.split_qkv(qkv, self.heads, self.head_size)
 
 
 class Rope(nn.Module):
@@ -66,12 +66,12 @@ class Rope(nn.Module):
 class CoreAttention(nn.Module):
     """Softmax attention. The batch computes it, since only the batch knows the masks and the KV cache."""
 
-    def __init__(self, spec: AttentionSpec) -> None:
+    def __init__(self, model_ctx: ModelContext, spec: AttentionSpec) -> None:
         super().__init__()
-        self.spec = spec
+        self.spec, self.ops = spec, model_ctx.ops
 
     def forward(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, batch: Batch) -> torch.Tensor:
-        return batch.attend(self.spec, query, key, value).flatten(1)
+        return self.ops.attention(query, key, value, batch, self.spec)
 
 
 class Attention(nn.Module):
@@ -80,7 +80,7 @@ class Attention(nn.Module):
     def __init__(self, model_ctx: ModelContext, layer: int) -> None:
         super().__init__()
         spec = AttentionSpec.of(model_ctx.config, layer, model_ctx.group.size, model_ctx.group.rank)
-        self.split, self.core = SplitQKV(spec), CoreAttention(spec)
+        self.split, self.core = SplitQKV(model_ctx, spec), CoreAttention(model_ctx, spec)
         self.rope = Rope(model_ctx) if model_ctx.config.positions == "rotary" else None
 
     def forward(self, qkv: torch.Tensor, batch: Batch) -> torch.Tensor:
@@ -160,7 +160,7 @@ class EncoderHead(nn.Module):
 
     def __init__(self, model_ctx: ModelContext) -> None:
         super().__init__()
-        self.config = model_ctx.config
+        self.config, self.ops = model_ctx.config, model_ctx.ops
         self.norm = Norm(model_ctx, "head.norm")
         if "mask" in self.config.tasks:
             self.transform = ReplicatedLinear(model_ctx, "head.transform")
@@ -178,7 +178,7 @@ class EncoderHead(nn.Module):
             self.classify = ReplicatedLinear(model_ctx, "head.classify")
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
-        return self.norm(hidden)
+        return self.norm(self.ops.gather_tokens(hidden))
 
     def mask_logits(self, states: torch.Tensor) -> torch.Tensor:
         """The logits of masked words, for this rank's `ids`."""
@@ -209,9 +209,10 @@ class Model(nn.Module):
         The last stage gives this rank's logits, or an encoder's final states, for the tokens at `rows`, by default for
         all. The others give all the hidden states.
         """
-        hidden: torch.Tensor = self.embedding(inputs, batch) if self.stage.first else inputs
+        ops = self.model_ctx.ops
+        hidden = ops.scatter_tokens(self.embedding(inputs, batch)) if self.stage.first else inputs
         for layer in self.blocks.values():
-            hidden = layer(hidden, batch)
+            hidden = ops.run_layer(layer, hidden, batch)
         return self.head(hidden if rows is None else hidden[rows]) if self.stage.last else hidden
 
     def load(self, weights: Weights) -> Model:

@@ -69,7 +69,7 @@ def _gpu_weight_bytes(config: ModelConfig, layout: ParallelLayout, precision: st
     def held_by(stage: Stage) -> float:
         return sum(
             math.prod(shard_of(config, entry, layout.tp, 0).shape)
-            * _GPU_BYTES[precision if entry.name.startswith("blocks.") else floating]
+            * _GPU_BYTES[precision if entry.quantized else floating]
             for entry in sharding_table(config).values()
             if entry.held_by(stage) and not (entry.tied_to and stage.first)
         )

@@ -5,12 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 
 import torch
-from torch.utils.checkpoint import checkpoint
 
 from mtnlg.model.linear import ModelContext
 from mtnlg.model.support import TRAINER, require_support
-from mtnlg.model.trace import op_of, record, refuse
-from mtnlg.model.transformer import EncoderHead, Model, TransformerLayer
+from mtnlg.model.trace import op_of, record, refuse, source_of
+from mtnlg.model.transformer import Embedding, EncoderHead, Model, TransformerLayer
 from mtnlg.parallel.layout import Stage
 from mtnlg.parallel.sharding import HEAD_OUTPUT, sharding_table
 from mtnlg_train.config.recipe import Recipe
@@ -27,7 +26,7 @@ class ModelChunk(torch.nn.Module):
 
     def __init__(self, model_ctx: ModelContext, stage: Stage, recipe: Recipe) -> None:
         super().__init__()
-        self._ops, self._recipe = FusedOps(recompute=recipe.recompute == "selective"), recipe
+        self._ops, self._recipe = FusedOps(recipe.recompute), recipe
         self._sequence_parallel = recipe.sequence_parallel and model_ctx.group.size > 1
         require_support(model_ctx.config, TRAINER)
         self.model = Model(replace(model_ctx, ops=self._ops), stage)
@@ -58,35 +57,18 @@ class ModelChunk(torch.nn.Module):
             batch = EncoderBatch(samples, model.model_ctx.config.segments, self._recipe, device, self.training)
             ids = batch.ids
 
-        def run(layer: TransformerLayer, inputs: torch.Tensor) -> torch.Tensor:
-            self._ops.split = split
-            outputs: torch.Tensor = layer(inputs, batch)
-            return outputs
-
-        if hidden is None:
-            hidden = split.scatter(model.embedding(ids.to(device, non_blocking=True), batch))
-        for layer in model.blocks.values():
-            assert isinstance(layer, TransformerLayer)
-            if self._recipe.recompute == "full" and torch.is_grad_enabled():
-                hidden = checkpoint(run, layer, hidden, use_reentrant=False, preserve_rng_state=False)
-            else:
-                hidden = run(layer, hidden)
-        if not model.stage.last:
-            return hidden
-        if not isinstance(samples, DecoderMicroBatch):
-            assert isinstance(batch, EncoderBatch)
-            return self._encoder_losses(split.all_gather(hidden), batch, loss_grad)
         self._ops.split = split
-        self._ops.loss = FusedCrossEntropy(
-            samples.targets.flatten(), model.model_ctx.config.vocab, model.head.ids, split, loss_grad
-        )
-        loss: torch.Tensor = model.head(hidden)
-        return loss
+        if model.stage.last and isinstance(samples, DecoderMicroBatch):
+            vocab = model.model_ctx.config.vocab
+            self._ops.loss = FusedCrossEntropy(samples.targets.flatten(), vocab, model.head.ids, split, loss_grad)
+        outputs: torch.Tensor = model(ids.to(device, non_blocking=True) if hidden is None else hidden, batch)
+        if model.stage.last and isinstance(batch, EncoderBatch):
+            return self._encoder_losses(outputs, batch, loss_grad)
+        return outputs
 
-    def _encoder_losses(self, hidden: torch.Tensor, batch: EncoderBatch, loss_grad: float | None) -> torch.Tensor:
+    def _encoder_losses(self, states: torch.Tensor, batch: EncoderBatch, loss_grad: float | None) -> torch.Tensor:
         head, model_ctx = self.model.head, self.model.model_ctx
         assert isinstance(head, EncoderHead)
-        states = head(hidden)
         task_loss, logits = batch.target_loss(head, states)
         if not self.training:
             self.logits.update(zip(batch.keys, (each.detach() for each in logits), strict=False))
@@ -103,8 +85,11 @@ class ModelChunk(torch.nn.Module):
 
 def _require_fusable_head(model: Model) -> None:
     """The loss is computed inside the head's last matmul, so a step after that one would act on the loss."""
-    head = model.head
-    nodes = record(model, head.mask_logits if isinstance(head, EncoderHead) else head, "hidden")
-    for user in (user for node in nodes if op_of(node) == "lm_head" for user in node.users):
-        if op_of(user) != "output":
-            raise refuse(user, TRAINER, "Its fused cross-entropy needs the logits straight from their matmul.")
+    if isinstance(model.head, EncoderHead):
+        nodes = record(model, model.head.mask_logits, "hidden")
+    else:
+        nodes = record(model, model, "hidden", "batch", opaque=(Embedding, TransformerLayer))
+    after = [user for node in nodes if op_of(node) == "lm_head" for user in node.users if user is not nodes[-1]]
+    if after or op_of(source_of(nodes[-1])) != "lm_head":
+        fix = "Its fused cross-entropy needs the logits straight from their matmul."
+        raise refuse(after[0] if after else source_of(nodes[-1]), TRAINER, fix)

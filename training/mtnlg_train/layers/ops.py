@@ -6,7 +6,9 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.utils.checkpoint import checkpoint
 
+from mtnlg.model.attention import Batch
 from mtnlg.parallel.groups import SingleRankGroup, TensorGroup
 from mtnlg_train.layers.dropout import PlainDropout
 from mtnlg_train.layers.fused_cross_entropy import FusedCrossEntropy
@@ -17,11 +19,11 @@ from mtnlg_train.layers.sequence_parallel import SequenceParallel
 
 
 class FusedOps(PlainDropout):
-    """With `recompute`, matmuls do not save the outputs of norms and activations, but recompute them in backward."""
+    """With selective `recompute`, matmuls do not save the outputs of norms and activations, but recompute them."""
 
     loss: FusedCrossEntropy  # Set it before each pass through the head, which then gives this in place of logits.
 
-    def __init__(self, recompute: bool) -> None:
+    def __init__(self, recompute: str) -> None:
         super().__init__()
         self._recompute = recompute
         self.split = SequenceParallel(SingleRankGroup(), 0, divided=False)  # Set it before each pass.
@@ -31,16 +33,16 @@ class FusedOps(PlainDropout):
     ) -> torch.Tensor:
         function = partial(super().norm, eps=eps, centred=centred)
         normed = function(hidden, weight, bias)
-        if self._recompute:  # From clones, since ZeRO-3 frees a parameter outside its own module's passes.
+        if self._recompute == "selective":  # From clones: ZeRO-3 frees a parameter outside its module's passes.
             clones = (None if tensor is None else tensor.detach().clone() for tensor in (weight, bias))
-            vars(normed)["recompute_spec"] = RecomputeSpec(function, (hidden, *clones))
+            vars(normed)["recompute"] = normed._version, RecomputeSpec(function, (hidden, *clones))
         return normed
 
     def activation(self, inputs: torch.Tensor, kind: str, gated: bool) -> torch.Tensor:
         function = partial(self._activate, kind=kind, gated=gated)
         activated = function(inputs)
-        if self._recompute:
-            vars(activated)["recompute_spec"] = RecomputeSpec(function, (inputs,))
+        if self._recompute == "selective":
+            vars(activated)["recompute"] = activated._version, RecomputeSpec(function, (inputs,))
         return activated
 
     def _activate(self, inputs: torch.Tensor, kind: str, gated: bool) -> torch.Tensor:
@@ -55,7 +57,7 @@ class FusedOps(PlainDropout):
         rows: torch.Tensor = AccumulatingLookup.apply(ids, weight)
         return rows
 
-    def column(
+    def column_linear(
         self, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, group: TensorGroup
     ) -> torch.Tensor:
         outputs: torch.Tensor = ColumnParallelMatmul.apply(inputs, weight, bias, self.split, _recompute_spec(inputs))
@@ -66,18 +68,36 @@ class FusedOps(PlainDropout):
     ) -> torch.Tensor:
         return self.loss(inputs, weight, bias)
 
-    def row(
+    def row_linear(
         self, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, group: TensorGroup
     ) -> torch.Tensor:
         outputs: torch.Tensor = RowParallelMatmul.apply(inputs, weight, bias, self.split, _recompute_spec(inputs))
         return outputs
+
+    def run_layer(self, layer: torch.nn.Module, hidden: torch.Tensor, batch: Batch) -> torch.Tensor:
+        split = self.split
+
+        def run(inputs: torch.Tensor) -> torch.Tensor:
+            self.split = split  # Other micro-batches may have run before this one is recomputed.
+            return layer(inputs, batch)
+
+        if self._recompute == "full" and torch.is_grad_enabled():
+            return checkpoint(run, hidden, use_reentrant=False, preserve_rng_state=False)
+        return run(hidden)
+
+    def scatter_tokens(self, hidden: torch.Tensor) -> torch.Tensor:
+        return self.split.scatter(hidden)
+
+    def gather_tokens(self, hidden: torch.Tensor) -> torch.Tensor:
+        return self.split.all_gather(hidden)
 
     def rows_of(self, whole: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
         return whole if len(whole) == len(hidden) else self.split.local(whole)  # The embedding's are not yet split.
 
 
 def _recompute_spec(inputs: torch.Tensor) -> RecomputeSpec:
-    return vars(inputs).get("recompute_spec") or RecomputeSpec.kept(inputs)
+    version, spec = vars(inputs).get("recompute", (None, None))
+    return spec if version == inputs._version else RecomputeSpec.kept(inputs)  # An in-place step outdates the spec.
 
 
 class _NativeGelu(torch.autograd.Function):
