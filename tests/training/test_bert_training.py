@@ -202,7 +202,7 @@ def read(blend, samples):
 
 @pytest.mark.parametrize("layout", ["micro_batch=4", "micro_batch=1 --dp 2 zero=2"])
 def test_the_loss_is_divided_once_by_all_the_masked_tokens(bert, tmp_path, layout):
-    arguments = f"model=bert {SETTINGS} stop_at=1 batch=4 {layout}"
+    arguments = f"model=bert {SETTINGS} stop_at=1 batch=4 validation_fraction=0 {layout}"
     run = finished(bert, tmp_path, arguments, f"{MASKED_COUNTS}\nloop.read_samples = read").run
     exec(MASKED_COUNTS, made := {})
     model = load(bert, "bert")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shutil
 import threading
 import time
@@ -173,6 +174,6 @@ def from_newest_checkpoint(job: Job, run: RunFolder, groups: ProcessGroups) -> J
             break
         damaged[step] = failure
     for later, failure in damaged.items() if groups.is_leader else ():
-        cause = failure.rpartition(". ")[0]  # The rest is advice, which is followed here.
+        cause = re.split(r"\. (?=[A-Z])", failure)[0]  # The rest is advice, which is followed here.
         warn(f"{cause}. That checkpoint is now {run.set_aside(later)}, and the run goes back to step {step}.")
     return job.resumed_from(saved)
