@@ -13,7 +13,6 @@ import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from types import ModuleType
 from typing import Any, TextIO
 
 from mtnlg.errors import MtnlgError
@@ -37,7 +36,7 @@ def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
             if file.peek(2).startswith(b"\x1f\x8b"):
                 file = stack.enter_context(gzip.GzipFile(fileobj=file))
             elif _ZSTD_MAGIC.match(file.peek(4)):
-                zstd = _import_zstd(path)
+                zstd = importlib.import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
                 corrupt += (zstd.ZstdError,)
                 file = stack.enter_context(zstd.ZstdFile(file))
             yield file
@@ -51,10 +50,11 @@ def open_text(path: Path, errors: str = _AS_SURROGATE) -> Iterator[TextIO]:
 
     By default a bad byte becomes a lone surrogate, so that the caller can name or skip its line: see `find_surrogate`.
     """
-    with open_bytes(path) as file, io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), errors) as text:
-        if text.encoding.endswith(("-le", "-be")):  # No byte-order mark, only NULs: it may as well be binary data.
-            raise MtnlgError(f"{path}, line 1: {NUL_BYTE}")
-        yield text
+    with open_bytes(path) as file:
+        encoding = json.detect_encoding(file.peek(4))
+        marked = not encoding.endswith(("-le", "-be"))  # Those are guesses from NULs, which binary data has too.
+        with io.TextIOWrapper(file, encoding if marked else "utf-8", errors) as text:
+            yield text
 
 
 def read_text(path: Path, limit: int = -1) -> str:
@@ -64,6 +64,8 @@ def read_text(path: Path, limit: int = -1) -> str:
     if (index := find_surrogate(text)) is not None:
         line = text.count("\n", 0, index) + 1
         raise MtnlgError(f"{path}, line {line}: {NOT_UTF8}")
+    if "\0" in text[:4]:
+        raise MtnlgError(f"{path}, line 1: {NUL_BYTE}")
     return text
 
 
@@ -75,12 +77,3 @@ def find_surrogate(text: str) -> int | None:
     except UnicodeEncodeError as error:
         return error.start
     return None
-
-
-def _import_zstd(path: Path) -> ModuleType:
-    try:
-        return importlib.import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
-    except ImportError:
-        raise MtnlgError(
-            f"{path} is a Zstandard file. Install the extra that reads it: pip install '.[data]'"
-        ) from None

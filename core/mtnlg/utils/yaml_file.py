@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import io
 import sys
+import warnings
 from functools import cache
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML, MappingNode, Node, ScalarNode, SequenceNode
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.error import MarkedYAMLError, YAMLError, YAMLWarning
 
 from mtnlg.errors import MtnlgError
 from mtnlg.utils.text_files import read_text
@@ -58,7 +59,8 @@ def parse_yaml(text: str, origin: str, errors: list[str]) -> Any:
         return values
 
     try:
-        root = yaml.compose(text)
+        with warnings.catch_warnings(action="ignore", category=YAMLWarning):  # About valid YAML: a reused anchor.
+            root = yaml.compose(text)
         if root is not None and expanded_size(root) > _NODE_SIZE * len(text) + _MAX_REPEATED_CHARACTERS:
             raise MtnlgError(f"{origin}: its aliases (*name) repeat far too much. Write the values out.")
         return None if root is None else construct(root)
