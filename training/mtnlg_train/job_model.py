@@ -127,7 +127,7 @@ def resumed_model(raw: RawRecipe, values: dict[str, Any], saved: Saved, stored: 
                 other = other.with_special_tokens(stored.settings["special_tokens"])
             same["tokenizer"] = (
                 other is not None
-                and other.fingerprint == tokenizer.fingerprint
+                and other.accepts(tokenizer.fingerprint)
                 and other.chat_template in (None, tokenizer.chat_template)
             )
     old = saved.state.model_dump(mode="json", include=set(same)) | {"task": task_of(saved.source.config)}

@@ -35,10 +35,6 @@ def task_errors(values: Mapping[str, Any], config: ModelConfig | None) -> Iterat
         yield "isolate_documents: has no effect on BERT, whose samples never mix documents. Remove it."
     if config and (task or not config.is_encoder) and not is_default(values, "mask_fraction"):
         yield "mask_fraction: has no effect, except in BERT's pre-training. Remove it."
-    if values.get("validation_data") and not task:
-        yield "validation_data: is for BERT's fine-tuning. Add a task, or hold text out with validation_fraction."
-    elif values.get("validation_data") and not is_default(values, "validation_fraction"):
-        yield "validation_fraction: has no effect with validation_data. Remove it."
     if task and isinstance(values.get("tokenizer"), NewVocabulary):
         yield "tokenizer: a vocabulary is trained in pre-training. With a task, name one, or use the model's own."
     used = _SOURCE_KEYS.get(task, {"path", *Columns._fields})

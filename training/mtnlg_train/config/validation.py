@@ -69,7 +69,7 @@ def setting_errors(values: Mapping[str, Any], config: ModelConfig | None) -> Ite
     yield from _unused_key_errors(values)
     if values.get("validation_data") and not is_default(values, "validation_fraction"):
         yield "validation_fraction: has no effect with validation_data. Remove it."
-    yield from task_errors({key: value for key, value in values.items() if key != "validation_data"}, config)
+    yield from task_errors(values, config)
 
 
 def schedule_errors(recipe: Recipe) -> Iterator[str]:
