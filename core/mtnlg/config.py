@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from typing import Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     BaseModel,
@@ -24,6 +24,9 @@ PoolingMode = Literal["cls", "max", "mean", "mean_sqrt_len", "weighted_mean", "l
 
 # The default token budget of a serving step (an encoder's on a GPU), for which TensorRT engines are also built.
 DECODER_STEP_TOKENS, ENCODER_STEP_TOKENS = 512, 4096
+
+_MAX_SIZE = 1 << 31
+_Size = Annotated[int, Field(gt=0, le=_MAX_SIZE)]
 
 _GPT_PARTS = {
     "positions": "learned",
@@ -114,15 +117,15 @@ class ModelConfig(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
     """A complete description of a model. Fields that are left out follow from `family` and the sizes."""
 
     family: Literal["gpt", "llama", "bert"]
-    layers: PositiveInt
-    hidden: PositiveInt
-    heads: PositiveInt
-    context: PositiveInt
-    vocab: PositiveInt
+    layers: Annotated[int, Field(gt=0, le=10_000)]
+    hidden: _Size
+    heads: _Size
+    context: _Size
+    vocab: _Size
     # The defaults of this group never apply: `_fill_in` sets each from the family and the sizes.
-    kv_heads: PositiveInt = 1
-    head_size: PositiveInt = 1
-    ffn: PositiveInt = 1
+    kv_heads: _Size = 1
+    head_size: _Size = 1
+    ffn: _Size = 1
     positions: Literal["learned", "rotary"] = "learned"
     norm: Literal["layernorm", "rmsnorm"] = "layernorm"
     activation: ActivationName = "gelu_tanh"
@@ -172,7 +175,7 @@ class ModelConfig(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
             hidden, heads = int(fields["hidden"]), int(fields["heads"])
         except (KeyError, TypeError, ValueError, OverflowError):
             return fields  # Field validation reports the error.
-        if hidden < 1 or heads < 1:
+        if not (0 < hidden <= _MAX_SIZE and 0 < heads <= _MAX_SIZE):
             return fields
         if hidden % heads and "head_size" not in fields:
             raise ValueError(f"hidden ({hidden}) must be a multiple of heads ({heads}), unless head_size is given")

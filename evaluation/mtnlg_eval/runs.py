@@ -19,6 +19,7 @@ from mtnlg.errors import MtnlgError
 from mtnlg.loader import find_model
 from mtnlg.utils.cli import printable
 from mtnlg.utils.files import cache_folder
+from mtnlg.utils.os_errors import naming
 from mtnlg_eval.engines import is_url
 from mtnlg_eval.response_cache import json_hash
 from mtnlg_eval.results import Results, holds_other_data, read_results
@@ -49,7 +50,8 @@ def score_model(
             key = json_hash([engine.identity, [task.name for task, _ in tasks], asdict(options)])
             cache_file = cache_folder("evaluations") / f"{key}.partial"
         cache_file.parent.mkdir(parents=True, exist_ok=True)
-        scores = evaluate(model, tasks, options, cache_file)
+        with naming(output or cache_file):
+            scores = evaluate(model, tasks, options, cache_file)
     scored = {"name": name, "description": engine.description, "context": engine.context, "step": step and int(step[1])}
     found = Results(model=scored, seed=options.seed, command=_command(settings, tasks, options), **scores)
     if before_writing:

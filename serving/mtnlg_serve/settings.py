@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError
+from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, ValidationError
 
 from mtnlg.config import DECODER_STEP_TOKENS, ENCODER_STEP_TOKENS
 from mtnlg.errors import MtnlgError
@@ -24,7 +24,7 @@ class Settings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
     backend: Literal["cpu", "cuda", "onnxruntime", "tensorrt", "torch"] | None = None
     dtype: Literal["fp32", "bf16", "fp16"] | None = None
     quantize: Literal["int8", "int4"] | None = None
-    threads: PositiveInt | None = None  # Over all ranks of a host.
+    threads: int | None = Field(None, gt=0, le=4096)  # Over all ranks of a host.
     kernels: str | None = None
     prefix_cache: bool = True
     speculate: bool | None = None

@@ -16,6 +16,7 @@ from mtnlg.errors import MtnlgError
 from mtnlg.text.tokenizer import Tokenizer
 from mtnlg.utils.files import atomic_write, read_optional_object
 from mtnlg.utils.locks import locked
+from mtnlg.utils.os_errors import explain
 from mtnlg_data.chat_format import ChatFormat
 from mtnlg_data.conversations import USUAL_KEYS, ConversationReader, Keys, open_reader
 from mtnlg_data.documents import FIRST_RULES, DocumentReader
@@ -42,7 +43,7 @@ def check_source(path: str | Path, keys: Keys | None = None) -> str | None:
         elif not any(chunk.strip() for file in find_files(path) for chunk in text_chunks(file)):
             return f"There is no text in {path}. Give a file that holds some."
     except (MtnlgError, OSError) as error:
-        return str(error)
+        return explain(error)
     return None
 
 

@@ -33,6 +33,7 @@ _MAX_THREADS_FOR_WORD_CACHE = 4
 _MARGIN = 256  # Characters on each side of a cut; far longer than a token.
 _CUTS_TRIED_PER_CHUNK = 32
 _WORD_END = re.compile(r"(?<=[^\W_])(?=\W)")
+_LONGEST_SEGMENT, _ANYWHERE = 1 << 19, re.compile("")
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
@@ -177,8 +178,12 @@ def _segments(chunks: Iterable[str], tokenizer: Tokenizer) -> Iterator[_Segment]
 
 
 def _find_cut(text: str, start: int, tokenizer: Tokenizer) -> tuple[int, int] | None:
-    """A word's end that no token crosses, and the number of ids in the margin before it."""
-    for word_end in islice(_WORD_END.finditer(text, max(start, _MARGIN), len(text) - _MARGIN), _CUTS_TRIED_PER_CHUNK):
+    """A word's end that no token crosses, and the number of ids in the margin before it.
+
+    A long stretch with no word's end, such as blank lines or DNA, is cut inside a word to bound the memory.
+    """
+    ends = _WORD_END if len(text) < _LONGEST_SEGMENT else _ANYWHERE
+    for word_end in islice(ends.finditer(text, max(start, _MARGIN), len(text) - _MARGIN), _CUTS_TRIED_PER_CHUNK):
         cut = word_end.start()
         before = tokenizer.encode(text[cut - _MARGIN : cut])
         if tokenizer.encode(text[cut - _MARGIN : cut + _MARGIN])[: len(before)] == before:

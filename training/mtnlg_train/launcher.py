@@ -14,6 +14,7 @@ from dataclasses import replace
 
 from mtnlg.checkpoint.runs import saved_steps
 from mtnlg.errors import MtnlgError
+from mtnlg.utils.os_errors import explain
 from mtnlg_train.console import say, warn
 from mtnlg_train.eval_watcher import evaluating
 from mtnlg_train.job import Job
@@ -85,7 +86,7 @@ def _run_under_torchrun(job: Job, info: RankInfo) -> int:
             if info.local_rank == 0:
                 _check_host(job, info.local_ranks)
         except (MtnlgError, OSError) as error:
-            startup_error = str(error)
+            startup_error = explain(error)
         rendezvous = join_rendezvous(info, layout, startup_error)
         if info.rank == layout.ranks:
             say(f"Ranks {layout.ranks} to {info.ranks - 1} stand by: too few for another {layout.tp} x {layout.pp}")

@@ -10,7 +10,7 @@ from typing import Any
 import tokenizers
 
 from mtnlg.errors import MtnlgError
-from mtnlg.text.tokenizer import Tokenizer, stop_caching
+from mtnlg.text.tokenizer import Tokenizer, stop_caching, within_memory
 from mtnlg.utils.text_files import find_surrogate
 
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized")
@@ -67,4 +67,4 @@ class LiteralTokenizer:
 def _validated(text: str) -> str:
     if (index := find_surrogate(text)) is not None:
         raise MtnlgError(f"it has half of a surrogate pair, {text[index]!a}. Remove it or supply the whole character.")
-    return text
+    return within_memory(text)

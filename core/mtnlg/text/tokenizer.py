@@ -31,10 +31,13 @@ from mtnlg.text.tokenizer_files import (
     token_name,
     wordpiece,
 )
+from mtnlg.utils.host import allocatable_memory
 from mtnlg.utils.text_files import find_surrogate
 
 SMALLEST_BPE_VOCABULARY = 257  # Every byte, and END_OF_TEXT.
 
+_LARGEST_TRAINED_VOCABULARY = 1 << 24
+_LONG_TEXT, _MEMORY_PER_BYTE = 1 << 20, 320  # Measured: 180 to 313 bytes for each byte of text.
 _USUAL_NAMES = {
     "eos_token": (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]"),
     "bos_token": ("<|begin_of_text|>", "<s>", "<bos>", "[CLS]", END_OF_TEXT),
@@ -95,7 +98,7 @@ class Tokenizer:
             )
         backend = byte_level(models.BPE())
         trainer = trainers.BpeTrainer(
-            vocab_size=vocab_size,
+            vocab_size=_trainable(vocab_size),
             special_tokens=[END_OF_TEXT],
             initial_alphabet=sorted(_BYTE_OF_CHARACTER),
             show_progress=False,
@@ -115,7 +118,7 @@ class Tokenizer:
         # Left to itself, the trainer numbers these in a different order each time, and then breaks ties differently.
         endings = [f"##{character}" for character in sorted(characters)]
         trainer = trainers.WordPieceTrainer(
-            vocab_size=vocab_size, special_tokens=specials + endings, show_progress=False
+            vocab_size=_trainable(vocab_size), special_tokens=specials + endings, show_progress=False
         )
         backend.train_from_iterator(texts(), trainer)
         return cls(wordpiece(backend.get_vocab(), lowercase=True))
@@ -270,11 +273,30 @@ def stop_caching(backend: tokenizers.Tokenizer) -> None:
         resize(0)
 
 
+def _trainable(vocab_size: int) -> int:
+    """The trainers reserve memory for every token before they read any text."""
+    if vocab_size > _LARGEST_TRAINED_VOCABULARY:
+        raise MtnlgError(
+            f"A vocabulary of {vocab_size:,} is too large. Ask for {_LARGEST_TRAINED_VOCABULARY:,} or fewer."
+        )
+    return vocab_size
+
+
 def _validated(text: str) -> str:
     if (index := find_surrogate(text)) is not None:
         raise MtnlgError(
             f"The text has half of a surrogate pair, {text[index]!a}, at character {index}. "
             "Remove it or supply the whole character."
+        )
+    return within_memory(text)
+
+
+def within_memory(text: str) -> str:
+    """Refuse a text that there is no memory to encode, as the library aborts the process when it cannot allocate."""
+    if len(text) > _LONG_TEXT and (needed := len(text.encode()) * _MEMORY_PER_BYTE) > (free := allocatable_memory()):
+        raise MtnlgError(
+            f"A text of {len(text):,} characters needs about {needed / 1e9:.1f} GB to tokenize in one piece, "
+            f"and {free / 1e9:.1f} GB is free. Split it, or leave it out."
         )
     return text
 

@@ -12,6 +12,7 @@ from typing import Any, BinaryIO
 
 from mtnlg.errors import MtnlgError
 from mtnlg.utils.file_swap import commit_swap, sync
+from mtnlg.utils.os_errors import naming
 from mtnlg.utils.text_files import read_text
 
 KEEP_OTHERS = ".keep-others"
@@ -60,7 +61,7 @@ def atomic_write(path: Path, locked: bool = False) -> Iterator[BinaryIO]:
     """
     partial = path.with_name(f"{path.name}.partial" if locked else f".{path.name}.{os.urandom(4).hex()}.partial")
     try:
-        with partial.open("wb") as file:
+        with naming(path), partial.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())

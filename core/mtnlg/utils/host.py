@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import re
+import resource
 import signal
 from collections.abc import Iterator
 from pathlib import Path
@@ -53,3 +54,12 @@ def available_memory(root: Path = Path("/")) -> int:
             used = re.search(r"^(?:anon|total_rss) (\d+)", read_setting(folder / "memory.stat"), re.MULTILINE)
             limits.append(max(int(limit) - (int(used[1]) if used else 0), 1))
     return min(limits, default=0) or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def allocatable_memory() -> int:
+    """What this one process can still take: the available memory, or less under `ulimit -v` or `ulimit -d`."""
+    pages, limits = read_setting(Path("/proc/self/statm")).split(), [available_memory()]
+    for kind, column in ((resource.RLIMIT_AS, 0), (resource.RLIMIT_DATA, 5)):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            limits.append(limit - int(pages[column]) * resource.getpagesize())
+    return min(limits)

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 from mtnlg.errors import MtnlgError
 from mtnlg.utils.host import die_with_parent
+from mtnlg.utils.os_errors import explain
 from mtnlg.utils.supervision import HeartbeatCounter, StackDump
 from mtnlg_serve.backends.base import RankInfo
 from mtnlg_serve.engine.messages import Request
@@ -112,7 +113,7 @@ def main() -> None:
     except (EOFError, BrokenPipeError):
         pass
     except (MtnlgError, OSError) as error:
-        connection.sendall(encode("refused", str(error)))
+        connection.sendall(encode("refused", explain(error)))
     except Exception as error:
         # Not printed here: it may only follow from another rank's death, which the supervisor will name.
         lost_peer = "gloo" in str(error).lower() or type(error).__name__.startswith("Dist")

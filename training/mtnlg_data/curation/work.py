@@ -11,6 +11,7 @@ from loguru import logger
 
 from mtnlg.errors import MtnlgError
 from mtnlg.utils.files import atomic_write
+from mtnlg.utils.os_errors import explain, naming
 from mtnlg_data.curation.job import Job
 from mtnlg_data.curation.phases import PHASES
 from mtnlg_data.curation.shards import write_json
@@ -35,9 +36,10 @@ class PhaseStep(PipelineStep):
                 return
             try:
                 os.chdir(job.plan["working_folder"])
-                write_json(job.file(self.name, item, "json"), PHASES[self.name](job, item))
+                with naming(job.folder):
+                    write_json(job.file(self.name, item, "json"), PHASES[self.name](job, item))
             except Exception as error:
-                message = str(error) if isinstance(error, MtnlgError | OSError) else traceback.format_exc()
+                message = explain(error) if isinstance(error, MtnlgError | OSError) else traceback.format_exc()
                 with atomic_write(job.file("failures", item, "txt")) as file:
                     file.write(message.encode(errors="backslashreplace"))
                 return

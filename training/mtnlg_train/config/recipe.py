@@ -14,6 +14,7 @@ from pydantic import BaseModel, Field, SerializerFunctionWrapHandler, TypeAdapte
 from mtnlg.errors import MtnlgError, suggestion
 from mtnlg.parallel.layout import ParallelLayout
 from mtnlg.text.tokenizer import SMALLEST_BPE_VOCABULARY
+from mtnlg.utils.os_errors import explain
 from mtnlg.utils.validation import NUMBER, Amount, Count, Text, Whole
 
 Fraction = Annotated[float, Field(ge=0, lt=1), NUMBER]
@@ -59,7 +60,7 @@ class Recipe(BaseModel, extra="forbid", frozen=True):
     tokens: Count | None = None
     epochs: Annotated[Amount, Field(gt=0, le=1e9)] | None = None
     stop_at: Count | None = None
-    batch: Count = 16
+    batch: Annotated[Count, Field(le=1 << 24)] = 16
     micro_batch: Count = 1
     batch_ramp: BatchRamp | None = None
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
@@ -189,7 +190,7 @@ class RawRecipe:
         try:
             yield
         except (MtnlgError, OSError) as error:
-            self.errors.append(f"{key}: {error}")
+            self.errors.append(f"{key}: {explain(error)}")
 
     def raise_errors(self) -> None:
         if count := len(self.errors):

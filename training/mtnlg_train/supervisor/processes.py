@@ -18,6 +18,7 @@ from typing import NamedTuple, Protocol
 
 from mtnlg.errors import MtnlgError
 from mtnlg.utils.host import die_with_parent
+from mtnlg.utils.os_errors import explain
 from mtnlg.utils.supervision import StackDump, exit_message
 from mtnlg_train.console import clear_live_line
 from mtnlg_train.supervisor.hang_diagnosis import STACK_DUMP_SIGNAL, Diagnosis, diagnose, hang_message
@@ -106,7 +107,7 @@ class RankProcess:
         except Exception as error:
             lost_peer = isinstance(error, RuntimeError) and any(word in str(error).lower() for word in _LOST_PEER_WORDS)
             failure = Failure(
-                f"{self.name} failed {info.heartbeat.when}: {type(error).__name__}: {error}",
+                f"{self.name} failed {info.heartbeat.when}: {type(error).__name__}: {explain(error)}",
                 "" if isinstance(error, OSError) else traceback.format_exc(),
                 lost_peer=lost_peer,
             )
