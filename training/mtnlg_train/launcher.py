@@ -6,7 +6,6 @@ import importlib
 import os
 import signal
 import sys
-import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -60,7 +59,8 @@ def run_ranks(work: Work, heartbeats: Sequence[Heartbeat]) -> Failure | None:
     """Run `work` in a process for each heartbeat. The first failure ends them all."""
     for interface in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         os.environ.setdefault(interface, "lo")
-    with tempfile.TemporaryFile() as store:  # It has no name and needs no port, so nothing can be left behind.
+    # It has no name and needs no port, so nothing can be left behind. torch locks it, which TMPDIR may not allow.
+    with os.fdopen(os.memfd_create("mtnlg-rendezvous"), "rb") as store:
         count, path = len(heartbeats), f"/proc/self/fd/{store.fileno()}"
         infos = [RankInfo(rank, count, rank, count, path, heartbeat=each) for rank, each in enumerate(heartbeats)]
         with forked(work, infos) as ranks:
