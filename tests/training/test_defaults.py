@@ -134,6 +134,14 @@ def test_text_gets_a_gentle_rate_only_from_pretrained_weights():
     assert (recipe.lr, recipe.context, recipe.batch, recipe.weight_decay) == (3e-4, 1024, 16, 0.1)
 
 
+def test_a_folder_of_splits_serves_as_data_and_as_validation_data():
+    Path("set").mkdir()
+    for split, count in {"train": 30, "dev": 7, "test": 5}.items():
+        chats(f"set/{split}.jsonl", [split] * count)
+    notes = "\n".join(plan("data=set validation_data=set").notes)
+    assert "; 30 examples" in notes and "validation; 7 examples" in notes and "another split: set/dev.jsonl" in notes
+
+
 def test_validation_data_is_all_scored_and_nothing_else_is_held_out():
     chats("dev.jsonl", ["no " * 80] * 90)
     job = plan("validation_data=dev.jsonl")

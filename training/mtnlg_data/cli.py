@@ -99,6 +99,8 @@ def _tokenize(arguments: argparse.Namespace) -> None:
     from mtnlg.text.tokenizer import Tokenizer
     from mtnlg_data.conversations import Keys, open_reader
     from mtnlg_data.indexed_dataset import dataset_prefix
+    from mtnlg_data.records.files import find_files
+    from mtnlg_data.records.splits import left_out_note
     from mtnlg_data.tokenizing import unknown_warning, write_dataset
 
     if arguments.out.endswith("/") or user_path(arguments.out).is_dir():
@@ -106,6 +108,7 @@ def _tokenize(arguments: argparse.Namespace) -> None:
     prefix = dataset_prefix(user_path(arguments.out))
     vocabulary_folder = Path(f"{prefix}.tokenizer")
     files = _inputs(arguments, prefix, vocabulary_folder)
+    left_out = [note for name in arguments.files for note in left_out_note(find_files(name), "train")]
     keys = Keys(arguments.text_key, arguments.messages_key, arguments.prompt_key, arguments.reply_key)
     documents = open_reader(files, keys, arguments.skip_bad)
     if arguments.train_vocab:
@@ -126,8 +129,8 @@ def _tokenize(arguments: argparse.Namespace) -> None:
         summary["Replies"] = f"{totals.reply_tokens:,} tokens, which alone are scored"
     if len(documents.paths) > 1:
         summary["Files"] = f"{len(documents.paths):,}"
-    if documents.notes:
-        summary["Notes"] = "; ".join(documents.notes)
+    if notes := documents.notes + left_out:
+        summary["Notes"] = "; ".join(notes)
     if documents.first_bad_line:
         summary["First bad"] = documents.first_bad_line
     if arguments.train_vocab or not vocabulary_folder.exists():  # `inspect` decodes with it.
@@ -158,7 +161,7 @@ def _inputs(arguments: argparse.Namespace, prefix: Path, vocabulary_folder: Path
     if foreign:
         raise MtnlgError(f"{foreign[0]} is no part of a dataset, so --overwrite leaves it. Choose another --out.")
     own = {path.resolve() for path in (*outputs, Path(f"{tokens}.partial"), vocabulary_folder)}
-    found = [file for name in arguments.files for file in find_files(name)]
+    found = [file for name in arguments.files for file in find_files(name, "train")]
     if not (files := [file for file in found if not own & {file.resolve(), file.resolve().parent}]):
         raise MtnlgError(f"{found[0]} is one of the files that --out names. Choose another --out.")
     return files

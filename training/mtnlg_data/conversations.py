@@ -16,6 +16,7 @@ from mtnlg_data.records.fields import BadRecord, Fields, Lookup
 from mtnlg_data.records.files import find_files, text_chunks
 from mtnlg_data.records.messages import Conversation, ExampleKeys
 from mtnlg_data.records.reader import file_format, read_records
+from mtnlg_data.records.splits import Split
 
 _Item = TypeVar("_Item")
 
@@ -29,6 +30,7 @@ class Keys:
     prompt: str | None = None
     reply: str | None = None
     rules: int = RULES  # The version of the reading rules. A run keeps the one that it began with.
+    split: Split = "train"  # Of a folder or a glob that holds several.
 
     @property
     def of_examples(self) -> ExampleKeys:
@@ -54,7 +56,7 @@ def open_reader(
         raise MtnlgError("A file is read either as messages or as prompts and replies. Name the keys of one kind.")
     if keys.name_examples and keys.text not in (None, "text"):
         raise MtnlgError("A file is read either as text or as examples. Name the keys of one kind.")
-    files = [file for path in paths for file in find_files(path)]
+    files = [file for path in paths for file in find_files(path, keys.split)]
     if index := next((file for file in files if file.suffix == ".idx" and file.with_suffix(".bin") in files), None):
         raise MtnlgError(
             f"{index.with_suffix('')} is already tokenized. Name each such dataset as a source of its own."

@@ -38,7 +38,7 @@ class Reader:
         self.empty_documents = self.bad_lines = 0
         self.first_bad_line: str | None = None
         self.unread_keys: list[str] = []
-        self._has_decomposed_text = False
+        self._has_decomposed_text = self._has_padded_cells = False
 
     @property
     def notes(self) -> list[str]:
@@ -49,6 +49,7 @@ class Reader:
             "some text is not in Unicode's NFC form (accents apart from their letters), and is tokenized as it is": (
                 self._has_decomposed_text
             ),
+            "some cells begin or end with a space, which is tokenized too": self._has_padded_cells,
         }
         return [printable(note) for note, applies in notes.items() if applies]
 
@@ -61,9 +62,14 @@ class Reader:
         self._reset_counts()
         found = False
         for path in self.paths:
-            for item in read(path):
-                found = True
-                yield item
+            try:
+                for item in read(path):
+                    found = True
+                    yield item
+            except MtnlgError as error:
+                if len(self.paths) == 1:
+                    raise
+                raise MtnlgError(f"{error} To leave the file out, name the others with a glob.") from None
         if not found:
             where = self.paths[0] if len(self.paths) == 1 else f"any of the {len(self.paths)} files"
             advice = f"The first bad line: {self.first_bad_line}" if self.bad_lines else "Give a file that holds some."
@@ -73,7 +79,8 @@ class Reader:
         self, path: Path, convert: Callable[[Fields], _Item | None], wanted: Callable[[str], bool] | None = None
     ) -> Iterator[_Item]:
         """`convert` gives None for an empty record."""
-        for record in read_records(path, self._columns, on_bad=self._bad, wanted=wanted, form=self.format_of(path)):
+        form = self.format_of(path)
+        for record in read_records(path, self._columns, on_bad=self._bad, wanted=wanted, form=form):
             try:
                 item = convert(record.fields)
             except (BadRecord, MtnlgError) as cause:
@@ -81,8 +88,11 @@ class Reader:
                 continue
             if item is None:
                 self.empty_documents += 1
-            else:
-                yield item
+                continue
+            if form == "table" and not self._has_padded_cells:
+                cells = (cell for key, cell in record.fields.items() if key not in self.unread_keys and cell.strip())
+                self._has_padded_cells = any(cell != cell.strip(" \t\xa0") for cell in cells)
+            yield item
 
     def _bad(self, message: str) -> None:
         if not self.skip_bad:
@@ -133,7 +143,7 @@ class DocumentReader(Reader):
             advice += " It is read as a table, which needs a header. If it is prose, end its name in .md."
         text = record.require(self.text_key, advice)
         self._note_unread(record.unread())
-        if text is None and form == "parquet":  # An empty cell.
+        if text is None and form in ("parquet", "arrow"):  # An empty cell.
             return None
         return None if is_empty(checked_text(text, f"'{self.text_key}'")) else in_chunks(self._checked_form(text))
 

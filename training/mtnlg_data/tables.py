@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,8 +15,6 @@ from mtnlg_data.records.reader import Record
 Row = dict[str, Any]
 _Raw = TypeVar("_Raw")
 _Converted = TypeVar("_Converted")
-# In NumPy's way of printing: a string and the space before the next one, or what surrounds an array's list.
-_NUMPY_PART = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")(\s+(?=['"]))?|array\(|(?:,\s*dtype=[^()]*)?\)""")
 
 
 def find(path: Path) -> Path | None:
@@ -61,9 +58,7 @@ def lower_keys(row: Row) -> Row:
 
 def nested(cell: Any) -> Any:
     """The list or mapping in a table's cell, written as JSON or as pandas and `datasets` print it. Else the cell."""
-    if not isinstance(cell, str):
-        return cell
-    value = decoded(_NUMPY_PART.sub(lambda part: (part[1] or "") + "," * bool(part[2]), cell))
+    value = decoded(cell)
     return value if isinstance(value, list | dict) else cell
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,6 +28,7 @@ from mtnlg_data.gpt_dataset import ExampleSource
 from mtnlg_data.indexed_dataset import dataset_files, dataset_prefix
 from mtnlg_data.manifest import blend_members, find_manifest
 from mtnlg_data.records.files import find_files
+from mtnlg_data.records.splits import Split, left_out_note, of_split
 from mtnlg_train.config.encoder_tasks import require_plain_text
 from mtnlg_train.config.recipe import DataSource, NewVocabulary, RawRecipe, Recipe
 from mtnlg_train.job_model import InitialModel
@@ -48,6 +49,7 @@ class DataFiles:
     rules: int  # See `RunRecord`.
     members: list[Member] = field(default_factory=list)
     validation: Member | None = None
+    notes: list[str] = field(default_factory=list)  # About the files that are left out.
     has_examples: bool = False  # Chats, or prompts and replies, among the members.
 
     def train_vocabulary(self, recipe: Recipe, size: int, wordpiece: bool) -> Tokenizer:
@@ -72,6 +74,8 @@ def find_data(raw: RawRecipe, values: dict[str, Any], initial: InitialModel, rul
                 with raw.checking(key):
                     find_files(name)
         return data
+    data.notes = [note for source in sources.values() for note in _split_notes(source.path, "train")]
+    data.notes += _split_notes(validation, "validation") if validation else []
     for number, source in sources.items():
         with raw.checking(f"data.{number}"):
             paths = _datasets_in(source.path) or [path for path, _ in blend_members(source.path, 1, alone=True)]
@@ -84,7 +88,8 @@ def find_data(raw: RawRecipe, values: dict[str, Any], initial: InitialModel, rul
         if source.skip_long and examples is False:
             raw.errors.append(f"{key}.skip_long: has no effect, as {member.path} holds text, not examples. Remove it.")
     if validation:  # It is read with the first source's keys that fit it.
-        choices = dict.fromkeys([*(member.keys for member in data.members), Keys(rules=rules)])
+        named = [*(member.keys for member in data.members), Keys(rules=rules)]
+        choices = dict.fromkeys(replace(keys, split="validation") for keys in named)
         keys = next((keys for keys in choices if not check_source(user_path(validation), keys)), next(iter(choices)))
         data.validation = Member(0, validation, keys)
         _check(raw, "validation_data", data.validation, values, initial)
@@ -124,6 +129,7 @@ def tokens_digest(member: Member, prefix: Path) -> str | None:
 
 def source_notes(data: DataFiles, prefixes: Sequence[Path], blend: Blend, samples_left: int) -> Iterator[str]:
     """Each source's share, and how often the whole run passes over it."""
+    yield from data.notes
     positions, total = blend.state()["positions"], sum(blend.weights)
     members = [*data.members, data.validation] if data.validation else data.members
     for member, prefix, source, weight in zip(members, prefixes, blend.sources, [*blend.weights, None], strict=False):
@@ -142,6 +148,13 @@ def _cache(recipe: Recipe) -> Path:
     return user_path(recipe.data_cache) if recipe.data_cache else cache_folder("data")
 
 
+def _split_notes(name: str, split: Split) -> list[str]:
+    try:
+        return [f"{name}: {note}" for note in left_out_note(find_files(name), split)]
+    except (MtnlgError, OSError):  # A dataset's prefix, or an error that is reported elsewhere.
+        return []
+
+
 def _datasets_in(name: str) -> list[str]:
     """The .bin/.idx prefixes in a folder or a glob, unless it is a curated corpus."""
     path = user_path(name)
@@ -156,17 +169,17 @@ def _datasets_in(name: str) -> list[str]:
     others = [file for file in files if file not in own and file.parent not in own]
     if prefixes and others:
         raise MtnlgError(f"{name} holds both tokenized datasets and {others[0]}. Name one kind, as in {path}/*.bin.")
-    return list(map(str, prefixes))
+    return [str(dataset_prefix(file)) for file in of_split([dataset_files(x)[0] for x in prefixes], "train")]
 
 
 def _leaks(members: Sequence[Member], validation: str) -> Iterator[str]:
     """A folder or a glob of training files may take in the validation files unnoticed."""
     if not is_tokenized(user_path(validation)):
-        held = {file.resolve() for file in find_files(validation)}
+        held = {file.resolve() for file in find_files(validation, "validation")}
         for name in (member.path for member in members):
             if user_path(name).is_file() or is_tokenized(user_path(name)):
                 continue
-            if both := [file for file in find_files(name) if file.resolve() in held]:
+            if both := [file for file in find_files(name, "train") if file.resolve() in held]:
                 yield f"validation_data: {both[0]} is in {name} too, so it would be trained on. Move it out."
 
 
@@ -182,7 +195,7 @@ def _check(raw: RawRecipe, key: str, member: Member, values: dict[str, Any], ini
     examples, is_encoder = holds_examples(path, member.keys), initial.config and initial.config.is_encoder
     if is_encoder and not is_tokenized(path):
         with raw.checking(key):
-            require_plain_text(find_files(path)[0], member.keys.text)
+            require_plain_text(find_files(path, member.keys.split)[0], member.keys.text)
     if is_encoder and examples:
         raw.errors.append(f"{key}: {path} holds conversations, and BERT writes no replies. Give it text.")
         return None

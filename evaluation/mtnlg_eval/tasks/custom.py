@@ -19,6 +19,7 @@ from mtnlg_data.bert.questions import is_nested_squad
 from mtnlg_data.conversations import ConversationReader, open_reader
 from mtnlg_data.records.files import find_files
 from mtnlg_data.records.reader import read_records
+from mtnlg_data.records.splits import left_out_note
 from mtnlg_data.tables import Row, convert_records, find, lower_keys, nested, text, texts
 from mtnlg_eval.tasks import glue, publishers
 from mtnlg_eval.tasks.base import File, Task
@@ -49,7 +50,9 @@ def read_task(name: str) -> Task:
     named = find(named) or named
     if not named.exists() and not glob.has_magic(name):
         raise MtnlgError(f"There is no file {name}. Name a task, or a file of records, or a folder or glob of them.")
-    paths = find_files(named)
+    paths = find_files(named, "test")
+    for note in left_out_note(find_files(named), "test"):
+        print(printable(f"{name}: {note}"), file=sys.stderr)
     if (first := next((record for path in paths for record in open_records(path, _COLUMNS)), None)) is None:
         raise MtnlgError(f"{named} is empty. Give a header and rows, or a JSON object on each line.")
 

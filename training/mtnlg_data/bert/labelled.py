@@ -14,10 +14,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mtnlg.errors import MtnlgError, suggestion
-from mtnlg.utils.text_files import open_bytes, open_text
+from mtnlg.utils.text_files import open_text
 from mtnlg_data.bert.label_names import NUMBER, canonical_number, class_key, malformed_number, missing_marker, tidy
 from mtnlg_data.bert.version_1 import version_1_records
 from mtnlg_data.records.fields import is_empty
+from mtnlg_data.records.parquet import schema_metadata
 from mtnlg_data.records.reader import Record, file_format, read_records
 from mtnlg_data.tables import Row, convert_records, text
 
@@ -122,7 +123,7 @@ def read_labelled(path: Path, columns: Columns | None = None, version_1: bool = 
     if version_1:
         return labelled_records(path, version_1_records(path, _cola_header(path)), columns, version_1=True)
     records = list(open_records(path, filter(None, columns)))
-    return labelled_records(path, records, columns, _class_names(path) if file_format(path) == "parquet" else {})
+    return labelled_records(path, records, columns, _class_names(path))
 
 
 def open_records(path: Path, columns: Iterable[str] = ()) -> Iterator[Record]:
@@ -213,18 +214,17 @@ def _ends_in_total(examples: Sequence[Example]) -> bool:
 
 
 def _cola_header(path: Path) -> list[str] | None:
-    if file_format(path) == "parquet":
+    if file_format(path) in ("parquet", "arrow"):
         return None
     with open_text(path) as file:
         return _COLA_COLUMNS if _COLA_LINE.match(file.read(1000)) else None
 
 
 def _class_names(path: Path) -> dict[str, tuple[str, ...]]:
-    """The names of each ClassLabel column, which `datasets` keeps in a Parquet file's metadata."""
-    import pyarrow.parquet
-
-    with open_bytes(path) as file:
-        metadata = pyarrow.parquet.read_schema(file).metadata or {}
+    """The names of each ClassLabel column, which `datasets` keeps in a Parquet or Arrow file's metadata."""
+    if file_format(path) not in ("parquet", "arrow"):
+        return {}
+    metadata = schema_metadata(path)
     try:
         features = json.loads(metadata[b"huggingface"])["info"]["features"]
         return {

@@ -4,16 +4,22 @@ from __future__ import annotations
 
 import glob
 import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from mtnlg.errors import MtnlgError
+from mtnlg.utils.cli import printable
 from mtnlg.utils.files import user_path
 from mtnlg_data.records.files import files_under, require_file
+from mtnlg_data.records.splits import left_out_note, of_split, without_descriptions
 
 
-def find_files(patterns: Sequence[str], key: str, out: Path) -> list[Path]:
-    """Files, folders and globs, each sorted by path. Hidden files and the corpus in `out` are left out."""
+def find_files(patterns: Sequence[str], key: str, out: Path, for_training: bool = True) -> list[Path]:
+    """Files, folders and globs, each sorted by path. Hidden files and the corpus in `out` are left out.
+
+    With `for_training`, so are a data set's README and its held-out splits.
+    """
     found: dict[Path, Path] = {}
     out = out.resolve()
     for pattern in patterns:
@@ -26,6 +32,11 @@ def find_files(patterns: Sequence[str], key: str, out: Path) -> list[Path]:
             raise MtnlgError(f"{key}: {pattern} lies inside the output folder. Choose another `out`.")
         if not inputs:
             raise MtnlgError(f"{key}: there is no file at {pattern}. Paths start from the working folder.")
+        if for_training:
+            inputs = without_descriptions(inputs)
+            for note in left_out_note(inputs, "train"):
+                print(printable(f"{key}: {note}"), file=sys.stderr)
+            inputs = of_split(inputs, "train")
         for file in inputs:
             require_file(file)
             found.setdefault(files[file], file)

@@ -51,7 +51,8 @@ class Inputs:
             require_file(self.model)
         elif quality:
             self.samples = {key: find_files(getattr(quality, key), f"quality.{key}", out) for key in ("good", "bad")}
-        self.tasks = find_files(config.decontaminate.tasks, "decontaminate.tasks", out) if config.decontaminate else []
+        tasks = config.decontaminate.tasks if config.decontaminate else []
+        self.tasks = find_files(tasks, "decontaminate.tasks", out, for_training=False)
         if config.language:
             check_languages(config.language)
         self.tokenizer = Tokenizer.load(config.tokenizer) if config.tokenizer else None

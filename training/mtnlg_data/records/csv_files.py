@@ -19,7 +19,7 @@ from mtnlg_data.records.fields import BadRecord, Fields
 from mtnlg_data.records.files import open_text, why_not_text
 
 # Column names that mark a row as the header.
-_USUAL_NAMES = frozenset(
+USUAL_NAMES = frozenset(
     re.findall(
         r"\w+",
         "text content sentence sentence1 premise question1 label score messages conversations "
@@ -34,6 +34,7 @@ _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\n')
 _NAME = re.compile(r"[^\W\d][\w.#/()-]{0,39}( [\w#/()-]{1,20}){0,2}(?<!\.)")
 # Most prose fails this quick test of its first lines: a tab, a separator with no space after it, or a list of words.
 _MAY_BE_TABLE = re.compile(r'\t|[,;|](?!")\S|"[,;|]|,"|^\w+( ?[,;] \w+)+\W*$', re.MULTILINE)
+_SPACED_QUOTE = re.compile(' +"')
 _NUMBER = re.compile(r"[-+]?\d+(\.\d+)?")
 
 csv.field_size_limit(sys.maxsize)  # A cell may hold a book.
@@ -118,7 +119,7 @@ def _record(names: list[str], cells: list[str]) -> Fields | BadRecord:
 
 def _find_layout(lines: list[str], columns: Collection[str]) -> _Layout | None:
     """The separator that gives a header with a known name, or else the most even rows."""
-    known = _USUAL_NAMES | {_name(column).casefold() for column in columns}
+    known = USUAL_NAMES | {_name(column).casefold() for column in columns}
     declared = _SEPARATOR_LINE.fullmatch(lines[0]) if lines else None
     layouts = []
     for separator, is_quoted in product(declared[1] if declared else _SEPARATORS, (True, False)):
@@ -162,8 +163,14 @@ def _rows(
     lines: Iterable[str], separator: str, is_quoted: bool, is_spaced: bool, skipped: int, strict: bool = True
 ) -> Iterator[_Row]:
     """The rows that are not blank, after the first `skipped` lines."""
+    read: list[str] = []  # The current row's lines.
+
+    def remembered(line: str) -> str:
+        read.append(line.removeprefix("\ufeff"))
+        return read[-1]
+
     reader = csv.reader(
-        (line.removeprefix("\ufeff") for line in islice(lines, skipped, None)),
+        map(remembered, islice(lines, skipped, None)),
         delimiter=separator,
         quoting=csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE,
         skipinitialspace=is_spaced,
@@ -172,6 +179,10 @@ def _rows(
     line = skipped + 1
     try:
         for cells in reader:
+            if is_quoted and any(map(_SPACED_QUOTE.match, cells[1:])):  # Typed by hand, as in: 1, "a, b"
+                with suppress(csv.Error):
+                    cells = next(csv.reader(read, delimiter=separator, skipinitialspace=True, strict=True))
+            read.clear()
             if any(cell.strip() for cell in cells):
                 yield _Row(line, cells)
             line = skipped + reader.line_num + 1

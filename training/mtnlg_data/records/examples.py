@@ -16,6 +16,7 @@ from mtnlg_data.records.messages import (
 )
 
 _MESSAGES_KEYS = ("messages", "conversations", "conversation")
+_RARER_MESSAGES_KEYS = ("chat", "dialog", "dialogue", "text")  # These often hold plain text.
 # In order of precedence: beside any other of these, `input` is what the prompt is about.
 _PROMPT_KEYS = ("prompt", "instruction", "question", "query", "problem", "user", "human", "inputs", "input")
 _SURE_REPLY_KEYS = ("reply", "completion", "response")
@@ -46,7 +47,7 @@ def example_keys(record: Lookup, named: ExampleKeys) -> ExampleKeys | None:
     prompts = [named.prompt] if named.prompt else _present(record, _PROMPT_KEYS, named.reply)
     replies = [named.reply] if named.reply else _present(record, _REPLY_KEYS, named.prompt)
     if not (any(named) or (prompts and (replies or (prompts[0] == "prompt" and not record.has("text"))))):
-        return None
+        return next((ExampleKeys(key) for key in _RARER_MESSAGES_KEYS if holds_messages(record.peek(key))), None)
     prompts = [key for key in prompts if key != "input"] or prompts
     for option, found, sure in (("prompt", prompts, ("prompt",)), ("reply", replies, _SURE_REPLY_KEYS)):
         if len(found) > 1 and found[0] not in sure:
@@ -74,7 +75,7 @@ def refuse_preferences(record: Lookup, keys_are_named: bool) -> None:
 
 
 def read_example(record: Lookup, keys: ExampleKeys, unread: list[str]) -> Conversation | None:
-    """None for a pair with a blank prompt or reply. The keys that it does not read are added to `unread`."""
+    """None if the prompt or every reply is blank. The keys that it does not read are added to `unread`."""
     if keys.messages:
         given = decoded(record.require(keys.messages, _advice("messages")))
         if not isinstance(given, list):
@@ -99,6 +100,8 @@ def read_example(record: Lookup, keys: ExampleKeys, unread: list[str]) -> Conver
     messages, replies = opening + messages, [index + len(opening) for index in replies if index or opening]
     if not replies:
         raise BadRecord("there is no reply to learn. It needs an assistant's message, after another message.")
+    if not (replies := [index for index in replies if not _is_blank(messages[index])]):
+        return None
     tools = read_tools(record.first("tools", "functions"))
     if messages[0]["role"] == "system" and "</tools>" in messages[0]["content"]:  # Hermes's data lists them twice.
         tools = []
@@ -110,6 +113,10 @@ def _present(record: Lookup, keys: tuple[str, ...], other: str | None) -> list[s
     """Those that hold something, or else those that are there."""
     there = [key for key in keys if key != other and record.has(key)]
     return [key for key in there if not is_empty(record.peek(key))] or there[:1]
+
+
+def _is_blank(reply: Fields) -> bool:
+    return all(is_empty(reply.get(key)) for key in ("content", "tool_calls", "reasoning_content"))
 
 
 def _could_be_other(record: Lookup) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import json
+import re
 import unicodedata
 import warnings
 from contextlib import suppress
@@ -14,6 +15,11 @@ from mtnlg.errors import suggestion
 from mtnlg.utils.text_files import find_surrogate
 
 Fields = dict[str, Any]
+
+# In NumPy's way of printing: an item's end and the space before the next item, or what surrounds an array's list.
+_NUMPY_PART = re.compile(
+    r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[]}])(\s+(?=['"[{]))?|array\(|(?:,\s*dtype=[^()]*)?\)"""
+)
 
 
 class BadRecord(Exception):
@@ -81,13 +87,17 @@ def is_empty(value: Any) -> bool:
 
 
 def decoded(value: Any) -> Any:
-    """The list or object that a table's cell spells, in JSON or as pandas writes it. Any other value stays."""
+    """The list or object that a table's cell spells, in JSON or as Python or NumPy prints it. Else the value."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        for parse in (partial(json.loads, strict=False), ast.literal_eval):
+        for parse in (partial(json.loads, strict=False), _numpy_literal, ast.literal_eval):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 return parse(value.strip())
     return value
+
+
+def _numpy_literal(text: str) -> Any:
+    return ast.literal_eval(_NUMPY_PART.sub(lambda part: (part[1] or "") + "," * bool(part[2]), text))
 
 
 @lru_cache(maxsize=1024)

@@ -14,9 +14,11 @@ from mtnlg.errors import MtnlgError
 from mtnlg.utils import text_files
 from mtnlg.utils.files import user_path
 from mtnlg.utils.text_files import NOT_UTF8, NUL_BYTE, find_surrogate
+from mtnlg_data.records.splits import Split, of_split, without_descriptions
 
 CHUNK_CHARACTERS = 1 << 16
 PARQUET_START, WARC_START = b"PAR1\x15", b"WARC/1."
+ARROW_FILE_START, ARROW_STREAM_START = b"ARROW1\0", b"\xff\xff\xff\xff"
 JSON_SUFFIXES, TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
 
 _OTHER_FORMATS = {
@@ -25,19 +27,14 @@ _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip or Office",
     b"\xd0\xcf\x11\xe0": "an Office",
     b"%PDF-": "a PDF",
-    b"ARROW1\0": "an Arrow",
-    b"\xff\xff\xff\xff": "an Arrow",
 }
-# What the Hub, `datasets` and Spark put beside a dataset's records.
-_ABOUT_RECORDS = re.compile(
-    r"(readme|licen[cs]e)(\.(md|txt))?|dataset_infos?\.json|_(success|(common_)?metadata|(started|committed)_\d+)"
-)
 
 
-def find_files(name: str | Path) -> list[Path]:
+def find_files(name: str | Path, split: Split | None = None) -> list[Path]:
     """The file, or the files of a folder (at any depth) or a glob, sorted by path.
 
     Hidden files are left out, and so is a README, a licence or a marker such as _SUCCESS that lies among records.
+    With `split`, so are a data set's other splits.
     """
     path = user_path(name)
     if path.exists() or not glob.has_magic(str(path)):
@@ -50,9 +47,8 @@ def find_files(name: str | Path) -> list[Path]:
         by_target.setdefault(os.path.realpath(file), file)
     if not (files := list(by_target.values())):
         raise MtnlgError(f"{path} {'holds' if path.exists() else 'matches'} no file. Check the path.")
-    data = [file for file in files if not _ABOUT_RECORDS.fullmatch(file.name.lower())]
-    suffixes = (*JSON_SUFFIXES, *TABLE_SUFFIXES, ".parquet")
-    return data if any(plain_name(file).endswith(suffixes) or file.name.startswith("part-") for file in data) else files
+    files = without_descriptions(files)
+    return of_split(files, split) if split else files
 
 
 def files_under(path: Path) -> Iterator[Path]:
@@ -70,7 +66,7 @@ def files_under(path: Path) -> Iterator[Path]:
             folders.clear()
             continue
         visited.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        folders[:] = sorted(name for name in folders if not name.startswith(".") and name != "__pycache__")
         yield from (Path(folder, name) for name in names if not name.startswith("."))
 
 

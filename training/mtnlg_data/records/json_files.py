@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeGuard, TypeVar
 
 from mtnlg.errors import MtnlgError
 from mtnlg_data.records.fields import BadRecord, Fields
 from mtnlg_data.records.files import open_text, text_chunks, why_not_text
 
+_Item = TypeVar("_Item")
 _DECODER = json.JSONDecoder(strict=False)
 _SPACE = re.compile(r"[\s\ufeff]*")
 _LONGEST_TOKEN = 16  # Apart from strings: "-Infinity", or two escapes that make one character.
+_WRAPPER_KEYS = ("data", "rows", "records", "examples", "items", "instances", "train")
 _TOO_DEEP = "the JSON is nested too deeply, or holds a number that is too long."
 
 
@@ -64,6 +66,35 @@ def json_values(path: Path) -> Iterator[tuple[int, Fields | BadRecord]]:
             yield stream.record()
             if not stream.take(",") and stream.peek() != "]":
                 stream.fail("not valid JSON (a comma or a closing ] is missing). Is the file cut short?")
+
+
+def wrapped_records(whole: Fields | BadRecord, record_keys: Collection[str]) -> list[Fields]:
+    """The records of an object that holds a whole table: {"data": [...]}, lists as columns, or pandas' `to_json`."""
+    if isinstance(whole, BadRecord) or not whole:
+        return []
+    values = list(whole.values())
+    if _all(dict, values):
+        if all(map(str.isdecimal, whole)):
+            return values
+        if all(map(str.isdecimal, values[0])) and all(column.keys() == values[0].keys() for column in values):
+            return [{name: column[index] for name, column in whole.items()} for index in values[0]]
+    names, rows = whole.get("columns"), whole.get("data")
+    if _all(str, names) and _all(list, rows):
+        is_even = all(len(row) == len(names) for row in rows)
+        return [dict(zip(names, row, strict=True)) for row in rows] if is_even else []
+    if _all(list, values) and len(set(map(len, values))) == 1 and not any(_all(dict, column) for column in values):
+        return [dict(zip(whole, row, strict=True)) for row in zip(*values, strict=True)]
+    lists = [key for key, value in whole.items() if _all(dict, value)]
+    if len(lists) != 1 or lists[0] not in _WRAPPER_KEYS or any(key in record_keys for key in whole):
+        return []
+    if "paragraphs" in whole[lists[0]][0]:  # SQuAD's file, which has a reader of its own.
+        return []
+    shared = {key: value for key, value in whole.items() if key != lists[0]}  # Read, or named as unread.
+    return [shared | row for row in whole[lists[0]]]
+
+
+def _all(kind: type[_Item], items: object) -> TypeGuard[list[_Item]]:
+    return isinstance(items, list) and bool(items) and all(isinstance(item, kind) for item in items)
 
 
 class _Stream:

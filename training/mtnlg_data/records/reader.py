@@ -10,20 +10,33 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
+from itertools import chain, islice
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from mtnlg.errors import MtnlgError
 from mtnlg.utils.text_files import open_bytes
-from mtnlg_data.records.csv_files import looks_like_table, table_records
+from mtnlg_data.records.csv_files import USUAL_NAMES, looks_like_table, table_records
 from mtnlg_data.records.fields import BadRecord, Fields
-from mtnlg_data.records.files import JSON_SUFFIXES, PARQUET_START, TABLE_SUFFIXES, open_text, plain_name, require_file
-from mtnlg_data.records.json_files import json_lines, json_values, parse_record, trimmed
-from mtnlg_data.records.parquet import parquet_rows
+from mtnlg_data.records.files import (
+    ARROW_FILE_START,
+    ARROW_STREAM_START,
+    JSON_SUFFIXES,
+    PARQUET_START,
+    TABLE_SUFFIXES,
+    open_text,
+    plain_name,
+    require_file,
+)
+from mtnlg_data.records.json_files import json_lines, json_values, parse_record, trimmed, wrapped_records
+from mtnlg_data.records.parquet import arrow_rows, parquet_rows
 
-Format = Literal["text", "json lines", "json", "table", "parquet"]
+Format = Literal["text", "json lines", "json", "table", "parquet", "arrow"]
 
 _SNIFFED_CHARACTERS = 1 << 18
+_SOURCE_CODE = re.compile(
+    r"\.(pyi?|[jt]sx?|[ch](pp)?|cc|cuh?|java|kt|cs|go|rs|rb|php|swift|lua|r|sh|sql|css|html?|xml|tex|rst|toml|ya?ml)$"
+)
 _OBJECT = r'\{\s*"(?:[^"\\\n]|\\.)*+"\s*:'
 _ARRAY_START = re.compile(rf"\[\s*{_OBJECT}")
 _OBJECT_START = re.compile(_OBJECT)
@@ -46,8 +59,9 @@ def file_format(path: Path, columns: Collection[str] = ()) -> Format:
     require_file(path)
     name = plain_name(path)
     with open_bytes(path) as content:
-        if content.read(len(PARQUET_START)) == PARQUET_START:
-            return "parquet"
+        magic = content.read(8)
+    if magic.startswith((PARQUET_START, ARROW_FILE_START, ARROW_STREAM_START)):
+        return "parquet" if magic.startswith(PARQUET_START) else "arrow"
     with open_text(path) as file:
         start = file.read(_SNIFFED_CHARACTERS)
     head, is_named_json = trimmed(start), name.endswith(JSON_SUFFIXES)
@@ -59,7 +73,7 @@ def file_format(path: Path, columns: Collection[str] = ()) -> Format:
             return "json"
         if is_named_json or not rest or rest.lstrip().lstrip("\ufeff").startswith("{"):
             return "json lines"
-    if name.endswith(".md"):
+    if name.endswith(".md") or _SOURCE_CODE.search(name):
         return "text"
     if is_named_json or _OBJECTS_BELOW_A_TITLE.match(head):
         return "json lines"
@@ -84,11 +98,19 @@ def read_records(
     `file_format`.
     """
     found = form or file_format(path, columns)
-    if found == "parquet":
-        yield from (Record(path, number, row, "row") for number, row in enumerate(parquet_rows(path, wanted), 1))
+    if found in ("parquet", "arrow"):
+        rows = parquet_rows(path, wanted) if found == "parquet" else arrow_rows(path)
+        yield from (Record(path, number, row, "row") for number, row in enumerate(rows, 1))
         return
     parse = {"json lines": json_lines, "json": json_values}.get(found)
-    for number, fields in parse(path) if parse else table_records(path, columns, header):
+    numbered = parse(path) if parse else table_records(path, columns, header)
+    head = list(islice(numbered, 1))
+    if parse and head and (wrapped := wrapped_records(head[0][1], USUAL_NAMES.union(columns))):
+        head += islice(numbered, 1)
+        if len(head) == 1:  # The file is that one object.
+            yield from (Record(path, number, row, "record") for number, row in enumerate(wrapped, 1))
+            return
+    for number, fields in chain(head, numbered):
         if not isinstance(fields, BadRecord):
             yield Record(path, number, fields)
         elif on_bad:
