@@ -53,6 +53,35 @@ def test_a_bare_request_gets_what_transformers_generates(llama, tmp_path, settin
         assert llm.chat([{"role": "user", "content": PROMPT}])[0].token_ids == reply.token_ids
 
 
+@pytest.mark.parametrize("engine", [{"speculate": True}, {"backend": "torch", "overlap": True}], ids=str)
+def test_token_rules_are_those_of_transformers(llama, tmp_path, engine):
+    base = {"max_new_tokens": 24}
+    plain = theirs(with_settings(llama, tmp_path / "plain", base))
+    stuck = {"sequence_bias": [[[plain[0]], 30.0], [[plain[0], 7], 60.0]]}
+    cases = [
+        stuck | {"repetition_penalty": 1.2},
+        stuck | {"no_repeat_ngram_size": 2},
+        stuck | {"no_repeat_ngram_size": 1, "forced_eos_token_id": 5},
+        {"bad_words_ids": [plain[2:4], [plain[9]]], "begin_suppress_tokens": [3]},
+        {"begin_suppress_tokens": [plain[0]], "suppress_tokens": [plain[1]]},
+        {"eos_token_id": plain[1], "min_new_tokens": 4, "bad_words_ids": [[plain[1]], [3]]},
+        {"eos_token_id": 9, "sequence_bias": [[[9], 50.0]], "min_length": 12},
+    ]
+    for number, settings in enumerate(cases):
+        folder = with_settings(llama, tmp_path / str(number), base | settings)
+        with LLM(folder, threads=1, **engine) as llm:
+            assert llm.generate(PROMPT)[0].token_ids == theirs(folder) != plain, settings
+
+
+def test_sampling_keeps_the_50_tokens_that_transformers_does(llama, tmp_path):
+    settings = {"do_sample": True, "temperature": 50.0, "suppress_tokens": list(range(100))}
+    with LLM(with_settings(llama, tmp_path / "model", settings), threads=1) as llm:
+        replies = llm.generate([PROMPT] * 6, n=128, max_tokens=1, logit_bias={200: 1})
+    tokens = {reply.token_ids[0] for reply in replies}
+    assert 40 < len(tokens) <= 50
+    assert min(tokens) >= 100
+
+
 def test_a_request_and_a_task_keep_their_own_settings(llama, tmp_path):
     folder = with_settings(llama, tmp_path / "model", GREEDY | {"max_new_tokens": 2048, "num_beams": 4})
     with pytest.warns(RuntimeWarning, match="num_beams"):

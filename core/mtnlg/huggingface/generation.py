@@ -23,6 +23,8 @@ TRANSFORMERS_DEFAULTS: dict[str, Any] = {
     "no_repeat_ngram_size": 0,
     "bad_words_ids": None,
     "suppress_tokens": None,
+    "begin_suppress_tokens": None,
+    "forced_eos_token_id": None,
 }
 _BOOKKEEPING = {"transformers_version", "_from_model_config"}
 

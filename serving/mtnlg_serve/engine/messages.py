@@ -61,6 +61,17 @@ class EncoderInputs(BaseModel):
     unpooled: int = 0  # How many of each text's first tokens `pool` leaves out.
 
 
+class TokenRules(BaseModel):
+    """What a model's generation config says of the next token, given those so far, the prompt's included."""
+
+    banned: list[list[int]] = []  # The last id of each never follows the others.
+    banned_first: list[int] = []  # As a reply's first token.
+    sequence_bias: list[tuple[list[int], float]] = []
+    no_repeat_ngram_size: int = 0
+    min_length: int = 0  # Below it, the model's end tokens are banned.
+    forced_last: int | None = None  # The token at `max_tokens`.
+
+
 class Request(BaseModel):
     """One prompt and its choices, checked by the front end. The engine trusts it."""
 
@@ -74,6 +85,7 @@ class Request(BaseModel):
     score_from: int | None = None  # The first position of the prompt whose logprob is wanted.
     incremental: bool = False  # Whether tokens are wanted as they come, or only at the end.
     grammar: str | None = None  # That the reply must follow, in llguidance's dialect of Lark.
+    rules: TokenRules | None = None
     texts: EncoderInputs | None = None  # For an encoder. Such a request is one choice, with one output.
 
     @property

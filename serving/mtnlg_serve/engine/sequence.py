@@ -42,6 +42,7 @@ class Sequence:
             or sampling.frequency_penalty
             or sampling.repetition_penalty != 1
             or sampling.logit_bias
+            or request.rules
         )
         self.penalties: Penalties | None = None  # Made at its first sampled token.
         self.matcher: LLMatcher | None = None  # The grammar's state, which survives preemption.

@@ -103,6 +103,7 @@ class InputProcessor:
             score_from=1 if sampling.prompt_logprobs else None,
             incremental=stream or bool(sampling.stop),
             grammar=grammar,
+            rules=self._defaults.rules(len(tokens), constrained=grammar is not None) if model_defaults else None,
         )
 
     def scoring(

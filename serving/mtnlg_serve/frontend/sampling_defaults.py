@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import json
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, PositiveInt, ValidationError
+from pydantic import BaseModel, Field, FiniteFloat, NonNegativeInt, PositiveInt, ValidationError
 
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
 from mtnlg.huggingface.generation import GENERATION_CONFIG, TRANSFORMERS_DEFAULTS
 from mtnlg.utils.validation import describe
-from mtnlg_serve.engine.messages import SamplingParams
+from mtnlg_serve.engine.messages import SamplingParams, TokenRules
 
 # Settings that change transformers' replies, and that the engine lacks. 1 switches off the first, and 0 the others.
 _UNSUPPORTED_FACTORS = ("num_beams", "typical_p", "encoder_repetition_penalty", "guidance_scale")
 _UNSUPPORTED = """
-    min_length min_new_tokens no_repeat_ngram_size epsilon_cutoff eta_cutoff top_h penalty_alpha sequence_bias
-    begin_suppress_tokens forced_bos_token_id forced_eos_token_id exponential_decay_length_penalty token_healing
+    epsilon_cutoff eta_cutoff top_h penalty_alpha forced_bos_token_id exponential_decay_length_penalty token_healing
     watermarking_config force_words_ids dola_layers
 """
+_NO_RULES = TokenRules()
+_IMPLY_SAMPLING = {"temperature", "top_k", "top_p", "min_p"}
+_Ids = Annotated[list[int], Field(min_length=1)]
 
 
 class _Settings(BaseModel):
@@ -35,7 +37,21 @@ class _Settings(BaseModel):
     max_length: int | None = None
     stop_strings: str | list[str] | None = None
     suppress_tokens: list[int] = []
-    bad_words_ids: list[list[int]] = []
+    begin_suppress_tokens: list[int] = []
+    bad_words_ids: list[_Ids] = []
+    sequence_bias: list[tuple[_Ids, FiniteFloat]] = []
+    no_repeat_ngram_size: NonNegativeInt = 0
+    min_length: int = 0
+    min_new_tokens: int | None = None
+    forced_eos_token_id: int | _Ids | None = None
+    num_beams: int = 1
+
+    @property
+    def is_greedy(self) -> bool:
+        """transformers 4 does not save `do_sample: false`. A file with only token ids says nothing, though."""
+        if self.do_sample is not None:
+            return not self.do_sample
+        return bool(self.model_fields_set) and not self.model_fields_set & _IMPLY_SAMPLING
 
 
 class SamplingDefaults:
@@ -44,17 +60,18 @@ class SamplingDefaults:
         try:
             self._settings = settings = _Settings.model_validate(given)
             options = settings.model_dump(include=set(SamplingParams.model_fields), exclude_none=True)
-            options |= {"temperature": 0.0} if settings.do_sample is False else {}
+            options |= {"temperature": 0.0} if settings.is_greedy else {}
+            if settings.do_sample:  # transformers 4 does not save this value either.
+                options.setdefault("top_k", TRANSFORMERS_DEFAULTS["top_k"])
             options |= {"stop": settings.stop_strings} if settings.stop_strings else {}
-            banned = settings.suppress_tokens + [ids[0] for ids in settings.bad_words_ids if len(ids) == 1]
-            options |= {"logit_bias": {x: -100.0 for x in banned if x in range(config.vocab)}} if banned else {}
             checked = SamplingParams.model_validate(options)
         except ValidationError as error:
             raise MtnlgError(f"The model's {GENERATION_CONFIG}: {describe(error)}. Correct it there.") from None
         self._options: dict[str, Any] = {name: getattr(checked, name) for name in options}
+        bad_words = [ids for ids in settings.bad_words_ids if len(ids) > 1 or ids[0] not in config.eos_ids]
+        self._banned = [[token] for token in settings.suppress_tokens] + bad_words
         unused = [key for key in _UNSUPPORTED_FACTORS if given.get(key, 1) != 1]
         unused += [key for key in _UNSUPPORTED.split() if given.get(key)]
-        unused += ["bad_words_ids of several tokens"] * any(len(ids) > 1 for ids in settings.bad_words_ids)
         warning = f"The model's {GENERATION_CONFIG} sets {', '.join(unused)}, which mtnlg does not apply."
         self.warning = warning if unused else None
 
@@ -62,6 +79,18 @@ class SamplingDefaults:
         """A `constrained` reply ends where its grammar does, and not at the model's stop strings."""
         given = sampling.model_fields_set | ({"stop"} if constrained else set())
         return sampling.model_copy(update={name: x for name, x in self._options.items() if name not in given})
+
+    def rules(self, prompt_tokens: int, constrained: bool) -> TokenRules | None:
+        """A `constrained` reply keeps only the banned words: its grammar says what repeats, and where it ends."""
+        settings, rules = self._settings, TokenRules(banned=self._banned)
+        if not constrained:
+            last, fewest = settings.forced_eos_token_id, settings.min_new_tokens
+            shortest = settings.min_length if fewest is None else prompt_tokens + fewest
+            rules.min_length = shortest if shortest > prompt_tokens else 0
+            rules.forced_last = min(last) if isinstance(last, list) else last
+            rules.banned_first, rules.sequence_bias = settings.begin_suppress_tokens, settings.sequence_bias
+            rules.no_repeat_ngram_size = settings.no_repeat_ngram_size
+        return None if rules == _NO_RULES else rules
 
     def max_tokens(self, prompt_tokens: int) -> int | None:
         settings = self._settings

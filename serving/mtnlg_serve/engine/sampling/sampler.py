@@ -11,6 +11,7 @@ from mtnlg_serve.backends.base import MassQuery, MassResult, SampleQuery, Sample
 from mtnlg_serve.engine.messages import Logprob
 from mtnlg_serve.engine.sampling.penalties import penalize
 from mtnlg_serve.engine.sampling.sharded_logits import ShardedLogits
+from mtnlg_serve.engine.sampling.token_rules import apply_rules
 from mtnlg_serve.engine.sequence import Sequence
 
 _NO_FLOOR = -math.inf
@@ -32,13 +33,13 @@ def sample_query(row: int, sequence: Sequence, depth: int) -> SampleQuery:
 def sample(logits: ShardedLogits, sample_rows: list[SampleRow]) -> list[int]:
     """A token for each row; -1 where the logits are not finite."""
     penalized = [each for each in sample_rows if each.sequence.penalized]
-    undo_penalties = penalize(logits, penalized) if penalized else None
+    undos = [change(logits, penalized) for change in (apply_rules, penalize)] if penalized else []
     queries = [sample_query(*each) for each in sample_rows]
     chosen = logits.best(queries)
     if truncated := [index for index, each in enumerate(sample_rows) if each.sequence.truncated]:
         _resample_rejected(logits, sample_rows, queries, chosen, truncated)
-    if undo_penalties:
-        undo_penalties()  # Logprobs are the model's own.
+    for undo in filter(None, reversed(undos)):
+        undo()  # Logprobs are the model's own.
     return [best.token if best.logit < math.inf else -1 for best in chosen]
 
 

@@ -1,0 +1,61 @@
+"""A generation config's banned, biased and forced tokens, as transformers' logits processors apply them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from functools import partial
+from operator import setitem
+from typing import Any
+
+import numpy as np
+import torch
+
+from mtnlg_serve.engine.messages import TokenRules
+from mtnlg_serve.engine.sampling.sharded_logits import ShardedLogits
+from mtnlg_serve.engine.sequence import Sequence
+
+_BAN = -1e5  # No temperature undoes it. It is finite, so that rules which ban every token still leave one to sample.
+
+
+def apply_rules(logits: ShardedLogits, sample_rows: Iterable[tuple[int, Sequence, int]]) -> Callable[[], None] | None:
+    """Change the logits in place, for each (row, sequence, number of draft tokens before it). Returns the undo."""
+    changes = [
+        (row, token - logits.ids.start, offset)
+        for row, sequence, depth in sample_rows
+        if (rules := sequence.request.rules)
+        for token, offset in _offsets(rules, sequence, sequence.tokens + sequence.draft_tokens[:depth]).items()
+        if token in logits.ids
+    ]
+    if not changes:
+        return None
+    values, (rows, columns, offsets) = logits.local(), map(list, zip(*changes, strict=True))
+    before = values[rows, columns]
+    added: Any = values.new_tensor(offsets) if isinstance(values, torch.Tensor) else np.array(offsets, np.float32)
+    values[rows, columns] = before + added
+    return partial(setitem, values, (rows, columns), before)
+
+
+def _offsets(rules: TokenRules, sequence: Sequence, tokens: list[int]) -> dict[int, float]:
+    """What to add to the logits of the token after `tokens`."""
+    length = len(tokens)
+
+    def comes_next(ids: list[int]) -> bool:
+        return len(ids) <= length and tokens[length - len(ids) + 1 :] == ids[:-1]
+
+    offsets: dict[int, float] = defaultdict(float)
+    for ids, bias in rules.sequence_bias:
+        if comes_next(ids):
+            offsets[ids[-1]] += bias
+    banned = [ids[-1] for ids in rules.banned if comes_next(ids)]
+    if length == sequence.prompt_length:
+        banned += rules.banned_first
+    if length < rules.min_length:
+        banned += sequence.request.stop_ids.difference(sequence.sampling.stop_token_ids)
+    if size := rules.no_repeat_ngram_size:
+        prefix = tokens[length - size + 1 :]
+        banned += [tokens[at] for at in range(size - 1, length) if tokens[at - size + 1 : at] == prefix]
+    offsets.update(dict.fromkeys(banned, _BAN))
+    if rules.forced_last is not None and length == sequence.max_length - 1:
+        offsets[rules.forced_last] = -_BAN
+    return offsets
