@@ -168,7 +168,11 @@ class LLM:
         return self._task("answers", questions=questions)
 
     def classify(
-        self, texts: str | Sequence[str], second_texts: str | Sequence[str] | None = None, *, truncate: bool = False
+        self,
+        texts: str | Sequence[str],
+        second_texts: str | Sequence[str] | None = None,
+        *,
+        truncate: bool | None = None,
     ) -> ClassifyReply:
         """An encoder's labels for each text, or for each pair."""
         return self._task("classify", texts=_as_batch(texts), second_texts=_as_batch(second_texts), truncate=truncate)
@@ -182,7 +186,7 @@ class LLM:
         inputs: Prompt | Sequence[Prompt],
         *,
         dimensions: int | None = None,
-        truncate: bool = False,
+        truncate: bool | None = None,
         prompt_name: str | None = None,
     ) -> np.ndarray:
         """An encoder's embeddings, as a row of fp32 for each input. Token ids are taken as they stand."""

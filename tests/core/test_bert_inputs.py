@@ -5,6 +5,7 @@ import json
 
 import numpy as np
 import pytest
+import tokenizers
 import transformers
 
 from mtnlg.errors import MtnlgError
@@ -79,6 +80,31 @@ def test_truncated_pairs_and_their_segments_match(reference, limit):
         assert pair.dropped == first + second + 3 - len(pair.ids)
     [single] = PairFormat(bert_tokenizer(), limit).encode([SAMPLE])
     assert single.ids == reference(SAMPLE, truncation=True, max_length=limit).input_ids
+
+
+@pytest.mark.parametrize(
+    ("template", "inputs"),
+    [
+        ("[CLS] $A [SEP] [SEP] $B [SEP]", ["input_ids", "token_type_ids"]),  # XLM-R's
+        ("[CLS] $A [SEP] $B:1 [SEP]:1", ["input_ids"]),
+    ],
+)
+def test_a_pair_has_the_tokenizers_own_layout(tmp_path, template, inputs):
+    usual = bert_tokenizer()
+    backend = tokenizers.Tokenizer.from_str(usual.serialize()[0])
+    specials = [("[CLS]", usual.cls_id), ("[SEP]", usual.sep_id)]
+    backend.post_processor = tokenizers.processors.TemplateProcessing("[CLS] $A [SEP]", template, specials)
+    theirs = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, model_input_names=inputs)
+    Tokenizer(backend, {"model_input_names": inputs}).save(tmp_path)
+    pairs = PairFormat(Tokenizer.load(tmp_path), 13)
+    for first, second in itertools.product(range(1, 12), repeat=2):
+        texts = "a " * first, "b " * second
+        expected, [pair] = theirs(*texts, truncation=True, max_length=13), pairs.encode(texts[:1], texts[1:])
+        assert (pair.ids, pair.segments) == (expected.input_ids, expected.get("token_type_ids", [0] * len(pair.ids)))
+    [window] = pairs.windows("a", "b c")
+    assert window.pair.ids[window.tokens_of(2, 3)[0]] == usual.encode("c")[0]
+    (tmp_path / "manifest.json").write_text(json.dumps({"version": 1, "model": {"family": "bert"}}))
+    assert PairFormat(Tokenizer.load(tmp_path), 13).join([7], [8]) == PairFormat(usual, 13).join([7], [8])
 
 
 @pytest.mark.parametrize("characters", [20, 900, 4000])

@@ -1,4 +1,7 @@
-"""Builds an encoder's inputs, `[CLS] first [SEP] second [SEP]`, for both training and serving."""
+"""Builds an encoder's inputs, `[CLS] first [SEP] second [SEP]`, for both training and serving.
+
+The tokenizer says how many separators come between two texts, and whether the second is a segment of its own.
+"""
 
 from __future__ import annotations
 
@@ -18,8 +21,9 @@ class Pair(NamedTuple):
     """One text, or two."""
 
     ids: list[int]
-    boundary: int  # Where the second segment starts; for one text, the end.
+    boundary: int  # Where the second segment starts; without one, the end.
     dropped: int = 0  # How many tokens were cut to make it fit.
+    kept: tuple[int, ...] = ()  # How many tokens of each text it has.
 
     @property
     def segments(self) -> list[int]:
@@ -30,14 +34,18 @@ class Window(NamedTuple):
     """A question with a part of its context."""
 
     pair: Pair
-    offsets: list[tuple[int, int]]  # The character span in the context of each token from `pair.boundary` on.
+    offsets: list[tuple[int, int]]  # The character span in the context of each token from `context_start` on.
+
+    @property
+    def context_start(self) -> int:
+        return len(self.pair.ids) - 1 - len(self.offsets)
 
     def tokens_of(self, start: int, end: int) -> tuple[int, int] | None:
         """The indices of the first and last token of the context's characters [start, end), if it holds them all."""
         inside = [index for index, (left, right) in enumerate(self.offsets) if left < end and right > start]
         if not inside or self.offsets[0][0] > start or self.offsets[-1][1] < end:
             return None
-        return self.pair.boundary + inside[0], self.pair.boundary + inside[-1]
+        return self.context_start + inside[0], self.context_start + inside[-1]
 
 
 class AnswerSpan(NamedTuple):
@@ -53,21 +61,25 @@ class PairFormat:
             raise MtnlgError(
                 "A BERT model needs a tokenizer with [CLS] and [SEP], and this one has none. Name another."
             )
-        if limit < 5:
-            raise MtnlgError(f"{limit} tokens cannot hold two texts with [CLS] and [SEP]. Allow 5 or more.")
+        self._separators, self._has_segments = tokenizer.pair_layout
+        self._room = limit - 2 - self._separators  # For the two texts of a pair.
+        if self._room < 2:
+            fewest = 4 + self._separators
+            raise MtnlgError(f"{limit} tokens cannot hold two texts with [CLS] and [SEP]. Allow {fewest} or more.")
         self.tokenizer, self.limit, self._cls, self._sep = tokenizer, limit, tokenizer.cls_id, tokenizer.sep_id
 
     def join(self, first: Sequence[int], second: Sequence[int] | None = None) -> Pair:
         """What does not fit is cut from the end of the longer text, as transformers does."""
         if second is None:
             ids = [self._cls, *first[: self.limit - 2], self._sep]
-            return Pair(ids, len(ids), len(first) + 2 - len(ids))
-        room = self.limit - 3
+            return Pair(ids, len(ids), len(first) + 2 - len(ids), (len(ids) - 2,))
+        room = self._room
         shorter = min(len(first), len(second), room // 2)
         kept = (room - shorter, shorter) if len(first) > len(second) else (shorter, room - shorter)
-        opening = [self._cls, *first[: kept[0]], self._sep]
+        kept = min(kept[0], len(first)), min(kept[1], len(second))
+        opening = [self._cls, *first[: kept[0]], *[self._sep] * self._separators]
         ids = [*opening, *second[: kept[1]], self._sep]
-        return Pair(ids, len(opening), len(first) + len(second) + 3 - len(ids))
+        return Pair(ids, len(opening if self._has_segments else ids), len(first) + len(second) - sum(kept), kept)
 
     def encode(self, texts: Sequence[str], seconds: Sequence[str] | None = None) -> list[Pair]:
         firsts = self.tokenizer.encode_batch(texts)
@@ -78,9 +90,9 @@ class PairFormat:
     def windows(self, question: str, context: str) -> list[Window]:
         """Overlapping windows that cover the context; none if it has no tokens."""
         whole_query = self.tokenizer.encode(question)
-        query = whole_query[: min(LONGEST_QUESTION, (self.limit - 3) // 2)]
+        query = whole_query[: min(LONGEST_QUESTION, self._room // 2)]
         ids, offsets = self.tokenizer.encode_with_offsets(context)
-        room = self.limit - 3 - len(query)
+        room = self._room - len(query)
         overlap = min(WINDOW_OVERLAP, room // 2)
         return [
             Window(
@@ -94,7 +106,7 @@ class PairFormat:
 def best_span(window: Window, logits: np.ndarray) -> AnswerSpan:
     """The likeliest answer within the context, from the span head's [tokens, 2] for the whole window."""
     count = len(window.offsets)
-    starts, ends = logits[window.pair.boundary : window.pair.boundary + count].T
+    starts, ends = logits[window.context_start : window.context_start + count].T
     ends_ahead = np.lib.stride_tricks.sliding_window_view(
         np.pad(ends, (0, LONGEST_ANSWER - 1), constant_values=-np.inf), LONGEST_ANSWER
     )

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers import models, trainers
+from tokenizers import models, processors, trainers
 
 from mtnlg.errors import MtnlgError
 from mtnlg.text.tokenizer_files import (
@@ -22,6 +22,7 @@ from mtnlg.text.tokenizer_files import (
     SAVED_SETTINGS,
     WORDPIECE_ROLES,
     byte_level,
+    has_bert_pairs,
     is_role,
     locate,
     needs_transformers,
@@ -83,7 +84,9 @@ class Tokenizer:
         """Load from a folder, a tokenizer.json, a vocab.txt, a run folder (its newest checkpoint) or a hub name."""
         path = locate(str(name_or_path))
         if not needs_transformers(path):
-            return cls(*read_plain(path))
+            tokenizer = cls(*read_plain(path))
+            is_odd = None not in (tokenizer.cls_id, tokenizer.sep_id) and tokenizer.pair_layout != (1, True)
+            return tokenizer._with_bert_pairs() if is_odd and has_bert_pairs(path) else tokenizer
         tokenizer = cls(*read_with_transformers(path))
         tokenizer._resolved_from = path.absolute()
         return tokenizer
@@ -182,6 +185,23 @@ class Tokenizer:
         # The library's `encode` would hold the GIL throughout.
         (encoding,) = self._backend.encode_batch([_validated(text)], add_special_tokens=False)
         return encoding.ids, encoding.offsets
+
+    @cached_property
+    def pair_layout(self) -> tuple[int, bool]:
+        """How many separators come between two texts, and whether the second gets segment 1. BERT's is (1, True)."""
+        empty = self._backend.encode("", "")
+        if len(empty.ids) < 3:  # The pipeline has no template.
+            return 1, True
+        inputs = self._kept_settings.get("model_input_names", ["token_type_ids"])
+        return len(empty.ids) - 2, empty.type_ids[-1] == 1 and "token_type_ids" in inputs
+
+    def _with_bert_pairs(self) -> Tokenizer:
+        """A copy whose pairs have BERT's layout, whatever this one's are."""
+        pipeline, settings = self.serialize()
+        backend = tokenizers.Tokenizer.from_str(pipeline)
+        separator, opener = (self._roles["sep_token"], self.sep_id), (self._roles["cls_token"], self.cls_id)
+        backend.post_processor = processors.BertProcessing(separator, opener)
+        return Tokenizer(backend, settings | {"model_input_names": None})
 
     def token(self, token_id: int) -> str:
         """As the vocabulary spells it, such as `##ing`."""

@@ -69,6 +69,14 @@ def needs_transformers(path: Path) -> bool:
     return bool(settings) and unkept != SAVED_SETTINGS
 
 
+def has_bert_pairs(path: Path) -> bool:
+    """Whether it is a version 1 checkpoint of an encoder, which learned BERT's pairs whatever its tokenizer said."""
+    manifest = read_optional_object(path / MANIFEST) if path.is_dir() else {}
+    model = manifest.get("model", {})
+    # Without a segment embedding, as in DistilBERT, a tokenizer that gives no segment ids is right as it stands.
+    return manifest.get("version") == 1 and model.get("family") == "bert" and model.get("segments") != 0
+
+
 def is_role(key: str, value: Any) -> bool:
     """Whether a setting names a special token, as `eos_token` and `image_token` do."""
     return key.endswith("_token") and isinstance(value, str)

@@ -26,7 +26,7 @@ class ClassifyRequest(TaskRequest):
 
     texts: ManyTexts
     second_texts: ManyTexts | None = Field(None, description="One for each of `texts`, with which it makes a pair.")
-    truncate: Truncate = False
+    truncate: Truncate = None
 
 
 class Classification(TaskReply):
@@ -54,7 +54,7 @@ def classify(input_processor: InputProcessor, params: ClassifyRequest) -> Steps[
         raise bad_field("second_texts", detail)
     settings = input_processor.config.cross_encoder or CrossEncoder()
     pairs = texts.encode(input_processor, input_processor.context, "texts", params.texts, params.second_texts, settings)
-    if not params.truncate:
+    if not (input_processor.config.cross_encoder if params.truncate is None else params.truncate):
         texts.refuse_truncated(pairs, "texts")
     values = yield from texts.run_encoder(input_processor, "classify", pairs, "texts")
     logits, labels = values.reshape(len(pairs), -1).astype(np.float64), input_processor.config.labels

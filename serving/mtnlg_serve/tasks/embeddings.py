@@ -26,7 +26,7 @@ class EmbeddingsRequest(TaskRequest):
     input: Annotated[Any, WithJsonSchema(_INPUT)]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = Field(None, ge=1, description="Keep only the first so many.")
-    truncate: Truncate = False
+    truncate: Truncate = None
     prompt_name: str | None = Field(None, description="The model's prompt to put before each text, such as `query`.")
     user: str | None = Field(None, description="A label for the client's own records.")
 
@@ -69,7 +69,7 @@ def vectors(input_processor: InputProcessor, params: EmbeddingsRequest) -> Steps
     if params.dimensions and params.dimensions > size:
         raise bad_field("dimensions", f"this model's embeddings have {size}. Ask for no more.")
     pairs, unpooled = _encode(input_processor, params, pooling)
-    if not params.truncate:
+    if not (input_processor.config.pooling if params.truncate is None else params.truncate):
         texts.refuse_truncated(pairs, "input")
     if any(len(pair.ids) <= unpooled for pair in pairs):
         raise bad_field("input", "the model's prompt leaves no token to pool. Give a longer text.")

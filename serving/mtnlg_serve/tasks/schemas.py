@@ -20,7 +20,8 @@ _MAX_EXAMPLES = 64
 MAX_TEXTS = 2048  # In one call to a server's encoder. `LLM` takes any number, so the tasks check this.
 MANY = Field(min_length=1, fail_fast=True, json_schema_extra={"maxItems": MAX_TEXTS})
 ManyTexts = Annotated[list[str], MANY]
-Truncate = Annotated[bool, Field(description="Cut what the model cannot read, instead of refusing it.")]
+_CUT = "Cut what the model cannot read, instead of refusing it. By default, only a sentence-transformers model does."
+Truncate = Annotated[bool | None, Field(description=_CUT)]
 
 
 class TaskModel(BaseModel):

@@ -62,7 +62,7 @@ def _check(windows: list[Window], index: int | None) -> None:
     if not windows:
         part, reason = "context", "has no words. Give some text."
     elif (pair := windows[0].pair).dropped:
-        room = pair.boundary - 2
+        room = pair.kept[0]
         part, reason = "question", f"has {room + pair.dropped} tokens, and this model takes {room}. Shorten it."
     else:
         return

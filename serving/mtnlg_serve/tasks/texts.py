@@ -59,8 +59,7 @@ def encode(
     pairs = [formatter.join(*row) for row in rows]
     if settings.truncate_left:
         for index, (row, pair) in enumerate(zip(rows, pairs, strict=True)):
-            kept = pair.boundary - 2, len(pair.ids) - pair.boundary - 1
-            ends = (text[len(text) - count :] for text, count in zip(row, kept, strict=False))
+            ends = (text[len(text) - count :] for text, count in zip(row, pair.kept, strict=True))
             pairs[index] = formatter.join(*ends)._replace(dropped=pair.dropped)
     return pairs
 

@@ -138,7 +138,7 @@ def test_grpc_matches_transformers(bert, reader):
         return MessageToDict(method(request), **options)
 
     stub = reader.grpc
-    embedded = stub.Embed(pb.EmbedRequest(texts=TEXTS, truncate=True))
+    embedded = stub.Embed(pb.EmbedRequest(texts=TEXTS))
     replies = {
         "classify": call(stub.Classify, pb.ClassifyRequest(**BODIES["classify"])),
         "fill-mask": call(stub.FillMask, pb.FillMaskRequest(**BODIES["fill-mask"])),
@@ -192,7 +192,7 @@ def test_openais_client_gets_embeddings_in_every_form(bert, reader):
         ("answer", {"context": "a", "question": "a", "max_tokens": 32}, "max_tokens", "Leave it out"),
         ("answer", QUESTIONS[0] | {"examples": [QUESTIONS[0] | {"answer": "a"}]}, "examples", "Leave them out"),
         ("answers", {"questions": [QUESTIONS[0], {"context": "a", "question": LONG}]}, "questions", "number 1"),
-        ("embeddings", {"input": "a " * POOLED_TOKENS}, "input", f"reads {POOLED_TOKENS}"),
+        ("embeddings", {"input": "a " * POOLED_TOKENS, "truncate": False}, "input", f"reads {POOLED_TOKENS}"),
         ("embeddings", {"input": [401]}, "input", "no token 401"),
         ("embeddings", {"input": [[1], [-1]]}, "input", "no token -1"),
         *(("embeddings", {"input": bad}, "input", "expected") for bad in ([], [[]], ["a", [1]], [True], 5)),

@@ -99,7 +99,7 @@ def test_any_saved_settings_give_the_librarys_vectors(bert, random):
         checkpoint, export = through_a_checkpoint(folder)
         name = maybe("query")
         with LLM(checkpoint, threads=1) as llm:
-            ours = llm.embed(TEXTS, truncate=True, prompt_name=name)
+            ours = llm.embed(TEXTS, prompt_name=name)
         for each in (folder, export):
             np.testing.assert_allclose(ours, load(SentenceTransformer, each).encode(TEXTS, prompt_name=name), atol=2e-4)
 
@@ -117,7 +117,7 @@ def test_a_cross_encoder_gives_the_librarys_scores(scorer, tmp_path, stored, act
     checkpoint, export = through_a_checkpoint(folder)
     pairs = [(TEXTS[0], TEXTS[2]), ("a b", "c")]
     with LLM(checkpoint, threads=1) as llm:
-        ours = [result.score for result in llm.classify(*zip(*pairs, strict=True), truncate=True).results]
+        ours = [result.score for result in llm.classify(*zip(*pairs, strict=True)).results]
     for each in (folder, export):
         np.testing.assert_allclose(ours, load(CrossEncoder, each).predict(pairs), atol=1e-4)
 
@@ -144,5 +144,5 @@ def test_a_real_reranker_gives_the_librarys_scores():
     folder = find_model("cross-encoder/ms-marco-MiniLM-L6-v2").folder
     pairs = [("How many live in Berlin?", text) for text in ("Berlin has 3.5 million people.", TEXT[:5000])]
     with LLM(folder, threads=1) as llm:
-        ours = [result.score for result in llm.classify(*zip(*pairs, strict=True), truncate=True).results]
+        ours = [result.score for result in llm.classify(*zip(*pairs, strict=True)).results]
     np.testing.assert_allclose(ours, load(CrossEncoder, folder).predict(pairs), atol=1e-3)
