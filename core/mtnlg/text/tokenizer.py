@@ -197,6 +197,7 @@ class Tokenizer:
 
     def _with_bert_pairs(self) -> Tokenizer:
         """A copy whose pairs have BERT's layout, whatever this one's are."""
+        assert self.cls_id is not None and self.sep_id is not None
         pipeline, settings = self.serialize()
         backend = tokenizers.Tokenizer.from_str(pipeline)
         separator, opener = (self._roles["sep_token"], self.sep_id), (self._roles["cls_token"], self.cls_id)
