@@ -8,7 +8,7 @@ import pytest
 
 from mtnlg.errors import MtnlgError
 from mtnlg_data.bert.labelled import read_labelled
-from mtnlg_data.conversations import open_reader
+from mtnlg_data.conversations import Keys, open_reader
 from mtnlg_data.curation import paths
 from mtnlg_data.records.files import find_files
 from mtnlg_data.records.reader import read_records
@@ -70,6 +70,13 @@ def test_a_chat_with_only_a_blank_reply_is_left_out(tmp_path):
     blank = [CHATS[0][0], {"role": "assistant", "content": " "}]
     write(tmp_path, "a.json", json.dumps([{"messages": chat} for chat in (blank, *CHATS)]))
     assert chats(tmp_path) == CHATS
+
+
+def test_a_chat_among_texts_is_not_dropped(tmp_path):
+    write(tmp_path, "a.json", json.dumps([{"text": "a"}, {"text": "b", "messages": CHATS[0]}]))
+    with pytest.raises(MtnlgError, match="it is a chat"):
+        list(open_reader([tmp_path]))
+    assert list(open_reader([tmp_path], Keys(text="text"))) == [["a"], ["b"]]
 
 
 def test_source_code_is_text(tmp_path):

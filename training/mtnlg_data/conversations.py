@@ -64,7 +64,7 @@ def open_reader(
     found = {file: _example_keys(file, keys) for file in files}
     examples = {file: named for file, named in found.items() if named}
     if not examples:
-        return DocumentReader(files, keys.text or "text", skip_bad, keys.rules)
+        return DocumentReader(files, keys.text, skip_bad, keys.rules)
     if text := [file for file in files if file not in examples and _has_content(file)]:
         raise MtnlgError(f"{next(iter(examples))} holds examples, and {text[0]} does not. Make a source of each kind.")
     return ConversationReader([file for file in files if file in examples], examples, keys, skip_bad)

@@ -13,6 +13,7 @@ from mtnlg.utils.cli import printable
 from mtnlg_data import first_rules
 from mtnlg_data.records.fields import BadRecord, Fields, Lookup, checked_text, is_empty
 from mtnlg_data.records.files import CHUNK_CHARACTERS, require_file, text_chunks
+from mtnlg_data.records.messages import MESSAGES_KEYS, holds_messages
 from mtnlg_data.records.reader import Format, file_format, read_records
 
 FIRST_RULES, RULES = 1, 2  # Versions of the reading rules: what tokens a file's content becomes.
@@ -113,10 +114,10 @@ class DocumentReader(Reader):
     """
 
     def __init__(
-        self, paths: Iterable[str | Path], text_key: str = "text", skip_bad: bool = False, rules: int = RULES
+        self, paths: Iterable[str | Path], text_key: str | None = None, skip_bad: bool = False, rules: int = RULES
     ) -> None:
-        super().__init__(paths, skip_bad, rules, [text_key])
-        self.text_key = text_key
+        self.text_key, self._refuses_chats = text_key or "text", not text_key and rules != FIRST_RULES
+        super().__init__(paths, skip_bad, rules, [self.text_key])
 
     def __iter__(self) -> Iterator[Iterable[str]]:
         return self._from_all_files(self._documents)
@@ -141,6 +142,8 @@ class DocumentReader(Reader):
         advice = "Set the key with --text-key or text_key; for fine-tuning, set prompt_key and reply_key."
         if form == "table":
             advice += " It is read as a table, which needs a header. If it is prose, end its name in .md."
+        if self._refuses_chats and any(holds_messages(record.peek(key)) for key in MESSAGES_KEYS):
+            raise BadRecord("it is a chat, and the first record is text. Make a source of each kind, or set text_key.")
         text = record.require(self.text_key, advice)
         self._note_unread(record.unread())
         if text is None and form in ("parquet", "arrow"):  # An empty cell.

@@ -7,6 +7,7 @@ from typing import Any
 
 from mtnlg_data.records.fields import BadRecord, Fields, Lookup, checked_text, decoded, is_empty
 from mtnlg_data.records.messages import (
+    MESSAGES_KEYS,
     REASONING_KEYS,
     Conversation,
     ExampleKeys,
@@ -15,7 +16,6 @@ from mtnlg_data.records.messages import (
     read_tools,
 )
 
-_MESSAGES_KEYS = ("messages", "conversations", "conversation")
 _RARER_MESSAGES_KEYS = ("chat", "dialog", "dialogue", "text")  # These often hold plain text.
 # In order of precedence: beside any other of these, `input` is what the prompt is about.
 _PROMPT_KEYS = ("prompt", "instruction", "question", "query", "problem", "user", "human", "inputs", "input")
@@ -41,7 +41,7 @@ def example_keys(record: Lookup, named: ExampleKeys) -> ExampleKeys | None:
         for keys in _PREFERENCE_KEYS:
             if all(record.peek(key) is not None for key in keys):
                 raise _preference_error(f"'{keys[0]}' and '{keys[1]}', as for DPO")
-        for key in _MESSAGES_KEYS:
+        for key in MESSAGES_KEYS:
             if holds_messages(record.peek(key)) or (record.peek(key) is not None and not _could_be_other(record)):
                 return ExampleKeys(key)
     prompts = [named.prompt] if named.prompt else _present(record, _PROMPT_KEYS, named.reply)

@@ -6,13 +6,12 @@ import json
 import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any, NoReturn, TypeGuard, TypeVar
+from typing import Any, NoReturn
 
 from mtnlg.errors import MtnlgError
 from mtnlg_data.records.fields import BadRecord, Fields
 from mtnlg_data.records.files import open_text, text_chunks, why_not_text
 
-_Item = TypeVar("_Item")
 _DECODER = json.JSONDecoder(strict=False)
 _SPACE = re.compile(r"[\s\ufeff]*")
 _LONGEST_TOKEN = 16  # Apart from strings: "-Infinity", or two escapes that make one character.
@@ -78,7 +77,7 @@ def wrapped_records(whole: Fields | BadRecord, record_keys: Collection[str]) -> 
             return values
         if all(map(str.isdecimal, values[0])) and all(column.keys() == values[0].keys() for column in values):
             return [{name: column[index] for name, column in whole.items()} for index in values[0]]
-    names, rows = whole.get("columns"), whole.get("data")
+    names, rows = whole.get("columns", []), whole.get("data", [])
     if _all(str, names) and _all(list, rows):
         is_even = all(len(row) == len(names) for row in rows)
         return [dict(zip(names, row, strict=True)) for row in rows] if is_even else []
@@ -93,7 +92,7 @@ def wrapped_records(whole: Fields | BadRecord, record_keys: Collection[str]) -> 
     return [shared | row for row in whole[lists[0]]]
 
 
-def _all(kind: type[_Item], items: object) -> TypeGuard[list[_Item]]:
+def _all(kind: type, items: object) -> bool:
     return isinstance(items, list) and bool(items) and all(isinstance(item, kind) for item in items)
 
 
