@@ -127,6 +127,13 @@ def test_a_folder_is_its_files_without_those_of_validation(tmp_path):
     assert "(not read: 'id'); 2 labels: 'bar' (2), 'café au lait' (3)" in source.summary
 
 
+def test_a_folder_with_splits_is_not_trained_on_its_test_split(tmp_path):
+    for split, count in {"train": 4, "dev": 3, "test": 2}.items():
+        table(tmp_path / f"{split}.csv", CLEAN[:count])
+    source, _ = examples(tmp_path, validation_data=str(tmp_path))
+    assert (source.training_windows, source.validation_examples) == (4, 3)
+
+
 def test_appended_examples_are_not_the_hold_out():
     _, held_out = divide(list(range(1000)), None, 0.008, None)
     assert len(held_out) == 8 and min(held_out) < 500 < max(held_out) and sum(x >= 992 for x in held_out) <= 1

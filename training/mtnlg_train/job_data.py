@@ -67,6 +67,8 @@ def find_data(raw: RawRecipe, values: dict[str, Any], initial: InitialModel, rul
     if sources and all(source.weight == 0 for source in sources.values()):
         raw.errors.append("data: every weight is 0. Give at least one source a weight above 0.")
     validation = values.get("validation_data")
+    data.notes = [note for source in sources.values() for note in _split_notes(source.path, "train")]
+    data.notes += _split_notes(validation, "validation") if validation else []
     if values.get("task", True):  # Labelled files are read later, once the rest of the recipe is valid.
         files = {f"data.{number}": source.path for number, source in sources.items()}
         for key, name in (files | {"validation_data": validation}).items():
@@ -74,8 +76,6 @@ def find_data(raw: RawRecipe, values: dict[str, Any], initial: InitialModel, rul
                 with raw.checking(key):
                     find_files(name)
         return data
-    data.notes = [note for source in sources.values() for note in _split_notes(source.path, "train")]
-    data.notes += _split_notes(validation, "validation") if validation else []
     for number, source in sources.items():
         with raw.checking(f"data.{number}"):
             paths = _datasets_in(source.path) or [path for path, _ in blend_members(source.path, 1, alone=True)]

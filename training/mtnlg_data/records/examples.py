@@ -100,7 +100,7 @@ def read_example(record: Lookup, keys: ExampleKeys, unread: list[str]) -> Conver
     messages, replies = opening + messages, [index + len(opening) for index in replies if index or opening]
     if not replies:
         raise BadRecord("there is no reply to learn. It needs an assistant's message, after another message.")
-    if not (replies := [index for index in replies if not _is_blank(messages[index])]):
+    if all(_is_blank(messages[index]) for index in replies):
         return None
     tools = read_tools(record.first("tools", "functions"))
     if messages[0]["role"] == "system" and "</tools>" in messages[0]["content"]:  # Hermes's data lists them twice.

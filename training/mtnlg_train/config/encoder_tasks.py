@@ -95,7 +95,7 @@ def open_examples(
 
     With `version_1`, labelled files are read as they were by the release whose runs have that version.
     """
-    held_out = find_files(recipe.validation_data) if recipe.validation_data else []
+    held_out = find_files(recipe.validation_data, "validation") if recipe.validation_data else []
     sources = [
         (path, Columns(source.text_key, source.pair_key, source.label_key))
         for source in recipe.data
@@ -125,7 +125,7 @@ def open_examples(
 
 def _training_files(name: str, held_out: list[Path]) -> list[Path]:
     """A folder or a glob may take in the validation files too, which must not be trained on."""
-    files = find_files(name)
+    files = find_files(name, "train")
     if user_path(name).is_file():
         return files
     left_out = {path.resolve() for path in held_out}
