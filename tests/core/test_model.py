@@ -48,4 +48,5 @@ def test_logits_match_transformers(tmp_path, kind, fields):
         logits = ours(ids.flatten(), CausalBatch(2, 37))
         torch.testing.assert_close(logits, theirs(ids).logits.flatten(0, 1), atol=1e-4, rtol=0)
     assert [name for name, _ in ours.named_parameters()] == [spec.name for spec in stored_params(source.config)]
-    assert from_fields(to_fields(source.config)) == source.config
+    # The generation config has a file of its own.
+    assert from_fields(to_fields(source.config)) == source.config.model_copy(update={"generation": None})

@@ -56,7 +56,7 @@ def test_the_loss_and_greedy_replies_are_transformers_locally_and_by_url(chat_mo
 
     # The trainer's validation loss is the mean over the tokens that its samples score.
     write_dataset(open_reader([path]), Tokenizer.load(chat_model), tmp_path / "data")
-    source, trained = ExampleSource(IndexedDataset(tmp_path / "data"), 159, 0, False, False), []
+    source, trained = ExampleSource(IndexedDataset(tmp_path / "data"), 159, 0, True, False, None, False), []
     for tokens, scored, _ in map(source.sample, range(2)):
         ids = torch.tensor(tokens)
         trained += torch.nn.functional.cross_entropy(network(ids[None, :-1]).logits[0], ids[1:], reduction="none")[
