@@ -2,6 +2,10 @@ import re
 import subprocess
 import sys
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 
 def test_the_demo_learns_and_answers_on_both_protocols():
     result = subprocess.run([sys.executable, "-m", "mtnlg_serve.demo"], capture_output=True, text=True)

@@ -6,8 +6,11 @@ import subprocess
 import sys
 import zipfile
 
+import pytest
+
 from support.tiny import ROOT
 
+pytestmark = pytest.mark.slow
 FOLDERS = ["core", "training", "convert", "serving", "evaluation"]
 
 

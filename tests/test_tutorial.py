@@ -8,7 +8,11 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+import pytest
+
 from support.tiny import ROOT
+
+pytestmark = pytest.mark.slow
 
 
 def free_port():

@@ -2,8 +2,12 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from servebench.timing import compare
 from support.tiny import ROOT, save_hf_model
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_comparison_alternates_and_drops_its_warm_up():

@@ -10,6 +10,7 @@ from soaking.replies import Part, Refused, joined
 from soaking.verdict import Record, judge
 from support import tiny
 
+pytestmark = pytest.mark.slow
 GOOD = Job("http", "generate", {"prompt": "a"}, {"seed": 1})
 REPLY = [Part(0, "b", [-1.5], "stop")]
 SOUND = Record(

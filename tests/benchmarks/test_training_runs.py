@@ -8,6 +8,7 @@ import pytest
 from support.tiny import ROOT
 from trainbench.runs import Run, RunFailed, alone, interleaved
 
+pytestmark = pytest.mark.slow
 CONTENDER = """
 import json, os, sys, time
 peak = bytearray(b"x") * 300_000_000

@@ -18,6 +18,7 @@ from mtnlg_convert.conversion import convert
 from support.megatron_files import inspected
 from support.tiny import ROOT
 
+pytestmark = pytest.mark.slow
 TRAINED = ROOT / "tests" / "fixtures" / "checkpoint-v1"
 MAIN = "from mtnlg_convert.cli import main; main()"
 WITHOUT_TORCH = f"import sys; sys.modules['torch'] = None; {MAIN}"

@@ -22,6 +22,7 @@ from mtnlg_convert.conversion import convert
 from support.megatron_files import IDS, our_logits, save_megatron
 from support.tiny import save_hf_bert, save_hf_model, tokenizer
 
+pytestmark = pytest.mark.slow
 WITH_CONVERTERS = "4.46.3"  # Later releases of transformers leave them out.
 FILE = "model_optim_rng.pt"
 LLAMA3 = {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}

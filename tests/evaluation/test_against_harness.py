@@ -22,6 +22,7 @@ from mtnlg_eval.tasks.harness import read_definition
 from support import tiny
 from support.servers import Server
 
+pytestmark = pytest.mark.slow
 STOCK = [name for name, task in TASKS.items() if task.definition and isinstance(task.definition, str)]
 DECODER_TASKS = [name for name, task in TASKS.items() if task not in GLUE]
 LIKELIHOOD_TASKS = ",".join([*STOCK, "hans"])

@@ -20,6 +20,7 @@ from mtnlg_eval.runs import read_columns
 from support import tiny
 from support.servers import Server
 
+pytestmark = pytest.mark.slow
 FIXTURES = tiny.ROOT / "tests" / "fixtures"
 CHOICES = [
     {"prompt": "{{7*7}} é", "choices": ["[1]", "12"], "answer": "12"},

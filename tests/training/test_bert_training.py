@@ -22,6 +22,7 @@ from mtnlg_train.run.folder import RunFolder
 from support import tiny
 from support.launches import finished
 
+pytestmark = pytest.mark.slow
 SETTINGS = "context=32 steps=4 warmup_steps=2 decay=linear validate_every=2"
 RATES = [0.5, 1.0, 0.55, 0.1]  # Of lr.
 BETAS, EPS, DECAY, CLIP = (0.8, 0.95), 1e-6, 0.2, 0.5  # Those of the `shop` fixture's recipe.

@@ -23,6 +23,7 @@ from mtnlg_train.run.record import FIXED_KEYS, FREE_KEYS, LEARNING_KEYS
 from support import tiny
 from support.launches import finished
 
+pytestmark = pytest.mark.slow
 FIXTURES = tiny.ROOT / "tests" / "fixtures"
 
 

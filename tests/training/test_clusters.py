@@ -4,12 +4,16 @@ import json
 import re
 import subprocess
 import sys
+import time
 from contextlib import ExitStack, contextmanager
 
+import pytest
 from torch.distributed import TCPStore
 
 from support.launches import Launch, finished, require_bit_equal, wait_until, with_prelude
 from support.namespaces import two_hosts
+
+pytestmark = pytest.mark.slow
 
 # A step waits while the test holds it, so that a fault falls where it is meant to.
 GATED = """
@@ -110,6 +114,7 @@ def test_a_host_joins_the_run_is_cut_off_and_named_and_the_run_goes_on_without_i
         wait_at(tmp_path, 2, [first])
         second = start(hosts.second)
         wait_at(tmp_path, 5, (first, second))
+        time.sleep(2)  # Heartbeats cross twice a second, and steps 3 and 4 may have taken less than that.
         hosts.cut()
         (tmp_path / "hold-5").unlink()
         assert first.process.wait() == 0, first.log

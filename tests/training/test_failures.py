@@ -17,6 +17,7 @@ from mtnlg_train.supervisor.hang_diagnosis import Diagnosis, RankState, hang_mes
 from support import tiny
 from support.launches import Launch, finished, require_bit_equal, wait_until
 
+pytestmark = pytest.mark.slow
 ENDLESS = "steps=1e6 save_every=1e6 validate_every=1"
 # Long enough for a healthy step on a busy machine. Only the step that is to stall gets less.
 IMPATIENT = """

@@ -17,6 +17,8 @@ from mtnlg_data.blend import Blend
 from mtnlg_data.dataset_cache import prepare
 from support import tiny
 
+pytestmark = pytest.mark.slow
+
 GPT2 = "openai-community/gpt2"
 
 

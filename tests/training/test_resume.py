@@ -12,6 +12,7 @@ from mtnlg.checkpoint.runs import in_use, keep_newest, step_folder
 from support import tiny
 from support.launches import finished, require_bit_equal
 
+pytestmark = pytest.mark.slow
 ALL_THREE = "--tp 2 --pp 2 --dp 2"
 
 

@@ -16,6 +16,8 @@ from mtnlg_train.config.recipe_file import find_recipe, read_recipe
 from mtnlg_train.job import outline
 from support import tiny
 
+pytestmark = pytest.mark.slow
+
 
 def recipe_with(**keys):
     return outline(RawRecipe(Path("recipe"), {"model": "gpt2-124m", "context": 10, "lr": 1, **keys}))[0]

@@ -5,6 +5,8 @@ import pytest
 from support import tiny
 from support.launches import finished
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     "arguments",

@@ -18,6 +18,8 @@ from mtnlg.onnx.trt_library import RTX, load_library
 from mtnlg_convert.conversion import convert
 from support import stand_in_tensorrt, tiny
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("kind", "tp", "dtype", "quantize"),

@@ -23,6 +23,7 @@ from mtnlg_data.curation.executors import ray
 from mtnlg_data.indexed_dataset import IndexedDataset
 from mtnlg_data.manifest import blend_members
 
+pytestmark = pytest.mark.slow
 PROGRAMS = Path(sys.executable).parent
 PASSAGE = "Was the lighthouse keeper ever told why the ships had stopped coming to the northern harbour"
 GERMAN = "Der Zug nach Hamburg fährt heute leider eine halbe Stunde später ab, weil es in der Nacht geschneit hat. "

@@ -5,6 +5,7 @@ import pytest
 from mtnlg.loader import find_model
 from support.servers import Server
 
+pytestmark = pytest.mark.slow
 QUESTIONS = [  # The right choice is the first.
     ("The capital of France is", "Paris", "Berlin", "a kind of cheese"),
     ("Water freezes at zero degrees", "Celsius", "north", "of separation"),

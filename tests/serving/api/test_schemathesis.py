@@ -9,6 +9,7 @@ import pytest
 from support import tiny
 from support.servers import Server
 
+pytestmark = pytest.mark.slow
 COMMAND = [str(Path(sys.executable).with_name("schemathesis")), "run", "--seed", "1", "--no-color", "--checks", "all"]
 # It wants every body that fits the schema accepted, and no schema can say that a prompt must fit the context.
 COMMAND += ["--exclude-checks", "positive_data_acceptance"]

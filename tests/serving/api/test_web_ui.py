@@ -10,6 +10,7 @@ from support import tiny
 from support.browser import Page, start_chromium
 from support.servers import Server, wait_until
 
+pytestmark = pytest.mark.slow
 MARKUP = '<img src=x onerror="document.title=1"><b>&amp;</b>'
 TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant:"
 TABS = ["complete", "chat", "answer", "choose", "reason", "summarize"]

@@ -21,6 +21,7 @@ from mtnlg_serve import LLM
 from mtnlg_serve.v1 import service_pb2 as pb
 from support.servers import COMMAND, FOREVER, Server, events, is_gone, is_resting, tensors, wait_until
 
+pytestmark = pytest.mark.slow
 REQUESTS = 'mtnlg_requests_total{protocol="grpc",route="/mtnlg.v1.LanguageModel/%s",status="%s"}'
 
 

@@ -16,6 +16,7 @@ from support import tiny
 from support.namespaces import two_hosts
 from support.servers import FOREVER, Server, events, is_gone, is_resting, wait_until
 
+pytestmark = pytest.mark.slow
 TOKENS = tiny.tokenizer().encode(tiny.TEXT[:400])
 PROMPTS = [TOKENS[:1], TOKENS[:37], TOKENS[:33], TOKENS[50:66]]
 

@@ -8,6 +8,7 @@ from mtnlg_serve.backends.cpu import library
 from support import tiny
 from support.chat_models import POINT, json_schema, save_chat_model, user
 
+pytestmark = pytest.mark.slow
 TOKENS = tiny.tokenizer().encode(tiny.TEXT[:400])
 PROMPTS = [TOKENS[:1], TOKENS[:37], TOKENS[:33], TOKENS[50:66]]
 

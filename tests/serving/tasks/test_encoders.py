@@ -23,6 +23,7 @@ from support.berts import CONTEXT, LABELS, POOLED_TOKENS, Bert, assert_close
 from support.browser import Page, start_chromium
 from support.servers import Server, tensors, wait_until
 
+pytestmark = pytest.mark.slow
 LONG = tiny.TEXT[:900]
 TEXTS = ["café naïve", LONG, "", "The name 日本 is bound.", LONG[:150]]
 SECONDS = [LONG, "a", "b", "It is a block.", LONG[200:]]

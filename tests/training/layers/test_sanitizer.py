@@ -6,6 +6,8 @@ from mtnlg_serve.backends.cpu import library
 from mtnlg_train.layers import native
 from support.sanitizer import sanitized
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def run_sanitized(tmp_path_factory):

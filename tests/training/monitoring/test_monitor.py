@@ -11,6 +11,7 @@ from tensorboard.backend.event_processing import event_accumulator, plugin_event
 
 from mtnlg_train.monitoring.tensorboard import Events
 
+pytestmark = pytest.mark.slow
 RECIPE = """
 model: {family: gpt, layers: 2, hidden: 32, heads: 2, context: 16, vocab: 300}
 tokenizer: {train: 300}

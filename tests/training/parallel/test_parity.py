@@ -13,6 +13,8 @@ from mtnlg.checkpoint.runs import step_folder
 from mtnlg.parallel.sharding import stored_params
 from mtnlg.weights.base import InitialWeights
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("layout", ["tp=1", "--tp 2", "--pp 2", "--dp 2", "--tp 3", "--tp 2 --pp 2 --dp 2"])
 def test_gpt_matches_transformers(shop, layout):

@@ -14,6 +14,7 @@ from mtnlg_train.config.validation import combination_errors
 from mtnlg_train.parallel.replicated_grads import require_equal_replicas
 from mtnlg_train.run.loss_scaler import LossScalerState
 
+pytestmark = pytest.mark.slow
 TOLERANCES = {"fp32": 1e-5, "bf16": 2e-2, "fp16": 2e-3}
 CASES = [
     "tp=2 dp=2 micro_batch=4 zero=3 precision=fp16",

@@ -12,6 +12,7 @@ from mtnlg_train.planner.hardware import GPUS
 from mtnlg_train.planner.timing import FITTED, step_time
 from published_runs import CALIBRATION, HELD_OUT, ZERO_3, calibrate, median_error, table
 
+pytestmark = pytest.mark.slow
 MANUAL = Path(__file__).parents[3] / "docs" / "planning.md"
 
 

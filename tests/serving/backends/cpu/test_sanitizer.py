@@ -5,6 +5,8 @@ import pytest
 from mtnlg_serve.backends.cpu import library
 from support.sanitizer import sanitized
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def run_sanitized(tmp_path_factory):

@@ -4,8 +4,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from mtnlg_serve.backends.cuda import kernels
 
+pytestmark = pytest.mark.slow
 SHARED_BYTES = 99 * 1024  # The most that a block may have on sm_86 and sm_89. sm_80 has 163 kB, and sm_90 227.
 
 

@@ -30,6 +30,8 @@ from mtnlg_serve.executor.self_check import run_self_check
 from mtnlg_serve.settings import read_settings
 from support.tiny import save_hf_model
 
+pytestmark = pytest.mark.slow
+
 
 def serve(*arguments):
     command = [sys.executable, "-m", "mtnlg_serve", *map(str, arguments)]

@@ -15,6 +15,7 @@ from mtnlg_serve.v1 import service_pb2 as pb
 from support.onnx_ranks import Ranks
 from support.servers import Server
 
+pytestmark = pytest.mark.slow
 PROMPT = "The three primary colours of light, 日本語 aside, are"
 TEXT = (
     "A lighthouse is a tower that carries a bright lamp to guide ships at night. The earliest were open fires on "
