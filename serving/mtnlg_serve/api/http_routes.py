@@ -15,6 +15,7 @@ from starlette.types import ASGIApp
 
 from mtnlg_serve.api.async_engine import AsyncEngine
 from mtnlg_serve.api.openapi import with_openapi
+from mtnlg_serve.api.protocol_routes import protocol_operations
 from mtnlg_serve.api.request_group import RequestGroup
 from mtnlg_serve.api.transport import metrics
 from mtnlg_serve.api.transport.auth import AuthConfig
@@ -118,6 +119,7 @@ def _operations(engine: AsyncEngine) -> list[Operation]:
         Operation("GET", "/v1/models/{name:path}", "Describe the model", model, reply=Model),
         Operation("POST", "/v1/completions", "Continue a text", complete, *completion_schemas, task="completions"),
         Operation("POST", "/v1/chat/completions", "Reply to a conversation", chat, *chat_schemas, task="chat"),
+        *protocol_operations(engine),
         *map(task_operation, TASKS.values()),
     ]
 
