@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field, StrictBool, StrictInt, field_validator
 
 MAX_CHOICES = 128
 MAX_TOP_LOGPROBS = 20
+_MAX_STOPS = 16
 
 FinishReason = Literal["stop", "length", "error", "grammar"]  # Failures: logits not finite, a matcher's error.
 Head = Literal["classify", "span", "mask", "pool"]
@@ -34,16 +35,22 @@ class SamplingParams(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False
     repetition_penalty: float = Field(1.0, strict=True, ge=0.01, le=100)
     logit_bias: dict[int, _Bias] = {}
     ignore_eos: StrictBool = False
-    stop: list[_StopString] = Field([], max_length=16)
+    stop: list[_StopString] = Field([], max_length=_MAX_STOPS)
     stop_token_ids: list[StrictInt] = Field([], max_length=1024)
     logprobs: StrictBool = False
     prompt_logprobs: StrictBool = False
     top_logprobs: StrictInt = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+    min_tokens: StrictInt = Field(0, ge=0)  # No stop token is sampled, and no stop string counts, before so many.
+    truncate_prompt_tokens: Annotated[StrictInt, Field(ge=-1)] | None = None  # Keeps the last; -1: as many as fit.
+    cache_salt: Annotated[str, Field(strict=True, max_length=1024)] | None = None  # Only equal salts share a prefix.
 
     @field_validator("stop", mode="before")
     @classmethod
     def _one_or_many(cls, given: object) -> object:
-        return [given] if isinstance(given, str) else given
+        """Clients send an empty string to mean none."""
+        stops = [given] if isinstance(given, str) else given
+        is_short_list = isinstance(stops, list | tuple) and len(stops) <= _MAX_STOPS
+        return [stop for stop in stops if stop != ""] if is_short_list else stops  # type: ignore[attr-defined]
 
 
 class EncoderInputs(BaseModel):
@@ -76,6 +83,7 @@ class Request(BaseModel):
     """One prompt and its choices, checked by the front end. The engine trusts it."""
 
     id: int
+    call: int | None = None  # Requests with the same one share a client's turn in the scheduler. None: its own.
     prompt: list[int]
     sampling: SamplingParams
     max_tokens: int
@@ -103,6 +111,7 @@ class EngineOutput(NamedTuple):
     prompt_logprobs: list[Logprob]  # All of them, in the first output.
     finish_reason: FinishReason | None
     values: str = ""  # The numbers of all its `EncoderInputs`, in base64.
+    cached_tokens: int = 0  # How many of the request's prompt tokens came from the prefix cache. In every output.
 
 
 class Ready(NamedTuple):

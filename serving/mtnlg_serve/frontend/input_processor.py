@@ -188,16 +188,16 @@ class InputProcessor:
         return self._template
 
     def conversation(
-        self, messages: list[Any], field: str, tools: list[Any] | None = None, reply_prefix: str = ""
+        self, messages: list[Any], field: str, tools: list[Any] | None = None, reply_prefix: str = "", **options: Any
     ) -> list[int]:
-        """The prompt for the assistant's next message, begun with `reply_prefix`."""
+        """The prompt for the assistant's next message, begun with `reply_prefix`. `options` are the template's."""
         template, literal = self.template(field), self._literal
         try:
-            messages, tools = literal.hide(messages), literal.hide(tools)
+            messages, tools, options = literal.hide([messages, tools, options])
         except RecursionError:
             raise bad_field(field, "the JSON in them is nested too deeply. Flatten it.") from None
         with as_bad_request(field):
-            text = literal.reveal(template.render(messages, tools)) + reply_prefix
+            text = literal.reveal(template.render(messages, tools, **options)) + reply_prefix
         return self._tokens(text, field, add_special=False, literal=True)
 
     @cached_property
