@@ -12,6 +12,10 @@ SHARED = Path("core/mtnlg/native")
 # Each package with a kernels/ folder, and its own flags. The trainer's kernels run on torch's OpenMP threads.
 PACKAGES = {Path("serving/mtnlg_serve/backends/cpu"): [], Path("training/mtnlg_train/layers"): ["-fopenmp"]}
 
+_known = runpy.run_path(str(SHARED / "variants.py"))
+# For developers and tests: MTNLG_VARIANTS="avx2 amx_emulated" builds just these, and fails if one does not compile.
+REQUESTED = {name: (_known["VARIANTS"] | _known["FOR_TESTS"])[name] for name in os.getenv("MTNLG_VARIANTS", "").split()}
+
 
 class BuildVariants(build_ext):
     def finalize_options(self) -> None:
@@ -35,9 +39,9 @@ setup(
             extra_compile_args=[*variant.compiler_flags, *flags, "-g0"],
             extra_link_args=flags,
             libraries=["m", "pthread"],
-            optional=True,
+            optional=not REQUESTED,
         )
         for package, flags in PACKAGES.items()
-        for name, variant in runpy.run_path(str(SHARED / "variants.py"))["VARIANTS"].items()
+        for name, variant in (REQUESTED or _known["VARIANTS"]).items()
     ],
 )

@@ -7,7 +7,7 @@ from functools import cache
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
-from mtnlg.native.variants import VARIANTS
+from mtnlg.native.variants import FOR_TESTS, VARIANTS
 
 
 @cache
@@ -18,7 +18,7 @@ def cpu_flags() -> frozenset[str]:
 
 
 def missing_cpu_flags(variant: str) -> list[str]:
-    return [flag for flag in VARIANTS[variant].cpu_flags if flag not in cpu_flags()]
+    return [flag for flag in (VARIANTS | FOR_TESTS)[variant].cpu_flags if flag not in cpu_flags()]
 
 
 def library_path(folder: Path, variant: str) -> Path | None:

@@ -6,20 +6,35 @@ import platform
 from pathlib import Path
 from typing import NamedTuple
 
+_COMMON = ("-std=gnu11", "-D_GNU_SOURCE", "-O2", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing")
+
 
 class Variant(NamedTuple):
-    cpu_flags: tuple[str, ...]  # As /proc/cpuinfo spells them.
+    cpu_flags: tuple[str, ...] = ()  # As /proc/cpuinfo spells them.
+    own_flags: tuple[str, ...] = ()  # The compiler's.
 
     @property
     def compiler_flags(self) -> list[str]:
-        common = ["-std=gnu11", "-D_GNU_SOURCE", "-O2", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing"]
-        common += ["-fvisibility=hidden", "-pthread", f"-I{Path(__file__).parent}"]
-        return [*common, *(f"-m{flag.replace('_', '')}" for flag in self.cpu_flags)]
+        return [*_COMMON, "-fvisibility=hidden", "-pthread", f"-I{Path(__file__).parent}", *self.own_flags]
+
+    def plus(self, cpu_flags: str, own_flags: str) -> Variant:
+        return Variant((*self.cpu_flags, *cpu_flags.split()), (*self.own_flags, *own_flags.split()))
 
 
-_AVX2 = ("avx2", "fma")
-_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni")
-_X86 = {"avx512bf16": Variant((*_AVX512, "avx512_bf16")), "avx512": Variant(_AVX512), "avx2": Variant(_AVX2)}
+_PORTABLE = Variant()
+_AVX2 = _PORTABLE.plus("avx2 fma", "-mavx2 -mfma")
+_AVX512 = _AVX2.plus(
+    "avx512f avx512bw avx512dq avx512vl avx512_vnni", "-mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni"
+)
+_AVX512_BF16 = _AVX512.plus("avx512_bf16", "-mavx512bf16")
+_AMX = _AVX512_BF16.plus("amx_tile amx_int8 amx_bf16", "-DWITH_AMX")
 
-# The fastest first.
-VARIANTS = (_X86 if platform.machine() == "x86_64" else {}) | {"portable": Variant(())}
+BY_MACHINE = {
+    "x86_64": {"amx": _AMX, "avx512bf16": _AVX512_BF16, "avx512": _AVX512, "avx2": _AVX2},
+}
+
+# What an install builds, the most capable first.
+VARIANTS = BY_MACHINE.get(platform.machine(), {}) | {"portable": _PORTABLE}
+
+# Built only on request, and never chosen.
+FOR_TESTS = {"amx_emulated": _AVX512.plus("", "-DWITH_AMX -DEMULATE_AMX")}

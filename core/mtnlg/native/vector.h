@@ -21,6 +21,11 @@ typedef __m256i NativeInts;
 #define LANES 4
 #endif
 
+// Whether matmuls take bf16 inputs, two to a word.
+#if defined(__AVX512BF16__) || defined(WITH_AMX)
+#define BF16_PAIRS
+#endif
+
 #define INLINE static inline __attribute__((always_inline))
 #define EXPORT __attribute__((visibility("default")))
 #define UNROLLED _Pragma("GCC unroll 16")
@@ -191,6 +196,10 @@ INLINE Halves to_bf16(Floats values) {
     return (Halves)_mm512_cvtneps_pbh(values);
 #else
     Words bits = (Words)values;
+#if defined(EMULATE_AMX)  // Like the instruction, it keeps every NaN and flushes denormals.
+    bits = (Words)choose(values != values, (Floats)((bits | 1 << 22) & 0xFFFF0000), values);
+    bits &= (Words)((bits & 0x7F800000) != 0) | 1u << 31;
+#endif
     return low_halves((bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
 #endif
 }

@@ -7,7 +7,7 @@ from pathlib import Path
 from mtnlg.errors import MtnlgError
 from mtnlg.native import builds
 from mtnlg.native.builds import missing_cpu_flags
-from mtnlg.native.variants import VARIANTS
+from mtnlg.native.variants import FOR_TESTS, VARIANTS
 
 FOLDER = Path(__file__).parent
 
@@ -24,7 +24,7 @@ def choose_variant(requested: str | None) -> str | None:
     """`requested`, or by default the fastest usable variant; None if the kernels were not built."""
     if requested is None:
         return next(iter(usable_variants()), None)
-    if requested not in VARIANTS:
+    if requested not in VARIANTS and not (requested in FOR_TESTS and library_path(requested)):
         raise MtnlgError(f"There are no kernels called {requested!r}. Choose from: {', '.join(VARIANTS)}.")
     if missing := missing_cpu_flags(requested):
         usable = ", ".join(name for name in VARIANTS if not missing_cpu_flags(name))

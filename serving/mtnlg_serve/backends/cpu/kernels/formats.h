@@ -40,7 +40,7 @@ INLINE int64_t strip_bytes(Format format, int64_t inputs) {
 }
 
 INLINE int input_bits(Format format) {
-#if defined(__AVX512BF16__)
+#if defined(BF16_PAIRS)
     if (format == BF16) return 16;
 #endif
     if (format == INT8) return LANES == 16 ? 8 : 16;  // AVX2's byte multiply would saturate.

@@ -6,6 +6,7 @@
 #include <signal.h>
 #include <stdlib.h>
 
+#include "amx.h"
 #include "barrier.h"
 
 #define NEIGHBOURS 3  // Looking at every thread's queue would cost more than it evens out.
@@ -42,6 +43,7 @@ bool next_task(Thread *thread, int64_t tasks, int64_t *task) {
 static void run_operations(Worker *worker) {
     Pool *pool = worker->pool;
     Thread thread = {.pool = pool, .step = pool->step, .index = worker - pool->workers, .count = pool->size};
+    const AmxShapes shapes_before = amx_begin();
     // The caller may post the next list as soon as the last barrier is passed, so nothing is read after it.
     for (const Operation *next = pool->operations, *end = next + pool->count; next < end; next++) {
         thread.parity = worker->parity ^= 1;
@@ -50,6 +52,7 @@ static void run_operations(Worker *worker) {
         next->run(&thread, next->arguments);
         barrier_wait(&pool->barrier, pool->size, pool->spin_ns);
     }
+    amx_end(shapes_before);
 }
 
 // All threads must round alike, even if the caller flushes denormals. Gives the mode before.
@@ -117,6 +120,7 @@ EXPORT void pool_destroy(Pool *pool) {
 
 // The caller counts as the first of `size` threads. A core of -1 leaves a thread unbound. NULL if threads ran out.
 EXPORT Pool *pool_create(int64_t size, const int64_t *cores, int64_t spin_ns) {
+    if (!amx_permit()) return NULL;
     size_t bytes = sizeof(Pool) + size * sizeof(Worker);
     Pool *pool = aligned_alloc(_Alignof(Pool), bytes);
     if (!pool) return NULL;

@@ -60,6 +60,12 @@ INLINE Ints part_of(Format format, Words words, int part) {
 // Assembly, because compilers copy or reorder these sums and then run out of registers.
 INLINE Floats dot(Format format, Floats sum, Ints weights, Ints inputs) {
     if (format != INT16 && input_bits(format) == 32) return multiply_add((Floats)weights, (Floats)inputs, sum);
+#if defined(EMULATE_AMX)  // It must run without vdpbf16ps.
+    if (format == BF16) {
+        sum = multiply_add((Floats)(weights & ~0xFFFF), (Floats)(inputs & ~0xFFFF), sum);
+        return multiply_add((Floats)((Words)weights << 16), (Floats)((Words)inputs << 16), sum);
+    }
+#endif
 #if LANES == 16
     if (format == BF16) __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
     else if (format == INT16) __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
