@@ -45,6 +45,14 @@ class UnknownModel(BadRequest):
     pass
 
 
+class ContextLengthExceeded(BadRequest):
+    """Clients know it by its code and by its first words, and then trim the prompt and try again."""
+
+
+class Forbidden(MtnlgError):
+    pass
+
+
 class Unauthorized(MtnlgError):
     pass
 

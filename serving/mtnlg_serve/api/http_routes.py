@@ -53,11 +53,20 @@ class Model(ReplyModel, extra="forbid"):
     tasks: list[str]
     labels: list[str]
     commit: str | None
+    # What Anthropic's clients read.
+    type: Literal["model"]
+    display_name: str
+    created_at: str
+    lifecycle: Literal["active"]
+    max_input_tokens: int
 
 
 class ModelList(ReplyModel, extra="forbid"):
     object: Literal["list"]
     data: list[Model]
+    has_more: bool
+    first_id: str
+    last_id: str
 
 
 def build_app(engine: AsyncEngine, auth: AuthConfig) -> ASGIApp:
@@ -89,10 +98,16 @@ def _operations(engine: AsyncEngine) -> list[Operation]:
             tasks=supported_tasks(engine.config),
             labels=list(engine.config.labels),
             commit=engine.commit,
+            type="model",
+            display_name=engine.name,
+            created_at=time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(started)),
+            lifecycle="active",
+            max_input_tokens=engine.input_processor().context,
         )
 
     async def models(request: HttpRequest) -> ModelList:
-        return ModelList(object="list", data=[await model(request)])
+        data = [await model(request)]
+        return ModelList(object="list", data=data, has_more=False, first_id=engine.name, last_id=engine.name)
 
     async def complete(request: HttpRequest) -> Reply:
         handler = CompletionHandler(request.body, engine.name, engine.token_bytes)

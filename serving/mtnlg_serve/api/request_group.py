@@ -6,13 +6,17 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractContextManager
 from time import monotonic
+from typing import TypeVar
 
 from mtnlg.errors import MtnlgError
 from mtnlg_serve.api.transport.metrics import Metrics
+from mtnlg_serve.api.transport.offload import offload
 from mtnlg_serve.engine.messages import Request
 from mtnlg_serve.errors import TimedOut
 from mtnlg_serve.frontend.detokenizer import TokenBytes
-from mtnlg_serve.frontend.output_processor import OutputChunk, OutputProcessor, join_chunks
+from mtnlg_serve.frontend.output_processor import OutputChunk, OutputProcessor, TokenUsage, join_chunks
+
+_Result = TypeVar("_Result")
 
 
 class RequestGroup(AbstractContextManager["RequestGroup"]):
@@ -26,6 +30,7 @@ class RequestGroup(AbstractContextManager["RequestGroup"]):
         self.prompt_tokens, self.completion_tokens = sum(len(request.prompt) for request in requests), 0
         self._admitted = monotonic()
         self._first_token_times: dict[int, float] = {}  # By request id: when its first token came.
+        self._cached_tokens: dict[int, int] = {}  # By request id. Later choices find the first one's prompt cached.
         self._lengths = [0] * len(self.output_processor.open)
         self._chunks: list[OutputChunk] = []
         self._error: MtnlgError | None = None
@@ -47,6 +52,9 @@ class RequestGroup(AbstractContextManager["RequestGroup"]):
 
     def deliver(self, chunk: OutputChunk) -> None:
         self._chunks.append(chunk)
+        if not self._lengths[chunk.index]:
+            known = self._cached_tokens.get(chunk.request.id, chunk.cached_tokens)
+            self._cached_tokens[chunk.request.id] = min(known, chunk.cached_tokens)
         self._changed.set()
         if count := len(chunk.tokens):
             self.completion_tokens += count
@@ -69,8 +77,8 @@ class RequestGroup(AbstractContextManager["RequestGroup"]):
         self.close()
 
     @property
-    def usage(self) -> tuple[int, int]:
-        return self.prompt_tokens, self.completion_tokens
+    def usage(self) -> TokenUsage:
+        return TokenUsage(self.prompt_tokens, self.completion_tokens, sum(self._cached_tokens.values()))
 
     @property
     def exhausted(self) -> bool:
@@ -85,6 +93,10 @@ class RequestGroup(AbstractContextManager["RequestGroup"]):
                 raise self._error
             chunks, self._chunks = self._chunks, []
             yield join_chunks(chunks)
+
+    async def build(self, work: Callable[[], _Result]) -> _Result:
+        """Runs what turns the latest chunks into a reply, in a thread if they are large."""
+        return await offload(work)
 
     async def result(self) -> list[OutputChunk]:
         return join_chunks([chunk async for chunks in self.stream() for chunk in chunks])

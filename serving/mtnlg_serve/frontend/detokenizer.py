@@ -46,7 +46,7 @@ class IncrementalDetokenizer:
         self._stops, self._decoder = stops, _Decoder("replace")
         self._held = ""
         self._length = 0  # Characters so far, held back or not.
-        self.stopped = False
+        self.stopped: str | None = None  # The stop string that matched.
 
     def offset(self, data: bytes) -> int:
         """The character at which `data` would start."""
@@ -59,9 +59,9 @@ class IncrementalDetokenizer:
         if not self._stops:
             return fresh
         text = self._held + fresh
-        if found := [position for stop in self._stops if (position := text.find(stop)) >= 0]:
-            self.stopped, self._held = True, ""
-            return text[: min(found)]
+        if found := [(position, stop) for stop in self._stops if (position := text.find(stop)) >= 0]:
+            (position, self.stopped), self._held = min(found), ""
+            return text[:position]
         safe = len(text) if last else min(possible_start(text, stop) for stop in self._stops)
         self._held = text[safe:]
         return text[:safe]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from mtnlg_serve.engine.messages import EngineOutput, FinishReason, Logprob, Request
 from mtnlg_serve.errors import BadRequest, NumericalError
@@ -26,6 +27,14 @@ class OutputChunk:
     prompt_logprobs: list[Logprob]
     finish_reason: FinishReason | None
     values: str = ""  # From an encoder, as in `EngineOutput`.
+    cached_tokens: int = 0  # How much of the prompt came from the prefix cache.
+    stop_string: str | None = None  # The one that ended the reply.
+
+
+class TokenUsage(NamedTuple):
+    prompt: int
+    completion: int
+    cached: int = 0
 
 
 class OutputProcessor:
@@ -60,9 +69,9 @@ class OutputProcessor:
             del self.open[output.request, output.choice]
         tokens, logprobs = output.tokens[: len(offsets)], output.logprobs[: len(offsets)]
         text = "".join(parts)
-        return OutputChunk(
-            index, request, text, tokens, offsets, logprobs, output.prompt_logprobs, reason, output.values
-        )
+        chunk = OutputChunk(index, request, text, tokens, offsets, logprobs, output.prompt_logprobs, reason)
+        chunk.values, chunk.cached_tokens, chunk.stop_string = output.values, output.cached_tokens, detokenizer.stopped
+        return chunk
 
 
 def join_chunks(chunks: Iterable[OutputChunk]) -> list[OutputChunk]:
@@ -74,5 +83,5 @@ def join_chunks(chunks: Iterable[OutputChunk]) -> list[OutputChunk]:
             first.tokens += chunk.tokens
             first.offsets += chunk.offsets
             first.logprobs += chunk.logprobs
-            first.finish_reason = chunk.finish_reason
+            first.finish_reason, first.stop_string = chunk.finish_reason, chunk.stop_string
     return [joined[index] for index in sorted(joined)]

@@ -6,6 +6,7 @@ import hashlib
 import hmac
 import os
 import ssl
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
@@ -32,10 +33,12 @@ class AuthConfig:
             raise MtnlgError("TLS needs both --tls-cert and --tls-key.")
         self.tls = _checked(Tls(tls_cert, tls_key)) if tls_cert and tls_key else None
 
-    def check(self, authorization: str | None) -> None:
+    def check(self, headers: Mapping[str, str]) -> None:
+        """The key may come as OpenAI's clients send it, or as Anthropic's do."""
         if self._digest is not None:
-            scheme, _, key = (authorization or "").partition(" ")
-            if not (hmac.compare_digest(_digest(key.strip()), self._digest) and scheme.lower() == "bearer"):
+            scheme, _, bearer = headers.get("authorization", "").partition(" ")
+            keys = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+            if not any(hmac.compare_digest(_digest(key.strip()), self._digest) for key in keys):
                 raise Unauthorized("The API key is missing or wrong. Send the header 'authorization: Bearer KEY'.")
 
 

@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 
 from mtnlg_serve.api.transport.auth import AuthConfig
+from mtnlg_serve.api.transport.budget import Share
 from mtnlg_serve.api.transport.metrics import Metrics
 from mtnlg_serve.api.transport.request_log import ID_HEADER, RequestLog
 from mtnlg_serve.api.transport.statuses import message_of, status_of
@@ -63,9 +64,10 @@ class _Method:
         context.set_trailing_metadata(((ID_HEADER, log.id),))
         try:
             if self._auth:
-                self._auth.check(metadata.get("authorization"))
-            request = self._parse(given) if isinstance(given, bytes) else (self._parse(data) async for data in given)
-            reply = await (self._body(request, write) if self._streams else self._body(request))
+                self._auth.check(metadata)
+            with Share():
+                request = self._parse(given) if isinstance(given, bytes) else (self._parse(x) async for x in given)
+                reply = await (self._body(request, write) if self._streams else self._body(request))
             status = "OK"
             return None if self._streams else reply.SerializeToString()
         except Exception as error:

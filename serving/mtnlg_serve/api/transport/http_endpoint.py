@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from mtnlg_serve.api.transport.auth import AuthConfig
 from mtnlg_serve.api.transport.body_limits import MAX_BODY_BYTES, read_object
+from mtnlg_serve.api.transport.budget import Share
 from mtnlg_serve.api.transport.metrics import Metrics
 from mtnlg_serve.api.transport.request_log import ID_HEADER, RequestLog
 from mtnlg_serve.api.transport.statuses import escape_surrogates, message_of, status_of
@@ -43,6 +44,9 @@ class TritonError(ReplyModel, extra="forbid"):
     error: str
 
 
+ErrorBody = Callable[[int, ErrorDetail], BaseModel]  # From the HTTP status and what OpenAI's body would say.
+
+
 @dataclass(frozen=True)
 class Operation:
     """A route, and all that the OpenAPI document says of it."""
@@ -57,6 +61,8 @@ class Operation:
     errors: tuple[int, ...] = (503,)  # Statuses besides those implied by an API key, a path parameter or a body.
     public: bool = False  # Whether it needs no API key.
     task: str | None = None  # The document lists the route only if the model supports this task.
+    error_body: ErrorBody | None = None  # For a protocol with errors of its own form,
+    error: type[BaseModel] | None = None  # which is this.
 
 
 class HttpRequest:
@@ -66,14 +72,21 @@ class HttpRequest:
         self._scope, self.body, self._send = scope, body, send
         self.path: Mapping[str, str] = scope["path_params"]
 
-    async def stream(self, batches: AsyncIterator[Sequence[BaseModel]], ending: bytes = b"") -> None:
-        send = self._send
+    async def stream(
+        self,
+        batches: AsyncIterator[Sequence[BaseModel]],
+        ending: bytes = b"",
+        named: bool = False,
+        error_event: ErrorBody | None = None,
+    ) -> None:
+        """With `named`, each event is named by its `type`. `error_event` replaces the route's error body."""
+        send, encode = self._send, _named_event if named else _event
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_STREAM})
         try:
             async for batch in batches:
-                await send({"type": "http.response.body", "body": b"".join(map(_event, batch)), "more_body": True})
+                await send({"type": "http.response.body", "body": b"".join(map(encode, batch)), "more_body": True})
         except Exception as error:
-            ending = _event(_error_body(self._scope, error)) + ending
+            ending = encode(_error_body(self._scope, error, error_event)) + ending
         await send({"type": "http.response.body", "body": ending})
 
 
@@ -82,11 +95,16 @@ class Endpoint:
         self._operation, self._auth = operation, auth
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with Share():
+            await self._serve(scope, receive, send)
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         reply: Reply
+        scope["error_body"] = self._operation.error_body
         try:
             headers = Headers(scope=scope)
             if not self._operation.public:
-                self._auth.check(headers.get("authorization"))
+                self._auth.check(headers)
             if self._operation.method == "GET":
                 reply = await self._operation.handler(HttpRequest(scope, {}, send))
             else:
@@ -125,7 +143,7 @@ def error_response(scope: Scope, error: Exception, headers: Mapping[str, str] | 
     return _json_response(_error_body(scope, error), status, headers or _ERROR_HEADERS.get(status))
 
 
-def _error_body(scope: Scope, error: Exception) -> Error | TritonError:
+def _error_body(scope: Scope, error: Exception, form: ErrorBody | None = None) -> BaseModel:
     """Also records the status, so that a stream that began with 200 is logged as failed."""
     status, _, code = status_of(error)
     scope["status"] = status
@@ -135,7 +153,9 @@ def _error_body(scope: Scope, error: Exception) -> Error | TritonError:
     kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
     field = error.field if isinstance(error, BadRequest) else None
     param = field and escape_surrogates(field[:100])
-    return Error(error=ErrorDetail(message=message_of(error), type=kind, param=param, code=code))
+    detail = ErrorDetail(message=message_of(error), type=kind, param=param, code=code)
+    form = form or scope.get("error_body")
+    return form(status, detail) if form else Error(error=detail)
 
 
 async def _read_body(headers: Headers, receive: Receive) -> bytearray:
@@ -176,6 +196,10 @@ async def _cancel_on_disconnect(work: Awaitable[Reply], receive: Receive) -> Rep
 
 def _event(content: BaseModel) -> bytes:
     return b"data: %b\n\n" % _serialize(content)
+
+
+def _named_event(content: BaseModel) -> bytes:
+    return b"event: %b\n%b" % (getattr(content, "type", "error").encode(), _event(content))
 
 
 def _json_response(content: BaseModel, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:

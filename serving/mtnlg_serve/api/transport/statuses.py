@@ -18,7 +18,9 @@ class Status(NamedTuple):
 
 _STATUSES: dict[type, Status] = {
     errors.BadRequest: Status(400, "INVALID_ARGUMENT"),
+    errors.ContextLengthExceeded: Status(400, "INVALID_ARGUMENT", "context_length_exceeded"),
     errors.Unauthorized: Status(401, "UNAUTHENTICATED", "invalid_api_key"),
+    errors.Forbidden: Status(403, "PERMISSION_DENIED"),
     errors.NotFound: Status(404, "NOT_FOUND"),
     errors.UnknownModel: Status(404, "NOT_FOUND", "model_not_found"),
     errors.WrongMethod: Status(405, "UNIMPLEMENTED"),

@@ -13,7 +13,7 @@ from mtnlg_serve.frontend.detokenizer import TokenBytes
 from mtnlg_serve.frontend.input_processor import Prompt, read_fields
 from mtnlg_serve.frontend.openai import schemas
 from mtnlg_serve.frontend.openai.schemas import Json, OpenAIRequest, ReplyModel, Usage
-from mtnlg_serve.frontend.output_processor import LOWEST_LOGPROB, OutputChunk
+from mtnlg_serve.frontend.output_processor import LOWEST_LOGPROB, OutputChunk, TokenUsage
 
 
 class OpenAIHandler(ABC):
@@ -27,22 +27,24 @@ class OpenAIHandler(ABC):
         self.model, self.stream, options = params.model, bool(params.stream), params.stream_options
         self._continuous_usage = bool(options and options.continuous_usage_stats)
         self.streams_usage = bool(options and options.include_usage) or self._continuous_usage
-        self._prompt_tokens: dict[int, int] = {}
+        self._prompts: dict[int, tuple[int, int]] = {}  # By request id: its tokens, and how many were cached.
         self._completion_tokens = 0
         self._header = {"id": f"{id_prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
 
     @abstractmethod
-    def reply(self, chunks: list[OutputChunk], usage: tuple[int, int] | None = None) -> ReplyModel:
-        """The whole response, or one event if `stream`. `usage` is the prompt and completion tokens."""
+    def reply(self, chunks: list[OutputChunk], usage: TokenUsage | None = None) -> ReplyModel:
+        """The whole response, or one event if `stream`."""
 
-    def _common_fields(self, chunks: list[OutputChunk], usage: tuple[int, int] | None) -> Json:
+    def _common_fields(self, chunks: list[OutputChunk], usage: TokenUsage | None) -> Json:
         if self._continuous_usage and not usage:
-            self._prompt_tokens |= {chunk.request.id: len(chunk.request.prompt) for chunk in chunks}
-            self._completion_tokens += sum(len(chunk.tokens) for chunk in chunks)
-            usage = sum(self._prompt_tokens.values()), self._completion_tokens
+            for chunk in chunks:
+                self._prompts.setdefault(chunk.request.id, (len(chunk.request.prompt), chunk.cached_tokens))
+                self._completion_tokens += len(chunk.tokens)
+            prompt, cached = map(sum, zip((0, 0), *self._prompts.values(), strict=True))
+            usage = TokenUsage(prompt, self._completion_tokens, cached)
         if not (usage or self.streams_usage):
             return self._header
-        counts = usage and Usage(prompt_tokens=usage[0], completion_tokens=usage[1], total_tokens=sum(usage))
+        counts = usage and Usage(prompt_tokens=usage[0], completion_tokens=usage[1], total_tokens=usage[0] + usage[1])
         return self._header | {"usage": counts}
 
 
@@ -60,7 +62,7 @@ class CompletionHandler(OpenAIHandler):
         self._echo, self._token_bytes = bool(params.echo), token_bytes
         self._echoed: dict[int, int] = {}  # The length of the prompt's text, for each choice that has started.
 
-    def reply(self, chunks: list[OutputChunk], usage: tuple[int, int] | None = None) -> ReplyModel:
+    def reply(self, chunks: list[OutputChunk], usage: TokenUsage | None = None) -> ReplyModel:
         schema = schemas.CompletionChunk if self.stream else schemas.CompletionResponse
         choices = [self._choice(chunk) for chunk in chunks]
         return schema(object="text_completion", choices=choices, **self._common_fields(chunks, usage))

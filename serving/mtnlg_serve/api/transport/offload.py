@@ -1,0 +1,74 @@
+"""Runs the work that grows with a request off the event loop, in lanes by size, so small never waits for large."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import contextvars
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+from mtnlg_serve.api.transport.budget import current_share
+from mtnlg_serve.frontend.cancellation import ABANDONED, check_cancelled
+
+INLINE_BYTES = 32 << 10  # Of a call's share. The work on so little is over sooner than a thread would wake.
+_Result = TypeVar("_Result")
+
+
+class _Lane:
+    """Its threads are daemons, unlike those of `ThreadPoolExecutor`, so that no work can delay the server's exit."""
+
+    def __init__(self, max_bytes: float, threads: int) -> None:
+        self.max_bytes, self._unstarted = max_bytes, threads
+        self._jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
+
+    def submit(self, job: Callable[[], None]) -> None:
+        self._jobs.put(job)
+        if self._unstarted:
+            self._unstarted -= 1
+            threading.Thread(target=self._serve, name="mtnlg-lane", daemon=True).start()
+
+    def _serve(self) -> None:
+        while True:
+            self._jobs.get()()
+
+
+_LANES = (_Lane(INLINE_BYTES, threads=4), _Lane(1 << 20, 1), _Lane(8 << 20, 1), _Lane(float("inf"), 1))
+
+
+async def offload(work: Callable[[], _Result], size: int | None = None) -> _Result:
+    """Runs `work` at once if `size` is small, else in a thread. The default is the size of the current call."""
+    size = current_share().size if size is None else size
+    return work() if size <= INLINE_BYTES else await in_thread(work, size)
+
+
+async def in_thread(work: Callable[[], _Result], size: int | None = None) -> _Result:
+    """For work that may be slow even in a small call. If this is cancelled, `work` ends at its next check."""
+    size = current_share().size if size is None else size
+    loop, abandoned, pending = asyncio.get_running_loop(), threading.Event(), [work]
+    future: asyncio.Future[_Result] = loop.create_future()
+
+    def settle(setter: Callable[[Any], None], outcome: Any) -> None:
+        if not future.done():
+            setter(outcome)
+
+    def job() -> None:
+        ABANDONED.set(abandoned)
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            try:
+                check_cancelled()
+                result = pending.pop()()
+            except BaseException as error:  # A panic in a library written in Rust is no `Exception`.
+                failure = error if isinstance(error, Exception) else RuntimeError(repr(error))
+                loop.call_soon_threadsafe(settle, future.set_exception, failure)
+            else:
+                loop.call_soon_threadsafe(settle, future.set_result, result)
+
+    next(lane for lane in _LANES if size <= lane.max_bytes).submit(lambda: contextvars.Context().run(job))
+    try:
+        return await future
+    finally:
+        abandoned.set()
+        pending.clear()  # A job that is still queued must not keep its request in memory.
