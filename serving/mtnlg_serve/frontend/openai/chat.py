@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
 from mtnlg_serve.engine.messages import Request
 from mtnlg_serve.engine.sampling.grammar_check import check_grammar
@@ -21,7 +23,7 @@ _UNSUPPORTED = {
     "functions": "Use tools.",
     "function_call": "Use tool_choice.",
     **dict.fromkeys(
-        ("audio", "metadata", "prediction", "prompt_cache_key", "reasoning_effort", "verbosity", "web_search_options"),
+        ("audio", "metadata", "prediction", "prompt_cache_key", "verbosity", "web_search_options"),
         "Leave it out.",
     ),
 }
@@ -29,12 +31,18 @@ _UNSUPPORTED = {
 _PROBE = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Zq7"}]
 
 
-class MessageDelta(NamedTuple):
+@dataclass(slots=True)
+class MessageDelta:
     """What one chunk adds to the assistant's message, independent of the protocol."""
 
     content: str
     tool_calls: list[ToolCallPart]
     finish_reason: schemas.ChatFinishReason | None
+    reasoning: str = ""
+    stop_string: str | None = None
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.content, self.tool_calls, self.finish_reason))
 
 
 class ChatHandler(OpenAIHandler):
@@ -53,15 +61,18 @@ class ChatHandler(OpenAIHandler):
             top_logprobs=params.top_logprobs or 0,
         )
         self._grammar = reply_grammar(params)
-        self._token_bytes = token_bytes
+        self._token_bytes, self.reasoning_tokens = token_bytes, 0
         self._parsers: dict[int, ToolCallParser] = {}
         self._started: set[int] = set()
         self._space_is_due: set[int] = set()  # Choices with no text yet, whose first space is not part of the message.
 
+    def prompt(self, input_processor: InputProcessor) -> list[int]:
+        messages, tools = template_inputs(self._params, input_processor.template("messages"))
+        return input_processor.conversation(messages, "messages", tools)
+
     def requests(self, input_processor: InputProcessor) -> list[Request]:
         """Renders the template, tokenizes and compiles the grammar, so the event loop calls it in a thread."""
-        messages, tools = template_inputs(self._params, input_processor.template("messages"))
-        prompt = input_processor.conversation(messages, "messages", tools)
+        prompt = self.prompt(input_processor)
         grammar = self._grammar.lark if self._grammar else None
         request = input_processor.generation(
             prompt, self.sampling, self.stream, grammar, "messages", model_defaults=True

@@ -37,7 +37,7 @@ def _message(message: Message, index: int) -> Json:
     if (message.role == "tool") != (message.tool_call_id is not None):
         raise error("give tool_call_id if, and only if, the role is 'tool'")
     content = message.content or ""
-    plain = message.model_dump(include={"name", "tool_call_id"}, exclude_none=True)
+    plain = message.model_dump(include={"name", "tool_call_id", "reasoning_content"}, exclude_none=True)
     plain["role"] = "system" if message.role == "developer" else message.role
     plain["content"] = content if isinstance(content, str) else "\n".join(part.text for part in content)
     for call in message.tool_calls or ():

@@ -53,6 +53,7 @@ class Message(RequestModel, json_schema_extra={"anyOf": _MESSAGE_FORMS}):
     name: str | None = None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
+    reasoning_content: str | None = None
     annotations: list[Any] | None = Field(None, max_length=0)
 
 
@@ -98,6 +99,10 @@ class ChatRequest(OpenAIRequest):
     tools: list[Tool] | None = Field(None, max_length=128)
     tool_choice: Literal["none", "auto", "required"] | NamedTool | None = None
     parallel_tool_calls: bool | None = None
+    chat_template_kwargs: Json | None = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     # These accept only the values that are true of this server.
     modalities: list[Literal["text"]] | None = None
     service_tier: Literal["auto", "default"] | None = None
@@ -125,6 +130,7 @@ class ReplyMessage(ReplyModel):
     role: Literal["assistant"]
     content: str | None
     refusal: None
+    reasoning_content: str = ""
     tool_calls: Sequence[ToolCall] = ()
 
 
@@ -157,6 +163,7 @@ class Delta(ReplyModel, extra="forbid"):
     role: Literal["assistant"] = "assistant"
     content: str | None
     refusal: None = None
+    reasoning_content: str = ""
     tool_calls: Sequence[ToolCallDelta] = ()  # Not [], which pydantic would copy for every event.
 
 

@@ -39,7 +39,20 @@ class RequestModel(BaseModel):
 class StreamOptions(RequestModel):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = Field(None, description="Every chunk has the usage so far.")
-    include_obfuscation: Off | None = None
+    include_obfuscation: bool | None = Field(None, description="It has no effect.")
+
+
+_Regex = Annotated[str, Field(max_length=10_000)]
+_Choices = Annotated[list[str], Field(min_length=1, max_length=4096, fail_fast=True)]
+
+
+class StructuredOutputs(RequestModel):
+    """Give one of them."""
+
+    regex: _Regex | None = None
+    choice: _Choices | None = None
+    json_: Json | str | None = Field(None, alias="json", description="A JSON schema, or its text.")
+    json_object: bool | None = None
 
 
 class OpenAIRequest(RequestModel):
@@ -63,9 +76,18 @@ class OpenAIRequest(RequestModel):
     ignore_eos: Any = None
     stop: Any = None
     stop_token_ids: Any = None
+    min_tokens: Any = None
+    truncate_prompt_tokens: Any = None
+    cache_salt: Any = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_regex: _Regex | None = None
+    guided_choice: _Choices | None = None
+    guided_json: Json | str | None = None
 
     def sampling(self, **overrides: Any) -> SamplingParams:
         given = {field: getattr(self, field) for field in SAMPLING_FIELDS & self.model_fields_set}
+        if isinstance(stop := given.get("stop"), str | list):  # Clients send an empty string for none.
+            given["stop"] = [each for each in ([stop] if isinstance(stop, str) else stop) if each != ""]
         sampling = validate(SamplingParams, given | overrides)
         if sampling.max_tokens is None:  # A chat's default, which the model's own may replace.
             sampling.model_fields_set.discard("max_tokens")
@@ -75,6 +97,7 @@ class OpenAIRequest(RequestModel):
     def __get_pydantic_json_schema__(cls, core_schema: Any, handler: GetJsonSchemaHandler) -> Json:
         schema, known = handler(core_schema), SamplingParams.model_json_schema()["properties"]
         known["logit_bias"]["propertyNames"] = {"pattern": "^[0-9]+$"}
+        known["stop"]["items"].pop("minLength", None)
         known["stop"] = {"anyOf": [known["stop"]["items"], known["stop"]]}
         for field in SAMPLING_FIELDS - {"max_tokens"}:
             handler.resolve_ref_schema(schema)["properties"][field] = {"anyOf": [known[field], {"type": "null"}]}
@@ -93,10 +116,20 @@ class ReplyModel(BaseModel, defer_build=True):
     """A response body or a server-sent event. Only the fields that were set are sent, so a null is always explicit."""
 
 
+class PromptTokensDetails(ReplyModel):
+    cached_tokens: int
+
+
+class CompletionTokensDetails(ReplyModel):
+    reasoning_tokens: int
+
+
 class Usage(ReplyModel):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
+    prompt_tokens_details: PromptTokensDetails | None = None
+    completion_tokens_details: CompletionTokensDetails | None = None
 
 
 class CompletionLogprobs(ReplyModel):
