@@ -23,7 +23,7 @@ typedef struct {
 #include <unistd.h>
 
 // Once in each process, before any tile is touched. False if Linux refuses.
-static inline bool amx_permit(void) {
+EXPORT __attribute__((weak)) bool amx_permit(void) {
     const int request_permission = 0x1023, tile_data = 18;
     return syscall(SYS_arch_prctl, request_permission, tile_data) == 0;
 }

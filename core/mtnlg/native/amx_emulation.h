@@ -19,7 +19,7 @@ EMULATED void amx_require(bool holds, const char *fault) {
     if (!holds) fprintf(stderr, "AMX fault: %s\n", fault), abort();
 }
 
-static inline bool amx_permit(void) { return amx_permitted = true; }
+EXPORT __attribute__((weak)) bool amx_permit(void) { return amx_permitted = true; }
 EMULATED void amx_get_shapes(AmxShapes *shapes) { *shapes = amx_state.shapes; }
 
 EMULATED void amx_set_shapes(const AmxShapes *shapes) {

@@ -17,6 +17,10 @@ class Variant(NamedTuple):
     def compiler_flags(self) -> list[str]:
         return [*_COMMON, "-fvisibility=hidden", "-pthread", f"-I{Path(__file__).parent}", *self.own_flags]
 
+    @property
+    def uses_amx(self) -> bool:
+        return "-DWITH_AMX" in self.own_flags
+
     def plus(self, cpu_flags: str, own_flags: str) -> Variant:
         return Variant((*self.cpu_flags, *cpu_flags.split()), (*self.own_flags, *own_flags.split()))
 
@@ -31,6 +35,7 @@ _AMX = _AVX512_BF16.plus("amx_tile amx_int8 amx_bf16", "-DWITH_AMX")
 
 BY_MACHINE = {
     "x86_64": {"amx": _AMX, "avx512bf16": _AVX512_BF16, "avx512": _AVX512, "avx2": _AVX2},
+    "aarch64": {"dotprod": _PORTABLE.plus("asimddp", "-march=armv8.2-a+dotprod")},
 }
 
 # What an install builds, the most capable first.

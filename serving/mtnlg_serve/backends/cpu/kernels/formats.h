@@ -29,6 +29,7 @@ typedef struct {
     float scales[8];     // Of integer inputs: one for the panel, or one for each int4 group.
     int32_t offsets[8];  // Likewise: what cancels the weights' offset.
 } __attribute__((aligned(64))) Panel;
+#define SPARE_PANELS 15  // At a buffer's end. An AMX tile reads 16 rows, however few are in use.
 
 INLINE bool is_integer(Format format) { return format >= INT8; }
 INLINE int weight_bits(Format format) { return 32 >> format; }
