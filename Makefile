@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
-KERNELS := $(wildcard serving/mtnlg_serve/backends/cpu/kernels/* training/mtnlg_train/layers/kernels/*)
+KERNELS := $(shell find serving/mtnlg_serve/backends/cpu/kernels training/mtnlg_train/layers/kernels -type f)
 KERNELS += $(wildcard core/mtnlg/native/*.h) core/mtnlg/native/variants.py
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 

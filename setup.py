@@ -34,8 +34,9 @@ setup(
     ext_modules=[
         Extension(
             ".".join([*package.parts[1:], f"_kernels_{name}"]),
-            sources=sorted(map(str, package.glob("kernels/*.c"))),
-            depends=sorted(map(str, [*package.glob("kernels/*.h"), *SHARED.glob("*.h")])),
+            sources=sorted(map(str, package.glob("kernels/**/*.c"))),
+            depends=sorted(map(str, [*package.glob("kernels/**/*.h"), *SHARED.glob("*.h")])),
+            include_dirs=[str(package / "kernels")],
             extra_compile_args=[*variant.compiler_flags, *flags, "-g0"],
             extra_link_args=flags,
             libraries=["m", "pthread"],

@@ -63,14 +63,15 @@ def compile_errors(sources, conditions):
     lines = ["#include <stddef.h>", *(f'#include "{source}"' for source in sources)]
     lines += [f'_Static_assert({condition}, "{condition}");' for condition in conditions]
     # Without SSE2 the sources skip immintrin.h, which would take most of the time.
-    command = ["gcc", *VARIANTS["portable"].compiler_flags, "-U__SSE2__", "-fsyntax-only", "-xc", "-"]
+    command = ["gcc", *VARIANTS["portable"].compiler_flags, f"-I{kernels_of(cpu)}", "-U__SSE2__"]
+    command += ["-fsyntax-only", "-xc", "-"]
     result = subprocess.run(command, input="\n".join(lines), capture_output=True, text=True)
     return result.stderr if result.returncode else ""
 
 
 def layout_errors(package, mirrors):
     """Each source is compiled by itself, since their private names collide."""
-    texts, conditions = {path: path.read_text() for path in kernels_of(package).glob("*.[ch]")}, defaultdict(list)
+    texts, conditions = {path: path.read_text() for path in kernels_of(package).rglob("*.[ch]")}, defaultdict(list)
     for mirror in mirrors:
         name = c_type(mirror)
         sources = [path for path, text in texts.items() if re.search(rf"^(}} {name};|struct {name} {{)", text, re.M)]

@@ -25,9 +25,9 @@ def sanitized(package, script, folder, own_flags=()):
         flags = [*VARIANTS[variant].compiler_flags, "-O1", "-fsanitize=address", "-Wall", "-Werror", "-fPIC", "-shared"]
         # Checks as calls compile several times faster in unrolled tiles.
         flags += ["--param=asan-instrumentation-with-call-threshold=0", "-fno-sanitize-address-use-after-scope"]
-        sources = sorted(package.glob("kernels/*.c"))
+        sources = sorted(package.glob("kernels/**/*.c"))
         built = folder / f"_kernels_{variant}.so"
-        subprocess.run(["gcc", *flags, *own_flags, *sources, "-lm", "-o", built], check=True)
+        subprocess.run(["gcc", *flags, *own_flags, f"-I{package}/kernels", *sources, "-lm", "-o", built], check=True)
 
     with ThreadPoolExecutor(os.cpu_count()) as threads:
         list(threads.map(build, usable_variants()))
