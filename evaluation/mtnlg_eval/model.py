@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import lm_eval.models  # noqa: F401  The harness lists its own models only while its registry is empty.
@@ -14,6 +14,7 @@ from lm_eval.api.registry import register_model
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from mtnlg.errors import MtnlgError
+from mtnlg.text import pieces
 from mtnlg.utils.progress import ProgressDisplay
 from mtnlg_eval.engines import open_engine
 from mtnlg_serve.engine.messages import MAX_CHOICES
@@ -21,7 +22,7 @@ from mtnlg_serve.engine.messages import MAX_CHOICES
 Tokens = list[int]
 
 _REQUESTS_AT_ONCE = 512
-_TEXTS_IN_A_CALL = 256
+_TEXTS_IN_A_CALL, _CHARACTERS_IN_A_CALL = 256, 1 << 19
 _QUESTIONS_IN_A_CALL = 128
 _GENERATED_TOKENS = 256  # The harness's default.
 _log = logging.getLogger(__name__)
@@ -69,8 +70,24 @@ class MtnlgLM(LM):
         return self._answer("generate_until", requests, self.complete, 64, disable_tqdm)
 
     def encode(self, texts: list[str], add_special: bool = True) -> list[Tokens]:
-        calls = [{"texts": some, "add_special": add_special} for some in _batched(texts, _TEXTS_IN_A_CALL)]
-        return [tokens for reply in self.engine.run_task("tokenize", calls) for tokens in reply["token_ids"]]
+        def call(batches: Iterable[list[str]], special: bool = False) -> list[Tokens]:
+            replies = self.engine.run_task("tokenize", [{"texts": some, "add_special": special} for some in batches])
+            return [tokens for reply in replies for tokens in reply["token_ids"]]
+
+        def encode_long(text: str) -> Tokens:
+            """A server limits the size of a call."""
+
+            def encode(part: str, special: bool = False) -> Tokens:
+                return call([[part]], special)[0]
+
+            opening, closing = pieces.special_ids(encode) if add_special else ([], [])
+            cut = list(pieces.pieces(encode, text, size=_CHARACTERS_IN_A_CALL // 2))
+            rows = call([text[piece.start : piece.end]] for piece in cut)
+            return [*opening, *(x for piece, row in zip(cut, rows, strict=True) for x in row[piece.skip :]), *closing]
+
+        short = (text for text in texts if len(text) <= _CHARACTERS_IN_A_CALL)
+        found = iter(call(pieces.batches(short, _CHARACTERS_IN_A_CALL, _TEXTS_IN_A_CALL), add_special))
+        return [next(found) if len(text) <= _CHARACTERS_IN_A_CALL else encode_long(text) for text in texts]
 
     def score_pairs(self, pairs: Sequence[Sequence[str]]) -> list[Score]:
         """Each (context, answer). White space that ends a context moves to its answer.

@@ -40,13 +40,15 @@ class RemoteEngine:
             self.labels: Sequence[str] = card.get("labels") or ()
         except (LookupError, TypeError, ValueError):
             raise self._wrong_server() from None
-        tokens = self._call("tokenize", {"texts": [_PROBE]})["token_ids"][0][: self.context]
-        self.identity = [card["id"], self.context, tokens, [round(score, 2) for score in self._probe(tokens)]]
+        tokens = self._call("tokenize", {"texts": [_PROBE]})["token_ids"][0]
+        scores = [round(score, 2) for score in self._probe(tokens)]
+        self.identity = [card["id"], self.context, tokens[: self.context], scores]
 
     def _probe(self, tokens: list[int]) -> list[float]:
         """Several numbers, since two checkpoints of a run may well agree on one."""
         if self.is_encoder:
-            return list(self._call("embeddings", {"input": tokens[:_PROBE_SCORES]})["data"][0]["embedding"])
+            return list(self._call("embeddings", {"input": _PROBE, "truncate": True})["data"][0]["embedding"])
+        tokens = tokens[: self.context]
         beginnings = [tokens[1:end] for end in range(len(tokens), 1, -max(1, len(tokens) // _PROBE_SCORES))]
         probe = self._call("likelihoods", {"questions": [{"context": tokens[:1], "choices": beginnings}]})
         return list(probe["logprobs"][0])

@@ -16,7 +16,7 @@ from mtnlg.errors import MtnlgError
 from mtnlg_serve.engine.messages import Request, SamplingParams
 from mtnlg_serve.executor.deployment import plan_deployment
 from mtnlg_serve.executor.engine_client import EngineClient, InprocClient, MultiprocClient
-from mtnlg_serve.frontend.capabilities import require_task, supported_tasks
+from mtnlg_serve.frontend.capabilities import require_task, served_tasks
 from mtnlg_serve.frontend.detokenizer import TokenBytes
 from mtnlg_serve.frontend.input_processor import InputProcessor, Prompt, validate
 from mtnlg_serve.frontend.output_processor import OutputChunk, OutputProcessor, join_chunks
@@ -27,12 +27,14 @@ from mtnlg_serve.settings import Settings, read_settings
 if TYPE_CHECKING:
     import numpy as np
 
-    from mtnlg_serve.tasks.bulk import LikelihoodsReply, TokenizeReply
+    from mtnlg_serve.tasks.bulk import LikelihoodsReply
     from mtnlg_serve.tasks.classify import ClassifyReply
     from mtnlg_serve.tasks.fill_mask import FillMaskReply
+    from mtnlg_serve.tasks.rerank import RerankReply
     from mtnlg_serve.tasks.rounds import Steps
     from mtnlg_serve.tasks.schemas import AnswerReply, ChooseReply, Normalization, ReasonReply, SummarizeReply
     from mtnlg_serve.tasks.spans import AnswersReply
+    from mtnlg_serve.tasks.tokenize import DetokenizeReply, TokenizeReply
 
 Examples = Sequence[Mapping[str, Any]]
 
@@ -76,6 +78,7 @@ class LLM:
         self._finalizer = weakref.finalize(self, _close_client, self._client, self._owner)
         self._lock = threading.Lock()
         self._input_processor = InputProcessor(deployment.source.config, tokenizer, self.context)
+        self._tasks = served_tasks(deployment.source.config, tokenizer)
         self._token_bytes = TokenBytes(tokenizer)
         for warning in filter(None, (self._client.ready.warning, unapplied)):
             warnings.warn(warning, RuntimeWarning, stacklevel=2)
@@ -88,7 +91,7 @@ class LLM:
     @property
     def tasks(self) -> list[str]:
         """What this model can serve, by the names of the server's routes."""
-        return supported_tasks(self._input_processor.config)
+        return list(self._tasks)
 
     @property
     def labels(self) -> list[str]:
@@ -114,6 +117,9 @@ class LLM:
         repetition_penalty: float | None = None,
         logit_bias: Mapping[int, float] | None = None,
         ignore_eos: bool = False,
+        min_tokens: int | None = None,
+        truncate_prompt_tokens: int | None = None,
+        cache_salt: str | None = None,
         stop: str | Sequence[str] | None = None,
         stop_token_ids: Sequence[int] | None = None,
         logprobs: bool = False,
@@ -177,6 +183,10 @@ class LLM:
         """An encoder's labels for each text, or for each pair."""
         return self._task("classify", texts=_as_batch(texts), second_texts=_as_batch(second_texts), truncate=truncate)
 
+    def rerank(self, query: str, documents: Sequence[str | Mapping[str, Any]], **options: Any) -> RerankReply:
+        """A cross-encoder's ranking of the documents, the best first. The options are the route's, such as `top_n`."""
+        return self._task("rerank", query=query, documents=_as_batch(documents), **options)
+
     def fill_mask(self, texts: str | Sequence[str], *, top_k: int = 5) -> FillMaskReply:
         """An encoder's likeliest tokens for each `[MASK]`."""
         return self._task("fill-mask", texts=_as_batch(texts), top_k=top_k)
@@ -223,9 +233,22 @@ class LLM:
         """Summarize a text of any length."""
         return self._task("summarize", text=text, examples=examples, max_tokens=max_tokens)
 
-    def tokenize(self, texts: Sequence[str], *, add_special: bool = True) -> TokenizeReply:
-        """The token ids of texts of any length."""
-        return self._task("tokenize", texts=texts, add_special=add_special)
+    def tokenize(
+        self,
+        texts: str | Sequence[str] | None = None,
+        *,
+        add_special: bool | None = None,
+        messages: Sequence[Mapping[str, Any]] | None = None,
+        **options: Any,
+    ) -> TokenizeReply:
+        """The token ids of texts of any length, or of the prompt that `chat` makes of `messages` and `options`."""
+        return self._task("tokenize", texts=_as_batch(texts), add_special=add_special, messages=messages, **options)
+
+    def detokenize(self, token_ids: Sequence[Sequence[int]], *, skip_special: bool = False) -> DetokenizeReply:
+        """The text of each list of ids."""
+        rows = _to_list(token_ids)
+        rows = list(map(_to_list, rows)) if isinstance(rows, list) else rows
+        return self._task("detokenize", token_ids=rows, skip_special=skip_special)
 
     def likelihoods(self, questions: Sequence[Mapping[str, Any]]) -> LikelihoodsReply:
         """`score` for many questions at once, each a `context` and its `choices` as lists of token ids."""
@@ -249,7 +272,7 @@ class LLM:
         params = TASKS[name].read({key: _to_list(value) for key, value in fields.items()})
         steps, chunks = (run or TASKS[name].run)(self._input_processor, params), None
         while isinstance(outcome := advance(steps, chunks), list):
-            chunks = self._run(outcome)
+            chunks = self._run(outcome) if outcome else []
         return outcome
 
     def _run(self, requests: list[Request]) -> list[OutputChunk]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from mtnlg_serve.frontend.output_processor import OutputChunk
@@ -16,6 +16,7 @@ class Reply:
     token_ids: list[int]
     finish_reason: Literal["stop", "length"]
     prompt_token_ids: list[int]
+    cached_tokens: int = field(compare=False)  # Of the prompt. Equal replies may differ in it.
     logprobs: list[float] | None
     top_logprobs: list[dict[int, float]] | None
     prompt_logprobs: list[float | None] | None
@@ -36,11 +37,13 @@ class ChatReply:
     """One choice for a conversation. `message` is in OpenAI's format, ready to append to the messages."""
 
     content: str
+    reasoning_content: str
     tool_calls: list[dict[str, Any]]
     message: dict[str, Any]
     finish_reason: Literal["stop", "length", "tool_calls"]
     token_ids: list[int]
     prompt_token_ids: list[int]
+    cached_tokens: int = field(compare=False)  # Of the prompt. Equal replies may differ in it.
     logprobs: list[dict[str, Any]] | None
 
 
@@ -48,11 +51,13 @@ def to_chat_reply(chunk: OutputChunk, choice: dict[str, Any]) -> ChatReply:
     message = choice["message"]
     return ChatReply(
         content=message["content"] or "",
+        reasoning_content=message.get("reasoning_content", ""),
         tool_calls=message.get("tool_calls", []),
         message=message,
         finish_reason=choice["finish_reason"],
         token_ids=chunk.tokens,
         prompt_token_ids=list(chunk.request.prompt),
+        cached_tokens=chunk.cached_tokens,
         logprobs=choice["logprobs"] and choice["logprobs"]["content"],
     )
 
@@ -65,6 +70,7 @@ def to_reply(chunk: OutputChunk) -> Reply:
         token_ids=chunk.tokens,
         finish_reason="stop" if chunk.finish_reason == "stop" else "length",
         prompt_token_ids=list(chunk.request.prompt),
+        cached_tokens=chunk.cached_tokens,
         logprobs=[logprob for logprob, _ in generated] if sampling.logprobs else None,
         top_logprobs=[dict(top) for _, top in generated] if sampling.logprobs and has_top else None,
         prompt_logprobs=[None, *(logprob for logprob, _ in prompt)] if sampling.prompt_logprobs else None,

@@ -5,12 +5,13 @@ The tokenizer says how many separators come between two texts, and whether the s
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from mtnlg.errors import MtnlgError
+from mtnlg.text.pieces import with_offsets
 from mtnlg.text.tokenizer import Tokenizer
 
 # The settings of BERT's own SQuAD runs, in tokens.
@@ -68,15 +69,20 @@ class PairFormat:
             raise MtnlgError(f"{limit} tokens cannot hold two texts with [CLS] and [SEP]. Allow {fewest} or more.")
         self.tokenizer, self.limit, self._cls, self._sep = tokenizer, limit, tokenizer.cls_id, tokenizer.sep_id
 
+    def kept(self, first: int, second: int | None = None) -> tuple[int, ...]:
+        """How many tokens fit, of texts of these lengths. The longer one is cut first, as transformers does."""
+        if second is None:
+            return (min(first, self.limit - 2),)
+        shorter = min(first, second, self._room // 2)
+        shares = (self._room - shorter, shorter) if first > second else (shorter, self._room - shorter)
+        return min(shares[0], first), min(shares[1], second)
+
     def join(self, first: Sequence[int], second: Sequence[int] | None = None) -> Pair:
-        """What does not fit is cut from the end of the longer text, as transformers does."""
+        """What does not fit is cut from the end."""
         if second is None:
             ids = [self._cls, *first[: self.limit - 2], self._sep]
             return Pair(ids, len(ids), len(first) + 2 - len(ids), (len(ids) - 2,))
-        room = self._room
-        shorter = min(len(first), len(second), room // 2)
-        kept = (room - shorter, shorter) if len(first) > len(second) else (shorter, room - shorter)
-        kept = min(kept[0], len(first)), min(kept[1], len(second))
+        kept = self.kept(len(first), len(second))
         opening = [self._cls, *first[: kept[0]], *[self._sep] * self._separators]
         ids = [*opening, *second[: kept[1]], self._sep]
         return Pair(ids, len(opening if self._has_segments else ids), len(first) + len(second) - sum(kept), kept)
@@ -89,18 +95,29 @@ class PairFormat:
 
     def windows(self, question: str, context: str) -> list[Window]:
         """Overlapping windows that cover the context; none if it has no tokens."""
+        return list(self.each_window(question, context))
+
+    def each_window(self, question: str, context: str, longest_piece: int | None = None) -> Iterator[Window]:
+        """Tokenizes the context only as far as the windows that are asked for."""
         whole_query = self.tokenizer.encode(question)
         query = whole_query[: min(LONGEST_QUESTION, self._room // 2)]
-        ids, offsets = self.tokenizer.encode_with_offsets(context)
         room = self._room - len(query)
-        overlap = min(WINDOW_OVERLAP, room // 2)
-        return [
-            Window(
-                self.join(query, ids[start : start + room])._replace(dropped=len(whole_query) - len(query)),
-                offsets[start : start + room],
-            )
-            for start in range(0, max(len(ids) - overlap, min(len(ids), 1)), room - overlap)
-        ]
+        stride = room - min(WINDOW_OVERLAP, room // 2)
+        ids: list[int] = []
+        offsets: list[tuple[int, int]] = []
+
+        def first_window() -> Window:
+            pair = self.join(query, ids[:room])
+            return Window(pair._replace(dropped=len(whole_query) - len(query)), offsets[:room])
+
+        for more_ids, more_offsets in with_offsets(self.tokenizer, context, longest_piece):
+            ids += more_ids
+            offsets += more_offsets
+            while len(ids) > room:
+                yield first_window()
+                del ids[:stride], offsets[:stride]
+        if ids:
+            yield first_window()
 
 
 def best_span(window: Window, logits: np.ndarray) -> AnswerSpan:

@@ -14,7 +14,7 @@ from mtnlg_serve.tasks import texts
 from mtnlg_serve.tasks.rounds import Steps
 from mtnlg_serve.tasks.schemas import ManyTexts, TaskReply, TaskRequest, Truncate
 
-_ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "identity": np.asarray,
     "sigmoid": lambda logits: np.exp(-np.logaddexp(0, -logits)),
     "tanh": np.tanh,
@@ -52,27 +52,38 @@ def classify(input_processor: InputProcessor, params: ClassifyRequest) -> Steps[
     if params.second_texts and len(params.second_texts) != len(params.texts):
         detail = f"there are {len(params.second_texts)}, for {len(params.texts)} texts. Give one for each."
         raise bad_field("second_texts", detail)
-    settings = input_processor.config.cross_encoder or CrossEncoder()
-    pairs = texts.encode(input_processor, input_processor.context, "texts", params.texts, params.second_texts, settings)
-    if not (input_processor.config.cross_encoder if params.truncate is None else params.truncate):
+    config = input_processor.config
+    settings, labels = config.cross_encoder or CrossEncoder(), config.labels
+    texts.check_reply(input_processor, len(params.texts) * 2 * len(labels), "texts")
+    reader = texts.Reader(input_processor, settings, "texts")
+    columns = [(yield from reader.read(params.texts, "texts", texts.find_prompt(settings)))]
+    if params.second_texts:
+        columns.append((yield from reader.read(params.second_texts, "second_texts")))
+    pairs = reader.join(*columns)
+    if not (config.cross_encoder if params.truncate is None else params.truncate):
         texts.refuse_truncated(pairs, "texts")
     values = yield from texts.run_encoder(input_processor, "classify", pairs, "texts")
-    logits, labels = values.reshape(len(pairs), -1).astype(np.float64), input_processor.config.labels
-    probabilities = _probabilities(logits, input_processor.config.multi_label).tolist()
-    scores = _ACTIVATIONS[settings.activation](logits).tolist()
-    results = [
-        Classification(
+    logits = values.reshape(len(pairs), -1).astype(np.float64)
+    probabilities = _probabilities(logits, config.multi_label)
+    is_probability = probabilities.size and settings.activation == "identity"
+    scores = probabilities if is_probability else ACTIVATIONS[settings.activation](logits)
+
+    def result(row: int, index: int) -> Classification:
+        return Classification(
             index=index,
             label=labels[index],
-            score=(own if own and settings.activation == "identity" else score)[index],
-            probabilities=own,
-            logits=row,
-            dropped_tokens=pair.dropped,
+            score=float(scores[row, index]),
+            probabilities=probabilities[row].tolist(),
+            logits=logits[row].tolist(),
+            dropped_tokens=pairs[row].dropped,
         )
-        for pair, index, own, score, row in zip(
-            pairs, logits.argmax(1).tolist(), probabilities, scores, logits.tolist(), strict=True
-        )
-    ]
+
+    results: list[Classification] = []
+    likeliest = logits.argmax(1).tolist()
+    for rows in texts.reply_pieces(len(pairs), 2 * len(labels)):
+        if results:
+            yield []
+        results += (result(row, likeliest[row]) for row in rows)
     return ClassifyReply(labels=list(labels), results=results)
 
 

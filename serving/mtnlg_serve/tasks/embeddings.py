@@ -10,7 +10,7 @@ from pydantic import Field, WithJsonSchema
 
 from mtnlg.config import Pooling
 from mtnlg.text.bert_inputs import Pair
-from mtnlg_serve.errors import bad_field
+from mtnlg_serve.errors import BadRequest, bad_field
 from mtnlg_serve.frontend.input_processor import InputProcessor
 from mtnlg_serve.tasks import texts
 from mtnlg_serve.tasks.rounds import Steps
@@ -29,6 +29,7 @@ class EmbeddingsRequest(TaskRequest):
     truncate: Truncate = None
     prompt_name: str | None = Field(None, description="The model's prompt to put before each text, such as `query`.")
     user: str | None = Field(None, description="A label for the client's own records.")
+    metadata: dict[str, Any] | None = Field(None, description="Likewise.")
 
 
 class Embedding(TaskReply):
@@ -53,11 +54,16 @@ class EmbeddingsReply(TaskReply):
 def embeddings(input_processor: InputProcessor, params: EmbeddingsRequest) -> Steps[EmbeddingsReply]:
     pairs, found = yield from vectors(input_processor, params)
     as_text, tokens = params.encoding_format == "base64", sum(len(pair.ids) for pair in pairs)
-    rows = (b64encode(row.astype("<f4").tobytes()).decode() if as_text else row.tolist() for row in found)
-    data = [
-        Embedding(object="embedding", index=index, embedding=row, dropped_tokens=pair.dropped)
-        for index, (pair, row) in enumerate(zip(pairs, rows, strict=True))
-    ]
+
+    def embedding(index: int) -> Embedding:
+        row = b64encode(found[index].astype("<f4").tobytes()).decode() if as_text else found[index].tolist()
+        return Embedding(object="embedding", index=index, embedding=row, dropped_tokens=pairs[index].dropped)
+
+    data: list[Embedding] = []
+    for rows in texts.reply_pieces(*found.shape):
+        if data:
+            yield []
+        data += map(embedding, rows)
     usage = EmbeddingsUsage(prompt_tokens=tokens, total_tokens=tokens)
     return EmbeddingsReply(object="list", model=params.model or "", data=data, usage=usage)
 
@@ -68,7 +74,17 @@ def vectors(input_processor: InputProcessor, params: EmbeddingsRequest) -> Steps
     size = pooling.sizes(input_processor.config.hidden)[-1]
     if params.dimensions and params.dimensions > size:
         raise bad_field("dimensions", f"this model's embeddings have {size}. Ask for no more.")
-    pairs, unpooled = _encode(input_processor, params, pooling)
+    is_batch = isinstance(params.input, list) and params.input and type(params.input[0]) is not int
+    items = params.input if is_batch else [params.input]
+    texts.check_count(input_processor, len(items), "input")
+    numbers = len(items) * (params.dimensions or pooling.dimensions or size)
+    texts.check_reply(input_processor, numbers // 4 if params.encoding_format == "base64" else numbers, "input")
+    if all(isinstance(item, str) for item in items):
+        pairs, unpooled = yield from _encode(input_processor, items, pooling, params.prompt_name)
+    elif params.prompt_name is not None:
+        raise bad_field("prompt_name", "token ids are taken as they stand. Send texts, or leave it out.")
+    else:
+        pairs, unpooled = _from_ids(input_processor, items, pooling), 0
     if not (input_processor.config.pooling if params.truncate is None else params.truncate):
         texts.refuse_truncated(pairs, "input")
     if any(len(pair.ids) <= unpooled for pair in pairs):
@@ -80,23 +96,38 @@ def vectors(input_processor: InputProcessor, params: EmbeddingsRequest) -> Steps
     return pairs, np.ascontiguousarray(found[:, : params.dimensions or pooling.dimensions])
 
 
-def _encode(input_processor: InputProcessor, params: EmbeddingsRequest, pooling: Pooling) -> tuple[list[Pair], int]:
+def _encode(
+    input_processor: InputProcessor, items: list[str], pooling: Pooling, prompt_name: str | None
+) -> Steps[tuple[list[Pair], int]]:
     """The inputs, and how many of each one's first tokens are a prompt that is not pooled."""
-    given, limit = params.input, min(pooling.max_tokens or input_processor.context, input_processor.context)
+    reader, prompt = texts.Reader(input_processor, pooling, "input"), texts.find_prompt(pooling, prompt_name)
+    *pairs, prompt_alone = reader.join((yield from reader.read([*items, ""], "input", prompt)))
+    return pairs, len(prompt_alone.ids) - 1 if prompt and not pooling.include_prompt else 0
 
-    def is_ids(item: Any) -> bool:
-        return isinstance(item, list) and set(map(type, item)) == {int}
 
-    items = given if isinstance(given, list) and given and not is_ids(given) else [given]
-    texts.check_count(input_processor, len(items), "input")
-    if all(isinstance(item, str) for item in items):
-        *pairs, prompt = texts.encode(input_processor, limit, "input", [*items, ""], None, pooling, params.prompt_name)
-        is_left_out = not pooling.include_prompt and texts.find_prompt(pooling, params.prompt_name)
-        return pairs, len(prompt.ids) - 1 if is_left_out else 0
-    if params.prompt_name is not None:
-        raise bad_field("prompt_name", "token ids are taken as they stand. Send texts, or leave it out.")
-    if not all(map(is_ids, items)):
+def _from_ids(input_processor: InputProcessor, items: list[Any], pooling: Pooling) -> list[Pair]:
+    if not all(isinstance(ids, list) and set(map(type, ids)) == {int} for ids in items):
         raise bad_field("input", "expected a text, a list of token ids, or a list of either, and no empty list.")
-    # Truncation keeps the last id, which should be [SEP].
-    kept = (ids if len(ids) <= limit else ids[: limit - 1] + ids[-1:] for ids in items)
-    return [Pair(ids, len(ids), len(whole) - len(ids)) for ids, whole in zip(kept, items, strict=True)], 0
+    texts.check_tokens(input_processor, sum(map(len, items)), "input")
+    limit, pairs = min(pooling.max_tokens or input_processor.context, input_processor.context), []
+    for index, ids in enumerate(items):
+        _check_ends(input_processor, ids, index)
+        input_processor.check_ids(ids, "input")
+        kept = ids if len(ids) <= limit else ids[: limit - 1] + ids[-1:]
+        pairs.append(Pair(kept, len(kept), len(ids) - len(kept)))
+    return pairs
+
+
+def _check_ends(input_processor: InputProcessor, ids: list[int], index: int) -> None:
+    """Another tokenizer's ids would give noise that looks like an embedding."""
+    try:
+        tokenizer = input_processor.tokenizer("input")
+    except BadRequest:  # With no tokenizer, nothing says how a text starts.
+        return
+    first, last = tokenizer.cls_id, tokenizer.sep_id
+    if first is not None and last is not None and (ids[0], ids[-1]) != (first, last):
+        raise bad_field(
+            "input",
+            f"the ids of number {index} do not start with {first} and end with {last}, as this model's texts do, so "
+            "they may be another tokenizer's. Send texts; in LangChain, set check_embedding_ctx_length=False.",
+        )

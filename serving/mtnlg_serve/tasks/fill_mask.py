@@ -6,13 +6,16 @@ import math
 
 from pydantic import Field
 
+from mtnlg.config import TextSettings
+from mtnlg.text import pieces
 from mtnlg_serve.errors import bad_field
 from mtnlg_serve.frontend.input_processor import InputProcessor
 from mtnlg_serve.tasks import texts
 from mtnlg_serve.tasks.rounds import Steps
 from mtnlg_serve.tasks.schemas import ManyTexts, TaskReply, TaskRequest
 
-_MAX_CANDIDATES = 1 << 16  # In a server's reply, which is written on the event loop.
+_MAX_CANDIDATES = 1 << 16  # In a server's reply.
+_TEXTS_IN_A_PIECE = 64
 
 
 class FillMaskRequest(TaskRequest):
@@ -48,7 +51,8 @@ class FillMaskReply(TaskReply):
 
 def fill_mask(input_processor: InputProcessor, params: FillMaskRequest) -> Steps[FillMaskReply]:
     texts.check_count(input_processor, len(params.texts), "texts")
-    pairs = texts.encode(input_processor, input_processor.context, "texts", params.texts)
+    reader = texts.Reader(input_processor, TextSettings(), "texts")
+    pairs = reader.join((yield from reader.read(params.texts, "texts")))
     tokenizer = input_processor.tokenizer("texts")
     texts.refuse_truncated(pairs, "texts", "Shorten it.")
     if (mask_id := tokenizer.mask_id) is None:
@@ -70,8 +74,13 @@ def fill_mask(input_processor: InputProcessor, params: FillMaskRequest) -> Steps
         ]
         return Mask(start=start, end=end, candidates=candidates)
 
-    results = []
-    for text in params.texts:
-        tokens = zip(*tokenizer.encode_with_offsets(text), strict=True)
-        results.append(Filling(masks=[mask(*span) for token, span in tokens if token == mask_id]))
+    def filling(text: str) -> Filling:
+        tokens = (token for piece in pieces.with_offsets(tokenizer, text) for token in zip(*piece, strict=True))
+        return Filling(masks=[mask(*span) for token, span in tokens if token == mask_id])
+
+    results: list[Filling] = []
+    for batch in pieces.batches(params.texts, pieces.PIECE_CHARACTERS, _TEXTS_IN_A_PIECE):
+        if results:
+            yield []
+        results += map(filling, batch)
     return FillMaskReply(results=results)

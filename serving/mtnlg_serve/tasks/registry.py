@@ -2,7 +2,7 @@
 
 A task is a generator. It yields a round of engine requests, is sent one joined `OutputChunk` for each of their
 choices, in order, and finally returns its reply. A round is one request, or several with at most
-`rounds.ROUND_CHOICES` choices in all.
+`rounds.ROUND_CHOICES` choices in all. An empty round is a pause in long work, at which a server may drop the task.
 
 `advance` may tokenize a long text or compile a grammar, so an event loop calls it in a thread. It raises BadRequest.
 """
@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 from mtnlg_serve.engine.messages import Request
 from mtnlg_serve.frontend.input_processor import InputProcessor, read_fields
 from mtnlg_serve.frontend.output_processor import OutputChunk
-from mtnlg_serve.tasks import bulk, classify, embeddings, fill_mask, schemas, spans
+from mtnlg_serve.tasks import bulk, classify, embeddings, fill_mask, rerank, schemas, spans, tokenize
 from mtnlg_serve.tasks.answer import answer
 from mtnlg_serve.tasks.choose import choose
 from mtnlg_serve.tasks.reason import reason
@@ -29,6 +29,11 @@ class Task(NamedTuple):
     request: type[TaskRequest]
     reply: type[TaskReply]
     run: Callable[[InputProcessor, Any], Steps[TaskReply]]
+    other_paths: tuple[str, ...] = ()  # At which stock clients look for it.
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        return f"/v1/{self.name}", *self.other_paths
 
     def read(self, body: Mapping[str, Any]) -> TaskRequest:
         return read_fields(self.request, body)
@@ -39,12 +44,15 @@ _TASKS = (
     Task("choose", schemas.ChooseRequest, schemas.ChooseReply, choose),
     Task("reason", schemas.ReasonRequest, schemas.ReasonReply, reason),
     Task("summarize", schemas.SummarizeRequest, schemas.SummarizeReply, summarize),
-    Task("tokenize", bulk.TokenizeRequest, bulk.TokenizeReply, bulk.tokenize),
+    Task("tokenize", tokenize.TokenizeRequest, tokenize.TokenizeReply, tokenize.tokenize),
+    Task("detokenize", tokenize.DetokenizeRequest, tokenize.DetokenizeReply, tokenize.detokenize),
     Task("likelihoods", bulk.LikelihoodsRequest, bulk.LikelihoodsReply, bulk.likelihoods),
     Task("answers", spans.AnswersRequest, spans.AnswersReply, spans.answers),
     Task("classify", classify.ClassifyRequest, classify.ClassifyReply, classify.classify),
     Task("fill-mask", fill_mask.FillMaskRequest, fill_mask.FillMaskReply, fill_mask.fill_mask),
     Task("embeddings", embeddings.EmbeddingsRequest, embeddings.EmbeddingsReply, embeddings.embeddings),
+    # Cohere's second version, and vLLM's.
+    Task("rerank", rerank.RerankRequest, rerank.RerankReply, rerank.rerank, ("/v2/rerank", "/rerank")),
 )
 TASKS = {task.name: task for task in _TASKS}
 _Reply = TypeVar("_Reply")

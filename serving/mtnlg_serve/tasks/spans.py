@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Annotated
 
-from mtnlg.text.bert_inputs import LONGEST_ANSWER, WINDOW, Window, best_span
+from mtnlg.text.bert_inputs import LONGEST_ANSWER, WINDOW, AnswerSpan, PairFormat, Window, best_span
 from mtnlg_serve.errors import as_bad_request, bad_field
 from mtnlg_serve.frontend.input_processor import InputProcessor
 from mtnlg_serve.tasks import texts
 from mtnlg_serve.tasks.rounds import Steps
 from mtnlg_serve.tasks.schemas import MANY, AnswerReply, AnswerRequest, PassageQuestion, TaskReply, TaskRequest
+from mtnlg_serve.tasks.tokenize import longest_piece
+
+_CHARACTERS_PER_TOKEN = 16  # So many characters count as one more token of a round.
 
 
 class AnswersRequest(TaskRequest):
@@ -43,44 +46,56 @@ def _answer(
 ) -> Steps[list[AnswerReply]]:
     field = "questions" if in_bulk else "context"
     pair_format = texts.pair_format(input_processor, min(WINDOW, input_processor.context), field)
-    replies: list[AnswerReply] = []
-    pending: list[tuple[str, list[Window]]] = []  # Only a round's windows: their offsets take much memory.
+    best: dict[int, AnswerSpan] = {}  # By question.
+    pending: list[tuple[int, Window]] = []  # Only a round's windows: their offsets take much memory.
     room = texts.ROUND_TOKENS
     for index, each in enumerate(questions):
-        with as_bad_request(field):
-            windows = pair_format.windows(each.question, each.context)
-        _check(windows, index if in_bulk else None)
-        pending.append((each.context, windows))
-        room -= sum(len(window.pair.ids) for window in windows)
-        if room <= 0 or index == len(questions) - 1:
-            replies += yield from _best_spans(input_processor, pending, field)
-            pending, room = [], texts.ROUND_TOKENS
-    return replies
+        # A long passage may have few tokens, and still take long to tokenize.
+        room -= (len(each.context) + len(each.question)) // _CHARACTERS_PER_TOKEN
+        for window in _windows(input_processor, pair_format, each, index if in_bulk else None, field):
+            pending.append((index, window))
+            if (room := room - len(window.pair.ids)) <= 0:
+                yield from _read(input_processor, pending, best, field)
+                pending, room = [], texts.ROUND_TOKENS
+    yield from _read(input_processor, pending, best, field)
+    return [
+        AnswerReply(answer=each.context[span.start : span.end], start=span.start, end=span.end)
+        for each, span in zip(questions, best.values(), strict=True)
+    ]
 
 
-def _check(windows: list[Window], index: int | None) -> None:
-    if not windows:
-        part, reason = "context", "has no words. Give some text."
-    elif (pair := windows[0].pair).dropped:
-        room = pair.kept[0]
-        part, reason = "question", f"has {room + pair.dropped} tokens, and this model takes {room}. Shorten it."
-    else:
-        return
-    if index is None:
-        raise bad_field(part, f"it {reason}")
-    raise bad_field("questions", f"the {part} of number {index} {reason}")
+def _windows(
+    input_processor: InputProcessor,
+    pair_format: PairFormat,
+    asked: PassageQuestion | AnswerRequest,
+    index: int | None,
+    field: str,
+) -> Iterator[Window]:
+    def about(part: str, reason: str) -> tuple[str, str]:
+        return (part, f"it {reason}") if index is None else (field, f"the {part} of number {index} {reason}")
+
+    windows = pair_format.each_window(asked.question, asked.context, longest_piece(input_processor))
+    with as_bad_request(field):
+        first = next(windows, None)
+    if first is None:
+        raise bad_field(*about("context", "has no words. Give some text."))
+    if first.pair.dropped:
+        room = first.pair.kept[0]
+        reason = f"has {room + first.pair.dropped} tokens, and this model takes {room}. Shorten it."
+        raise texts.too_long(*about("question", reason))
+    yield first
+    with as_bad_request(field):
+        yield from windows
 
 
-def _best_spans(
-    input_processor: InputProcessor, pending: list[tuple[str, list[Window]]], field: str
-) -> Steps[list[AnswerReply]]:
-    pairs = [window.pair for _, windows in pending for window in windows]
+def _read(
+    input_processor: InputProcessor, pending: list[tuple[int, Window]], best: dict[int, AnswerSpan], field: str
+) -> Steps[None]:
+    """Runs the windows, and keeps each question's likeliest span so far in `best`."""
+    pairs = [window.pair for _, window in pending]
     logits = (yield from texts.run_encoder(input_processor, "span", pairs, field)).reshape(-1, 2)
-    start, replies = 0, []
-    for context, windows in pending:
-        spans = []
-        for window in windows:
-            spans.append(best_span(window, logits[start : (start := start + len(window.pair.ids))]))
-        best = max(spans, key=lambda span: span.score)
-        replies.append(AnswerReply(answer=context[best.start : best.end], start=best.start, end=best.end))
-    return replies
+    start = 0
+    for index, window in pending:
+        span = best_span(window, logits[start : (start := start + len(window.pair.ids))])
+        if index not in best or span.score > best[index].score:
+            best[index] = span

@@ -4,26 +4,103 @@ from __future__ import annotations
 
 import re
 from base64 import b64decode
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from mtnlg.config import TextSettings
 from mtnlg.errors import suggestion
 from mtnlg.text.bert_inputs import Pair, PairFormat
-from mtnlg.text.tokenizer import Tokenizer
 from mtnlg_serve.engine.messages import Head
-from mtnlg_serve.errors import NumericalError, as_bad_request, bad_field
+from mtnlg_serve.errors import ContextLengthExceeded, NumericalError, as_bad_request, bad_field
 from mtnlg_serve.frontend.input_processor import InputProcessor
 from mtnlg_serve.tasks.rounds import Steps
 from mtnlg_serve.tasks.schemas import MAX_TEXT_CHARACTERS, MAX_TEXTS
+from mtnlg_serve.tasks.tokenize import check_size, encode_in_pieces
 
 ROUND_TOKENS = 1 << 15  # Enough for many steps, and few enough that no message stalls the workers.
+_MAX_TOKENS = _MAX_REPLY_NUMBERS = 1024 * MAX_TEXTS  # Of one call to a server.
+_NUMBERS_IN_A_PIECE = 1 << 16
+
+
+class Tokens(NamedTuple):
+    """Of one text: as many as a model might read."""
+
+    ids: list[int]
+    length: int  # Before it was cut to the model's limit.
+    unread: int = 0  # How many more the request itself has cut.
+
+
+class Reader:
+    """Tokenizes texts as `settings` say, and cuts them to `limit` tokens. The caller checks a pair's `dropped`."""
+
+    def __init__(
+        self, input_processor: InputProcessor, settings: TextSettings, field: str, limit: int | None = None
+    ) -> None:
+        limit = limit or input_processor.context
+        self._input_processor, self._settings, self._field = input_processor, settings, field
+        self._format = pair_format(input_processor, min(settings.max_tokens or limit, limit), field)
+        self._tokenizer = tokenizer = self._format.tokenizer
+        if settings.lowercase:
+            self._special = {tokenizer.token(x) for x in range(tokenizer.vocab_size) if tokenizer.is_special(x)}
+            self._special_pattern = re.compile(f"({'|'.join(map(re.escape, sorted(self._special)))})")
+
+    def read(self, texts: Sequence[str], field: str, prompt: str = "", most: int | None = None) -> Steps[list[Tokens]]:
+        if self._input_processor.is_server:
+            _refuse_long(texts, field)
+        found: list[Tokens] = []
+        prompted, total = [prompt + text for text in texts], 0
+        for finished in encode_in_pieces(self._input_processor, self._encode, prompted, field):
+            for ids in finished:
+                length = min(len(ids), most or len(ids))
+                found.append(Tokens(self._cut(ids, min(length, self._format.limit)), length, len(ids) - length))
+                total += len(found[-1].ids)
+            check_tokens(self._input_processor, total, field)
+            if len(found) < len(texts):
+                yield []
+        return found
+
+    def join(self, *columns: Sequence[Tokens]) -> list[Pair]:
+        """Each text alone, or with the text at its place in a second column."""
+        rows = list(zip(*columns, strict=True))
+        total = sum(min(sum(text.length for text in row), self._format.limit) for row in rows)
+        check_tokens(self._input_processor, total, self._field)
+        return list(map(self._pair, rows))
+
+    def _pair(self, row: Sequence[Tokens]) -> Pair:
+        kept = self._format.kept(*(text.length for text in row))
+        pair = self._format.join(*(self._cut(text.ids, count) for text, count in zip(row, kept, strict=True)))
+        return pair._replace(dropped=sum(text.length + text.unread for text in row) - sum(kept))
+
+    def _cut(self, ids: list[int], count: int) -> list[int]:
+        return ids[len(ids) - count :] if self._settings.truncate_left else ids[:count]
+
+    def _encode(self, texts: list[str]) -> list[list[int]]:
+        return self._tokenizer.encode_batch(list(map(self._lowercase, texts)) if self._settings.lowercase else texts)
+
+    def _lowercase(self, text: str) -> str:
+        """As a tokenizer's own normalizer would: special tokens stay, and a final sigma is like any other."""
+        parts = self._special_pattern.split(text)
+        return "".join(part if part in self._special else "".join(map(str.lower, part)) for part in parts)
 
 
 def check_count(input_processor: InputProcessor, count: int, field: str) -> None:
-    if input_processor.is_server and count > MAX_TEXTS:
-        raise bad_field(field, f"there are {count:,}, and a call takes {MAX_TEXTS:,}. Split it.")
+    check_size(input_processor, field, count, MAX_TEXTS, "texts")
+
+
+def check_tokens(input_processor: InputProcessor, count: int, field: str) -> None:
+    check_size(input_processor, field, count, _MAX_TOKENS, "tokens or more")
+
+
+def check_reply(input_processor: InputProcessor, numbers: int, field: str) -> None:
+    check_size(input_processor, field, numbers, _MAX_REPLY_NUMBERS, "numbers in the reply")
+
+
+def reply_pieces(rows: int, width: int) -> Iterator[range]:
+    """Runs of a reply's rows of `width` numbers, each quick to build."""
+    step = max(_NUMBERS_IN_A_PIECE // width, 1)
+    return (range(start, min(start + step, rows)) for start in range(0, rows, step))
 
 
 def pair_format(input_processor: InputProcessor, limit: int, field: str) -> PairFormat:
@@ -32,39 +109,7 @@ def pair_format(input_processor: InputProcessor, limit: int, field: str) -> Pair
         return PairFormat(tokenizer, limit)
 
 
-def encode(
-    input_processor: InputProcessor,
-    limit: int,
-    field: str,
-    texts: Sequence[str],
-    second_texts: Sequence[str] | None = None,
-    settings: TextSettings | None = None,
-    prompt_name: str | None = None,
-) -> list[Pair]:
-    """Truncates each pair to `limit` tokens, or to those of `settings`; the caller checks `dropped`."""
-    settings = settings or TextSettings()
-    formatter = pair_format(input_processor, min(settings.max_tokens or limit, limit), field)
-    if input_processor.is_server:
-        _refuse_long(texts, field)
-        _refuse_long(second_texts or (), "second_texts")
-    if prompt := find_prompt(settings, prompt_name):
-        texts = [prompt + text for text in texts]
-
-    def ids(batch: Sequence[str]) -> list[list[int]]:
-        tokenizer = formatter.tokenizer
-        return tokenizer.encode_batch(_lowercase(tokenizer, batch) if settings.lowercase else batch)
-
-    with as_bad_request(field):
-        rows = list(zip(*map(ids, [texts] if second_texts is None else [texts, second_texts]), strict=True))
-    pairs = [formatter.join(*row) for row in rows]
-    if settings.truncate_left:
-        for index, (row, pair) in enumerate(zip(rows, pairs, strict=True)):
-            ends = (text[len(text) - count :] for text, count in zip(row, pair.kept, strict=True))
-            pairs[index] = formatter.join(*ends)._replace(dropped=pair.dropped)
-    return pairs
-
-
-def find_prompt(settings: TextSettings, name: str | None) -> str:
+def find_prompt(settings: TextSettings, name: str | None = None) -> str:
     prompts = dict(settings.prompts)
     if name is not None and name not in prompts:
         fix = suggestion(name[:100], prompts) if prompts else "Leave it out."
@@ -72,18 +117,15 @@ def find_prompt(settings: TextSettings, name: str | None) -> str:
     return prompts.get(name or settings.default_prompt or "", "")
 
 
-def _lowercase(tokenizer: Tokenizer, texts: Sequence[str]) -> list[str]:
-    """As a tokenizer's own normalizer would: special tokens stay, and a final sigma is like any other."""
-    special = [tokenizer.token(x) for x in range(tokenizer.vocab_size) if tokenizer.is_special(x)]
-    pattern = re.compile(f"({'|'.join(map(re.escape, special))})")
-    return ["".join(x if x in special else "".join(map(str.lower, x)) for x in pattern.split(text)) for text in texts]
+def too_long(field: str, reason: str) -> ContextLengthExceeded:
+    return ContextLengthExceeded(f"{field}: {reason}", field)
 
 
 def _refuse_long(texts: Sequence[str], field: str) -> None:
     for index, text in enumerate(texts):
         if len(text) > MAX_TEXT_CHARACTERS:
             detail = f"number {index} has {len(text):,} characters, and a server takes {MAX_TEXT_CHARACTERS:,}"
-            raise bad_field(field, f"{detail}. Shorten it.")
+            raise too_long(field, f"{detail}. Shorten it.")
 
 
 def refuse_truncated(pairs: Sequence[Pair], field: str, advice: str = "Shorten it, or set truncate.") -> None:
@@ -91,7 +133,7 @@ def refuse_truncated(pairs: Sequence[Pair], field: str, advice: str = "Shorten i
         if pair.dropped:
             fitting = len(pair.ids)
             detail = f"number {index} has {fitting + pair.dropped} tokens, and this model reads {fitting}"
-            raise bad_field(field, f"{detail}. {advice}")
+            raise too_long(field, f"{detail}. {advice}")
 
 
 def run_encoder(
@@ -107,9 +149,8 @@ def run_encoder(
         rounds[-1].append(pair)
         room -= len(pair.ids)
     data = bytearray()
-    # A list, so that all are validated before any runs.
-    for request in [input_processor.encoder_request(head, each, field, **options) for each in rounds]:
-        (chunk,) = yield [request]
+    for each in rounds:
+        (chunk,) = yield [input_processor.encoder_request(head, each, field, **options)]
         data += b64decode(chunk.values)
     values = np.frombuffer(data, np.float32)
     if not np.isfinite(values).all():

@@ -84,6 +84,16 @@ class LanguageModelStub:
                 request_serializer=mtnlg__serve_dot_v1_dot_service__pb2.SummarizeRequest.SerializeToString,
                 response_deserializer=mtnlg__serve_dot_v1_dot_service__pb2.SummarizeResponse.FromString,
                 _registered_method=True)
+        self.Tokenize = channel.unary_unary(
+                '/mtnlg.v1.LanguageModel/Tokenize',
+                request_serializer=mtnlg__serve_dot_v1_dot_service__pb2.TokenizeRequest.SerializeToString,
+                response_deserializer=mtnlg__serve_dot_v1_dot_service__pb2.TokenizeResponse.FromString,
+                _registered_method=True)
+        self.Detokenize = channel.unary_unary(
+                '/mtnlg.v1.LanguageModel/Detokenize',
+                request_serializer=mtnlg__serve_dot_v1_dot_service__pb2.DetokenizeRequest.SerializeToString,
+                response_deserializer=mtnlg__serve_dot_v1_dot_service__pb2.DetokenizeResponse.FromString,
+                _registered_method=True)
         self.Answers = channel.unary_unary(
                 '/mtnlg.v1.LanguageModel/Answers',
                 request_serializer=mtnlg__serve_dot_v1_dot_service__pb2.AnswersRequest.SerializeToString,
@@ -103,6 +113,11 @@ class LanguageModelStub:
                 '/mtnlg.v1.LanguageModel/Embed',
                 request_serializer=mtnlg__serve_dot_v1_dot_service__pb2.EmbedRequest.SerializeToString,
                 response_deserializer=mtnlg__serve_dot_v1_dot_service__pb2.EmbedResponse.FromString,
+                _registered_method=True)
+        self.Rerank = channel.unary_unary(
+                '/mtnlg.v1.LanguageModel/Rerank',
+                request_serializer=mtnlg__serve_dot_v1_dot_service__pb2.RerankRequest.SerializeToString,
+                response_deserializer=mtnlg__serve_dot_v1_dot_service__pb2.RerankResponse.FromString,
                 _registered_method=True)
 
 
@@ -173,6 +188,19 @@ class LanguageModelServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Tokenize(self, request, context):
+        """Turns texts, or a conversation, into token ids.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Detokenize(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Answers(self, request, context):
         """The rest need an encoder, such as BERT.
 
@@ -198,6 +226,13 @@ class LanguageModelServicer:
 
     def Embed(self, request, context):
         """Turns texts into vectors.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Rerank(self, request, context):
+        """Orders documents by how well each answers a query.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -251,6 +286,16 @@ def add_LanguageModelServicer_to_server(servicer, server):
                     request_deserializer=mtnlg__serve_dot_v1_dot_service__pb2.SummarizeRequest.FromString,
                     response_serializer=mtnlg__serve_dot_v1_dot_service__pb2.SummarizeResponse.SerializeToString,
             ),
+            'Tokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Tokenize,
+                    request_deserializer=mtnlg__serve_dot_v1_dot_service__pb2.TokenizeRequest.FromString,
+                    response_serializer=mtnlg__serve_dot_v1_dot_service__pb2.TokenizeResponse.SerializeToString,
+            ),
+            'Detokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Detokenize,
+                    request_deserializer=mtnlg__serve_dot_v1_dot_service__pb2.DetokenizeRequest.FromString,
+                    response_serializer=mtnlg__serve_dot_v1_dot_service__pb2.DetokenizeResponse.SerializeToString,
+            ),
             'Answers': grpc.unary_unary_rpc_method_handler(
                     servicer.Answers,
                     request_deserializer=mtnlg__serve_dot_v1_dot_service__pb2.AnswersRequest.FromString,
@@ -270,6 +315,11 @@ def add_LanguageModelServicer_to_server(servicer, server):
                     servicer.Embed,
                     request_deserializer=mtnlg__serve_dot_v1_dot_service__pb2.EmbedRequest.FromString,
                     response_serializer=mtnlg__serve_dot_v1_dot_service__pb2.EmbedResponse.SerializeToString,
+            ),
+            'Rerank': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rerank,
+                    request_deserializer=mtnlg__serve_dot_v1_dot_service__pb2.RerankRequest.FromString,
+                    response_serializer=mtnlg__serve_dot_v1_dot_service__pb2.RerankResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -531,6 +581,60 @@ class LanguageModel:
             _registered_method=True)
 
     @staticmethod
+    def Tokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mtnlg.v1.LanguageModel/Tokenize',
+            mtnlg__serve_dot_v1_dot_service__pb2.TokenizeRequest.SerializeToString,
+            mtnlg__serve_dot_v1_dot_service__pb2.TokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Detokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mtnlg.v1.LanguageModel/Detokenize',
+            mtnlg__serve_dot_v1_dot_service__pb2.DetokenizeRequest.SerializeToString,
+            mtnlg__serve_dot_v1_dot_service__pb2.DetokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def Answers(request,
             target,
             options=(),
@@ -628,6 +732,33 @@ class LanguageModel:
             '/mtnlg.v1.LanguageModel/Embed',
             mtnlg__serve_dot_v1_dot_service__pb2.EmbedRequest.SerializeToString,
             mtnlg__serve_dot_v1_dot_service__pb2.EmbedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rerank(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mtnlg.v1.LanguageModel/Rerank',
+            mtnlg__serve_dot_v1_dot_service__pb2.RerankRequest.SerializeToString,
+            mtnlg__serve_dot_v1_dot_service__pb2.RerankResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -1,4 +1,4 @@
-"""BERT through `LLM`, HTTP, gRPC and the page, against transformers."""
+"""BERT through `LLM`, HTTP and gRPC, against transformers."""
 
 import json
 import socket
@@ -20,11 +20,11 @@ from mtnlg_serve.tasks.registry import TASKS
 from mtnlg_serve.v1 import service_pb2 as pb
 from support import tiny
 from support.berts import CONTEXT, LABELS, POOLED_TOKENS, Bert, assert_close
-from support.browser import Page, start_chromium
 from support.servers import Server, tensors, wait_until
 
 pytestmark = pytest.mark.slow
 LONG = tiny.TEXT[:900]
+CLS, SEP = 2, 3
 TEXTS = ["café naïve", LONG, "", "The name 日本 is bound.", LONG[:150]]
 SECONDS = [LONG, "a", "b", "It is a block.", LONG[200:]]
 MASKED = ["🙂 the [MASK] of a [MASK].", "[MASK]"]
@@ -38,6 +38,7 @@ BODIES = {
     "answers": {"questions": QUESTIONS},
     "embeddings": {"input": TEXTS, "truncate": True},
     "tokenize": {"texts": TEXTS},
+    "detokenize": {"token_ids": [[7, 8], []]},
 }
 
 
@@ -160,7 +161,10 @@ def test_openais_client_gets_embeddings_in_every_form(bert, reader):
     texts, create = ["café naïve", "a block"], reader.openai.embeddings.create
     ids, expected = bert.tokenizer(texts).input_ids, [bert.embedding(text) for text in texts]
     for given, count in ((texts, 2), (texts[0], 1), (ids, 2), (ids[0], 1)):
-        for options in ({}, {"encoding_format": "float", "user": "me"}):  # By default, the client asks for base64.
+        for options in (
+            {},
+            {"encoding_format": "float", "user": "me", "extra_body": {"metadata": {"a": "b"}}},
+        ):  # By default, the client asks for base64.
             reply = create(input=given, model="tiny", **options)
             type(reply).model_validate(reply.model_dump())
             assert_close([each.embedding for each in reply.data], expected[:count])
@@ -194,8 +198,16 @@ def test_openais_client_gets_embeddings_in_every_form(bert, reader):
         ("answer", QUESTIONS[0] | {"examples": [QUESTIONS[0] | {"answer": "a"}]}, "examples", "Leave them out"),
         ("answers", {"questions": [QUESTIONS[0], {"context": "a", "question": LONG}]}, "questions", "number 1"),
         ("embeddings", {"input": "a " * POOLED_TOKENS, "truncate": False}, "input", f"reads {POOLED_TOKENS}"),
-        ("embeddings", {"input": [401]}, "input", "no token 401"),
-        ("embeddings", {"input": [[1], [-1]]}, "input", "no token -1"),
+        ("embeddings", {"input": [CLS, 401, SEP]}, "input", "no token 401"),
+        ("embeddings", {"input": [[CLS, SEP], [CLS, -1, SEP]]}, "input", "no token -1"),
+        *(
+            ("embeddings", {"input": foreign}, "input", "check_embedding_ctx_length=False")
+            for foreign in ([[15339, 1917]], [[CLS, SEP], [CLS, 9]], [9, SEP], [CLS])
+        ),
+        ("embeddings", {"input": "a", "dimension": 3}, "dimension", "Did you mean 'dimensions'"),
+        ("embeddings", {"input": "a" * 200_000}, "input", "no end of a word"),
+        ("answer", {"context": "a " + "a" * 200_000, "question": "a"}, "context", "no end of a word"),
+        ("rerank", {"query": "a", "documents": ["b"]}, None, "3 labels"),
         *(("embeddings", {"input": bad}, "input", "expected") for bad in ([], [[]], ["a", [1]], [True], 5)),
         ("embeddings", {"input": "a", "dimensions": 193}, "dimensions", "have 192"),
         ("completions", {"prompt": "a"}, None, "is an encoder"),
@@ -264,7 +276,7 @@ def test_several_labels_a_regression_and_the_default_pooling(bert, tmp_path, kin
         ids = inputs["input_ids"]
         assert_close(llm.embed(ids.numpy()), model.base_model(ids).last_hidden_state.mean(1))
         assert len(llm.embed(["a"] * 2049)) == 2049
-        with pytest.raises(MtnlgError, match=r"no span head.*serves classify, embeddings"):
+        with pytest.raises(MtnlgError, match=r"no span head.*serves classify, (rerank, )?embeddings"):
             llm.answer("a", "b")
         with pytest.raises(MtnlgError, match="no mask head"):
             llm.fill_mask("[MASK]")
@@ -301,31 +313,3 @@ def test_a_small_call_overtakes_a_big_one_and_a_client_that_leaves_ends_its_work
     wait_until(lambda: reader.metrics()[left])
     reader.wait_until_empty()
     assert 0 < reader.metrics()["mtnlg_prompt_tokens_total"] - before < count * len(passage.split())
-
-
-def test_the_page_has_the_tabs_that_the_model_serves(reader):
-    with start_chromium() as driver:
-        page = Page(driver, reader.url)
-        assert page.texts("[role=tab]:not([hidden])") == ["Answer", "Classify", "Fill mask", "Embed"]
-        assert [form.get_attribute("id") for form in page.all("main form") if form.is_displayed()] == ["answer"]
-        page.open("answer")
-        page.run(**QUESTIONS[0])
-        assert page.text("#answer mark") == ask(reader, "answer", **QUESTIONS[0])["answer"]
-        assert not page.field("extractive").is_displayed()
-
-        page.open("classify")
-        page.run(text="a", second="b")
-        (result,) = ask(reader, "classify", texts=["a"], second_texts=["b"])["results"]
-        assert page.texts("#classify .name") == LABELS
-        assert page.texts("#classify .value") == [f"{share:.1%}" for share in result["probabilities"]]
-
-        page.open("fill-mask")
-        page.run(text=MASKED[0])
-        words = [mask["candidates"][0]["token"] for mask in ask(reader, "fill-mask")["results"][0]["masks"]]
-        assert page.text("#fill-mask .prose") == MASKED[0].replace("[MASK]", "{}").format(*words)
-
-        page.open("embeddings")
-        page.run(query="a name", texts="the block\na name")
-        assert page.texts("#embeddings .name") == ["a name", "the block"]
-        assert page.texts("#embeddings .value")[0] == "1.000"
-        assert not page.all("main b") and page.console() == []

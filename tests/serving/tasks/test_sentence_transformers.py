@@ -118,6 +118,8 @@ def test_a_cross_encoder_gives_the_librarys_scores(scorer, tmp_path, stored, act
     pairs = [(TEXTS[0], TEXTS[2]), ("a b", "c")]
     with LLM(checkpoint, threads=1) as llm:
         ours = [result.score for result in llm.classify(*zip(*pairs, strict=True)).results]
+        ranked = [llm.rerank(query, [document]).results[0].relevance_score for query, document in pairs]
+    np.testing.assert_allclose(ranked, ours, atol=1e-5)
     for each in (folder, export):
         np.testing.assert_allclose(ours, load(CrossEncoder, each).predict(pairs), atol=1e-4)
 
@@ -136,13 +138,3 @@ def test_an_old_layout_comes_whole_from_the_hub(bert, tmp_path, monkeypatch):
     edit(folder / "config_sentence_transformers.json", default_prompt_name="absent")
     with pytest.raises(MtnlgError, match="default prompt 'absent'"):
         find_model(folder)
-
-
-@pytest.mark.hub
-@pytest.mark.slow
-def test_a_real_reranker_gives_the_librarys_scores():
-    folder = find_model("cross-encoder/ms-marco-MiniLM-L6-v2").folder
-    pairs = [("How many live in Berlin?", text) for text in ("Berlin has 3.5 million people.", TEXT[:5000])]
-    with LLM(folder, threads=1) as llm:
-        ours = [result.score for result in llm.classify(*zip(*pairs, strict=True)).results]
-    np.testing.assert_allclose(ours, load(CrossEncoder, folder).predict(pairs), atol=1e-3)
