@@ -25,10 +25,11 @@ _POST_ERRORS = (400, 404, 408, 413, 429, 500)
 _MEANINGS = {
     400: f"A field is wrong, the prompt does not fit, or the body is not a JSON object of up to {MAX_NESTING} levels.",
     401: "The API key is missing or wrong.",
+    403: "The request is from a foreign origin, or for a foreign host.",
     404: "The server has no model of that name.",
     408: "The body did not arrive in time.",
-    413: f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.",
-    429: "The queue is full.",
+    413: f"The body is larger than {MAX_BODY_BYTES >> 20} MiB, or has too many values.",
+    429: "The queue is full, or the memory for large calls is in use.",
     500: "The model's logits are not finite, or the server has failed.",
     503: "The server is loading or stopping, or has lost a worker.",
 }
@@ -57,7 +58,9 @@ def with_openapi(operations: Sequence[Operation], engine: AsyncEngine, has_key: 
 
 def _describe(operations: Sequence[Operation], model: str, tasks: list[str], has_key: bool) -> Json:
     schemas: list[type[BaseModel]] = [Error, TritonError]
-    schemas += [schema for each in operations for schema in (each.request, each.reply, each.event) if schema]
+    schemas += [
+        schema for each in operations for schema in (each.request, each.reply, each.event, each.error) if schema
+    ]
     found = models_json_schema([(schema, "validation") for schema in schemas], ref_template=_REFERENCE)[1]["$defs"]
     operations = [each for each in operations if each.task in (None, *tasks)]
     for name in (each.request.__name__ for each in operations if each.request and each.path.startswith("/v1")):
@@ -73,12 +76,15 @@ def _describe(operations: Sequence[Operation], model: str, tasks: list[str], has
         "components": {"schemas": found},
     }
     if has_key:
-        document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+        document["components"]["securitySchemes"] = {
+            "key": {"type": "http", "scheme": "bearer"},
+            "x-api-key": {"type": "apiKey", "in": "header", "name": "x-api-key"},
+        }
     return document
 
 
 def _operation(operation: Operation, model: str, has_key: bool) -> Json:
-    error = _reference(TritonError if operation.path.startswith("/v2") else Error)
+    error = _reference(operation.error or (TritonError if operation.path.startswith("/v2") else Error))
     content: Json = {}
     if operation.reply:
         content["application/json"] = {"schema": _reference(operation.reply)}
@@ -101,8 +107,10 @@ def _operation(operation: Operation, model: str, has_key: bool) -> Json:
         described["requestBody"] = {"required": True, "content": body}
         statuses.update(_POST_ERRORS)
     if has_key and not operation.public:
-        described["security"] = [{"key": []}]
+        described["security"] = [{"key": []}, {"x-api-key": []}]
         statuses.add(401)
+    elif not operation.public:
+        statuses.add(403)
     for status in sorted(statuses):
         responses[status] = {"description": _MEANINGS[status], "content": {"application/json": {"schema": error}}}
     return described | {"responses": {str(status): each | {"headers": _HEADERS} for status, each in responses.items()}}

@@ -81,7 +81,7 @@ class TranslatedHandler(ABC):
                 events += self._begin("call", call.id, call.name)
             events += self._write("call", call.arguments)
         if delta.finish_reason:
-            self._finish_reason, self._stop_string = delta.finish_reason, chunk.stop_string
+            self._finish_reason, self._stop_string = delta.finish_reason, delta.stop_string
             if not self._parts:  # Clients read the first part without asking whether there is one.
                 events += self._begin("text")
             self._parts[-1].is_cut = delta.finish_reason == "length"

@@ -14,6 +14,17 @@ BODIES = {
     "/v1/chat/completions": [
         CHAT | x | y for x in ({}, STREAM) for y in ({}, {"tools": [TOOL], "tool_choice": "required"})
     ],
+    "/v1/responses": [
+        {"input": "Hi", "max_output_tokens": 40, "stream": stream} | more
+        for stream in (False, True)
+        for more in ({}, {"tools": [{"type": "function", **TOOL["function"]}], "tool_choice": "required"})
+    ],
+    "/v1/messages": [
+        {"messages": CHAT["messages"], "max_tokens": 40, "stream": stream} | more
+        for stream in (False, True)
+        for more in ({}, {"tools": [{"name": "f", "input_schema": {"type": "object"}}], "tool_choice": {"type": "any"}})
+    ],
+    "/v1/messages/count_tokens": [{"messages": CHAT["messages"]}],
     "/v1/answer": [{"context": "A b.", "question": "C?", "extractive": None}],
     "/v1/choose": [{"prompt": "a", "choices": ["b", "c"], "model": "tiny"}],
     "/v1/reason": [{"question": "a", "max_tokens": 5}],

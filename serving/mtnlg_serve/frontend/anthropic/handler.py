@@ -7,12 +7,28 @@ from collections.abc import Iterator
 from pydantic_core import from_json
 
 from mtnlg_serve.frontend.anthropic import replies
-from mtnlg_serve.frontend.anthropic.replies import BlockDelta, MessageEvent, MessageObject, MessageStop, MessageUsage
-from mtnlg_serve.frontend.anthropic.request import CHAT_FIELDS, MessagesRequest, chat_body, read_request
+from mtnlg_serve.frontend.anthropic.replies import (
+    BlockDelta,
+    MessageEvent,
+    MessageObject,
+    MessageStop,
+    MessageUsage,
+    TokenCount,
+)
+from mtnlg_serve.frontend.anthropic.request import (
+    CHAT_FIELDS,
+    CountTokensRequest,
+    MessagesRequest,
+    chat_body,
+    read_request,
+)
 from mtnlg_serve.frontend.detokenizer import TokenBytes
+from mtnlg_serve.frontend.input_processor import InputProcessor
+from mtnlg_serve.frontend.openai.chat import ChatHandler
 from mtnlg_serve.frontend.openai.schemas import Json
 from mtnlg_serve.frontend.output_processor import TokenUsage
 from mtnlg_serve.frontend.translated_reply import Part, TranslatedHandler
+from mtnlg_serve.frontend.translated_request import own_field_names
 
 _SIGNATURE = "unsigned"  # Some clients send back only the thinking that has one.
 
@@ -31,7 +47,9 @@ class MessagesHandler(TranslatedHandler):
 
     def _start(self, usage: TokenUsage) -> Iterator[MessageEvent]:
         stop = MessageStop(stop_reason=None, stop_sequence=None)
-        yield MessageEvent(type="message_start", message=self._message([], stop, self._usage(usage._replace(completion=0))))
+        yield MessageEvent(
+            type="message_start", message=self._message([], stop, self._usage(usage._replace(completion=0)))
+        )
 
     def _open(self, part: Part) -> Iterator[MessageEvent]:
         yield MessageEvent(type="content_block_start", index=part.index, content_block=self._block(part, signature=""))
@@ -55,7 +73,13 @@ class MessagesHandler(TranslatedHandler):
 
     def _message(self, content: list[replies.ContentBlock], stop: MessageStop, usage: MessageUsage) -> MessageObject:
         return MessageObject(
-            id=f"msg_{self._id}", type="message", role="assistant", model=self._model, content=content, usage=usage, **dict(stop)
+            id=f"msg_{self._id}",
+            type="message",
+            role="assistant",
+            model=self._model,
+            content=content,
+            usage=usage,
+            **dict(stop),
         )
 
     def _block(self, part: Part, signature: str = _SIGNATURE) -> replies.ContentBlock:
@@ -63,7 +87,9 @@ class MessagesHandler(TranslatedHandler):
             return replies.TextBlock(type="text", text=part.text)
         if part.kind == "call":
             return replies.ToolUseBlock(type="tool_use", id=part.call_id, name=part.name, input=_input(part.text))
-        return replies.ThinkingBlock(type="thinking", thinking=part.text if self._shows_thinking else "", signature=signature)
+        return replies.ThinkingBlock(
+            type="thinking", thinking=part.text if self._shows_thinking else "", signature=signature
+        )
 
     def _stop(self, usage: TokenUsage) -> MessageStop:
         reason: replies.StopReason = "end_turn"
@@ -82,8 +108,15 @@ class MessagesHandler(TranslatedHandler):
             cache_read_input_tokens=usage.cached,
             cache_creation_input_tokens=0,
             output_tokens=usage.completion,
-            output_tokens_details=replies.ThinkingTokens(thinking_tokens=min(self.chat.reasoning_tokens, usage.completion)),
+            output_tokens_details=replies.ThinkingTokens(
+                thinking_tokens=min(self.chat.reasoning_tokens, usage.completion)
+            ),
         )
+
+
+def count_tokens(params: CountTokensRequest, input_processor: InputProcessor, token_bytes: TokenBytes) -> TokenCount:
+    with own_field_names(CHAT_FIELDS):
+        return TokenCount(input_tokens=len(ChatHandler(chat_body(params), "", token_bytes).prompt(input_processor)))
 
 
 def _delta(part: Part, delta: BlockDelta) -> MessageEvent:

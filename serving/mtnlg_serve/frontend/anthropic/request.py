@@ -181,7 +181,7 @@ def chat_body(params: CountTokensRequest) -> Json:
     last = body["messages"][-1]
     if last["role"] == "assistant" and "tool_calls" not in last:
         if last["content"]:
-            body |= {"continue_final_message": True, "add_generation_prompt": False}
+            body["continue_final_message"] = True
         else:
             body["messages"].pop()
     return body
@@ -234,7 +234,10 @@ def _tool_choice(choice: ToolChoiceParam | None) -> Json:
     if (choice.type == "tool") != (choice.name is not None):
         raise bad_field("tool_choice", "give name if, and only if, its type is 'tool'.")
     named = {"type": "function", "function": {"name": choice.name}}
-    return {"tool_choice": _CHOICES.get(choice.type, named), "parallel_tool_calls": not choice.disable_parallel_tool_use}
+    return {
+        "tool_choice": _CHOICES.get(choice.type, named),
+        "parallel_tool_calls": not choice.disable_parallel_tool_use,
+    }
 
 
 def _thinking(thinking: ThinkingConfig | None, effort: str | None) -> Json:

@@ -135,7 +135,9 @@ class ResponsesHandler(TranslatedHandler):
 def _settings(params: ResponsesRequest) -> Json:
     names = set(ResponseSettings.model_fields)
     defaults = {"metadata": {}, "parallel_tool_calls": True, "tool_choice": "auto", "tools": []}
-    settings = dict.fromkeys(sorted(names)) | defaults | params.model_dump(include=names, by_alias=True, exclude_unset=True)
+    settings = (
+        dict.fromkeys(sorted(names)) | defaults | params.model_dump(include=names, by_alias=True, exclude_unset=True)
+    )
     settings["text"] = {"format": {"type": "text"}, **(settings["text"] or {})}
     for name, value in settings.items():
         try:

@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from mtnlg.errors import suggestion
 from mtnlg_serve.errors import bad_field
 from mtnlg_serve.frontend.input_processor import read_fields
 from mtnlg_serve.frontend.openai.schemas import Json, RequestModel
@@ -19,8 +18,8 @@ from mtnlg_serve.frontend.translated_request import (
     TranslatedRequest,
     by_type,
     function_tool,
-    refuse_fields,
     or_text,
+    refuse_fields,
 )
 
 CHAT_FIELDS = {
@@ -217,13 +216,15 @@ def read_request(body: Json) -> ResponsesRequest:
 
 def chat_body(params: ResponsesRequest) -> Json:
     text = params.text or TextOptions()
+    tools = [function_tool(tool.name, tool.description, tool.parameters, tool.strict) for tool in params.tools or ()]
     return params.chat_fields() | {
         "messages": _messages(params),
         "response_format": _response_format(text.format),
         "verbosity": text.verbosity,
         "reasoning_effort": params.reasoning.effort if params.reasoning else None,
         "parallel_tool_calls": params.parallel_tool_calls,
-        **_tools(params.tools or [], params.tool_choice),
+        "tools": tools or None,
+        "tool_choice": _tool_choice(params.tool_choice),
     }
 
 
@@ -254,14 +255,10 @@ def _response_format(given: PlainFormat | SchemaFormat | None) -> Json | None:
     return {"type": "json_schema", "json_schema": schema}
 
 
-def _tools(tools: list[FunctionTool], choice: ChosenFunction | AllowedTools | str | None) -> Json:
-    chat_choice: Any = choice
+def _tool_choice(choice: ChosenFunction | AllowedTools | str | None) -> Json | str | None:
     if isinstance(choice, ChosenFunction):
-        chat_choice = {"type": "function", "function": {"name": choice.name}}
-    elif isinstance(choice, AllowedTools):
-        allowed, known = {tool.name for tool in choice.tools}, [tool.name for tool in tools]
-        if unknown := min(allowed.difference(known), default=None):
-            raise bad_field("tool_choice", f"there is no tool {unknown!r}. {suggestion(unknown, known)}")
-        tools, chat_choice = [tool for tool in tools if tool.name in allowed], choice.mode
-    functions = [function_tool(tool.name, tool.description, tool.parameters, tool.strict) for tool in tools]
-    return {"tools": functions or None, "tool_choice": chat_choice}
+        return {"type": "function", "function": {"name": choice.name}}
+    if isinstance(choice, AllowedTools):
+        allowed = {"mode": choice.mode, "tools": list(map(_tool_choice, choice.tools))}
+        return {"type": "allowed_tools", "allowed_tools": allowed}
+    return choice
