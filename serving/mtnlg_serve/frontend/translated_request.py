@@ -5,9 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
-from pydantic import BeforeValidator, Discriminator, Field
+from pydantic import BeforeValidator, Field, GetCoreSchemaHandler
+from pydantic_core import CoreSchema, core_schema
 
 from mtnlg_serve.errors import BadRequest, bad_field
 from mtnlg_serve.frontend.openai.schemas import Json, RequestModel
@@ -46,14 +47,37 @@ def or_text(item: Any, key: str, **fields: str) -> BeforeValidator:
     """
 
     def as_list(given: Any) -> Any:
+        if not isinstance(given, str | list):
+            raise ValueError("give a text or a list")
         return [{key: given, **fields}] if isinstance(given, str) else given
 
     return BeforeValidator(as_list, json_schema_input_type=str | Annotated[list[item], BOUNDED])
 
 
-def by_type(advice: str) -> Discriminator:
-    """Picks a union's member by `type`. Any other type is refused with `advice`."""
-    return Discriminator("type", custom_error_type="type", custom_error_message=advice)
+class ByType:
+    """Annotates a union, and reads an object as the member that its `type` names. All else is refused with `advice`.
+
+    pydantic's own discriminator would put the type into an error's path, and give no advice.
+    """
+
+    def __init__(self, advice: str, default: str | None = None, words: tuple[str, ...] = ()) -> None:
+        """`default` is the type of an object with none, and `words` are the texts that may stand for an object."""
+        self._advice, self._default, self._words = advice, default, words
+
+    def __get_pydantic_core_schema__(self, union: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        models: list[Any] = [member for member in get_args(union) or (union,) if isinstance(member, type)]
+        members = {kind: model for model in models for kind in get_args(model.model_fields["type"].annotation)}
+
+        def read(given: Any) -> Any:
+            if given in self._words:
+                return given
+            if isinstance(given, dict):
+                kind = self._default if given.get("type") is None else given["type"]
+                if isinstance(kind, str) and kind in members:
+                    return members[kind].model_validate(given)
+            raise ValueError(self._advice)
+
+        return core_schema.no_info_before_validator_function(read, handler(union))
 
 
 def refuse_fields(body: Json, advice: Mapping[str, str]) -> Json:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import AfterValidator, Field
+from pydantic import Field
 
 from mtnlg_serve.errors import bad_field
 from mtnlg_serve.frontend.input_processor import read_fields
@@ -13,10 +13,10 @@ from mtnlg_serve.frontend.openai.schemas import Json, RequestModel
 from mtnlg_serve.frontend.translated_request import (
     BOUNDED,
     FEW,
+    ByType,
     Conversation,
     FunctionName,
     TranslatedRequest,
-    by_type,
     function_tool,
     or_text,
     refuse_fields,
@@ -43,6 +43,7 @@ _REFUSED = {
 }
 _ONLY_TEXT = "this server reads only text. Give a block of type text"
 _ONLY_BLOCKS = f"{_ONLY_TEXT}, thinking, redacted_thinking, tool_use or tool_result"
+_ONLY_CUSTOM = "this server has no built-in tools. Give an object with a name and an input_schema, and no type"
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 _Request = TypeVar("_Request", bound="CountTokensRequest")
 _HELLO: list[Any] = [{"role": "user", "content": "Hi"}]
@@ -59,7 +60,7 @@ class TextParam(_Cacheable):
     parsed_output: Any = None  # The anthropic package adds it to what it has parsed.
 
 
-_Text = Annotated[TextParam, by_type(_ONLY_TEXT)]
+_Text = Annotated[TextParam, ByType(_ONLY_TEXT)]
 _Texts = Annotated[list[_Text], BOUNDED, or_text(_Text, "text", type="text")]
 
 
@@ -91,7 +92,7 @@ class ToolResultParam(_Cacheable):
 
 
 _Block = Annotated[
-    TextParam | ThinkingParam | RedactedThinkingParam | ToolUseParam | ToolResultParam, by_type(_ONLY_BLOCKS)
+    TextParam | ThinkingParam | RedactedThinkingParam | ToolUseParam | ToolResultParam, ByType(_ONLY_BLOCKS)
 ]
 
 
@@ -100,14 +101,8 @@ class MessageParam(_Cacheable):
     content: Annotated[list[_Block], BOUNDED, or_text(_Block, "text", type="text")]
 
 
-def _only_custom(kind: str) -> str:
-    if kind != "custom":
-        raise ValueError("this server has no built-in tools. Describe the tool with input_schema, and leave type out")
-    return kind
-
-
 class ToolParam(_Cacheable):
-    type: Annotated[str, AfterValidator(_only_custom)] | None = Field(None, description="It must be `custom`.")
+    type: Literal["custom"] = "custom"
     name: FunctionName
     description: str | None = None
     input_schema: Json
@@ -143,7 +138,7 @@ class OutputConfig(RequestModel):
 class CountTokensRequest(TranslatedRequest, json_schema_extra={"examples": [{"messages": _HELLO}]}):
     messages: Annotated[list[MessageParam], BOUNDED, Field(min_length=1)]
     system: _Texts | None = None
-    tools: Annotated[list[ToolParam], FEW] | None = None
+    tools: Annotated[list[Annotated[ToolParam, ByType(_ONLY_CUSTOM, "custom")]], FEW] | None = None
     tool_choice: ToolChoiceParam | None = None
     thinking: ThinkingConfig | None = None
     output_config: OutputConfig | None = None

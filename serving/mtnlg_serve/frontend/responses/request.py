@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from mtnlg_serve.errors import bad_field
 from mtnlg_serve.frontend.input_processor import read_fields
@@ -12,11 +12,11 @@ from mtnlg_serve.frontend.openai.schemas import Json, RequestModel
 from mtnlg_serve.frontend.translated_request import (
     BOUNDED,
     FEW,
+    ByType,
     Conversation,
     FunctionName,
     Label,
     TranslatedRequest,
-    by_type,
     function_tool,
     or_text,
     refuse_fields,
@@ -49,6 +49,10 @@ _ONLY_ITEMS = (
 )
 _ONLY_FUNCTIONS = "this server has no hosted or custom tools. Give the type 'function', and run the tool in the client"
 
+_CHOICES = "give none, auto, required, or an object of type function or allowed_tools. This server has no hosted tools"
+_FORMATS = "give an object of type text, json_object or json_schema"
+
+_Mode = Literal["none", "auto", "required"]
 _Summary = Literal["auto", "concise", "detailed"]
 
 
@@ -67,7 +71,7 @@ class InputRefusal(RequestModel):
     text: str = Field(alias="refusal")
 
 
-_Part = Annotated[InputText | InputRefusal, by_type(_ONLY_TEXT)]
+_Part = Annotated[InputText | InputRefusal, ByType(_ONLY_TEXT)]
 _Content = Annotated[list[_Part], BOUNDED, or_text(_Part, "text", type="input_text")]
 
 
@@ -77,7 +81,7 @@ class _Item(RequestModel):
 
 
 class InputMessage(_Item):
-    type: Literal["message"] | None = None
+    type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
     content: _Content
     phase: Literal["commentary", "final_answer"] | None = None
@@ -112,12 +116,7 @@ class InputCallOutput(_Item):
     caller: Any = None
 
 
-def _message_by_default(item: Any) -> Any:
-    return item | {"type": "message"} if isinstance(item, dict) and item.get("type") is None else item
-
-
-_AnyItem = InputMessage | InputReasoning | InputCall | InputCallOutput
-_Typed = Annotated[_AnyItem, by_type(_ONLY_ITEMS), BeforeValidator(_message_by_default, _AnyItem)]
+_Typed = Annotated[InputMessage | InputReasoning | InputCall | InputCallOutput, ByType(_ONLY_ITEMS, "message")]
 _Input = Annotated[list[_Typed], BOUNDED, or_text(_Typed, "content", role="user")]
 
 
@@ -156,7 +155,7 @@ class SchemaFormat(RequestModel):
 
 
 class TextOptions(RequestModel):
-    format: Annotated[PlainFormat | SchemaFormat, Field(discriminator="type")] | None = None
+    format: Annotated[PlainFormat | SchemaFormat, ByType(_FORMATS)] | None = None
     verbosity: Literal["low", "medium", "high"] | None = None
 
 
@@ -178,10 +177,8 @@ class ResponsesRequest(TranslatedRequest, json_schema_extra={"examples": [{"inpu
     max_output_tokens: int | None = Field(None, ge=0, description="The reply also ends when the context is full.")
     text: TextOptions | None = None
     reasoning: ReasoningOptions | None = None
-    tools: Annotated[list[Annotated[FunctionTool, by_type(_ONLY_FUNCTIONS)]], FEW] | None = None
-    tool_choice: (
-        Annotated[ChosenFunction | AllowedTools, by_type(_ONLY_FUNCTIONS)] | Literal["none", "auto", "required"] | None
-    ) = None
+    tools: Annotated[list[Annotated[FunctionTool, ByType(_ONLY_FUNCTIONS)]], FEW] | None = None
+    tool_choice: Annotated[ChosenFunction | AllowedTools | _Mode, ByType(_CHOICES, words=get_args(_Mode))] | None = None
     parallel_tool_calls: bool | None = None
     truncation: Literal["auto", "disabled"] | None = Field(None, description="Input that does not fit is refused.")
     include: Annotated[list[Label], FEW] | None = None
