@@ -11,6 +11,7 @@ from pathlib import Path
 from genbench.paths import BENCHMARKS, REPO
 from genbench.workloads import WORKLOADS
 from mtnlg.loader import find_model
+from mtnlg.model.kv_cache import kv_token_bytes
 from mtnlg.parallel.sharding import stored_params
 from servebench.engine import seconds_of
 from servebench.timing import plain_llm
@@ -41,7 +42,7 @@ def measure(args: Namespace) -> Iterator[str]:
     matrices = [entry for entry in stored_params(config) if len(entry.shape) == 2]
     weights = sum(e.shape[0] * e.shape[1] * (layer_bytes if e.name.startswith("blocks") else 1) for e in matrices) / 1e6
     tokens = BATCH.requests * (BATCH.prompt_tokens + BATCH.new_tokens)
-    cache = tokens * config.layers * 2 * config.kv_heads * config.head_size * 2 / 1e6
+    cache = tokens * config.layers * kv_token_bytes(config, "bf16") / 1e6
     model = str(find_model(args.model).folder)
     command = [sys.executable, "-m", "servebench.memory", model, args.quantize]
     fixed, loaded, peak = json.loads(subprocess.check_output(command, cwd=BENCHMARKS))

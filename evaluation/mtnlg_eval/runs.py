@@ -108,6 +108,7 @@ def read_columns(paths: Sequence[Path]) -> dict[str, Results]:
 
 def _command(settings: Flags, tasks: Loaded, options: Options) -> str:
     numerics = [settings.get(key) for key in ("backend", "dtype", "quantize", "cache_tokens")]
+    numerics += filter(None, [settings.get("cache_dtype")])  # Left out at its default, so stored results still match.
     return json_hash([numerics, asdict(options), [(task.name, _content(data)) for task, data in tasks]])
 
 

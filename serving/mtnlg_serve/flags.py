@@ -20,6 +20,7 @@ LOADING_FLAGS: dict[str, dict[str, Any]] = {
     "quantize": {"choices": ["int8", "int4"], "help": "quantize the weights while loading; for cpu and cuda"},
     "threads": _COUNT | {"help": "over a host's ranks (default: one for each usable core)"},
     "cache_tokens": _COUNT | {"help": "the size of the KV cache (default: from the free memory)"},
+    "cache_dtype": {"choices": ["int8"], "help": "quantize the KV cache; for cpu (default: as --dtype)"},
 }
 
 

@@ -11,7 +11,7 @@ from mtnlg.errors import MtnlgError
 from mtnlg.utils.validation import describe
 
 _DECODERS_ONLY = {
-    **dict.fromkeys(("cache_tokens", "prefix_cache"), "keeps no cache"),
+    **dict.fromkeys(("cache_tokens", "cache_dtype", "prefix_cache"), "keeps no cache"),
     **dict.fromkeys(("speculate", "draft_model", "overlap"), "generates no tokens"),
 }
 
@@ -31,6 +31,7 @@ class Settings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
     draft_model: str | None = None
     overlap: bool | None = None
     cache_tokens: PositiveInt | None = None
+    cache_dtype: Literal["int8"] | None = None
     step_tokens: PositiveInt = DECODER_STEP_TOKENS
     max_sequences: PositiveInt = 256
     step_timeout: PositiveFloat = 120.0

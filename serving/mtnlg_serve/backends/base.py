@@ -169,6 +169,7 @@ class BackendOptions:
     num_blocks: int
     step_tokens: int  # The most tokens in a step.
     kernels: str | None = None  # Forces a variant of the cpu back end.
+    cache_dtype: Literal["int8"] | None = None  # Of the KV cache, where it is not `dtype`.
 
     @property
     def precision(self) -> str:

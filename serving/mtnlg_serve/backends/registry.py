@@ -55,6 +55,7 @@ def may_have_gpu(devices: Path = Path("/dev")) -> bool:
 def choose_backend(settings: Settings, gpu: bool, source: ModelSource | None = None) -> BackendChoice:
     """Without `source`, this only refuses what no model would make right."""
     name, warning = settings.backend, None
+    cpu_flag = "--kernels" if settings.kernels else "--cache-dtype" if settings.cache_dtype else None
     if name is None and settings.kernels:
         name = "cpu"
     elif name is None and source and source.pieces:
@@ -62,8 +63,8 @@ def choose_backend(settings: Settings, gpu: bool, source: ModelSource | None = N
         if reason := _why_unavailable(name, gpu, source):
             name, warning = None, f"The model's ONNX pieces are not used. {reason}"
     name = name or ("cuda" if gpu else "cpu")
-    if settings.kernels and name != "cpu":
-        raise MtnlgError(f"The {name} back end does not take --kernels. Drop it, or use --backend cpu.")
+    if cpu_flag and name != "cpu":
+        raise MtnlgError(f"The {name} back end does not take {cpu_flag}. Drop it, or use --backend cpu.")
     if settings.quantize and name == "torch":
         raise MtnlgError(
             f"The torch back end does not take --quantize. Drop it, or use --backend {'cuda' if gpu else 'cpu'}."
@@ -73,7 +74,7 @@ def choose_backend(settings: Settings, gpu: bool, source: ModelSource | None = N
     if source is None and settings.backend is None and not settings.kernels:  # The model may have pieces.
         return choice
     if name == "cpu":
-        return _cpu_or_torch(choice, settings)
+        return _cpu_or_torch(choice, settings, "--quantize" if settings.quantize else cpu_flag)
     if reason := _why_unavailable(name, gpu, source):
         if settings.backend or settings.quantize:
             raise MtnlgError(reason)
@@ -115,18 +116,18 @@ def _why_pieces_cannot_run(name: Name, source: ModelSource) -> str | None:
     return None
 
 
-def _cpu_or_torch(choice: BackendChoice, settings: Settings) -> BackendChoice:
-    from mtnlg_serve.backends.cpu.library import choose_variant
+def _cpu_or_torch(choice: BackendChoice, settings: Settings, cpu_only: str | None) -> BackendChoice:
+    """`cpu_only` is a flag that was given, and that torch cannot honour."""
+    from mtnlg_serve.backends.cpu.library import choose_variant, variant_warning
 
     if choose_variant(settings.kernels) is None:
-        cpu_only = "--quantize" if settings.quantize else "--kernels" if settings.kernels else None
         if settings.backend or cpu_only:
             raise MtnlgError(f"{_NOT_BUILT}, and {cpu_only or '--backend cpu'} needs them. {_HOW_TO_BUILD}")
         warning = f"{_NOT_BUILT}, so the slower torch back end runs. {_HOW_TO_BUILD}"
         return choice._replace(name="torch", warning=warning)
     if settings.dtype == "fp16":
         raise MtnlgError("The cpu back end has no fp16. Use --dtype bf16 or fp32, or --backend torch.")
-    return choice
+    return choice._replace(warning=choice.warning or variant_warning(settings.kernels))
 
 
 def build_backend(choice: BackendChoice, source: ModelSource, options: BackendOptions, rank_info: RankInfo) -> Any:

@@ -75,7 +75,14 @@ def _agree_on_options(deployment: Deployment, choice: BackendChoice, rank_info: 
         blocks = min(sizes)  # Every rank's scheduler allocates the same blocks.
     placement = deployment.placements[rank_info.local_rank]
     return BackendOptions(
-        dtype, choice.quantize, placement.threads, placement.cores, blocks, settings.step_tokens, settings.kernels
+        dtype,
+        choice.quantize,
+        placement.threads,
+        placement.cores,
+        blocks,
+        settings.step_tokens,
+        settings.kernels,
+        settings.cache_dtype,
     )
 
 

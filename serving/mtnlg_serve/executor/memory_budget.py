@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
-from mtnlg.parallel.layout import ParallelLayout, Stage, heads_of, stage_of
+from mtnlg.model.kv_cache import kv_token_bytes
+from mtnlg.parallel.layout import ParallelLayout, Stage, stage_of
 from mtnlg.parallel.sharding import parameter_count, shard_of, sharding_table
 from mtnlg_serve.settings import Settings
 
@@ -38,9 +39,11 @@ def cache_tokens(
             return sum(_gpu_weight_bytes(config, layout, precision, floating) for config in configs)
         return sum(map(parameter_count, configs)) * _BYTES[precision] / hosts
 
-    # The first stage has the most layers, and its first rank the most heads.
-    widths = (len(stage_of(c, layout.pp).layers) * len(heads_of(c, layout.tp, 0).kv) * c.head_size for c in configs)
-    token_bytes = 2 * sum(widths) * ranks * _BYTES[dtype]
+    # The first stage has the most layers.
+    token_bytes = ranks * sum(
+        len(stage_of(config, layout.pp).layers) * kv_token_bytes(config, settings.cache_dtype or dtype, layout.tp)
+        for config in configs
+    )
     fitting = int((memory - weight_bytes(precision)) / token_bytes)
     smallest = min(context, _SMALLEST_DEFAULT_CACHE)
     if fitting < 1:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from mtnlg.config import ModelConfig
+from mtnlg.model.kv_cache import kv_token_bytes
 from mtnlg.parallel.layout import stage_of
 from mtnlg_train.planner.hardware import Gpu
 from mtnlg_train.planner.memory import RUNTIME
@@ -29,7 +30,7 @@ def smallest_serving(config: ModelConfig, gpu: Gpu) -> Serving | None:
         widths = widths_of(config, tp)
         stages = {RankLayers.of((stage_of(config, pp, index),)) for index in range(pp)}
         weights = {stage: stage.parameters(widths) * _ELEMENT_BYTES for stage in stages}
-        kv_bytes = 2 * widths.kv * _ELEMENT_BYTES  # Of one token in one layer.
+        kv_bytes = kv_token_bytes(config, "bf16", tp)
         tokens = min((room - size) // (stage.layers * kv_bytes) for stage, size in weights.items())
         if tokens >= config.context:
             return Serving(tp, pp, max(weights.values()), 0 if config.is_encoder else int(tokens))

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 from mtnlg.model.attention import AttentionSpec
-from mtnlg_serve.backends.base import KV_BLOCK_SIZE
+from mtnlg_serve.backends.base import BackendOptions
 from mtnlg_serve.backends.cpu.memory import Arena
-from mtnlg_serve.backends.cpu.structs import Format, round_up
+from mtnlg_serve.backends.cpu.native import Kernels
+from mtnlg_serve.backends.cpu.structs import Format
 
 
 class Cache:
-    def __init__(self, spec: AttentionSpec, layers: range, blocks: int, kind: Format) -> None:
-        self.format, self._layers = kind, layers
-        self._layer_bytes = 2 * spec.kv_heads * KV_BLOCK_SIZE * round_up(spec.head_size, KV_BLOCK_SIZE) * kind.bits // 8
-        # Three extra cache lines, or the same head of every block would compete for the same cache sets.
+    def __init__(self, spec: AttentionSpec, layers: range, options: BackendOptions, kernels: Kernels) -> None:
+        self.format, self._layers = Format[(options.cache_dtype or options.dtype).upper()], layers
+        if self.format == Format.BF16 and options.quantize:
+            self.format = Format(kernels.library.fastest_cache_format(spec.head_size))
+        self._layer_bytes = spec.kv_heads * kernels.library.kv_head_bytes(self.format, spec.head_size)
+        # An odd number of cache lines, or the same head of every block would compete for the same cache sets.
         self.block_stride = len(layers) * self._layer_bytes + 192
-        self._blocks = Arena().bytes(blocks * self.block_stride).view(blocks, -1)
+        self._blocks = Arena().bytes(options.num_blocks * self.block_stride).view(options.num_blocks, -1)
 
     def layer_address(self, layer: int) -> int:
-        return self._blocks.data_ptr() + self._layers.index(layer) * self._layer_bytes
+        return int(self._blocks.data_ptr() + self._layers.index(layer) * self._layer_bytes)
 
     def copy_block(self, source: int, target: int) -> None:
         blocks = self._blocks.numpy()  # torch would wake its own threads for this.

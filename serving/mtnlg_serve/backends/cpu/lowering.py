@@ -208,7 +208,7 @@ class Lowering:
         """Arranges for the input of matmul `node` to be encoded: by the matmul before it, where that can."""
         kind, source = Format(packed.matrix.format), source_of(node)
         panels = -(-packed.matrix.inputs * self._kernels.input_bits(kind) // structs.PANEL_INPUT_BITS)
-        size = panels * self._step_tokens * structs.PANEL_BYTES
+        size = (panels * self._step_tokens + structs.SPARE_PANELS) * structs.PANEL_BYTES
         producer = self._producers.get(source) if only_user(source) and not packed.lead else None
         if producer and producer.matrix.format != kind:
             producer = None
@@ -271,7 +271,7 @@ class Lowering:
         if cache := self._cache:
             attention.format, attention.block_stride = cache.format, cache.block_stride
             attention.cache = cache.layer_address(spec.layer)
-            scratch_bytes = self._kernels.library.attention_scratch_bytes(spec.head_size, context)
+            scratch_bytes = self._kernels.library.attention_scratch_bytes(spec.head_size)
             self._calls += [("write_cache", attention), ("attend", attention)]
         else:
             attention.format = self._formats.layers

@@ -25,7 +25,9 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "rotate_rows": (None, [c_void_p, c_int64]),
     "format_input_bits": (c_int64, [c_int64]),
     "linear_scratch_bytes": (c_int64, []),
-    "attention_scratch_bytes": (c_int64, [c_int64, c_int64]),
+    "attention_scratch_bytes": (c_int64, [c_int64]),
+    "kv_head_bytes": (c_int64, [c_int64, c_int64]),
+    "fastest_cache_format": (c_int64, [c_int64]),
     "bidirectional_scratch_bytes": (c_int64, [c_int64, c_int64]),
 }
 

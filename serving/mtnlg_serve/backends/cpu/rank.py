@@ -45,9 +45,7 @@ class CpuRank:
         model = Model(ModelContext(config, self.group, device="meta"), self._stage)
         formats = Formats(Format[options.dtype.upper()], Format[precision.upper()])
         spec = AttentionSpec.of(config, model.stage.layers.start, rank_info.size, rank_info.rank)
-        self._cache = (
-            None if config.is_encoder else Cache(spec, model.stage.layers, options.num_blocks, formats.floating)
-        )
+        self._cache = None if config.is_encoder else Cache(spec, model.stage.layers, options, kernels)
         self._lowered = Lowering(model, source.weights(), formats, kernels, self._cache, tokens)
         self._memory = Arena(huge_pages=False)
         self._step = Step(
@@ -60,7 +58,8 @@ class CpuRank:
             num_blocks=options.num_blocks,
         )
         return_freed_memory()
-        self.description = f"cpu ({variant}), {precision}, {options.threads} thread{'s' * (options.threads > 1)}"
+        cache = f" with an {options.cache_dtype} cache" if options.cache_dtype else ""
+        self.description = f"cpu ({variant}), {precision}{cache}, {options.threads} thread{'s' * (options.threads > 1)}"
 
     def _run_plan(self, reader: Callable[..., bytes | None], plan: list[int], hidden: torch.Tensor | None) -> None:
         """`reader` is the function of kernels/step.c that parses `plan`."""

@@ -9,6 +9,7 @@ STRIP = 64
 INT4_GROUP = 32
 ENCODED_ROWS = 8
 PANEL_BYTES, PANEL_INPUT_BITS = 320, 2048
+SPARE_PANELS = 15  # An AMX tile reads 16 rows, however few are in use.
 RUN_BYTES = 32
 ACTIVATIONS = {None: 0, "gelu": 1, "gelu_tanh": 2, "relu": 3, "silu": 4}
 LOOKUP_KEYS = {"ids": 0, "positions": 1, "segments": 2}
@@ -19,10 +20,11 @@ class Format(IntEnum):
     BF16 = 1
     INT8 = 2
     INT4 = 3
+    INT16 = 4  # Only a KV cache's.
 
     @property
     def bits(self) -> int:
-        return 32 >> self
+        return 16 if self is Format.INT16 else 32 >> self
 
 
 def round_up(count: int, size: int = STRIP) -> int:

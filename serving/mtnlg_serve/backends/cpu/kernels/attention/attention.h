@@ -1,5 +1,4 @@
-// The paged KV cache. For each KV head, a block holds its keys, then its values, both in the words of formats.h:
-// keys as [feature word][token], values as [token word][feature]. Each is then a weight matrix to the tile code.
+// What a decoder's and an encoder's attention share: their arguments, and reading a head from the fused Q, K and V.
 #pragma once
 
 #include "formats.h"
@@ -19,15 +18,6 @@ typedef struct {
 } Attention;
 
 INLINE int64_t padded_head(const Attention *attention) { return round_up(attention->head_size, KV_BLOCK_SIZE); }
-
-// Of one head's keys, or values, in one block.
-INLINE int64_t block_bytes(Format format, const Attention *attention) {
-    return KV_BLOCK_SIZE * padded_head(attention) * weight_bits(format) / 8;
-}
-
-INLINE uint8_t *keys_of(Format format, const Attention *attention, int64_t block, int64_t kv_head) {
-    return attention->cache + block * attention->block_stride + kv_head * 2 * block_bytes(format, attention);
-}
 
 INLINE void prefetch_heads(const Attention *attention, const Run *run, int64_t first_head, int64_t heads) {
     for (int token = 0; token < run->length; token++)

@@ -1,7 +1,7 @@
 // Computes RoPE's cos/sin table, and writes a step's keys and values into the paged KV cache.
-#include <math.h>
+#include "cache.h"
 
-#include "attention.h"
+#include <math.h>
 
 typedef struct {
     const float *frequencies;
@@ -17,24 +17,61 @@ EXPORT void compute_rope_table(Thread *thread, const RopeTable *arguments) {
     }
 }
 
+// The 16-bit format that multiplies fastest here.
+EXPORT int64_t fastest_cache_format(int64_t head_size) {
+    return USE_INT16 && head_size <= MAX_INT16_HEAD ? INT16 : BF16;
+}
+
+// Of one KV head's keys and values, in one block.
+EXPORT int64_t kv_head_bytes(int64_t format, int64_t head_size) {
+    return 2 * block_bytes(format, cached_size(format, head_size));
+}
+
+// Each lane's number as the cache stores it, in its low bits.
+INLINE Words codes_of(Format format, Floats values) {
+    if (!is_integer(format)) return format == FP32 ? (Words)values : widen(to_bf16(values));
+    return ((Words)values + (format == INT8 ? 128 : 0)) & ((1u << cached_bits(format)) - 1);
+}
+
+// Which of a word's places holds its `index`-th number. It differs where a word is multiplied in parts (formats.h).
+INLINE int place_in_word(Format format, int index) {
+    const int per_part = cached_per_word(format) / parts_of(format);
+    return index % per_part * parts_of(format) + index / per_part;
+}
+
 INLINE void write_key(Format format, float *key, int64_t size, uint8_t *keys, int slot) {
-    if (format == BF16)
-        for (int64_t feature = 0; feature < size; feature += LANES)
-            store_bf16((uint16_t *)key + feature, load(key + feature));
-    for (int64_t word = 0; word < size / weights_per_word(format); word++)
-        memcpy(keys + (word * KV_BLOCK_SIZE + slot) * 4, key + word, 4);
+    for (int64_t feature = 0; format != FP32 && feature < size; feature += LANES) {
+        const Words codes = codes_of(format, load(key + feature));
+        if (format == INT8) memcpy((uint8_t *)key + feature, (Bytes[]){low_bytes(codes)}, LANES);
+        else memcpy((uint16_t *)key + feature, (Halves[]){low_halves(codes)}, 2 * LANES);
+    }
+    for (int64_t index = 0; index < size / cached_per_word(format); index++) {
+        uint32_t word;
+        memcpy(&word, key + index, 4);
+        if (format == INT8 && place_in_word(format, 1) == 2)
+            word = (word & 0xFF0000FF) | (word & 0xFF00) << 8 | (word >> 8 & 0xFF00);
+        memcpy(keys + (index * KV_BLOCK_SIZE + slot) * 4, &word, 4);
+    }
 }
 
 INLINE void write_value(Format format, const float *value, int64_t size, uint8_t *values, int slot) {
-    uint8_t *line = values + slot / weights_per_word(format) * size * 4;
+    uint8_t *line = values + slot / cached_per_word(format) * size * 4;
+    const int shift = place_in_word(format, slot % cached_per_word(format)) * cached_bits(format);
+    const uint32_t others = ~(UINT32_MAX >> (32 - cached_bits(format)) << shift);
     for (int64_t feature = 0; feature < size; feature += LANES) {
-        Words words = (Words)load(value + feature);
-        if (format == BF16) {
-            words = widen(to_bf16((Floats)words));
-            if (slot % 2) words = words << 16 | ((Words)load(line + feature * 4) & 0xFFFF);
-        }
-        store(line + feature * 4, (Floats)words);
+        const Words kept = (Words)load(line + feature * 4) & others;
+        store(line + feature * 4, (Floats)(kept | codes_of(format, load(value + feature)) << shift));
     }
+}
+
+INLINE void write_head(Format format, const Attention *attention, int64_t row, int64_t head, bool is_value,
+                       float *scratch, uint8_t *block, int slot) {
+    const int64_t size = cached_size(format, attention->head_size);
+    read_head(format, attention, row, head, is_value, scratch);
+    if (is_integer(format))
+        ((float *)(block + scales_offset(format, size)))[slot] = round_to_integers(scratch, size, cached_limit(format));
+    if (is_value) write_value(format, scratch, size, block, slot);
+    else write_key(format, scratch, size, block, slot);
 }
 
 INLINE void prefetch_task(Format format, const Attention *attention, const Step *step, int64_t task) {
@@ -43,14 +80,14 @@ INLINE void prefetch_task(Format format, const Attention *attention, const Step 
     prefetch_heads(attention, run, attention->heads + kv_head, 1);
     prefetch_heads(attention, run, attention->heads + attention->kv_heads + kv_head, 1);
     prefetch_bytes(keys_of(format, attention, run->block_table[run->position / KV_BLOCK_SIZE], kv_head),
-                   2 * block_bytes(format, attention));
+                   2 * block_bytes(format, cached_size(format, attention->head_size)));
 }
 
 INLINE void write_runs(Format format, Thread *thread, const Attention *shared) {
     const Attention copy = *shared, *attention = &copy;
     const Step *step = thread->step;
-    const int64_t size = padded_head(attention), bytes = block_bytes(format, attention);
-    float *head = scratch_of(thread, &attention->scratch);
+    const int64_t bytes = block_bytes(format, cached_size(format, attention->head_size));
+    float *scratch = scratch_of(thread, &attention->scratch);
     // Two runs may write to one block, so threads divide heads and block numbers, not runs.
     const int64_t first = range_start(thread, attention->kv_heads * 256),
                   end = range_end(thread, attention->kv_heads * 256);
@@ -64,16 +101,13 @@ INLINE void write_runs(Format format, Thread *thread, const Attention *shared) {
         // Slots not yet written get a weight of 0, which would not cancel a NaN left by the block's last user.
         if (run.position % KV_BLOCK_SIZE == 0 && run.length < KV_BLOCK_SIZE) memset(keys + bytes, 0, bytes);
         for (int token = 0; token < run.length; token++) {
-            const int slot = run.position % KV_BLOCK_SIZE + token;
-            copy_head(attention, run.first_row + token, key_head, true, head);
-            write_key(format, head, size, keys, slot);
-            copy_head(attention, run.first_row + token, key_head + attention->kv_heads, false, head);
-            write_value(format, head, size, keys + bytes, slot);
+            const int row = run.first_row + token, slot = run.position % KV_BLOCK_SIZE + token;
+            write_head(format, attention, row, key_head, false, scratch, keys, slot);
+            write_head(format, attention, row, key_head + attention->kv_heads, true, scratch, keys + bytes, slot);
         }
     }
 }
 
 EXPORT void write_cache(Thread *thread, const Attention *attention) {
-    if (attention->format == FP32) write_runs(FP32, thread, attention);
-    else write_runs(BF16, thread, attention);
+    WITH_CACHE_FORMAT(attention->format, write_runs, thread, attention);
 }

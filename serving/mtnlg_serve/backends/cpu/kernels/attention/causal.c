@@ -1,195 +1,272 @@
-// Causal attention over the paged cache. A task is one run of tokens under one KV head, with all its query heads.
-#include "attention.h"
-
+// Causal attention over the paged KV cache, as in FlashAttention: the context in chunks, with an online softmax.
+//
+// A task is consecutive runs of one sequence under one KV head, with all its query heads, so that each chunk of keys
+// and values is loaded once for all of them. Scores are in powers of 2: the queries are scaled as they are read.
 #include <math.h>
 
-#include "encode.h"
 #include "functions.h"
-#include "tile.h"
+#include "products.h"
 
-#define QUERY_ROWS (4 * TILE_ROWS)
-#define PREFETCH_BLOCKS 128  // As many as the L2 cache is sure to hold.
-#define WIDEST (MAX_VECTORS * LANES)
+#define MAX_QUERIES 192  // That pass over a chunk together.
+#define TASKS_PER_THREAD 8
+#define CHUNK_VECTORS (CHUNK / LANES)
+#define OUTPUT_PADDING 64  // No tile has more features.
+
+typedef struct {
+    Floats total;  // Of its softmax weights so far, by lane. A token's lane depends only on its position.
+    float top;     // Its largest score so far.
+    float scale;   // Of an integer query, with what cancels the keys' offset.
+    int32_t offset, position;
+    float *destination;
+} Query;
 
 // The KV blocks that a task reads.
 typedef struct {
-    const Attention *attention;
     const int32_t *block_table;
-    int64_t count, first_position, kv_head;
+    int64_t first, end, kv_head;
 } KvRange;
 
-// Working rows for up to QUERY_ROWS queries. `heads` holds the queries, and later the outputs.
+// A thread's working memory. The rows of the queries and of their outputs follow it.
 typedef struct {
-    float *heads, *scores;
-    int64_t head_stride, score_stride;
-} Work;
+    Query queries[MAX_QUERIES];
+    float scores[AMX_ROWS * CHUNK], key_scales[CHUNK], value_scales[CHUNK];
+    uint8_t tile_rows[MAX_QUERIES];
+    int query_count, tile_count;
+    uint32_t *words;
+    float *outputs;
+    uint8_t *gathered;
+    int64_t query_stride, output_stride;
+} __attribute__((aligned(64))) Work;
 
-INLINE int64_t head_stride(int64_t head_size) { return round_up(head_size, WIDEST); }
-INLINE int64_t score_stride(int64_t blocks) { return round_up(blocks * KV_BLOCK_SIZE, WIDEST) + KV_BLOCK_SIZE; }
+EXPORT int64_t attention_scratch_bytes(int64_t head_size) {
+    const int64_t rows = (MAX_QUERIES + AMX_ROWS) + MAX_QUERIES + CHUNK;
+    return sizeof(Work) + rows * round_up(head_size, OUTPUT_PADDING) * sizeof(float);
+}
 
-EXPORT int64_t attention_scratch_bytes(int64_t head_size, int64_t context) {
-    return QUERY_ROWS * (head_stride(head_size) + score_stride(divide_up(context, KV_BLOCK_SIZE))) * sizeof(float);
+INLINE Work *work_of(Format format, Thread *thread, const Attention *attention) {
+    Work *work = scratch_of(thread, &attention->scratch);
+    work->output_stride = round_up(attention->head_size, OUTPUT_PADDING);
+    work->query_stride = cached_size(format, attention->head_size) * operand_bits(format) / 32;
+    work->words = (uint32_t *)(work + 1);
+    work->outputs = (float *)work->words + (MAX_QUERIES + AMX_ROWS) * work->output_stride;
+    work->gathered = (uint8_t *)(work->outputs + MAX_QUERIES * work->output_stride);
+    work->query_count = work->tile_count = 0;
+    return work;
+}
+
+INLINE int64_t first_block_of(const Attention *attention, int64_t position) {
+    return larger(0, position - attention->window + 1) / KV_BLOCK_SIZE;
+}
+
+INLINE void add_query(Format format, const Attention *attention, Work *work, int64_t row, int64_t head, int position) {
+    const int64_t size = cached_size(format, attention->head_size), index = work->query_count++;
+    const float scale = attention->scale * LOG2_E;
+    float *values = work->outputs + index * work->output_stride;
+    Query *query = &work->queries[index];
+    // The top is finite, since a window may mask a query's whole first chunk.
+    *query = (Query){.top = -1e37f, .position = position};
+    query->destination = row_of(&attention->output, row) + head * attention->head_size;
+    read_head(format, attention, row, head, false, values);
+    if (is_integer(format)) query->scale = scale * round_to_integers(values, size, operand_limit(format));
+    Floats total = {0};
+    for (int64_t feature = 0; feature < size; feature += LANES) {
+        const Floats vector = load(values + feature);
+        store_operands(format, work->words + index * work->query_stride, feature,
+                       is_integer(format) ? vector : vector * scale);
+        total += vector - ROUNDER;
+    }
+    if (format == INT8)
+        query->offset = __builtin_convertvector(sum_lanes(total) * (float)-cached_offset(format), Ints)[0];
+    for (int64_t feature = 0; feature < work->output_stride; feature += LANES) store(values + feature, splat(0));
+}
+
+// Turns a row's scores of one chunk into its softmax weights.
+INLINE void softmax(Format format, bool masks, const Work *work, Query *query, int oldest, int newest, QueryTile *tile,
+                    int row) {
+    float *scores = tile->scores + row * CHUNK;
+    Floats values[CHUNK_VECTORS], top = splat(query->top), total = {0};
+    UNROLLED for (int vector = 0; vector < CHUNK_VECTORS; vector++) {
+        Floats score = load(scores + vector * LANES);
+        if (format == INT8) score = (Floats)((Words)score + (uint32_t)query->offset);
+        if (is_integer(format)) score = to_floats((Ints)score) * load(work->key_scales + vector * LANES) * query->scale;
+        const Ints tokens = lane_numbers() + vector * LANES;
+        values[vector] = masks ? choose((tokens < oldest) | (tokens > newest), splat(-INFINITY), score) : score;
+        top = maximum(values[vector], top);
+    }
+    top = max_lanes(top);
+    const Floats decay = power_of_two(query->top - top);
+    Floats peak = splat(1e-30f);
+    UNROLLED for (int vector = 0; vector < CHUNK_VECTORS; vector++) {
+        const Floats exponent = values[vector] - top;
+        values[vector] = format == FP32 ? power_of_two(exponent) : rough_power_of_two(exponent);
+        total += values[vector];
+        if (!is_integer(format)) continue;
+        // The weights take on the values' scales, which differ along the sum.
+        values[vector] *= load(work->value_scales + vector * LANES);
+        if (masks) {
+            const Ints tokens = lane_numbers() + vector * LANES;
+            values[vector] = choose((tokens < oldest) | (tokens > newest), splat(0), values[vector]);
+        }
+        peak = max_magnitude(peak, values[vector]);
+    }
+    query->total = multiply_add(query->total, decay, total), query->top = top[0], tile->decays[row] = decay[0];
+    if (is_integer(format)) {
+        UNROLLED for (int level = 1; level < LANES; level *= 2) peak = max_magnitude(peak, swap_lanes(peak, level));
+        const Floats inverse = operand_limit(format) / peak;
+        Words sum = {0};
+        UNROLLED for (int vector = 0; vector < CHUNK_VECTORS; vector++) {
+            values[vector] = multiply_add(values[vector], inverse, splat(ROUNDER));
+            sum += (Words)values[vector];
+        }
+        UNROLLED for (int level = 1; level < LANES; level *= 2) sum += (Words)swap_lanes((Floats)sum, level);
+        // ROUNDER's bits are all above the sum's.
+        tile->offsets[row] = -(int32_t)(sum[0] & 0x3FFFFF) * cached_offset(format);
+        tile->gains[row] = peak[0] * (1 / operand_limit(format));
+    }
+    UNROLLED for (int vector = 0; vector < CHUNK_VECTORS; vector++)
+        store_operands(format, scores, vector * LANES, values[vector]);
+}
+
+INLINE void softmax_rows(Format format, const Attention *attention, Work *work, const Chunk *chunk, QueryTile *tile,
+                         int first, int rows) {
+    for (int row = 0; row < rows; row++) {
+        Query *query = &work->queries[first + row];
+        const int newest = query->position - chunk->start, oldest = newest - attention->window + 1;
+        if (oldest <= 0 && newest >= CHUNK - 1) softmax(format, false, work, query, oldest, newest, tile, row);
+        else softmax(format, true, work, query, oldest, newest, tile, row);
+    }
+}
+
+INLINE void attend_tile(Format format, bool prefetches, const Attention *attention, Work *work, Chunk *chunk,
+                        QueryTile *tile, int first, int rows) {
+#if defined(WITH_AMX)
+    if (on_amx(format)) {
+        gather_values(format, chunk, tile->end_block);
+        amx_score_tile(format, chunk, tile);
+        softmax_rows(format, attention, work, chunk, tile, first, rows);
+        amx_value_tile(rows, format, chunk, tile);
+        return;
+    }
+#endif
+    // The common tile gets a copy with no prefetching, and so no test of it in its loops.
+    const bool is_common = rows == TILE_ROWS && !prefetches;
+    if (is_common) score_tile(TILE_ROWS, format, false, chunk, tile);
+    else WITH_ROWS(rows, score_tile, format, prefetches, chunk, tile);
+    softmax_rows(format, attention, work, chunk, tile, first, rows);
+    if (is_common) value_tile(TILE_ROWS, format, false, chunk, tile);
+    else WITH_ROWS(rows, value_tile, format, prefetches, chunk, tile);
+}
+
+// Finds a chunk's blocks. Each prefetches the one that comes a chunk later, in this task or the next.
+INLINE void open_chunk(Format format, const Attention *attention, Work *work, const KvRange *kv, const KvRange *next,
+                       Chunk *chunk) {
+    const int64_t first = chunk->start / KV_BLOCK_SIZE, distance = smaller(CHUNK_BLOCKS, kv->end - kv->first);
+    const int64_t scales = scales_offset(format, chunk->size), values = block_bytes(format, chunk->size);
+    for (int index = 0; index < CHUNK_BLOCKS; index++) {
+        const int64_t block = smaller(larger(first + index, kv->first), kv->end - 1);
+        const int64_t beyond = block + distance - kv->end;
+        const KvRange *owner = beyond < 0 ? kv : next;
+        const int64_t later = beyond < 0 ? block + distance : smaller(next->first + beyond, next->end - 1);
+        const uint8_t *keys = chunk->keys[index] = keys_of(format, attention, kv->block_table[block], kv->kv_head);
+        chunk->later[index] = keys_of(format, attention, owner->block_table[later], owner->kv_head);
+        if (!is_integer(format)) continue;
+        memcpy(work->key_scales + index * KV_BLOCK_SIZE, keys + scales, KV_BLOCK_SIZE * sizeof(float));
+        memcpy(work->value_scales + index * KV_BLOCK_SIZE, keys + values + scales, KV_BLOCK_SIZE * sizeof(float));
+        prefetch_far(chunk->later[index] + scales), prefetch_far(chunk->later[index] + values + scales);
+    }
+    chunk->gathered_blocks = 0;
+}
+
+INLINE void write_output(const Query *query, const float *output, int64_t size) {
+    const float gain = 1 / sum_lanes(query->total)[0];
+    int64_t feature = 0;
+    for (; feature + LANES <= size; feature += LANES)
+        store(query->destination + feature, load(output + feature) * gain);
+    for (; feature < size; feature++) query->destination[feature] = output[feature] * gain;
+}
+
+// Passes the queries that `work` holds over their context, and empties it.
+INLINE void attend_queries(Format format, const Attention *attention, Work *work, KvRange kv, const KvRange *next) {
+    kv.first = first_block_of(attention, work->queries[0].position);
+    kv.end = work->queries[work->query_count - 1].position / KV_BLOCK_SIZE + 1;
+    Chunk chunk = {.size = cached_size(format, attention->head_size), .gathered = work->gathered};
+    QueryTile tile = {.scores = work->scores, .query_stride = work->query_stride, .output_stride = work->output_stride};
+    for (int64_t block = kv.first / CHUNK_BLOCKS * CHUNK_BLOCKS; block < kv.end; block += CHUNK_BLOCKS) {
+        chunk.start = block * KV_BLOCK_SIZE;
+        open_chunk(format, attention, work, &kv, next, &chunk);
+        for (int index = 0, first = 0; index < work->tile_count; first += work->tile_rows[index++]) {
+            const int64_t position = work->queries[first].position;
+            tile.first_block = larger(first_block_of(attention, position) - block, 0);
+            tile.end_block = smaller(position / KV_BLOCK_SIZE + 1 - block, CHUNK_BLOCKS);
+            if (tile.first_block >= tile.end_block) continue;
+            tile.queries = work->words + first * work->query_stride;
+            tile.outputs = work->outputs + first * work->output_stride;
+            attend_tile(format, index == 0, attention, work, &chunk, &tile, first, work->tile_rows[index]);
+        }
+    }
+    for (int index = 0; index < work->query_count; index++)
+        write_output(&work->queries[index], work->outputs + index * work->output_stride, attention->head_size);
+    work->query_count = work->tile_count = 0;
+}
+
+// Whether a run belongs to the task of the one before it. A task has `span` runs at the most.
+INLINE bool joins_task(const Step *step, int64_t index, int64_t span) {
+    const Run *run = &step->runs[index];
+    return index && run->block_table == run[-1].block_table && run->position / KV_BLOCK_SIZE % span;
 }
 
 INLINE KvRange kv_range_of(const Attention *attention, const Step *step, int64_t task) {
     const Run *run = &step->runs[task % step->run_count];
-    const int64_t first = larger(0, run->position - attention->window + 1) / KV_BLOCK_SIZE;
-    return (KvRange){attention, run->block_table + first, run->position / KV_BLOCK_SIZE + 1 - first,
-                     first * KV_BLOCK_SIZE, task / step->run_count};
-}
-
-// Beyond the last block, this repeats the last.
-INLINE const uint8_t *keys_at(Format format, const KvRange *kv, int64_t block) {
-    return keys_of(format, kv->attention, kv->block_table[smaller(block, kv->count - 1)], kv->kv_head);
-}
-
-INLINE void score_tile(int rows, Format format, const KvRange *kv, const Work *work, int first, const KvRange *ahead) {
-    const int64_t words = padded_head(kv->attention) / weights_per_word(format), tokens = kv->count * KV_BLOCK_SIZE;
-    const uint32_t *queries = (const uint32_t *)work->heads + first * work->head_stride;
-    for (int64_t start = 0; start < tokens; start += tile_vectors(rows) * LANES) {
-        const uint8_t *columns[MAX_VECTORS], *later[MAX_VECTORS];
-        UNROLLED for (int vector = 0; vector < tile_vectors(rows); vector++) {
-            const uint64_t token = start + vector * LANES;
-            columns[vector] = keys_at(format, kv, token / KV_BLOCK_SIZE) + token % KV_BLOCK_SIZE * 4;
-            later[vector] = keys_at(format, ahead ? ahead : kv, token / KV_BLOCK_SIZE);
-        }
-        Tile tile;
-        EACH_SUM(rows, row, vector) tile.sums[row][vector] = splat(0);
-        for (int64_t word = 0; word < words; word++) {
-            if (ahead)
-                UNROLLED for (int vector = 0; vector < tile_vectors(rows); vector += KV_BLOCK_SIZE / LANES)
-                    prefetch(later[vector] + word * KV_BLOCK_SIZE * 4);
-            multiply_word(rows, format, &tile, columns, word * KV_BLOCK_SIZE * 4, queries + word * parts_of(format),
-                          work->head_stride);
-        }
-        float *scores = work->scores + first * work->score_stride + start;
-        EACH_SUM(rows, row, vector)
-            store(scores + row * work->score_stride + vector * LANES, take_sum(tile.sums[row][vector]));
-    }
-}
-
-INLINE void value_tile(int rows, Format format, const KvRange *kv, const Work *work, int first, const KvRange *ahead) {
-    const int64_t size = padded_head(kv->attention), words = KV_BLOCK_SIZE / weights_per_word(format);
-    const int64_t bytes = block_bytes(format, kv->attention);
-    const uint32_t *weights = (const uint32_t *)work->scores + first * work->score_stride;
-    for (int64_t start = 0; start < size; start += tile_vectors(rows) * LANES) {
-        Tile tile;
-        EACH_SUM(rows, row, vector) tile.sums[row][vector] = splat(0);
-        for (int64_t block = 0; block < kv->count; block++) {
-            const uint8_t *values = keys_at(format, kv, block) + bytes, *columns[MAX_VECTORS];
-            const uint8_t *later = keys_at(format, ahead ? ahead : kv, block) + bytes + start * 4;
-            UNROLLED for (int vector = 0; vector < tile_vectors(rows); vector++)
-                columns[vector] = values + smaller(start + vector * LANES, size - LANES) * 4;
-            NOT_UNROLLED for (int64_t word = 0; word < words; word++) {
-                if (ahead)
-                    UNROLLED for (int vector = 0; vector < tile_vectors(rows); vector += KV_BLOCK_SIZE / LANES)
-                        prefetch(later + (word * size + vector * LANES) * 4);
-                multiply_word(rows, format, &tile, columns, word * size * 4,
-                              weights + (block * words + word) * parts_of(format), work->score_stride);
-            }
-        }
-        float *out = work->heads + first * work->head_stride + start;
-        EACH_SUM(rows, row, vector)
-            store(out + row * work->head_stride + vector * LANES, take_sum(tile.sums[row][vector]));
-    }
-}
-
-// Keeps the scores of the tokens from `oldest` to `newest`, which is in the last block.
-INLINE void mask_scores(float *scores, int32_t tokens, int32_t oldest, int32_t newest) {
-    for (int32_t token = 0; token < oldest; token++) scores[token] = -INFINITY;
-    for (int32_t start = tokens - KV_BLOCK_SIZE; start < tokens; start += LANES)
-        store(scores + start, choose(lane_numbers() + start > newest, splat(-INFINITY), load(scores + start)));
-}
-
-// Exponentiates scores in place, and gives 1 / each row's sum. A token's lane depends only on its position, so the
-// order of that sum is fixed.
-INLINE void softmax(int rows, Format format, float *scores, int64_t stride, int64_t tokens, float scale, float *gains) {
-    Floats tops[TILE_ROWS], totals[TILE_ROWS];
-    UNROLLED for (int row = 0; row < rows; row++) tops[row] = splat(-INFINITY), totals[row] = splat(0);
-    for (int64_t start = 0; start < tokens; start += LANES)
-        UNROLLED for (int row = 0; row < rows; row++)
-            tops[row] = maximum(tops[row], load(scores + row * stride + start));
-    UNROLLED for (int row = 0; row < rows; row++) tops[row] = max_lanes(tops[row]);
-    for (int64_t start = 0; start < tokens; start += LANES)
-        UNROLLED for (int row = 0; row < rows; row++) {
-            Floats exponents = (load(scores + row * stride + start) - tops[row]) * (scale * LOG2_E);
-            Floats weights = format == FP32 ? power_of_two(exponents) : rough_power_of_two(exponents);
-            totals[row] += weights;
-            store_floating(format, scores + row * stride, start, weights);
-        }
-    UNROLLED for (int row = 0; row < rows; row++) gains[row] = 1 / sum_lanes(totals[row])[0];
-}
-
-INLINE void write_head(const float *head, int64_t size, float gain, float *out) {
-    int64_t feature = 0;
-    for (; feature + LANES <= size; feature += LANES) store(out + feature, load(head + feature) * gain);
-    for (; feature < size; feature++) out[feature] = head[feature] * gain;
+    return (KvRange){run->block_table, first_block_of(attention, run->position), run->position / KV_BLOCK_SIZE + 1,
+                     task / step->run_count};
 }
 
 // A run's queries are numbered token by token, and within a token head by head.
-INLINE void attend_queries(Format format, const KvRange *kv, const Work *work, const Run *run, int first, int count,
-                           const KvRange *ahead) {
-    const Attention *attention = kv->attention;
+INLINE void attend_task(Format format, const Attention *attention, Work *work, const Run *run, const Run *end,
+                        const KvRange *kv, const KvRange *next) {
     const int group = attention->heads / attention->kv_heads;
-    struct {
-        int token, head;
-    } queries[QUERY_ROWS];
-    float gains[QUERY_ROWS];
-    for (int row = 0, token = first / group, head = first % group; row < count; row++) {
-        queries[row].token = token, queries[row].head = kv->kv_head * group + head;
-        if (++head == group) head = 0, token++;
-        float *query = work->heads + row * work->head_stride;
-        copy_head(attention, run->first_row + queries[row].token, queries[row].head, true, query);
-        if (input_bits(format) < 32)
-            for (int64_t feature = 0; feature < padded_head(attention); feature += LANES)
-                store_floating(format, query, feature, load(query + feature));
-    }
-    for (int row = 0, rows; row < count; row += rows) {
-        rows = next_tile_rows(count - row);
-        WITH_ROWS(rows, score_tile, format, kv, work, row, row ? NULL : ahead);
-        for (int each = row; each < row + rows; each++) {
-            const int64_t newest = run->position + queries[each].token - kv->first_position;
-            mask_scores(work->scores + each * work->score_stride, kv->count * KV_BLOCK_SIZE,
-                        newest - attention->window + 1, newest);
+    for (int done = 0; run < end;) {
+        while (run < end) {
+            const int left = attention->selected && !run->num_selected ? 0 : run->length * group - done;
+            const int rows = on_amx(format) || !left ? smaller(left, AMX_ROWS) : next_tile_rows(left);
+            if (work->query_count + rows > MAX_QUERIES) break;
+            if (!done && run + 1 < end) prefetch_heads(attention, run + 1, kv->kv_head * group, group);
+            for (int row = 0, token = done / group, head = done % group; row < rows; row++) {
+                add_query(format, attention, work, run->first_row + token, kv->kv_head * group + head,
+                          run->position + token);
+                if (++head == group) head = 0, token++;
+            }
+            if (rows) work->tile_rows[work->tile_count++] = rows;
+            done += rows;
+            if (rows == left) run++, done = 0;
         }
-        WITH_ROWS(rows, softmax, format, work->scores + row * work->score_stride, work->score_stride,
-                  kv->count * KV_BLOCK_SIZE, attention->scale, gains + row);
-        WITH_ROWS(rows, value_tile, format, kv, work, row, row ? NULL : ahead);
+        if (work->query_count) attend_queries(format, attention, work, *kv, next);
     }
-    for (int row = 0; row < count; row++)
-        write_head(work->heads + row * work->head_stride, attention->head_size, gains[row],
-                   row_of(&attention->output, run->first_row + queries[row].token) +
-                       queries[row].head * attention->head_size);
 }
 
-INLINE void attend_runs(Format format, Thread *thread, const Attention *shared) {
+INLINE void attend_tasks(Format format, Thread *thread, const Attention *shared) {
     const Attention copy = *shared, *attention = &copy;
     const Step *step = thread->step;
-    const int64_t tasks = attention->kv_heads * step->run_count;
-    const int64_t group = attention->heads / attention->kv_heads;
-    Work work = {.heads = scratch_of(thread, &attention->scratch), .head_stride = head_stride(attention->head_size)};
-    work.scores = work.heads + QUERY_ROWS * work.head_stride;
+    const int64_t tasks = attention->kv_heads * step->run_count, group = attention->heads / attention->kv_heads;
+    const int64_t fitting = MAX_QUERIES / (KV_BLOCK_SIZE * group);
+    const int64_t span = larger(1, smaller(fitting, tasks / (TASKS_PER_THREAD * thread->count)));
+    Work *work = work_of(format, thread, attention);
     for (int64_t task; next_task(thread, tasks, &task);) {
-        const Run *run = &step->runs[task % step->run_count];
-        if (attention->selected && !run->num_selected) continue;
-        const KvRange kv = kv_range_of(attention, step, task), next = kv_range_of(attention, step, (task + 1) % tasks);
-        // The next run of the same prompt reads what this one has just brought in.
-        const bool cold = task + 1 != range_end(thread, tasks) &&
-                          (next.block_table != kv.block_table || next.kv_head != kv.kv_head);
+        const int64_t first = task % step->run_count;
+        if (joins_task(step, first, span)) continue;
+        int64_t end = first + 1;
+        while (end < step->run_count && joins_task(step, end, span)) end++;
+        const int64_t following = (task + end - first) % tasks;
+        const KvRange kv = kv_range_of(attention, step, task), next = kv_range_of(attention, step, following);
         if (task == range_start(thread, tasks))  // No earlier task has prefetched this one.
-            for (int64_t block = 0; block < smaller(kv.count, PREFETCH_BLOCKS); block++)
-                prefetch_bytes(keys_at(format, &kv, block), 2 * block_bytes(format, attention));
-        const int queries = run->length * group;
-        const Run *next_run = &step->runs[(task + 1) % step->run_count];
-        prefetch_heads(attention, next_run, next.kv_head * group, group);
-        work.score_stride = score_stride(kv.count);
-        for (int first = 0; first < queries; first += QUERY_ROWS)
-            attend_queries(format, &kv, &work, run, first, smaller(QUERY_ROWS, queries - first),
-                           cold && !first ? &next : NULL);
+            for (int64_t block = kv.first; block < smaller(kv.end, kv.first + CHUNK_BLOCKS); block++)
+                prefetch_bytes(keys_of(format, attention, kv.block_table[block], kv.kv_head),
+                               2 * block_bytes(format, cached_size(format, attention->head_size)));
+        prefetch_heads(attention, &step->runs[following % step->run_count], next.kv_head * group, group);
+        attend_task(format, attention, work, step->runs + first, step->runs + end, &kv, &next);
     }
 }
 
 EXPORT void attend(Thread *thread, const Attention *attention) {
-    if (attention->format == FP32) attend_runs(FP32, thread, attention);
-    else attend_runs(BF16, thread, attention);
+    WITH_CACHE_FORMAT(attention->format, attend_tasks, thread, attention);
 }
