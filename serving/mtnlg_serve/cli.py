@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     import socket
 
     from mtnlg_serve.api.transport.auth import AuthConfig
+    from mtnlg_serve.api.transport.origins import SitePolicy
     from mtnlg_serve.executor.deployment import Deployment
     from mtnlg_serve.executor.worker_pool import WorkerPool
 
@@ -60,6 +61,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--api-key", default=None, metavar="KEY", help="require it of clients (default: $MTNLG_API_KEY, else none)")
     add("--tls-cert", type=Path, default=None, metavar="FILE", help="a PEM certificate chain, for both protocols")
     add("--tls-key", type=Path, default=None, metavar="FILE", help="its private key")
+    many: dict[str, Any] = {"action": "append", "default": []}
+    add("--allow-origin", **many, metavar="URL", help="let pages from it call the server (repeatable; * for all)")
+    add("--allow-host", **many, metavar="NAME", help="with no key, also answer to it (repeatable; * for all)")
     levels = ["debug", "info", "warning"]
     add("--log-level", choices=levels, default="info", help="info logs each request, but no prompt (default: info)")
 
@@ -67,6 +71,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--step-tokens", **count, help="the most tokens in one forward pass (default: 512, or more for an encoder)")
     add("--max-sequences", **count, help="the most choices, or an encoder's calls, run at once (default: 256)")
     add("--max-queue", type=whole_number, metavar="N", default=1024, help="how many more may wait (default: 1024)")
+    add("--call-memory", **count, default=160, help="MiB for the open calls' prompts and replies (default: 160)")
     add("--step-timeout", type=float, metavar="SECONDS", help="exit if a step takes longer (default: 120)")
     add("--prefix-cache", **switch, help="reuse cached prompt prefixes (default: on)")
     add("--speculate", **switch, help="speculative decoding (default: on with cpu)")
@@ -79,6 +84,7 @@ def _run(flags: argparse.Namespace) -> None:
     # Late imports: bad flags fail at once, and the workers load the model while the servers are imported.
     from mtnlg_serve.api.transport.auth import AuthConfig
     from mtnlg_serve.api.transport.logs import json_logs
+    from mtnlg_serve.api.transport.origins import SitePolicy
     from mtnlg_serve.api.transport.ports import listen
     from mtnlg_serve.executor.multi_host.rendezvous import check_processes, is_spare, join_hosts
     from mtnlg_serve.settings import Settings, read_settings
@@ -89,6 +95,7 @@ def _run(flags: argparse.Namespace) -> None:
     with join_hosts() as (host_info, peers):
         if host_info.host == 0 and not flags.self_check:
             auth = AuthConfig(flags.api_key, flags.tls_cert, flags.tls_key)
+            sites = SitePolicy(flags.allow_origin, flags.allow_host, flags.host)
             grpc_port = (8001 if flags.port else 0) if flags.grpc_port is None else flags.grpc_port
             listeners = listen(flags.host, flags.port, "--port"), listen(flags.host, grpc_port, "--grpc-port")
 
@@ -106,19 +113,28 @@ def _run(flags: argparse.Namespace) -> None:
                 run_self_check(deployment, peers)
             else:
                 with closing(WorkerPool(deployment, peers)) as pool:
-                    _serve(flags.name or flags.model, deployment, pool, flags.max_queue, auth, *listeners)
+                    _serve(flags, deployment, pool, auth, sites, *listeners)
 
 
 def _serve(
-    name: str, deployment: Deployment, pool: WorkerPool, max_queue: int, auth: AuthConfig, *listeners: socket.socket
+    flags: argparse.Namespace,
+    deployment: Deployment,
+    pool: WorkerPool,
+    auth: AuthConfig,
+    sites: SitePolicy,
+    *listeners: socket.socket,
 ) -> None:
     import asyncio
 
     from mtnlg_serve.api.async_engine import AsyncEngine
     from mtnlg_serve.api.server import serve
+    from mtnlg_serve.api.transport.budget import WORK
+
+    WORK.limit = flags.call_memory << 20
 
     async def run() -> None:
         with closing(pool):  # Before the event loop that it notifies is closed.
-            await serve(AsyncEngine(name, deployment, pool, max_queue), auth, *listeners)
+            engine = AsyncEngine(flags.name or flags.model, deployment, pool, flags.max_queue)
+            await serve(engine, auth, sites, *listeners)
 
     asyncio.run(run())

@@ -3,28 +3,30 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from mtnlg.errors import MtnlgError
+from mtnlg_serve.api import reply_limits
 from mtnlg_serve.api.request_group import RequestGroup
+from mtnlg_serve.api.transport.budget import current_call
 from mtnlg_serve.api.transport.metrics import Metrics
+from mtnlg_serve.api.transport.offload import has_work, in_thread, offload
 from mtnlg_serve.api.transport.statuses import escape_surrogates
-from mtnlg_serve.engine.messages import EngineOutput, Ready, Request, SamplingParams
+from mtnlg_serve.engine.messages import Ready, Request, SamplingParams
 from mtnlg_serve.errors import Overloaded, Unavailable, UnknownModel, bad_field
 from mtnlg_serve.executor.deployment import Deployment
 from mtnlg_serve.executor.worker_pool import WorkerPool
-from mtnlg_serve.frontend.capabilities import require_task
+from mtnlg_serve.frontend.cancellation import check_cancelled
+from mtnlg_serve.frontend.capabilities import require_task, served_tasks
 from mtnlg_serve.frontend.detokenizer import TokenBytes
 from mtnlg_serve.frontend.input_processor import InputProcessor, Prompt
 from mtnlg_serve.frontend.openai.chat import ChatHandler
 from mtnlg_serve.frontend.sampling_defaults import SamplingDefaults
 from mtnlg_serve.tasks.registry import Task, advance
 from mtnlg_serve.tasks.schemas import TaskReply
-
-_LONG_INPUT = 8192  # Characters or ids; tokenizing more on the event loop would stall other streams.
-_Result = TypeVar("_Result")
 
 
 class AsyncEngine:
@@ -36,16 +38,18 @@ class AsyncEngine:
         self._tokenizer = deployment.source.tokenizer()
         if self._tokenizer is not None:
             self._tokenizer.stop_caching()
+        self.tasks = served_tasks(self.config, self._tokenizer)
         self.token_bytes = TokenBytes(self._tokenizer)
-        self._capacity = deployment.settings.max_sequences + max_queue
-        self._open_choices = 0
+        self.capacity = deployment.settings.max_sequences + max_queue
+        self._open: dict[RequestGroup, int] = {}  # With the choices that each began with,
+        self._admitted_choices = 0  # which sum to this.
         self._preparing = 0  # Calls that are being tokenized. Each takes a queue slot, which bounds their backlog.
         self._groups: dict[int, RequestGroup] = {}  # By request id.
         self._input_processor: InputProcessor | None = None
         self._unavailable_reason = "The model is still loading."
         self._closed = False
         self._changed = asyncio.Event()
-        self.metrics = Metrics(lambda: pool.load, lambda: self._open_choices)
+        self.metrics = Metrics(lambda: pool.load, self._open_choices)
         loop = asyncio.get_running_loop()
         self.ready: asyncio.Future[Ready] = loop.create_future()
         self.failure: asyncio.Future[MtnlgError] = loop.create_future()
@@ -58,7 +62,7 @@ class AsyncEngine:
 
     @property
     def busy(self) -> bool:
-        return bool(self._groups or self._preparing)
+        return bool(self._open or self._preparing or has_work())
 
     async def changes(self) -> AsyncIterator[None]:
         """Yields now, and whenever `serving` may have changed, until shutdown."""
@@ -79,33 +83,57 @@ class AsyncEngine:
         if name and name != self.name:
             raise UnknownModel(f"model: this server has {self.name!r}, not {name[:100]!r}.", "model")
 
-    async def generate(self, prompts: Sequence[Prompt], sampling: SamplingParams, stream: bool) -> RequestGroup:
+    async def generate(
+        self,
+        prompts: Sequence[Prompt],
+        sampling: SamplingParams,
+        stream: bool,
+        grammar: str | None = None,
+        echo: bool = False,
+    ) -> RequestGroup:
+        """`echo` says that each choice's reply will repeat its prompt."""
         input_processor = self.input_processor()
 
         def build() -> list[Request]:
-            return [input_processor.generation(prompt, sampling, stream, model_defaults=True) for prompt in prompts]
+            requests, tokens = [], 0
+            for prompt in prompts:
+                check_cancelled()
+                requests.append(input_processor.generation(prompt, sampling, stream, grammar, model_defaults=True))
+                reply_limits.check_prompts(tokens := tokens + len(requests[-1].prompt))
+            return requests
 
-        return await self._admit(build, len(prompts) * sampling.n, in_thread=sum(map(len, prompts)) > _LONG_INPUT)
+        return await self._admit(partial(offload, build), len(prompts) * sampling.n, echo)
 
     async def chat(self, chat: ChatHandler) -> RequestGroup:
         self.check_model(chat.model)
-        return await self._admit(partial(chat.requests, self.input_processor()), chat.sampling.n, in_thread=True)
+        return await self._admit(partial(in_thread, partial(chat.requests, self.input_processor())), chat.sampling.n)
 
     async def run_task(self, task: Task, fields: Mapping[str, Any]) -> TaskReply:
         """Once its first round is admitted, neither a full queue nor a drain interrupts a task."""
         require_task(self.config, task.name)
-        params = task.read(fields)
+        params = await offload(partial(task.read, fields))
         self.check_model(params.model)
         steps, chunks = task.run(self.input_processor(), params.model_copy(update={"model": self.name})), None
         self._check_capacity(1)
+        call, is_admitted = current_call(), False
+        kept = call.size  # An encoder's numbers are kept for the reply. A round's other outputs are soon dropped.
         while True:
-            outcome = await self._prepare_in_thread(partial(advance, steps, chunks))
-            if not isinstance(outcome, list):
-                return outcome
-            if chunks is None:
-                self._check_capacity(min(sum(request.choices for request in outcome), self._capacity))
-            with self._start(outcome) as group:
+            with self._preparing_call():
+                outcome = await in_thread(partial(advance, steps, chunks))
+                if not isinstance(outcome, list):
+                    return outcome
+                chunks = []
+                if not outcome:
+                    continue
+                call.shrink(call.size - kept)
+                await call.reach(kept + (size := reply_limits.size_before_generating(outcome, echo=False)))
+            if not is_admitted:
+                self._check_capacity(min(sum(request.choices for request in outcome), self.capacity))
+                is_admitted = True
+            with self._start(outcome, size) as group:
                 chunks = await group.result()
+            with self._preparing_call():
+                await call.reach(kept := kept + reply_limits.VALUE * sum(len(chunk.values) for chunk in chunks))
 
     def refuse_new_calls(self, reason: str) -> None:
         self._input_processor, self._unavailable_reason = None, reason
@@ -115,51 +143,65 @@ class AsyncEngine:
         """Fails the open calls, with the reason given to `refuse_new_calls`."""
         self._closed = True
         self._notify_change()
-        for group in set(self._groups.values()):
+        for group in list(self._open):
             group.fail(Unavailable(self._unavailable_reason))
 
     def _notify_change(self) -> None:
         self._changed.set()
         self._changed = asyncio.Event()
 
-    async def _prepare_in_thread(self, work: Callable[[], _Result]) -> _Result:
+    @contextmanager
+    def _preparing_call(self) -> Iterator[None]:
         self._preparing += 1
         try:
-            return await asyncio.to_thread(work)
+            yield
         finally:
             self._preparing -= 1
 
-    async def _admit(self, build: Callable[[], list[Request]], choices: int, in_thread: bool) -> RequestGroup:
+    async def _admit(
+        self, build: Callable[[], Awaitable[list[Request]]], choices: int, echo: bool = False
+    ) -> RequestGroup:
         self._check_capacity(choices)
-        if not in_thread:
-            return self._start(build())
-        requests = await self._prepare_in_thread(build)
+        call = current_call()
+        with self._preparing_call():
+            requests = await build()
+            size = reply_limits.size_before_generating(requests, echo)
+            # The size of a call's own message already allows for its tokens.
+            await call.reach(call.size + size if call.is_session else size)
         self._check_capacity(choices)
-        return self._start(requests)
+        return self._start(requests, size, echo)
 
     def _check_capacity(self, choices: int) -> None:
-        if choices > self._capacity:
+        if choices > self.capacity:
             raise bad_field(
-                "n", f"this call has {choices} choices, and the server holds {self._capacity} at a time. Split it."
+                "n", f"this call has {choices} choices, and the server holds {self.capacity} at a time. Split it."
             )
-        if self._open_choices + self._preparing + choices > self._capacity:
-            raise Overloaded(f"The queue is full: the server holds {self._capacity} choices at a time. Try again soon.")
+        room = self.capacity - self._preparing - choices
+        # No open call counts as larger than the new one, so that large calls cannot keep small ones out.
+        if self._admitted_choices > room and sum(min(len(x.output_processor.open), choices) for x in self._open) > room:
+            raise Overloaded(f"The queue is full: the server holds {self.capacity} choices at a time. Try again soon.")
 
-    def _start(self, requests: list[Request]) -> RequestGroup:
+    def _start(self, requests: list[Request], size: int, echo: bool = False) -> RequestGroup:
         if self._closed:
             raise Unavailable(self._unavailable_reason)
-        group = RequestGroup(requests, self.token_bytes, self.metrics, self._drop)
-        self._open_choices += len(group.output_processor.open)
+        group = RequestGroup(requests, self.token_bytes, self.metrics, self._pool.cancel, self._drop, size, echo)
+        self._open[group] = len(group.output_processor.open)
+        self._admitted_choices += self._open[group]
         self._groups |= {request.id: group for request in requests}
         self.metrics.prompt_tokens += group.prompt_tokens
         self._pool.add(requests)
         return group
 
     def _drop(self, group: RequestGroup) -> None:
-        if unfinished := [request.id for request in group.requests if self._groups.pop(request.id, None)]:
-            self._open_choices -= len(group.output_processor.open)
+        if group in self._open:
+            self._admitted_choices -= self._open.pop(group)
+            for request in group.requests:
+                del self._groups[request.id]
             if group.output_processor.open:
-                self._pool.cancel([(request, None) for request in unfinished])
+                self._pool.cancel([(request.id, None) for request in group.requests])
+
+    def _open_choices(self) -> int:
+        return sum(len(group.output_processor.open) for group in self._open)
 
     def _drain_events(self) -> None:
         while not self._pool.events.empty():
@@ -178,19 +220,5 @@ class AsyncEngine:
                     if group := self._groups.get(request):
                         group.record_first_token(request, time)
                 for output in event:
-                    self._dispatch(output)
-
-    def _dispatch(self, output: EngineOutput) -> None:
-        if (group := self._groups.get(output.request)) is None:
-            return
-        try:
-            chunk = group.output_processor.process(output)
-        except MtnlgError as error:
-            group.fail(error)
-            return
-        if chunk:
-            group.deliver(chunk)
-            if chunk.finish_reason:
-                self._open_choices -= 1
-                if not output.finish_reason:
-                    self._pool.cancel([(output.request, output.choice)])
+                    if group := self._groups.get(output.request):
+                        group.accept(output)

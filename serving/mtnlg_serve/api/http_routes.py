@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import AsyncIterator
+from functools import partial
 from typing import Literal
 
 from starlette.applications import Starlette
@@ -24,17 +25,17 @@ from mtnlg_serve.api.transport.http_endpoint import (
     HttpRequest,
     Operation,
     Reply,
-    RequestLogMiddleware,
     error_response,
 )
+from mtnlg_serve.api.transport.offload import offload
 from mtnlg_serve.api.triton.http import triton_operations
 from mtnlg_serve.api.web_ui import web_ui_routes
 from mtnlg_serve.errors import NotFound, WrongMethod
-from mtnlg_serve.frontend.capabilities import supported_tasks
 from mtnlg_serve.frontend.openai.chat import ChatHandler
 from mtnlg_serve.frontend.openai.chat_schemas import ChatChunk, ChatRequest, ChatResponse
 from mtnlg_serve.frontend.openai.completions import CompletionHandler, OpenAIHandler
 from mtnlg_serve.frontend.openai.schemas import CompletionChunk, CompletionRequest, CompletionResponse, ReplyModel
+from mtnlg_serve.frontend.output_processor import OutputChunk
 from mtnlg_serve.tasks.registry import TASKS, Task
 
 _DONE = b"data: [DONE]\n\n"
@@ -74,7 +75,7 @@ def build_app(engine: AsyncEngine, auth: AuthConfig) -> ASGIApp:
     routes = [Route(each.path, Endpoint(each, auth), methods=[each.method]) for each in operations]
     app = Starlette(routes=[*routes, *web_ui_routes()], exception_handlers={HTTPException: _no_route})
     app.router.redirect_slashes = False
-    return RequestLogMiddleware(app, engine.metrics)
+    return app
 
 
 def _operations(engine: AsyncEngine) -> list[Operation]:
@@ -95,7 +96,7 @@ def _operations(engine: AsyncEngine) -> list[Operation]:
             created=started,
             owned_by="mtnlg",
             max_model_len=engine.input_processor().context,
-            tasks=supported_tasks(engine.config),
+            tasks=engine.tasks,
             labels=list(engine.config.labels),
             commit=engine.commit,
             type="model",
@@ -110,20 +111,21 @@ def _operations(engine: AsyncEngine) -> list[Operation]:
         return ModelList(object="list", data=data, has_more=False, first_id=engine.name, last_id=engine.name)
 
     async def complete(request: HttpRequest) -> Reply:
-        handler = CompletionHandler(request.body, engine.name, engine.token_bytes)
+        handler = await offload(partial(CompletionHandler, request.body, engine.name, engine.token_bytes))
         engine.check_model(handler.model)
-        return await _reply(request, handler, await engine.generate(handler.prompts, handler.sampling, handler.stream))
+        group = await engine.generate(handler.prompts, handler.sampling, handler.stream, echo=handler.echo)
+        return await _reply(request, handler, group)
 
     async def chat(request: HttpRequest) -> Reply:
-        handler = ChatHandler(request.body, engine.name, engine.token_bytes)
+        handler = await offload(partial(ChatHandler, request.body, engine.name, engine.token_bytes))
         return await _reply(request, handler, await engine.chat(handler))
 
-    def task_operation(task: Task) -> Operation:
+    def task_operation(task: Task, path: str) -> Operation:
         async def run(request: HttpRequest) -> Reply:
             return await engine.run_task(task, request.body)
 
         summary = task.request.__doc__ or task.name
-        return Operation("POST", f"/v1/{task.name}", summary, run, task.request, task.reply, task=task.name)
+        return Operation("POST", path, summary, run, task.request, task.reply, task=task.name)
 
     completion_schemas = CompletionRequest, CompletionResponse, CompletionChunk
     chat_schemas = ChatRequest, ChatResponse, ChatChunk
@@ -135,20 +137,23 @@ def _operations(engine: AsyncEngine) -> list[Operation]:
         Operation("POST", "/v1/completions", "Continue a text", complete, *completion_schemas, task="completions"),
         Operation("POST", "/v1/chat/completions", "Reply to a conversation", chat, *chat_schemas, task="chat"),
         *protocol_operations(engine),
-        *map(task_operation, TASKS.values()),
+        *(task_operation(task, path) for task in TASKS.values() for path in task.paths),
     ]
 
 
 async def _reply(request: HttpRequest, handler: OpenAIHandler, group: RequestGroup) -> Reply:
+    def chunk_events(chunks: list[OutputChunk]) -> list[ReplyModel]:
+        return [handler.reply([chunk]) for chunk in chunks]
+
     async def events() -> AsyncIterator[list[ReplyModel]]:
         async for chunks in group.stream():
-            yield [handler.reply([chunk]) for chunk in chunks]
+            yield await group.build(partial(chunk_events, chunks))
         if handler.streams_usage:
             yield [handler.reply([], group.usage)]
 
     with group:
         if not handler.stream:
-            return handler.reply(await group.result(), group.usage)
+            return await group.build(partial(handler.reply, await group.result(), group.usage))
         await request.stream(events(), _DONE)
         return None
 

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from time import monotonic
 from typing import TypeVar
 
 from mtnlg.errors import MtnlgError
+from mtnlg_serve.api import reply_limits
+from mtnlg_serve.api.transport.budget import current_call
 from mtnlg_serve.api.transport.metrics import Metrics
-from mtnlg_serve.api.transport.offload import offload
-from mtnlg_serve.engine.messages import Request
+from mtnlg_serve.api.transport.offload import INLINE_OUTPUT_BYTES, in_thread
+from mtnlg_serve.engine.messages import EngineOutput, Request
 from mtnlg_serve.errors import TimedOut
 from mtnlg_serve.frontend.detokenizer import TokenBytes
-from mtnlg_serve.frontend.output_processor import OutputChunk, OutputProcessor, TokenUsage, join_chunks
+from mtnlg_serve.frontend.output_processor import OutputChunk, OutputProcessor, TokenUsage, extend, join_chunks
 
+_AT_ONCE = 16  # Tokens of an output that are detokenized as it arrives,
+_IN_A_TURN = 256  # and of a longer one in each turn of the event loop.
 _Result = TypeVar("_Result")
 
 
@@ -23,16 +28,30 @@ class RequestGroup(AbstractContextManager["RequestGroup"]):
     """Leaving its `with` block cancels whatever is unfinished."""
 
     def __init__(
-        self, requests: list[Request], token_bytes: TokenBytes, metrics: Metrics, drop: Callable[[RequestGroup], None]
+        self,
+        requests: list[Request],
+        token_bytes: TokenBytes,
+        metrics: Metrics,
+        cancel: Callable[[Sequence[tuple[int, int | None]]], None],
+        drop: Callable[[RequestGroup], None],
+        reserved: int = 0,
+        echo: bool = False,
     ) -> None:
-        self.requests, self._metrics, self._drop = requests, metrics, drop
+        """`reserved` is the part of the call's memory that its prompts, and their place in the reply, have."""
+        self.requests, self._metrics, self._cancel, self._drop = requests, metrics, cancel, drop
         self.output_processor = OutputProcessor(requests, token_bytes)
         self.prompt_tokens, self.completion_tokens = sum(len(request.prompt) for request in requests), 0
+        self._call, self._reserved, self._echo = current_call(), reserved, echo
         self._admitted = monotonic()
         self._first_token_times: dict[int, float] = {}  # By request id: when its first token came.
-        self._cached_tokens: dict[int, int] = {}  # By request id. Later choices find the first one's prompt cached.
+        self._cached_tokens: dict[int, int] = {}  # By request id.
         self._lengths = [0] * len(self.output_processor.open)
-        self._chunks: list[OutputChunk] = []
+        self._outputs: deque[Iterator[EngineOutput]] = deque()  # Not yet detokenized.
+        self._unread: deque[OutputChunk] = deque()
+        self._extensible: dict[int, OutputChunk] = {}  # Each choice's last unread chunk.
+        self._held = 0  # The memory for generated tokens that the client has not been sent.
+        self._latest = 0  # The size of what the chunks last given out become.
+        self._has_read: set[int] = set()
         self._error: MtnlgError | None = None
         self._changed = asyncio.Event()
         self._deadline: asyncio.TimerHandle | None = None
@@ -41,28 +60,23 @@ class RequestGroup(AbstractContextManager["RequestGroup"]):
         self.close()
 
     def close(self) -> None:
-        if self._deadline:
-            self._deadline.cancel()
-        self._drop(self)
+        self._stop()
+        if self._call.is_session:
+            self._call.shrink(self._held + self._reserved)
+            self._held = self._reserved = 0
 
     def set_deadline(self, seconds: float | None) -> None:
         if seconds:
             error = TimedOut("timeout: the request has taken longer than it allows.")
             self._deadline = asyncio.get_running_loop().call_later(seconds, self.fail, error)
 
-    def deliver(self, chunk: OutputChunk) -> None:
-        self._chunks.append(chunk)
-        if not self._lengths[chunk.index]:
-            known = self._cached_tokens.get(chunk.request.id, chunk.cached_tokens)
-            self._cached_tokens[chunk.request.id] = min(known, chunk.cached_tokens)
-        self._changed.set()
-        if count := len(chunk.tokens):
-            self.completion_tokens += count
-            self._metrics.generated_tokens += count
-            self._lengths[chunk.index] += count
-            self.record_first_token(chunk.request.id, monotonic())
-        if chunk.finish_reason and (gaps := self._lengths[chunk.index] - 1) > 0:
-            self._metrics.time_per_token.observe((monotonic() - self._first_token_times[chunk.request.id]) / gaps)
+    def accept(self, output: EngineOutput) -> None:
+        if not self._outputs and len(output.tokens) <= _AT_ONCE:
+            self._process(output)
+            return
+        if not self._outputs:
+            asyncio.get_running_loop().call_soon(self._take_turn)
+        self._outputs.append(_pieces(output))
 
     def record_first_token(self, request: int, time: float) -> None:
         if request not in self._first_token_times:
@@ -72,9 +86,8 @@ class RequestGroup(AbstractContextManager["RequestGroup"]):
     def fail(self, error: MtnlgError) -> None:
         """A finished group keeps its reply, even if the client has not read it yet."""
         if self.output_processor.open:
-            self._error = error
-            self._changed.set()
-        self.close()
+            self._fail(error)
+        self._stop()
 
     @property
     def usage(self) -> TokenUsage:
@@ -82,21 +95,118 @@ class RequestGroup(AbstractContextManager["RequestGroup"]):
 
     @property
     def exhausted(self) -> bool:
-        return not (self.output_processor.open or self._chunks)
+        return not (self.output_processor.open or self._unread or self._error)
 
     async def stream(self) -> AsyncIterator[list[OutputChunk]]:
-        """Yields all output since the last yield, so a slow client gets larger chunks and blocks nobody."""
+        """A slow client gets larger chunks, up to a size that holds up nobody."""
         while not self.exhausted:
-            await self._changed.wait()
-            self._changed.clear()
+            if self._unread:
+                await asyncio.sleep(0)
+            else:
+                self._changed.clear()
+                if not self._error:
+                    await self._changed.wait()
             if self._error:
                 raise self._error
-            chunks, self._chunks = self._chunks, []
-            yield join_chunks(chunks)
+            chunks, generated = self._take(INLINE_OUTPUT_BYTES // 2)
+            yield chunks if len(chunks) == 1 else join_chunks(chunks)
+            generated = min(generated, self._held)
+            self._held -= generated
+            self._call.shrink(generated)
+
+    async def result(self) -> list[OutputChunk]:
+        while self.output_processor.open and not self._error:
+            await self._changed.wait()
+            self._changed.clear()
+        if self._error:
+            raise self._error
+        chunks = list(self._unread)
+        self._unread.clear()
+        self._extensible.clear()
+        self._latest = self._call.latest_output = self._held + self._reserved
+        return await self.build(lambda: join_chunks(chunks))
 
     async def build(self, work: Callable[[], _Result]) -> _Result:
         """Runs what turns the latest chunks into a reply, in a thread if they are large."""
-        return await offload(work)
+        return work() if self._latest <= INLINE_OUTPUT_BYTES else await in_thread(work, self._latest)
 
-    async def result(self) -> list[OutputChunk]:
-        return join_chunks([chunk async for chunks in self.stream() for chunk in chunks])
+    def _take(self, limit: int) -> tuple[list[OutputChunk], int]:
+        """Unread chunks of about `limit` bytes, and how much of that is for generated tokens."""
+        chunks, generated, echoed = [], 0, 0
+        while self._unread and generated + echoed < limit:
+            chunks.append(chunk := self._unread.popleft())
+            if self._extensible.get(chunk.index) is chunk:
+                del self._extensible[chunk.index]
+            generated += reply_limits.generated_size(chunk)
+            if chunk.index not in self._has_read:
+                self._has_read.add(chunk.index)
+                echoed += reply_limits.echoed_size(chunk.request, self._echo) // chunk.request.choices
+        self._latest = self._call.latest_output = generated + echoed
+        return chunks, generated
+
+    def _take_turn(self) -> None:
+        tokens = 0
+        while self._outputs and tokens < _IN_A_TURN:
+            if output := next(self._outputs[0], None):
+                self._process(output)
+                tokens += len(output.tokens) + 1
+            else:
+                self._outputs.popleft()
+        if self._outputs:
+            asyncio.get_running_loop().call_soon(self._take_turn)
+
+    def _process(self, output: EngineOutput) -> None:
+        try:
+            if chunk := self.output_processor.process(output):
+                if chunk.finish_reason and not output.finish_reason:
+                    self._cancel([(output.request, output.choice)])
+                self._count(chunk)
+                self._keep(chunk)
+        except MtnlgError as error:
+            self._fail(error)
+            self._stop()
+
+    def _keep(self, chunk: OutputChunk) -> None:
+        size = reply_limits.generated_size(chunk)
+        reply_limits.check_generated(self._held + size)
+        self._call.grow(size)
+        self._held += size
+        last = self._extensible.get(chunk.index)
+        if last and reply_limits.generated_size(last) < INLINE_OUTPUT_BYTES // 4:
+            extend(last, chunk)
+        else:
+            self._unread.append(chunk)
+            self._extensible[chunk.index] = chunk
+        self._changed.set()
+
+    def _count(self, chunk: OutputChunk) -> None:
+        if not self._lengths[chunk.index]:
+            self._cached_tokens.setdefault(chunk.request.id, chunk.cached_tokens)
+            if chunk.tokens:
+                self.record_first_token(chunk.request.id, monotonic())
+        count = len(chunk.tokens)
+        self.completion_tokens += count
+        self._metrics.generated_tokens += count
+        self._lengths[chunk.index] += count
+        if chunk.finish_reason and (gaps := self._lengths[chunk.index] - 1) > 0:
+            self._metrics.time_per_token.observe((monotonic() - self._first_token_times[chunk.request.id]) / gaps)
+
+    def _fail(self, error: MtnlgError) -> None:
+        self._error = error
+        self._unread.clear()
+        self._extensible.clear()
+        self._changed.set()
+
+    def _stop(self) -> None:
+        if self._deadline:
+            self._deadline.cancel()
+        self._outputs.clear()
+        self._drop(self)
+
+
+def _pieces(output: EngineOutput) -> Iterator[EngineOutput]:
+    while len(output.tokens) > _IN_A_TURN:
+        tokens, logprobs = output.tokens, output.logprobs
+        yield output._replace(tokens=tokens[:_IN_A_TURN], logprobs=logprobs[:_IN_A_TURN], finish_reason=None)
+        output = output._replace(tokens=tokens[_IN_A_TURN:], logprobs=logprobs[_IN_A_TURN:], prompt_logprobs=[])
+    yield output

@@ -42,7 +42,9 @@ class TokenBytes(dict[int, bytes]):
 
 
 class IncrementalDetokenizer:
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(self, stops: Sequence[str], min_tokens: int = 0) -> None:
+        """A stop string that is complete within the first `min_tokens` tokens is just text."""
+        self._early_tokens = min_tokens
         self._stops, self._decoder = stops, _Decoder("replace")
         self._held = ""
         self._length = 0  # Characters so far, held back or not.
@@ -59,7 +61,10 @@ class IncrementalDetokenizer:
         if not self._stops:
             return fresh
         text = self._held + fresh
-        if found := [(position, stop) for stop in self._stops if (position := text.find(stop)) >= 0]:
+        self._early_tokens -= not last
+        ends_after = len(self._held) if self._early_tokens < 0 else len(text)
+        found = [(at, x) for x in self._stops if (at := text.find(x, max(ends_after - len(x) + 1, 0))) >= 0]
+        if found:
             (position, self.stopped), self._held = min(found), ""
             return text[:position]
         safe = len(text) if last else min(possible_start(text, stop) for stop in self._stops)

@@ -97,10 +97,11 @@ def test_neither_protocol_answers_without_tls(guarded):
 def test_the_flag_overrides_the_variable_which_may_not_be_empty(monkeypatch):
     monkeypatch.setenv("MTNLG_API_KEY", "other")
     access = AuthConfig(KEY, None, None)
-    access.check(f"bearer {KEY}")
-    for header in ("Bearer other", "Bearer \xe9"):
+    access.check({"authorization": f"bearer {KEY}"})
+    access.check({"authorization": "Bearer other", "x-api-key": KEY})
+    for header in ("Bearer other", "Bearer \xe9", KEY):
         with pytest.raises(Unauthorized):
-            access.check(header)
+            access.check({"authorization": header, "x-api-key": "other"})
     monkeypatch.setenv("MTNLG_API_KEY", "")
     with pytest.raises(MtnlgError, match="MTNLG_API_KEY is empty"):
         AuthConfig(None, None, None)

@@ -176,7 +176,7 @@ def test_a_method_that_a_newer_library_adds_is_left_unimplemented():
     check = file.service[0].method[0]
     file.service[0].method.add(name="Newer", input_type=check.input_type, output_type=check.output_type)
     newer = DescriptorPool().AddSerializedFile(file.SerializeToString()).services_by_name["Health"]
-    handler = service_handler(newer, Health(None, []), None, None)
+    handler = service_handler(newer, Health(None, []), None, None, None)
     known, added = (handler.service(SimpleNamespace(method=f"/{newer.full_name}/{x}")) for x in ("Check", "Newer"))
     assert known.unary_unary and added is None
 

@@ -1,32 +1,171 @@
-"""Limits on a request body's size and nesting, and a JSON parser that enforces the nesting limit."""
+"""Limits on a request's size and counts, checked on its raw bytes before anything is built from them."""
 
 from __future__ import annotations
 
 import json
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from mtnlg_serve.errors import BadRequest
+from mtnlg_serve.api.transport.budget import current_call
+from mtnlg_serve.api.transport.offload import INLINE_BYTES, in_thread, offload
+from mtnlg_serve.errors import BadRequest, TooLarge
+from mtnlg_serve.frontend.cancellation import check_cancelled
+
+if TYPE_CHECKING:
+    from google.protobuf.descriptor import Descriptor
 
 MAX_BODY_BYTES = 16 << 20
+BODY_SECONDS = 60
 MAX_NESTING = 64
+MAX_VALUES = 2_200_000  # 2,048 texts of 1,024 token ids.
+MAX_STRINGS = 600_000  # Keys included. The largest vocabularies, as a logit_bias, take under half.
+MAX_CONTAINERS = 100_000
+MAX_BRACKETS = 1_000_000  # Texts included, as some of them are parsed as JSON in turn.
+
+PER_BYTE = 8  # A text is copied as it is decoded, put in a template and tokenized.
+_PIECE = 1 << 16  # One call into C holds the GIL, so each gets only this much.
+_CONTINUED = bytes(range(0x80, 0x100))  # The bytes of a varint before its last.
+_Parsed = TypeVar("_Parsed")
+
+
+@dataclass
+class Counts:
+    values: int = 0
+    strings: int = 0
+    containers: int = 0
+    brackets: int = 0
+    text_bytes: int = 0
+
+    def check(self) -> None:
+        check_cancelled()
+        for count, limit, what in (
+            (self.containers, MAX_CONTAINERS, "lists and objects"),
+            (self.strings, MAX_STRINGS, "strings"),
+            (self.values, MAX_VALUES, "values"),
+            (self.brackets, MAX_BRACKETS, "opening brackets"),
+        ):
+            if count > limit:
+                raise TooLarge(f"The request has more than {limit:,} {what}. Split it into several.")
+
+    @property
+    def memory(self) -> int:
+        """About what the request takes once it is parsed, validated and tokenized."""
+        items = 56 * self.values + 64 * self.strings + 600 * self.containers + 80 * self.brackets
+        return items + PER_BYTE * self.text_bytes
+
+
+async def parse(data: bytes | bytearray, count: Callable[[Any], Counts], read: Callable[[Any], _Parsed]) -> _Parsed:
+    """Reads `data` once its counts are within the limits, and the current call has the memory for it."""
+    call, size = current_call(), PER_BYTE * len(data)
+    if size > INLINE_BYTES:
+        size = (await in_thread(lambda: count(data), size)).memory
+    await call.reach(call.size + size)
+    call.latest_input = size
+    return await offload(lambda: read(data), size)
+
+
+def count_json(data: bytes | bytearray) -> Counts:
+    """It need not be valid: the counts bound what a parser builds before it finds the error."""
+    counts, quotes, escape = Counts(), 0, b""
+    for start in range(0, len(data), _PIECE):
+        piece = (escape + data[start : start + _PIECE]).replace(b"\\\\", b"__").replace(b'\\"', b"__")
+        escape = b"\\" if piece.endswith(b"\\") else b""
+        parts = piece.split(b'"')
+        outside = b"".join(parts[quotes % 2 :: 2])
+        quotes += len(parts) - 1
+        containers = outside.count(b"[") + outside.count(b"{")
+        counts.containers += containers
+        counts.values += outside.count(b",") + containers
+        counts.strings = quotes // 2
+        counts.brackets += piece.count(b"[") + piece.count(b"{")
+        counts.text_bytes += len(piece) - len(outside)
+        counts.check()
+    return counts
+
+
+def count_protobuf(descriptor: Descriptor, data: bytes) -> Counts:
+    """Walks the wire format. Raises `BadRequest` if it is not that of a `descriptor`."""
+    counts = Counts()
+    try:
+        _count_fields(descriptor, data, 0, len(data), counts)
+    except (IndexError, ValueError, RecursionError):
+        raise BadRequest(f"The message is not a valid {descriptor.name}.") from None
+    counts.check()
+    return counts
+
+
+def _count_fields(descriptor: Descriptor, data: bytes, position: int, end: int, counts: Counts) -> None:
+    while position < end:
+        tag, position = _varint(data, position)
+        counts.values += 1
+        if counts.values % 1024 == 0:
+            counts.check()
+        if (wire_type := tag & 7) in (1, 5):
+            position += 8 if wire_type == 1 else 4
+            continue
+        if wire_type not in (0, 2):
+            raise ValueError("proto3 has no groups")
+        length, position = _varint(data, position)
+        if wire_type == 0:
+            continue
+        start, position = position, position + length
+        if position > end:
+            raise ValueError("a field is cut short")
+        if (field := descriptor.fields_by_number.get(tag >> 3)) is None:
+            continue
+        if inner := field.message_type:
+            if inner.GetOptions().map_entry:
+                counts.strings += 1
+            else:
+                counts.containers += 1
+            _count_fields(inner, data, start, position, counts)
+        elif field.type in (field.TYPE_STRING, field.TYPE_BYTES):
+            counts.strings += 1
+            counts.text_bytes += length
+            counts.brackets += data.count(b"[", start, position) + data.count(b"{", start, position)
+        elif field.type in (field.TYPE_FLOAT, field.TYPE_DOUBLE):
+            counts.values += length // 4
+        else:
+            counts.values += len(data[start:position].translate(None, _CONTINUED))
+            counts.check()
+
+
+def _varint(data: bytes, position: int) -> tuple[int, int]:
+    """Its value, and where it ends."""
+    value = 0
+    for shift in range(0, 70, 7):
+        byte, position = data[position], position + 1
+        value |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            return value, position
+    raise ValueError("a varint is too long")
 
 
 def read_object(data: bytes | bytearray | str, field: str | None = None) -> dict[str, Any]:
     """Parses a JSON object: the request's body, or the value of `field`."""
     subject = f"{field}: it" if field else "The body"
-    too_deep = BadRequest(f"{subject} is nested more than {MAX_NESTING} levels deep. Flatten it.", field)
+    too_deep = f"{subject} is nested more than {MAX_NESTING} levels deep. Flatten it."
+    if isinstance(data, str) and len(data) > _PIECE:
+        count_json(data.encode(errors="replace"))
     try:
         text = data if isinstance(data, str) else data.decode("utf-8-sig")
-        content = json.loads(text)
+        content = _INTERRUPTIBLE.decode(text) if len(text) > _PIECE else json.loads(text)
     except RecursionError:
-        raise too_deep from None
+        raise BadRequest(too_deep, field) from None
     except ValueError as error:
         raise BadRequest(f"{subject} is not valid JSON ({error}).", field) from None
     if not isinstance(content, dict):
         raise BadRequest(f"{subject} must be a JSON object.", field)
     if text.count("[") + text.count("{") > MAX_NESTING and _is_too_deep(content):
-        raise too_deep
+        raise BadRequest(too_deep, field)
     return content
+
+
+# The parser holds the GIL from start to end, except while it calls Python code such as these.
+_INTERRUPTIBLE = json.JSONDecoder(
+    object_hook=lambda fields: fields, parse_int=lambda text: int(text), parse_float=lambda text: float(text)
+)
 
 
 def _is_too_deep(content: Any) -> bool:

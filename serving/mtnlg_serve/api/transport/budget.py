@@ -2,49 +2,102 @@
 
 from __future__ import annotations
 
+import asyncio
+import itertools
 from contextvars import ContextVar
-from typing import ClassVar
 
 from mtnlg_serve.errors import Overloaded
 
-TOTAL_BYTES = 160 << 20
-MAX_CALL_BYTES = 128 << 20
-_FREE_SHARE = TOTAL_BYTES / MAX_CALL_BYTES - 1  # A call must leave this much of its own size free.
 _ALWAYS_FITS = 32 << 10  # The limit on open calls bounds the sum of these.
+_WAIT_SECONDS = 60
+_IN_USE = "The server's memory for calls of this size is in use. Try again soon, or send less."
+
+
+class Budget:
+    def __init__(self, limit: int) -> None:
+        self.limit, self.used = limit, 0
+        self.waiting: dict[Share, None] = {}  # The earliest first.
+
+
+BODIES = Budget(64 << 20)  # Bodies that are arriving, or that wait to be parsed.
+WORK = Budget(160 << 20)  # All that is built from them, and the replies.
 
 
 class Share:
-    """An estimate of the memory that one call holds. Within its `with` block it is `current_share()`."""
+    """An estimate of the memory that one call holds."""
 
-    _total: ClassVar[int] = 0
+    _numbers = itertools.count()
 
-    def __init__(self) -> None:
-        self.size = 0
+    def __init__(self, budget: Budget) -> None:
+        self._budget, self.number, self.size = budget, next(self._numbers), 0
 
     def __enter__(self) -> Share:
-        self._token = _CURRENT.set(self)
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.shrink(self.size)
-        _CURRENT.reset(self._token)
 
     def grow(self, size: int) -> None:
-        """Raises `Overloaded` if others hold too much. A call that is alone always fits."""
-        own, others = self.size + size, Share._total - self.size
-        if own > _ALWAYS_FITS and others + min(own, MAX_CALL_BYTES) * (1 + _FREE_SHARE) > TOTAL_BYTES + _ALWAYS_FITS:
-            raise Overloaded("The server's memory for calls of this size is in use. Try again soon, or send less.")
-        self.size += size
-        Share._total += size
+        """Raises `Overloaded` if others hold too much."""
+        if not self._fits(self.size + size):
+            raise Overloaded(_IN_USE)
+        self._add(size)
+
+    async def reach(self, size: int) -> None:
+        """Grows to `size`, once there is room."""
+        if size > self.size and not self._fits(size):
+            await self._wait(size)
+        self._add(max(size - self.size, 0))
 
     def shrink(self, size: int) -> None:
-        size = min(size, self.size)
-        self.size -= size
-        Share._total -= size
+        self._add(-min(size, self.size))
+
+    def _add(self, size: int) -> None:
+        self.size += size
+        self._budget.used += size
+
+    def _fits(self, size: int) -> bool:
+        """A call must leave a quarter of its size free for smaller ones. The largest fit if little else is open."""
+        if size <= _ALWAYS_FITS:
+            return True
+        budget = self._budget
+        # Calls that all wait for each other's memory would wait for ever, so the earliest disregards the rest.
+        is_earliest = next(iter(budget.waiting), None) is self
+        others = budget.used - (sum(share.size for share in budget.waiting) if is_earliest else self.size)
+        return others + min(size * 5 // 4, budget.limit * 7 // 8) <= budget.limit
+
+    async def _wait(self, size: int) -> None:
+        """It polls: memory is freed at every event of every stream, which is too often to wake a crowd."""
+        waiting = self._budget.waiting
+        waiting[self] = None
+        try:
+            async with asyncio.timeout(_WAIT_SECONDS):
+                while not self._fits(size):
+                    await asyncio.sleep(0.02 + len(waiting) / 4000)
+        except TimeoutError:
+            raise Overloaded(_IN_USE) from None
+        finally:
+            waiting.pop(self, None)
 
 
-_CURRENT: ContextVar[Share] = ContextVar("share")
+class Call(Share):
+    """A call's share of `WORK`. Within its `with` block, it is `current_call()`."""
+
+    def __init__(self, is_session: bool = False) -> None:
+        """A session is a stream of requests, each of which gives its memory back when it ends."""
+        super().__init__(WORK)
+        self.is_session = is_session
+        self.latest_input = 0  # The size of what its last message becomes.
+        self.latest_output = 0  # The size of what the engine's last chunks become.
+
+    def __enter__(self) -> Call:
+        self._token = _CURRENT.set(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        super().__exit__()
+        _CURRENT.reset(self._token)
 
 
-def current_share() -> Share:
-    return _CURRENT.get()
+_CURRENT: ContextVar[Call] = ContextVar("call")
+current_call = _CURRENT.get

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Container
+from functools import partial
 from typing import Any
 
 import grpc
@@ -12,19 +14,17 @@ from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 
 from mtnlg_serve.api.transport.auth import AuthConfig
-from mtnlg_serve.api.transport.budget import Share
+from mtnlg_serve.api.transport.body_limits import count_protobuf, parse
+from mtnlg_serve.api.transport.budget import BODIES, Call, Share, current_call
+from mtnlg_serve.api.transport.grpc_connections import GrpcConnections
+from mtnlg_serve.api.transport.http_connections import IDLE_SECONDS
 from mtnlg_serve.api.transport.metrics import Metrics
+from mtnlg_serve.api.transport.offload import offload
 from mtnlg_serve.api.transport.request_log import ID_HEADER, RequestLog
 from mtnlg_serve.api.transport.statuses import message_of, status_of
-from mtnlg_serve.errors import BadRequest
+from mtnlg_serve.errors import BadRequest, Overloaded, TimedOut
 
 Write = Callable[[Message], Awaitable[None]]
-
-_HANDLERS: dict[tuple[bool, bool], Callable[..., Any]] = {
-    (False, False): grpc.unary_unary_rpc_method_handler,
-    (False, True): grpc.unary_stream_rpc_method_handler,
-    (True, True): grpc.stream_stream_rpc_method_handler,
-}
 
 
 def service_handler(
@@ -32,6 +32,7 @@ def service_handler(
     servicer: object,
     auth: AuthConfig,
     metrics: Metrics,
+    connections: GrpcConnections,
     public_methods: Container[str] = (),
     name: str | None = None,
 ) -> grpc.GenericRpcHandler:
@@ -41,35 +42,43 @@ def service_handler(
         if not hasattr(servicer, method.name):  # A library's newer release has added it. gRPC answers UNIMPLEMENTED.
             continue
         guard = None if method.name in public_methods else auth
-        runner = _Method(name, method, getattr(servicer, method.name), guard, metrics)
-        handlers[method.name] = _HANDLERS[method.client_streaming, method.server_streaming](runner.run)
+        runner = _Method(name, method, getattr(servicer, method.name), guard, metrics, connections)
+        # As a stream of requests, which is the same on the wire, a message is read only once the key is checked.
+        if method.server_streaming:
+            handlers[method.name] = grpc.stream_stream_rpc_method_handler(runner.run)
+        else:
+            handlers[method.name] = grpc.stream_unary_rpc_method_handler(runner.run)
     return grpc.method_handlers_generic_handler(name, handlers)
 
 
 class _Method:
     def __init__(
-        self, service: str, method: MethodDescriptor, body: Callable, auth: AuthConfig | None, metrics: Metrics
+        self,
+        service: str,
+        method: MethodDescriptor,
+        body: Callable,
+        auth: AuthConfig | None,
+        metrics: Metrics,
+        connections: GrpcConnections,
     ) -> None:
         self._route, self._body, self._auth, self._metrics = f"/{service}/{method.name}", body, auth, metrics
-        self._request_type, self._streams = GetMessageClass(method.input_type), method.server_streaming
+        self._method, self._request_type = method, GetMessageClass(method.input_type)
+        self._connections, self._open = connections, 0
 
-    async def run(self, given: bytes | AsyncIterator[bytes], context: grpc.aio.ServicerContext) -> bytes | None:
-        async def write(message: Message) -> None:
-            # It fails only when the call is over, and gRPC is then about to cancel this task.
-            with contextlib.suppress(grpc.aio.BaseError):
-                await context.write(message.SerializeToString())
-
+    async def run(self, messages: AsyncIterator[bytes], context: grpc.aio.ServicerContext) -> bytes | None:
         metadata: dict[str, Any] = dict(tuple(context.invocation_metadata() or ()))
         log, status = RequestLog(self._metrics, "grpc", metadata.get(ID_HEADER)), "CANCELLED"
         context.set_trailing_metadata(((ID_HEADER, log.id),))
+        self._open += 1
         try:
             if self._auth:
                 self._auth.check(metadata)
-            with Share():
-                request = self._parse(given) if isinstance(given, bytes) else (self._parse(x) async for x in given)
-                reply = await (self._body(request, write) if self._streams else self._body(request))
+            if self._open > self._connections.limit:
+                raise Overloaded(f"The server holds {self._connections.limit} calls to a method at a time. Try again.")
+            with Call(is_session=self._method.client_streaming):
+                reply = await self._answer(messages, context)
             status = "OK"
-            return None if self._streams else reply.SerializeToString()
+            return reply
         except Exception as error:
             log.report(error)
             status = status_of(error).grpc
@@ -77,12 +86,41 @@ class _Method:
             context.set_details(message_of(error))
             return None
         finally:
+            self._open -= 1
             # The client's deadline expires slightly before the server's copy of it.
             if status == "CANCELLED" and (left := context.time_remaining()) is not None and left < 0.05:
                 status = "DEADLINE_EXCEEDED"
             log.end(self._route, status, is_probe=self._auth is None)
 
-    def _parse(self, data: bytes) -> Message:
+    async def _answer(self, messages: AsyncIterator[bytes], context: grpc.aio.ServicerContext) -> bytes | None:
+        request: Message | AsyncIterator[Message]
+        if self._method.client_streaming:
+            request = self._requests(messages)
+        else:
+            request = await self._parse(await self._connections.read(context))
+        # A health watch needs no key and has no end, so it must not keep its connection's place.
+        with self._connections.in_use(context) if self._auth else contextlib.nullcontext():
+            if self._method.server_streaming:
+                await self._body(request, partial(_write, context))
+                return None
+            return await offload((await self._body(request)).SerializeToString)
+
+    async def _requests(self, messages: AsyncIterator[bytes]) -> AsyncIterator[Message]:
+        call = current_call()
+        async for data in messages:
+            request = await self._parse(data)
+            size = call.latest_input
+            yield request
+            call.shrink(size)
+
+    async def _parse(self, data: Any) -> Message:
+        if not isinstance(data, bytes):
+            raise BadRequest(f"The call has no {self._method.input_type.name}.")
+        with Share(BODIES) as waiting:
+            waiting.grow(len(data))
+            return await parse(data, partial(count_protobuf, self._method.input_type), self._read)
+
+    def _read(self, data: bytes) -> Message:
         name = self._request_type.DESCRIPTOR.name
         try:
             request = self._request_type.FromString(data)
@@ -93,3 +131,13 @@ class _Method:
         if request.ByteSize() != size:
             raise BadRequest(f"The {name} has a field that this server does not know. Use stubs of its version.")
         return request
+
+
+async def _write(context: grpc.aio.ServicerContext, message: Message) -> None:
+    try:
+        # It fails only when the call is over, and gRPC is then about to cancel this task.
+        with contextlib.suppress(grpc.aio.BaseError):
+            async with asyncio.timeout(IDLE_SECONDS):
+                await context.write(message.SerializeToString())
+    except TimeoutError:
+        raise TimedOut(f"The client has read nothing for {IDLE_SECONDS} s.") from None

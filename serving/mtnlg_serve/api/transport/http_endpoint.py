@@ -3,30 +3,33 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Literal
+from functools import partial
+from typing import Literal, TypeVar
 
 from pydantic import BaseModel
-from starlette.datastructures import Headers
 from starlette.responses import Response
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from mtnlg_serve.api.transport.auth import AuthConfig
-from mtnlg_serve.api.transport.body_limits import MAX_BODY_BYTES, read_object
-from mtnlg_serve.api.transport.budget import Share
-from mtnlg_serve.api.transport.metrics import Metrics
-from mtnlg_serve.api.transport.request_log import ID_HEADER, RequestLog
+from mtnlg_serve.api.transport.body_limits import BODY_SECONDS, MAX_BODY_BYTES, PER_BYTE, count_json, parse, read_object
+from mtnlg_serve.api.transport.budget import BODIES, Call, Share, current_call
+from mtnlg_serve.api.transport.http_connections import Connection
+from mtnlg_serve.api.transport.http_json import event, named_event, serialize, serialize_in_pieces
+from mtnlg_serve.api.transport.offload import INLINE_BYTES, INLINE_OUTPUT_BYTES, in_thread
 from mtnlg_serve.api.transport.statuses import escape_surrogates, message_of, status_of
-from mtnlg_serve.errors import BadRequest, Cancelled, TimedOut, TooLarge
+from mtnlg_serve.errors import BadRequest, Cancelled, Overloaded, TimedOut, TooLarge
 from mtnlg_serve.frontend.openai.schemas import Json, ReplyModel
 
-_BODY_SECONDS = 60
+_WRITE_BYTES = 256 << 10
 _EVENT_STREAM = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 
 
 Reply = BaseModel | Response | None  # None once the handler has streamed its reply.
+_Result = TypeVar("_Result")
 
 
 class ErrorDetail(ReplyModel, extra="forbid"):
@@ -63,6 +66,7 @@ class Operation:
     task: str | None = None  # The document lists the route only if the model supports this task.
     error_body: ErrorBody | None = None  # For a protocol with errors of its own form,
     error: type[BaseModel] | None = None  # which is this.
+    raw: bool = False  # Whether the handler gets the body unparsed, as `data`. It may `parse` a part of it.
 
 
 class HttpRequest:
@@ -71,6 +75,8 @@ class HttpRequest:
     def __init__(self, scope: Scope, body: Json, send: Send) -> None:
         self._scope, self.body, self._send = scope, body, send
         self.path: Mapping[str, str] = scope["path_params"]
+        self.headers: Mapping[str, str] = scope["header_values"]
+        self.data = bytearray()
 
     async def stream(
         self,
@@ -80,11 +86,14 @@ class HttpRequest:
         error_event: ErrorBody | None = None,
     ) -> None:
         """With `named`, each event is named by its `type`. `error_event` replaces the route's error body."""
-        send, encode = self._send, _named_event if named else _event
+        send, encode, call = self._send, named_event if named else event, current_call()
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_STREAM})
         try:
             async for batch in batches:
-                await send({"type": "http.response.body", "body": b"".join(map(encode, batch)), "more_body": True})
+                if call.latest_output <= INLINE_OUTPUT_BYTES:
+                    await send({"type": "http.response.body", "body": b"".join(map(encode, batch)), "more_body": True})
+                else:
+                    await _write(send, await in_thread(partial(list, map(encode, batch)), call.latest_output))
         except Exception as error:
             ending = encode(_error_body(self._scope, error, error_event)) + ending
         await send({"type": "http.response.body", "body": ending})
@@ -95,52 +104,66 @@ class Endpoint:
         self._operation, self._auth = operation, auth
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with Share():
-            await self._serve(scope, receive, send)
-
-    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
-        reply: Reply
         scope["error_body"] = self._operation.error_body
-        try:
-            headers = Headers(scope=scope)
-            if not self._operation.public:
-                self._auth.check(headers)
-            if self._operation.method == "GET":
-                reply = await self._operation.handler(HttpRequest(scope, {}, send))
-            else:
-                request = HttpRequest(scope, read_object(await _read_body(headers, receive)), send)
-                reply = await _cancel_on_disconnect(self._operation.handler(request), receive)
-        except Exception as error:
-            reply = error_response(scope, error)
-        if reply is not None:
-            await (reply if isinstance(reply, Response) else _json_response(reply))(scope, receive, send)
+        with Call() as call:
+            try:
+                if not self._operation.public:
+                    self._auth.check(scope["header_values"])
+                if self._operation.method == "GET":
+                    reply = await self._answer(HttpRequest(scope, {}, send))
+                else:
+                    reply = await self._post(scope, receive, send)
+            except Exception as error:
+                reply = error_response(scope, error)
+            if isinstance(reply, list):
+                call.shrink(max(call.size - sum(map(len, reply)), 0))
+                await _send_json(send, reply)
+            elif reply is not None:
+                await reply(scope, receive, send)
+
+    async def _post(self, scope: Scope, receive: Receive, send: Send) -> list[bytes] | Response | None:
+        async def work() -> list[bytes] | Response | None:
+            if self._operation.raw:
+                request = HttpRequest(scope, {}, send)
+                request.data = data
+                await current_call().reach(PER_BYTE * len(data))
+                return await self._answer(request)
+            request = HttpRequest(scope, await parse(data, count_json, read_object), send)
+            data.clear()
+            share.shrink(share.size)
+            return await self._answer(request)
+
+        with Share(BODIES) as share:
+            data = await _read_body(scope, receive, share)
+            with _counted(scope["state"]["connection"]):
+                return await _cancel_on_disconnect(work(), receive)
+
+    async def _answer(self, request: HttpRequest) -> list[bytes] | Response | None:
+        reply = await self._operation.handler(request)
+        if not isinstance(reply, BaseModel):
+            return reply
+        if current_call().size <= INLINE_BYTES:
+            return [serialize(reply)]
+        return await in_thread(partial(serialize_in_pieces, reply))
 
 
-class RequestLogMiddleware:
-    """Middleware that gives each request an id, and counts and logs it."""
-
-    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
-        self._app, self._metrics = app, metrics
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        log = scope["log"] = RequestLog(self._metrics, "http", Headers(scope=scope).get(ID_HEADER))
-
-        def send_with_id(message: Message) -> Awaitable[None]:
-            if message["type"] == "http.response.start":
-                scope["status"] = message["status"]
-                message["headers"] = [*message["headers"], (ID_HEADER.encode(), log.id.encode())]
-            return send(message)
-
-        try:
-            await self._app(scope, receive, send_with_id)
-        finally:
-            route, status = getattr(scope.get("route"), "path_format", "other"), scope.get("status", 500)
-            log.end(route, str(status), is_probe=scope["method"] != "POST" and status in (200, 304, 503))
+@contextmanager
+def _counted(connection: Connection) -> Iterator[None]:
+    """A call's connection cannot be evicted, so calls must not take every place."""
+    connections = connection.owner
+    if connections.calls >= connections.max_calls:
+        raise Overloaded(f"The server holds {connections.max_calls} HTTP calls at a time. Try again soon.")
+    connections.calls += 1
+    try:
+        yield
+    finally:
+        connections.calls -= 1
 
 
 def error_response(scope: Scope, error: Exception, headers: Mapping[str, str] | None = None) -> Response:
     status = status_of(error).http
-    return _json_response(_error_body(scope, error), status, headers or _ERROR_HEADERS.get(status))
+    body = serialize(_error_body(scope, error))
+    return Response(body, status, headers or _ERROR_HEADERS.get(status), "application/json")
 
 
 def _error_body(scope: Scope, error: Exception, form: ErrorBody | None = None) -> BaseModel:
@@ -158,24 +181,29 @@ def _error_body(scope: Scope, error: Exception, form: ErrorBody | None = None) -
     return form(status, detail) if form else Error(error=detail)
 
 
-async def _read_body(headers: Headers, receive: Receive) -> bytearray:
-    body, more = bytearray(), True
-    declared = int(headers.get("content-length", 0))
+async def _read_body(scope: Scope, receive: Receive, share: Share) -> bytearray:
+    body, more, connection = bytearray(), True, scope["state"]["connection"]
+    declared = int(scope["header_values"].get("content-length", 0))
+    if (encoding := scope["header_values"].get("content-encoding", "")).lower() not in ("", "identity"):
+        raise BadRequest(f"The body is encoded as {encoding[:100]!r}. Send it uncompressed.")
     try:
-        async with asyncio.timeout(_BODY_SECONDS):
+        async with asyncio.timeout(BODY_SECONDS):
             while more and max(declared, len(body)) <= MAX_BODY_BYTES:
+                connection.wait_for_client()
                 if (message := await receive())["type"] == "http.disconnect":
                     raise Cancelled("The client has gone.")
-                body += message.get("body", b"")
+                share.grow(len(piece := message.get("body", b"")))
+                body += piece
                 more = message.get("more_body", False)
     except TimeoutError:
-        raise TimedOut(f"The body did not arrive within {_BODY_SECONDS} s.") from None
+        raise TimedOut(f"The body did not arrive within {BODY_SECONDS} s.") from None
     if max(declared, len(body)) > MAX_BODY_BYTES:
         raise TooLarge(f"The body is larger than {MAX_BODY_BYTES >> 20} MiB. Send fewer or shorter prompts.")
+    connection.work()
     return body
 
 
-async def _cancel_on_disconnect(work: Awaitable[Reply], receive: Receive) -> Reply:
+async def _cancel_on_disconnect(work: Awaitable[_Result], receive: Receive) -> _Result:
     async def watch() -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
@@ -194,18 +222,18 @@ async def _cancel_on_disconnect(work: Awaitable[Reply], receive: Receive) -> Rep
         raise Cancelled("The client has gone.") from None
 
 
-def _event(content: BaseModel) -> bytes:
-    return b"data: %b\n\n" % _serialize(content)
+async def _send_json(send: Send, pieces: list[bytes]) -> None:
+    length = sum(map(len, pieces))
+    headers = [(b"content-length", b"%d" % length), (b"content-type", b"application/json")]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    if length > _WRITE_BYTES:
+        await _write(send, pieces)
+    await send({"type": "http.response.body", "body": b"" if length > _WRITE_BYTES else b"".join(pieces)})
 
 
-def _named_event(content: BaseModel) -> bytes:
-    return b"event: %b\n%b" % (getattr(content, "type", "error").encode(), _event(content))
-
-
-def _json_response(content: BaseModel, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(_serialize(content), status, headers, "application/json")
-
-
-def _serialize(content: BaseModel) -> bytes:
-    # ASCII only: some clients would end an event at a raw U+2028 in the model's output.
-    return content.__pydantic_serializer__.to_json(content, exclude_unset=True, ensure_ascii=True)
+async def _write(send: Send, pieces: list[bytes]) -> None:
+    """A little at a time, so that others have their turns, and no second copy waits for a slow client."""
+    for piece in pieces:
+        for start in range(0, len(piece), _WRITE_BYTES):
+            await send({"type": "http.response.body", "body": piece[start : start + _WRITE_BYTES], "more_body": True})
+            await asyncio.sleep(0)

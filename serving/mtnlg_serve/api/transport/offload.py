@@ -5,15 +5,17 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import contextvars
+import itertools
 import threading
 from collections.abc import Callable
-from queue import SimpleQueue
+from queue import PriorityQueue
 from typing import Any, TypeVar
 
-from mtnlg_serve.api.transport.budget import current_share
+from mtnlg_serve.api.transport.budget import current_call
 from mtnlg_serve.frontend.cancellation import ABANDONED, check_cancelled
 
 INLINE_BYTES = 32 << 10  # Of a call's share. The work on so little is over sooner than a thread would wake.
+INLINE_OUTPUT_BYTES = 256 << 10  # The same for the events of a stream, which are not tokenized.
 _Result = TypeVar("_Result")
 
 
@@ -22,31 +24,38 @@ class _Lane:
 
     def __init__(self, max_bytes: float, threads: int) -> None:
         self.max_bytes, self._unstarted = max_bytes, threads
-        self._jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self.jobs: PriorityQueue[tuple[int, int, Callable[[], None]]] = PriorityQueue()
+        self._arrivals = itertools.count()
 
     def submit(self, job: Callable[[], None]) -> None:
-        self._jobs.put(job)
+        """The oldest call goes first, so that one reply is sent before the next is built."""
+        self.jobs.put((current_call().number, next(self._arrivals), job))
         if self._unstarted:
             self._unstarted -= 1
             threading.Thread(target=self._serve, name="mtnlg-lane", daemon=True).start()
 
     def _serve(self) -> None:
         while True:
-            self._jobs.get()()
+            self.jobs.get()[-1]()
+            self.jobs.task_done()
 
 
-_LANES = (_Lane(INLINE_BYTES, threads=4), _Lane(1 << 20, 1), _Lane(8 << 20, 1), _Lane(float("inf"), 1))
+_LANES = (_Lane(INLINE_BYTES, threads=4), _Lane(1 << 20, 1), _Lane(16 << 20, 1), _Lane(float("inf"), 1))
+
+
+def has_work() -> bool:
+    return any(lane.jobs.unfinished_tasks for lane in _LANES)
 
 
 async def offload(work: Callable[[], _Result], size: int | None = None) -> _Result:
     """Runs `work` at once if `size` is small, else in a thread. The default is the size of the current call."""
-    size = current_share().size if size is None else size
+    size = current_call().size if size is None else size
     return work() if size <= INLINE_BYTES else await in_thread(work, size)
 
 
 async def in_thread(work: Callable[[], _Result], size: int | None = None) -> _Result:
     """For work that may be slow even in a small call. If this is cancelled, `work` ends at its next check."""
-    size = current_share().size if size is None else size
+    size = current_call().size if size is None else size
     loop, abandoned, pending = asyncio.get_running_loop(), threading.Event(), [work]
     future: asyncio.Future[_Result] = loop.create_future()
 

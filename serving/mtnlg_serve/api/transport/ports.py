@@ -3,9 +3,23 @@
 from __future__ import annotations
 
 import errno
+import resource
 import socket
 
 from mtnlg.errors import MtnlgError
+
+_MAX_CONNECTIONS = 2048
+_OTHER_FILES = 128  # For the workers, the log, the sandbox of grammars and the like.
+
+
+def connection_limit(choices: int) -> int:
+    """For each of the two ports. It raises the soft limit on open files as far as they need."""
+    wanted = max(_MAX_CONNECTIONS, choices + 256)
+    needed = 2 * wanted + _OTHER_FILES
+    soft, hard = (needed if x == resource.RLIM_INFINITY else x for x in resource.getrlimit(resource.RLIMIT_NOFILE))
+    if soft < (allowed := min(needed, hard)):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+    return max((allowed - _OTHER_FILES) // 2, 8)
 
 
 def listen(host: str, port: int, flag: str) -> socket.socket:

@@ -25,6 +25,8 @@ class RequestLog:
         """Logs the error if it is internal: the client is told the cause of any other."""
         if not isinstance(error, MtnlgError):
             _log.error("request failed", exc_info=error, extra={"fields": {"id": self.id}})
+        # Its frames hold the request, often in a cycle that only a full collection would free.
+        error.__traceback__ = error.__context__ = None
 
     def end(self, route: str, status: str, is_probe: bool = False) -> None:
         """`is_probe` marks a health check or a metrics scrape, which is logged only at debug level."""

@@ -9,6 +9,7 @@ from typing import Any
 
 from mtnlg_serve.engine.messages import Logprob, SamplingParams
 from mtnlg_serve.errors import bad_field
+from mtnlg_serve.frontend.cancellation import check_cancelled
 from mtnlg_serve.frontend.detokenizer import TokenBytes
 from mtnlg_serve.frontend.input_processor import Prompt, read_fields
 from mtnlg_serve.frontend.openai import schemas
@@ -22,9 +23,8 @@ class OpenAIHandler(ABC):
     sampling: SamplingParams
 
     def __init__(self, params: OpenAIRequest, id_prefix: str, model: str) -> None:
-        if params.stream_options and not params.stream:
-            raise bad_field("stream_options", "it needs stream to be true.")
-        self.model, self.stream, options = params.model, bool(params.stream), params.stream_options
+        self.model, self.stream = params.model, bool(params.stream)
+        options = params.stream_options if self.stream else None
         self._continuous_usage = bool(options and options.continuous_usage_stats)
         self.streams_usage = bool(options and options.include_usage) or self._continuous_usage
         self._prompts: dict[int, tuple[int, int]] = {}  # By request id: its tokens, and how many were cached.
@@ -44,7 +44,12 @@ class OpenAIHandler(ABC):
             usage = TokenUsage(prompt, self._completion_tokens, cached)
         if not (usage or self.streams_usage):
             return self._header
-        counts = usage and Usage(prompt_tokens=usage[0], completion_tokens=usage[1], total_tokens=usage[0] + usage[1])
+        counts = usage and Usage(
+            prompt_tokens=usage.prompt,
+            completion_tokens=usage.completion,
+            total_tokens=usage.prompt + usage.completion,
+            prompt_tokens_details=schemas.PromptTokensDetails(cached_tokens=usage.cached),
+        )
         return self._header | {"usage": counts}
 
 
@@ -59,7 +64,8 @@ class CompletionHandler(OpenAIHandler):
         if params.best_of not in (None, self.sampling.n):
             raise bad_field("best_of", "it must equal n. Ask for n choices with logprobs, and pick one.")
         super().__init__(params, "cmpl", model)
-        self._echo, self._token_bytes = bool(params.echo), token_bytes
+        self.echo, self._token_bytes = bool(params.echo), token_bytes
+        self._names: dict[int, str] = {}
         self._echoed: dict[int, int] = {}  # The length of the prompt's text, for each choice that has started.
 
     def reply(self, chunks: list[OutputChunk], usage: TokenUsage | None = None) -> ReplyModel:
@@ -68,10 +74,14 @@ class CompletionHandler(OpenAIHandler):
         return schema(object="text_completion", choices=choices, **self._common_fields(chunks, usage))
 
     def _choice(self, chunk: OutputChunk) -> schemas.CompletionChunkChoice:
+        check_cancelled()
         echo = ""
-        if echoes := self._echo and chunk.index not in self._echoed:
+        if echoes := self.echo and chunk.index not in self._echoed:
             prompt = self.prompts[chunk.index // self.sampling.n]
-            echo = prompt if isinstance(prompt, str) else self._token_bytes.prompt_text(chunk.request.prompt)
+            if isinstance(prompt, str) and not self.sampling.truncate_prompt_tokens:
+                echo = prompt
+            else:
+                echo = self._token_bytes.prompt_text(chunk.request.prompt)
             self._echoed[chunk.index] = len(echo)
         logprobs = None
         if self.sampling.logprobs:
@@ -97,7 +107,9 @@ class CompletionHandler(OpenAIHandler):
         return top
 
     def _name(self, token: int) -> str:
-        return token_name(token, self._token_bytes.raw(token))
+        if token not in self._names:  # So that a reply holds each name once.
+            self._names[token] = token_name(token, self._token_bytes.raw(token))
+        return self._names[token]
 
 
 def token_name(token: int, data: bytes) -> str:

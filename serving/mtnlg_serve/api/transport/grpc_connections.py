@@ -1,0 +1,125 @@
+"""Bounds what gRPC's C core holds for clients: idle connections, and messages that are still arriving."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import heapq
+import os
+import socket
+import struct
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+import grpc
+
+from mtnlg_serve.api.transport.body_limits import BODY_SECONDS, MAX_BODY_BYTES
+from mtnlg_serve.api.transport.budget import BODIES
+from mtnlg_serve.api.transport.http_connections import FIRST_REQUEST_SECONDS
+from mtnlg_serve.errors import Overloaded, TimedOut
+
+_IDLE_SECONDS = 300  # A channel then connects again by itself.
+_SWEEP_SECONDS = 0.25
+_SLOW_SECONDS = 0.02  # A small message arrives with its call, so one that takes longer may be large.
+_LAST_RECEIVED = struct.Struct("52xI")  # Milliseconds, in Linux's tcp_info.
+
+
+class GrpcConnections:
+    def __init__(self, port: int, limit: int) -> None:
+        self._port, self.limit = port, limit
+        self._calls: Counter[str] = Counter()  # By the client's port, which tells connections apart well enough.
+        self._arriving: dict[asyncio.Timeout, float] = {}  # Since when, the earliest first.
+        self._watching = False
+
+    @property
+    def options(self) -> list[tuple[str, int]]:
+        return [
+            ("grpc.max_receive_message_length", MAX_BODY_BYTES),
+            ("grpc.max_allowed_incoming_connections", self.limit),
+            ("grpc.max_concurrent_streams", self.limit),
+            ("grpc.server_handshake_timeout_ms", FIRST_REQUEST_SECONDS * 1000),
+            ("grpc.max_connection_idle_ms", _IDLE_SECONDS * 1000),
+            ("grpc.keepalive_time_ms", _IDLE_SECONDS * 1000),
+        ]
+
+    @contextlib.contextmanager
+    def in_use(self, context: grpc.aio.ServicerContext) -> Iterator[None]:
+        """Keeps the call's connection from being evicted."""
+        port = context.peer().rpartition(":")[2]
+        self._calls[port] += 1
+        try:
+            yield
+        finally:
+            self._calls[port] -= 1
+            if not self._calls[port]:
+                del self._calls[port]
+
+    async def read(self, context: grpc.aio.ServicerContext) -> Any:
+        """The one message of a call, or `grpc.aio.EOF`."""
+        began = monotonic()
+        try:
+            async with asyncio.timeout(BODY_SECONDS) as limit:
+                self._arriving[limit] = began
+                if not self._watching and len(self._arriving) * MAX_BODY_BYTES > BODIES.limit:
+                    self._watch_memory(_resident_bytes())
+                return await context.read()
+        except TimeoutError:
+            if limit in self._arriving:
+                raise TimedOut(f"The message did not arrive within {BODY_SECONDS} s.") from None
+            raise Overloaded("Too many large messages are arriving at once. Try again soon.") from None
+        finally:
+            self._arriving.pop(limit, None)
+
+    def _watch_memory(self, before: int) -> None:
+        """gRPC tells a message's size only once all of it is in memory, so the memory itself is watched."""
+        latest = list(self._arriving.items())[BODIES.limit // MAX_BODY_BYTES :]
+        self._watching = bool(latest)
+        if latest:
+            if _resident_bytes() - before > BODIES.limit // 2:
+                for limit, began in latest:
+                    if monotonic() - began > _SLOW_SECONDS and not limit.expired():
+                        limit.reschedule(0)
+                        del self._arriving[limit]
+            asyncio.get_running_loop().call_later(_SLOW_SECONDS / 2, self._watch_memory, before)
+
+    async def keep_room(self) -> None:
+        """At its limit gRPC refuses newcomers, so near it, this closes the connections that have been idle longest."""
+        target = self.limit * 3 // 4
+        while True:
+            await asyncio.sleep(_SWEEP_SECONDS)
+            with contextlib.suppress(OSError):  # Out of files for now.
+                if len(descriptors := os.listdir("/proc/self/fd")) > target:  # noqa: PTH208
+                    await asyncio.to_thread(self._evict, list(map(int, descriptors)), target)
+
+    def _evict(self, descriptors: list[int], target: int) -> None:
+        found = []
+        for descriptor in descriptors:
+            with contextlib.suppress(OSError), self._connection(descriptor) as connection:
+                info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _LAST_RECEIVED.size)
+                found.append((_LAST_RECEIVED.unpack(info)[0], descriptor, connection.getpeername()))
+        idle = [each for each in found if str(each[2][1]) not in self._calls]
+        for _, descriptor, peer in heapq.nlargest(len(found) - target, idle):
+            with contextlib.suppress(OSError), self._connection(descriptor) as connection:
+                if connection.getpeername() == peer:
+                    connection.shutdown(socket.SHUT_RDWR)
+
+    @contextlib.contextmanager
+    def _connection(self, descriptor: int) -> Iterator[socket.socket]:
+        """Raises OSError unless it is a socket of gRPC's port. It uses a copy, as gRPC may close its own."""
+        copy = os.dup(descriptor)
+        try:
+            connection = socket.socket(fileno=copy)
+        except OSError:
+            os.close(copy)
+            raise
+        with connection:
+            if connection.family not in (socket.AF_INET, socket.AF_INET6) or connection.getsockname()[1] != self._port:
+                raise OSError("another socket")
+            yield connection
+
+
+def _resident_bytes() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
