@@ -15,7 +15,8 @@ class Cache:
         if self.format == Format.BF16 and options.quantize:
             self.format = Format(kernels.library.fastest_cache_format(spec.head_size))
         self._layer_bytes = spec.kv_heads * kernels.library.kv_head_bytes(self.format, spec.head_size)
-        # An odd number of cache lines, or the same head of every block would compete for the same cache sets.
+        # Three spare cache lines, which a tile of values may read. They also keep the same head of every block from
+        # competing for the same cache sets.
         self.block_stride = len(layers) * self._layer_bytes + 192
         self._blocks = Arena().bytes(options.num_blocks * self.block_stride).view(options.num_blocks, -1)
 

@@ -7,7 +7,6 @@
 #include "functions.h"
 #include "products.h"
 
-#define MAX_QUERIES 192  // That pass over a chunk together.
 #define TASKS_PER_THREAD 8
 #define CHUNK_VECTORS (CHUNK / LANES)
 #define OUTPUT_PADDING 64  // No tile has more features.
@@ -35,7 +34,7 @@ typedef struct {
     uint32_t *words;
     float *outputs;
     uint8_t *gathered;
-    int64_t query_stride, output_stride;
+    int64_t output_stride;
 } __attribute__((aligned(64))) Work;
 
 EXPORT int64_t attention_scratch_bytes(int64_t head_size) {
@@ -43,10 +42,9 @@ EXPORT int64_t attention_scratch_bytes(int64_t head_size) {
     return sizeof(Work) + rows * round_up(head_size, OUTPUT_PADDING) * sizeof(float);
 }
 
-INLINE Work *work_of(Format format, Thread *thread, const Attention *attention) {
+INLINE Work *work_of(Thread *thread, const Attention *attention) {
     Work *work = scratch_of(thread, &attention->scratch);
     work->output_stride = round_up(attention->head_size, OUTPUT_PADDING);
-    work->query_stride = cached_size(format, attention->head_size) * operand_bits(format) / 32;
     work->words = (uint32_t *)(work + 1);
     work->outputs = (float *)work->words + (MAX_QUERIES + AMX_ROWS) * work->output_stride;
     work->gathered = (uint8_t *)(work->outputs + MAX_QUERIES * work->output_stride);
@@ -71,7 +69,7 @@ INLINE void add_query(Format format, const Attention *attention, Work *work, int
     Floats total = {0};
     for (int64_t feature = 0; feature < size; feature += LANES) {
         const Floats vector = load(values + feature);
-        store_operands(format, work->words + index * work->query_stride, feature,
+        store_operands(format, query_word(work->words + index * QUERY_WORDS, feature * operand_bits(format) / 32), 0,
                        is_integer(format) ? vector : vector * scale);
         total += vector - ROUNDER;
     }
@@ -148,13 +146,9 @@ INLINE void attend_tile(Format format, bool prefetches, const Attention *attenti
         return;
     }
 #endif
-    // The common tile gets a copy with no prefetching, and so no test of it in its loops.
-    const bool is_common = rows == TILE_ROWS && !prefetches;
-    if (is_common) score_tile(TILE_ROWS, format, false, chunk, tile);
-    else WITH_ROWS(rows, score_tile, format, prefetches, chunk, tile);
+    multiply_keys(format, rows, prefetches, chunk, tile);
     softmax_rows(format, attention, work, chunk, tile, first, rows);
-    if (is_common) value_tile(TILE_ROWS, format, false, chunk, tile);
-    else WITH_ROWS(rows, value_tile, format, prefetches, chunk, tile);
+    multiply_values(format, rows, prefetches, chunk, tile);
 }
 
 // Finds a chunk's blocks. Each prefetches the one that comes a chunk later, in this task or the next.
@@ -190,7 +184,7 @@ INLINE void attend_queries(Format format, const Attention *attention, Work *work
     kv.first = first_block_of(attention, work->queries[0].position);
     kv.end = work->queries[work->query_count - 1].position / KV_BLOCK_SIZE + 1;
     Chunk chunk = {.size = cached_size(format, attention->head_size), .gathered = work->gathered};
-    QueryTile tile = {.scores = work->scores, .query_stride = work->query_stride, .output_stride = work->output_stride};
+    QueryTile tile = {.scores = work->scores, .output_stride = work->output_stride};
     for (int64_t block = kv.first / CHUNK_BLOCKS * CHUNK_BLOCKS; block < kv.end; block += CHUNK_BLOCKS) {
         chunk.start = block * KV_BLOCK_SIZE;
         open_chunk(format, attention, work, &kv, next, &chunk);
@@ -199,7 +193,7 @@ INLINE void attend_queries(Format format, const Attention *attention, Work *work
             tile.first_block = larger(first_block_of(attention, position) - block, 0);
             tile.end_block = smaller(position / KV_BLOCK_SIZE + 1 - block, CHUNK_BLOCKS);
             if (tile.first_block >= tile.end_block) continue;
-            tile.queries = work->words + first * work->query_stride;
+            tile.queries = work->words + first * QUERY_WORDS;
             tile.outputs = work->outputs + first * work->output_stride;
             attend_tile(format, index == 0, attention, work, &chunk, &tile, first, work->tile_rows[index]);
         }
@@ -250,7 +244,7 @@ INLINE void attend_tasks(Format format, Thread *thread, const Attention *shared)
     const int64_t tasks = attention->kv_heads * step->run_count, group = attention->heads / attention->kv_heads;
     const int64_t fitting = MAX_QUERIES / (KV_BLOCK_SIZE * group);
     const int64_t span = larger(1, smaller(fitting, tasks / (TASKS_PER_THREAD * thread->count)));
-    Work *work = work_of(format, thread, attention);
+    Work *work = work_of(thread, attention);
     for (int64_t task; next_task(thread, tasks, &task);) {
         const int64_t first = task % step->run_count;
         if (joins_task(step, first, span)) continue;

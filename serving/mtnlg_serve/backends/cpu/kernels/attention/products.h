@@ -8,6 +8,16 @@
 // of this position, so that a query's sums are grouped alike in any batch.
 #define CHUNK 128
 #define CHUNK_BLOCKS (CHUNK / KV_BLOCK_SIZE)
+#define MAX_QUERIES 192  // That pass over a chunk together.
+#define QUERY_WORDS 32
+#define NOT_INLINED __attribute__((noinline))
+
+// QUERY_WORDS words of every query. The constant stride saves a tile an address register for each row.
+typedef uint32_t QueryPanel[MAX_QUERIES + AMX_ROWS][QUERY_WORDS];
+
+INLINE uint32_t *query_word(uint32_t *query, uint64_t word) {
+    return query + word / QUERY_WORDS * (sizeof(QueryPanel) / 4) + word % QUERY_WORDS;
+}
 
 typedef struct {
     const uint8_t *keys[CHUNK_BLOCKS];   // A block that the task does not read repeats one that it does.
@@ -20,25 +30,30 @@ typedef struct {
 
 // Queries of one run that are multiplied together, with the blocks of the chunk that they attend to.
 typedef struct {
-    const uint32_t *queries;
+    uint32_t *queries;
     float *outputs;
     float *scores;  // [row][CHUNK]. Softmax replaces them with its weights, in the format's width.
-    int64_t query_stride, output_stride;
+    int64_t output_stride;
     int first_block, end_block;
     // An output becomes output x decay + (weights . values + offset) x gain. The last two are for integers.
     float decays[AMX_ROWS], gains[AMX_ROWS];
     int32_t offsets[AMX_ROWS];
 } QueryTile;
 
-INLINE void add_to_output(Format format, const QueryTile *tile, int row, int64_t feature, Floats sum) {
-    if (format == INT8) sum = (Floats)((Words)sum + (uint32_t)tile->offsets[row]);
-    if (is_integer(format)) sum = to_floats((Ints)sum) * tile->gains[row];
-    float *output = tile->outputs + row * tile->output_stride + feature;
-    store(output, multiply_add(load(output), splat(tile->decays[row]), sum));
+INLINE void add_to_output(Format format, const QueryTile *tile, int row, int64_t start, const Floats *sums, int count) {
+    float *output = tile->outputs + row * tile->output_stride + start;
+    const Floats decay = splat(tile->decays[row]), gain = splat(tile->gains[row]);
+    const Words offset = (Words)splat_word(&tile->offsets[row]);
+    UNROLLED for (int vector = 0; vector < count; vector++) {
+        Floats sum = take_sum(sums[vector]);
+        if (format == INT8) sum = (Floats)((Words)sum + offset);
+        if (is_integer(format)) sum = to_floats((Ints)sum) * gain;
+        store(output + vector * LANES, multiply_add(load(output + vector * LANES), decay, sum));
+    }
 }
 
 INLINE void score_tile(int rows, Format format, bool prefetches, const Chunk *chunk, const QueryTile *tile) {
-    const int64_t words = chunk->size / cached_per_word(format), stride = tile->query_stride;
+    const int64_t words = chunk->size / cached_per_word(format), panel_words = QUERY_WORDS / parts_of(format);
     const int width = tile_vectors(rows) * LANES, end = tile->end_block * KV_BLOCK_SIZE;
     for (int start = tile->first_block * KV_BLOCK_SIZE / width * width; start < end; start += width) {
         const uint8_t *columns[MAX_VECTORS], *later[MAX_VECTORS];
@@ -49,14 +64,18 @@ INLINE void score_tile(int rows, Format format, bool prefetches, const Chunk *ch
         }
         Tile sums;
         EACH_SUM(rows, row, vector) sums.sums[row][vector] = splat(0);
-        const uint32_t *queries = tile->queries;
-        for (int64_t word = 0; word < words; word++) {
-            if (prefetches)
-                UNROLLED for (int vector = 0; vector < tile_vectors(rows); vector += KV_BLOCK_SIZE / LANES)
-                    prefetch_far(later[vector] + word * KV_BLOCK_SIZE * 4);
-            multiply_word(rows, format, &sums, columns, word * KV_BLOCK_SIZE * 4, queries + word * parts_of(format),
-                          stride);
-        }
+        int64_t word = 0;
+        NOT_UNROLLED do {
+            const uint32_t *queries = query_word(tile->queries, word * parts_of(format));
+            const int64_t last = smaller(word + panel_words, words);
+            NOT_UNROLLED do {
+                if (prefetches)
+                    UNROLLED for (int vector = 0; vector < tile_vectors(rows); vector += KV_BLOCK_SIZE / LANES)
+                        prefetch_far(later[vector] + word * KV_BLOCK_SIZE * 4);
+                multiply_word(rows, format, &sums, columns, word * KV_BLOCK_SIZE * 4, queries, QUERY_WORDS);
+                queries += parts_of(format);
+            } while (++word < last);
+        } while (word < words);
         float *scores = tile->scores + start;
         EACH_SUM(rows, row, vector) store(scores + row * CHUNK + vector * LANES, take_sum(sums.sums[row][vector]));
     }
@@ -69,10 +88,12 @@ INLINE void value_tile(int rows, Format format, bool prefetches, const Chunk *ch
     for (int64_t start = 0; start < size; start += tile_vectors(rows) * LANES) {
         Tile sums;
         EACH_SUM(rows, row, vector) sums.sums[row][vector] = splat(0);
-        for (int64_t block = tile->first_block; block < tile->end_block; block++) {
+        int64_t block = tile->first_block;
+        NOT_UNROLLED do {
             const uint8_t *columns[MAX_VECTORS], *later = chunk->later[block] + bytes + start * 4;
+            // Columns past the head's end go to the outputs' padding. A block ends in spare bytes for them to read.
             UNROLLED for (int vector = 0; vector < tile_vectors(rows); vector++)
-                columns[vector] = chunk->keys[block] + bytes + smaller(start + vector * LANES, size - LANES) * 4;
+                columns[vector] = chunk->keys[block] + bytes + (start + vector * LANES) * 4;
             NOT_UNROLLED for (int64_t word = 0; word < words; word++) {
                 if (prefetches)
                     UNROLLED for (int vector = 0; vector < tile_vectors(rows); vector += KV_BLOCK_SIZE / LANES)
@@ -80,10 +101,27 @@ INLINE void value_tile(int rows, Format format, bool prefetches, const Chunk *ch
                 multiply_word(rows, format, &sums, columns, word * size * 4,
                               weights + (block * words + word) * parts_of(format), CHUNK);
             }
-        }
-        EACH_SUM(rows, row, vector)
-            add_to_output(format, tile, row, start + vector * LANES, take_sum(sums.sums[row][vector]));
+        } while (++block < tile->end_block);
+        UNROLLED for (int row = 0; row < rows; row++)
+            add_to_output(format, tile, row, start, sums.sums[row], tile_vectors(rows));
     }
+}
+
+// The common tile gets a copy with no prefetching, and so no test of it in its loops.
+#define IN_REGISTERS(format, function, rows, prefetches, ...)                                                          \
+    (on_amx(format)                         ? (void)0                                                                  \
+     : (rows) == TILE_ROWS && !(prefetches) ? function(TILE_ROWS, format, false, __VA_ARGS__)                          \
+                                            : WITH_ROWS(rows, function, format, prefetches, __VA_ARGS__))
+
+// These two are not inlined: inside their caller, GCC runs out of registers for the loops' addresses.
+static NOT_INLINED void multiply_keys(Format format, int rows, bool prefetches, const Chunk *chunk,
+                                      const QueryTile *tile) {
+    WITH_CACHE_FORMAT(format, IN_REGISTERS, score_tile, rows, prefetches, chunk, tile);
+}
+
+static NOT_INLINED void multiply_values(Format format, int rows, bool prefetches, const Chunk *chunk,
+                                        const QueryTile *tile) {
+    WITH_CACHE_FORMAT(format, IN_REGISTERS, value_tile, rows, prefetches, chunk, tile);
 }
 
 #if defined(WITH_AMX)
@@ -113,7 +151,7 @@ INLINE void amx_score_tile(Format format, const Chunk *chunk, const QueryTile *t
         AMX_ZERO(0); AMX_ZERO(1); AMX_ZERO(2); AMX_ZERO(3);
         for (int64_t word = 0; word < chunk->size / cached_per_word(format); word += 16) {
             const uint8_t *const *keys = chunk->keys + block;
-            AMX_LOAD(4, tile->queries + word, tile->query_stride * 4);
+            AMX_LOAD(4, query_word(tile->queries, word), QUERY_WORDS * 4);
             AMX_LOAD(5, keys[0] + word * 64, 64); AMX_PRODUCT(format, 0, 4, 5);
             AMX_LOAD(6, keys[1] + word * 64, 64); AMX_PRODUCT(format, 1, 4, 6);
             AMX_LOAD(7, keys[2] + word * 64, 64); AMX_PRODUCT(format, 2, 4, 7);
@@ -128,7 +166,7 @@ INLINE void amx_score_tile(Format format, const Chunk *chunk, const QueryTile *t
 INLINE void amx_value_tile(int rows, Format format, const Chunk *chunk, const QueryTile *tile) {
     const int64_t size = chunk->size, block_words = KV_BLOCK_SIZE / cached_per_word(format);
     const int64_t first_word = tile->first_block * block_words / 16 * 16;
-    float sums[AMX_ROWS][64] __attribute__((aligned(64)));
+    Floats sums[AMX_ROWS][4];
     for (int64_t start = 0; start < size; start += 64) {
         const bool is_wide = start + 32 < size;  // The size is a multiple of 32.
         AMX_ZERO(0); AMX_ZERO(1); AMX_ZERO(2); AMX_ZERO(3);
@@ -141,11 +179,9 @@ INLINE void amx_value_tile(int rows, Format format, const Chunk *chunk, const Qu
             AMX_LOAD(7, values + 128, size * 4); AMX_PRODUCT(format, 2, 4, 7);
             AMX_LOAD(5, values + 192, size * 4); AMX_PRODUCT(format, 3, 4, 5);
         }
-        AMX_STORE(0, sums[0], sizeof sums[0]); AMX_STORE(1, sums[0] + 16, sizeof sums[0]);
-        AMX_STORE(2, sums[0] + 32, sizeof sums[0]); AMX_STORE(3, sums[0] + 48, sizeof sums[0]);
-        for (int row = 0; row < rows; row++)
-            UNROLLED for (int feature = 0; feature < 64; feature += LANES)
-                add_to_output(format, tile, row, start + feature, load(sums[row] + feature));
+        AMX_STORE(0, sums[0], sizeof sums[0]); AMX_STORE(1, sums[0] + 1, sizeof sums[0]);
+        AMX_STORE(2, sums[0] + 2, sizeof sums[0]); AMX_STORE(3, sums[0] + 3, sizeof sums[0]);
+        for (int row = 0; row < rows; row++) add_to_output(format, tile, row, start, sums[row], 4);
     }
 }
 #endif
