@@ -58,6 +58,7 @@ class LLM:
         draft_model: str | Path | None = None,
         overlap: bool | None = None,
         cache_tokens: int | None = None,
+        cache_dtype: str | None = None,
         step_tokens: int | None = None,
         max_sequences: int = 256,
         step_timeout: float = 120.0,

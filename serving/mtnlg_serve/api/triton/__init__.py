@@ -1,1 +1,1 @@
-"""Triton's protocols: the KServe v2 gRPC service, and the generate routes over HTTP."""
+"""Triton's protocols: KServe v2 over gRPC and HTTP, and the generate routes."""

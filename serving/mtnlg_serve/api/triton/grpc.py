@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator
-from importlib.metadata import version
+from functools import partial
 
 from mtnlg.errors import MtnlgError
 from mtnlg_serve.api.async_engine import AsyncEngine
 from mtnlg_serve.api.request_group import RequestGroup
+from mtnlg_serve.api.transport.budget import current_call
 from mtnlg_serve.api.transport.grpc_handler import Write
+from mtnlg_serve.api.transport.offload import offload
 from mtnlg_serve.api.transport.request_log import RequestLog
 from mtnlg_serve.api.transport.statuses import message_of, status_of
 from mtnlg_serve.api.triton import inference_pb2 as messages
-from mtnlg_serve.api.triton import tensors
-from mtnlg_serve.api.triton.inference import OUTPUTS, VERSION, Inference, Tensor, check_model
+from mtnlg_serve.api.triton import metadata, tensors
+from mtnlg_serve.api.triton.inference import MAX_ID_LENGTH, Inference, Tensor, check_model, take_timeout
+from mtnlg_serve.api.triton.metadata import VERSION, counters
 from mtnlg_serve.errors import BadRequest, Cancelled, UnknownModel
+from mtnlg_serve.frontend.output_processor import OutputChunk
 
 DESCRIPTOR = messages.DESCRIPTOR.services_by_name["GRPCInferenceService"]
 PUBLIC_METHODS = ("ServerLive", "ServerReady", "ModelReady")
 
-_MAX_UNSENT = 4096  # Requests of one stream whose replies its client has not read yet.
 _STREAMED_ROUTE = f"/{DESCRIPTOR.full_name}/ModelStreamInfer/request"
 
 
@@ -35,8 +38,7 @@ class Triton:
         return messages.ServerReadyResponse(ready=self._engine.serving)
 
     async def ServerMetadata(self, request: messages.ServerMetadataRequest) -> messages.ServerMetadataResponse:
-        extensions = ["generate", "model_configuration", "parameters"]
-        return messages.ServerMetadataResponse(name="mtnlg", version=version("mtnlg"), extensions=extensions)
+        return messages.ServerMetadataResponse(**metadata.server_metadata().model_dump())
 
     async def RepositoryIndex(self, request: messages.RepositoryIndexRequest) -> messages.RepositoryIndexResponse:
         if request.repository_name:
@@ -55,39 +57,29 @@ class Triton:
 
     async def ModelMetadata(self, request: messages.ModelMetadataRequest) -> messages.ModelMetadataResponse:
         check_model(self._engine, request.name, request.version)
-        response = messages.ModelMetadataResponse(name=self._engine.name, versions=[VERSION], platform="mtnlg")
-        for datatype, names in tensors.INPUTS.items():
-            for name in names:
-                response.inputs.add(name=name, datatype=datatype, shape=[-1 if name in tensors.LISTS else 1])
-        for name, (datatype, shape) in OUTPUTS.items():
-            response.outputs.add(name=name, datatype=datatype, shape=shape)
-        return response
+        return messages.ModelMetadataResponse(**metadata.model_metadata(self._engine.name).model_dump())
 
     async def ModelConfig(self, request: messages.ModelConfigRequest) -> messages.ModelConfigResponse:
-        def data_type(tensor: messages.ModelMetadataResponse.TensorMetadata) -> str:
-            return "TYPE_" + tensor.datatype.replace("BYTES", "STRING")
+        check_model(self._engine, request.name, request.version)
+        config = metadata.model_config(self._engine.name, decoupled=True)
+        return messages.ModelConfigResponse(config=config.model_dump())
 
-        metadata = await self.ModelMetadata(messages.ModelMetadataRequest(name=request.name, version=request.version))
-        config = messages.ModelConfig(name=metadata.name, platform="mtnlg", backend="mtnlg")
-        config.model_transaction_policy.decoupled = True
-        for tensor in metadata.inputs:
-            config.input.add(name=tensor.name, data_type=data_type(tensor), dims=tensor.shape, optional=True)
-        for tensor in metadata.outputs:
-            config.output.add(name=tensor.name, data_type=data_type(tensor), dims=tensor.shape)
-        return messages.ModelConfigResponse(config=config)
+    async def ModelStatistics(self, request: messages.ModelStatisticsRequest) -> messages.ModelStatisticsResponse:
+        check_model(self._engine, request.name, request.version)
+        return messages.ModelStatisticsResponse(**counters(self._engine).statistics().model_dump())
 
     async def ModelInfer(self, request: messages.ModelInferRequest) -> messages.ModelInferResponse:
-        if tensors.is_stop(request):
+        def build(outputs: list[Tensor]) -> messages.ModelInferResponse:
+            response = messages.ModelInferResponse(model_name=self._engine.name, model_version=VERSION, id=request.id)
+            tensors.write(response, outputs)
+            return response
+
+        if (read := await offload(partial(_read, self._engine, request))) is None:
             raise BadRequest("stop: it cancels a request of the same stream. Here, cancel the call itself.")
-        inference, seconds = _read(self._engine, request)
+        inference, seconds = read
         if inference.stream:
             raise BadRequest("stream: ModelInfer has one reply. Use ModelStreamInfer.")
-        with await inference.start() as group:
-            group.set_deadline(seconds)
-            outputs = inference.reply(group, await group.result())
-        response = messages.ModelInferResponse(model_name=self._engine.name, model_version=VERSION, id=request.id)
-        tensors.write(response, outputs)
-        return response
+        return await inference.run(seconds, build)
 
     async def ModelStreamInfer(self, requests: AsyncIterator[messages.ModelInferRequest], write: Write) -> None:
         await _Stream(self._engine, write).serve(requests)
@@ -99,63 +91,74 @@ class _Stream:
     def __init__(self, engine: AsyncEngine, write: Write) -> None:
         self._engine, self._write = engine, write
         self._write_lock = asyncio.Lock()  # gRPC allows one write at a time.
+        self._write_error: MtnlgError | None = None
         self._open: dict[asyncio.Task[None], tuple[str, RequestGroup]] = {}
+        self._tasks = asyncio.TaskGroup()
 
     async def serve(self, requests: AsyncIterator[messages.ModelInferRequest]) -> None:
+        """A failure to read or to write ends all of the stream's requests."""
         try:
-            async for request in requests:
-                await self._admit(request)
-                if len(self._open) >= _MAX_UNSENT:
-                    await asyncio.wait(self._open, return_when=asyncio.FIRST_COMPLETED)
-            await asyncio.gather(*self._open)
-        finally:
-            for task, (_, group) in self._open.items():
-                task.cancel()
-                group.close()
+            async with self._tasks:
+                async for request in requests:
+                    await self._admit(request)
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
 
     async def _admit(self, request: messages.ModelInferRequest) -> None:
-        log = RequestLog(self._engine.metrics, "grpc", request.id)
+        name = request.id[:MAX_ID_LENGTH]
+        log = RequestLog(self._engine.metrics, "grpc", name)
         try:
-            if tensors.is_stop(request):
+            if (read := await offload(partial(_read, self._engine, request), current_call().latest_input)) is None:
                 # An id that is not open has just had its final reply, and must not get a second.
-                for name, group in self._open.values():
-                    if name == request.id:
+                for other, group in self._open.values():
+                    if other == name:
                         group.fail(Cancelled("The client has asked to stop."))
                 return
-            inference, seconds = _read(self._engine, request)
+            inference, seconds = read
+            # A request is open until its client has read its reply. Clients send whole data sets, which must wait.
+            while len(self._open) >= self._engine.capacity:
+                await asyncio.wait(self._open, return_when=asyncio.FIRST_COMPLETED)
             group = await inference.start()
         except MtnlgError as error:
             log.end(_STREAMED_ROUTE, status_of(error).grpc)
-            await self._send(request.id, [], final=True, error=error)
+            await self._send(self._message(name, [], final=True, error=error))
             return
         group.set_deadline(seconds)
-        task = asyncio.create_task(self._stream_responses(request.id, inference, group, log))
-        self._open[task] = request.id, group
-        task.add_done_callback(self._open.pop)
+        task = self._tasks.create_task(self._stream_responses(name, inference, group, log))
+        self._open[task] = name, group
+        task.add_done_callback(self._close)
+
+    def _close(self, task: asyncio.Task[None]) -> None:
+        """A task that is cancelled before it starts never enters its group."""
+        self._open.pop(task)[1].close()
 
     async def _stream_responses(self, name: str, inference: Inference, group: RequestGroup, log: RequestLog) -> None:
+        async def reply(chunks: list[OutputChunk], final: bool, cancelled: bool = False) -> None:
+            await self._send(
+                await group.build(lambda: self._message(name, inference.reply(group, chunks, cancelled), final))
+            )
+
         status = "CANCELLED"
         try:
-            with group:
+            with group, counters(self._engine).counting():
                 if inference.stream:
                     async for chunks in group.stream():
-                        if group.exhausted:
-                            break
-                        await self._send(name, inference.reply(group, chunks), final=False)
+                        await reply(chunks, final=group.exhausted)
                 else:
-                    chunks = await group.result()
-                await self._send(name, inference.reply(group, chunks), final=True)
+                    await reply(await group.result(), final=True)
             status = "OK"
         except Cancelled:
-            await self._send(name, inference.reply(group, [], cancelled=True), final=True)
+            await reply([], final=True, cancelled=True)
         except Exception as error:
             log.report(error)
             status = status_of(error).grpc
-            await self._send(name, [], final=True, error=error)
+            await self._send(self._message(name, [], final=True, error=error))
         finally:
             log.end(_STREAMED_ROUTE, status)
 
-    async def _send(self, name: str, outputs: list[Tensor], final: bool, error: Exception | None = None) -> None:
+    def _message(
+        self, name: str, outputs: list[Tensor], final: bool, error: Exception | None = None
+    ) -> messages.ModelStreamInferResponse:
         message = messages.ModelStreamInferResponse()
         response = message.infer_response
         response.model_name, response.model_version, response.id = self._engine.name, VERSION, name
@@ -163,19 +166,24 @@ class _Stream:
         tensors.write(response, outputs)
         if error:  # tritonclient exposes only the message.
             message.error_message = f"[request id: {name}] " * bool(name) + message_of(error)
+        return message
+
+    async def _send(self, message: messages.ModelStreamInferResponse) -> None:
         async with self._write_lock:
-            await self._write(message)
+            if self._write_error:
+                raise self._write_error
+            try:
+                await self._write(message)
+            except MtnlgError as error:
+                self._write_error = error
+                raise
 
 
-def _read(engine: AsyncEngine, request: messages.ModelInferRequest) -> tuple[Inference, float | None]:
-    """The request, and its timeout in seconds."""
+def _read(engine: AsyncEngine, request: messages.ModelInferRequest) -> tuple[Inference, float | None] | None:
+    """The request and its timeout in seconds, or None if it asks to stop another."""
+    tensors.check_counts(request)
+    if tensors.is_stop(request):
+        return None
     check_model(engine, request.model_name, request.model_version)
-    fields, seconds = [], None
-    for name, value in tensors.read_fields(request):
-        if name == "timeout":
-            if type(value) is not int or value < 0:
-                raise BadRequest("timeout: expected a whole number of microseconds.")
-            seconds = value / 1e6 or None
-        elif name != "triton_enable_empty_final_response":  # It asks for a final marker, which always comes.
-            fields.append((name, value))
+    fields, seconds = take_timeout(tensors.read_fields(request))
     return Inference(engine, fields, [output.name for output in request.outputs], stream=False), seconds

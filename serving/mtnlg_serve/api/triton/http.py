@@ -1,18 +1,32 @@
-"""Triton's HTTP routes for health and for generating."""
+"""Triton's HTTP routes."""
 
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any, Literal
 
 from pydantic import BaseModel, GetJsonSchemaHandler
 
 from mtnlg_serve.api.async_engine import AsyncEngine
+from mtnlg_serve.api.transport.body_limits import count_json, parse, read_object
 from mtnlg_serve.api.transport.http_endpoint import HttpRequest, Operation, Reply
+from mtnlg_serve.api.transport.offload import offload
 from mtnlg_serve.api.transport.statuses import escape_surrogates
-from mtnlg_serve.api.triton.inference import ALIASES, VERSION, Inference, Inputs, Tensor, check_model
+from mtnlg_serve.api.triton import infer_body, metadata
+from mtnlg_serve.api.triton.inference import (
+    ALIASES,
+    MAX_ID_LENGTH,
+    Inference,
+    Inputs,
+    Tensor,
+    check_model,
+    take_timeout,
+)
+from mtnlg_serve.api.triton.metadata import VERSION, counters
 from mtnlg_serve.errors import BadRequest, Unavailable
+from mtnlg_serve.frontend.input_processor import read_fields
 from mtnlg_serve.frontend.openai.schemas import SAMPLING_FIELDS, Json, OpenAIRequest, ReplyModel
 from mtnlg_serve.frontend.output_processor import OutputChunk
 
@@ -76,6 +90,24 @@ def triton_operations(engine: AsyncEngine) -> list[Operation]:
         _check_path(engine, request)
         return await ready(request)
 
+    async def server(request: HttpRequest) -> metadata.ServerMetadata:
+        return metadata.server_metadata()
+
+    async def describe(request: HttpRequest) -> metadata.ModelMetadata:
+        _check_path(engine, request)
+        return metadata.model_metadata(engine.name)
+
+    async def config(request: HttpRequest) -> metadata.TritonConfig:
+        _check_path(engine, request)
+        return metadata.model_config(engine.name, decoupled=False)
+
+    async def statistics(request: HttpRequest) -> metadata.Statistics:
+        if request.path:
+            _check_path(engine, request)
+        return counters(engine).statistics()
+
+    get, infer = partial(Operation, "GET", errors=()), partial(_infer, engine)
+    infer_schemas = {"request": infer_body.InferRequest, "reply": infer_body.InferReply}
     model, post = "/v2/models/{name:path}", partial(Operation, "POST", request=GenerateRequest, task="completions")
     generate, stream = partial(_generate, engine, False), partial(_generate, engine, True)
     stream_summary = "Continue a text in server-sent events, as Triton does"
@@ -85,6 +117,12 @@ def triton_operations(engine: AsyncEngine) -> list[Operation]:
         Operation("GET", f"{model}/ready", "Whether the model can answer", model_ready, reply=Ready, public=True),
         post(f"{model}/generate", "Continue a text, as Triton does", generate, reply=GenerateReply),
         post(f"{model}/generate_stream", stream_summary, stream, event=GenerateReply),
+        post(f"{model}/infer", "Continue a text, with Triton's tensors", infer, raw=True, **infer_schemas),
+        get("/v2", "Describe the server, as Triton does", server, reply=metadata.ServerMetadata),
+        get(f"{model}/config", "The model's configuration, as Triton's", config, reply=metadata.TritonConfig),
+        get("/v2/models/stats", "Count Triton's requests", statistics, reply=metadata.Statistics),
+        get(f"{model}/stats", "Count Triton's requests to the model", statistics, reply=metadata.Statistics),
+        get(model, "The model's tensors", describe, reply=metadata.ModelMetadata),  # Last: a name may have slashes.
     ]
 
 
@@ -92,31 +130,50 @@ async def _generate(engine: AsyncEngine, as_events: bool, request: HttpRequest) 
     _check_path(engine, request)
     body = request.body
     name, parameters = body.pop("id", None), body.pop("parameters", None)
-    if not isinstance(name, str | None):
-        raise BadRequest("id: expected a string.")
+    if not isinstance(name, str | None) or len(name or "") > MAX_ID_LENGTH:
+        raise BadRequest(f"id: expected a string of up to {MAX_ID_LENGTH} characters.")
     if not isinstance(parameters, dict | None):
         raise BadRequest("parameters: expected an object.")
-    inference = Inference(engine, [*body.items(), *(parameters or {}).items()], requested=(), stream=as_events)
+    fields = chain(body.items(), (parameters or {}).items())
+    inference = await offload(partial(Inference, engine, fields, requested=(), stream=as_events))
     if inference.stream and not as_events:
         raise BadRequest("stream: generate has one reply. Use generate_stream.")
     header = {} if name is None else {"id": escape_surrogates(name)}
 
-    def reply(chunks: list[OutputChunk]) -> GenerateReply:
-        outputs = _flattened(inference.reply(group, chunks))
-        return GenerateReply(model_name=engine.name, model_version=VERSION, **header, **outputs)
+    def reply(outputs: list[Tensor]) -> GenerateReply:
+        return GenerateReply(model_name=engine.name, model_version=VERSION, **header, **_flattened(outputs))
+
+    async def event(chunks: list[OutputChunk]) -> list[GenerateReply]:
+        return [await group.build(lambda: reply(inference.reply(group, chunks)))]
 
     async def events() -> AsyncIterator[list[GenerateReply]]:
-        if inference.stream:
-            async for chunks in group.stream():
-                yield [reply(chunks)]
-        else:
-            yield [reply(await group.result())]
+        with counters(engine).counting():
+            if inference.stream:
+                async for chunks in group.stream():
+                    yield await event(chunks)
+            else:
+                yield await event(await group.result())
 
+    if not as_events:
+        return await inference.run(None, reply)
     with await inference.start() as group:
-        if not as_events:
-            return reply(await group.result())
         await request.stream(events())
-        return None
+    return None
+
+
+async def _infer(engine: AsyncEngine, request: HttpRequest) -> Reply:
+    def read() -> tuple[infer_body.InferRequest, Inference, float | None]:
+        params = read_fields(infer_body.InferRequest, body)
+        fields, seconds = take_timeout(infer_body.read_fields(params, request.data[length:]))
+        return params, Inference(engine, fields, [each.name for each in params.outputs or ()], stream=False), seconds
+
+    _check_path(engine, request)
+    length = infer_body.json_length(request.headers, len(request.data))
+    body = await parse(request.data[:length], count_json, read_object)
+    params, inference, seconds = await offload(read)
+    if inference.stream:
+        raise BadRequest("stream: infer has one reply. Use generate_stream.")
+    return await inference.run(seconds, partial(infer_body.response, params, engine.name))
 
 
 def _check_path(engine: AsyncEngine, request: HttpRequest) -> None:

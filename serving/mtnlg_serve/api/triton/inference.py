@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Sequence
-from typing import Annotated, Any, Literal, NamedTuple
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -12,13 +13,15 @@ from mtnlg.errors import suggestion
 from mtnlg_serve.api.async_engine import AsyncEngine
 from mtnlg_serve.api.request_group import RequestGroup
 from mtnlg_serve.api.transport.body_limits import read_object
+from mtnlg_serve.api.triton.metadata import LISTS, OUTPUTS, VERSION, counters
 from mtnlg_serve.engine.messages import MAX_TOP_LOGPROBS, Logprob, SamplingParams
 from mtnlg_serve.errors import BadRequest, UnknownModel, bad_field
+from mtnlg_serve.frontend.cancellation import check_cancelled
 from mtnlg_serve.frontend.input_processor import Prompt, validate
 from mtnlg_serve.frontend.openai.schemas import SAMPLING_FIELDS, Off
 from mtnlg_serve.frontend.output_processor import LOWEST_LOGPROB, OutputChunk
 
-VERSION = "1"
+MAX_FIELDS, MAX_ID_LENGTH = 128, 1024
 
 ALIASES = {
     "streaming": "stream",
@@ -31,25 +34,19 @@ ALIASES = {
     "len_penalty": "length_penalty",
     "min_length": "min_tokens",
 }
-OUTPUTS = {
-    "text_output": ("BYTES", [-1]),
-    "finish_reason": ("BYTES", [-1]),
-    "cumulative_logprob": ("FP32", [-1]),
-    "logprobs": ("BYTES", [-1]),
-    "num_input_tokens": ("UINT32", [1]),
-    "num_output_tokens": ("UINT32", [-1]),
-    "output_ids": ("INT32", [1, -1, -1]),
-    "sequence_length": ("INT32", [1, -1]),
-}
+_TEXTS = ("text_input", "stop", "stop_words", "bad_words", "cache_salt")
+_LISTS = (*LISTS, "stop")
+_SCALAR = re.compile(r"true|false|-?(0|[1-9]\d{0,30})(\.\d{1,30})?(e[-+]?\d{1,3})?", re.ASCII | re.IGNORECASE)
+_Reply = TypeVar("_Reply")
 
 
 class Inputs(BaseModel):
     """What a request has besides sampling options."""
 
-    model_config = ConfigDict(strict=True, extra="forbid")
+    model_config = ConfigDict(strict=True, extra="forbid", defer_build=True)
 
     text_input: str | None = None
-    input_ids: list[int] | None = None
+    input_ids: list[int] | None = Field(None, fail_fast=True)
     input_lengths: int | None = None
     stream: bool | None = None
     exclude_input_in_output: bool | None = None
@@ -62,10 +59,9 @@ class Inputs(BaseModel):
     return_num_input_tokens: bool = False
     return_num_output_tokens: bool = False
     # TensorRT-LLM's clients always send these, so their no-op values are accepted.
-    bad_words: Literal[""] | list[Literal[""]] = ""
+    bad_words: Literal[""] | Annotated[list[Literal[""]], Field(fail_fast=True)] = ""
     beam_width: int = Field(1, ge=1, le=1)
     length_penalty: Annotated[float, Field(ge=1, le=1)] = 1.0
-    min_tokens: int = Field(0, ge=0, le=1)
     return_log_probs: Off = False
     return_context_logits: Off = False
     return_generation_logits: Off = False
@@ -107,7 +103,14 @@ class Inference:
         self._cumulative_logprobs = [0.0] * sampling.n
 
     async def start(self) -> RequestGroup:
-        return await self._engine.generate([self._prompt], self._sampling, self.stream)
+        return await self._engine.generate([self._prompt], self._sampling, self.stream, echo=self._echo)
+
+    async def run(self, seconds: float | None, build: Callable[[list[Tensor]], _Reply]) -> _Reply:
+        """The whole request, for one reply that `build` makes of the outputs."""
+        with await self.start() as group, counters(self._engine).counting():
+            group.set_deadline(seconds)
+            chunks = await group.result()
+            return await group.build(lambda: build(self.reply(group, chunks)))
 
     def reply(self, group: RequestGroup, chunks: list[OutputChunk], cancelled: bool = False) -> list[Tensor]:
         """Each output has an entry for every choice, even one with no new tokens."""
@@ -148,8 +151,10 @@ class Inference:
         return list(map(tensor, self._outputs))
 
     def _logprobs(self, chunk: OutputChunk | None) -> str:
-        positions = list(map(self._position_logprobs, chunk.tokens, chunk.logprobs)) if chunk else []
-        return json.dumps(positions, separators=(",", ":"))
+        check_cancelled()
+        positions = map(self._position_logprobs, chunk.tokens, chunk.logprobs) if chunk else ()
+        # One at a time, as `dumps` holds the GIL.
+        return "[" + ",".join(json.dumps(position, separators=(",", ":")) for position in positions) + "]"
 
     def _position_logprobs(self, token: int, score: Logprob) -> dict[int, dict[str, Any]]:
         """The sampled token and the top tokens. Only a top token has a known rank."""
@@ -170,7 +175,7 @@ def _merged(fields: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     for name, value in fields:
         if name != "sampling_parameters":
             pairs.append((name, value))
-        elif isinstance(value, str):
+        elif isinstance(value := _unwrapped(value), str):
             pairs += read_object(value, name).items()
         elif value is not None:
             raise BadRequest("sampling_parameters: expected a string that holds a JSON object.", name)
@@ -178,6 +183,7 @@ def _merged(fields: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     for name, value in pairs:
         if name not in known:
             raise BadRequest(f"{name[:100]!r} is not an input of this model. {suggestion(name[:100], known)}", name)
+        value = _typed(name, value)
         if name == "stop_words" and isinstance(value, list | str):  # An empty word stands for none.
             value = [word for word in value if word != ""] if isinstance(value, list) else value or None
         if value is not None and not _same(given.setdefault(ALIASES.get(name, name), value), value):
@@ -185,9 +191,34 @@ def _merged(fields: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     return given
 
 
+def _unwrapped(value: Any) -> Any:
+    return value[0] if isinstance(value, list) and len(value) == 1 else value
+
+
+def _typed(name: str, value: Any) -> Any:
+    """Triton's clients write a scalar as a tensor of one element, and numbers and booleans as strings."""
+    value = value if name in _LISTS else _unwrapped(value)
+    if isinstance(value, str) and name not in _TEXTS and _SCALAR.fullmatch(value):
+        return json.loads(value.lower())
+    return value
+
+
 def _same(first: Any, second: Any) -> bool:
     """As in JSON, 1 is 1.0 but not true, at any depth."""
     return first == second and ({type(first), type(second)} == {int, float} or repr(first) == repr(second))
+
+
+def take_timeout(fields: list[tuple[str, Any]]) -> tuple[list[tuple[str, Any]], float | None]:
+    """The other fields of an infer request, and its timeout in seconds."""
+    others, seconds = [], None
+    for name, value in fields:
+        if name == "timeout":
+            if type(value) is not int or not 0 <= value < 2**64:
+                raise BadRequest("timeout: expected a whole number of microseconds.")
+            seconds = value / 1e6 or None
+        elif name != "triton_enable_empty_final_response":  # It asks for a final marker, which always comes.
+            others.append((name, value))
+    return others, seconds
 
 
 def _prompt(inputs: Inputs) -> Prompt:
