@@ -16,7 +16,6 @@ from mtnlg_serve.api.transport.offload import in_thread, offload
 from mtnlg_serve.engine.messages import Logprob, SamplingParams
 from mtnlg_serve.errors import bad_field
 from mtnlg_serve.frontend.cancellation import check_cancelled
-from mtnlg_serve.frontend.capabilities import supported_tasks
 from mtnlg_serve.frontend.input_processor import Prompt, validate
 from mtnlg_serve.frontend.openai.chat import ChatHandler
 from mtnlg_serve.frontend.openai.schemas import Json
@@ -47,7 +46,7 @@ class LanguageModel:
             vocab_size=engine.config.vocab,
             has_chat_template=input_processor.is_chat_model,
             backend=engine.ready.result().description,
-            tasks=supported_tasks(engine.config),
+            tasks=engine.tasks,
             labels=engine.config.labels,
         )
 

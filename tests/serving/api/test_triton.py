@@ -60,6 +60,7 @@ def test_every_listed_input_is_taken_and_every_listed_output_is_given(server):
     metadata = server.triton.get_model_metadata("tiny")
     plain = {"BYTES": "", "BOOL": False, "INT32": 1, "UINT64": np.uint64(1), "FP32": 1.0}
     values = {tensor.name: plain[tensor.datatype] for tensor in metadata.inputs} | {"sampling_parameters": "{}"}
+    values |= {"truncate_prompt_tokens": -1}
     del values["text_input"]
     outputs = [triton.InferRequestedOutput(tensor.name) for tensor in metadata.outputs]
     given = server.triton.infer("tiny", tensors(**values), outputs=outputs).get_response().outputs
@@ -219,7 +220,7 @@ def test_generate_over_http(server):
         ("tiny/generate", {"text_input": "a", "stream": True}, 400, "generate_stream"),
         ("tiny/generate_stream", {"text_input": "a", "parameters": []}, 400, "parameters"),
         ("org/other/generate", {"text_input": "a"}, 404, "'org/other'"),
-        ("tiny/infer", {}, 404, "no such route"),
+        ("tiny/infer", {}, 400, "inputs"),
     ],
 )
 def test_a_bad_request_over_http_gets_tritons_error_body(server, path, body, status, words):
