@@ -4,7 +4,6 @@ Tables go to standard output, progress to standard error. Install the peers firs
 """
 
 import argparse
-import json
 import os
 import sys
 import time
@@ -12,7 +11,7 @@ from contextlib import closing
 from pathlib import Path
 
 from genbench import gpu, machine, quality, report
-from genbench.paths import REPO, model_folder
+from genbench.paths import REPO, model_config, model_context
 from genbench.results import Row, Run, Table
 from genbench.roofline import Shape
 from genbench.settings import (
@@ -23,13 +22,14 @@ from genbench.settings import (
     PEERS,
     PRECISIONS,
     REFERENCE,
+    Setting,
     gpu_peer_settings,
-    our_setting,
+    our_settings,
     peer_settings,
 )
 from genbench.speed import Race
-from genbench.workers import Workers
-from genbench.workloads import WORKLOADS
+from genbench.workers import EngineError, Workers
+from genbench.workloads import ALL_WORKLOADS, Workload
 from mtnlg.utils.cli import positive_int
 
 MODELS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"]
@@ -42,7 +42,9 @@ def parse_arguments() -> argparse.Namespace:
     add("--model", action="append", help=f"hub name or Hugging Face folder; repeatable (default: {', '.join(MODELS)})")
     add("--precision", action="append", choices=PRECISIONS, help="repeatable (default: all)")
     add("--peers", nargs="*", choices=[*PEERS, "vllm"], help="with no names, run only mtnlg (default: all)")
-    add("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS), help="default: all")
+    add(
+        "--workloads", nargs="+", choices=list(ALL_WORKLOADS), default=list(ALL_WORKLOADS), help="default: all that fit"
+    )
     add("--rounds", type=positive_int, default=3, help="default: %(default)s")
     add(
         "--threads",
@@ -61,6 +63,9 @@ def parse_arguments() -> argparse.Namespace:
     only = parser.add_mutually_exclusive_group()
     only.add_argument("--no-quality", action="store_true", help="measure only speed")
     only.add_argument("--quality-only", action="store_true", help="measure only perplexity")
+    only.add_argument(
+        "--prepare", action="store_true", help="only convert the models, and see that every engine starts"
+    )
     args = parser.parse_args()
     if unfit := set(args.peers or ()) - set(GPU_PEERS if args.gpu else PEERS):
         parser.error(f"{', '.join(sorted(unfit))} cannot be measured {'with' if args.gpu else 'without'} --gpu")
@@ -69,6 +74,27 @@ def parse_arguments() -> argparse.Namespace:
     if args.vllm_python != OUR_PYTHON and not (args.gpu and args.vllm_python.is_file()):
         parser.error("--vllm-python needs --gpu, and the path of a Python")
     return args
+
+
+def settings_of(precision: str, args: argparse.Namespace) -> list[Setting]:
+    peers = gpu_peer_settings(args.peers, args.vllm_python) if args.gpu else peer_settings(precision, args.peers)
+    return [*our_settings(precision, args.kernels, args.gpu), *peers]
+
+
+def prepare(model: str, args: argparse.Namespace) -> bool:
+    """Whether every engine started. Each converts the model when it first does."""
+    settings = {each.name: each for precision in args.precision or PRECISIONS for each in settings_of(precision, args)}
+    all_started = True
+    with closing(Workers(model, Shape.from_config(model_config(model)), args.threads)) as workers:
+        for name, setting in settings.items():
+            try:
+                workers.seconds(setting, Workload(1, 32, 2), "prepare")
+                print(f"{model}, {name}: ready", flush=True)
+            except EngineError as error:
+                print(f"{model}, {name} failed: {error}", flush=True)
+                all_started = False
+            workers.unload(setting)
+    return all_started
 
 
 def measure(run: Run, model: str, precision: str, args: argparse.Namespace) -> None:
@@ -80,10 +106,17 @@ def measure(run: Run, model: str, precision: str, args: argparse.Namespace) -> N
         print(f"{time.strftime('%T')} {model} {precision}: {message}", file=sys.stderr)
         save()
 
-    shape = Shape.from_config(json.loads((model_folder(model) / "config.json").read_text()))
-    peers = gpu_peer_settings(args.peers, args.vllm_python) if args.gpu else peer_settings(precision, args.peers)
-    settings = [our_setting(precision, args.kernels, args.gpu), *peers]
-    workloads = [] if args.quality_only else args.workloads
+    shape, context = Shape.from_config(model_config(model)), model_context(model)
+    workloads = [] if args.quality_only else [name for name in args.workloads if ALL_WORKLOADS[name].context <= context]
+    if not args.quality_only and (unfit := [name for name in args.workloads if name not in workloads]):
+        progress(f"its context of {context:,} tokens is too short for {' and '.join(unfit)}")
+    settings = [
+        setting
+        for setting in settings_of(precision, args)
+        if set(setting.workloads) & set(workloads) or not (args.no_quality or setting.quality_variant)
+    ]
+    if not settings:
+        return
     table = Table(model, precision, shape, workloads, [Row(setting.engine, setting.name) for setting in settings])
     if workloads:
         # Noise can only lower a peak, so keep the highest that the run has seen.
@@ -101,13 +134,16 @@ def measure(run: Run, model: str, precision: str, args: argparse.Namespace) -> N
             table.quality_note = "Perplexity was skipped: --no-quality."
         elif not args.text.is_file():
             table.quality_note = f"Perplexity was skipped: there is no {args.text}; name a text with --text."
-        elif not (windows := quality.read_windows(model, args.text, args.quality_tokens)):
+        elif not (windows := quality.read_windows(model, args.text, args.quality_tokens, quality.WINDOW)):
             table.quality_note = "Perplexity was skipped: it needs at least 2 tokens."
         else:
             tokens = sum(map(len, windows))
             table.quality_note = f"Perplexity is on {tokens:,} tokens of {args.text.name}, {quality.WINDOW} a window."
+            has_long = min(context, tokens) >= quality.LONG_WINDOW
+            long_windows = quality.read_windows(model, args.text, tokens, quality.LONG_WINDOW) if has_long else []
             reference = GPU_REFERENCE if args.gpu else REFERENCE
-            quality.Scorer(workers, windows, run.versions, progress, reference).score(table, settings, args.all)
+            scorer = quality.Scorer(workers, windows, long_windows, run.versions, progress, reference)
+            scorer.score(table, settings, args.all)
     save()
 
 
@@ -128,13 +164,15 @@ def main() -> int:
             args.peers = ["transformers"]
     if args.peers is None:
         args.peers = list(GPU_PEERS if args.gpu else PEERS)
+    if args.prepare:
+        return int(False in [prepare(model, args) for model in args.model or MODELS])
     try:
         for model in args.model or MODELS:
             for precision in args.precision or PRECISIONS:
                 measure(run, model, precision, args)
     finally:
         print(report.render(run))  # After an interruption too, with what there is.
-    return int(any(table.ours.failure or table.ours.quality_failure for table in run.tables))
+    return int(any(row.failure or row.quality_failure for table in run.tables for row in table.all_ours))
 
 
 if __name__ == "__main__":

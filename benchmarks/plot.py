@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from genbench.report import format_rate
 from genbench.results import Run, Table
 from genbench.settings import OURS
-from genbench.workloads import WORKLOADS
+from genbench.workloads import ALL_WORKLOADS
 
 OUR_COLOUR, PEER_COLOUR, LIMIT_COLOUR = "#1f6feb", "#aab2bb", "#b3261e"
 
@@ -39,7 +39,7 @@ def main() -> None:
     tables = [(table, run.peaks) for run in runs for table in run.tables if table.workloads]
     if not tables:
         parser.error("these files hold no speeds")
-    columns = [name for name in WORKLOADS if any(name in table.workloads for table, _ in tables)]
+    columns = [name for name in ALL_WORKLOADS if any(name in table.workloads for table, _ in tables)]
     figure = Figure(figsize=(max(8, 4.6 * len(columns)), 0.5 + 1.6 * len(tables)), layout="constrained")
     for (table, peaks), cells in zip(tables, figure.subplots(len(tables), len(columns), squeeze=False), strict=True):
         for workload, axes in zip(columns, cells, strict=True):

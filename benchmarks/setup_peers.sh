@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Install the engines that generate.py and encode.py compare us with into .venv-peers. Needs cmake and a C++ compiler.
 # With --encoders, only those of encode.py, which need neither.
+# With --other-builds, and on any CPU with AMX, llama.cpp is also built without AMX, and by clang if that is installed.
 set -euo pipefail
 
 venv="$(cd "$(dirname "$0")/.." && pwd)/.venv-peers"
@@ -32,10 +33,24 @@ if ! grep -sqx "Version: $llama_cpp_python" "$llama_source/PKG-INFO"; then
     rm -rf "$llama_source"
     mv "$scratch/llama_cpp_python-$llama_cpp_python" "$llama_source"
 fi
-cmake -S "$llama_source/vendor/llama.cpp" -B "$llama_source/build" \
-    -DCMAKE_BUILD_TYPE=Release -DBUILD_SHARED_LIBS=ON -DGGML_NATIVE=ON \
-    -DLLAMA_BUILD_{APP,COMMON,EXAMPLES,SERVER,TESTS,TOOLS}=OFF
-cmake --build "$llama_source/build" --target llama --parallel "$(nproc)"
+build_llama() {
+    local folder="$llama_source/$1"
+    shift
+    cmake -S "$llama_source/vendor/llama.cpp" -B "$folder" \
+        -DCMAKE_BUILD_TYPE=Release -DBUILD_SHARED_LIBS=ON -DGGML_NATIVE=ON \
+        -DLLAMA_BUILD_{APP,COMMON,EXAMPLES,SERVER,TESTS,TOOLS}=OFF "$@"
+    cmake --build "$folder" --target llama --parallel "$(nproc)"
+}
+build_llama build
+# gcc 12's build has crashed on a Xeon with AMX. generate.py tries every build that it finds.
+if [ "${1:-}" = --other-builds ] || grep -qw amx_tile /proc/cpuinfo; then
+    if [ "$(uname -m)" = x86_64 ]; then
+        build_llama build-no-amx -DCMAKE_{C,CXX}_FLAGS='-mno-amx-tile -mno-amx-int8 -mno-amx-bf16'
+    fi
+    if command -v clang++ > /dev/null; then
+        build_llama build-clang -DCMAKE_C_COMPILER=clang -DCMAKE_CXX_COMPILER=clang++
+    fi
+fi
 ln -sfn ../build/bin "$llama_source/llama_cpp/lib"
 site_packages="$("$venv/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')"
 echo "$llama_source" > "$site_packages/llama_cpp_python.pth"

@@ -55,7 +55,7 @@ class Race:
         with closing(Worker(REFERENCE, self.model, self.threads)) as reference:
             reference.receive()
             for workload, calls in self.calls.items():
-                result = _time(reference, calls, 0)
+                result = time_calls(reference, calls, 0)
                 self._expected[workload] = np.array(result["vectors"])
                 if workload == SINGLE:
                     self._time_limit = TIME_LIMIT_FACTOR * statistics.median(result["seconds"])
@@ -78,7 +78,7 @@ class Race:
         try:
             self._workers[setting.name] = stack.enter_context(closing(Worker(setting, self.model, self.threads)))
             self._workers[setting.name].receive()
-            first = _time(self._workers[setting.name], self.calls[SINGLE][:1], 0, wake=False)
+            first = time_calls(self._workers[setting.name], self.calls[SINGLE][:1], 0, wake=False)
             if (seconds := first["seconds"][0]) > self._time_limit:
                 raise EngineError(f"took {seconds:.1f} s for one text; {first['arithmetic']}")
             for entry in entries:
@@ -96,7 +96,7 @@ class Race:
         return not entry.failure and entry.probe <= PROBE_CUTOFF * best
 
     def _timed_call(self, entry: Entry, batch_tokens: int) -> float:
-        result = _time(self._workers[entry.name], self.calls[entry.workload], batch_tokens)
+        result = time_calls(self._workers[entry.name], self.calls[entry.workload], batch_tokens)
         found, expected = np.array(result["vectors"]), self._expected[entry.workload]
         cosines = (found * expected).sum(1) / np.linalg.norm(found, axis=1) / np.linalg.norm(expected, axis=1)
         entry.cosine, entry.arithmetic = float(cosines.min()), result["arithmetic"]
@@ -105,7 +105,7 @@ class Race:
         return statistics.median(result["seconds"])
 
 
-def _time(worker: Worker, calls: list[Texts], batch_tokens: int, wake: bool = True) -> dict:
+def time_calls(worker: Worker, calls: list[Texts], batch_tokens: int, wake: bool = True) -> dict:
     worker.send({"method": "time_calls", "arguments": [calls, batch_tokens, wake], "time_limit": 0})
     return worker.receive()["result"]
 

@@ -55,8 +55,8 @@ def _to_ctranslate2(model: str, out: Path) -> None:
     TransformersConverter(str(model_folder(model))).convert(str(out), quantization="int8")
 
 
-def _to_openvino(model: str, out: Path) -> None:
-    options = ["--task", "text-generation-with-past", "--weight-format", "int8"]
+def _to_openvino(weights: str, model: str, out: Path) -> None:
+    options = ["--task", "text-generation-with-past", "--weight-format", weights]
     command = [PEERS_VENV / "bin" / "optimum-cli", "export", "openvino", "--model", model_folder(model), *options, out]
     subprocess.run(command, check=True, env=os.environ | NO_TELEMETRY)
 
@@ -67,7 +67,8 @@ CONVERTERS: dict[str, Callable[[str, Path], None]] = {
     "q8_0.gguf": partial(_quantize_gguf, "Q8_0"),
     "q4_0.gguf": partial(_quantize_gguf, "Q4_0"),
     "ctranslate2-int8": _to_ctranslate2,
-    "openvino-int8": _to_openvino,
+    "openvino-int8": partial(_to_openvino, "int8"),
+    "openvino-fp32": partial(_to_openvino, "fp32"),  # Rounded to bf16 when it is compiled.
 }
 
 

@@ -1,7 +1,10 @@
 """Results as Markdown."""
 
+from collections.abc import Sequence
+
+from genbench.quality import LONG_WINDOW
 from genbench.results import Row, Run, Table
-from genbench.workloads import WORKLOADS
+from genbench.workloads import ALL_WORKLOADS
 
 
 def format_rate(rate: float) -> str:
@@ -21,36 +24,63 @@ def _speed_cell(table: Table, row: Row, workload: str) -> str:
     return "-"
 
 
-def _quality_cell(table: Table, row: Row) -> str:
-    if row.perplexity is None:
+def _quality_cell(row: Row, perplexity: float | None, reference: float | None) -> str:
+    if perplexity is None:
         return "failed" if row.quality_failure else "-"
-    rise = f" ({row.perplexity / table.reference_perplexity - 1:+.2%})" if table.reference_perplexity else ""
-    return f"{row.perplexity:.2f}{rise}{'†' if row.perplexity_of else ''}"
+    rise = f" ({perplexity / reference - 1:+.2%})" if reference else ""
+    return f"{perplexity:.2f}{rise}{'†' if row.perplexity_of else ''}"
 
 
-def _ratio_cell(table: Table, workload: str) -> str:
-    ours, best = table.ours.median(workload), table.best_peer(workload)
-    return f"**{ours / rate:.2f}x** {best.name}" if ours and best and (rate := best.median(workload)) else "-"
+def _ratio_cell(ours: Row, tables: Sequence[Table], workload: str) -> str:
+    peers = [(best.median(workload) or 0, best.name) for table in tables if (best := table.best_peer(workload))]
+    if not (peers and (rate := ours.median(workload))):
+        return "-"
+    best_rate, name = max(peers)
+    return f"**{rate / best_rate:.2f}x** {name}"
 
 
-def _share_cell(table: Table, workload: str, peaks: dict[str, float]) -> str:
-    ours = table.ours.median(workload)
-    return f"**{ours / table.limit(workload, peaks):.0%}**" if ours else "-"
+def _share_cell(rate: float | None, whole: float | None) -> str:
+    return f"**{rate / whole:.0%}**" if rate and whole else "-"
 
 
-def render_table(table: Table, peaks: dict[str, float]) -> str:
-    names = table.workloads
-    lines = [["engine", *names, "perplexity"], ["---", *["---:"] * (len(names) + 1)]]
-    lines += [[row.name, *(_speed_cell(table, row, n) for n in names), _quality_cell(table, row)] for row in table.rows]
+def _summary_lines(table: Table, peaks: dict[str, float], others: Sequence[Table]) -> list[list[str]]:
+    names, ours = table.workloads, table.ours
+    lines = [
+        ["machine's limit", *(format_rate(table.limit(name, peaks)) for name in names)],
+        ["**ours / best peer**", *(_ratio_cell(ours, [table], name) for name in names)],
+        *(
+            [f"**{row.name} / best peer**", *(_ratio_cell(row, [table], name) for name in names)]
+            for row in table.all_ours[1:]
+            if row.rates
+        ),
+        ["**ours / limit**", *(_share_cell(ours.median(name), table.limit(name, peaks)) for name in names)],
+    ]
+
+    def for_passage(label: str, cell: str) -> None:
+        lines.append([f"**{label}**", *(cell if name == "passage" else "" for name in names)])
+
+    if "passage" in names and others and table.precision != "bf16":
+        precisions = " or ".join(each.precision for each in (table, *others))
+        for_passage(f"ours / best peer at {precisions}", _ratio_cell(ours, [table, *others], "passage"))
+    if "passage" in names and "prefill" in names:
+        for_passage("ours / our prefill", _share_cell(ours.median("passage"), ours.median("prefill")))
+    return lines
+
+
+def render_table(table: Table, peaks: dict[str, float], others: Sequence[Table] = ()) -> str:
+    """`others` are the same model's tables at other precisions."""
+    names, has_long = table.workloads, any(row.long_perplexity for row in table.rows)
+    heads = ["engine", *names, "perplexity", *[f"at {LONG_WINDOW:,}"] * has_long]
+    lines = [heads, ["---", *["---:"] * (len(heads) - 1)]]
+    for row in table.rows:
+        cells = [row.name, *(_speed_cell(table, row, name) for name in names)]
+        cells.append(_quality_cell(row, row.perplexity, table.reference_perplexity))
+        lines.append(cells + [_quality_cell(row, row.long_perplexity, table.long_reference_perplexity)] * has_long)
     if names:
-        lines += [
-            ["machine's limit", *(format_rate(table.limit(name, peaks)) for name in names), ""],
-            ["**ours / best peer**", *(_ratio_cell(table, name) for name in names), ""],
-            ["**ours / limit**", *(_share_cell(table, name, peaks) for name in names), ""],
-        ]
+        lines += [cells + [""] * (len(heads) - len(cells)) for cells in _summary_lines(table, peaks, others)]
     notes = [table.quality_note] if table.quality_note else []
-    if table.reference_perplexity:
-        notes.append(f"In brackets is the rise over transformers fp32, {table.reference_perplexity:.2f}.")
+    if references := [f"{x:.2f}" for x in (table.reference_perplexity, table.long_reference_perplexity) if x]:
+        notes.append(f"In brackets is the rise over transformers fp32, {' and '.join(references)}.")
     for row in table.rows:
         if row.perplexity_of:
             notes.append(f"† Scored as {row.perplexity_of}.")
@@ -60,7 +90,7 @@ def render_table(table: Table, peaks: dict[str, float]) -> str:
             notes.append(f"{row.name} gave no perplexity: {row.quality_failure}")
     grid = "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
     return "\n\n".join(
-        filter(None, [f"### {table.model}, {table.precision}", grid, "\n".join(f"- {n}" for n in notes)])
+        filter(None, [f"### {table.model}, {table.precision}", grid, "\n".join(f"- {n}" for n in dict.fromkeys(notes))])
     )
 
 
@@ -72,12 +102,14 @@ def render_header(run: Run) -> str:
     if run.peaks:
         arithmetic = ", ".join(f"{name} {run.peaks[name] / 1e9:,.0f}" for name in ("fp32", "bf16", "int8"))
         workloads = "; ".join(
-            f"{name}, {w.requests} x ({w.prompt_tokens} prompt + {w.new_tokens} new)" for name, w in WORKLOADS.items()
+            f"{name}, {w.requests} x ({w.prompt_tokens} prompt + {w.new_tokens} new)"
+            for name, w in ALL_WORKLOADS.items()
         )
         lines += [
             f"Measured peaks: {run.peaks['bandwidth'] / 1e9:.1f} GB/s read; {arithmetic} Gop/s.",
             f"Workloads: {workloads}.",
-            "Cells are new tokens/s with prompt time counted (prefill: prompt tokens/s): median ± half the range.",
+            "Cells are new tokens/s (prefill and passage: prompt tokens/s): median ± half the range.",
+            "Both the prompts and the decoding are timed, but in deep only the decoding.",
             "Probe only: a scaled-down workload took this multiple of the best peer's time, so it was not run whole.",
             "Limit: each step costs max(bytes of weights and KV read / bandwidth, operations / peak).",
         ]
@@ -85,4 +117,8 @@ def render_header(run: Run) -> str:
 
 
 def render(run: Run) -> str:
-    return "\n\n".join([render_header(run), *(render_table(table, run.peaks) for table in run.tables)])
+    parts = [render_header(run)]
+    for table in run.tables:
+        others = [each for each in run.tables if each.model == table.model and each is not table]
+        parts.append(render_table(table, run.peaks, others))
+    return "\n\n".join(parts)

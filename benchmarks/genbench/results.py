@@ -8,7 +8,7 @@ from pathlib import Path
 
 from genbench.roofline import Shape, least_seconds
 from genbench.settings import OURS
-from genbench.workloads import WORKLOADS
+from genbench.workloads import ALL_WORKLOADS
 
 
 @dataclass
@@ -20,6 +20,7 @@ class Row:
     probes_cut_short: list[str] = field(default_factory=list)
     failure: str | None = None
     perplexity: float | None = None
+    long_perplexity: float | None = None
     perplexity_of: str | None = None  # The setting that was scored, where it stands in for this one.
     quality_failure: str | None = None
 
@@ -36,10 +37,16 @@ class Table:
     rows: list[Row]
     reference_perplexity: float | None = None
     quality_note: str = ""
+    long_reference_perplexity: float | None = None
 
     @property
     def ours(self) -> Row:
-        return next(row for row in self.rows if row.engine == OURS)
+        """With its defaults."""
+        return self.all_ours[0]
+
+    @property
+    def all_ours(self) -> list[Row]:
+        return [row for row in self.rows if row.engine == OURS]
 
     @property
     def peers(self) -> list[Row]:
@@ -58,8 +65,8 @@ class Table:
         return row.probe_seconds[workload] / self.best_probe(workload)
 
     def limit(self, workload: str, peaks: dict[str, float]) -> float:
-        return WORKLOADS[workload].counted_tokens / least_seconds(
-            self.shape, self.precision, WORKLOADS[workload], peaks
+        return ALL_WORKLOADS[workload].counted_tokens / least_seconds(
+            self.shape, self.precision, ALL_WORKLOADS[workload], peaks
         )
 
 

@@ -1,12 +1,13 @@
 """The speed that no engine can pass on this machine.
 
 A step costs max(bytes read / bandwidth, operations / peak). It reads every matrix once, and its requests' keys and
-values at 16 bits. All prompts share one step, and the head runs only for rows that need logits. Quantization scales,
-activations, norms and sampling are free.
+values at 16 bits. Attention's operations run at the 16-bit peak, and the rest at that of the weights. All prompts share
+one step, and the head runs only for rows that need logits. Quantization scales, activations, norms and sampling
+are free.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from genbench.workloads import Workload
 
@@ -46,17 +47,30 @@ class Shape:
         return self.hidden * self.vocabulary
 
 
-def step_cost(shape: Shape, precision: str, requests: int, cached: int, fed: int) -> tuple[float, int]:
-    """Bytes and operations of a step that feeds `fed` tokens to each request, after its `cached` ones."""
+class Cost(NamedTuple):
+    read_bytes: float
+    matmul_operations: int
+    attention_operations: int
+
+
+def step_cost(shape: Shape, precision: str, requests: int, cached: int, fed: int) -> Cost:
+    """Of a step that feeds `fed` tokens to each request, after its `cached` ones."""
     weight_bytes = (shape.layer_weights + shape.head_weights) * WEIGHT_BYTES[precision]
     kv_bytes = requests * (cached + fed) * shape.layers * 2 * shape.kv_width * KV_BYTES
     attended_pairs = fed * cached + fed * (fed + 1) // 2
     attention = attended_pairs * shape.layers * 2 * shape.query_width
-    return weight_bytes + kv_bytes, 2 * requests * (fed * shape.layer_weights + shape.head_weights + attention)
+    matmuls = fed * shape.layer_weights + shape.head_weights
+    return Cost(weight_bytes + kv_bytes, 2 * requests * matmuls, 2 * requests * attention)
 
 
 def least_seconds(shape: Shape, precision: str, workload: Workload, peaks: dict[str, float]) -> float:
     prompt = workload.prompt_tokens
-    steps = [(0, prompt), *((prompt + done, 1) for done in range(workload.new_tokens - 1))]
-    costs = (step_cost(shape, precision, workload.requests, cached, fed) for cached, fed in steps)
-    return sum(max(read / peaks["bandwidth"], operations / peaks[ARITHMETIC[precision]]) for read, operations in costs)
+    steps = [(prompt + done, 1) for done in range(workload.new_tokens)]
+    if not workload.decode_only:
+        steps = [(0, prompt), *steps[:-1]]
+    # 16-bit integers run at half of int8's rate, which on some CPUs is above bf16's.
+    matmul_peak, attention_peak = peaks[ARITHMETIC[precision]], max(peaks["bf16"], peaks["int8"] / 2)
+    return sum(
+        max(read / peaks["bandwidth"], matmuls / matmul_peak + attention / attention_peak)
+        for read, matmuls, attention in (step_cost(shape, precision, workload.requests, *step) for step in steps)
+    )

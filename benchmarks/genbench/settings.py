@@ -1,11 +1,12 @@
 """Each engine, in every setting that might be its best."""
 
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from genbench.paths import PEERS_PYTHON
+from genbench.paths import LLAMA_CPP_SOURCE, PEERS_PYTHON
+from genbench.workloads import ALL_WORKLOADS, LONG_WORKLOADS
 
 OURS = "mtnlg"
 PEERS = ("openvino", "llama.cpp", "ctranslate2", "transformers")
@@ -34,6 +35,7 @@ class Setting:
     quality_variant: str | None = None
     python: Path = PEERS_PYTHON
     package: str = "genbench"
+    workloads: tuple[str, ...] = tuple(ALL_WORKLOADS)  # Those on which it may be its engine's best.
 
     @property
     def name(self) -> str:
@@ -45,10 +47,25 @@ class Setting:
 
 
 def _llama_cpp(weights: str) -> list[Setting]:
-    file = f"{weights.lower()}.gguf"
+    """From each build that setup_peers.sh has made, since one may crash where another runs."""
+    builds: dict[str, dict[str, str]] = {weights: {}}
+    for folder in sorted(LLAMA_CPP_SOURCE.glob("build-*/bin")):
+        builds[f"{weights} {folder.parent.name.removeprefix('build-')}"] = {"LLAMA_CPP_LIB_PATH": str(folder)}
+    file, settings = f"{weights.lower()}.gguf", []
+    for name, env in builds.items():
+        settings += [
+            Setting("llama.cpp", name, {"file": file, "flash_attention": False}, env),
+            Setting("llama.cpp", f"{name} flash", {"file": file, "flash_attention": True}, env, quality_variant=name),
+        ]
+    return settings
+
+
+def _openvino(variant: str, weights: str, **properties: Any) -> list[Setting]:
+    options = {"weights": weights, "properties": properties}
+    unchunked = options | {"step_tokens": LONG_WORKLOADS["passage"].prompt_tokens}
     return [
-        Setting("llama.cpp", weights, {"file": file, "flash_attention": False}),
-        Setting("llama.cpp", f"{weights} flash", {"file": file, "flash_attention": True}, quality_variant=weights),
+        Setting("openvino", variant, options),
+        Setting("openvino", f"{variant} unchunked", unchunked, quality_variant=variant, workloads=("passage",)),
     ]
 
 
@@ -59,19 +76,20 @@ _CTRANSLATE2_PACKED = Setting("ctranslate2", "int8 packed", {}, {"CT2_USE_EXPERI
 # The likely winners come first, so that the probes of the rest can be cut short.
 _PEER_SETTINGS = {
     "int8": [
-        Setting("openvino", "int8", {"properties": {}}),
-        Setting(
-            "openvino",
-            "int8 f32 group 64",
-            {"properties": {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 64}},
-        ),
+        *_openvino("int8", "int8"),
+        *_openvino("int8 f32 group 64", "int8", INFERENCE_PRECISION_HINT="f32", DYNAMIC_QUANTIZATION_GROUP_SIZE=64),
         *_llama_cpp("Q8_0"),
         Setting("ctranslate2", "int8", {}),
         *([_CTRANSLATE2_PACKED] if "GenuineIntel" in Path("/proc/cpuinfo").read_text() else []),
         REFERENCE,
         TRANSFORMERS_BF16,
     ],
-    "bf16": [*_llama_cpp("BF16"), *_llama_cpp("F16"), TRANSFORMERS_BF16],
+    "bf16": [
+        *_openvino("bf16", "fp32", INFERENCE_PRECISION_HINT="bf16"),
+        TRANSFORMERS_BF16,
+        *_llama_cpp("BF16"),
+        *_llama_cpp("F16"),
+    ],
     "int4": _llama_cpp("Q4_0"),
 }
 
@@ -93,9 +111,14 @@ def gpu_peer_settings(peers: list[str], vllm_python: Path) -> list[Setting]:
     return [setting for setting in settings if setting.engine in peers]
 
 
-def our_setting(precision: str, kernels: str | None, gpu: bool = False) -> Setting:
+def our_settings(precision: str, kernels: str | None, gpu: bool = False) -> list[Setting]:
+    """The first has the defaults."""
     weights = {"dtype": "bf16", "quantize": None} if precision == "bf16" else {"dtype": None, "quantize": precision}
     # On a GPU the cache would take the memory that the peers need.
-    backend = {"backend": "cuda", "cache_tokens": 8192} if gpu else {"backend": "cpu", "kernels": kernels}
+    backend = {"backend": "cuda", "cache_tokens": 10240} if gpu else {"backend": "cpu", "kernels": kernels}
     variant = f"cuda {precision}" if gpu else f"{precision} {kernels}" if kernels else precision
-    return Setting(OURS, variant, weights | backend, python=OUR_PYTHON)
+    default = Setting(OURS, variant, weights | backend, python=OUR_PYTHON)
+    if gpu or precision != "int8":
+        return [default]
+    options = default.options | {"cache_dtype": "int8"}
+    return [default, replace(default, variant=f"{variant} cache int8", options=options, workloads=(*LONG_WORKLOADS,))]

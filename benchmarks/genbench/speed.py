@@ -9,7 +9,7 @@ from genbench.results import Row, Table
 from genbench.roofline import least_seconds
 from genbench.settings import OURS, Setting
 from genbench.workers import EngineError, Workers
-from genbench.workloads import WORKLOADS
+from genbench.workloads import ALL_WORKLOADS
 
 PROBE_SECONDS_AT_LIMIT = 0.25
 CHEAP_PROBE_SECONDS = 2.0
@@ -42,21 +42,24 @@ class Race:
             row.failure = str(error)
             self.progress(f"{row.name} failed: {error}")
 
-    def _contends(self, row: Row, workload: str) -> bool:
+    def _contends(self, setting: Setting, row: Row, workload: str) -> bool:
+        if workload not in setting.workloads:
+            return False
         if self.run_all or row.engine == OURS or workload not in row.probe_seconds:
             return True
         if self.table.probe_ratio(row, workload) > PROBE_CUTOFF:
             return False
         rate, best = row.median(workload), self.table.best_peer(workload)
-        if not rate or not best or WORKLOADS[workload].counted_tokens / rate < LONG_RUN_SECONDS:
+        if not rate or not best or ALL_WORKLOADS[workload].counted_tokens / rate < LONG_RUN_SECONDS:
             return True
         return rate * LONG_RUN_CUTOFF >= (best.median(workload) or 0)
 
     def _probe(self, setting: Setting, row: Row, name: str, peaks: dict[str, float]) -> None:
-        least = least_seconds(self.table.shape, self.table.precision, WORKLOADS[name], peaks)
-        probe = WORKLOADS[name].probe(PROBE_SECONDS_AT_LIMIT / least)
+        least = least_seconds(self.table.shape, self.table.precision, ALL_WORKLOADS[name], peaks)
+        probe = ALL_WORKLOADS[name].probe(PROBE_SECONDS_AT_LIMIT / least)
         best = self.table.best_probe(name)
-        time_limit = 0 if math.isinf(best) else PROBE_TIME_LIMIT * best
+        # Filling a KV cache takes most of a decoding probe's time, and is not what it measures.
+        time_limit = 0 if math.isinf(best) or probe.decode_only else PROBE_TIME_LIMIT * best
         seconds = self.workers.seconds(setting, probe, f"{name} probe", time_limit)
         # One hiccup or a first compilation must not decide, so a cheap or a close probe gets a second try.
         if seconds < CHEAP_PROBE_SECONDS or PROBE_CUTOFF * best < seconds < CLOSE_PROBE * best + COMPILING_SECONDS:
@@ -71,19 +74,20 @@ class Race:
         for setting, row in self._entrants():
             with self._recording_failure(row):
                 for name in self.table.workloads:
-                    self._probe(setting, row, name, peaks)
+                    if name in setting.workloads:
+                        self._probe(setting, row, name, peaks)
             for other_setting, other_row in self._entrants():
-                if not any(self._contends(other_row, name) for name in self.table.workloads):
+                if not any(self._contends(other_setting, other_row, name) for name in self.table.workloads):
                     self.workers.unload(other_setting)
 
     def round(self, number: int) -> None:
         for name in self.table.workloads:
-            entrants = [(setting, row) for setting, row in self._entrants() if self._contends(row, name)]
+            entrants = [(setting, row) for setting, row in self._entrants() if self._contends(setting, row, name)]
             # The order alternates, so that a drift in the machine's speed favours nobody.
             for setting, row in entrants if number % 2 else reversed(entrants):
                 with self._recording_failure(row):
                     if setting.name not in self.workers.loaded:  # It made room for others, and starts cold.
-                        self.workers.seconds(setting, WORKLOADS[name].probe(0), f"{name} warm-up")
-                    seconds = self.workers.seconds(setting, WORKLOADS[name], f"{name} round {number}")
-                    row.rates.setdefault(name, []).append(WORKLOADS[name].counted_tokens / seconds)
+                        self.workers.seconds(setting, ALL_WORKLOADS[name].probe(0), f"{name} warm-up")
+                    seconds = self.workers.seconds(setting, ALL_WORKLOADS[name], f"{name} round {number}")
+                    row.rates.setdefault(name, []).append(ALL_WORKLOADS[name].counted_tokens / seconds)
                     self.progress(f"round {number}, {name}, {row.name}: {row.rates[name][-1]:.1f} tokens/s")

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from genbench.paths import BENCHMARKS, model_cache
+from genbench.paths import BENCHMARKS, FOLDER_VARIABLE, model_cache, model_folder
 from genbench.roofline import Shape
 from genbench.settings import NO_TELEMETRY, REFERENCE, Setting
 from genbench.workloads import Workload
@@ -25,6 +25,7 @@ class Worker:
         arguments = json.dumps({"model": model, "threads": threads, **setting.options})
         env = {"PYTHONPATH": os.pathsep.join(filter(None, [str(BENCHMARKS), os.environ.get("PYTHONPATH")]))}
         env |= {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads), **NO_TELEMETRY, **setting.env}
+        env[FOLDER_VARIABLE] = str(model_folder(model))
         log_path = model_cache(model) / f"{setting.name.replace(' ', '-')}.log"
         self.shown_log = Path("~") / log_path.relative_to(Path.home())
         with log_path.open("w") as log:
@@ -101,7 +102,13 @@ class Workers:
     def seconds(self, setting: Setting, workload: Workload, seed: str, time_limit: float = 0) -> float:
         """With a `time_limit`, an answer above it is only a lower bound."""
         prompts = workload.prompts(self.shape.vocabulary, seed)
-        reply = self._call(setting, "generate", prompts, workload.new_tokens, time_limit=time_limit)
+        if workload.decode_only:
+            # The same prompts in every round, so that each engine computes them once. Their next tokens are new.
+            cached, tokens = workload.prompts(self.shape.vocabulary, "cached"), [prompt[0] for prompt in prompts]
+            reply = self._call(setting, "time_decoding", cached, tokens, workload.new_tokens)["result"]
+        else:
+            self._call(setting, "reserve", workload.requests, workload.context)
+            reply = self._call(setting, "generate", prompts, workload.new_tokens, time_limit=time_limit)
         if time_limit and reply["result"] is None:
             return reply["seconds"]
         lengths = [len(tokens) for tokens in reply["result"]]

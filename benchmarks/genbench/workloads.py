@@ -11,17 +11,23 @@ class Workload:
     new_tokens: int
     # Below this fraction, a probe no longer runs the same kernels in the same mix as the whole workload.
     smallest_probe: float = 1.0
+    counts_prompt: bool = False  # Whether its rate is in prompt tokens, and not in new ones.
+    decode_only: bool = False  # Whether the prompts are in the KV cache before the clock starts.
 
     @property
     def counted_tokens(self) -> int:
-        """New tokens, or prompt tokens where the workload is only a prompt."""
-        return self.requests * (self.prompt_tokens if self.new_tokens == 1 else self.new_tokens)
+        return self.requests * (self.prompt_tokens if self.counts_prompt else self.new_tokens)
+
+    @property
+    def context(self) -> int:
+        """What one request needs. Timing only the decoding takes two more tokens: see `Engine.time_decoding`."""
+        return self.prompt_tokens + self.new_tokens + 2 * self.decode_only
 
     def probe(self, fraction: float) -> "Workload":
         fraction = min(1.0, max(fraction, self.smallest_probe))
         return replace(
             self,
-            prompt_tokens=round(self.prompt_tokens * fraction),
+            prompt_tokens=self.prompt_tokens if self.decode_only else round(self.prompt_tokens * fraction),
             new_tokens=max(1, round(self.new_tokens * fraction)),
         )
 
@@ -33,5 +39,10 @@ class Workload:
 WORKLOADS = {
     "single": Workload(requests=1, prompt_tokens=32, new_tokens=128, smallest_probe=1 / 16),
     "batch": Workload(requests=16, prompt_tokens=128, new_tokens=64, smallest_probe=1 / 16),
-    "prefill": Workload(requests=1, prompt_tokens=512, new_tokens=1, smallest_probe=1 / 4),
+    "prefill": Workload(requests=1, prompt_tokens=512, new_tokens=1, smallest_probe=1 / 4, counts_prompt=True),
 }
+LONG_WORKLOADS = {  # For the models whose context allows them.
+    "passage": Workload(requests=1, prompt_tokens=4096, new_tokens=32, smallest_probe=1 / 2, counts_prompt=True),
+    "deep": Workload(requests=4, prompt_tokens=2048, new_tokens=64, smallest_probe=1 / 8, decode_only=True),
+}
+ALL_WORKLOADS = WORKLOADS | LONG_WORKLOADS

@@ -5,9 +5,10 @@ import numpy as np
 
 from genbench.convert import converted
 from genbench.engines import Engine
-from genbench.workloads import WORKLOADS
+from genbench.workloads import ALL_WORKLOADS
 
 BATCH_TOKENS = 2048  # llama.cpp's default, which it runs in micro-batches of 512.
+LEAST_CONTEXT = 1024
 
 
 class Adapter(Engine):
@@ -20,33 +21,36 @@ class Adapter(Engine):
             raise RuntimeError(f"llama.cpp could not load {file}")
         self.vocabulary_size = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(self.model))
         self.batch = llama.llama_batch_init(BATCH_TOKENS, 0, 1)
-        # Every sequence of a context reserves the same length, so one context for all workloads would waste gigabytes.
-        many = WORKLOADS["batch"]
-        self.contexts = {
-            1: self._context(1, 1024, threads, flash_attention),
-            many.requests: self._context(many.requests, many.prompt_tokens + many.new_tokens, threads, flash_attention),
-        }
+        self._threads, self._flash_attention = threads, flash_attention
+        self._contexts: dict[tuple[int, int], llama.llama_context_p] = {}
+        self._cached_prompts: list[list[int]] = []
 
-    def _context(self, sequences: int, length: int, threads: int, flash_attention: bool) -> llama.llama_context_p:
+    def reserve(self, requests: int, tokens: int) -> None:
+        # Every sequence of a context reserves the same length, so one context for all workloads would waste gigabytes.
+        lengths = [each.context for each in ALL_WORKLOADS.values() if each.requests == requests]
+        length = min((each for each in lengths if each >= tokens), default=tokens)
+        size = requests, max(length, LEAST_CONTEXT // requests)
+        if size not in self._contexts:
+            self._contexts[size] = self._new_context(*size)
+        self.context = self._contexts[size]
+
+    def _new_context(self, sequences: int, length: int) -> llama.llama_context_p:
         params = llama.llama_context_default_params()
         params.n_seq_max, params.n_ctx, params.n_batch = sequences, sequences * length, BATCH_TOKENS
-        params.n_threads = params.n_threads_batch = threads
+        params.n_threads = params.n_threads_batch = self._threads
         params.flash_attn_type = (
-            llama.LLAMA_FLASH_ATTN_TYPE_ENABLED if flash_attention else llama.LLAMA_FLASH_ATTN_TYPE_DISABLED
+            llama.LLAMA_FLASH_ATTN_TYPE_ENABLED if self._flash_attention else llama.LLAMA_FLASH_ATTN_TYPE_DISABLED
         )
         context = llama.llama_init_from_model(self.model, params)
         if not context:
             raise RuntimeError("llama.cpp could not create a context")
         return context
 
-    def _decode(self, sequences: list[list[int]], start: int, all_logits: bool = False) -> np.ndarray:
+    def _feed(self, sequences: list[list[int]], start: int, all_logits: bool = False) -> np.ndarray:
         """Logits after the last token of each sequence, or after every token. Position 0 empties the cache."""
-        context, batch = self.contexts[len(sequences)], self.batch
-        if sum(map(len, sequences)) > BATCH_TOKENS:
-            raise ValueError(f"more than {BATCH_TOKENS} tokens in one step")
+        batch, row = self.batch, 0
         if start == 0:
-            llama.llama_memory_clear(llama.llama_get_memory(context), False)
-        row = 0
+            llama.llama_memory_clear(llama.llama_get_memory(self.context), False)
         for sequence, tokens in enumerate(sequences):
             for offset, token in enumerate(tokens):
                 batch.token[row], batch.pos[row] = token, start + offset
@@ -54,18 +58,46 @@ class Adapter(Engine):
                 batch.logits[row] = all_logits or offset == len(tokens) - 1
                 row += 1
         batch.n_tokens = row
-        if status := llama.llama_decode(context, batch):
+        if status := llama.llama_decode(self.context, batch):
             raise RuntimeError(f"llama_decode returned {status}")
         shape = (row if all_logits else len(sequences), self.vocabulary_size)
-        return np.ctypeslib.as_array(llama.llama_get_logits(context), shape)
+        return np.ctypeslib.as_array(llama.llama_get_logits(self.context), shape)
+
+    def _prefill(self, prompts: list[list[int]]) -> list[int]:
+        width = BATCH_TOKENS // len(prompts)
+        for start in range(0, len(prompts[0]), width):
+            logits = self._feed([prompt[start : start + width] for prompt in prompts], start)
+        return logits.argmax(axis=1).tolist()
+
+    def _continue(self, tokens: list[int], start: int, steps: int) -> list[list[int]]:
+        """Each token, and what follows it."""
+        columns = [tokens]
+        for position in range(start, start + steps):
+            columns.append(self._feed([[token] for token in columns[-1]], position).argmax(axis=1).tolist())
+        return [list(row) for row in zip(*columns, strict=True)]
 
     def generate(self, prompts: list[list[int]], new_tokens: int) -> list[list[int]]:
-        steps = [self._decode(prompts, 0).argmax(axis=1)]
-        for position in range(len(prompts[0]), len(prompts[0]) + new_tokens - 1):
-            steps.append(self._decode(steps[-1][:, None].tolist(), position).argmax(axis=1))
-        return np.stack(steps, axis=1).tolist()
+        self.reserve(len(prompts), len(prompts[0]) + new_tokens)
+        return self._continue(self._prefill(prompts), len(prompts[0]), new_tokens - 1)
+
+    def decode(self, prompts: list[list[int]], tokens: list[int], steps: int) -> list[list[int]]:
+        self.reserve(len(prompts), len(prompts[0]) + 1 + steps)
+        memory = llama.llama_get_memory(self.context)
+        if prompts != self._cached_prompts:
+            self._prefill(prompts[:1])
+            for sequence in range(1, len(prompts)):
+                llama.llama_memory_seq_cp(memory, 0, sequence, -1, -1)
+            self._cached_prompts = prompts
+        for sequence in range(len(prompts)):
+            llama.llama_memory_seq_rm(memory, sequence, len(prompts[0]), -1)
+        return [row[1:] for row in self._continue(tokens, len(prompts[0]), steps)]
 
     def log_probabilities(self, tokens: list[int]) -> list[float]:
-        logits = self._decode([tokens], 0, all_logits=True)[:-1]
-        shifted = logits - logits.max(axis=1, keepdims=True)
-        return (shifted[np.arange(len(shifted)), tokens[1:]] - np.log(np.exp(shifted).sum(axis=1))).tolist()
+        self.reserve(1, len(tokens))
+        values: list[float] = []
+        for start in range(0, len(tokens), BATCH_TOKENS):
+            targets = tokens[start + 1 : start + 1 + BATCH_TOKENS]
+            logits = self._feed([tokens[start : start + BATCH_TOKENS]], start, all_logits=True)[: len(targets)]
+            shifted = logits - logits.max(axis=1, keepdims=True)
+            values += (shifted[np.arange(len(targets)), targets] - np.log(np.exp(shifted).sum(axis=1))).tolist()
+        return values

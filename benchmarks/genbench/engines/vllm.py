@@ -1,7 +1,8 @@
 from vllm import LLM, SamplingParams
 
 from genbench.engines import Engine
-from genbench.paths import model_folder
+from genbench.paths import model_context, model_folder
+from genbench.workloads import LONG_WORKLOADS
 
 
 class Adapter(Engine):
@@ -13,7 +14,7 @@ class Adapter(Engine):
             dtype="bfloat16",
             enable_prefix_caching=False,
             gpu_memory_utilization=0.3,  # The other engines stay loaded.
-            max_model_len=1024,
+            max_model_len=min(model_context(model), LONG_WORKLOADS["passage"].context),
         )
 
     def _run(self, prompts: list[list[int]], **options: object) -> list:
