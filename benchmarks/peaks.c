@@ -22,6 +22,13 @@
 #include <immintrin.h>
 #endif
 
+#ifdef __AMX_INT8__
+#define WITH_AMX
+#endif
+#ifdef WITH_AMX
+#include "../core/mtnlg/native/amx.h"
+#endif
+
 // Hides a value from the compiler, which would otherwise hoist or merge the work that is to be timed.
 #ifdef __aarch64__
 #define OPAQUE(value) __asm__ volatile("" : "+w"(value))
@@ -91,6 +98,38 @@ MULTIPLY_ADD(int8_pairs, Bits, 1, X86(add_epi32)(sum, X86(madd_epi16)(X86(maddub
 #endif
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
 MULTIPLY_ADD(int8_vnni, Bits, 1, X86(dpbusd_epi32)(sum, a, b))
+#endif
+
+#ifdef WITH_AMX
+#ifdef EMULATE_AMX
+enum { TILE_PASSES = 100 };
+#else
+enum { TILE_PASSES = 20000 };
+#endif
+enum { TILE = AMX_ROWS * LINE, TILE_STEPS = 8 };
+
+// A matmul's inner loop, 2 x 2 tiles of sums, with operands that stay in the L1 cache. No matmul can do without the loads.
+#define TILE_PRODUCTS(name, PRODUCT, input_bytes)                                          \
+    static double name(const Task *task) {                                                 \
+        const AmxShapes before = amx_begin();                                              \
+        for (int pass = 0; pass < TILE_PASSES; pass++)                                     \
+            for (int step = 0; step < TILE_STEPS; step++) {                                \
+                const char *operands = task->memory + 4 * TILE * step;                     \
+                AMX_LOAD(4, operands, LINE);                                               \
+                AMX_LOAD(6, operands + TILE, LINE);                                        \
+                PRODUCT(0, 4, 6);                                                          \
+                AMX_LOAD(7, operands + 2 * TILE, LINE);                                    \
+                PRODUCT(1, 4, 7);                                                          \
+                AMX_LOAD(5, operands + 3 * TILE, LINE);                                    \
+                PRODUCT(2, 5, 6);                                                          \
+                PRODUCT(3, 5, 7);                                                          \
+            }                                                                              \
+        amx_end(before);                                                                   \
+        return 2.0 * TILE_PASSES * TILE_STEPS * 4 * AMX_ROWS * AMX_ROWS * LINE / input_bytes; \
+    }
+
+TILE_PRODUCTS(int8_tiles, AMX_INT8, 1)
+TILE_PRODUCTS(bf16_tiles, AMX_BF16, 2)
 #endif
 
 typedef struct {
@@ -182,6 +221,12 @@ int main(int count, char **arguments) {
 #endif
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
     int8 = improve(int8, (Task){.work = int8_vnni}, 10);
+#endif
+#ifdef WITH_AMX
+    if (amx_permit()) {
+        bf16 = improve(bf16, (Task){.work = bf16_tiles}, 20);
+        int8 = improve(int8, (Task){.work = int8_tiles}, 20);
+    }
 #endif
     printf("{\"bandwidth\": %.4g, \"fp32\": %.4g, \"bf16\": %.4g, \"int8\": %.4g}\n", bandwidth, fp32, bf16, int8);
     return 0;

@@ -1,4 +1,4 @@
-"""The default model. It needs no download, and its steps are so short that the front end bears the load."""
+"""The default models. They need no download, and their steps are so short that the front end bears the load."""
 
 from __future__ import annotations
 
@@ -22,6 +22,13 @@ _SHAPES = {
     "mlp.gate_proj": (_INNER, _HIDDEN),
     "mlp.up_proj": (_INNER, _HIDDEN),
     "mlp.down_proj": (_HIDDEN, _INNER),
+}
+_BERT_LAYER = {
+    **{f"attention.{name}": (_HIDDEN, _HIDDEN) for name in ("self.query", "self.key", "self.value", "output.dense")},
+    "attention.output.LayerNorm": (_HIDDEN,),
+    "intermediate.dense": (_INNER, _HIDDEN),
+    "output.dense": (_HIDDEN, _INNER),
+    "output.LayerNorm": (_HIDDEN,),
 }
 _TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant:"
 
@@ -51,6 +58,44 @@ def save_random_chat_model(folder: Path) -> None:
         "model.norm": (_HIDDEN,),
         "lm_head": (_VOCABULARY, _HIDDEN),
     }
+    _save(folder, {f"{name}.weight": shape for name, shape in shapes.items()})
+
+
+def save_random_encoder(folder: Path) -> None:
+    """A BERT with every head, so that it serves every route that an encoder can. Its one label lets it rerank."""
+    Tokenizer.train_wordpiece(lambda: [TEXT[:100_000]], _VOCABULARY).save(folder)
+    config = {
+        "model_type": "bert",
+        "architectures": ["BertForSequenceClassification"],
+        "num_labels": 1,
+        "vocab_size": _VOCABULARY,
+        "num_hidden_layers": _LAYERS,
+        "hidden_size": _HIDDEN,
+        "intermediate_size": _INNER,
+        "num_attention_heads": 4,
+        "max_position_embeddings": 512,
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    layers = {f"bert.encoder.layer.{n}.{name}": shape for n in range(_LAYERS) for name, shape in _BERT_LAYER.items()}
+    layers |= {
+        "bert.embeddings.LayerNorm": (_HIDDEN,),
+        "bert.pooler.dense": (_HIDDEN, _HIDDEN),
+        "cls.predictions.transform.dense": (_HIDDEN, _HIDDEN),
+        "cls.predictions.transform.LayerNorm": (_HIDDEN,),
+        "classifier": (1, _HIDDEN),
+        "qa_outputs": (2, _HIDDEN),
+    }
+    shapes = {f"{name}.weight": shape for name, shape in layers.items()}
+    shapes |= {f"{name}.bias": shape[:1] for name, shape in layers.items()} | {"cls.predictions.bias": (_VOCABULARY,)}
+    for name, rows in {"word": _VOCABULARY, "position": 512, "token_type": 2}.items():
+        shapes[f"bert.embeddings.{name}_embeddings.weight"] = (rows, _HIDDEN)
+    _save(folder, shapes)
+
+
+def _save(folder: Path, shapes: dict[str, tuple[int, ...]]) -> None:
     random = np.random.default_rng(0)
-    weights = {name: random.normal(len(shape) == 1, 0.2, shape) for name, shape in shapes.items()}
-    save_file({f"{name}.weight": x.astype(np.float32) for name, x in weights.items()}, folder / "model.safetensors")
+    weights = {
+        name: random.normal(len(shape) == 1 and name.endswith("weight"), 0.2, shape).astype(np.float32)
+        for name, shape in shapes.items()
+    }
+    save_file(weights, folder / "model.safetensors")

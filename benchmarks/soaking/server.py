@@ -34,7 +34,7 @@ class Server:
         self.http_address, self.grpc_address = found.groups()
         with grpc.insecure_channel(self.grpc_address, CHANNEL_OPTIONS) as channel:
             self.info = service_pb2_grpc.LanguageModelStub(channel).ModelInfo(service_pb2.ModelInfoRequest())
-        front = psutil.Process(process.pid)
+        self.front_end = front = psutil.Process(process.pid)
         workers = sorted(front.children(recursive=True), key=lambda child: child.pid)
         self._processes = {"front end": front} | {f"worker {number}": each for number, each in enumerate(workers)}
 
@@ -56,16 +56,21 @@ class Server:
         self._process.terminate()
         return self._process.wait(TIMEOUT)
 
+    def log_lines(self) -> list[str]:
+        self._log.seek(0)
+        return [line.rstrip() for line in self._log]
+
     def log_errors(self) -> list[str]:
         """The lines of the log that are not routine."""
-        self._log.seek(0)
-        return [line.rstrip() for line in self._log if '"level": "info"' not in line]
+        return [line for line in self.log_lines() if '"level": "info"' not in line]
 
 
 @contextmanager
-def serving(model: str, flags: Sequence[str]) -> Iterator[Server]:
+def serving(model: str, flags: Sequence[str], open_files: int | None = None) -> Iterator[Server]:
     own = ["--name", NAME, "--host", "127.0.0.1", "--port", "0", "--grpc-port", "0"]
     command = [sys.executable, "-m", "mtnlg_serve", model, *flags, *own]
+    if open_files:
+        command = ["sh", "-c", f'ulimit -n {open_files} && exec "$@"', "sh", *command]
     with (
         tempfile.TemporaryFile("a+") as log,
         subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as process,

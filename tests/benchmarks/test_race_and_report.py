@@ -1,7 +1,9 @@
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from genbench import report
+from genbench.engines import Engine
 from genbench.results import Row, Run, Table
 from genbench.roofline import Shape
 from genbench.settings import OURS, Setting
@@ -80,6 +82,32 @@ def test_cells_show_median_spread_share_and_quality() -> None:
     text = report.render_table(table, PEAKS)
     assert "| ours | 100 ±10% | 30.30 (+1.00%) |" in text
     assert f"| **ours / limit** | **{100 / table.limit('single', PEAKS):.0%}** |" in text
+
+
+def test_a_passage_is_held_to_the_best_peer_of_any_precision_and_to_our_own_prefill() -> None:
+    def table(precision, ours, peer):
+        rows = [Row(OURS, "ours", {"prefill": [1000], "passage": [ours]})]
+        rows.append(Row("peer", f"peer {precision}", {"passage": [peer]}))
+        return Table("model", precision, SHAPE, ["prefill", "passage"], rows)
+
+    text = report.render(Run("2026-01-01", "a CPU", 2, {}, PEAKS, [table("int8", 600, 200), table("bf16", 500, 400)]))
+    assert "| **ours / best peer** | - | **3.00x** peer int8 |" in text
+    assert "| **ours / best peer at int8 or bf16** |  | **1.50x** peer bf16 |" in text
+    assert "| **ours / our prefill** |  | **60%** |" in text
+
+
+def test_timing_the_decoding_leaves_out_what_each_call_spends_on_the_prompts(monkeypatch) -> None:
+    clock = [0.0]
+
+    class Uncached(Engine):
+        log_probabilities = None
+
+        def generate(self, prompts, new_tokens):
+            clock[0] += 100 + 2 * new_tokens
+            return [[0] * new_tokens for _ in prompts]
+
+    monkeypatch.setattr("genbench.engines.time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    assert Uncached().time_decoding([[1], [2]], [3, 4], steps=3) == {"seconds": 6, "result": [[0] * 3] * 2}
 
 
 def test_saved_results_load_unchanged(tmp_path: Path) -> None:

@@ -1,7 +1,7 @@
 import pytest
 
 from genbench.roofline import Shape, least_seconds, step_cost
-from genbench.workloads import WORKLOADS, Workload
+from genbench.workloads import ALL_WORKLOADS, WORKLOADS, Workload
 
 TINY = Shape(layers=1, hidden=4, query_width=4, kv_width=2, mlp_weights=52, vocabulary=10)  # 100 + 40 weights.
 
@@ -19,9 +19,8 @@ def test_gqa_shrinks_the_weights() -> None:
 
 
 def test_a_prompt_pays_for_the_head_once_and_for_causal_attention() -> None:
-    read, operations = step_cost(TINY, "int8", requests=1, cached=0, fed=3)
-    assert read == 140 + 3 * 8
-    assert operations == 2 * (3 * 100 + 40 + (1 + 2 + 3) * 8)
+    cost = step_cost(TINY, "int8", requests=1, cached=0, fed=3)
+    assert cost == (140 + 3 * 8, 2 * (3 * 100 + 40), 2 * (1 + 2 + 3) * 8)
 
 
 @pytest.mark.parametrize(("precision", "weight_bytes"), [("bf16", 280), ("int8", 140), ("int4", 70)])
@@ -30,13 +29,21 @@ def test_a_batch_shares_the_weights_but_not_the_cache(precision: str, weight_byt
 
 
 def test_each_step_is_bound_by_its_own_bottleneck() -> None:
-    prompt_operations, decode_bytes = 776, 140 + 4 * 8
-    seconds = least_seconds(TINY, "int8", Workload(1, 3, 2), {"bandwidth": 1, "int8": 2})
-    assert seconds == prompt_operations / 2 + decode_bytes
+    matmuls, attention, decode_bytes = 680, 96, 140 + 4 * 8
+    seconds = least_seconds(TINY, "int8", Workload(1, 3, 2), {"bandwidth": 1, "int8": 4, "bf16": 3})
+    assert seconds == matmuls / 4 + attention / 3 + decode_bytes
 
 
-def test_prefill_counts_prompt_tokens_and_the_others_new_ones() -> None:
-    assert {name: w.counted_tokens for name, w in WORKLOADS.items()} == {"single": 128, "batch": 1024, "prefill": 512}
+def test_deep_decoding_pays_for_its_cache_and_not_for_its_prompts() -> None:
+    workload = Workload(2, 100, 2, decode_only=True)
+    seconds = least_seconds(TINY, "int8", workload, {"bandwidth": 1, "int8": 1e9, "bf16": 1e9})
+    assert seconds == 2 * 140 + 2 * (101 + 102) * 8
+    assert ALL_WORKLOADS["deep"].probe(0).prompt_tokens == 2048
+
+
+def test_prefill_and_passage_count_prompt_tokens_and_the_others_new_ones() -> None:
+    counts = {name: workload.counted_tokens for name, workload in ALL_WORKLOADS.items()}
+    assert counts == {"single": 128, "batch": 1024, "prefill": 512, "passage": 4096, "deep": 256}
 
 
 def test_a_probe_keeps_the_batch_and_a_least_size() -> None:

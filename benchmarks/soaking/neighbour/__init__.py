@@ -1,0 +1,1 @@
+"""The heavy neighbour: requests at and beyond every limit, while a probe times small ones."""
