@@ -1,4 +1,4 @@
-"""The neighbour's requests: each field at, under and over its limits, and the products of fields that multiply."""
+"""The neighbour's requests: each field at, under and over its limits."""
 
 from __future__ import annotations
 
@@ -15,16 +15,13 @@ from soaking.mix import TEXT, Json
 from soaking.neighbour.clients import Manner
 from soaking.neighbour.limits import BODY, COUNTS, FULL_BODY, NESTING
 from soaking.neighbour.routes import Route
-from soaking.neighbour.schemas import REPLY_LIMIT, SERIAL, Repeat, alternatives, fields, items_of, sample
+from soaking.neighbour.schemas import Repeat, alternatives, fields, items_of, sample
 
 Value = tuple[str, Callable[[], Any]]  # What it is, and how to build it when its turn comes.
 
 _FILLINGS = {"prose": TEXT[:100_000], "one word": "a", "emoji": "🙂", "spaces": " ", "brackets": "["}
 _EMPTY: dict[str, Any] = {"string": "", "object": {}, "array": Repeat(0, 0)}
 _MOST_KEYS = 200_000
-# The fields that multiply a reply's size, or that make it a stream.
-_MULTIPLIERS = ("n", "samples", "echo", "logprobs", "top_logprobs", "prompt_logprobs", "return_logprobs", "ignore_eos")
-_PATIENT, _PAUSING, _LEAVING = Manner(patience=6), Manner(patience=6, pause=3), Manner(patience=0.5)
 
 
 class Case(NamedTuple):
@@ -59,7 +56,7 @@ def _around(*limits: Any) -> list[int]:
     return sorted({int(limit) + step for limit in limits if limit is not None for step in (-1, 0, 1)})
 
 
-def _keys(count: int, value: Any) -> Json:
+def numbered_keys(count: int, value: Any) -> Json:
     return dict.fromkeys(map(str, range(count)), value)
 
 
@@ -69,7 +66,10 @@ def _nested(depth: int) -> Json:
 
 def _json_schemas() -> Iterator[Value]:
     for count in (100, 5000, _MOST_KEYS):
-        yield f"{count:,} properties", lambda n=count: {"type": "object", "properties": _keys(n, {"type": "string"})}
+        yield (
+            f"{count:,} properties",
+            lambda n=count: {"type": "object", "properties": numbered_keys(n, {"type": "string"})},
+        )
         yield f"an enum of {count:,}", lambda n=count: {"enum": list(map(str, range(n)))}
         yield f"{count:,} items at least", lambda n=count: {"type": "array", "minItems": n}
     for depth in (NESTING - 8, *_around(NESTING - 1, NESTING - 4)):
@@ -82,13 +82,10 @@ class Cases:
     vocabulary: int
 
     def of(self, route: Route) -> Iterator[Case]:
-        if route.plain is None:
-            return
         yield Case(route, "plain", "as found", partial(dict, route.plain))
         for field in fields(route.schema, route.plain):
             for about, build in self._values(field.schema, field.path.rpartition(".")[2].rstrip("[]")):
                 yield Case(route, field.path, about, lambda put=field.put, build=build: put(build()))
-        yield from self._products(route, route.plain)
 
     def _values(self, schema: Json, name: str) -> Iterator[Value]:
         def constants(*values: Any) -> Iterator[Value]:
@@ -142,77 +139,10 @@ class Cases:
             return
         values = schema.get("additionalProperties")
         for count in (*_around(self.vocabulary, schema.get("maxProperties")), _MOST_KEYS):
-            yield f"{count:,} keys", partial(_keys, count, sample(values) if isinstance(values, dict) and values else 1)
+            yield (
+                f"{count:,} keys",
+                partial(numbered_keys, count, sample(values) if isinstance(values, dict) and values else 1),
+            )
         if not (isinstance(values, dict) and values):
             yield from _json_schemas()
             yield "a full body of empty objects", lambda: {"anyOf": Repeat({}, None)}
-
-    def _products(self, route: Route, plain: Json) -> Iterator[Case]:
-        properties = route.schema.get("properties", {})
-        if SERIAL not in str(plain) and not any(isinstance(value, Repeat) for value in plain.values()):
-            return
-        if any(isinstance(value, list) for value in plain.values()):  # Tensors, whose twin route has the products.
-            return
-        # A prompt may also be a list of prompts.
-        bases = [plain] + [
-            plain | {name: sample(option, name)}
-            for name in plain
-            for option in alternatives(properties[name])[1:]
-            if option["type"] == "array"
-        ]
-        fitting, multipliers = self.context // 2, _multipliers(properties)  # In bytes, so that it is fewer tokens.
-        for base, count in product(bases, (1, 4, 128)):
-            for new_tokens in (1, self.context // 4) if multipliers else ():
-                about = f"{count} x {fitting:,} bytes, {new_tokens} new tokens, most choices and logprobs"
-                request = partial(self._multiplied, route, base, fitting, count, new_tokens)
-                yield Case(route, "large reply", about, request, _PATIENT)
-                if route.streams:
-                    yield Case(route, "paused stream", about, partial(_streamed, properties, request), _PAUSING)
-        for base, (size, count) in product(bases, [(fitting, 128), (250_000, 128), (8, 65_536), (8, 4096)]):
-            request = partial(_enlarged, base, size, count)
-            about = f"texts of {size:,} bytes, lists of {count:,}"
-            yield Case(route, "bulk", about, request)
-            yield Case(route, "bulk", f"{about}, and the client leaves", request, _LEAVING)
-            if "logit_bias" in properties:
-                biased = lambda request=request: request() | {"logit_bias": _keys(self.vocabulary, 1)}  # noqa: E731
-                yield Case(route, "bulk", f"{about}, a full logit_bias", biased)
-
-    def _multiplied(self, route: Route, base: Json, size: int, count: int, new_tokens: int) -> Json:
-        def extended(request: Json, properties: Json) -> Json:
-            if "sampling" in request:
-                return request | {"sampling": extended(request["sampling"], properties["sampling"]["properties"])}
-            return (
-                request | _multipliers(properties) | dict.fromkeys(filter(REPLY_LIMIT.fullmatch, request), new_tokens)
-            )
-
-        return extended(
-            _enlarged(base, size // count if "messages" in base else size, count), route.schema["properties"]
-        )
-
-
-def _multipliers(properties: Json) -> Json:
-    """Each at its largest."""
-    properties = properties["sampling"]["properties"] if "sampling" in properties else properties
-    present = {name: alternatives(properties[name])[0] for name in _MULTIPLIERS if name in properties}
-    return {name: each["type"] == "boolean" or each.get("maximum", 20) for name, each in present.items()}
-
-
-def _streamed(properties: Json, request: Callable[[], Json]) -> Json:
-    return request() | ({"stream": True} if "stream" in properties else {})
-
-
-def _enlarged(value: Any, size: int, count: int, depth: int = 0) -> Any:
-    """Its texts grow to `size` bytes and its lists to `count` items, as far as a body allows."""
-    if isinstance(value, dict):
-        return {name: _enlarged(each, size, count, depth) for name, each in value.items()}
-    if isinstance(value, Repeat):
-        if isinstance(value.item, int):  # A text, as token ids.
-            return Repeat(value.item, max(size // 4, 1))
-        if depth == 0 and isinstance(value.item, dict) and any(_is_list_of_lists(x) for x in value.item.values()):
-            return Repeat(_enlarged(value.item, size, count, 1), 1)  # One question, with many choices.
-        return Repeat(_enlarged(value.item, size if size * count < FULL_BODY else 8, count, depth + 1), count)
-    return value + text_of(max(size - len(value), 0)) if isinstance(value, str) and " " in value else value
-
-
-def _is_list_of_lists(value: Any) -> bool:
-    return isinstance(value, Repeat) and isinstance(value.item, Repeat)

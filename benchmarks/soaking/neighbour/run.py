@@ -13,6 +13,7 @@ from itertools import count
 from soaking.neighbour import probe
 from soaking.neighbour.cases import Case, Cases, in_order
 from soaking.neighbour.clients import hold_connections
+from soaking.neighbour.products import Products
 from soaking.neighbour.routes import Route
 from soaking.neighbour.verdict import Flight, Record
 from soaking.server import Server
@@ -26,9 +27,12 @@ class Neighbour:
     def __init__(self, server: Server, routes: list[Route], seed: int, only: re.Pattern[str]) -> None:
         """`only` matches the names of the cases to send."""
         self._server, self._ids, self._only = server, count(), only
-        maker = Cases(server.info.context, server.info.vocab_size)
-        cases = [case for route in routes for case in maker.of(route) if self._only.search(str(case))]
-        self.covering, self.further = in_order(cases, seed)
+        sizes = server.info.context, server.info.vocab_size
+        maker, products = Cases(*sizes), Products(*sizes)
+        cases = [
+            case for route in routes if route.plain is not None for case in (*maker.of(route), *products.of(route))
+        ]
+        self.covering, self.further = in_order([case for case in cases if only.search(str(case))], seed)
 
     @property
     def has_work(self) -> bool:

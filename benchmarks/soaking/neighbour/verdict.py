@@ -43,7 +43,8 @@ class Record:
 def judge(record: Record) -> Iterator[Check]:
     def blamed(what: str, start: float, end: float) -> str:
         near = (x for x in record.flights.values() if x.start <= end and x.end + _LINGERING >= start)
-        longest = sorted(near, key=lambda each: each.start - each.end)[:6]
+        # Those that came during a stall are more likely its victims than its cause.
+        longest = sorted(near, key=lambda each: (each.start > start + HEALTH_SECONDS, each.start - each.end))[:6]
         return "\n        ".join([what, *(f"{x.name} ({x.status} after {x.end - x.start:.2f} s)" for x in longest)])
 
     def described(samples: Iterable[Sample]) -> list[str]:
