@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 from google.protobuf.json_format import ParseDict
 
+from genbench.paths import BENCHMARKS
 from mtnlg_serve.v1.service_pb2 import ChatRequest
 from soaking.neighbour.cases import Cases, in_order
 from soaking.neighbour.encoding import to_json, to_protobuf
@@ -14,7 +15,6 @@ from soaking.neighbour.probe import HEALTH, MEMORY, Sample
 from soaking.neighbour.routes import Route
 from soaking.neighbour.schemas import Repeat, message_schema
 from soaking.neighbour.verdict import Flight, Record, judge
-from support import tiny
 
 QUICK = [Sample(at / 20, at / 20 + 0.01, "200") for at in range(400)]
 SAMPLES = {HEALTH: QUICK, "small": QUICK, MEMORY: [Sample(1, 1, 100), Sample(10, 10, 399)]}
@@ -66,7 +66,7 @@ def test_the_first_pass_has_every_field_and_a_limit_is_tried_from_both_sides():
 
 @pytest.mark.slow
 def test_every_route_of_a_real_server_takes_a_request_that_was_made_from_its_schema():
-    command = [sys.executable, tiny.ROOT / "benchmarks" / "soak.py", "--neighbour", "--only", "tokenize plain"]
+    command = [sys.executable, BENCHMARKS / "soak.py", "--neighbour", "--only", "tokenize plain"]
     run = subprocess.run(command, capture_output=True, text=True)
     # The checks of time depend on the machine's load.
     for check in ("coverage", "statuses", "small calls", "server"):
