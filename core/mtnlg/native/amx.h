@@ -54,6 +54,13 @@ INLINE AmxShapes amx_begin(void) {
 
 INLINE void amx_end(AmxShapes before) { amx_set_shapes(&before); }
 
+INLINE void amx_zero_sums(void) {
+    AMX_ZERO(0);
+    AMX_ZERO(1);
+    AMX_ZERO(2);
+    AMX_ZERO(3);
+}
+
 #else
 typedef bool AmxShapes;
 static inline bool amx_permit(void) { return true; }

@@ -7,6 +7,8 @@
 
 #if defined(__SSE2__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #if defined(__AVX512VNNI__)
@@ -86,6 +88,8 @@ INLINE Floats absolute(Floats values) { return (Floats)((Ints)values & INT32_MAX
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #if LANES > 4
     return INTRINSIC(fmadd_ps)(a, b, c);
+#elif defined(__aarch64__)
+    return (Floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
 #else
     return a * b + c;
 #endif

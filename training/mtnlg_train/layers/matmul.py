@@ -6,30 +6,36 @@ from functools import cache
 
 import torch
 
-from mtnlg.native.builds import cpu_flags
+from mtnlg.native.builds import cpu_flags, has_fast_bf16_vectors
 from mtnlg_train.layers.native import NativeKernels, native_kernels
 
-_BF16_FLAGS = {"avx512_bf16", "amx_bf16", "bf16"}
 _PART_ELEMENTS = {"cpu": 1 << 21, "cuda": 1 << 26}  # On a CPU, each rounded part is added from the cache.
 
 
 def arithmetic_type(dtype: torch.dtype, device: torch.device) -> torch.dtype:
-    """fp32 where the device has no instructions for `dtype`: the same result, far faster than torch's emulation."""
-    native = device.type != "cpu" or (dtype == torch.bfloat16 and _BF16_FLAGS & cpu_flags())
+    """fp32 where the device has no fast instructions for `dtype`: the same result, in less time."""
+    native = device.type != "cpu" or (dtype == torch.bfloat16 and _bf16_is_fast())
     return dtype if native else torch.float32
 
 
 @cache
 def _matmul_kernels() -> NativeKernels | None:
     kernels = native_kernels()
-    return kernels if kernels and kernels.variant != "portable" else None  # torch's BLAS beats four lanes.
+    return kernels if kernels and kernels.variant not in ("portable", "dotprod") else None  # BLAS beats four lanes.
+
+
+@cache
+def _bf16_is_fast() -> bool:
+    if kernels := _matmul_kernels():
+        return kernels.has_bf16_matmul
+    return has_fast_bf16_vectors() or bool({"amx_bf16", "bf16"} & cpu_flags())  # For oneDNN.
 
 
 def _kernels_for(a: torch.Tensor) -> NativeKernels | None:
-    """Ours, where they beat torch's matmul. With AMX, oneDNN has the faster instructions."""
+    """Ours, where they beat torch's matmul."""
     if not (a.is_cpu and a.numel() and (kernels := _matmul_kernels())):
         return None
-    return kernels if a.dtype == torch.float32 or (kernels.has_bf16_matmul and "amx_bf16" not in cpu_flags()) else None
+    return kernels if a.dtype == torch.float32 or kernels.has_bf16_matmul else None
 
 
 def matmul(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:

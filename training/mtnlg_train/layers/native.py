@@ -43,6 +43,8 @@ class NativeKernels:
     def __init__(self, variant: str) -> None:
         self.variant, self._scratch = variant, torch.empty(0)
         self._library = library = ctypes.CDLL(str(builds.library_path(_FOLDER, variant)))
+        if hasattr(library, "amx_permit"):
+            library.amx_permit()  # builds.choose has seen that Linux agrees.
         library.matmul.argtypes = [POINTER(_Matmul), c_void_p, c_int64]
         library.gelu_tanh.argtypes = [*[c_void_p] * 3, *[c_int64] * 3]
         library.exponentiate.argtypes = [*[c_void_p] * 3, *[c_int64] * 4]
@@ -104,10 +106,29 @@ def usable_variants() -> list[str]:
     return builds.usable_variants(_FOLDER)
 
 
+def _sample(variant: str) -> list[list[float]]:
+    """A small matmul, and attention with its gradients; in bf16 where the variant multiplies that."""
+    kernels, generator = NativeKernels(variant), torch.Generator().manual_seed(0)
+    dtype = torch.bfloat16 if kernels.has_bf16_matmul else torch.float32
+    query, key, value, grad = torch.randn(4, 37, 1, 40, generator=generator).bfloat16().to(dtype)
+    output, *grads = torch.empty(4, *query.shape, dtype=dtype)
+    product, logsumexp, first = torch.empty(40, 40), torch.empty(37), torch.zeros(1, 37, dtype=torch.int32)
+    kernels.matmul(query[:, 0].T, key[:, 0], None, product)
+    kernels.attention([query, key, value, output], logsumexp, first, 0.2)
+    kernels.attention([query, key, value, output, grad, *grads], logsumexp, first, 0.2)
+    return [result.flatten().tolist() for result in (product, output, *grads)]
+
+
+@cache
+def chosen_variant() -> builds.Choice:
+    return builds.choose(_FOLDER, _sample)
+
+
 @cache
 def native_kernels() -> NativeKernels | None:
     """The fastest build that this CPU can run; None if the install had no compiler."""
-    return next(map(NativeKernels, usable_variants()), None)
+    variant = chosen_variant().variant
+    return NativeKernels(variant) if variant else None
 
 
 def kernels_for(tensor: torch.Tensor) -> NativeKernels | None:

@@ -2,11 +2,9 @@
 #include <math.h>
 #include <omp.h>
 
+#include "attention_matmuls.h"
 #include "elements.h"
 #include "functions.h"
-#include "tile.h"
-
-#define BLOCK (LANES == 8 ? 48 : 32)  // A multiple of both sides of a tile.
 
 // Each Matrix is [tokens, heads * head_size], in fp32 or `bf16`. A query sees the keys from its `first` up to itself.
 typedef struct {
@@ -22,6 +20,7 @@ typedef struct {
 typedef struct {
     Matrix keys, values, key_grads, value_grads, queries, grads, result, scores, score_grads;
     float *key_panels, *value_panels;
+    float *words;  // Only for bf16: see attention_matmuls.h.
 } Work;
 
 static int64_t carve_scratch(Work *work, float *scratch, int64_t length, int64_t head_size) {
@@ -34,6 +33,7 @@ static int64_t carve_scratch(Work *work, float *scratch, int64_t length, int64_t
     work->key_panels = TAKE(keys, width).values, work->value_panels = TAKE(keys, width).values;
     work->queries = TAKE(BLOCK, width), work->grads = TAKE(BLOCK, width), work->result = TAKE(BLOCK, width);
     work->scores = TAKE(BLOCK, score_row), work->score_grads = TAKE(BLOCK, score_row);
+    work->words = TAKE(BLOCK, larger(keys, width) / 2 + 16).values;
     return used;
 }
 
@@ -43,6 +43,7 @@ static Work work_of(const Attention *args) {
     Work work;
     float *mine = args->scratch + omp_get_thread_num() * attention_scratch(args->length, args->head_size);
     carve_scratch(&work, mine, args->length, args->head_size);
+    if (!args->bf16) work.words = NULL;
     return work;
 }
 
@@ -70,14 +71,6 @@ static void store_head(const Attention *args, Matrix source, int64_t rows, float
                      load(from(source, i, j).values) * factor);
 }
 
-// c = a b, or c += a b, on whole tiles. The next TILE_COLUMNS of b lie `panel` floats further on.
-static __attribute__((noinline)) void multiply(Matrix a, Matrix b, int64_t panel, int64_t rows, int64_t depth,
-                                               int64_t columns, bool add, Matrix c) {
-    for (int64_t j = 0; j < columns; j += TILE_COLUMNS, b.values += panel)
-        for (int64_t i = 0; i < rows; i += TILE_ROWS)
-            multiply_tile(false, from(a, i, 0), b, depth, add ? from(c, i, j) : (Matrix){0}, from(c, i, j));
-}
-
 // Some queries, and the whole blocks of keys that any of them sees.
 typedef struct {
     int64_t start, rows, first_key, keys;
@@ -90,47 +83,55 @@ static Block block_at(const Attention *args, int64_t sequence, int64_t start) {
     return (Block){start, smaller(BLOCK, args->length - start), first_key, start + BLOCK - first_key, first};
 }
 
-static void score(const Attention *args, Block block, Matrix rows, float *panels, Matrix scores) {
-    const Matrix keys = {panels + block.first_key * args->head_size, TILE_COLUMNS, 1};
-    multiply(rows, keys, TILE_COLUMNS * args->head_size, block.rows, args->head_size, block.keys, false, scores);
+static void score(const Attention *args, float *words, Block block, Matrix rows, float *panels, Matrix scores) {
+    const int64_t depth = panel_depth(words, args->head_size);
+    const Matrix keys = {panels + block.first_key * depth, TILE_COLUMNS, 1};
+    multiply(words, rows, keys, TILE_COLUMNS * depth, block.rows, args->head_size, block.keys, false, scores);
 }
+
+// Scores are in powers of two. The queries take the factor, except on AMX, where that would round them twice.
+INLINE float query_gain(const Attention *args, Work work) { return on_amx(work.words) ? 1 : args->scale * LOG2_E; }
+INLINE float score_gain(const Attention *args, Work work) { return on_amx(work.words) ? args->scale * LOG2_E : 1; }
 
 static void mask_scores(Block block, int64_t row, float *scores) {
     for (int64_t j = 0; j < block.first[row] - block.first_key; j++) scores[j] = -INFINITY;
     for (int64_t j = block.start + row + 1 - block.first_key; j < block.keys; j++) scores[j] = -INFINITY;
 }
 
-static void pack_keys(const Attention *args, Matrix source, int64_t token, int64_t kv, Matrix rows, float *panels) {
+static void pack_keys(const Attention *args, float *words, Matrix source, int64_t token, int64_t kv, Matrix rows,
+                      float *panels) {
     load_head(args, source, token, kv, args->length, 1, rows);
-    if (panels) pack_panels(transposed(rows), args->head_size, round_up(args->length, BLOCK), panels);
+    if (panels) as_panels(words, rows, round_up(args->length, BLOCK), args->head_size, panels);
+    as_right(words, rows, args->length);
 }
 
 static void forward(const Attention *args, Work work, int64_t sequence, int64_t head) {
     const int64_t size = args->head_size, token = sequence * args->length, kv = head / (args->heads / args->kv_heads);
     float *logsumexp = args->logsumexp + (sequence * args->heads + head) * args->length;
-    pack_keys(args, args->key, token, kv, work.keys, work.key_panels);
-    pack_keys(args, args->value, token, kv, work.values, NULL);
+    const float gain = score_gain(args, work);
+    pack_keys(args, work.words, args->key, token, kv, work.keys, work.key_panels);
+    pack_keys(args, work.words, args->value, token, kv, work.values, NULL);
     for (int64_t start = 0; start < args->length; start += BLOCK) {
         const Block block = block_at(args, sequence, start);
-        load_head(args, args->query, token + start, head, block.rows, args->scale * LOG2_E, work.queries);
-        score(args, block, work.queries, work.key_panels, work.scores);
+        load_head(args, args->query, token + start, head, block.rows, query_gain(args, work), work.queries);
+        score(args, work.words, block, work.queries, work.key_panels, work.scores);
         float sums[BLOCK];
         for (int64_t i = 0; i < block.rows; i++) {
             float *scores = from(work.scores, i, 0).values;
             mask_scores(block, i, scores);
             Floats top = splat(-INFINITY), sum = {0};
             for (int64_t j = 0; j < block.keys; j += LANES) top = maximum(top, load(scores + j));
-            top = max_lanes(top);
+            top = max_lanes(top) * gain;
             for (int64_t j = 0; j < block.keys; j += LANES) {
-                const Floats weight = power_of_two(load(scores + j) - top);
+                const Floats weight = power_of_two(load(scores + j) * gain - top);
                 store(scores + j, weight);
                 sum += weight;
             }
             sums[i] = sum_lanes(sum)[0];
             logsumexp[start + i] = top[0] + log2f(sums[i]);
         }
-        multiply(work.scores, from(work.values, block.first_key, 0), TILE_COLUMNS, block.rows, block.keys, size, false,
-                 work.result);
+        multiply(work.words, work.scores, right_from(work.words, work.values, block.first_key), TILE_COLUMNS,
+                 block.rows, block.keys, size, false, work.result);
         for (int64_t i = 0; i < block.rows; i++)
             store_head(args, from(work.result, i, 0), 1, 1 / sums[i], args->output, token + start + i, head);
     }
@@ -145,40 +146,42 @@ static float dot(const float *a, const float *b, int64_t count) {
 static void backward_block(const Attention *args, Work work, int64_t sequence, int64_t head, Block block) {
     const int64_t size = args->head_size, token = sequence * args->length + block.start;
     const float *logsumexp = args->logsumexp + (sequence * args->heads + head) * args->length + block.start;
-    load_head(args, args->query, token, head, block.rows, args->scale * LOG2_E, work.queries);
+    const float gain = score_gain(args, work);
+    load_head(args, args->query, token, head, block.rows, query_gain(args, work), work.queries);
     load_head(args, args->grad_output, token, head, block.rows, 1, work.grads);
     load_head(args, args->output, token, head, block.rows, 1, work.result);
-    score(args, block, work.queries, work.key_panels, work.scores);
-    score(args, block, work.grads, work.value_panels, work.score_grads);
+    score(args, work.words, block, work.queries, work.key_panels, work.scores);
+    score(args, work.words, block, work.grads, work.value_panels, work.score_grads);
     for (int64_t i = 0; i < block.rows; i++) {
         float *scores = from(work.scores, i, 0).values, *grads = from(work.score_grads, i, 0).values;
         const float mean = dot(from(work.grads, i, 0).values, from(work.result, i, 0).values, work.result.row);
         mask_scores(block, i, scores);
         for (int64_t j = 0; j < block.keys; j += LANES) {
-            const Floats weight = power_of_two(load(scores + j) - logsumexp[i]);
+            const Floats weight = power_of_two(load(scores + j) * gain - logsumexp[i]);
             store(scores + j, weight);
             store(grads + j, weight * (load(grads + j) - mean));
         }
     }
-    multiply(work.score_grads, from(work.keys, block.first_key, 0), TILE_COLUMNS, block.rows, block.keys, size, false,
-             work.result);
+    multiply(work.words, work.score_grads, right_from(work.words, work.keys, block.first_key), TILE_COLUMNS, block.rows,
+             block.keys, size, false, work.result);
     store_head(args, work.result, block.rows, args->scale, args->grad_query, token, head);
-    multiply(transposed(work.score_grads), work.queries, TILE_COLUMNS, block.keys, block.rows, size, true,
+    as_right(work.words, work.queries, BLOCK), as_right(work.words, work.grads, BLOCK);
+    multiply(work.words, transposed(work.score_grads), work.queries, TILE_COLUMNS, block.keys, block.rows, size, true,
              from(work.key_grads, block.first_key, 0));
-    multiply(transposed(work.scores), work.grads, TILE_COLUMNS, block.keys, block.rows, size, true,
+    multiply(work.words, transposed(work.scores), work.grads, TILE_COLUMNS, block.keys, block.rows, size, true,
              from(work.value_grads, block.first_key, 0));
 }
 
 static void backward(const Attention *args, Work work, int64_t sequence, int64_t kv) {
     const int64_t token = sequence * args->length, group = args->heads / args->kv_heads;
-    pack_keys(args, args->key, token, kv, work.keys, work.key_panels);
-    pack_keys(args, args->value, token, kv, work.values, work.value_panels);
+    pack_keys(args, work.words, args->key, token, kv, work.keys, work.key_panels);
+    pack_keys(args, work.words, args->value, token, kv, work.values, work.value_panels);
     clear(work.key_grads, round_up(args->length, BLOCK));
     clear(work.value_grads, round_up(args->length, BLOCK));
     for (int64_t head = kv * group; head < (kv + 1) * group; head++)
         for (int64_t start = 0; start < args->length; start += BLOCK)
             backward_block(args, work, sequence, head, block_at(args, sequence, start));
-    store_head(args, work.key_grads, args->length, 1 / LOG2_E, args->grad_key, token, kv);
+    store_head(args, work.key_grads, args->length, score_gain(args, work) / LOG2_E, args->grad_key, token, kv);
     store_head(args, work.value_grads, args->length, 1, args->grad_value, token, kv);
 }
 
@@ -188,12 +191,18 @@ static bool worth_threads(const Attention *args) {
 
 EXPORT void attention_forward(const Attention *args) {
 #pragma omp parallel for num_threads(args->threads) schedule(dynamic) if (worth_threads(args))
-    for (int64_t task = 0; task < args->sequences * args->heads; task++)
+    for (int64_t task = 0; task < args->sequences * args->heads; task++) {
+        const AmxShapes shapes_before = amx_begin();
         forward(args, work_of(args), task / args->heads, task % args->heads);
+        amx_end(shapes_before);
+    }
 }
 
 EXPORT void attention_backward(const Attention *args) {
 #pragma omp parallel for num_threads(args->threads) schedule(dynamic) if (worth_threads(args))
-    for (int64_t task = 0; task < args->sequences * args->kv_heads; task++)
+    for (int64_t task = 0; task < args->sequences * args->kv_heads; task++) {
+        const AmxShapes shapes_before = amx_begin();
         backward(args, work_of(args), task / args->kv_heads, task % args->kv_heads);
+        amx_end(shapes_before);
+    }
 }

@@ -1,6 +1,7 @@
 // c = a b + addend, summed in fp32. Each element is summed in one order, whatever its place and the number of threads.
 #include <omp.h>
 
+#include "elements.h"
 #include "pairs.h"
 
 #define DEPTH (LANES == 16 ? 512 : 256)    // In words. A tile's rows of a then stay in the L1 cache,
@@ -21,7 +22,7 @@ EXPORT int64_t matmul_scratch(void) { return SCRATCH; }
 
 // How deep a bf16 matmul goes in one pass; 0 in a build that has none.
 EXPORT int64_t matmul_depth(void) {
-#if defined(__AVX512BF16__)
+#if defined(BF16_PAIRS)
     return 2 * DEPTH;
 #endif
     return 0;
@@ -57,14 +58,14 @@ static void pack_rows(Matrix a, int64_t rows, int64_t depth, float *packed) {
 }
 
 static void pack_a(Matmul args, float *packed) {
-#if defined(__AVX512BF16__)
+#if defined(BF16_PAIRS)
     if (args.paired) return pack_paired_rows(args.a, args.rows, args.depth, PITCH, packed);
 #endif
     pack_rows(args.a, args.rows, args.depth, packed);
 }
 
 static void pack_b(Matmul args, float *panels) {
-#if defined(__AVX512BF16__)
+#if defined(BF16_PAIRS)
     if (args.paired) return pack_paired_panels(args.b, args.depth, args.columns, panels);
 #endif
     pack_panels(args.b, args.depth, args.columns, panels);
@@ -95,8 +96,39 @@ static void put_tile(const Matmul *args, int64_t i, int64_t j, float sums[TILE_R
     }
 }
 
+#if defined(WITH_AMX)
+static void multiply_with_amx(const Matmul *shared, float *a, float *b) {
+    const Matmul args = *shared;  // The tiles' loads and stores cannot touch a copy, so it stays in registers.
+    const int64_t words = paired_words(args.depth);
+    const bool rounds = args.rounded.values;
+    for (int64_t i = 0; i < args.rows; i += AMX_BLOCK) {
+        for (int64_t j = 0; j < args.columns; j += AMX_BLOCK) {
+            const int64_t rows = smaller(AMX_BLOCK, args.rows - i), columns = smaller(AMX_BLOCK, args.columns - j);
+            const Matrix target = part(rounds ? args.rounded : args.c, rounds, i, j);
+            const Matrix added = part(args.addend, false, i, j);
+            for (int64_t y = 0; y < rows; y++) {
+                prefetch_far(part(target, rounds, y, 0).values);
+                prefetch_far(part(target, rounds, y, columns - 1).values);
+            }
+            _Alignas(64) float sums[AMX_BLOCK][AMX_BLOCK];
+            amx_multiply_block((Grid){a + i * PITCH, PITCH}, (Grid){b + j * words, TILE_COLUMNS}, words, false,
+                               (Grid){sums[0], AMX_BLOCK});
+            for (int64_t y = 0; y < rows; y++)
+                for (int64_t x = 0; x < columns; x += LANES) {
+                    Floats sum = load(&sums[y][x]);
+                    if (added.values) sum += read_at(added.values, y * added.row + x, columns - x, false, 0);
+                    write_at(target.values, y * target.row + x, columns - x, rounds, sum);
+                }
+        }
+    }
+}
+#endif
+
 static void multiply_block(const Matmul *args, float *a, float *b) {
-    const int64_t words = args->paired ? divide_up(args->depth, 2) : args->depth;
+#if defined(WITH_AMX)
+    if (args->paired) return multiply_with_amx(args, a, b);
+#endif
+    const int64_t words = args->paired ? paired_words(args->depth) : args->depth;
     const bool rounds = args->rounded.values;
     for (int64_t i = 0; i < args->rows; i += TILE_ROWS) {
         for (int64_t j = 0; j < args->columns; j += TILE_COLUMNS) {
@@ -125,8 +157,9 @@ static void multiply_block(const Matmul *args, float *a, float *b) {
 
 static void multiply(Matmul args, float *scratch) {
     float *packed_a = scratch, *packed_b = scratch + PITCH * ROWS;
-    const int64_t stride = round_up(divide_up(args.depth, divide_up(args.depth, DEPTH << args.paired)), 2);
-    const int64_t height = round_up(divide_up(args.rows, divide_up(args.rows, ROWS)), TILE_ROWS);
+    const int64_t passes = divide_up(args.depth, DEPTH << args.paired);
+    const int64_t stride = round_up(divide_up(args.depth, passes), args.paired ? PAIRED_DEPTH : 2);
+    const int64_t height = round_up(divide_up(args.rows, divide_up(args.rows, ROWS)), PAIRED_ROWS);
     for (int64_t i = 0; i < args.rows; i += height) {
         for (int64_t k = 0; k < args.depth; k += stride) {
             Matmul pass = block_of(args, i, 0, height, args.columns);
@@ -157,10 +190,12 @@ EXPORT void matmul(const Matmul *args, float *scratch, int64_t threads) {
 #pragma omp parallel num_threads(threads) if (args->rows * args->depth * args->columns > PARALLEL_THRESHOLD)
     {
         const int thread = omp_get_thread_num(), down = row_parts(omp_get_num_threads(), args->rows, args->columns);
-        const int64_t height = round_up(divide_up(args->rows, down), TILE_ROWS), i = thread % down * height;
+        const int64_t height = round_up(divide_up(args->rows, down), PAIRED_ROWS), i = thread % down * height;
         const int64_t width = round_up(divide_up(args->columns, omp_get_num_threads() / down), TILE_COLUMNS);
         const int64_t j = thread / down * width;
+        const AmxShapes shapes_before = amx_begin();
         if (i < args->rows && j < args->columns)
             multiply(block_of(*args, i, j, height, width), scratch + thread * SCRATCH);
+        amx_end(shapes_before);
     }
 }

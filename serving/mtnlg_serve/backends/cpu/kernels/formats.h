@@ -34,7 +34,15 @@ typedef struct {
 INLINE bool is_integer(Format format) { return format >= INT8; }
 INLINE int weight_bits(Format format) { return 32 >> format; }
 INLINE int weights_per_word(Format format) { return 1 << format; }
-INLINE int weight_offset(Format format) { return format == INT8 ? 128 : 64; }
+INLINE int stored_offset(Format format) { return format == INT8 ? 128 : 64; }
+
+// The offset that is left in a product. Arm's dot product takes signed bytes, so int8 weights lose theirs as they load.
+INLINE int weight_offset(Format format) {
+#if defined(__ARM_FEATURE_DOTPROD)
+    if (format == INT8) return 0;
+#endif
+    return stored_offset(format);
+}
 
 INLINE int64_t strip_bytes(Format format, int64_t inputs) {
     return format == INT4 ? inputs / INT4_GROUP * INT4_GROUP_BYTES : inputs / weights_per_word(format) * LINE_BYTES;
@@ -43,6 +51,8 @@ INLINE int64_t strip_bytes(Format format, int64_t inputs) {
 INLINE int input_bits(Format format) {
 #if defined(BF16_PAIRS)
     if (format == BF16) return 16;
+#elif defined(__ARM_FEATURE_DOTPROD)
+    if (format == INT8 || format == INT4) return 8;
 #endif
     if (format == INT8) return LANES == 16 ? 8 : 16;  // AVX2's byte multiply would saturate.
     if (format == INT4) return LANES >= 8 ? 8 : 16;

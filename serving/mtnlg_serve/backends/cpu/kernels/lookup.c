@@ -19,7 +19,7 @@ typedef struct {
 INLINE float weight_in(Format format, uint32_t word, int index) {
     const int per_part = weights_per_word(format) / parts_of(format);
     const uint32_t bits = word >> (index % per_part * parts_of(format) + index / per_part) * weight_bits(format);
-    if (is_integer(format)) return (int)(bits & 0xFF) - weight_offset(format);
+    if (is_integer(format)) return (int)(bits & 0xFF) - stored_offset(format);
     union {
         uint32_t bits;
         float value;

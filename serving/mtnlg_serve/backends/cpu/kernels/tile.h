@@ -38,6 +38,8 @@ INLINE Ints int4_levels(Words codes) {
     static const uint8_t levels[] = {INT4_LEVELS, INT4_LEVELS, INT4_LEVELS, INT4_LEVELS};
 #if LANES > 4
     return (Ints)INTRINSIC(shuffle_epi8)((NativeInts)load(levels), (NativeInts)codes);
+#elif defined(__ARM_FEATURE_DOTPROD)
+    return (Ints)vqtbl1q_u8(vld1q_u8(levels), (uint8x16_t)codes);
 #else
     Ints found;
     UNROLLED for (int lane = 0; lane < LANES; lane++)
@@ -47,6 +49,9 @@ INLINE Ints int4_levels(Words codes) {
 }
 
 INLINE Ints part_of(Format format, Words words, int part) {
+#if defined(__ARM_FEATURE_DOTPROD)
+    if (format == INT8) return (Ints)(words ^ 0x80808080);
+#endif
     if (parts_of(format) == 1) return (Ints)words;
     if (format == BF16) return (Ints)(part ? words & 0xFFFF0000 : words << 16);
 #if LANES == 8
@@ -83,7 +88,10 @@ INLINE Floats dot(Format format, Floats sum, Ints weights, Ints inputs) {
 #elif defined(__SSE2__)
     return (Floats)((Ints)sum + (Ints)_mm_madd_epi16((__m128i)weights, (__m128i)inputs));
 #else
-    Ints low = (weights & 0xFFFF) * ((Ints)((Words)inputs << 16) >> 16);
+#if defined(__ARM_FEATURE_DOTPROD)
+    if (format != INT16) return (Floats)vdotq_s32((int32x4_t)sum, (int8x16_t)weights, (int8x16_t)inputs);
+#endif
+    Ints low = ((Ints)((Words)weights << 16) >> 16) * ((Ints)((Words)inputs << 16) >> 16);
     return (Floats)((Ints)sum + low + (weights >> 16) * (inputs >> 16));
 #endif
 }

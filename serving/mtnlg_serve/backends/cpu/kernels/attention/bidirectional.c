@@ -1,16 +1,18 @@
 // An encoder's attention, in which a token sees its whole sequence. A task is one run of tokens under one head.
 //
 // Each query has a lane of its own, so the softmax needs no mask and no sum across lanes, and short sequences waste
-// little. The format is FP32, or INT16 where the CPU multiplies that twice as fast.
+// little. The format is FP32; INT16 where the CPU multiplies that twice as fast; or BF16 on AMX.
 #include <math.h>
 
-#include "attention.h"
+#include "amx_matmul.h"
 #include "functions.h"
+#include "next_head.h"
 #include "tile.h"
 
 #define QUERY_VECTORS (LANES == 16 ? 4 : 2)
 #define QUERIES (QUERY_VECTORS * LANES)
 #define INT16_LIMIT 32767.0f
+#define SPARE_ROWS (LANES == 16 ? 32 : TILE_ROWS)  // A tile, or a block of AMX's, always has all its rows.
 
 typedef struct {
     int64_t size, tokens;  // A head's features, padded; and the length of the sequence.
@@ -20,57 +22,23 @@ typedef struct {
     float *outputs;        // [query][feature]
     float *value_scales;    // The quantization scales: of each feature of the values, and of all keys.
     float key_scale;
+    float *value_words;  // For AMX: [feature][token word]
 } Head;
 
-// A tile always has all its rows, so each array has some to spare. Gives the number of floats.
+// Gives the number of floats.
 static int64_t carve_scratch(Head *head, float *memory, int64_t head_size, int64_t tokens) {
-    const int64_t size = head->size = round_up(head_size, 2 * LANES), rows = (head->tokens = tokens) + TILE_ROWS;
-    float **const arrays[] = {&head->keys,   &head->values,  &head->queries,
-                              &head->scores, &head->outputs, &head->value_scales};
+    const int64_t size = head->size = round_up(head_size, 2 * LANES), rows = (head->tokens = tokens) + SPARE_ROWS;
+    float **const arrays[] = {&head->keys,    &head->values,       &head->queries,    &head->scores,
+                              &head->outputs, &head->value_scales, &head->value_words};
     const int64_t floats[] = {rows * size, rows * size, size * QUERIES, rows * QUERIES, (QUERIES + TILE_ROWS) * size,
-                              size};
+                              size,        (rows / 2 + LANES) * size};
     int64_t used = 0;
-    for (int array = 0; array < 6; used += floats[array++]) *arrays[array] = memory ? memory + used : NULL;
+    for (int array = 0; array < 7; used += floats[array++]) *arrays[array] = memory ? memory + used : NULL;
     return used;
 }
 
 EXPORT int64_t bidirectional_scratch_bytes(int64_t head_size, int64_t context) {
     return carve_scratch(&(Head){0}, NULL, head_size, context) * sizeof(float);
-}
-
-// The next task's rows, which the matmuls before have mostly pushed out of this core's caches. They are fetched a
-// little at a time from the inner loops, where the wait costs nothing.
-#define MAX_PREFETCHES 2560
-typedef struct {
-    const float **next, **last;
-    int64_t floats;  // For each address: one cache line, or two where a short sequence leaves less time.
-} Prefetcher;
-
-// It has no branch, which would make GCC copy a tile's sums.
-INLINE void fetch_some(Prefetcher *fetch) {
-    prefetch_far(*fetch->next), prefetch_far(*fetch->next + fetch->floats - 16);
-    fetch->next += fetch->next < fetch->last;
-}
-
-INLINE void list_rows(Prefetcher *fetch, const Rows *rows, int64_t first, int64_t count, int64_t column,
-                      int64_t width) {
-    const int64_t room = (MAX_PREFETCHES - 1 - (fetch->last - fetch->next)) / divide_up(width, fetch->floats);
-    for (int64_t row = first; row < first + smaller(count, room); row++)
-        for (int64_t start = 0; start < width; start += fetch->floats)
-            *++fetch->last = row_of(rows, row) + column + start;
-}
-
-INLINE Prefetcher plan_fetch(const Attention *attention, const Run *run, int64_t head_index, const float **list) {
-    const int64_t size = attention->head_size;
-    Prefetcher fetch = {list, list, run->sequence_length < 96 ? 32 : 16};
-    list[0] = attention->qkv.values;
-    for (int part = 1; part < 3; part++)
-        list_rows(&fetch, &attention->qkv, run->first_row - run->position, run->sequence_length,
-                  (part * attention->heads + head_index) * size, size);
-    if (attention->selected && run->num_selected < run->length) return fetch;
-    list_rows(&fetch, &attention->qkv, run->first_row, run->length, head_index * size, size);
-    list_rows(&fetch, &attention->output, run->first_row, run->length, head_index * size, size);
-    return fetch;
 }
 
 // out[row][column] = the sum over words of inputs[row][word] x weights[word][column]. Strides count words.
@@ -170,7 +138,7 @@ INLINE Floats place_queries(Format format, const Attention *attention, const Hea
             if (format == INT16) peak = max_magnitude(peak, square[feature]);
         }
     }
-    if (format == FP32) return splat(1);
+    if (format != INT16) return splat(1);
     const Floats gain = score_limit(head) / peak;
     for (int64_t start = 0; start < head->size; start += 2 * LANES)
         for (int feature = 0; feature < LANES; feature++) {
@@ -184,14 +152,19 @@ INLINE Floats sum_at(Format format, const float *sum) {
     return format == INT16 ? to_floats((Ints)load(sum)) : load(sum);
 }
 
-// Converts one vector of queries' scores into weights that sum to 1, or to INT16_LIMIT.
-INLINE void softmax(Format format, float *scores, int64_t tokens, Floats scale) {
-    float *const end = scores + tokens * QUERIES;
-    Floats tops[2] = {sum_at(format, scores), sum_at(format, end - QUERIES)}, total = {0};
+INLINE Floats top_score(Format format, const float *scores, const float *end) {
+    Floats tops[2] = {sum_at(format, scores), sum_at(format, end - QUERIES)};
     for (const float *pair = scores; pair + QUERIES < end; pair += 2 * QUERIES)
         UNROLLED for (int half = 0; half < 2; half++)
             tops[half] = maximum(tops[half], sum_at(format, pair + half * QUERIES));
-    const Floats top = maximum(tops[0], tops[1]);
+    return maximum(tops[0], tops[1]);
+}
+
+// Converts one vector of queries' scores into weights that sum to 1, or to INT16_LIMIT.
+INLINE void softmax(Format format, float *scores, int64_t tokens, Floats scale) {
+    float *const end = scores + tokens * QUERIES;
+    const Floats top = top_score(format, scores, end);
+    Floats total = {0};
     for (float *score = scores; score < end; score += QUERIES) {
         const Floats exponents = (sum_at(format, score) - top) * scale;
         // The floor keeps denormal numbers, which are slow, out of the matmul.
@@ -240,6 +213,10 @@ INLINE void attend_rows(Format format, const Attention *attention, const Head *h
     }
 }
 
+#if defined(WITH_AMX)
+#include "bidirectional_amx.h"
+#endif
+
 INLINE void attend_sequences(Format format, Thread *thread, const Attention *shared) {
     const Attention copy = *shared, *attention = &copy;
     const Step *step = thread->step;
@@ -265,18 +242,28 @@ INLINE void attend_sequences(Format format, Thread *thread, const Attention *sha
             }
         }
         if (format == INT16) quantize_keys_and_values(&head);
+#if defined(WITH_AMX)
+        if (format == BF16) pack_keys_and_values(&head);
+#endif
         for (int first = 0; first < queries; first += QUERIES) {
             const int count = smaller(QUERIES, queries - first);
             int32_t rows[QUERIES];
             for (int query = 0; query < count; query++)
                 rows[query] = attention->selected ? step->selected_rows[run->first_selected + first + query]
                                                   : run->first_row + first + query;
-            attend_rows(format, attention, &head, head_index, rows, count, &fetch);
+#if defined(WITH_AMX)
+            if (format == BF16) attend_rows_with_amx(attention, &head, head_index, rows, count, &fetch);
+#endif
+            if (format != BF16) attend_rows(format, attention, &head, head_index, rows, count, &fetch);
         }
     }
 }
 
 EXPORT void attend_bidirectionally(Thread *thread, const Attention *attention) {
+#if defined(WITH_AMX)
+    if (attention->format != FP32) attend_sequences(BF16, thread, attention);
+#else
     if (LANES == 16 && is_integer(attention->format)) attend_sequences(INT16, thread, attention);
+#endif
     else attend_sequences(FP32, thread, attention);
 }

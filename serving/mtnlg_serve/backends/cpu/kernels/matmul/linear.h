@@ -1,0 +1,91 @@
+// A matmul's arguments and working memory, and the epilogue that takes its sums to their outputs.
+#pragma once
+
+#include "encode.h"
+#include "functions.h"
+#include "step.h"
+
+// A task's rows are a chunk. Their inputs stay in the L2 cache while the weights stream past.
+#if defined(WITH_AMX)
+#define CHUNK_ROWS 128
+#define CHUNK_GRAIN 16  // Only the last chunk ends in a partial AMX tile.
+#else
+#define CHUNK_ROWS 132
+#define CHUNK_GRAIN 1
+#endif
+
+typedef struct Linear {
+    Matrix matrix;
+    const float *bias;
+    int64_t output_strips;
+    int64_t gated;  // The strips alternate: a gate, then what it gates.
+    int64_t activation;
+    int64_t selected;  // Works on the selected rows only.
+    Encoded input;
+    Rows output;
+    int64_t accumulate;      // Adds to `output`.
+    Encoded encoded_output;  // Used in place of `output` where it has panels.
+    Scratch work;
+    const struct Linear *following;
+} Linear;
+
+typedef float Sums[STRIP];
+
+typedef struct {
+    Sums sums[CHUNK_ROWS];  // All zeros between strips.
+    Staged staged[CHUNK_ROWS];
+    union {
+        float widened[PANEL_WORDS][STRIP];
+        Sums amx_sums[CHUNK_ROWS];
+    };
+} Work;
+
+typedef enum { REPLACE, ADD, MULTIPLY, SHIFT } Combine;
+
+// Moves the sums of stored strip `stored` to their outputs, and leaves zeros for the next strip.
+INLINE void finish_as(Activation activation, Combine combine, const Linear *linear, int64_t stored, Sums *sums,
+                      int rows, Rows out, const float *shifts) {
+    Floats scales[STRIP_VECTORS], biases[STRIP_VECTORS];
+    UNROLLED for (int vector = 0; vector < STRIP_VECTORS; vector++) {
+        scales[vector] = load(linear->matrix.scales + stored * STRIP + vector * LANES);
+        biases[vector] = load(linear->bias + stored * STRIP + vector * LANES);
+    }
+    for (int row = 0; row < rows; row++)
+        UNROLLED for (int vector = 0; vector < STRIP_VECTORS; vector++) {
+            float *sum = &sums[row][vector * LANES], *target = row_of(&out, row) + vector * LANES;
+            Floats value = activate(activation, multiply_add(load(sum), scales[vector], biases[vector]));
+            store(sum, splat(0));
+            if (combine == ADD) value += load(target);
+            if (combine == MULTIPLY) value *= load(target);
+            store(target, combine == SHIFT ? value + shifts[row] : value);
+        }
+}
+
+// Where the sums of one stored strip go.
+typedef struct {
+    const Linear *linear;
+    int64_t stored;
+    int64_t first_row;  // Among the step's; `out` starts there.
+    Rows out;
+} Epilogue;
+
+INLINE void prefetch_outputs(const Epilogue *epilogue, int row) {
+    UNROLLED for (int column = 0; column < STRIP; column += 16) prefetch_far(row_of(&epilogue->out, row) + column);
+}
+
+static void finish_tile(const Epilogue *epilogue, Sums *sums, int row, int rows) {
+    const Linear *linear = epilogue->linear;
+    const Rows out = {row_of(&epilogue->out, row), STRIP, epilogue->out.stride};
+#define FINISH(activation, combine) finish_as(activation, combine, linear, epilogue->stored, sums, rows, out, NULL)
+    if (epilogue->stored & linear->gated) FINISH(IDENTITY, MULTIPLY);
+    else if (linear->accumulate) FINISH(IDENTITY, ADD);
+    else if (linear->input.shifts)
+        finish_as(IDENTITY, SHIFT, linear, epilogue->stored, sums, rows, out,
+                  linear->input.shifts + epilogue->first_row + row);
+    else if (linear->activation == GELU && is_integer(linear->matrix.format)) FINISH(ROUGH_GELU, REPLACE);
+    else if (linear->activation == GELU) FINISH(GELU, REPLACE);
+    else if (linear->activation == GELU_TANH) FINISH(GELU_TANH, REPLACE);
+    else if (linear->activation == RELU) FINISH(RELU, REPLACE);
+    else if (linear->activation == SILU) FINISH(SILU, REPLACE);
+    else FINISH(IDENTITY, REPLACE);
+}
