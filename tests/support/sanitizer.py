@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from mtnlg.native.variants import VARIANTS
-from mtnlg_serve.backends.cpu.library import usable_variants
+from mtnlg.native.variants import FOR_TESTS, VARIANTS
 from support.tiny import ROOT
+from support.variants import TESTED_VARIANTS
 
 
 def sanitized(package, script, folder, own_flags=()):
@@ -22,7 +22,8 @@ def sanitized(package, script, folder, own_flags=()):
         pytest.skip("gcc has no AddressSanitizer here")
 
     def build(variant):
-        flags = [*VARIANTS[variant].compiler_flags, "-O1", "-fsanitize=address", "-Wall", "-Werror", "-fPIC", "-shared"]
+        flags = [*(VARIANTS | FOR_TESTS)[variant].compiler_flags, "-O1"]
+        flags += ["-fsanitize=address", "-Wall", "-Werror", "-fPIC", "-shared"]
         # Checks as calls compile several times faster in unrolled tiles.
         flags += ["--param=asan-instrumentation-with-call-threshold=0", "-fno-sanitize-address-use-after-scope"]
         sources = sorted(package.glob("kernels/**/*.c"))
@@ -30,7 +31,7 @@ def sanitized(package, script, folder, own_flags=()):
         subprocess.run(["gcc", *flags, *own_flags, f"-I{package}/kernels", *sources, "-lm", "-o", built], check=True)
 
     with ThreadPoolExecutor(os.cpu_count()) as threads:
-        list(threads.map(build, usable_variants()))
+        list(threads.map(build, TESTED_VARIANTS))
     paths = os.pathsep.join([str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])])
     env = os.environ | {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0", "PYTHONPATH": paths}
     return lambda *arguments: subprocess.run(

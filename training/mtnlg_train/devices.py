@@ -9,7 +9,7 @@ from typing import Literal
 import torch
 
 from mtnlg.errors import MtnlgError
-from mtnlg_train.layers.native import native_kernels
+from mtnlg_train.layers.native import chosen_variant
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -50,5 +50,7 @@ def tune_heap(thrifty: bool) -> None:
 def describe_device(device: torch.device) -> str:
     if device.type != "cpu":
         return device.type
-    kernels = native_kernels()
-    return f"cpu ({kernels.variant})" if kernels else "cpu (slow: install gcc, then mtnlg again, to build its kernels)"
+    variant, warning = chosen_variant()
+    if variant is None:
+        return "cpu (slow: install gcc, then mtnlg again, to build its kernels)"
+    return f"cpu ({variant}. Warning: {warning})" if warning else f"cpu ({variant})"

@@ -58,7 +58,7 @@ INLINE Floats bf16_interleaved(Floats first, Floats second) {
 
 typedef enum { DEPTH_ACROSS, DEPTH_DOWN } Depth;  // Whether a word's two values come from one row, or one column.
 
-// Rounds whole blocks of floats into words. Unless it `transposes` the words, `to` may be `from`.
+// Rounds whole blocks of floats into words. Unless it `transposes` the words, `to` may equal `from`, stride and all.
 INLINE void amx_pack(Depth depth, bool transposes, Grid from, int64_t rows, int64_t columns, Grid to) {
     const int down = depth == DEPTH_DOWN ? 2 : 1, across = 3 - down;
     for (int64_t row = 0; row * down < rows; row += LANES)

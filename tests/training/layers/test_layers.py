@@ -21,6 +21,7 @@ from mtnlg_train.layers.dropout import PlainBatch, PlainDropout
 from mtnlg_train.layers.microbatch import UNSCORED, DecoderMicroBatch
 from mtnlg_train.layers.model_chunk import ModelChunk
 from support import tiny
+from support.variants import TESTED_VARIANTS, built
 
 SIZES = {"layers": 2, "hidden": 48, "heads": 4, "context": 70, "vocab": 101, "init_std": 0.2}
 CONFIGS = {
@@ -29,10 +30,10 @@ CONFIGS = {
 }
 
 
-@pytest.fixture(params=native.usable_variants())
+@pytest.fixture(params=TESTED_VARIANTS)
 def kernels(request):
     before = torch.get_num_threads()
-    yield native.NativeKernels(request.param)
+    yield native.NativeKernels(built(request.param))
     torch.set_num_threads(before)
 
 
@@ -101,12 +102,13 @@ def test_matmuls_match_torch_in_any_arrangement_and_on_any_number_of_threads(ker
 
 
 @pytest.mark.parametrize(("length", "heads", "kv_heads", "size"), [(1, 1, 1, 2), (96, 4, 2, 64), (131, 3, 1, 19)])
-def test_attention_and_its_gradients_match_torch(kernels, length, heads, kv_heads, size):
+@pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 2e-6), (torch.bfloat16, 3e-3)])
+def test_attention_and_its_gradients_match_torch(kernels, length, heads, kv_heads, size, dtype, limit):
     torch.manual_seed(1)
     positions = torch.arange(length)
     first = torch.stack([positions * 0, (positions - 40).clamp(min=0), positions // 50 * 50]).int()
-    fused = torch.randn(3 * length, heads + 2 * kv_heads, size, requires_grad=True)
-    exact, grad = fused.detach().double().requires_grad_(), torch.randn(3 * length, heads, size)
+    fused = torch.randn(3 * length, heads + 2 * kv_heads, size, dtype=dtype, requires_grad=True)
+    exact, grad = fused.detach().double().requires_grad_(), torch.randn(3 * length, heads, size, dtype=dtype)
     ours = attention._NativeAttention.apply(*fused.split([heads, kv_heads, kv_heads], 1), first, 0.4, kernels)
     mask = ((positions >= first[:, :, None]) & (positions <= positions[:, None]))[:, None]
     parts = exact.unflatten(0, (3, length)).transpose(1, 2).split([heads, kv_heads, kv_heads], 1)
@@ -115,8 +117,8 @@ def test_attention_and_its_gradients_match_torch(kernels, length, heads, kv_head
     )
     ours.backward(grad)
     theirs.backward(grad.double())
-    assert difference(ours, theirs) < 2e-6
-    assert difference(fused.grad, exact.grad) < 4e-6
+    assert difference(ours, theirs) < limit
+    assert difference(fused.grad, exact.grad) < 2 * limit
 
 
 @pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 1e-6), (torch.bfloat16, 4e-3)])
@@ -168,7 +170,7 @@ def test_gradients_match_plain_torch(family, recompute, noise, way, monkeypatch)
     ("dtype", "native_bf16"), [(torch.bfloat16, True), (torch.bfloat16, False), (torch.float16, False)]
 )
 def test_16_bit_gradients_stay_near_those_of_fp32(dtype, native_bf16, monkeypatch):
-    monkeypatch.setattr(matmul, "cpu_flags", lambda: {"avx512_bf16"} if native_bf16 else set())
+    monkeypatch.setattr(matmul, "_bf16_is_fast", lambda: native_bf16)
     chunks = [chunk_of(CONFIGS["gpt"], recipe(), dtype=kind) for kind in (dtype, torch.float32)]
     for chunk in chunks:
         for parameter in chunk.parameters():

@@ -2,9 +2,9 @@ from pathlib import Path
 
 import pytest
 
-from mtnlg_serve.backends.cpu import library
 from mtnlg_train.layers import native
 from support.sanitizer import sanitized
+from support.variants import TESTED_VARIANTS
 
 pytestmark = pytest.mark.slow
 
@@ -19,7 +19,7 @@ def run_sanitized(tmp_path_factory):
     )
 
 
-@pytest.mark.parametrize("variant", library.usable_variants())
+@pytest.mark.parametrize("variant", TESTED_VARIANTS)
 def test_the_kernels_stay_inside_their_buffers(run_sanitized, variant):
     result = run_sanitized(variant)
     assert (result.returncode, result.stdout) == (0, "finished\n"), result.stderr

@@ -74,7 +74,7 @@ for precision in PRECISIONS:
         ),
     )
 exercise(load(RandomModel(NEOX_SHAPES["narrow RoPE"]), variant, "int8"), NEOX_SHAPES["narrow RoPE"])
-for precision in ("fp32", "int8"):
+for precision in ("fp32", "bf16", "int8"):
     for config in (ENCODER_SHAPES["pre-norm"], ENCODER_SHAPES["wide heads"]):
         exercise_encoder(load(RandomModel(config), variant, precision, threads=2), config)
 print("finished")

@@ -19,7 +19,6 @@ from support.cpu_models import (
 )
 from support.tiny import save_hf_bert
 
-every_variant = pytest.mark.parametrize("variant", usable_variants())
 fastest_variant = pytest.mark.parametrize("variant", usable_variants()[:1])
 MIXED = random_encoder_batch(1, 17, 170, 2, 33, 64)
 
@@ -40,7 +39,6 @@ def test_states_match_transformers(kind, tmp_path):
         torch.testing.assert_close(ours, torch.cat(expected), atol=2e-5, rtol=0)
 
 
-@every_variant
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("shape", ENCODER_SHAPES)
 def test_states_match_torch_with_the_same_bits_in_any_batch_rows_and_threads(variant, shape, precision):
@@ -74,7 +72,6 @@ def test_stages_give_the_bits_of_the_whole_model(variant, shape, precision):
     assert torch.equal(last.read(batch, first.read(batch)), load(model, variant, precision).read(batch))
 
 
-@every_variant
 @pytest.mark.parametrize("precision", ["fp32", "int8"])
 def test_a_nan_shows_in_all_of_its_sequence_and_in_no_other(variant, precision):
     model, batch = RandomModel(ENCODER_SHAPES["wide heads"]), random_encoder_batch(5, 12, 7)

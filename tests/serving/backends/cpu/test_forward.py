@@ -3,7 +3,6 @@ import torch
 
 from mtnlg.errors import MtnlgError
 from mtnlg_serve.backends.base import ForwardBatch, ScheduledSeq
-from mtnlg_serve.backends.cpu.library import usable_variants
 from support.cpu_models import (
     NEOX_SHAPES,
     PRECISIONS,
@@ -18,8 +17,6 @@ from support.cpu_models import (
     scattered_logits,
     whole_logits,
 )
-
-pytestmark = pytest.mark.parametrize("variant", usable_variants())
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)

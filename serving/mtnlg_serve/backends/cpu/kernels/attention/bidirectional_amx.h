@@ -11,7 +11,7 @@ INLINE void pack_keys_and_values(const Head *head) {
     const Grid keys = {head->keys, head->size}, values = {head->values, head->size};
     const int64_t spare = round_up(head->tokens, AMX_BLOCK) - head->tokens;
     memset(grid_at(values, head->tokens, 0).values, 0, spare * head->size * sizeof(float));
-    amx_pack(DEPTH_ACROSS, false, keys, head->tokens, head->size, (Grid){head->keys, head->size / 2});
+    amx_pack(DEPTH_ACROSS, false, keys, head->tokens, head->size, keys);
     amx_pack(DEPTH_DOWN, true, values, head->tokens, head->size, value_words(head));
 }
 
@@ -45,7 +45,7 @@ INLINE void attend_rows_with_amx(const Attention *attention, const Head *head, i
     Floats gains[QUERY_VECTORS];
     for (int lane = 0; lane < count; lane += LANES) place_queries(BF16, attention, head, head_index, rows, count, lane);
     amx_pack(DEPTH_DOWN, false, queries, head->size, count, queries);
-    multiply_blocks((Grid){head->keys, head->size / 2}, queries, head->tokens, head->size, count, scores);
+    multiply_blocks((Grid){head->keys, head->size}, queries, head->tokens, head->size, count, scores);
     for (int lane = 0; lane < count; lane += LANES)
         gains[lane / LANES] = 1 / exponentiate(head->scores + lane, head->tokens, attention->scale * LOG2_E, fetch);
     multiply_blocks(value_words(head), scores, head->size, head->tokens, count, outputs);
