@@ -6,6 +6,7 @@ import json
 import os
 import queue
 import re
+import shutil
 import ssl
 import subprocess
 import sys
@@ -17,6 +18,7 @@ import httpx
 import numpy as np
 import openai
 import psutil
+import pytest
 import tritonclient.grpc as triton
 from grpc_health.v1 import health_pb2_grpc
 from tritonclient.utils import np_to_triton_dtype
@@ -35,6 +37,16 @@ def wait_until(condition, seconds=30):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.02)
     return result
+
+
+def make_certificate(folder, protection=("-nodes",)):
+    if not shutil.which("openssl"):
+        pytest.skip("openssl is not installed")
+    cert, key = folder / "cert.pem", folder / "key.pem"
+    names = ["-subj", "/CN=localhost", "-addext", "subjectAltName=IP:127.0.0.1"]
+    command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", *protection, *names, "-out", cert, "-keyout", key]
+    subprocess.run(command, check=True, capture_output=True)
+    return cert, key
 
 
 def is_gone(process):

@@ -1,8 +1,6 @@
 """The API key and TLS, on both protocols."""
 
 import os
-import shutil
-import subprocess
 
 import grpc
 import httpx
@@ -17,21 +15,11 @@ from mtnlg_serve.api.transport.auth import AuthConfig
 from mtnlg_serve.errors import Unauthorized
 from mtnlg_serve.v1 import service_pb2 as pb
 from mtnlg_serve.v1.service_pb2_grpc import LanguageModelStub
-from support.servers import Server, is_final, tensors
+from support.servers import Server, is_final, make_certificate, tensors
 
 KEY = "sk-for-this-test"
 RIGHT = {"authorization": f"Bearer {KEY}"}
 WRONG = [{}, {"authorization": f"Bearer {KEY}x"}, {"authorization": f"Basic {KEY}"}, {"authorization": "Bearer"}]
-
-
-def make_certificate(folder, protection=("-nodes",)):
-    if not shutil.which("openssl"):
-        pytest.skip("openssl is not installed")
-    cert, key = folder / "cert.pem", folder / "key.pem"
-    names = ["-subj", "/CN=localhost", "-addext", "subjectAltName=IP:127.0.0.1"]
-    command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", *protection, *names, "-out", cert, "-keyout", key]
-    subprocess.run(command, check=True, capture_output=True)
-    return cert, key
 
 
 @pytest.fixture(scope="module")

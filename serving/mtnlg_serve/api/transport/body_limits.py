@@ -19,7 +19,7 @@ MAX_BODY_BYTES = 16 << 20
 BODY_SECONDS = 60
 MAX_NESTING = 64
 MAX_VALUES = 2_200_000  # 2,048 texts of 1,024 token ids.
-MAX_STRINGS = 600_000  # Keys included. The largest vocabularies, as a logit_bias, take under half.
+MAX_STRINGS = 300_000  # With keys, nulls and booleans. The largest vocabulary fits, as a logit_bias.
 MAX_CONTAINERS = 100_000
 MAX_BRACKETS = 1_000_000  # Texts included, as some of them are parsed as JSON in turn.
 
@@ -41,7 +41,7 @@ class Counts:
         check_cancelled()
         for count, limit, what in (
             (self.containers, MAX_CONTAINERS, "lists and objects"),
-            (self.strings, MAX_STRINGS, "strings"),
+            (self.strings, MAX_STRINGS, "strings, nulls and booleans"),
             (self.values, MAX_VALUES, "values"),
             (self.brackets, MAX_BRACKETS, "opening brackets"),
         ):
@@ -73,11 +73,12 @@ def count_json(data: bytes | bytearray) -> Counts:
         escape = b"\\" if piece.endswith(b"\\") else b""
         parts = piece.split(b'"')
         outside = b"".join(parts[quotes % 2 :: 2])
-        quotes += len(parts) - 1
+        opened, quotes = (quotes + 1) // 2, quotes + len(parts) - 1
         containers = outside.count(b"[") + outside.count(b"{")
         counts.containers += containers
         counts.values += outside.count(b",") + containers
-        counts.strings = quotes // 2
+        counts.strings += (quotes + 1) // 2 - opened
+        counts.strings += outside.count(b"u") + outside.count(b"a")  # In null, true and false.
         counts.brackets += piece.count(b"[") + piece.count(b"{")
         counts.text_bytes += len(piece) - len(outside)
         counts.check()
