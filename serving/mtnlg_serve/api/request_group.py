@@ -6,6 +6,7 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from time import monotonic
 from typing import TypeVar
 
@@ -22,6 +23,12 @@ from mtnlg_serve.frontend.output_processor import OutputChunk, OutputProcessor, 
 _AT_ONCE = 16  # Tokens of an output that are detokenized as it arrives,
 _IN_A_TURN = 256  # and of a longer one in each turn of the event loop.
 _Result = TypeVar("_Result")
+
+
+@dataclass(slots=True)
+class _Unread:
+    chunk: OutputChunk
+    size: int
 
 
 class RequestGroup(AbstractContextManager["RequestGroup"]):
@@ -47,8 +54,8 @@ class RequestGroup(AbstractContextManager["RequestGroup"]):
         self._cached_tokens: dict[int, int] = {}  # By request id.
         self._lengths = [0] * len(self.output_processor.open)
         self._outputs: deque[Iterator[EngineOutput]] = deque()  # Not yet detokenized.
-        self._unread: deque[OutputChunk] = deque()
-        self._extensible: dict[int, OutputChunk] = {}  # Each choice's last unread chunk.
+        self._unread: deque[_Unread] = deque()
+        self._extensible: dict[int, _Unread] = {}  # Each choice's last unread chunk.
         self._held = 0  # The memory for generated tokens that the client has not been sent.
         self._latest = 0  # The size of what the chunks last given out become.
         self._has_read: set[int] = set()
@@ -120,7 +127,7 @@ class RequestGroup(AbstractContextManager["RequestGroup"]):
             self._changed.clear()
         if self._error:
             raise self._error
-        chunks = list(self._unread)
+        chunks = [each.chunk for each in self._unread]
         self._unread.clear()
         self._extensible.clear()
         self._latest = self._call.latest_output = self._held + self._reserved
@@ -134,10 +141,11 @@ class RequestGroup(AbstractContextManager["RequestGroup"]):
         """Unread chunks of about `limit` bytes, and how much of that is for generated tokens."""
         chunks, generated, echoed = [], 0, 0
         while self._unread and generated + echoed < limit:
-            chunks.append(chunk := self._unread.popleft())
-            if self._extensible.get(chunk.index) is chunk:
+            unread = self._unread.popleft()
+            chunks.append(chunk := unread.chunk)
+            if self._extensible.get(chunk.index) is unread:
                 del self._extensible[chunk.index]
-            generated += reply_limits.generated_size(chunk)
+            generated += unread.size
             if chunk.index not in self._has_read:
                 self._has_read.add(chunk.index)
                 echoed += reply_limits.echoed_size(chunk.request, self._echo) // chunk.request.choices
@@ -172,11 +180,12 @@ class RequestGroup(AbstractContextManager["RequestGroup"]):
         self._call.grow(size)
         self._held += size
         last = self._extensible.get(chunk.index)
-        if last and reply_limits.generated_size(last) < INLINE_OUTPUT_BYTES // 4:
-            extend(last, chunk)
+        if last and last.size < INLINE_OUTPUT_BYTES // 4:
+            extend(last.chunk, chunk)
+            last.size += size
         else:
-            self._unread.append(chunk)
-            self._extensible[chunk.index] = chunk
+            self._extensible[chunk.index] = last = _Unread(chunk, size)
+            self._unread.append(last)
         self._changed.set()
 
     def _count(self, chunk: OutputChunk) -> None:

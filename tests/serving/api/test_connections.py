@@ -5,6 +5,7 @@ import json
 import socket
 import ssl
 import sys
+import threading
 
 import grpc
 import httpx
@@ -88,7 +89,7 @@ def test_every_wait_for_a_client_has_an_end(endless, tmp_path):
             stack.enter_context(connection).sendall(data)
             return connection
 
-        body = json.dumps({"prompt": "a", "stream": True, "n": 16, "logprobs": 20, **FOREVER}).encode()
+        body = json.dumps({"prompt": "a", "stream": True, "n": 64, "logprobs": 20, **FOREVER}).encode()
         secure(b"POST /v1/completions HTTP/1.1\r\nhost: localhost\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body))
         wait_until(lambda: server.metrics()["mtnlg_choices_running"])
         silent = [connect(stack, port, start) for port in (server.port, grpc_port(server)) for start in (b"", b"\x16")]
@@ -98,9 +99,12 @@ def test_every_wait_for_a_client_has_an_end(endless, tmp_path):
         assert read_to_end(kept).startswith(b"HTTP/1.1 200")
         assert not any(b"HTTP" in read_to_end(connection) for connection in silent)
 
+        release = threading.Event()
+        stack.callback(release.set)
+
         def no_message():
+            release.wait(60)
             yield from ()
-            wait_until(lambda: unsent.done())
 
         unsent = server.channel.stream_unary("/mtnlg.v1.LanguageModel/Generate").future(no_message())
         assert unsent.code() == grpc.StatusCode.DEADLINE_EXCEEDED

@@ -9,7 +9,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
-import httpx
 import psutil
 import pytest
 from hypothesis import given, settings
@@ -30,9 +29,12 @@ from support.servers import FOREVER, Server, events, is_resting, wait_until
 pytestmark = pytest.mark.slow
 
 MB = 1 << 20
-VOCABULARY = 20_000
+VOCABULARY = 8000
 TEXT = st.text('a"\\[{,', max_size=6)
-JSON = st.recursive(st.integers() | st.none() | st.booleans() | TEXT, lambda each: st.lists(each, max_size=3) | st.dictionaries(TEXT, each))
+JSON = st.recursive(
+    st.integers() | st.none() | st.booleans() | TEXT,
+    lambda each: st.lists(each, max_size=3) | st.dictionaries(TEXT, each),
+)
 
 
 @pytest.fixture(scope="module")
@@ -204,21 +206,20 @@ def test_an_echo_is_served_beside_others_or_refused_at_once(shared):
     assert [len(choice["logprobs"]["top_logprobs"]) for choice in choices] == [501] * 36
 
 
-def test_a_reply_that_outgrows_its_limit_ends(server):
-    body = {"prompt": ["a"] * 4, "n": 128, "max_tokens": 30, "ignore_eos": True, "logprobs": 20}
-    assert "Stream it" in server.post(**body).json()["error"]["message"]
-    server.wait_until_empty()
+def test_a_reply_that_outgrows_its_limit_ends(shared):
+    body = {"prompt": "a", "n": 128, "max_tokens": 1000, "ignore_eos": True, "logprobs": 20, "temperature": 0}
+    assert "Stream it" in shared.post(**body).json()["error"]["message"]
+    shared.wait_until_empty()
 
 
-def test_a_paused_stream_is_caught_up_in_small_events(server):
-    body = {"prompt": "a", "n": 96, "max_tokens": 100, "ignore_eos": True, "logprobs": 20, "temperature": 0}
-    before = server.metrics()["mtnlg_generated_tokens_total"]
-    transport = httpx.HTTPTransport(socket_options=[(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)])
-    client = httpx.Client(transport=transport, base_url=server.url, timeout=120)
-    with client, client.stream("POST", "/v1/completions", json=body | {"stream": True}) as stream:
-        wait_until(lambda: server.metrics()["mtnlg_generated_tokens_total"] == before + 9600, 120)
-        sizes = beside(server, lambda: [len(x["choices"][0]["logprobs"]["tokens"]) for x in events(stream)])
-    assert sum(sizes) == 9600
+def test_a_paused_stream_is_caught_up_in_small_events(shared):
+    body = {"messages": [{"role": "user", "content": "a"}], "n": 32, "max_tokens": 150, "temperature": 0}
+    body |= {"ignore_eos": True, "logprobs": True, "top_logprobs": 20, "stream": True}
+    before = shared.metrics()["mtnlg_generated_tokens_total"]
+    with shared.http.stream("POST", "/v1/chat/completions", json=body) as stream:
+        wait_until(lambda: shared.metrics()["mtnlg_generated_tokens_total"] == before + 4800, 120)
+        sizes = beside(shared, lambda: [len(x["choices"][0]["logprobs"]["content"]) for x in events(stream)])
+    assert sum(sizes) == 4800
     assert 1 < max(sizes) < 20
 
 

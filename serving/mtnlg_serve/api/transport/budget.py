@@ -39,13 +39,13 @@ class Share:
 
     def grow(self, size: int) -> None:
         """Raises `Overloaded` if others hold too much."""
-        if not self._fits(self.size + size):
+        if self.size + size > _ALWAYS_FITS and not self._fits(self.size + size):
             raise Overloaded(_IN_USE)
         self._add(size)
 
     async def reach(self, size: int) -> None:
         """Grows to `size`, once there is room."""
-        if size > self.size and not self._fits(size):
+        if size > max(self.size, _ALWAYS_FITS) and not self._fits(size):
             await self._wait(size)
         self._add(max(size - self.size, 0))
 
@@ -58,8 +58,6 @@ class Share:
 
     def _fits(self, size: int) -> bool:
         """A call must leave a quarter of its size free for smaller ones. The largest fit if little else is open."""
-        if size <= _ALWAYS_FITS:
-            return True
         budget = self._budget
         # Calls that all wait for each other's memory would wait for ever, so the earliest disregards the rest.
         is_earliest = next(iter(budget.waiting), None) is self

@@ -8,30 +8,31 @@ import heapq
 import os
 import socket
 import struct
-from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from time import monotonic
 from typing import Any
 
 import grpc
 
 from mtnlg_serve.api.transport.body_limits import BODY_SECONDS, MAX_BODY_BYTES
-from mtnlg_serve.api.transport.budget import BODIES
+from mtnlg_serve.api.transport.budget import BODIES, Call, current_call
 from mtnlg_serve.api.transport.http_connections import FIRST_REQUEST_SECONDS
 from mtnlg_serve.errors import Overloaded, TimedOut
 
 _IDLE_SECONDS = 300  # A channel then connects again by itself.
 _SWEEP_SECONDS = 0.25
-_SLOW_SECONDS = 0.02  # A small message arrives with its call, so one that takes longer may be large.
+_WATCH_SECONDS = 0.01
+# A small message arrives with its call. Looks are counted, not seconds, as a busy event loop delays both alike.
+_SLOW_LOOKS = 5
 _LAST_RECEIVED = struct.Struct("52xI")  # Milliseconds, in Linux's tcp_info.
 
 
 class GrpcConnections:
     def __init__(self, port: int, limit: int) -> None:
         self._port, self.limit = port, limit
-        self._calls: Counter[str] = Counter()  # By the client's port, which tells connections apart well enough.
-        self._arriving: dict[asyncio.Timeout, float] = {}  # Since when, the earliest first.
+        self._calls: dict[Call, str] = {}  # With the client's port, which tells connections apart well enough.
+        self._arriving: dict[asyncio.Timeout, int] = {}  # The look at which each began, the earliest first.
+        self._looks = 0
         self._watching = False
 
     @property
@@ -47,22 +48,19 @@ class GrpcConnections:
 
     @contextlib.contextmanager
     def in_use(self, context: grpc.aio.ServicerContext) -> Iterator[None]:
-        """Keeps the call's connection from being evicted."""
-        port = context.peer().rpartition(":")[2]
-        self._calls[port] += 1
+        """Keeps the call's connection from being evicted, unless it is a session with no request open."""
+        call = current_call()
+        self._calls[call] = context.peer().rpartition(":")[2]
         try:
             yield
         finally:
-            self._calls[port] -= 1
-            if not self._calls[port]:
-                del self._calls[port]
+            del self._calls[call]
 
     async def read(self, context: grpc.aio.ServicerContext) -> Any:
         """The one message of a call, or `grpc.aio.EOF`."""
-        began = monotonic()
         try:
             async with asyncio.timeout(BODY_SECONDS) as limit:
-                self._arriving[limit] = began
+                self._arriving[limit] = self._looks
                 if not self._watching and len(self._arriving) * MAX_BODY_BYTES > BODIES.limit:
                     self._watch_memory(_resident_bytes())
                 return await context.read()
@@ -76,14 +74,14 @@ class GrpcConnections:
     def _watch_memory(self, before: int) -> None:
         """gRPC tells a message's size only once all of it is in memory, so the memory itself is watched."""
         latest = list(self._arriving.items())[BODIES.limit // MAX_BODY_BYTES :]
-        self._watching = bool(latest)
+        self._watching, self._looks = bool(latest), self._looks + 1
         if latest:
             if _resident_bytes() - before > BODIES.limit // 2:
                 for limit, began in latest:
-                    if monotonic() - began > _SLOW_SECONDS and not limit.expired():
+                    if self._looks - began > _SLOW_LOOKS and not limit.expired():
                         limit.reschedule(0)
                         del self._arriving[limit]
-            asyncio.get_running_loop().call_later(_SLOW_SECONDS / 2, self._watch_memory, before)
+            asyncio.get_running_loop().call_later(_WATCH_SECONDS, self._watch_memory, before)
 
     async def keep_room(self) -> None:
         """At its limit gRPC refuses newcomers, so near it, this closes the connections that have been idle longest."""
@@ -100,7 +98,8 @@ class GrpcConnections:
             with contextlib.suppress(OSError), self._connection(descriptor) as connection:
                 info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _LAST_RECEIVED.size)
                 found.append((_LAST_RECEIVED.unpack(info)[0], descriptor, connection.getpeername()))
-        idle = [each for each in found if str(each[2][1]) not in self._calls]
+        busy = {port for call, port in self._calls.copy().items() if call.size or not call.is_session}
+        idle = [each for each in found if str(each[2][1]) not in busy]
         for _, descriptor, peer in heapq.nlargest(len(found) - target, idle):
             with contextlib.suppress(OSError), self._connection(descriptor) as connection:
                 if connection.getpeername() == peer:

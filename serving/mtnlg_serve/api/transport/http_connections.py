@@ -29,13 +29,23 @@ class Connection(socket.socket):
         self.owner = owner
         self.waiting_since = monotonic()  # For the client to send or to read. It is infinite while the server works.
         self.patience = FIRST_REQUEST_SECONDS
+        self.transport: asyncio.WriteTransport | None = None
 
     def recv(self, size: int, flags: int = 0) -> bytes:
         return super().recv(min(size, _READ_BYTES), flags)
 
     def close(self) -> None:
         self.owner.open.discard(self)
+        self.transport = None
         super().close()
+
+    def try_write_chunk(self, data: bytes) -> bool:
+        """Adds to a chunked body, unless the client is behind. Through ASGI and h11, an event costs a third more."""
+        if not self.transport or self.transport.is_closing() or self.transport.get_write_buffer_size():
+            return False
+        if data:
+            self.transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+        return True
 
     def wait_for_client(self) -> None:
         self.waiting_since, self.patience = monotonic(), IDLE_SECONDS
@@ -97,7 +107,9 @@ class HttpConnections:
     async def _start(self, connection: Connection, protocol: Callable[[Connection], asyncio.Protocol]) -> None:
         loop = asyncio.get_running_loop()
         with contextlib.suppress(OSError):  # The TLS handshake has failed, and asyncio has closed the socket.
-            await loop.connect_accepted_socket(lambda: protocol(connection), connection, ssl=self._tls)
+            connection.transport, _ = await loop.connect_accepted_socket(
+                lambda: protocol(connection), connection, ssl=self._tls
+            )
 
     async def _time_out(self) -> None:
         while True:

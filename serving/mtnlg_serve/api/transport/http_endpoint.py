@@ -87,13 +87,16 @@ class HttpRequest:
     ) -> None:
         """With `named`, each event is named by its `type`. `error_event` replaces the route's error body."""
         send, encode, call = self._send, named_event if named else event, current_call()
+        connection, is_chunked = self._scope["state"]["connection"], self._scope["http_version"] == "1.1"
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_STREAM})
         try:
             async for batch in batches:
-                if call.latest_output <= INLINE_OUTPUT_BYTES:
-                    await send({"type": "http.response.body", "body": b"".join(map(encode, batch)), "more_body": True})
-                else:
+                if call.latest_output > INLINE_OUTPUT_BYTES:
                     await _write(send, await in_thread(partial(list, map(encode, batch)), call.latest_output))
+                    continue
+                data = b"".join(map(encode, batch))
+                if not (is_chunked and connection.try_write_chunk(data)):
+                    await send({"type": "http.response.body", "body": data, "more_body": True})
         except Exception as error:
             ending = encode(_error_body(self._scope, error, error_event)) + ending
         await send({"type": "http.response.body", "body": ending})
