@@ -200,7 +200,7 @@ class LLM:
         truncate: bool | None = None,
         prompt_name: str | None = None,
     ) -> np.ndarray:
-        """An encoder's embeddings, as a row of fp32 for each input. Token ids are taken as they stand."""
+        """An encoder's embeddings, as a row of fp32 for each input. Token ids include [CLS] and [SEP]."""
         from mtnlg_serve.tasks.embeddings import vectors
 
         inputs = _as_batch(inputs)

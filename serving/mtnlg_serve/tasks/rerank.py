@@ -79,7 +79,9 @@ def rerank(input_processor: InputProcessor, params: RerankRequest) -> Steps[Rera
     seconds = yield from reader.read(documents, "documents", most=params.max_tokens_per_doc)
     pairs = reader.join([query] * len(seconds), seconds)
     if not params.truncate:
-        texts.refuse_truncated(pairs, "documents")
+        asked = (query.unread + second.unread for second in seconds)  # The request's own cuts are no cause to refuse.
+        unasked = [pair._replace(dropped=pair.dropped - cut) for pair, cut in zip(pairs, asked, strict=True)]
+        texts.refuse_truncated(unasked, "documents")
     logits = yield from texts.run_encoder(input_processor, "classify", pairs, "documents")
     scores = ACTIVATIONS[settings.activation](logits.astype(np.float64))
     results = []

@@ -132,8 +132,9 @@ def refuse_truncated(pairs: Sequence[Pair], field: str, advice: str = "Shorten i
     for index, pair in enumerate(pairs):
         if pair.dropped:
             fitting = len(pair.ids)
-            detail = f"number {index} has {fitting + pair.dropped} tokens, and this model reads {fitting}"
-            raise too_long(field, f"{detail}. {advice}")
+            detail = f"number {index} has {fitting + pair.dropped} tokens"
+            # Clients know this error by OpenAI's phrase.
+            raise too_long(field, f"{detail}. This model's maximum context length is {fitting} tokens. {advice}")
 
 
 def run_encoder(

@@ -197,7 +197,7 @@ def test_openais_client_gets_embeddings_in_every_form(bert, reader):
         ("answer", {"context": "a", "question": "a", "max_tokens": 32}, "max_tokens", "Leave it out"),
         ("answer", QUESTIONS[0] | {"examples": [QUESTIONS[0] | {"answer": "a"}]}, "examples", "Leave them out"),
         ("answers", {"questions": [QUESTIONS[0], {"context": "a", "question": LONG}]}, "questions", "number 1"),
-        ("embeddings", {"input": "a " * POOLED_TOKENS, "truncate": False}, "input", f"reads {POOLED_TOKENS}"),
+        ("embeddings", {"input": "a " * POOLED_TOKENS, "truncate": False}, "input", f"length is {POOLED_TOKENS}"),
         ("embeddings", {"input": [CLS, 401, SEP]}, "input", "no token 401"),
         ("embeddings", {"input": [[CLS, SEP], [CLS, -1, SEP]]}, "input", "no token -1"),
         *(

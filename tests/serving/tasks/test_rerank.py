@@ -85,7 +85,7 @@ def test_the_request_can_cut_more_than_the_model_does(ranker, folder):
     query, document = "a b c d e f", "g h i j k l m n"
     assert len(tokenizer(query, document).input_ids) == 17
     for fields, same_as, dropped in (
-        ({"max_tokens_per_doc": 3, "max_tokens_per_query": 2}, ("a b", "g h i"), 9),
+        ({"max_tokens_per_doc": 3, "max_tokens_per_query": 2, "truncate": False}, ("a b", "g h i"), 9),
         ({"truncate_prompt_tokens": 9}, ("a b c", "g h i"), 8),
         ({"truncate_prompt_tokens": 9, "truncation_side": "left"}, ("d e f", "l m n"), 8),
     ):
