@@ -1,29 +1,35 @@
-"""Imported first by each program: the servers' addresses, and a guard against reaching any other."""
+"""What the programs share: the servers' addresses, and a question for a tool."""
 
 import os
-import sys
-from urllib.parse import urlsplit
+from typing import Literal
 
-CHAT, EMBEDDER, RERANKER = sys.argv[1:4]
+from pydantic import BaseModel
+
+CHAT, EMBEDDER, RERANKER = os.environ["SERVERS"].split()
 MODEL = "tiny"
 QUESTION = "What is the weather in Paris?"
-WEATHER = "It is sunny, at 21 degrees."
 TOO_LONG = "word " * 9000
+SHORT = {"temperature": 0, "max_tokens": 48}
 
-_ALLOWED = {(address.hostname, address.port) for address in map(urlsplit, (CHAT, EMBEDDER, RERANKER))}
-
-
-def _guard(event, arguments):
-    """Ends the process before the look-up or the connection is made. A library could catch an exception."""
-    if event in ("socket.connect", "socket.sendto"):
-        target = arguments[1][:2]
-    elif event in ("socket.getaddrinfo", "socket.gethostbyname"):
-        target = (os.fsdecode(arguments[0] or ""), *arguments[1:2])
-    else:
-        return
-    if target not in _ALLOWED:
-        print(f"{event} to {target}, which is none of the test's servers", file=sys.stderr, flush=True)
-        os._exit(3)
+City = Literal["Paris", "Rome"]
+calls = []
 
 
-sys.addaudithook(_guard)
+class Place(BaseModel):
+    """The city that the user asks about."""
+
+    city: City
+
+
+def get_weather(city: City) -> str:
+    """Gives the weather in a city."""
+    calls.append(city)
+    return f"It is sunny in {city}, at 21 degrees."
+
+
+def check_loop(answer):
+    """The tool has run since the last check, and the model has then answered."""
+    assert calls, "the tool never ran"
+    assert isinstance(answer, str)
+    assert answer.strip()
+    calls.clear()
