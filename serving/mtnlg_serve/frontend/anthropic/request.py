@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from bisect import bisect
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import Field
@@ -28,7 +29,6 @@ CHAT_FIELDS = {
     "stop": "stop_sequences",
     "response_format": "output_config.format",
     "reasoning_effort": "thinking",
-    "thinking_token_budget": "thinking.budget_tokens",
     "tools": "tools",
 }
 
@@ -44,6 +44,7 @@ _REFUSED = {
 _ONLY_TEXT = "this server reads only text. Give a block of type text"
 _ONLY_BLOCKS = f"{_ONLY_TEXT}, thinking, redacted_thinking, tool_use or tool_result"
 _ONLY_CUSTOM = "this server has no built-in tools. Give an object with a name and an input_schema, and no type"
+_BUDGET_STEPS = (2048, 8192)
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 _Request = TypeVar("_Request", bound="CountTokensRequest")
 _HELLO: list[Any] = [{"role": "user", "content": "Hi"}]
@@ -121,7 +122,7 @@ class ToolChoiceParam(RequestModel):
 
 class ThinkingConfig(RequestModel):
     type: Literal["enabled", "adaptive", "disabled"]
-    budget_tokens: int | None = Field(None, ge=0)
+    budget_tokens: int | None = Field(None, ge=0, description="A target: it sets the effort, and stops nothing.")
     display: Literal["summarized", "omitted"] | None = None
 
 
@@ -172,7 +173,7 @@ def chat_body(params: CountTokensRequest) -> Json:
         **_thinking(params.thinking, output.effort),
     }
     if given := output.format or params.output_format:
-        body["response_format"] = {"type": "json_schema", "json_schema": {"schema": given.schema_}}
+        body["response_format"] = {"type": "json_schema", "json_schema": {"schema": given.schema_, "strict": True}}
     last = body["messages"][-1]
     if last["role"] == "assistant" and "tool_calls" not in last:
         if last["content"]:
@@ -239,4 +240,6 @@ def _thinking(thinking: ThinkingConfig | None, effort: str | None) -> Json:
     """Programs that do not ask for thinking expect the answer in the first block."""
     if thinking is None or thinking.type == "disabled":
         return {"reasoning_effort": "none"}
-    return {"reasoning_effort": effort or "medium", "thinking_token_budget": thinking.budget_tokens}
+    budget = thinking.budget_tokens
+    by_budget = "medium" if budget is None else ("low", "medium", "high")[bisect(_BUDGET_STEPS, budget)]
+    return {"reasoning_effort": effort or by_budget}
