@@ -17,7 +17,6 @@ from mtnlg_serve.api.async_engine import AsyncEngine
 from mtnlg_serve.api.transport.body_limits import MAX_BODY_BYTES, MAX_NESTING
 from mtnlg_serve.api.transport.http_endpoint import Error, HttpRequest, Operation, TritonError
 from mtnlg_serve.api.transport.request_log import ID_HEADER
-from mtnlg_serve.frontend.capabilities import supported_tasks
 from mtnlg_serve.frontend.openai.schemas import Json
 
 _REFERENCE = "#/components/schemas/{model}"
@@ -47,7 +46,7 @@ def with_openapi(operations: Sequence[Operation], engine: AsyncEngine, has_key: 
 
     @cache
     def document() -> str:
-        return json.dumps(_describe(everything, engine.name, supported_tasks(engine.config), has_key))
+        return json.dumps(_describe(everything, engine.name, engine.tasks, has_key))
 
     async def describe(request: HttpRequest) -> Response:
         return Response(document(), media_type="application/json")

@@ -60,4 +60,4 @@ async def _reply(engine: AsyncEngine, request: HttpRequest, handler: TranslatedH
 
 
 def _messages_error(status: int, error: ErrorDetail) -> MessagesError:
-    return error_body(status, error.code, error.message)
+    return error_body(status, error.code, error.param, error.message)

@@ -2,7 +2,7 @@ import asyncio
 
 import agents
 import openai
-from local import CHAT, MODEL, QUESTION, Place, check_loop, get_weather
+from local import CHAT, MODEL, QUESTION, SHORT, Place, check_loop, get_weather
 
 
 async def main():
@@ -10,7 +10,7 @@ async def main():
     agents.set_default_openai_client(client, use_for_tracing=False)
     # A plain name goes through the Responses API. The agent asks for a call only on its first turn.
     for model in (MODEL, agents.OpenAIChatCompletionsModel(MODEL, client)):
-        settings = agents.ModelSettings(temperature=0, tool_choice="required")
+        settings = agents.ModelSettings(tool_choice="required", **SHORT)
         tools = [agents.function_tool(get_weather)]
         agent = agents.Agent("Forecaster", instructions="Be brief.", model=model, tools=tools, model_settings=settings)
         check_loop((await agents.Runner.run(agent, QUESTION)).final_output)

@@ -25,6 +25,8 @@ BODIES = {
         for more in ({}, {"tools": [{"name": "f", "input_schema": {"type": "object"}}], "tool_choice": {"type": "any"}})
     ],
     "/v1/messages/count_tokens": [{"messages": CHAT["messages"]}],
+    "/v1/detokenize": [{"token_ids": [[1, 2]]}],
+    "/v2/models/{name}/infer": [{"inputs": [{"name": "text_input", "datatype": "BYTES", "shape": [1], "data": ["a"]}]}],
     "/v1/answer": [{"context": "A b.", "question": "C?", "extractive": None}],
     "/v1/choose": [{"prompt": "a", "choices": ["b", "c"], "model": "tiny"}],
     "/v1/reason": [{"question": "a", "max_tokens": 5}],

@@ -143,7 +143,7 @@ def test_models_keys_and_names(client):
     with pytest.raises(anthropic.AuthenticationError) as refusal:
         client.with_options(api_key="wrong").messages.create(**ASK)
     assert (refusal.value.body["type"], refusal.value.body["error"]["type"]) == ("error", "authentication_error")
-    with pytest.raises(anthropic.NotFoundError, match=r"not_found_error.*tiny"):
+    with pytest.raises(anthropic.NotFoundError, match=r"tiny.*not_found_error"):
         client.messages.count_tokens(model="other", messages=HI)
 
 

@@ -93,6 +93,7 @@ class TokenCount(ReplyModel, extra="forbid"):
 class MessagesErrorDetail(ReplyModel, extra="forbid"):
     type: str
     message: str
+    details: Json | None = None
 
 
 class MessagesError(ReplyModel, extra="forbid"):
@@ -100,8 +101,10 @@ class MessagesError(ReplyModel, extra="forbid"):
     error: MessagesErrorDetail
 
 
-def error_body(status: int, code: str | None, message: str) -> MessagesError:
+def error_body(status: int, code: str | None, field: str | None, message: str) -> MessagesError:
     if code == "context_length_exceeded":  # This API has no codes, so its clients look for these words.
         message = f"prompt is too long: {message}"
     detail = MessagesErrorDetail(type=_ERROR_TYPES.get(status, "invalid_request_error"), message=message)
+    if field == "thread":  # The anthropic package asks for one by default. Told this, it goes on without.
+        detail.details = {"error_code": "thread_unsupported_request"}
     return MessagesError(type="error", error=detail)
