@@ -21,7 +21,7 @@ for use_responses_api in (False, True):
     model = ChatOpenAI(base_url=f"{CHAT}/v1", api_key="none", model=MODEL, use_responses_api=use_responses_api, **SHORT)
     for ask in (invoke, stream):
         messages = [HumanMessage(QUESTION)]
-        reply = ask(model.bind_tools([weather], tool_choice="any"), messages)
+        reply = ask(model.bind_tools([weather], tool_choice="get_weather"), messages)
         messages += [reply, *map(weather.invoke, reply.tool_calls)]
         check_loop(ask(model.bind_tools([weather]), messages).text)
     for method in ("json_schema", "function_calling"):

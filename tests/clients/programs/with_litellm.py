@@ -5,6 +5,7 @@ from local import CHAT, EMBEDDER, MODEL, QUESTION, SHORT, TOO_LONG, Place, check
 
 FUNCTION = {"name": "get_weather", "description": get_weather.__doc__, "parameters": Place.model_json_schema()}
 TOOLS = [{"type": "function", "function": FUNCTION}]
+CHOICE = {"type": "function", "function": {"name": "get_weather"}}
 ROUTES = {"openai": f"{CHAT}/v1", "hosted_vllm": f"{CHAT}/v1", "openai/responses": f"{CHAT}/v1", "anthropic": CHAT}
 
 
@@ -17,7 +18,7 @@ for provider, base in ROUTES.items():
     options = {"model": f"{provider}/{MODEL}", "api_base": base, "api_key": "none", **SHORT}
     for ask in (litellm.completion, streamed):
         messages = [{"role": "user", "content": QUESTION}]
-        message = ask(messages=messages, tools=TOOLS, tool_choice="required", **options).choices[0].message
+        message = ask(messages=messages, tools=TOOLS, tool_choice=CHOICE, **options).choices[0].message
         messages.append(message)
         for call in message.tool_calls:
             result = get_weather(**json.loads(call.function.arguments))

@@ -24,7 +24,9 @@ for ask in (client.chat.completions.parse, streamed_chat):
 options = {"model": MODEL, "temperature": 0, "max_output_tokens": 48}
 assert client.responses.parse(input=QUESTION, text_format=Place, **options).output_parsed.city
 items = [{"role": "user", "content": QUESTION}]
-with client.responses.stream(input=items, tools=tools, tool_choice="required", **options) as stream:
+with client.responses.stream(
+    input=items, tools=tools, tool_choice={"type": "function", "name": "get_weather"}, **options
+) as stream:
     (call,) = stream.get_final_response().output
 items += [
     call,

@@ -10,7 +10,7 @@ async def main():
     agents.set_default_openai_client(client, use_for_tracing=False)
     # A plain name goes through the Responses API. The agent asks for a call only on its first turn.
     for model in (MODEL, agents.OpenAIChatCompletionsModel(MODEL, client)):
-        settings = agents.ModelSettings(tool_choice="required", **SHORT)
+        settings = agents.ModelSettings(tool_choice="get_weather", **SHORT)
         tools = [agents.function_tool(get_weather)]
         agent = agents.Agent("Forecaster", instructions="Be brief.", model=model, tools=tools, model_settings=settings)
         check_loop((await agents.Runner.run(agent, QUESTION)).final_output)

@@ -9,7 +9,7 @@ from pydantic_ai.providers.openai import OpenAIProvider
 
 
 def call_first(context):
-    return SHORT | {"tool_choice": "required" if context.run_step == 1 else "auto"}
+    return SHORT | {"tool_choice": "required" if context.run_step == 1 else "auto", "parallel_tool_calls": False}
 
 
 async def main():
@@ -22,7 +22,7 @@ async def main():
         check_loop(first.output)
         async with agent.run_stream(QUESTION) as stream:
             check_loop(await stream.get_output())
-        reader = Agent(model, output_type=Place)
+        reader = Agent(model, output_type=Place, model_settings={"parallel_tool_calls": False})
         assert (await reader.run("Which city was that?", message_history=first.all_messages())).output.city
     for model in (chat, responses):
         assert (await Agent(model, output_type=NativeOutput(Place)).run(QUESTION)).output.city
