@@ -1,12 +1,14 @@
 // Calls to the server. Paths are relative, so the page also works under a proxy's prefix.
 
 export class ApiError extends Error {
-  constructor(message, status = 0) {
+  /** From the `error` of a reply. The status is 0 if no reply came. */
+  constructor({ message, code, param }, status = 0) {
     super(message);
-    this.status = status;
+    Object.assign(this, { status, code, param });
   }
 }
 
+const BROKEN = { message: "The connection broke before the reply ended." };
 let apiKey = ""; // In memory only: a reload forgets it.
 
 export function useKey(key) {
@@ -14,7 +16,10 @@ export function useKey(key) {
 }
 
 export async function call(path, body, signal) {
-  return (await send(path, body, signal)).json();
+  const response = await send(path, body, signal);
+  return response.json().catch(() => {
+    throw new ApiError(BROKEN);
+  });
 }
 
 /** Yields the JSON of each server-sent event. */
@@ -24,13 +29,13 @@ export async function* stream(path, body, signal) {
   let unfinished = "";
   for (;;) {
     const { value, done } = await reader.read().catch(() => ({ done: true }));
-    if (done) throw new ApiError("The connection broke before the reply ended.");
+    if (done) throw new ApiError(BROKEN);
     const lines = (unfinished + value).split("\n");
     unfinished = lines.pop();
     for (const line of lines.filter((line) => line.startsWith("data: "))) {
       if (line === "data: [DONE]") return;
       const event = JSON.parse(line.slice("data: ".length));
-      if (event.error) throw new ApiError(event.error.message);
+      if (event.error) throw new ApiError(event.error, response.status);
       yield event;
     }
   }
@@ -39,11 +44,13 @@ export async function* stream(path, body, signal) {
 async function send(path, body, signal) {
   const headers = apiKey ? { authorization: `Bearer ${apiKey}` } : {};
   if (body) headers["content-type"] = "application/json";
-  const request = new Request(path, { method: body ? "POST" : "GET", body: JSON.stringify(body), headers, signal });
-  const response = await fetch(request).catch(() => {
-    throw new ApiError("The server cannot be reached.");
+  // After Back or Forward, a browser answers from its cache unless it is told not to.
+  const options = { method: body ? "POST" : "GET", body: JSON.stringify(body), headers, signal, cache: "no-store" };
+  const response = await fetch(path, options).catch(() => {
+    throw new ApiError({ message: "The server cannot be reached." });
   });
   if (response.ok) return response;
   const reply = await response.json().catch(() => null);
-  throw new ApiError(reply?.error?.message ?? `The server answered with status ${response.status}.`, response.status);
+  const error = reply?.error?.message ? reply.error : { message: `The server answered with status ${response.status}.` };
+  throw new ApiError(error, response.status);
 }

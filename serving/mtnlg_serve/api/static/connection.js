@@ -1,38 +1,82 @@
 // The model's name and state in the header, and the API key form.
+//
+// The document gets the event "model" when the server shows another model or has restarted, and "recovered" when it
+// answers again after a failure.
 
 import { call, useKey } from "./client.js";
-import { element, showMessage } from "./dom.js";
+import { count, element, showMessage } from "./dom.js";
 
-const RETRY_MS = 2000;
+const POLL_MS = 1500;
+const PATIENCE_MS = 10_000;
 const status = document.getElementById("model");
 const unlock = document.getElementById("unlock");
-let retry;
+const [keyField, keyError] = [unlock.elements.key, unlock.querySelector(".error")];
+let model, timer, latest;
+let keyIsOnTrial = false;
 
-unlock.addEventListener("submit", async (event) => {
+export const currentModel = () => model;
+
+unlock.addEventListener("submit", (event) => {
   event.preventDefault();
-  useKey(unlock.elements.key.value.trim());
-  await connect();
-  showMessage(unlock.querySelector(".error"), unlock.hidden ? "" : "The server did not accept this key.");
+  const key = keyField.value.trim();
+  const problem = keyProblem(key);
+  showMessage(keyError, problem);
+  keyIsOnTrial = !problem;
+  useKey(problem ? "" : key);
+  connect();
 });
+document.addEventListener("visibilitychange", connect); // Also when Back or Forward brings the page back.
 
-/** Asks for the model until the server answers or wants a key. */
+/** The server takes only printable ASCII for its key, and a browser cannot send much else. */
+function keyProblem(key) {
+  if (!key) return "Enter the key.";
+  const [odd] = key.match(/[^!-~]/u) ?? [];
+  if (!odd) return "";
+  const name = /[\s\p{C}]/u.test(odd) ? "a space or an invisible character" : `the character ${odd}`;
+  return `This has ${name}, which no key has. Copy the key alone, without quotes.`;
+}
+
+/** Asks for the model now, and again and again while the page is visible. */
 export async function connect() {
-  clearTimeout(retry);
-  try {
-    const [model] = (await call("v1/models")).data;
-    status.replaceChildren(element("b", "", model.id), ` · ${model.max_model_len.toLocaleString("en")} tokens of context`);
-    status.className = "ready";
-    unlock.hidden = true;
-    document.dispatchEvent(new CustomEvent("model", { detail: model }));
-  } catch (error) {
-    status.className = "";
-    if (error.status === 401) {
-      status.textContent = "Waiting for the API key";
-      unlock.hidden = false;
-      unlock.elements.key.focus();
-    } else {
-      status.textContent = error.message;
-      retry = setTimeout(connect, RETRY_MS);
-    }
+  clearTimeout(timer);
+  if (document.hidden && latest) return;
+  const attempt = (latest = call("v1/models", undefined, AbortSignal.timeout(PATIENCE_MS)));
+  const [reply, failure] = await attempt.then((reply) => [reply], (failure) => [null, failure]);
+  if (attempt !== latest) return;
+  timer = setTimeout(connect, POLL_MS);
+  if (!failure) showModel(reply.data[0]);
+  else if (failure.status === 401) askForKey();
+  else showFailure(failure.message);
+}
+
+function showModel(found) {
+  const [isNew, hadFailed] = [JSON.stringify(found) !== JSON.stringify(model), status.className !== "ready"];
+  model = found;
+  showStatus("ready", element("b", "", model.id), ` · ${count(model.max_model_len, "token")} of context`);
+  [unlock.hidden, keyIsOnTrial] = [true, false];
+  unlock.reset();
+  showMessage(keyError, "");
+  if (isNew) document.dispatchEvent(new CustomEvent("model", { detail: model }));
+  if (hadFailed) document.dispatchEvent(new Event("recovered"));
+}
+
+function askForKey() {
+  showStatus("", "Waiting for the API key");
+  if (keyIsOnTrial) showMessage(keyError, "The server did not accept this key.");
+  if (unlock.hidden) {
+    unlock.hidden = false;
+    // Not while the user types elsewhere: the rest of the sentence would become the key.
+    if (!document.activeElement.matches("main input, main textarea")) keyField.focus();
   }
+}
+
+function showFailure(message) {
+  showStatus("", message);
+  if (keyIsOnTrial) showMessage(keyError, `${message} The key will be tried when it answers.`);
+}
+
+function showStatus(state, ...parts) {
+  status.className = state;
+  // Only on a change, or a screen reader would announce it at every poll.
+  if (element("p", "", ...parts).textContent !== status.textContent) status.replaceChildren(...parts);
 }

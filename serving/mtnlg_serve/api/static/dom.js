@@ -15,3 +15,7 @@ export function showMessage(node, message) {
   node.textContent = message;
   node.hidden = !message;
 }
+
+export function count(number, noun) {
+  return `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
+}

@@ -12,6 +12,7 @@ function select(chosen) {
     tab.tabIndex = tab === chosen ? 0 : -1;
     panelOf(tab).hidden = tab !== chosen;
   }
+  if (chosen) panelOf(chosen).dispatchEvent(new Event("open"));
 }
 
 // "#/chat", since "#chat" would scroll the header away.
@@ -35,6 +36,8 @@ tabs.forEach((tab) => {
 addEventListener("hashchange", selectFromHash);
 document.addEventListener("model", ({ detail }) => {
   for (const tab of tabs) tab.hidden = !detail.tasks.includes(tab.dataset.task ?? panelOf(tab).id);
+  document.querySelector("nav").hidden = false;
+  document.getElementById("waiting").hidden = true;
   selectFromHash();
 });
 
@@ -44,8 +47,8 @@ tasks.setUpAnswer(document.forms.answer);
 tasks.setUpChoose(document.forms.choose);
 tasks.setUpReason(document.forms.reason);
 tasks.setUpSummarize(document.forms.summarize);
+tasks.setUpRerank(document.forms.rerank);
 tasks.setUpClassify(document.forms.classify);
 tasks.setUpFillMask(document.forms["fill-mask"]);
 tasks.setUpEmbeddings(document.forms.embeddings);
-selectFromHash();
 connect();

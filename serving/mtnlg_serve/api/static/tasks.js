@@ -1,8 +1,10 @@
 // The tabs that wait for one reply.
 
 import { call } from "./client.js";
-import { element } from "./dom.js";
+import { count, element } from "./dom.js";
 import { duration, panel } from "./panel.js";
+
+const WORD_PIECE = /^##(?=.)/; // How a vocabulary spells the rest of the word before.
 
 export function setUpAnswer(form) {
   // An encoder has only the passage's words to answer with.
@@ -16,11 +18,9 @@ export function setUpAnswer(form) {
   });
   task(form, read, ({ answer, start, end }, { context }) => {
     const found = Number.isInteger(start);
-    const passage = marked(context, found ? [{ start, end, text: answer }] : []);
-    return [
-      section("Answer", headline(answer)),
-      section(found ? "In the passage" : "These words are not in the passage", passage),
-    ];
+    if (!answer) return [section("Answer", headline(answer))];
+    const title = found ? "In the passage" : "These words are not in the passage";
+    return [section("Answer", headline(answer)), passage(title, context, found ? [{ start, end, text: answer }] : [])];
   });
 }
 
@@ -44,7 +44,7 @@ export function setUpReason(form) {
   });
   task(form, read, ({ answer, steps, votes }, { samples }) => {
     const counted = Object.entries(votes).sort(([, a], [, b]) => b - a);
-    const rows = counted.map(([name, count]) => [name, count / samples, `${count} of ${samples}`]);
+    const rows = counted.map(([name, n]) => [name || "No answer", n / samples, `${n} of ${samples}`]);
     const winner = counted.findIndex(([name]) => name === answer);
     return [
       section("Answer", headline(answer)),
@@ -56,27 +56,46 @@ export function setUpReason(form) {
 
 export function setUpSummarize(form) {
   const read = ({ text }) => ({ text: text.value });
-  task(form, read, ({ summary }) => [section("Summary", element("p", "prose", summary))]);
+  task(form, read, ({ summary }) => [section("Summary", summary ? element("p", "prose", summary) : headline(""))]);
+}
+
+export function setUpRerank(form) {
+  const read = ({ query, documents }) => ({ query: query.value, documents: lines(documents) });
+  task(form, read, ({ results }, { documents }) => {
+    // Some models give probabilities, and others logits.
+    const areLogits = results.some(({ relevance_score: score }) => score < 0 || score > 1);
+    const length = (score) => (areLogits ? 1 / (1 + Math.exp(-score)) : score);
+    const rows = results.map(({ index, relevance_score: score }) => [documents[index], length(score), score.toFixed(3)]);
+    return [section("Relevance", bars(rows, 0))];
+  });
 }
 
 export function setUpClassify(form) {
-  const read = ({ text, second }) => ({ texts: [text.value], second_texts: second.value ? [second.value] : undefined });
-  task(form, read, ({ labels, results: [{ index, label, score, probabilities }] }) => {
-    if (!probabilities.length) return [section("Score", headline(score.toFixed(3)))];
+  const read = ({ text, second }) => ({
+    texts: [text.value],
+    second_texts: second.value.trim() ? [second.value] : undefined,
+  });
+  task(form, read, ({ labels, results }) => {
+    const [{ index, label, score, probabilities }] = results;
+    if (!probabilities.length) return [section("Score", headline(score.toFixed(3))), ...cutNote(results)];
     const rows = probabilities.map((p, i) => [labels[i], p, percent(p)]);
-    return [section("Likeliest", headline(label)), section("Probabilities", bars(rows, index))];
+    return [section("Likeliest", headline(label)), ...cutNote(results), section("Probabilities", bars(rows, index))];
   });
 }
 
 export function setUpFillMask(form) {
   const read = ({ text, top_k }) => ({ texts: [text.value], top_k: Number(top_k.value) });
   task(form, read, ({ results: [{ masks }] }, { texts: [text] }) => {
-    const filled = masks.map(({ start, end, candidates }) => ({ start, end, text: candidates[0].token }));
+    const points = Array.from(text);
+    const filled = masks.map(({ start, end, candidates: [{ token }] }) => {
+      while (WORD_PIECE.test(token) && points[start - 1] === " ") start--;
+      return { start, end, text: token.replace(WORD_PIECE, "") };
+    });
     const lists = masks.map(({ candidates }, i) => {
-      const rows = candidates.map(({ token, probability }) => [token, probability, percent(probability)]);
+      const rows = candidates.map(({ token, probability: p }) => [token.replace(WORD_PIECE, "…"), p, percent(p)]);
       return section(`Mask ${i + 1}`, bars(rows, 0));
     });
-    return [section("Likeliest", marked(text, filled)), ...lists];
+    return [passage("Likeliest", text, filled), ...lists];
   });
 }
 
@@ -88,7 +107,7 @@ export function setUpEmbeddings(form) {
     const cosines = others.map((other) => dot(query, other) / Math.sqrt(dot(query, query) * dot(other, other)));
     const ranked = cosines.map((cosine, i) => [input[i + 1], cosine]).sort(([, a], [, b]) => b - a);
     const rows = ranked.map(([text, cosine]) => [text, Math.max(cosine, 0), cosine.toFixed(3)]);
-    return [section(`Cosine similarity, in ${query.length} dimensions`, bars(rows, 0))];
+    return [...cutNote(data), section(`Cosine similarity, in ${query.length} dimensions`, bars(rows, 0))];
   });
 }
 
@@ -98,7 +117,6 @@ function task(form, read, render) {
     const [request, started] = [read(fields), performance.now()];
     result.replaceChildren();
     result.append(...render(await call(`v1/${form.id}`, request, signal), request));
-    result.querySelector("mark")?.scrollIntoView({ block: "nearest" });
     meter({ time: duration(performance.now() - started) });
   });
 }
@@ -106,14 +124,20 @@ function task(form, read, render) {
 const lines = (field) => field.value.split("\n").map((line) => line.trim()).filter(Boolean);
 const percent = (fraction) => `${(100 * fraction).toFixed(1)}%`;
 const section = (title, content) => element("section", "", element("h3", "", title), content);
-const headline = (text) => (text ? element("p", "headline", text) : element("p", "given", "The model gave none."));
+const headline = (text) => (text ? element("p", "headline", text) : element("p", "note", "The model gave none."));
 
-/** A paragraph of `whole`, with each span's `text` marked in its place. */
-function marked(whole, spans) {
+function cutNote(results) {
+  const dropped = results.reduce((sum, each) => sum + each.dropped_tokens, 0);
+  return dropped ? [element("p", "note", `The model cannot read so much, and left out ${count(dropped, "token")}.`)] : [];
+}
+
+/** A section that shows `whole`, with each span's `text` marked in its place. */
+function passage(title, whole, spans) {
   const points = Array.from(whole); // Offsets count code points; a string's own indices count UTF-16 units.
   const after = (i, end) => points.slice(spans[i]?.end ?? 0, end).join("");
   const parts = spans.flatMap(({ start, text }, i) => [after(i - 1, start), element("mark", "", text)]);
-  return element("p", "prose", ...parts, after(spans.length - 1));
+  const text = element("p", "prose", ...parts, after(spans.length - 1));
+  return element("section", "passage", element("h3", "", title), text);
 }
 
 function bars(rows, best) {
