@@ -1,5 +1,6 @@
 """Drives the page in the Chromium on PATH. Nothing is downloaded, and no name but loopback resolves."""
 
+import itertools
 import os
 import shutil
 
@@ -20,8 +21,15 @@ _FLAGS = [
     "--disable-component-update",
     "--disable-sync",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-    "--window-size=1200,900",
 ]
+SCREENS = {"desktop": (1280, 720), "phone": (390, 720)}
+# Whether the node's last line is on the screen, and neither scrolled out of its box nor covered.
+_IS_IN_VIEW = """
+    const node = document.querySelector(arguments[0]), lines = node?.getClientRects();
+    if (!lines?.length) return false;
+    const { left, right, top, bottom } = lines[lines.length - 1];
+    return [top + 2, bottom - 2].every((y) => node.contains(document.elementFromPoint((left + right) / 2, y)));
+"""
 
 
 def start_chromium():
@@ -40,12 +48,24 @@ def start_chromium():
 class Page:
     """Selectors apply to the whole document; field names, to the open tab."""
 
-    def __init__(self, driver, url):
+    def __init__(self, driver, url, screen="desktop"):
         self.driver, self.tab = driver, "complete"
         driver.get("about:blank")
+        self.resize(screen)
         driver.get_log("browser")
         driver.get(url)
         wait_until(lambda: self.text("#model") != "Connecting…")
+
+    def resize(self, screen):
+        self.width, height = SCREENS[screen]
+        size = {"width": self.width, "height": height, "deviceScaleFactor": 1, "mobile": False}
+        self.driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
+
+    def is_in_view(self, selector):
+        return self.driver.execute_script(_IS_IN_VIEW, selector)
+
+    def tabs(self):
+        return self.texts("[role=tab]:not([hidden])")
 
     def all(self, selector):
         return self.driver.find_elements(By.CSS_SELECTOR, selector)
@@ -70,19 +90,35 @@ class Page:
 
     def fill(self, **values):
         """By script, since the driver cannot type characters beyond the basic plane."""
-        for name, value in values.items():
-            self.driver.execute_script("arguments[0].value = arguments[1]", self.field(name), value)
+        script = """for (const [name, value] of Object.entries(arguments[1]))
+            document.forms[arguments[0]].elements[name].value = value"""
+        self.driver.execute_script(script, self.tab, values)
+
+    def value(self, name):
+        return self.field(name).get_property("value")
+
+    def double_click(self, name):
+        """Both clicks land on one point of the screen, whatever the first does to the page."""
+        script = """arguments[0].scrollIntoView({ block: "nearest" });
+            const { x, y, width, height } = arguments[0].getBoundingClientRect();
+            return { x: x + width / 2, y: y + height / 2, button: "left" }"""
+        point = self.driver.execute_script(script, self.field(name))
+        for count, kind in itertools.product((1, 2), ("mousePressed", "mouseReleased")):
+            self.driver.execute_cdp_cmd("Input.dispatchMouseEvent", {"type": kind, "clickCount": count, **point})
 
     def wait(self, seconds=30):
         wait_until(lambda: not self.all(".busy"), seconds)
 
-    def run(self, **values):
+    def start(self, **values):
         self.fill(**values)
         self.field("run").click()
+
+    def run(self, **values):
+        self.start(**values)
         self.wait()
 
     def error(self):
-        return self.one(f"#{self.tab} .error").text
+        return self.text(f"#{self.tab} .error")
 
     def figures(self):
         script = """return Object.fromEntries([...document.querySelectorAll(arguments[0])].map(

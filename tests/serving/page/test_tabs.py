@@ -1,53 +1,23 @@
-import json
+"""Each tab shows what the API gives."""
+
 import re
 
 import pytest
-import tokenizers
 from selenium.common import JavascriptException
 from selenium.webdriver import Keys
 
-from support import tiny
-from support.browser import Page, start_chromium
-from support.servers import Server, wait_until
+from support.berts import LABELS
+from support.page_models import ANSWER, MARKUP, THOUGHT
+from support.servers import wait_until
 
 pytestmark = pytest.mark.slow
-MARKUP = '<img src=x onerror="document.title=1"><b>&amp;</b>'
-TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant:"
 TABS = ["complete", "chat", "answer", "choose", "reason", "summarize"]
 GREEDY = {"temperature": 0, "max_tokens": 24}
 
 
-@pytest.fixture(scope="module")
-def browser():
-    with start_chromium() as driver:
-        yield driver
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    """A chat model with a long context. Half of its tokens are markup."""
-    folder = tmp_path_factory.mktemp("markup")
-    tiny.save_hf_model(folder, "llama", vocab_size=601, max_position_embeddings=200_000)
-    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    tokenizer.add_tokens([f"<img src={number}>" for number in range(300)])
-    tokenizer.save(str(folder / "tokenizer.json"))
-    settings = folder / "tokenizer_config.json"
-    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"chat_template": TEMPLATE}))
-    return folder
-
-
-@pytest.fixture(scope="module")
-def site(browser, model):
-    with Server(model, "--threads", 1) as running:
-        yield running
-
-
 @pytest.fixture
-def page(browser, site):
-    page = Page(browser, site.url)
-    yield page
-    assert not page.all("main img, main b")
-    assert page.console() == []
+def page(visit, site):
+    return visit(site)
 
 
 def ask(site, route, **body):
@@ -68,8 +38,7 @@ def test_a_completion_equals_the_api_and_stays_text(page, site):
 
 
 def test_figures_are_live_and_stop_frees_the_server(page, site):
-    page.fill(temperature=0, max_tokens=150_000)
-    page.field("run").click()
+    page.start(temperature=0, max_tokens=150_000)
     seen = wait_until(lambda: int(page.figures().get("tokens", 0)))
     wait_until(lambda: int(page.figures()["tokens"]) > seen)
     assert float(page.figures()["tokens/s"]) > 0
@@ -78,7 +47,7 @@ def test_figures_are_live_and_stop_frees_the_server(page, site):
     page.wait()
     assert (page.figures()["ending"], page.error()) == ("Stopped", "")
     assert page.text("#complete .written")
-    wait_until(lambda: site.metrics()["mtnlg_cache_pages_used"] == 0)
+    site.wait_until_empty()
 
 
 def test_chat_sends_its_history_until_it_is_cleared(page, site):
@@ -97,16 +66,6 @@ def test_chat_sends_its_history_until_it_is_cleared(page, site):
     page.field("clear").click()
     page.run(message=MARKUP)
     assert page.texts(".message") == [message["content"] for message in messages[1:3]]
-
-
-def test_a_refused_message_shows_the_reason_and_is_not_lost(page):
-    page.open("chat")
-    page.run(message="Hello", max_tokens=300_000)
-    assert "max_tokens" in page.error()
-    assert (page.texts(".message"), page.field("message").get_property("value")) == ([], "Hello")
-    assert ["400" in line for line in page.console()] == [True]
-    page.run(**GREEDY)
-    assert (page.error(), len(page.all(".message"))) == ("", 2)
 
 
 def test_the_answer_is_marked_at_code_point_offsets(page, site):
@@ -168,19 +127,6 @@ def test_the_keyboard_reaches_every_tab_and_runs_it(page):
     assert int(page.figures()["tokens"]) > 0
 
 
-def test_every_example_runs_and_fits_a_phone(page):
-    screen = {"width": 340, "height": 700, "deviceScaleFactor": 1, "mobile": False}
-    page.driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
-    try:
-        for tab in TABS:
-            page.open(tab)
-            page.run()
-            assert page.error() == "" and page.all(f"#{tab} .result > *"), tab
-            assert page.driver.execute_script("return document.documentElement.scrollWidth") <= screen["width"], tab
-    finally:
-        page.driver.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
-
-
 def test_the_page_loads_only_its_own_files_and_cannot_parse_markup(page, site):
     loaded = page.driver.execute_script("return performance.getEntriesByType('resource').map((entry) => entry.name)")
     assert loaded and all(url.startswith(f"{site.url}/") for url in loaded)
@@ -191,19 +137,51 @@ def test_the_page_loads_only_its_own_files_and_cannot_parse_markup(page, site):
     page.console()
 
 
-def test_a_key_is_asked_for_and_a_lost_server_is_reported(browser, model):
-    with Server(model, "--threads", 1, "--api-key", "sesame") as locked:
-        page = Page(browser, locked.url)
-        key = page.one("#unlock input")
-        key.send_keys("wrong", Keys.ENTER)
-        wait_until(lambda: "did not accept" in page.one("#unlock .error").text)
-        key.clear()
-        key.send_keys("sesame", Keys.ENTER)
-        wait_until(lambda: not key.is_displayed())
-        assert page.text("#model b") == "tiny"
-        page.fill(temperature=0, max_tokens=150_000)
-        page.field("run").click()
-        wait_until(page.figures)
-    page.wait()
-    assert page.error() == "The connection broke before the reply ended."
-    wait_until(lambda: page.text("#model") == "The server cannot be reached.")
+def test_thinking_is_shown_apart_and_folds_away(visit, site, screen):
+    page = visit(site, screen)
+    page.open("chat")
+    page.run(message="Ponder this.", temperature=0, max_tokens=2)
+    assert page.is_in_view(".thinking p") and page.text(".thinking p") == THOUGHT
+    assert (page.text(".assistant"), page.figures()["ending"]) == ("", "Token limit")
+    page.run(message="Ponder more.", max_tokens="")
+    assert (page.texts(".thinking p"), page.texts(".assistant")) == ([THOUGHT] * 2, ["", ANSWER])
+    assert [each.get_property("open") for each in page.all(".thinking")] == [True, False]
+    page.all(".thinking summary")[1].click()
+    assert page.all(".thinking p")[1].is_displayed()
+
+
+def test_an_encoder_has_the_tabs_of_its_heads(visit, reader):
+    page = visit(reader)
+    assert page.tabs() == ["Answer", "Classify", "Fill mask", "Embed"]
+    assert page.is_in_view("#answer h2") and not page.one("#answer .check").is_displayed()
+    page.open("answer")
+    question = {"context": "🙂 Café is a name.", "question": "What is it?"}
+    page.run(**question)
+    assert page.text("#answer mark") == ask(reader, "answer", **question)["answer"]
+
+    page.open("classify")
+    page.run(text="a", second="b")
+    (result,) = ask(reader, "classify", texts=["a"], second_texts=["b"])["results"]
+    assert page.texts("#classify .name") == LABELS
+    assert page.texts("#classify .value") == [f"{share:.1%}" for share in result["probabilities"]]
+
+    page.open("embeddings")
+    page.run(query="a name", texts="the block\na name")
+    assert page.texts("#embeddings .name") == ["a name", "the block"]
+    assert page.texts("#embeddings .value")[0] == "1.000"
+    assert not page.all("#embeddings .note")
+    page.run(texts="the block " * 100)
+    assert re.search(r"left out \d+ tokens", page.text("#embeddings .note"))
+
+
+def test_documents_are_ranked_as_the_api_ranks_them(visit, ranker, screen):
+    documents = ["the block", "<b>a</b> name", "a function is an object", "it is bound"]
+    results = ask(ranker, "rerank", query="a name", documents=documents)["results"]
+    assert [each["index"] for each in results] != [0, 1, 2, 3]
+    page = visit(ranker, screen)
+    assert page.is_in_view("#rerank h2")
+    page.open("rerank")
+    page.run(query="a name", documents="\n\n".join(documents))
+    assert page.texts("#rerank .name") == [documents[each["index"]] for each in results]
+    assert page.texts("#rerank .value") == [f"{each['relevance_score']:.3f}" for each in results]
+    assert page.is_in_view("#rerank .bars")

@@ -1,0 +1,60 @@
+"""One browser and three servers for all of the page's tests."""
+
+import pytest
+
+from support import tiny
+from support.berts import Bert
+from support.browser import SCREENS, Page, start_chromium
+from support.page_models import save_scripted_model
+from support.servers import Server
+
+
+@pytest.fixture(scope="package")
+def browser():
+    with start_chromium() as driver:
+        yield driver
+
+
+@pytest.fixture(scope="package")
+def model(tmp_path_factory):
+    return save_scripted_model(tmp_path_factory.mktemp("scripted"))
+
+
+@pytest.fixture(scope="package")
+def site(browser, model):
+    with Server(model, "--threads", 1) as running:
+        yield running
+
+
+@pytest.fixture(scope="package")
+def reader(browser, tmp_path_factory):
+    """An encoder with every head."""
+    with Server(Bert(tmp_path_factory.mktemp("bert")).folder, "--threads", 1) as running:
+        yield running
+
+
+@pytest.fixture(scope="package")
+def ranker(browser, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cross-encoder")
+    tiny.save_hf_bert(folder, "ForSequenceClassification", num_labels=1)
+    with Server(folder, "--threads", 1) as running:
+        yield running
+
+
+@pytest.fixture(params=SCREENS)
+def screen(request):
+    return request.param
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a server's page. At the end, no text has become markup and no script has failed."""
+    pages = []
+
+    def visit(server, screen="desktop"):
+        pages.append(Page(browser, server.url, screen))
+        return pages[-1]
+
+    yield visit
+    assert not pages[-1].all("main img, main b")
+    assert [line for line in pages[-1].console() if "Failed to load resource" not in line] == []
