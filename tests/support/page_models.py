@@ -1,6 +1,7 @@
 """A tiny chat model for the page's tests. It is random, except that a few cues make it say set things."""
 
 import itertools
+import json
 
 import tokenizers
 import torch
@@ -25,7 +26,9 @@ _TEMPLATE = (
 @torch.no_grad()
 def save_scripted_model(folder):
     """It has a long context, and half of its tokens are markup."""
-    backend = tokenizers.Tokenizer.from_str(tiny.tokenizer().backend.to_str())
+    tiny.tokenizer().save(folder)
+    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
     backend.add_tokens([*(f"<img src={n}>" for n in range(300)), *(token for row in _SCRIPTS for token in row)])
     model = tiny.save_hf_model(folder, "llama", vocab_size=backend.get_vocab_size(), max_position_embeddings=200_000)
     rows = ([*map(backend.token_to_id, row), tiny.tokenizer().eos_id] for row in _SCRIPTS)
@@ -39,5 +42,5 @@ def save_scripted_model(folder):
     for dimension, (token, following) in enumerate(steps):
         embedding[token, dimension], head[following, dimension] = 1000, 10
     model.save_pretrained(folder)
-    Tokenizer(backend, tiny.tokenizer().settings | {"chat_template": _TEMPLATE}).save(folder)
+    Tokenizer(backend, settings | {"chat_template": _TEMPLATE}).save(folder)
     return folder

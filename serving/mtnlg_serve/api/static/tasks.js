@@ -42,14 +42,16 @@ export function setUpReason(form) {
     choices: lines(choices).length ? lines(choices) : undefined,
     samples: Number(samples.value),
   });
-  task(form, read, ({ answer, steps, votes }, { samples }) => {
+  task(form, read, ({ answer, steps, votes, reached }, { samples }) => {
     const counted = Object.entries(votes).sort(([, a], [, b]) => b - a);
     const rows = counted.map(([name, n]) => [name || "No answer", n / samples, `${n} of ${samples}`]);
     const winner = counted.findIndex(([name]) => name === answer);
+    const solution = element("ul", "steps", ...steps.map((step) => element("li", "", step)));
+    const doubt = element("p", "note", "No solution reached this answer. It is only the likeliest one after their steps.");
     return [
-      section("Answer", headline(answer)),
+      section("Answer", headline(answer), ...(reached || !answer ? [] : [doubt])),
       section("Votes", bars(rows, winner)),
-      section("One solution that reached it", element("ul", "steps", ...steps.map((step) => element("li", "", step)))),
+      section(reached ? "One solution that reached it" : "One of the solutions", solution),
     ];
   });
 }
@@ -66,7 +68,7 @@ export function setUpRerank(form) {
     const areLogits = results.some(({ relevance_score: score }) => score < 0 || score > 1);
     const length = (score) => (areLogits ? 1 / (1 + Math.exp(-score)) : score);
     const rows = results.map(({ index, relevance_score: score }) => [documents[index], length(score), score.toFixed(3)]);
-    return [section("Relevance", bars(rows, 0))];
+    return [...cutNote(results), section("Relevance", bars(rows, 0))];
   });
 }
 
@@ -123,7 +125,7 @@ function task(form, read, render) {
 
 const lines = (field) => field.value.split("\n").map((line) => line.trim()).filter(Boolean);
 const percent = (fraction) => `${(100 * fraction).toFixed(1)}%`;
-const section = (title, content) => element("section", "", element("h3", "", title), content);
+const section = (title, ...content) => element("section", "", element("h3", "", title), ...content);
 const headline = (text) => (text ? element("p", "headline", text) : element("p", "note", "The model gave none."));
 
 function cutNote(results) {
