@@ -24,6 +24,7 @@ def model(tmp_path_factory):
 def site(browser, model):
     with Server(model, "--threads", 1) as running:
         yield running
+        assert not running.complaints()
 
 
 @pytest.fixture(scope="package")

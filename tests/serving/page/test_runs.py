@@ -3,6 +3,7 @@
 import contextlib
 import re
 
+import psutil
 import pytest
 from selenium.webdriver import Keys
 
@@ -22,13 +23,15 @@ def page(visit, site, screen):
 
 @contextlib.contextmanager
 def paused(server):
-    """The server takes requests, and its model does nothing."""
-    (worker,) = server.workers()
-    worker.suspend()
+    """Requests wait, as for a slow model."""
+    processes = [psutil.Process(server.process.pid), *server.workers()]
+    for process in processes:
+        process.suspend()
     try:
         yield
     finally:
-        worker.resume()
+        for process in reversed(processes):
+            process.resume()
 
 
 def open_each_tab(page):
@@ -63,19 +66,21 @@ def test_every_example_runs_on_a_double_click_and_ends_in_view(visit, site, read
 
 
 @pytest.mark.parametrize("tab", ["complete", "chat"])
-def test_a_long_reply_stays_in_view_until_its_reader_scrolls_away(page, tab):
+def test_a_long_reply_stays_in_view_until_its_reader_scrolls_away(page, site, tab):
     def scrolled(script="return arguments[0].scrollTop"):
         return page.driver.execute_script(script, page.one(f"#{tab} .result"))
 
     page.open(tab)
     page.start(**ENDLESS)
     wait_until(lambda: scrolled() > 200)
-    assert page.is_in_view(f"#{tab} .written") and page.is_in_view(f"#{tab} [name=halt]")
-    scrolled("arguments[0].scrollTop = 0")
-    seen = page.figures()["tokens"]
+    with paused(site):
+        assert page.is_in_view(f"#{tab} .written") and page.is_in_view(f"#{tab} [name=halt]")
+        scrolled("arguments[0].scrollTop = 0")
+        seen = page.figures()["tokens"]
     wait_until(lambda: page.figures()["tokens"] != seen)
-    page.double_click("halt")
-    page.wait()
+    with paused(site):
+        page.double_click("halt")
+        page.wait()
     assert (scrolled(), page.figures()["ending"], page.error()) == (0, "Stopped", "")
 
 

@@ -96,7 +96,6 @@ def test_bars_are_as_long_as_the_probabilities(page, site):
     assert page.text("#choose .best .name") == choices[reply["index"]]
     shown = [float(value.rstrip("%")) / 100 for value in page.texts("#choose .value")]
     assert shown == pytest.approx(reply["probabilities"], abs=0.001)
-    page.driver.execute_script("document.getAnimations().forEach((animation) => animation.finish())")
     widths = [fill.rect["width"] / page.one("#choose .track").rect["width"] for fill in page.all("#choose .fill")]
     assert widths == pytest.approx(reply["probabilities"], abs=0.01)
 

@@ -31,7 +31,7 @@ export function explain(form, { status, code, param, message }) {
   if (status in STATUS_MESSAGES) return { message: STATUS_MESSAGES[status] };
   if (status !== 400 || !control) return { message };
 
-  const [, most, unit] = message.match(/(?:at most|takes) ([\d,]+)(?: (character))?/) ?? [];
+  const [, most, unit] = message.match(/(?:at most|a call takes) ([\d,]+)(?: (character))?/) ?? [];
   if (most) {
     const limit = count(Number(most.replaceAll(",", "")), unit ?? "line");
     return { control, message: `${nameOf(control)} is too long: the server takes ${limit}. Shorten it.` };
