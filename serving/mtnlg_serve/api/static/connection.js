@@ -52,7 +52,8 @@ export async function connect() {
 function showModel(found) {
   const [isNew, hadFailed] = [JSON.stringify(found) !== JSON.stringify(model), status.className !== "ready"];
   model = found;
-  showStatus("ready", element("b", "", model.id), ` · ${count(model.max_model_len, "token")} of context`);
+  const context = element("span", "context", `${count(model.max_model_len, "token")} of context`);
+  showStatus("ready", element("b", "", model.id), element("span", "separator", " · "), context);
   [unlock.hidden, keyIsOnTrial] = [true, false];
   unlock.reset();
   showMessage(keyError, "");
