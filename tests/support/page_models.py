@@ -16,6 +16,7 @@ _SCRIPTS = [
     ("(ponder)", "<think>", THOUGHT, "</think>", ANSWER),
     ("(name)", "Ada"),
     ("step by step.\n", SOLUTION),
+    ("\nSo the answer is", " 12"),
 ]
 _TEMPLATE = (
     "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant:"
@@ -24,7 +25,7 @@ _TEMPLATE = (
 
 
 @torch.no_grad()
-def save_scripted_model(folder):
+def save_scripted_model(folder, thinks=False):
     """It has a long context, and half of its tokens are markup."""
     tiny.tokenizer().save(folder)
     backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
@@ -42,5 +43,6 @@ def save_scripted_model(folder):
     for dimension, (token, following) in enumerate(steps):
         embedding[token, dimension], head[following, dimension] = 1000, 10
     model.save_pretrained(folder)
-    Tokenizer(backend, settings | {"chat_template": _TEMPLATE}).save(folder)
+    template = _TEMPLATE + "{# <think> #}" * thinks  # The server knows a reasoning model by its template.
+    Tokenizer(backend, settings | {"chat_template": template}).save(folder)
     return folder

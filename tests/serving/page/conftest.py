@@ -1,4 +1,4 @@
-"""One browser and three servers for all of the page's tests."""
+"""One browser and a few servers for all of the page's tests."""
 
 import pytest
 
@@ -25,6 +25,12 @@ def site(browser, model):
     with Server(model, "--threads", 1) as running:
         yield running
         assert not running.complaints()
+
+
+@pytest.fixture(scope="package")
+def thinker(browser, tmp_path_factory):
+    with Server(save_scripted_model(tmp_path_factory.mktemp("thinker"), thinks=True), "--threads", 1) as running:
+        yield running
 
 
 @pytest.fixture(scope="package")

@@ -136,8 +136,8 @@ def test_the_page_loads_only_its_own_files_and_cannot_parse_markup(page, site):
     page.console()
 
 
-def test_thinking_is_shown_apart_and_folds_away(visit, site, screen):
-    page = visit(site, screen)
+def test_thinking_is_shown_apart_and_folds_away(visit, thinker, screen):
+    page = visit(thinker, screen)
     page.open("chat")
     page.run(message="Ponder this.", temperature=0, max_tokens=2)
     assert page.is_in_view(".thinking p") and page.text(".thinking p") == THOUGHT

@@ -42,7 +42,8 @@ export async function* stream(path, body, signal) {
 }
 
 async function send(path, body, signal) {
-  const headers = apiKey ? { authorization: `Bearer ${apiKey}` } : {};
+  const headers = { "x-requested-with": "mtnlg" }; // Marks the call as the page's own, if a proxy has changed Host.
+  if (apiKey) headers.authorization = `Bearer ${apiKey}`;
   if (body) headers["content-type"] = "application/json";
   // After Back or Forward, a browser answers from its cache unless it is told not to.
   const options = { method: body ? "POST" : "GET", body: JSON.stringify(body), headers, signal, cache: "no-store" };
