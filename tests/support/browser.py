@@ -40,6 +40,7 @@ def start_chromium():
     options = webdriver.ChromeOptions()
     options.binary_location = browser
     options.set_capability("goog:loggingPrefs", {"browser": "SEVERE"})
+    options.timeouts = {"script": 120_000}
     for flag in _FLAGS + ["--no-sandbox"] * (os.geteuid() == 0):
         options.add_argument(flag)
     # Given a driver's path, selenium does not run its manager, which downloads drivers and reports usage.
@@ -107,8 +108,12 @@ class Page:
         for count, kind in itertools.product((1, 2), ("mousePressed", "mouseReleased")):
             self.driver.execute_cdp_cmd("Input.dispatchMouseEvent", {"type": kind, "clickCount": count, **point})
 
-    def wait(self, seconds=30):
-        wait_until(lambda: not self.all(".busy"), seconds)
+    def wait(self):
+        """Until no tab is running. The page itself checks, which costs less than a call from here."""
+        self.driver.execute_async_script(
+            """const check = () => (document.querySelector(".busy") ? setTimeout(check, 10) : arguments[0]());
+            check()"""
+        )
 
     def start(self, **values):
         self.fill(**values)
