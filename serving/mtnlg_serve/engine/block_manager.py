@@ -14,12 +14,18 @@ def blocks_for(tokens: int) -> int:
     return -(-tokens // KV_BLOCK_SIZE)
 
 
-def extend_block_hashes(block_hashes: list[bytes], tokens: list[int], blocks: int) -> None:
-    """Bring `block_hashes` up to `blocks` entries. Each covers all tokens up to the end of its block."""
+def extend_block_hashes(block_hashes: list[bytes], tokens: list[int], blocks: int, salt: str | None) -> None:
+    """Bring `block_hashes` up to `blocks` entries. Each covers the salt, and all tokens up to its block's end."""
     for block in range(len(block_hashes), blocks):
         content = array("I", tokens[block * KV_BLOCK_SIZE : (block + 1) * KV_BLOCK_SIZE]).tobytes()
         # Cryptographic, since a crafted collision would hand one client another's context.
-        block_hashes.append(hashlib.blake2b((block_hashes[-1] if block else b"") + content, digest_size=16).digest())
+        before = block_hashes[-1] if block else _hash_of_salt(salt or "")
+        block_hashes.append(hashlib.blake2b(before + content, digest_size=16).digest())
+
+
+def _hash_of_salt(salt: str) -> bytes:
+    """No salt can spell a block's hash, as `person` makes this another function."""
+    return hashlib.blake2b(salt.encode(errors="surrogatepass"), digest_size=16, person=b"salt").digest()
 
 
 class BlockManager:

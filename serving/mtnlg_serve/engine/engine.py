@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
-from mtnlg.loader import ModelSource
 from mtnlg.parallel.groups import TensorGroup
 from mtnlg_serve.backends.base import Backend
 from mtnlg_serve.engine.batch_builder import StepBatch, build_batch
-from mtnlg_serve.engine.messages import EngineOutput, FinishReason, Logprob, Request
+from mtnlg_serve.engine.messages import ALL_CHOICES, EngineOutput, FinishReason, Logprob, Request
 from mtnlg_serve.engine.sampling.sampler import SampleRow, logprobs, sample
 from mtnlg_serve.engine.sampling.sharded_logits import ShardedLogits, gather
 from mtnlg_serve.engine.scheduler import Scheduler, SchedulerConfig
@@ -17,8 +18,11 @@ from mtnlg_serve.engine.sequence import Sequence
 from mtnlg_serve.engine.spec_decode.speculator import Speculator
 
 if TYPE_CHECKING:
+    from mtnlg.text.tokenizer import Tokenizer
     from mtnlg_serve.backends.pipeline_p2p import Pipe
     from mtnlg_serve.engine.sampling.grammar import Grammars
+
+_IDLE_WAIT = 0.001  # Seconds for which an engine with no other work waits for a grammar, before it looks for commands.
 
 
 class SamplerOutput(NamedTuple):
@@ -39,15 +43,7 @@ def agree_on_commands(commands: int, group: TensorGroup, pipe: Pipe | None = Non
 
 
 class Engine:
-    def __init__(
-        self,
-        backend: Backend,
-        config: SchedulerConfig,
-        speculator: Speculator | None = None,
-        source: ModelSource | None = None,
-    ) -> None:
-        """Requests with a grammar need `source`, whose tokenizer is read when the first of them comes."""
-        self._source = source
+    def __init__(self, backend: Backend, config: SchedulerConfig, speculator: Speculator | None = None) -> None:
         self._grammars: Grammars | None = None
         self.backend, self._config, self._speculator = backend, config, speculator
         self.reset()
@@ -55,12 +51,24 @@ class Engine:
     def reset(self) -> None:
         """Forget every request and the prefix cache, as after a step that was interrupted half-way."""
         self.scheduler = Scheduler(self._config, self.backend.copy_block)
+        self._compiling: dict[int, Request] = {}  # They join the scheduler once their grammars are compiled.
         self._unreported: dict[Sequence, None] = {}
+        self._prompt_logprobs: dict[int, list[Logprob]] = defaultdict(list)  # Unreported ones, by request.
         self._has_first_token = False
+
+    def prepare_grammars(self, tokenizer: Callable[[], Tokenizer], vocab: int) -> None:
+        """Call before the first request with a grammar. The tokenizer is the front end's, so no file is read."""
+        from mtnlg_serve.engine.sampling.grammar import Grammars
+
+        self._grammars = self._grammars or Grammars(tokenizer, vocab, self.backend.group)
 
     @property
     def idle(self) -> bool:
-        return self.scheduler.idle
+        return not (self._can_step or self._compiling)
+
+    @property
+    def _can_step(self) -> bool:
+        return not self.scheduler.idle
 
     @property
     def num_unreported(self) -> int:
@@ -69,16 +77,24 @@ class Engine:
 
     @property
     def has_urgent_output(self) -> bool:
-        """Whether a first or a last token is waiting, which should be sent at once."""
-        return self._has_first_token or bool(self.scheduler.finished)
+        """Whether a first or a last token is waiting, or logprobs that should not pile up."""
+        return self._has_first_token or bool(self.scheduler.finished or self._prompt_logprobs)
 
     def agree_on_commands(self, commands: int) -> int:
         return agree_on_commands(commands, self.backend.group)
 
+    def is_open(self, request: int) -> bool:
+        return self.scheduler.is_open(request) or request in self._compiling
+
     def add(self, request: Request) -> None:
-        self.scheduler.add(request)
+        if request.grammar:
+            self._compiling[request.id] = request
+        else:
+            self.scheduler.add(request)
 
     def cancel(self, request: int, choice: int | None = None) -> None:
+        """One choice can be cancelled only once it has had output."""
+        self._compiling.pop(request, None)
         self.scheduler.cancel(request, choice)
 
     def audit(self) -> None:
@@ -86,13 +102,36 @@ class Engine:
 
     def take_outputs(self) -> list[EngineOutput]:
         self._unreported.update(dict.fromkeys(self.scheduler.finished))
-        outputs = [sequence.take_output() for sequence in self._unreported]
+        outputs = [EngineOutput(key, ALL_CHOICES, [], [], x, None) for key, x in self._prompt_logprobs.items()]
+        outputs += [sequence.take_output() for sequence in self._unreported]
+        self._prompt_logprobs.clear()
         self._unreported.clear()
         self.scheduler.finished.clear()
         self._has_first_token = False
         return outputs
 
     def step(self) -> None:
+        if self._compiling:
+            self._schedule_compiled()
+        if self._can_step:
+            self._step()
+
+    def _schedule_compiled(self) -> None:
+        """Grammars compile in a thread while the steps go on, one at a time, and calls take turns."""
+        assert self._grammars, "a request with a grammar needs `prepare_grammars`"
+        first = next(iter(self._compiling.values()))
+        assert first.grammar
+        is_done = self._grammars.compile(first.grammar, wait=0 if self._can_step else _IDLE_WAIT)
+        if not self.agree_on_commands(is_done):  # The ranks' threads end at different times.
+            return
+        waiting = self._compiling.values()
+        for request in waiting:
+            if request.grammar == first.grammar:
+                self.scheduler.add(request, self._grammars.compiled(first.grammar))
+        others = (request for request in waiting if request.grammar != first.grammar)
+        self._compiling = {x.id: x for x in sorted(others, key=lambda x: x.call_id == first.call_id)}
+
+    def _step(self) -> None:
         sequences = self.scheduler.schedule()
         if self._speculator:
             self._speculator.propose(sequences, self.scheduler)
@@ -119,12 +158,7 @@ class Engine:
     def _sample(self, logits: ShardedLogits, sample_rows: list[SampleRow]) -> list[int]:
         if not any(each.sequence.request.grammar for each in sample_rows):
             return sample(logits, sample_rows)
-        if not self._grammars:
-            from mtnlg_serve.engine.sampling.grammar import Grammars
-
-            tokenizer = self._source and self._source.tokenizer()
-            assert self._source and tokenizer, "a request with a grammar needs the model's tokenizer"
-            self._grammars = Grammars(tokenizer, self._source.config.vocab, self.backend.group)
+        assert self._grammars
         with self._grammars.masking(logits, sample_rows):
             tokens = sample(logits, sample_rows)
         self._grammars.accept_tokens(sample_rows, tokens)
@@ -134,7 +168,10 @@ class Engine:
         """Append the sampled tokens. A draft token is verified here: it is accepted if it equals the sampled one."""
         running = self.scheduler.running  # A sequence may have ended while the step was in flight.
         for (_, sequence, _), score in zip(batch.prompt_rows, output.prompt_logprobs, strict=True):
-            sequence.prompt_logprobs.append(score)
+            if sequence.request.endings:
+                sequence.prompt_logprobs.append(score)
+            elif sequence in running:  # Otherwise another choice has taken its place, and scores this token again.
+                self._prompt_logprobs[sequence.request.id].append(score)
             sequence.score_position += 1
         for sequence in batch.sequences:
             if sequence in running:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, Field, StrictBool, StrictInt, field_validator
 
 MAX_CHOICES = 128
 MAX_TOP_LOGPROBS = 20
+ALL_CHOICES = -1
 _MAX_STOPS = 16
 
 FinishReason = Literal["stop", "length", "error", "grammar"]  # Failures: logits not finite, a matcher's error.
@@ -33,10 +35,10 @@ class SamplingParams(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False
     presence_penalty: _Penalty = 0.0
     frequency_penalty: _Penalty = 0.0
     repetition_penalty: float = Field(1.0, strict=True, ge=0.01, le=100)
-    logit_bias: dict[int, _Bias] = {}
+    logit_bias: dict[int, _Bias] = Field({}, fail_fast=True)
     ignore_eos: StrictBool = False
-    stop: list[_StopString] = Field([], max_length=_MAX_STOPS)
-    stop_token_ids: list[StrictInt] = Field([], max_length=1024)
+    stop: list[_StopString] = Field([], max_length=_MAX_STOPS, fail_fast=True)
+    stop_token_ids: list[StrictInt] = Field([], max_length=1024, fail_fast=True)
     logprobs: StrictBool = False
     prompt_logprobs: StrictBool = False
     top_logprobs: StrictInt = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
@@ -97,18 +99,33 @@ class Request(BaseModel):
     texts: EncoderInputs | None = None  # For an encoder. Such a request is one choice, with one output.
 
     @property
+    def call_id(self) -> int:
+        return self.id if self.call is None else self.call
+
+    @property
     def choices(self) -> int:
         return len(self.endings) or self.sampling.n
 
 
+def join_in_call(requests: Sequence[Request]) -> None:
+    """Requests that are added together are one call, unless they name another."""
+    for request in requests:
+        if request.call is None:
+            request.call = requests[0].id
+
+
 class EngineOutput(NamedTuple):
-    """What one choice has generated since its last output."""
+    """What one choice has generated since its last output.
+
+    The choices of a request without `endings` share their prompt's logprobs. Those come once, before any token and
+    in pieces, as outputs of the choice `ALL_CHOICES`.
+    """
 
     request: int
     choice: int
     tokens: list[int]
     logprobs: list[Logprob]
-    prompt_logprobs: list[Logprob]  # All of them, in the first output.
+    prompt_logprobs: list[Logprob]  # With `endings`: all of the choice's, in its first output.
     finish_reason: FinishReason | None
     values: str = ""  # The numbers of all its `EncoderInputs`, in base64.
     cached_tokens: int = 0  # How many of the request's prompt tokens came from the prefix cache. In every output.

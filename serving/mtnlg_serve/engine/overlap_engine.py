@@ -11,7 +11,6 @@ from itertools import accumulate
 
 import torch
 
-from mtnlg.loader import ModelSource
 from mtnlg_serve.backends.base import DeviceBackend, DeviceLogits, PendingTokens
 from mtnlg_serve.engine.batch_builder import StepBatch, build_batch
 from mtnlg_serve.engine.engine import Engine
@@ -43,14 +42,14 @@ class _AsyncTokens:
 class OverlappingEngine(Engine):
     backend: DeviceBackend
 
-    def __init__(self, backend: DeviceBackend, config: SchedulerConfig, source: ModelSource | None = None) -> None:
-        super().__init__(backend, config, None, source)
+    def __init__(self, backend: DeviceBackend, config: SchedulerConfig) -> None:
+        super().__init__(backend, config)
 
     def reset(self) -> None:
         super().reset()
         self._sampled: _AsyncTokens | None = None
 
-    def step(self) -> None:
+    def _step(self) -> None:
         if self.scheduler.must_preempt:
             self._collect()
         if not (sequences := self.scheduler.schedule()):

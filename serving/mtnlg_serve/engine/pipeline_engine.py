@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections import deque
 
-from mtnlg.loader import ModelSource
 from mtnlg_serve.backends.base import Backend
 from mtnlg_serve.backends.pipeline_p2p import Pipe
 from mtnlg_serve.engine.batch_builder import StepBatch, build_batch
@@ -18,22 +17,20 @@ from mtnlg_serve.engine.scheduler import SchedulerConfig
 
 
 class PipelineEngine(Engine):
-    def __init__(
-        self, backend: Backend, config: SchedulerConfig, pipe: Pipe, source: ModelSource | None = None
-    ) -> None:
+    def __init__(self, backend: Backend, config: SchedulerConfig, pipe: Pipe) -> None:
         self._pipe, self._is_first, self._is_last = pipe, pipe.stage == 0, pipe.stage == pipe.stages - 1
         # A batch here has only the sequences that wait for its output, which only the last stage has.
         self._in_flight: deque[tuple[StepBatch, SamplerOutput | None]] = deque()
-        super().__init__(backend, config, None, source)
+        super().__init__(backend, config)
 
     @property
-    def idle(self) -> bool:
-        return self.scheduler.idle and not self._in_flight
+    def _can_step(self) -> bool:
+        return bool(self._in_flight) or not self.scheduler.idle
 
     def agree_on_commands(self, commands: int) -> int:
         return agree_on_commands(commands, self.backend.group, self._pipe)
 
-    def step(self) -> None:
+    def _step(self) -> None:
         """Start a batch if one can start, or else wait for the oldest."""
         scheduler, stages = self.scheduler, self._pipe.stages
         can_start = len(self._in_flight) < stages and not (self._in_flight and scheduler.must_preempt)

@@ -1,21 +1,22 @@
-"""Continuous batching with chunked prefill, prefix caching and preemption.
+"""Continuous batching with chunked prefill, prefix caching and preemption, shared fairly between calls.
 
-Prefill and decode are not separate phases. Each step gives a sequence as many of its uncomputed tokens as the token
+Prefill and decode are not separate phases. Each step gives a sequence as many of its uncomputed tokens as the step's
 budget allows: a chunk of a prefill, or one token for a decode. It sees no tensors and no clock, so all ranks agree.
 """
 
 from __future__ import annotations
 
-from collections import OrderedDict
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
 
-from mtnlg_serve.backends.base import KV_BLOCK_SIZE
-from mtnlg_serve.engine.block_manager import BlockManager, blocks_for, extend_block_hashes
+from mtnlg_serve.engine.admission import Admission
+from mtnlg_serve.engine.block_tables import BlockTables
+from mtnlg_serve.engine.calls import FEW_CHOICES, Call, Turns
 from mtnlg_serve.engine.messages import FinishReason, Request
 from mtnlg_serve.engine.sequence import Sequence
+from mtnlg_serve.engine.step_budget import StepBudget, StepCosts
 
-_MAX_PROMPT_LOGPROB_ROWS = 128  # In a step. Each row is a whole vocabulary of logits.
+_MAX_FORKED_BLOCKS = 4096  # At once, in a step that a short call waits on. Later choices use the prefix cache.
 
 
 @dataclass(frozen=True)
@@ -24,22 +25,24 @@ class SchedulerConfig:
     step_tokens: int  # The token budget of a step.
     max_sequences: int
     prefix_cache: bool
+    costs: StepCosts = field(default_factory=StepCosts)
 
 
 class Scheduler:
-    """First come, first served. When KV blocks run out, the newest sequence is preempted, and later recomputed."""
+    """Decodes go first. Calls take turns at the rest of the step, and within a call it is first come, first served."""
 
     def __init__(self, config: SchedulerConfig, copy_block: Callable[[int, int], None]) -> None:
-        self._config, self._copy_block = config, copy_block
-        self._max_running = min(config.max_sequences, config.step_tokens)  # So that each gets a token in every step.
-        self._block_manager = BlockManager(config.num_blocks)
+        self._config, self._costs = config, config.costs
         self._open: dict[int, dict[int, Sequence]] = {}  # By request and choice.
-        self._waiting: OrderedDict[Sequence, None] = OrderedDict()
-        self._running: dict[Sequence, None] = {}  # The oldest first.
-        self._row_budget = 0
-        self.token_budget = 0  # What the step last scheduled has left of it.
+        self._calls: dict[int, Call] = {}  # The oldest first.
+        self._tables = BlockTables(config.num_blocks, config.prefix_cache, copy_block)
+        max_running = min(config.max_sequences, config.step_tokens)  # So that all decodes fit in a step.
+        self._admission = Admission(self._tables, config.costs, max_running, self._calls.values())
+        self._budget, self._turns = StepBudget(config.costs, config.step_tokens), Turns(config.step_tokens)
+        self._batch: dict[Sequence, None] = {}
+        self._decodes_left = 0
+        self.token_budget = 0  # What the step last scheduled has left for draft tokens.
         self.finished: list[Sequence] = []  # For the engine to report and clear.
-        self.preemptions = 0
 
     @property
     def idle(self) -> bool:
@@ -47,42 +50,47 @@ class Scheduler:
 
     @property
     def running(self) -> Collection[Sequence]:
-        return self._running.keys()
+        return self._admission.running.keys()
+
+    @property
+    def preemptions(self) -> int:
+        return self._admission.preemptions
 
     @property
     def num_blocks(self) -> int:
-        return self._block_manager.count
+        return self._tables.blocks.count
 
     @property
     def num_used_blocks(self) -> int:
         """Not counting those that only the prefix cache keeps."""
-        return self._block_manager.count - self._block_manager.available
+        return self._tables.blocks.count - self._tables.blocks.available
 
     @property
     def must_preempt(self) -> bool:
         """Whether the next step may preempt a sequence, which must wait until no step is in flight."""
-        missing = (
-            max(blocks_for(each.num_computed_tokens + each.num_uncomputed_tokens) - len(each.block_table), 0)
-            for each in self._running
-        )
-        return sum(missing) > self._block_manager.available
+        return self._admission.must_preempt
 
     def is_open(self, request: int) -> bool:
         return request in self._open
 
     def add(self, request: Request) -> None:
-        parent, *children = choices = [Sequence(request, choice) for choice in range(request.choices)]
+        call = self._calls.setdefault(request.call_id, Call(self._turns.clock))
+        parent, *children = choices = [Sequence(request, choice, call) for choice in range(request.choices)]
         self._open[request.id] = dict(enumerate(choices))
+        call.open_requests += 1
         if parent.has_no_work:
             for sequence in choices:
                 self.finish(sequence, "length")
-        else:
-            parent.children = children
-            self._waiting[parent] = None
+            return
+        parent.children = children
+        call.waiting[parent] = None
+        length = len(request.prompt)
+        endings = (self._costs.tokens(length, length + len(x)) + len(x) * self._costs.inspection for x in request.endings)
+        call.expect(self._costs.chunk(parent, length) + sum(endings), request.choices)
 
     def cancel(self, request: int, choice: int | None = None) -> None:
         """Drop a request, or one choice of it, if it is still open."""
-        for sequence in list(self._open.get(request, {}).values()):
+        for sequence in reversed(list(self._open.get(request, {}).values())):  # Children before their parent.
             if choice in (None, sequence.choice):
                 self._remove(sequence)
 
@@ -93,133 +101,110 @@ class Scheduler:
 
     def schedule(self, max_decodes: int | None = None) -> list[Sequence]:
         """The next step's sequences, each with its `num_scheduled_tokens` set and a block table that covers them."""
-        self.token_budget, self._row_budget = self._config.step_tokens, _MAX_PROMPT_LOGPROB_ROWS
-        batch: list[Sequence] = []
-        running, preemptions = self._running, self.preemptions
-        for sequence in list(running):
-            if sequence.awaits_output:
-                continue
-            if max_decodes is not None and sequence.num_uncomputed_tokens == 1:  # A decode.
-                if not max_decodes:
-                    continue
-                max_decodes -= 1
-            end = sequence.num_computed_tokens + sequence.num_uncomputed_tokens
-            while sequence in running and not self.allocate_slots(sequence, end):
-                self._preempt(next(reversed(running)))
-            if sequence in running:
-                batch.append(sequence)
-                # A long prefill leaves a token for each later sequence, so that it stalls no decode.
-                self._schedule_tokens(sequence, self.token_budget - (len(running) - len(batch)))
-        while self._waiting and self.token_budget and len(running) < self._max_running:
-            sequence = next(iter(self._waiting))
-            if self.preemptions != preemptions or not self._admit(sequence):
-                break
-            batch.append(sequence)
-            self._schedule_tokens(sequence, self.token_budget)
-        return batch
+        self._admission.prepare_step()
+        calls, budget = [call for call in self._calls.values() if call.running], self._budget
+        budget.start(is_shared=len(calls) > 1 and any(call.is_short for call in calls))
+        self._batch, self._decodes_left = {}, self._config.step_tokens if max_decodes is None else max_decodes
+        contenders = [call for call in calls if not self._schedule_decodes(call)]
+        for call in self._turns.order(contenders):
+            self._take_turn(call)
+        self.token_budget = 0 if budget.is_shared and contenders else budget.tokens
+        return list(self._batch)
 
     def allocate_slots(self, sequence: Sequence, tokens: int) -> bool:
         """Extend the sequence's block table to cover `tokens` tokens, if enough blocks are available."""
-        if tokens > len(sequence.block_table) * KV_BLOCK_SIZE:
-            missing = blocks_for(tokens) - len(sequence.block_table)
-            if missing > self._block_manager.available:
-                return False
-            sequence.block_table += [self._block_manager.allocate() for _ in range(missing)]
-        return True
+        return self._tables.extend(sequence, tokens)
 
     def advance(self, sequence: Sequence) -> None:
         """Record that the scheduled tokens are computed, and fork the other choices once the prompt is prefilled."""
         sequence.num_computed_tokens += sequence.num_scheduled_tokens
         if sequence.children and sequence.num_computed_tokens >= len(sequence.request.prompt) - 1:
-            children, sequence.children = sequence.children, []
-            for child in children:
-                self._fork(sequence, child)
+            self._fork(sequence)
         if sequence.has_no_work:
             self.finish(sequence, "length")
 
     def audit(self) -> None:
-        self._block_manager.audit(
+        self._tables.blocks.audit(
             block for choices in self._open.values() for each in choices.values() for block in each.block_table
         )
 
-    def _schedule_tokens(self, sequence: Sequence, budget: int) -> None:
-        count = min(sequence.num_uncomputed_tokens, budget)
-        if sequence.score_position < sequence.prompt_length:
-            unscored = sequence.max_cached_tokens - sequence.num_computed_tokens
-            count = min(count, unscored + max(self._row_budget, 1))
-            self._row_budget -= max(count - unscored, 0)
+    def _schedule_decodes(self, call: Call) -> bool:
+        """Whether that is all that the call wants. In a shared step, many or costly decodes wait for its turn."""
+        decodes = [each for each in call.running if each.num_uncomputed_tokens == 1 and not each.awaits_output]
+        is_all, cost = len(decodes) == len(call.running), 0.0
+        del decodes[self._decodes_left :]
+        if self._budget.is_shared:
+            if len(decodes) > FEW_CHOICES:
+                return False
+            if (cost := sum(self._costs.chunk(each, 1) for each in decodes)) > self._costs.step:
+                return False
+        self._budget.spend_on_decodes(len(decodes), cost)
+        self._decodes_left -= len(decodes)
+        for sequence in decodes:
+            self._add_to_batch(sequence, 1)
+        return is_all and not (call.waiting and self._admission.has_slot)
+
+    def _take_turn(self, call: Call) -> None:
+        for sequence in self._candidates(call):
+            is_decode = sequence.num_uncomputed_tokens == 1
+            is_light = call.is_short and not is_decode
+            if (is_decode and not self._decodes_left) or not self._budget.has_room(is_light):
+                continue
+            self._decodes_left -= is_decode
+            self._admission.skip_cached(sequence)  # Another call may have computed the same prefix meanwhile.
+            start, count = sequence.num_computed_tokens, self._budget.affordable(sequence, is_light)
+            count = min(count, self._tables.num_slots_within_reach(sequence) - start)
+            self._tables.extend(sequence, start + count)
+            self._turns.charge(call, self._budget.spend(sequence, count, is_light))
+            self._add_to_batch(sequence, count)
+
+    def _candidates(self, call: Call) -> Iterator[Sequence]:
+        """The call's running sequences that are not yet in the step, and then those that can start."""
+        for sequence in list(call.running):
+            if not self._budget.has_room(call.is_short):
+                return
+            if not (sequence.awaits_output or sequence in self._batch):
+                yield sequence
+        while self._admission.is_open and self._budget.has_room(call.is_short):
+            if (admitted := self._admission.admit_next(call)) is None:
+                return
+            yield admitted
+
+    def _add_to_batch(self, sequence: Sequence, count: int) -> None:
         sequence.num_scheduled_tokens = count
-        self.token_budget -= count
-        # Blocks enter the prefix cache before they are computed, so that a later sequence of this step can hit them.
-        full = (sequence.num_computed_tokens + count - sequence.num_output_placeholders) // KV_BLOCK_SIZE
-        if full > sequence.num_cached_blocks and self._config.prefix_cache:
-            extend_block_hashes(sequence.block_hashes, sequence.tokens, full)
-            for index in range(sequence.num_cached_blocks, full):
-                self._block_manager.cache_block(sequence.block_table[index], sequence.block_hashes[index])
-            sequence.num_cached_blocks = full
+        self._tables.offer_to_cache(sequence)
+        self._batch[sequence] = None
 
-    def _admit(self, sequence: Sequence) -> bool:
-        cached: list[int] = []
-        if self._config.prefix_cache:
-            blocks = sequence.max_cached_tokens // KV_BLOCK_SIZE
-            extend_block_hashes(sequence.block_hashes, sequence.tokens, blocks)
-            cached = self._block_manager.find_cached_prefix(sequence.block_hashes[:blocks])
-        tokens = sequence.num_uncomputed_tokens
-        # Leave the running sequences room to grow, or the new one would be preempted at once.
-        watermark = min(len(self._running), self._block_manager.count // 16)
-        needed = blocks_for(tokens) - len(cached) + self._block_manager.count_evictable(cached)
-        if needed + watermark > self._block_manager.available:
-            return False
-        sequence.block_table = self._block_manager.share(cached)
-        sequence.num_computed_tokens, sequence.num_cached_blocks = len(cached) * KV_BLOCK_SIZE, len(cached)
-        del self._waiting[sequence]
-        self._running[sequence] = None
-        return self.allocate_slots(sequence, tokens)
-
-    def _fork(self, parent: Sequence, child: Sequence) -> None:
-        """Start `child` at the prompt's last token, which gives it logits of its own."""
-        if not self._is_open(child):
-            return
-        child.inherit_prompt_logprobs(parent)
-        shared = len(parent.request.prompt) - 1
-        full, rest = divmod(shared, KV_BLOCK_SIZE)
-        if child.has_no_work:
-            self.finish(child, "length")
-        elif len(self._running) < self._max_running and self._block_manager.available:
-            child.block_table = self._block_manager.share(parent.block_table[:full])
-            child.block_table.append(self._block_manager.allocate())
-            if rest:
-                self._copy_block(parent.block_table[full], child.block_table[full])
-            child.num_computed_tokens, child.num_cached_blocks = shared, full
-            self._running[child] = None
-        else:
-            self._requeue_front(child)
-
-    def _preempt(self, sequence: Sequence) -> None:
-        self.preemptions += 1
-        self._release(sequence)
-        self._requeue_front(sequence)
-
-    def _requeue_front(self, sequence: Sequence) -> None:
-        self._waiting[sequence] = None
-        self._waiting.move_to_end(sequence, last=False)
-
-    def _release(self, sequence: Sequence) -> None:
-        self._running.pop(sequence, None)
-        self._block_manager.release(sequence.block_table)
-        sequence.block_table = []
-        sequence.num_computed_tokens = sequence.num_draft_computed_tokens = sequence.num_cached_blocks = 0
+    def _fork(self, parent: Sequence) -> None:
+        children, parent.children, unstarted = list(filter(self._is_open, parent.children)), [], []
+        is_limited = self._budget.is_shared and self._config.prefix_cache
+        forks = _MAX_FORKED_BLOCKS // len(parent.block_table) if is_limited else len(children)
+        for index, child in enumerate(children):
+            child.inherit(parent)
+            if child.has_no_work:
+                self.finish(child, "length")
+            elif index < forks and self._admission.has_slot and self._tables.blocks.available:
+                self._tables.fork(parent, child)
+                self._admission.start(child)
+            else:
+                unstarted.append(child)
+        for child in reversed(unstarted):
+            self._admission.requeue(child)
 
     def _remove(self, sequence: Sequence) -> None:
-        self._release(sequence)
-        self._waiting.pop(sequence, None)
-        choices = self._open[sequence.request.id]
+        self._admission.remove(sequence)
+        request, call = sequence.request, sequence.call
+        choices = self._open[request.id]
         del choices[sequence.choice]
         if not choices:
-            del self._open[sequence.request.id]
-        if orphans := [child for child in sequence.children if self._is_open(child)]:
+            del self._open[request.id]
+            call.open_requests -= 1
+            if not call.open_requests:
+                del self._calls[request.call_id]
+        if orphans := list(filter(self._is_open, sequence.children)):
+            orphans[0].inherit(sequence)
             orphans[0].children = orphans[1:]
-            self._requeue_front(orphans[0])
+            self._admission.requeue(orphans[0])
         sequence.children = []
 
     def _is_open(self, sequence: Sequence) -> bool:

@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import xxhash
 
+from mtnlg_serve.backends.base import KV_BLOCK_SIZE
 from mtnlg_serve.engine.messages import EngineOutput, FinishReason, Logprob, Request
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
+    from mtnlg_serve.engine.calls import Call
     from mtnlg_serve.engine.sampling.penalties import Penalties
 
 _MIN_TEMPERATURE = 1e-5  # Below this, dividing by the temperature loses more than the noise adds.
 
 
 class Sequence:
-    def __init__(self, request: Request, choice: int) -> None:
-        self.request, self.choice, self.sampling = request, choice, request.sampling
-        self.tokens = request.prompt + (request.endings[choice] if request.endings else [])
-        self.prompt_length = len(self.tokens)
+    def __init__(self, request: Request, choice: int, call: Call) -> None:
+        self.request, self.choice, self.call, self.sampling = request, choice, call, request.sampling
+        self._ending = request.endings[choice] if request.endings else []
+        self.prompt_length = len(request.prompt) + len(self._ending)
         self.max_length = self.prompt_length + request.max_tokens
         self.finish_reason: FinishReason | None = None
 
@@ -32,6 +35,8 @@ class Sequence:
         self.block_hashes: list[bytes] = []  # The prefix cache's key for each full block.
         self.num_cached_blocks = 0  # Leading blocks already offered to the prefix cache.
         self.children: list[Sequence] = []  # Other choices, waiting for this one to prefill their prompt.
+        self.is_first_prefill, self.was_preempted = choice == 0, False
+        self.cached_tokens = 0  # What the request's first prefill found in the prefix cache.
 
         sampling = self.sampling
         is_greedy = sampling.temperature < _MIN_TEMPERATURE or sampling.top_k == 1
@@ -42,8 +47,10 @@ class Sequence:
             or sampling.frequency_penalty
             or sampling.repetition_penalty != 1
             or sampling.logit_bias
+            or sampling.min_tokens
             or request.rules
         )
+        self.is_inspected = bool(sampling.logprobs or request.grammar)  # Its rows of logits take more than sampling.
         self.penalties: Penalties | None = None  # Made at its first sampled token.
         self.matcher: LLMatcher | None = None  # The grammar's state, which survives preemption.
         self.grammar_finish: FinishReason | None = None  # Set when the grammar ends the reply.
@@ -55,9 +62,21 @@ class Sequence:
 
         # The next position in the prompt whose logprob is wanted.
         self.score_position = self.prompt_length if request.score_from is None else request.score_from
-        self.prompt_logprobs: list[Logprob] = []
+        self.prompt_logprobs: list[Logprob] = []  # Only with `endings`.
         self.logprobs: list[Logprob] = []
         self._reported = self.prompt_length
+
+    @cached_property
+    def tokens(self) -> list[int]:
+        """Copied only once the sequence starts."""
+        return self.request.prompt + self._ending
+
+    @property
+    def num_unscored_tokens(self) -> int:
+        """How many of its next tokens need no row of logits for the prompt's logprobs."""
+        if self.score_position < self.prompt_length:
+            return self.score_position - 1 - self.num_computed_tokens
+        return self.max_length
 
     @property
     def num_uncomputed_tokens(self) -> int:
@@ -77,8 +96,11 @@ class Sequence:
         """The seed of the Gumbel noise at `position`. Batching, preemption and speculation cannot change it."""
         return xxhash.xxh3_64_intdigest(position.to_bytes(8, "little"), self._noise_seed)
 
-    def inherit_prompt_logprobs(self, parent: Sequence) -> None:
-        shared = max(0, len(self.request.prompt) - self.score_position)
+    def inherit(self, parent: Sequence) -> None:
+        """Take over what `parent` has found out about their prompt."""
+        length = len(self.request.prompt)
+        self.block_hashes, self.cached_tokens = parent.block_hashes[: length // KV_BLOCK_SIZE], parent.cached_tokens
+        shared = max(0, min(length, parent.score_position) - self.score_position)
         self.prompt_logprobs = parent.prompt_logprobs[:shared]
         self.score_position += shared
 
@@ -87,4 +109,6 @@ class Sequence:
         tokens, logprobs = self.tokens[self._reported :], self.logprobs
         self._reported, self.logprobs = len(self.tokens), []
         scores = self.prompt_logprobs if first else []
-        return EngineOutput(self.request.id, self.choice, tokens, logprobs, scores, self.finish_reason)
+        return EngineOutput(
+            self.request.id, self.choice, tokens, logprobs, scores, self.finish_reason, "", self.cached_tokens
+        )

@@ -25,6 +25,7 @@ from mtnlg_serve.engine.pipeline_engine import PipelineEngine
 from mtnlg_serve.engine.scheduler import SchedulerConfig
 from mtnlg_serve.engine.spec_decode.draft_model import ModelDrafter
 from mtnlg_serve.engine.spec_decode.speculator import Speculator
+from mtnlg_serve.engine.step_budget import StepCosts
 from mtnlg_serve.executor.deployment import Deployment, check_choice
 from mtnlg_serve.executor.memory_budget import cache_tokens
 
@@ -36,7 +37,10 @@ def load_engine(deployment: Deployment, rank_info: RankInfo, draft_info: RankInf
     choice = choose_backend(settings, may_have_gpu() and torch.cuda.is_available(), source)
     check_choice(choice, settings, deployment.host_info)
     options = _agree_on_options(deployment, choice, rank_info)
-    config = SchedulerConfig(options.num_blocks, settings.step_tokens, settings.max_sequences, settings.prefix_cache)
+    costs = StepCosts.of(source.config, choice.on_gpu)
+    config = SchedulerConfig(
+        options.num_blocks, settings.step_tokens, settings.max_sequences, settings.prefix_cache, costs
+    )
     backend = build_backend(choice, source, options, rank_info)
     check = check_backend(choice, backend, source, options, rank_info, asked=deployment.self_check)
     description, model = backend.description + _describe_ranks(deployment), source.config
@@ -97,17 +101,17 @@ def _make_engine(
     settings, source = deployment.settings, deployment.source
     device = backend.device if isinstance(backend, DeviceBackend) else torch.device("cpu")
     if settings.pp > 1:
-        return PipelineEngine(backend, config, Pipe(rank_info, device, source.config.hidden), source)
+        return PipelineEngine(backend, config, Pipe(rank_info, device, source.config.hidden))
     # Only the cpu back end rounds alike in any batch. Elsewhere, timing-dependent drafts could flip a near tie.
     if (choice.name == "cpu" or drafter is not None) if settings.speculate is None else settings.speculate:
-        return Engine(backend, config, Speculator(backend.group, drafter), source)
+        return Engine(backend, config, Speculator(backend.group, drafter))
     if device.type == "cuda" if settings.overlap is None else settings.overlap:
         if not isinstance(backend, DeviceBackend):
             raise MtnlgError(
                 f"The {choice.name} back end cannot run a step while the next is scheduled. Drop --overlap."
             )
-        return OverlappingEngine(backend, config, source)
-    return Engine(backend, config, None, source)
+        return OverlappingEngine(backend, config)
+    return Engine(backend, config)
 
 
 def _describe_ranks(deployment: Deployment) -> str:

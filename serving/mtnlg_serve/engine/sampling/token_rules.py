@@ -1,4 +1,4 @@
-"""A generation config's banned, biased and forced tokens, as transformers' logits processors apply them."""
+"""A request's `min_tokens`, and a generation config's banned, biased and forced tokens as transformers applies them."""
 
 from __future__ import annotations
 
@@ -23,8 +23,8 @@ def apply_rules(logits: ShardedLogits, sample_rows: Iterable[tuple[int, Sequence
     changes = [
         (row, token - logits.ids.start, offset)
         for row, sequence, depth in sample_rows
-        if (rules := sequence.request.rules)
-        for token, offset in _offsets(rules, sequence, sequence.tokens + sequence.draft_tokens[:depth]).items()
+        if sequence.request.rules or sequence.sampling.min_tokens
+        for token, offset in _offsets(sequence, depth).items()
         if token in logits.ids
     ]
     if not changes:
@@ -36,8 +36,16 @@ def apply_rules(logits: ShardedLogits, sample_rows: Iterable[tuple[int, Sequence
     return partial(setitem, values, (rows, columns), before)
 
 
-def _offsets(rules: TokenRules, sequence: Sequence, tokens: list[int]) -> dict[int, float]:
-    """What to add to the logits of the token after `tokens`."""
+def _offsets(sequence: Sequence, depth: int) -> dict[int, float]:
+    """What to add to the logits of the token after `depth` draft tokens."""
+    rules = sequence.request.rules
+    offsets = _offsets_by_rules(rules, sequence, sequence.tokens + sequence.draft_tokens[:depth]) if rules else {}
+    if len(sequence.tokens) + depth - sequence.prompt_length < sequence.sampling.min_tokens:
+        offsets.update(dict.fromkeys(sequence.request.stop_ids, _BAN))
+    return offsets
+
+
+def _offsets_by_rules(rules: TokenRules, sequence: Sequence, tokens: list[int]) -> dict[int, float]:
     length = len(tokens)
 
     def comes_next(ids: list[int]) -> bool:

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from mtnlg.parallel.groups import TensorGroup
 from mtnlg_serve.engine.sampling.sharded_logits import gather
+from mtnlg_serve.engine.step_budget import TOKENS_PER_READ
 
-TOKENS_PER_READ = 15  # Reading the weights takes about as long as the arithmetic for this many tokens.
 _STEPS_BETWEEN_UPDATES = 4
 _STEPS_BETWEEN_PLAIN_ONES = 64  # A plain step takes longer as the context grows.
 _LEARNING_RATE = 0.15

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 from mtnlg_serve.engine.sequence import Sequence
 
 _LENGTHS = (1, 2, 4, 8)  # Of the suffixes looked for.
 _PRIOR_RATES = (0.15, 0.35, 0.6, 0.8)
 _LEARNING_RATE = 0.05
 _CHARACTERS = 0x110000
+_MAX_SALTS = 1024
 
 
 class NgramDrafter:
     """Learns the acceptance rate after a match of each length, also from matches that were not proposed."""
 
     def __init__(self) -> None:
-        self._rates = [list(_PRIOR_RATES), list(_PRIOR_RATES)]  # Greedy, and sampled.
+        # For each cache salt, greedy and sampled: one client's text must not show in the pace of another's.
+        self._rates = lru_cache(_MAX_SALTS)(lambda salt, is_sampled: list(_PRIOR_RATES))
         self._proposals: list[tuple[Sequence, int, int, int]] = []
 
     def propose(self, sequence: Sequence, limit: int, threshold: float) -> list[int]:
@@ -32,7 +36,7 @@ class NgramDrafter:
         if not matched:
             return []
         self._proposals.append((sequence, end, source, matched))
-        rates, chance = self._rates[sequence.temperature > 0], 1.0
+        rates, chance = self._rates_of(sequence), 1.0
         draft: list[int] = []
         while len(draft) < limit and (chance := chance * rates[_level(matched + len(draft))]) > threshold:
             draft.append(tokens[source + len(draft) % (end - source)])  # It repeats past the end.
@@ -41,13 +45,16 @@ class NgramDrafter:
     def learn(self) -> None:
         """Update the acceptance rates from the tokens that the step sampled."""
         for sequence, end, source, matched in self._proposals:
-            tokens, rates = sequence.tokens, self._rates[sequence.temperature > 0]
+            tokens, rates = sequence.tokens, self._rates_of(sequence)
             for depth in range(len(tokens) - end):
                 accepted, level = tokens[end + depth] == tokens[source + depth], _level(matched + depth)
                 rates[level] += _LEARNING_RATE * (accepted - rates[level])
                 if not accepted:
                     break
         self._proposals.clear()
+
+    def _rates_of(self, sequence: Sequence) -> list[float]:
+        return self._rates(sequence.sampling.cache_salt or None, sequence.temperature > 0)
 
 
 def _level(matched: int) -> int:

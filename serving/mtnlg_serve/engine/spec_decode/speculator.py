@@ -8,9 +8,10 @@ from time import perf_counter
 from mtnlg.parallel.groups import TensorGroup
 from mtnlg_serve.engine.scheduler import Scheduler
 from mtnlg_serve.engine.sequence import Sequence
-from mtnlg_serve.engine.spec_decode.cost_model import TOKENS_PER_READ, CostModel, Timing
+from mtnlg_serve.engine.spec_decode.cost_model import CostModel, Timing
 from mtnlg_serve.engine.spec_decode.draft_model import ModelDrafter
 from mtnlg_serve.engine.spec_decode.ngram import NgramDrafter
+from mtnlg_serve.engine.step_budget import TOKENS_PER_READ
 
 _MAX_DRAFT_TOKENS = 7
 _MARGIN = 0.05  # By which a draft token's acceptance probability must exceed its cost.
