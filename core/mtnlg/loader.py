@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shlex
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -48,6 +48,11 @@ class ModelSource:
         return Checkpoint(self.folder) if self.format == "mtnlg" else HuggingFaceWeights(self.folder, self.config)
 
     def tokenizer(self) -> Tokenizer | None:
+        """Read once, so that it outlives its files."""
+        return self._tokenizer
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer | None:
         return Tokenizer.load(self.folder) if Tokenizer.present_in(self.folder) else None
 
 

@@ -11,7 +11,7 @@ from mtnlg.parallel.groups import SingleRankGroup
 from mtnlg_serve.backends.base import KV_BLOCK_SIZE
 from mtnlg_serve.backends.reference.logits import TorchLogits
 from mtnlg_serve.engine.engine import Engine
-from mtnlg_serve.engine.messages import Request, SamplingParams
+from mtnlg_serve.engine.messages import ALL_CHOICES, Request, SamplingParams
 from mtnlg_serve.engine.scheduler import SchedulerConfig
 
 VOCAB = 23
@@ -95,10 +95,16 @@ def make_request(prompt, endings=(), stop_ids=(), **options):
 def run(engine, requests, each_step=lambda: None):
     """The tokens, logprobs and finish reason of each (request, choice), with an audit of the blocks at every step."""
     results = defaultdict(lambda: {"tokens": [], "logprobs": [], "prompt_logprobs": [], "finish": []})
+    shared = defaultdict(list)
     for request in requests:
         engine.add(request)
     while True:
         for output in engine.take_outputs():
+            if output.choice == ALL_CHOICES:
+                shared[output.request] += output.prompt_logprobs
+                continue
+            if (output.request, output.choice) not in results:
+                results[output.request, output.choice]["prompt_logprobs"] += shared[output.request]
             result = results[output.request, output.choice]
             result["tokens"] += output.tokens
             result["logprobs"] += output.logprobs

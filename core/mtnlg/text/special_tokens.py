@@ -45,6 +45,9 @@ class LiteralTokenizer:
         encodings = self._backend.encode_batch_fast(list(map(_validated, texts)), add_special_tokens=add_special)
         return [[self._ids.get(token, token) for token in encoding.ids] for encoding in encodings]
 
+    def encode(self, text: str, add_special: bool = False) -> list[int]:
+        return self.encode_batch([text], add_special)[0]
+
     def starts(self, text: str) -> list[int]:
         """The character at which each token starts."""
         offsets = self._backend.encode_batch([_validated(text)], add_special_tokens=False)[0].offsets

@@ -137,6 +137,10 @@ class Tokenizer:
         }
         return self._backend.to_str(), settings
 
+    @classmethod
+    def deserialize(cls, pipeline: str, settings: dict[str, Any]) -> Tokenizer:
+        return cls(tokenizers.Tokenizer.from_str(pipeline), settings)
+
     def save(self, folder: str | Path) -> None:
         """Write tokenizer.json and tokenizer_config.json, which transformers also loads."""
         folder = Path(folder)
@@ -154,7 +158,7 @@ class Tokenizer:
 
     def with_chat_template(self, template: str) -> Tokenizer:
         pipeline, settings = self.serialize()
-        copy = Tokenizer(tokenizers.Tokenizer.from_str(pipeline), settings | {"chat_template": template})
+        copy = Tokenizer.deserialize(pipeline, settings | {"chat_template": template})
         copy._resolved_from = self._resolved_from
         return copy
 
@@ -228,6 +232,10 @@ class Tokenizer:
         if "WordPiece" in self._decoder_kinds:
             return (token[2:] if token.startswith("##") else " " + token).encode()
         return token.replace("\u2581", " ").encode()
+
+    @property
+    def special_ids(self) -> dict[str, int]:
+        return {token.content: token_id for token_id, token in self._added.items() if token.special}
 
     def is_special(self, token_id: int) -> bool:
         """Whether `decode(..., skip_special=True)` drops this token."""

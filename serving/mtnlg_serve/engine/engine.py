@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable
+from concurrent.futures import wait
 from typing import TYPE_CHECKING, NamedTuple
 
 from mtnlg.parallel.groups import TensorGroup
@@ -121,13 +122,14 @@ class Engine:
         assert self._grammars, "a request with a grammar needs `prepare_grammars`"
         first = next(iter(self._compiling.values()))
         assert first.grammar
-        is_done = self._grammars.compile(first.grammar, wait=0 if self._can_step else _IDLE_WAIT)
-        if not self.agree_on_commands(is_done):  # The ranks' threads end at different times.
+        compiled = self._grammars.compile(first.grammar)
+        done, _ = wait([compiled], 0 if self._can_step else _IDLE_WAIT)
+        if not self.agree_on_commands(len(done)):  # The ranks' threads end at different times.
             return
         waiting = self._compiling.values()
         for request in waiting:
             if request.grammar == first.grammar:
-                self.scheduler.add(request, self._grammars.compiled(first.grammar))
+                self.scheduler.add(request, compiled)
         others = (request for request in waiting if request.grammar != first.grammar)
         self._compiling = {x.id: x for x in sorted(others, key=lambda x: x.call_id == first.call_id)}
 

@@ -46,6 +46,15 @@ class SamplingParams(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False
     truncate_prompt_tokens: Annotated[StrictInt, Field(ge=-1)] | None = None  # Keeps the last; -1: as many as fit.
     cache_salt: Annotated[str, Field(strict=True, max_length=1024)] | None = None  # Only equal salts share a prefix.
 
+    @field_validator("truncate_prompt_tokens")
+    @classmethod
+    def _keeps_a_token(cls, given: int | None) -> int | None:
+        if given == 0:
+            raise ValueError(
+                "it is how many of the prompt's last tokens to keep. Give 1 or more, or -1 for all that fit"
+            )
+        return given
+
     @field_validator("stop", mode="before")
     @classmethod
     def _one_or_many(cls, given: object) -> object:
@@ -95,6 +104,7 @@ class Request(BaseModel):
     score_from: int | None = None  # The first position of the prompt whose logprob is wanted.
     incremental: bool = False  # Whether tokens are wanted as they come, or only at the end.
     grammar: str | None = None  # That the reply must follow, in llguidance's dialect of Lark.
+    spelled_ids: frozenset[int] = frozenset()  # Special tokens whose text is part of the reply.
     rules: TokenRules | None = None
     texts: EncoderInputs | None = None  # For an encoder. Such a request is one choice, with one output.
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from mtnlg_serve.engine.admission import Admission
 from mtnlg_serve.engine.block_tables import BlockTables
@@ -15,6 +16,11 @@ from mtnlg_serve.engine.calls import FEW_CHOICES, Call, Turns
 from mtnlg_serve.engine.messages import FinishReason, Request
 from mtnlg_serve.engine.sequence import Sequence
 from mtnlg_serve.engine.step_budget import StepBudget, StepCosts
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
+    from llguidance import LLMatcher
 
 _MAX_FORKED_BLOCKS = 4096  # At once, in a step that a short call waits on. Later choices use the prefix cache.
 
@@ -73,9 +79,9 @@ class Scheduler:
     def is_open(self, request: int) -> bool:
         return request in self._open
 
-    def add(self, request: Request) -> None:
+    def add(self, request: Request, grammar: Future[LLMatcher] | None = None) -> None:
         call = self._calls.setdefault(request.call_id, Call(self._turns.clock))
-        parent, *children = choices = [Sequence(request, choice, call) for choice in range(request.choices)]
+        parent, *children = choices = [Sequence(request, choice, call, grammar) for choice in range(request.choices)]
         self._open[request.id] = dict(enumerate(choices))
         call.open_requests += 1
         if parent.has_no_work:
@@ -85,7 +91,9 @@ class Scheduler:
         parent.children = children
         call.waiting[parent] = None
         length = len(request.prompt)
-        endings = (self._costs.tokens(length, length + len(x)) + len(x) * self._costs.inspection for x in request.endings)
+        endings = (
+            self._costs.tokens(length, length + len(x)) + len(x) * self._costs.inspection for x in request.endings
+        )
         call.expect(self._costs.chunk(parent, length) + sum(endings), request.choices)
 
     def cancel(self, request: int, choice: int | None = None) -> None:

@@ -11,6 +11,8 @@ from mtnlg_serve.backends.base import KV_BLOCK_SIZE
 from mtnlg_serve.engine.messages import EngineOutput, FinishReason, Logprob, Request
 
 if TYPE_CHECKING:
+    from concurrent.futures import Future
+
     from llguidance import LLMatcher
 
     from mtnlg_serve.engine.calls import Call
@@ -20,7 +22,7 @@ _MIN_TEMPERATURE = 1e-5  # Below this, dividing by the temperature loses more th
 
 
 class Sequence:
-    def __init__(self, request: Request, choice: int, call: Call) -> None:
+    def __init__(self, request: Request, choice: int, call: Call, grammar: Future[LLMatcher] | None) -> None:
         self.request, self.choice, self.call, self.sampling = request, choice, call, request.sampling
         self._ending = request.endings[choice] if request.endings else []
         self.prompt_length = len(request.prompt) + len(self._ending)
@@ -52,6 +54,7 @@ class Sequence:
         )
         self.is_inspected = bool(sampling.logprobs or request.grammar)  # Its rows of logits take more than sampling.
         self.penalties: Penalties | None = None  # Made at its first sampled token.
+        self.grammar = grammar  # Compiled, and at its start.
         self.matcher: LLMatcher | None = None  # The grammar's state, which survives preemption.
         self.grammar_finish: FinishReason | None = None  # Set when the grammar ends the reply.
         self._noise_seed = xxhash.xxh3_64_intdigest(choice.to_bytes(8, "little"), request.seed % 2**64)

@@ -7,7 +7,7 @@ from typing import Any
 
 from mtnlg.errors import MtnlgError
 from mtnlg_serve.backends.base import RankInfo
-from mtnlg_serve.engine.messages import EngineOutput, Ready, Request
+from mtnlg_serve.engine.messages import EngineOutput, Ready, Request, join_in_call
 from mtnlg_serve.executor.deployment import Deployment
 from mtnlg_serve.executor.multi_host.connection import Peer
 from mtnlg_serve.executor.worker_pool import WorkerPool
@@ -18,8 +18,12 @@ class InprocClient:
         from mtnlg_serve.executor.build_engine import load_engine
 
         self._engine, self.ready = load_engine(deployment, RankInfo(), RankInfo())
+        self._tokenizer, self._vocab = deployment.source.tokenizer(), deployment.source.config.vocab
 
     def add(self, requests: Sequence[Request]) -> None:
+        join_in_call(requests)
+        if (tokenizer := self._tokenizer) and any(request.grammar for request in requests):
+            self._engine.prepare_grammars(lambda: tokenizer, self._vocab)
         for request in requests:
             self._engine.add(request)
 

@@ -7,6 +7,7 @@ import socket
 from typing import Any
 
 PROGRESS_INTERVAL = 0.25  # Seconds between a busy worker's reports while it has no output to send.
+_READ_BYTES = 1 << 16
 
 
 def encode(*message: Any) -> bytes:
@@ -18,10 +19,14 @@ class MessageReader:
         self._connection = connection
         self._partial = bytearray()
 
+    @property
+    def is_within_long_message(self) -> bool:
+        return len(self._partial) > _READ_BYTES
+
     def read(self) -> list[Any]:
         """The messages that one read completes. Raises EOFError once the other side has gone."""
         try:
-            data = self._connection.recv(1 << 16)
+            data = self._connection.recv(_READ_BYTES)
         except ConnectionError:
             data = b""
         if not data:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from time import monotonic
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -47,7 +48,7 @@ class StatsCollector:
                     self._untimed.remove(sequence.request.id)
                     self._first_tokens.append((sequence.request.id, monotonic()))
 
-    def take_first_tokens(self) -> list[FirstToken]:
-        self._untimed = {request for request in self._untimed if self._scheduler.is_open(request)}
+    def take_first_tokens(self, is_open: Callable[[int], bool]) -> list[FirstToken]:
+        self._untimed = set(filter(is_open, self._untimed))
         taken, self._first_tokens = self._first_tokens, []
         return taken

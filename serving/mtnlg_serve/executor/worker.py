@@ -13,15 +13,17 @@ import socket
 import sys
 import traceback
 from collections import deque
+from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from mtnlg.errors import MtnlgError
+from mtnlg.text.tokenizer import Tokenizer
 from mtnlg.utils.host import die_with_parent
 from mtnlg.utils.os_errors import explain
 from mtnlg.utils.supervision import HeartbeatCounter, StackDump
 from mtnlg_serve.backends.base import RankInfo
-from mtnlg_serve.engine.messages import Request
+from mtnlg_serve.executor.commands import read_requests
 from mtnlg_serve.executor.deployment import Deployment
 from mtnlg_serve.executor.heartbeat import STACK_DUMP_SIGNAL
 from mtnlg_serve.executor.ipc import PROGRESS_INTERVAL, MessageReader, encode
@@ -34,6 +36,7 @@ if TYPE_CHECKING:
 # streams there are, the more tokens a chunk carries.
 _PAUSE_PER_STREAM = 0.002
 _MAX_PAUSE = 0.05
+_READING_SECONDS = 0.005
 
 
 class Worker:
@@ -42,13 +45,13 @@ class Worker:
         self._poll = select.poll()
         self._poll.register(connection, select.POLLIN)
         self._commands: deque[Any] = deque()
-        self._is_reporter = False
+        self._is_reporter, self._vocab = False, 0
 
     def load(self) -> AnyEngine:
         self._receive(1)
         planned, rank_info, draft_rank_info = self._commands.popleft()
         deployment, rank_info = Deployment.model_validate(planned), RankInfo(**rank_info)
-        self._is_reporter = rank_info.global_rank == 0
+        self._is_reporter, self._vocab = rank_info.global_rank == 0, deployment.source.config.vocab
         if affinity := deployment.placements[rank_info.local_rank].affinity:
             os.sched_setaffinity(0, affinity)  # Before any weights, so that they land on this NUMA node.
 
@@ -69,7 +72,7 @@ class Worker:
             if agreed > len(self._commands):  # The first stage has them sooner.
                 self._receive(agreed)
             for _ in range(agreed):
-                _apply(engine, stats, *self._commands.popleft())
+                self._apply(engine, stats, *self._commands.popleft())
             applied += agreed
             beat()
             if not engine.idle:
@@ -79,7 +82,7 @@ class Worker:
             streams, now = engine.num_unreported, monotonic()
             pause = min(streams * _PAUSE_PER_STREAM, _MAX_PAUSE) if streams else PROGRESS_INTERVAL
             if engine.has_urgent_output or engine.idle or now - reported >= pause:
-                outputs, first_tokens, reported = engine.take_outputs(), stats.take_first_tokens(), now
+                outputs, first_tokens, reported = engine.take_outputs(), stats.take_first_tokens(engine.is_open), now
                 if self._is_reporter:
                     idle_at = applied if engine.idle else None
                     self._connection.sendall(encode("progress", outputs, idle_at, stats.snapshot(), first_tokens))
@@ -87,19 +90,26 @@ class Worker:
                 engine.audit()
 
     def _receive(self, at_least: int) -> None:
-        while len(self._commands) < at_least or self._poll.poll(0):
-            self._commands += self._reader.read()
+        """Beyond `at_least`, a large call is read a little before each step."""
+        deadline, reader = monotonic() + _READING_SECONDS, self._reader
+        while (
+            len(self._commands) < at_least
+            or reader.is_within_long_message
+            or (self._poll.poll(0) and monotonic() < deadline)
+        ):
+            self._commands += reader.read()
 
-
-def _apply(engine: AnyEngine, stats: StatsCollector, kind: str, content: Any) -> None:
-    if kind == "add":
-        for added in map(Request.model_validate, content):
-            engine.add(added)
-            if added.max_tokens and not added.incremental:
-                stats.time_first_token(added.id)
-    else:
-        for request, choice in content:
-            engine.cancel(request, choice)
+    def _apply(self, engine: AnyEngine, stats: StatsCollector, kind: str, content: Any) -> None:
+        if kind == "add":
+            for added in read_requests(content):
+                engine.add(added)
+                if added.max_tokens and not added.incremental:
+                    stats.time_first_token(added.id)
+        elif kind == "tokenizer":
+            engine.prepare_grammars(partial(Tokenizer.deserialize, *content), self._vocab)
+        else:
+            for request, choice in content:
+                engine.cancel(request, choice)
 
 
 def main() -> None:

@@ -18,6 +18,7 @@ from mtnlg.errors import MtnlgError
 from mtnlg.utils.supervision import exit_message
 from mtnlg_serve.engine.messages import EngineOutput, Ready, Request
 from mtnlg_serve.errors import Unavailable
+from mtnlg_serve.executor.commands import SLICE_BYTES, CommandQueue
 from mtnlg_serve.executor.deployment import Deployment
 from mtnlg_serve.executor.heartbeat import name_hung_ranks
 from mtnlg_serve.executor.ipc import PROGRESS_INTERVAL, encode
@@ -55,7 +56,8 @@ class WorkerPool:
         self._shared_settings = deployment.shared_settings() if peers else {}
         self._workers: list[WorkerProcess] = []
         self._lost_peer: dict[WorkerProcess, tuple[float, list[Any]]] = {}  # When, and its error.
-        self._commands: SimpleQueue[bytes | None] = SimpleQueue()
+        self._commands: SimpleQueue[tuple[str, Any] | None] = SimpleQueue()
+        self._unsent = CommandQueue(deployment.source)  # Only the supervisor's thread touches it.
         self._wake_send, self._wake_recv = socket.socketpair()
         self._wake_send.setblocking(False)
         self._loaded: dict[int, Ready] = {}
@@ -69,11 +71,12 @@ class WorkerPool:
         self._thread.start()
 
     def add(self, requests: Sequence[Request]) -> None:
-        self._send(encode("add", [request.model_dump(mode="json", exclude_defaults=True) for request in requests]))
+        """They are one call, unless they name another. They are encoded later, off the caller's thread."""
+        self._send(("add", requests))
 
     def cancel(self, choices: Sequence[tuple[int, int | None]]) -> None:
         """Drop each (request, choice); None stands for all of its choices."""
-        self._send(encode("cancel", choices))
+        self._send(("cancel", choices))
 
     def close(self) -> None:
         self._send(None)
@@ -81,7 +84,7 @@ class WorkerPool:
             self._thread.join()
         self._wake_send.close()
 
-    def _send(self, command: bytes | None) -> None:
+    def _send(self, command: tuple[str, Any] | None) -> None:
         if self._thread.is_alive():
             self._commands.put(command)
             with contextlib.suppress(OSError):  # A wake-up is already pending, or the thread has ended.
@@ -122,13 +125,15 @@ class WorkerPool:
         poll.register(self._wake_recv, select.POLLIN)
         members: list[WorkerProcess | Peer] = [*self._workers, *self._peers]
         while True:
+            while self._can_send(members):
+                self._send_to_all(self._unsent.next_command())
             for member in members:
                 if member.outbox:
                     member.flush()
                 poll.register(member.connection, select.POLLIN | (select.POLLOUT if member.outbox else 0))
             for worker in self._lost_peer:
                 poll.unregister(worker.connection)
-            timeout_ms = max(last_check + _TICK - monotonic(), 0) * 1000
+            timeout_ms = 0 if self._can_send(members) else max(last_check + _TICK - monotonic(), 0) * 1000
             readable = {descriptor for descriptor, state in poll.poll(timeout_ms) if state != select.POLLOUT}
             if self._wake_recv.fileno() in readable and not self._take_commands():
                 return
@@ -150,14 +155,25 @@ class WorkerPool:
         while not self._commands.empty():
             if (command := self._commands.get()) is None:
                 return False
-            if self._idle_at == self._sent:
-                self._last_progress = monotonic()
-            self._sent += 1
-            for worker in self._workers:
-                worker.outbox += command
-            for peer in self._peers:
-                peer.outbox += command
+            kind, content = command
+            if kind == "add":
+                self._unsent.add(content)
+            else:
+                self._send_to_all(self._unsent.cancel(content))
         return True
+
+    def _can_send(self, members: list[WorkerProcess | Peer]) -> bool:
+        """The outboxes stay short, as a new call cannot pass what is in them."""
+        return bool(self._unsent) and all(len(member.outbox) < SLICE_BYTES for member in members)
+
+    def _send_to_all(self, command: bytes) -> None:
+        if self._idle_at == self._sent:
+            self._last_progress = monotonic()
+        self._sent += 1
+        for worker in self._workers:
+            worker.outbox += command
+        for peer in self._peers:
+            peer.outbox += command
 
     def _read_worker(self, worker: WorkerProcess) -> None:
         try:
@@ -181,7 +197,7 @@ class WorkerPool:
 
     def _read_peer(self, peer: Peer) -> None:
         for kind, *content in peer.read():
-            if kind in ("add", "cancel"):
+            if kind in ("add", "cancel", "tokenizer"):
                 command = encode(kind, *content)
                 for worker in self._workers:
                     worker.outbox += command

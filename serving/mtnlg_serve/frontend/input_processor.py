@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import math
 import operator
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -16,8 +17,10 @@ from mtnlg.errors import suggestion
 from mtnlg.text.special_tokens import LiteralTokenizer
 from mtnlg.text.tokenizer import Tokenizer
 from mtnlg_serve.engine.messages import EncoderInputs, Head, Request, SamplingParams
-from mtnlg_serve.errors import BadRequest, as_bad_request, bad_field
+from mtnlg_serve.errors import BadRequest, ContextLengthExceeded, as_bad_request, bad_field
+from mtnlg_serve.frontend.cancellation import check_cancelled
 from mtnlg_serve.frontend.capabilities import require_task
+from mtnlg_serve.frontend.long_texts import LONGEST_PIECE, encode_up_to, pieces_of
 from mtnlg_serve.frontend.sampling_defaults import SamplingDefaults
 
 if TYPE_CHECKING:
@@ -27,6 +30,8 @@ if TYPE_CHECKING:
 Prompt = str | Sequence[int]
 
 _MAX_CHARACTERS_PER_TOKEN = 128
+_TOKENS_WORTH_COUNTING = 1 << 17
+_BOUNDARY_CHARACTERS = 1024  # Those of a context that may bear on the first token of a choice.
 _NO_SAMPLING = SamplingParams()
 _Model = TypeVar("_Model", bound=BaseModel)
 
@@ -53,6 +58,7 @@ class InputProcessor:
         tokenizer_eos = (tokenizer.eos_id,) if tokenizer and tokenizer.eos_id in range(config.vocab) else ()
         self._eos_ids = frozenset(token for token in (*config.eos_ids, *tokenizer_eos) if token is not None)
         self._defaults = SamplingDefaults(config)
+        self._longest_piece = LONGEST_PIECE if is_server else None
         self._ids = itertools.count()
         self._template: ChatTemplate | None = None
 
@@ -77,20 +83,9 @@ class InputProcessor:
         if model_defaults:
             sampling = self._defaults.fill(sampling, constrained=grammar is not None)
         self._check_options(sampling)
-        tokens = self._tokens(prompt, field, add_special=True) or self._start_tokens(field)
-        room = self.context - len(tokens)
-        if room < 0:
-            raise bad_field(field, f"it has {len(tokens)} tokens, and {self.context_limit}. Shorten it.")
-        max_tokens = room if sampling.max_tokens is None else sampling.max_tokens
-        left_out = model_defaults and "max_tokens" not in sampling.model_fields_set
-        if left_out and (limit := self._defaults.max_tokens(len(tokens))):
-            max_tokens = min(limit, room)
-        if max_tokens > room:
-            raise bad_field(
-                "max_tokens",
-                f"{max_tokens} new tokens do not fit after a prompt of {len(tokens)}, as {self.context_limit}. "
-                f"Ask for {room} or fewer, or shorten the prompt.",
-            )
+        truncate = sampling.truncate_prompt_tokens is not None
+        tokens = self._tokens(prompt, field, add_special=True, truncate=truncate) or self._start_tokens(field)
+        tokens, max_tokens = self._fit(tokens, sampling, field, model_defaults)
         if sampling.top_k >= self.config.vocab:
             sampling = sampling.model_copy(update={"top_k": 0})
         return Request(
@@ -101,9 +96,10 @@ class InputProcessor:
             seed=secrets.randbits(64) if sampling.seed is None else sampling.seed,
             stop_ids=frozenset(sampling.stop_token_ids).union(() if sampling.ignore_eos else self._eos_ids),
             score_from=1 if sampling.prompt_logprobs else None,
-            incremental=stream or bool(sampling.stop),
+            incremental=stream or bool(sampling.stop) or sampling.logprobs,  # Logprobs are too large to pile up.
             grammar=grammar,
-            rules=self._defaults.rules(len(tokens), constrained=grammar is not None) if model_defaults else None,
+            spelled_ids=frozenset(self.marker_ids.values() if grammar else ()),
+            rules=self._defaults.rules(len(tokens), sampling, grammar is not None) if model_defaults else None,
         )
 
     def scoring(
@@ -117,15 +113,14 @@ class InputProcessor:
         if isinstance(context, str) and all(isinstance(choice, str) for choice in choices):
             # A word's token starts with the space before it.
             context, spaces = context.rstrip(" "), context[len(context.rstrip(" ")) :]
-        known = self._tokens(context, field, add_special=True, literal=literal)
-        endings = [self._ending(context, known, spaces + x if isinstance(x, str) else x, literal) for x in choices]
-        prompt = known or self._start_tokens(field)
-        if not all(endings):
-            raise bad_field("choices", f"number {endings.index([])} is empty. Give each at least one token.")
-        if (longest := len(prompt) + max(map(len, endings))) > self.context:
-            raise bad_field(
-                field, f"with the longest choice it has {longest} tokens, and {self.context_limit}. Shorten it."
-            )
+        prompt = self._tokens(context, field, add_special=True, literal=literal) or self._start_tokens(field)
+        endings: list[list[int]] = []
+        for ending in self._endings(context, (spaces + x if isinstance(x, str) else x for x in choices), literal):
+            if not ending:
+                raise bad_field("choices", f"number {len(endings)} is empty. Give each at least one token.")
+            if (length := len(prompt) + len(ending)) > self.context:
+                raise self.too_long(field, f"with choice number {len(endings)} it has {length} tokens")
+            endings.append(ending)
         return self._prefill_request(prompt, endings=endings, score_from=len(prompt))
 
     def encoder_request(self, head: Head, pairs: Sequence[Pair], field: str, **options: int) -> Request:
@@ -165,12 +160,14 @@ class InputProcessor:
 
     def encode_continuation(self, text: str, field: str) -> list[int]:
         """Like `encode_literal`, for a text that comes after other tokens."""
-        return self._ending("A", self.encode_literal("A", field), text, literal=True)
+        return next(self._endings("A", [text], literal=True))
 
     def token_starts(self, text: str, field: str) -> list[int]:
-        literal = self._literal
+        literal, starts = self._literal, []
         with as_bad_request(field):
-            return literal.starts(text)
+            for start, end, skip in pieces_of(literal.encode, text, self._longest_piece):
+                starts += [start + offset for offset in literal.starts(text[start:end])[skip:]]
+        return starts
 
     def template(self, field: str) -> ChatTemplate:
         require_task(self.config, "chat")
@@ -188,17 +185,37 @@ class InputProcessor:
         return self._template
 
     def conversation(
-        self, messages: list[Any], field: str, tools: list[Any] | None = None, reply_prefix: str = "", **options: Any
+        self,
+        messages: list[Any],
+        field: str,
+        tools: list[Any] | None = None,
+        reply_prefix: str = "",
+        prepare: Callable[[list[Any], list[Any] | None], tuple[list[Any], list[Any] | None]] | None = None,
+        truncate: bool = False,
+        **options: Any,
     ) -> list[int]:
-        """The prompt for the assistant's next message, begun with `reply_prefix`. `options` are the template's."""
+        """The prompt for the assistant's next message, begun with `reply_prefix`. `options` are the template's.
+
+        `prepare` rewrites the messages and the tools once the user's text is escaped, so it may add special tokens.
+        """
         template, literal = self.template(field), self._literal
         try:
             messages, tools, options = literal.hide([messages, tools, options])
         except RecursionError:
             raise bad_field(field, "the JSON in them is nested too deeply. Flatten it.") from None
         with as_bad_request(field):
+            if prepare:
+                messages, tools = prepare(messages, tools)
             text = literal.reveal(template.render(messages, tools, **options)) + reply_prefix
-        return self._tokens(text, field, add_special=False, literal=True)
+        return self._tokens(text, field, add_special=False, literal=True, truncate=truncate)
+
+    @cached_property
+    def marker_ids(self) -> dict[str, int]:
+        """The special tokens that mark tool calls and reasoning."""
+        from mtnlg.text.reply_forms import MARKERS
+
+        special = self._tokenizer.special_ids if self._tokenizer else {}
+        return {text: token for text, token in special.items() if text in MARKERS}
 
     @cached_property
     def _literal(self) -> LiteralTokenizer:
@@ -206,16 +223,46 @@ class InputProcessor:
             raise BadRequest("This model has no tokenizer, so it takes only token ids. Put one in its folder.")
         return LiteralTokenizer(self._tokenizer)
 
+    def _fit(
+        self, tokens: list[int], sampling: SamplingParams, field: str, model_defaults: bool
+    ) -> tuple[list[int], int]:
+        """The prompt as the model reads it, and the most tokens of the reply."""
+        fewest, most, given = sampling.min_tokens, sampling.max_tokens, "max_tokens" in sampling.model_fields_set
+        if most is not None and fewest > most:
+            if given:
+                raise bad_field("min_tokens", f"it is {fewest}, and max_tokens is {most}. Ask for no more than that.")
+            most = fewest
+        if kept := sampling.truncate_prompt_tokens:
+            tokens = tokens[
+                -(kept if kept > 0 else max(self.context - (max(fewest, 1) if most is None else most), 1)) :
+            ]
+        room = self.context - len(tokens)
+        if room < 0:
+            raise self.too_long(field, f"it has {len(tokens)} tokens")
+        if model_defaults and not given and (limit := self._defaults.max_tokens(len(tokens))):
+            most = max(min(limit, room), fewest)
+        if (wanted := fewest if most is None else most) > room:
+            raise self.too_long(
+                "min_tokens" if wanted == fewest and not given else "max_tokens",
+                f"{wanted} new tokens do not fit after a prompt of {len(tokens)}",
+                f"Ask for {room} or fewer, or shorten the prompt.",
+            )
+        return tokens, room if most is None else most
+
     def _prefill_request(self, prompt: list[int], **fields: Any) -> Request:
         return Request(id=next(self._ids), prompt=prompt, sampling=_NO_SAMPLING, max_tokens=0, seed=0, **fields)
 
-    def _ending(self, context: Prompt, known: list[int], choice: Prompt, literal: bool) -> list[int]:
-        """The choice's tokens within the joined text, or tokenized alone if a token would cross the boundary."""
-        if isinstance(context, str) and isinstance(choice, str):
-            joined = self._tokens(context + choice, "choices", add_special=True, literal=literal)
-            if joined[: len(known)] == known:
-                return joined[len(known) :]
-        return self._tokens(choice, "choices", add_special=False, literal=literal)
+    def _endings(self, context: Prompt, choices: Iterable[Prompt], literal: bool) -> Iterator[list[int]]:
+        """Each choice's tokens within the joined text, or tokenized alone if a token would cross the boundary."""
+        tail = context[-_BOUNDARY_CHARACTERS:] if isinstance(context, str) else None
+        known = [] if tail is None else self._tokens(tail, "choices", add_special=True, literal=literal)
+        for choice in choices:
+            if tail is not None and isinstance(choice, str):
+                joined = self._tokens(tail + choice, "choices", add_special=True, literal=literal)
+                if joined[: len(known)] == known:
+                    yield joined[len(known) :]
+                    continue
+            yield self._tokens(choice, "choices", add_special=False, literal=literal)
 
     def _check_options(self, sampling: SamplingParams) -> None:
         self.check_ids(sampling.logit_bias, "logit_bias")
@@ -225,23 +272,34 @@ class InputProcessor:
         if sampling.top_logprobs and not (sampling.logprobs or sampling.prompt_logprobs):
             raise bad_field("top_logprobs", "it needs logprobs or prompt_logprobs to be on.")
 
-    def _tokens(self, given: Prompt, field: str, add_special: bool, literal: bool = False) -> list[int]:
-        if not isinstance(given, str):
+    def _tokens(
+        self, given: Prompt, field: str, add_special: bool, literal: bool = False, truncate: bool = False
+    ) -> list[int]:
+        """They may exceed the context, but not by far. With `truncate`, only the last of them are sure to be right."""
+        if isinstance(given, str):
+            tokens = self._encode_prompt(given, field, add_special, literal, truncate)
+        else:
+            check_cancelled()
             try:
                 tokens = list(map(operator.index, given))
             except TypeError:
                 raise bad_field(field, "expected a text or a list of token ids.") from None
-        elif self._tokenizer is None:
-            raise bad_field(field, "this model has no tokenizer. Send token ids.")
-        elif len(given) > self.context * _MAX_CHARACTERS_PER_TOKEN:  # Not worth the time to tokenize.
-            raise bad_field(field, f"it has {len(given)} characters, and {self.context_limit}. Shorten it.")
-        else:
-            with as_bad_request(field):
-                if literal:
-                    (tokens,) = self._literal.encode_batch([given], add_special)
-                else:
-                    tokens = self._tokenizer.encode(given, add_special)
         self.check_ids(tokens, field)
+        return tokens
+
+    def _encode_prompt(self, text: str, field: str, add_special: bool, literal: bool, truncate: bool) -> list[int]:
+        if self._tokenizer is None:
+            raise bad_field(field, "this model has no tokenizer. Send token ids.")
+        if len(text) > (characters := self.context * _MAX_CHARACTERS_PER_TOKEN):  # Not worth the time to tokenize.
+            if not truncate:
+                raise self.too_long(field, f"it has {len(text)} characters")
+            text = text[-characters:]
+        most = math.inf if truncate else max(2 * self.context, _TOKENS_WORTH_COUNTING)
+        encode = self._literal.encode if literal else self._tokenizer.encode
+        with as_bad_request(field):
+            tokens = encode_up_to(encode, text, add_special, most, self._longest_piece)
+        if tokens is None:
+            raise self.too_long(field, f"it has more than {most} tokens")
         return tokens
 
     def check_ids(self, ids: Iterable[int], field: str) -> None:
@@ -256,9 +314,8 @@ class InputProcessor:
                 return [token]
         raise bad_field(field, "it is empty, and this model has no token to begin a text with.")
 
-    @property
-    def context_limit(self) -> str:
-        """A clause for error messages."""
-        if self.context < self.config.context:
-            return f"the cache holds {self.context} tokens (see --cache-tokens)"
-        return f"the model's context is {self.context} tokens"
+    def too_long(self, field: str, finding: str, advice: str = "Shorten it.") -> ContextLengthExceeded:
+        """Clients know this error by OpenAI's phrase or by Anthropic's, so it has both."""
+        cause = ", as its cache holds no more (see --cache-tokens)" * (self.context < self.config.context)
+        limit = f"This model's maximum context length is {self.context} tokens{cause}"
+        return ContextLengthExceeded(f"{field}: {finding}, so the prompt is too long. {limit}. {advice}", field)

@@ -80,13 +80,15 @@ class SamplingDefaults:
         given = sampling.model_fields_set | ({"stop"} if constrained else set())
         return sampling.model_copy(update={name: x for name, x in self._options.items() if name not in given})
 
-    def rules(self, prompt_tokens: int, constrained: bool) -> TokenRules | None:
+    def rules(self, prompt_tokens: int, sampling: SamplingParams, constrained: bool) -> TokenRules | None:
         """A `constrained` reply keeps only the banned words: its grammar says what repeats, and where it ends."""
         settings, rules = self._settings, TokenRules(banned=self._banned)
         if not constrained:
             last, fewest = settings.forced_eos_token_id, settings.min_new_tokens
             shortest = settings.min_length if fewest is None else prompt_tokens + fewest
-            rules.min_length = shortest if shortest > prompt_tokens else 0
+            rules.min_length = (
+                shortest if shortest > prompt_tokens and "min_tokens" not in sampling.model_fields_set else 0
+            )
             rules.forced_last = min(last) if isinstance(last, list) else last
             rules.banned_first, rules.sequence_bias = settings.begin_suppress_tokens, settings.sequence_bias
             rules.no_repeat_ngram_size = settings.no_repeat_ngram_size

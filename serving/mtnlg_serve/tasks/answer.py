@@ -5,15 +5,17 @@ from __future__ import annotations
 import json
 import re
 from dataclasses import replace
+from itertools import islice
 from statistics import fmean
+from typing import NamedTuple
 
 from mtnlg_serve.engine.messages import Request, SamplingParams
 from mtnlg_serve.errors import NOT_SPACE
 from mtnlg_serve.frontend.input_processor import InputProcessor
 from mtnlg_serve.frontend.output_processor import OutputChunk
 from mtnlg_serve.tasks.prompts import Prompter
-from mtnlg_serve.tasks.relevance import relevance
-from mtnlg_serve.tasks.rounds import Steps, in_rounds
+from mtnlg_serve.tasks.relevance import relevance, sentence_around
+from mtnlg_serve.tasks.rounds import Steps, batched
 from mtnlg_serve.tasks.schemas import AnswerReply, AnswerRequest
 from mtnlg_serve.tasks.spans import answer_by_span
 from mtnlg_serve.tasks.windows import Window, windows
@@ -44,6 +46,16 @@ _DEFAULT_SHOTS = (
     ),
 )
 _MIN_CONTEXT_FOR_SHOTS = 512
+_MAX_OCCURRENCES = 1000  # Of an answer, that are compared.
+
+
+class _Found(NamedTuple):
+    """One window's answer."""
+
+    answer: str
+    mean_logprob: float
+    passage: str
+    start: int
 
 
 def answer(input_processor: InputProcessor, params: AnswerRequest) -> Steps[AnswerReply]:
@@ -72,12 +84,16 @@ def answer(input_processor: InputProcessor, params: AnswerRequest) -> Steps[Answ
     fits = len(params.context) <= min(longest, input_processor.context * _MAX_CHARACTERS_PER_TOKEN) and (
         prompter.room(query(params.context.strip(), params.question)) >= params.max_tokens
     )
-    size = None if fits else _WINDOW_CHARACTERS
-    parts = list(windows(prompter, params.context, prompt, params.max_tokens, _OVERLAP, "question", size))
-    chunks = yield from in_rounds(map(request, parts))
-    scores = list(map(_score, chunks, relevance(params.question, [window.text for window in parts])))
-    best = scores.index(max(scores))
-    return _locate(chunks[best], parts[best])
+    # Each window repeats the examples and the question, so it is not much shorter than they are.
+    repeated = input_processor.context - prompter.room(query("", params.question))
+    size = None if fits else max(_WINDOW_CHARACTERS, min(2 * repeated, longest))
+    found: list[_Found] = []
+    for parts in batched(windows(prompter, params.context, prompt, params.max_tokens, _OVERLAP, "question", size)):
+        chunks = yield list(map(request, parts))
+        found += map(_read, chunks, parts)
+    scores = list(map(_score, found, relevance(params.question, [each.passage for each in found])))
+    best = found[scores.index(max(scores))]
+    return _locate(params.question, [best, *(x for x in found if x.answer == best.answer and x is not best)])
 
 
 def _span_grammar(passage: str) -> str:
@@ -85,19 +101,27 @@ def _span_grammar(passage: str) -> str:
     return f'start: REPLY\nREPLY: " "? (SPAN & /{NOT_SPACE}[^\\n]*/) "."? "\\n"?\nSPAN: %regex {chunks}'
 
 
-def _score(chunk: OutputChunk, relevant: float) -> tuple[bool, float]:
-    """Logprobs alone are not enough: a model that finds no answer copies some sentence, with high confidence."""
-    return bool(chunk.text.strip()), 2 * relevant + fmean(logprob for logprob, _ in chunk.logprobs)
-
-
-def _locate(chunk: OutputChunk, window: Window) -> AnswerReply:
+def _read(chunk: OutputChunk, window: Window) -> _Found:
     text = chunk.text.strip()
     if chunk.finish_reason == "length" and text not in window.text:
         text = text.removesuffix("\ufffd").rstrip()  # The limit fell inside a character.
     if text.endswith(".") and len(text) > 1 and ("." not in text[:-1] or text not in window.text):
         text = text[:-1].rstrip()
-    whole_words = re.search(rf"(?<!{_LETTER}){re.escape(text)}(?!{_LETTER})", window.text)
-    offset = whole_words.start() if whole_words else window.text.find(text)
-    if offset < 0 or not text:
-        return AnswerReply(answer=text, start=None, end=None)
-    return AnswerReply(answer=text, start=window.start + offset, end=window.start + offset + len(text))
+    return _Found(text, fmean(logprob for logprob, _ in chunk.logprobs), window.text, window.start)
+
+
+def _score(found: _Found, relevant: float) -> tuple[bool, float]:
+    """Logprobs alone are not enough: a model that finds no answer copies some sentence, with high confidence."""
+    return bool(found.answer), 2 * relevant + found.mean_logprob
+
+
+def _locate(question: str, agreeing: list[_Found]) -> AnswerReply:
+    """Of the answer's occurrences in the windows that gave it, the one whose sentence is most like the question."""
+    text = agreeing[0].answer
+    for pattern in (rf"(?<!{_LETTER}){re.escape(text)}(?!{_LETTER})", re.escape(text)) if text else ():
+        matches = ((each, match) for each in agreeing for match in re.finditer(pattern, each.passage))
+        if places := list(islice(matches, _MAX_OCCURRENCES)):
+            scores = relevance(question, [sentence_around(each.passage, *match.span()) for each, match in places])
+            each, match = places[scores.index(max(scores))]
+            return AnswerReply(answer=text, start=each.start + match.start(), end=each.start + match.end())
+    return AnswerReply(answer=text, start=None, end=None)

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Annotated
 
 from pydantic import Field
 
 from mtnlg_serve.engine.messages import MAX_CHOICES, Request, SamplingParams
-from mtnlg_serve.errors import bad_field
+from mtnlg_serve.frontend.cancellation import check_cancelled
 from mtnlg_serve.frontend.input_processor import InputProcessor
 from mtnlg_serve.frontend.output_processor import OutputChunk
 from mtnlg_serve.tasks.choose import total_logprob
 from mtnlg_serve.tasks.rounds import Steps
 from mtnlg_serve.tasks.schemas import TaskModel, TaskReply, TaskRequest
 
+# Enough to keep the steps full. A round's requests and logprobs are all in memory at once.
+_ROUND_CHOICES, _ROUND_TOKENS = 1024, 1 << 16
 _Ids = Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1, fail_fast=True)]
 
 
@@ -34,13 +36,13 @@ class TokenizeReply(TaskReply):
 
 class Question(TaskModel):
     context: _Ids
-    choices: list[_Ids] = Field(min_length=1, max_length=MAX_CHOICES)
+    choices: list[_Ids] = Field(min_length=1, max_length=MAX_CHOICES, fail_fast=True)
 
 
 class LikelihoodsRequest(TaskRequest):
     """Scores choices after contexts, all as token ids. Each context is computed once."""
 
-    questions: list[Question] = Field(min_length=1, max_length=4096)
+    questions: list[Question] = Field(min_length=1, max_length=4096, fail_fast=True)
 
 
 class LikelihoodsReply(TaskReply):
@@ -57,25 +59,40 @@ def tokenize(input_processor: InputProcessor, params: TokenizeRequest) -> Steps[
 
 
 def likelihoods(input_processor: InputProcessor, params: LikelihoodsRequest) -> Steps[LikelihoodsReply]:
-    requests = [_request(input_processor, question) for question in params.questions]
-    chunks = iter((yield requests))
-    logprobs, greedy = [], []
     for question in params.questions:
-        own = [next(chunks) for _ in question.choices]
-        logprobs.append(list(map(total_logprob, own)))
-        greedy.append(list(map(_is_greedy, question.choices, own)))
+        _check(input_processor, question)
+    logprobs, greedy = [], []
+    for questions in _rounds(params.questions) if input_processor.is_server else [params.questions]:
+        chunks = iter((yield [_request(input_processor, question) for question in questions]))
+        for question in questions:
+            own = [next(chunks) for _ in question.choices]
+            logprobs.append(list(map(total_logprob, own)))
+            greedy.append(list(map(_is_greedy, question.choices, own)))
     return LikelihoodsReply(logprobs=logprobs, greedy=greedy)
+
+
+def _rounds(questions: list[Question]) -> Iterator[list[Question]]:
+    start = choices = tokens = 0
+    for index, question in enumerate(questions):
+        scored = sum(map(len, question.choices))
+        if choices and (choices + len(question.choices) > _ROUND_CHOICES or tokens + scored > _ROUND_TOKENS):
+            yield questions[start:index]
+            start, choices, tokens = index, 0, 0
+        choices, tokens = choices + len(question.choices), tokens + scored
+    yield questions[start:]
+
+
+def _check(input_processor: InputProcessor, question: Question) -> None:
+    check_cancelled()
+    # A choice's last token is only predicted, so it need not fit in the context.
+    if (length := len(question.context) + max(map(len, question.choices)) - 1) > input_processor.context:
+        raise input_processor.too_long("questions", f"one has the model read {length} tokens")
+    for ids in (question.context, *question.choices):
+        input_processor.check_ids(ids, "questions")
 
 
 def _request(input_processor: InputProcessor, question: Question) -> Request:
     context, choices = question.context, question.choices
-    # A choice's last token is only predicted, so it need not fit in the context.
-    if (length := len(context) + max(map(len, choices)) - 1) > input_processor.context:
-        raise bad_field(
-            "questions", f"one has the model read {length} tokens, and {input_processor.context_limit}. Shorten it."
-        )
-    for choice in choices:
-        input_processor.check_ids(choice, "questions")
     shared = 0  # The choices' common prefix is also prefilled once.
     while all(len(choice) > shared + 1 and choice[shared] == choices[0][shared] for choice in choices):
         shared += 1

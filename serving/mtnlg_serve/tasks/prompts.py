@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mtnlg_serve.errors import BadRequest, bad_field
+from mtnlg_serve.errors import ContextLengthExceeded
 from mtnlg_serve.frontend.input_processor import InputProcessor
 
 
@@ -27,11 +27,14 @@ class Prompter:
         return self.input_processor.encode_literal(document, self.field)
 
     def room(self, query: str, reply_prefix: str = "") -> int:
-        return self.input_processor.context - len(self.tokens(query, reply_prefix))
+        """Negative if the prompt does not fit."""
+        try:
+            return self.input_processor.context - len(self.tokens(query, reply_prefix))
+        except ContextLengthExceeded:
+            return -1
 
-    def no_room(self, field: str) -> BadRequest:
+    def no_room(self, field: str) -> ContextLengthExceeded:
         """The error for a prompt that is too long. It names `field` unless there are examples."""
         field = "examples" if self.shots else field
         advice = "Give fewer or shorter examples" if self.shots else "Shorten the request"
-        reason = f"the prompt and the reply do not fit, as {self.input_processor.context_limit}"
-        return bad_field(field, f"{reason}. {advice}, or lower max_tokens.")
+        return self.input_processor.too_long(field, "the reply does not fit", f"{advice}, or lower max_tokens.")

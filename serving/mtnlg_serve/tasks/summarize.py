@@ -9,7 +9,7 @@ from mtnlg_serve.errors import NOT_SPACE
 from mtnlg_serve.frontend.input_processor import InputProcessor
 from mtnlg_serve.frontend.output_processor import OutputChunk
 from mtnlg_serve.tasks.prompts import Prompter
-from mtnlg_serve.tasks.rounds import Steps, in_rounds
+from mtnlg_serve.tasks.rounds import Steps, batched
 from mtnlg_serve.tasks.schemas import SummarizeReply, SummarizeRequest
 from mtnlg_serve.tasks.windows import MIN_WINDOW_TOKENS, windows
 
@@ -37,12 +37,15 @@ def summarize(input_processor: InputProcessor, params: SummarizeRequest) -> Step
     stop, grammar = ([], None) if is_chat else (["\n"], _ONE_LINE)
     text = params.text
     while text.strip():
-        parts = list(windows(prompter, text, prompt, max_tokens, 0.0, "max_tokens"))
-        limit = max_tokens if len(parts) == 1 else min(max_tokens, (room - max_tokens) // _MIN_COMPRESSION)
-        sampling = SamplingParams(max_tokens=limit, temperature=0.0, frequency_penalty=0.3, stop=stop)
-        chunks = yield from in_rounds(input_processor.generation(x.prompt, sampling, grammar=grammar) for x in parts)
-        shorter = "\n".join(map(_whole_sentences, chunks))
-        if len(parts) == 1:
+        summaries: list[str] = []
+        for parts in batched(windows(prompter, text, prompt, max_tokens, 0.0, "max_tokens")):
+            is_whole = len(parts) == 1 and not summaries
+            limit = max_tokens if is_whole else min(max_tokens, (room - max_tokens) // _MIN_COMPRESSION)
+            sampling = SamplingParams(max_tokens=limit, temperature=0.0, frequency_penalty=0.3, stop=stop)
+            chunks = yield [input_processor.generation(part.prompt, sampling, grammar=grammar) for part in parts]
+            summaries += map(_whole_sentences, chunks)
+        shorter = "\n".join(summaries)
+        if len(summaries) == 1:
             return SummarizeReply(summary=shorter)
         text = shorter[: len(text) * 3 // 4]  # Truncates only if the model emits unusually long tokens.
     return SummarizeReply(summary="")

@@ -23,7 +23,7 @@ def test_a_small_request_waits_one_step_for_a_big_one_and_a_long_text_is_not_sta
     assert owners(scheduler.schedule()) == [0] * 5
     scheduler.add(request(1, [4]))
     scheduler.add(request(2, [10]))
-    assert [owners(scheduler.schedule()) for _ in range(3)] == [[0, 1, 0, 0], [2], [0] * 5]
+    assert [owners(scheduler.schedule()) for _ in range(4)] == [[1], [0] * 5, [2], [0] * 5]
 
 
 def test_under_random_arrivals_and_cancellations_each_text_is_read_once_in_order_and_within_the_limits():

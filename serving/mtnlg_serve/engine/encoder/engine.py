@@ -51,6 +51,12 @@ class EncoderEngine:
     def agree_on_commands(self, commands: int) -> int:
         return agree_on_commands(commands, self.backend.group, self._pipe)
 
+    def is_open(self, request: int) -> bool:
+        return self.scheduler.is_open(request)
+
+    def prepare_grammars(self, tokenizer: object, vocab: int) -> None:
+        """It generates nothing."""
+
     def add(self, request: Request) -> None:
         self.scheduler.add(request)
 

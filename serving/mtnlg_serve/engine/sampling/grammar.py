@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 
 import numpy as np
 import torch
-from llguidance import LLTokenizer, TokenizerWrapper
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from mtnlg.parallel.groups import TensorGroup
+from mtnlg.text.reply_forms import MARKERS
 from mtnlg.text.tokenizer import Tokenizer
 from mtnlg_serve.engine.messages import FinishReason
 from mtnlg_serve.engine.sampling.grammar_sandbox import compile_grammar
@@ -24,13 +26,17 @@ _FINISH_REASONS: tuple[FinishReason | None, ...] = (None, "stop", "grammar")
 
 
 class _Vocabulary:
-    """What `TokenizerWrapper` takes. A token has the bytes that it adds to a reply: none if it is special."""
+    """What `TokenizerWrapper` takes. A token has the bytes that it adds to a reply: none if it is special.
+
+    The markers of tool calls and of reasoning keep theirs, so that a grammar can spell them.
+    """
 
     bos_token_id = None
 
     def __init__(self, tokenizer: Tokenizer, size: int) -> None:
         self._tokenizer = tokenizer
-        self.tokens = [b"" if tokenizer.is_special(token) else tokenizer.token_bytes(token) for token in range(size)]
+        silent = {token for text, token in tokenizer.special_ids.items() if text not in MARKERS}
+        self.tokens = [b"" if token in silent else tokenizer.token_bytes(token) for token in range(size)]
         self._bytes = {data[0]: token for token, data in enumerate(self.tokens) if len(data) == 1}
         # Requests differ in their end tokens, so the grammar gets one of its own, past the model's.
         self.eos_token_id, self.special_token_ids = size, [size]
@@ -48,19 +54,29 @@ class _Vocabulary:
         return [self._bytes[byte] for byte in data if byte in self._bytes]
 
 
+def _index_vocabulary(tokenizer: Callable[[], Tokenizer], size: int) -> LLTokenizer:
+    return LLTokenizer(TokenizerWrapper(_Vocabulary(tokenizer(), size)), slices=LLTokenizer.json_slices())
+
+
 class Grammars:
-    def __init__(self, tokenizer: Tokenizer, size: int, group: TensorGroup) -> None:
+    def __init__(self, tokenizer: Callable[[], Tokenizer], size: int, group: TensorGroup) -> None:
         self._size, self._group = size, group
-        vocabulary = LLTokenizer(TokenizerWrapper(_Vocabulary(tokenizer, size)), slices=LLTokenizer.json_slices())
-        self._compiled = functools.lru_cache(_CACHED_GRAMMARS)(lambda grammar: compile_grammar(vocabulary, grammar))
+        thread = ThreadPoolExecutor(1, "mtnlg-grammars")  # llguidance compiles without the GIL.
+        vocabulary = thread.submit(_index_vocabulary, tokenizer, size)
+
+        @functools.lru_cache(_CACHED_GRAMMARS)
+        def start_compiling(grammar: str) -> Future[LLMatcher]:
+            return thread.submit(lambda: compile_grammar(vocabulary.result(), grammar))
+
+        self.compile = start_compiling
 
     @contextmanager
     def masking(self, logits: ShardedLogits, sample_rows: list[SampleRow]) -> Iterator[None]:
         """Mask the tokens that break a grammar, until the context ends. Logprobs, read later, are unmasked."""
         values, ids, saved = logits.local(), logits.ids, []
         for row, sequence, _ in sample_rows:
-            if sequence.request.grammar:
-                forbidden = self._allowed(sequence, sequence.request.grammar)[ids.start : ids.stop] == 0
+            if sequence.grammar:
+                forbidden = self._allowed(sequence, sequence.grammar)[ids.start : ids.stop] == 0
                 if isinstance(values, torch.Tensor):
                     saved.append((row, values[row].clone()))
                     values[row].masked_fill_(torch.from_numpy(forbidden).to(values.device), -math.inf)
@@ -84,8 +100,8 @@ class Grammars:
         for sequence, by_rank in zip(sequences, gather(self._group, codes) if codes else (), strict=True):
             sequence.grammar_finish = _FINISH_REASONS[int(max(by_rank)[0])]
 
-    def _allowed(self, sequence: Sequence, grammar: str) -> np.ndarray:
-        matcher = sequence.matcher = sequence.matcher or self._compiled(grammar).deep_copy()
+    def _allowed(self, sequence: Sequence, grammar: Future[LLMatcher]) -> np.ndarray:
+        matcher = sequence.matcher = sequence.matcher or grammar.result().deep_copy()
         allowed = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
         allowed[[token for token in sequence.request.stop_ids if token < self._size]] = allowed[self._size]
         return allowed

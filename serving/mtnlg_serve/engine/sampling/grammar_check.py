@@ -22,12 +22,12 @@ _REWORDINGS = {
 
 
 def check_grammar(grammar: str, field: str) -> None:
-    if error := _grammar_error(grammar):
+    if error := grammar_error(grammar):
         raise BadRequest(f"{field}: the schema cannot be enforced ({error}). Correct or simplify it.", field)
 
 
 @functools.lru_cache(256)
-def _grammar_error(grammar: str) -> str:
+def grammar_error(grammar: str) -> str:
     sandbox = subprocess.run(_SANDBOX, input=grammar.encode(), capture_output=True, check=False)
     if sandbox.returncode < 0:
         return "it is too deep or too large to compile"

@@ -13,7 +13,7 @@ from time import thread_time
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-_MAX_SECONDS = 0.25  # The workers compile between two steps, while every stream waits.
+_MAX_SECONDS = 0.25  # The workers compile one grammar at a time, while later ones wait.
 _STACK_BYTES = 1 << 20  # An eighth of what a worker has.
 _HEAP_BYTES = 1 << 30
 _STEPS = 32
