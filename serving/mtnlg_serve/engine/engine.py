@@ -147,7 +147,9 @@ class Engine:
         """Changes nothing that the scheduler sees."""
         wanted = [(row, token, each.sampling.top_logprobs) for row, each, token in batch.prompt_rows]
         scores, rows = logprobs(logits, wanted) if wanted else [], batch.sample_rows
-        tokens = self._sample(logits, rows) if rows else []
+        # Logprobs are the model's own, without penalties or masks.
+        with logits.restoring([row for row, x, _ in rows if x.sampling.logprobs and (x.penalized or x.grammar)]):
+            tokens = self._sample(logits, rows) if rows else []
         wanted = [
             (row, max(token, 0), sequence.sampling.top_logprobs)
             for (row, sequence, _), token in zip(rows, tokens, strict=True)
@@ -161,8 +163,8 @@ class Engine:
         if not any(each.sequence.request.grammar for each in sample_rows):
             return sample(logits, sample_rows)
         assert self._grammars
-        with self._grammars.masking(logits, sample_rows):
-            tokens = sample(logits, sample_rows)
+        self._grammars.mask(logits, sample_rows)
+        tokens = sample(logits, sample_rows)
         self._grammars.accept_tokens(sample_rows, tokens)
         return tokens
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, Field, StrictBool, StrictInt, field_validator
@@ -45,6 +47,14 @@ class SamplingParams(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False
     min_tokens: StrictInt = Field(0, ge=0)  # No stop token is sampled, and no stop string counts, before so many.
     truncate_prompt_tokens: Annotated[StrictInt, Field(ge=-1)] | None = None  # Keeps the last; -1: as many as fit.
     cache_salt: Annotated[str, Field(strict=True, max_length=1024)] | None = None  # Only equal salts share a prefix.
+
+    @cached_property
+    def bias_by_id(self) -> array[float]:
+        """`logit_bias` in fp32, for each id up to its highest."""
+        biases = array("f", bytes(4 * (max(self.logit_bias) + 1)))
+        for token, bias in self.logit_bias.items():
+            biases[token] = bias
+        return biases
 
     @field_validator("truncate_prompt_tokens")
     @classmethod

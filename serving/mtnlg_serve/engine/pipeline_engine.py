@@ -34,7 +34,7 @@ class PipelineEngine(Engine):
         """Start a batch if one can start, or else wait for the oldest."""
         scheduler, stages = self.scheduler, self._pipe.stages
         can_start = len(self._in_flight) < stages and not (self._in_flight and scheduler.must_preempt)
-        if can_start and (sequences := scheduler.schedule(-(-len(scheduler.running) // stages))):
+        if can_start and (sequences := scheduler.schedule(batches=stages)):
             self._start(build_batch(sequences))
         else:
             self._finish(*self._in_flight.popleft())

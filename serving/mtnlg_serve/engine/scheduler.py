@@ -107,12 +107,15 @@ class Scheduler:
         self.finished.append(sequence)
         self._remove(sequence)
 
-    def schedule(self, max_decodes: int | None = None) -> list[Sequence]:
-        """The next step's sequences, each with its `num_scheduled_tokens` set and a block table that covers them."""
+    def schedule(self, batches: int = 1) -> list[Sequence]:
+        """The next step's sequences, each with its `num_scheduled_tokens` set and a block table that covers them.
+
+        The decodes are divided among so many `batches`, which a pipeline has in flight together.
+        """
         self._admission.prepare_step()
         calls, budget = [call for call in self._calls.values() if call.running], self._budget
         budget.start(is_shared=len(calls) > 1 and any(call.is_short for call in calls))
-        self._batch, self._decodes_left = {}, self._config.step_tokens if max_decodes is None else max_decodes
+        self._batch, self._decodes_left = {}, -(-len(self.running) // batches) if batches > 1 else budget.tokens
         contenders = [call for call in calls if not self._schedule_decodes(call)]
         for call in self._turns.order(contenders):
             self._take_turn(call)

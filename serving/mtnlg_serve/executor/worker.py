@@ -34,8 +34,8 @@ if TYPE_CHECKING:
 
 # Each chunk of a stream costs the front end and its client time on the cores that the model is using. So the more
 # streams there are, the more tokens a chunk carries.
-_PAUSE_PER_STREAM = 0.002
-_MAX_PAUSE = 0.05
+_PAUSE_PER_STREAM = 0.006
+_MAX_PAUSE = 0.1
 _READING_SECONDS = 0.005
 
 

@@ -145,12 +145,6 @@ class InputProcessor:
         """A prompt's tokens. Special-token text stays text."""
         return self._tokens(text, field, add_special=True, literal=True)
 
-    def encode(self, text: str, field: str, add_special: bool) -> list[int]:
-        """A text's tokens, with no limit on their number."""
-        tokenizer = self.tokenizer(field)
-        with as_bad_request(field):
-            return tokenizer.encode(text, add_special)
-
     @property
     def start_id(self) -> int | None:
         """The tokenizer's token for the start of a document."""

@@ -1,4 +1,4 @@
-"""Tokenizing and scoring in bulk: what `mtnlg-eval` asks of a server or an `LLM`."""
+"""Scoring in bulk: what `mtnlg-eval` asks of a server or an `LLM`."""
 
 from __future__ import annotations
 
@@ -20,20 +20,6 @@ _ROUND_CHOICES, _ROUND_TOKENS = 1024, 1 << 16
 _Ids = Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1, fail_fast=True)]
 
 
-class TokenizeRequest(TaskRequest):
-    """Turns texts of any length into token ids."""
-
-    texts: list[str] = Field(max_length=4096)
-    add_special: bool = Field(True, description="Add what the tokenizer puts around a prompt.")
-
-
-class TokenizeReply(TaskReply):
-    """`start_id` is the token that precedes a document."""
-
-    token_ids: list[list[int]]
-    start_id: int | None
-
-
 class Question(TaskModel):
     context: _Ids
     choices: list[_Ids] = Field(min_length=1, max_length=MAX_CHOICES, fail_fast=True)
@@ -50,12 +36,6 @@ class LikelihoodsReply(TaskReply):
 
     logprobs: list[list[float]]
     greedy: list[list[bool]]
-
-
-def tokenize(input_processor: InputProcessor, params: TokenizeRequest) -> Steps[TokenizeReply]:
-    yield from ()  # It needs nothing of the engine.
-    token_ids = [input_processor.encode(text, "texts", params.add_special) for text in params.texts]
-    return TokenizeReply(token_ids=token_ids, start_id=input_processor.start_id)
 
 
 def likelihoods(input_processor: InputProcessor, params: LikelihoodsRequest) -> Steps[LikelihoodsReply]:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from struct import Struct
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 from mtnlg_serve.backends.base import MassQuery, MassResult, SampleQuery, SampleResult
@@ -26,7 +27,7 @@ _Result = TypeVar("_Result", SampleResult, MassResult)
 class CpuLogits:
     def __init__(self, kernels: Kernels, rows: Rows, values: torch.Tensor, first_id: int) -> None:
         self.count = 0  # The rows of the last step.
-        self._values = values
+        self._values, self._array = values, values.numpy()
         self._reduction = Reduction(rows, first_id)
         self._best = Program(kernels, [("find_best", self._reduction)])
         self._mass = Program(kernels, [("find_mass", self._reduction)])
@@ -34,6 +35,11 @@ class CpuLogits:
     @property
     def values(self) -> torch.Tensor:
         return self._values[: self.count]
+
+    @property
+    def array(self) -> np.ndarray:
+        """`values` without a call into torch, which is slow once a step has flushed the CPU's caches."""
+        return self._array[: self.count]
 
     def best(self, queries: Sequence[SampleQuery]) -> list[SampleResult]:
         return self._reduce(self._best, queries, RECORDS[SampleQuery], SampleResult)

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -70,22 +69,16 @@ class Grammars:
 
         self.compile = start_compiling
 
-    @contextmanager
-    def masking(self, logits: ShardedLogits, sample_rows: list[SampleRow]) -> Iterator[None]:
-        """Mask the tokens that break a grammar, until the context ends. Logprobs, read later, are unmasked."""
-        values, ids, saved = logits.local(), logits.ids, []
+    def mask(self, logits: ShardedLogits, sample_rows: list[SampleRow]) -> None:
+        """Rule out the tokens that break a grammar."""
+        values, ids = logits.local(), logits.ids
         for row, sequence, _ in sample_rows:
             if sequence.grammar:
                 forbidden = self._allowed(sequence, sequence.grammar)[ids.start : ids.stop] == 0
                 if isinstance(values, torch.Tensor):
-                    saved.append((row, values[row].clone()))
                     values[row].masked_fill_(torch.from_numpy(forbidden).to(values.device), -math.inf)
                 else:
-                    saved += [(row, values[row].copy())] if sequence.sampling.logprobs else []
                     np.putmask(values[row], forbidden, -math.inf)
-        yield
-        for row, before in saved:
-            values[row] = before
 
     def accept_tokens(self, sample_rows: list[SampleRow], tokens: list[int]) -> None:
         """Advance the matchers, and set the `grammar_finish` of each sequence whose grammar has ended or failed."""

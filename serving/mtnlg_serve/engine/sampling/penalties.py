@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import copy
 from array import array
-from collections.abc import Callable, Iterable
-from functools import partial
-from operator import setitem
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -15,30 +13,35 @@ import torch
 from mtnlg_serve.engine.sampling.sharded_logits import ShardedLogits
 from mtnlg_serve.engine.sequence import Sequence
 
+_MAX_SPARSE_BIAS = 256  # A larger logit bias is added as a whole row, which the sequences of a call share.
+
 
 class Penalties:
     """One sequence's changes to this rank's logits: `logit / scale` (times, if negative) `+ offset` at each column."""
 
     def __init__(self, sequence: Sequence, ids: range) -> None:
-        self._sampling, self._ids = sequence.sampling, ids
-        self._slots: dict[int, int] = {}
+        self._sampling = sampling = sequence.sampling
+        self._ids = ids
         self._generated: set[int] = set()
-        self.columns, self.scales, self.offsets = array("q"), array("f"), array("f")
         self.seen = sequence.prompt_length
-        for token, bias in self._sampling.logit_bias.items():
-            if token in ids:
-                self.offsets[self._slot(token)] = bias
-        if self._sampling.repetition_penalty != 1:
-            for token in set(sequence.tokens[: self.seen]):
-                if token in ids:
-                    self.scales[self._slot(token)] = self._sampling.repetition_penalty
+        self.has_dense_bias = len(sampling.logit_bias) > _MAX_SPARSE_BIAS
+        changed = set() if self.has_dense_bias else set(sampling.logit_bias)
+        repeated = set(sequence.tokens[: self.seen]) if sampling.repetition_penalty != 1 else set()
+        tokens = [token for token in changed | repeated if token in ids]
+        self._slots = {token: slot for slot, token in enumerate(tokens)}
+        self.columns = array("q", [token - ids.start for token in tokens])
+        self.scales = array("f", [sampling.repetition_penalty if token in repeated else 1.0 for token in tokens])
+        self.offsets = array("f", [sampling.logit_bias.get(token, 0.0) for token in tokens])
 
     def add(self, generated: list[int]) -> None:
         sampling = self._sampling
         self.seen += len(generated)
         for token in generated:
             if token in self._ids:
-                slot = self._slot(token)
+                if (slot := self._slots.setdefault(token, len(self.columns))) == len(self.columns):
+                    self.columns.append(token - self._ids.start)
+                    self.scales.append(1.0)
+                    self.offsets.append(sampling.logit_bias.get(token, 0.0))
                 self.offsets[slot] -= sampling.frequency_penalty
                 if token not in self._generated:
                     self._generated.add(token)
@@ -53,35 +56,42 @@ class Penalties:
         other.add(draft_tokens)
         return other
 
-    def _slot(self, token: int) -> int:
-        slot = self._slots.setdefault(token, len(self.columns))
-        if slot == len(self.columns):
-            self.columns.append(token - self._ids.start)
-            self.scales.append(1.0)
-            self.offsets.append(0.0)
-        return slot
 
+def penalize(logits: ShardedLogits, sample_rows: Iterable[tuple[int, Sequence, int]]) -> None:
+    """Apply the penalties in place, for each (row, sequence, number of draft tokens before it).
 
-def penalize(logits: ShardedLogits, sample_rows: Iterable[tuple[int, Sequence, int]]) -> Callable[[], None] | None:
-    """Apply the penalties in place, for each (row, sequence, number of draft tokens before it). Returns the undo."""
+    A step leaves none of numpy's code in the CPU's caches, so each kind of call that is saved here counts.
+    """
     rows, columns, scales, offsets = array("q"), array("q"), array("f"), array("f")
+    biased, is_scaled = [], False
     for row, sequence, depth in sample_rows:
         penalties = sequence.penalties = sequence.penalties or Penalties(sequence, logits.ids)
         penalties.add(sequence.tokens[penalties.seen :])
         if depth:
             penalties = penalties.after(sequence.draft_tokens[:depth])
+        if penalties.has_dense_bias:
+            biased.append((row, sequence.sampling.bias_by_id))
+        is_scaled |= sequence.sampling.repetition_penalty != 1
         rows += array("q", (row,)) * len(penalties.columns)
         columns += penalties.columns
         scales += penalties.scales
         offsets += penalties.offsets
-    if not rows:
-        return None
+    if not (rows or biased):
+        return
     values = logits.local()
-    parts: list[Any] = [np.asarray(part) for part in (rows, columns, scales, offsets)]
-    where: Any = np.where
-    if isinstance(values, torch.Tensor):
-        parts, where = [torch.from_numpy(part).to(values.device) for part in parts], torch.where
-    index, scale, offset = (parts[0], parts[1]), parts[2], parts[3]
-    before = values[index]
-    values[index] = where(before > 0, before / scale, before * scale) + offset
-    return partial(setitem, values, index, before)
+    index = _beside(values, rows), _beside(values, columns)
+    changed = values[index]
+    if is_scaled:
+        scale, where = _beside(values, scales), torch.where if isinstance(values, torch.Tensor) else np.where
+        changed = where(changed > 0, changed / scale, changed * scale)  # type: ignore[operator]
+    changed += _beside(values, offsets)
+    for row, bias in biased:
+        own = _beside(values, bias)[logits.ids.start : logits.ids.stop]
+        values[row, : len(own)] += own
+    values[index] = changed  # Their offsets hold their bias.
+
+
+def _beside(values: Any, numbers: array[Any]) -> Any:
+    """`numbers` as an array of the same library as `values`, on the same device."""
+    found = np.frombuffer(numbers, numbers.typecode)
+    return torch.from_numpy(found).to(values.device) if isinstance(values, torch.Tensor) else found

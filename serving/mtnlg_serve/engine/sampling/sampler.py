@@ -31,15 +31,14 @@ def sample_query(row: int, sequence: Sequence, depth: int) -> SampleQuery:
 
 
 def sample(logits: ShardedLogits, sample_rows: list[SampleRow]) -> list[int]:
-    """A token for each row; -1 where the logits are not finite."""
-    penalized = [each for each in sample_rows if each.sequence.penalized]
-    undos = [change(logits, penalized) for change in (apply_rules, penalize)] if penalized else []
+    """A token for each row; -1 where the logits are not finite. Penalties stay in the logits."""
+    if penalized := [each for each in sample_rows if each.sequence.penalized]:
+        apply_rules(logits, penalized)
+        penalize(logits, penalized)
     queries = [sample_query(*each) for each in sample_rows]
     chosen = logits.best(queries)
     if truncated := [index for index, each in enumerate(sample_rows) if each.sequence.truncated]:
         _resample_rejected(logits, sample_rows, queries, chosen, truncated)
-    for undo in filter(None, reversed(undos)):
-        undo()  # Logprobs are the model's own.
     return [best.token if best.logit < math.inf else -1 for best in chosen]
 
 

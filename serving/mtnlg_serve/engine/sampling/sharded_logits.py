@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ import torch
 
 from mtnlg.parallel.groups import TensorGroup
 from mtnlg_serve.backends.base import Backend, Logits, MassQuery, MassResult, SampleQuery, SampleResult
+from mtnlg_serve.backends.cpu.logits import CpuLogits
 
 
 def gather(group: TensorGroup, rows: Sequence[Sequence[float]]) -> list[list[list[float]]]:
@@ -32,8 +34,18 @@ class ShardedLogits:
 
     def local(self) -> Any:
         """This rank's shard, writable. Numpy where possible: it is quicker to call, and wakes no threads."""
+        if isinstance(self._logits, CpuLogits):
+            return self._logits.array
         values = self._logits.values
         return values.numpy() if values.is_cpu else values
+
+    @contextmanager
+    def restoring(self, rows: list[int]) -> Iterator[None]:
+        """Undoes what the block does to these rows."""
+        before = self.local()[rows] if rows else None
+        yield
+        if rows:
+            self.local()[rows] = before
 
     def best(self, queries: Sequence[SampleQuery]) -> list[SampleResult]:
         mine = self._logits.best(queries)

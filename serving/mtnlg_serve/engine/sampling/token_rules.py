@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from functools import partial
-from operator import setitem
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -18,8 +16,8 @@ from mtnlg_serve.engine.sequence import Sequence
 _BAN = -1e5  # No temperature undoes it. It is finite, so that rules which ban every token still leave one to sample.
 
 
-def apply_rules(logits: ShardedLogits, sample_rows: Iterable[tuple[int, Sequence, int]]) -> Callable[[], None] | None:
-    """Change the logits in place, for each (row, sequence, number of draft tokens before it). Returns the undo."""
+def apply_rules(logits: ShardedLogits, sample_rows: Iterable[tuple[int, Sequence, int]]) -> None:
+    """Change the logits in place, for each (row, sequence, number of draft tokens before it)."""
     changes = [
         (row, token - logits.ids.start, offset)
         for row, sequence, depth in sample_rows
@@ -28,12 +26,10 @@ def apply_rules(logits: ShardedLogits, sample_rows: Iterable[tuple[int, Sequence
         if token in logits.ids
     ]
     if not changes:
-        return None
+        return
     values, (rows, columns, offsets) = logits.local(), map(list, zip(*changes, strict=True))
-    before = values[rows, columns]
     added: Any = values.new_tensor(offsets) if isinstance(values, torch.Tensor) else np.array(offsets, np.float32)
-    values[rows, columns] = before + added
-    return partial(setitem, values, (rows, columns), before)
+    values[rows, columns] += added
 
 
 def _offsets(sequence: Sequence, depth: int) -> dict[int, float]:

@@ -5,6 +5,8 @@
 #include "functions.h"
 #include "pool.h"
 
+#define MAX_NOISE 23  // Above -log(2^-33), that of the smallest uniform.
+
 typedef struct {
     int64_t row;
     double temperature;
@@ -66,10 +68,10 @@ INLINE Words mix(Words x) {
 static SampleResult highest_with_noise(const float *row, int64_t width, int64_t first_id, const SampleQuery *query) {
     const float temperature = query->temperature, floor = query->floor, inverse = 1 / temperature;
     SampleResult best = {-INFINITY, -INFINITY, -1};
-    Floats to_beat = splat(-INFINITY);
+    Floats to_beat = splat(-INFINITY), hopeless = splat(floor);
     for (int64_t start = 0; start < width; start += LANES) {
         const Floats logits = logits_at(row, start, width);
-        if (!any_above(logits, splat(floor))) continue;
+        if (!any_above(logits, hopeless)) continue;
         const Words ids = (Words)lane_numbers() + (uint32_t)(first_id + start);
         const Words bits = mix(mix(ids ^ (uint32_t)query->key) + (uint32_t)(query->key >> 32));
         // The noise is below -log(uniform), and a float's bits bound its logarithm. So few tokens need the real thing.
@@ -85,6 +87,8 @@ static SampleResult highest_with_noise(const float *row, int64_t width, int64_t 
             if (score > best.score) best = (SampleResult){score, logits[lane], ids[lane]};
         }
         to_beat = splat(best.score);
+        const float reach = (best.score - MAX_NOISE - 1e-5f * fabsf(best.score)) * temperature;
+        if (reach > floor) hopeless = splat(reach);
     }
     return best;
 }
