@@ -13,7 +13,6 @@ import torch
 
 from mtnlg.parallel.groups import TensorGroup
 from mtnlg_serve.backends.base import Backend, Logits, MassQuery, MassResult, SampleQuery, SampleResult
-from mtnlg_serve.backends.cpu.logits import CpuLogits
 
 
 def gather(group: TensorGroup, rows: Sequence[Sequence[float]]) -> list[list[list[float]]]:
@@ -34,8 +33,8 @@ class ShardedLogits:
 
     def local(self) -> Any:
         """This rank's shard, writable. Numpy where possible: it is quicker to call, and wakes no threads."""
-        if isinstance(self._logits, CpuLogits):
-            return self._logits.array
+        if (view := getattr(self._logits, "array", None)) is not None:  # A back end may keep one ready.
+            return view
         values = self._logits.values
         return values.numpy() if values.is_cpu else values
 
