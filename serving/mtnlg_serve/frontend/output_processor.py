@@ -65,7 +65,8 @@ class OutputProcessor:
         index, request, detokenizer = entry
         reason, parts, offsets = output.finish_reason, [], []
         for token in output.tokens:
-            data = b"" if token in request.stop_ids else self._token_bytes[token]
+            data = self._token_bytes.raw(token) if token in request.spelled_ids else self._token_bytes[token]
+            data = b"" if token in request.stop_ids else data
             offsets.append(detokenizer.offset(data))
             parts.append(detokenizer.add(data))
             if detokenizer.stopped:

@@ -12,6 +12,7 @@ from mtnlg.parallel.groups import SingleRankGroup
 from mtnlg.parallel.layout import split_range
 from mtnlg_serve.backends.base import MassQuery, MassResult, SampleQuery, SampleResult
 from mtnlg_serve.backends.reference.logits import TorchLogits, gumbel_noise
+from mtnlg_serve.engine.calls import Call
 from mtnlg_serve.engine.sampling.sampler import SampleRow, logprobs, sample
 from mtnlg_serve.engine.sampling.sharded_logits import ShardedLogits
 from mtnlg_serve.engine.sequence import Sequence
@@ -29,7 +30,7 @@ def sharded_logits(values, group=None):
 
 def sample_rows(count, prompt=(2, 5), **options):
     request = make_request(list(prompt), **options)
-    return [SampleRow(row, Sequence(request, choice=row), 0) for row in range(count)]
+    return [SampleRow(row, Sequence(request, row, Call(0), None), 0) for row in range(count)]
 
 
 @pytest.mark.parametrize(
