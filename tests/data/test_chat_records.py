@@ -19,9 +19,7 @@ from mtnlg_data.conversations import Keys
 from mtnlg_data.dataset_cache import check_source, prepare, reading_notes
 from mtnlg_data.indexed_dataset import IndexedDataset
 from mtnlg_serve.frontend.input_processor import InputProcessor
-from mtnlg_serve.frontend.openai.chat_messages import template_inputs
-from mtnlg_serve.frontend.openai.chat_schemas import ChatRequest
-from mtnlg_serve.frontend.tool_parser import ToolCallParser
+from support.chat_models import FORM_TEMPLATES, ScriptedChat
 
 
 def template(content="m.content", cue="", top="", messages="messages"):
@@ -222,30 +220,41 @@ CALLING = [
     {"role": "tool", "tool_call_id": "1", "content": "12 m"},
     {"role": "assistant", "content": "Twelve."},
 ]
+TURNS = [("human", "How deep?"), ("function_call", json.dumps(CALL)), ("observation", "12 m"), ("gpt", "Twelve.")]
+SHARED_CALLING = {"conversations": shared(*TURNS), "tools": json.dumps(FUNCTIONS)}
+SOURCES = {"plain": PLAIN, "own": HERMES, "drops": DROPS_CALLS, "no system": NO_SYSTEM}
 
 
-@pytest.mark.parametrize("source", [PLAIN, HERMES, DROPS_CALLS, NO_SYSTEM], ids=["plain", "own", "drops", "no system"])
-def test_tools_are_written_as_the_server_writes_and_parses_them(read, source):
+@pytest.mark.parametrize("name", [*SOURCES, *FORM_TEMPLATES])
+def test_tools_are_written_as_the_server_writes_and_parses_them(read, name):
+    source = SOURCES.get(name) or FORM_TEMPLATES[name].replace("<|im_start|>", "<s>").replace("<|im_end|>", "</s>")
     (expected,) = read([{"messages": CALLING, "tools": TOOLS}], source)
     tokenizer, ids = tokenizer_with(source), read.dataset[0].tolist()
-    config = ModelConfig(family="gpt", layers=1, hidden=8, heads=1, context=999, vocab=tokenizer.vocab_size)
-    server = InputProcessor(config, tokenizer, 999)
-    messages, tools = template_inputs(ChatRequest(messages=CALLING[:3], tools=TOOLS), server.template(""))
-    assert ids == server.conversation(messages, "", tools) + tokenizer.encode("Twelve.</s>")
+    assert ids == ScriptedChat(tokenizer, messages=CALLING[:3], tools=TOOLS).prompt + tokenizer.encode("Twelve.</s>")
     assert '"name": "add"' in expected
-    assert ("You can call" in expected) == (source != HERMES)
-    _, (call,) = ToolCallParser(True).parse(expected.split("«")[1].split("</s>")[0], last=True)
-    assert (call.name, call.arguments) == tuple(CALL.values())
+    assert ("You can call" in expected) == (name in ("plain", "drops", "no system"))
+    chat, reply = ScriptedChat(tokenizer, tools=TOOLS), expected.split("«")[1].split("</s>")[0]
+    assert chat.allows(reply) and chat.read(reply).calls == [tuple(CALL.values())]
+    if "mistral" in name:  # The forms below have no ids.
+        assert re.fullmatch(re.sub("[0-9a-f]{9}", "[0-9a-f]{9}", re.escape(expected)), *read([SHARED_CALLING], source))
+        return
 
-    turns = [("human", "How deep?"), ("function_call", json.dumps(CALL)), ("observation", "12 m"), ("gpt", "Twelve.")]
     older = [CALLING[0], {"role": "assistant", "function_call": CALL}, {"role": "function", "content": "12 m"}]
     for record in (
         {"messages": CALLING, "tools": TOOLS},
         {"messages": list(map(json.dumps, CALLING)), "tools": json.dumps(TOOLS)},
         {"messages": [*older, CALLING[3]], "functions": FUNCTIONS},
-        {"conversations": shared(*turns), "tools": json.dumps(FUNCTIONS)},
+        SHARED_CALLING,
     ):
         assert read([record], source, "a.parquet") == read([record], source, "a.csv") == [expected]
+
+
+def test_a_template_that_takes_one_call_a_turn_learns_each_call(read):
+    both = CALLING[1] | {"tool_calls": [{"id": key, "function": CALL} for key in "ab"]}
+    results = [{"role": "tool", "tool_call_id": key, "content": key * 3} for key in "ba"]
+    source = FORM_TEMPLATES["llama3"].replace("<|im_start|>", "<s>").replace("<|im_end|>", "</s>")
+    (text,) = read([{"messages": [CALLING[0], both, *results, CALLING[3]], "tools": TOOLS}], source)
+    assert re.findall('«{"name": "find"|aaa|bbb', text) == ['«{"name": "find"', "aaa", '«{"name": "find"', "bbb"]
 
 
 @pytest.mark.parametrize(

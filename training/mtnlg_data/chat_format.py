@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import hashlib
 import json
-import re
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from typing import NamedTuple
 
 from mtnlg.errors import MtnlgError
+from mtnlg.text.chat_fitting import fit_to_template
 from mtnlg.text.chat_template import ChatTemplate
+from mtnlg.text.reply_forms import THINK, ReasoningForm
 from mtnlg.text.special_tokens import LiteralTokenizer
+from mtnlg.text.template_traits import REASONING_KEYS, traits_of
 from mtnlg.text.tokenizer import Tokenizer
-from mtnlg.text.tool_calls import with_tools
+from mtnlg.text.tool_calls import in_turns
 from mtnlg_data.documents import FIRST_RULES, RULES
 from mtnlg_data.records.fields import Fields
-from mtnlg_data.records.messages import REASONING_KEYS, Conversation
+from mtnlg_data.records.messages import Conversation
 
 # For base models. It needs no new token, and a reply begins a line, so it has no leading space.
 _PLAIN_TEMPLATE = (
@@ -29,8 +30,6 @@ _PLAIN_TEMPLATE = (
     "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
 )
 _PROBE = [{"role": "user", "content": "Ready?"}, {"role": "assistant", "content": "Quite ready"}]
-_THINK, _END_THINK = "<think>", "</think>"
-_OPEN_THINK = re.compile(rf"{_THINK}\s*\Z")
 _PLACEHOLDER = "7c1e9a40d3b6f258"
 
 Example = list[list[int]]  # Lists of ids that alternate: a prompt (not in the loss), then a reply.
@@ -56,6 +55,8 @@ class ChatFormat:
         self.tokenizer = tokenizer = with_chat_template(tokenizer)
         self._literal = LiteralTokenizer(tokenizer)
         self._template = ChatTemplate(self._literal.settings)
+        self._traits = traits_of(self._template)
+        self._thinking = self._traits.reasoning_form or THINK
         roles = {role: token for role, token in self._literal.settings.items() if role.endswith("_token")}
         recorded = json.dumps([tokenizer.chat_template, roles], sort_keys=True)
         self.fingerprint = hashlib.sha256(recorded.encode()).hexdigest()[:32]
@@ -68,10 +69,10 @@ class ChatFormat:
 
     def turns(self, conversation: Conversation) -> list[Turn]:
         """Each reply, after the prompt that the server would make for it. A special token's string is that token."""
-        messages = list(map(self._with_reasoning, conversation.messages))
-        if self._rules == FIRST_RULES:
-            messages = self._literal.hide(messages)
-        turns = (self._turn(messages[: index + 1], conversation.tools) for index in conversation.replies)
+        formers, messages = zip(*in_turns(self._traits, conversation.messages), strict=True)
+        replies = [index for index, former in enumerate(formers) if former in conversation.replies]
+        listed = self._literal.hide(messages) if self._rules == FIRST_RULES else list(messages)
+        turns = (self._turn(listed[: index + 1], conversation.tools) for index in replies)
         return [Turn(*map(self._literal.reveal, turn)) for turn in turns]
 
     def examples(self, conversations: Sequence[list[Turn]]) -> Iterator[Example]:
@@ -103,64 +104,55 @@ class ChatFormat:
 
     def _turn(self, messages: list[Fields], tools: list[Fields]) -> Turn:
         """The last message as a reply, with the reasoning that the template would cut out of it."""
-        prompt = self._template.render(*with_tools(self._template, messages[:-1], tools))
-        (*before, last), listed = with_tools(self._template, messages, tools)
+        if self._rules == FIRST_RULES:
+            whole = self._template.render(messages, add_generation_prompt=False)
+            return self._split(self._template.render(messages[:-1]), whole)
+        prompt = self._template.render(*fit_to_template(self._template, messages[:-1], tools))
+        (*before, last), listed = fit_to_template(self._template, messages, tools)
 
         def render(message: Fields) -> str:
             return self._template.render([*before, message], listed, add_generation_prompt=False)
 
-        if self._rules == FIRST_RULES:
-            return _split(prompt, render(last))
         last = last | {"content": _without_ending(last["content"], self._end)}
-        whole, inline = render(last), _with_inline_reasoning(last, self._reasoning_key)
-        reasoning, has_reasoning, answer = inline["content"].rpartition(_END_THINK)
-        reasoning = reasoning.strip().removeprefix(_THINK).strip()
+        whole, inline = render(last), _with_inline_reasoning(last, self._thinking)
+        reasoning, has_reasoning, answer = inline["content"].rpartition(self._thinking.closing)
+        reasoning = reasoning.strip().removeprefix(self._thinking.opening).strip()
         is_kept = whole.startswith(prompt) and whole.count(reasoning, len(prompt)) > answer.count(reasoning)
         if is_kept or not has_reasoning:
-            return _split(prompt, whole)
+            return self._split(prompt, whole)
         opening, _, closing = render(inline | {"content": _PLACEHOLDER}).partition(_PLACEHOLDER)
         content = inline["content"]
-        if _OPEN_THINK.search(prompt):  # The prompt has already begun the reasoning.
-            opening, content = prompt, content.lstrip().removeprefix(_THINK).lstrip()
-        return _split(prompt, opening + content + closing)
+        if not closing and "tool_calls" in last:  # Some templates write only a message's calls.
+            opening, closing, content = prompt, self._split(prompt, whole).reply, content.removesuffix(last["content"])
+        if self._begins_reasoning(prompt):
+            opening, content = prompt, content.lstrip().removeprefix(self._thinking.opening).lstrip()
+        return self._split(prompt, opening + content + closing)
 
-    @cached_property
-    def _reasoning_key(self) -> str | None:
-        """The key under which the template takes a message's reasoning, if it has one."""
-        for key in REASONING_KEYS:
-            messages = [_PROBE[0], _PROBE[1] | {key: _PLACEHOLDER}]
-            if _PLACEHOLDER in self._template.render(messages, add_generation_prompt=False):
-                return key
-        return None
+    def _begins_reasoning(self, prompt: str) -> bool:
+        return prompt.rstrip().endswith(self._thinking.opening)
 
-    def _with_reasoning(self, message: Fields) -> Fields:
-        if "reasoning_content" not in message:
-            return message
-        if self._reasoning_key is None:
-            return _with_inline_reasoning(message, "reasoning_content")
-        return message | {self._reasoning_key: message["reasoning_content"]}
+    def _split(self, prompt: str, whole: str) -> Turn:
+        if whole.startswith(prompt):
+            return Turn(prompt, whole[len(prompt) :])
+        advice = "Use another chat_template.jinja"
+        if self._begins_reasoning(prompt):
+            advice = f"Give each reply its reasoning, or at least {''.join(self._thinking)}"
+        raise MtnlgError(
+            "the chat template writes a finished reply with another beginning than it gives a new one, so the model "
+            f"would be served prompts that it never saw. {advice}."
+        )
 
 
-def _with_inline_reasoning(message: Fields, key: str | None) -> Fields:
+def _with_inline_reasoning(message: Fields, form: ReasoningForm) -> Fields:
     """With its reasoning at the start of its content, as Qwen and DeepSeek write it."""
-    if key not in message:
+    if "reasoning_content" not in message:
         return message
     content = message["content"]
-    if _END_THINK not in content:
-        content = f"{_THINK}\n{message[key].strip()}\n{_END_THINK}\n\n{content}"
+    if form.closing not in content:
+        content = f"{form.opening}\n{message['reasoning_content'].strip()}\n{form.closing}\n\n{content}"
     return {name: value for name, value in message.items() if name not in REASONING_KEYS} | {"content": content}
 
 
 def _without_ending(content: str, end: str) -> str:
     """Some data ends each reply with the end token already. The model must not learn to write two."""
     return content.rstrip().removesuffix(end) if content.rstrip().endswith(end) else content
-
-
-def _split(prompt: str, whole: str) -> Turn:
-    if whole.startswith(prompt):
-        return Turn(prompt, whole[len(prompt) :])
-    advice = f"Give each reply its reasoning, or at least {_THINK}{_END_THINK}" if _OPEN_THINK.search(prompt) else ""
-    raise MtnlgError(
-        "the chat template writes a finished reply with another beginning than it gives a new one, so the model "
-        f"would be served prompts that it never saw. {advice or 'Use another chat_template.jinja'}."
-    )

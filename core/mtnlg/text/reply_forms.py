@@ -33,6 +33,7 @@ class CallForm(NamedTuple):
     id_length: int | None = None  # If ids must have just so many letters and digits.
     id_after_name: str = ""  # With `{}` for the id, which the model may leave out.
     id_after_arguments: str = ""
+    also_before_name: tuple[str, ...] = ()  # What models write in place of `before_name`, though no template does.
 
     @property
     def is_bare(self) -> bool:
@@ -87,7 +88,15 @@ CALL_FORMS = (
     ),
     _MISTRAL,
     _MISTRAL._replace(name="mistral-call-id", id_after_name="[CALL_ID]{}"),
-    CallForm("llama3", "<|python_tag|>", '{"name": "', '", "parameters": ', "}", separator=None),
+    CallForm(
+        "llama3",
+        "<|python_tag|>",
+        '{"name": "',
+        '", "parameters": ',
+        "}",
+        separator=None,
+        also_before_name=('{"type": "function", "name": "',),
+    ),
 )
 THINK = ReasoningForm("<think>", "</think>")
 REASONING_FORMS = (THINK, ReasoningForm("[THINK]", "[/THINK]"), ReasoningForm("<seed:think>", "</seed:think>"))

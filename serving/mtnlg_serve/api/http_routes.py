@@ -27,12 +27,13 @@ from mtnlg_serve.api.transport.http_endpoint import (
     Reply,
     error_response,
 )
-from mtnlg_serve.api.transport.offload import offload
+from mtnlg_serve.api.transport.offload import in_thread, offload
 from mtnlg_serve.api.triton.http import triton_operations
 from mtnlg_serve.api.web_ui import web_ui_routes
 from mtnlg_serve.errors import NotFound, WrongMethod
 from mtnlg_serve.frontend.openai.chat import ChatHandler
-from mtnlg_serve.frontend.openai.chat_schemas import ChatChunk, ChatRequest, ChatResponse
+from mtnlg_serve.frontend.openai.chat_request import ChatRequest
+from mtnlg_serve.frontend.openai.chat_schemas import ChatChunk, ChatResponse
 from mtnlg_serve.frontend.openai.completions import CompletionHandler, OpenAIHandler
 from mtnlg_serve.frontend.openai.schemas import CompletionChunk, CompletionRequest, CompletionResponse, ReplyModel
 from mtnlg_serve.frontend.output_processor import OutputChunk
@@ -113,7 +114,8 @@ def _operations(engine: AsyncEngine) -> list[Operation]:
     async def complete(request: HttpRequest) -> Reply:
         handler = await offload(partial(CompletionHandler, request.body, engine.name, engine.token_bytes))
         engine.check_model(handler.model)
-        group = await engine.generate(handler.prompts, handler.sampling, handler.stream, echo=handler.echo)
+        grammar = await in_thread(handler.build_grammar) if handler.build_grammar else None
+        group = await engine.generate(handler.prompts, handler.sampling, handler.stream, grammar, echo=handler.echo)
         return await _reply(request, handler, group)
 
     async def chat(request: HttpRequest) -> Reply:

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import re
 import secrets
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from mtnlg.text.tool_calls import AFTER_NAME, BEFORE_NAME, CLOSING, TAG
+from mtnlg.text.reply_forms import CallForm
+from mtnlg_serve.frontend.chat.lark import SPACE
+from mtnlg_serve.frontend.chat.tagged_arguments import Signature, TaggedArguments
 from mtnlg_serve.frontend.detokenizer import possible_start
+
+_STRUCTURE = re.compile(r'\\.?|["{}]', re.DOTALL)
 
 
 class ToolCallPart(NamedTuple):
@@ -18,41 +24,101 @@ class ToolCallPart(NamedTuple):
     arguments: str
 
 
-class ToolCallParser:
-    """Parses text that follows `reply_grammar`. The result does not depend on how the text is chunked."""
+class CallSyntax(NamedTuple):
+    """What a reply's grammar lets its calls look like."""
 
-    def __init__(self, text_before_calls: bool) -> None:
-        self._text_before_calls = text_before_calls
-        self._held, self._calls = "", 0
-        self._next_marker: str | None = TAG  # None once the reply can only be content.
+    form: CallForm
+    openings: tuple[str, ...]  # An answer that starts with one of them is calls.
+    after_text: bool  # Whether the form's marker starts calls anywhere.
+    signatures: Mapping[str, Signature]  # By name, if the form has tags.
+
+
+class ToolCallParser:
+    """Parses an answer that follows its grammar. The result does not depend on how the text is chunked."""
+
+    def __init__(self, syntax: CallSyntax) -> None:
+        self._syntax, form = syntax, syntax.form
+        before_name = "|".join(map(re.escape, (form.before_name, *form.also_before_name)))
+        own_id = f"(?:{re.escape(form.id_after_name.format(''))}\\w+)?" if form.id_after_name else ""
+        self._header = re.compile(f"(?:{before_name})([\\w.-]+){own_id}{re.escape(form.after_name)}")
+        self._place, self._held, self._calls = "start", "", 0
+        self._arguments: _JsonArguments | TaggedArguments | None = None
 
     @property
     def calls_are_complete(self) -> bool:
-        return self._calls > 0 and self._next_marker == TAG
+        return self._calls > 0 and self._arguments is None
 
-    def parse(self, text: str, last: bool) -> tuple[str, list[ToolCallPart]]:
-        text, content, parts = self._held + text, "", []
-        is_opening = self._next_marker == TAG and not (self._calls or self._text_before_calls)
-        if is_opening and not TAG.startswith(text[: len(TAG)]):
-            self._next_marker = None  # JSON, in whose strings a tag means nothing.
-        if self._next_marker is None:
-            self._held = ""
-            return text, []
+    def parse(self, text: str, last: bool, cut: bool = False) -> tuple[str, list[ToolCallPart]]:
+        """With `cut`, the reply was ended early, and what may be the start of a marker is dropped."""
+        text, self._held, content = self._held + text, "", ""
+        if self._place == "start":
+            text = self._start(text, last, cut)
+        if self._place == "text":
+            content, text = self._text(text, last, cut)
+        return content, self._parts(text) if self._place == "calls" else []
+
+    def _start(self, text: str, last: bool, cut: bool) -> str:
+        begun, openings = text.lstrip(SPACE), self._syntax.openings
+        if begun.startswith(openings):
+            self._place = "calls"
+        elif any(opening.startswith(begun) for opening in openings) and (not last or (cut and begun)):
+            self._held = text
+        else:
+            self._place = "text"
+        return text
+
+    def _text(self, text: str, last: bool, cut: bool) -> tuple[str, str]:
+        """White space before a call is the template's, which writes it again."""
+        if not self._syntax.after_text:
+            return text, ""
+        content, marker, rest = text.partition(self._syntax.form.marker)
+        if marker:
+            self._place = "calls"
+            return content.rstrip(SPACE), marker + rest
+        safe = possible_start(text, self._syntax.form.marker)
+        if not last or (cut and safe < len(text)):
+            content = text[:safe].rstrip(SPACE)
+        self._held = text[len(content) :]
+        return content, ""
+
+    def _parts(self, text: str) -> list[ToolCallPart]:
+        form, parts = self._syntax.form, list[ToolCallPart]()
         while True:
-            before, found, after = text.partition(self._next_marker)
-            if not found:
-                safe = 0 if self._next_marker == AFTER_NAME else possible_start(text, self._next_marker)
-                if last and not (self._next_marker == CLOSING and "\n" in text):
-                    safe = len(text)
-                before, self._held = text[:safe], text[safe:]
-            if self._next_marker == TAG and not self._calls:
-                content += before
-            elif self._next_marker == AFTER_NAME and found:
-                parts.append(ToolCallPart(self._calls, f"call_{secrets.token_hex(12)}", before[len(BEFORE_NAME) :], ""))
-                self._calls += 1
-            elif self._next_marker == CLOSING and before:
-                current = parts.pop() if parts else ToolCallPart(self._calls - 1, "", "", "")
-                parts.append(current._replace(arguments=before))
-            if not found:
-                return content, parts
-            text, self._next_marker = after, {TAG: AFTER_NAME, AFTER_NAME: CLOSING, CLOSING: TAG}[found]
+            call_id = name = ""
+            if self._arguments is None:
+                if not (header := self._header.search(text)):
+                    self._held = text
+                    return parts
+                name, text, self._calls = header[1], text[header.end() :], self._calls + 1
+                call_id = secrets.token_hex(12)[: form.id_length] if form.id_length else f"call_{secrets.token_hex(12)}"
+                signature = self._syntax.signatures.get(name)
+                self._arguments = (
+                    TaggedArguments(form.tags, signature, form.closing) if form.tags and signature else _JsonArguments()
+                )
+            arguments, rest = self._arguments.read(text)
+            if name or arguments:
+                parts.append(ToolCallPart(self._calls - 1, call_id, name, arguments))
+            if rest is None:
+                return parts
+            text, self._arguments = rest, None
+
+
+class _JsonArguments:
+    """Finds the end of a JSON object."""
+
+    def __init__(self) -> None:
+        self._depth, self._in_string, self._in_escape = 0, False, False
+
+    def read(self, text: str) -> tuple[str, str | None]:
+        """More of the object, and the text after it once it has ended."""
+        skipped = int(self._in_escape)
+        self._in_escape &= not text
+        for found in _STRUCTURE.finditer(text, skipped):
+            self._in_escape = found[0] == "\\"
+            if found[0] == '"':
+                self._in_string = not self._in_string
+            elif not self._in_string:
+                self._depth += 1 if found[0] == "{" else -1
+                if not self._depth:
+                    return text[: found.end()], text[found.end() :]
+        return text, None

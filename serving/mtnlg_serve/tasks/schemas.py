@@ -14,7 +14,7 @@ Normalization = Literal["none", "tokens", "characters", "unconditional"]
 MAX_TEXT_CHARACTERS = 1_000_000  # Tokenizing a character takes hundreds of bytes.
 _Document = Annotated[str, Field(max_length=MAX_TEXT_CHARACTERS, pattern=NOT_SPACE)]
 _Text = Annotated[str, Field(max_length=100_000, pattern=NOT_SPACE)]
-_Choices = Annotated[list[_Text], Field(min_length=1, max_length=MAX_CHOICES)]
+_Choices = Annotated[list[_Text], Field(min_length=1, max_length=MAX_CHOICES, fail_fast=True)]
 _MAX_EXAMPLES = 64
 
 MAX_TEXTS = 2048  # In one call to a server's encoder. `LLM` takes any number, so the tasks check this.
@@ -53,7 +53,7 @@ class AnswerRequest(TaskRequest):
     context: _Document
     question: _Text
     extractive: bool = Field(False, description="Hold the answer to a span of the context, as an encoder does.")
-    examples: list[AnswerExample] = Field([], max_length=_MAX_EXAMPLES)
+    examples: list[AnswerExample] = Field([], max_length=_MAX_EXAMPLES, fail_fast=True)
     max_tokens: int = Field(32, ge=1, le=1024)
 
 
@@ -76,7 +76,7 @@ class ChooseRequest(TaskRequest):
     prompt: str = Field(max_length=MAX_TEXT_CHARACTERS)
     choices: _Choices
     normalize: Normalization = "none"
-    examples: list[ChooseExample] = Field([], max_length=_MAX_EXAMPLES)
+    examples: list[ChooseExample] = Field([], max_length=_MAX_EXAMPLES, fail_fast=True)
 
 
 class ChooseReply(TaskReply):
@@ -89,7 +89,7 @@ class ChooseReply(TaskReply):
 
 class ReasonExample(TaskModel):
     question: _Text
-    steps: list[_Text] = Field(min_length=1, max_length=64)
+    steps: list[_Text] = Field(min_length=1, max_length=64, fail_fast=True)
     answer: _Text
 
 
@@ -99,18 +99,21 @@ class ReasonRequest(TaskRequest):
     question: _Text
     choices: _Choices | None = None
     samples: int = Field(5, ge=1, le=MAX_CHOICES)
-    examples: list[ReasonExample] = Field([], max_length=_MAX_EXAMPLES)
-    max_tokens: int | None = Field(None, ge=1, description="Of each solution. By default 256, or what fits.")
+    examples: list[ReasonExample] = Field([], max_length=_MAX_EXAMPLES, fail_fast=True)
+    max_tokens: int | None = Field(
+        None, ge=1, description="Of each solution. By default 256 (4,096 for a reasoning model), or what fits."
+    )
     temperature: float = Field(0.7, ge=0, le=100)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
 
 
 class ReasonReply(TaskReply):
-    """The commonest answer, the lines of one solution that reached it, and how many reached each answer."""
+    """The commonest answer, the lines of one solution that voted for it, and how many voted for each answer."""
 
     answer: str
     steps: list[str]
     votes: dict[str, int]
+    reached: bool = Field(description="Whether `steps` end in `answer`. If not, no solution's did.")
 
 
 class SummarizeExample(TaskModel):
@@ -122,7 +125,7 @@ class SummarizeRequest(TaskRequest):
     """Summarizes a text of any length."""
 
     text: _Document
-    examples: list[SummarizeExample] = Field([], max_length=_MAX_EXAMPLES)
+    examples: list[SummarizeExample] = Field([], max_length=_MAX_EXAMPLES, fail_fast=True)
     max_tokens: int | None = Field(None, ge=1, description="By default 96, or what fits.")
 
 

@@ -1,6 +1,7 @@
 """Chat through the `openai` package, against a server with two ranks."""
 
 import json
+import re
 
 import jsonschema
 import openai
@@ -11,17 +12,22 @@ from hypothesis import strategies as st
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from mtnlg_serve import LLM
+from mtnlg_serve.frontend.openai.chat import _UNSUPPORTED
+from mtnlg_serve.frontend.openai.chat_request import ChatRequest
 from mtnlg_serve.frontend.openai.chat_schemas import ChatResponse
 from support.chat_models import END, POINT, TOOLS, json_schema, save_chat_model, user
 from support.servers import Server
 
+CALL_TOKEN, THINK_TOKEN, END_THINK_TOKEN = str(END + 1), str(END + 3), str(END + 4)
 SCHEMAS = {"plot": POINT, "clear": {"const": {}}}
 PLOT = {"type": "function", "function": {"name": "plot"}}
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return save_chat_model(tmp_path_factory.mktemp("chat"))
+    return save_chat_model(
+        tmp_path_factory.mktemp("chat"), markers=["<tool_call>", "</tool_call>", "<think>", "</think>"]
+    )
 
 
 @pytest.fixture(scope="module")
@@ -97,6 +103,98 @@ def test_calls_follow_their_schemas_and_go_back_into_the_history(create, tool_ch
         assert second.choices[0].message.tool_calls is None
 
 
+def test_what_the_clients_helpers_return_can_be_sent_back(chat_server, create):
+    class Switch(pydantic.BaseModel):
+        on: bool
+
+    helpers, ask = chat_server.openai.chat.completions, {"model": "tiny", "messages": user("Hi"), "seed": 1}
+    calling = {
+        "tools": [openai.pydantic_function_tool(Switch)],
+        "tool_choice": "required",
+        "parallel_tool_calls": False,
+    }
+    with helpers.stream(**ask, **calling) as stream:
+        streamed = stream.get_final_completion()
+    cuts = [create(seed=1, **calling, max_tokens=streamed.usage.completion_tokens - fewer) for fewer in range(1, 12)]
+    assert any(call.function.arguments[-1:] != "}" for cut in cuts for call in cut.choices[0].message.tool_calls or ())
+    for reply in (helpers.parse(**ask, response_format=Switch), helpers.parse(**ask, **calling), streamed, *cuts):
+        message = reply.choices[0].message
+        results = [{"role": "tool", "tool_call_id": call.id, "content": "done"} for call in message.tool_calls or ()]
+        forms = (message, message.model_dump(warnings=False))
+        sizes = {create(messages=[*user("Hi"), form, *results], max_tokens=1).usage.prompt_tokens for form in forms}
+        assert len(sizes) == 1
+
+
+def test_what_cannot_change_a_reply_does_not(create):
+    def reply(note, arguments, **body):
+        call = {"id": "a", "type": "function", "function": {"name": "clear", "arguments": arguments} | note} | note
+        messages = [
+            {"role": "user", "content": [{"type": "text", "text": "Hi"} | note]} | note,
+            {"role": "assistant", "tool_calls": [call]} | note,
+            {"role": "tool", "tool_call_id": "a", "content": "done"} | note,
+        ]
+        return create(messages=messages, tools=[TOOLS[1] | note], seed=1, max_tokens=9, **body).choices[0].message
+
+    notes = {"cache_control": {"type": "ephemeral"}, "provider_specific_fields": {"refusal": None}, "index": 0}
+    notes |= {"annotations": [{}], "status": "completed", "thinking_blocks": [], "images": [], "audio": None}
+    inert = {"metadata": {"a": "b"}, "store": True, "service_tier": "flex", "prompt_cache_key": "k", "stop": ""}
+    inert |= {"prompt_cache_options": {"ttl": "30m"}, "prompt_cache_retention": "24h", "safety_identifier": "me"}
+    inert |= {"prediction": {"type": "content", "content": "x"}, "verbosity": "medium", "reasoning_effort": "low"}
+    inert |= {"modalities": ["text"], "functions": [], "stream_options": {"include_obfuscation": True}, "user": "me"}
+    assert reply(notes, {"a": 1}, **inert, extra_body={"min_tokens": 0}) == reply({}, '{"a": 1}')
+
+
+def test_every_field_of_the_clients_request_is_known():
+    fields = openai.types.chat.completion_create_params.CompletionCreateParamsStreaming.__annotations__.keys()
+    assert fields - ChatRequest.model_fields.keys() == _UNSUPPORTED.keys()
+
+
+@pytest.mark.parametrize("part", ["image_url", "input_audio", "file"])
+def test_media_are_refused_as_such(create, part):
+    with pytest.raises(openai.BadRequestError, match=f"{part}.*reads only text"):
+        create(messages=user([{"type": "text", "text": "Hi"}, {"type": part, part: {}}]))
+
+
+def test_a_model_that_opens_with_a_special_marker_makes_a_call(create):
+    choice = create(tools=TOOLS[1:], parallel_tool_calls=False, logit_bias={CALL_TOKEN: 100}).choices[0]
+    assert (choice.message.content, [call.function.name for call in choice.message.tool_calls]) == (None, ["clear"])
+
+
+def test_reasoning_is_streamed_and_counted_before_a_constrained_answer(create):
+    body = {"seed": 2, "logit_bias": {THINK_TOKEN: 4, END_THINK_TOKEN: 4}, "n": 8}
+    body["extra_body"] = {"structured_outputs": {"choice": ["yes", "no"]}}
+    whole, state = create(**body), ChatCompletionStreamState()
+    for chunk in create(**body, stream=True, stream_options={"include_usage": True}):
+        state.handle_chunk(chunk)
+    replies = [whole, state.current_completion_snapshot]
+    thoughts = [[getattr(choice.message, "reasoning_content", "") for choice in each.choices] for each in replies]
+    assert thoughts[0] == thoughts[1] and any(thoughts[0])
+    assert {choice.message.content for each in replies for choice in each.choices} <= {"yes", "no"}
+    counts = {each.usage.completion_tokens_details.reasoning_tokens for each in replies}
+    assert len(counts) == 1 and 0 < counts.pop() <= whole.usage.completion_tokens - 16
+
+
+@pytest.mark.parametrize(
+    ("body", "pattern"),
+    [
+        ({"structured_outputs": {"regex": r"\d{3}/[a-c]"}}, "[0-9]{3}/[a-c]"),
+        ({"guided_choice": ["a.b", "<think>!"]}, r"a\.b|<think>!"),
+        ({"guided_json": '{"type": "boolean"}'}, "true|false"),
+    ],
+)
+def test_completions_follow_a_regex_a_choice_or_a_schema(chat_server, body, pattern):
+    reply = chat_server.openai.completions.create(model="tiny", prompt="Hi", n=8, seed=1, extra_body=body)
+    assert all(re.fullmatch(pattern, choice.text) for choice in reply.choices)
+
+
+def test_vllms_options_reach_the_engine(create):
+    def usage(**more):
+        return create(messages=user("word " * 60), max_tokens=9, logit_bias={str(END): 100}, extra_body=more).usage
+
+    assert usage(min_tokens=5).completion_tokens == 6 and usage(truncate_prompt_tokens=7).prompt_tokens == 7
+    assert [usage(cache_salt=salt).prompt_tokens_details.cached_tokens > 0 for salt in "aab"] == [False, True, False]
+
+
 def summary(choice):
     calls = [(call.function.name, call.function.arguments) for call in choice.message.tool_calls or ()]
     entries = [(entry.bytes, entry.logprob) for entry in choice.logprobs.content]
@@ -120,7 +218,8 @@ def test_streamed_equals_unstreamed(create, text, seed, max_tokens, stop, held):
         state.handle_chunk(chunk)
     streamed = state.current_completion_snapshot
     assert list(map(summary, streamed.choices)) == list(map(summary, whole.choices))
-    assert streamed.usage == whole.usage
+    cached = {"prompt_tokens_details"}
+    assert streamed.usage.model_dump(exclude=cached) == whole.usage.model_dump(exclude=cached)
 
 
 def test_every_chunk_can_carry_the_usage_so_far(create):
@@ -143,9 +242,21 @@ def test_every_chunk_can_carry_the_usage_so_far(create):
         ("temperature", {"temperature": -1}),
         ("top_logprobs", {"top_logprobs": 2}),
         ("logit_bias", {"logit_bias": {"60000": 1}}),
-        ("store", {"store": True}),
+        ("verbosity", {"verbosity": "low"}),
+        ("modalities", {"modalities": ["text", "audio"]}),
+        ("messages", {"messages": [{"role": "assistant", "contnet": "x"}]}),
+        ("messages", {"messages": [{"role": "assistant", "toolCalls": []}]}),
+        ("messages", {"messages": user([{"type": "text"}])}),
+        ("messages", {"messages": user([{}] * 20_000)}),
+        ("messages", {"messages": [{"role": "assistant", "tool_calls": [{}] * 20_000}]}),
+        ("messages", {"messages": [{}] * 5000}),
+        ("guided_regex", {"extra_body": {"guided_regex": "(a"}}),
+        ("guided_json", {"extra_body": {"guided_json": "{"}}),
+        ("guided_choice", {"extra_body": {"guided_choice": ["a"] * 5000}}),
+        ("guided_choice", {"extra_body": {"guided_regex": "a", "guided_choice": ["a"]}}),
+        ("continue_final_message", {"extra_body": {"continue_final_message": True, "add_generation_prompt": True}}),
         ("functions", {"functions": [{"name": "f"}]}),
-        ("reasoning_effort", {"reasoning_effort": "low"}),
+        ("reasoning_effort", {"reasoning_effort": "lo"}),
         ("tool_choice", {"tool_choice": "required"}),
         ("tool_choice", {"tools": TOOLS[1:], "tool_choice": PLOT}),
         ("tools", {"tools": TOOLS * 2}),

@@ -14,7 +14,7 @@ from mtnlg_serve.frontend.input_processor import InputProcessor
 from mtnlg_serve.frontend.openai.chat import ChatHandler
 from mtnlg_serve.frontend.output_processor import OutputChunk
 from support import tiny
-from support.chat_models import CHATML, TOOLS, user
+from support.chat_models import CHATML, FORM_TEMPLATES, PROMPT_OPENS, TOOLS, user
 
 TALK = [
     {"role": "system", "content": "Be brief."},
@@ -22,12 +22,12 @@ TALK = [
     {"role": "assistant", "content": "Hi."},
     {"role": "user", "content": "{{ 7 * 7 }}"},
 ]
-CALL = {"id": "a", "type": "function", "function": {"name": "plot", "arguments": '{"label": "é<"}'}}
+CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "plot", "arguments": '{"label": "é<"}'}}
 TOOL_TALK = [
     *user("Plot it."),
     {"role": "assistant", "content": "", "tool_calls": [CALL, CALL]},
-    {"role": "tool", "tool_call_id": "a", "content": "done"},
-    {"role": "tool", "tool_call_id": "a", "content": "again"},
+    {"role": "tool", "tool_call_id": "abcdefghi", "content": "done"},
+    {"role": "tool", "tool_call_id": "abcdefghi", "content": "again"},
 ]
 BUILT_TAGS = """{{ bos_token }}{% for message in messages %}
     {% if not message.content %}{% continue %}{% endif %}
@@ -36,7 +36,7 @@ BUILT_TAGS = """{{ bos_token }}{% for message in messages %}
 <|assistant|>"""
 WITH_TOOLS = """{% for tool in tools or [] %}{{ tool | tojson }}{% endfor %}{% for message in messages %}
 <|user|>{{ message.role }}: {{ message.content }}
-{% for call in message.tool_calls or [] %}<tool_call>{{ call.function | tojson(indent=1) }}{% endfor %}
+{% for call in message.tool_calls or [] %}<tool_call>{{ call.function | tojson(indent=1) }}</tool_call>{% endfor %}
 {% endfor %}"""
 
 
@@ -68,7 +68,7 @@ def prompt(config, tokenizer, messages, **body):
 
 def expected(folder, messages, **options):
     reference = transformers.AutoTokenizer.from_pretrained(folder)
-    return reference.apply_chat_template(messages, add_generation_prompt=True, return_dict=False, **options)
+    return reference.apply_chat_template(messages, return_dict=False, **{"add_generation_prompt": True} | options)
 
 
 @pytest.mark.parametrize("spaces", [False, True])
@@ -84,6 +84,24 @@ def test_a_template_that_knows_tools_gets_them_as_in_transformers(tmp_path, conf
         call["function"]["arguments"] = json.loads(call["function"]["arguments"])
     assert prompt(config, tokenizer, TOOL_TALK, tools=TOOLS[1:]) == expected(tmp_path, parsed, tools=TOOLS[1:])
     assert prompt(config, tokenizer, TALK) == expected(tmp_path, TALK)
+
+
+@pytest.mark.parametrize("form", FORM_TEMPLATES)
+def test_each_form_of_calls_is_written_as_in_transformers(tmp_path, config, form):
+    talk = [TOOL_TALK[0], TOOL_TALK[1] | {"tool_calls": [CALL]}, TOOL_TALK[2]]
+    tokenizer, parsed = save_tokenizer(tmp_path, FORM_TEMPLATES[form]), json.loads(json.dumps(talk))
+    parsed[1]["tool_calls"][0]["function"]["arguments"] = {"label": "é<"}
+    assert prompt(config, tokenizer, talk, tools=TOOLS) == expected(tmp_path, parsed, tools=TOOLS)
+
+
+@pytest.mark.parametrize("template", [PROMPT_OPENS, BUILT_TAGS], ids=["reasoning", "trims"])
+def test_template_options_are_those_of_transformers(tmp_path, config, template):
+    tokenizer = save_tokenizer(tmp_path, template)
+    talk = [*TALK[:2], {"role": "assistant", "content": "It is ", "reasoning_content": "Hm."}]
+    for options in ({"add_generation_prompt": False}, {"add_generation_prompt": False, "continue_final_message": True}):
+        assert prompt(config, tokenizer, talk, **options) == expected(tmp_path, talk, **options)
+    variables = {"enable_thinking": False, "note": [1]}
+    assert prompt(config, tokenizer, TALK, chat_template_kwargs=variables) == expected(tmp_path, TALK, **variables)
 
 
 def test_other_templates_get_tools_calls_and_results_as_text(tmp_path, config):

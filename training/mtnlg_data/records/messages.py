@@ -6,11 +6,11 @@ import json
 from typing import Any, NamedTuple
 
 from mtnlg.errors import suggestion
+from mtnlg.text.template_traits import REASONING_KEYS as REASONING_KEYS
 from mtnlg.text.tool_calls import AFTER_RESULT, BEFORE_RESULT
 from mtnlg_data.records.fields import BadRecord, Fields, Lookup, checked_text, decoded, is_empty
 
 MESSAGES_KEYS = ("messages", "conversations", "conversation")
-REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),

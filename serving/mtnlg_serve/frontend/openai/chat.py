@@ -2,55 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections import defaultdict
+from functools import partial
 
+from mtnlg.text.chat_fitting import fit_to_template
+from mtnlg.text.template_traits import traits_of
 from mtnlg_serve.engine.messages import Request
-from mtnlg_serve.engine.sampling.grammar_check import check_grammar
 from mtnlg_serve.errors import BadRequest, bad_field
+from mtnlg_serve.frontend.chat.message_parser import MessageDelta as MessageDelta
+from mtnlg_serve.frontend.chat.message_parser import MessageParser, ReplySyntax
+from mtnlg_serve.frontend.chat.reasoning import thinking_after
+from mtnlg_serve.frontend.chat.reply_grammar import reply_grammar
 from mtnlg_serve.frontend.detokenizer import TokenBytes
 from mtnlg_serve.frontend.input_processor import InputProcessor, read_fields
 from mtnlg_serve.frontend.openai import chat_schemas as schemas
-from mtnlg_serve.frontend.openai.chat_grammar import reply_grammar
-from mtnlg_serve.frontend.openai.chat_messages import template_inputs
+from mtnlg_serve.frontend.openai.chat_constraints import read_constraints
+from mtnlg_serve.frontend.openai.chat_messages import plain_messages, plain_tools, template_options
+from mtnlg_serve.frontend.openai.chat_request import ChatRequest
 from mtnlg_serve.frontend.openai.completions import OpenAIHandler, token_name
-from mtnlg_serve.frontend.openai.schemas import Json, ReplyModel
+from mtnlg_serve.frontend.openai.schemas import CompletionTokensDetails, Json, ReplyModel
 from mtnlg_serve.frontend.output_processor import LOWEST_LOGPROB, OutputChunk
-from mtnlg_serve.frontend.tool_parser import ToolCallParser, ToolCallPart
+from mtnlg_serve.frontend.tool_parser import ToolCallPart
 
 _UNSUPPORTED = {
     "functions": "Use tools.",
     "function_call": "Use tool_choice.",
-    **dict.fromkeys(
-        ("audio", "metadata", "prediction", "prompt_cache_key", "verbosity", "web_search_options"),
-        "Leave it out.",
-    ),
+    "audio": "It writes only text: leave it out.",
+    "moderation": "Leave it out.",
+    "web_search_options": "Give the model a tool that searches.",
 }
 
 _PROBE = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Zq7"}]
 
 
-@dataclass(slots=True)
-class MessageDelta:
-    """What one chunk adds to the assistant's message, independent of the protocol."""
-
-    content: str
-    tool_calls: list[ToolCallPart]
-    finish_reason: schemas.ChatFinishReason | None
-    reasoning: str = ""
-    stop_string: str | None = None
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter((self.content, self.tool_calls, self.finish_reason))
-
-
 class ChatHandler(OpenAIHandler):
     def __init__(self, body: Json, model: str, token_bytes: TokenBytes) -> None:
         for field, advice in _UNSUPPORTED.items():
-            if body.get(field) is not None:
+            if body.get(field) not in (None, [], "none"):
                 raise bad_field(field, f"this server does not support it. {advice}")
-        self._params = params = read_fields(schemas.ChatRequest, body)
+        body = {field: value for field, value in body.items() if field not in _UNSUPPORTED}
+        self._params = params = read_fields(ChatRequest, body)
         super().__init__(params, "chatcmpl", model)
         max_tokens = {params.max_tokens, params.max_completion_tokens} - {None}
         if len(max_tokens) > 1:
@@ -60,34 +51,62 @@ class ChatHandler(OpenAIHandler):
             logprobs=bool(params.logprobs),
             top_logprobs=params.top_logprobs or 0,
         )
-        self._grammar = reply_grammar(params)
-        self._token_bytes, self.reasoning_tokens = token_bytes, 0
-        self._parsers: dict[int, ToolCallParser] = {}
+        self._constraints, self._token_bytes = read_constraints(params), token_bytes
+        self._syntax = ReplySyntax()
+        self._parsers: dict[int, MessageParser] = defaultdict(lambda: MessageParser(self._syntax))
         self._started: set[int] = set()
-        self._space_is_due: set[int] = set()  # Choices with no text yet, whose first space is not part of the message.
+
+    @property
+    def reasoning_tokens(self) -> int:
+        """Of all the choices, so far."""
+        return sum(parser.reasoning_tokens for parser in self._parsers.values())
 
     def prompt(self, input_processor: InputProcessor) -> list[int]:
-        messages, tools = template_inputs(self._params, input_processor.template("messages"))
-        return input_processor.conversation(messages, "messages", tools)
+        """The prompt's tokens. Like `requests`, it is called in a thread."""
+        return self._prompt(input_processor, plain_messages(self._params))
 
     def requests(self, input_processor: InputProcessor) -> list[Request]:
         """Renders the template, tokenizes and compiles the grammar, so the event loop calls it in a thread."""
-        prompt = self.prompt(input_processor)
-        grammar = self._grammar.lark if self._grammar else None
-        request = input_processor.generation(
-            prompt, self.sampling, self.stream, grammar, "messages", model_defaults=True
+        params, constraints, messages = self._params, self._constraints, plain_messages(self._params)
+        prompt = self._prompt(input_processor, messages)
+        continued = messages[-1]["content"] if params.continue_final_message else None
+        thinking = thinking_after(input_processor, prompt, continued)
+        lark = calls = None
+        if constraints:
+            if thinking and thinking.state == "possible" and not constraints.text_is_free:
+                thinking = None
+            form = traits_of(input_processor.template("messages")).call_form
+            lark, calls = reply_grammar(constraints, form, thinking)
+        request = input_processor.generation(prompt, self.sampling, self.stream, lark, "messages", model_defaults=True)
+        if thinking:
+            request.spelled_ids |= {
+                token for text, token in input_processor.marker_ids.items() if text in thinking.form
+            }
+        is_exact = bool(constraints and constraints.content and constraints.content.schema is None)
+        leading_space = not (continued or is_exact) and _space_precedes_reply(
+            input_processor, self._token_bytes, prompt
         )
-        if self._grammar:
-            check_grammar(self._grammar.lark, self._grammar.field)
-        if _space_precedes_reply(input_processor, self._token_bytes, request.prompt):
-            self._space_is_due = set(range(self.sampling.n))
+        self._syntax = ReplySyntax(thinking, calls, leading_space, is_exact)
         return [request]
 
+    def _prompt(self, input_processor: InputProcessor, messages: list[Json]) -> list[int]:
+        params, template = self._params, input_processor.template("messages")
+        return input_processor.conversation(
+            messages,
+            "messages",
+            plain_tools(params),
+            prepare=partial(fit_to_template, template, may_call=params.tool_choice != "none"),
+            truncate=self.sampling.truncate_prompt_tokens is not None,
+            **template_options(params, template),
+        )
+
     def reply(self, chunks: list[OutputChunk], usage: tuple[int, int] | None = None) -> ReplyModel:
+        choices: list[ReplyModel] = list(map(self._chunk_choice if self.stream else self.choice, chunks))
         common = self._common_fields(chunks, usage)
+        if counts := common.get("usage"):
+            counts.completion_tokens_details = CompletionTokensDetails(reasoning_tokens=self.reasoning_tokens)
         if not self.stream:
-            return schemas.ChatResponse(object="chat.completion", choices=list(map(self.choice, chunks)), **common)
-        choices = [self._chunk_choice(chunk) for chunk in chunks]
+            return schemas.ChatResponse(object="chat.completion", choices=choices, **common)
         # The first event opens every choice: the `openai` package miscounts one that first appears with tokens in it.
         if len(self._started) < self.sampling.n:
             for index in sorted(set(range(self.sampling.n)) - self._started):
@@ -96,37 +115,28 @@ class ChatHandler(OpenAIHandler):
         return schemas.ChatChunk(object="chat.completion.chunk", choices=choices, **common)
 
     def message_delta(self, chunk: OutputChunk) -> MessageDelta:
-        """The tool parser keeps state, so pass each chunk once: here, or to `reply` or `choice`."""
-        reason: schemas.ChatFinishReason | None = None
-        if chunk.finish_reason:
-            reason = "stop" if chunk.finish_reason == "stop" else "length"
-        text = chunk.text
-        if text and chunk.index in self._space_is_due:
-            self._space_is_due.remove(chunk.index)
-            text = text.removeprefix(" ")
-        if not (self._grammar and self._grammar.has_calls):
-            return MessageDelta(text, [], reason)
-        if chunk.index not in self._parsers:
-            self._parsers[chunk.index] = ToolCallParser(self._grammar.text_before_calls)
-        parser = self._parsers[chunk.index]
-        content, calls = parser.parse(text, last=reason is not None)
-        return MessageDelta(content, calls, "tool_calls" if reason == "stop" and parser.calls_are_complete else reason)
+        """The parsers keep state, so pass each chunk once: here, or to `reply` or `choice`."""
+        return self._parsers[chunk.index].parse(chunk)
 
     def choice(self, chunk: OutputChunk) -> schemas.ChatChoice:
         """`chunk` is the whole output of a finished choice."""
-        content, calls, reason = self.message_delta(chunk)
-        message = schemas.ReplyMessage(role="assistant", content=content or (None if calls else ""), refusal=None)
-        if calls:
-            message.tool_calls = list(map(_tool_call, calls))
-        logprobs = self._logprobs(chunk)
+        parsed = self.message_delta(chunk)
+        message = schemas.ReplyMessage(role="assistant", content=_content(parsed), refusal=None)
+        if parsed.reasoning:
+            message.reasoning_content = parsed.reasoning
+        if parsed.tool_calls:
+            message.tool_calls = list(map(_tool_call, parsed.tool_calls))
+        logprobs, reason = self._logprobs(chunk), parsed.finish_reason
         return schemas.ChatChoice(index=chunk.index, message=message, logprobs=logprobs, finish_reason=reason)
 
     def _chunk_choice(self, chunk: OutputChunk) -> schemas.ChatChunkChoice:
-        content, calls, reason = self.message_delta(chunk)
-        delta = self._delta(chunk.index, content or (None if calls else ""))
-        if calls:
-            delta.tool_calls = list(map(_tool_call_delta, calls))
-        logprobs = self._logprobs(chunk)
+        parsed = self.message_delta(chunk)
+        delta = self._delta(chunk.index, _content(parsed))
+        if parsed.reasoning:
+            delta.reasoning_content = parsed.reasoning
+        if parsed.tool_calls:
+            delta.tool_calls = list(map(_tool_call_delta, parsed.tool_calls))
+        logprobs, reason = self._logprobs(chunk), parsed.finish_reason
         return schemas.ChatChunkChoice(index=chunk.index, delta=delta, logprobs=logprobs, finish_reason=reason)
 
     def _delta(self, index: int, content: str | None) -> schemas.Delta:
@@ -161,6 +171,10 @@ def _space_precedes_reply(input_processor: InputProcessor, token_bytes: TokenByt
     except BadRequest:  # The template wants other messages.
         return False
     return b" " + _PROBE[1]["content"].encode() in spelt and not token_bytes.raw(prompt[-1]).endswith(b" ")
+
+
+def _content(parsed: MessageDelta) -> str | None:
+    return parsed.content or (None if parsed.tool_calls else "")
 
 
 def _tool_call(call: ToolCallPart) -> schemas.ToolCall:

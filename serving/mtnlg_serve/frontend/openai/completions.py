@@ -5,6 +5,7 @@ from __future__ import annotations
 import secrets
 import time
 from abc import ABC, abstractmethod
+from functools import partial
 from typing import Any
 
 from mtnlg_serve.engine.messages import Logprob, SamplingParams
@@ -14,6 +15,7 @@ from mtnlg_serve.frontend.detokenizer import TokenBytes
 from mtnlg_serve.frontend.input_processor import Prompt, read_fields
 from mtnlg_serve.frontend.openai import schemas
 from mtnlg_serve.frontend.openai.schemas import Json, OpenAIRequest, ReplyModel, Usage
+from mtnlg_serve.frontend.openai.structured_outputs import completion_grammar, structured_content
 from mtnlg_serve.frontend.output_processor import LOWEST_LOGPROB, OutputChunk, TokenUsage
 
 
@@ -65,6 +67,8 @@ class CompletionHandler(OpenAIHandler):
             raise bad_field("best_of", "it must equal n. Ask for n choices with logprobs, and pick one.")
         super().__init__(params, "cmpl", model)
         self.echo, self._token_bytes = bool(params.echo), token_bytes
+        # Building the grammar may start a process, so the route calls this in a thread.
+        self.build_grammar = partial(completion_grammar, params) if structured_content(params) else None
         self._names: dict[int, str] = {}
         self._echoed: dict[int, int] = {}  # The length of the prompt's text, for each choice that has started.
 

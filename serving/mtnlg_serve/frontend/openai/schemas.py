@@ -23,6 +23,7 @@ Off = Annotated[Literal[False], BeforeValidator(lambda given: given is not False
 
 
 SAMPLING_FIELDS = set(SamplingParams.model_fields) - {"logprobs", "prompt_logprobs", "top_logprobs"}
+MAX_KEYS = 128
 _ONE_PROMPT = [{"type": "string"}, {"type": "array", "items": {"type": "integer", "minimum": 0}}]
 _PROMPT_SCHEMA = {"anyOf": [*_ONE_PROMPT, {"type": "array", "items": {"anyOf": _ONE_PROMPT}}], "minItems": 1}
 
@@ -33,7 +34,11 @@ class RequestModel(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _null_means_absent(cls, given: Any) -> Any:
-        return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
+        if not isinstance(given, dict):
+            return given
+        if len(given) > MAX_KEYS:  # pydantic would build an error for each.
+            raise ValueError(f"it has {len(given):,} fields, far more than this API knows")
+        return {key: value for key, value in given.items() if value is not None}
 
 
 class StreamOptions(RequestModel):
@@ -43,6 +48,7 @@ class StreamOptions(RequestModel):
 
 
 _Regex = Annotated[str, Field(max_length=10_000)]
+_Schema = Json | Annotated[str, Field(max_length=300_000)]
 _Choices = Annotated[list[str], Field(min_length=1, max_length=4096, fail_fast=True)]
 
 
@@ -51,7 +57,7 @@ class StructuredOutputs(RequestModel):
 
     regex: _Regex | None = None
     choice: _Choices | None = None
-    json_: Json | str | None = Field(None, alias="json", description="A JSON schema, or its text.")
+    json_: _Schema | None = Field(None, alias="json", description="A JSON schema, or its text.")
     json_object: bool | None = None
 
 
@@ -82,12 +88,10 @@ class OpenAIRequest(RequestModel):
     structured_outputs: StructuredOutputs | None = None
     guided_regex: _Regex | None = None
     guided_choice: _Choices | None = None
-    guided_json: Json | str | None = None
+    guided_json: _Schema | None = None
 
     def sampling(self, **overrides: Any) -> SamplingParams:
         given = {field: getattr(self, field) for field in SAMPLING_FIELDS & self.model_fields_set}
-        if isinstance(stop := given.get("stop"), str | list):  # Clients send an empty string for none.
-            given["stop"] = [each for each in ([stop] if isinstance(stop, str) else stop) if each != ""]
         sampling = validate(SamplingParams, given | overrides)
         if sampling.max_tokens is None:  # A chat's default, which the model's own may replace.
             sampling.model_fields_set.discard("max_tokens")

@@ -1,0 +1,58 @@
+"""Rewrites what a chat template would refuse or drop, for serving and for training alike. The rest is left as it is."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import groupby, takewhile
+from typing import TYPE_CHECKING
+
+from mtnlg.text.template_traits import Json, TemplateTraits, traits_of
+from mtnlg.text.tool_calls import with_tools
+
+if TYPE_CHECKING:
+    from mtnlg.text.chat_template import ChatTemplate
+
+
+def fit_to_template(
+    template: ChatTemplate, messages: list[Json], tools: list[Json] | None, may_call: bool = True
+) -> tuple[list[Json], list[Json] | None]:
+    """The messages and tools to render. Every message has text as its content, and calls have objects as arguments."""
+    traits = traits_of(template)
+    messages, tools = with_tools(traits, messages, tools or [], may_call)
+    fitted = _with_system_fitted(traits, messages)
+    if fitted is not messages or not traits.takes_repeated_roles:
+        fitted = list(_joined(fitted))
+    if not traits.takes_repeated_roles:
+        fitted = list(_with_replies_to_results(fitted))
+    return [_fitted(traits, message) for message in fitted], tools
+
+
+def _with_system_fitted(traits: TemplateTraits, messages: list[Json]) -> list[Json]:
+    """A system message that the template has no place for becomes the user's."""
+    places = [index for index, message in enumerate(messages) if message["role"] == "system"]
+    if not places or (traits.takes_system and (places == [0] or traits.takes_later_system)):
+        return messages
+    kept = list(takewhile(lambda message: message["role"] == "system", messages)) if traits.takes_system else []
+    return kept + [each | {"role": "user"} if each["role"] == "system" else each for each in messages[len(kept) :]]
+
+
+def _joined(messages: list[Json]) -> Iterator[Json]:
+    """Neighbours of one role become one message."""
+    for role, group in groupby(messages, lambda message: "tool" if "tool_calls" in message else message["role"]):
+        run = list(group)
+        yield from run if role == "tool" else [run[-1] | {"content": "\n\n".join(each["content"] for each in run)}]
+
+
+def _with_replies_to_results(messages: list[Json]) -> Iterator[Json]:
+    """Where roles must alternate, calls and results do not count as the assistant's turn."""
+    for index, message in enumerate(messages):
+        if index and message["role"] == "user" and messages[index - 1]["role"] == "tool":
+            yield {"role": "assistant", "content": ""}
+        yield message
+
+
+def _fitted(traits: TemplateTraits, message: Json) -> Json:
+    if "reasoning_content" in message:
+        message = message | {traits.reasoning_key: message["reasoning_content"]}
+    is_empty = message["role"] == "assistant" and not message["content"] and "tool_calls" not in message
+    return message | {"content": " "} if is_empty and not traits.takes_empty_reply else message

@@ -1,0 +1,1 @@
+"""What a chat reply may be, and how it is read, whatever the protocol."""
