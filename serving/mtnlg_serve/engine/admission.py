@@ -20,6 +20,7 @@ class Admission:
         """`calls` is a live view of the open ones, oldest first."""
         self._tables, self._costs, self._max_running, self._calls = tables, costs, max_running, calls
         self.running: dict[Sequence, None] = {}  # The oldest first.
+        self._queue: dict[Call, None] = {}  # The calls with nothing running. One that ran rejoins at the back.
         self.preemptions = 0
         self.is_open = True  # Whether calls that run may start more sequences: not while another waits for room.
         self._victim_is_in_flight = False
@@ -67,6 +68,7 @@ class Admission:
 
     def start(self, sequence: Sequence) -> None:
         self.running[sequence] = sequence.call.running[sequence] = None
+        self._queue.pop(sequence.call, None)
 
     def requeue(self, sequence: Sequence) -> None:
         """It goes before the other waiting sequences of its call."""
@@ -79,8 +81,10 @@ class Admission:
         self._tables.release(sequence)
 
     def _start_calls(self) -> None:
-        for call in self._calls:
-            if not call.waiting or (call.running and self.has_slot):
+        waiting = [call for call in self._calls if call.waiting]
+        self._queue = {call: None for call in (*self._queue, *waiting) if call.waiting and not call.running}
+        for call in dict.fromkeys((*self._queue, *waiting)):
+            if call.running and self.has_slot:
                 continue
             # Short calls pass one that waits for blocks, but only while it waits for other long ones to end.
             if not (self.is_open or (call.is_short and any(x.running and not x.is_short for x in self._calls))):
@@ -126,3 +130,5 @@ class Admission:
         sequence.call.expect(self._costs.tokens(0, sequence.num_computed_tokens))
         self.remove(sequence)
         self.requeue(sequence)
+        if not sequence.call.running:  # Its reply has begun, so it goes on before others start.
+            self._queue = {sequence.call: None} | self._queue
