@@ -88,6 +88,7 @@ class Server(contextlib.ExitStack):
     def __init__(self, model, *flags, port=0, wait=True, cert=None, env=None, launcher=COMMAND):
         """With `cert`, the clients use TLS and trust it."""
         super().__init__()
+        self.model = model
         self._log = self.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
         command = [*launcher, str(model), "--name", "tiny", "--port", str(port), "--grpc-port", "0", *map(str, flags)]
         self.process = self.enter_context(

@@ -97,11 +97,12 @@ CHAIN = {"$ref": "#/$defs/0", "$defs": {str(at): {"$ref": f"#/$defs/{at + 1}"} f
         ({"$ref": "#"}, "no reply can satisfy"),
         ({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
         ({"type": "integer", "minimum": 3, "maximum": 1}, "Unsatisfiable"),
-        ({"const": float("nan")}, "not plain JSON"),
+        ({"const": float("nan")}, "not JSON compliant"),
         ({"enum": list(range(50_000))}, "100,000 characters"),
         (CHAIN, "too deep"),
     ],
 )
 def test_bad_schemas_are_refused_before_the_engine(llm, schema, words):
+    strict = {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema, "strict": True}}
     with pytest.raises(MtnlgError, match=f"response_format: .*{words}"):
-        llm.chat(user("Hi"), response_format=json_schema(schema))
+        llm.chat(user("Hi"), response_format=strict)

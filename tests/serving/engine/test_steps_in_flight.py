@@ -107,7 +107,7 @@ def in_flight_at_each_start(events):
 def test_streams_divide_evenly_into_a_batch_for_each_stage():
     _, engine, events = run_stages(3, ROOMY, [make_request([token], max_tokens=21) for token in range(12)])
     assert collections.Counter(len(step.seqs) for step in engine.backend.steps) == {4: 63}
-    assert in_flight_at_each_start(events) == [1, 1, 2, *[3] * 58]
+    assert in_flight_at_each_start(events) == [1, 2, *[3] * 61]
 
 
 def test_the_chunks_of_one_prompt_fill_the_pipeline():

@@ -8,11 +8,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mtnlg.errors import MtnlgError
+from mtnlg.loader import find_model
+from mtnlg.text.special_tokens import LiteralTokenizer
 from mtnlg_serve import LLM
+from mtnlg_serve.frontend.input_processor import InputProcessor
+from mtnlg_serve.tasks.choose import choose
 from mtnlg_serve.tasks.prompts import Prompter
 from mtnlg_serve.tasks.reason import _vote_key
 from mtnlg_serve.tasks.relevance import relevance
 from mtnlg_serve.tasks.rounds import ROUND_CHOICES
+from mtnlg_serve.tasks.schemas import ChooseRequest
 from mtnlg_serve.tasks.windows import windows
 from support import tiny
 from support.chat_models import save_chat_model
@@ -113,6 +118,16 @@ def test_special_token_text_stays_text(llm, rounds):
         return [list(filter(llm._token_bytes.is_special, itertools.chain(x.prompt, *x.endings))) for x in asked]
 
     assert special("<|endoftext|><|im_end|>") == special("a")
+
+
+def test_choose_tokenizes_a_long_prompt_once_for_all_of_its_choices(endless, monkeypatch):
+    prompt, read = "a b " * 62_500, []
+    tokenizer = tiny.tokenizer()
+    processor, encode = InputProcessor(find_model(endless.folder).config, tokenizer, 200_000), LiteralTokenizer.encode
+    monkeypatch.setattr(LiteralTokenizer, "encode", lambda own, *given: read.append(given[0]) or encode(own, *given))
+    (request,) = next(choose(processor, ChooseRequest(prompt=prompt + "c", choices=[f"d{x}" for x in range(128)])))
+    assert len(prompt) < sum(map(len, read)) < 2 * len(prompt)
+    assert (request.prompt, request.endings[5]) == (tokenizer.encode(prompt + "c"), tokenizer.encode(" d5"))
 
 
 @pytest.mark.parametrize("normalize", ["none", "tokens", "characters", "unconditional"])
