@@ -6,7 +6,7 @@ import json
 from typing import Any, NamedTuple
 
 from mtnlg.errors import suggestion
-from mtnlg.text.template_traits import REASONING_KEYS as REASONING_KEYS
+from mtnlg.text.template_traits import REASONING_KEYS
 from mtnlg.text.tool_calls import AFTER_RESULT, BEFORE_RESULT
 from mtnlg_data.records.fields import BadRecord, Fields, Lookup, checked_text, decoded, is_empty
 

@@ -8,7 +8,9 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
 
-Json = dict[str, Any]
+from mtnlg.text.template_traits import Json as Json
+
+MAX_CHARACTERS = 100_000
 
 # Models like to indent JSON, but free white space would let a weak one pad forever.
 CONTENT_LAYOUT = {"whitespace_pattern": r"[ \t\n]{1,24}"}
@@ -26,16 +28,40 @@ _FORMAT_PATTERNS = {f"uuid{version}": _UUID.format(version) for version in range
 _PATTERN_PIECE = re.compile(r"\\.|\[(?:\\.|[^\]\\])*+\]?|\(\?<?[=!]|.", re.DOTALL)
 _BEYOND_AUTOMATA = re.compile(r"\\[1-9kbB]")
 _MAX_MERGED = 64
+_MAX_READ = 20 * MAX_CHARACTERS
 
 
-def enforceable(schema: Json, strict: bool, outline: bool = False) -> Json:
+class TooLarge(Exception):
+    """A request's schemas are over the limit."""
+
+
+class Budget:
+    """Bounds what is read of a request's schemas. Through references, a small one could be read endlessly often."""
+
+    def __init__(self) -> None:
+        self._left = _MAX_READ
+
+    def spend(self, value: Any, times: int = 1) -> None:
+        self._left -= len(repr(value)) * times
+        if self._left < 0:
+            raise TooLarge
+
+    def follow(self, reference: Any, root: Json) -> Any:
+        """What a `$ref` points to, or None."""
+        if (target := _resolve(reference, root)) is not None:
+            self.spend(target)
+        return target
+
+
+def enforceable(schema: Json, strict: bool, outline: bool, budget: Budget) -> Json:
     """A copy whose objects have only their declared keys. With `outline`, only types and structure are kept."""
     root = _copy(schema, strict, outline)
     root = root if isinstance(root, dict) else {"allOf": [root]}
+    budget.spend(root)
     nodes = list(_nodes(root))
-    for node in nodes:
-        _list_key_names(node, root)
-    merges = {id(node): _merged(node, root) for node in nodes if _is_merge(node)}
+    for node in reversed(nodes):  # Inner ones first, so that copies are not copied.
+        _list_key_names(node, root, budget)
+    merges = {id(node): _merged(node, root, budget) for node in nodes if _is_merge(node)}
     # Closing one part of a merge would forbid the keys of the others.
     parts = {id(part) for merged in merges.values() for part in merged[1:]}
     for node in nodes:
@@ -49,8 +75,7 @@ def json_rule(schema: Json, layout: Json, strict: bool) -> str:
     return f"%json {json.dumps(schema | {'x-guidance': options}, allow_nan=False)}"
 
 
-def resolve(reference: Any, root: Json) -> Any:
-    """What a `$ref` points to, or None."""
+def _resolve(reference: Any, root: Json) -> Any:
     if not isinstance(reference, str) or reference.partition("/")[0] != "#":
         return None
     node: Any = root
@@ -71,7 +96,7 @@ def standalone(part: Json, root: Json) -> Json:
         if not isinstance(value, dict):
             return list(map(moved, value)) if isinstance(value, list) else value
         copy = {key: moved(item) for key, item in value.items() if key != "$defs"}
-        if (target := resolve(reference := value.get("$ref", ""), root)) is not None:
+        if (target := _resolve(reference := value.get("$ref", ""), root)) is not None:
             if reference not in numbers:
                 numbers[reference] = len(targets)
                 targets.append(target)
@@ -118,6 +143,8 @@ def _restate(node: Json) -> None:
 
 def _without_look_around(pattern: str) -> str:
     """A pattern that allows at least as much, or none."""
+    if len(pattern) > MAX_CHARACTERS:
+        raise TooLarge
     kept, depth = [], 0
     for piece in _PATTERN_PIECE.findall(pattern):
         if depth or piece.startswith("(?"):
@@ -140,16 +167,18 @@ def _nodes(root: Json) -> Iterator[Json]:
             pending += [node[key] for key in _NESTED if key in node]
 
 
-def _list_key_names(node: Json, root: Json) -> None:
+def _list_key_names(node: Json, root: Json, budget: Budget) -> None:
     """A dict whose keys are any strings, or a few known ones, needs no `propertyNames`."""
     if not isinstance(names := node.get("propertyNames"), dict):
         return
-    names = target if isinstance(target := resolve(names.get("$ref"), root), dict) else names
+    names = target if isinstance(target := budget.follow(names.get("$ref"), root), dict) else names
     if names == {"type": "string"}:
         del node["propertyNames"]
     elif 0 < len(names.get("enum") or ()) <= _MAX_MERGED and "properties" not in node:
         values = node.get("additionalProperties", True)
-        if len(json.dumps(values)) <= 200:  # It is copied for each key.
+        budget.spend(values)
+        if len(repr(values)) <= 200:  # It is copied for each key.
+            budget.spend(values, times=len(names["enum"]))
             node |= {"properties": dict.fromkeys(_names(names, "enum"), values), "additionalProperties": False}
             del node["propertyNames"]
 
@@ -168,12 +197,12 @@ def _is_merge(node: Json) -> bool:
     return sum(key in node for key in ("properties", "$ref", "anyOf", "oneOf")) + len(_members(node, "allOf")) > 1
 
 
-def _merged(node: Json, root: Json) -> list[Json]:
+def _merged(node: Json, root: Json, budget: Budget) -> list[Json]:
     """The node, and then the schemas that apply to the same value."""
     found, seen = [node], {id(node)}
     for part in found:
         members = (member for key in ("allOf", "anyOf", "oneOf") for member in _members(part, key)[:_MAX_MERGED])
-        for member in (resolve(part.get("$ref"), root), *members):
+        for member in (budget.follow(part.get("$ref"), root), *members):
             if isinstance(member, dict) and id(member) not in seen and len(found) < _MAX_MERGED:
                 seen.add(id(member))
                 found.append(member)

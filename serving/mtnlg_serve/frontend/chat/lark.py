@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 
 ANY_TEXT = "/(?s:.*)/"
-SPACE = " \t\r\n"
 ANY_SPACE = r"/[ \t\r\n]*/"
 
 
@@ -18,10 +17,20 @@ def without(text: str) -> str:
     return f"~({ANY_TEXT} {literal(text)} {ANY_TEXT})"
 
 
+def unanchored(pattern: str) -> str:
+    """Without a `^` at its start and a `$` at its end."""
+    inner = pattern.removeprefix("^")
+    return inner if _ends_in_escape(inner[:-1]) else inner.removesuffix("$")
+
+
 def regex(pattern: str, ascii_classes: str = "d") -> str:
     """A terminal that matches all of its text."""
     from llguidance import regex_to_lark  # Only a request with a pattern pays for the import.
 
-    if (len(pattern) - len(pattern.rstrip("\\"))) % 2:
+    if _ends_in_escape(pattern):
         raise ValueError("the pattern ends with a backslash")
     return f"/{regex_to_lark(pattern, ascii_classes)}/" if pattern else literal("")
+
+
+def _ends_in_escape(pattern: str) -> bool:
+    return (len(pattern) - len(pattern.rstrip("\\"))) % 2 == 1

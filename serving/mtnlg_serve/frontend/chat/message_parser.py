@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from mtnlg_serve.frontend.chat.lark import SPACE
+from mtnlg_serve.frontend.chat.held_space import SPACE
 from mtnlg_serve.frontend.chat.reasoning import ReasoningParser, Thinking
+from mtnlg_serve.frontend.chat.tool_parser import CallSyntax, ToolCallParser, ToolCallPart
 from mtnlg_serve.frontend.output_processor import OutputChunk
-from mtnlg_serve.frontend.tool_parser import CallSyntax, ToolCallParser, ToolCallPart
 
 ChatFinishReason = Literal["stop", "length", "tool_calls"]
 

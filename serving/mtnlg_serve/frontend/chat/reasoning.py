@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from mtnlg.text.reply_forms import REASONING_FORMS, THINK, ReasoningForm
 from mtnlg.text.template_traits import traits_of
-from mtnlg_serve.frontend.chat.lark import SPACE
+from mtnlg_serve.frontend.chat.held_space import SPACE, HeldSpace
 from mtnlg_serve.frontend.detokenizer import possible_start
 from mtnlg_serve.frontend.input_processor import InputProcessor
 
@@ -43,6 +43,7 @@ class ReasoningParser:
         self._thinking, self._gap = thinking, gap
         self._place = "reasoning" if thinking.state == "open" else "start"
         self._held, self._has_reasoning = "", False
+        self._space = HeldSpace()
         self._length = 0
         self._offsets: list[int] = []
         self._tokens = 0
@@ -68,16 +69,16 @@ class ReasoningParser:
         return reasoning, text
 
     def _start(self, text: str, last: bool, cut: bool) -> str:
-        opening, begun = self._thinking.form.opening, text.lstrip(SPACE)
+        opening, begun = self._thinking.form.opening, self._space.without_leading(text)
         if begun.startswith(opening):
             self._place = "reasoning"
             return begun[len(opening) :]
         is_cut_marker = bool(cut and begun and self._thinking.state == "likely")
         if opening.startswith(begun) and (is_cut_marker or not last):
-            self._held = text
+            self._held = begun
             return ""
         self._place = "answer"
-        return text
+        return self._space.release() + begun
 
     def _reasoning(self, text: str, is_whole: bool) -> tuple[str, str]:
         closing = self._thinking.form.closing
@@ -85,9 +86,9 @@ class ReasoningParser:
         if ended:
             self._place, self._tokens = "gap", bisect_left(self._offsets, self._length - len(rest))
         elif not is_whole:
-            reasoning = text[: possible_start(text, closing)]
-        reasoning = reasoning.rstrip(SPACE)
-        self._held = "" if ended else text[len(reasoning) :]
+            safe = possible_start(text, closing)
+            reasoning, self._held = text[:safe], text[safe:]
+        reasoning = self._space.without_trailing(reasoning)
         if not self._has_reasoning:
             reasoning = reasoning.lstrip(SPACE)
             self._has_reasoning = bool(reasoning)

@@ -12,13 +12,21 @@ from mtnlg_serve.engine.sampling.grammar_check import grammar_error
 from mtnlg_serve.errors import bad_field
 from mtnlg_serve.frontend.cancellation import check_cancelled
 from mtnlg_serve.frontend.chat import lark
-from mtnlg_serve.frontend.chat.json_schemas import ARGUMENT_LAYOUT, CONTENT_LAYOUT, Json, enforceable, json_rule
+from mtnlg_serve.frontend.chat.json_schemas import (
+    ARGUMENT_LAYOUT,
+    CONTENT_LAYOUT,
+    MAX_CHARACTERS,
+    Budget,
+    Json,
+    TooLarge,
+    enforceable,
+    json_rule,
+)
 from mtnlg_serve.frontend.chat.lark import ANY_SPACE, ANY_TEXT, literal
 from mtnlg_serve.frontend.chat.reasoning import Thinking
 from mtnlg_serve.frontend.chat.tagged_arguments import Signature
-from mtnlg_serve.frontend.tool_parser import CallSyntax
+from mtnlg_serve.frontend.chat.tool_parser import CallSyntax
 
-MAX_CHARACTERS = 100_000
 _MAX_SEARCHES = 3  # For a tool whose schema does not compile. Each takes a few processes.
 _JSON_PIECE = re.compile(r'"[^"]*"|.', re.DOTALL)
 
@@ -119,7 +127,7 @@ class _Builder:
         self._constraints, self._outlined = constraints, outlined
         self._form = form._replace(separator=None) if constraints.one_call else form
         self._rules: list[str] = []
-        self._size = 0
+        self._size, self._budget = 0, Budget()
         self._signatures: dict[str, Signature] = {}
 
     def build(self, thinking: Thinking | None) -> ReplyGrammar:
@@ -146,8 +154,10 @@ class _Builder:
                 self._rules.append(rule)
                 self._size += len(rule)
                 if self._size > MAX_CHARACTERS:
-                    reason = f"its rules have more than {MAX_CHARACTERS:,} characters, descriptions aside."
-                    raise bad_field(field, f"{reason} Use fewer or smaller ones.")
+                    raise TooLarge
+        except TooLarge:
+            reason = f"its rules have more than {MAX_CHARACTERS:,} characters, descriptions aside."
+            raise bad_field(field, f"{reason} Use fewer or smaller ones.") from None
         except RecursionError:
             raise bad_field(field, f"{subject} is nested too deeply. Flatten it.") from None
         except (TypeError, ValueError, OverflowError) as error:
@@ -178,7 +188,7 @@ class _Builder:
             terminal = " | ".join(map(literal, content.choices)) if content.choices else lark.regex(content.regex or "")
             yield from ("content: CONTENT", f"CONTENT: {terminal}")
             return
-        schema = enforceable(content.schema, content.strict, "" in self._outlined)
+        schema = enforceable(content.schema, content.strict, "" in self._outlined, self._budget)
         if self._constraints.functions and self._form.is_bare and isinstance(schema.get("properties", {}), dict):
             # Otherwise a free-form object could pass for a call, with any arguments.
             declared, key = schema.get("properties", {}), self._form.after_name.split('"')[-2]
@@ -186,13 +196,14 @@ class _Builder:
         yield f"content: {json_rule(schema, CONTENT_LAYOUT, content.strict)}"
 
     def _function_rules(self, rule: str, function: Function) -> Iterator[str]:
-        schema = {"type": "object"} | enforceable(function.parameters, function.strict, function.name in self._outlined)
+        outline = function.name in self._outlined
+        schema = {"type": "object"} | enforceable(function.parameters, function.strict, outline, self._budget)
         if schema.get("properties") == {}:  # At the top, it declares that there are no arguments.
             schema.setdefault("additionalProperties", False)
         if not self._form.tags:
             yield f"{rule}: {json_rule(schema, ARGUMENT_LAYOUT, function.strict)}"
             return
-        self._signatures[function.name] = signature = Signature(schema)
+        self._signatures[function.name] = signature = Signature(schema, self._budget)
         if function.strict and not signature.is_exact:
             raise ValueError("with strict, this model's form of calls needs plain properties at the top")
         yield from signature.rules(rule, self._form.tags, function.strict)
@@ -206,7 +217,11 @@ class _Builder:
         def header(name: str) -> str:
             if is_like_content:
                 return " ".join(map(literal, _JSON_PIECE.findall(form.before_name + name + form.after_name)))
-            return f"{literal(name)} {first_id} {literal(form.after_name)}" if first_id else literal(name + form.after_name)
+            return (
+                f"{literal(name)} {first_id} {literal(form.after_name)}"
+                if first_id
+                else literal(name + form.after_name)
+            )
 
         named = (f"{header(each.name)} arguments{number}" for number, each in enumerate(self._constraints.functions))
         yield f"call: ({' | '.join(named)}) {last_id} {literal(form.closing)}"

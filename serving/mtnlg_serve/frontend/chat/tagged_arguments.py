@@ -6,11 +6,11 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from mtnlg.text.reply_forms import ArgumentTags
-from mtnlg_serve.frontend.chat.json_schemas import ARGUMENT_LAYOUT, Json, json_rule, resolve, standalone
-from mtnlg_serve.frontend.chat.lark import ANY_TEXT, literal, regex, without
+from mtnlg_serve.frontend.chat.json_schemas import ARGUMENT_LAYOUT, Budget, Json, json_rule, standalone
+from mtnlg_serve.frontend.chat.lark import ANY_TEXT, literal, regex, unanchored, without
 from mtnlg_serve.frontend.detokenizer import possible_start
 
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # Some templates write these.
@@ -29,6 +29,7 @@ _FORMATS = {
 }
 _INNER_ANCHOR = re.compile(r"(?<![\[\\])[$^]")
 _MAX_BRANCHES = 64
+_BEYOND_PROPERTIES = {"anyOf", "oneOf", "allOf", "patternProperties", "minProperties", "maxProperties", "not", "if"}
 
 
 @dataclass
@@ -40,35 +41,31 @@ class Parameter:
     types: set[str] = field(default_factory=set)  # Of those.
     words: set[str] = field(default_factory=set)  # Python's, which are allowed too.
 
+    @property
+    def is_string(self) -> bool:
+        return bool(self.strings and not self.types)
+
     def to_json(self, text: str) -> str:
         spelt = _PYTHON_WORDS.get(text, text)
         if not self.strings:
             return spelt
         try:
             value = json.loads(spelt)
-            kind, written = _TYPES.get(type(value), "null"), json.dumps(value, ensure_ascii=False, allow_nan=False)
+            json.dumps(value, allow_nan=False)
+            kind = _TYPES.get(type(value), "null")
         except (ValueError, RecursionError):
-            kind = written = ""
+            kind = ""
         is_allowed = kind in self.types or (kind == "integer" and "number" in self.types)
-        return written if is_allowed else json.dumps(text, ensure_ascii=False)
+        return spelt if is_allowed else json.dumps(text, ensure_ascii=False)
 
 
 class Signature:
     """A function's parameters, from a schema that is `enforceable`."""
 
-    def __init__(self, root: Json) -> None:
-        self._root, self._branches_left = root, 0
-        schema = target if isinstance(target := resolve(root.get("$ref"), root), dict) else root
-        self.is_exact = not schema.keys() & {
-            "anyOf",
-            "oneOf",
-            "allOf",
-            "patternProperties",
-            "minProperties",
-            "maxProperties",
-            "not",
-            "if",
-        }
+    def __init__(self, root: Json, budget: Budget) -> None:
+        self._root, self._budget, self._branches_left = root, budget, 0
+        schema = target if isinstance(target := budget.follow(root.get("$ref"), root), dict) else root
+        self.is_exact = not schema.keys() & _BEYOND_PROPERTIES
         required, properties = schema.get("required", []), schema.get("properties", {})
         if not (isinstance(required, list) and isinstance(properties, dict)):
             raise ValueError("required must be a list, and properties an object")
@@ -85,6 +82,8 @@ class Signature:
         """The rule `name`, and those that it needs."""
         sequence = []
         for number, (key, parameter) in enumerate(self._declared.items()):
+            if tags.after_key in key:
+                raise ValueError(f"this model's form of calls cannot have the key {key[:100]!r}")
             opening = literal(tags.before_key + key + tags.after_key)
             sequence.append(f"({opening} {name}_{number} {literal(tags.gap)}){'' if key in self._required else '?'}")
             yield from self._value_rules(f"{name}_{number}", parameter, tags, strict)
@@ -131,9 +130,12 @@ class Signature:
 
     def _branches(self, schema: Json) -> list[Any] | None:
         for key in ("$ref", "anyOf", "oneOf", "allOf", "type"):
-            given = [resolve(schema[key], self._root)] if key == "$ref" and key in schema else schema.get(key)
+            given = schema.get(key)
+            if key == "$ref" and key in schema:
+                given = [self._budget.follow(given, self._root)]
             if isinstance(given, list) and 0 < len(given) <= (1 if key == "allOf" else _MAX_BRANCHES):
                 rest = {name: value for name, value in schema.items() if name != key}
+                self._budget.spend(rest, times=len(given))
                 members = [{"type": each} if key == "type" else {} if each is True else each for each in given]
                 return [rest | member if isinstance(member, dict) else member for member in members]
         return None
@@ -169,7 +171,7 @@ def _bare_string(schema: Json) -> str | None:
             return None
         terminals.append(regex(_FORMATS[schema["format"]]))
     if pattern := str(schema.get("pattern", "")):
-        inner = pattern.removeprefix("^") if pattern.endswith(r"\$") else pattern.removeprefix("^").removesuffix("$")
+        inner = unanchored(pattern)
         if _INNER_ANCHOR.search(inner):
             return None
         is_whole = len(inner) < len(pattern) and (len(pattern) - len(inner) == 2 or "|" in inner)
@@ -183,39 +185,42 @@ class TaggedArguments:
     """Turns one call's arguments into JSON as they come."""
 
     def __init__(self, tags: ArgumentTags, signature: Signature, closing: str) -> None:
-        self._tags, self._signature = tags, signature
-        self._next = re.compile(
-            f"{re.escape(tags.before_key)}(.*?){re.escape(tags.after_key)}|{re.escape(closing.split()[0])}", re.DOTALL
-        )
+        self._tags, self._signature, self._end = tags, signature, closing.split()[0]
         self._held, self._lead = "", "{"
-        self._current: Parameter | None = None
+        self._place: Literal["between", "key", "value"] = "between"
+        self._pieces: list[str] = []  # Of a key, or of a value whose type shows only at its end.
+        self._parameter = Parameter()
 
     def read(self, text: str) -> tuple[str, str | None]:
         """More JSON, and the text after the arguments once they have ended."""
-        text, written = self._held + text, ""
+        tags, text, written = self._tags, self._held + text, ""
         while True:
-            if self._current is None:
-                if not (found := self._next.match(text := text.lstrip())):
-                    break
-                text = text[found.end() :]
-                if found[1] is None:
-                    return written + ("{}" if self._lead == "{" else "}"), text
-                self._current = self._signature[found[1]]
-                written += f"{self._lead}{json.dumps(found[1], ensure_ascii=False)}: " + '"' * self._is_string
-                self._lead = ", "
-            value, ended, rest = text.partition(self._tags.closing)
-            if self._is_string:
-                safe = len(value) if ended else possible_start(text, self._tags.closing)
-                written += json.dumps(text[:safe], ensure_ascii=False)[1 : None if ended else -1]
-                text = text[safe:]
-            elif ended:
-                written += self._current.to_json(value)
+            if self._place == "between":
+                if (text := text.lstrip()).startswith(self._end):
+                    return written + ("{}" if self._lead == "{" else "}"), text.removeprefix(self._end)
+                if not text.startswith(tags.before_key):
+                    self._held = text
+                    return written, None
+                self._place, text = "key", text.removeprefix(tags.before_key)
+            ending = tags.after_key if self._place == "key" else tags.closing
+            piece, ended, rest = text.partition(ending)
             if not ended:
-                break
-            text, self._current = rest, None
-        self._held = text
-        return written, None
+                safe = possible_start(text, ending)
+                self._held = text[safe:]
+                return written + self._add(text[:safe]), None
+            written, text = written + self._add(piece) + self._finish(), rest
 
-    @property
-    def _is_string(self) -> bool:
-        return bool(self._current and self._current.strings and not self._current.types)
+    def _add(self, piece: str) -> str:
+        if self._place == "value" and self._parameter.is_string:
+            return json.dumps(piece, ensure_ascii=False)[1:-1]
+        self._pieces.append(piece)
+        return ""
+
+    def _finish(self) -> str:
+        text, self._pieces = "".join(self._pieces), []
+        if self._place == "value":
+            self._place = "between"
+            return '"' if self._parameter.is_string else self._parameter.to_json(text)
+        lead, self._lead = self._lead, ", "
+        self._place, self._parameter = "value", self._signature[text]
+        return f"{lead}{json.dumps(text, ensure_ascii=False)}: " + '"' * self._parameter.is_string

@@ -9,10 +9,10 @@ from mtnlg.text.chat_fitting import fit_to_template
 from mtnlg.text.template_traits import traits_of
 from mtnlg_serve.engine.messages import Request
 from mtnlg_serve.errors import BadRequest, bad_field
-from mtnlg_serve.frontend.chat.message_parser import MessageDelta as MessageDelta
-from mtnlg_serve.frontend.chat.message_parser import MessageParser, ReplySyntax
+from mtnlg_serve.frontend.chat.message_parser import MessageDelta, MessageParser, ReplySyntax
 from mtnlg_serve.frontend.chat.reasoning import thinking_after
 from mtnlg_serve.frontend.chat.reply_grammar import reply_grammar
+from mtnlg_serve.frontend.chat.tool_parser import ToolCallPart
 from mtnlg_serve.frontend.detokenizer import TokenBytes
 from mtnlg_serve.frontend.input_processor import InputProcessor, read_fields
 from mtnlg_serve.frontend.openai import chat_schemas as schemas
@@ -22,7 +22,6 @@ from mtnlg_serve.frontend.openai.chat_request import ChatRequest
 from mtnlg_serve.frontend.openai.completions import OpenAIHandler, token_name
 from mtnlg_serve.frontend.openai.schemas import CompletionTokensDetails, Json, ReplyModel
 from mtnlg_serve.frontend.output_processor import LOWEST_LOGPROB, OutputChunk
-from mtnlg_serve.frontend.tool_parser import ToolCallPart
 
 _UNSUPPORTED = {
     "functions": "Use tools.",

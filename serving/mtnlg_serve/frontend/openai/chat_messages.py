@@ -22,7 +22,9 @@ _ROLES = {"developer": "system", "function": "tool"}
 
 
 def plain_messages(params: ChatRequest) -> list[Json]:
-    calls = (call for each in params.messages for call in (each.function_call, *(x.function for x in each.tool_calls or ())))
+    calls = (
+        call for each in params.messages for call in (each.function_call, *(x.function for x in each.tool_calls or ()))
+    )
     texts = [call.arguments for call in calls if call and isinstance(call.arguments, str)]
     if sum(text.count(mark) for text in texts for mark in ",[{") > _MAX_VALUES:
         raise bad_field("messages", f"their calls' arguments have more than {_MAX_VALUES:,} values. Send fewer.")

@@ -8,8 +8,7 @@ from typing import Literal
 from pydantic import SkipValidation
 from typing_extensions import TypedDict
 
-from mtnlg_serve.frontend.chat.message_parser import ChatFinishReason as ChatFinishReason
-from mtnlg_serve.frontend.openai.chat_request import ChatRequest as ChatRequest
+from mtnlg_serve.frontend.chat.message_parser import ChatFinishReason
 from mtnlg_serve.frontend.openai.schemas import OpenAIReply, ReplyModel, Usage
 
 

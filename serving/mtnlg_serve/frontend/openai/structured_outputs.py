@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 
 from mtnlg_serve.errors import bad_field
+from mtnlg_serve.frontend.chat.lark import unanchored
 from mtnlg_serve.frontend.chat.reply_grammar import Constraints, Content, reply_grammar
 from mtnlg_serve.frontend.openai.schemas import Json, OpenAIRequest
 
@@ -42,14 +43,9 @@ def refuse_other_endings(params: OpenAIRequest, field: str) -> None:
 def _contents(
     regex: tuple[str, str | None], choice: tuple[str, list[str] | None], schema: tuple[str, Json | str | None]
 ) -> list[Content]:
-    found = [] if regex[1] is None else [Content(regex[0], regex=_unanchored(regex[1]))]
+    found = [] if regex[1] is None else [Content(regex[0], regex=unanchored(regex[1]))]
     found += [] if choice[1] is None else [Content(choice[0], choices=choice[1])]
     return found + ([] if schema[1] is None else [Content(schema[0], _schema(schema[0], schema[1]))])
-
-
-def _unanchored(regex: str) -> str:
-    """The whole reply must match anyway."""
-    return regex.removeprefix("^") if regex.endswith(r"\$") else regex.removeprefix("^").removesuffix("$")
 
 
 def _schema(field: str, given: Json | str) -> Json:

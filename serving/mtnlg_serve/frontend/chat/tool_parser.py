@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import groupby
 from typing import NamedTuple
 
 from mtnlg.text.reply_forms import CallForm
-from mtnlg_serve.frontend.chat.lark import SPACE
+from mtnlg_serve.frontend.chat.held_space import HeldSpace
 from mtnlg_serve.frontend.chat.tagged_arguments import Signature, TaggedArguments
 from mtnlg_serve.frontend.detokenizer import possible_start
 
 _STRUCTURE = re.compile(r'\\.?|["{}]', re.DOTALL)
+_SLICE = 4096  # What is left of a text is copied after each call and argument, so a long one is read in slices.
 
 
 class ToolCallPart(NamedTuple):
@@ -42,6 +44,7 @@ class ToolCallParser:
         own_id = f"(?:{re.escape(form.id_after_name.format(''))}\\w+)?" if form.id_after_name else ""
         self._header = re.compile(f"(?:{before_name})([\\w.-]+){own_id}{re.escape(form.after_name)}")
         self._place, self._held, self._calls = "start", "", 0
+        self._space = HeldSpace()
         self._arguments: _JsonArguments | TaggedArguments | None = None
 
     @property
@@ -55,40 +58,46 @@ class ToolCallParser:
             text = self._start(text, last, cut)
         if self._place == "text":
             content, text = self._text(text, last, cut)
-        return content, self._parts(text) if self._place == "calls" else []
+        return content, self._joined_parts(text) if self._place == "calls" else []
 
     def _start(self, text: str, last: bool, cut: bool) -> str:
-        begun, openings = text.lstrip(SPACE), self._syntax.openings
+        begun, openings = self._space.without_leading(text), self._syntax.openings
         if begun.startswith(openings):
             self._place = "calls"
         elif any(opening.startswith(begun) for opening in openings) and (not last or (cut and begun)):
-            self._held = text
+            self._held = begun
         else:
             self._place = "text"
-        return text
+        return begun
 
     def _text(self, text: str, last: bool, cut: bool) -> tuple[str, str]:
         """White space before a call is the template's, which writes it again."""
         if not self._syntax.after_text:
-            return text, ""
+            return self._space.release() + text, ""
         content, marker, rest = text.partition(self._syntax.form.marker)
         if marker:
             self._place = "calls"
-            return content.rstrip(SPACE), marker + rest
+            return self._space.without_trailing(content), marker + rest
         safe = possible_start(text, self._syntax.form.marker)
-        if not last or (cut and safe < len(text)):
-            content = text[:safe].rstrip(SPACE)
-        self._held = text[len(content) :]
-        return content, ""
+        if last and not (cut and safe < len(text)):
+            return self._space.release() + text, ""
+        self._held = text[safe:]
+        return self._space.without_trailing(text[:safe]), ""
 
-    def _parts(self, text: str) -> list[ToolCallPart]:
-        form, parts = self._syntax.form, list[ToolCallPart]()
+    def _joined_parts(self, text: str) -> list[ToolCallPart]:
+        """At most one for each call."""
+        parts = (part for start in range(0, len(text), _SLICE) for part in self._parts(text[start : start + _SLICE]))
+        calls = (list(group) for _, group in groupby(parts, lambda part: part.number))
+        return [call[0]._replace(arguments="".join(part.arguments for part in call)) for call in calls]
+
+    def _parts(self, text: str) -> Iterator[ToolCallPart]:
+        form, text, self._held = self._syntax.form, self._held + text, ""
         while True:
             call_id = name = ""
             if self._arguments is None:
                 if not (header := self._header.search(text)):
                     self._held = text
-                    return parts
+                    return
                 name, text, self._calls = header[1], text[header.end() :], self._calls + 1
                 call_id = secrets.token_hex(12)[: form.id_length] if form.id_length else f"call_{secrets.token_hex(12)}"
                 signature = self._syntax.signatures.get(name)
@@ -97,9 +106,9 @@ class ToolCallParser:
                 )
             arguments, rest = self._arguments.read(text)
             if name or arguments:
-                parts.append(ToolCallPart(self._calls - 1, call_id, name, arguments))
+                yield ToolCallPart(self._calls - 1, call_id, name, arguments)
             if rest is None:
-                return parts
+                return
             text, self._arguments = rest, None
 
 
