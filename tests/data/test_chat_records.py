@@ -264,6 +264,7 @@ def test_a_template_that_takes_one_call_a_turn_learns_each_call(read):
         (template(CUT), "«<think>\nsix\n</think>\n\n12</s>»"),
         (template(CUT, cue="<think>{{ '\\n' }}"), "<think>\n«six\n</think>\n\n12</s>»"),
         (template(cue="<think>{{ '\\n' }}"), "<think>\n«six\n</think>\n\n12</s>»"),
+        (template(cue="<think>{{ '\\n' if enable_thinking else '</think>' }}"), "<think>\n«six\n</think>\n\n12</s>»"),
     ],
 )
 def test_reasoning_is_learned_whatever_the_template_does_with_it(read, source, expected):

@@ -136,6 +136,7 @@ class ScriptedChat:
         self._handler = ChatHandler({"messages": user("Hi")} | body, "tiny", self._token_bytes)
         (self._request,) = self._handler.requests(self.input_processor)
         self.prompt, self.prompt_text = self._request.prompt, tokenizer.decode(self._request.prompt)
+        self.syntax = self._handler._syntax
 
     @functools.cached_property
     def _matcher(self):

@@ -107,11 +107,16 @@ class ChatFormat:
         if self._rules == FIRST_RULES:
             whole = self._template.render(messages, add_generation_prompt=False)
             return self._split(self._template.render(messages[:-1]), whole)
-        prompt = self._template.render(*fit_to_template(self._template, messages[:-1], tools))
+        asked = fit_to_template(self._template, messages[:-1], tools)
         (*before, last), listed = fit_to_template(self._template, messages, tools)
+        prompt, variables = self._template.render(*asked), {}
+        if prompt.rstrip().endswith(self._thinking.closing) and self._has_reasoning(last):
+            variables = {"enable_thinking": True}  # This model reasons only if it is asked to.
+            prompt = self._template.render(*asked, chat_template_kwargs=variables)
 
         def render(message: Fields) -> str:
-            return self._template.render([*before, message], listed, add_generation_prompt=False)
+            chat = [*before, message]
+            return self._template.render(chat, listed, add_generation_prompt=False, chat_template_kwargs=variables)
 
         last = last | {"content": _without_ending(last["content"], self._end)}
         whole, inline = render(last), _with_inline_reasoning(last, self._thinking)
@@ -127,6 +132,10 @@ class ChatFormat:
         if self._begins_reasoning(prompt):
             opening, content = prompt, content.lstrip().removeprefix(self._thinking.opening).lstrip()
         return self._split(prompt, opening + content + closing)
+
+    def _has_reasoning(self, message: Fields) -> bool:
+        content = _with_inline_reasoning(message, self._thinking)["content"]
+        return bool(content.rpartition(self._thinking.closing)[0].strip().removeprefix(self._thinking.opening))
 
     def _begins_reasoning(self, prompt: str) -> bool:
         return prompt.rstrip().endswith(self._thinking.opening)

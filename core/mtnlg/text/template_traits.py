@@ -86,8 +86,8 @@ class TemplateTraits:
 
     def nearest_effort(self, wanted: str) -> str:
         """Templates know only some levels of reasoning, and refuse the others. Of two as near, it is the higher."""
-        by_distance = sorted(EFFORTS[::-1], key=lambda effort: abs(EFFORTS.index(effort) - EFFORTS.index(wanted)))
-        for effort in by_distance:
+        by_distance = sorted(enumerate(EFFORTS), key=lambda each: (abs(each[0] - EFFORTS.index(wanted)), -each[0]))
+        for _, effort in by_distance:
             with contextlib.suppress(MtnlgError):
                 self._template.render([_QUESTION], chat_template_kwargs={"reasoning_effort": effort})
                 return effort

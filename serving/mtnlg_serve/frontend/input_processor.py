@@ -75,7 +75,7 @@ class InputProcessor:
         field: str = "prompt",
         model_defaults: bool = False,
     ) -> Request:
-        """A `grammar` that holds any user input other than literal text must have passed `check_grammar`.
+        """A `grammar` that holds any user input other than literal text must have passed `grammar_error`.
 
         With `model_defaults`, the options that `sampling` leaves unset come from the model's generation config.
         """

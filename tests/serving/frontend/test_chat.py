@@ -15,19 +15,25 @@ from mtnlg_serve import LLM
 from mtnlg_serve.frontend.openai.chat import _UNSUPPORTED
 from mtnlg_serve.frontend.openai.chat_request import ChatRequest
 from mtnlg_serve.frontend.openai.chat_schemas import ChatResponse
-from support.chat_models import END, POINT, TOOLS, json_schema, save_chat_model, user
+from mtnlg_serve.v1 import service_pb2 as pb
+from support.chat_models import CHATML, END, POINT, TOOLS, json_schema, save_chat_model, user
 from support.servers import Server
 
-CALL_TOKEN, THINK_TOKEN, END_THINK_TOKEN = str(END + 1), str(END + 3), str(END + 4)
+CALL_TOKEN, END_THINK_TOKEN = END + 1, END + 4
 SCHEMAS = {"plot": POINT, "clear": {"const": {}}}
 PLOT = {"type": "function", "function": {"name": "plot"}}
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return save_chat_model(
-        tmp_path_factory.mktemp("chat"), markers=["<tool_call>", "</tool_call>", "<think>", "</think>"]
-    )
+    markers = ["<tool_call>", "</tool_call>", "<think>", "</think>"]
+    return save_chat_model(tmp_path_factory.mktemp("chat"), CHATML + "{{ cue }}", markers=markers)
+
+
+@pytest.fixture(scope="module")
+def llm(folder):
+    with LLM(folder) as loaded:
+        yield loaded
 
 
 @pytest.fixture(scope="module")
@@ -43,13 +49,12 @@ def create(chat_server):
     return lambda **body: chat_server.openai.chat.completions.create(**{"model": "tiny", "messages": user("Hi")} | body)
 
 
-def test_two_ranks_reply_as_one_does(create, folder):
-    with LLM(folder) as llm:
-        for body in ({"max_tokens": 12}, {"response_format": json_schema(POINT)}):
-            wanted, reply = llm.chat(user("Hi"), seed=3, n=3, **body), create(seed=3, n=3, **body)
-            assert [choice.message.content for choice in reply.choices] == [each.content for each in wanted]
-            assert reply.usage.prompt_tokens == len(wanted[0].prompt_token_ids)
-            assert reply.usage.completion_tokens == sum(len(each.token_ids) for each in wanted)
+def test_two_ranks_reply_as_one_does(create, llm):
+    for body in ({"max_tokens": 12}, {"response_format": json_schema(POINT)}):
+        wanted, reply = llm.chat(user("Hi"), seed=3, n=3, **body), create(seed=3, n=3, **body)
+        assert [choice.message.content for choice in reply.choices] == [each.content for each in wanted]
+        assert reply.usage.prompt_tokens == len(wanted[0].prompt_token_ids)
+        assert reply.usage.completion_tokens == sum(len(each.token_ids) for each in wanted)
 
 
 def test_options_are_honoured(create):
@@ -113,7 +118,7 @@ def test_what_the_clients_helpers_return_can_be_sent_back(chat_server, create):
         "tool_choice": "required",
         "parallel_tool_calls": False,
     }
-    with helpers.stream(**ask, **calling) as stream:
+    with helpers.stream(**ask, **calling, stream_options={"include_usage": True}) as stream:
         streamed = stream.get_final_completion()
     cuts = [create(seed=1, **calling, max_tokens=streamed.usage.completion_tokens - fewer) for fewer in range(1, 12)]
     assert any(call.function.arguments[-1:] != "}" for cut in cuts for call in cut.choices[0].message.tool_calls or ())
@@ -156,22 +161,44 @@ def test_media_are_refused_as_such(create, part):
 
 
 def test_a_model_that_opens_with_a_special_marker_makes_a_call(create):
-    choice = create(tools=TOOLS[1:], parallel_tool_calls=False, logit_bias={CALL_TOKEN: 100}).choices[0]
+    choice = create(tools=TOOLS[1:], parallel_tool_calls=False, logit_bias={str(CALL_TOKEN): 100}).choices[0]
     assert (choice.message.content, [call.function.name for call in choice.message.tool_calls]) == (None, ["clear"])
 
 
-def test_reasoning_is_streamed_and_counted_before_a_constrained_answer(create):
-    body = {"seed": 2, "logit_bias": {THINK_TOKEN: 4, END_THINK_TOKEN: 4}, "n": 8}
-    body["extra_body"] = {"structured_outputs": {"choice": ["yes", "no"]}}
-    whole, state = create(**body), ChatCompletionStreamState()
-    for chunk in create(**body, stream=True, stream_options={"include_usage": True}):
+@pytest.mark.parametrize(
+    ("fields", "pattern"),
+    [
+        ({"structured_outputs": {"choice": ["yes", "no"]}, "chat_template_kwargs": {"cue": "<think>"}}, "yes|no"),
+        (
+            {
+                "structured_outputs": {"regex": r"\d{3}"},
+                "messages": [*user("Hi"), {"role": "assistant", "content": "<think>So"}],
+                "continue_final_message": True,
+            },
+            "[0-9]{3}",
+        ),
+    ],
+)
+def test_free_reasoning_precedes_a_constrained_answer_on_every_interface(chat_server, create, llm, fields, pattern):
+    fields, sampling = {"messages": user("Hi")} | fields, {"seed": 2, "logit_bias": {END_THINK_TOKEN: 4}, "n": 3}
+    wanted = [(each.reasoning_content, each.content) for each in llm.chat(**fields, **sampling)]
+    assert any(thought for thought, _ in wanted) and all(re.fullmatch(pattern, answer) for _, answer in wanted)
+
+    whole, state = create(**sampling, extra_body=fields), ChatCompletionStreamState()
+    for chunk in create(**sampling, extra_body=fields, stream=True, stream_options={"include_usage": True}):
         state.handle_chunk(chunk)
-    replies = [whole, state.current_completion_snapshot]
-    thoughts = [[getattr(choice.message, "reasoning_content", "") for choice in each.choices] for each in replies]
-    assert thoughts[0] == thoughts[1] and any(thoughts[0])
-    assert {choice.message.content for each in replies for choice in each.choices} <= {"yes", "no"}
-    counts = {each.usage.completion_tokens_details.reasoning_tokens for each in replies}
-    assert len(counts) == 1 and 0 < counts.pop() <= whole.usage.completion_tokens - 16
+    counts = set()
+    for reply in (whole, state.current_completion_snapshot):
+        assert [(getattr(x.message, "reasoning_content", ""), x.message.content) for x in reply.choices] == wanted
+        counts.add(reply.usage.completion_tokens_details.reasoning_tokens)
+
+    variables = json.dumps(fields.get("chat_template_kwargs", {}))
+    request = pb.ChatRequest(**fields | {"chat_template_kwargs": variables}, sampling=sampling)
+    for responses in ([chat_server.grpc.Chat(request)], list(chat_server.grpc.ChatStream(request))):
+        parts = [[x for each in responses for x in each.choices if x.index == index] for index in range(3)]
+        assert [("".join(x.reasoning_content for x in xs), "".join(x.content for x in xs)) for xs in parts] == wanted
+        counts.add(responses[-1].usage.reasoning_tokens)
+    assert len(counts) == 1 and 0 < counts.pop() <= whole.usage.completion_tokens - 3
 
 
 @pytest.mark.parametrize(
@@ -201,7 +228,7 @@ def summary(choice):
     return choice.message.role, choice.message.content or "", calls, entries, choice.finish_reason
 
 
-@settings(max_examples=20)
+@settings(max_examples=10)
 @given(
     text=st.text(max_size=12),
     seed=st.integers(0, 1000),

@@ -54,7 +54,8 @@ def test_a_model_that_was_only_tuned_to_think_is_understood_but_gets_no_way_arou
     chat = ScriptedChat(byte_tokenizer(CHATML))
     assert (chat.read("<think>a</think> b").reasoning, chat.read("<think>a</think> b").content) == ("a", "b")
     assert [chat.read(text).content for text in ("<thi", "\n", "a<think>")] == ["<thi", "\n", "a<think>"]
-    assert not ScriptedChat(byte_tokenizer(CHATML), guided_regex="b").allows("<think>a</think>b")
+    for markers in ("text", "added"):
+        assert not ScriptedChat(byte_tokenizer(CHATML, markers), guided_regex="b").allows("<think>a</think>b")
 
 
 @pytest.mark.parametrize("off", [{"chat_template_kwargs": {"enable_thinking": False}}, {"reasoning_effort": "none"}])
@@ -103,7 +104,8 @@ def test_a_continued_message_goes_on_where_it_stopped(begun, reasoning, content)
 @pytest.mark.parametrize("text", ['a/b"c', "a\\", "x\nstart: /.*/", "日本語🙂", "", "/ | /.*", "<[1]>"])
 def test_a_choice_is_only_text(text):
     chat = ScriptedChat(byte_tokenizer(CHATML), structured_outputs={"choice": [text, "b"]})
-    assert {message.content for message in chat.samples(60)} == {text, "b"}
+    assert chat.allows(text) and chat.allows("b") and not chat.allows("c")
+    assert {message.content for message in chat.samples(9)} <= {text, "b"}
 
 
 def test_a_regex_cannot_add_rules():

@@ -91,7 +91,8 @@ def test_each_form_of_calls_is_written_as_in_transformers(tmp_path, config, form
     talk = [TOOL_TALK[0], TOOL_TALK[1] | {"tool_calls": [CALL]}, TOOL_TALK[2]]
     tokenizer, parsed = save_tokenizer(tmp_path, FORM_TEMPLATES[form]), json.loads(json.dumps(talk))
     parsed[1]["tool_calls"][0]["function"]["arguments"] = {"label": "é<"}
-    assert prompt(config, tokenizer, talk, tools=TOOLS) == expected(tmp_path, parsed, tools=TOOLS)
+    tools = json.loads(json.dumps(TOOLS).replace("<|im_end|>", "x"))  # transformers would read it as the token.
+    assert prompt(config, tokenizer, talk, tools=tools) == expected(tmp_path, parsed, tools=tools)
 
 
 @pytest.mark.parametrize("template", [PROMPT_OPENS, BUILT_TAGS], ids=["reasoning", "trims"])

@@ -77,6 +77,8 @@ def test_the_grammar_follows_tool_choice(form):
     wrong = [written(form, ("f", {})), written(form, ("plot", {})), written(form, ("clear", {"a": 1})), plot + "x"]
     several = [twice] * (form != "llama3")
     only_clear = {"mode": "required", "tools": [{"type": "function", "function": {"name": "clear"}}]}
+    several += [f"{twice}\n"] * twice.endswith("</tool_call>")  # As Nemotron ends each call.
+    content = json.dumps({"a": 1}, indent=None if form == "llama3" else 2)
     for body, good, bad in [
         ({}, ["", "Hi <tool_", '{"a": 1}', plot, *several], wrong),
         ({"tool_choice": "required"}, [clear, *several], ["", "Hi", f"Hi{clear}", *wrong]),
@@ -84,7 +86,7 @@ def test_the_grammar_follows_tool_choice(form):
         ({"tool_choice": {"type": "allowed_tools", "allowed_tools": only_clear}}, [clear], [plot, "Hi"]),
         ({"tool_choice": "none"}, ["", "Hi <tool_"], [clear]),
         ({"parallel_tool_calls": False}, ["Hi", clear], [twice]),
-        ({"response_format": {"type": "json_object"}}, ['{\n  "a": 1\n}', plot], ["Hi", "{" + " " * 50 + "}", *wrong]),
+        ({"response_format": {"type": "json_object"}}, [content, plot], ["Hi", "{" + " " * 50 + "}", *wrong]),
     ]:
         scripted = chat(form, **body)
         assert [text for text in good if not scripted.allows(text)] == [], body
@@ -97,7 +99,8 @@ def test_json_content_is_not_taken_for_a_call(form):
     for name in ("plot", "Ann", written(form, ("clear", {}))):
         text = json.dumps({"name": name})
         assert scripted.allows(text) and (scripted.read(text).content, scripted.read(text).calls) == (text, [])
-    assert parsed(scripted.read(written(form, ("clear", {})))) == [("clear", {})]
+    text = written(form, ("clear", {}))
+    assert scripted.allows(text) and parsed(scripted.read(text)) == [("clear", {})]
 
 
 @every_form
@@ -123,7 +126,10 @@ def test_what_models_write_beside_their_templates_form(form, text):
 
 STRING, NULL = {"type": "string"}, {"type": "null"}
 TYPED = {
-    "$defs": {"Unit": {"enum": ["1", "km"]}, "Node": {"properties": {"next": {"$ref": "#/$defs/Node"}}}},
+    "$defs": {
+        "Unit": {"enum": ["1", "km"]},
+        "Node": {"type": "object", "properties": {"next": {"$ref": "#/$defs/Node"}}},
+    },
     "properties": {
         "text": STRING,
         "count": {"type": "integer", "minimum": 1},

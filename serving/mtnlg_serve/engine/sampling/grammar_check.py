@@ -9,7 +9,6 @@ import sys
 from pathlib import Path
 
 from mtnlg.errors import MtnlgError
-from mtnlg_serve.errors import BadRequest
 
 _SANDBOX = [sys.executable, "-P", str(Path(__file__).with_name("grammar_sandbox.py"))]
 _NOISE = re.compile(
@@ -19,11 +18,6 @@ _REWORDINGS = {
     "NoExtensionBias": "no reply can satisfy it",
     "Enable 'coerce_one_of' option to approximate oneOf with": "Use",
 }
-
-
-def check_grammar(grammar: str, field: str) -> None:
-    if error := grammar_error(grammar):
-        raise BadRequest(f"{field}: the schema cannot be enforced ({error}). Correct or simplify it.", field)
 
 
 @functools.lru_cache(256)

@@ -25,8 +25,8 @@ def thinking_after(input_processor: InputProcessor, prompt: list[int], continued
     """None if the reply has no reasoning. `continued` is the text of the message that the reply goes on with."""
     tokenizer = input_processor.tokenizer("messages")
     known = traits_of(input_processor.template("messages")).reasoning_form
-    known = known or next((form for form in REASONING_FORMS if len(tokenizer.encode(form.closing)) == 1), None)
-    form = known or THINK
+    # Many models that never reason have the tokens for it, so those tell only which form a model would use.
+    form = known or next((form for form in REASONING_FORMS if len(tokenizer.encode(form.closing)) == 1), THINK)
     if continued:
         return Thinking(form, "open") if continued.rfind(form.opening) > continued.rfind(form.closing) else None
     tail = tokenizer.decode(prompt[-_TAIL_TOKENS:]).rstrip()

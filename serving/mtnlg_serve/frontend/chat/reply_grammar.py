@@ -28,7 +28,7 @@ from mtnlg_serve.frontend.chat.tagged_arguments import Signature
 from mtnlg_serve.frontend.chat.tool_parser import CallSyntax
 
 _MAX_SEARCHES = 3  # For a tool whose schema does not compile. Each takes a few processes.
-_JSON_PIECE = re.compile(r'"[^"]*"|.', re.DOTALL)
+_JSON_PIECE = re.compile(r'"[^"]*"|[:,] |.', re.DOTALL)
 
 
 class Content(NamedTuple):
@@ -189,11 +189,13 @@ class _Builder:
             yield from ("content: CONTENT", f"CONTENT: {terminal}")
             return
         schema = enforceable(content.schema, content.strict, "" in self._outlined, self._budget)
-        if self._constraints.functions and self._form.is_bare and isinstance(schema.get("properties", {}), dict):
+        is_like_call = bool(self._constraints.functions) and self._form.is_bare
+        if is_like_call and isinstance(declared := schema.get("properties", {}), dict):
             # Otherwise a free-form object could pass for a call, with any arguments.
-            declared, key = schema.get("properties", {}), self._form.after_name.split('"')[-2]
+            key = self._form.after_name.split('"')[-2]
             schema["properties"] = declared | {key: declared.get(key, False)}
-        yield f"content: {json_rule(schema, CONTENT_LAYOUT, content.strict)}"
+        # Where white space is free the lexer skips it, and so would drop a call that has begun in the same way.
+        yield f"content: {json_rule(schema, ARGUMENT_LAYOUT if is_like_call else CONTENT_LAYOUT, content.strict)}"
 
     def _function_rules(self, rule: str, function: Function) -> Iterator[str]:
         outline = function.name in self._outlined
@@ -226,7 +228,9 @@ class _Builder:
         named = (f"{header(each.name)} arguments{number}" for number, each in enumerate(self._constraints.functions))
         yield f"call: ({' | '.join(named)}) {last_id} {literal(form.closing)}"
         more = "" if form.separator is None else f"({literal(form.separator + form.before_name)} call)*"
-        yield f"rest: call {more} {literal(form.end)}"
+        # Some models end every call with the separator, and that must not force them to make another.
+        end = f"{literal(form.separator)}?" if form.separator and form.separator.isspace() else literal(form.end)
+        yield f"rest: call {more} {end}"
         yield f"marker[lazy]: {ANY_TEXT if is_free else ''} {literal(form.marker)}"
         if is_like_content:
             yield "calls: marker? rest"
