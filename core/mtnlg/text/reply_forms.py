@@ -39,6 +39,11 @@ class CallForm(NamedTuple):
     def is_bare(self) -> bool:
         return not (self.start + self.before_name).startswith(self.marker)
 
+    @property
+    def markers(self) -> tuple[str, ...]:
+        """What begins calls even after text. Bare JSON there is only text."""
+        return (self.marker,) if self.is_bare else (self.marker, *self.also_before_name)
+
     def write(self, calls: list[dict[str, Any]]) -> str:
         """`calls` are in OpenAI's form, with their arguments as objects."""
         return self.start + (self.separator or "").join(map(self._call, calls)) + self.end
@@ -73,6 +78,7 @@ CALL_FORMS = (
         "</function>\n</tool_call>",
         separator="\n",
         tags=ArgumentTags("<parameter=", ">\n", "\n</parameter>", "\n"),
+        also_before_name=("<function=",),
     ),
     CallForm(
         "mistral-list",

@@ -77,7 +77,7 @@ def test_the_grammar_follows_tool_choice(form):
     wrong = [written(form, ("f", {})), written(form, ("plot", {})), written(form, ("clear", {"a": 1})), plot + "x"]
     several = [twice] * (form != "llama3")
     only_clear = {"mode": "required", "tools": [{"type": "function", "function": {"name": "clear"}}]}
-    several += [f"{twice}\n"] * twice.endswith("</tool_call>")  # As Nemotron ends each call.
+    several += [f"{twice}\n", plot + plot] * twice.endswith("</tool_call>")  # As Nemotron and LFM write them.
     content = json.dumps({"a": 1}, indent=None if form == "llama3" else 2)
     for body, good, bad in [
         ({}, ["", "Hi <tool_", '{"a": 1}', plot, *several], wrong),
@@ -116,12 +116,16 @@ def test_whatever_the_grammar_allows_is_read_as_valid_calls(form):
     [
         ("llama3", '<|python_tag|>{"name": "clear", "parameters": {}}'),
         ("llama3", '\n{"type": "function", "name": "clear", "parameters": {}}'),
+        ("qwen-xml", "Sure.\n<function=clear>\n</function>\n</tool_call>"),
         ("mistral-list", '[TOOL_CALLS][{"name": "clear", "arguments": {}}]'),
         ("mistral-call-id", "[TOOL_CALLS]clear[ARGS]{}"),
     ],
 )
 def test_what_models_write_beside_their_templates_form(form, text):
-    assert chat(form).allows(text) and parsed(chat(form).read(text)) == [("clear", {})]
+    for scripted in (chat(form, "text"), chat(form)):
+        assert scripted.allows(text) and not scripted.allows(text.replace("clear", "other"))
+        assert parsed(scripted.read(text)) == [("clear", {})] and scripted.read(text).content in ("", "Sure.")
+    assert not chat(form, tool_choice="none").allows(text)
 
 
 STRING, NULL = {"type": "string"}, {"type": "null"}

@@ -180,7 +180,7 @@ class _Builder:
     def _text_terminals(self) -> Iterator[str]:
         yield ANY_TEXT
         if self._constraints.calls_forbidden:
-            yield lark.without(self._form.marker)
+            yield from map(lark.without, self._form.markers)
             yield from (f"~({ANY_SPACE} {literal(lead)} {ANY_TEXT})" for lead in self._bare_leads())
 
     def _content_rules(self, content: Content) -> Iterator[str]:
@@ -227,9 +227,11 @@ class _Builder:
 
         named = (f"{header(each.name)} arguments{number}" for number, each in enumerate(self._constraints.functions))
         yield f"call: ({' | '.join(named)}) {last_id} {literal(form.closing)}"
-        more = "" if form.separator is None else f"({literal(form.separator + form.before_name)} call)*"
-        # Some models end every call with the separator, and that must not force them to make another.
-        end = f"{literal(form.separator)}?" if form.separator and form.separator.isspace() else literal(form.end)
+        leads, end = [] if form.separator is None else [form.separator + form.before_name], literal(form.end)
+        if form.separator and form.separator.isspace():
+            # Some models write none. Others end every call with it, which must not force them to make another.
+            leads, end = [*leads, form.before_name], f"{literal(form.separator)}?"
+        more = f"(({' | '.join(map(literal, leads))}) call)*" if leads else ""
         yield f"rest: call {more} {end}"
         yield f"marker[lazy]: {ANY_TEXT if is_free else ''} {literal(form.marker)}"
         if is_like_content:
@@ -239,6 +241,9 @@ class _Builder:
         ways = [f"marker {space} {literal((form.start + form.before_name).removeprefix(form.marker))} rest"]
         if form.is_bare:
             yield f"bare[lazy]: {ANY_SPACE if is_free else ''} ({' | '.join(map(literal, self._bare_leads()))})"
+            ways.append("bare rest")
+        elif is_free and form.also_before_name:
+            yield f"bare[lazy]: {ANY_TEXT} ({' | '.join(map(literal, form.also_before_name))})"
             ways.append("bare rest")
         yield f"calls: {' | '.join(ways)}"
 

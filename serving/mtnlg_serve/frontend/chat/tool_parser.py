@@ -31,7 +31,7 @@ class CallSyntax(NamedTuple):
 
     form: CallForm
     openings: tuple[str, ...]  # An answer that starts with one of them is calls.
-    after_text: bool  # Whether the form's marker starts calls anywhere.
+    after_text: bool  # Whether the form's markers start calls anywhere.
     signatures: Mapping[str, Signature]  # By name, if the form has tags.
 
 
@@ -74,11 +74,11 @@ class ToolCallParser:
         """White space before a call is the template's, which writes it again."""
         if not self._syntax.after_text:
             return self._space.release() + text, ""
-        content, marker, rest = text.partition(self._syntax.form.marker)
-        if marker:
+        markers = self._syntax.form.markers
+        if starts := [start for marker in markers if (start := text.find(marker)) >= 0]:
             self._place = "calls"
-            return self._space.without_trailing(content), marker + rest
-        safe = possible_start(text, self._syntax.form.marker)
+            return self._space.without_trailing(text[: min(starts)]), text[min(starts) :]
+        safe = min(possible_start(text, marker) for marker in markers)
         if last and not (cut and safe < len(text)):
             return self._space.release() + text, ""
         self._held = text[safe:]
