@@ -172,11 +172,11 @@ def test_a_file_as_windows_saves_it(read, small_tokenizer, tmp_path):
         ({"messages": talk([{"type": "image_url"}], "b")}, "not text"),
         ({"messages": [*talk("a"), {"role": "assistant", "tool_calls": [{}]}]}, "a tool call in messages.1"),
         ({"messages": [*talk("a"), {"role": "assistant", "content": "b", "weight": 0.5}]}, "weight should be 1"),
-        ({"messages": TALKS[1]}, r"refuses them \(no system\)"),
+        ({"messages": talk("Psst", "b")}, r"refuses them \(no secrets\)"),
     ],
 )
 def test_a_bad_example_is_named(read, small_tokenizer, record, message):
-    strict = "{% if messages[0].role == 'system' %}{{ raise_exception('no system') }}{% endif %}" + AWKWARD
+    strict = "{% if messages[0].content == 'Psst' %}{{ raise_exception('no secrets') }}{% endif %}" + AWKWARD
     with pytest.raises(MtnlgError, match=f"line 2: .*{message}"):
         read([{"messages": TALKS[0]}, record], small_tokenizer.with_chat_template(strict))
 

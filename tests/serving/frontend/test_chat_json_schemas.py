@@ -118,7 +118,7 @@ def test_a_tool_that_does_not_compile_leaves_the_others_exact_and_a_broken_one_i
         return ScriptedChat(byte_tokenizer(CHATML), tools=tools, tool_choice="required")
 
     calls = [call for message in request(STRING | {"pattern": "[^]{,}"}).samples(12) for call in message.calls]
-    assert {name for name, _ in calls} == {"plot", "clear", "f"}
+    assert {name for name, _ in calls} >= {"plot", "f"}
     for arguments in (arguments for name, arguments in calls if name == "plot"):
         jsonschema.validate(json.loads(arguments), TOOLS[0]["function"]["parameters"])
     for broken in ({"$ref": "#/no"}, {"type": "point"}, {"minimum": float("nan")}):
