@@ -21,7 +21,7 @@ from mtnlg_serve.frontend.openai.chat_messages import plain_messages, plain_tool
 from mtnlg_serve.frontend.openai.chat_request import ChatRequest
 from mtnlg_serve.frontend.openai.completions import OpenAIHandler, token_name
 from mtnlg_serve.frontend.openai.schemas import CompletionTokensDetails, Json, ReplyModel
-from mtnlg_serve.frontend.output_processor import LOWEST_LOGPROB, OutputChunk
+from mtnlg_serve.frontend.output_processor import LOWEST_LOGPROB, OutputChunk, TokenUsage
 
 _UNSUPPORTED = {
     "functions": "Use tools.",
@@ -99,7 +99,7 @@ class ChatHandler(OpenAIHandler):
             **template_options(params, template),
         )
 
-    def reply(self, chunks: list[OutputChunk], usage: tuple[int, int] | None = None) -> ReplyModel:
+    def reply(self, chunks: list[OutputChunk], usage: TokenUsage | None = None) -> ReplyModel:
         choices: list[ReplyModel] = list(map(self._chunk_choice if self.stream else self.choice, chunks))
         common = self._common_fields(chunks, usage)
         if counts := common.get("usage"):
