@@ -11,7 +11,7 @@ from support.servers import Server
 
 pytestmark = [pytest.mark.clients, pytest.mark.hub, pytest.mark.slow]
 PROGRAMS = Path(__file__).with_name("programs")
-QUIET = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "OPENAI_AGENTS_DISABLE_TRACING": "1", "LANGSMITH_TRACING": "false"}
+QUIET = {"LITELLM_OFFLINE_MODE": "True", "OPENAI_AGENTS_DISABLE_TRACING": "1", "LANGSMITH_TRACING": "false"}
 
 
 @pytest.fixture(scope="module")

@@ -32,4 +32,4 @@ items += [
     call,
     {"type": "function_call_output", "call_id": call.call_id, "output": get_weather(call.parsed_arguments.city)},
 ]
-check_loop(client.responses.create(input=items, tools=tools, **options).output_text)
+check_loop(client.responses.parse(input=items, tools=tools, **options).output_text)

@@ -83,7 +83,7 @@ def test_the_helpers_parse_and_what_they_return_can_be_sent_back(scripted):
     result = {"type": "function_call_output", "call_id": call.call_id, "output": "There."}
     for form in (lambda item: item, lambda item: item.model_dump(warnings=False)):
         items = [*HI, *map(form, parsed.output), *HI, form(thinking), form(call), result]
-        assert responses.create(input=items, tools=tools, **options).output_text == ANSWER
+        assert responses.parse(input=items, tools=tools, **options).output_text == ANSWER
 
 
 def test_items_give_the_prompt_of_the_same_chat(create, chat_tokens):
