@@ -1,5 +1,6 @@
 """What the six commands share, and that docs/reference.md lists what there is."""
 
+import inspect
 import pkgutil
 import re
 import subprocess
@@ -8,6 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from mtnlg_serve import LLM
+from mtnlg_serve.tasks.registry import TASKS
+from mtnlg_serve.v1 import service_pb2
 from support.tiny import ROOT
 
 REFERENCE = (ROOT / "docs/reference.md").read_text()
@@ -78,6 +82,14 @@ def test_the_listed_names_and_formats_are_those_that_exist():
         assert pkgutil.resolve_name(name)
     samples = set(re.findall(r"`([a-z]+-v[0-9]+(?:\.json)?)`", formats))
     assert samples == {path.name for path in (ROOT / "tests/fixtures").iterdir()}
+
+
+def test_the_reference_lists_our_calls_and_what_llm_has():
+    listed = set(re.findall(r"`([\w/.-]+)`", REFERENCE.partition("## Serving")[2].partition("\n## ")[0]))
+    calls = set(service_pb2.DESCRIPTOR.services_by_name["LanguageModel"].methods_by_name)
+    members = {name for name in vars(LLM) if name[0] != "_"} | inspect.signature(LLM).parameters.keys() - {"model"}
+    assert {name for name in listed if name.isidentifier()} == calls | members | {"LLM"}
+    assert {path for task in TASKS.values() for path in task.paths} <= listed
 
 
 def test_the_reference_lists_our_environment_variables():
