@@ -56,6 +56,7 @@ class Page:
         self.resize(screen)
         driver.get_log("browser")
         driver.get(url)
+        assert self.all("#model"), self.text("body")
         wait_until(lambda: self.text("#model") != "Connecting…")
 
     def resize(self, screen):
@@ -87,6 +88,7 @@ class Page:
         return self.one(f"#{self.tab} [name={name}]")
 
     def open(self, tab):
+        self.driver.execute_script("scrollTo(0, 0)")  # The driver misses a tab that is only just on the screen.
         self.one(f"#{tab}-tab").click()
         self.tab = tab
 

@@ -63,5 +63,6 @@ def visit(browser):
         return pages[-1]
 
     yield visit
-    assert not pages[-1].all("main img, main b")
-    assert [line for line in pages[-1].console() if "Failed to load resource" not in line] == []
+    for page in pages[-1:]:
+        assert not page.all("main img, main b")
+        assert [line for line in page.console() if "Failed to load resource" not in line] == []

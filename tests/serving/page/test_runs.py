@@ -62,6 +62,7 @@ def test_every_example_runs_on_a_double_click_and_ends_in_view(visit, site, read
             page.wait()
             assert page.error() == "" and page.figures().get("ending") != "Stopped", tab
             assert page.all(f"#{tab} .result > *") and page.is_in_view(f"#{tab} .output"), tab
+            assert page.driver.execute_script("return getSelection().toString()") == "", tab
             assert page.driver.execute_script("return document.documentElement.scrollWidth") <= page.width, tab
 
 
@@ -97,12 +98,13 @@ def test_a_message_that_got_no_reply_is_not_lost(page, site):
     assert (page.value("message"), page.error(), page.text(".user")) == ("", "", "First\nand more")
 
 
-def test_new_chat_leaves_nothing_of_the_old(page):
+def test_new_chat_leaves_nothing_of_the_old(page, site):
     page.open("chat")
     page.start(**ENDLESS)
     wait_until(page.figures)
-    page.field("clear").click()
-    page.wait()
+    with paused(site):
+        page.field("clear").click()
+        page.wait()
     assert (page.figures(), page.texts(".message")) == ({}, [])
     page.run()
     assert page.error()
@@ -140,6 +142,7 @@ def test_a_solution_is_said_to_reach_the_answer_only_if_it_does(page):
 def test_a_decoder_refuses_input_in_the_words_of_the_page(page):
     assert_refused(page, "“Token limit” must be a whole number, 1 or more.", max_tokens=0)
     assert_refused(page, "Lower “Token limit”", max_tokens=300_000)
+    assert not page.text("#complete .result")
     assert_refused(page, "“Seed” must be a whole number", seed=1.5)
     page.open("chat")
     assert_refused(page, "“Message” is blank.", message=" \n")

@@ -78,7 +78,7 @@ export function panel(form, action) {
     if (!running) finished = run();
   });
   fields.halt.addEventListener("click", () => running?.abort());
-  form.addEventListener("click", ignoreSecondClick, { capture: true });
+  ignoreSecondClicks(form);
   form.addEventListener("keydown", (event) => {
     if (event.key === "Escape") running?.abort();
     if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) {
@@ -100,12 +100,18 @@ export function panel(form, action) {
   };
 }
 
-/** The first click of a double-click may have ended a run, or scrolled another button under the pointer. */
-function ignoreSecondClick(event) {
-  if (event.detail > 1 && event.target.closest("button")) {
-    event.preventDefault();
-    event.stopPropagation();
+/** A click on a button may end a run or scroll the page, so the second of a double-click could press or select anything. */
+function ignoreSecondClicks(form) {
+  let beganOnButton = false;
+  function filter(event) {
+    if (event.detail <= 1) {
+      beganOnButton = form.contains(event.target.closest("button"));
+    } else if (beganOnButton) {
+      event.preventDefault();
+      event.stopPropagation();
+    }
   }
+  for (const type of ["mousedown", "click"]) document.addEventListener(type, filter, { capture: true });
 }
 
 function setUpSlider(slider) {

@@ -16,10 +16,15 @@ export function setUpCompletion(form) {
   document.addEventListener("model", ({ detail }) => {
     form.elements.max_tokens.defaultValue = Math.min(COMPLETION_TOKENS, Math.ceil(detail.max_model_len / 4));
   });
-  panel(form, (run) => {
+  panel(form, async (run) => {
     const [prompt, output] = [run.fields.prompt.value, element("span", "written")];
     run.result.replaceChildren(element("p", "prose", element("span", "given", prompt), output));
-    return streamReply(run, "v1/completions", { prompt }, ({ text }) => output.append(text));
+    try {
+      await streamReply(run, "v1/completions", { prompt }, ({ text }) => output.append(text));
+    } catch (failure) {
+      if (!output.textContent) run.result.replaceChildren(); // The prompt alone would look like a reply.
+      throw failure;
+    }
   });
 }
 
