@@ -83,7 +83,7 @@ def penalize(logits: ShardedLogits, sample_rows: Iterable[tuple[int, Sequence, i
     changed = values[index]
     if is_scaled:
         scale, where = _beside(values, scales), torch.where if isinstance(values, torch.Tensor) else np.where
-        changed = where(changed > 0, changed / scale, changed * scale)  # type: ignore[operator]
+        changed = where(changed > 0, changed / scale, changed * scale)
     changed += _beside(values, offsets)
     for row, bias in biased:
         own = _beside(values, bias)[logits.ids.start : logits.ids.stop]
