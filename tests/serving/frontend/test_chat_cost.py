@@ -8,7 +8,7 @@ import pytest
 from mtnlg_serve.errors import BadRequest
 from mtnlg_serve.frontend.chat.message_parser import MessageParser
 from mtnlg_serve.frontend.output_processor import OutputChunk
-from support.chat_models import FORM_TEMPLATES, MODEL_OPENS, ScriptedChat, byte_tokenizer
+from support.chat_models import FORM_TEMPLATES, MODEL_OPENS, POINT, ScriptedChat, byte_tokenizer
 
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
 XML, LONG = FORM_TEMPLATES["qwen-xml"], 200_000
@@ -62,21 +62,29 @@ def test_a_long_reply_that_comes_whole_has_each_call_in_one_part():
 
 
 @pytest.mark.parametrize(
-    ("big", "each"),
+    ("template", "big", "each"),
     [
-        ({"enum": NAMES}, {"anyOf": [{"type": "string"}, BIG]}),
-        ({"required": NAMES}, BIG | {"properties": {"a": True}}),
-        ({"enum": [name * 100 for name in NAMES[:64]]}, {"type": "object", "propertyNames": BIG}),
+        (XML, {"enum": NAMES}, {"anyOf": [{"type": "string"}, BIG]}),
+        (MODEL_OPENS, {"required": NAMES}, BIG | {"properties": {"a": True}}),
+        (MODEL_OPENS, {"enum": [name * 100 for name in NAMES[:64]]}, {"type": "object", "propertyNames": BIG}),
     ],
     ids=["branch", "merge", "key names"],
 )
-def test_references_cannot_multiply_the_work_on_a_schema(big, each):
+def test_references_cannot_multiply_the_work_on_a_schema(template, big, each):
     schema = {"$defs": {"Big": big}, "properties": {name: json.loads(json.dumps(each)) for name in NAMES[:500]}}
-    tools, tokenizer = [{"type": "function", "function": {"name": "f", "parameters": schema}}], byte_tokenizer(XML)
+    tools, tokenizer = [{"type": "function", "function": {"name": "f", "parameters": schema}}], byte_tokenizer(template)
     ScriptedChat(tokenizer)
 
     def ask():
         with pytest.raises(BadRequest, match="100,000 characters"):
             ScriptedChat(tokenizer, tools=tools, truncate_prompt_tokens=1)
 
-    assert peak_bytes(ask) < 30_000_000
+    assert peak_bytes(ask) < 20_000_000
+
+
+@pytest.mark.parametrize("form", ["hermes", "qwen-xml"])
+def test_the_most_tools_that_a_request_may_have_fit(form):
+    tools = [{"type": "function", "function": {"name": name, "parameters": POINT}} for name in NAMES[:128]]
+    chat = ScriptedChat(byte_tokenizer(FORM_TEMPLATES[form]), tools=tools, tool_choice="required")
+    (message,) = chat.samples(1)
+    assert json.loads(message.calls[0][1]).keys() >= set(POINT["required"])

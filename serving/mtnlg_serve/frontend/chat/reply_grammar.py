@@ -129,6 +129,7 @@ class _Builder:
         self._rules: list[str] = []
         self._size, self._budget = 0, Budget()
         self._signatures: dict[str, Signature] = {}
+        self._value_rules: dict[str, str] = {}
 
     def build(self, thinking: Thinking | None) -> ReplyGrammar:
         constraints, answers, calls = self._constraints, [], None
@@ -208,7 +209,7 @@ class _Builder:
         self._signatures[function.name] = signature = Signature(schema, self._budget)
         if function.strict and not signature.is_exact:
             raise ValueError("with strict, this model's form of calls needs plain properties at the top")
-        yield from signature.rules(rule, self._form.tags, function.strict)
+        yield from signature.rules(rule, self._form.tags, function.strict, self._value_rules)
 
     def _call_rules(self) -> Iterator[str]:
         form, is_free = self._form, self._constraints.text_is_free

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -78,20 +78,27 @@ class Signature:
     def __getitem__(self, key: str) -> Parameter:
         return self._declared.get(key) or self._extra or Parameter([ANY_TEXT])
 
-    def rules(self, name: str, tags: ArgumentTags, strict: bool) -> Iterator[str]:
-        """The rule `name`, and those that it needs."""
+    def rules(self, name: str, tags: ArgumentTags, strict: bool, shared: dict[str, str]) -> Iterator[str]:
+        """The rule `name`, and those that it needs. `shared` names the grammar's rules for values, as most recur."""
         sequence = []
-        for number, (key, parameter) in enumerate(self._declared.items()):
+
+        def value(parameter: Parameter) -> Generator[str, None, str]:
+            self._budget.spend(text := "\n".join(self._value_rules("value", parameter, tags, strict)))
+            if text not in shared:
+                shared[text] = f"value{len(shared)}"
+                yield from self._value_rules(shared[text], parameter, tags, strict)
+            return shared[text]
+
+        for key, parameter in self._declared.items():
             if tags.after_key in key:
                 raise ValueError(f"this model's form of calls cannot have the key {key[:100]!r}")
-            opening = literal(tags.before_key + key + tags.after_key)
-            sequence.append(f"({opening} {name}_{number} {literal(tags.gap)}){'' if key in self._required else '?'}")
-            yield from self._value_rules(f"{name}_{number}", parameter, tags, strict)
+            opening, rule = literal(tags.before_key + key + tags.after_key), (yield from value(parameter))
+            sequence.append(f"({opening} {rule} {literal(tags.gap)}){'' if key in self._required else '?'}")
         if self._extra:
             key = " & ".join([r"/[^<>\n]{1,128}/", *(f"~{literal(key)}" for key in self._declared)])
             yield f"{name.upper()}_KEY: {literal(tags.before_key)} ({key}) {literal(tags.after_key)}"
-            yield from self._value_rules(f"{name}_extra", self._extra, tags, strict)
-            sequence.append(f"({name.upper()}_KEY {name}_extra {literal(tags.gap)})*")
+            rule = yield from value(self._extra)
+            sequence.append(f"({name.upper()}_KEY {rule} {literal(tags.gap)})*")
         yield f"{name}: {' '.join(sequence) or literal('')}"
 
     def _value_rules(self, name: str, parameter: Parameter, tags: ArgumentTags, strict: bool) -> Iterator[str]:
