@@ -83,6 +83,7 @@ def _parser() -> argparse.ArgumentParser:
 def _run(flags: argparse.Namespace) -> None:
     # Late imports: bad flags fail at once, and the workers load the model while the servers are imported.
     from mtnlg_serve.api.transport.auth import AuthConfig
+    from mtnlg_serve.api.transport.heap import tune_heap
     from mtnlg_serve.api.transport.logs import json_logs
     from mtnlg_serve.api.transport.origins import SitePolicy
     from mtnlg_serve.api.transport.ports import listen
@@ -94,6 +95,7 @@ def _run(flags: argparse.Namespace) -> None:
     settings = read_settings(**{name: value for name, value in vars(flags).items() if name in Settings.model_fields})
     with join_hosts() as (host_info, peers):
         if host_info.host == 0 and not flags.self_check:
+            tune_heap()
             auth = AuthConfig(flags.api_key, flags.tls_cert, flags.tls_key)
             sites = SitePolicy(flags.allow_origin, flags.allow_host, flags.host)
             grpc_port = (8001 if flags.port else 0) if flags.grpc_port is None else flags.grpc_port

@@ -20,6 +20,8 @@ from soaking.neighbour.schemas import Repeat, alternatives, fields, items_of, sa
 Value = tuple[str, Callable[[], Any]]  # What it is, and how to build it when its turn comes.
 
 _FILLINGS = {"prose": TEXT[:100_000], "one word": "a", "emoji": "🙂", "spaces": " ", "brackets": "["}
+# One wide character makes Python store the whole text four times as large. A special token's text must be escaped.
+_FILLINGS |= {"prose with an emoji": _FILLINGS["prose"], "special tokens": "<|endoftext|>[SEP]"}
 _EMPTY: dict[str, Any] = {"string": "", "object": {}, "array": Repeat(0, 0)}
 _MOST_KEYS = 200_000
 
@@ -47,9 +49,10 @@ def in_order(cases: list[Case], seed: int) -> tuple[list[Case], list[Case]]:
 def text_of(size: int, filling: str = "prose") -> str:
     """Of about `size` bytes in JSON."""
     unit = _FILLINGS[filling].replace('"', "'").replace("\\", "/")
-    unit = unit.encode("ascii", "ignore").decode() if filling == "prose" else unit
+    unit = unit.encode("ascii", "ignore").decode() if filling.startswith("prose") else unit
     length = size // len(unit[0].encode())
-    return (unit * (length // len(unit) + 1))[:length]
+    text = (unit * (length // len(unit) + 1))[:length]
+    return text[:-4] + "🙂" if filling.endswith("an emoji") else text
 
 
 def _around(*limits: Any) -> list[int]:

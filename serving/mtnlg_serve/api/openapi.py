@@ -16,10 +16,12 @@ from starlette.responses import Response
 from mtnlg_serve.api.async_engine import AsyncEngine
 from mtnlg_serve.api.transport.body_limits import MAX_BODY_BYTES, MAX_NESTING
 from mtnlg_serve.api.transport.http_endpoint import Error, HttpRequest, Operation, TritonError
+from mtnlg_serve.api.transport.offload import in_thread
 from mtnlg_serve.api.transport.request_log import ID_HEADER
 from mtnlg_serve.frontend.openai.schemas import Json
 
 _REFERENCE = "#/components/schemas/{model}"
+_BUILDING_BYTES = 8 << 20
 _POST_ERRORS = (400, 404, 408, 413, 429, 500)
 _MEANINGS = {
     400: f"A field is wrong, the prompt does not fit, or the body is not a JSON object of up to {MAX_NESTING} levels.",
@@ -45,11 +47,12 @@ def with_openapi(operations: Sequence[Operation], engine: AsyncEngine, has_key: 
     """Adds the route of `/openapi.json`. The document is built on its first request, not at start-up."""
 
     @cache
-    def document() -> str:
-        return json.dumps(_describe(everything, engine.name, engine.tasks, has_key))
+    def document() -> bytes:
+        return json.dumps(_describe(everything, engine.name, engine.tasks, has_key)).encode()
 
     async def describe(request: HttpRequest) -> Response:
-        return Response(document(), media_type="application/json")
+        body = document() if document.cache_info().currsize else await in_thread(document, _BUILDING_BYTES)
+        return Response(body, media_type="application/json")
 
     everything = [*operations, Operation("GET", "/openapi.json", "This document", describe, reply=Document, errors=())]
     return everything

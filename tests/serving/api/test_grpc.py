@@ -82,14 +82,19 @@ def test_a_bad_request_gets_its_status_on_both_calls(server, fields, status, wor
         assert words in caught.value.details()
 
 
+LONG = pb.GenerateRequest(prompt="a" * 5000).SerializeToString()
+
+
 @pytest.mark.parametrize(
     ("data", "status", "words"),
     [
         (b"\xff\xff", grpc.StatusCode.INVALID_ARGUMENT, "not a valid GenerateRequest"),
         (b"\x12\x01a\x22\x03\x98\x06\x01", grpc.StatusCode.INVALID_ARGUMENT, "does not know"),  # Sampling's field 99.
+        (LONG + b"\x22\x03\x98\x06\x01", grpc.StatusCode.INVALID_ARGUMENT, "does not know"),
+        (LONG + b"\x20\x01", grpc.StatusCode.INVALID_ARGUMENT, "does not know"),  # Sampling, as a number.
         (pb.GenerateRequest(prompt="a" * (17 << 20)).SerializeToString(), grpc.StatusCode.RESOURCE_EXHAUSTED, "larger"),
     ],
-    ids=["damaged", "newer", "large"],
+    ids=["damaged", "newer", "long and newer", "long and retyped", "large"],
 )
 def test_a_message_that_cannot_be_honoured_is_refused(server, data, status, words):
     with pytest.raises(grpc.RpcError) as caught:

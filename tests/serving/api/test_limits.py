@@ -178,6 +178,15 @@ def test_grpc_refuses_millions_of_empty_messages(shared):
 
 
 @pytest.mark.parametrize(
+    "method",
+    ["mtnlg.v1.LanguageModel/ModelInfo", "grpc.health.v1.Health/Check", "inference.GRPCInferenceService/ModelReady"],
+)
+def test_a_method_that_takes_no_prompt_takes_no_large_message(shared, method):
+    with pytest.raises(grpc.RpcError, match="larger than 16 KiB"):
+        shared.channel.unary_unary(f"/{method}")(pb.ModelInfoRequest(model="a" * 20_000).SerializeToString())
+
+
+@pytest.mark.parametrize(
     ("path", "body"),
     [
         ("/v1/chat/completions", {"messages": [1] * 2_000_000}),

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from mtnlg_serve.api.transport.budget import current_call
@@ -13,9 +14,10 @@ from mtnlg_serve.errors import BadRequest, TooLarge
 from mtnlg_serve.frontend.cancellation import check_cancelled
 
 if TYPE_CHECKING:
-    from google.protobuf.descriptor import Descriptor
+    from google.protobuf.descriptor import Descriptor, FieldDescriptor
 
 MAX_BODY_BYTES = 16 << 20
+MAX_PLAIN_BYTES = 16 << 10  # A message to a gRPC method that takes no prompt.
 BODY_SECONDS = 60
 MAX_NESTING = 64
 MAX_VALUES = 2_200_000  # 2,048 texts of 1,024 token ids.
@@ -58,11 +60,19 @@ class Counts:
 async def parse(data: bytes | bytearray, count: Callable[[Any], Counts], read: Callable[[Any], _Parsed]) -> _Parsed:
     """Reads `data` once its counts are within the limits, and the current call has the memory for it."""
     call, size = current_call(), PER_BYTE * len(data)
-    if size > INLINE_BYTES:
+    if is_counted(data):
         size = (await in_thread(lambda: count(data), size)).memory
     await call.reach(call.size + size)
     call.latest_input = size
     return await offload(lambda: read(data), size)
+
+
+def is_counted(data: bytes | bytearray) -> bool:
+    return PER_BYTE * len(data) > INLINE_BYTES
+
+
+def unknown_field(message: str) -> BadRequest:
+    return BadRequest(f"The {message} has a field that this server does not know. Use stubs of its version.")
 
 
 def count_json(data: bytes | bytearray) -> Counts:
@@ -102,19 +112,18 @@ def _count_fields(descriptor: Descriptor, data: bytes, position: int, end: int, 
         counts.values += 1
         if counts.values % 1024 == 0:
             counts.check()
-        if (wire_type := tag & 7) in (1, 5):
+        field, wire_type = descriptor.fields_by_number.get(tag >> 3), tag & 7
+        if field is None or not (wire_type == _wire_type(field) or (wire_type == 2 and field.is_repeated)):
+            raise unknown_field(descriptor.name)
+        if wire_type in (1, 5):
             position += 8 if wire_type == 1 else 4
             continue
-        if wire_type not in (0, 2):
-            raise ValueError("proto3 has no groups")
         length, position = _varint(data, position)
         if wire_type == 0:
             continue
         start, position = position, position + length
         if position > end:
             raise ValueError("a field is cut short")
-        if (field := descriptor.fields_by_number.get(tag >> 3)) is None:
-            continue
         if inner := field.message_type:
             if inner.GetOptions().map_entry:
                 counts.strings += 1
@@ -124,12 +133,28 @@ def _count_fields(descriptor: Descriptor, data: bytes, position: int, end: int, 
         elif field.type in (field.TYPE_STRING, field.TYPE_BYTES):
             counts.strings += 1
             counts.text_bytes += length
-            counts.brackets += data.count(b"[", start, position) + data.count(b"{", start, position)
+            for piece in _pieces(data, start, position):
+                counts.brackets += piece.count(b"[") + piece.count(b"{")
         elif field.type in (field.TYPE_FLOAT, field.TYPE_DOUBLE):
             counts.values += length // 4
         else:
-            counts.values += len(data[start:position].translate(None, _CONTINUED))
-            counts.check()
+            for piece in _pieces(data, start, position):
+                counts.values += len(piece.translate(None, _CONTINUED))
+                counts.check()
+
+
+@cache
+def _wire_type(field: FieldDescriptor) -> int:
+    if field.type in (field.TYPE_MESSAGE, field.TYPE_STRING, field.TYPE_BYTES):
+        return 2
+    if field.type in (field.TYPE_DOUBLE, field.TYPE_FIXED64, field.TYPE_SFIXED64):
+        return 1
+    return 5 if field.type in (field.TYPE_FLOAT, field.TYPE_FIXED32, field.TYPE_SFIXED32) else 0
+
+
+def _pieces(data: bytes, start: int, end: int) -> Iterator[bytes]:
+    for position in range(start, end, _PIECE):
+        yield data[position : min(position + _PIECE, end)]
 
 
 def _varint(data: bytes, position: int) -> tuple[int, int]:
@@ -158,7 +183,7 @@ def read_object(data: bytes | bytearray | str, field: str | None = None) -> dict
         raise BadRequest(f"{subject} is not valid JSON ({error}).", field) from None
     if not isinstance(content, dict):
         raise BadRequest(f"{subject} must be a JSON object.", field)
-    if text.count("[") + text.count("{") > MAX_NESTING and _is_too_deep(content):
+    if (len(text) > _PIECE or text.count("[") + text.count("{") > MAX_NESTING) and _is_too_deep(content):
         raise BadRequest(too_deep, field)
     return content
 

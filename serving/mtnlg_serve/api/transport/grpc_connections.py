@@ -9,18 +9,19 @@ import os
 import socket
 import struct
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import grpc
 
 from mtnlg_serve.api.transport.body_limits import BODY_SECONDS, MAX_BODY_BYTES
 from mtnlg_serve.api.transport.budget import BODIES, Call, current_call
+from mtnlg_serve.api.transport.heap import resident_bytes
 from mtnlg_serve.api.transport.http_connections import FIRST_REQUEST_SECONDS
+from mtnlg_serve.api.transport.ports import defer_accept
 from mtnlg_serve.errors import Overloaded, TimedOut
 
 _IDLE_SECONDS = 300  # A channel then connects again by itself.
-_SWEEP_SECONDS = 0.25
+_SWEEP_SECONDS = 0.1
 _WATCH_SECONDS = 0.01
 # A small message arrives with its call. Looks are counted, not seconds, as a busy event loop delays both alike.
 _SLOW_LOOKS = 5
@@ -62,7 +63,7 @@ class GrpcConnections:
             async with asyncio.timeout(BODY_SECONDS) as limit:
                 self._arriving[limit] = self._looks
                 if not self._watching and len(self._arriving) * MAX_BODY_BYTES > BODIES.limit:
-                    self._watch_memory(_resident_bytes())
+                    self._watch_memory(resident_bytes())
                 return await context.read()
         except TimeoutError:
             if limit in self._arriving:
@@ -76,7 +77,7 @@ class GrpcConnections:
         latest = list(self._arriving.items())[BODIES.limit // MAX_BODY_BYTES :]
         self._watching, self._looks = bool(latest), self._looks + 1
         if latest:
-            if _resident_bytes() - before > BODIES.limit // 2:
+            if resident_bytes() - before > BODIES.limit // 2:
                 for limit, began in latest:
                     if self._looks - began > _SLOW_LOOKS and not limit.expired():
                         limit.reschedule(0)
@@ -85,25 +86,31 @@ class GrpcConnections:
 
     async def keep_room(self) -> None:
         """At its limit gRPC refuses newcomers, so near it, this closes the connections that have been idle longest."""
-        target = self.limit * 3 // 4
+        for descriptor in _descriptors():  # gRPC does not give out its listener.
+            with contextlib.suppress(OSError), self._connection(descriptor) as found:
+                if found.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+                    defer_accept(found)
+        target, is_flooded = self.limit * 3 // 4, False
         while True:
-            await asyncio.sleep(_SWEEP_SECONDS)
+            await asyncio.sleep(_WATCH_SECONDS if is_flooded else _SWEEP_SECONDS)
             with contextlib.suppress(OSError):  # Out of files for now.
-                if len(descriptors := os.listdir("/proc/self/fd")) > target:  # noqa: PTH208
-                    await asyncio.to_thread(self._evict, list(map(int, descriptors)), target)
+                is_flooded = len(_descriptors()) > target and await asyncio.to_thread(self._evict, target)
 
-    def _evict(self, descriptors: list[int], target: int) -> None:
+    def _evict(self, target: int) -> bool:
+        """Whether it has closed any."""
         found = []
-        for descriptor in descriptors:
+        for descriptor in _descriptors():
             with contextlib.suppress(OSError), self._connection(descriptor) as connection:
                 info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _LAST_RECEIVED.size)
                 found.append((_LAST_RECEIVED.unpack(info)[0], descriptor, connection.getpeername()))
         busy = {port for call, port in self._calls.copy().items() if call.size or not call.is_session}
         idle = [each for each in found if str(each[2][1]) not in busy]
-        for _, descriptor, peer in heapq.nlargest(len(found) - target, idle):
+        oldest = heapq.nlargest(len(found) - target, idle)
+        for _, descriptor, peer in oldest:
             with contextlib.suppress(OSError), self._connection(descriptor) as connection:
                 if connection.getpeername() == peer:
                     connection.shutdown(socket.SHUT_RDWR)
+        return bool(oldest)
 
     @contextlib.contextmanager
     def _connection(self, descriptor: int) -> Iterator[socket.socket]:
@@ -120,5 +127,5 @@ class GrpcConnections:
             yield connection
 
 
-def _resident_bytes() -> int:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+def _descriptors() -> list[int]:
+    return list(map(int, os.listdir("/proc/self/fd")))  # noqa: PTH208

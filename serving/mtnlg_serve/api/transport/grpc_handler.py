@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 
 from mtnlg_serve.api.transport.auth import AuthConfig
-from mtnlg_serve.api.transport.body_limits import count_protobuf, parse
+from mtnlg_serve.api.transport.body_limits import MAX_PLAIN_BYTES, count_protobuf, is_counted, parse, unknown_field
 from mtnlg_serve.api.transport.budget import BODIES, Call, Share, current_call
 from mtnlg_serve.api.transport.grpc_connections import GrpcConnections
 from mtnlg_serve.api.transport.http_connections import IDLE_SECONDS
@@ -22,7 +22,7 @@ from mtnlg_serve.api.transport.metrics import Metrics
 from mtnlg_serve.api.transport.offload import offload
 from mtnlg_serve.api.transport.request_log import ID_HEADER, RequestLog
 from mtnlg_serve.api.transport.statuses import message_of, status_of
-from mtnlg_serve.errors import BadRequest, Overloaded, TimedOut
+from mtnlg_serve.errors import BadRequest, Overloaded, TimedOut, TooLarge
 
 Write = Callable[[Message], Awaitable[None]]
 
@@ -34,15 +34,20 @@ def service_handler(
     metrics: Metrics,
     connections: GrpcConnections,
     public_methods: Container[str] = (),
+    large_methods: Container[str] = (),
     name: str | None = None,
 ) -> grpc.GenericRpcHandler:
-    """A servicer's method takes the request, and returns the response. A streaming one also takes a `Write`."""
+    """A servicer's method takes the request, and returns the response. A streaming one also takes a `Write`.
+
+    Only `large_methods` take prompts. The others read their messages on the event loop, so those must be small.
+    """
     name, handlers = name or descriptor.full_name, {}
     for method in descriptor.methods:
         if not hasattr(servicer, method.name):  # A library's newer release has added it. gRPC answers UNIMPLEMENTED.
             continue
         guard = None if method.name in public_methods else auth
-        runner = _Method(name, method, getattr(servicer, method.name), guard, metrics, connections)
+        is_large = method.name in large_methods
+        runner = _Method(name, method, getattr(servicer, method.name), guard, metrics, connections, is_large)
         # As a stream of requests, which is the same on the wire, a message is read only once the key is checked.
         if method.server_streaming:
             handlers[method.name] = grpc.stream_stream_rpc_method_handler(runner.run)
@@ -60,10 +65,11 @@ class _Method:
         auth: AuthConfig | None,
         metrics: Metrics,
         connections: GrpcConnections,
+        is_large: bool,
     ) -> None:
         self._route, self._body, self._auth, self._metrics = f"/{service}/{method.name}", body, auth, metrics
         self._method, self._request_type = method, GetMessageClass(method.input_type)
-        self._connections, self._open = connections, 0
+        self._connections, self._is_large, self._open = connections, is_large, 0
 
     async def run(self, messages: AsyncIterator[bytes], context: grpc.aio.ServicerContext) -> bytes | None:
         metadata: dict[str, Any] = dict(tuple(context.invocation_metadata() or ()))
@@ -116,6 +122,10 @@ class _Method:
     async def _parse(self, data: Any) -> Message:
         if not isinstance(data, bytes):
             raise BadRequest(f"The call has no {self._method.input_type.name}.")
+        if len(data) > MAX_PLAIN_BYTES and not self._is_large:
+            raise TooLarge(
+                f"The {self._method.input_type.name} is larger than {MAX_PLAIN_BYTES >> 10} KiB. Shorten it."
+            )
         with Share(BODIES) as waiting:
             waiting.grow(len(data))
             return await parse(data, partial(count_protobuf, self._method.input_type), self._read)
@@ -126,10 +136,11 @@ class _Method:
             request = self._request_type.FromString(data)
         except DecodeError:
             raise BadRequest(f"The message is not a valid {name}.") from None
-        size = request.ByteSize()
-        request.DiscardUnknownFields()
-        if request.ByteSize() != size:
-            raise BadRequest(f"The {name} has a field that this server does not know. Use stubs of its version.")
+        if not is_counted(data):  # Counting has checked the fields, and without two more copies of the message.
+            size = request.ByteSize()
+            request.DiscardUnknownFields()
+            if request.ByteSize() != size:
+                raise unknown_field(name)
         return request
 
 

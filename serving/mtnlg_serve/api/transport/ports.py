@@ -9,6 +9,7 @@ import socket
 from mtnlg.errors import MtnlgError
 
 _MAX_CONNECTIONS = 2048
+_DEFER_SECONDS = 3
 _OTHER_FILES = 128  # For the workers, the log, the sandbox of grammars and the like.
 
 
@@ -33,12 +34,19 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
     try:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
-        listener.listen(1024)
+        listener.listen(2 * _MAX_CONNECTIONS)
+        defer_accept(listener)
     except OSError as error:
         listener.close()
         fix = "Give --host an address of this machine" if error.errno == errno.EADDRNOTAVAIL else f"Use another {flag}"
         raise MtnlgError(f"Cannot listen on {host} port {port}: {error.strerror}. {fix}.") from None
     return listener
+
+
+def defer_accept(listener: socket.socket) -> None:
+    """The kernel keeps a connection until its first bytes come, so for a while a silent one costs no file or time."""
+    if option := getattr(socket, "TCP_DEFER_ACCEPT", None):
+        listener.setsockopt(socket.IPPROTO_TCP, option, _DEFER_SECONDS)
 
 
 def address_of(listener: socket.socket) -> str:
