@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from soaking.mix import TEXT, Json
 from soaking.neighbour.clients import Manner
-from soaking.neighbour.limits import BODY, COUNTS, FULL_BODY, NESTING
+from soaking.neighbour.limits import BODY, COUNTS, FULL_BODY, FULL_TEXT, NESTING
 from soaking.neighbour.routes import Route
 from soaking.neighbour.schemas import Repeat, alternatives, fields, items_of, sample
 
@@ -115,7 +115,7 @@ class Cases:
             yield f"{size:,} characters", partial(text_of, size, "one word")
         for size in (BODY + 1, *(count for count in COUNTS if count > self.context)):
             yield f"{size:,} bytes of prose", partial(text_of, size)
-        for size, filling in product((self.context, 4 * self.context, 250_000, FULL_BODY), _FILLINGS):
+        for size, filling in product((self.context, 4 * self.context, 250_000, FULL_TEXT, FULL_BODY), _FILLINGS):
             yield f"{size:,} bytes of {filling}", partial(text_of, size, filling)
         if sample({"type": "string"}, name) == "{}" or name.endswith(("_parameters", "_json", "_kwargs")):
             for about, build in _json_schemas():

@@ -43,7 +43,17 @@ class Products:
         fitting = self.context // 2  # In bytes, so that it is fewer tokens.
         if multipliers := _accepted_multipliers(route, plain):
             yield from self._large_replies(route, bases, fitting, multipliers)
-        for base, (size, count) in product(bases, [(fitting, 128), (250_000, 128), (8, 65_536), (8, 4096)]):
+        shapes = [
+            (fitting, 128),
+            (250_000, 128),
+            (8, 65_536),
+            (8, 4096),
+            (250_000, 16),
+            (250_000, 64),
+            (8000, 2048),
+            (1000, 2048),
+        ]
+        for base, (size, count) in product(bases, shapes):
             request, about = partial(_enlarged, base, size, count), f"texts of {size:,} bytes, lists of {count:,}"
             yield Case(route, "bulk", about, request)
             yield Case(route, "bulk", f"{about}, and the client leaves", request, _LEAVING)
@@ -93,7 +103,8 @@ def _enlarged(value: Any, size: int, count: int) -> Any:
     if isinstance(value, dict):
         return {name: _enlarged(each, size, count) for name, each in value.items()}
     if not isinstance(value, Repeat):
-        return value + text_of(max(size - len(value), 0)) if isinstance(value, str) and " " in value else value
+        filling = "prose with an emoji" if size >= 8000 else "prose"
+        return value + text_of(max(size - len(value), 0), filling) if isinstance(value, str) and " " in value else value
     if isinstance(value.item, int):  # A text, as token ids.
         return Repeat(value.item, max(size // 4, 1))
     if isinstance(value.item, dict) and any(map(_is_list_of_lists, value.item.values())):

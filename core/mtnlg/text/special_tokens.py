@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import secrets
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import tokenizers
@@ -56,7 +57,7 @@ class LiteralTokenizer:
     def hide(self, value: Any) -> Any:
         """`value` with its special-token text escaped, to pass through a template."""
         if isinstance(value, str):
-            return self._special.sub(lambda found: f"{_ESCAPE}{found[0].encode().hex()}h", value)
+            return self._special.sub(lambda found: _escaped(found[0]), value)
         if isinstance(value, dict):
             return {self.hide(key): self.hide(item) for key, item in value.items()}
         return [self.hide(item) for item in value] if isinstance(value, list | tuple) else value
@@ -64,7 +65,17 @@ class LiteralTokenizer:
     def reveal(self, rendered: str) -> str:
         """The text to encode: the template's special tokens become aliases, and `hide` is undone."""
         aliased = self._special.sub(lambda found: self._aliases[found[0]], rendered)
-        return _ESCAPED.sub(lambda found: bytes.fromhex(found[1]).decode(errors="replace"), aliased)
+        return _ESCAPED.sub(lambda found: _unescaped(found[1]), aliased)
+
+
+@lru_cache(256)  # So that a text of a million special tokens does not make a million strings.
+def _escaped(token: str) -> str:
+    return f"{_ESCAPE}{token.encode().hex()}h"
+
+
+@lru_cache(256)
+def _unescaped(digits: str) -> str:
+    return bytes.fromhex(digits).decode(errors="replace")
 
 
 def _validated(text: str) -> str:

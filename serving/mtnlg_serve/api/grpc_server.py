@@ -10,20 +10,26 @@ from mtnlg_serve.api import grpc_health, grpc_servicer
 from mtnlg_serve.api.async_engine import AsyncEngine
 from mtnlg_serve.api.transport.auth import AuthConfig
 from mtnlg_serve.api.transport.grpc_connections import GrpcConnections
-from mtnlg_serve.api.transport.grpc_handler import service_handler
+from mtnlg_serve.api.transport.grpc_handler import Prompts, service_handler
 from mtnlg_serve.api.triton import grpc as triton
 
-_INFER = ("ModelInfer", "ModelStreamInfer")
+_OWN_PROMPTS = (
+    dict.fromkeys(grpc_servicer.DESCRIPTOR.methods_by_name, Prompts.ONE)
+    | dict.fromkeys(("Answers", "Classify", "FillMask", "Embed", "Rerank"), Prompts.MANY)
+    | {"ModelInfo": Prompts.NONE}
+)
+_TRITON_PROMPTS = dict.fromkeys(("ModelInfer", "ModelStreamInfer"), Prompts.MANY)  # Raw ids look like text.
 
 
 def build_server(engine: AsyncEngine, auth: AuthConfig, connections: GrpcConnections) -> grpc.aio.Server:
     models = [grpc_servicer.DESCRIPTOR, triton.DESCRIPTOR]
     reflection = grpc_health.Reflection([*models, grpc_health.HEALTH, grpc_health.REFLECTION])
     handler = partial(service_handler, auth=auth, metrics=engine.metrics, connections=connections)
-    with_prompts = set(grpc_servicer.DESCRIPTOR.methods_by_name) - {"ModelInfo"}
     handlers = [
-        handler(grpc_servicer.DESCRIPTOR, grpc_servicer.LanguageModel(engine), large_methods=with_prompts),
-        handler(triton.DESCRIPTOR, triton.Triton(engine), public_methods=triton.PUBLIC_METHODS, large_methods=_INFER),
+        handler(grpc_servicer.DESCRIPTOR, grpc_servicer.LanguageModel(engine), prompts=_OWN_PROMPTS),
+        handler(
+            triton.DESCRIPTOR, triton.Triton(engine), public_methods=triton.PUBLIC_METHODS, prompts=_TRITON_PROMPTS
+        ),
         handler(grpc_health.HEALTH, grpc_health.Health(engine, models), public_methods=("Check", "Watch")),
         handler(grpc_health.REFLECTION, reflection),
         handler(grpc_health.REFLECTION, reflection, name=grpc_health.REFLECTION_V1),

@@ -39,6 +39,7 @@ from mtnlg_serve.frontend.openai.schemas import CompletionChunk, CompletionReque
 from mtnlg_serve.frontend.output_processor import OutputChunk
 from mtnlg_serve.tasks.registry import TASKS, Task
 
+_BULK_TASKS = ("answers", "classify", "fill-mask", "embeddings", "rerank")
 _DONE = b"data: [DONE]\n\n"
 
 
@@ -127,7 +128,8 @@ def _operations(engine: AsyncEngine) -> list[Operation]:
             return await engine.run_task(task, request.body)
 
         summary = task.request.__doc__ or task.name
-        return Operation("POST", path, summary, run, task.request, task.reply, task=task.name)
+        is_bulk = task.name in _BULK_TASKS
+        return Operation("POST", path, summary, run, task.request, task.reply, task=task.name, is_bulk=is_bulk)
 
     completion_schemas = CompletionRequest, CompletionResponse, CompletionChunk
     chat_schemas = ChatRequest, ChatResponse, ChatChunk
@@ -136,7 +138,15 @@ def _operations(engine: AsyncEngine) -> list[Operation]:
         Operation("GET", "/metrics", "Prometheus metrics", scrape, errors=()),
         Operation("GET", "/v1/models", "List the model", models, reply=ModelList),
         Operation("GET", "/v1/models/{name:path}", "Describe the model", model, reply=Model),
-        Operation("POST", "/v1/completions", "Continue a text", complete, *completion_schemas, task="completions"),
+        Operation(
+            "POST",
+            "/v1/completions",
+            "Continue a text",
+            complete,
+            *completion_schemas,
+            task="completions",
+            is_bulk=True,
+        ),
         Operation("POST", "/v1/chat/completions", "Reply to a conversation", chat, *chat_schemas, task="chat"),
         *protocol_operations(engine),
         *(task_operation(task, path) for task in TASKS.values() for path in task.paths),

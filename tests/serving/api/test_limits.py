@@ -95,6 +95,12 @@ def test_raw_json_is_counted_exactly_wherever_its_pieces_end(value, piece):
     assert (counts.strings, counts.containers) == census(value)
 
 
+@pytest.mark.parametrize("piece", [3, 7, 50])
+def test_a_text_is_measured_across_pieces(piece, monkeypatch):
+    monkeypatch.setattr(body_limits, "_PIECE", piece)
+    assert count_json(json.dumps({"a" * 60: [1] * 90, "b": "c" * 100, "d": "e" * 70}).encode()).longest_text == 100
+
+
 def test_protobuf_is_counted_through_nested_and_packed_fields():
     request = pb.GenerateRequest(prompt_token_ids={"ids": [1, 300, 70_000] * 100}, sampling={"stop": ["a", "b"]})
     counts = count_protobuf(request.DESCRIPTOR, request.SerializeToString())
@@ -167,6 +173,20 @@ def test_every_route_refuses_too_many_items_before_it_builds_them(shared, what, 
     for path in paths:
         reply = shared.http.post(path.format(name="tiny"), content=body)
         assert (reply.status_code, what in reply.text) == (413, True), path
+
+
+def test_texts_that_become_one_prompt_share_its_limit(shared):
+    texts = ["🙂" + "a " * 1_500_000] * 2  # Python gives every character of these four bytes.
+    messages = [{"role": "user", "content": text} for text in texts]
+    for path, body, words in (
+        ("chat/completions", {"messages": messages}, "of text in all"),
+        ("messages/count_tokens", {"messages": messages}, "of text in all"),
+        ("completions", {"prompt": "".join(texts)}, "in one text"),
+        ("completions", {"prompt": texts}, "context_length_exceeded"),
+    ):
+        assert words in shared.http.post(f"/v1/{path}", json=body).text
+    with pytest.raises(grpc.RpcError, match="of text in all"):
+        shared.grpc.Chat(pb.ChatRequest(messages=messages))
 
 
 def test_grpc_refuses_millions_of_empty_messages(shared):
@@ -275,3 +295,26 @@ def test_a_prompt_beyond_the_context_has_the_code_on_which_clients_trim(talker):
     ):
         reply = talker.http.post(f"/v1/{path}", json=body)
         assert (reply.status_code, reply.json()["error"]["code"]) == (400, "context_length_exceeded")
+
+
+def test_the_largest_requests_of_real_users_are_admitted(shared):
+    def tool(number):
+        kinds = [{"type": "string"}, {"type": "integer"}, {"enum": ["low", "high"]}, {"type": "array", "items": {}}]
+        fields = {f"field_{number}_{n}": kinds[n % 4] for n in range(8)}
+        parameters = {"type": "object", "properties": fields, "required": list(fields)[:2]}
+        return {"type": "function", "function": {"name": f"tool_{number}", "parameters": parameters}}
+
+    def turn(number):
+        call = {"id": f"c{number}", "type": "function", "function": {"name": "tool_0", "arguments": "{}"}}
+        return {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": call["id"], "content": "a"}
+
+    question = {"role": "user", "content": "a"}
+    tools = list(map(tool, range(128)))
+    for path, body in (
+        ("completions", {"prompt": [5] * 131_072}),
+        ("chat/completions", {"messages": [question], "tools": tools}),
+        ("chat/completions", {"messages": [question, *(each for number in range(1000) for each in turn(number))]}),
+    ):
+        with shared.http.stream("POST", f"/v1/{path}", json=body | {"max_tokens": 1, "stream": True}) as reply:
+            assert reply.status_code == 200, reply.read()
+    shared.wait_until_empty()

@@ -23,6 +23,7 @@ MAX_NESTING = 64
 MAX_VALUES = 2_200_000  # 2,048 texts of 1,024 token ids.
 MAX_STRINGS = 300_000  # With keys, nulls and booleans. The largest vocabulary fits, as a logit_bias.
 MAX_CONTAINERS = 100_000
+MAX_TEXT = 5_000_000  # Bytes of one prompt: over a million tokens. Each copy may take four times as much.
 MAX_BRACKETS = 1_000_000  # Texts included, as some of them are parsed as JSON in turn.
 
 PER_BYTE = 8  # A text is copied as it is decoded, put in a template and tokenized.
@@ -37,7 +38,8 @@ class Counts:
     strings: int = 0
     containers: int = 0
     brackets: int = 0
-    text_bytes: int = 0
+    text_bytes: int = 0  # An escape such as \u00e9 counts as one.
+    longest_text: int = 0
 
     def check(self) -> None:
         check_cancelled()
@@ -46,6 +48,7 @@ class Counts:
             (self.strings, MAX_STRINGS, "strings, nulls and booleans"),
             (self.values, MAX_VALUES, "values"),
             (self.brackets, MAX_BRACKETS, "opening brackets"),
+            (self.longest_text, MAX_TEXT, "bytes in one text"),
         ):
             if count > limit:
                 raise TooLarge(f"The request has more than {limit:,} {what}. Split it into several.")
@@ -57,11 +60,19 @@ class Counts:
         return items + PER_BYTE * self.text_bytes
 
 
-async def parse(data: bytes | bytearray, count: Callable[[Any], Counts], read: Callable[[Any], _Parsed]) -> _Parsed:
-    """Reads `data` once its counts are within the limits, and the current call has the memory for it."""
+async def parse(
+    data: bytes | bytearray, count: Callable[[Any], Counts], read: Callable[[Any], _Parsed], is_bulk: bool = False
+) -> _Parsed:
+    """Reads `data` once its counts are within the limits, and the current call has the memory for it.
+
+    Unless `is_bulk`, its texts may be joined into one prompt, and so share the limit of one.
+    """
     call, size = current_call(), PER_BYTE * len(data)
     if is_counted(data):
-        size = (await in_thread(lambda: count(data), size)).memory
+        counts = await in_thread(lambda: count(data), size)
+        if counts.text_bytes > MAX_TEXT and not is_bulk:
+            raise TooLarge(f"The request has more than {MAX_TEXT:,} bytes of text in all. Shorten it.")
+        size = counts.memory
     await call.reach(call.size + size)
     call.latest_input = size
     return await offload(lambda: read(data), size)
@@ -77,12 +88,17 @@ def unknown_field(message: str) -> BadRequest:
 
 def count_json(data: bytes | bytearray) -> Counts:
     """It need not be valid: the counts bound what a parser builds before it finds the error."""
-    counts, quotes, escape = Counts(), 0, b""
+    counts, quotes, escape, open_text = Counts(), 0, b"", 0
     for start in range(0, len(data), _PIECE):
         piece = (escape + data[start : start + _PIECE]).replace(b"\\\\", b"__").replace(b'\\"', b"__")
         escape = b"\\" if piece.endswith(b"\\") else b""
         parts = piece.split(b'"')
         outside = b"".join(parts[quotes % 2 :: 2])
+        if quotes % 2:  # Only a text that spans pieces can be too long.
+            open_text += _text_bytes(parts[0])
+            counts.longest_text = max(counts.longest_text, open_text)
+        if len(parts) > 1:
+            open_text = _text_bytes(parts[-1])
         opened, quotes = (quotes + 1) // 2, quotes + len(parts) - 1
         containers = outside.count(b"[") + outside.count(b"{")
         counts.containers += containers
@@ -90,9 +106,13 @@ def count_json(data: bytes | bytearray) -> Counts:
         counts.strings += (quotes + 1) // 2 - opened
         counts.strings += outside.count(b"u") + outside.count(b"a")  # In null, true and false.
         counts.brackets += piece.count(b"[") + piece.count(b"{")
-        counts.text_bytes += len(piece) - len(outside)
+        counts.text_bytes += max(_text_bytes(piece) - len(outside), 0)
         counts.check()
     return counts
+
+
+def _text_bytes(escaped: bytes) -> int:
+    return max(len(escaped) - 5 * escaped.count(b"\\u"), 0)
 
 
 def count_protobuf(descriptor: Descriptor, data: bytes) -> Counts:
@@ -133,6 +153,8 @@ def _count_fields(descriptor: Descriptor, data: bytes, position: int, end: int, 
         elif field.type in (field.TYPE_STRING, field.TYPE_BYTES):
             counts.strings += 1
             counts.text_bytes += length
+            if field.type == field.TYPE_STRING:  # Bytes may be a tensor of ids.
+                counts.longest_text = max(counts.longest_text, length)
             for piece in _pieces(data, start, position):
                 counts.brackets += piece.count(b"[") + piece.count(b"{")
         elif field.type in (field.TYPE_FLOAT, field.TYPE_DOUBLE):

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Container
+from collections.abc import AsyncIterator, Awaitable, Callable, Container, Mapping
+from enum import Enum, auto
 from functools import partial
 from typing import Any
 
@@ -27,6 +28,12 @@ from mtnlg_serve.errors import BadRequest, Overloaded, TimedOut, TooLarge
 Write = Callable[[Message], Awaitable[None]]
 
 
+class Prompts(Enum):
+    """How many a method takes. One that takes none reads its message on the event loop, so that must be small."""
+
+    NONE, ONE, MANY = auto(), auto(), auto()
+
+
 def service_handler(
     descriptor: ServiceDescriptor,
     servicer: object,
@@ -34,20 +41,17 @@ def service_handler(
     metrics: Metrics,
     connections: GrpcConnections,
     public_methods: Container[str] = (),
-    large_methods: Container[str] = (),
+    prompts: Mapping[str, Prompts] | None = None,
     name: str | None = None,
 ) -> grpc.GenericRpcHandler:
-    """A servicer's method takes the request, and returns the response. A streaming one also takes a `Write`.
-
-    Only `large_methods` take prompts. The others read their messages on the event loop, so those must be small.
-    """
+    """A servicer's method takes the request, and returns the response. A streaming one also takes a `Write`."""
     name, handlers = name or descriptor.full_name, {}
     for method in descriptor.methods:
         if not hasattr(servicer, method.name):  # A library's newer release has added it. gRPC answers UNIMPLEMENTED.
             continue
         guard = None if method.name in public_methods else auth
-        is_large = method.name in large_methods
-        runner = _Method(name, method, getattr(servicer, method.name), guard, metrics, connections, is_large)
+        takes = (prompts or {}).get(method.name, Prompts.NONE)
+        runner = _Method(name, method, getattr(servicer, method.name), guard, metrics, connections, takes)
         # As a stream of requests, which is the same on the wire, a message is read only once the key is checked.
         if method.server_streaming:
             handlers[method.name] = grpc.stream_stream_rpc_method_handler(runner.run)
@@ -65,11 +69,11 @@ class _Method:
         auth: AuthConfig | None,
         metrics: Metrics,
         connections: GrpcConnections,
-        is_large: bool,
+        prompts: Prompts,
     ) -> None:
         self._route, self._body, self._auth, self._metrics = f"/{service}/{method.name}", body, auth, metrics
         self._method, self._request_type = method, GetMessageClass(method.input_type)
-        self._connections, self._is_large, self._open = connections, is_large, 0
+        self._connections, self._prompts, self._open = connections, prompts, 0
 
     async def run(self, messages: AsyncIterator[bytes], context: grpc.aio.ServicerContext) -> bytes | None:
         metadata: dict[str, Any] = dict(tuple(context.invocation_metadata() or ()))
@@ -122,13 +126,14 @@ class _Method:
     async def _parse(self, data: Any) -> Message:
         if not isinstance(data, bytes):
             raise BadRequest(f"The call has no {self._method.input_type.name}.")
-        if len(data) > MAX_PLAIN_BYTES and not self._is_large:
+        if len(data) > MAX_PLAIN_BYTES and self._prompts is Prompts.NONE:
             raise TooLarge(
                 f"The {self._method.input_type.name} is larger than {MAX_PLAIN_BYTES >> 10} KiB. Shorten it."
             )
         with Share(BODIES) as waiting:
             waiting.grow(len(data))
-            return await parse(data, partial(count_protobuf, self._method.input_type), self._read)
+            count = partial(count_protobuf, self._method.input_type)
+            return await parse(data, count, self._read, is_bulk=self._prompts is Prompts.MANY)
 
     def _read(self, data: bytes) -> Message:
         name = self._request_type.DESCRIPTOR.name

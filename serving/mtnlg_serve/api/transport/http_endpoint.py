@@ -66,6 +66,7 @@ class Operation:
     task: str | None = None  # The document lists the route only if the model supports this task.
     error_body: ErrorBody | None = None  # For a protocol with errors of its own form,
     error: type[BaseModel] | None = None  # which is this.
+    is_bulk: bool = False  # Whether a request may have many prompts.
     raw: bool = False  # Whether the handler gets the body unparsed, as `data`. It may `parse` a part of it.
 
 
@@ -131,7 +132,7 @@ class Endpoint:
                 request.data = data
                 await current_call().reach(PER_BYTE * len(data))
                 return await self._answer(request)
-            request = HttpRequest(scope, await parse(data, count_json, read_object), send)
+            request = HttpRequest(scope, await parse(data, count_json, read_object, self._operation.is_bulk), send)
             data.clear()
             share.shrink(share.size)
             return await self._answer(request)

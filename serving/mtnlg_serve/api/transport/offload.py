@@ -11,6 +11,7 @@ from collections.abc import Callable
 from queue import PriorityQueue
 from typing import Any, TypeVar
 
+from mtnlg.errors import MtnlgError
 from mtnlg_serve.api.transport.budget import current_call
 from mtnlg_serve.frontend.cancellation import ABANDONED, check_cancelled
 
@@ -69,9 +70,8 @@ async def in_thread(work: Callable[[], _Result], size: int | None = None) -> _Re
             try:
                 check_cancelled()
                 result = pending.pop()()
-            except BaseException as error:  # A panic in a library written in Rust is no `Exception`.
-                failure = error if isinstance(error, Exception) else RuntimeError(repr(error))
-                loop.call_soon_threadsafe(settle, future.set_exception, failure)
+            except BaseException as error:
+                loop.call_soon_threadsafe(settle, future.set_exception, _as_exception(error))
             else:
                 loop.call_soon_threadsafe(settle, future.set_result, result)
 
@@ -81,3 +81,10 @@ async def in_thread(work: Callable[[], _Result], size: int | None = None) -> _Re
     finally:
         abandoned.set()
         pending.clear()  # A job that is still queued must not keep its request in memory.
+
+
+def _as_exception(error: BaseException) -> Exception:
+    """A panic in a library written in Rust is none. Only a bug keeps its traceback, whose frames hold the request."""
+    if isinstance(error, MtnlgError):
+        error.__traceback__ = error.__context__ = None
+    return error if isinstance(error, Exception) else RuntimeError(repr(error))

@@ -120,6 +120,7 @@ class _Stream:
                 await asyncio.wait(self._open, return_when=asyncio.FIRST_COMPLETED)
             group = await inference.start()
         except MtnlgError as error:
+            log.report(error)
             log.end(_STREAMED_ROUTE, status_of(error).grpc)
             await self._send(self._message(name, [], final=True, error=error))
             return

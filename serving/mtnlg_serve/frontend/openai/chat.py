@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from functools import partial
 
 from mtnlg.text.chat_fitting import fit_to_template
@@ -52,7 +51,7 @@ class ChatHandler(OpenAIHandler):
         )
         self._constraints, self._token_bytes = read_constraints(params), token_bytes
         self._syntax = ReplySyntax()
-        self._parsers: dict[int, MessageParser] = defaultdict(lambda: MessageParser(self._syntax))
+        self._parsers: dict[int, MessageParser] = {}
         self._started: set[int] = set()
 
     @property
@@ -115,6 +114,8 @@ class ChatHandler(OpenAIHandler):
 
     def message_delta(self, chunk: OutputChunk) -> MessageDelta:
         """The parsers keep state, so pass each chunk once: here, or to `reply` or `choice`."""
+        if chunk.index not in self._parsers:
+            self._parsers[chunk.index] = MessageParser(self._syntax)
         return self._parsers[chunk.index].parse(chunk)
 
     def choice(self, chunk: OutputChunk) -> schemas.ChatChoice:
