@@ -23,7 +23,7 @@ _LONGEST_PIECE = 100_000
 EncodeBatch = Callable[[list[str]], list[list[int]]]
 
 
-class TokenizeRequest(TaskRequest):
+class TokenizeRequest(TaskRequest, json_schema_extra={"examples": [{"texts": ["Hello"]}]}):
     """Turns texts, or a conversation, into token ids."""
 
     texts: list[str] | None = Field(None, fail_fast=True, json_schema_extra={"maxItems": MAX_TOKENIZED_TEXTS})

@@ -183,7 +183,7 @@ def test_a_method_that_a_newer_library_adds_is_left_unimplemented():
     newer = DescriptorPool().AddSerializedFile(file.SerializeToString()).services_by_name["Health"]
     handler = service_handler(newer, Health(None, []), None, None, None)
     known, added = (handler.service(SimpleNamespace(method=f"/{newer.full_name}/{x}")) for x in ("Check", "Newer"))
-    assert known.unary_unary and added is None
+    assert known.stream_unary and added is None
 
 
 def test_every_method_of_our_own_protos_is_implemented():

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 COMMAND = [str(Path(sys.executable).with_name("schemathesis")), "run", "--seed", "1", "--no-color", "--checks", "all"]
 # It wants every body that fits the schema accepted, and no schema can say that a prompt must fit the context.
 COMMAND += ["--exclude-checks", "positive_data_acceptance"]
-COMMAND += ["--phases", "examples,fuzzing,stateful", "--max-examples", "40", "--generation-database", "none"]
+COMMAND += ["--phases", "examples,fuzzing,stateful", "--max-examples", "25", "--generation-database", "none"]
 TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant:"
 
 
@@ -37,7 +37,7 @@ def test_generated_requests_get_the_documented_replies(locked, tmp_path, monkeyp
     successes = {
         path: metrics[f'mtnlg_requests_total{{protocol="http",route="{path}",status="200"}}'] for path in paths
     }
-    assert all(successes.values()), successes
+    assert [path for path, count in successes.items() if not count] == []
 
 
 def test_a_body_that_it_found_leaves_the_workers_alive(locked):

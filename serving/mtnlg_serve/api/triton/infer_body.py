@@ -15,6 +15,7 @@ from mtnlg_serve.errors import BadRequest, bad_field
 from mtnlg_serve.frontend.openai.schemas import Json, ReplyModel, RequestModel
 
 _JSON_LENGTH = "inference-header-content-length"
+_PROMPT: Json = {"name": "text_input", "datatype": "BYTES", "shape": [1], "data": ["Once upon a time"]}
 
 
 class InputParameters(RequestModel):
@@ -38,7 +39,7 @@ class RequestedOutput(RequestModel):
     parameters: OutputParameters | None = None
 
 
-class InferRequest(RequestModel):
+class InferRequest(RequestModel, json_schema_extra={"examples": [{"inputs": [_PROMPT]}]}):
     """With the header Inference-Header-Content-Length, binary tensors follow this JSON."""
 
     id: str | None = Field(None, max_length=MAX_ID_LENGTH)
