@@ -28,6 +28,8 @@ from mtnlg_serve.frontend.sampling_defaults import SamplingDefaults
 from mtnlg_serve.tasks.registry import Task, advance
 from mtnlg_serve.tasks.schemas import TaskReply
 
+_REQUEST_BYTES = 1024
+
 
 class AsyncEngine:
     def __init__(self, name: str, deployment: Deployment, pool: WorkerPool, max_queue: int) -> None:
@@ -102,7 +104,8 @@ class AsyncEngine:
                 reply_limits.check_prompts(tokens := tokens + len(requests[-1].prompt))
             return requests
 
-        return await self._admit(partial(offload, build), len(prompts) * sampling.n, echo)
+        size = current_call().size + _REQUEST_BYTES * len(prompts)  # A few kilobytes can hold a thousand prompts.
+        return await self._admit(partial(offload, build, size), len(prompts) * sampling.n, echo)
 
     async def chat(self, chat: ChatHandler) -> RequestGroup:
         self.check_model(chat.model)
