@@ -101,11 +101,11 @@ def test_a_message_that_got_no_reply_is_not_lost(page, site):
 def test_new_chat_leaves_nothing_of_the_old(page, site):
     page.open("chat")
     page.start(**ENDLESS)
-    wait_until(page.figures)
+    wait_until(lambda: page.figures() and page.text("#chat .written"))  # A first token may be half a character.
     with paused(site):
         page.field("clear").click()
         page.wait()
-    assert (page.figures(), page.texts(".message")) == ({}, [])
+    assert (page.figures(), page.texts(".message"), page.value("message")) == ({}, [], "")
     page.run()
     assert page.error()
     page.field("clear").click()

@@ -41,11 +41,11 @@ def rank(server, path="/v1/rerank", **fields):
     return server.http.post(path, json={"query": QUERY, "documents": DOCUMENTS} | fields).raise_for_status().json()
 
 
-def check(results, library, query=QUERY, documents=DOCUMENTS, tolerance=1e-4):
+def check(results, library, query=QUERY, documents=DOCUMENTS):
     expected = library.rank(query, documents)
     assert [each["index"] for each in results] == [each["corpus_id"] for each in expected]
     scores = [each["relevance_score"] for each in results]
-    np.testing.assert_allclose(scores, [each["score"] for each in expected], atol=tolerance)
+    np.testing.assert_allclose(scores, [each["score"] for each in expected], atol=1e-4)
 
 
 @pytest.mark.parametrize("query", [QUERY, tiny.TEXT[4000:4500], tiny.TEXT[4000:6000]], ids=len)
@@ -124,5 +124,5 @@ def test_a_real_cross_encoder_gives_the_librarys_scores():
     with Server(folder, "--threads", 1) as server:
         for query in ("How many live in Berlin?", tiny.TEXT[5000:8000]):
             results = rank(server, query=query, documents=documents)["results"]
-            check(results, library, query, documents, tolerance=1e-3)
+            check(results, library, query, documents)
             assert any(each["dropped_tokens"] for each in results)
