@@ -24,16 +24,35 @@ def fit_to_template(
         fitted = list(_joined(fitted))
     if not traits.takes_repeated_roles:
         fitted = list(_with_replies_to_results(fitted))
+    fitted = _with_user_first(traits, fitted, bool(tools))
     return [_fitted(traits, message) for message in fitted], tools
 
 
 def _with_system_fitted(traits: TemplateTraits, messages: list[Json]) -> list[Json]:
     """A system message that the template has no place for becomes the user's."""
     places = [index for index, message in enumerate(messages) if message["role"] == "system"]
-    if not places or (traits.takes_system and (places == [0] or traits.takes_later_system)):
+    if not places:
         return messages
-    kept = list(takewhile(lambda message: message["role"] == "system", messages)) if traits.takes_system else []
+    is_dropped = messages[-1]["role"] != "user" and traits.drops_system_unless_user_is_last
+    has_place = traits.takes_system and not is_dropped
+    if has_place and (places == [0] or traits.takes_later_system):
+        return messages
+    kept = list(takewhile(_is_system, messages)) if has_place else []
     return kept + [each | {"role": "user"} if each["role"] == "system" else each for each in messages[len(kept) :]]
+
+
+def _with_user_first(traits: TemplateTraits, messages: list[Json], has_tools: bool) -> list[Json]:
+    """An app's greeting, or a history whose start was trimmed, gets an empty question if the template needs one."""
+    start = len(list(takewhile(_is_system, messages)))
+    if any(message["role"] == "user" for message in messages):
+        is_taken = messages[start]["role"] == "user" or traits.takes_reply_first(has_tools)
+    else:
+        is_taken = traits.takes_no_user(has_tools) and (start == len(messages) or traits.takes_reply_first(has_tools))
+    return messages if is_taken else [*messages[:start], {"role": "user", "content": ""}, *messages[start:]]
+
+
+def _is_system(message: Json) -> bool:
+    return bool(message["role"] == "system")
 
 
 def _joined(messages: list[Json]) -> Iterator[Json]:

@@ -22,7 +22,8 @@ _SOUGHT = "Zq7"
 _QUESTION = {"role": "user", "content": "Ready?"}
 _REPLY = {"role": "assistant", "content": "Quite"}
 _SYSTEM = {"role": "system", "content": _SOUGHT}
-_TOOL = {"type": "function", "function": {"name": "look", "description": _SOUGHT, "parameters": NO_PARAMETERS}}
+_TOOL: Json = {"type": "function", "function": {"name": "look", "description": _SOUGHT, "parameters": NO_PARAMETERS}}
+_NULLABLE = {"type": "object", "properties": {"at": {"type": ["integer", "null"]}, "near": {}}}
 _CALLS = [
     {"id": f"abcdefgh{number}", "type": "function", "function": {"name": "look", "arguments": {"at": number}}}
     for number in (1, 2)
@@ -57,9 +58,34 @@ class TemplateTraits:
     def takes_bare_tools(self) -> bool:
         return bool(self._text([_QUESTION], [{"type": "function", "function": {"name": "look"}}]))
 
+    def lists(self, tools: list[Json]) -> bool:
+        """Whether it writes these tools in a known form. Hermes's own template fails on a type such as null."""
+        if self.own_form != HERMES or self._takes_any_schema:
+            return self.own_form is not None
+        return bool(self._text([_QUESTION], tools))
+
+    @cached_property
+    def _takes_any_schema(self) -> bool:
+        return bool(self._text([_QUESTION], [_TOOL | {"function": _TOOL["function"] | {"parameters": _NULLABLE}}]))
+
     @cached_property
     def takes_system(self) -> bool:
         return _SOUGHT in self._text([_SYSTEM, _QUESTION])
+
+    @cached_property
+    def drops_system_unless_user_is_last(self) -> bool:
+        text = self._text([_SYSTEM, _QUESTION, _REPLY])
+        return bool(text) and _SOUGHT not in text
+
+    def takes_no_user(self, has_tools: bool) -> bool:
+        return self._text([_SYSTEM], [_TOOL] if has_tools else None).count(_SOUGHT) > has_tools
+
+    def takes_reply_first(self, has_tools: bool) -> bool:
+        """Llama's template writes the tools into the first message, as if that were always the user's."""
+        if not has_tools:
+            return bool(self._text([_REPLY, _QUESTION]))
+        chat = [*_calling(1), _REPLY, _QUESTION]
+        return self._text(chat[1:], [_TOOL]).count("look") >= self._text(chat, [_TOOL]).count("look")
 
     @cached_property
     def takes_later_system(self) -> bool:

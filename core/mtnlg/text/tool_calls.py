@@ -29,7 +29,7 @@ def with_tools(
     """The template's messages and tools. Unless it writes them in a known form itself, they go into the messages."""
     if not tools and not any("tool_calls" in message or message["role"] == "tool" for message in messages):
         return messages, None
-    if not (traits.own_form if tools else traits.writes_calls_without_tools):
+    if not (traits.lists(tools) if tools else traits.writes_calls_without_tools):
         messages = list(_as_text(messages))
         if tools and may_call:
             listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)

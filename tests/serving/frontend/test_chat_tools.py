@@ -1,6 +1,7 @@
 """Tool calls in each model's own form: what the grammar lets through, and how such text is read."""
 
 import json
+import re
 
 import jsonschema
 import pytest
@@ -213,6 +214,53 @@ def test_an_agents_history_reaches_every_template(template):
         prompt = ScriptedChat(byte_tokenizer(template), messages=messages, tools=tools).prompt_text
         assert [prompt.count(word) for word in words] == [1] * len(words)
         assert ("Draws a point." in prompt) == bool(tools)
+
+
+def refusing(condition, template):
+    return "{% if " + condition + " %}{{ raise_exception('No') }}{% endif %}" + template
+
+
+def losing(first, template):
+    """The template skips the first message on that condition."""
+    return "{% set messages = messages[1:] if " + first + " else messages %}" + template
+
+
+SYSTEM, GREETING = {"role": "system", "content": "Rule1"}, {"role": "assistant", "content": "Hello1"}
+LOOP = [
+    {"role": "assistant", "tool_calls": [call("plot", {"x": "Whole1"})]},
+    {"role": "tool", "tool_call_id": "abcdefghi", "content": "Result1"},
+]
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        refusing("(messages | rejectattr('role', 'eq', 'system') | first).role != 'user'", TEMPLATES["mistral"]),
+        refusing("'user' not in messages | map(attribute='role')", TEMPLATES["qwen-xml"]),
+        losing("tools and messages[0].role == 'assistant'", TEMPLATES["llama3"]),
+        losing("messages[0].role == 'system' and messages[-1].role != 'user'", TEMPLATES["mistral-list"]),
+    ],
+    ids=["Mistral", "Qwen3.5", "Llama 3.1", "Mistral Nemo"],
+)
+def test_a_chat_need_not_begin_or_end_with_the_user(template):
+    for messages in ([SYSTEM], [SYSTEM, GREETING, *user("Ask1")], [*LOOP, *user("Ask1")], [SYSTEM, *user("A1"), *LOOP]):
+        for tools in (TOOLS, None):
+            prompt = ScriptedChat(byte_tokenizer(template), messages=messages, tools=tools).prompt_text
+            assert re.findall("[A-Z][a-z]*1", prompt) == re.findall("[A-Z][a-z]*1", json.dumps(messages))
+
+
+def test_a_chat_that_the_template_takes_gets_no_empty_question():
+    for messages in ([SYSTEM], [SYSTEM, GREETING, *user("Ask1")], LOOP):
+        prompt = ScriptedChat(byte_tokenizer(TEMPLATES["hermes"]), messages=messages, tools=TOOLS).prompt_text
+        assert "user\n<|im_end|>" not in prompt
+
+
+def test_tools_that_hermess_template_cannot_write_go_into_the_system_message():
+    tokenizer = byte_tokenizer(refusing("tools and 'null' in tools | tojson", TEMPLATES["hermes"]))
+    assert ScriptedChat(tokenizer, tools=TOOLS[1:]).prompt_text.startswith("<|im_start|>tools")
+    prompt = ScriptedChat(tokenizer, tools=TOOLS).prompt_text
+    assert prompt.startswith("<|im_start|>system")
+    assert "Draws a point." in prompt
 
 
 def test_special_markers_that_the_server_writes_are_tokens_and_a_users_are_text():
