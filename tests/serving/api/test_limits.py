@@ -22,6 +22,7 @@ from mtnlg_serve.api.transport.offload import has_work, in_thread
 from mtnlg_serve.errors import Overloaded
 from mtnlg_serve.frontend.cancellation import check_cancelled
 from mtnlg_serve.tasks.bulk import LikelihoodsReply
+from mtnlg_serve.tasks.tokenize import TokenizeReply
 from mtnlg_serve.v1 import service_pb2 as pb
 from support import tiny
 from support.servers import FOREVER, Server, events, is_resting, wait_until
@@ -111,6 +112,14 @@ def test_protobuf_is_counted_through_nested_and_packed_fields():
 def test_a_reply_in_pieces_is_the_same_json(count):
     reply = LikelihoodsReply(logprobs=[[-0.5 * index] for index in range(count)], greedy=[[True]])
     assert json.loads(b"".join(serialize_in_pieces(reply))) == json.loads(serialize(reply))
+
+
+@pytest.mark.parametrize("lengths", [[150_000], [0, 65_537, 3]])
+def test_one_long_list_of_ids_is_cut_too(lengths):
+    reply = TokenizeReply(token_ids=[list(range(length)) for length in lengths], start_id=None)
+    pieces = serialize_in_pieces(reply)
+    assert json.loads(b"".join(pieces)) == reply.model_dump()
+    assert max(piece.count(b",") for piece in pieces) <= 65_536
 
 
 def test_large_calls_wait_for_memory_and_leave_some_for_smaller_ones():

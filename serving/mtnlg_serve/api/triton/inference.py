@@ -205,6 +205,8 @@ def _typed(name: str, value: Any) -> Any:
 
 def _same(first: Any, second: Any) -> bool:
     """As in JSON, 1 is 1.0 but not true, at any depth."""
+    if first is second:
+        return True
     return first == second and ({type(first), type(second)} == {int, float} or repr(first) == repr(second))
 
 
