@@ -16,7 +16,7 @@ from mtnlg_serve.frontend.openai.schemas import Json, RequestModel
 BOUNDED = Field(max_length=4096, fail_fast=True)  # For any one list of messages or of their parts.
 FEW = Field(max_length=128, fail_fast=True)  # For tools and the like.
 
-FunctionName = Annotated[str, Field(pattern=r"^[a-zA-Z0-9_.-]{1,64}$")]
+FunctionName = Annotated[str, Field(pattern=r"^[a-zA-Z0-9_.-]{1,128}$")]
 Label = Annotated[str, Field(max_length=512)]
 
 

@@ -35,6 +35,7 @@ class RerankRequest(TaskRequest):
     max_tokens_per_doc: int | None = Field(None, ge=1)
     rank_fields: list[Literal["text"]] = Field(["text"], max_length=1)
     max_chunks_per_doc: int = Field(1, ge=1, le=1)
+    priority: int | None = Field(None, description="It has no effect: calls take turns.")
     user: str | None = Field(None, description="A label for the client's own records.")
 
 

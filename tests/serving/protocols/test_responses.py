@@ -120,6 +120,24 @@ def test_a_cut_reply_is_incomplete_and_can_be_sent_back(create):
     assert create(input=[*HI, *cut.output, *HI], max_output_tokens=100 * CONTEXT).output_text == ANSWER
 
 
+def test_a_namespaces_function_is_called_and_sent_back_by_its_own_name(scripted, create, chat_tokens):
+    space = "mcp__" + "m" * 70
+    tools = [{"type": "namespace", "name": space, "description": "Trips.", "tools": TOOLS[:1]}]
+    with scripted.openai.responses.stream(model="tiny", input=HI, tools=tools, tool_choice="required") as stream:
+        calls = [event.item for event in stream if event.type.startswith("response.output_item")][-2:]
+    assert [(call.namespace, call.name) for call in calls] == [(space, "go")] * 2
+    call, name = calls[-1], f"{space}.go"
+    result = {"type": "function_call_output", "call_id": call.call_id, "namespace": space, "output": "There."}
+    messages = [
+        *HI,
+        {"role": "assistant", "tool_calls": [{"id": "c", "function": {"name": name, "arguments": call.arguments}}]},
+        {"role": "tool", "tool_call_id": "c", "content": "There."},
+    ]
+    function = FUNCTION | {"name": name, "description": "Trips.\nGoes to a city."}
+    expected = chat_tokens(messages, tools=[{"type": "function", "function": function}])
+    assert create(input=[*HI, call, result], tools=tools).usage.input_tokens == expected
+
+
 def test_allowed_tools_narrow_the_choice(create):
     for name in ("go", "rest"):
         choice = {"type": "allowed_tools", "mode": "required", "tools": [{"type": "function", "name": name}]}

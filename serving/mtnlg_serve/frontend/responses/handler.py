@@ -15,7 +15,13 @@ from mtnlg_serve.frontend.openai.schemas import Json
 from mtnlg_serve.frontend.output_processor import TokenUsage
 from mtnlg_serve.frontend.responses import replies
 from mtnlg_serve.frontend.responses.replies import OutputPart, ResponseEvent, ResponseObject, ResponseSettings, Status
-from mtnlg_serve.frontend.responses.request import CHAT_FIELDS, ResponsesRequest, chat_body, read_request
+from mtnlg_serve.frontend.responses.request import (
+    CHAT_FIELDS,
+    ResponsesRequest,
+    chat_body,
+    namespaced_functions,
+    read_request,
+)
 from mtnlg_serve.frontend.translated_reply import Part, TranslatedHandler
 
 _ID_PREFIXES = {"thinking": "rs", "text": "msg", "call": "fc"}
@@ -46,6 +52,7 @@ class ResponsesHandler(TranslatedHandler):
         wants_summary = params.reasoning and (params.reasoning.summary or params.reasoning.generate_summary)
         self._forms = {"text": _ANSWER, "thinking": _SUMMARY if wants_summary else _THINKING}
         self._numbers = itertools.count()
+        self._namespaced = namespaced_functions(params)
 
     def error_event(self, error: Json) -> ResponseEvent:
         """The API has the error's fields in the event, but the openai package raises only if they are in `error`."""
@@ -80,7 +87,7 @@ class ResponsesHandler(TranslatedHandler):
             yield self._text_event(part, "done", text=part.text)
             yield self._event(f"{form.part_events}.done", **self._place(part), part=_output_part(form, part.text))
         else:
-            yield self._text_event(part, "done", name=part.name, arguments=part.text)
+            yield self._text_event(part, "done", name=self._function(part)["name"], arguments=part.text)
         yield self._event("output_item.done", output_index=part.index, item=self._item(part))
 
     def _end(self, usage: TokenUsage) -> Iterator[ResponseEvent]:
@@ -101,10 +108,13 @@ class ResponsesHandler(TranslatedHandler):
         place = {"output_index": part.index, "item_id": _item_id(part)}
         return place | {form.index: 0} if (form := self._forms.get(part.kind)) else place
 
+    def _function(self, call: Part) -> Json:
+        return self._namespaced.get(call.name, {"name": call.name})
+
     def _item(self, part: Part, is_open: bool = False) -> replies.OutputItem:
         common: Json = {"id": _item_id(part), "status": "in_progress" if is_open else _status(part)}
         if part.kind == "call":
-            call: Json = {"call_id": part.call_id, "name": part.name, "arguments": part.text}
+            call: Json = {"call_id": part.call_id, **self._function(part), "arguments": part.text}
             return replies.OutputCall(type="function_call", **common, **call)
         form = self._forms[part.kind]
         texts = [] if is_open else [_output_part(form, part.text)]

@@ -39,6 +39,7 @@ class OutputCall(ReplyModel, extra="forbid"):
     status: Status
     call_id: str
     name: str
+    namespace: str | None = None
     arguments: str
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field
@@ -47,7 +48,10 @@ _ONLY_ITEMS = (
     "give an item of type message, reasoning, function_call or function_call_output. "
     "This server keeps no items to refer to, so set `store` to false in a client that sends references"
 )
-_ONLY_FUNCTIONS = "this server has no hosted or custom tools. Give the type 'function', and run the tool in the client"
+_ONLY_FUNCTIONS = (
+    "this server has no hosted or custom tools. Give the type 'function', and run the tool in the client. "
+    "In Codex, set web_search to 'disabled'"
+)
 
 _CHOICES = "give none, auto, required, or an object of type function or allowed_tools. This server has no hosted tools"
 _FORMATS = "give an object of type text, json_object or json_schema"
@@ -103,6 +107,7 @@ class InputCall(_Item):
     type: Literal["function_call"]
     call_id: str
     name: FunctionName
+    namespace: FunctionName | None = None
     arguments: str
     parsed_arguments: Any = None
     caller: Any = None
@@ -113,6 +118,7 @@ class InputCallOutput(_Item):
     call_id: str
     output: _Content
     name: str | None = None
+    namespace: str | None = None
     caller: Any = None
 
 
@@ -129,6 +135,13 @@ class FunctionTool(RequestModel):
     defer_loading: bool | None = Field(None, description="Every tool is in the prompt.")
     allowed_callers: Any = None
     output_schema: Json | None = None
+
+
+class Namespace(RequestModel):
+    type: Literal["namespace"]
+    name: FunctionName
+    description: str | None = None
+    tools: Annotated[list[Annotated[FunctionTool, ByType(_ONLY_FUNCTIONS)]], FEW]
 
 
 class ChosenFunction(RequestModel):
@@ -177,7 +190,7 @@ class ResponsesRequest(TranslatedRequest, json_schema_extra={"examples": [{"inpu
     max_output_tokens: int | None = Field(None, ge=0, description="The reply also ends when the context is full.")
     text: TextOptions | None = None
     reasoning: ReasoningOptions | None = None
-    tools: Annotated[list[Annotated[FunctionTool, ByType(_ONLY_FUNCTIONS)]], FEW] | None = None
+    tools: Annotated[list[Annotated[FunctionTool | Namespace, ByType(_ONLY_FUNCTIONS)]], FEW] | None = None
     tool_choice: Annotated[ChosenFunction | AllowedTools | _Mode, ByType(_CHOICES, words=get_args(_Mode))] | None = None
     parallel_tool_calls: bool | None = None
     truncation: Literal["auto", "disabled"] | None = Field(None, description="Input that does not fit is refused.")
@@ -213,16 +226,40 @@ def read_request(body: Json) -> ResponsesRequest:
 
 def chat_body(params: ResponsesRequest) -> Json:
     text = params.text or TextOptions()
-    tools = [function_tool(tool.name, tool.description, tool.parameters, tool.strict) for tool in params.tools or ()]
     return params.chat_fields() | {
         "messages": _messages(params),
         "response_format": _response_format(text.format),
         "verbosity": text.verbosity,
         "reasoning_effort": params.reasoning.effort if params.reasoning else None,
         "parallel_tool_calls": params.parallel_tool_calls,
-        "tools": tools or None,
+        "tools": list(_tools(params)) or None,
         "tool_choice": _tool_choice(params.tool_choice),
     }
+
+
+def namespaced_functions(params: ResponsesRequest) -> dict[str, Json]:
+    """A call's `namespace` and `name`, by the name that the model writes."""
+    return {
+        _full_name(group.name, tool.name): {"namespace": group.name, "name": tool.name}
+        for group in params.tools or ()
+        if isinstance(group, Namespace)
+        for tool in group.tools
+    }
+
+
+def _full_name(namespace: str | None, name: str) -> str:
+    return f"{namespace}.{name}" if namespace else name
+
+
+def _tools(params: ResponsesRequest) -> Iterator[Json]:
+    """Templates know no namespaces, so the first function of each carries its description."""
+    for given in params.tools or ():
+        if isinstance(given, FunctionTool):
+            yield function_tool(given.name, given.description, given.parameters, given.strict)
+            continue
+        for index, tool in enumerate(given.tools):
+            description = "\n".join(filter(None, [None if index else given.description, tool.description]))
+            yield function_tool(_full_name(given.name, tool.name), description or None, tool.parameters, tool.strict)
 
 
 def _messages(params: ResponsesRequest) -> list[Json]:
@@ -235,7 +272,7 @@ def _messages(params: ResponsesRequest) -> list[Json]:
             role = "system" if item.role == "developer" else item.role
             conversation.add_text(role, [part.text for part in item.content])
         elif isinstance(item, InputCall):
-            conversation.add_call(item.call_id, item.name, item.arguments)
+            conversation.add_call(item.call_id, _full_name(item.namespace, item.name), item.arguments)
         elif isinstance(item, InputCallOutput):
             conversation.add_result(item.call_id, [part.text for part in item.output])
         elif thinking := item.content or item.summary:
