@@ -45,7 +45,8 @@ def service_handler(
     name: str | None = None,
 ) -> grpc.GenericRpcHandler:
     """A servicer's method takes the request, and returns the response. A streaming one also takes a `Write`."""
-    name, handlers = name or descriptor.full_name, {}
+    name = name or descriptor.full_name
+    handlers: dict[str, grpc.RpcMethodHandler] = {}
     for method in descriptor.methods:
         if not hasattr(servicer, method.name):  # A library's newer release has added it. gRPC answers UNIMPLEMENTED.
             continue

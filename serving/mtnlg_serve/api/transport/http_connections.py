@@ -67,7 +67,7 @@ class HttpConnections:
         self.open: set[Connection] = set()
         self.calls, self.max_calls = 0, limit - min(_SPARE, limit // 2)
         self._starting: set[asyncio.Task[None]] = set()
-        SSLProtocol.max_size = _READ_BYTES  # type: ignore[misc]
+        SSLProtocol.max_size = _READ_BYTES
 
     async def serve(self, protocol: Callable[[Connection], asyncio.Protocol]) -> None:
         """Runs until it is cancelled."""
