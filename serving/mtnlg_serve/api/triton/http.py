@@ -107,7 +107,7 @@ def triton_operations(engine: AsyncEngine) -> list[Operation]:
         return counters(engine).statistics()
 
     get, infer = partial(Operation, "GET", errors=()), partial(_infer, engine)
-    infer_schemas = {"request": infer_body.InferRequest, "reply": infer_body.InferReply}
+    infer_schemas: Json = {"request": infer_body.InferRequest, "reply": infer_body.InferReply}
     model, post = "/v2/models/{name:path}", partial(Operation, "POST", request=GenerateRequest, task="completions")
     generate, stream = partial(_generate, engine, False), partial(_generate, engine, True)
     stream_summary = "Continue a text in server-sent events, as Triton does"
