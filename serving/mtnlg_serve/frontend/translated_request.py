@@ -94,7 +94,7 @@ def own_field_names(names: Mapping[str, str]) -> Iterator[None]:
     try:
         yield
     except BadRequest as error:
-        if error.field in names:
+        if error.field and error.field in names:
             error.args = (re.sub(rf"^{error.field}[^\s:]*", names[error.field], str(error)),)
             error.field = names[error.field]
         raise

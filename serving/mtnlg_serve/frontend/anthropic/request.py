@@ -166,7 +166,7 @@ def read_request(schema: type[_Request], body: Json) -> _Request:
 def chat_body(params: CountTokensRequest) -> Json:
     _refuse_context_edits(params.context_management or {})
     output = params.output_config or OutputConfig()
-    body = params.chat_fields() | {
+    body: Json = params.chat_fields() | {
         "messages": _messages(params),
         "tools": list(map(_tool, params.tools)) if params.tools else None,
         **_tool_choice(params.tool_choice),

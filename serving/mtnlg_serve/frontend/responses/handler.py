@@ -33,7 +33,7 @@ class _TextForm(NamedTuple):
     type: Any
     part_events: str
     text_events: str
-    index: str
+    index_field: str
 
 
 _ANSWER = _TextForm("output_text", "content_part", "output_text", "content_index")
@@ -106,7 +106,7 @@ class ResponsesHandler(TranslatedHandler):
 
     def _place(self, part: Part) -> Json:
         place = {"output_index": part.index, "item_id": _item_id(part)}
-        return place | {form.index: 0} if (form := self._forms.get(part.kind)) else place
+        return place | {form.index_field: 0} if (form := self._forms.get(part.kind)) else place
 
     def _function(self, call: Part) -> Json:
         return self._namespaced.get(call.name, {"name": call.name})
@@ -144,8 +144,8 @@ class ResponsesHandler(TranslatedHandler):
 
 def _settings(params: ResponsesRequest) -> Json:
     names = set(ResponseSettings.model_fields)
-    defaults = {"metadata": {}, "parallel_tool_calls": True, "tool_choice": "auto", "tools": []}
-    settings = (
+    defaults: Json = {"metadata": {}, "parallel_tool_calls": True, "tool_choice": "auto", "tools": []}
+    settings: Json = (
         dict.fromkeys(sorted(names)) | defaults | params.model_dump(include=names, by_alias=True, exclude_unset=True)
     )
     settings["text"] = {"format": {"type": "text"}, **(settings["text"] or {})}
