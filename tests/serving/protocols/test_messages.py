@@ -107,14 +107,15 @@ def test_blocks_give_the_prompt_of_the_same_chat(client, chat_tokens):
         {"type": "text", "text": "Going."},
         {"type": "tool_use", "id": "c", "name": "go", "input": {"city": "日本"}},
     ]
-    result = {"type": "tool_result", "tool_use_id": "c", "content": [{"type": "text", "text": "No."}], "is_error": True}
+    found = [{"type": "text", "text": "No."}, {"type": "tool_reference", "tool_name": "go"}]
+    result = {"type": "tool_result", "tool_use_id": "c", "content": found, "is_error": True}
     turns = [*HI, *HI, {"role": "assistant", "content": reply}, {"role": "user", "content": [result]}]
     call = {"id": "c", "function": {"name": "go", "arguments": '{"city": "日本"}'}}
     messages = [
         {"role": "system", "content": "Be kind.\nOr not."},
         {"role": "user", "content": "Hi\nHi"},
         {"role": "assistant", "content": "Going.", "reasoning_content": "There, then.", "tool_calls": [call]},
-        {"role": "tool", "tool_call_id": "c", "content": "The tool failed.\nNo."},
+        {"role": "tool", "tool_call_id": "c", "content": "The tool failed.\nNo.\nThe tool go can be called."},
     ]
     function = {"name": "go", "description": TOOL["description"], "parameters": TOOL["input_schema"]}
     expected = chat_tokens(messages, tools=[{"type": "function", "function": function}])

@@ -84,10 +84,24 @@ class ToolUseParam(_Cacheable):
     caller: Any = None
 
 
+class ToolReferenceParam(_Cacheable):
+    """What a client's own search for tools has found."""
+
+    type: Literal["tool_reference"]
+    tool_name: FunctionName
+
+    @property
+    def text(self) -> str:
+        return f"The tool {self.tool_name} can be called."
+
+
+_Result = Annotated[TextParam | ToolReferenceParam, ByType(f"{_ONLY_TEXT} or tool_reference")]
+
+
 class ToolResultParam(_Cacheable):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: _Texts | None = None
+    content: Annotated[list[_Result], BOUNDED, or_text(_Result, "text", type="text")] | None = None
     is_error: bool | None = None
     status: Literal["running", "completed", "failed"] | None = None
 
