@@ -1,5 +1,6 @@
 """Connections that do nothing time out, and never keep real clients out."""
 
+import asyncio
 import contextlib
 import json
 import socket
@@ -11,6 +12,7 @@ import grpc
 import httpx
 import pytest
 
+from mtnlg_serve.api.transport.http_connections import HttpConnections
 from mtnlg_serve.v1 import service_pb2 as pb
 from mtnlg_serve.v1 import service_pb2_grpc
 from support.servers import COMMAND, FOREVER, Server, events, make_certificate, wait_until
@@ -66,10 +68,36 @@ def test_more_idle_connections_than_open_files_keep_nobody_out(few_files, protoc
         assert httpx.get(f"{server.url}/health", timeout=10, trust_env=False).status_code == 200
         assert answers_a_new_channel(server)
         assert next(events(stream))["choices"]
-        assert server.metrics()["mtnlg_choices_running"] == 2  # No call has lost its connection.
+        wait_until(lambda: server.metrics()["mtnlg_choices_running"] == 2)  # No call has lost its connection.
     call.cancel()
     server.wait_until_empty()
     assert not server.complaints()
+
+
+def test_a_whole_request_goes_before_the_half_sent_ones_that_came_first():
+    async def run(listener):
+        started = asyncio.Queue()
+
+        def protocol(connection):
+            started.put_nowait(connection.getpeername())
+            return asyncio.Protocol()
+
+        connections = HttpConnections(listener, 200, None)
+        serving = asyncio.create_task(connections.serve(protocol))
+        order = [await started.get() for _ in range(97)]
+        serving.cancel()
+        await asyncio.wait(connections._starting | {serving})
+        for connection in list(connections.open):
+            connection.transport.abort()
+        await asyncio.sleep(0)
+        return order
+
+    with contextlib.ExitStack() as stack, socket.create_server(("127.0.0.1", 0), backlog=128) as listener:
+        port = listener.getsockname()[1]
+        for start in [*HALF_SENT, HTTP2_START] * 24:
+            connect(stack, port, start)
+        whole = connect(stack, port, HALF_SENT[2] + b'"a": 10}')
+        assert asyncio.run(asyncio.wait_for(run(listener), 30)).index(whole.getsockname()) < 16
 
 
 @pytest.fixture(scope="module")
