@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from itertools import groupby, takewhile
 from typing import TYPE_CHECKING
 
+from mtnlg.text.reply_forms import REASONING_FORMS
 from mtnlg.text.template_traits import Json, TemplateTraits, traits_of
 from mtnlg.text.tool_calls import with_tools
 
@@ -19,11 +20,13 @@ def fit_to_template(
     """The messages and tools to render. Every message has text as its content, and calls have objects as arguments."""
     traits = traits_of(template)
     messages, tools = with_tools(traits, messages, tools or [], may_call)
+    if any("tool_calls" in message for message in messages) and not traits.writes_text_beside_calls:
+        messages = list(_with_text_apart_from_calls(messages))
     fitted = _with_system_fitted(traits, messages)
     if fitted is not messages or not traits.takes_repeated_roles:
         fitted = list(_joined(fitted))
     if not traits.takes_repeated_roles:
-        fitted = list(_with_replies_to_results(fitted))
+        fitted = list(_with_replies_to_results(_without_replies_before_calls(traits, fitted)))
     fitted = _with_user_first(traits, fitted, bool(tools))
     return [_fitted(traits, message) for message in fitted], tools
 
@@ -60,6 +63,33 @@ def _joined(messages: list[Json]) -> Iterator[Json]:
     for role, group in groupby(messages, lambda message: "tool" if "tool_calls" in message else message["role"]):
         run = list(group)
         yield from run if role == "tool" else [run[-1] | {"content": "\n\n".join(each["content"] for each in run)}]
+
+
+def _with_text_apart_from_calls(messages: list[Json]) -> Iterator[Json]:
+    """Text beside a past call becomes a reply before it. The last message stays whole, as training may learn it."""
+    closings = tuple(form.closing for form in REASONING_FORMS)  # Past reasoning is the template's to drop.
+    for message in messages[:-1]:
+        if "tool_calls" in message and (text := message["content"].strip()) and not text.endswith(closings):
+            yield {"role": "assistant", "content": message["content"]}
+            message = message | {"content": ""}
+        yield message
+    yield messages[-1]
+
+
+def _without_replies_before_calls(traits: TemplateTraits, messages: list[Json]) -> list[Json]:
+    """Where roles must alternate, a reply ends the turn. So it joins a past call, or an empty question parts them."""
+    fitted: list[Json] = []
+    for message in messages[:-1]:
+        if "tool_calls" in message and fitted and fitted[-1]["role"] == "assistant" and "tool_calls" not in fitted[-1]:
+            if traits.writes_text_beside_calls or not fitted[-1]["content"].strip():
+                reply = fitted.pop()
+                message = (
+                    reply | message | {"content": "\n\n".join(filter(None, [reply["content"], message["content"]]))}
+                )
+            else:
+                fitted.append({"role": "user", "content": ""})
+        fitted.append(message)
+    return fitted + messages[-1:]
 
 
 def _with_replies_to_results(messages: list[Json]) -> Iterator[Json]:

@@ -55,6 +55,11 @@ class TemplateTraits:
         return self.own_form is not None and self._writes_calls(self.own_form, None)
 
     @cached_property
+    def writes_text_beside_calls(self) -> bool:
+        question, call, result = _calling(1)
+        return _REPLY["content"] in self._text([question, call | _REPLY, result], [_TOOL])
+
+    @cached_property
     def takes_bare_tools(self) -> bool:
         return bool(self._text([_QUESTION], [{"type": "function", "function": {"name": "look"}}]))
 

@@ -249,6 +249,33 @@ def test_a_chat_need_not_begin_or_end_with_the_user(template):
             assert re.findall("[A-Z][a-z]*1", prompt) == re.findall("[A-Z][a-z]*1", json.dumps(messages))
 
 
+TURNS = "messages | rejectattr('role', 'eq', 'tool') | rejectattr('tool_calls') | map(attribute='role') | join"
+ALTERNATING = refusing(f"'assistantassistant' in {TURNS} or 'useruser' in {TURNS}", "")
+
+
+def dropping_text(template):
+    return template.replace("{{ m.content }}", "{{ '' if m.tool_calls else m.content }}")
+
+
+@pytest.mark.parametrize(
+    ("template", "empty_questions"),
+    [
+        (ALTERNATING + TEMPLATES["mistral"], 0),
+        (ALTERNATING + dropping_text(TEMPLATES["mistral-list"]), 1),
+        (dropping_text(TEMPLATES["llama3"]), 0),
+    ],
+    ids=["Mistral Small", "Mistral Nemo", "Llama 3.1"],
+)
+def test_text_before_or_beside_a_past_call_reaches_the_model(template, empty_questions):
+    for loop in ([GREETING, *LOOP], [LOOP[0] | GREETING, LOOP[1]]):
+        for later in ([], user("Next1"), [{"role": "assistant", "content": "Done1"}, *user("Next1")]):
+            messages = [*user("Ask1"), *loop, *later]
+            prompt = ScriptedChat(byte_tokenizer(template), messages=messages, tools=TOOLS).prompt_text
+            expected = ["Ask1", "Hello1", "Whole1", "Result1", *(each["content"] for each in later)]
+            assert re.findall("[A-Z][a-z]*1", prompt) == expected
+            assert prompt.count("user\n<|im_end|>") == empty_questions
+
+
 def test_a_chat_that_the_template_takes_gets_no_empty_question():
     for messages in ([SYSTEM], [SYSTEM, GREETING, *user("Ask1")], LOOP):
         prompt = ScriptedChat(byte_tokenizer(TEMPLATES["hermes"]), messages=messages, tools=TOOLS).prompt_text
