@@ -19,6 +19,7 @@ def post(server, **headers):
 
 def preflight(server, origin):
     asked = {"access-control-request-method": "POST", "access-control-request-headers": "content-type,x-stainless-os"}
+    asked["access-control-request-private-network"] = "true"
     return server.http.options("/v1/completions", headers={"origin": origin, **asked})
 
 
@@ -49,6 +50,7 @@ def test_named_origins_and_hosts_are_admitted(gpt2):
     with Server(gpt2.folder, "--allow-origin", f"{APP}/", "--allow-host", "*.example.com") as server:
         allowed = preflight(server, APP)
         assert (allowed.status_code, allowed.headers["access-control-allow-origin"]) == (200, APP)
+        assert allowed.headers["access-control-allow-private-network"] == "true"
         assert "x-stainless-os" in allowed.headers["access-control-allow-headers"]
         for reply in (post(server, origin=APP), httpx.post(f"{server.url}/v1/completions", headers={"origin": APP})):
             assert reply.headers["access-control-allow-origin"] == APP  # So a page can read an error too.

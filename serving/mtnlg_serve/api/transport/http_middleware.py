@@ -24,8 +24,14 @@ class HttpMiddleware:
         self, app: ASGIApp, metrics: Metrics, auth: AuthConfig, sites: SitePolicy, listener: socket.socket
     ) -> None:
         if sites.origins:
-            exposed = [ID_HEADER, "retry-after"]
-            app = CORSMiddleware(app, sites.origins, ["GET", "POST"], allow_headers=["*"], expose_headers=exposed)
+            app = CORSMiddleware(
+                app,
+                sites.origins,
+                ["GET", "POST"],
+                allow_headers=["*"],
+                allow_private_network=True,  # Chrome asks before a public site may call a local address.
+                expose_headers=[ID_HEADER, "retry-after"],
+            )
         self._app, self._metrics = app, metrics
         address, port = listener.getsockname()[:2]
         self._check_site: Callable[[Mapping[str, str], bool], None] | None = None
