@@ -132,3 +132,39 @@ def test_a_prompt_beyond_the_context_has_the_words_that_litellm_looks_for(talker
     error = talker.http.post(f"/v1/{route}", json=body).json()["error"]
     assert error["code"] == "context_length_exceeded"
     assert "this model's maximum context length is 1024 tokens" in error["message"].lower()
+
+
+@pytest.mark.parametrize(("max_tokens", "blames_prompt"), [(1000, True), (1024, False)])
+def test_a_reply_that_no_prompt_leaves_room_for_is_not_blamed_on_the_prompt(talker, max_tokens, blames_prompt):
+    error = talker.http.post("/v1/completions", json={"prompt": [1] * 30, "max_tokens": max_tokens}).json()["error"]
+    assert (error["code"], error["param"]) == ("context_length_exceeded", "max_tokens")
+    assert "maximum context length is 1024 tokens. Ask for 994 or fewer" in error["message"]
+    assert ("prompt is too long" in error["message"]) == blames_prompt
+    assert ("input length and `max_tokens` exceed context limit: 30 + 1024 > 1024" in error["message"]) != blames_prompt
+
+
+VLLM_DEFAULTS = {"best_of": 1, "use_beam_search": False, "length_penalty": 1.0, "skip_special_tokens": True}
+VLLM_DEFAULTS |= {"include_stop_str_in_output": False, "return_token_ids": False, "priority": 0, "bad_words": []}
+HI = {"messages": [{"role": "user", "content": "Hi"}]}
+SHORT = {"max_tokens": 3, "seed": 1, "spaces_between_special_tokens": True, "request_id": "a", "guided_grammar": None}
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "defaults"),
+    [
+        ("completions", {"prompt": "a"} | SHORT, VLLM_DEFAULTS | {"add_special_tokens": True}),
+        ("chat/completions", HI | SHORT, VLLM_DEFAULTS | {"add_special_tokens": False, "echo": False, "documents": []}),
+        ("tokenize", {"texts": ["a"]}, {"add_special_tokens": True, "return_token_strs": False}),
+        ("tokenize", HI, {"add_special_tokens": False}),
+    ],
+)
+def test_vllms_fields_are_accepted_only_at_their_defaults(talker, route, body, defaults):
+    def ask(**more):
+        return talker.http.post(f"/v1/{route}", json=body | more).json()
+
+    key = "token_ids" if route == "tokenize" else "choices"
+    assert ask(**defaults)[key] == ask()[key]
+    for field, value in defaults.items():
+        other = not value if isinstance(value, bool) else value + (["a"] if value == [] else 1)
+        assert ask(**{field: other})["error"]["param"] == field
+        assert field in ask(**{field[:-1]: value})["error"]["message"]

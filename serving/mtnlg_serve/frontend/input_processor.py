@@ -236,11 +236,14 @@ class InputProcessor:
         if model_defaults and not given and (limit := self._defaults.max_tokens(len(tokens))):
             most = max(min(limit, room), fewest)
         if (wanted := fewest if most is None else most) > room:
-            raise self.too_long(
-                "min_tokens" if wanted == fewest and not given else "max_tokens",
-                f"{wanted} new tokens do not fit after a prompt of {len(tokens)}",
-                f"Ask for {room} or fewer, or shorten the prompt.",
-            )
+            option = "min_tokens" if wanted == fewest and not given else "max_tokens"
+            if wanted < self.context:
+                finding = f"{wanted} new tokens do not fit after a prompt of {len(tokens)}"
+                raise self.too_long(option, finding, f"Ask for {room} or fewer, or shorten the prompt.")
+            # Anthropic's phrase for this case, at which its clients ask for less instead of cutting the prompt.
+            total = f"input length and `{option}` exceed context limit: {len(tokens)} + {wanted} > {self.context}"
+            finding = f"{wanted} new tokens would not fit after any prompt ({total})"
+            raise self._beyond_context(option, finding, f"Ask for {room} or fewer.")
         return tokens, room if most is None else most
 
     def _prefill_request(self, prompt: list[int], **fields: Any) -> Request:
@@ -310,6 +313,9 @@ class InputProcessor:
 
     def too_long(self, field: str, finding: str, advice: str = "Shorten it.") -> ContextLengthExceeded:
         """Clients know this error by OpenAI's phrase or by Anthropic's, so it has both."""
+        return self._beyond_context(field, f"{finding}, so the prompt is too long", advice)
+
+    def _beyond_context(self, field: str, finding: str, advice: str) -> ContextLengthExceeded:
         cause = ", as its cache holds no more (see --cache-tokens)" * (self.context < self.config.context)
         limit = f"This model's maximum context length is {self.context} tokens{cause}"
-        return ContextLengthExceeded(f"{field}: {finding}, so the prompt is too long. {limit}. {advice}", field)
+        return ContextLengthExceeded(f"{field}: {finding}. {limit}. {advice}", field)

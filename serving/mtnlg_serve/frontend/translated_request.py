@@ -10,13 +10,12 @@ from typing import Annotated, Any, get_args
 from pydantic import BeforeValidator, Field, GetCoreSchemaHandler
 from pydantic_core import CoreSchema, core_schema
 
-from mtnlg_serve.errors import BadRequest, bad_field
+from mtnlg_serve.errors import BadRequest
 from mtnlg_serve.frontend.openai.schemas import Json, RequestModel
 
 BOUNDED = Field(max_length=4096, fail_fast=True)  # For any one list of messages or of their parts.
 FEW = Field(max_length=128, fail_fast=True)  # For tools and the like.
 
-FunctionName = Annotated[str, Field(pattern=r"^[a-zA-Z0-9_.-]{1,128}$")]
 Label = Annotated[str, Field(max_length=512)]
 
 
@@ -78,14 +77,6 @@ class ByType:
             raise ValueError(self._advice)
 
         return core_schema.no_info_before_validator_function(read, handler(union))
-
-
-def refuse_fields(body: Json, advice: Mapping[str, str]) -> Json:
-    """The body without the fields in `advice`, which may only be null or an empty list."""
-    for field, fix in advice.items():
-        if body.get(field) not in (None, []):
-            raise bad_field(field, fix)
-    return {field: value for field, value in body.items() if field not in advice}
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from pydantic import Field, WithJsonSchema
 from mtnlg.config import Pooling
 from mtnlg.text.bert_inputs import Pair
 from mtnlg_serve.errors import BadRequest, bad_field
+from mtnlg_serve.frontend.fixed_fields import Empty, Ignored, On, Zero
 from mtnlg_serve.frontend.input_processor import InputProcessor
 from mtnlg_serve.tasks import texts
 from mtnlg_serve.tasks.rounds import Steps
@@ -30,6 +31,15 @@ class EmbeddingsRequest(TaskRequest):
     prompt_name: str | None = Field(None, description="The model's prompt to put before each text, such as `query`.")
     user: str | None = Field(None, description="A label for the client's own records.")
     metadata: dict[str, Any] | None = Field(None, description="Likewise.")
+    # vLLM's, which its clients send at their defaults.
+    truncate_prompt_tokens: Literal[-1] | None = Field(None, description="The same as `truncate`.")
+    normalize: bool | None = Field(None, description="It must be what the model does.")
+    add_special_tokens: On = None
+    embed_dtype: Literal["float32"] = "float32"
+    endianness: Literal["native", "little"] = "little"
+    mm_processor_kwargs: Empty = None
+    priority: Zero = None
+    request_id: Ignored = None
 
 
 class Embedding(TaskReply):
@@ -74,6 +84,11 @@ def vectors(input_processor: InputProcessor, params: EmbeddingsRequest) -> Steps
     size = pooling.sizes(input_processor.config.hidden)[-1]
     if params.dimensions and params.dimensions > size:
         raise bad_field("dimensions", f"this model's embeddings have {size}. Ask for no more.")
+    if params.normalize not in (None, pooling.normalize):
+        raise bad_field(
+            "normalize",
+            f"this model's embeddings {'are' if pooling.normalize else 'are not'} normalized. Leave it out.",
+        )
     is_batch = isinstance(params.input, list) and params.input and type(params.input[0]) is not int
     items = params.input if is_batch else [params.input]
     texts.check_count(input_processor, len(items), "input")
@@ -85,7 +100,8 @@ def vectors(input_processor: InputProcessor, params: EmbeddingsRequest) -> Steps
         raise bad_field("prompt_name", "token ids are taken as they stand. Send texts, or leave it out.")
     else:
         pairs, unpooled = _from_ids(input_processor, items, pooling), 0
-    if not (input_processor.config.pooling if params.truncate is None else params.truncate):
+    is_cut = params.truncate_prompt_tokens or input_processor.config.pooling
+    if not (is_cut if params.truncate is None else params.truncate):
         texts.refuse_truncated(pairs, "input")
     if any(len(pair.ids) <= unpooled for pair in pairs):
         raise bad_field("input", "the model's prompt leaves no token to pool. Give a longer text.")

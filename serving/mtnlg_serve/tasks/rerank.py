@@ -10,6 +10,7 @@ from pydantic import Field, WithJsonSchema
 
 from mtnlg.config import CrossEncoder
 from mtnlg_serve.errors import bad_field
+from mtnlg_serve.frontend.fixed_fields import Empty, Ignored, Off, On
 from mtnlg_serve.frontend.input_processor import InputProcessor
 from mtnlg_serve.tasks import texts
 from mtnlg_serve.tasks.classify import ACTIVATIONS
@@ -37,6 +38,12 @@ class RerankRequest(TaskRequest):
     max_chunks_per_doc: int = Field(1, ge=1, le=1)
     priority: int | None = Field(None, description="It has no effect: calls take turns.")
     user: str | None = Field(None, description="A label for the client's own records.")
+    # Jina's and vLLM's, which their clients send at their defaults.
+    return_embeddings: Off = None
+    activation: On = None
+    use_activation: On = None
+    mm_processor_kwargs: Empty = None
+    request_id: Ignored = None
 
 
 class RankedText(TaskReply):

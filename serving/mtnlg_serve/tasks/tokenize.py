@@ -10,6 +10,7 @@ from pydantic import Field
 from mtnlg.text import pieces
 from mtnlg_serve.errors import as_bad_request, bad_field
 from mtnlg_serve.frontend.detokenizer import TokenBytes
+from mtnlg_serve.frontend.fixed_fields import Empty, Off
 from mtnlg_serve.frontend.input_processor import InputProcessor
 from mtnlg_serve.frontend.openai.chat import ChatHandler
 from mtnlg_serve.tasks.rounds import Steps
@@ -19,6 +20,7 @@ from mtnlg_serve.tasks.schemas import TaskReply, TaskRequest
 MAX_TOKENIZED_TEXTS, MAX_TOKENIZED_BYTES = 4096, 4 << 20
 _MAX_IDS, _MAX_IDS_OF_A_TEXT, _MAX_DECODED_CHARACTERS = 1 << 20, 1 << 18, 1 << 24
 _LONGEST_PIECE = 100_000
+_NOT_FOR_CHAT = {"model", "texts", "add_special", "add_special_tokens", "return_token_strs", "mm_processor_kwargs"}
 
 EncodeBatch = Callable[[list[str]], list[list[int]]]
 
@@ -37,6 +39,12 @@ class TokenizeRequest(TaskRequest, json_schema_extra={"examples": [{"texts": ["H
     continue_final_message: Any = None
     add_generation_prompt: Any = None
     reasoning_effort: Any = None
+    # vLLM's, which its clients send at their defaults.
+    add_special_tokens: bool | None = Field(
+        None, description="It must equal `add_special`, or be false for `messages`."
+    )
+    return_token_strs: Off = None
+    mm_processor_kwargs: Empty = None
 
 
 class TokenizeReply(TaskReply):
@@ -60,7 +68,9 @@ class DetokenizeReply(TaskReply):
 def tokenize(input_processor: InputProcessor, params: TokenizeRequest) -> Steps[TokenizeReply]:
     if (params.texts is None) == (params.messages is None):
         raise bad_field("texts", "give either them or messages.")
-    chat = {name: getattr(params, name) for name in params.model_fields_set - {"model", "texts", "add_special"}}
+    chat = {name: getattr(params, name) for name in params.model_fields_set - _NOT_FOR_CHAT}
+    if params.add_special_tokens not in (None, params.add_special and params.messages is None):
+        raise bad_field("add_special_tokens", "leave it out. For texts, use add_special.")
     if params.texts is None:
         if "add_special" in params.model_fields_set:
             raise bad_field("add_special", "a conversation's special tokens are its template's. Leave it out.")

@@ -24,6 +24,7 @@ BODIES = {
         for stream in (False, True)
         for more in ({}, {"tools": [{"name": "f", "input_schema": {"type": "object"}}], "tool_choice": {"type": "any"}})
     ],
+    "/v1/responses/input_tokens": [{"input": "Hi"}],
     "/v1/messages/count_tokens": [{"messages": CHAT["messages"]}],
     "/v1/detokenize": [{"token_ids": [[1, 2]]}],
     "/v2/models/{name}/infer": [{"inputs": [{"name": "text_input", "datatype": "BYTES", "shape": [1], "data": ["a"]}]}],

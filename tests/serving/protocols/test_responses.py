@@ -177,3 +177,12 @@ def test_a_refusal_names_the_field_and_the_fix(scripted, more, start, fix):
     assert error["message"].startswith(start), error
     assert fix in error["message"]
     assert (error["code"] == "context_length_exceeded") == (fix == "context")
+
+
+def test_the_count_of_an_input_is_that_of_the_usage(scripted, create):
+    count = functools.partial(scripted.openai.responses.input_tokens.count, model="tiny", input="Hi")
+    for more in ({}, {"instructions": "Be brief.", **CALL}):
+        assert count(**more).input_tokens == create(max_output_tokens=1, **more).usage.input_tokens
+    assert count(input="a" * CONTEXT * 4).input_tokens > CONTEXT
+    with pytest.raises(openai.NotFoundError):
+        count(model="other")

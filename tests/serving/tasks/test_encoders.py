@@ -175,6 +175,10 @@ def test_openais_client_gets_embeddings_in_every_form(bert, reader):
     (cut,) = create(input=whole, model="tiny", extra_body={"truncate": True}).data
     assert_close(cut.embedding, bert.embedding(LONG))
     assert cut.dropped_tokens == len(whole) - POOLED_TOKENS
+    vllm = {"truncate_prompt_tokens": -1, "add_special_tokens": True, "priority": 0, "normalize": True}
+    assert create(input=whole, model="tiny", extra_body=vllm).data == [cut]
+    for field, value in (("normalize", False), ("add_special_tokens", False), ("truncate_prompt_tokens", 5)):
+        assert reader.http.post("/v1/embeddings", json={"input": "a", field: value}).json()["error"]["param"] == field
 
 
 @pytest.mark.parametrize(

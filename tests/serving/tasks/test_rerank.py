@@ -74,6 +74,7 @@ def test_what_stock_clients_send_is_taken_at_their_paths(ranker, path):
     assert [each["document"]["text"] for each in everything] == [DOCUMENTS[each["index"]] for each in everything]
     documents = [{"text": text, "title": "not read"} for text in DOCUMENTS]
     fields = {"model": "tiny", "rank_fields": ["text"], "max_chunks_per_doc": None, "max_tokens_per_doc": 4096}
+    fields |= {"return_embeddings": False, "use_activation": True, "request_id": "a"}
     reply = rank(ranker, path, documents=documents, top_n=2, priority=0, **fields)
     assert (reply["results"], reply["model"], bool(reply["id"])) == (everything[:2], "tiny", True)
     assert not any("document" in each for each in rank(ranker, path, return_documents=False, top_n=99)["results"])

@@ -17,8 +17,9 @@ from mtnlg_serve.api.triton.metadata import LISTS, OUTPUTS, VERSION, counters
 from mtnlg_serve.engine.messages import MAX_TOP_LOGPROBS, Logprob, SamplingParams
 from mtnlg_serve.errors import BadRequest, UnknownModel, bad_field
 from mtnlg_serve.frontend.cancellation import check_cancelled
+from mtnlg_serve.frontend.fixed_fields import Off
 from mtnlg_serve.frontend.input_processor import Prompt, validate
-from mtnlg_serve.frontend.openai.schemas import SAMPLING_FIELDS, Off
+from mtnlg_serve.frontend.openai.schemas import SAMPLING_FIELDS
 from mtnlg_serve.frontend.output_processor import LOWEST_LOGPROB, OutputChunk
 
 MAX_FIELDS, MAX_ID_LENGTH = 128, 1024

@@ -13,22 +13,17 @@ from mtnlg_serve.frontend.anthropic.replies import (
     MessageObject,
     MessageStop,
     MessageUsage,
-    TokenCount,
 )
 from mtnlg_serve.frontend.anthropic.request import (
     CHAT_FIELDS,
-    CountTokensRequest,
     MessagesRequest,
     chat_body,
     read_request,
 )
 from mtnlg_serve.frontend.detokenizer import TokenBytes
-from mtnlg_serve.frontend.input_processor import InputProcessor
-from mtnlg_serve.frontend.openai.chat import ChatHandler
 from mtnlg_serve.frontend.openai.schemas import Json
 from mtnlg_serve.frontend.output_processor import TokenUsage
 from mtnlg_serve.frontend.translated_reply import Part, TranslatedHandler
-from mtnlg_serve.frontend.translated_request import own_field_names
 
 _SIGNATURE = "unsigned"  # Some clients send back only the thinking that has one.
 
@@ -112,11 +107,6 @@ class MessagesHandler(TranslatedHandler):
                 thinking_tokens=min(self.chat.reasoning_tokens, usage.completion)
             ),
         )
-
-
-def count_tokens(params: CountTokensRequest, input_processor: InputProcessor, token_bytes: TokenBytes) -> TokenCount:
-    with own_field_names(CHAT_FIELDS):
-        return TokenCount(input_tokens=len(ChatHandler(chat_body(params), "", token_bytes).prompt(input_processor)))
 
 
 def _delta(part: Part, delta: BlockDelta) -> MessageEvent:

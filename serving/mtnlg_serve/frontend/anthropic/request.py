@@ -9,18 +9,18 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import Field
 
 from mtnlg_serve.errors import bad_field
+from mtnlg_serve.frontend.fixed_fields import refuse_fields
 from mtnlg_serve.frontend.input_processor import read_fields
+from mtnlg_serve.frontend.openai.chat_request import ToolName
 from mtnlg_serve.frontend.openai.schemas import Json, RequestModel
 from mtnlg_serve.frontend.translated_request import (
     BOUNDED,
     FEW,
     ByType,
     Conversation,
-    FunctionName,
     TranslatedRequest,
     function_tool,
     or_text,
-    refuse_fields,
 )
 
 CHAT_FIELDS = {
@@ -79,7 +79,7 @@ class RedactedThinkingParam(_Cacheable):
 class ToolUseParam(_Cacheable):
     type: Literal["tool_use"]
     id: str
-    name: FunctionName
+    name: ToolName
     input: Json
     caller: Any = None
 
@@ -88,7 +88,7 @@ class ToolReferenceParam(_Cacheable):
     """What a client's own search for tools has found."""
 
     type: Literal["tool_reference"]
-    tool_name: FunctionName
+    tool_name: ToolName
 
     @property
     def text(self) -> str:
@@ -118,7 +118,7 @@ class MessageParam(_Cacheable):
 
 class ToolParam(_Cacheable):
     type: Literal["custom"] = "custom"
-    name: FunctionName
+    name: ToolName
     description: str | None = None
     input_schema: Json
     input_examples: Annotated[list[Json], FEW] | None = None
@@ -130,7 +130,7 @@ class ToolParam(_Cacheable):
 
 class ToolChoiceParam(RequestModel):
     type: Literal["auto", "any", "tool", "none"]
-    name: FunctionName | None = None
+    name: ToolName | None = None
     disable_parallel_tool_use: bool | None = None
 
 

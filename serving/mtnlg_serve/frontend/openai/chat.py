@@ -13,6 +13,7 @@ from mtnlg_serve.frontend.chat.reasoning import thinking_after
 from mtnlg_serve.frontend.chat.reply_grammar import reply_grammar
 from mtnlg_serve.frontend.chat.tool_parser import ToolCallPart
 from mtnlg_serve.frontend.detokenizer import TokenBytes
+from mtnlg_serve.frontend.fixed_fields import refuse_fields
 from mtnlg_serve.frontend.input_processor import InputProcessor, read_fields
 from mtnlg_serve.frontend.openai import chat_schemas as schemas
 from mtnlg_serve.frontend.openai.chat_constraints import read_constraints
@@ -23,11 +24,11 @@ from mtnlg_serve.frontend.openai.schemas import CompletionTokensDetails, Json, R
 from mtnlg_serve.frontend.output_processor import LOWEST_LOGPROB, OutputChunk, TokenUsage
 
 _UNSUPPORTED = {
-    "functions": "Use tools.",
-    "function_call": "Use tool_choice.",
-    "audio": "It writes only text: leave it out.",
-    "moderation": "Leave it out.",
-    "web_search_options": "Give the model a tool that searches.",
+    "functions": "this server does not support it. Use tools.",
+    "function_call": "this server does not support it. Use tool_choice.",
+    "audio": "this server writes only text. Leave it out.",
+    "moderation": "this server has no moderation model. Leave it out.",
+    "web_search_options": "this server does not search. Give the model a tool that searches.",
 }
 
 _PROBE = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Zq7"}]
@@ -35,11 +36,7 @@ _PROBE = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Z
 
 class ChatHandler(OpenAIHandler):
     def __init__(self, body: Json, model: str, token_bytes: TokenBytes) -> None:
-        for field, advice in _UNSUPPORTED.items():
-            if body.get(field) not in (None, [], "none"):
-                raise bad_field(field, f"this server does not support it. {advice}")
-        body = {field: value for field, value in body.items() if field not in _UNSUPPORTED}
-        self._params = params = read_fields(ChatRequest, body)
+        self._params = params = read_fields(ChatRequest, refuse_fields(body, _UNSUPPORTED, (None, [], "none")))
         super().__init__(params, "chatcmpl", model)
         max_tokens = {params.max_tokens, params.max_completion_tokens} - {None}
         if len(max_tokens) > 1:

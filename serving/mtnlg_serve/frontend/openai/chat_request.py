@@ -8,12 +8,12 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, field_validator, model_validator
 
 from mtnlg_serve.engine.messages import MAX_TOP_LOGPROBS
+from mtnlg_serve.frontend.fixed_fields import Empty, Ignored, Off, On
 from mtnlg_serve.frontend.openai.schemas import MAX_KEYS, Json, OpenAIRequest, RequestModel
 
 MAX_MESSAGES, MAX_PARTS, MAX_CALLS, MAX_TOOLS = 4096, 16_384, 16_384, 128
 
-_Name = Annotated[str, Field(pattern=r"^[a-zA-Z0-9_.-]{1,128}$")]
-_Label = Annotated[str | None, Field(description="It has no effect.")]
+ToolName = Annotated[str, Field(pattern=r"^[a-zA-Z0-9_.-]{1,128}$")]
 _MEDIA = ("image", "audio", "video", "file", "document")
 
 
@@ -106,7 +106,7 @@ class Message(_Lenient, json_schema_extra={"anyOf": _MESSAGE_FORMS}):
 
 
 class Function(_Lenient):
-    name: _Name
+    name: ToolName
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = Field(None, description="Refuse `parameters` unless all of it can be enforced.")
@@ -118,7 +118,7 @@ class Tool(_Lenient):
 
 
 class FunctionName(_Lenient):
-    name: _Name
+    name: ToolName
 
 
 class NamedTool(RequestModel):
@@ -164,15 +164,20 @@ class ChatRequest(OpenAIRequest):
     # Only their defaults are true of this server.
     modalities: list[Literal["text"]] | None = Field(None, fail_fast=True)
     verbosity: Literal["medium"] | None = None
+    echo: Off = None
+    add_special_tokens: Off = None
+    include_reasoning: On = None
+    documents: Empty = None
+    mm_processor_kwargs: Empty = None
     # These cannot change a reply.
     store: bool | None = Field(None, description="Nothing is stored.")
     metadata: Json | None = None
     prediction: Json | None = None
     prompt_cache_options: Json | None = None
-    prompt_cache_key: _Label = None
-    prompt_cache_retention: _Label = None
-    service_tier: _Label = None
-    safety_identifier: _Label = None
+    prompt_cache_key: Ignored = None
+    prompt_cache_retention: Ignored = None
+    service_tier: Ignored = None
+    safety_identifier: Ignored = None
 
     @field_validator("messages", mode="before")
     @classmethod

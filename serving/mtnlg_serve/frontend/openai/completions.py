@@ -63,8 +63,6 @@ class CompletionHandler(OpenAIHandler):
         self.prompts, self.sampling = _prompts(params.prompt), params.sampling(**scoring)
         if params.suffix:
             raise bad_field("suffix", "filling in the middle is not supported. Leave it out.")
-        if params.best_of not in (None, self.sampling.n):
-            raise bad_field("best_of", "it must equal n. Ask for n choices with logprobs, and pick one.")
         super().__init__(params, "cmpl", model)
         self.echo, self._token_bytes = bool(params.echo), token_bytes
         # Building the grammar may start a process, so the route calls this in a thread.

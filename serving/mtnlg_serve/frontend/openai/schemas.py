@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal
 
 from pydantic import (
     BaseModel,
-    BeforeValidator,
     ConfigDict,
     Field,
     GetJsonSchemaHandler,
@@ -15,12 +14,11 @@ from pydantic import (
 )
 
 from mtnlg_serve.engine.messages import MAX_TOP_LOGPROBS, SamplingParams
+from mtnlg_serve.errors import bad_field
+from mtnlg_serve.frontend.fixed_fields import Empty, Ignored, Off, On, One, PlainText, Zero
 from mtnlg_serve.frontend.input_processor import validate
 
 Json = dict[str, Any]
-# A flag that may only be false. `Literal[False]` alone would also accept 0.
-Off = Annotated[Literal[False], BeforeValidator(lambda given: given is not False)]
-
 
 SAMPLING_FIELDS = set(SamplingParams.model_fields) - {"logprobs", "prompt_logprobs", "top_logprobs"}
 MAX_KEYS = 128
@@ -89,10 +87,27 @@ class OpenAIRequest(RequestModel):
     guided_regex: _Regex | None = None
     guided_choice: _Choices | None = None
     guided_json: _Schema | None = None
+    best_of: int | None = Field(None, description="It must equal `n`.")
+    # vLLM's, which its clients send at their defaults.
+    use_beam_search: Off = None
+    early_stopping: Off = None
+    length_penalty: One = None
+    skip_special_tokens: On = None
+    spaces_between_special_tokens: bool | None = Field(None, description="It has no effect, as they are skipped.")
+    include_stop_str_in_output: Off = None
+    return_tokens_as_token_ids: Off = None
+    return_token_ids: Off = None
+    bad_words: Empty = None
+    logits_processors: Empty = None
+    vllm_xargs: Empty = None
+    priority: Zero = None
+    request_id: Ignored = None
 
     def sampling(self, **overrides: Any) -> SamplingParams:
         given = {field: getattr(self, field) for field in SAMPLING_FIELDS & self.model_fields_set}
         sampling = validate(SamplingParams, given | overrides)
+        if self.best_of not in (None, sampling.n):
+            raise bad_field("best_of", "it must equal n. Ask for n choices with logprobs, and pick one.")
         if sampling.max_tokens is None:  # A chat's default, which the model's own may replace.
             sampling.model_fields_set.discard("max_tokens")
         return sampling
@@ -112,8 +127,9 @@ class CompletionRequest(OpenAIRequest):
     prompt: Annotated[Any, WithJsonSchema(_PROMPT_SCHEMA)]
     echo: bool | None = None
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
-    best_of: int | None = Field(None, description="It must equal `n`.")
     suffix: str | None = Field(None, description="It must be empty.")
+    add_special_tokens: On = None
+    response_format: PlainText = None
 
 
 class ReplyModel(BaseModel, defer_build=True):

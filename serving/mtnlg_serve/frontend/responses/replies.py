@@ -95,6 +95,11 @@ class ResponseObject(ResponseSettings, extra="forbid"):
     store: Literal[False]
 
 
+class InputTokenCount(ReplyModel, extra="forbid"):
+    object: Literal["response.input_tokens"]
+    input_tokens: int
+
+
 class ResponseEvent(ReplyModel, extra="forbid"):
     """Each type has only some of these fields, as in OpenAI's API."""
 

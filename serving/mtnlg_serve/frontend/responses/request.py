@@ -8,19 +8,19 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import Field
 
 from mtnlg_serve.errors import bad_field
+from mtnlg_serve.frontend.fixed_fields import refuse_fields
 from mtnlg_serve.frontend.input_processor import read_fields
+from mtnlg_serve.frontend.openai.chat_request import ToolName
 from mtnlg_serve.frontend.openai.schemas import Json, RequestModel
 from mtnlg_serve.frontend.translated_request import (
     BOUNDED,
     FEW,
     ByType,
     Conversation,
-    FunctionName,
     Label,
     TranslatedRequest,
     function_tool,
     or_text,
-    refuse_fields,
 )
 
 CHAT_FIELDS = {
@@ -106,8 +106,8 @@ class InputReasoning(_Item):
 class InputCall(_Item):
     type: Literal["function_call"]
     call_id: str
-    name: FunctionName
-    namespace: FunctionName | None = None
+    name: ToolName
+    namespace: ToolName | None = None
     arguments: str
     parsed_arguments: Any = None
     caller: Any = None
@@ -128,7 +128,7 @@ _Input = Annotated[list[_Typed], BOUNDED, or_text(_Typed, "content", role="user"
 
 class FunctionTool(RequestModel):
     type: Literal["function"]
-    name: FunctionName
+    name: ToolName
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
@@ -139,14 +139,14 @@ class FunctionTool(RequestModel):
 
 class Namespace(RequestModel):
     type: Literal["namespace"]
-    name: FunctionName
+    name: ToolName
     description: str | None = None
     tools: Annotated[list[Annotated[FunctionTool, ByType(_ONLY_FUNCTIONS)]], FEW]
 
 
 class ChosenFunction(RequestModel):
     type: Literal["function"]
-    name: FunctionName
+    name: ToolName
 
 
 class AllowedTools(RequestModel):
