@@ -74,7 +74,7 @@ def sample(schema: Json, name: str = "") -> Any:
     schema = next(iter(alternatives(schema)), {"type": "null", "const": None})
     if "const" in schema or "enum" in schema:
         options = schema.get("enum") or [schema["const"]]
-        return _WORDS[name] if _WORDS.get(name) in options else options[0]
+        return _WORDS[name] if name in _WORDS and _WORDS[name] in options else options[0]
     match schema["type"]:
         case "object":
             properties, forms = schema.get("properties", {}), schema.get("anyOf", [{}])

@@ -98,7 +98,7 @@ def test_a_conversation_has_the_ids_that_chat_uses(served, llm, folder, options)
         ("tokenize", {"messages": MESSAGES, "add_special": True}, "template's"),
         ("tokenize", {"messages": [{"role": "boss", "content": "a"}]}, "role"),
         ("tokenize", {"texts": [""] * 4097}, "4,097 texts"),
-        ("tokenize", {"texts": ["a b " * 4_000_000]}, "16,000,000 bytes"),
+        ("tokenize", {"texts": ["a b " * 600_000] * 2}, "4,800,000 bytes"),
         ("tokenize", {"texts": ["a" * 200_000]}, "no end of a word"),
         ("detokenize", {"token_ids": [[999]]}, "no token 999"),
         ("detokenize", {"token_ids": [[1] * 300_000]}, "ids in one list"),
@@ -112,8 +112,8 @@ def test_a_bad_request_says_why(served, route, body, words):
 
 
 def test_grpc_has_the_same_limits(served):
-    with pytest.raises(grpc.RpcError, match="8,000,000 bytes"):
-        served.grpc.Tokenize(pb.TokenizeRequest(texts=["a b " * 2_000_000]))
+    with pytest.raises(grpc.RpcError, match="4,800,000 bytes"):
+        served.grpc.Tokenize(pb.TokenizeRequest(texts=["a b " * 600_000] * 2))
 
 
 def test_the_evaluator_tokenizes_a_document_beyond_a_calls_limit(served, folder):
