@@ -136,11 +136,11 @@ def arm(request, tmp_path_factory):
     shared.close()
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize(("precision", "cache"), [*((each, None) for each in PRECISIONS), ("int8", "int8")])
 @pytest.mark.parametrize("shape", ["gpt", "llama"])
-def test_logits_match_torch_with_the_same_bits_in_any_batch(arm, shape, precision):
+def test_logits_match_torch_with_the_same_bits_in_any_batch(arm, shape, precision, cache):
     model, tokens = RandomModel(SHAPES[shape], exact_in=precision), random_tokens(23)
-    backend = load(model, "portable", precision)
+    backend = load(model, "portable", precision, cache_dtype=cache)
     ours = whole_logits(backend, tokens)
     assert relative_error(ours, model.torch_logits(tokens)) < TOLERANCES[precision]
     found = scattered_logits(backend, [tokens[:12], tokens[:7]], seed=1)

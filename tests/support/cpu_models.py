@@ -98,10 +98,11 @@ def _exact_in_int4(noise, generator):
     return (5.1 * steps / (1 - 0.045 * steps.abs())).round() * scales.repeat_interleave(32, 1)[:, :columns] / 32
 
 
-def load(model, variant, precision, threads=1, rank_info=None):
+def load(model, variant, precision, threads=1, rank_info=None, cache_dtype=None):
     dtype, quantize = (precision, None) if precision in ("fp32", "bf16") else ("bf16", precision)
     kind, blocks, tokens = (CpuEncoder, 0, ENCODER_TOKENS) if model.config.is_encoder else (CpuBackend, 64, STEP_TOKENS)
-    return kind(model, BackendOptions(dtype, quantize, threads, (), blocks, tokens, variant), rank_info or RankInfo())
+    options = BackendOptions(dtype, quantize, threads, (), blocks, tokens, variant, cache_dtype)
+    return kind(model, options, rank_info or RankInfo())
 
 
 def on_ranks(size, work):

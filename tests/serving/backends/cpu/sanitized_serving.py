@@ -73,6 +73,8 @@ for precision in PRECISIONS:
             load(model, variant, at, rank_info=rank_info), model.config
         ),
     )
+for config in SHAPES.values():
+    exercise(load(RandomModel(config), variant, "int8", threads=2, cache_dtype="int8"), config)
 exercise(load(RandomModel(NEOX_SHAPES["narrow RoPE"]), variant, "int8"), NEOX_SHAPES["narrow RoPE"])
 for precision in ("fp32", "bf16", "int8"):
     for config in (ENCODER_SHAPES["pre-norm"], ENCODER_SHAPES["wide heads"]):

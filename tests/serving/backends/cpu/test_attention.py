@@ -6,10 +6,7 @@ import torch
 from mtnlg.config import ModelConfig
 from mtnlg_serve.backends.base import BackendOptions, ForwardBatch, RankInfo, ScheduledSeq
 from mtnlg_serve.backends.cpu.backend import CpuBackend
-from mtnlg_serve.backends.cpu.library import usable_variants
 from support.cpu_models import SHAPES, RandomModel, random_tokens, relative_error, scattered_logits, whole_logits
-
-pytestmark = pytest.mark.parametrize("variant", usable_variants())
 
 LENGTH = 530
 _LONG = {"family": "llama", "layers": 2, "context": LENGTH, "vocab": 131, "hidden": 64, "ffn": 64}

@@ -6,9 +6,11 @@
 #include "streams.h"
 
 // Integer sums are exact, so VNNI may take the fewest rows. bf16 sums would differ from the vector instruction's.
-#define MAX_VNNI_ROWS 4
+INLINE bool amx_takes(Format format, int64_t rows) {
+    return format == BF16 || (format == INT8 && rows > STREAMED_TILE_ROWS);
+}
 
-INLINE bool amx_takes(Format format, int rows) { return format == BF16 || (format == INT8 && rows > MAX_VNNI_ROWS); }
+_Static_assert(STREAMS * AMX_ROWS <= CHUNK_ROWS, "Each stream has sums of its own.");
 
 // Tiles 0 to 3 hold sums: 32 rows of 32 outputs if `tall`, and otherwise 16 rows of 64.
 #define EACH_SUM_TILE(operation, tall, sums)                                                                           \
@@ -75,7 +77,7 @@ INLINE void multiply_block(Format format, bool tall, Block block, const uint8_t 
             add_products(format, tall, weights, block.inputs->words + word);
             for (int done = 0; done < block.prefetches; done += 2) {
                 prefetch_far((const void *)ahead->address), prefetch_far((const void *)(ahead->address + 64));
-                advance(ahead);
+                advance(true, ahead);
             }
         }
         if (format == BF16) continue;
@@ -103,6 +105,7 @@ INLINE void multiply_few_rows(Format format, Strips strips, Block block, Work *w
                            &ahead);
             if (left == block.width) finish_tile(epilogues + stream, format == BF16 ? stored : totals, 0, block.rows);
         }
+        complete(&ahead);
         done += strip_bytes(format, block.width);
     }
 }
@@ -112,7 +115,8 @@ INLINE void multiply_many_rows(Format format, const uint8_t *weights, Block bloc
                                const Epilogue *epilogue) {
     const int rows = block.rows;
     Sums *const stored = work->amx_sums, *const totals = work->sums;
-    Lookahead ahead = {(uintptr_t)next.weights, PREFETCH_STEP, next.bytes / STREAMS / 64 * 64, STREAMS};
+    const int64_t share = round_up(divide_up(next.bytes, STREAMS), 64);
+    Lookahead ahead = lookahead_at(next.weights, share, PREFETCH_STEP, share, STREAMS);
     block.prefetches = divide_up(TILE_CACHE_LINES, divide_up(rows, AMX_ROWS));
     for (int row = 0; row < rows; row += block.rows, block.inputs += block.rows) {
         block.rows = smaller(2 * AMX_ROWS, rows - row);

@@ -5,8 +5,12 @@
 #include "amx_strips.h"
 #endif
 
-#define MAX_STREAMED_ROWS 16  // With more, a thread reads one strip at a time.
-_Static_assert(STREAMS * MAX_STREAMED_ROWS <= CHUNK_ROWS, "Each stream has sums of its own.");
+INLINE int streams_for(Format format, int64_t rows) {
+#if defined(WITH_AMX)
+    if (amx_takes(format, rows)) return rows <= AMX_ROWS ? STREAMS : 1;
+#endif
+    return rows <= STREAMED_TILE_ROWS ? STREAMS : 1;
+}
 
 // A task is a chunk of rows times some strips of outputs: one; or a panel of them, where they are encoded; or with
 // few rows, enough for the streams.
@@ -17,7 +21,7 @@ typedef struct {
 
 static Tasks tasks_of(const Thread *thread, const Linear *linear) {
     const int64_t rows = thread->step->rows[linear->selected], strips = linear->output_strips;
-    const int64_t chunks = divide_up(rows, CHUNK_ROWS), streams = rows <= MAX_STREAMED_ROWS ? STREAMS : 1;
+    const int64_t chunks = divide_up(rows, CHUNK_ROWS), streams = streams_for(linear->matrix.format, rows);
     const int64_t strips_each =
         linear->encoded_output.panels ? panel_inputs(linear->matrix.format) / STRIP : streams == 1;
     const int64_t per_chunk =

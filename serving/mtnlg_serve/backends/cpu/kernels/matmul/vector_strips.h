@@ -18,7 +18,7 @@ INLINE void multiply_lines(int rows, bool many, Format format, Tile *tile, const
             prefetch_far((const void *)ahead->address), ahead->address += ahead->step;
             prefetch((const uint8_t *)inputs + rows * sizeof(Panel) + word * 32);
             prefetch((const uint8_t *)(sums + (is_integer(format) ? 0 : rows)) + word * 32);
-        } else look_ahead(ahead);
+        } else look_ahead(STREAMS > 1 && rows <= STREAMED_TILE_ROWS, ahead);
         const uint8_t *columns[MAX_VECTORS];
         UNROLLED for (int vector = 0; vector < tile_vectors(rows); vector++)
             columns[vector] = weights + vector * LANES * 4;
@@ -74,6 +74,7 @@ INLINE void multiply_with_vectors(Format format, Strips strips, int64_t width, c
     const bool many = format != INT4 && rows >= MANY_ROWS, widens = format == BF16 && parts_of(format) == 2;
     const int panel_lines = many && widens ? PANEL_WORDS : panel_inputs(format) / weights_per_word(format);
     const uintptr_t step = divide_up(panel_bytes / panel_lines, passes);
+    if (rows > STREAMED_TILE_ROWS) next.count = 1;
     for (int64_t left = width, done = 0; left > 0;
          left -= panel_inputs(format), done += panel_bytes, inputs += all_rows) {
         const int lines = smaller(left, panel_inputs(format)) / weights_per_word(format);
@@ -95,5 +96,6 @@ INLINE void multiply_with_vectors(Format format, Strips strips, int64_t width, c
                 if (last) finish_tile(epilogues + stream, sums, row, count);
             }
         }
+        if (STREAMS > 1 && rows <= STREAMED_TILE_ROWS) complete(&ahead);
     }
 }
