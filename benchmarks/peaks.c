@@ -94,7 +94,7 @@ MULTIPLY_ADD(bf16_dot, Floats, 2, _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b
 #endif
 #ifdef X86
 MULTIPLY_ADD(int16_pairs, Bits, 2, X86(add_epi32)(sum, X86(madd_epi16)(a, b)))
-MULTIPLY_ADD(int8_pairs, Bits, 1, X86(add_epi32)(sum, X86(madd_epi16)(X86(maddubs_epi16)(a, b), b)))
+MULTIPLY_ADD(int8_pairs, Bits, 1, X86(add_epi16)(sum, X86(maddubs_epi16)(a, b)))  // Never widened.
 #endif
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
 MULTIPLY_ADD(int8_vnni, Bits, 1, X86(dpbusd_epi32)(sum, a, b))

@@ -11,7 +11,8 @@ from mtnlg_serve.backends.cpu.structs import Format
 
 class Cache:
     def __init__(self, spec: AttentionSpec, layers: range, options: BackendOptions, kernels: Kernels) -> None:
-        self.format, self._layers = Format[(options.cache_dtype or options.dtype).upper()], layers
+        self._layers = layers
+        self.format = Format.KV_INT8 if options.cache_dtype == "int8" else Format[options.dtype.upper()]
         if self.format == Format.BF16 and options.quantize:
             self.format = Format(kernels.library.fastest_cache_format(spec.head_size))
         self._layer_bytes = spec.kv_heads * kernels.library.kv_head_bytes(self.format, spec.head_size)

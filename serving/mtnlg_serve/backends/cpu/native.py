@@ -22,7 +22,7 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "read_plan": (c_char_p, [c_void_p, c_void_p, c_int64]),
     "read_encoder_plan": (c_char_p, [c_void_p, c_void_p, c_int64]),
     "rank_barrier_wait": (None, [c_void_p]),
-    "rotate_rows": (None, [c_void_p, c_int64]),
+    "rotate_rows": (None, [c_void_p, c_int64, c_int64, c_void_p]),
     "format_input_bits": (c_int64, [c_int64]),
     "linear_scratch_bytes": (c_int64, []),
     "attention_scratch_bytes": (c_int64, [c_int64]),

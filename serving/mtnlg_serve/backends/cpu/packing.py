@@ -16,7 +16,7 @@ from mtnlg.parallel.sharding import HEAD_OUTPUT, TOKEN_EMBEDDING, shard_of
 from mtnlg.weights.base import Weights
 from mtnlg_serve.backends.cpu.memory import Arena
 from mtnlg_serve.backends.cpu.native import Kernels, Program
-from mtnlg_serve.backends.cpu.structs import INT4_GROUP, STRIP, Format, Int4Fit, Matrix, round_up
+from mtnlg_serve.backends.cpu.structs import GROUP, STRIP, Format, Int4Fit, Matrix, round_up
 
 _CHUNK_ELEMENTS = 1 << 19
 
@@ -77,7 +77,6 @@ class Packer:
                 if standardize:
                     values[:, : len(read)].div_(spreads[: len(read)]).sub_(centres[: len(read)])
                 if kind == Format.INT8:
-                    self._kernels.library.rotate_rows(values.div_(STRIP).data_ptr(), values.numel())
                     values, row_scales = self._to_int8(name, values, across_ranks=spec.axis == 1)
                     scales[index] = row_scales.view(-1, STRIP)
                 if kind == Format.INT4:
@@ -116,22 +115,22 @@ class Packer:
         return values.view(len(values), -1, input_bits // kind.bits, 32 // input_bits).transpose(2, 3).flatten(1)
 
     def _to_int8(self, name: str, values: torch.Tensor, across_ranks: bool) -> tuple[torch.Tensor, torch.Tensor]:
-        peaks = torch.maximum(values.amax(1), -values.amin(1))
+        scales = torch.empty(len(values))
+        self._kernels.library.rotate_rows(values.div_(STRIP).data_ptr(), *values.shape, scales.data_ptr())
         if across_ranks:
-            self._group.all_reduce(peaks, "max")
-        _check_finite(name, peaks)
-        scales = peaks.clamp_(min=1e-30) / 127
+            self._group.all_reduce(scales, "max")
+        _check_finite(name, scales)
         return values.div_(scales[:, None]).round_().to(torch.int8).view(torch.uint8).bitwise_xor_(128), scales
 
     def _write_int4(self, name: str, values: torch.Tensor, strips: torch.Tensor) -> None:
         _check_finite(name, values.sum())
-        groups = values.view(len(values), -1, INT4_GROUP)
+        groups = values.view(len(values), -1, GROUP)
         fitted = torch.empty(groups.shape[:2])
         fit = Int4Fit(groups.data_ptr(), fitted.data_ptr(), fitted.numel())
         Program(self._kernels, [("fit_int4", fit)]).run()
         scales = fitted.bfloat16()
         pairs = self._in_parts(values.to(torch.int8), Format.INT4).view(torch.int16)
-        words = (pairs | pairs >> 4).to(torch.uint8).view(torch.int32).view(len(strips), STRIP, -1, INT4_GROUP // 8)
+        words = (pairs | pairs >> 4).to(torch.uint8).view(torch.int32).view(len(strips), STRIP, -1, GROUP // 8)
         target = strips.view(len(strips), groups.shape[1], -1)
         target[..., : -STRIP // 2].unflatten(2, (-1, STRIP)).copy_(words.permute(0, 2, 3, 1))
         target[..., -STRIP // 2 :].view(torch.bfloat16).copy_(scales.view(len(strips), STRIP, -1).transpose(1, 2))

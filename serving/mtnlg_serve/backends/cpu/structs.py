@@ -6,7 +6,7 @@ from ctypes import Structure, c_double, c_int64, c_void_p
 from enum import IntEnum
 
 STRIP = 64
-INT4_GROUP = 32
+GROUP = 32
 ENCODED_ROWS = 8
 PANEL_BYTES, PANEL_INPUT_BITS = 320, 2048
 SPARE_PANELS = 15  # An AMX tile reads 16 rows, however few are in use.
@@ -20,11 +20,13 @@ class Format(IntEnum):
     BF16 = 1
     INT8 = 2
     INT4 = 3
-    INT16 = 4  # Only a KV cache's.
+    INT16 = 4  # This and the next are only a KV cache's.
+    KV_INT8 = 5
 
     @property
     def bits(self) -> int:
-        return 16 if self is Format.INT16 else 32 >> self
+        """Of a weight."""
+        return 32 >> self
 
 
 def round_up(count: int, size: int = STRIP) -> int:

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
 from mtnlg_serve.backends.base import ForwardBatch, ScheduledSeq
 from support.cpu_models import (
@@ -56,6 +57,22 @@ def test_parallel_residuals_and_partial_rope_match_torch(variant, shape, ranks, 
         ranks, lambda rank_info: load(model, variant, precision, 2, rank_info).forward(batch).values.clone()
     )
     assert relative_error(torch.cat(shards, dim=1), model.torch_logits(tokens)[rows]) < TOLERANCES[precision]
+
+
+@pytest.mark.parametrize(("precision", "rows"), [("int8", "one-hot"), ("int8", "random"), ("int4", "signs")])
+def test_integer_sums_hold_inputs_that_line_up_with_their_weights(variant, precision, rows):
+    """Every product then has the same sign. The Hadamard transform makes all of a one-hot row equally large."""
+    config = ModelConfig(family="llama", layers=1, hidden=64, heads=1, ffn=64, vocab=64, context=64, tied_head=False)
+    model, noise = RandomModel(config), torch.randn(64, 64, generator=torch.Generator().manual_seed(1))
+    matrix = {"one-hot": torch.eye(64), "random": torch.linalg.qr(noise).Q, "signs": (noise - 1).sign()}[rows]
+    for name, tensor in model.tensors.items():
+        if tensor.dim() == 1:
+            tensor.fill_(1)
+        elif name.startswith(("embedding", "blocks")):
+            tensor.copy_(matrix.repeat(len(tensor) // 64, 1))
+    tokens = list(range(64))
+    ours = whole_logits(load(model, variant, precision), tokens)
+    assert relative_error(ours, model.torch_logits(tokens)) < 2 * TOLERANCES[precision]
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)

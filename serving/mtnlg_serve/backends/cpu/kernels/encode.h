@@ -2,6 +2,7 @@
 #pragma once
 
 #include "rotation.h"
+#include "short_sums.h"
 
 // The values of one panel. The extra line keeps successive rows out of each other's cache sets.
 typedef float Staged[MAX_PANEL_INPUTS + 16];
@@ -29,29 +30,35 @@ INLINE void store_integers(Format format, void *row, int64_t position, Words rou
     }
 }
 
-// One group, which starts at `start`. `peaks` has each lane's largest magnitude.
-INLINE void quantize(Format format, const float *values, int start, int count, Floats peaks, Panel *panel) {
-    const float limit = input_bits(format) == 8 ? 127 : 32767;
-    const Floats peak = max_lanes(maximum(splat(1e-30f), peaks)), inverse = limit / peak;
-    Floats total = {0};
+INLINE Floats scale_for(Format format, Floats peaks) {
+    return max_lanes(maximum(splat(1e-30f), peaks)) * (input_bits(format) == 8 ? 1 / 127.0f : 1 / 32767.0f);
+}
+
+INLINE Floats group_scale(Format format, const float *values) {
+    if (has_short_sums(format)) return short_sum_scale(format, values);
+    Floats peaks = {0};
+    UNROLLED for (int position = 0; position < GROUP; position += LANES)
+        peaks = maximum(peaks, absolute(load(values + position)));
+    return scale_for(format, peaks);
+}
+
+// The values from `start` on that share a scale.
+INLINE void quantize(Format format, const float *values, int start, int count, Floats scale, Panel *panel) {
+    const Floats inverse = 1 / scale;
+    Floats totals = {0};
     for (int position = start; position < start + count; position += 2 * LANES) {
         Floats pair[2];
         UNROLLED for (int half = 0; half < 2; half++) {
             pair[half] = multiply_add(load(values + position + half * LANES), inverse, splat(ROUNDER));
             store_integers(format, panel->words, position + half * LANES, (Words)pair[half]);
         }
-        total += (pair[0] - ROUNDER) + (pair[1] - ROUNDER);
+        totals += (pair[0] - ROUNDER) + (pair[1] - ROUNDER);
     }
-    total = sum_lanes(total);
-    panel->offsets[start / INT4_GROUP] = __builtin_convertvector(total * (float)-weight_offset(format), Ints)[0];
-    panel->scales[start / INT4_GROUP] = multiply_add(total, splat(0), peak / limit)[0];  // A NaN must not vanish.
-}
-
-INLINE Floats int4_group_peaks(const float *values) {
-    Floats peaks = {0};
-    UNROLLED for (int position = 0; position < INT4_GROUP; position += LANES)
-        peaks = maximum(peaks, absolute(load(values + position)));
-    return peaks;
+    const Floats total = sum_lanes(totals);
+    panel->offsets[start / GROUP] = has_short_sums(format)
+                                        ? short_sum_offsets(format, totals)
+                                        : __builtin_convertvector(total * (float)-weight_offset(format), Ints)[0];
+    panel->scales[start / GROUP] = multiply_add(total, splat(0), scale)[0];  // A NaN must not vanish.
 }
 
 // Encodes `count` values of each of up to ENCODED_ROWS rows, and overwrites `values`.
@@ -63,14 +70,20 @@ INLINE void encode_panels(Format format, Staged *values, int rows, int count, Pa
                 store_floating(format, panels[row].words, position, load(&values[row][position]));
         return;
     }
-    if (format == INT4) {
-        for (int row = 0; row < rows; row++)
-            for (int start = 0; start < count; start += INT4_GROUP)
-                quantize(format, values[row], start, INT4_GROUP, int4_group_peaks(values[row] + start), panels + row);
+    // Separate loops, so that the CPU can work on the next scale while it waits for one.
+    if (has_groups(format)) {
+        for (int row = 0; row < rows; row++) {
+            Floats scales[MAX_PANEL_INPUTS / GROUP];
+            if (format == INT8) rotate_all(values[row], count);
+            for (int start = 0; start < count; start += GROUP)
+                scales[start / GROUP] = group_scale(format, values[row] + start);
+            for (int start = 0; start < count; start += GROUP)
+                quantize(format, values[row], start, GROUP, scales[start / GROUP], panels + row);
+        }
         return;
     }
-    // Two loops, so that the CPU can work on the next row while it waits for one's peak.
     Floats peaks[ENCODED_ROWS];
     for (int row = 0; row < rows; row++) peaks[row] = rotate_all(values[row], count);
-    for (int row = 0; row < rows; row++) quantize(format, values[row], 0, count, peaks[row], panels + row);
+    for (int row = 0; row < rows; row++)
+        quantize(format, values[row], 0, count, scale_for(format, peaks[row]), panels + row);
 }

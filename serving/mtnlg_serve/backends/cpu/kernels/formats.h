@@ -10,15 +10,14 @@
 
 #include "vector.h"
 
-typedef enum { FP32, BF16, INT8, INT4, INT16 } Format;  // No weights are INT16: it is for attention's tiles.
+typedef enum { FP32, BF16, INT8, INT4, INT16, KV_INT8 } Format;  // No weights have the last two: they are attention's.
 
 #define STRIP 64
 #define LINE_BYTES (STRIP * 4)
 #define PANEL_WORDS 64
 #define MAX_PANEL_INPUTS (PANEL_WORDS * 4)
-#define INT4_GROUP 32
-#define INT4_LINES (INT4_GROUP / 8)
-#define INT4_GROUP_BYTES (INT4_LINES * LINE_BYTES + STRIP * 2)
+#define GROUP 32
+#define INT4_GROUP_BYTES (GROUP / 8 * LINE_BYTES + STRIP * 2)
 
 // What the 16 int4 codes stand for, with the offset. They are closer near 0, where most weights are: see fitting.c.
 #define INT4_LEVELS 0, 12, 22, 31, 39, 46, 53, 59, 64, 69, 75, 82, 89, 97, 106, 116
@@ -26,40 +25,46 @@ typedef enum { FP32, BF16, INT8, INT4, INT16 } Format;  // No weights are INT16:
 // A panel is 64 words of one encoded input row. A buffer is [panel][row], so a tile finds its rows side by side.
 typedef struct {
     uint32_t words[PANEL_WORDS];
-    float scales[8];     // Of integer inputs: one for the panel, or one for each int4 group.
+    float scales[8];     // Of integer inputs: one for the panel, or one for each group.
     int32_t offsets[8];  // Likewise: what cancels the weights' offset.
 } __attribute__((aligned(64))) Panel;
 #define SPARE_PANELS 15  // At a buffer's end. An AMX tile reads 16 rows, however few are in use.
 
 INLINE bool is_integer(Format format) { return format >= INT8; }
-INLINE int weight_bits(Format format) { return 32 >> format; }
-INLINE int weights_per_word(Format format) { return 1 << format; }
-INLINE int stored_offset(Format format) { return format == INT8 ? 128 : 64; }
+INLINE int weight_bits(Format format) { return format == INT16 ? 16 : format == KV_INT8 ? 8 : 32 >> format; }
+INLINE int weights_per_word(Format format) { return 32 / weight_bits(format); }
+INLINE int stored_offset(Format format) { return format == INT16 ? 0 : format == INT4 ? 64 : 128; }
 
 // The offset that is left in a product. Arm's dot product takes signed bytes, so int8 weights lose theirs as they load.
 INLINE int weight_offset(Format format) {
 #if defined(__ARM_FEATURE_DOTPROD)
-    if (format == INT8) return 0;
+    if (weight_bits(format) == 8) return 0;
 #endif
     return stored_offset(format);
 }
 
 INLINE int64_t strip_bytes(Format format, int64_t inputs) {
-    return format == INT4 ? inputs / INT4_GROUP * INT4_GROUP_BYTES : inputs / weights_per_word(format) * LINE_BYTES;
+    return format == INT4 ? inputs / GROUP * INT4_GROUP_BYTES : inputs / weights_per_word(format) * LINE_BYTES;
 }
 
 INLINE int input_bits(Format format) {
 #if defined(BF16_PAIRS)
     if (format == BF16) return 16;
 #elif defined(__ARM_FEATURE_DOTPROD)
-    if (format == INT8 || format == INT4) return 8;
+    if (weight_bits(format) <= 8) return 8;
 #endif
-    if (format == INT8) return LANES == 16 ? 8 : 16;  // AVX2's byte multiply would saturate.
-    if (format == INT4) return LANES >= 8 ? 8 : 16;
-    return 32;
+    if (format == KV_INT8) return LANES == 16 ? 8 : 16;  // AVX2's byte multiply would saturate.
+    if (format == INT8 || format == INT4) return LANES >= 8 ? 8 : 16;
+    return format == INT16 ? 16 : 32;
 }
 
-INLINE int parts_of(Format format) { return format == INT16 ? 1 : input_bits(format) / weight_bits(format); }
+// Whether a matmul sums in 16 bits: see short_sums.h.
+INLINE bool has_short_sums(Format format) { return LANES == 8 && (format == INT8 || format == INT4); }
+
+// Whether each group of inputs has its own scale, or the whole panel one.
+INLINE bool has_groups(Format format) { return format == INT4 || has_short_sums(format); }
+
+INLINE int parts_of(Format format) { return input_bits(format) / weight_bits(format); }
 INLINE int panel_inputs(Format format) { return PANEL_WORDS * 32 / input_bits(format); }
 
 // Calls `function` with the format as a constant, so that each format gets code of its own.

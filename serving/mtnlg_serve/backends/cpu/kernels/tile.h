@@ -50,12 +50,12 @@ INLINE Ints int4_levels(Words codes) {
 
 INLINE Ints part_of(Format format, Words words, int part) {
 #if defined(__ARM_FEATURE_DOTPROD)
-    if (format == INT8) return (Ints)(words ^ 0x80808080);
+    if (weight_bits(format) == 8) return (Ints)(words ^ 0x80808080);
 #endif
     if (parts_of(format) == 1) return (Ints)words;
     if (format == BF16) return (Ints)(part ? words & 0xFFFF0000 : words << 16);
 #if LANES == 8
-    if (format == INT8 && part) return (Ints)_mm256_srli_epi16((__m256i)words, 8);
+    if (format == KV_INT8 && part) return (Ints)_mm256_srli_epi16((__m256i)words, 8);
 #endif
     uint32_t mask = ((1u << weight_bits(format)) - 1) * (input_bits(format) == 8 ? 0x01010101 : 0x00010001);
     words = words >> part * weight_bits(format) & mask;
@@ -64,7 +64,7 @@ INLINE Ints part_of(Format format, Words words, int part) {
 
 // Assembly, because compilers copy or reorder these sums and then run out of registers.
 INLINE Floats dot(Format format, Floats sum, Ints weights, Ints inputs) {
-    if (format != INT16 && input_bits(format) == 32) return multiply_add((Floats)weights, (Floats)inputs, sum);
+    if (input_bits(format) == 32) return multiply_add((Floats)weights, (Floats)inputs, sum);
 #if defined(EMULATE_AMX)  // It must run without vdpbf16ps.
     if (format == BF16) {
         sum = multiply_add((Floats)(weights & ~0xFFFF), (Floats)(inputs & ~0xFFFF), sum);
@@ -77,12 +77,9 @@ INLINE Floats dot(Format format, Floats sum, Ints weights, Ints inputs) {
     else __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
     return sum;
 #elif LANES == 8
-    static const Ints ones = {0x10001, 0x10001, 0x10001, 0x10001, 0x10001, 0x10001, 0x10001, 0x10001};
     Ints pairs;
-    if (format == INT4)  // Its levels have 7 bits, so a pair of products cannot saturate.
-        __asm__("vpmaddubsw %3, %2, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0"
-                : "+x"(sum), "=&x"(pairs)
-                : "x"(weights), "x"(inputs), "m"(ones));
+    if (has_short_sums(format))
+        __asm__("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0" : "+x"(sum), "=&x"(pairs) : "x"(weights), "x"(inputs));
     else __asm__("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sum), "=&x"(pairs) : "x"(weights), "x"(inputs));
     return sum;
 #elif defined(__SSE2__)

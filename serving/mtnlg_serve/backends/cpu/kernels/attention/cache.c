@@ -30,34 +30,34 @@ EXPORT int64_t kv_head_bytes(int64_t format, int64_t head_size) {
 // Each lane's number as the cache stores it, in its low bits.
 INLINE Words codes_of(Format format, Floats values) {
     if (!is_integer(format)) return format == FP32 ? (Words)values : widen(to_bf16(values));
-    return ((Words)values + (format == INT8 ? 128 : 0)) & ((1u << cached_bits(format)) - 1);
+    return ((Words)values + (format == KV_INT8 ? 128 : 0)) & ((1u << weight_bits(format)) - 1);
 }
 
 // Which of a word's places holds its `index`-th number. It differs where a word is multiplied in parts (formats.h).
 INLINE int place_in_word(Format format, int index) {
-    const int per_part = cached_per_word(format) / parts_of(format);
+    const int per_part = weights_per_word(format) / parts_of(format);
     return index % per_part * parts_of(format) + index / per_part;
 }
 
 INLINE void write_key(Format format, float *key, int64_t size, uint8_t *keys, int slot) {
     for (int64_t feature = 0; format != FP32 && feature < size; feature += LANES) {
         const Words codes = codes_of(format, load(key + feature));
-        if (format == INT8) memcpy((uint8_t *)key + feature, (Bytes[]){low_bytes(codes)}, LANES);
+        if (format == KV_INT8) memcpy((uint8_t *)key + feature, (Bytes[]){low_bytes(codes)}, LANES);
         else memcpy((uint16_t *)key + feature, (Halves[]){low_halves(codes)}, 2 * LANES);
     }
-    for (int64_t index = 0; index < size / cached_per_word(format); index++) {
+    for (int64_t index = 0; index < size / weights_per_word(format); index++) {
         uint32_t word;
         memcpy(&word, key + index, 4);
-        if (format == INT8 && place_in_word(format, 1) == 2)
+        if (format == KV_INT8 && place_in_word(format, 1) == 2)
             word = (word & 0xFF0000FF) | (word & 0xFF00) << 8 | (word >> 8 & 0xFF00);
         memcpy(keys + (index * KV_BLOCK_SIZE + slot) * 4, &word, 4);
     }
 }
 
 INLINE void write_value(Format format, const float *value, int64_t size, uint8_t *values, int slot) {
-    uint8_t *line = values + slot / cached_per_word(format) * size * 4;
-    const int shift = place_in_word(format, slot % cached_per_word(format)) * cached_bits(format);
-    const uint32_t others = ~(UINT32_MAX >> (32 - cached_bits(format)) << shift);
+    uint8_t *line = values + slot / weights_per_word(format) * size * 4;
+    const int shift = place_in_word(format, slot % weights_per_word(format)) * weight_bits(format);
+    const uint32_t others = ~(UINT32_MAX >> (32 - weight_bits(format)) << shift);
     for (int64_t feature = 0; feature < size; feature += LANES) {
         const Words kept = (Words)load(line + feature * 4) & others;
         store(line + feature * 4, (Floats)(kept | codes_of(format, load(value + feature)) << shift));

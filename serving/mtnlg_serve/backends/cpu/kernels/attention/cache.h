@@ -10,21 +10,15 @@
 // Calls `function` with the cache's format as a constant. Only AVX2 and AVX-512 have a multiply for INT16.
 #define WITH_CACHE_FORMAT(format, function, ...)                                                                       \
     ((format) == FP32                 ? function(FP32, __VA_ARGS__)                                                    \
-     : (format) == INT8               ? function(INT8, __VA_ARGS__)                                                    \
+     : (format) == KV_INT8            ? function(KV_INT8, __VA_ARGS__)                                                 \
      : (format) == INT16 && USE_INT16 ? function(INT16, __VA_ARGS__)                                                   \
                                       : function(BF16, __VA_ARGS__))
 #define USE_INT16 (LANES > 4 && input_bits(BF16) == 32)
 #define MAX_INT16_HEAD 256  // With more features, a score could overflow.
 
-// The width of a cached key or value, and of a query or softmax weight that multiplies it.
-INLINE int cached_bits(Format format) { return format == INT16 ? 16 : weight_bits(format); }
-INLINE int operand_bits(Format format) { return format == INT16 ? 16 : input_bits(format); }
-INLINE int cached_per_word(Format format) { return 32 / cached_bits(format); }
-INLINE int cached_offset(Format format) { return format == INT8 ? weight_offset(INT8) : 0; }
-
 // The largest integers. 16-bit ones leave room for a sum of 256 products.
-INLINE float cached_limit(Format format) { return format == INT8 ? 127 : 2047; }
-INLINE float operand_limit(Format format) { return operand_bits(format) == 8 ? 127 : 4095; }
+INLINE float cached_limit(Format format) { return format == KV_INT8 ? 127 : 2047; }
+INLINE float operand_limit(Format format) { return input_bits(format) == 8 ? 127 : 4095; }
 
 INLINE bool on_amx(Format format) {
 #if defined(WITH_AMX)
@@ -36,11 +30,11 @@ INLINE bool on_amx(Format format) {
 
 // The features of a cached head. AMX multiplies 16 words of them at a time.
 INLINE int64_t cached_size(Format format, int64_t head_size) {
-    return round_up(head_size, on_amx(format) ? 16 * cached_per_word(format) : 16);
+    return round_up(head_size, on_amx(format) ? 16 * weights_per_word(format) : 16);
 }
 
 // Where the scales of one head's keys, or values, start in a block; and where they end.
-INLINE int64_t scales_offset(Format format, int64_t size) { return KV_BLOCK_SIZE * size * cached_bits(format) / 8; }
+INLINE int64_t scales_offset(Format format, int64_t size) { return KV_BLOCK_SIZE * size * weight_bits(format) / 8; }
 INLINE int64_t block_bytes(Format format, int64_t size) {
     return scales_offset(format, size) + is_integer(format) * KV_BLOCK_SIZE * sizeof(float);
 }
@@ -81,6 +75,6 @@ INLINE float round_to_integers(float *values, int64_t count, float limit) {
 // Stores a vector of queries or softmax weights. Integers come as `round_to_integers` leaves them.
 INLINE void store_operands(Format format, void *row, int64_t position, Floats values) {
     if (!is_integer(format)) store_floating(format, row, position, values);
-    else if (operand_bits(format) == 8) memcpy((uint8_t *)row + position, (Bytes[]){low_bytes((Words)values)}, LANES);
+    else if (input_bits(format) == 8) memcpy((uint8_t *)row + position, (Bytes[]){low_bytes((Words)values)}, LANES);
     else memcpy((uint16_t *)row + position, (Halves[]){low_halves((Words)values)}, 2 * LANES);
 }

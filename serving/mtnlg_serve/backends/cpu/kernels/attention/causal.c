@@ -2,22 +2,10 @@
 //
 // A task is consecutive runs of one sequence under one KV head, with all its query heads, so that each chunk of keys
 // and values is loaded once for all of them. Scores are in powers of 2: the queries are scaled as they are read.
-#include <math.h>
-
-#include "functions.h"
-#include "products.h"
+#include "softmax.h"
 
 #define TASKS_PER_THREAD 8
-#define CHUNK_VECTORS (CHUNK / LANES)
 #define OUTPUT_PADDING 64  // No tile has more features.
-
-typedef struct {
-    Floats total;  // Of its softmax weights so far, by lane. A token's lane depends only on its position.
-    float top;     // Its largest score so far.
-    float scale;   // Of an integer query, with what cancels the keys' offset.
-    int32_t offset, position;
-    float *destination;
-} Query;
 
 // The KV blocks that a task reads.
 typedef struct {
@@ -28,7 +16,7 @@ typedef struct {
 // A thread's working memory. The rows of the queries and of their outputs follow it.
 typedef struct {
     Query queries[MAX_QUERIES];
-    float scores[AMX_ROWS * CHUNK], key_scales[CHUNK], value_scales[CHUNK];
+    float scores[AMX_ROWS * CHUNK];
     uint8_t tile_rows[MAX_QUERIES];
     int query_count, tile_count;
     uint32_t *words;
@@ -69,70 +57,13 @@ INLINE void add_query(Format format, const Attention *attention, Work *work, int
     Floats total = {0};
     for (int64_t feature = 0; feature < size; feature += LANES) {
         const Floats vector = load(values + feature);
-        store_operands(format, query_word(work->words + index * QUERY_WORDS, feature * operand_bits(format) / 32), 0,
+        store_operands(format, query_word(work->words + index * QUERY_WORDS, feature * input_bits(format) / 32), 0,
                        is_integer(format) ? vector : vector * scale);
         total += vector - ROUNDER;
     }
-    if (format == INT8)
-        query->offset = __builtin_convertvector(sum_lanes(total) * (float)-cached_offset(format), Ints)[0];
+    if (format == KV_INT8)
+        query->offset = __builtin_convertvector(sum_lanes(total) * (float)-weight_offset(format), Ints)[0];
     for (int64_t feature = 0; feature < work->output_stride; feature += LANES) store(values + feature, splat(0));
-}
-
-// Turns a row's scores of one chunk into its softmax weights.
-INLINE void softmax(Format format, bool masks, const Work *work, Query *query, int oldest, int newest, QueryTile *tile,
-                    int row) {
-    float *scores = tile->scores + row * CHUNK;
-    Floats values[CHUNK_VECTORS], top = splat(query->top), total = {0};
-    UNROLLED for (int vector = 0; vector < CHUNK_VECTORS; vector++) {
-        Floats score = load(scores + vector * LANES);
-        if (format == INT8) score = (Floats)((Words)score + (uint32_t)query->offset);
-        if (is_integer(format)) score = to_floats((Ints)score) * load(work->key_scales + vector * LANES) * query->scale;
-        const Ints tokens = lane_numbers() + vector * LANES;
-        values[vector] = masks ? choose((tokens < oldest) | (tokens > newest), splat(-INFINITY), score) : score;
-        top = maximum(values[vector], top);
-    }
-    top = max_lanes(top);
-    const Floats decay = power_of_two(query->top - top);
-    Floats peak = splat(1e-30f);
-    UNROLLED for (int vector = 0; vector < CHUNK_VECTORS; vector++) {
-        const Floats exponent = values[vector] - top;
-        values[vector] = format == FP32 ? power_of_two(exponent) : rough_power_of_two(exponent);
-        total += values[vector];
-        if (!is_integer(format)) continue;
-        // The weights take on the values' scales, which differ along the sum.
-        values[vector] *= load(work->value_scales + vector * LANES);
-        if (masks) {
-            const Ints tokens = lane_numbers() + vector * LANES;
-            values[vector] = choose((tokens < oldest) | (tokens > newest), splat(0), values[vector]);
-        }
-        peak = max_magnitude(peak, values[vector]);
-    }
-    query->total = multiply_add(query->total, decay, total), query->top = top[0], tile->decays[row] = decay[0];
-    if (is_integer(format)) {
-        UNROLLED for (int level = 1; level < LANES; level *= 2) peak = max_magnitude(peak, swap_lanes(peak, level));
-        const Floats inverse = operand_limit(format) / peak;
-        Words sum = {0};
-        UNROLLED for (int vector = 0; vector < CHUNK_VECTORS; vector++) {
-            values[vector] = multiply_add(values[vector], inverse, splat(ROUNDER));
-            sum += (Words)values[vector];
-        }
-        UNROLLED for (int level = 1; level < LANES; level *= 2) sum += (Words)swap_lanes((Floats)sum, level);
-        // ROUNDER's bits are all above the sum's.
-        tile->offsets[row] = -(int32_t)(sum[0] & 0x3FFFFF) * cached_offset(format);
-        tile->gains[row] = peak[0] * (1 / operand_limit(format));
-    }
-    UNROLLED for (int vector = 0; vector < CHUNK_VECTORS; vector++)
-        store_operands(format, scores, vector * LANES, values[vector]);
-}
-
-INLINE void softmax_rows(Format format, const Attention *attention, Work *work, const Chunk *chunk, QueryTile *tile,
-                         int first, int rows) {
-    for (int row = 0; row < rows; row++) {
-        Query *query = &work->queries[first + row];
-        const int newest = query->position - chunk->start, oldest = newest - attention->window + 1;
-        if (oldest <= 0 && newest >= CHUNK - 1) softmax(format, false, work, query, oldest, newest, tile, row);
-        else softmax(format, true, work, query, oldest, newest, tile, row);
-    }
 }
 
 INLINE void attend_tile(Format format, bool prefetches, const Attention *attention, Work *work, Chunk *chunk,
@@ -141,18 +72,18 @@ INLINE void attend_tile(Format format, bool prefetches, const Attention *attenti
     if (on_amx(format)) {
         gather_values(format, chunk, tile->end_block);
         amx_score_tile(format, chunk, tile);
-        softmax_rows(format, attention, work, chunk, tile, first, rows);
+        softmax(format, attention->window, chunk, tile, work->queries + first, rows);
         amx_value_tile(rows, format, chunk, tile);
         return;
     }
 #endif
     multiply_keys(format, rows, prefetches, chunk, tile);
-    softmax_rows(format, attention, work, chunk, tile, first, rows);
+    softmax(format, attention->window, chunk, tile, work->queries + first, rows);
     multiply_values(format, rows, prefetches, chunk, tile);
 }
 
 // Finds a chunk's blocks. Each prefetches the one that comes a chunk later, in this task or the next.
-INLINE void open_chunk(Format format, const Attention *attention, Work *work, const KvRange *kv, const KvRange *next,
+INLINE void open_chunk(Format format, const Attention *attention, const KvRange *kv, const KvRange *next,
                        Chunk *chunk) {
     const int64_t first = chunk->start / KV_BLOCK_SIZE, distance = smaller(CHUNK_BLOCKS, kv->end - kv->first);
     const int64_t scales = scales_offset(format, chunk->size), values = block_bytes(format, chunk->size);
@@ -164,8 +95,8 @@ INLINE void open_chunk(Format format, const Attention *attention, Work *work, co
         const uint8_t *keys = chunk->keys[index] = keys_of(format, attention, kv->block_table[block], kv->kv_head);
         chunk->later[index] = keys_of(format, attention, owner->block_table[later], owner->kv_head);
         if (!is_integer(format)) continue;
-        memcpy(work->key_scales + index * KV_BLOCK_SIZE, keys + scales, KV_BLOCK_SIZE * sizeof(float));
-        memcpy(work->value_scales + index * KV_BLOCK_SIZE, keys + values + scales, KV_BLOCK_SIZE * sizeof(float));
+        memcpy(chunk->key_scales + index * KV_BLOCK_SIZE, keys + scales, KV_BLOCK_SIZE * sizeof(float));
+        memcpy(chunk->value_scales + index * KV_BLOCK_SIZE, keys + values + scales, KV_BLOCK_SIZE * sizeof(float));
         prefetch_far(chunk->later[index] + scales), prefetch_far(chunk->later[index] + values + scales);
     }
     chunk->gathered_blocks = 0;
@@ -187,7 +118,7 @@ INLINE void attend_queries(Format format, const Attention *attention, Work *work
     QueryTile tile = {.scores = work->scores, .output_stride = work->output_stride};
     for (int64_t block = kv.first / CHUNK_BLOCKS * CHUNK_BLOCKS; block < kv.end; block += CHUNK_BLOCKS) {
         chunk.start = block * KV_BLOCK_SIZE;
-        open_chunk(format, attention, work, &kv, next, &chunk);
+        open_chunk(format, attention, &kv, next, &chunk);
         for (int index = 0, first = 0; index < work->tile_count; first += work->tile_rows[index++]) {
             const int64_t position = work->queries[first].position;
             tile.first_block = larger(first_block_of(attention, position) - block, 0);

@@ -20,6 +20,7 @@ INLINE uint32_t *query_word(uint32_t *query, uint64_t word) {
 }
 
 typedef struct {
+    _Alignas(64) float key_scales[CHUNK], value_scales[CHUNK];  // Of an integer cache.
     const uint8_t *keys[CHUNK_BLOCKS];   // A block that the task does not read repeats one that it does.
     const uint8_t *later[CHUNK_BLOCKS];  // What to prefetch while reading each.
     int64_t size;                        // The features of a cached head.
@@ -46,14 +47,14 @@ INLINE void add_to_output(Format format, const QueryTile *tile, int row, int64_t
     const Words offset = (Words)splat_word(&tile->offsets[row]);
     UNROLLED for (int vector = 0; vector < count; vector++) {
         Floats sum = take_sum(sums[vector]);
-        if (format == INT8) sum = (Floats)((Words)sum + offset);
+        if (format == KV_INT8) sum = (Floats)((Words)sum + offset);
         if (is_integer(format)) sum = to_floats((Ints)sum) * gain;
         store(output + vector * LANES, multiply_add(load(output + vector * LANES), decay, sum));
     }
 }
 
 INLINE void score_tile(int rows, Format format, bool prefetches, const Chunk *chunk, const QueryTile *tile) {
-    const int64_t words = chunk->size / cached_per_word(format), panel_words = QUERY_WORDS / parts_of(format);
+    const int64_t words = chunk->size / weights_per_word(format), panel_words = QUERY_WORDS / parts_of(format);
     const int width = tile_vectors(rows) * LANES, end = tile->end_block * KV_BLOCK_SIZE;
     for (int start = tile->first_block * KV_BLOCK_SIZE / width * width; start < end; start += width) {
         const uint8_t *columns[MAX_VECTORS], *later[MAX_VECTORS];
@@ -82,7 +83,7 @@ INLINE void score_tile(int rows, Format format, bool prefetches, const Chunk *ch
 }
 
 INLINE void value_tile(int rows, Format format, bool prefetches, const Chunk *chunk, const QueryTile *tile) {
-    const int64_t size = chunk->size, words = KV_BLOCK_SIZE / cached_per_word(format);
+    const int64_t size = chunk->size, words = KV_BLOCK_SIZE / weights_per_word(format);
     const int64_t bytes = block_bytes(format, size);
     const uint32_t *weights = (const uint32_t *)tile->scores;
     for (int64_t start = 0; start < size; start += tile_vectors(rows) * LANES) {
@@ -127,7 +128,7 @@ static NOT_INLINED void multiply_values(Format format, int rows, bool prefetches
 #if defined(WITH_AMX)
 #define AMX_PRODUCT(format, sums, inputs, weights)                                                                     \
     do {                                                                                                               \
-        if ((format) == INT8) AMX_INT8(sums, inputs, weights);                                                         \
+        if ((format) == KV_INT8) AMX_INT8(sums, inputs, weights);                                                         \
         else AMX_BF16(sums, inputs, weights);                                                                          \
     } while (0)
 
@@ -149,7 +150,7 @@ INLINE void gather_values(Format format, Chunk *chunk, int end_block) {
 INLINE void amx_score_tile(Format format, const Chunk *chunk, const QueryTile *tile) {
     for (int block = tile->first_block / 4 * 4; block < tile->end_block; block += 4) {
         AMX_ZERO(0); AMX_ZERO(1); AMX_ZERO(2); AMX_ZERO(3);
-        for (int64_t word = 0; word < chunk->size / cached_per_word(format); word += 16) {
+        for (int64_t word = 0; word < chunk->size / weights_per_word(format); word += 16) {
             const uint8_t *const *keys = chunk->keys + block;
             AMX_LOAD(4, query_word(tile->queries, word), QUERY_WORDS * 4);
             AMX_LOAD(5, keys[0] + word * 64, 64); AMX_PRODUCT(format, 0, 4, 5);
@@ -164,7 +165,7 @@ INLINE void amx_score_tile(Format format, const Chunk *chunk, const QueryTile *t
 }
 
 INLINE void amx_value_tile(int rows, Format format, const Chunk *chunk, const QueryTile *tile) {
-    const int64_t size = chunk->size, block_words = KV_BLOCK_SIZE / cached_per_word(format);
+    const int64_t size = chunk->size, block_words = KV_BLOCK_SIZE / weights_per_word(format);
     const int64_t first_word = tile->first_block * block_words / 16 * 16;
     Floats sums[AMX_ROWS][4];
     for (int64_t start = 0; start < size; start += 64) {

@@ -27,27 +27,55 @@ INLINE void multiply_lines(int rows, bool many, Format format, Tile *tile, const
     } while (weights < end);
 }
 
+// The same for one group with short sums. A line is so little work that the loop and its prefetches would show, so it
+// is unrolled, and prefetches once. `turn` counts a tile's groups.
+INLINE void multiply_group(int rows, bool many, Format format, Tile *tile, const uint8_t *weights, const Panel *inputs,
+                           int group, int turn, const Sums *sums, Lookahead *ahead) {
+    const int lines = GROUP / weights_per_word(format);
+    const uint8_t *columns[MAX_VECTORS];
+    UNROLLED for (int vector = 0; vector < tile_vectors(rows); vector++) columns[vector] = weights + vector * LANES * 4;
+    if (many) {
+        prefetch_far((const void *)ahead->address), prefetch_far((const void *)(ahead->address + 64));
+        ahead->address += lines * ahead->step;
+        prefetch((const uint8_t *)(inputs + rows) + turn * 64);
+        prefetch((const uint8_t *)(sums + rows) + turn * 64);
+    }
+    UNROLLED for (int line = 0; line < lines; line++) {
+        if (!many) look_ahead(STREAMS > 1 && rows <= STREAMED_TILE_ROWS, ahead);
+        multiply_word(rows, format, tile, columns, line * LINE_BYTES,
+                      inputs->words + group * (GROUP / 4) + line * parts_of(format), sizeof(Panel) / 4);
+    }
+}
+
 // Floats add to the sums in memory directly. Integers are summed exactly first, over the inputs that share a scale.
 INLINE void multiply_tile(int rows, bool many, Format format, const uint8_t *weights, int lines, const Panel *inputs,
                           Sums *sums, Lookahead *ahead) {
-    const int group_lines = format == INT4 ? INT4_LINES : lines, groups = format == INT4 ? lines / INT4_LINES : 1;
+    const int group_lines = has_groups(format) ? GROUP / weights_per_word(format) : lines;
+    const int groups = has_groups(format) ? lines / group_lines : 1;
     for (int column = 0; column < STRIP; column += tile_vectors(rows) * LANES)
         for (int group = 0; group < groups; group++) {
-            const uint8_t *start = weights + group * INT4_GROUP_BYTES;
-            const uint16_t *int4_scales = (const uint16_t *)(start + INT4_LINES * LINE_BYTES) + column;
+            const uint8_t *start = weights + group * strip_bytes(format, GROUP);
+            const uint16_t *int4_scales = (const uint16_t *)(start + group_lines * LINE_BYTES) + column;
             Tile tile;
             EACH_SUM(rows, row, vector) {
                 const float *sum = &sums[row][column + vector * LANES];
                 tile.sums[row][vector] =
                     is_integer(format) ? first_sum(&inputs[row].offsets[group]) : load(sum);
             }
-            multiply_lines(rows, many, format, &tile, start + column * 4, group_lines,
-                           inputs->words + group * INT4_LINES * parts_of(format), sums, ahead);
+            if (has_short_sums(format))
+                multiply_group(rows, many, format, &tile, start + column * 4, inputs, group, column / 2 + group, sums,
+                               ahead);
+            else
+                multiply_lines(rows, many, format, &tile, start + column * 4, group_lines,
+                               inputs->words + group * group_lines * parts_of(format), sums, ahead);
+            // Otherwise GCC keeps a second copy of the sums from group to group, on the stack.
+            if (has_short_sums(format)) __asm__ volatile("" ::: "memory");
             UNROLLED for (int row = 0; row < rows; row++) {
                 const Floats scale = splat(inputs[row].scales[group]);
                 UNROLLED for (int vector = 0; vector < tile_vectors(rows); vector++) {
                     float *sum = &sums[row][column + vector * LANES];
                     Floats result = take_sum(tile.sums[row][vector]);
+                    if (has_short_sums(format)) result = widen_sums(result);
                     if (is_integer(format)) result = to_floats((Ints)result);
                     if (format == INT4) result *= load_bf16(int4_scales + vector * LANES);
                     store(sum, is_integer(format) ? multiply_add(result, scale, load(sum)) : result);
