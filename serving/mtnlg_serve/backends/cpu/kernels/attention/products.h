@@ -53,15 +53,34 @@ INLINE void add_to_output(Format format, const QueryTile *tile, int row, int64_t
     }
 }
 
+// Goes round the blocks that come a chunk later, a few cache lines of each in turn: memory serves several streams
+// faster than one.
+typedef struct {
+    const uint8_t *const *block, *const *first, *const *end;
+    int64_t offset;
+} KvLookahead;
+
+INLINE KvLookahead kv_lookahead(const Chunk *chunk, const QueryTile *tile, int64_t offset) {
+    const uint8_t *const *first = chunk->later + tile->first_block;
+    return (KvLookahead){first, first, chunk->later + tile->end_block, offset};
+}
+
+// As many bytes as a tile of `rows` reads for one word.
+INLINE void prefetch_kv(int rows, KvLookahead *ahead) {
+    const int bytes = tile_vectors(rows) * sizeof(Floats);
+    UNROLLED for (int line = 0; line < bytes; line += 64) prefetch_far(*ahead->block + ahead->offset + line);
+    if (++ahead->block == ahead->end) ahead->block = ahead->first, ahead->offset += bytes;
+}
+
 INLINE void score_tile(int rows, Format format, bool prefetches, const Chunk *chunk, const QueryTile *tile) {
     const int64_t words = chunk->size / weights_per_word(format), panel_words = QUERY_WORDS / parts_of(format);
     const int width = tile_vectors(rows) * LANES, end = tile->end_block * KV_BLOCK_SIZE;
+    KvLookahead ahead = kv_lookahead(chunk, tile, 0);
     for (int start = tile->first_block * KV_BLOCK_SIZE / width * width; start < end; start += width) {
-        const uint8_t *columns[MAX_VECTORS], *later[MAX_VECTORS];
+        const uint8_t *columns[MAX_VECTORS];
         UNROLLED for (int vector = 0; vector < tile_vectors(rows); vector++) {
             const unsigned token = start + vector * LANES;
             columns[vector] = chunk->keys[token / KV_BLOCK_SIZE] + token % KV_BLOCK_SIZE * 4;
-            later[vector] = chunk->later[token / KV_BLOCK_SIZE];
         }
         Tile sums;
         EACH_SUM(rows, row, vector) sums.sums[row][vector] = splat(0);
@@ -70,9 +89,7 @@ INLINE void score_tile(int rows, Format format, bool prefetches, const Chunk *ch
             const uint32_t *queries = query_word(tile->queries, word * parts_of(format));
             const int64_t last = smaller(word + panel_words, words);
             NOT_UNROLLED do {
-                if (prefetches)
-                    UNROLLED for (int vector = 0; vector < tile_vectors(rows); vector += KV_BLOCK_SIZE / LANES)
-                        prefetch_far(later[vector] + word * KV_BLOCK_SIZE * 4);
+                if (prefetches) prefetch_kv(rows, &ahead);
                 multiply_word(rows, format, &sums, columns, word * KV_BLOCK_SIZE * 4, queries, QUERY_WORDS);
                 queries += parts_of(format);
             } while (++word < last);
@@ -86,19 +103,18 @@ INLINE void value_tile(int rows, Format format, bool prefetches, const Chunk *ch
     const int64_t size = chunk->size, words = KV_BLOCK_SIZE / weights_per_word(format);
     const int64_t bytes = block_bytes(format, size);
     const uint32_t *weights = (const uint32_t *)tile->scores;
+    KvLookahead ahead = kv_lookahead(chunk, tile, bytes);
     for (int64_t start = 0; start < size; start += tile_vectors(rows) * LANES) {
         Tile sums;
         EACH_SUM(rows, row, vector) sums.sums[row][vector] = splat(0);
         int64_t block = tile->first_block;
         NOT_UNROLLED do {
-            const uint8_t *columns[MAX_VECTORS], *later = chunk->later[block] + bytes + start * 4;
+            const uint8_t *columns[MAX_VECTORS];
             // Columns past the head's end go to the outputs' padding. A block ends in spare bytes for them to read.
             UNROLLED for (int vector = 0; vector < tile_vectors(rows); vector++)
                 columns[vector] = chunk->keys[block] + bytes + (start + vector * LANES) * 4;
             NOT_UNROLLED for (int64_t word = 0; word < words; word++) {
-                if (prefetches)
-                    UNROLLED for (int vector = 0; vector < tile_vectors(rows); vector += KV_BLOCK_SIZE / LANES)
-                        prefetch_far(later + (word * size + vector * LANES) * 4);
+                if (prefetches) prefetch_kv(rows, &ahead);
                 multiply_word(rows, format, &sums, columns, word * size * 4,
                               weights + (block * words + word) * parts_of(format), CHUNK);
             }

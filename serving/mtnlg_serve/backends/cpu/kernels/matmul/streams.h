@@ -3,16 +3,18 @@
 
 #include "formats.h"
 
-// How many strips a thread reads at once while memory is the limit; up to 8. A core of a Xeon with AMX reads four
-// streams about a quarter faster than one. Zen 5 reads one the fastest.
-#if !defined(STREAMS) && defined(WITH_AMX)
-#define STREAMS 4
-#elif !defined(STREAMS)
+// How many strips a thread reads at once while memory is the limit; up to 8. A core of a Xeon or of Zen 3 reads four
+// streams a sixth to a quarter faster than one. Zen 5, which runs `avx512bf16`, reads one the fastest.
+#if !defined(STREAMS)
+#if LANES == 4 || (defined(__AVX512BF16__) && !defined(WITH_AMX))
 #define STREAMS 1
+#else
+#define STREAMS 4
+#endif
 #endif
 
 // With more rows a register tile has no time to spare for going round the streams, so it reads one.
-#define STREAMED_TILE_ROWS 3
+#define STREAMED_TILE_ROWS (LANES == 8 ? 6 : 3)
 
 // The prefetch distance in each stream. A panel of inputs meets about 16 kB of a strip.
 #if !defined(PANELS_AHEAD)
