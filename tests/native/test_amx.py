@@ -16,7 +16,8 @@ from mtnlg_train import devices
 from mtnlg_train.layers import native
 from support.variants import EMULATED, TESTED_VARIANTS, built
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(EMULATED not in TESTED_VARIANTS, reason="needs AVX-512 with VNNI")]
+pytestmark = [pytest.mark.slow, pytest.mark.skipif("amx" not in VARIANTS, reason="needs x86")]
+needs_avx512 = pytest.mark.skipif(EMULATED not in TESTED_VARIANTS, reason="needs AVX-512 with VNNI")
 ON_A_XEON = "int8 d77d55c34a345b44\nbf16 7f275e095eb28d30\n"
 
 
@@ -31,6 +32,7 @@ def emulated_hashes(tmp_path_factory):
     return hashes_program(EMULATED, tmp_path_factory.mktemp("hashes"))
 
 
+@needs_avx512
 def test_the_emulation_has_the_hardwares_bits(emulated_hashes):
     assert emulated_hashes().stdout == ON_A_XEON
 
@@ -50,6 +52,7 @@ def test_this_cpu_has_them_too(tmp_path):
         ("invalid shapes", "invalid shapes"),
     ],
 )
+@needs_avx512
 def test_the_emulation_faults(emulated_hashes, mistake, fault):
     result = emulated_hashes(mistake)
     assert result.returncode < 0
@@ -80,13 +83,15 @@ def pretend(monkeypatch, vendor, without=()):
 )
 def test_variants_are_ranked_by_speed(monkeypatch, vendor, without, order):
     pretend(monkeypatch, vendor, without)
-    built(EMULATED)
+    if EMULATED in TESTED_VARIANTS:
+        built(EMULATED)
     for usable in (library.usable_variants(), native.usable_variants()):
         assert usable == [*order, *usable[3:]]
         assert EMULATED not in usable
 
 
 @pytest.mark.skipif("amx" in TESTED_VARIANTS, reason="Linux would agree")
+@needs_avx512
 def test_the_next_variant_runs_where_linux_refuses(monkeypatch):
     pretend(monkeypatch, "GenuineIntel")
     monkeypatch.setattr(devices, "chosen_variant", native.chosen_variant.__wrapped__)
@@ -98,6 +103,7 @@ def test_the_next_variant_runs_where_linux_refuses(monkeypatch):
 
 
 @pytest.mark.parametrize(("module", "name"), [(library, "FOLDER"), (native, "_FOLDER")], ids=["server", "trainer"])
+@needs_avx512
 def test_amx_is_chosen_only_if_it_agrees_with_the_next_variant(monkeypatch, tmp_path, module, name):
     for source, target in ((built(EMULATED), "amx"), ("avx512", "avx512")):
         shutil.copy(builds.library_path(getattr(module, name), source), tmp_path / f"_kernels_{target}.so")

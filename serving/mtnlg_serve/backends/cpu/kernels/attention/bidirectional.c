@@ -263,7 +263,7 @@ EXPORT void attend_bidirectionally(Thread *thread, const Attention *attention) {
 #if defined(WITH_AMX)
     if (attention->format != FP32) attend_sequences(BF16, thread, attention);
 #else
-    if (LANES == 16 && is_integer(attention->format)) attend_sequences(INT16, thread, attention);
+    if (LANES > 4 && is_integer(attention->format)) attend_sequences(INT16, thread, attention);
 #endif
     else attend_sequences(FP32, thread, attention);
 }
