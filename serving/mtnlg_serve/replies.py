@@ -16,7 +16,7 @@ class Reply:
     token_ids: list[int]
     finish_reason: Literal["stop", "length"]
     prompt_token_ids: list[int]
-    cached_tokens: int = field(compare=False)  # Of the prompt. Equal replies may differ in it.
+    cached_tokens: int = field(default=0, compare=False)  # Of the prompt. Equal replies may differ in it.
     logprobs: list[float] | None
     top_logprobs: list[dict[int, float]] | None
     prompt_logprobs: list[float | None] | None
@@ -37,13 +37,13 @@ class ChatReply:
     """One choice for a conversation. `message` is in OpenAI's format, ready to append to the messages."""
 
     content: str
-    reasoning_content: str
+    reasoning_content: str = ""
     tool_calls: list[dict[str, Any]]
     message: dict[str, Any]
     finish_reason: Literal["stop", "length", "tool_calls"]
     token_ids: list[int]
     prompt_token_ids: list[int]
-    cached_tokens: int = field(compare=False)  # Of the prompt. Equal replies may differ in it.
+    cached_tokens: int = field(default=0, compare=False)  # Of the prompt. Equal replies may differ in it.
     logprobs: list[dict[str, Any]] | None
 
 
