@@ -17,16 +17,19 @@ _INPUTS = 320  # More than one panel.
 _STRIPS = 3  # They serve as one head's queries, keys and values.
 
 
-class _Memory(list[mmap.mmap]):
+class _Memory:
     """Keeps its allocations alive."""
 
+    def __init__(self) -> None:
+        self._maps: list[mmap.mmap] = []
+
     def zeros(self, count: int) -> int:
-        self.append(mmap.mmap(-1, count))
-        return ctypes.addressof(ctypes.c_char.from_buffer(self[-1]))
+        self._maps.append(mmap.mmap(-1, count))
+        return ctypes.addressof(ctypes.c_char.from_buffer(self._maps[-1]))
 
     def copy(self, values: bytes) -> int:
         address = self.zeros(len(values))
-        self[-1].write(values)
+        self._maps[-1].write(values)
         return address
 
     def rows(self, width: int) -> Rows:
