@@ -1,5 +1,6 @@
 """AMX's emulation, what only the real build shows, and how a variant is chosen. Other tests run the amx kernels."""
 
+import math
 import re
 import shutil
 import subprocess
@@ -66,6 +67,12 @@ def test_the_real_build_has_the_instructions(folder, products):
     assert used == {"ldtilecfg", "sttilecfg", "tileloadd", "tilestored", "tilezero", "tdpbf16ps", *products}
     # AT&T's order: the weights, the inputs, the sums.
     assert "tdpbf16ps %tmm6,%tmm4,%tmm0" in code
+
+
+@pytest.mark.parametrize("variant", [name for name in TESTED_VARIANTS if name != "portable"])
+def test_any_variant_can_be_the_one_that_amx_is_compared_with(variant):
+    for ours, theirs in zip(library._sample(built(variant)), library._sample("portable"), strict=True):
+        assert math.dist(ours, theirs) <= builds._SAMPLE_TOLERANCE * math.hypot(*theirs)
 
 
 def pretend(monkeypatch, vendor, without=()):

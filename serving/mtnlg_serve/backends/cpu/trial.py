@@ -37,10 +37,13 @@ class _Memory:
 
 
 def _random_bytes(count: int, floats: bool) -> bytes:
-    """With `floats`, they read as bf16 or fp32 values of either sign, from 0.5 to 2."""
+    """They read as bf16 or fp32 values of either sign, from 0.5 to 2; or as int8 weights that suit every variant."""
     values = bytearray(random.Random(count).randbytes(count))
     if floats:
         values[1::2] = values[1::2].translate(b"\x3f\xbf" * 128)
+    else:
+        values = values.translate(bytes(72 + code % 113 for code in range(256)))  # Within short_sums.h's norm.
+        values[1::4] = values[2::4]  # `portable` stores these two the other way round.
     return bytes(values)
 
 
