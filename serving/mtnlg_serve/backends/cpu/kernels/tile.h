@@ -104,6 +104,11 @@ INLINE Floats first_sum(const int32_t *word) {
 #endif
 }
 
+INLINE Floats zero_sum(void) {
+    static const int32_t zero;
+    return first_sum(&zero);
+}
+
 // Takes a sum out of the tile. Without the empty assembly, GCC keeps a second copy of each all through the loop.
 INLINE Floats take_sum(Floats sum) {
 #if LANES > 4

@@ -50,13 +50,12 @@ typedef struct {
 
 INLINE void multiply_columns(Format format, int vectors, const Matmul *matmul, int64_t column, Prefetcher *fetch) {
     const Matmul own = *matmul;
-    static const int32_t zero;
     Prefetcher ahead = *fetch;
     for (int64_t first = 0; first < own.rows; first += TILE_ROWS) {
         const uint32_t *inputs = (const uint32_t *)own.inputs + first * own.input_row_stride;
         const float *weights = own.weights + column;
         Tile tile;
-        EACH_OF(TILE_ROWS, vectors, row, vector) tile.sums[row][vector] = first_sum(&zero);
+        EACH_OF(TILE_ROWS, vectors, row, vector) tile.sums[row][vector] = zero_sum();
         int64_t word = 0;
         NOT_UNROLLED do {
             const uint8_t *columns[MAX_VECTORS];

@@ -83,7 +83,7 @@ INLINE void score_tile(int rows, Format format, bool prefetches, const Chunk *ch
             columns[vector] = chunk->keys[token / KV_BLOCK_SIZE] + token % KV_BLOCK_SIZE * 4;
         }
         Tile sums;
-        EACH_SUM(rows, row, vector) sums.sums[row][vector] = splat(0);
+        EACH_SUM(rows, row, vector) sums.sums[row][vector] = zero_sum();
         int64_t word = 0;
         NOT_UNROLLED do {
             const uint32_t *queries = query_word(tile->queries, word * parts_of(format));
@@ -106,7 +106,7 @@ INLINE void value_tile(int rows, Format format, bool prefetches, const Chunk *ch
     KvLookahead ahead = kv_lookahead(chunk, tile, bytes);
     for (int64_t start = 0; start < size; start += tile_vectors(rows) * LANES) {
         Tile sums;
-        EACH_SUM(rows, row, vector) sums.sums[row][vector] = splat(0);
+        EACH_SUM(rows, row, vector) sums.sums[row][vector] = zero_sum();
         int64_t block = tile->first_block;
         NOT_UNROLLED do {
             const uint8_t *columns[MAX_VECTORS];
@@ -124,11 +124,12 @@ INLINE void value_tile(int rows, Format format, bool prefetches, const Chunk *ch
     }
 }
 
-// The common tile gets a copy with no prefetching, and so no test of it in its loops.
+// The common tiles get a copy with no prefetching. The others always prefetch, so that no loop has to test for it.
 #define IN_REGISTERS(format, function, rows, prefetches, ...)                                                          \
-    (on_amx(format)                         ? (void)0                                                                  \
-     : (rows) == TILE_ROWS && !(prefetches) ? function(TILE_ROWS, format, false, __VA_ARGS__)                          \
-                                            : WITH_ROWS(rows, function, format, prefetches, __VA_ARGS__))
+    (on_amx(format)                           ? (void)0                                                                \
+     : (prefetches) || (rows) < TILE_ROWS - 1 ? WITH_ROWS(rows, function, format, true, __VA_ARGS__)                   \
+     : (rows) == TILE_ROWS                    ? function(TILE_ROWS, format, false, __VA_ARGS__)                        \
+                                              : function(TILE_ROWS - 1, format, false, __VA_ARGS__))
 
 // These two are not inlined: inside their caller, GCC runs out of registers for the loops' addresses.
 static NOT_INLINED void multiply_keys(Format format, int rows, bool prefetches, const Chunk *chunk,
