@@ -20,8 +20,9 @@ from mtnlg_serve.errors import TimedOut
 from mtnlg_serve.frontend.detokenizer import TokenBytes
 from mtnlg_serve.frontend.output_processor import OutputChunk, OutputProcessor, TokenUsage, extend, join_chunks
 
-_AT_ONCE = 16  # Tokens of an output that are detokenized as it arrives,
-_IN_A_TURN = 256  # and of a longer one in each turn of the event loop.
+_AT_ONCE = 16  # An output is detokenized as it arrives if it has so many tokens, and its call so many choices.
+_PIECE = 64  # Others are cut into pieces of so many tokens,
+_TURN_SECONDS = 0.001  # which get this long in each turn of the event loop.
 _Result = TypeVar("_Result")
 
 
@@ -78,7 +79,7 @@ class RequestGroup(AbstractContextManager["RequestGroup"]):
             self._deadline = asyncio.get_running_loop().call_later(seconds, self.fail, error)
 
     def accept(self, output: EngineOutput) -> None:
-        if not self._outputs and len(output.tokens) <= _AT_ONCE:
+        if not self._outputs and max(len(output.tokens), len(self.output_processor.open)) <= _AT_ONCE:
             self._process(output)
             return
         if not self._outputs:
@@ -115,7 +116,7 @@ class RequestGroup(AbstractContextManager["RequestGroup"]):
                     await self._changed.wait()
             if self._error:
                 raise self._error
-            chunks, generated = self._take(INLINE_OUTPUT_BYTES // 2)
+            chunks, generated = self._take(INLINE_OUTPUT_BYTES // 4)
             yield chunks if len(chunks) == 1 else join_chunks(chunks)
             generated = min(generated, self._held)
             self._held -= generated
@@ -153,11 +154,10 @@ class RequestGroup(AbstractContextManager["RequestGroup"]):
         return chunks, generated
 
     def _take_turn(self) -> None:
-        tokens = 0
-        while self._outputs and tokens < _IN_A_TURN:
+        end = monotonic() + _TURN_SECONDS
+        while self._outputs and monotonic() < end:
             if output := next(self._outputs[0], None):
                 self._process(output)
-                tokens += len(output.tokens) + 1
             else:
                 self._outputs.popleft()
         if self._outputs:
@@ -180,7 +180,7 @@ class RequestGroup(AbstractContextManager["RequestGroup"]):
         self._call.grow(size)
         self._held += size
         last = self._extensible.get(chunk.index)
-        if last and last.size < INLINE_OUTPUT_BYTES // 4:
+        if last and last.size < INLINE_OUTPUT_BYTES // 8:
             extend(last.chunk, chunk)
             last.size += size
         else:
@@ -214,8 +214,8 @@ class RequestGroup(AbstractContextManager["RequestGroup"]):
 
 
 def _pieces(output: EngineOutput) -> Iterator[EngineOutput]:
-    while len(output.tokens) > _IN_A_TURN:
+    while len(output.tokens) > _PIECE:
         tokens, logprobs = output.tokens, output.logprobs
-        yield output._replace(tokens=tokens[:_IN_A_TURN], logprobs=logprobs[:_IN_A_TURN], finish_reason=None)
-        output = output._replace(tokens=tokens[_IN_A_TURN:], logprobs=logprobs[_IN_A_TURN:], prompt_logprobs=[])
+        yield output._replace(tokens=tokens[:_PIECE], logprobs=logprobs[:_PIECE], finish_reason=None)
+        output = output._replace(tokens=tokens[_PIECE:], logprobs=logprobs[_PIECE:], prompt_logprobs=[])
     yield output

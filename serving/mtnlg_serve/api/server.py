@@ -24,7 +24,7 @@ from mtnlg_serve.api.grpc_server import build_server
 from mtnlg_serve.api.http_routes import build_app
 from mtnlg_serve.api.transport.auth import AuthConfig
 from mtnlg_serve.api.transport.grpc_connections import GrpcConnections
-from mtnlg_serve.api.transport.heap import keep_trimmed
+from mtnlg_serve.api.transport.heap import collect_between_calls, keep_trimmed
 from mtnlg_serve.api.transport.http_connections import IDLE_SECONDS, Connection, HttpConnections
 from mtnlg_serve.api.transport.http_middleware import HttpMiddleware
 from mtnlg_serve.api.transport.origins import SitePolicy
@@ -87,7 +87,7 @@ async def serve(
     http_server, http_connections = _HttpServer(config), HttpConnections(http_listener, limit, config.ssl)
     http_task = asyncio.create_task(http_server.serve([]))
     chores = http_connections.serve(http_server.protocol), grpc_connections.keep_room(), keep_trimmed()
-    keepers = list(map(asyncio.create_task, chores))
+    keepers = list(map(asyncio.create_task, (*chores, collect_between_calls())))
     signalled = asyncio.create_task(signals.get())
     stop_conditions: list[asyncio.Future[Any]] = [signalled, engine.failure, http_task, *keepers]
     try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import ctypes
+import gc
 import os
 from functools import cache
 
@@ -14,6 +15,7 @@ _KEPT_BYTES = 96 << 20  # Free, at the end of the heap.
 _WORTH_TRIMMING = 16 << 20
 _CORES_PER_ARENA = 4
 _LOOK_SECONDS = 0.1
+_PUT_OFF_SECONDS = 30  # The longest that a full collection waits for the large calls to end.
 _LIBC = ctypes.CDLL(None)
 
 
@@ -35,6 +37,22 @@ async def keep_trimmed() -> None:
         if resident > max(start + WORK.limit * 5 // 4, lowest + _WORTH_TRIMMING) and hasattr(_LIBC, "malloc_trim"):
             await asyncio.to_thread(_LIBC.malloc_trim, 0)
             lowest = resident_bytes()
+
+
+async def collect_between_calls() -> None:
+    """A full collection holds the GIL while it walks every open request, so it waits until they are small."""
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, 1 << 30)
+    try:
+        while True:
+            for _ in range(int(_PUT_OFF_SECONDS / _LOOK_SECONDS)):
+                await asyncio.sleep(_LOOK_SECONDS)
+                if WORK.used < _WORTH_TRIMMING:
+                    break
+            if gc.get_count()[2] > old:
+                gc.collect()
+    finally:
+        gc.set_threshold(young, middle, old)
 
 
 def resident_bytes() -> int:
