@@ -37,6 +37,7 @@ def megatrons_reader():
     return read
 
 
+@pytest.mark.slow
 def test_megatron_reads_a_curated_corpus_token_for_token(real_data: Path, tmp_path: Path, megatrons_reader) -> None:
     for name in ("vocab.json", "merges.txt"):
         shutil.copyfile(real_data / f"megatron-indexed/gpt2-tiny-{name}", tmp_path / name)

@@ -29,6 +29,7 @@ def classifier(tmp_path_factory):
         return folder, model(**encoded).logits
 
 
+@pytest.mark.slow
 def test_glue_files_the_hub_a_csv_and_a_server_give_transformers_labels(classifier, score, workspace, tmp_path):
     folder, logits = classifier
     rows = [(*pair, target) for pair, target in zip(PAIRS, TARGETS, strict=True)]

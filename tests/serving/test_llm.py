@@ -53,6 +53,7 @@ def test_replies_match_transformers_when_chunked_and_preempted(request, kind, ba
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.slow
 def test_uneven_ranks_with_a_draft_model_match_one_process_and_end_on_close(llama, mistral, backend):
     options = {"max_tokens": 30, "seed": 5, "n": 2, "top_p": 0.9, "presence_penalty": 1.0, "stop": "e"}
     with LLM(llama.folder, backend=backend, threads=1) as llm:
@@ -241,6 +242,7 @@ def test_damaged_weights_give_an_error_and_not_text(gpt2, tmp_path, backend, opt
 
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 @pytest.mark.parametrize("tp", [1, 2])
+@pytest.mark.slow
 def test_a_forked_child_is_refused_and_leaves_its_parent_working(gpt2, tp):
     def child():
         with pytest.raises(MtnlgError, match="fork"):

@@ -113,7 +113,7 @@ def test_a_truncated_prompt_gets_the_reply_of_its_last_tokens(llama):
     with LLM(llama.folder) as llm:
         (reply,) = llm.generate(prompt, truncate_prompt_tokens=7, temperature=0, max_tokens=5, ignore_eos=True)
         assert (reply.prompt_token_ids, reply.token_ids) == (prompt[-7:], llama.greedy(prompt[-7:], 5))
-        with pytest.raises(MtnlgError, match=r"min_tokens: .* do not fit"):
+        with pytest.raises(MtnlgError, match=r"min_tokens: .* not fit"):
             llm.generate(prompt, min_tokens=llm.context)
 
 

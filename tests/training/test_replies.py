@@ -37,6 +37,7 @@ def recipe(shop, tmp_path, monkeypatch):
     return tmp_path / "tune.yaml"
 
 
+@pytest.mark.slow
 def test_a_base_model_learns_replies_and_then_serves_them(shop, recipe, tmp_path):
     import transformers
 

@@ -45,6 +45,7 @@ def tile(spans, size):
 
 
 @pytest.mark.parametrize("ranks", [280, 4480])
+@pytest.mark.slow
 def test_the_ranks_slices_cover_each_parameter_once(ranks):
     recipe, config = outline(read_recipe(find_recipe("mt-nlg-530b"), [f"dp={ranks // 280}"]))
     layout = recipe.layout

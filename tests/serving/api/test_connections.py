@@ -67,7 +67,8 @@ def test_more_idle_connections_than_open_files_keep_nobody_out(few_files, protoc
             connect(stack, port, starts[index % len(starts)])
         assert httpx.get(f"{server.url}/health", timeout=10, trust_env=False).status_code == 200
         assert answers_a_new_channel(server)
-        assert next(events(stream))["choices"]
+        chunks = events(stream)  # httpx closes the connection when this is dropped.
+        assert next(chunks)["choices"]
         wait_until(lambda: server.metrics()["mtnlg_choices_running"] == 2)  # No call has lost its connection.
     call.cancel()
     server.wait_until_empty()

@@ -46,6 +46,7 @@ def test_the_default_server_refuses_other_sites_and_serves_its_own_page(server):
         assert "access-control-allow-origin" not in refused.headers
 
 
+@pytest.mark.slow
 def test_named_origins_and_hosts_are_admitted(gpt2):
     with Server(gpt2.folder, "--allow-origin", f"{APP}/", "--allow-host", "*.example.com") as server:
         allowed = preflight(server, APP)

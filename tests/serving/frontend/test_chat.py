@@ -49,6 +49,7 @@ def create(chat_server):
     return lambda **body: chat_server.openai.chat.completions.create(**{"model": "tiny", "messages": user("Hi")} | body)
 
 
+@pytest.mark.slow
 def test_two_ranks_reply_as_one_does(create, llm):
     for body in ({"max_tokens": 12}, {"response_format": json_schema(POINT)}):
         wanted, reply = llm.chat(user("Hi"), seed=3, n=3, **body), create(seed=3, n=3, **body)

@@ -75,6 +75,15 @@ def test_integer_sums_hold_inputs_that_line_up_with_their_weights(variant, preci
     assert relative_error(ours, model.torch_logits(tokens)) < 2 * TOLERANCES[precision]
 
 
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+@pytest.mark.parametrize(("name", "gain"), [("attention_norm", 1e7), ("mlp_norm", 1e11)])
+def test_huge_scores_and_activations_stay_finite(variant, precision, name, gain):
+    model = RandomModel(SHAPES["llama"])
+    model.tensors[f"blocks.1.{name}.weight"] *= gain
+    model.tensors["blocks.1.mlp_down.weight"] *= 1e-6
+    assert whole_logits(load(model, variant, precision), random_tokens(40)).isfinite().all()
+
+
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_a_nan_shows_and_stays_out_of_the_blocks_next_user(variant, precision):
     model = RandomModel(SHAPES["gpt"])

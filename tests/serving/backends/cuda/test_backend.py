@@ -37,6 +37,7 @@ def logits_of(model, tokens):
     return model(torch.tensor([tokens])).logits[0]
 
 
+@pytest.mark.slow
 def test_two_stages_give_the_logits_of_transformers_eagerly_and_in_buckets(device, mistral, nan_in_new_memory):
     folder, model = mistral
     first, last = (CudaBackend(find_model(folder), OPTIONS, RankInfo(stage=stage, stages=2)) for stage in (0, 1))
@@ -121,6 +122,7 @@ def test_parallel_residuals_and_partly_rotary_heads_are_the_model_definition(dev
     torch.testing.assert_close(found, model.torch_logits(TEXT[:9]), rtol=0, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_engine_overlaps_its_steps_and_samples_as_the_torch_back_end_does(device, gpt):
     prompts, replies = [TEXT[:7], TEXT[9:11]], []
     for options in ({"backend": "torch", "overlap": False}, {"backend": "cuda", "overlap": True}):

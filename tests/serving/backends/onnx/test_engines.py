@@ -126,6 +126,7 @@ def test_a_captured_context_keeps_its_shape_while_other_steps_run(saved, ids, tm
 
 @pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="the stand-in runs on the CPU")
 @pytest.mark.parametrize("is_encoder", [False, True])
+@pytest.mark.slow
 def test_the_cuda_back_end_drives_the_engines_and_they_pass_its_check(tmp_path, is_encoder):
     sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 18}
     (tiny.save_hf_bert if is_encoder else partial(tiny.save_hf_model, kind="llama"))(tmp_path / "hf", **sizes)

@@ -10,9 +10,11 @@ EXPORT void rotate_rows(float *values, int64_t rows, int64_t width, float *scale
         Floats peak = splat(1e-30f), squares = {0};
         for (int64_t column = 0; column < width; column += LANES) peak = max_magnitude(peak, load(values + column));
         UNROLLED for (int level = 1; level < LANES; level *= 2) peak = max_magnitude(peak, swap_lanes(peak, level));
+        // A power of two rounds nothing, so a rank's part of a row gives the norms that the whole row does.
+        const Floats unit = (Floats)((Words)peak & 0x7F800000);
         for (int64_t column = 0; has_short_sums(INT8) && column < width; column += GROUP)
-            squares = maximum(squares, squared_norms(values + column));
-        scales[row] = maximum(splat(__builtin_sqrtf(max_lanes(squares)[0]) / INT8_WEIGHT_NORM), peak / 127)[0];
+            squares = maximum(squares, squared_norms(values + column, 1 / unit));
+        scales[row] = maximum(__builtin_sqrtf(max_lanes(squares)[0]) / INT8_WEIGHT_NORM * unit, peak / 127)[0];
     }
 }
 

@@ -19,24 +19,27 @@ INLINE Floats sum_by_half(Floats values) {
     return values + swap_lanes(values, 4);
 }
 
-// The squared norms of a group's two halves, in lanes 0 and 2.
-INLINE Floats squared_norms(const float *group) {
+// The squared norms of a group's two halves, in lanes 0 and 2. `gain` keeps the squares within fp32's range.
+INLINE Floats squared_norms(const float *group, Floats gain) {
     Floats squares = {0};
-    UNROLLED for (int position = 0; position < GROUP; position += LANES)
-        squares = multiply_add(load(group + position), load(group + position), squares);
+    UNROLLED for (int position = 0; position < GROUP; position += LANES) {
+        const Floats values = load(group + position) * gain;
+        squares = multiply_add(values, values, squares);
+    }
     return sum_by_half(squares);
 }
 
-// The smallest scale for a group of inputs, in every lane. Its floor keeps the squares that matter from underflowing.
+// The smallest scale for a group of inputs, in every lane.
 INLINE Floats short_sum_scale(Format format, const float *group) {
-    Floats peaks = splat(1e-15f);
+    Floats peak = splat(1e-30f);
     UNROLLED for (int position = 0; position < GROUP; position += LANES) {
         const Floats values = load(group + position);
-        peaks = maximum(peaks, maximum(absolute(values), absolute(values + swap_lanes(values, 1))));
+        peak = maximum(peak, maximum(absolute(values), absolute(values + swap_lanes(values, 1))));
     }
-    const Floats squares = squared_norms(group);
+    peak = max_lanes(peak);
+    const Floats squares = squared_norms(group, 1 / peak);
     const float norm = __builtin_sqrtf(squares[0] > squares[2] ? squares[0] : squares[2]);
-    return maximum(max_lanes(peaks) * (1 / 127.0f), splat(norm * (1 / input_norm(format))));
+    return peak * maximum(splat(1 / 127.0f), splat(norm * (1 / input_norm(format))));
 }
 
 // The word that both sums start from. `totals` has each lane's sum of the rounded inputs.

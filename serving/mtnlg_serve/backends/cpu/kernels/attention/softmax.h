@@ -59,7 +59,7 @@ INLINE Floats exponentiate(Format format, bool masks, Span span, const Chunk *ch
     Floats totals[2] = {query->total * decay}, peak = splat(1e-30f);
     EACH_OF_CHUNK(token, chain) {
         const Floats score = load(scores + token);
-        const Floats exponent = is_integer(format) ? multiply_add(score, scale, -top) : score - top;
+        const Floats exponent = (is_integer(format) ? score * scale : score) - top;  // Unfused, so none is above 0.
         Floats weight = format == FP32 ? power_of_two(exponent) : rough_power_of_two(exponent);
         totals[chain % 2] += weight;
         if (!is_integer(format)) {
