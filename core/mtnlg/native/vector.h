@@ -167,6 +167,11 @@ INLINE Floats max_lanes(Floats values) {
     return values;
 }
 
+INLINE Floats max_magnitude_lanes(Floats peak) {
+    UNROLLED for (int level = 1; level < LANES; level *= 2) peak = max_magnitude(peak, swap_lanes(peak, level));
+    return peak;
+}
+
 // Adding this to a float below 2^22 rounds it to a whole number, which then stands in the low bits.
 #define ROUNDER 12582912.0f
 

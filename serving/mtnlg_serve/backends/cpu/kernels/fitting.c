@@ -9,7 +9,7 @@ EXPORT void rotate_rows(float *values, int64_t rows, int64_t width, float *scale
         rotate_all(values, width);
         Floats peak = splat(1e-30f), squares = {0};
         for (int64_t column = 0; column < width; column += LANES) peak = max_magnitude(peak, load(values + column));
-        UNROLLED for (int level = 1; level < LANES; level *= 2) peak = max_magnitude(peak, swap_lanes(peak, level));
+        peak = max_magnitude_lanes(peak);
         // A power of two rounds nothing, so a rank's part of a row gives the norms that the whole row does.
         const Floats unit = (Floats)((Words)peak & 0x7F800000);
         for (int64_t column = 0; has_short_sums(INT8) && column < width; column += GROUP)

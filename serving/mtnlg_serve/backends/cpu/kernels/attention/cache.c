@@ -30,7 +30,7 @@ EXPORT int64_t kv_head_bytes(int64_t format, int64_t head_size) {
 // Each lane's number as the cache stores it, in its low bits.
 INLINE Words codes_of(Format format, Floats values) {
     if (!is_integer(format)) return format == FP32 ? (Words)values : widen(to_bf16(values));
-    return ((Words)values + (format == KV_INT8 ? 128 : 0)) & ((1u << weight_bits(format)) - 1);
+    return ((Words)values + stored_offset(format)) & ((1u << weight_bits(format)) - 1);
 }
 
 // Which of a word's places holds its `index`-th number. It differs where a word is multiplied in parts (formats.h).

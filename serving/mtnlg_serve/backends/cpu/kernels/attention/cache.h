@@ -65,7 +65,7 @@ INLINE void read_head(Format format, const Attention *attention, int64_t row, in
 INLINE float round_to_integers(float *values, int64_t count, float limit) {
     Floats peak = splat(1e-30f);
     for (int64_t index = 0; index < count; index += LANES) peak = max_magnitude(peak, load(values + index));
-    UNROLLED for (int level = 1; level < LANES; level *= 2) peak = max_magnitude(peak, swap_lanes(peak, level));
+    peak = max_magnitude_lanes(peak);
     const Floats inverse = limit / peak;
     for (int64_t index = 0; index < count; index += LANES)
         store(values + index, multiply_add(load(values + index), inverse, splat(ROUNDER)));
@@ -74,7 +74,6 @@ INLINE float round_to_integers(float *values, int64_t count, float limit) {
 
 // Stores a vector of queries or softmax weights. Integers come as `round_to_integers` leaves them.
 INLINE void store_operands(Format format, void *row, int64_t position, Floats values) {
-    if (!is_integer(format)) store_floating(format, row, position, values);
-    else if (input_bits(format) == 8) memcpy((uint8_t *)row + position, (Bytes[]){low_bytes((Words)values)}, LANES);
-    else memcpy((uint16_t *)row + position, (Halves[]){low_halves((Words)values)}, 2 * LANES);
+    if (is_integer(format)) store_integers(format, row, position, (Words)values);
+    else store_floating(format, row, position, values);
 }

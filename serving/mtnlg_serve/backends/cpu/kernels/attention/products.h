@@ -145,7 +145,7 @@ static NOT_INLINED void multiply_values(Format format, int rows, bool prefetches
 #if defined(WITH_AMX)
 #define AMX_PRODUCT(format, sums, inputs, weights)                                                                     \
     do {                                                                                                               \
-        if ((format) == KV_INT8) AMX_INT8(sums, inputs, weights);                                                         \
+        if ((format) == KV_INT8) AMX_INT8(sums, inputs, weights);                                                      \
         else AMX_BF16(sums, inputs, weights);                                                                          \
     } while (0)
 

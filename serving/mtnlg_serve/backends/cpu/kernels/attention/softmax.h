@@ -52,7 +52,7 @@ INLINE float find_top(Format format, bool masks, Span span, const Chunk *chunk, 
     return before - query->top;
 }
 
-// Replaces the scores with their weights. Integer ones stay floats, and each lane's largest is returned.
+// Replaces the scores with their weights. Integer ones stay floats, and the largest is returned.
 INLINE Floats exponentiate(Format format, bool masks, Span span, const Chunk *chunk, float *scores, Query *query,
                            float decay) {
     const Floats top = splat(query->top), scale = splat(query->scale);
@@ -73,8 +73,7 @@ INLINE Floats exponentiate(Format format, bool masks, Span span, const Chunk *ch
         store(scores + token, weight);
     }
     query->total = totals[0] + totals[1];
-    UNROLLED for (int level = 1; level < LANES; level *= 2) peak = max_magnitude(peak, swap_lanes(peak, level));
-    return peak;
+    return max_magnitude_lanes(peak);
 }
 
 INLINE void round_weights(Format format, QueryTile *tile, int row, Floats peak) {
