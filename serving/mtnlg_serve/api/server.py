@@ -86,8 +86,12 @@ async def serve(
     logging.getLogger("uvicorn.error").setLevel(logging.ERROR)  # It warns of each malformed request.
     http_server, http_connections = _HttpServer(config), HttpConnections(http_listener, limit, config.ssl)
     http_task = asyncio.create_task(http_server.serve([]))
-    chores = http_connections.serve(http_server.protocol), grpc_connections.keep_room(), keep_trimmed()
-    keepers = list(map(asyncio.create_task, (*chores, collect_between_calls())))
+    keepers = [
+        asyncio.create_task(http_connections.serve(http_server.protocol)),
+        asyncio.create_task(grpc_connections.keep_room()),
+        asyncio.create_task(keep_trimmed()),
+        asyncio.create_task(collect_between_calls()),
+    ]
     signalled = asyncio.create_task(signals.get())
     stop_conditions: list[asyncio.Future[Any]] = [signalled, engine.failure, http_task, *keepers]
     try:
