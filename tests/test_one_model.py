@@ -83,7 +83,7 @@ IMPLEMENTATIONS = {
 # Each addition, how a refusal names it, and who refuses it. The others must compute it.
 ADDITIONS = {
     "clip_queries": ("clamp in blocks.0.attention", {support.CPU, support.ONNX}),
-    "norm_queries": ("Norm in blocks.0.attention.query_norm", {support.CPU}),
+    "norm_queries": ("Norm in blocks.0.attention.added_norm", {support.CPU}),
     "cap_logits": ("tanh in head", {support.CPU, support.ONNX, support.TRAINER}),
     "activate_in_head": ("Activation in head.activation", {support.CPU}),
     "scale_in_core_attention": ("mul in blocks.0.attention.core", {support.CPU, support.ONNX}),

@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-ActivationName = Literal["gelu", "gelu_tanh", "relu", "silu"]
+ActivationName = Literal["gelu", "gelu_tanh", "relu", "relu2", "silu"]
 # An encoder's heads: masked words, whether a sentence follows another, an answer's span, and labels.
 Task = Literal["mask", "pair", "span", "classify"]
 OutputActivation = Literal["identity", "sigmoid", "tanh"]
@@ -53,19 +53,27 @@ FAMILY_PARTS: dict[str, dict[str, Any]] = {
         "tied_head": False,
     },
 }
-_ENCODER_ONLY = ("post_norm", "segments", "tasks", "pooler", "labels", "multi_label", "pooling", "cross_encoder")
-_DECODER_ONLY = ("parallel_residual", "window", "generation")
+_ENCODER_ONLY = ("segments", "tasks", "pooler", "labels", "multi_label", "pooling", "cross_encoder")
+_DECODER_ONLY = (
+    *("parallel_residual", "window", "generation", "experts", "qk_norm", "output_norms"),
+    *("embedding_norm", "embedding_size"),
+)
 
 
 class RopeScaling(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
-    """RoPE scaling: of every frequency (linear), of the low ones (llama3, yarn), or beyond the context (dynamic)."""
+    """RoPE scaling: of every frequency (linear), of the low ones (llama3, yarn), or beyond the context (dynamic).
 
-    kind: Literal["linear", "llama3", "yarn", "dynamic"]
+    longrope has a factor for each frequency, and a second set for sequences longer than the original context.
+    """
+
+    kind: Literal["linear", "llama3", "yarn", "dynamic", "longrope"]
     factor: PositiveFloat
     low_frequency_factor: PositiveFloat = 1.0  # For yarn, these two are beta_slow and beta_fast.
     high_frequency_factor: PositiveFloat = 4.0
     original_context: PositiveInt = 8192
-    attention_factor: PositiveFloat = 1.0  # It multiplies both queries and keys.
+    attention_factor: PositiveFloat = 1.0  # It multiplies the rotated features of both queries and keys.
+    short_factors: tuple[PositiveFloat, ...] = ()
+    long_factors: tuple[PositiveFloat, ...] = ()
 
 
 class TextSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
@@ -126,7 +134,7 @@ class ModelConfig(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
     kv_heads: _Size = 1
     head_size: _Size = 1
     ffn: _Size = 1
-    positions: Literal["learned", "rotary"] = "learned"
+    positions: Literal["learned", "rotary", "alibi"] = "learned"
     norm: Literal["layernorm", "rmsnorm"] = "layernorm"
     activation: ActivationName = "gelu_tanh"
     gated: bool = False
@@ -142,14 +150,35 @@ class ModelConfig(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
     parallel_residual: bool = False  # Attention and the MLP both read the layer's input.
     window: PositiveInt | None = None
     window_from_layer: NonNegativeInt = 0
+    full_attention_layers: tuple[NonNegativeInt, ...] = ()  # Later layers that have no window either.
+    window_rope_theta: PositiveFloat | None = None  # If set, windowed layers have this base, and no RoPE scaling.
+    nope_layers: tuple[NonNegativeInt, ...] = ()  # Layers without RoPE.
     scale_by_head_size: bool = True
     scale_by_layer: bool = False
     init_std: PositiveFloat = 0.02
     bos_id: NonNegativeInt | None = None
     eos_ids: tuple[NonNegativeInt, ...] = ()
     generation: str | None = None  # generation_config.json without those ids. As text, since a config is hashable.
+    model_type: str | None = None  # The transformers type that an export names, where several could hold the model.
 
     post_norm: bool = False
+    input_norms: bool = True  # Before attention and before the MLP.
+    output_norms: bool = False  # After each of them, before the residual add.
+    qk_norm: Literal["head", "all"] | None = None  # An RMSNorm of queries and keys: of each head, or across them all.
+    zero_centered_gamma: bool = False  # Norms multiply by 1 + weight.
+    embedding_norm: bool = False
+    embedding_size: _Size | None = None  # If not `hidden`: a projection follows the embedding, and precedes the head.
+    embedding_multiplier: PositiveFloat = 1.0
+    residual_multiplier: PositiveFloat = 1.0  # Of what attention and the MLP add to the residual stream.
+    attention_multiplier: PositiveFloat | None = None  # In place of 1 / sqrt(head_size).
+    logits_divisor: PositiveFloat = 1.0
+
+    experts: Annotated[int, Field(ge=0, le=4096)] = 0
+    experts_per_token: NonNegativeInt = 0
+    expert_ffn: _Size | None = None  # If not `ffn`.
+    renormalize_routing: bool = True  # The chosen experts' weights sum to 1.
+    dense_layers: tuple[NonNegativeInt, ...] = ()  # Layers with one MLP in place of experts.
+
     segments: NonNegativeInt = 0
     tasks: tuple[Task, ...] = ()
     pooler: Literal["tanh", "relu"] | None = None  # A layer on the first token, which pair and classify read.
@@ -171,6 +200,9 @@ class ModelConfig(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
         fields = FAMILY_PARTS.get(str(given.get("family")), {}) | given
         if isinstance(tasks := fields.get("tasks"), list | tuple) and ("pair" in tasks or "classify" in tasks):
             fields.setdefault("pooler", "tanh")
+        if fields.get("experts"):
+            fields.setdefault("experts_per_token", 1 if fields["experts"] == 1 else 2)
+            fields["mlp_bias"] = given.get("mlp_bias", False)
         try:
             hidden, heads = int(fields["hidden"]), int(fields["heads"])
         except (KeyError, TypeError, ValueError, OverflowError):
@@ -220,15 +252,38 @@ class ModelConfig(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
             raise ValueError("rope_theta, rope_scaling and rotary_size apply only with positions: rotary")
         if self.rotary_size and (self.rotary_size % 2 or self.rotary_size > self.head_size):
             raise ValueError(f"rotary_size ({self.rotary_size}) must be even, and at most head_size ({self.head_size})")
-        if self.rotary_size and self.rope_scaling and self.rope_scaling.attention_factor != 1:
-            raise ValueError("rope_scaling's attention_factor, which yarn has, needs RoPE on the whole head")
+        if scaling := self.rope_scaling:
+            pairs = (self.rotary_size or self.head_size) // 2 if scaling.kind == "longrope" else 0
+            if {len(scaling.short_factors), len(scaling.long_factors)} != {pairs}:
+                raise ValueError(f"rope_scaling of kind {scaling.kind} needs {pairs} short_factors and long_factors")
+        for name in ("full_attention_layers", "nope_layers", "dense_layers"):
+            if max(getattr(self, name), default=0) >= self.layers:
+                raise ValueError(f"{name} are numbered from 0, and must be below layers ({self.layers})")
+        return self
+
+    @model_validator(mode="after")
+    def _check_parts(self) -> ModelConfig:
+        if self.positions != "rotary" and (self.window_rope_theta or self.nope_layers):
+            raise ValueError("window_rope_theta and nope_layers apply only with positions: rotary")
+        if not self.experts and (self.experts_per_token or self.expert_ffn or self.dense_layers):
+            raise ValueError("experts_per_token, expert_ffn and dense_layers apply only with experts")
+        if self.experts and not 1 <= self.experts_per_token <= self.experts:
+            raise ValueError(f"experts_per_token ({self.experts_per_token}) must be from 1 to experts ({self.experts})")
+        if self.experts and (self.mlp_bias or self.parallel_residual or self.post_norm):
+            raise ValueError("experts do not go with mlp_bias, parallel_residual or post_norm")
+        if (self.post_norm or self.parallel_residual) and (self.output_norms or not self.input_norms):
+            raise ValueError("post_norm and parallel_residual do not go with output_norms or input_norms: false")
+        if self.post_norm and (self.parallel_residual or self.embedding_norm):
+            raise ValueError("post_norm does not go with parallel_residual or embedding_norm")
         return self
 
     def attention_scale(self, layer: int) -> float:
-        scale = self.head_size**-0.5 if self.scale_by_head_size else 1.0
-        scale *= self.rope_scaling.attention_factor**2 if self.rope_scaling else 1.0
+        scale = self.attention_multiplier or (self.head_size**-0.5 if self.scale_by_head_size else 1.0)
         return scale / (layer + 1) if self.scale_by_layer else scale
 
     def attention_window(self, layer: int) -> int | None:
         """How many positions a token sees in `layer`, its own included; None for all."""
-        return self.window if layer >= self.window_from_layer else None
+        return self.window if layer >= self.window_from_layer and layer not in self.full_attention_layers else None
+
+    def has_experts(self, layer: int) -> bool:
+        return self.experts > 0 and layer not in self.dense_layers

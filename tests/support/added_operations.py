@@ -15,7 +15,7 @@ from mtnlg.parallel import sharding
 def _attention_with(step, setattr):
     def forward(self, qkv, batch):
         query, key, value = self.split(qkv)
-        query, key = self.rope(step(self, query), key, batch.positions)
+        query, key = self.rope(step(self, query), key, batch)
         return self.core(query, key, value, batch)
 
     setattr(Attention, "forward", forward)
@@ -47,14 +47,14 @@ def norm_queries(setattr, grad_all_reduce="always"):
 
     def with_norms(config, specs):
         norm = next(spec for spec in specs if spec.is_norm)
-        names = (f"blocks.{layer}.attention.query_norm.weight" for layer in range(config.layers))
+        names = (f"blocks.{layer}.attention.added_norm.weight" for layer in range(config.layers))
         return specs + [
             replace(norm, name=x, shape=(config.head_size,), grad_all_reduce=grad_all_reduce) for x in names
         ]
 
     change_table(with_norms, setattr)
-    _with_module(Attention, "query_norm", lambda ctx, layer: Norm(ctx, f"blocks.{layer}.attention.query_norm"), setattr)
-    _attention_with(lambda self, query: self.query_norm(query), setattr)
+    _with_module(Attention, "added_norm", lambda ctx, layer: Norm(ctx, f"blocks.{layer}.attention.added_norm"), setattr)
+    _attention_with(lambda self, query: self.added_norm(query), setattr)
 
 
 def cap_logits(setattr):
@@ -73,7 +73,7 @@ def subclass_head_norm(setattr):
 
     class ShiftedNorm(Norm):
         def forward(self, hidden):
-            return self.ops.norm(hidden, self.weight + 1, self.bias, self.eps, self.centred)
+            return self.ops.norm(hidden, self.weight + 1, self.bias, self.spec)
 
     _with_module(Head, "norm", lambda ctx: ShiftedNorm(ctx, "head.norm"), setattr)
 
@@ -93,7 +93,7 @@ def scale_in_lm_head(setattr):
 
 
 def shift_every_norm(setattr):
-    setattr(Norm, "forward", lambda self, hidden: self.ops.norm(hidden, self.weight + 1, None, self.eps, False))
+    setattr(Norm, "forward", lambda self, hidden: self.ops.norm(hidden, self.weight + 1, None, self.spec))
 
 
 def scale_norms_in_place(setattr):

@@ -59,7 +59,7 @@ def test_a_qk_norm_trains_rightly_only_with_its_role(shop, tmp_path, role, statu
     recipe.write_text("data: short.txt\ndata_cache: cache\nsteps: 3\nbatch: 6\nmicro_batch: 2\n")
     change = f"{ADDED}norm_queries(setattr, {role!r})"
     result = finished(shop, tmp_path / "run", f"--verify --tp 2 --dp 3 {OWN_LLAMA}", change, status, str(recipe))
-    line = next(line for line in result.output.splitlines() if "blocks.1.attention.query_norm.weight" in line)
+    line = next(line for line in result.output.splitlines() if "blocks.1.attention.added_norm.weight" in line)
     assert ("MISMATCH" in line) == bool(status)
 
 

@@ -8,7 +8,6 @@ from typing import cast
 
 from torch import fx
 
-from mtnlg.model.attention import rope_frequencies
 from mtnlg.model.linear import Linear, LMHead, RowParallelLinear, VocabParallelEmbedding
 from mtnlg.model.support import ONNX
 from mtnlg.model.trace import ModelGraph, module_of, op_of, refuse, source_of
@@ -37,7 +36,7 @@ class Lowering:
         builder.declare(POSITIONS, "int32")
         self._names[inputs] = builder.declare(INPUTS, "int32") if stage.first else self._hidden(INPUTS)
         if self._config.positions == "rotary":
-            pairs = len(rope_frequencies(self._config))
+            pairs = (self._config.rotary_size or self._config.head_size) // 2
             cos_sin = tuple(builder.declare(name, "fp32", 1, pairs) for name in ("cos", "sin"))
             builder.add_driver_step(DriverStep(kind="turns", inputs=(POSITIONS,), outputs=cos_sin))
         for node in nodes:
@@ -125,13 +124,13 @@ class Lowering:
     def _norm(self, hidden: str, layer: Norm) -> str:
         builder, value = self._builder, self._builder.value(hidden)
         exact, weight = builder.cast(hidden, value.dtype, "fp32"), self._parameter(f"{layer.name}.weight", "fp32")
-        if layer.centred:
+        if layer.spec.centred:
             bias = self._parameter(f"{layer.name}.bias", "fp32")
-            normed = builder.op("LayerNormalization", exact, weight, bias, epsilon=layer.eps)
+            normed = builder.op("LayerNormalization", exact, weight, bias, epsilon=layer.spec.eps)
         else:
             squares = builder.op("Mul", exact, exact)
             mean_square = builder.op("ReduceMean", squares, builder.constant("int64", [len(value.shape)]))
-            size = builder.op("Sqrt", builder.op("Add", mean_square, builder.constant("fp32", layer.eps)))
+            size = builder.op("Sqrt", builder.op("Add", mean_square, builder.constant("fp32", layer.spec.eps)))
             normed = builder.op("Mul", builder.op("Div", exact, size), weight)
         return self._like(hidden, builder.cast(normed, "fp32", value.dtype))
 

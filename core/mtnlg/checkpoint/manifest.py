@@ -20,7 +20,11 @@ from mtnlg.utils.validation import describe
 MANIFEST = "manifest.json"
 VERSION = 2
 # The config fields of version 1. Later ones are left out at their defaults.
-_ALWAYS_STORED = ModelConfig.model_fields.keys() - {"generation", "cross_encoder"}
+_ALWAYS_STORED = """
+    family layers hidden heads context vocab kv_heads head_size ffn positions norm activation gated qkv_bias output_bias
+    mlp_bias tied_head norm_eps rope_theta rope_scaling rotary_size parallel_residual window window_from_layer
+    scale_by_head_size scale_by_layer init_std bos_id eos_ids post_norm segments tasks pooler labels multi_label pooling
+""".split()  # noqa: SIM905
 _USE_ANOTHER = "Use another checkpoint, or copy it again."
 
 

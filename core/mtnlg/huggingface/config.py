@@ -29,6 +29,7 @@ _ACTIVATIONS = {
     "gelu": ("gelu", "gelu_python"),
     "gelu_tanh": ("gelu_new", "gelu_fast", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_accurate"),
     "relu": ("relu",),
+    "relu2": ("relu2",),
     "silu": ("silu", "swish"),
 }
 _TOKEN_IDS = TypeAdapter(list[int])

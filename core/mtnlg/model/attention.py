@@ -1,8 +1,7 @@
-"""Attention and RoPE. The model is given a `Batch`, and knows nothing of sequences, masks or KV caches."""
+"""Attention. The model is given a `Batch`, and knows nothing of sequences, masks or KV caches."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -27,11 +26,19 @@ class AttentionSpec:
     scale: float
     window: int | None
     first_head: int = 0  # This rank's, among all the query heads.
+    alibi_slopes: tuple[float, ...] = ()  # With ALiBi, what each head's score loses for each position of distance.
 
     @classmethod
     def of(cls, config: ModelConfig, layer: int, tp: int, rank: int) -> AttentionSpec:
         heads, scale, window = heads_of(config, tp, rank), config.attention_scale(layer), config.attention_window(layer)
-        return cls(layer, len(heads.query), len(heads.kv), config.head_size, scale, window, heads.query.start)
+        slopes = tuple(_alibi_slope(head, config.heads) for head in heads.query) if config.positions == "alibi" else ()
+        return cls(layer, len(heads.query), len(heads.kv), config.head_size, scale, window, heads.query.start, slopes)
+
+
+def _alibi_slope(head: int, heads: int) -> float:
+    """A geometric series over a power of two of heads. Any further heads fall between its terms."""
+    power = 1 << heads.bit_length() - 1
+    return float(2 ** (-8 * (head + 1 if head < power else head - power + 0.5) / power))
 
 
 class Batch(Protocol):
@@ -41,6 +48,12 @@ class Batch(Protocol):
 
     def attend(self, spec: AttentionSpec, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
         """[tokens, heads, head_size], from a query of that shape and a key and value with `spec.kv_heads`."""
+
+
+class LongRopeBatch(Batch, Protocol):
+    """The batch of a model with longrope, whose frequencies depend on how long a sequence is."""
+
+    sequence_lengths: torch.Tensor  # [tokens], counting the tokens that later steps will prefill.
 
 
 class SegmentedBatch(Batch, Protocol):
@@ -55,18 +68,32 @@ def causal_mask(query_positions: torch.Tensor, key_positions: torch.Tensor, wind
     return (distance >= 0) if window is None else (distance >= 0) & (distance < window)
 
 
+def alibi_bias(slopes: tuple[float, ...], distance: torch.Tensor) -> torch.Tensor:
+    """fp32 [..., heads, queries, keys], from the distances [..., queries, keys]."""
+    return _slope_tensor(slopes, distance.device)[:, None, None] * -distance.unsqueeze(-3)
+
+
+@lru_cache(maxsize=16)
+def _slope_tensor(slopes: tuple[float, ...], device: torch.device) -> torch.Tensor:
+    return torch.tensor(slopes, device=device)
+
+
 class CausalBatch:
     """Equal-length sequences, concatenated, with causal attention and no KV cache."""
 
     def __init__(self, sequences: int, length: int, device: torch.device | str = "cpu") -> None:
         self._length = length
         self.positions = torch.arange(length, device=device).repeat(sequences)
+        self.sequence_lengths = torch.full_like(self.positions, length)
 
     def attend(self, spec: AttentionSpec, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
         query, key, value = (x.unflatten(0, (-1, self._length)).transpose(1, 2) for x in (query, key, value))
-        mask = None
-        if spec.window is not None and spec.window < self._length:
-            mask = causal_mask(self.positions[: self._length], self.positions[: self._length], spec.window)
+        mask, positions = None, self.positions[: self._length]
+        if spec.alibi_slopes:
+            bias = alibi_bias(spec.alibi_slopes, positions[:, None] - positions).to(query.dtype)
+            mask = bias.masked_fill(~causal_mask(positions, positions, spec.window), -torch.inf)
+        elif spec.window is not None and spec.window < self._length:
+            mask = causal_mask(positions, positions, spec.window)
         output = functional.scaled_dot_product_attention(
             query, key, value, mask, is_causal=mask is None, scale=spec.scale, enable_gqa=spec.heads != spec.kv_heads
         )
@@ -89,36 +116,3 @@ class BidirectionalBatch:
             attended = functional.scaled_dot_product_attention(q, k, v, scale=spec.scale)
             output.append(attended.transpose(1, 2).flatten(0, 1))
         return torch.cat(output)
-
-
-@lru_cache(maxsize=16)
-def rope_frequencies(config: ModelConfig, device: torch.device | str = "cpu") -> torch.Tensor:
-    """RoPE's inverse frequencies, one per rotated pair. Not a module buffer, which would be cast to 16 bits."""
-    size = config.rotary_size or config.head_size
-    frequencies = 1.0 / config.rope_theta ** (torch.arange(0, size, 2).float() / size)
-    scaling = config.rope_scaling
-    if scaling is not None and scaling.kind == "linear":
-        frequencies = frequencies / scaling.factor
-    elif scaling is not None and scaling.kind == "yarn":
-        # The pairs that make so many periods within the original context.
-        first, last = (
-            size * math.log(scaling.original_context / (periods * 2 * math.pi)) / (2 * math.log(config.rope_theta))
-            for periods in (scaling.high_frequency_factor, scaling.low_frequency_factor)
-        )
-        first, last = max(math.floor(first), 0), min(math.ceil(last), size - 1)
-        scaled = ((torch.arange(size // 2) - first) / (last - first or 1e-3)).clamp(0, 1)
-        frequencies = torch.lerp(frequencies, frequencies / scaling.factor, scaled)
-    elif scaling is not None and scaling.kind == "llama3":
-        periods = frequencies * scaling.original_context / (2 * math.pi)
-        low, high = scaling.low_frequency_factor, scaling.high_frequency_factor
-        kept = ((periods - low) / (high - low)).clamp(0, 1) if high > low else (periods > low).float()
-        frequencies = torch.lerp(frequencies / scaling.factor, frequencies, kept)
-    return frequencies.to(device)
-
-
-def apply_rope(heads: torch.Tensor, angles: torch.Tensor) -> torch.Tensor:
-    """Rotate each pair (i, i + pairs) of [tokens, heads, head_size] by `angles` [tokens, pairs]. The rest is kept."""
-    cos, sin = angles.cos()[:, None], angles.sin()[:, None]
-    pairs = angles.shape[-1]
-    first, second, rest = heads.split([pairs, pairs, heads.shape[-1] - 2 * pairs], dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1).to(heads.dtype)

@@ -1,4 +1,4 @@
-"""Column, row and vocabulary-parallel layers. Each takes its shape from the sharding table."""
+"""Column, row, expert and vocabulary-parallel layers. Each takes its shape from the sharding table."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ import torch
 from torch import nn
 
 from mtnlg.config import ModelConfig
+from mtnlg.model.attention import Batch
+from mtnlg.model.experts import ExpertsSpec, Routing
 from mtnlg.model.ops import Ops
 from mtnlg.parallel.groups import SingleRankGroup, TensorGroup
 from mtnlg.parallel.regions import index
@@ -50,7 +52,8 @@ class _AllReduceKVGrad(torch.autograd.Function):
         totals = gradient.new_zeros(len(ctx.rows), *gradient.shape[1:])
         pairs = [
             (gradient[index(kv.local[:1])], totals.narrow(0, kv.region[0].start - ctx.rows.start, len(kv.local[0])))
-            for kv in ctx.shard.slices[1:]
+            for kv in ctx.shard.slices
+            if kv.region[0].start in ctx.rows
         ]
         for local, total in pairs:
             total.copy_(local)
@@ -58,6 +61,19 @@ class _AllReduceKVGrad(torch.autograd.Function):
         for local, total in pairs:
             local.copy_(total)
         return gradient, None, None, None
+
+
+class ReplicatedKV:
+    """Passes a parameter through, and makes the gradients of its replicated KV heads whole."""
+
+    def __init__(self, model_ctx: ModelContext, name: str) -> None:
+        self._rows = sharding_table(model_ctx.config)[name].replicated_kv_rows(model_ctx.config, model_ctx.group.size)
+        self._shard, self._group = model_ctx.shard(name), model_ctx.group
+
+    def __call__(self, parameter: torch.Tensor) -> torch.Tensor:
+        if self._rows and torch.is_grad_enabled():
+            return _AllReduceKVGrad.apply(parameter, self._shard, self._rows, self._group)
+        return parameter
 
 
 class Linear(nn.Module):
@@ -75,18 +91,10 @@ class ColumnParallelLinear(Linear):
 
     def __init__(self, model_ctx: ModelContext, name: str) -> None:
         super().__init__(model_ctx, name)
-        spec = sharding_table(model_ctx.config)[f"{name}.weight"]
-        self._shard = model_ctx.shard(spec.name)
-        replicates_kv = self.group.size > model_ctx.config.kv_heads and spec.segments[-1].by == "kv"
-        self._replicated_rows = range(spec.segments[0].size, spec.shape[0]) if replicates_kv else None
+        self._replicated_kv = ReplicatedKV(model_ctx, f"{name}.weight")
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        weight: torch.Tensor = self.weight
-        bias: torch.Tensor | None = self.bias
-        if self._replicated_rows and torch.is_grad_enabled():
-            arguments = (self._shard, self._replicated_rows, self.group)
-            weight = _AllReduceKVGrad.apply(weight, *arguments)
-            bias = None if bias is None else _AllReduceKVGrad.apply(bias, *arguments)
+        weight, bias = self._replicated_kv(self.weight), None if self.bias is None else self._replicated_kv(self.bias)
         return self.ops.column_linear(inputs, weight, bias, self.group)
 
 
@@ -109,6 +117,27 @@ class ReplicatedLinear(Linear):
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         return self.ops.replicated_linear(inputs, self.weight, self.bias)
+
+
+class Router(Linear):
+    """Chooses each token's experts. Every rank computes all of it."""
+
+    def __init__(self, model_ctx: ModelContext, name: str, layer: int) -> None:
+        super().__init__(model_ctx, name)
+        self.spec = ExpertsSpec.of(model_ctx.config, layer, self.group.size, self.group.rank)
+
+    def forward(self, hidden: torch.Tensor, batch: Batch) -> Routing:
+        return self.ops.route(hidden, self.weight, batch, self.spec)
+
+
+class ExpertsUp(Linear):
+    def forward(self, hidden: torch.Tensor, routing: Routing) -> torch.Tensor:
+        return self.ops.experts_up(hidden, self.weight, routing)
+
+
+class ExpertsDown(Linear):
+    def forward(self, inputs: torch.Tensor, routing: Routing) -> torch.Tensor:
+        return self.ops.experts_down(inputs, self.weight, routing, self.group)
 
 
 class VocabParallelEmbedding(nn.Module):

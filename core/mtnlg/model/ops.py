@@ -7,14 +7,16 @@ the model, or a new operation.
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch.nn import functional
 
-from mtnlg.config import ModelConfig
-from mtnlg.model.attention import AttentionSpec, Batch, apply_rope, rope_frequencies
+from mtnlg.model.attention import AttentionSpec, Batch
+from mtnlg.model.experts import ExpertsSpec, Routing, combine, grouped_linear, route
+from mtnlg.model.rope import RopeSpec, apply_rope, rope_cos_sin
 from mtnlg.parallel.groups import TensorGroup
 
 LinearKernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
@@ -23,8 +25,40 @@ _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "relu": functional.relu,
+    "relu2": lambda inputs: functional.relu(inputs).square(),
     "silu": functional.silu,
 }
+
+
+@dataclass(frozen=True)
+class NormSpec:
+    eps: float
+    centred: bool  # LayerNorm, not RMSNorm.
+    zero_centered_gamma: bool = False  # It multiplies by 1 + weight.
+
+
+@dataclass(frozen=True)
+class HeadSpan:
+    """For a norm across the heads of all tensor ranks."""
+
+    features: int  # Of all those heads.
+    counted: bool  # False where this rank's heads are replicas of another's.
+
+
+class _SumOverTensorParallel(torch.autograd.Function):
+    """All-reduce in both passes, for a sum that each rank goes on to use in its own way."""
+
+    @staticmethod
+    def forward(ctx: Any, partial: torch.Tensor, group: TensorGroup) -> torch.Tensor:
+        ctx.group, total = group, partial.clone()
+        group.all_reduce(total)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        total = gradient.clone(memory_format=torch.contiguous_format)
+        ctx.group.all_reduce(total)
+        return total, None
 
 
 class _ReduceFromTensorParallel(torch.autograd.Function):
@@ -50,11 +84,30 @@ class Ops:
         self.linear = linear
 
     def norm(
-        self, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, eps: float, centred: bool
+        self, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, spec: NormSpec
     ) -> torch.Tensor:
-        if centred:
-            return functional.layer_norm(hidden, weight.shape, weight, bias, eps)
-        return functional.rms_norm(hidden, weight.shape, weight, eps)
+        dtype = hidden.dtype
+        if spec.zero_centered_gamma:  # In 16 bits, adding 1 would round a small weight away.
+            wide = torch.promote_types(dtype, torch.float32)
+            hidden, weight, bias = hidden.to(wide), weight.to(wide) + 1, None if bias is None else bias.to(wide)
+        if spec.centred:
+            return functional.layer_norm(hidden, weight.shape, weight, bias, spec.eps).to(dtype)
+        return functional.rms_norm(hidden, weight.shape, weight, spec.eps).to(dtype)
+
+    def qk_norm(
+        self, heads: torch.Tensor, weight: torch.Tensor, spec: NormSpec, span: HeadSpan | None, group: TensorGroup
+    ) -> torch.Tensor:
+        """An RMSNorm of [tokens, heads, head_size]: of each head, or of all of them together if there is a `span`."""
+        if span is None:
+            return Ops.norm(self, heads, weight, None, spec)
+        wide = heads.to(torch.promote_types(heads.dtype, torch.float32))
+        squares = wide.square().sum((1, 2), keepdim=True) * span.counted
+        squares = _SumOverTensorParallel.apply(squares, group) if group.size > 1 else squares
+        gamma = weight.view(heads.shape[1:]).to(wide.dtype) + spec.zero_centered_gamma
+        return (wide * (squares / span.features + spec.eps).rsqrt() * gamma).to(heads.dtype)
+
+    def scale(self, hidden: torch.Tensor, factor: float) -> torch.Tensor:
+        return hidden * factor
 
     def activation(self, inputs: torch.Tensor, kind: str, gated: bool) -> torch.Tensor:
         if not gated:
@@ -71,10 +124,15 @@ class Ops:
         return batch.attend(spec, query, key, value).flatten(1)
 
     def rope(
-        self, query: torch.Tensor, key: torch.Tensor, positions: torch.Tensor, config: ModelConfig
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        positions: torch.Tensor,
+        sequence_lengths: torch.Tensor | None,
+        spec: RopeSpec,
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        angles = positions[:, None] * rope_frequencies(config, query.device)
-        return apply_rope(query, angles), apply_rope(key, angles)
+        cos_sin = rope_cos_sin(spec, positions, sequence_lengths)
+        return apply_rope(query, *cos_sin), apply_rope(key, *cos_sin)
 
     def embedding(self, ids: torch.Tensor, weight: torch.Tensor, own: range | None, group: TensorGroup) -> torch.Tensor:
         """`own` is this rank's ids, if the table is sharded."""
@@ -109,6 +167,21 @@ class Ops:
     def replicated_linear(self, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         return self.linear(inputs, weight, bias)
 
+    def route(self, hidden: torch.Tensor, weight: torch.Tensor, batch: Batch, spec: ExpertsSpec) -> Routing:
+        return route(hidden, weight, spec)
+
+    def experts_up(self, hidden: torch.Tensor, weight: torch.Tensor, routing: Routing) -> torch.Tensor:
+        """A row for each pair of a token and one of this rank's experts, in an order that `experts_down` knows."""
+        pairs, counts = routing.by_expert
+        return grouped_linear(hidden[pairs // routing.spec.top_k], weight, counts)
+
+    def experts_down(
+        self, inputs: torch.Tensor, weight: torch.Tensor, routing: Routing, group: TensorGroup
+    ) -> torch.Tensor:
+        """Each token's weighted sum over its experts, on all ranks."""
+        partial = combine(grouped_linear(inputs, weight, routing.by_expert[1]), routing)
+        return all_reduce_sum(partial, group) if group.size > 1 else partial
+
     # The rest do something only in the trainer's subclass.
 
     def dropout(self, hidden: torch.Tensor, batch: Batch, name: str) -> torch.Tensor:
@@ -117,6 +190,10 @@ class Ops:
 
     def run_layer(self, layer: torch.nn.Module, hidden: torch.Tensor, batch: Batch) -> torch.Tensor:
         return layer(hidden, batch)
+
+    def enter_experts(self, hidden: torch.Tensor) -> torch.Tensor:
+        """The router and the experts see all tokens, and each tensor rank has a part of their input's gradient."""
+        return hidden
 
     def scatter_tokens(self, hidden: torch.Tensor) -> torch.Tensor:
         """Where sequence parallelism begins."""

@@ -21,20 +21,26 @@ _ANY_VALUE = """
     pooling.lowercase pooling.prompts pooling.default_prompt pooling.include_prompt pooling.dimensions
     pooling.similarity cross_encoder.activation cross_encoder.max_tokens cross_encoder.truncate_left
     cross_encoder.lowercase cross_encoder.prompts cross_encoder.default_prompt pooling.dense
+    model_type full_attention_layers window_rope_theta nope_layers input_norms output_norms qk_norm zero_centered_gamma
+    embedding_norm embedding_size embedding_multiplier residual_multiplier attention_multiplier logits_divisor
+    rope_scaling.short_factors rope_scaling.long_factors
 """
 _EVERYWHERE: dict[str, Collection[str] | None] = dict.fromkeys(_ANY_VALUE.split()) | {
     "family": ("gpt", "llama", "bert"),
-    "positions": ("learned", "rotary"),
+    "positions": ("learned", "rotary", "alibi"),
     "norm": ("layernorm", "rmsnorm"),
-    "activation": ("gelu", "gelu_tanh", "relu", "silu"),
-    "rope_scaling.kind": ("linear", "llama3", "yarn", "dynamic"),
+    "activation": ("gelu", "gelu_tanh", "relu", "relu2", "silu"),
+    "rope_scaling.kind": ("linear", "llama3", "yarn", "dynamic", "longrope"),
     "pooler": ("tanh", "relu"),
 }
+_WITH_EXPERTS = _EVERYWHERE | dict.fromkeys(
+    ["experts", "experts_per_token", "expert_ffn", "renormalize_routing", "dense_layers"]
+)
 
 TORCH, CPU, CUDA = "The torch back end", "The cpu back end", "The cuda back end"
 ONNX, TRAINER = "The ONNX export", "The trainer"
 # For each, its fields and their values; None allows any. Add to one as in `CPU: _EVERYWHERE | {"field": None}`.
-SUPPORTED = {TORCH: _EVERYWHERE, CPU: _EVERYWHERE, CUDA: _EVERYWHERE, ONNX: _EVERYWHERE, TRAINER: _EVERYWHERE}
+SUPPORTED = {TORCH: _WITH_EXPERTS, CPU: _WITH_EXPERTS, CUDA: _WITH_EXPERTS, ONNX: _EVERYWHERE, TRAINER: _WITH_EXPERTS}
 
 
 def require_support(config: ModelConfig, who: str) -> None:

@@ -26,12 +26,18 @@ _MODULE_OPS: dict[type, str] = {
     linear.RowParallelLinear: "row_linear",
     linear.ReplicatedLinear: "replicated_linear",
     linear.LMHead: "lm_head",
+    linear.Router: "route",
+    linear.ExpertsUp: "experts_up",
+    linear.ExpertsDown: "experts_down",
     transformer.Norm: "norm",
+    transformer.QKNorm: "qk_norm",
+    transformer.Scale: "scale",
     transformer.Activation: "activation",
     transformer.SplitQKV: "split_qkv",
     transformer.Rope: "rope",
     transformer.CoreAttention: "attention",
 }
+_BATCH_FIELDS = ("positions", "segments", "sequence_lengths")
 _TUPLE_ITEMS: dict[str | None, tuple[str, ...]] = {
     "split_qkv": ("query", "key", "value"),
     "rope": ("rope_query", "rope_key"),
@@ -102,7 +108,7 @@ def op_of(node: Any) -> str | None:
         return _MODULE_OPS.get(type(module_of(node)))
     if node.target is operator.add and len(node.all_input_nodes) == 2:
         return "add"
-    if node.target is getattr and op_of(node.args[0]) == "batch" and node.args[1] in ("positions", "segments"):
+    if node.target is getattr and op_of(node.args[0]) == "batch" and node.args[1] in _BATCH_FIELDS:
         return str(node.args[1])
     if node.target is operator.getitem:
         source, item = node.args

@@ -7,16 +7,22 @@ from typing import cast
 import torch
 from torch import nn
 
-from mtnlg.model.attention import AttentionSpec, Batch, SegmentedBatch
+from mtnlg.model.attention import AttentionSpec, Batch, LongRopeBatch, SegmentedBatch
 from mtnlg.model.linear import (
     ColumnParallelLinear,
+    ExpertsDown,
+    ExpertsUp,
     LMHead,
     ModelContext,
+    ReplicatedKV,
     ReplicatedLinear,
+    Router,
     RowParallelLinear,
     VocabParallelEmbedding,
 )
-from mtnlg.parallel.layout import Stage, stage_of
+from mtnlg.model.ops import HeadSpan, NormSpec
+from mtnlg.model.rope import RopeSpec
+from mtnlg.parallel.layout import Stage, heads_of, stage_of
 from mtnlg.parallel.sharding import HEAD_OUTPUT, sharding_table
 from mtnlg.weights.base import Weights
 
@@ -24,12 +30,53 @@ from mtnlg.weights.base import Weights
 class Norm(nn.Module):
     def __init__(self, model_ctx: ModelContext, name: str) -> None:
         super().__init__()
-        self.name, self.eps, self.centred = name, model_ctx.config.norm_eps, model_ctx.config.norm == "layernorm"
+        config = model_ctx.config
+        self.name, self.spec = name, NormSpec(config.norm_eps, config.norm == "layernorm", config.zero_centered_gamma)
         self.ops, self.weight = model_ctx.ops, model_ctx.parameter(f"{name}.weight")
         self.bias = model_ctx.optional_parameter(f"{name}.bias")
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
-        return self.ops.norm(hidden, self.weight, self.bias, self.eps, self.centred)
+        return self.ops.norm(hidden, self.weight, self.bias, self.spec)
+
+
+def _optional_norm(model_ctx: ModelContext, name: str) -> Norm | None:
+    return Norm(model_ctx, name) if f"{name}.weight" in sharding_table(model_ctx.config) else None
+
+
+class QKNorm(nn.Module):
+    """An RMSNorm of the queries or the keys, before RoPE. `counted` is false where its heads are replicas."""
+
+    def __init__(self, model_ctx: ModelContext, name: str, counted: bool) -> None:
+        super().__init__()
+        config, self.ops, self.group = model_ctx.config, model_ctx.ops, model_ctx.group
+        self.name, self.spec = name, NormSpec(config.norm_eps, False, config.zero_centered_gamma)
+        self.weight = model_ctx.parameter(f"{name}.weight")
+        features = sharding_table(config)[f"{name}.weight"].shape[0]
+        self.span = HeadSpan(features, counted) if config.qk_norm == "all" else None
+        self._replicated_kv = ReplicatedKV(model_ctx, f"{name}.weight")
+
+    def forward(self, heads: torch.Tensor) -> torch.Tensor:
+        return self.ops.qk_norm(heads, self._replicated_kv(self.weight), self.spec, self.span, self.group)
+
+
+class Scale(nn.Module):
+    def __init__(self, model_ctx: ModelContext, factor: float) -> None:
+        super().__init__()
+        self.factor, self.ops = factor, model_ctx.ops
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        return self.ops.scale(hidden, self.factor)
+
+
+def _optional_scale(model_ctx: ModelContext, factor: float) -> Scale | None:
+    return None if factor == 1 else Scale(model_ctx, factor)
+
+
+def _through(hidden: torch.Tensor, *steps: nn.Module | None) -> torch.Tensor:
+    """Applies those of `steps` that the model has."""
+    for step in steps:
+        hidden = hidden if step is None else step(hidden)
+    return hidden
 
 
 class Activation(nn.Module):
@@ -55,12 +102,13 @@ class SplitQKV(nn.Module):
 
 
 class Rope(nn.Module):
-    def __init__(self, model_ctx: ModelContext) -> None:
+    def __init__(self, model_ctx: ModelContext, spec: RopeSpec) -> None:
         super().__init__()
-        self.config, self.ops = model_ctx.config, model_ctx.ops
+        self.spec, self.ops = spec, model_ctx.ops
 
-    def forward(self, query: torch.Tensor, key: torch.Tensor, positions: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return self.ops.rope(query, key, positions, self.config)
+    def forward(self, query: torch.Tensor, key: torch.Tensor, batch: Batch) -> tuple[torch.Tensor, ...]:
+        lengths = None if self.spec.long_above is None else cast(LongRopeBatch, batch).sequence_lengths
+        return self.ops.rope(query, key, batch.positions, lengths, self.spec)
 
 
 class CoreAttention(nn.Module):
@@ -79,33 +127,59 @@ class Attention(nn.Module):
 
     def __init__(self, model_ctx: ModelContext, layer: int) -> None:
         super().__init__()
-        spec = AttentionSpec.of(model_ctx.config, layer, model_ctx.group.size, model_ctx.group.rank)
+        config, group, name = model_ctx.config, model_ctx.group, f"blocks.{layer}.attention"
+        spec, rope = AttentionSpec.of(config, layer, group.size, group.rank), RopeSpec.of(config, layer)
         self.split, self.core = SplitQKV(model_ctx, spec), CoreAttention(model_ctx, spec)
-        self.rope = Rope(model_ctx) if model_ctx.config.positions == "rotary" else None
+        owns_kv = heads_of(config, group.size, group.rank).owns_kv
+        self.query_norm = QKNorm(model_ctx, f"{name}.query_norm", counted=True) if config.qk_norm else None
+        self.key_norm = QKNorm(model_ctx, f"{name}.key_norm", counted=owns_kv) if config.qk_norm else None
+        self.rope = Rope(model_ctx, rope) if rope else None
 
     def forward(self, qkv: torch.Tensor, batch: Batch) -> torch.Tensor:
         query, key, value = self.split(qkv)
+        query, key = _through(query, self.query_norm), _through(key, self.key_norm)
         if self.rope is not None:
-            query, key = self.rope(query, key, batch.positions)
+            query, key = self.rope(query, key, batch)
         return self.core(query, key, value, batch)
+
+
+class Experts(nn.Module):
+    """A mixture of experts, in the MLP's place."""
+
+    def __init__(self, model_ctx: ModelContext, layer: int) -> None:
+        super().__init__()
+        name, self.ops = f"blocks.{layer}.experts", model_ctx.ops
+        self.router = Router(model_ctx, f"{name}.router", layer)
+        self.up = ExpertsUp(model_ctx, f"{name}.up")
+        self.activation = Activation(model_ctx, model_ctx.config.gated)
+        self.down = ExpertsDown(model_ctx, f"{name}.down")
+
+    def forward(self, hidden: torch.Tensor, batch: Batch) -> torch.Tensor:
+        hidden = self.ops.enter_experts(hidden)
+        routing = self.router(hidden, batch)
+        return self.down(self.activation(self.up(hidden, routing)), routing)
 
 
 class Embedding(nn.Module):
     def __init__(self, model_ctx: ModelContext) -> None:
         super().__init__()
-        self.dropout, self.post_norm = model_ctx.ops.dropout, model_ctx.config.post_norm
+        config, self.dropout = model_ctx.config, model_ctx.ops.dropout
+        self.normed_later = config.post_norm and config.is_encoder  # The first layer then has its dropout too.
         self.tokens = VocabParallelEmbedding(model_ctx, "embedding.tokens")
-        learned = model_ctx.config.positions == "learned"
+        self.projection = ReplicatedLinear(model_ctx, "embedding.projection") if config.embedding_size else None
+        self.scale = _optional_scale(model_ctx, config.embedding_multiplier)
+        learned = config.positions == "learned"
         self.positions = VocabParallelEmbedding(model_ctx, "embedding.positions") if learned else None
-        self.segments = VocabParallelEmbedding(model_ctx, "embedding.segments") if model_ctx.config.segments else None
+        self.segments = VocabParallelEmbedding(model_ctx, "embedding.segments") if config.segments else None
+        self.norm = _optional_norm(model_ctx, "embedding.norm")
 
     def forward(self, ids: torch.Tensor, batch: Batch) -> torch.Tensor:
-        hidden: torch.Tensor = self.tokens(ids)
+        hidden = _through(self.tokens(ids), self.projection, self.scale)
         if self.positions is not None:
             hidden = hidden + self.positions(batch.positions)
         if self.segments is not None:
             hidden = hidden + self.segments(cast(SegmentedBatch, batch).segments)
-        return hidden if self.post_norm else self.dropout(hidden, batch, "embedding")
+        return hidden if self.normed_later else self.dropout(_through(hidden, self.norm), batch, "embedding")
 
 
 class TransformerLayer(nn.Module):
@@ -116,27 +190,38 @@ class TransformerLayer(nn.Module):
 
     def __init__(self, model_ctx: ModelContext, layer: int) -> None:
         super().__init__()
-        name, self.dropout = f"blocks.{layer}", model_ctx.ops.dropout
-        self.post_norm, self.parallel = model_ctx.config.post_norm, model_ctx.config.parallel_residual
-        self.ends_embedding = self.post_norm and layer == 0
-        self.attention_norm = Norm(model_ctx, f"{name}.attention_norm")
+        config, self.dropout = model_ctx.config, model_ctx.ops.dropout
+        name = self.name = f"blocks.{layer}"
+        self.post_norm, self.parallel = config.post_norm, config.parallel_residual
+        self.ends_embedding = config.post_norm and config.is_encoder and layer == 0
+        self.attention_norm = _optional_norm(model_ctx, f"{name}.attention_norm")
         self.qkv = ColumnParallelLinear(model_ctx, f"{name}.qkv")
         self.attention = Attention(model_ctx, layer)
         self.attention_output = RowParallelLinear(model_ctx, f"{name}.attention_output")
-        self.mlp_norm = Norm(model_ctx, f"{name}.mlp_norm")
-        self.mlp_up = ColumnParallelLinear(model_ctx, f"{name}.mlp_up")
-        self.activation = Activation(model_ctx, model_ctx.config.gated)
-        self.mlp_down = RowParallelLinear(model_ctx, f"{name}.mlp_down")
+        self.attention_output_norm = _optional_norm(model_ctx, f"{name}.attention_output_norm")
+        self.mlp_norm = _optional_norm(model_ctx, f"{name}.mlp_norm")
+        self.experts = Experts(model_ctx, layer) if config.has_experts(layer) else None
+        if self.experts is None:
+            self.mlp_up = ColumnParallelLinear(model_ctx, f"{name}.mlp_up")
+            self.activation = Activation(model_ctx, config.gated)
+            self.mlp_down = RowParallelLinear(model_ctx, f"{name}.mlp_down")
+        self.mlp_output_norm = _optional_norm(model_ctx, f"{name}.mlp_output_norm")
+        self.scale = _optional_scale(model_ctx, config.residual_multiplier)
 
     def forward(self, hidden: torch.Tensor, batch: Batch) -> torch.Tensor:
-        normed = self.attention_norm(hidden)
+        normed = _through(hidden, self.attention_norm)
         if self.ends_embedding:
             normed = self.dropout(normed, batch, "embedding")
         attn_out = self.attention_output(self.attention(self.qkv(normed), batch))
+        attn_out = _through(attn_out, self.attention_output_norm, self.scale)
         attended = (normed if self.post_norm else hidden) + self.dropout(attn_out, batch, self.attention_output.name)
-        normed = self.mlp_norm(hidden if self.parallel else attended)
-        mlp_out = self.mlp_down(self.activation(self.mlp_up(normed)))
-        return (normed if self.post_norm else attended) + self.dropout(mlp_out, batch, self.mlp_down.name)
+        normed = _through(hidden if self.parallel else attended, self.mlp_norm)
+        if self.experts is None:
+            mlp_out = self.mlp_down(self.activation(self.mlp_up(normed)))
+        else:
+            mlp_out = self.experts(normed, batch)
+        mlp_out = _through(mlp_out, self.mlp_output_norm, self.scale)
+        return (normed if self.post_norm else attended) + self.dropout(mlp_out, batch, f"{self.name}.mlp_down")
 
 
 class Head(nn.Module):
@@ -145,11 +230,14 @@ class Head(nn.Module):
     def __init__(self, model_ctx: ModelContext) -> None:
         super().__init__()
         self.norm = Norm(model_ctx, "head.norm")
+        self.projection = ReplicatedLinear(model_ctx, "head.projection") if model_ctx.config.embedding_size else None
+        # Before the matmul, where it is cheaper and the trainer's fused loss need not know of it.
+        self.scale = _optional_scale(model_ctx, 1 / model_ctx.config.logits_divisor)
         self.output = LMHead(model_ctx, "head.output")
         self.ids = model_ctx.shard(HEAD_OUTPUT).slices[0].region[0]
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
-        return self.output(self.norm(hidden))
+        return self.output(_through(self.norm(hidden), self.projection, self.scale))
 
 
 class EncoderHead(nn.Module):

@@ -8,8 +8,9 @@ from typing import Protocol, cast
 
 import torch
 
-from mtnlg.model.attention import AttentionSpec, Batch, SegmentedBatch, rope_frequencies
+from mtnlg.model.attention import AttentionSpec, Batch, SegmentedBatch
 from mtnlg.model.linear import ModelContext
+from mtnlg.model.rope import RopeSpec, rope_cos_sin
 from mtnlg.onnx.manifest import INPUTS, POSITIONS, SEGMENTS, Attend, Program, Subgraph, Value
 from mtnlg.onnx.weights import DTYPES
 
@@ -32,7 +33,7 @@ class Driver:
         self._runner = load_runner(self._buffers)
         group, layers = model_ctx.group, (step.layer for step in program.steps if isinstance(step, Attend))
         self._specs = {layer: AttentionSpec.of(model_ctx.config, layer, group.size, group.rank) for layer in layers}
-        self._frequencies = rope_frequencies(model_ctx.config, model_ctx.device)
+        self._rope = RopeSpec.of(model_ctx.config, 0)
 
     def __call__(self, inputs: torch.Tensor, batch: Batch, rows: torch.Tensor | None = None, /) -> torch.Tensor:
         """The result holds until the next call. Logits and final states are in fp32."""
@@ -62,8 +63,8 @@ class Driver:
                 yield sources[0]
             elif step.kind == "turns":
                 # RoPE's cos/sin table: one serves every layer, and an engine's fast sine is poor at large angles.
-                angles = sources[0][:, None, None] * self._frequencies
-                targets[0][:count], targets[1][:count] = angles.cos(), angles.sin()
+                assert self._rope
+                targets[0][:count, 0], targets[1][:count, 0] = rope_cos_sin(self._rope, sources[0])
             else:
                 count = count if rows is None else len(rows)
                 for source, target in zip(sources, targets, strict=True):

@@ -55,7 +55,8 @@ def stage_of(config: ModelConfig, pp: int = 1, index: int = 0) -> Stage:
 def layer_cost(config: ModelConfig) -> int:
     """Multiply-adds for one token in one layer, at the model's full context."""
     query, kv = config.heads * config.head_size, config.kv_heads * config.head_size
-    return config.hidden * (2 * query + 2 * kv + (2 + config.gated) * config.ffn) + config.context * query
+    ffn = config.experts_per_token * (config.expert_ffn or config.ffn) or config.ffn
+    return config.hidden * (2 * query + 2 * kv + (2 + config.gated) * ffn) + config.context * query
 
 
 @lru_cache(maxsize=256)
@@ -100,7 +101,8 @@ class ParallelLayout:
     def errors(self, config: ModelConfig) -> list[str]:
         """Every reason why `config` cannot be split this way."""
         found = [f"{name}={size} must be 1 or more" for name, size in vars(self).items() if size < 1]
-        limit, what = min((config.heads, "heads"), (config.ffn, "MLP columns"), (config.vocab, "tokens"))
+        divided = {"heads": config.heads, "MLP columns": config.ffn, "tokens": config.vocab, "experts": config.experts}
+        limit, what = min((count, what) for what, count in divided.items() if count)
         if self.tp > limit:
             found.append(f"tp={self.tp} is more than the model's {limit} {what}; use --tp {limit} or less")
         if self.pp > (layers := config.layers):

@@ -28,7 +28,7 @@ class Segment:
     """A run of the split axis that is divided on its own: Q, K and V, or gate and up, are fused into one tensor."""
 
     size: int
-    by: Literal["query", "kv", "element"] = "element"
+    by: Literal["query", "kv", "expert", "element"] = "element"
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,11 @@ class ParamSpec:
     @property
     def decays(self) -> bool:
         return self.trained and len(self.shape) > 1
+
+    def replicated_kv_rows(self, config: ModelConfig, tp: int) -> range:
+        """The rows of KV heads, if there are fewer of those than ranks."""
+        rows = sum(segment.size for segment in self.segments if segment.by == "kv") if tp > config.kv_heads else 0
+        return range(self.shape[0] - rows, self.shape[0])
 
     def held_by(self, stage: Stage) -> bool:
         part, second = self.name.split(".")[:2]
@@ -88,6 +93,9 @@ def shard_of(config: ModelConfig, spec: ParamSpec, tp: int, rank: int) -> Shard:
     for segment in spec.segments:
         if segment.by == "element":
             extent = split_range(segment.size, tp, rank)
+        elif segment.by == "expert":
+            own, rows = split_range(config.experts, tp, rank), segment.size // config.experts
+            extent = range(own.start * rows, own.stop * rows)
         else:
             own_heads = heads.query if segment.by == "query" else heads.kv
             extent = range(own_heads.start * config.head_size, own_heads.stop * config.head_size)
@@ -113,18 +121,26 @@ def parameter_count(config: ModelConfig) -> int:
     return sum(math.prod(spec.shape) for spec in stored_params(config))
 
 
+def has_attention_norm(config: ModelConfig, layer: int) -> bool:
+    """A post-norm model's first norm is its embedding's. BERT has one, and a decoder does not."""
+    return config.input_norms and (layer > 0 or config.is_encoder or not config.post_norm)
+
+
 def _param_specs(config: ModelConfig) -> Iterator[ParamSpec]:
     hidden, std = config.hidden, config.init_std
     query = Segment(config.heads * config.head_size, "query")
     kv = Segment(config.kv_heads * config.head_size, "kv")
     ffn, vocab = Segment(config.ffn), Segment(config.vocab)
+    embedding, gamma = config.embedding_size or hidden, 0.0 if config.zero_centered_gamma else 1.0
+    # For what writes to the residual stream, whose variance grows with depth unless it is itself normed.
+    scaled_std = std if config.post_norm else std / math.sqrt(2 * config.layers)
     in_head: GradAllReduce = "never" if config.is_encoder else "sequence_parallel"  # An encoder's sees all tokens.
 
     def replicated(name: str, *shape: int, grad: GradAllReduce, **fields: Any) -> ParamSpec:
         return ParamSpec(name, shape, grad_all_reduce=grad, **fields)
 
     def norm(name: str, grad: GradAllReduce = "sequence_parallel") -> Iterator[ParamSpec]:
-        yield replicated(f"{name}.weight", hidden, grad=grad, is_norm=True, init_mean=1.0)
+        yield replicated(f"{name}.weight", hidden, grad=grad, is_norm=True, init_mean=gamma)
         if config.norm == "layernorm":
             yield replicated(f"{name}.bias", hidden, grad=grad, is_norm=True)
 
@@ -135,32 +151,69 @@ def _param_specs(config: ModelConfig) -> Iterator[ParamSpec]:
             yield ParamSpec(f"{name}.bias", (outputs,), 0, segments)
 
     def row(name: str, inputs: Segment, bias: bool) -> Iterator[ParamSpec]:
-        # These write to the residual stream, whose variance grows with depth unless it is itself normed.
-        scaled_std = std if config.post_norm else std / math.sqrt(2 * config.layers)
         yield ParamSpec(f"{name}.weight", (hidden, inputs.size), 1, (inputs,), init_std=scaled_std, quantized=True)
         if bias:
             yield replicated(f"{name}.bias", hidden, grad="sequence_parallel")
+
+    def qk_norm(name: str, heads: Segment) -> ParamSpec:
+        if config.qk_norm == "all":
+            return ParamSpec(name, (heads.size,), 0, (heads,), is_norm=True, init_mean=gamma)
+        return replicated(name, config.head_size, grad="always", is_norm=True, init_mean=gamma)
+
+    def experts(name: str) -> Iterator[ParamSpec]:
+        """Each expert's rows are together, its gate's before its up's."""
+        width = config.expert_ffn or config.ffn
+        # A rank learns only what its own experts made of the router's weights.
+        yield replicated(f"{name}.router.weight", config.experts, hidden, grad="always", init_std=std)
+        for part, rows, inputs, init in (
+            ("up", (1 + config.gated) * width, hidden, std),
+            ("down", hidden, width, scaled_std),
+        ):
+            stacked = Segment(config.experts * rows, "expert")
+            yield ParamSpec(
+                f"{name}.{part}.weight", (stacked.size, inputs), 0, (stacked,), init_std=init, quantized=True
+            )
+
+    def layer_specs(layer: int, prefix: str) -> Iterator[ParamSpec]:
+        if has_attention_norm(config, layer):
+            yield from norm(f"{prefix}.attention_norm")
+        yield from column(f"{prefix}.qkv", (query, kv, kv), config.qkv_bias)
+        if config.qk_norm:
+            yield qk_norm(f"{prefix}.attention.query_norm.weight", query)
+            yield qk_norm(f"{prefix}.attention.key_norm.weight", kv)
+        yield from row(f"{prefix}.attention_output", query, config.output_bias)
+        if config.output_norms:
+            yield from norm(f"{prefix}.attention_output_norm")
+        if config.input_norms:
+            yield from norm(f"{prefix}.mlp_norm")
+        if config.has_experts(layer):
+            yield from experts(f"{prefix}.experts")
+        else:
+            yield from column(f"{prefix}.mlp_up", (ffn, ffn) if config.gated else (ffn,), config.mlp_bias)
+            yield from row(f"{prefix}.mlp_down", ffn, config.mlp_bias)
+        if config.output_norms:
+            yield from norm(f"{prefix}.mlp_output_norm")
 
     def head_linear(name: str, outputs: int) -> Iterator[ParamSpec]:
         yield replicated(f"{name}.weight", outputs, hidden, grad=in_head, init_std=std)
         yield replicated(f"{name}.bias", outputs, grad=in_head)
 
-    yield ParamSpec(TOKEN_EMBEDDING, (config.vocab, hidden), 0, (vocab,), init_std=std)
+    yield ParamSpec(TOKEN_EMBEDDING, (config.vocab, embedding), 0, (vocab,), init_std=std)
+    if config.embedding_size:
+        yield replicated("embedding.projection.weight", hidden, embedding, grad="never", init_std=std)
     if config.positions == "learned":
         yield replicated("embedding.positions.weight", config.context, hidden, grad="never", init_std=std)
     if config.segments:
         yield replicated("embedding.segments.weight", config.segments, hidden, grad="never", init_std=std)
+    if config.embedding_norm:
+        yield from norm("embedding.norm", "never")
     for layer in range(config.layers):
-        prefix = f"blocks.{layer}"
-        yield from norm(f"{prefix}.attention_norm")
-        yield from column(f"{prefix}.qkv", (query, kv, kv), config.qkv_bias)
-        yield from row(f"{prefix}.attention_output", query, config.output_bias)
-        yield from norm(f"{prefix}.mlp_norm")
-        yield from column(f"{prefix}.mlp_up", (ffn, ffn) if config.gated else (ffn,), config.mlp_bias)
-        yield from row(f"{prefix}.mlp_down", ffn, config.mlp_bias)
+        yield from layer_specs(layer, f"blocks.{layer}")
     yield from norm("head.norm", in_head)
+    if config.embedding_size:
+        yield replicated("head.projection.weight", embedding, hidden, grad=in_head, init_std=std)
     tie = TOKEN_EMBEDDING if config.tied_head else None
-    output = ParamSpec(HEAD_OUTPUT, (config.vocab, hidden), 0, (vocab,), tied_to=tie, init_std=std)
+    output = ParamSpec(HEAD_OUTPUT, (config.vocab, embedding), 0, (vocab,), tied_to=tie, init_std=std)
     if not config.is_encoder:
         yield output
     if "mask" in config.tasks:

@@ -9,6 +9,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from mtnlg.model.attention import Batch
+from mtnlg.model.ops import NormSpec
 from mtnlg.parallel.groups import SingleRankGroup, TensorGroup
 from mtnlg_train.layers.dropout import PlainDropout
 from mtnlg_train.layers.fused_cross_entropy import FusedCrossEntropy
@@ -29,9 +30,9 @@ class FusedOps(PlainDropout):
         self.split = SequenceParallel(SingleRankGroup(), 0, divided=False)  # Set it before each pass.
 
     def norm(
-        self, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, eps: float, centred: bool
+        self, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, spec: NormSpec
     ) -> torch.Tensor:
-        function = partial(super().norm, eps=eps, centred=centred)
+        function = partial(super().norm, spec=spec)
         normed = function(hidden, weight, bias)
         if self._recompute == "selective":  # From clones: ZeRO-3 frees a parameter outside its module's passes.
             clones = (None if tensor is None else tensor.detach().clone() for tensor in (weight, bias))

@@ -23,9 +23,7 @@ def replicated_rows(config: ModelConfig, spec: ParamSpec, tp: int) -> range:
     """The rows of `spec` that more than one tensor rank may hold."""
     if tp > 1 and spec.axis is None:
         return range(spec.shape[0])
-    if tp > config.kv_heads and spec.segments[-1].by == "kv":
-        return range(spec.segments[0].size, spec.shape[0])
-    return range(0)
+    return spec.replicated_kv_rows(config, tp)
 
 
 def tied_across_stages(config: ModelConfig, name: str, pp: int) -> bool:

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import torch
 from torch import fx
 
-from mtnlg.model.attention import rope_frequencies
 from mtnlg.model.linear import Linear, RowParallelLinear, VocabParallelEmbedding
+from mtnlg.model.rope import RopeSpec, rope_frequencies
 from mtnlg.model.support import CPU
 from mtnlg.model.trace import ModelGraph, module_of, only_user, op_of, source_of
 from mtnlg.model.transformer import CoreAttention, Model
@@ -234,7 +234,7 @@ class Lowering:
         norm, width = module_of(node), self._config.hidden
         prepare.weight = self._packer.vector(f"{norm.name}.weight", width).data_ptr()
         prepare.bias = self._packer.vector(f"{norm.name}.bias", width).data_ptr()
-        prepare.centred, prepare.epsilon, prepare.in_place = norm.centred, norm.eps, in_place
+        prepare.centred, prepare.epsilon, prepare.in_place = norm.spec.centred, norm.spec.eps, in_place
         prepare.input = rows = self._read(source_of(node), node)
         if in_place:
             self._results[node] = rows
@@ -247,7 +247,7 @@ class Lowering:
         self._calls.append(("prepare", prepare))
 
     def _rope_table(self) -> Rows:
-        frequencies = self._memory.padded_copy(rope_frequencies(self._config))
+        frequencies = self._memory.padded_copy(rope_frequencies(RopeSpec.of(self._config, 0)))
         cos_sin = self._buffer("cos_sin", self._config.rotary_size or self._config.head_size)
         self._calls.append(("compute_rope_table", structs.RopeTable(frequencies.data_ptr(), cos_sin)))
         return cos_sin

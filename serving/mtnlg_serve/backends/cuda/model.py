@@ -8,10 +8,10 @@ from functools import partial
 import torch
 
 from mtnlg.config import ModelConfig
-from mtnlg.model.attention import rope_frequencies
 from mtnlg.model.linear import ModelContext
 from mtnlg.model.meta_model import meta_model
 from mtnlg.model.ops import Ops
+from mtnlg.model.rope import RopeSpec, rope_cos_sin
 from mtnlg.model.transformer import Model
 from mtnlg.parallel.groups import TensorGroup
 from mtnlg.parallel.layout import Stage
@@ -39,15 +39,20 @@ def _quantized_matmul(matrix: Matrix, inputs: torch.Tensor, _: torch.Tensor, bia
 class _TritonOps(Ops):
     def __init__(self, config: ModelConfig, device: torch.device) -> None:
         super().__init__()
-        if config.positions == "rotary":
-            angles = torch.arange(config.context)[:, None] * rope_frequencies(config)
-            self._cos_sin = torch.cat([angles.cos(), angles.sin()], dim=1).to(device)
+        specs = {RopeSpec.of(config, layer) for layer in range(config.layers)}
+        positions = torch.arange(config.context)
+        self._cos_sin = {spec: torch.cat(rope_cos_sin(spec, positions), dim=1).to(device) for spec in specs if spec}
 
     def rope(
-        self, query: torch.Tensor, key: torch.Tensor, positions: torch.Tensor, config: ModelConfig
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        positions: torch.Tensor,
+        sequence_lengths: torch.Tensor | None,
+        spec: RopeSpec,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """One kernel, where torch launches about twenty."""
-        return rope(query, key, positions, self._cos_sin)
+        return rope(query, key, positions, self._cos_sin[spec])
 
     def lm_head(
         self, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, group: TensorGroup

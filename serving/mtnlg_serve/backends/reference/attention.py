@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch.nn import functional
 
-from mtnlg.model.attention import AttentionSpec, causal_mask
+from mtnlg.model.attention import AttentionSpec, alibi_bias, causal_mask
 from mtnlg_serve.backends.base import KV_BLOCK_SIZE, ScheduledSeq
 
 
@@ -42,7 +42,7 @@ class PagedBatch:
         keys, values = self._cache[spec.layer - self._first_layer]
         keys[self._slot_mapping], values[self._slot_mapping] = key, value
         if spec.window not in self._masks:
-            self._masks[spec.window] = [self._mask(group, spec.window) for group in self._groups]
+            self._masks[spec.window] = [self._mask(group, spec, query.dtype) for group in self._groups]
         output = query.new_empty(query.shape)
         for (tokens, slots), mask in zip(self._groups, self._masks[spec.window], strict=True):
             output[tokens] = functional.scaled_dot_product_attention(
@@ -55,10 +55,13 @@ class PagedBatch:
             ).transpose(1, 2)
         return output
 
-    def _mask(self, group: _SeqGroup, window: int | None) -> torch.Tensor:
+    def _mask(self, group: _SeqGroup, spec: AttentionSpec, dtype: torch.dtype) -> torch.Tensor:
         context = torch.arange(group.slots.shape[1], device=group.slots.device)
-        mask = causal_mask(self.positions[group.tokens].flatten(), context, window)
-        return mask.unflatten(0, group.tokens.shape)[:, None]
+        positions = self.positions[group.tokens]
+        mask = causal_mask(positions.flatten(), context, spec.window).unflatten(0, group.tokens.shape)[:, None]
+        if not spec.alibi_slopes:
+            return mask
+        return alibi_bias(spec.alibi_slopes, positions[:, :, None] - context).to(dtype).masked_fill(~mask, -torch.inf)
 
 
 def _seq_group(members: list[tuple[int, ScheduledSeq]], device: torch.device) -> _SeqGroup:

@@ -7,7 +7,8 @@ from torch.nn import functional
 
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
-from mtnlg.model.attention import AttentionSpec, apply_rope, causal_mask
+from mtnlg.model.attention import AttentionSpec, causal_mask
+from mtnlg.model.rope import apply_rope
 from mtnlg.parallel.layout import heads_of
 from mtnlg.weights.base import InitialWeights
 from mtnlg.weights.quantization import QuantizedShard
@@ -41,7 +42,7 @@ def test_rope_matches_apply_rope_and_leaves_its_inputs(
     angles, positions = 7 * torch.rand(40, rotary_size // 2, generator=generator), torch.tensor([39, 0, 7, 7, 1])
     cos_sin, before = torch.cat([angles.cos(), angles.sin()], 1), (query.clone(), key.clone())
     found = rope_and_cache.rope(query, key, positions.to(device), cos_sin.to(device))
-    expected = [apply_rope(x.cpu(), angles[positions]) for x in before]
+    expected = [apply_rope(x.cpu(), angles[positions].cos(), angles[positions].sin()) for x in before]
     torch.testing.assert_close([x.cpu() for x in found], expected)
     torch.testing.assert_close((query, key), before, rtol=0, atol=0)
 
