@@ -10,6 +10,9 @@ import torch
 import torch.distributed as dist
 
 Reduction = Literal["sum", "max"]
+# torch 2.13 renamed these two, and warns at the old names.
+_all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
 class TensorGroup(Protocol):
@@ -45,34 +48,34 @@ class DistributedGroup:
     """A torch.distributed process group: NCCL on GPUs, gloo on CPUs."""
 
     def __init__(self, group: dist.ProcessGroup | None = None) -> None:
-        self._group = group
+        self.process_group = group
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
 
     def all_reduce(self, tensor: torch.Tensor, reduction: Reduction = "sum") -> None:
         if self.size > 1:
-            dist.all_reduce(tensor, dist.ReduceOp.SUM if reduction == "sum" else dist.ReduceOp.MAX, self._group)
+            dist.all_reduce(tensor, dist.ReduceOp.SUM if reduction == "sum" else dist.ReduceOp.MAX, self.process_group)
 
     def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
         gathered = tensor.new_empty(self.size, *tensor.shape)
         if tensor.is_cuda:  # Given a list, NCCL gathers into a copy.
-            dist.all_gather_into_tensor(gathered, tensor.contiguous(), self._group)
+            _all_gather_single(gathered, tensor.contiguous(), self.process_group)
         else:
-            dist.all_gather(list(gathered), tensor.contiguous(), self._group)
+            dist.all_gather(list(gathered), tensor.contiguous(), self.process_group)
         return gathered
 
     def gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
         """Every rank's tensor on the group's first rank, and an empty list on the others."""
         received = [torch.empty_like(tensor) for _ in range(self.size if self.rank == 0 else 0)]
-        dist.gather(tensor, received, dist.get_global_rank(self._group, 0) if self._group else 0, self._group)
+        dist.gather(tensor, received, group=self.process_group, group_dst=0)
         return received
 
     def start_reduce(self, tensor: torch.Tensor, scatter: bool) -> Callable[[], torch.Tensor]:
         """Start an async reduce-scatter or all-reduce, which may overwrite `tensor`. Call the result to wait for it."""
         if scatter:
             total = tensor.new_empty(len(tensor) // self.size, *tensor.shape[1:])
-            work = dist.reduce_scatter_tensor(total, tensor, group=self._group, async_op=True)
+            work = _reduce_scatter_single(total, tensor, group=self.process_group, async_op=True)
         else:
-            total, work = tensor, dist.all_reduce(tensor, group=self._group, async_op=True)
+            total, work = tensor, dist.all_reduce(tensor, group=self.process_group, async_op=True)
 
         def finish() -> torch.Tensor:
             work.wait()
