@@ -106,6 +106,10 @@ class Ops:
         gamma = weight.view(heads.shape[1:]).to(wide.dtype) + spec.zero_centered_gamma
         return (wide * (squares / span.features + spec.eps).rsqrt() * gamma).to(heads.dtype)
 
+    def add_residual(self, residual: torch.Tensor, branch: torch.Tensor, name: str) -> torch.Tensor:
+        """Adds the output of layer `name` to the residual stream. A trace shows it as the plain addition."""
+        return residual + branch
+
     def scale(self, hidden: torch.Tensor, factor: float) -> torch.Tensor:
         return hidden * factor
 

@@ -192,6 +192,7 @@ class TransformerLayer(nn.Module):
         super().__init__()
         config, self.dropout = model_ctx.config, model_ctx.ops.dropout
         name = self.name = f"blocks.{layer}"
+        self.add_residual = model_ctx.ops.add_residual
         self.post_norm, self.parallel = config.post_norm, config.parallel_residual
         self.ends_embedding = config.post_norm and config.is_encoder and layer == 0
         self.attention_norm = _optional_norm(model_ctx, f"{name}.attention_norm")
@@ -214,14 +215,17 @@ class TransformerLayer(nn.Module):
             normed = self.dropout(normed, batch, "embedding")
         attn_out = self.attention_output(self.attention(self.qkv(normed), batch))
         attn_out = _through(attn_out, self.attention_output_norm, self.scale)
-        attended = (normed if self.post_norm else hidden) + self.dropout(attn_out, batch, self.attention_output.name)
+        attended = self._add(normed if self.post_norm else hidden, attn_out, batch, self.attention_output.name)
         normed = _through(hidden if self.parallel else attended, self.mlp_norm)
         if self.experts is None:
             mlp_out = self.mlp_down(self.activation(self.mlp_up(normed)))
         else:
             mlp_out = self.experts(normed, batch)
         mlp_out = _through(mlp_out, self.mlp_output_norm, self.scale)
-        return (normed if self.post_norm else attended) + self.dropout(mlp_out, batch, f"{self.name}.mlp_down")
+        return self._add(normed if self.post_norm else attended, mlp_out, batch, f"{self.name}.mlp_down")
+
+    def _add(self, residual: torch.Tensor, branch: torch.Tensor, batch: Batch, name: str) -> torch.Tensor:
+        return self.add_residual(residual, self.dropout(branch, batch, name), name)
 
 
 class Head(nn.Module):
