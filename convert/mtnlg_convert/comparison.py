@@ -14,7 +14,7 @@ from mtnlg_convert.streams import StreamKey, Streams
 def compare(source: Streams, result: Weights) -> None:
     """The source is not read again: each of its boxes was hashed as it was streamed."""
     ours, theirs = source.config.model_dump(), result.config.model_dump()
-    if changed := [field for field in ours if ours[field] != theirs[field] and field != "family"]:
+    if changed := source.config.differences(result.config):
         raise _differs(f"it has {changed[0]}={theirs[changed[0]]!r}, not {ours[changed[0]]!r}")
     covered = defaultdict(set)
     for key in source.hashes:

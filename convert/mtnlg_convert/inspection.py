@@ -49,7 +49,7 @@ def _model(config: ModelConfig) -> str:
     """Its sizes, and whatever else does not follow from them."""
     fields = config.model_dump(mode="json")
     sizes = {name: fields[name] for name in _SIZES}
-    own_head_size = {"head_size": config.head_size} if config.hidden % config.heads else {}
+    own_head_size = {"head_size": config.head_size} if config.head_size * config.heads != config.hidden else {}
     usual = ModelConfig.model_validate(sizes | own_head_size).model_dump(mode="json")
     others = {name: value for name, value in fields.items() if value != usual[name]} | own_head_size
     return " ".join(f"{name}={value}" for name, value in (sizes | others).items())

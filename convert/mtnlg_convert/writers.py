@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from functools import reduce
-from itertools import product
+from itertools import chain, product
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,10 @@ import torch
 from mtnlg.checkpoint.manifest import Slice
 from mtnlg.checkpoint.reader import Checkpoint
 from mtnlg.checkpoint.writer import PendingSlice, owned_slices, write_manifest, write_shard
-from mtnlg.huggingface.config import CONFIG, read_config
+from mtnlg.huggingface.config import CONFIG, declared_family, read_config
 from mtnlg.huggingface.generation import GENERATION_CONFIG, generation_file
 from mtnlg.huggingface.index import INDEX, WEIGHTS
-from mtnlg.huggingface.names import dense_mappings, tensor_mappings
+from mtnlg.huggingface.names import TensorMapping, dense_mappings, tensor_mappings
 from mtnlg.huggingface.pooling import dense_path, sentence_files
 from mtnlg.huggingface.reader import HuggingFaceWeights
 from mtnlg.parallel.layout import ParallelLayout
@@ -56,15 +56,14 @@ def write_shards(destination: Path, streams: Streams, layout: ParallelLayout) ->
 
 def write_huggingface(destination: Path, streams: Streams, fields: dict[str, Any], tokenizer: Tokenizer | None) -> None:
     staging = staging_folder(destination)
-    tensors = {
-        part.key: streams.stacked(part.name, part.boxes, part.transposed) for part in tensor_mappings(streams.config)
-    }
+    tensors = {part.key: _stream(streams, part) for part in tensor_mappings(streams.config, declared_family(fields))}
     files = _divide_into_files(tensors)
     for file, contents in files.items():
         write_tensors(staging / file, contents)
     if len(files) > 1:
         weight_map = {key: file for file, contents in files.items() for key in contents}
-        _write_json(staging / INDEX, {"metadata": {"total_size": streams.size}, "weight_map": weight_map})
+        size = sum(stream.size for stream in tensors.values())
+        _write_json(staging / INDEX, {"metadata": {"total_size": size}, "weight_map": weight_map})
     dtype = str(reduce(torch.promote_types, {stream.dtype for stream in tensors.values()})).removeprefix("torch.")
     _write_json(staging / CONFIG, fields | {"dtype": dtype, "torch_dtype": dtype})  # transformers 5's name, and 4's.
     if not streams.config.is_encoder:
@@ -78,6 +77,12 @@ def write_huggingface(destination: Path, streams: Streams, fields: dict[str, Any
         tokenizer.save(staging)
     compare(streams, HuggingFaceWeights(staging, read_config(staging)))
     publish(destination)
+
+
+def _stream(streams: Streams, part: TensorMapping) -> TensorStream:
+    values = streams.stacked(part.name, part.boxes, part.transposed)
+    skipped = [torch.zeros(part.skipped_rows, *part.shape[1:], dtype=values.dtype)] if part.skipped_rows else []
+    return TensorStream(values.dtype, part.shape, chain(skipped, values.chunks))
 
 
 def _divide_into_files(tensors: dict[str, TensorStream]) -> dict[str, dict[str, TensorStream]]:

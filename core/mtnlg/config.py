@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
@@ -287,3 +288,32 @@ class ModelConfig(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
 
     def has_experts(self, layer: int) -> bool:
         return self.experts > 0 and layer not in self.dense_layers
+
+    def window_fields(self, sliding: Sequence[int]) -> dict[str, Any]:
+        """The fields that give `window` to just these layers."""
+        first = min(sliding, default=0)
+        full = tuple(sorted(set(range(first, self.layers)).difference(sliding))) if sliding else ()
+        return {"window": self.window if sliding else None, "window_from_layer": first, "full_attention_layers": full}
+
+    def differences(self, other: ModelConfig) -> list[str]:
+        """The fields that make `other` another model, and not the same one described in another way."""
+        ours, theirs = self._normal_form(), other._normal_form()
+        return [name for name in ours if ours[name] != theirs[name]]
+
+    def _normal_form(self) -> dict[str, Any]:
+        sliding = [layer for layer in range(self.layers) if self.attention_window(layer)]
+        own_base = sliding and (self.rope_scaling or self.window_rope_theta != self.rope_theta)
+        ffn = self.ffn if self.dense_layers else self.expert_ffn or self.ffn
+        usual_scale = self.scale_by_head_size and self.attention_multiplier == self.head_size**-0.5
+        return {
+            **self.model_dump(exclude={"model_type"}),
+            **self.window_fields(sliding),
+            "family": self.is_encoder,
+            "ffn": ffn,
+            "expert_ffn": None if self.expert_ffn == ffn else self.expert_ffn,
+            "rotary_size": None if self.rotary_size == self.head_size else self.rotary_size,
+            "window_rope_theta": self.window_rope_theta if own_base else None,
+            "attention_multiplier": None if usual_scale else self.attention_multiplier,
+            "nope_layers": set(self.nope_layers),
+            "dense_layers": set(self.dense_layers),
+        }

@@ -1,12 +1,10 @@
 import errno
 import json
-import logging
 import os
 import re
 import shutil
 import threading
 import time
-import warnings
 
 import pytest
 import torch
@@ -16,14 +14,10 @@ from safetensors.torch import load_file, save_file
 from mtnlg.checkpoint.reader import Checkpoint
 from mtnlg.errors import MtnlgError
 from mtnlg.loader import find_model
-from mtnlg.model.attention import CausalBatch
-from mtnlg.model.linear import ModelContext
-from mtnlg.model.transformer import Model
 from mtnlg.utils import progress
-from mtnlg.weights import mapped
 from mtnlg_convert import streams, writers
 from mtnlg_convert.conversion import convert
-from support.tiny import ROOT, TEXT, save_hf_model, tokenizer
+from support.tiny import ROOT, TEXT, load_quietly, save_hf_model, tokenizer
 
 TRAINED = ROOT / "tests" / "fixtures" / "checkpoint-v1"
 IDS = torch.randint(101, (2, 23), generator=torch.Generator().manual_seed(0))
@@ -33,69 +27,27 @@ def names_in(folder):
     return sorted(path.name for path in folder.iterdir())
 
 
-def load_quietly(folder, caplog):
-    """The model and tokenizer as transformers loads them, which it must do without a warning."""
-    caplog.clear()
-    library = logging.getLogger("transformers")  # It does not pass its records up to the root logger.
-    library.addHandler(caplog.handler)
-    try:
-        with warnings.catch_warnings(action="error"):
-            model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
-            loaded = transformers.AutoTokenizer.from_pretrained(folder)
-    finally:
-        library.removeHandler(caplog.handler)
-    assert not any(report.values()) and not caplog.text
-    return model, loaded
-
-
-@pytest.mark.parametrize(
-    ("kind", "fields"),
-    [
-        ("gpt2", {}),
-        ("gpt2", {"vocab_size": 101, "tie_word_embeddings": False, "scale_attn_by_inverse_layer_idx": True}),
-        ("llama", {"vocab_size": 101, "rope_parameters": {"rope_type": "linear", "rope_theta": 90.0, "factor": 2.0}}),
-        ("qwen2", {"tie_word_embeddings": True}),
-        ("mistral", {"sliding_window": 5}),
-        ("gpt_neox", {}),
-        (
-            "gpt_neox",
-            {"use_parallel_residual": False, "rotary_pct": 1.0, "rotary_emb_base": 90, "attention_bias": False},
-        ),
-    ],
-    ids=str,
-)
-@torch.no_grad()
-def test_a_model_is_unchanged_at_each_hop_from_hugging_face_and_back(tmp_path, monkeypatch, caplog, kind, fields):
-    monkeypatch.setattr(streams, "CHUNK_ELEMENTS", 1000)  # Tensors take several chunks, as large ones do.
-    monkeypatch.setattr(streams, "BAND_BYTES", 14_000)
-    monkeypatch.setattr(mapped, "_TILE_ELEMENTS", 700)
-    original = save_hf_model(tmp_path / "0", kind, **fields)
-    expected = original(IDS).logits
+@pytest.mark.parametrize("kind", ["gpt2", "qwen2"])
+def test_the_tokenizer_is_unchanged_at_each_hop_from_hugging_face_and_back(tmp_path, kind):
+    save_hf_model(tmp_path / "0", kind)
     # For qwen2, transformers imposes Qwen's own word splitting on any vocabulary.
     words = find_model(tmp_path / "0").tokenizer() if kind == "qwen2" else tokenizer()
-    for hop, options in enumerate([{"tp": 4}, {"tp": 2, "pp": 2}, {"tp": 3, "pp": 3}, {"to": "hf"}], 1):
+    for hop, options in enumerate([{"tp": 4}, {"tp": 3, "pp": 3}, {"to": "hf"}], 1):
         convert(tmp_path / str(hop - 1), tmp_path / str(hop), **options)
-        source = find_model(tmp_path / str(hop))
-        logits = Model(ModelContext(source.config)).load(source.weights())(IDS.flatten(), CausalBatch(*IDS.shape))
-        torch.testing.assert_close(logits, expected.flatten(0, 1), atol=1e-4, rtol=0)
-        assert source.tokenizer().fingerprint == words.fingerprint
-    before, after = (load_file(tmp_path / hop / "model.safetensors") for hop in "04")
-    torch.testing.assert_close(after, before, atol=0, rtol=0)
-    exported, their_tokenizer = load_quietly(tmp_path / "4", caplog)
-    torch.testing.assert_close(exported(IDS).logits, expected, atol=1e-4, rtol=0)
-    assert their_tokenizer.encode(TEXT[:500]) == words.encode(TEXT[:500])
-    assert names_in(tmp_path) == list("01234")
+        assert find_model(tmp_path / str(hop)).tokenizer().fingerprint == words.fingerprint
+    assert load_quietly(tmp_path / "3", "AutoTokenizer").encode(TEXT[:500]) == words.encode(TEXT[:500])
+    assert names_in(tmp_path) == list("0123")
 
 
 @torch.no_grad()
-def test_an_export_that_qwen2_would_tokenize_otherwise_is_written_as_llama(tmp_path, caplog):
+def test_an_export_that_qwen2_would_tokenize_otherwise_is_written_as_llama(tmp_path):
     original, text = save_hf_model(tmp_path / "hf", "qwen2"), "In 1234, cafe\u0301s:\n\n" + TEXT[:500]
     tokenizer().save(tmp_path / "words")
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "hf").encode(text) != tokenizer().encode(text)
     convert(tmp_path / "hf", tmp_path / "ours", tokenizer=tmp_path / "words")
     report = convert(tmp_path / "ours", tmp_path / "out", to="hf")
     assert "Written as llama" in report and "equal token ids" in report
-    exported, their_tokenizer = load_quietly(tmp_path / "out", caplog)
+    exported, their_tokenizer = load_quietly(tmp_path / "out"), load_quietly(tmp_path / "out", "AutoTokenizer")
     assert their_tokenizer.encode(text) == tokenizer().encode(text)
     torch.testing.assert_close(exported(IDS).logits, original(IDS).logits, atol=1e-5, rtol=0)
 
@@ -117,7 +69,7 @@ def test_each_shard_holds_its_own_ranks_rows(tmp_path):
     assert shard["weight/head.output.weight[51:101,0:48]"].shape == (50, 48)
 
 
-def test_a_large_export_is_split_into_files_with_an_index(tmp_path, monkeypatch, caplog):
+def test_a_large_export_is_split_into_files_with_an_index(tmp_path, monkeypatch):
     monkeypatch.setattr(writers, "HUGGINGFACE_FILE_BYTES", 25_000)
     original = save_hf_model(tmp_path / "hf").bfloat16().state_dict()
     convert(tmp_path / "hf", tmp_path / "out", to="hf", dtype="bf16")
@@ -126,7 +78,7 @@ def test_a_large_export_is_split_into_files_with_an_index(tmp_path, monkeypatch,
     sizes = [sum(tensor.nbytes for tensor in file.values()) for file in files]
     assert len(files) > 5 and sum(sizes) == index["metadata"]["total_size"]
     assert all(size <= 25_000 or len(file) == 1 for size, file in zip(sizes, files, strict=True))
-    torch.testing.assert_close(load_quietly(tmp_path / "out", caplog)[0].state_dict(), original, atol=0, rtol=0)
+    torch.testing.assert_close(load_quietly(tmp_path / "out").state_dict(), original, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("dtype", [None, "fp16"])

@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from mtnlg.errors import MtnlgError
 from mtnlg.huggingface.config import from_fields, read_config, to_fields
@@ -14,6 +15,7 @@ from mtnlg.model.transformer import Model
 from mtnlg.parallel.sharding import parameter_count
 from mtnlg.presets import PRESETS
 from mtnlg_convert.conversion import convert
+from support.model_types import DECODERS
 from support.tiny import TEXT, save_hf_bert, save_hf_model
 
 # The values of published models, as transformers 4 spells them.
@@ -74,18 +76,54 @@ def test_published_configs_are_read_and_written_back(fields, billions):
     assert from_fields(transformers.AutoConfig.for_model(**fields).to_dict()) == config
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "gpt_neox", "llama", "mistral", "qwen2"])
+def test_a_published_gemma_relies_on_defaults_and_on_transformers_4s_names():
+    text = {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34, "sliding_window": 1024}
+    text |= {"model_type": "gemma3_text", "rope_scaling": {"factor": 8.0, "rope_type": "linear"}}
+    config = from_fields({"model_type": "gemma3", "text_config": text, "eos_token_id": [1, 106]})
+    assert (round(parameter_count(config) / 1e9, 2), config.context, config.eos_ids) == (3.88, 131072, (1, 106))
+    assert (config.full_attention_layers, config.rope_scaling.factor) == ((5, 11, 17, 23, 29), 8)
+    older = text | {"sliding_window_pattern": 4, "rope_local_base_freq": 70.0, "rope_theta": 900.0}
+    assert from_fields(older).window_rope_theta == 70
+    spelled_out = from_fields(transformers.AutoConfig.for_model(**older).to_dict())
+    assert from_fields(older) == spelled_out.model_copy(update={"bos_id": None, "eos_ids": ()})
+
+
+@pytest.mark.parametrize("name", ["su", "yarn", "longrope"])
+def test_a_published_phi3_gets_the_longrope_factors_of_transformers(name):
+    factors = {"type": name, "short_factor": [1.5] * 48, "long_factor": [7.0] * 48}
+    fields = {"max_position_embeddings": 131072, "original_max_position_embeddings": 4096, "rope_scaling": factors}
+    config = from_fields({"model_type": "phi3", **fields})
+    _, magnitude = ROPE_INIT_FUNCTIONS["longrope"](transformers.Phi3Config(**fields))
+    assert (config.context, config.rope_scaling.original_context) == (131072, 4096)
+    assert (config.rope_scaling.kind, config.rope_scaling.attention_factor) == ("longrope", pytest.approx(magnitude))
+
+
+@pytest.mark.parametrize("kind", ["gemma3", *dict.fromkeys(fields["model_type"] for fields in DECODERS.values())])
 def test_absent_fields_mean_what_they_do_in_transformers(kind):
-    spelled_out = transformers.AutoConfig.for_model(kind).to_dict() | {"bos_token_id": None, "eos_token_id": None}
-    assert from_fields({"model_type": kind}) == from_fields(spelled_out)
+    spelled_out = from_fields(transformers.AutoConfig.for_model(kind).to_dict())
+    assert from_fields({"model_type": kind}) == spelled_out.model_copy(update={"bos_id": None, "eos_ids": ()})
 
 
 @pytest.mark.parametrize(
     ("change", "named"),
     [
         ({"model_type": "gemma2"}, "model_type 'gemma2'"),
-        ({"hidden_act": "relu2"}, "hidden_act 'relu2'"),
-        ({"rope_scaling": {"type": "longrope", "factor": 4.0}}, "rope_scaling of type 'longrope'"),
+        ({"hidden_act": "mish"}, "hidden_act 'mish'"),
+        ({"rope_scaling": {"type": "mrope", "factor": 4.0}}, "rope_scaling of type 'mrope'"),
+        ({"rope_scaling": {"type": "longrope", "factor": 4.0}}, "short_factor"),
+        ({"layer_types": ["linear_attention"] * 28}, "layer_types holds 'linear_attention'"),
+        ({"layer_types": ["full_attention"]}, "layer_types has 1 entries"),
+        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ({"model_type": "gemma3_text", "sliding_window_pattern": 0}, "sliding_window_pattern holds 0"),
+        ({"model_type": "gemma3", "text_config": {"final_logit_softcapping": 30.0}}, "final_logit_softcapping"),
+        ({"model_type": "gemma3", "text_config": {"attn_logit_softcapping": 50.0}}, "attn_logit_softcapping"),
+        ({"model_type": "gemma3", "text_config": []}, "text_config holds"),
+        ({"model_type": "phi3", "rope_scaling": {"type": "linear", "factor": 2.0}}, "only longrope"),
+        ({"model_type": "smollm3", "no_rope_layers": [1, 0]}, "no_rope_layers has 2 entries"),
+        ({"model_type": "opt", "layer_norm_elementwise_affine": False}, "layer_norm_elementwise_affine"),
+        ({"model_type": "bloom", "slow_but_exact": True, "pretraining_tp": 2}, "slow_but_exact"),
+        ({"model_type": "mixtral", "num_local_experts": 0}, "num_local_experts"),
+        ({"model_type": "mixtral", "num_experts_per_tok": 9}, r"num_experts_per_tok \(9\)"),
         ({"rope_scaling": {"rope_type": "yarn", "factor": 2.0, "truncate": False}}, "truncate"),
         ({"rope_scaling": {"rope_type": "yarn", "factor": "much"}}, "factor"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}, "low_freq_factor"),
@@ -105,7 +143,7 @@ def test_absent_fields_mean_what_they_do_in_transformers(kind):
 )
 def test_a_field_that_cannot_be_honoured_is_refused_by_name(change, named):
     with pytest.raises(MtnlgError, match=named):
-        from_fields(change if change.get("model_type") == "gpt2" else QWEN_2_5_1_5B | change)
+        from_fields(change if "model_type" in change else QWEN_2_5_1_5B | change)
 
 
 @pytest.mark.parametrize(

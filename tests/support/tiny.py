@@ -1,6 +1,8 @@
 """Tiny models and texts for tests. No two sizes are equal, and every parameter has values of its own."""
 
 import functools
+import logging.handlers
+import warnings
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -72,12 +74,32 @@ def save_hf_bert(folder, head="ForPreTraining", kind="bert", seed=0, **fields):
     return _save(folder, model, bert_tokenizer(), seed)
 
 
-def _save(folder, model, vocabulary, seed):
+def randomize(model, seed=0):
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             is_norm_weight = parameter.ndim == 1 and name.endswith("weight")
             parameter.normal_(float(is_norm_weight), 0.2, generator=generator)
-    model.save_pretrained(folder)
-    vocabulary.save(folder)
     return model.eval()
+
+
+def _save(folder, model, vocabulary, seed):
+    randomize(model, seed).save_pretrained(folder)
+    vocabulary.save(folder)
+    return model
+
+
+def load_quietly(folder, kind="AutoModelForCausalLM", **options):
+    """What that class of transformers loads from `folder`, which it must do without a warning."""
+    import transformers
+
+    library, handler = logging.getLogger("transformers"), logging.handlers.BufferingHandler(1000)
+    library.addHandler(handler)
+    logging.Logger.warning_once.cache_clear()  # It may have warned of the same thing in an earlier model.
+    try:
+        with warnings.catch_warnings(action="error"):
+            loaded = getattr(transformers, kind).from_pretrained(folder, **options)
+    finally:
+        library.removeHandler(handler)
+    assert not [record.getMessage() for record in handler.buffer]  # Missing and unused tensors are logged too.
+    return loaded

@@ -42,6 +42,7 @@ _SWITCHES = """
 _REQUIRED_VALUES = {"softmax_type": "vanilla", "embedding_multiplier": 1.0}
 _BIGSCIENCE_POSITIONS = {1: "rotary", 2: "absolute", 3: "alibi"}
 SPECIAL_IDS = "mtnlg_special_ids"  # Megatron keeps none, and a chat model has more than its tokenizer tells.
+_OWN_FIELDS = ("bos_id", "eos_ids", "generation", "model_type")
 
 
 def first_given(args: Arguments, *names: str, default: Any = None) -> Any:
@@ -98,7 +99,7 @@ def to_config(args: Arguments, shapes: Shapes, vocab: int) -> ModelConfig:
         raise _unsupported("apply_residual_connection_post_layernorm", True)
     ours.setdefault("family", "llama" if ours["gated"] and ours["positions"] == "rotary" else "gpt")
     if isinstance(special := args.get(SPECIAL_IDS), dict):
-        ours |= {field: special[field] for field in ("bos_id", "eos_ids", "generation") if field in special}
+        ours |= {field: special[field] for field in _OWN_FIELDS if field in special}
     try:
         return ModelConfig.model_validate(ours)
     except ValidationError as error:
@@ -126,7 +127,7 @@ def to_arguments(config: ModelConfig, form: Form) -> Arguments:
         "add_bias_linear": config.output_bias,
         "add_qkv_bias": config.qkv_bias and not config.output_bias,
         "untie_embeddings_and_output_weights": not config.tied_head,
-        "apply_residual_connection_post_layernorm": config.post_norm,
+        "apply_residual_connection_post_layernorm": config.post_norm and config.is_encoder,
         "apply_query_key_layer_scaling": False,
         "bert_binary_head": "pair" in config.tasks,
         "position_embedding_type": "rope" if rotary else "learned_absolute",
@@ -140,13 +141,12 @@ def to_arguments(config: ModelConfig, form: Form) -> Arguments:
         "use_legacy_models": legacy,
         "transformer_impl": "transformer_engine" if form == "te" else "local",
         "orig_vocab_size": config.vocab,
-        SPECIAL_IDS: {"bos_id": config.bos_id, "eos_ids": config.eos_ids, "generation": config.generation},
+        SPECIAL_IDS: {field: getattr(config, field) for field in _OWN_FIELDS},
     }
     shapes = {name: entry.shape for name, entry in sharding_table(config).items()}
-    read_back = to_config(args, shapes, config.vocab).model_dump()
-    fields = config.model_dump(exclude={"family"})
-    if lost := [f"{field}={value!r}" for field, value in fields.items() if read_back[field] != value]:
-        raise MtnlgError(f"Megatron-LM's layout has no way to say {', '.join(lost)}. Keep it in mtnlg's format.")
+    fields = config.model_dump()
+    if lost := [f"{field}={fields[field]!r}" for field in config.differences(to_config(args, shapes, config.vocab))]:
+        raise MtnlgError(f"The Megatron export has no way to say {', '.join(lost)}. Keep it in mtnlg's format.")
     built = ((("mask", "pair"), 2, "tanh"), (("mask",), 0, None), (("classify",), 2, "tanh"))
     if config.is_encoder and (config.tasks, config.segments, config.pooler) not in built:
         raise MtnlgError(

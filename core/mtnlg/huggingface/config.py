@@ -12,17 +12,18 @@ from pydantic import TypeAdapter, ValidationError
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
 from mtnlg.huggingface.encoders import write_encoder
-from mtnlg.huggingface.families.base import Family
-from mtnlg.huggingface.families.registry import FAMILIES, export_family
+from mtnlg.huggingface.families.base import Family, checked
+from mtnlg.huggingface.families.registry import FAMILIES, export_families
 from mtnlg.huggingface.generation import GENERATION_CONFIG, generation_file, legacy_generation, with_generation
 from mtnlg.huggingface.index import INDEX, WEIGHTS, stored_keys
 from mtnlg.huggingface.names import tensor_mappings
 from mtnlg.huggingface.pooling import cross_encoder_note, read_sentence_settings
-from mtnlg.huggingface.rope import LLAMA3_FIELDS, read_rope, write_rope
+from mtnlg.huggingface.rope import LLAMA3_FIELDS, read_rope, rope_fraction, write_rope
 from mtnlg.utils.files import read_json_object
 from mtnlg.utils.validation import describe
 
 CONFIG = "config.json"
+_TYPES = FAMILIES | {family.wrapper: family for family in FAMILIES.values() if family.wrapper}
 
 # The first name of each kind is the one that we write.
 _ACTIVATIONS = {
@@ -38,10 +39,12 @@ _UNSUPPORTED = {
     "quantization_config": "Use the model's unquantized weights; --quantize makes them smaller as they are loaded.",
     "per_layer_config": "Use another model.",
 }
+# The fields of a multimodal model's config that count for its text model too.
+_OUTER_FIELDS = {"bos_token_id", "eos_token_id", "tie_word_embeddings", "transformers_weights", "quantization_config"}
 
 
 def read_config(folder: Path) -> ModelConfig:
-    fields = read_json_object(folder / CONFIG)
+    fields = _text_fields(read_json_object(folder / CONFIG))
     generation = legacy_generation(fields)
     if (folder / GENERATION_CONFIG).is_file():  # Chat models list their end-of-turn tokens only here.
         generation = read_json_object(folder / GENERATION_CONFIG)
@@ -61,12 +64,14 @@ def read_config(folder: Path) -> ModelConfig:
 def from_fields(given: dict[str, Any], keys: Collection[str] = ()) -> ModelConfig:
     """`keys`, the names of the stored tensors, tell which heads an encoder has."""
     family = declared_family(given)
+    given = family.defaults | _text_fields(given)
     ours = {field: value for field, lookup in family.fields.items() if (value := given.get(*lookup)) is not None}
     ours |= {field: given[theirs] for field, theirs in family.aliases.items() if given.get(theirs) is not None}
     translated = {theirs for theirs, _ in family.fields.values()}
     unread = {key: value for key, value in given.items() if key not in translated}
-    ours["activation"] = _activation(ours.get("activation"), family.fields["activation"][0])
-    ours |= family.constants | family.read(unread, keys)
+    if "activation" in family.fields:
+        ours["activation"] = _activation(ours.get("activation"), family.fields["activation"][0])
+    ours |= {"model_type": None if family.matches else family.model_type} | family.constants | family.read(unread, keys)
     if ours.get("positions") == "rotary":
         ours |= read_rope(unread, ours, family.partial_rope)
     if unread.get("is_causal") is False and ours["family"] != "bert":
@@ -76,32 +81,43 @@ def from_fields(given: dict[str, Any], keys: Collection[str] = ()) -> ModelConfi
             raise MtnlgError(f"the field {field} changes the model's results, and is not supported. {fix}")
     if (file := unread.get("transformers_weights")) not in (None, WEIGHTS, INDEX):
         raise MtnlgError(f"transformers_weights names {file!r}. Rename that file to {WEIGHTS}, and remove the field.")
-    layer_types = unread.get("layer_types") if "window" in family.fields else None
+    if "experts" in family.fields and not ours.get("experts"):
+        raise MtnlgError(f"{family.fields['experts'][0]} must be 1 or more in a {family.model_type} model.")
     try:
         config = ModelConfig.model_validate(ours)
+        config = ModelConfig.model_validate(ours | family.derive(config, unread))
     except ValidationError as error:
         raise MtnlgError(f"{_with_their_names(describe(error), family)}.") from error
-    if layer_types and layer_types != _layer_types(config):
-        raise MtnlgError("this pattern of layer_types is not supported: sliding layers must follow the full ones.")
     # transformers fills in GPT-2's ids whatever the vocabulary, so ids outside it mean "none".
     bos, eos = ([i for i in _token_ids(given, f"{x}_token_id") if i in range(config.vocab)] for x in ("bos", "eos"))
     return config.model_copy(update={"bos_id": bos[0] if bos else None, "eos_ids": tuple(dict.fromkeys(eos))})
 
 
 def to_fields(config: ModelConfig) -> dict[str, Any]:
-    family = export_family(config)
+    """The config.json of the first type that reads back as the same model."""
+    errors = []
+    for family in export_families(config):
+        try:
+            return _fields_of(family, config)
+        except MtnlgError as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def _fields_of(family: Family, config: ModelConfig) -> dict[str, Any]:
     ours = config.model_dump() | {"activation": _ACTIVATIONS[config.activation][0]}
     eos = generation_file(config)["eos_token_id"]
     fields: dict[str, Any] = {"model_type": family.model_type, "bos_token_id": config.bos_id, "eos_token_id": eos}
     fields |= {"sentence_transformers": cross_encoder_note(config.cross_encoder)} if config.cross_encoder else {}
     architecture = family.architecture
     fields |= write_encoder(config, architecture) if config.is_encoder else {"architectures": [architecture]}
+    fields |= {} if config.is_encoder else {"pad_token_id": None}  # Its default may lie outside the vocabulary.
     fields |= {theirs: ours[field] for field, (theirs, _) in family.fields.items()}
+    fields |= {"partial_rotary_factor": rope_fraction(config)} if family.partial_rope else {}
     fields |= (write_rope(config) if config.positions == "rotary" else {}) | family.write(config)
-    keys = [part.key for part in tensor_mappings(config)] if config.is_encoder else []
-    in_own_files = config.model_dump(include={"generation", "pooling", "cross_encoder"})
-    read_back = from_fields(fields, keys).model_dump() | in_own_files
-    if lost := [f"{field}={value!r}" for field, value in config.model_dump().items() if read_back[field] != value]:
+    keys = [part.key for part in tensor_mappings(config, family)] if config.is_encoder else []
+    changed, values = config.differences(from_fields(fields, keys)), config.model_dump()
+    if lost := [f"{x}={values[x]!r}" for x in changed if x not in ("generation", "pooling", "cross_encoder")]:
         raise MtnlgError(
             f"transformers' {family.model_type} model has no way to say {', '.join(lost)}. Keep it in mtnlg's format."
         )
@@ -110,9 +126,18 @@ def to_fields(config: ModelConfig) -> dict[str, Any]:
 
 def declared_family(fields: dict[str, Any]) -> Family:
     kind = fields.get("model_type")
-    if not isinstance(kind, str) or kind not in FAMILIES:
-        raise MtnlgError(f"model_type {kind!r} is not supported. Use a model of type {', '.join(FAMILIES)}.")
-    return FAMILIES[kind]
+    if not isinstance(kind, str) or kind not in _TYPES:
+        raise MtnlgError(f"model_type {kind!r} is not supported. Use a model of type {', '.join(sorted(_TYPES))}.")
+    return _TYPES[kind]
+
+
+def _text_fields(fields: dict[str, Any]) -> dict[str, Any]:
+    """Those of the text model, if `fields` are a multimodal model's."""
+    family = _TYPES.get(str(fields.get("model_type")))
+    if family is None or fields["model_type"] != family.wrapper:
+        return fields
+    outer = {name: value for name, value in fields.items() if name in _OUTER_FIELDS and value is not None}
+    return {**checked(fields, "text_config", dict, {}), **outer, "model_type": family.model_type}
 
 
 def _with_their_names(message: str, family: Family) -> str:
@@ -139,7 +164,3 @@ def _activation(name: Any, field: str) -> str:
             return ours
     known = ", ".join(name for names in _ACTIVATIONS.values() for name in names)
     raise MtnlgError(f"{field} {name!r} is not supported. Use a model with one of: {known}.")
-
-
-def _layer_types(config: ModelConfig) -> list[str]:
-    return ["sliding_attention" if config.attention_window(i) else "full_attention" for i in range(config.layers)]

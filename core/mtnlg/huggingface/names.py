@@ -8,7 +8,7 @@ from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
 from mtnlg.huggingface.families.base import Family
 from mtnlg.huggingface.families.bert import DECODER_BIAS, WORD_BIAS
-from mtnlg.huggingface.families.registry import export_family
+from mtnlg.huggingface.families.registry import export_families
 from mtnlg.parallel.regions import Region, shape_of, whole, with_axis
 from mtnlg.parallel.sharding import DENSE, stored_params
 from mtnlg.weights.qkv_order import qkv_by_group
@@ -23,6 +23,8 @@ class TensorMapping:
     region: Region
     transposed: bool  # Stored as [in, out].
     row_order: tuple[range, ...] = ()  # Our rows in the stored order, if that differs.
+    experts: int = 0  # If set, it is stored as [experts, out, in].
+    skipped_rows: int = 0  # Stored before ours, and never used.
 
     @property
     def boxes(self) -> list[Region]:
@@ -31,28 +33,35 @@ class TensorMapping:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return shape_of(self.region[::-1] if self.transposed else self.region)
+        rows, *rest = shape_of(self.region[::-1] if self.transposed else self.region)
+        return (self.experts, rows // self.experts, *rest) if self.experts else (self.skipped_rows + rows, *rest)
 
 
 def tensor_mappings(config: ModelConfig, family: Family | None = None) -> list[TensorMapping]:
-    """By default, with the names of the family that an export would have."""
-    family, found = family or export_family(config), []
+    """By default, with the names of the family that an export tries first."""
+    family, found = family or export_families(config)[0], []
+    names = {**family.names, **(family.post_norm_names if config.post_norm else {})}
     for entry in stored_params(config):
         if entry.name.startswith(DENSE):
             continue
         module, _, kind = entry.name.rpartition(".")
         module, layer = _table_row(config, module)
-        if module not in family.names:
+        if module not in names:
             raise MtnlgError(f"transformers has no model of this kind with {entry.name}. Keep it in mtnlg's format.")
-        theirs = [row] if isinstance(row := family.names[module], str) else row
-        sizes = [segment.size for segment in entry.segments] if len(theirs) > 1 else [entry.shape[0]]
+        theirs = [row] if isinstance(row := names[module], str) else row
+        experts = config.experts if module in ("experts.up", "experts.down") else 0
+        apart = "{expert}" in theirs[0]
+        keys = [f"{x.format(layer, expert=expert)}.{kind}" for expert in range(experts if apart else 1) for x in theirs]
+        by_segment = len(keys) > 1 and not experts
+        sizes = [x.size for x in entry.segments] if by_segment else [entry.shape[0] // len(keys)] * len(keys)
         transposed, start = family.transposed and layer is not None and len(entry.shape) == 2, 0
         order = tuple(qkv_by_group(config)) if family.interleaved_qkv and module == "qkv" else ()
-        for pattern, size in zip(theirs, sizes, strict=True):
+        stacked = 0 if apart else experts
+        skipped = family.position_offset(config) if module == "embedding.positions" else 0
+        for key, size in zip(keys, sizes, strict=True):
             region = with_axis(whole(entry.shape), 0, range(start, start + size))
-            key = f"{pattern.format(layer)}.{kind}"
-            keys = [key] if key != DECODER_BIAS else [WORD_BIAS] if config.tied_head else [WORD_BIAS, DECODER_BIAS]
-            found += [TensorMapping(key, entry.name, region, transposed, order) for key in keys]
+            copies = [key] if key != DECODER_BIAS else [WORD_BIAS] if config.tied_head else [WORD_BIAS, DECODER_BIAS]
+            found += [TensorMapping(copy, entry.name, region, transposed, order, stacked, skipped) for copy in copies]
             start += size
     return found
 
@@ -67,7 +76,7 @@ def _table_row(config: ModelConfig, module: str) -> tuple[str, int | None]:
     """The key in the name table, and the layer number for its `{}`."""
     if not module.startswith("blocks."):
         return ("closing_norm", config.layers - 1) if config.post_norm and module == "head.norm" else (module, None)
-    _, number, module = module.split(".")
+    _, number, module = module.split(".", 2)
     if config.post_norm and module == "attention_norm":
         return "closing_norm" if int(number) else "first_norm", int(number) - 1
     return module, int(number)

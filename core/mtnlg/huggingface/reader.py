@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
 from mtnlg.huggingface.config import CONFIG, declared_family
+from mtnlg.huggingface.families.base import Family
 from mtnlg.huggingface.families.bert import DECODER_BIAS, WORD_BIAS
 from mtnlg.huggingface.families.registry import FAMILIES
 from mtnlg.huggingface.index import weight_files, weight_map
 from mtnlg.huggingface.names import TensorMapping, dense_mappings, tensor_mappings
 from mtnlg.huggingface.pooling import dense_folders
+from mtnlg.parallel.regions import with_axis
 from mtnlg.parallel.sharding import TOKEN_EMBEDDING
 from mtnlg.utils.files import read_json_object
 from mtnlg.weights.mapped import MappedWeights, same_values
@@ -25,13 +28,18 @@ _BUFFER = re.compile(r".*\.((attn|attention)\.(masked_)?bias|rotary_emb\.inv_fre
 _OTHER_HEAD = re.compile(r"(v_head|multiple_choice_head)\.")
 _ROOTS = {str(x.names["embedding.tokens"]).partition(".")[0] for x in FAMILIES.values()} - {"transformer", "model"}
 _PREFIX = re.compile(rf"^(({'|'.join(_ROOTS)})\.)?(transformer\.)?(model\.)?")
-_OTHER_NAMES = {"Norm.gamma": "Norm.weight", "Norm.beta": "Norm.bias", "embed_out.": "lm_head."}
+_RENAMED = {
+    r"Norm\.gamma": "Norm.weight",
+    r"Norm\.beta": "Norm.bias",
+    r"embed_out\.": "lm_head.",
+    r"experts\.(gate_up|down)_proj(?!\.)": r"\g<0>.weight",
+}
 
 
-def _normalized(key: str) -> str:
+def _normalized(key: str, family: Family) -> str:
     """A model saved without its head has no prefix on its keys, and some tensors have been renamed over the years."""
-    for old, new in _OTHER_NAMES.items():
-        key = key.replace(old, new)
+    for pattern, replacement in {**_RENAMED, **family.renamed}.items():
+        key = re.sub(pattern, replacement, key)
     return _PREFIX.sub("", key)
 
 
@@ -42,7 +50,7 @@ def _tensors_in(path: Path) -> dict[str, StoredTensor]:
     return file.tensors(file.content)
 
 
-def _stored_tensors(folder: Path) -> dict[str, StoredTensor]:
+def _stored_tensors(folder: Path, family: Family) -> dict[str, StoredTensor]:
     found: dict[str, StoredTensor] = {}
     for file in weight_files(folder):
         if not (folder / file).is_file():
@@ -52,22 +60,32 @@ def _stored_tensors(folder: Path) -> dict[str, StoredTensor]:
                 "Copy it again, or save the model as safetensors."
             )
         for key, tensor in _tensors_in(folder / file).items():
-            if (first := found.setdefault(_normalized(key), tensor)) is not tensor:
+            name = _normalized(key, family)
+            if not re.fullmatch(family.ignored, name) and (first := found.setdefault(name, tensor)) is not tensor:
                 raise MtnlgError(f"{folder}: {key} is stored twice, in {first.path.name} and {file}. Copy it again.")
     return found
+
+
+def _mappings(config: ModelConfig, family: Family, stored: dict[str, StoredTensor]) -> list[TensorMapping]:
+    """By the family's other names, if a tensor is stored under one of them."""
+    usual = tensor_mappings(config, family)
+    if not family.other_names:
+        return usual
+    other = tensor_mappings(config, replace(family, names={**family.names, **family.other_names}))
+    return other if any(_normalized(x.key, family) in stored for x in set(other) - set(usual)) else usual
 
 
 class HuggingFaceWeights(MappedWeights):
     def __init__(self, folder: Path, config: ModelConfig) -> None:
         super().__init__(config)
-        family = declared_family(read_json_object(folder / CONFIG))
-        unread = _stored_tensors(folder)
+        family = self._family = declared_family(read_json_object(folder / CONFIG))
+        unread = _stored_tensors(folder, family)
         if biases := [unread.pop(key) for key in (WORD_BIAS, DECODER_BIAS) if key in unread]:
             unread |= dict.fromkeys([WORD_BIAS] if config.tied_head else [WORD_BIAS, DECODER_BIAS], biases[-1])
-        self._take(folder, tensor_mappings(config, family), unread)
+        self._take(folder, _mappings(config, family, unread), unread)
         for layer, path in enumerate(dense_folders(folder) if config.pooling else ()):
-            self._take(path, dense_mappings(config, layer), _stored_tensors(path))
-        head = unread.pop(_normalized(f"{family.names['head.output']}.weight"), None)
+            self._take(path, dense_mappings(config, layer), _stored_tensors(path, family))
+        head = unread.pop(_normalized(f"{family.names['head.output']}.weight", family), None)
         if head and not same_values(head, self.stored_boxes[TOKEN_EMBEDDING][0][1]):
             raise MtnlgError(
                 f"{folder}: {head.key} differs from the embedding that it is tied to. "
@@ -81,11 +99,22 @@ class HuggingFaceWeights(MappedWeights):
 
     def _take(self, folder: Path, mappings: list[TensorMapping], unread: dict[str, StoredTensor]) -> None:
         for mapping in mappings:
-            stored = unread.pop(_normalized(mapping.key), None)
+            stored = unread.pop(_normalized(mapping.key, self._family), None)
             if stored is None or stored.shape != mapping.shape:
                 found = "is missing" if stored is None else f"has shape {list(stored.shape)}"
                 raise MtnlgError(
                     f"{folder}: {mapping.key} {found}, but config.json calls for {list(mapping.shape)}. "
                     "Check that the config and the weights belong together."
                 )
-            self.add(mapping.name, mapping.boxes, stored.transposed() if mapping.transposed else stored)
+            self._add(mapping, stored)
+
+    def _add(self, mapping: TensorMapping, stored: StoredTensor) -> None:
+        if mapping.experts:
+            rows = stored.shape[1]
+            for expert in range(mapping.experts):
+                one = stored.rows(range(expert, expert + 1))
+                box = with_axis(mapping.region, 0, range(expert * rows, (expert + 1) * rows))
+                self.add(mapping.name, [box], replace(one, shape=one.shape[1:], strides=one.strides[1:]))
+        else:
+            stored = stored.transposed() if mapping.transposed else stored
+            self.add(mapping.name, mapping.boxes, stored.rows(range(mapping.skipped_rows, stored.shape[0])))

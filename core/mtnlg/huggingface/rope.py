@@ -12,6 +12,7 @@ LLAMA3_FIELDS = {
     "high_frequency_factor": "high_freq_factor",
     "original_context": "original_max_position_embeddings",
 }
+_ORIGINAL = LLAMA3_FIELDS["original_context"]
 _YARN_FIELDS = LLAMA3_FIELDS | {
     "low_frequency_factor": "beta_slow",
     "high_frequency_factor": "beta_fast",
@@ -22,8 +23,13 @@ _SCALING_FIELDS: dict[str, dict[str, str]] = {
     "dynamic": {},
     "llama3": LLAMA3_FIELDS,
     "yarn": _YARN_FIELDS,
+    "longrope": {
+        "original_context": _ORIGINAL,
+        "attention_factor": "attention_factor",
+        "short_factors": "short_factor",
+        "long_factors": "long_factor",
+    },
 }
-_ORIGINAL = LLAMA3_FIELDS["original_context"]
 _SCALED_CONTEXT = "max_sequence_length"  # Vicuna's name. transformers sets no limit, and ignores it.
 
 
@@ -50,6 +56,7 @@ def read_rope(unread: dict[str, Any], ours: dict[str, Any], allow_partial: bool)
         raise MtnlgError("a partial_rotary_factor other than 1 is not supported. Use another model.")
     with suppress(KeyError, TypeError, ValueError, ArithmeticError):  # ModelConfig refuses a bad value by name.
         rope = _yarn_defaults(rope, ours["context"]) | rope if kind == "yarn" else rope
+        rope = _longrope_defaults(rope, ours["context"]) | rope if kind == "longrope" else rope
         # max_position_embeddings may be the length from before scaling.
         if kind in ("linear", "yarn"):
             scaled = unread.get(_SCALED_CONTEXT) or int(rope[_ORIGINAL]) * float(rope["factor"])
@@ -62,7 +69,8 @@ def write_rope(config: ModelConfig) -> dict[str, Any]:
     if (scaling := config.rope_scaling) is None:
         return {"rope_theta": config.rope_theta, "rope_scaling": None}
     fields = {"rope_type": scaling.kind, "factor": scaling.factor}
-    fields |= {theirs: getattr(scaling, ours) for ours, theirs in _SCALING_FIELDS[scaling.kind].items()}
+    values = scaling.model_dump(mode="json")
+    fields |= {theirs: values[ours] for ours, theirs in _SCALING_FIELDS[scaling.kind].items()}
     return {"rope_theta": config.rope_theta, "rope_scaling": fields, _SCALED_CONTEXT: config.context}
 
 
@@ -73,6 +81,11 @@ def _yarn_defaults(rope: dict[str, Any], context: int) -> dict[str, Any]:
     weights = (rope["mscale"], rope["mscale_all_dim"]) if rope.get("mscale") and rope.get("mscale_all_dim") else (1, 0)
     above, below = (0.1 * weight * math.log(max(factor, 1)) + 1 for weight in weights)
     return {"factor": factor, "beta_slow": 1, "beta_fast": 32, "attention_factor": above / below}
+
+
+def _longrope_defaults(rope: dict[str, Any], context: int) -> dict[str, Any]:
+    factor = rope.get("factor", context / rope[_ORIGINAL])
+    return {"factor": factor, "attention_factor": math.sqrt(1 + math.log(max(factor, 1)) / math.log(rope[_ORIGINAL]))}
 
 
 def rope_fraction(config: ModelConfig) -> float:
@@ -86,6 +99,7 @@ def _rotary_size(fraction: Any, sizes: dict[str, Any]) -> int | None:
     if not isinstance(fraction, int | float) or not 0 < fraction <= 1:
         raise MtnlgError(f"rotary_pct or partial_rotary_factor holds {fraction!r}. Give a number above 0, up to 1.")
     try:
-        return None if fraction == 1 else int(int(sizes["hidden"]) // int(sizes["heads"]) * fraction)
+        head_size = int(sizes.get("head_size") or int(sizes["hidden"]) // int(sizes["heads"]))
+        return None if fraction == 1 else int(head_size * fraction)
     except (KeyError, TypeError, ValueError, ArithmeticError):
         return None  # ModelConfig refuses the bad size by name.
