@@ -70,6 +70,7 @@ DECODERS = {
     "smollm3": row("smollm3", 60, 6, 3, 47, no_rope_layers=[0, 1], **_BIASES, **window(11)),
     "granite": row("granite", 40, 5, 1, 57, **_BIASES, **_MULTIPLIERS),
     "gemma3_text": row("gemma3_text", 25, 5, 1, 43, 3, attention_bias=True, **_GEMMA),
+    "olmo2": row("olmo2", 54, 3, 1, 49, attention_bias=True),
     "phi3": row("phi3", 42, 3, 1, 55, sliding_window=19, **_LONGROPE),
     "nemotron": row("nemotron", 39, 6, 3, 63, head_dim=20, **_BIASES),
     "opt": row("opt", 33, 3, ffn_dim=65),
@@ -91,6 +92,7 @@ VARIANTS = {
     "llama3": row("llama", 48, 3, 1, 53, **rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0)),
     "mistral-no-window": DECODERS["mistral"] | {"sliding_window": None},
     "qwen2-any-layers": row("qwen2", 48, 6, 3, 61, 3, **window(9, layer_types=[SLIDING, FULL, SLIDING])),
+    "olmo2-kv-heads": row("olmo2", 60, 6, 3, 49),
     "phi3-4k": row("phi3", 42, 3, 3, 55),
     "opt-no-biases": DECODERS["opt"] | {"enable_bias": False, "word_embed_proj_dim": 21, "tie_word_embeddings": False},
     "qwen3_moe-renormalized": row("qwen3_moe", 40, 5, 1, 41, 3, norm_topk_prob=True, decoder_sparse_step=2)
