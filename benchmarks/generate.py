@@ -32,7 +32,12 @@ from genbench.workers import EngineError, Workers
 from genbench.workloads import ALL_WORKLOADS, Workload
 from mtnlg.utils.cli import positive_int
 
-MODELS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"]
+MODELS = [
+    "openai-community/gpt2",
+    "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+    "ibm-granite/granite-3.1-1b-a400m-instruct",
+]
 WIKITEXT = REPO.parent / "shared" / "data" / "wikitext-103" / "wiki.test.raw.gz"
 
 

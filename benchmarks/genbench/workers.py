@@ -83,7 +83,7 @@ class Workers:
 
     def _load(self, setting: Setting) -> None:
         # Weights, their repacked copy and the cache, with room left for the mapped files of the other engines.
-        needed = (self.shape.layer_weights + self.shape.head_weights) * (6 if setting == REFERENCE else 4)
+        needed = (self.shape.layer_weights(tokens=10**6) + self.shape.head_weights) * (6 if setting == REFERENCE else 4)
         while self.loaded and _available_bytes() < needed:
             self.loaded.popitem()[1].close()
         self.loaded[setting.name] = Worker(setting, self.model, self.threads)

@@ -8,14 +8,23 @@ TINY = Shape(layers=1, hidden=4, query_width=4, kv_width=2, mlp_weights=52, voca
 
 def test_gpt2_weights_are_counted() -> None:
     shape = Shape.from_config({"model_type": "gpt2", "n_layer": 12, "n_embd": 768, "vocab_size": 50257})
-    assert (shape.layer_weights, shape.head_weights) == (12 * 12 * 768**2, 768 * 50257)
+    assert (shape.layer_weights(), shape.head_weights) == (12 * 12 * 768**2, 768 * 50257)
 
 
 def test_gqa_shrinks_the_weights() -> None:
     config = {"model_type": "llama", "num_hidden_layers": 32, "hidden_size": 960, "intermediate_size": 2560}
     shape = Shape.from_config(config | {"num_attention_heads": 15, "num_key_value_heads": 5, "vocab_size": 49152})
     norm_weights = 65 * 960
-    assert shape.layer_weights + shape.head_weights + norm_weights == 361_821_120  # SmolLM2-360M.
+    assert shape.layer_weights() + shape.head_weights + norm_weights == 361_821_120  # SmolLM2-360M.
+
+
+def test_a_token_uses_only_its_experts_and_many_tokens_all() -> None:
+    config = {"model_type": "granitemoe", "num_hidden_layers": 24, "hidden_size": 1024, "intermediate_size": 512}
+    config |= {"num_attention_heads": 16, "num_key_value_heads": 8, "vocab_size": 49155}
+    shape = Shape.from_config(config | {"num_local_experts": 32, "num_experts_per_tok": 8})
+    norms_and_routers = 49 * 1024 + 24 * 32 * 1024
+    assert shape.layer_weights(512) + shape.head_weights + norms_and_routers == 1_334_628_352  # Granite 3.1 1B.
+    assert shape.layer_weights(512) - shape.layer_weights() == 24 * 24 * 3 * 1024 * 512
 
 
 def test_a_prompt_pays_for_the_head_once_and_for_causal_attention() -> None:
