@@ -18,6 +18,7 @@ from mtnlg_serve.backends.cpu import logits, structs
 from mtnlg_train import layers
 
 C_TYPES = {ctypes.c_int64: "int64_t", ctypes.c_uint64: "uint64_t", ctypes.c_float: "float", ctypes.c_double: "double"}
+C_TYPES[ctypes.c_int32] = "int32_t"
 BY_FORMAT_CODE = {"q": ctypes.c_int64, "Q": ctypes.c_uint64, "d": ctypes.c_double}
 DERIVED = {"PANEL_BYTES": "sizeof(Panel)", "PANEL_INPUT_BITS": "PANEL_WORDS * 32", "RUN_BYTES": "sizeof(Run)"}
 
@@ -103,7 +104,7 @@ def test_constants_and_enums_match_c():
     values |= {(name or "identity").upper(): value for name, value in structs.ACTIVATIONS.items()}
     values |= {f"BY_{name.removesuffix('s').upper()}": value for name, value in structs.LOOKUP_KEYS.items()}
     values["KV_BLOCK_SIZE"] = KV_BLOCK_SIZE
-    sources = [kernels_of(cpu) / "lookup.c", kernels_of(cpu) / "encode.h", "functions.h"]
+    sources = [kernels_of(cpu) / "lookup.c", kernels_of(cpu) / "experts.c", kernels_of(cpu) / "encode.h", "functions.h"]
     assert compile_errors(sources, [f"{name} == {value}" for name, value in values.items()]) == ""
     assert "STRIP == 63" in compile_errors(sources, ["STRIP == 63"])
 

@@ -37,6 +37,38 @@ SHAPES = {
     "windowed": ModelConfig(
         family="llama", hidden=64, heads=7, kv_heads=1, head_size=64, window=21, qkv_bias=True, mlp_bias=True, **_SMALL
     ),
+    "experts": ModelConfig(
+        family="llama",
+        hidden=70,
+        heads=6,
+        kv_heads=3,
+        head_size=12,
+        experts=7,
+        experts_per_token=3,
+        expert_ffn=270,
+        qk_norm="head",
+        embedding_multiplier=3,
+        residual_multiplier=0.6,
+        logits_divisor=2,
+        nope_layers=[1],
+        **_SMALL,
+    ),
+    "output norms": ModelConfig(
+        family="gpt",
+        hidden=66,
+        heads=6,
+        kv_heads=2,
+        ffn=70,
+        positions="alibi",
+        activation="relu2",
+        input_norms=False,
+        output_norms=True,
+        qk_norm="all",
+        zero_centered_gamma=True,
+        embedding_norm=True,
+        embedding_size=90,
+        **_SMALL,
+    ),
 }
 _NEOX = {"family": "gpt", "positions": "rotary", "parallel_residual": True, "activation": "gelu", "tied_head": False}
 NEOX_SHAPES = {
@@ -153,6 +185,11 @@ def scattered_logits(backend, sequences, seed):
     return found
 
 
-def relative_error(ours, theirs):
-    """Of the worst row."""
-    return ((ours - theirs).norm(dim=1) / theirs.norm(dim=1)).max().item()
+def relative_error(ours, theirs, quantile=1.0):
+    """By default of the worst row."""
+    return ((ours - theirs).norm(dim=1) / theirs.norm(dim=1)).quantile(quantile).item()
+
+
+def judged_rows(config, precision):
+    """Rounding may change a token's choice between two experts that nearly tie, and with it the token's logits."""
+    return 0.75 if config.experts and precision != "fp32" else 1.0

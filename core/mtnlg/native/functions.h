@@ -5,7 +5,7 @@
 
 #define LOG2_E 1.44269504089f
 
-typedef enum { IDENTITY, GELU, GELU_TANH, RELU, SILU, ROUGH_GELU } Activation;
+typedef enum { IDENTITY, GELU, GELU_TANH, RELU, SILU, RELU2, ROUGH_GELU } Activation;
 
 // 2^x for x up to 127. It is exactly 0 from -127 down, so that a masked score counts for nothing.
 INLINE Floats power_of_two(Floats x) {
@@ -61,6 +61,7 @@ INLINE Floats activate(Activation activation, Floats x) {
     case ROUGH_GELU: return rough_gelu(x);
     case GELU_TANH: return logistic_gate(x, x * multiply_add(x * x, splat(0.044715f * factor), splat(factor)));
     case RELU: return maximum(splat(0), x);
+    case RELU2: return maximum(splat(0), x) * maximum(splat(0), x);
     case SILU: return logistic_gate(x, x * -LOG2_E);
     default: return x;
     }

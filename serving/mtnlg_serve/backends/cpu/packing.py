@@ -12,7 +12,7 @@ from mtnlg.errors import MtnlgError
 from mtnlg.parallel.groups import TensorGroup
 from mtnlg.parallel.layout import split_range
 from mtnlg.parallel.regions import whole
-from mtnlg.parallel.sharding import HEAD_OUTPUT, TOKEN_EMBEDDING, shard_of
+from mtnlg.parallel.sharding import HEAD_OUTPUT, TOKEN_EMBEDDING, ParamSpec, shard_of
 from mtnlg.weights.base import Weights
 from mtnlg_serve.backends.cpu.memory import Arena
 from mtnlg_serve.backends.cpu.native import Kernels, Program
@@ -24,7 +24,7 @@ _CHUNK_ELEMENTS = 1 << 19
 @dataclass(frozen=True)
 class Packed:
     matrix: Matrix
-    outputs: int  # After gating.
+    outputs: int  # After gating; of one expert, if it has several.
     lead: int  # Inputs of other ranks that come first, so that rotations and groups are those of the whole matrix.
 
 
@@ -40,28 +40,32 @@ class Packer:
         strips = functional.pad(values, (0, round_up(length) - length)).view(1 + gated, -1, STRIP)
         return self._arena.padded_copy(strips.transpose(0, 1).flatten())
 
-    def table(self, name: str, ids: range, kind: Format) -> Matrix:
-        """Rows that are only looked up. They stay whole, since a row in a strip is spread over many cache lines."""
+    def table(self, name: str, ids: range, kind: Format, spare_rows: int = 0) -> Matrix:
+        """An embedding's or a router's rows. They stay whole, since a strip spreads a row over many cache lines."""
         columns = range(self._weights.table[name].shape[1])
         width, dtype = round_up(len(columns)), torch.bfloat16 if kind == Format.BF16 else torch.float32
-        table = self._arena.bytes(len(ids) * width * dtype.itemsize).view(dtype).view(len(ids), width)
+        table = self._arena.bytes((len(ids) + spare_rows) * width * dtype.itemsize).view(dtype).view(-1, width)
+        table = table[: len(ids)]
         step = max(1, _CHUNK_ELEMENTS // width)
         for first in range(0, len(ids), step):
             table[first : first + step, : len(columns)] = self._weights.read(name, (ids[first : first + step], columns))
         return Matrix(table.data_ptr(), format=kind, inputs=width)
 
-    def matrix(self, name: str, kind: Format, gated: bool = False) -> Packed:
+    def matrix(self, name: str, kind: Format, gated: bool = False, factor: float = 1.0) -> Packed:
+        """`factor` multiplies its outputs. Stacked experts lie one after another, each in whole strips."""
         spec = self._weights.table[name]
         slices = shard_of(self._weights.config, spec, self._group.size, self._group.rank).slices
         columns = read = slices[0].region[1]
         if kind >= Format.INT8:
             read = range(columns.start // STRIP * STRIP, min(spec.shape[1], round_up(columns.stop)))
-        halves = [[part.region[0]] for part in slices] if gated else [[part.region[0] for part in slices]]
-        outputs, inputs = sum(map(len, halves[0])), round_up(len(read))
+        parts = self._row_ranges(spec, [part.region[0] for part in slices], gated)
+        outputs, inputs = sum(map(len, parts[0])), round_up(len(read))
         strip_words = inputs * STRIP * kind.bits // 32 + (inputs if kind == Format.INT4 else 0)
-        shape = (round_up(outputs) // STRIP, len(halves))
-        strips = self._arena.floats(shape[0] * shape[1] * strip_words).view(torch.int32).view(*shape, -1)
-        scales = self._arena.floats(shape[0] * shape[1] * STRIP).view(*shape, STRIP).fill_(1)
+        halves, count = 1 + gated, round_up(outputs) // STRIP
+        strips = (
+            self._arena.floats(len(parts) * count * strip_words).view(torch.int32).view(-1, count, halves, strip_words)
+        )
+        scales = self._arena.floats(len(parts) * count * STRIP).view(-1, count, halves, STRIP).fill_(factor)
         matrix = Matrix(strips.data_ptr(), scales.data_ptr(), format=kind, inputs=inputs)
         standardize = kind == Format.INT8 and name in (TOKEN_EMBEDDING, HEAD_OUTPUT)
         if standardize:
@@ -69,22 +73,29 @@ class Packer:
             matrix.centres, matrix.spreads = centres.data_ptr(), spreads.data_ptr()
         # By the whole matrix's width, so that ranks that agree on scales do so in the same chunks.
         step = max(1, _CHUNK_ELEMENTS // (STRIP * spec.shape[1]))
-        for half, ranges in enumerate(halves):
-            for first in range(0, shape[0], step):
-                index = (slice(first, first + step), half)
-                rows = range(first * STRIP, min(first + step, shape[0]) * STRIP)
+        for number, ranges in enumerate(parts):
+            for first in range(0, count, step):
+                index = (number // halves, slice(first, first + step), number % halves)
+                rows = range(first * STRIP, min(first + step, count) * STRIP)
                 values = self._read(name, ranges, rows, read, inputs)
                 if standardize:
                     values[:, : len(read)].div_(spreads[: len(read)]).sub_(centres[: len(read)])
                 if kind == Format.INT8:
                     values, row_scales = self._to_int8(name, values, across_ranks=spec.axis == 1)
-                    scales[index] = row_scales.view(-1, STRIP)
+                    scales[index] *= row_scales.view(-1, STRIP)
                 if kind == Format.INT4:
                     self._write_int4(name, values, strips[index])
                 else:
                     stored = values.bfloat16() if kind == Format.BF16 else values
                     _write_lines(self._in_parts(stored, kind), strips[index])
         return Packed(matrix, outputs, columns.start - read.start)
+
+    def _row_ranges(self, spec: ParamSpec, rows: list[range], gated: bool) -> list[list[range]]:
+        """The rows of each part that starts a strip: the gate and what it gates, of each expert."""
+        if not spec.segments or spec.segments[0].by != "expert":
+            return [[half] for half in rows] if gated else [rows]
+        size = spec.shape[0] // self._weights.config.experts // (1 + gated)
+        return [[range(start, start + size)] for start in rows[0][::size]]
 
     def _column_statistics(self, name: str) -> tuple[torch.Tensor, torch.Tensor]:
         """A table's centres and spreads, from rows that every layout samples alike.

@@ -40,7 +40,7 @@ class CpuRank:
         kernels = self._kernels = shared_kernels(path, options.threads, options.cores, rank_info.rank)
         self.group: TensorGroup = SingleRankGroup()
         if rank_info.size > 1:
-            self.group = SharedMemoryGroup(kernels, rank_info, tokens, config.hidden)
+            self.group = SharedMemoryGroup(kernels, rank_info, tokens, max(config.hidden, config.embedding_size or 0))
         self._stage = stage_of(config, rank_info.stages, rank_info.stage)
         model = Model(ModelContext(config, self.group, device="meta"), self._stage)
         formats = Formats(Format[options.dtype.upper()], Format[precision.upper()])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ctypes import Structure, c_double, c_int64, c_void_p
+from ctypes import Structure, c_double, c_int32, c_int64, c_void_p
 from enum import IntEnum
 
 STRIP = 64
@@ -10,8 +10,9 @@ GROUP = 32
 ENCODED_ROWS = 8
 PANEL_BYTES, PANEL_INPUT_BITS = 320, 2048
 SPARE_PANELS = 15  # An AMX tile reads 16 rows, however few are in use.
+SCORED_AT_ONCE = 4
 RUN_BYTES = 32
-ACTIVATIONS = {None: 0, "gelu": 1, "gelu_tanh": 2, "relu": 3, "silu": 4}
+ACTIVATIONS = {None: 0, "gelu": 1, "gelu_tanh": 2, "relu": 3, "silu": 4, "relu2": 5}
 LOOKUP_KEYS = {"ids": 0, "positions": 1, "segments": 2}
 
 
@@ -71,6 +72,7 @@ class Step(Structure):
         selected_rows=c_void_p,
         segments=c_void_p,
         positions=c_void_p,
+        sequence_lengths=c_void_p,
         runs=c_void_p,
         run_count=c_int64,
         max_tokens=c_int64,
@@ -95,6 +97,41 @@ class Linear(Structure):
         encoded_output=Encoded,
         work=Scratch,
         following=c_void_p,
+        groups=c_void_p,
+    )
+
+
+class ExpertChunk(Structure):
+    _fields_ = _fields(expert=c_int32, first_row=c_int32, rows=c_int32)
+
+
+class ExpertChunks(Structure):
+    _fields_ = _fields(pairs=c_int64, count=c_int64, chunks=c_void_p)
+
+
+class Experts(Structure):
+    _fields_ = _fields(
+        input=Rows,
+        selected=c_int64,
+        router=c_void_p,
+        experts=c_int64,
+        top_k=c_int64,
+        renormalize=c_int64,
+        first_own=c_int64,
+        own=c_int64,
+        scores=Rows,
+        chosen=c_void_p,
+        weights=c_void_p,
+        sorted_rows=c_void_p,
+        next_rows=c_void_p,
+        groups=c_void_p,
+        panels=c_int64,
+        token_panels=c_void_p,
+        pair_panels=c_void_p,
+        pair_outputs=Rows,
+        output=Rows,
+        scale=c_double,
+        accumulate=c_int64,
     )
 
 
@@ -106,7 +143,8 @@ class Prepare(Structure):
         bias=c_void_p,
         centred=c_int64,
         epsilon=c_double,
-        in_place=c_int64,
+        kept=Rows,
+        accumulate=c_int64,
         lead=c_int64,
         shifted=Scratch,
         matrix=Matrix,
@@ -115,7 +153,9 @@ class Prepare(Structure):
 
 
 class Lookup(Structure):
-    _fields_ = _fields(matrix=Matrix, first_id=c_int64, id_count=c_int64, key=c_int64, output=Rows, accumulate=c_int64)
+    _fields_ = _fields(
+        matrix=Matrix, first_id=c_int64, id_count=c_int64, key=c_int64, output=Rows, accumulate=c_int64, scale=c_double
+    )
 
 
 class Select(Structure):
@@ -123,7 +163,22 @@ class Select(Structure):
 
 
 class RopeTable(Structure):
-    _fields_ = _fields(frequencies=c_void_p, cos_sin=Rows)
+    _fields_ = _fields(
+        frequencies=c_void_p, long_frequencies=c_void_p, long_above=c_int64, magnitude=c_double, cos_sin=Rows
+    )
+
+
+class QkNorm(Structure):
+    _fields_ = _fields(
+        heads=Rows,
+        weight=c_void_p,
+        size=c_int64,
+        features=c_int64,
+        epsilon=c_double,
+        counted=c_int64,
+        partial=Rows,
+        total=Rows,
+    )
 
 
 class Attention(Structure):
@@ -137,6 +192,7 @@ class Attention(Structure):
         window=c_int64,
         selected=c_int64,
         cos_sin=Rows,
+        alibi_slopes=c_void_p,
         format=c_int64,
         cache=c_void_p,
         block_stride=c_int64,

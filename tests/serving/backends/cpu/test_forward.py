@@ -11,6 +11,7 @@ from support.cpu_models import (
     STEP_TOKENS,
     TOLERANCES,
     RandomModel,
+    judged_rows,
     load,
     on_ranks,
     random_tokens,
@@ -25,7 +26,9 @@ from support.cpu_models import (
 def test_logits_match_torch(variant, shape, precision):
     model, tokens = RandomModel(SHAPES[shape], exact_in=precision), random_tokens(151)
     ours = whole_logits(load(model, variant, precision, threads=2), tokens)
-    assert relative_error(ours, model.torch_logits(tokens)) < TOLERANCES[precision]
+    assert (
+        relative_error(ours, model.torch_logits(tokens), judged_rows(model.config, precision)) < TOLERANCES[precision]
+    )
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
@@ -41,11 +44,27 @@ def test_logits_have_the_same_bits_in_any_batch_chunks_blocks_and_threads(varian
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize(("shape", "ranks"), [("gpt", 3), ("llama", 2), ("llama", 5)])
+@pytest.mark.parametrize(
+    ("shape", "ranks"), [("gpt", 3), ("llama", 2), ("llama", 5), ("experts", 3), ("output norms", 3)]
+)
 def test_tensor_ranks_together_match_torch(variant, shape, ranks, precision):
     model, tokens = RandomModel(SHAPES[shape], exact_in=precision), random_tokens(40)
     shards = on_ranks(ranks, lambda rank_info: whole_logits(load(model, variant, precision, 2, rank_info), tokens))
-    assert relative_error(torch.cat(shards, dim=1), model.torch_logits(tokens)) < TOLERANCES[precision]
+    error = relative_error(torch.cat(shards, dim=1), model.torch_logits(tokens), judged_rows(model.config, precision))
+    assert error < TOLERANCES[precision]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_an_expert_that_no_token_chooses_is_not_read(variant, precision):
+    """All scores tie, so every token takes the first three experts, in several chunks. The other rank gets none."""
+    model, tokens = RandomModel(SHAPES["experts"], exact_in=precision), random_tokens(151)
+    for layer in range(2):
+        model.tensors[f"blocks.{layer}.experts.router.weight"].zero_()
+    expected = model.torch_logits(tokens)
+    for name in ("blocks.0.experts.up.weight", "blocks.1.experts.down.weight"):
+        model.tensors[name].unflatten(0, (7, -1))[3:] = torch.nan
+    shards = on_ranks(2, lambda rank_info: whole_logits(load(model, variant, precision, 2, rank_info), tokens))
+    assert relative_error(torch.cat(shards, dim=1), expected) < TOLERANCES[precision]
 
 
 @pytest.mark.parametrize("precision", ["fp32", "int8"])

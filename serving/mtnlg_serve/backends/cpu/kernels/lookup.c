@@ -10,6 +10,7 @@ typedef struct {
     int64_t key;
     Rows output;
     int64_t accumulate;
+    double scale;
 } Lookup;
 
 typedef struct {
@@ -27,7 +28,7 @@ INLINE float weight_in(Format format, uint32_t word, int index) {
     return weight.value;
 }
 
-INLINE void add_row(Format format, const Matrix *matrix, int64_t id, float *out) {
+INLINE void add_row(Format format, const Matrix *matrix, int64_t id, float scale, float *out) {
     const uint32_t *word =
         (const uint32_t *)(matrix->strips + id / STRIP * strip_bytes(format, matrix->inputs)) + id % STRIP;
     for (int64_t start = 0; start < matrix->inputs; start += STRIP) {
@@ -40,15 +41,16 @@ INLINE void add_row(Format format, const Matrix *matrix, int64_t id, float *out)
             Floats value = load(stored + column - start);
             if (format == INT8)
                 value = (value * matrix->scales[id] + load(matrix->centres + column)) * load(matrix->spreads + column);
-            store(out + column, load(out + column) + value);
+            store(out + column, load(out + column) + value * scale);
         }
     }
 }
 
-static void add_plain_row(const Matrix *table, int64_t id, float *out) {
-    for (int64_t column = 0, at = id * table->inputs; column < table->inputs; column += LANES, at += LANES)
-        store(out + column, load(out + column) + (table->format == FP32 ? load(table->strips + at * 4)
-                                                                        : load_bf16(table->strips + at * 2)));
+static void add_plain_row(const Matrix *table, int64_t id, float scale, float *out) {
+    for (int64_t column = 0, at = id * table->inputs; column < table->inputs; column += LANES, at += LANES) {
+        const Floats value = table->format == FP32 ? load(table->strips + at * 4) : load_bf16(table->strips + at * 2);
+        store(out + column, load(out + column) + value * scale);
+    }
 }
 
 EXPORT void lookup(Thread *thread, const Lookup *lookup) {
@@ -61,10 +63,10 @@ EXPORT void lookup(Thread *thread, const Lookup *lookup) {
         if (!lookup->accumulate) memset(out, 0, matrix->inputs * sizeof(float));
         const int64_t id = ids[row] - lookup->first_id;
         if (id < 0 || id >= lookup->id_count) continue;
-        if (!matrix->scales) add_plain_row(matrix, id, out);
-        else if (matrix->format == FP32) add_row(FP32, matrix, id, out);
-        else if (matrix->format == BF16) add_row(BF16, matrix, id, out);
-        else add_row(INT8, matrix, id, out);
+        if (!matrix->scales) add_plain_row(matrix, id, lookup->scale, out);
+        else if (matrix->format == FP32) add_row(FP32, matrix, id, lookup->scale, out);
+        else if (matrix->format == BF16) add_row(BF16, matrix, id, lookup->scale, out);
+        else add_row(INT8, matrix, id, lookup->scale, out);
     }
 }
 

@@ -10,11 +10,12 @@ typedef struct {
     const float *weight, *bias;  // Of the norm; NULL for none.
     int64_t centred;
     double epsilon;
-    int64_t in_place;  // The normalised rows also replace the input.
+    Rows kept;           // If it has values, the normalised rows also go here. It may be the input.
+    int64_t accumulate;  // They are added to `kept`.
     int64_t lead;  // Zeros put before each row, where a rank's shard starts inside 64 inputs that are rotated together.
     Scratch shifted;
     Matrix matrix;   // The one that will multiply these rows.
-    Encoded output;  // It has no panels after an encoder's last norm.
+    Encoded output;  // It has no panels where no matmul follows.
 } Prepare;
 
 INLINE float mean_of(const float *row, int64_t width) {
@@ -55,7 +56,10 @@ INLINE void prepare_some(Format format, const Prepare *prepare, Rows input, int6
                 if (prepare->weight)
                     value = multiply_add((value - means[row]) * gains[row], load(prepare->weight + column),
                                          load(prepare->bias + column));
-                if (prepare->in_place) store(row_of(&input, row) + column, value);
+                if (prepare->kept.values) {
+                    float *kept = row_of(&prepare->kept, first + row) + column;
+                    store(kept, prepare->accumulate ? load(kept) + value : value);
+                }
                 if (prepare->matrix.spreads) {
                     value *= load(prepare->matrix.spreads + column);
                     shifts[row] = multiply_add(value, load(prepare->matrix.centres + column), shifts[row]);

@@ -17,6 +17,7 @@ struct Step {
     int64_t rows[2];  // All tokens, and the selected ones: those that need logits, or an encoder's final states.
     const int32_t *ids, *selected_rows, *segments;
     int32_t *positions;
+    int32_t *sequence_lengths;  // Of each token's sequence, with the tokens that later steps will prefill.
     Run *runs;
     int64_t run_count;
     int64_t max_tokens, context, vocabulary, segment_count, num_blocks;

@@ -11,6 +11,7 @@ typedef struct {
     int64_t window;
     int64_t selected;  // Only the selected rows' outputs will be read.
     Rows cos_sin;      // RoPE's table: each token's cosines, then its sines. Its values are NULL without RoPE.
+    const float *alibi_slopes;  // For each query head, or NULL.
     int64_t format;    // Of the cache. An encoder has none, and gives that of its weights.
     uint8_t *cache;  // This layer's part of block 0.
     int64_t block_stride;

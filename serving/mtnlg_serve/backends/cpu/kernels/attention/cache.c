@@ -4,7 +4,9 @@
 #include <math.h>
 
 typedef struct {
-    const float *frequencies;
+    const float *frequencies, *long_frequencies;
+    int64_t long_above;  // With longrope, longer sequences have the long frequencies. Otherwise 0.
+    double magnitude;
     Rows cos_sin;
 } RopeTable;
 
@@ -12,8 +14,11 @@ EXPORT void compute_rope_table(Thread *thread, const RopeTable *arguments) {
     const int64_t half = arguments->cos_sin.width / 2;
     EACH_IN_RANGE (thread, thread->step->rows[0], row) {
         float *out = row_of(&arguments->cos_sin, row);
+        const bool is_long = arguments->long_above && thread->step->sequence_lengths[row] > arguments->long_above;
+        const float *frequencies = is_long ? arguments->long_frequencies : arguments->frequencies;
         for (int64_t pair = 0; pair < half; pair++)
-            sincosf(thread->step->positions[row] * arguments->frequencies[pair], out + half + pair, out + pair);
+            sincosf(thread->step->positions[row] * frequencies[pair], out + half + pair, out + pair);
+        for (int64_t each = 0; each < 2 * half; each++) out[each] *= (float)arguments->magnitude;
     }
 }
 

@@ -51,6 +51,7 @@ INLINE void add_query(Format format, const Attention *attention, Work *work, int
     Query *query = &work->queries[index];
     // The top is finite, since a window may mask a query's whole first chunk.
     *query = (Query){.top = -1e37f, .position = position};
+    if (attention->alibi_slopes) query->slope = attention->alibi_slopes[head];
     query->destination = row_of(&attention->output, row) + head * attention->head_size;
     read_head(format, attention, row, head, false, values);
     if (is_integer(format)) query->scale = scale * round_to_integers(values, size, operand_limit(format));

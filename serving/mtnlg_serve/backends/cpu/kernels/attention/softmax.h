@@ -17,6 +17,7 @@
 typedef struct {
     Floats total;  // Of its softmax weights so far, by lane. A token's lane depends only on its position.
     float top;     // Its largest score so far.
+    float slope;   // ALiBi's, or 0.
     float scale;   // Of an integer query, with what cancels the keys' offset.
     int32_t offset, position;
     float *destination;
@@ -32,8 +33,12 @@ INLINE Ints lies_outside(Span span, int token) {
     return (tokens < span.oldest) | (tokens > span.newest);
 }
 
-// Leaves the scores as floats that lack only the query's scale, and raises its top. Gives the old top less the new.
-INLINE float find_top(Format format, bool masks, Span span, const Chunk *chunk, float *scores, Query *query) {
+// What a pass does to the scores. Each kind includes the one before it.
+typedef enum { PLAIN, MASKED, BIASED } Pass;
+
+// Leaves the scores as floats that lack only the query's scale, unless they are biased, and raises its top. Gives the
+// old top less the new.
+INLINE float find_top(Format format, Pass pass, Span span, const Chunk *chunk, float *scores, Query *query) {
     const uint32_t offset = query->offset;
     Floats tops[CHAINS];
     UNROLLED for (int chain = 0; chain < CHAINS; chain++) tops[chain] = splat(-INFINITY);
@@ -41,21 +46,24 @@ INLINE float find_top(Format format, bool masks, Span span, const Chunk *chunk, 
         Floats score = load(scores + token);
         if (format == KV_INT8) score = (Floats)((Words)score + offset);
         if (is_integer(format)) score = to_floats((Ints)score) * load(chunk->key_scales + token);
-        if (masks) score = choose(lies_outside(span, token), splat(-INFINITY), score);
-        if (masks || is_integer(format)) store(scores + token, score);
+        if (pass == BIASED)
+            score = multiply_add(to_floats(lane_numbers() + (int)(token - span.newest)), splat(query->slope),
+                                 is_integer(format) ? score * query->scale : score);
+        if (pass >= MASKED) score = choose(lies_outside(span, token), splat(-INFINITY), score);
+        if (pass >= MASKED || is_integer(format)) store(scores + token, score);
         tops[chain] = maximum(score, tops[chain]);
     }
     Floats top = max_lanes(maximum(maximum(tops[0], tops[1]), maximum(tops[2], tops[3])));
-    if (is_integer(format)) top *= query->scale;
+    if (is_integer(format) && pass != BIASED) top *= query->scale;
     const float before = query->top;
     query->top = maximum(top, splat(before))[0];
     return before - query->top;
 }
 
 // Replaces the scores with their weights. Integer ones stay floats, and the largest is returned.
-INLINE Floats exponentiate(Format format, bool masks, Span span, const Chunk *chunk, float *scores, Query *query,
+INLINE Floats exponentiate(Format format, Pass pass, Span span, const Chunk *chunk, float *scores, Query *query,
                            float decay) {
-    const Floats top = splat(query->top), scale = splat(query->scale);
+    const Floats top = splat(query->top), scale = splat(pass == BIASED ? 1 : query->scale);
     Floats totals[2] = {query->total * decay}, peak = splat(1e-30f);
     EACH_OF_CHUNK(token, chain) {
         const Floats score = load(scores + token);
@@ -68,7 +76,7 @@ INLINE Floats exponentiate(Format format, bool masks, Span span, const Chunk *ch
         }
         // The weights take on the values' scales, which differ along the sum.
         weight *= load(chunk->value_scales + token);
-        if (masks) weight = choose(lies_outside(span, token), splat(0), weight);
+        if (pass >= MASKED) weight = choose(lies_outside(span, token), splat(0), weight);
         peak = max_magnitude(peak, weight);
         store(scores + token, weight);
     }
@@ -92,19 +100,19 @@ INLINE void round_weights(Format format, QueryTile *tile, int row, Floats peak) 
 }
 
 // Masking changes no bit of a row that needs none, so the whole tile is masked if any row is.
-INLINE void softmax_passes(Format format, bool masks, int window, const Chunk *chunk, QueryTile *tile, Query *queries,
+INLINE void softmax_passes(Format format, Pass pass, int window, const Chunk *chunk, QueryTile *tile, Query *queries,
                            int rows) {
     Span spans[AMX_ROWS];
     Floats peaks[AMX_ROWS];
     for (int row = 0; row < rows; row++) {
         const int newest = queries[row].position - chunk->start;
         spans[row] = (Span){newest - window + 1, newest};
-        const float rise = find_top(format, masks, spans[row], chunk, tile->scores + row * CHUNK, queries + row);
+        const float rise = find_top(format, pass, spans[row], chunk, tile->scores + row * CHUNK, queries + row);
         tile->decays[row] = power_of_two(splat(rise))[0];
     }
     for (int row = 0; row < rows; row++)
         peaks[row] =
-            exponentiate(format, masks, spans[row], chunk, tile->scores + row * CHUNK, queries + row, tile->decays[row]);
+            exponentiate(format, pass, spans[row], chunk, tile->scores + row * CHUNK, queries + row, tile->decays[row]);
     for (int row = 0; is_integer(format) && row < rows; row++) round_weights(format, tile, row, peaks[row]);
 }
 
@@ -113,6 +121,7 @@ static NOT_INLINED void softmax(Format format, int window, const Chunk *chunk, Q
                                 int rows) {
     const bool masks =
         queries[0].position < chunk->start + CHUNK - 1 || queries[rows - 1].position - window >= chunk->start;
-    if (masks) WITH_CACHE_FORMAT(format, softmax_passes, true, window, chunk, tile, queries, rows);
-    else WITH_CACHE_FORMAT(format, softmax_passes, false, window, chunk, tile, queries, rows);
+    if (queries[0].slope) WITH_CACHE_FORMAT(format, softmax_passes, BIASED, window, chunk, tile, queries, rows);
+    else if (masks) WITH_CACHE_FORMAT(format, softmax_passes, MASKED, window, chunk, tile, queries, rows);
+    else WITH_CACHE_FORMAT(format, softmax_passes, PLAIN, window, chunk, tile, queries, rows);
 }

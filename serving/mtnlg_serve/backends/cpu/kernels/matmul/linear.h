@@ -1,18 +1,10 @@
 // A matmul's arguments and working memory, and the epilogue that takes its sums to their outputs.
 #pragma once
 
+#include "chunks.h"
 #include "encode.h"
 #include "functions.h"
 #include "step.h"
-
-// A task's rows are a chunk. Their inputs stay in the L2 cache while the weights stream past.
-#if defined(WITH_AMX)
-#define CHUNK_ROWS 128
-#define CHUNK_GRAIN 16  // Only the last chunk ends in a partial AMX tile.
-#else
-#define CHUNK_ROWS 132
-#define CHUNK_GRAIN 1
-#endif
 
 typedef struct Linear {
     Matrix matrix;
@@ -27,6 +19,7 @@ typedef struct Linear {
     Encoded encoded_output;  // Used in place of `output` where it has panels.
     Scratch work;
     const struct Linear *following;
+    const ExpertChunks *groups;  // If set, the rows are sorted pairs, and each expert has `output_strips` of its own.
 } Linear;
 
 typedef float Sums[STRIP];
@@ -86,6 +79,7 @@ static void finish_tile(const Epilogue *epilogue, Sums *sums, int row, int rows)
     else if (linear->activation == GELU) FINISH(GELU, REPLACE);
     else if (linear->activation == GELU_TANH) FINISH(GELU_TANH, REPLACE);
     else if (linear->activation == RELU) FINISH(RELU, REPLACE);
+    else if (linear->activation == RELU2) FINISH(RELU2, REPLACE);
     else if (linear->activation == SILU) FINISH(SILU, REPLACE);
     else FINISH(IDENTITY, REPLACE);
 }
