@@ -1,6 +1,5 @@
 """What is added to the model definition is computed or refused by name, by every back end and by the trainer."""
 
-import os
 import re
 
 import pytest
@@ -97,8 +96,6 @@ ADDITIONS = {
 
 @pytest.fixture(params=support.SUPPORTED)
 def who(request):
-    if request.param == support.CUDA and not (os.environ.get("TRITON_INTERPRET") or torch.cuda.is_available()):
-        pytest.skip("needs a GPU or Triton's interpreter")
     yield request.param
     sharding_table.cache_clear()
 

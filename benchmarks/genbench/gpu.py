@@ -6,15 +6,11 @@ from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
 
-from mtnlg_serve.backends.registry import may_have_gpu
+from mtnlg.utils.gpus import probe_gpus
 
 
 def name() -> str | None:
-    if not may_have_gpu():
-        return None
-    import torch
-
-    return torch.cuda.get_device_name() if torch.cuda.is_available() else None
+    return next((gpu.name for gpu in probe_gpus()), None)
 
 
 def versions(vllm_python: Path) -> dict[str, str]:

@@ -40,7 +40,9 @@ def _parser() -> Parser:
     parser.add_argument("--to", choices=formats, default="mtnlg", help="the format of DEST (default: mtnlg)")
     parser.add_argument("--tp", type=positive_int, metavar="N", help="tensor-parallel size (default: 1)")
     parser.add_argument("--pp", type=positive_int, metavar="N", help="pipeline-parallel size (default: 1)")
-    parser.add_argument("--dtype", choices=["fp32", "bf16", "fp16"], help="the weights' type (default: as stored)")
+    parser.add_argument(
+        "--dtype", choices=["fp32", "bf16", "fp16"], help="(default: as stored; 16 bits for a GPU's engines)"
+    )
     parser.add_argument("--tokenizer", help="a folder, file or hub name; Megatron needs one (default: MODEL's own)")
     parser.add_argument("--weights-only", action="store_true", help="drop the optimizer state and training position")
     parser.add_argument("--overwrite", action="store_true", help="replace the model in DEST; other files stay")

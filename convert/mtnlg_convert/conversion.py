@@ -16,6 +16,7 @@ from mtnlg.onnx.trt_library import RTX, load_library
 from mtnlg.parallel.layout import ParallelLayout
 from mtnlg.parallel.sharding import parameter_count
 from mtnlg.utils.files import user_path
+from mtnlg.utils.gpus import start_gpus
 from mtnlg_convert.destination import check_safe_to_replace, check_space, claim_destination
 from mtnlg_convert.source import find_source
 from mtnlg_convert.tokenizer_check import check_tokenizer, exported_config
@@ -78,7 +79,8 @@ def convert(
         if to == "tensorrt":
             from mtnlg_convert import tensorrt
 
-            dtype = dtype or tensorrt.stored_precision(weights)
+            targets = [int(engines_for[3:])] if engines_for else [gpu.capability for gpu in start_gpus()]
+            dtype = dtype or tensorrt.default_precision(weights, targets)
             pieces = Conversion(layout.tp, layout.pp, dtype, quantize)
         written = weights if config == source.config else WithZeroBiases(weights, config)
         streams = Streams(written, dtype, weights_only or to != "mtnlg", fp32_norms=pieces is not None)

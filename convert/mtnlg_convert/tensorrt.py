@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -20,6 +21,7 @@ from mtnlg.parallel.layout import ParallelLayout
 from mtnlg.parallel.sharding import stored_params
 from mtnlg.text.tokenizer import Tokenizer
 from mtnlg.utils.files import publish, staging_folder
+from mtnlg.utils.gpus import half_precision
 from mtnlg.weights.base import Weights
 from mtnlg.weights.quantization import INT4_GROUP
 from mtnlg_convert.onnx.export import export_pieces
@@ -28,10 +30,12 @@ from mtnlg_convert.streams import Streams
 from mtnlg_convert.writers import write_shards
 
 
-def stored_precision(weights: Weights) -> Precision:
-    """The narrowest type that holds every matrix as it is stored."""
+def default_precision(weights: Weights, capabilities: Sequence[int]) -> Precision:
+    """16 bits that these GPUs have. With none, the narrowest type that holds every matrix as it is stored."""
     types = {weights.dtype(spec.name) for spec in stored_params(weights.config) if len(spec.shape) == 2}
-    return "bf16" if types == {torch.bfloat16} else "fp16" if types == {torch.float16} else "fp32"
+    if types == {torch.float16}:
+        return "fp16"
+    return half_precision(*capabilities) if capabilities else "bf16" if types == {torch.bfloat16} else "fp32"
 
 
 def quantized_size(config: ModelConfig, conversion: Conversion) -> int:

@@ -9,6 +9,7 @@ from mtnlg.errors import MtnlgError
 from mtnlg.loader import find_model
 from mtnlg.text.tokenizer import Tokenizer
 from mtnlg.text.tokenizer_files import TOKENIZER_FILES
+from mtnlg.utils.gpus import may_have_gpu
 from mtnlg_data.tables import Row
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt")
@@ -63,6 +64,7 @@ class LocalEngine:
         files = [(path.name, path.stat().st_mtime_ns, path.stat().st_size) for path in paths]
         shape = [source.config.model_dump(mode="json"), self.context]
         self.identity = [str(source.folder), files, shape, chosen.backend, chosen.dtype, chosen.quantize]
+        self.identity += ["gpu"] * may_have_gpu()  # There the default precision is another.
 
     def run_task(self, task: str, requests: Sequence[Row]) -> list[Row]:
         return [getattr(self._llm, task)(**request).model_dump() for request in requests]

@@ -68,7 +68,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--log-level", choices=levels, default="info", help="info logs each request, but no prompt (default: info)")
 
     add = parser.add_argument_group("scheduling").add_argument
-    add("--step-tokens", **count, help="the most tokens in one forward pass (default: 512, or more for an encoder)")
+    add("--step-tokens", **count, help="the most tokens in one forward pass (default: 512; up to 8192 on a GPU)")
     add("--max-sequences", **count, help="the most choices, or an encoder's calls, run at once (default: 256)")
     add("--max-queue", type=whole_number, metavar="N", default=1024, help="how many more may wait (default: 1024)")
     add("--call-memory", **count, default=160, help="MiB for the open calls' prompts and replies (default: 160)")

@@ -1,6 +1,7 @@
 """Train a small model at tp=2, pp=2 on Python's documentation, reshard it, serve it, and ask over both protocols."""
 
 import json
+import os
 import re
 import shlex
 import subprocess
@@ -12,6 +13,8 @@ from pydoc_data.topics import topics
 
 import grpc
 
+from mtnlg.utils.cli import run_command
+from mtnlg.utils.gpus import probe_gpus
 from mtnlg_serve.v1 import service_pb2, service_pb2_grpc
 
 RECIPE = """\
@@ -25,6 +28,7 @@ micro_batch: 8
 lr: 3e-3
 """
 PROMPT, NEW_TOKENS = "If the object is", 40
+RANKS = 4
 
 
 def announce(command: str) -> list[str]:
@@ -59,6 +63,9 @@ def ask_over_grpc(address: str) -> str:
 
 
 def main(folder: Path) -> None:
+    if 0 < (gpus := len(probe_gpus())) < RANKS:
+        print(f"The demo's {RANKS} ranks would need a GPU each, and this host has {gpus}. It runs on the CPU.\n")
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     (folder / "python-docs.txt").write_text("\n".join(topics[name] for name in sorted(topics)), encoding="utf-8")
     (folder / "demo.yaml").write_text(RECIPE)
     print(f"demo.yaml:\n{RECIPE}", end="")
@@ -83,4 +90,4 @@ def main(folder: Path) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory(prefix="mtnlg-demo-") as scratch:
-        main(Path(scratch))
+        run_command("demo", lambda: main(Path(scratch)))

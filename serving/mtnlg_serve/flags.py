@@ -16,7 +16,7 @@ LOADING_FLAGS: dict[str, dict[str, Any]] = {
         "choices": ["cpu", "cuda", "tensorrt", "onnxruntime", "torch"],
         "help": "(default: cuda with a GPU, else cpu; a converted model runs its pieces)",
     },
-    "dtype": {"choices": ["fp32", "bf16", "fp16"], "help": "(default: fp32 for unquantized fp32 weights, else bf16)"},
+    "dtype": {"choices": ["fp32", "bf16", "fp16"], "help": "(default: bf16; on a CPU, fp32 weights stay fp32)"},
     "quantize": {"choices": ["int8", "int4"], "help": "quantize the weights while loading; for cpu and cuda"},
     "threads": _COUNT | {"help": "over a host's ranks (default: one for each usable core)"},
     "cache_tokens": _COUNT | {"help": "the size of the KV cache (default: from the free memory)"},

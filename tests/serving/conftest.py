@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from support import tiny
-from support.servers import Server
 
 
 class Saved(NamedTuple):
@@ -52,9 +51,15 @@ def endless(tmp_path_factory):
     return _save(tmp_path_factory, "llama", max_position_embeddings=200_000)
 
 
+def _serve(*arguments):
+    from support.servers import Server  # Not at the top: the gpu tests must not need its clients.
+
+    return Server(*arguments)
+
+
 @pytest.fixture(scope="session")
 def server(gpt2):
-    with Server(gpt2.folder, "--tp", 2) as running:
+    with _serve(gpt2.folder, "--tp", 2) as running:
         yield running
         assert running.process.poll() is None
         assert "Traceback" not in running.log()
@@ -63,7 +68,7 @@ def server(gpt2):
 @pytest.fixture(scope="session")
 def narrow(endless):
     """Two running sequences and a queue of four."""
-    with Server(endless.folder, "--tp", 2, "--max-sequences", 2, "--max-queue", 4) as running:
+    with _serve(endless.folder, "--tp", 2, "--max-sequences", 2, "--max-queue", 4) as running:
         yield running
         assert not running.complaints()
 
@@ -74,6 +79,6 @@ def talker(tmp_path_factory):
     folder = _save(tmp_path_factory, "llama", max_position_embeddings=1024).folder
     template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
     (folder / "chat_template.jinja").write_text(template)
-    with Server(folder, "--tp", 2, "--cache-tokens", 2048) as running:
+    with _serve(folder, "--tp", 2, "--cache-tokens", 2048) as running:
         yield running
         assert not running.complaints()

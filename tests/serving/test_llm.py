@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 
 from mtnlg.errors import MtnlgError
 from mtnlg_serve import LLM
-from mtnlg_serve.backends import registry
 from mtnlg_serve.backends.cpu import library
 from mtnlg_serve.engine.engine import Engine
 from mtnlg_serve.engine.spec_decode.cost_model import CostModel
@@ -205,10 +204,7 @@ def test_settings_that_cannot_work_are_refused(gpt2, options, message):
 
 
 def test_missing_kernels_are_never_passed_over_in_silence(gpt2, monkeypatch):
-    if torch.cuda.is_available():
-        pytest.skip("with a GPU, torch is the default")
     monkeypatch.setattr(library, "choose_variant", lambda requested: None)
-    monkeypatch.setattr(registry, "may_have_gpu", lambda: False)
     with pytest.warns(RuntimeWarning, match="slower torch back end"):
         assert "torch" in repr(LLM(gpt2.folder, threads=1))
     with pytest.raises(MtnlgError, match="--quantize needs them"):

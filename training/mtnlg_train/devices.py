@@ -9,6 +9,7 @@ from typing import Literal
 import torch
 
 from mtnlg.errors import MtnlgError
+from mtnlg.utils.gpus import may_have_gpu, probe_gpus
 from mtnlg_train.layers.native import chosen_variant
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -16,7 +17,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 def choose_accelerator(local_ranks: int) -> Literal["cpu", "cuda"]:
     """GPUs if there are any. Call this before importing DeepSpeed, which would otherwise make its own choice."""
-    gpus = torch.cuda.device_count()
+    gpus = len(probe_gpus())
     if 0 < gpus < local_ranks:
         raise MtnlgError(
             f"{local_ranks} ranks need a GPU each, and this host has {gpus}. "
@@ -31,7 +32,7 @@ def choose_accelerator(local_ranks: int) -> Literal["cpu", "cuda"]:
 def claim_device(local_rank: int, local_ranks: int) -> torch.device:
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // local_ranks))
-    if not torch.cuda.device_count():
+    if not may_have_gpu():
         return torch.device("cpu")
     torch.cuda.set_device(local_rank)
     return torch.device("cuda", local_rank)
@@ -49,7 +50,7 @@ def tune_heap(thrifty: bool) -> None:
 
 def describe_device(device: torch.device) -> str:
     if device.type != "cpu":
-        return device.type
+        return f"cuda ({torch.cuda.get_device_name(device)})"
     variant, warning = chosen_variant()
     if variant is None:
         return "cpu (slow: install gcc, then mtnlg again, to build its kernels)"

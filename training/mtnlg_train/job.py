@@ -16,6 +16,7 @@ from mtnlg.errors import MtnlgError
 from mtnlg.loader import ModelSource
 from mtnlg.text.bert_inputs import PairFormat
 from mtnlg.text.tokenizer import Tokenizer
+from mtnlg.utils.gpus import half_precision, probe_gpus
 from mtnlg_data.bert.finetuning import SupervisedSource
 from mtnlg_data.bert.masked_lm import MaskedSource
 from mtnlg_data.blend import Blend
@@ -186,6 +187,8 @@ def _new_job(
         _resolve_schedule(raw, dict(values), initial.config, saved)
     raw.errors += evaluation_errors(values)
     raw.raise_errors()
+    if (gpus := probe_gpus()) and "precision" not in raw.given:
+        values["precision"] = half_precision(*(gpu.capability for gpu in gpus))
 
     recipe = Recipe.model_validate({"steps": 1} | values)  # Epochs become steps once the data is open.
     if recipe.task:

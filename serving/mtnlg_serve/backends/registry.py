@@ -3,23 +3,19 @@
 from __future__ import annotations
 
 import os
-import re
 import shlex
-import shutil
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from mtnlg.errors import MtnlgError
 from mtnlg.loader import ModelSource
 from mtnlg.onnx.trt_library import INSTALL, installed_library
-from mtnlg.utils.host import read_setting
+from mtnlg.utils.gpus import AMPERE, GpuInfo, missing_for_triton
 from mtnlg_serve.backends.base import BackendOptions, RankInfo
 from mtnlg_serve.settings import Settings
 
 Name = Literal["cpu", "cuda", "onnxruntime", "tensorrt", "torch"]
 
-_DRIVERS = {"nvidiactl": "cuda", "kfd": "hip", "dxg": "cuda|hip"}  # NVIDIA's, AMD's and WSL's, with torch's names.
 _NOT_BUILT = "The cpu back end's kernels were not built"
 _HOW_TO_BUILD = "Install a C compiler, then install mtnlg again."
 
@@ -42,25 +38,17 @@ class BackendChoice(NamedTuple):
         return self._replace(name="cuda") if self.on_gpu else self._replace(name="torch", quantize=None)
 
 
-def may_have_gpu(devices: Path = Path("/dev")) -> bool:
-    """False where torch is sure to find no GPU: all are hidden, or there is no driver of the kind it was built for."""
-    kinds = "|".join(kind for name, kind in _DRIVERS.items() if (devices / name).exists())
-    if not kinds or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
-        return False
-    spec = find_spec("torch")
-    build = read_setting(Path(spec.origin).with_name("version.py")) if spec and spec.origin else ""
-    return not build or bool(re.search(rf"^({kinds})\b.*= (?!None)", build, re.MULTILINE))
-
-
-def choose_backend(settings: Settings, gpu: bool, source: ModelSource | None = None) -> BackendChoice:
-    """Without `source`, this only refuses what no model would make right."""
+def choose_backend(
+    settings: Settings, gpu: bool, source: ModelSource | None = None, card: GpuInfo | None = None
+) -> BackendChoice:
+    """Without `source`, this only refuses what no model would make right. Only a rank knows its `card`."""
     name, warning = settings.backend, None
     cpu_flag = "--kernels" if settings.kernels else "--cache-dtype" if settings.cache_dtype else None
     if name is None and settings.kernels:
         name = "cpu"
     elif name is None and source and source.pieces:
         name = "tensorrt" if gpu else "onnxruntime"
-        if reason := _why_unavailable(name, gpu, source):
+        if reason := _why_unavailable(name, gpu, source, card):
             name, warning = None, f"The model's ONNX pieces are not used. {reason}"
     name = name or ("cuda" if gpu else "cpu")
     if cpu_flag and name != "cpu":
@@ -75,7 +63,7 @@ def choose_backend(settings: Settings, gpu: bool, source: ModelSource | None = N
         return choice
     if name == "cpu":
         return _cpu_or_torch(choice, settings, "--quantize" if settings.quantize else cpu_flag)
-    if reason := _why_unavailable(name, gpu, source):
+    if reason := _why_unavailable(name, gpu, source, card):
         if settings.backend or settings.quantize:
             raise MtnlgError(reason)
         return choice._replace(name="torch", warning=f"The slower torch back end runs. {reason}")
@@ -88,7 +76,7 @@ def _interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
 
 
-def _why_unavailable(name: Name, gpu: bool, source: ModelSource | None) -> str | None:
+def _why_unavailable(name: Name, gpu: bool, source: ModelSource | None, card: GpuInfo | None) -> str | None:
     if name in ("cuda", "tensorrt"):
         interpreted = name == "cuda" and _interpreting()
         if not gpu and not interpreted:
@@ -96,10 +84,10 @@ def _why_unavailable(name: Name, gpu: bool, source: ModelSource | None) -> str |
             return f"The {name} back end needs an NVIDIA GPU, and torch finds none here. Use --backend {instead}."
         if name == "tensorrt" and _interpreting():
             return "The tensorrt back end cannot run in Triton's interpreter. Unset TRITON_INTERPRET."
-        if not find_spec("triton"):
-            return f"The {name} back end needs Triton, which comes with torch's CUDA builds. Run: pip install triton"
-        if not interpreted and not any(map(shutil.which, (os.environ.get("CC") or "gcc", "clang"))):
-            return f"The {name} back end needs a C compiler, with which Triton launches its kernels. Install gcc."
+        if card and card.capability < AMPERE and not interpreted:
+            return f"The {name} back end needs compute capability 8.0, and the {card.name} runs only --backend torch."
+        if missing := missing_for_triton(interpreted):
+            return f"The {name} back end needs {missing}"
     return _why_pieces_cannot_run(name, source) if name in ("onnxruntime", "tensorrt") and source else None
 
 

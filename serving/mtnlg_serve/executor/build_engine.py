@@ -1,4 +1,4 @@
-"""Builds one rank's engine: chooses the back end and the dtype, and sizes the KV cache."""
+"""Builds one rank's engine: chooses the back end and the dtype, and sizes the steps and the KV cache."""
 
 from __future__ import annotations
 
@@ -10,11 +10,12 @@ import torch
 from mtnlg.errors import MtnlgError
 from mtnlg.parallel.groups import gather_json
 from mtnlg.parallel.sharding import stored_params
+from mtnlg.utils.gpus import GpuInfo, half_precision, may_have_gpu, start_gpus
 from mtnlg_serve.backends.base import KV_BLOCK_SIZE, Backend, BackendOptions, DeviceBackend, RankInfo
 from mtnlg_serve.backends.groups import join_all_ranks
 from mtnlg_serve.backends.parity import check_backend
 from mtnlg_serve.backends.pipeline_p2p import Pipe
-from mtnlg_serve.backends.registry import BackendChoice, build_backend, choose_backend, may_have_gpu
+from mtnlg_serve.backends.registry import BackendChoice, build_backend, choose_backend
 from mtnlg_serve.engine.block_manager import blocks_for
 from mtnlg_serve.engine.encoder.engine import EncoderEngine
 from mtnlg_serve.engine.encoder.poolers import Poolers
@@ -28,18 +29,22 @@ from mtnlg_serve.engine.spec_decode.speculator import Speculator
 from mtnlg_serve.engine.step_budget import StepCosts
 from mtnlg_serve.executor.deployment import Deployment, check_choice
 from mtnlg_serve.executor.memory_budget import cache_tokens
+from mtnlg_serve.executor.step_size import gpu_step_tokens
 
 AnyEngine = Engine | EncoderEngine
 
 
 def load_engine(deployment: Deployment, rank_info: RankInfo, draft_info: RankInfo) -> tuple[AnyEngine, Ready]:
     settings, source = deployment.settings, deployment.source
-    choice = choose_backend(settings, may_have_gpu() and torch.cuda.is_available(), source)
+    choice, card = choose_backend(settings, may_have_gpu(), source), None
+    if choice.on_gpu:
+        card = min(start_gpus()[: len(deployment.ranks)], key=lambda gpu: (gpu.capability, gpu.memory))
+        choice = choose_backend(settings, True, source, card)
     check_choice(choice, settings, deployment.host_info)
-    options = _agree_on_options(deployment, choice, rank_info)
+    options = _agree_on_options(deployment, choice, card, rank_info)
     costs = StepCosts.of(source.config, choice.on_gpu)
     config = SchedulerConfig(
-        options.num_blocks, settings.step_tokens, settings.max_sequences, settings.prefix_cache, costs
+        options.num_blocks, options.step_tokens, settings.max_sequences, settings.prefix_cache, costs
     )
     backend = build_backend(choice, source, options, rank_info)
     check = check_backend(choice, backend, source, options, rank_info, asked=deployment.self_check)
@@ -55,28 +60,37 @@ def load_engine(deployment: Deployment, rank_info: RankInfo, draft_info: RankInf
     if draft := deployment.draft:
         draft_choice = choice.for_draft()
         draft_backend = build_backend(draft_choice, draft, replace(options, quantize=draft_choice.quantize), draft_info)
-        drafter = ModelDrafter(draft_backend, draft.config, model.vocab, settings.step_tokens)
+        drafter = ModelDrafter(draft_backend, draft.config, model.vocab, options.step_tokens)
     engine = _make_engine(deployment, choice, backend, drafter, config, rank_info)
     tokens = options.num_blocks * KV_BLOCK_SIZE
+    description += f", steps of {options.step_tokens:,} tokens" * choice.on_gpu
     ready = Ready(f"{description}, cache of {tokens:,} tokens", min(model.context, tokens), choice.warning, check)
     return engine, ready
 
 
-def _agree_on_options(deployment: Deployment, choice: BackendChoice, rank_info: RankInfo) -> BackendOptions:
+def _agree_on_options(
+    deployment: Deployment, choice: BackendChoice, card: GpuInfo | None, rank_info: RankInfo
+) -> BackendOptions:
     settings = deployment.settings.model_copy(update={"quantize": choice.quantize})
-    dtype, memory = choice.dtype or _default_dtype(deployment), deployment.memory
+    dtype, memory = choice.dtype or _default_dtype(deployment, card), deployment.memory
     if choice.on_gpu:
         from mtnlg_serve.backends.cuda.device import free_gpu_memory
 
         memory = free_gpu_memory(rank_info)
+    if card and choice.name == "cuda" and deployment.fits_steps:  # TensorRT's engines are built for one size.
+        step_tokens = gpu_step_tokens(deployment.configs, settings, dtype, memory, card)
+        settings = settings.model_copy(update={"step_tokens": step_tokens})
     tokens = cache_tokens(deployment.configs, settings, dtype, memory, choice.on_gpu, deployment.host_info.hosts)
-    blocks = blocks_for(tokens)
+    blocks, step_tokens = blocks_for(tokens), settings.step_tokens
     if choice.name != "cpu" or settings.pp > 1:  # Otherwise the ranks share one host's memory.
-        kind = f"{choice.name} on a {'GPU' if choice.on_gpu else 'CPU'}"
-        kinds, sizes = zip(*gather_json(join_all_ranks(rank_info), [kind, blocks], to_all=True), strict=True)
+        kind = f"{choice.name} in {dtype} on a {'GPU' if choice.on_gpu else 'CPU'}"
+        ranks = gather_json(join_all_ranks(rank_info), [kind, blocks, step_tokens], to_all=True)
+        kinds, sizes, steps = zip(*ranks, strict=True)
         if len(set(kinds)) > 1:
-            raise MtnlgError(f"The hosts differ in their back ends: {' and '.join(sorted(set(kinds)))}. Set --backend.")
-        blocks = min(sizes)  # Every rank's scheduler allocates the same blocks.
+            raise MtnlgError(
+                f"The hosts differ in their back ends: {' and '.join(sorted(set(kinds)))}. Set --backend and --dtype."
+            )
+        blocks, step_tokens = min(sizes), min(steps)  # Every rank's scheduler makes the same choices.
     placement = deployment.placements[rank_info.local_rank]
     return BackendOptions(
         dtype,
@@ -84,7 +98,7 @@ def _agree_on_options(deployment: Deployment, choice: BackendChoice, rank_info: 
         placement.threads,
         placement.cores,
         blocks,
-        settings.step_tokens,
+        step_tokens,
         settings.kernels,
         settings.cache_dtype,
     )
@@ -120,7 +134,9 @@ def _describe_ranks(deployment: Deployment) -> str:
     return ranks + f" in {settings.pp} stages" * (settings.pp > 1) + f" on {hosts} hosts" * (hosts > 1)
 
 
-def _default_dtype(deployment: Deployment) -> Literal["fp32", "bf16"]:
+def _default_dtype(deployment: Deployment, card: GpuInfo | None) -> Literal["fp32", "bf16", "fp16"]:
+    if card:  # fp32 would use no tensor core, and leave less than half of the KV cache.
+        return half_precision(card.capability)
     if deployment.settings.quantize:
         return "bf16"
     weights = deployment.source.weights()

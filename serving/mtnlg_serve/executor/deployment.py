@@ -15,7 +15,8 @@ from mtnlg.errors import MtnlgError
 from mtnlg.huggingface.index import weight_files
 from mtnlg.loader import ModelSource, find_model
 from mtnlg.parallel.layout import ParallelLayout, split_range
-from mtnlg_serve.backends.registry import BackendChoice, choose_backend, may_have_gpu
+from mtnlg.utils.gpus import may_have_gpu
+from mtnlg_serve.backends.registry import BackendChoice, choose_backend
 from mtnlg_serve.executor.cpu_topology import HostInfo, Placement, inspect_machine, place_ranks
 from mtnlg_serve.executor.memory_budget import cache_tokens
 from mtnlg_serve.settings import Settings, for_encoder, read_settings
@@ -34,6 +35,7 @@ class Deployment(BaseModel):
     memory: int
     host_info: HostInfo = _ONE_HOST
     self_check: bool = False
+    fits_steps: bool = False  # Whether the ranks choose the step's size, to suit their GPUs.
 
     @property
     def ranks(self) -> range:
@@ -58,7 +60,7 @@ def plan_deployment(
     gpu = may_have_gpu()
     choose_backend(settings, gpu)  # For its errors, before a download.
     source = find_model(model)
-    choice = choose_backend(settings, gpu, source)  # The ranks, which can ask torch, choose again.
+    choice = choose_backend(settings, gpu, source)  # The ranks, which see their GPUs, choose again.
     if choice.runs_pieces and source.pieces:
         given = settings.model_dump(exclude_unset=True)
         source.pieces.check(source.folder, **{name: given.get(name) for name in vars(source.pieces)})
@@ -82,6 +84,7 @@ def plan_deployment(
         memory=machine.memory,
         host_info=host_info,
         self_check=self_check,
+        fits_steps="step_tokens" not in settings.model_fields_set and not source.config.is_encoder,
     )
     if not choice.on_gpu:
         # For its errors. The ranks look again, once they know the weights' own type.

@@ -13,6 +13,7 @@ from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
 from mtnlg.parallel.layout import chunks_of
 from mtnlg.parallel.sharding import shard_of, sharding_table
+from mtnlg.utils.gpus import GpuInfo
 from mtnlg_train.config.recipe_file import find_recipe, read_recipe
 from mtnlg_train.config.validation import recipe_layout_errors
 from mtnlg_train.job import outline
@@ -70,6 +71,11 @@ def test_keys_on_the_command_line_hold_for_every_layout(run):
     assert plan["layout"] == plan["ranking"][0] and plan["batch"] == 128 and plan["assumed"] == ["precision", "tokens"]
 
 
+def test_a_recipe_with_no_precision_is_planned_in_the_gpu_s_own(run):
+    plans = [run(f"gpt2-124m --gpus 1 --gpu {gpu} --json") for gpu in ("h100", "v100", "cpu")]
+    assert [plan["precision"] for plan in plans] == ["bf16", "fp16", "fp32"]
+
+
 def test_a_described_gpu_equals_the_one_that_it_describes(run):
     def seconds(gpu):
         return run(f"gpt-7.5b --gpus 32 --tp 4 --pp 2 --gpu {gpu} --json")["layout"]["step_seconds"]
@@ -113,7 +119,7 @@ def test_a_model_folder_needs_no_weights(run, tmp_path):
         ("gpt2-124m --gpus 8 --gpu memory=24", "lacks tflops, bandwidth, link, network"),
         ("gpt2-124m --gpus 8 --gpu a100,memory=nan", "memory must be a number"),
         ("gpt2-124m --gpus 8 --gpu a100,link=0", "link must be a number"),
-        ("gpt2-124m --gpus 8 --gpu v100", "precision=fp16"),
+        ("mt-nlg-530b --gpus 280 --gpu v100", "precision=fp16"),
         ("gpt2-124m --gpus 8 --tp 3", "Use --gpus 6 or 9"),
         ("gpt2-124m --gpus 16 --pp 16", "more than the model's 12 layers"),
         ("gpt3-175b --gpus 16 --tp 16", "would cross hosts"),
@@ -165,11 +171,8 @@ def test_the_checks_advice_passes_the_check(name, arguments, ranks, host, gpu):
 
 def test_the_check_asks_the_gpus_unless_it_is_off(monkeypatch):
     recipe, config = as_the_trainer_reads("gpt2-124m", "--dp 2")
-    monkeypatch.setattr(check, "_ASK_GPUS", f"print([{80 * GIB}, {GIB}])")
+    monkeypatch.setattr(check, "probe_gpus", lambda: [GpuInfo("a", 80 * GIB, 80), GpuInfo("b", GIB, 80)])
     with pytest.raises(MtnlgError, match=r"a GPU has 1\.0 GiB"):
-        check.check_memory(config, recipe, "cuda", 2)
-    monkeypatch.setattr(check, "_ASK_GPUS", "raise SystemExit('no driver')")
-    with pytest.raises(MtnlgError, match="no driver"):
         check.check_memory(config, recipe, "cuda", 2)
     check.check_memory(config, recipe.model_copy(update={"memory_check": False}), "cuda", 2)
 

@@ -63,7 +63,7 @@ class Recipe(BaseModel, extra="forbid", frozen=True):
     batch: Annotated[Count, Field(le=1 << 24)] = 16
     micro_batch: Count = 1
     batch_ramp: BatchRamp | None = None
-    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"  # On GPUs, a job defaults to their 16 bits.
     loss_scale: Annotated[Amount, Field(ge=1)] = 65536.0  # Where fp16's dynamic scale starts.
     seed: Whole = 1
     dropout: Fraction = 0.0  # Of the embedding's output and of each residual branch.

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import json
-import subprocess
-import sys
 from dataclasses import replace
 
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
+from mtnlg.utils.gpus import probe_gpus
 from mtnlg.utils.host import available_memory
 from mtnlg_train.config.recipe import Recipe
 from mtnlg_train.planner import search
@@ -18,14 +16,12 @@ from mtnlg_train.planner.units import GIB, size
 
 _OVERRIDE_HINT = "This is a prediction: memory_check=false launches anyway."
 _DEFAULT_HOST = GPUS["a100-80gb"]
-_ASK_GPUS = "import torch.cuda as c; print([c.get_device_properties(n).total_memory for n in range(c.device_count())])"
-_SECONDS_TO_ASK = 300
 
 
 def check_memory(config: ModelConfig, recipe: Recipe, accelerator: str, local_ranks: int) -> None:
     """Raises if the fullest GPU, or the fullest host of `local_ranks` ranks, is not predicted to have enough memory."""
     if recipe.memory_check:
-        gpu_bytes = min(_gpu_sizes()[:local_ranks]) if accelerator == "cuda" else None
+        gpu_bytes = min(gpu.memory for gpu in probe_gpus()[:local_ranks]) if accelerator == "cuda" else None
         require_fit(config, recipe, local_ranks, available_memory(), gpu_bytes)
 
 
@@ -64,18 +60,3 @@ def require_fit(config: ModelConfig, recipe: Recipe, local_ranks: int, host_byte
         if other := search.fewest_gpus(config, recipe, gpu):
             advice += f" It would fit on {other.layout.ranks:,}, with {' '.join(search.changes(recipe, other))}."
     raise MtnlgError(f"The run would not fit in memory: {cause}. {advice} {_OVERRIDE_HINT}")
-
-
-def _gpu_sizes() -> list[int]:
-    """Queried in a subprocess, because CUDA, once started, does not survive the launcher's fork."""
-    try:
-        answer = subprocess.run(
-            [sys.executable, "-P", "-c", _ASK_GPUS], capture_output=True, text=True, timeout=_SECONDS_TO_ASK, check=True
-        )
-        first, *others = json.loads(answer.stdout.splitlines()[-1])
-    except (subprocess.SubprocessError, ValueError, IndexError) as error:
-        cause = str(getattr(error, "stderr", None) or error).strip().rpartition("\n")[2]
-        raise MtnlgError(
-            f"The memory check could not ask the GPUs their size ({cause}). Mend that, or set memory_check=false."
-        ) from error
-    return [first, *others]

@@ -38,11 +38,12 @@ def read_request(name: str, overrides: Sequence[str], gpu: Gpu | None, ranks: in
     if ranks > _MAX_RANKS:
         raise MtnlgError(f"--gpus {ranks} is more than the {_MAX_RANKS:,} that can be planned.")
     path, assumed = _recipe_path(name), {}
+    precision = "fp32" if gpu is None else "bf16" if gpu.bf16 else "fp16"  # As the trainer would choose.
     if path:
         raw = read_recipe(path, overrides)
+        raw.given.setdefault("precision", precision)
     else:
         raw = with_overrides(Path(name), {"model": name}, overrides)
-        precision = "fp32" if gpu is None else "bf16" if gpu.bf16 else "fp16"
         defaults = {"precision": precision, "batch": ranks * math.ceil(_DEFAULT_BATCH / ranks)}
         if not raw.given.keys() & {"steps", "tokens"}:
             shape = {key: value for key, value in raw.given.items() if key in ("model", "tokenizer")}

@@ -12,12 +12,11 @@ weight_decay: 0.01
 betas: [0.9, 0.999]
 eps: 1e-6
 dropout: 0.1
-attention_dropout: 0.1  # Above 0, it rules out flash attention.
+attention_dropout: 0.1
 
 # Our choices.
 decay: linear
 min_lr: 0
-precision: bf16
 micro_batch: 16
 save_every: 200
 keep: 3

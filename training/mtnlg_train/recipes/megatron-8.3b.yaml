@@ -13,11 +13,10 @@ decay_steps: 300000
 weight_decay: 0.01
 gradient_clipping: 1
 dropout: 0.1
-attention_dropout: 0.1  # Above 0, it rules out flash attention.
+attention_dropout: 0.1
 
 # Our choices.
 betas: [0.9, 0.999]
-precision: fp16  # Also runs on a V100, which has no bf16.
 micro_batch: 8
 recompute: full
 save_every: 2000

@@ -22,6 +22,7 @@ gradient_clipping: 1
 # Our choices, as is the absence of dropout.
 micro_batch: 1
 recompute: full
+sequence_parallel: true  # Or all eight tensor ranks would send the same activations to the next stage.
 save_every: 100
 keep: 5
 validate_every: 500

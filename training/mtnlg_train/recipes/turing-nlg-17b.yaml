@@ -15,9 +15,8 @@ min_lr: 1e-5
 weight_decay: 0.01
 gradient_clipping: 1
 dropout: 0.1
-attention_dropout: 0.1  # Above 0, it rules out flash attention.
+attention_dropout: 0.1
 betas: [0.9, 0.999]
-precision: fp16  # A V100 has no bf16.
 zero: 1
 micro_batch: 4
 recompute: full

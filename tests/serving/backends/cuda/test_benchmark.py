@@ -4,7 +4,6 @@ import sys
 
 import pytest
 
-from mtnlg_serve.backends.registry import may_have_gpu
 from support.tiny import ROOT, save_hf_model
 
 
@@ -13,7 +12,6 @@ def benchmark(*arguments):
     return subprocess.run(command, capture_output=True, text=True, timeout=500)
 
 
-@pytest.mark.skipif(may_have_gpu(), reason="needs a machine with no GPU")
 def test_without_a_gpu_it_skips_with_a_reason():
     done = benchmark()
     assert (done.returncode, done.stdout) == (0, "Skipped: --gpu needs an NVIDIA GPU, and torch finds none.\n")

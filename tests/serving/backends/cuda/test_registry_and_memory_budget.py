@@ -1,22 +1,22 @@
 import os
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import pytest
 
 from mtnlg.errors import MtnlgError
 from mtnlg.loader import find_model
 from mtnlg.presets import PRESETS
+from mtnlg.utils import gpus
 from mtnlg_serve.backends import registry
 from mtnlg_serve.executor.memory_budget import cache_tokens
+from mtnlg_serve.executor.step_size import gpu_step_tokens
 from mtnlg_serve.settings import Settings
 
 A100_FREE = int(78.7 * 2**30)
 MT_NLG = [PRESETS["mt-nlg-530b"]]
 
 
-@pytest.mark.skipif(registry.may_have_gpu(), reason="needs a machine with no GPU")
 @pytest.mark.parametrize("backend", ["cuda", "tensorrt"])
 def test_a_gpu_back_end_without_a_gpu_says_so_in_one_line_and_without_torch(backend, gpt):
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
@@ -38,31 +38,26 @@ def test_a_gpu_gets_the_cuda_back_end_or_is_told_what_is_missing(gpt, monkeypatc
         choose(backend="tensorrt")
     with pytest.raises(MtnlgError, match="cuda back end does not take --kernels"):
         choose(backend="cuda", kernels="avx2")
-    for missing, fix in [("shutil.which", "Install gcc"), ("find_spec", "pip install triton")]:
-        monkeypatch.setattr(f"{registry.__name__}.{missing}", lambda name: None)
+    lacks = {"sysconfig.get_path": "Install python3", "shutil.which": "Install gcc", "find_spec": "pip install triton"}
+    monkeypatch.delenv("CPATH", raising=False)
+    for missing, fix in lacks.items():
+        monkeypatch.setattr(f"{gpus.__name__}.{missing}", lambda name: None)
         assert (choose().name, fix in choose().warning) == ("torch", True)
         with pytest.raises(MtnlgError, match=fix):
             choose(backend="cuda")
 
 
-@pytest.mark.parametrize(
-    ("driver", "cuda", "hip", "visible", "expected"),
-    [
-        ("nvidiactl", "13.0", None, "0,1", True),
-        ("nvidiactl", "13.0", None, "", False),
-        ("nvidiactl", None, None, "0", False),
-        ("kfd", "13.0", None, "0", False),
-        ("kfd", None, "7.0", "0", True),
-        ("dxg", None, None, "0", False),
-        ("null", "13.0", None, "0", False),
-    ],
-)
-def test_a_driver_that_torch_cannot_use_is_no_gpu(tmp_path, monkeypatch, driver, cuda, hip, visible, expected):
-    (tmp_path / driver).touch()
-    (tmp_path / "version.py").write_text(f"debug = False\ncuda: Optional[str] = {cuda!r}\nhip: Optional[str] = {hip!r}")
-    monkeypatch.setattr(registry, "find_spec", lambda name: SimpleNamespace(origin=tmp_path / "__init__.py"))
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert registry.may_have_gpu(tmp_path) == expected
+def test_steps_suit_the_card_and_leave_most_of_the_cache():
+    h100, a100 = gpus.GpuInfo("H100", 80 << 30, 90), gpus.GpuInfo("A100", 80 << 30, 80)
+    small, settings = [PRESETS["gpt-7.5b"]], Settings(tp=8, quantize="int8")
+    assert [gpu_step_tokens(small, Settings(), "bf16", A100_FREE, card) for card in (h100, a100)] == [8192, 2048]
+    tokens = gpu_step_tokens(MT_NLG, settings, "bf16", A100_FREE, h100)
+    least, chosen, larger = (
+        cache_tokens(MT_NLG, settings.model_copy(update={"step_tokens": size}), "bf16", A100_FREE, on_gpu=True)
+        for size in (512, tokens, 2 * tokens)
+    )
+    assert 512 < tokens < 8192 and chosen >= 0.9 * least > larger
+    assert gpu_step_tokens(MT_NLG, Settings(), "bf16", A100_FREE, h100) == 512  # Loading says that it does not fit.
 
 
 def test_530b_fits_sixteen_80_gb_cards_in_bf16_and_eight_in_int8():

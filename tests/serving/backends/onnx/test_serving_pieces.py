@@ -83,7 +83,7 @@ def assert_serves(folder, reference, backend, **settings):
 def test_the_folder_gives_the_layout_and_the_back_end(saved, out):
     folder, reference = saved("llama")
     convert(folder, out, to="tensorrt", pp=2)
-    assert_serves(out, reference, "tensorrt" if torch.cuda.is_available() else "onnxruntime", step_tokens=16)
+    assert_serves(out, reference, "onnxruntime", step_tokens=16)
 
 
 @pytest.mark.parametrize(
@@ -109,7 +109,7 @@ def test_real_engines_give_transformers_greedy_tokens(saved, out, name, tp):
     if tp > torch.cuda.device_count() or not installed_library():
         pytest.skip(f"needs TensorRT and {tp} GPUs")
     folder, reference = saved(name)
-    assert "engines in" in convert(folder, out, to="tensorrt", tp=tp)
+    assert "engines in" in convert(folder, out, to="tensorrt", tp=tp, dtype="fp32")
     assert_serves(out, reference, "tensorrt", backend="tensorrt")
 
 
