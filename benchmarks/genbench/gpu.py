@@ -20,7 +20,7 @@ def versions(vllm_python: Path) -> dict[str, str]:
     return found | {"vllm": vllm} if vllm else found
 
 
-def measure_peaks() -> dict[str, float]:
+def measure_peaks(device: str = "cuda", side: int = 8192) -> dict[str, float]:
     """As `machine.measure_peaks`. Quantized weights are multiplied in bf16, so its peak stands for int8's."""
     import torch
 
@@ -34,10 +34,9 @@ def measure_peaks() -> dict[str, float]:
             times.append((time.perf_counter() - start) / 8)
         return min(times)
 
-    side = 8192
-    large = torch.ones(4 * side, side, device="cuda")
+    large = torch.ones(4 * side, side, device=device)
     peaks = {"bandwidth": large.nbytes / seconds(large.sum)}
     for precision, dtype in {"fp32": torch.float32, "bf16": torch.bfloat16}.items():
-        square = torch.randn(side, side, dtype=dtype, device="cuda")
+        square = torch.randn(side, side, dtype=dtype, device=device)
         peaks[precision] = 2 * side**3 / seconds(lambda square=square: square @ square)
     return peaks | {"int8": peaks["bf16"]}

@@ -36,7 +36,7 @@ class ModelSource:
     """A model on the local disk. Finding one does not import torch; opening its weights does."""
 
     folder: Path
-    format: Literal["mtnlg", "hf"]
+    format: Literal["mtnlg", "hf", "dummy"]  # A dummy has random weights, and no files.
     config: ModelConfig
     pieces: Conversion | None = None  # Set for a checkpoint that also holds ONNX pieces.
     commit: str | None = None  # Set for a hub model: the one commit that all its files are from.
@@ -44,7 +44,10 @@ class ModelSource:
     def weights(self) -> Weights:
         from mtnlg.checkpoint.reader import Checkpoint
         from mtnlg.huggingface.reader import HuggingFaceWeights
+        from mtnlg.weights.dummy import DummyWeights
 
+        if self.format == "dummy":
+            return DummyWeights(self.config)
         return Checkpoint(self.folder) if self.format == "mtnlg" else HuggingFaceWeights(self.folder, self.config)
 
     def tokenizer(self) -> Tokenizer | None:

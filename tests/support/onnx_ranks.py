@@ -1,6 +1,6 @@
 """Runs all of a converted folder's ranks in the test's own thread, which costs no process.
 
-Also the inputs and models that the GPU back ends' tests share.
+Also the inputs and models that the GPU back ends' tests share. A GPU host may lack onnx, so it is imported late.
 """
 
 from functools import partial
@@ -15,10 +15,7 @@ from mtnlg.onnx.driver import Driver, run_stage
 from mtnlg.onnx.manifest import read_pieces
 from mtnlg.onnx.weights import DTYPES
 from mtnlg.parallel.layout import stage_of
-from mtnlg_convert.onnx.export import FakeGroup
-from mtnlg_convert.onnx.reference_runner import ReferenceRunner
 from mtnlg_serve.backends.base import BackendOptions, EncoderForwardBatch, RankInfo
-from mtnlg_serve.backends.onnx.onnxruntime import load_sessions
 
 NEOX = ModelConfig(
     family="gpt",
@@ -59,13 +56,18 @@ def round_to_int8(layers):
 
 
 def load_evaluator(source, options, rank_info, model_ctx, stage):
+    from mtnlg_convert.onnx.reference_runner import ReferenceRunner
+
     program = read_pieces(source.folder).program(rank_info.stage, rank_info.rank)
     return Driver(program, model_ctx, options.step_tokens, partial(ReferenceRunner, source.folder))
 
 
 class Ranks:
-    def __init__(self, folder, load=load_sessions, step_tokens=80):
-        source = find_model(folder)
+    def __init__(self, folder, load=None, step_tokens=80):
+        from mtnlg_convert.onnx.export import FakeGroup
+        from mtnlg_serve.backends.onnx.onnxruntime import load_sessions
+
+        source, load = find_model(folder), load or load_sessions
         conversion, self.stages = source.pieces, []
         options = BackendOptions(conversion.dtype, conversion.quantize, 1, (), 1, step_tokens)
         for stage in range(conversion.pp):

@@ -9,7 +9,7 @@ from typing import Literal
 import torch
 
 from mtnlg.errors import MtnlgError
-from mtnlg.utils.gpus import may_have_gpu, probe_gpus
+from mtnlg.utils.gpus import may_have_gpu, missing_for_triton, probe_gpus
 from mtnlg_train.layers.native import chosen_variant
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -23,6 +23,8 @@ def choose_accelerator(local_ranks: int) -> Literal["cpu", "cuda"]:
             f"{local_ranks} ranks need a GPU each, and this host has {gpus}. "
             "Use a smaller layout, or set CUDA_VISIBLE_DEVICES= (empty) to train on the CPU."
         )
+    if gpus and (missing := missing_for_triton()):
+        raise MtnlgError(f"Training on a GPU needs {missing}")
     accelerator: Literal["cpu", "cuda"] = "cuda" if gpus else "cpu"
     os.environ["DS_ACCELERATOR"] = accelerator
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Huge pages for large tensors; read at the first allocation.

@@ -55,11 +55,11 @@ class Deployment(BaseModel):
 
 
 def plan_deployment(
-    model: str | Path, settings: Settings, host_info: HostInfo = _ONE_HOST, self_check: bool = False
+    model: str | Path | ModelSource, settings: Settings, host_info: HostInfo = _ONE_HOST, self_check: bool = False
 ) -> Deployment:
     gpu = may_have_gpu()
     choose_backend(settings, gpu)  # For its errors, before a download.
-    source = find_model(model)
+    source = model if isinstance(model, ModelSource) else find_model(model)
     choice = choose_backend(settings, gpu, source)  # The ranks, which see their GPUs, choose again.
     if choice.runs_pieces and source.pieces:
         given = settings.model_dump(exclude_unset=True)

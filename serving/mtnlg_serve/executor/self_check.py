@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from mtnlg.config import Pooling
+from mtnlg.config import ModelConfig, Pooling
 from mtnlg.errors import MtnlgError
 from mtnlg_serve.engine.messages import EncoderInputs, EngineOutput, Request, SamplingParams
 from mtnlg_serve.executor.deployment import Deployment
@@ -26,31 +26,34 @@ _request_ids = count()
 
 
 def run_self_check(deployment: Deployment, peers: Sequence[Peer] = ()) -> None:
-    """Print the errors and the speed. Raises if the back end is wrong."""
     with closing(MultiprocClient(deployment, peers)) as client:
-        ready, report = client.ready, client.ready.check
-        assert report, "the deployment did not ask for a check"
-        if ready.warning:
-            _show("Warning", ready.warning)
-        _show("Back end", ready.description)
-        _show("Reference", f"torch, fp32{', with the weights rounded alike' * report['rounded']}")
-        _show("Layers", f"error {report['error']:.1e}, limit {report['tolerance']:g}")
-        config = deployment.source.config
-        if config.is_encoder:
-            label, error = "Embeddings", _embedding_error(client, report, config.pooling or Pooling())
-        else:
-            label, error = "Logprobs", _logprob_error(client, report)
-        _show(label, f"error {error:.1e}, limit {(limit := _SLACK * report['tolerance']):g}")
-        if not error <= limit:
-            raise MtnlgError(
-                "The self-check fails: each stage agrees with the reference, but the whole engine does not. "
-                "Try --pp 1, or another --backend."
-            )
-        unit, measure = ("text", _encoder_tokens_per_second) if config.is_encoder else ("stream", _tokens_per_second)
-        for at_once in (1, _STREAMS):
-            speed = measure(client, report["texts"][0], at_once)
-            _show(f"{at_once} {unit}{'s' * (at_once > 1)}", f"{speed:,.1f} tokens/s")
-        print("The self-check passed.")
+        check_engine(client, deployment.source.config)
+
+
+def check_engine(client: EngineClient, config: ModelConfig) -> None:
+    """Print the errors and the speed. Raises if the back end is wrong."""
+    ready, report = client.ready, client.ready.check
+    assert report, "the deployment did not ask for a check"
+    if ready.warning:
+        _show("Warning", ready.warning)
+    _show("Back end", ready.description)
+    _show("Reference", f"torch, fp32{', with the weights rounded alike' * report['rounded']}")
+    _show("Layers", f"error {report['error']:.1e}, limit {report['tolerance']:g}")
+    if config.is_encoder:
+        label, error = "Embeddings", _embedding_error(client, report, config.pooling or Pooling())
+    else:
+        label, error = "Logprobs", _logprob_error(client, report)
+    _show(label, f"error {error:.1e}, limit {(limit := _SLACK * report['tolerance']):g}")
+    if not error <= limit:
+        raise MtnlgError(
+            "The self-check fails: each stage agrees with the reference, but the whole engine does not. "
+            "Try --pp 1, or another --backend."
+        )
+    unit, measure = ("text", _encoder_tokens_per_second) if config.is_encoder else ("stream", _tokens_per_second)
+    for at_once in (1, _STREAMS):
+        speed = measure(client, report["texts"][0], at_once)
+        _show(f"{at_once} {unit}{'s' * (at_once > 1)}", f"{speed:,.1f} tokens/s")
+    print("The self-check passed.")
 
 
 def _show(label: str, text: str) -> None:

@@ -126,7 +126,7 @@ def test_parallel_residuals_and_partly_rotary_heads_are_the_model_definition(dev
 def test_the_engine_overlaps_its_steps_and_samples_as_the_torch_back_end_does(device, gpt):
     prompts, replies = [TEXT[:7], TEXT[9:11]], []
     for options in ({"backend": "torch", "overlap": False}, {"backend": "cuda", "overlap": True}):
-        with LLM(gpt[0], threads=torch.get_num_threads(), cache_tokens=128, **options) as llm:
+        with LLM(gpt[0], dtype="fp32", threads=torch.get_num_threads(), cache_tokens=128, **options) as llm:
             plain = llm.generate(prompts, max_tokens=3, seed=1, ignore_eos=True)
             shaped = llm.generate(prompts[:1], max_tokens=2, seed=1, top_p=0.5, repetition_penalty=1.5, logprobs=True)
         replies.append(([reply.token_ids for reply in plain + shaped], shaped[0].logprobs))

@@ -49,7 +49,7 @@ def test_a_gpu_gets_the_cuda_back_end_or_is_told_what_is_missing(gpt, monkeypatc
 
 def test_steps_suit_the_card_and_leave_most_of_the_cache():
     h100, a100 = gpus.GpuInfo("H100", 80 << 30, 90), gpus.GpuInfo("A100", 80 << 30, 80)
-    small, settings = [PRESETS["gpt-7.5b"]], Settings(tp=8, quantize="int8")
+    small, settings = [PRESETS["gpt2-124m"]], Settings(tp=8, quantize="int8")
     assert [gpu_step_tokens(small, Settings(), "bf16", A100_FREE, card) for card in (h100, a100)] == [8192, 2048]
     tokens = gpu_step_tokens(MT_NLG, settings, "bf16", A100_FREE, h100)
     least, chosen, larger = (

@@ -5,7 +5,6 @@ import subprocess
 import sys
 from contextlib import closing
 
-import onnx
 import pytest
 import torch
 import xxhash
@@ -118,6 +117,8 @@ def test_each_kind_of_fault_fails_the_check(gpt, fault, stage, message):
 
 
 def test_a_piece_that_loads_but_computes_wrongly_is_refused_unasked(gpt, tmp_path):
+    import onnx  # A GPU host may lack it.
+
     folder = tmp_path / "pieces"
     convert(gpt[0], folder, to="tensorrt", dtype="fp32", quantize="int8")
     with LLM(folder, backend="onnxruntime", threads=torch.get_num_threads()) as llm:

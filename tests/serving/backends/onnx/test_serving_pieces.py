@@ -11,9 +11,7 @@ from mtnlg.loader import find_model
 from mtnlg.onnx.trt_library import installed_library
 from mtnlg_convert.conversion import convert
 from mtnlg_serve import LLM
-from mtnlg_serve.v1 import service_pb2 as pb
 from support.onnx_ranks import Ranks
-from support.servers import Server
 
 pytestmark = pytest.mark.slow
 PROMPT = "The three primary colours of light, 日本語 aside, are"
@@ -40,6 +38,9 @@ def out(tmp_path):
 @pytest.mark.hub
 @pytest.mark.parametrize("name", PRETRAINED)
 def test_fp32_at_tp_2_gives_transformers_greedy_tokens(name, out):
+    from mtnlg_serve.v1 import service_pb2 as pb  # A GPU host may lack what these import.
+    from support.servers import Server
+
     folder, tokenizer, model = pretrained(name)
     prompt = tokenizer(PROMPT, return_tensors="pt")
     expected = model.generate(**prompt, max_new_tokens=24, do_sample=False)[0, prompt.input_ids.shape[1] :].tolist()
