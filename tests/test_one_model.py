@@ -122,8 +122,8 @@ class CappedConfig(ModelConfig):
     ("change", "name"),
     [
         ({"attention_softcap": 50.0}, "attention_softcap: 50.0"),
-        ({"positions": "alibi"}, "positions: alibi"),
-        ({"rope_scaling": RopeScaling.model_construct(kind="longrope", factor=2.0)}, "rope_scaling.kind: longrope"),
+        ({"positions": "sinusoidal"}, "positions: sinusoidal"),
+        ({"rope_scaling": RopeScaling.model_construct(kind="mrope", factor=2.0)}, "rope_scaling.kind: mrope"),
     ],
 )
 @pytest.mark.filterwarnings("ignore:Pydantic serializer warnings")
