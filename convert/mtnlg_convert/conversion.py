@@ -10,6 +10,7 @@ from rich.filesize import decimal
 
 from mtnlg.errors import MtnlgError
 from mtnlg.huggingface.config import to_fields
+from mtnlg.model.support import ONNX, require_support
 from mtnlg.onnx.manifest import Conversion
 from mtnlg.onnx.trt_builder import rtx_target
 from mtnlg.onnx.trt_library import RTX, load_library
@@ -56,6 +57,8 @@ def convert(
             "with, as in --tokenizer openai-community/gpt2."
         )
     layout.check(source.config)
+    if to == "tensorrt":
+        require_support(source.config, ONNX)
     folder = user_path(destination).resolve()
     check_safe_to_replace(folder, source.folder)
     config = exported_config(source.config, source.tokenizer) if to == "hf" else source.config

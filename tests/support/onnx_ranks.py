@@ -15,6 +15,7 @@ from mtnlg.onnx.driver import Driver, run_stage
 from mtnlg.onnx.manifest import read_pieces
 from mtnlg.onnx.weights import DTYPES
 from mtnlg.parallel.layout import stage_of
+from mtnlg.utils.files import staging_folder
 from mtnlg_serve.backends.base import BackendOptions, EncoderForwardBatch, RankInfo
 
 NEOX = ModelConfig(
@@ -28,6 +29,26 @@ NEOX = ModelConfig(
     rotary_size=6,
     parallel_residual=True,
 )
+_SIZES = {"layers": 2, "hidden": 40, "heads": 4, "ffn": 52, "context": 80, "vocab": 301}
+_LLAMA = _SIZES | {"family": "llama", "kv_heads": 2, "head_size": 6}
+_LONGROPE = {"kind": "longrope", "factor": 2, "original_context": 40, "attention_factor": 1.2}
+# Between them they have every part of a dense decoder. Each is named for a family that has most of its parts.
+PARTS = {
+    name: ModelConfig(**fields)
+    for name, fields in {
+        "gemma": _LLAMA
+        | {"qk_norm": "head", "output_norms": True, "zero_centered_gamma": True, "embedding_multiplier": 6.3}
+        | {"window": 5, "full_attention_layers": [1], "window_rope_theta": 50, "attention_multiplier": 0.3},
+        "olmo": _LLAMA
+        | {"qk_norm": "all", "output_norms": True, "input_norms": False, "nope_layers": [0]}
+        | {"residual_multiplier": 0.4, "logits_divisor": 3, "zero_centered_gamma": True}
+        | {"rope_scaling": _LONGROPE | {"short_factors": [1, 1.5, 2], "long_factors": [2, 5, 7]}},
+        "neox": _SIZES
+        | {"family": "gpt", "positions": "rotary", "rotary_size": 6, "parallel_residual": True}
+        | {"activation": "relu2", "zero_centered_gamma": True, "embedding_norm": True},
+        "opt": _SIZES | {"family": "gpt", "positions": "alibi", "post_norm": True, "embedding_size": 22},
+    }.items()
+}
 _LENGTHS = [37, 1, 9, 18]
 # Its ids include the first and last of each rank of two.
 ENCODER_BATCH = EncoderForwardBatch(
@@ -53,6 +74,16 @@ def round_to_int8(layers):
     for weight in (parameter.detach() for parameter in layers.parameters() if parameter.ndim == 2):
         scales = weight.abs().amax(1, keepdim=True) / 127
         weight.copy_((weight / scales).round() * scales)
+
+
+def save_pieces(model, folder, conversion):
+    """For a source of weights that has no folder."""
+    from mtnlg_convert.streams import Streams
+    from mtnlg_convert.tensorrt import write_pieces
+
+    staging_folder(folder).mkdir()
+    write_pieces(folder, Streams(model, conversion.dtype, weights_only=True, fp32_norms=True), conversion, None, model)
+    return folder
 
 
 def load_evaluator(source, options, rank_info, model_ctx, stage):

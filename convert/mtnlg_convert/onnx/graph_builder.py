@@ -11,7 +11,7 @@ import onnx
 import xxhash
 from onnx import TensorProto, helper
 
-from mtnlg.onnx.manifest import INPUTS, POSITIONS, SEGMENTS, Attend, DriverStep, Program, Subgraph, Value
+from mtnlg.onnx.manifest import INPUTS, POSITIONS, SEGMENTS, Attend, DriverStep, Program, Subgraph, Turns, Value
 from mtnlg.onnx.weights import ExternalTensor
 
 TYPES = {
@@ -30,7 +30,7 @@ class GraphBuilder:
     """Values are referred to by name. Those that may cross from one piece to another must be declared."""
 
     def __init__(self) -> None:
-        self._nodes_and_steps: list[onnx.NodeProto | Attend | DriverStep] = []
+        self._nodes_and_steps: list[onnx.NodeProto | Attend | Turns | DriverStep] = []
         self._values: dict[str, Value] = {}
         self._constants: dict[str, tuple[TensorProto, Sequence[ExternalTensor]]] = {}
 
@@ -41,7 +41,7 @@ class GraphBuilder:
     def value(self, name: str) -> Value:
         return self._values[name]
 
-    def add_driver_step(self, step: Attend | DriverStep) -> None:
+    def add_driver_step(self, step: Attend | Turns | DriverStep) -> None:
         self._nodes_and_steps.append(step)
 
     def op(self, kind: str, *inputs: str, **attributes: Any) -> str:

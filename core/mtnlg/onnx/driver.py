@@ -8,10 +8,10 @@ from typing import Protocol, cast
 
 import torch
 
-from mtnlg.model.attention import AttentionSpec, Batch, SegmentedBatch
+from mtnlg.model.attention import AttentionSpec, Batch, LongRopeBatch, SegmentedBatch
 from mtnlg.model.linear import ModelContext
 from mtnlg.model.rope import RopeSpec, rope_cos_sin
-from mtnlg.onnx.manifest import INPUTS, POSITIONS, SEGMENTS, Attend, Program, Subgraph, Value
+from mtnlg.onnx.manifest import INPUTS, POSITIONS, SEGMENTS, Attend, Program, Subgraph, Turns, Value
 from mtnlg.onnx.weights import DTYPES
 
 Buffers = Mapping[str, torch.Tensor]
@@ -33,7 +33,6 @@ class Driver:
         self._runner = load_runner(self._buffers)
         group, layers = model_ctx.group, (step.layer for step in program.steps if isinstance(step, Attend))
         self._specs = {layer: AttentionSpec.of(model_ctx.config, layer, group.size, group.rank) for layer in layers}
-        self._rope = RopeSpec.of(model_ctx.config, 0)
 
     def __call__(self, inputs: torch.Tensor, batch: Batch, rows: torch.Tensor | None = None, /) -> torch.Tensor:
         """The result holds until the next call. Logits and final states are in fp32."""
@@ -59,12 +58,14 @@ class Driver:
             targets = [buffers[name] for name in step.outputs]
             if isinstance(step, Attend):
                 targets[0][:count] = batch.attend(self._specs[step.layer], *sources).flatten(1)
+            elif isinstance(step, Turns):
+                # One table serves many layers, and an engine's fast sine is poor at large angles.
+                rope = RopeSpec.of(self._model_ctx.config, step.layer)
+                assert rope
+                lengths = None if rope.long_above is None else cast(LongRopeBatch, batch).sequence_lengths
+                targets[0][:count, 0], targets[1][:count, 0] = rope_cos_sin(rope, sources[0], lengths)
             elif step.kind == "sum":
                 yield sources[0]
-            elif step.kind == "turns":
-                # RoPE's cos/sin table: one serves every layer, and an engine's fast sine is poor at large angles.
-                assert self._rope
-                targets[0][:count, 0], targets[1][:count, 0] = rope_cos_sin(self._rope, sources[0])
             else:
                 count = count if rows is None else len(rows)
                 for source, target in zip(sources, targets, strict=True):

@@ -14,7 +14,7 @@ from mtnlg.utils.files import read_json_object
 from mtnlg.utils.validation import describe
 
 PIECES = "pieces.json"
-VERSION = 1
+VERSION = 2
 CONVERT_AGAIN = "Copy the folder again, or convert the model again."
 # The values that the driver fills before a program's first step. Only some encoders' programs have the last.
 INPUTS, POSITIONS, SEGMENTS = "inputs", "positions", "segments"
@@ -86,17 +86,24 @@ class Attend(_Step):
     layer: NonNegativeInt
 
 
+class Turns(_Step):
+    """From the positions to RoPE's cosines and sines, for `layer` and all layers with the same RoPE."""
+
+    kind: Literal["turns"] = "turns"
+    layer: NonNegativeInt = 0  # In version 1, all layers have the same.
+
+
 class DriverStep(_Step):
     """The driver's other steps between pieces.
 
-    `sum` all-reduces its input in place. `turns` computes RoPE's cos/sin table.
+    `sum` all-reduces its input in place.
     `select` keeps the rows whose logits or final states are requested; later steps see only those.
     """
 
-    kind: Literal["sum", "turns", "select"]
+    kind: Literal["sum", "select"]
 
 
-Step = Annotated[Subgraph | Attend | DriverStep, Field(discriminator="kind")]
+Step = Annotated[Subgraph | Attend | Turns | DriverStep, Field(discriminator="kind")]
 
 
 class Program(BaseModel, extra="forbid", frozen=True):
@@ -145,9 +152,9 @@ def rank_name(stage: int, rank: int) -> str:
 def read_pieces(folder: Path) -> PiecesManifest:
     path = folder / PIECES
     content = read_json_object(path)
-    if (version := content.get("version")) != VERSION:
+    if (version := content.get("version")) not in (1, VERSION):
         fix = "Upgrade mtnlg." if isinstance(version, int) and version > VERSION else CONVERT_AGAIN
-        raise MtnlgError(f"{path} has format version {version!r}, and this mtnlg reads version {VERSION}. {fix}")
+        raise MtnlgError(f"{path} has format version {version!r}, and this mtnlg reads up to {VERSION}. {fix}")
     try:
         manifest = PiecesManifest.model_validate(content)
     except ValidationError as error:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import accumulate
 
 import torch
 from torch import nn
 from torch.nn import functional
 
 from mtnlg.model.attention import Batch
+from mtnlg.model.experts import ExpertsSpec, Routing, combine
 from mtnlg.model.linear import ModelContext, VocabParallelEmbedding
 from mtnlg.model.meta_model import meta_model, without_tasks
-from mtnlg.model.ops import Ops
+from mtnlg.model.ops import Ops, all_reduce_sum
 from mtnlg.parallel import regions
 from mtnlg.parallel.groups import Reduction, TensorGroup
 from mtnlg.parallel.layout import Stage
@@ -38,17 +40,13 @@ class ReferenceModel:
         model_ctx = ModelContext(without_tasks(weights.config), self._group)
         model, weightless = meta_model(model_ctx, stage, lambda name: len(weights.table[name].shape) == 2)
         for name, layer in weightless.items():
-            layer.ops = Ops(partial(self._matmul, name))
+            outputs = model_ctx.shard(name).shape[0]
+            layer.ops = _StreamedOps(partial(self._rows, name), outputs, self._device)
         if stage.first:
             for role, table in list(model.embedding.named_children()):
-                assert isinstance(table, VocabParallelEmbedding)
-                model.embedding.add_module(role, _StreamedLookup(weights, f"{table.name}.weight"))
+                if isinstance(table, VocabParallelEmbedding):
+                    model.embedding.add_module(role, _StreamedLookup(weights, f"{table.name}.weight"))
         return model.load(weights)(inputs, batch, rows)
-
-    def _matmul(self, name: str, inputs: torch.Tensor, _: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        inputs = inputs.to(self._device)
-        outputs = torch.cat([functional.linear(inputs, rows) for rows in self._rows(name)], dim=1).cpu()
-        return outputs if bias is None else outputs + bias
 
     def _rows(self, name: str) -> Iterator[torch.Tensor]:
         weights, tp, rank = self._weights, self._group.size, self._group.rank
@@ -63,13 +61,49 @@ class ReferenceModel:
                 yield weights.read(name, region).to(self._device).float()
 
 
+class _StreamedOps(Ops):
+    """For one layer, whose matrix has `outputs` rows on this rank. `rows` gives them in order, a few at a time."""
+
+    def __init__(self, rows: Callable[[], Iterator[torch.Tensor]], outputs: int, device: torch.device) -> None:
+        super().__init__(self._linear)
+        self._rows, self._outputs, self._device = rows, outputs, device
+
+    def _linear(self, inputs: torch.Tensor, _: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        outputs = self._grouped(inputs, [len(inputs)])
+        return outputs if bias is None else outputs + bias
+
+    def _grouped(self, inputs: torch.Tensor, counts: list[int]) -> torch.Tensor:
+        """As `grouped_linear`. A dense matrix is one expert."""
+        inputs, width, edges = inputs.to(self._device), self._outputs // len(counts), [0, *accumulate(counts)]
+        outputs, done = inputs.new_empty(len(inputs), width), 0
+        for rows in self._rows():
+            while len(rows):
+                expert, first = divmod(done, width)
+                own, rows, tokens = rows[: width - first], rows[width - first :], slice(*edges[expert : expert + 2])
+                outputs[tokens, first : first + len(own)] = functional.linear(inputs[tokens], own)
+                done += len(own)
+        return outputs.cpu()
+
+    def route(self, hidden: torch.Tensor, weight: torch.Tensor, batch: Batch, spec: ExpertsSpec) -> Routing:
+        return super().route(hidden, torch.cat(list(self._rows())).cpu(), batch, spec)
+
+    def experts_up(self, hidden: torch.Tensor, weight: torch.Tensor, routing: Routing) -> torch.Tensor:
+        pairs, counts = routing.by_expert
+        return self._grouped(hidden[pairs // routing.spec.top_k], counts)
+
+    def experts_down(
+        self, inputs: torch.Tensor, weight: torch.Tensor, routing: Routing, group: TensorGroup
+    ) -> torch.Tensor:
+        return all_reduce_sum(combine(self._grouped(inputs, routing.by_expert[1]), routing), group)
+
+
 class _StreamedLookup(nn.Module):
     def __init__(self, weights: Weights, name: str) -> None:
         super().__init__()
         self._weights, self._name = weights, name
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
-        columns = range(self._weights.config.hidden)
+        columns = range(self._weights.table[self._name].shape[1])
         return torch.cat([self._weights.read(self._name, (range(i, i + 1), columns)) for i in ids.tolist()]).float()
 
 

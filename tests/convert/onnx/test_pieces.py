@@ -16,15 +16,12 @@ from mtnlg.model.attention import CausalBatch
 from mtnlg.model.linear import ModelContext
 from mtnlg.model.transformer import Model
 from mtnlg.onnx.manifest import Conversion
-from mtnlg.utils.files import staging_folder
 from mtnlg.weights.quantization import INT4_GROUP, QuantizedShard
 from mtnlg.weights.safetensors_io import read_header
 from mtnlg_convert.conversion import convert
-from mtnlg_convert.streams import Streams
-from mtnlg_convert.tensorrt import write_pieces
 from support import tiny
 from support.cpu_models import RandomModel
-from support.onnx_ranks import NEOX, Ranks, load_evaluator, relative_error, states_of
+from support.onnx_ranks import PARTS, Ranks, load_evaluator, relative_error, save_pieces, states_of
 
 FIXTURE = tiny.ROOT / "tests" / "fixtures" / "pieces-v1"
 
@@ -41,14 +38,20 @@ def test_any_layout_gives_transformers_logits(saved, ids, tmp_path, name, tp, pp
     assert ranks.logits(ids[:3], torch.tensor([], dtype=torch.long)).shape == (0, 301)
 
 
-@pytest.mark.parametrize(("tp", "pp"), [(1, 1), (2, 2)])
-def test_parallel_residuals_and_partly_rotary_heads_are_the_model_definition(ids, tmp_path, tp, pp):
-    model, rows = RandomModel(NEOX), torch.tensor([2, 69])
-    staging_folder(tmp_path / "out").mkdir()
-    streams = Streams(model, "fp32", weights_only=True, fp32_norms=True)
-    write_pieces(tmp_path / "out", streams, Conversion(tp, pp, "fp32", None), None, model)
-    expected = model.torch_logits(ids.tolist())[rows]
-    torch.testing.assert_close(Ranks(tmp_path / "out").logits(ids, rows), expected, atol=1e-4, rtol=0)
+@pytest.mark.parametrize("name", PARTS)
+@pytest.mark.parametrize(("tp", "pp"), [(1, 1), (3, 2)])
+def test_every_dense_part_is_as_in_the_model_definition(ids, tmp_path, name, tp, pp):
+    model, rows = RandomModel(PARTS[name]), torch.tensor([2, 29])
+    ranks = Ranks(save_pieces(model, tmp_path / "out", Conversion(tp, pp, "fp32", None)))
+    for count in (30, 70):  # On either side of longrope's original context.
+        expected = model.torch_logits(ids[:count].tolist())[rows]
+        torch.testing.assert_close(ranks.logits(ids[:count], rows), expected, atol=1e-4, rtol=0)
+
+
+def test_experts_are_refused_by_name(tmp_path):
+    model = RandomModel(PARTS["gemma"].model_copy(update={"experts": 3, "experts_per_token": 2}))
+    with pytest.raises(MtnlgError, match=r"ONNX export does not support the model's experts: 3\. Use .* cuda back end"):
+        save_pieces(model, tmp_path / "out", Conversion(1, 1, "fp32", None))
 
 
 @pytest.mark.parametrize(("name", "tp"), [("gpt2", 2), ("llama", 3)])
@@ -138,9 +141,10 @@ def test_buffers_do_not_grow_with_depth(tmp_path):
     assert len(buffers(2)) == len(buffers(5))
 
 
-def test_version_1_still_runs():
-    expected = json.loads((FIXTURE / "expected.json").read_text())
-    logits = Ranks(FIXTURE).logits(torch.tensor(expected["ids"]))
+@pytest.mark.parametrize("folder", [FIXTURE, FIXTURE.with_name("pieces-v2")], ids=["1", "2"])
+def test_every_version_still_runs(folder):
+    expected = json.loads((folder / "expected.json").read_text())
+    logits = Ranks(folder).logits(torch.tensor(expected["ids"]))
     torch.testing.assert_close(logits, torch.tensor(expected["logits"]), atol=1e-4, rtol=0)
 
 
@@ -161,7 +165,7 @@ def replace(old, new):
         ("pp000-tp000.safetensors", partial(flip_bit, key="weight/head.norm.weight[0:8]"), "norm.* fails its"),
         ("pp000-tp000-001.onnx", flip_bit, "001.onnx fails its checksum"),
         ("pp000-tp000-001.onnx", lambda path: path.unlink(), "001.onnx is missing"),
-        ("pieces.json", replace('"version":1', '"version":2'), "version 2, .* Upgrade mtnlg"),
+        ("pieces.json", replace('"version":1', '"version":3'), "version 3, .* Upgrade mtnlg"),
         ("pieces.json", replace('"tp":2', '"tp":3'), "2 programs for --tp 3"),
         ("pieces.json", replace('"inputs":["inputs"]', '"inputs":["x"]'), "x is read before it is made"),
         ("pieces.json", replace('"file":"', '"file":"../'), "is damaged: .*file"),
