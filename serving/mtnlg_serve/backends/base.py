@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, runtime_checkable
+
+from mtnlg.model.kv_cache import KV_BLOCK_SIZE as KV_BLOCK_SIZE
+from mtnlg.model.kv_cache import CacheLayout
 
 if TYPE_CHECKING:
     import torch
@@ -14,15 +17,20 @@ if TYPE_CHECKING:
     from mtnlg.parallel.groups import TensorGroup
     from mtnlg.parallel.layout import Stage
 
-KV_BLOCK_SIZE = 16  # Tokens in a block of the KV cache.
+NO_BLOCK = -1  # In a block table, where a window has passed the block and it is freed.
 
 
 class ScheduledSeq(NamedTuple):
-    """The tokens of one sequence that a step computes: a prefill chunk, or a decode."""
+    """The tokens of one sequence that a step computes: a prefill chunk, or a decode.
+
+    A back end may remember a block table by its identity. So a table only grows, and has its entries freed; one that
+    changes in any other way is a new object.
+    """
 
     start: int  # The first one's position. Earlier tokens are in the KV cache, or earlier in this batch.
     length: int
-    block_table: Sequence[int]  # The sequence's KV blocks from position 0, enough for start + length.
+    block_table: Sequence[int]  # Its KV blocks from position 0, as `CacheLayout` orders them; enough for all tokens.
+    sequence_length: int = 0  # With the tokens that later steps will prefill, which longrope needs. 0: start + length.
 
 
 class PendingTokens(NamedTuple):
@@ -170,6 +178,13 @@ class BackendOptions:
     step_tokens: int  # The most tokens in a step.
     kernels: str | None = None  # Forces a variant of the cpu back end.
     cache_dtype: Literal["int8"] | None = None  # Of the KV cache, where it is not `dtype`.
+    cache_layout: CacheLayout = field(default_factory=CacheLayout)
+    max_sequences: int | None = None  # In a step, if fewer than `step_tokens`.
+
+    @property
+    def cache_tokens(self) -> int:
+        """How many the KV cache holds in every layer."""
+        return self.num_blocks // self.cache_layout.groups * KV_BLOCK_SIZE
 
     @property
     def precision(self) -> str:

@@ -105,12 +105,14 @@ class _DecoderCheck:
 
     def __init__(self, backend: Backend, source: ModelSource, options: BackendOptions, on_gpu: bool) -> None:
         self._backend, self._step_tokens = backend, options.step_tokens
-        count = min(len(cases.TEXTS), options.num_blocks)
-        length = min(cases.GPU_LENGTH if on_gpu else cases.CPU_LENGTH, options.num_blocks // count * KV_BLOCK_SIZE)
+        groups = options.cache_layout.groups
+        room = options.num_blocks // groups
+        count = min(len(cases.TEXTS), room, options.max_sequences or room)
+        length = min(cases.GPU_LENGTH if on_gpu else cases.CPU_LENGTH, room // count * KV_BLOCK_SIZE)
         self.case = cases.ParityCase(source.config, source.tokenizer(), length, count)
         self._length, self.samples_wrongly = self.case.lengths[0], False
         # Interleaved and descending, so that a back end that ignores the block table fails.
-        blocks = count * -(-self._length // KV_BLOCK_SIZE)
+        blocks = groups * count * -(-self._length // KV_BLOCK_SIZE)
         self._block_tables = [list(range(text, blocks, count))[::-1] for text in range(count)]
 
     def errors(self, stage: Stage, inputs: torch.Tensor, expected: torch.Tensor) -> Iterator[float]:
@@ -136,7 +138,7 @@ class _DecoderCheck:
                 indices: list[int] = []
                 for text, blocks in enumerate(self._block_tables):
                     if (length := min(goals[text] - done[text], self._step_tokens - len(indices))) > 0:
-                        seqs.append(ScheduledSeq(done[text], length, blocks))
+                        seqs.append(ScheduledSeq(done[text], length, blocks, self._length))
                         indices += (text * self._length + done[text] + offset for offset in range(length))
                         done[text] += length
                 rows = [row for row, index in enumerate(indices) if index in self.case.scored]

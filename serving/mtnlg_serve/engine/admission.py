@@ -36,7 +36,7 @@ class Admission:
     def prepare_step(self) -> None:
         """Give each running sequence a slot for its next token, and then each call its share of the sequences."""
         preemptions, self._victim_is_in_flight = self.preemptions, False
-        for sequence in list(self.running):
+        for sequence in [each for each in self.running if each.num_computed_tokens >= each.num_slots]:
             while sequence in self.running and not (
                 sequence.awaits_output or self._tables.extend(sequence, sequence.num_computed_tokens + 1)
             ):
@@ -53,9 +53,9 @@ class Admission:
         sequence, _ = call.waiting.popitem(last=False)
         self.start(sequence)
         self.skip_cached(sequence)
-        # A short call has borrowed its blocks, and so takes them at once.
-        wanted = sequence.num_uncomputed_tokens if call.is_short else 1
-        self._tables.extend(sequence, sequence.num_computed_tokens + wanted)
+        self._tables.extend(sequence, sequence.num_computed_tokens + 1)
+        if call.is_short:  # It has borrowed its blocks, and so takes them at once.
+            self._tables.extend(sequence, sequence.num_computed_tokens + sequence.num_uncomputed_tokens)
         return sequence
 
     def skip_cached(self, sequence: Sequence) -> None:
@@ -117,7 +117,7 @@ class Admission:
             return rival.newest if len(rival.running) > len(call.running) + 1 else None
         if call.running or not (largest := self._call_with_most_blocks()):
             return None
-        kept = largest.num_blocks - len(largest.newest.block_table)
+        kept = largest.num_blocks - largest.newest.num_blocks
         return largest.newest if kept >= self._tables.num_needed(next(iter(call.waiting))) else None
 
     def _call_with_most_blocks(self) -> Call | None:
@@ -126,6 +126,10 @@ class Admission:
 
     def _preempt(self, sequence: Sequence) -> None:
         self.preemptions += 1
+        self.restart(sequence)
+
+    def restart(self, sequence: Sequence) -> None:
+        """Drop its keys and values, to be computed again."""
         sequence.is_first_prefill, sequence.was_preempted = False, True
         sequence.call.expect(self._costs.tokens(0, sequence.num_computed_tokens))
         self.remove(sequence)

@@ -34,5 +34,7 @@ def build_batch(sequences: list[Sequence]) -> StepBatch:
                 sample_rows.append(SampleRow(len(rows), sequence, depth))
                 rows.append(shift + end + depth)
         length = sequence.num_scheduled_tokens + len(sequence.draft_tokens)
-        seqs.append(ScheduledSeq(start, length, sequence.block_table))
+        seqs.append(
+            ScheduledSeq(start, length, sequence.block_table, len(sequence.tokens) + sequence.num_output_placeholders)
+        )
     return StepBatch(sequences, ForwardBatch(tokens, seqs, rows), sample_rows, prompt_rows)

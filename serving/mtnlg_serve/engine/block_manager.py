@@ -10,22 +10,19 @@ from collections.abc import Iterable
 from mtnlg_serve.backends.base import KV_BLOCK_SIZE
 
 
-def blocks_for(tokens: int) -> int:
-    return -(-tokens // KV_BLOCK_SIZE)
-
-
-def extend_block_hashes(block_hashes: list[bytes], tokens: list[int], blocks: int, salt: str | None) -> None:
+def extend_block_hashes(block_hashes: list[bytes], tokens: list[int], blocks: int, salt: bytes) -> None:
     """Bring `block_hashes` up to `blocks` entries. Each covers the salt, and all tokens up to its block's end."""
     for block in range(len(block_hashes), blocks):
         content = array("I", tokens[block * KV_BLOCK_SIZE : (block + 1) * KV_BLOCK_SIZE]).tobytes()
         # Cryptographic, since a crafted collision would hand one client another's context.
-        before = block_hashes[-1] if block else _hash_of_salt(salt or "")
+        before = block_hashes[-1] if block else salt
         block_hashes.append(hashlib.blake2b(before + content, digest_size=16).digest())
 
 
-def _hash_of_salt(salt: str) -> bytes:
-    """No salt can spell a block's hash, as `person` makes this another function."""
-    return hashlib.blake2b(salt.encode(errors="surrogatepass"), digest_size=16, person=b"salt").digest()
+def hash_of_salt(salt: str | None, is_long: bool) -> bytes:
+    """No salt can spell a block's hash, as `person` makes this another function. longrope's two kinds of key differ."""
+    text, person = (salt or "").encode(errors="surrogatepass"), b"long salt" if is_long else b"salt"
+    return hashlib.blake2b(text, digest_size=16, person=person).digest()
 
 
 class BlockManager:
@@ -57,11 +54,10 @@ class BlockManager:
         self._ref_counts[block] = 1
         return block
 
-    def share(self, blocks: list[int]) -> list[int]:
+    def share(self, blocks: list[int]) -> None:
         for block in blocks:
             self._evictable.pop(block, None)
             self._ref_counts[block] = self._ref_counts.get(block, 0) + 1
-        return blocks
 
     def release(self, blocks: list[int]) -> None:
         for block in reversed(blocks):  # A prefix's end is evicted before its start, without which it is useless.
@@ -76,6 +72,9 @@ class BlockManager:
     def cache_block(self, block: int, block_hash: bytes) -> None:
         if block_hash not in self._block_of:
             self._block_of[block_hash], self._hash_of[block] = block, block_hash
+
+    def find_cached(self, block_hash: bytes) -> int | None:
+        return self._block_of.get(block_hash)
 
     def find_cached_prefix(self, block_hashes: Iterable[bytes]) -> list[int]:
         """The blocks of the longest cached prefix."""

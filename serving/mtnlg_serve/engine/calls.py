@@ -27,7 +27,7 @@ class Call:
 
     @property
     def num_blocks(self) -> int:
-        return sum(len(sequence.block_table) for sequence in self.running)
+        return sum(sequence.num_blocks for sequence in self.running)
 
     @property
     def newest(self) -> Sequence:

@@ -191,7 +191,7 @@ class Engine:
                 sequence.draft_tokens = []
 
     def _append(self, sequence: Sequence, token: int, logprob: Logprob | None) -> bool:
-        """Whether the sequence goes on."""
+        """Whether the sequence goes on from the keys and values that it has."""
         if token < 0 or (logprob and math.isnan(logprob[0])):
             self.scheduler.finish(sequence, "grammar" if sequence.grammar_finish == "grammar" else "error")
             return False
@@ -205,4 +205,7 @@ class Engine:
         elif sequence.request.incremental:
             self._unreported[sequence] = None
             self._has_first_token |= len(sequence.tokens) == sequence.prompt_length + 1
+        if len(sequence.tokens) == sequence.restart_length and sequence.finish_reason is None:
+            self.scheduler.restart_as_long(sequence)
+            return False
         return sequence.finish_reason is None

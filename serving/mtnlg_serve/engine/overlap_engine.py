@@ -85,12 +85,12 @@ class OverlappingEngine(Engine):
         self._sampled = _AsyncTokens(sequences, token.long().masked_fill_(~(logit < math.inf), -1))
         for sequence in sequences:
             sequence.num_output_placeholders = 1
-            sequence.awaits_output = len(sequence.tokens) + 1 == sequence.max_length  # This token is its last.
+            sequence.awaits_output = len(sequence.tokens) + 1 in (sequence.max_length, sequence.restart_length)
 
     def _collect(self) -> None:
         sampled, self._sampled = self._sampled, None
         for sequence, token in sampled.wait() if sampled else ():
-            sequence.num_output_placeholders = 0
+            sequence.num_output_placeholders, sequence.awaits_output = 0, False
             if sequence in self.scheduler.running:
                 self._append(sequence, token, None)
 

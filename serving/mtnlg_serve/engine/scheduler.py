@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from mtnlg.model.kv_cache import CacheLayout
 from mtnlg_serve.engine.admission import Admission
 from mtnlg_serve.engine.block_tables import BlockTables
 from mtnlg_serve.engine.calls import FEW_CHOICES, Call, Turns
@@ -32,6 +33,8 @@ class SchedulerConfig:
     max_sequences: int
     prefix_cache: bool
     costs: StepCosts = field(default_factory=StepCosts)
+    cache_layout: CacheLayout = field(default_factory=CacheLayout)
+    long_above: int | None = None  # With longrope, the length past which a sequence has other frequencies.
 
 
 class Scheduler:
@@ -41,7 +44,7 @@ class Scheduler:
         self._config, self._costs = config, config.costs
         self._open: dict[int, dict[int, Sequence]] = {}  # By request and choice.
         self._calls: dict[int, Call] = {}  # The oldest first.
-        self._tables = BlockTables(config.num_blocks, config.prefix_cache, copy_block)
+        self._tables = BlockTables(config.num_blocks, config.cache_layout, config.prefix_cache, copy_block)
         max_running = min(config.max_sequences, config.step_tokens)  # So that all decodes fit in a step.
         self._admission = Admission(self._tables, config.costs, max_running, self._calls.values())
         self._budget, self._turns = StepBudget(config.costs, config.step_tokens), Turns(config.step_tokens)
@@ -81,7 +84,10 @@ class Scheduler:
 
     def add(self, request: Request, grammar: Future[LLMatcher] | None = None) -> None:
         call = self._calls.setdefault(request.call_id, Call(self._turns.clock))
-        parent, *children = choices = [Sequence(request, choice, call, grammar) for choice in range(request.choices)]
+        choices = [
+            Sequence(request, choice, call, grammar, self._config.long_above) for choice in range(request.choices)
+        ]
+        parent, *children = choices
         self._open[request.id] = dict(enumerate(choices))
         call.open_requests += 1
         if parent.has_no_work:
@@ -133,11 +139,16 @@ class Scheduler:
             self._fork(sequence)
         if sequence.has_no_work:
             self.finish(sequence, "length")
+        elif self._config.cache_layout.window_groups:
+            self._tables.slide_window(sequence)
+
+    def restart_as_long(self, sequence: Sequence) -> None:
+        """It has outgrown longrope's original context. As in transformers, all of its keys are computed again."""
+        self._admission.restart(sequence)
+        sequence.is_long, sequence.block_hashes = True, []
 
     def audit(self) -> None:
-        self._tables.blocks.audit(
-            block for choices in self._open.values() for each in choices.values() for block in each.block_table
-        )
+        self._tables.audit([sequence for choices in self._open.values() for sequence in choices.values()])
 
     def _schedule_decodes(self, call: Call) -> bool:
         """Whether that is all that the call wants. In a shared step, many or costly decodes wait for its turn."""
@@ -194,7 +205,9 @@ class Scheduler:
             child.inherit(parent)
             if child.has_no_work:
                 self.finish(child, "length")
-            elif index < forks and self._admission.has_slot and self._tables.blocks.available:
+            elif (
+                index < forks and self._admission.has_slot and self._tables.can_fork and child.is_long == parent.is_long
+            ):
                 self._tables.fork(parent, child)
                 self._admission.start(child)
             else:

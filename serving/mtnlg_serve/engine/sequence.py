@@ -22,14 +22,28 @@ _MIN_TEMPERATURE = 1e-5  # Below this, dividing by the temperature loses more th
 
 
 class Sequence:
-    def __init__(self, request: Request, choice: int, call: Call, grammar: Future[LLMatcher] | None) -> None:
+    def __init__(
+        self,
+        request: Request,
+        choice: int,
+        call: Call,
+        grammar: Future[LLMatcher] | None,
+        long_above: int | None = None,
+    ) -> None:
         self.request, self.choice, self.call, self.sampling = request, choice, call, request.sampling
         self._ending = request.endings[choice] if request.endings else []
         self.prompt_length = len(request.prompt) + len(self._ending)
         self.max_length = self.prompt_length + request.max_tokens
         self.finish_reason: FinishReason | None = None
 
+        # With longrope, a sequence past `long_above` tokens has other keys at every position.
+        self.is_long = long_above is not None and self.prompt_length > long_above
+        self.restart_length = 0 if long_above is None or self.is_long else long_above + 1
+
         self.block_table: list[int] = []
+        self.num_slots = 0  # The positions that `block_table` covers.
+        self.num_blocks = 0  # Those that it holds: not the windows' blocks before the index `first_kept_block`.
+        self.first_kept_block = 0
         self.num_computed_tokens = 0  # Tokens whose keys and values are in `block_table`.
         self.num_scheduled_tokens = 0  # In the current step: a chunk of a prefill, or 1 for a decode.
         self.num_output_placeholders = 0  # 1 while its next token is sampled, but still on the device.
@@ -88,8 +102,9 @@ class Sequence:
 
     @property
     def max_cached_tokens(self) -> int:
-        """How many leading tokens may come from the prefix cache: those whose logits are not wanted."""
-        return (self.score_position if self.score_position < self.prompt_length else len(self.tokens)) - 1
+        """How many leading tokens may come from the prefix cache: before any wanted logits, and before its fork."""
+        wanted = self.score_position if self.score_position < self.prompt_length else len(self.tokens)
+        return (min(wanted, len(self.request.prompt)) if self.children else wanted) - 1
 
     @property
     def has_no_work(self) -> bool:
@@ -101,8 +116,10 @@ class Sequence:
 
     def inherit(self, parent: Sequence) -> None:
         """Take over what `parent` has found out about their prompt."""
-        length = len(self.request.prompt)
-        self.block_hashes, self.cached_tokens = parent.block_hashes[: length // KV_BLOCK_SIZE], parent.cached_tokens
+        length, self.cached_tokens = len(self.request.prompt), parent.cached_tokens
+        if self.is_long != parent.is_long:
+            return
+        self.block_hashes = parent.block_hashes[: length // KV_BLOCK_SIZE]
         shared = max(0, min(length, parent.score_position) - self.score_position)
         self.prompt_logprobs = parent.prompt_logprobs[:shared]
         self.score_position += shared

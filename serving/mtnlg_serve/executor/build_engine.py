@@ -8,15 +8,15 @@ from typing import Literal
 import torch
 
 from mtnlg.errors import MtnlgError
+from mtnlg.model.kv_cache import blocks_for, cache_layout
 from mtnlg.parallel.groups import gather_json
 from mtnlg.parallel.sharding import stored_params
 from mtnlg.utils.gpus import GpuInfo, half_precision, may_have_gpu, start_gpus
-from mtnlg_serve.backends.base import KV_BLOCK_SIZE, Backend, BackendOptions, DeviceBackend, RankInfo
+from mtnlg_serve.backends.base import Backend, BackendOptions, DeviceBackend, RankInfo
 from mtnlg_serve.backends.groups import join_all_ranks
 from mtnlg_serve.backends.parity import check_backend
 from mtnlg_serve.backends.pipeline_p2p import Pipe
 from mtnlg_serve.backends.registry import BackendChoice, build_backend, choose_backend
-from mtnlg_serve.engine.block_manager import blocks_for
 from mtnlg_serve.engine.encoder.engine import EncoderEngine
 from mtnlg_serve.engine.encoder.poolers import Poolers
 from mtnlg_serve.engine.engine import Engine
@@ -43,8 +43,16 @@ def load_engine(deployment: Deployment, rank_info: RankInfo, draft_info: RankInf
     check_choice(choice, settings, deployment.host_info)
     options = _agree_on_options(deployment, choice, card, rank_info)
     costs = StepCosts.of(source.config, choice.on_gpu)
+    layout, scaling = options.cache_layout, source.config.rope_scaling
+    long_above = scaling.original_context if scaling and scaling.kind == "longrope" else None
     config = SchedulerConfig(
-        options.num_blocks, options.step_tokens, settings.max_sequences, settings.prefix_cache, costs
+        options.num_blocks,
+        options.step_tokens,
+        settings.max_sequences,
+        settings.prefix_cache,
+        costs,
+        layout,
+        long_above,
     )
     backend = build_backend(choice, source, options, rank_info)
     check = check_backend(choice, backend, source, options, rank_info, asked=deployment.self_check)
@@ -59,12 +67,13 @@ def load_engine(deployment: Deployment, rank_info: RankInfo, draft_info: RankInf
     drafter = None
     if draft := deployment.draft:
         draft_choice = choice.for_draft()
-        draft_backend = build_backend(draft_choice, draft, replace(options, quantize=draft_choice.quantize), draft_info)
+        draft_options = replace(options, quantize=draft_choice.quantize, cache_layout=layout.for_draft())
+        draft_backend = build_backend(draft_choice, draft, draft_options, draft_info)
         drafter = ModelDrafter(draft_backend, draft.config, model.vocab, options.step_tokens)
     engine = _make_engine(deployment, choice, backend, drafter, config, rank_info)
-    tokens = options.num_blocks * KV_BLOCK_SIZE
+    context = layout.context(model, options.num_blocks)
     description += f", steps of {options.step_tokens:,} tokens" * choice.on_gpu
-    ready = Ready(f"{description}, cache of {tokens:,} tokens", min(model.context, tokens), choice.warning, check)
+    ready = Ready(f"{description}, cache of {options.cache_tokens:,} tokens", context, choice.warning, check)
     return engine, ready
 
 
@@ -81,7 +90,8 @@ def _agree_on_options(
         step_tokens = gpu_step_tokens(deployment.configs, settings, dtype, memory, card)
         settings = settings.model_copy(update={"step_tokens": step_tokens})
     tokens = cache_tokens(deployment.configs, settings, dtype, memory, choice.on_gpu, deployment.host_info.hosts)
-    blocks, step_tokens = blocks_for(tokens), settings.step_tokens
+    layout = cache_layout(deployment.source.config, settings.pp, deployment.draft is not None)
+    blocks, step_tokens = blocks_for(tokens) * layout.groups, settings.step_tokens
     if choice.name != "cpu" or settings.pp > 1:  # Otherwise the ranks share one host's memory.
         kind = f"{choice.name} in {dtype} on a {'GPU' if choice.on_gpu else 'CPU'}"
         ranks = gather_json(join_all_ranks(rank_info), [kind, blocks, step_tokens], to_all=True)
@@ -101,6 +111,8 @@ def _agree_on_options(
         step_tokens,
         settings.kernels,
         settings.cache_dtype,
+        layout,
+        settings.max_sequences,
     )
 
 

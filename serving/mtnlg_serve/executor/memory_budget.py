@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
-from mtnlg.model.kv_cache import kv_token_bytes
+from mtnlg.model.kv_cache import KV_BLOCK_SIZE, blocks_for, cache_layout, kv_token_bytes
 from mtnlg.parallel.layout import ParallelLayout, Stage, stage_of
 from mtnlg.parallel.sharding import parameter_count, shard_of, sharding_table
 from mtnlg_serve.settings import Settings
@@ -25,13 +25,19 @@ def cache_tokens(
 ) -> int:
     """The KV cache's size in tokens, for a model and its draft model; an encoder has none. Raises if they do not fit.
 
+    It holds so many in every layer. Windowed layers free what they have passed, so one sequence may be longer.
     `memory` is what is free before loading: on one GPU, which is sized for the fullest rank, or else on one host.
     """
-    context, precision = configs[0].context, settings.quantize or dtype
+    precision, cache = settings.quantize or dtype, cache_layout(configs[0], settings.pp, len(configs) > 1)
+    # What a sequence of the whole context takes, which with windows is less.
+    held = math.ceil(cache.num_blocks(configs[0].context, settings.step_tokens) / cache.groups)
+    context = min(configs[0].context, held * KV_BLOCK_SIZE)
     layout = ParallelLayout(settings.tp, settings.pp)
     ranks = 1 if on_gpu else layout.ranks / hosts
     if on_gpu:
         memory = max(0, int(memory * _GPU_FRACTION) - _GPU_LIBRARY_BYTES - _step_bytes(configs, settings, dtype))
+        block_tables = 8 * cache.groups * settings.max_sequences * sum(blocks_for(each.context) for each in configs)
+        memory = max(0, memory - block_tables)
 
     def weight_bytes(precision: str) -> float:
         if on_gpu:
@@ -39,10 +45,13 @@ def cache_tokens(
             return sum(_gpu_weight_bytes(config, layout, precision, floating) for config in configs)
         return sum(map(parameter_count, configs)) * _BYTES[precision] / hosts
 
-    # The first stage has the most layers.
-    token_bytes = ranks * sum(
-        len(stage_of(config, layout.pp).layers) * kv_token_bytes(config, settings.cache_dtype or dtype, layout.tp)
-        for config in configs
+    token_bytes = (
+        ranks
+        * cache.groups
+        * sum(
+            placed.max_depth(config, layout.pp) * kv_token_bytes(config, settings.cache_dtype or dtype, layout.tp)
+            for config, placed in zip(configs, (cache, cache.for_draft()), strict=False)
+        )
     )
     fitting = int((memory - weight_bytes(precision)) / token_bytes)
     smallest = min(context, _SMALLEST_DEFAULT_CACHE)

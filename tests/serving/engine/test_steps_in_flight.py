@@ -10,10 +10,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mtnlg.model.kv_cache import CacheLayout
+from mtnlg_serve.engine.engine import Engine
 from mtnlg_serve.engine.overlap_engine import OverlappingEngine
 from mtnlg_serve.engine.pipeline_engine import PipelineEngine
 from mtnlg_serve.engine.scheduler import SchedulerConfig
-from support.fake_backend import FakeBackend, hashed_logits, make_engine, make_request, run
+from support.fake_backend import FakeBackend, hashed_logits, make_engine, make_request, plain_engine, run
 from support.workloads import TEXT, generations, prompts, scorings
 
 plain_generations = st.builds(
@@ -25,11 +27,13 @@ plain_generations = st.builds(
     n=st.integers(1, 3),
 )
 cramped_configs = st.builds(
-    SchedulerConfig,
-    st.sampled_from([5, 7, 40]),
-    st.sampled_from([2, 7, 100]),
-    st.sampled_from([1, 3, 16]),
-    st.booleans(),
+    lambda spare, layout, **rest: SchedulerConfig(layout.num_blocks(80) + spare, cache_layout=layout, **rest),
+    spare=st.sampled_from([0, 2, 35]),
+    layout=st.sampled_from([CacheLayout(*each) for each in [(), (0, 1, 1), (0, 1, 18), (1, 2, 5), (2, 1, 17)]]),
+    step_tokens=st.sampled_from([2, 7, 100]),
+    max_sequences=st.sampled_from([1, 3, 16]),
+    prefix_cache=st.booleans(),
+    long_above=st.sampled_from([None, 20, 36]),
 )
 ROOMY = SchedulerConfig(num_blocks=64, step_tokens=512, max_sequences=64, prefix_cache=True)
 
@@ -65,29 +69,34 @@ def run_and_cancel(engine, requests, cancel_at=None):
     return as_json({key: each for key, each in results.items() if cancel_at is None or key[0] != requests[0].id})
 
 
+def backend_for(config):
+    return FakeBackend(config.num_blocks, layout=config.cache_layout, long_above=config.long_above)
+
+
 def run_stages(stages, config, requests, cancel_at=None):
     """The first stage's results, back end, and order of starting and finishing batches."""
     queues = {(way, stage): queue.SimpleQueue() for way in ("on", "back") for stage in range(stages)}
     events = [[] for _ in range(stages)]
     pipes = [QueuePipe(stage, stages, queues, events[stage]) for stage in range(stages)]
-    engines = [PipelineEngine(FakeBackend(config.num_blocks), config, pipe) for pipe in pipes]
+    engines = [PipelineEngine(backend_for(config), config, pipe) for pipe in pipes]
     with ThreadPoolExecutor(stages) as threads:
         results = list(threads.map(lambda engine: run_and_cancel(engine, requests, cancel_at), engines))
     assert all(each == results[0] for each in results)
     return results[0], engines[0], events[0]
 
 
-@settings(max_examples=60)
+@settings(max_examples=100)
 @given(
     requests=st.lists(plain_generations | generations | scorings, min_size=1, max_size=6),
     config=cramped_configs,
     stages=st.integers(2, 4),
     cancel_at=st.none() | st.integers(0, 8),
 )
-def test_steps_in_flight_change_no_result(requests, config, stages, cancel_at):
-    expected = run_and_cancel(make_engine(), requests, cancel_at)
+def test_no_engine_changes_a_result_with_windows_longrope_or_a_cramped_cache(requests, config, stages, cancel_at):
+    expected = run_and_cancel(plain_engine(config.cache_layout, config.long_above), requests, cancel_at)
+    assert run_and_cancel(Engine(backend_for(config), config), requests, cancel_at) == expected
     assert run_stages(stages, config, requests, cancel_at)[0] == expected
-    assert run_and_cancel(OverlappingEngine(FakeBackend(config.num_blocks), config), requests, cancel_at) == expected
+    assert run_and_cancel(OverlappingEngine(backend_for(config), config), requests, cancel_at) == expected
 
 
 def test_preemption_waits_for_the_steps_in_flight():

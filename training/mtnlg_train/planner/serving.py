@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from mtnlg.config import ModelConfig
-from mtnlg.model.kv_cache import kv_token_bytes
+from mtnlg.model.kv_cache import KV_BLOCK_SIZE, cache_layout, kv_token_bytes
 from mtnlg.parallel.layout import stage_of
 from mtnlg_train.planner.hardware import Gpu
 from mtnlg_train.planner.memory import RUNTIME
@@ -20,18 +20,18 @@ class Serving:
     tp: int
     pp: int
     weight_bytes: int  # On the fullest GPU.
-    cache_tokens: int  # 0 for an encoder, which has no KV cache.
+    cache_tokens: int  # In every layer; windows let a sequence be longer. 0 for an encoder, which has no KV cache.
 
 
 def smallest_serving(config: ModelConfig, gpu: Gpu) -> Serving | None:
     """It leaves room for the KV cache of one sequence of the model's whole context; an encoder needs less."""
     room = gpu.usable_bytes - RUNTIME["cuda"]
     for tp, pp in replicas(config, gpu.per_host):
-        widths = widths_of(config, tp)
-        stages = {RankLayers.of((stage_of(config, pp, index),)) for index in range(pp)}
-        weights = {stage: stage.parameters(widths) * _ELEMENT_BYTES for stage in stages}
-        kv_bytes = kv_token_bytes(config, "bf16", tp)
-        tokens = min((room - size) // (stage.layers * kv_bytes) for stage, size in weights.items())
-        if tokens >= config.context:
+        widths, layout = widths_of(config, tp), cache_layout(config, pp)
+        stages = [stage_of(config, pp, index) for index in range(pp)]
+        weights = {stage: RankLayers.of((stage,)).parameters(widths) * _ELEMENT_BYTES for stage in stages}
+        kv_bytes = layout.groups * kv_token_bytes(config, "bf16", tp)
+        tokens = min((room - size) // (layout.depth(config, x.layers) * kv_bytes) for x, size in weights.items())
+        if tokens // KV_BLOCK_SIZE * layout.groups >= layout.num_blocks(config.context):
             return Serving(tp, pp, max(weights.values()), 0 if config.is_encoder else int(tokens))
     return None

@@ -32,6 +32,6 @@ class CpuBackend(CpuRank):
 
     def _run(self, batch: ForwardBatch, hidden: torch.Tensor | None) -> None:
         plan = [len(batch.tokens), len(batch.logits_indices), *batch.tokens, *batch.logits_indices]
-        for start, length, block_table in batch.seqs:
-            plan += (start, length, len(block_table), *block_table)
+        for start, length, block_table, sequence_length in batch.seqs:
+            plan += (start, length, sequence_length or start + length, len(block_table), *block_table)
         self._run_plan(self._kernels.library.read_plan, plan, hidden)

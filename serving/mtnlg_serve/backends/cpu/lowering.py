@@ -282,8 +282,7 @@ class Lowering:
             alibi_slopes=alibi_slopes(self._space, spec),
         )
         if cache := self._cache:
-            attention.format, attention.block_stride = cache.format, cache.block_stride
-            attention.cache = cache.layer_address(spec.layer)
+            cache.bind(attention, spec.layer)
             scratch_bytes = self._kernels.library.attention_scratch_bytes(spec.head_size)
             self._space.calls += [("write_cache", attention), ("attend", attention)]
         else:

@@ -45,17 +45,21 @@ class CpuRank:
         model = Model(ModelContext(config, self.group, device="meta"), self._stage)
         formats = Formats(Format[options.dtype.upper()], Format[precision.upper()])
         spec = AttentionSpec.of(config, model.stage.layers.start, rank_info.size, rank_info.rank)
-        self._cache = None if config.is_encoder else Cache(spec, model.stage.layers, options, kernels)
+        self._cache = None if config.is_encoder else Cache(config, spec, model.stage.layers, options, kernels)
         self._lowered = Lowering(model, source.weights(), formats, kernels, self._cache, tokens)
         self._memory = Arena(huge_pages=False)
         self._step = Step(
             positions=self._memory.bytes(4 * tokens).data_ptr(),
+            sequence_lengths=self._memory.bytes(4 * tokens).data_ptr(),
             runs=self._memory.bytes(RUN_BYTES * tokens).data_ptr(),
             max_tokens=tokens,
             context=config.context,
             vocabulary=config.vocab,
             segment_count=config.segments,
             num_blocks=options.num_blocks,
+            cache_groups=options.cache_layout.groups,
+            full_groups=options.cache_layout.full_groups,
+            window=options.cache_layout.window,
         )
         return_freed_memory()
         cache = f" with an {options.cache_dtype} cache" if options.cache_dtype else ""

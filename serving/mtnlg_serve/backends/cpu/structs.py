@@ -80,6 +80,9 @@ class Step(Structure):
         vocabulary=c_int64,
         segment_count=c_int64,
         num_blocks=c_int64,
+        cache_groups=c_int64,
+        full_groups=c_int64,
+        window=c_int64,
     )
 
 
@@ -196,6 +199,8 @@ class Attention(Structure):
         format=c_int64,
         cache=c_void_p,
         block_stride=c_int64,
+        cache_group=c_int64,
+        cache_groups=c_int64,
         scratch=Scratch,
     )
 

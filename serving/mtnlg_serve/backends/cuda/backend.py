@@ -15,14 +15,17 @@ from mtnlg_serve.backends.cuda.rank import CudaRank
 class CudaBackend(CudaRank):
     def _allocate(self, config: ModelConfig, options: BackendOptions) -> tuple[InputBuffers, int]:
         heads = heads_of(config, self.group.size, self.group.rank)
-        shape = (len(self._stage.layers), 2, options.num_blocks, len(heads.kv), KV_BLOCK_SIZE, config.head_size)
+        layout, layers = options.cache_layout, self._stage.layers
+        self._places = layout.places(config, layers)
+        shape = (layout.depth(config, layers), 2, options.num_blocks, len(heads.kv), KV_BLOCK_SIZE, config.head_size)
         self._cache = torch.empty(shape, dtype=self._dtype, device=self.device)
-        self._buffers = InputBuffers(config, heads, options.step_tokens, self.device)
+        self._buffers = InputBuffers(config, heads, options, self.device)
         self.ids = split_range(config.vocab, self.group.size, self.group.rank)
         return self._buffers, len(self.ids)
 
     def _warm_up(self, tokens: int) -> None:
-        self._run(self._buffers.write(ForwardBatch([0] * tokens, [ScheduledSeq(0, 1, [0])] * tokens, range(tokens))))
+        seq = ScheduledSeq(0, 1, range(len(self._buffers.slots)))  # A block for each group.
+        self._run(self._buffers.write(ForwardBatch([0] * tokens, [seq] * tokens, range(tokens))))
         if self._stage.last:
             logits = CudaLogits(self._outputs, self.ids)
             logits.best([SampleQuery(0, 1.0, 0, 0.0)])
@@ -30,7 +33,7 @@ class CudaBackend(CudaRank):
         self._buffers.write(ForwardBatch([], [], []))
 
     def _batch(self, shape: BatchShape) -> BufferedBatch:
-        return BufferedBatch(self._buffers, shape, self._cache, self._stage.layers.start)
+        return BufferedBatch(self._buffers, shape, self._cache, self._places)
 
     def forward(self, batch: ForwardBatch, hidden: torch.Tensor | None = None) -> CudaLogits:
         self._queue(lambda: self._buffers.write(batch), hidden)

@@ -19,7 +19,7 @@ from mtnlg.model.meta_model import without_tasks
 from mtnlg.model.support import CUDA, require_support
 from mtnlg.parallel.layout import stage_of
 from mtnlg.weights.dtypes import PRECISIONS
-from mtnlg_serve.backends.base import KV_BLOCK_SIZE, BackendOptions, RankInfo, StageLoader
+from mtnlg_serve.backends.base import BackendOptions, RankInfo, StageLoader
 from mtnlg_serve.backends.cuda.device import Gpu, Interpreter, upload
 from mtnlg_serve.backends.cuda.input_buffers import BatchShape
 from mtnlg_serve.backends.cuda.kernels.common import INTERPRETED
@@ -60,7 +60,7 @@ class CudaRank(ABC):
             # The largest first, so that the others fit in its memory.
             self._graphs = {shape: self._gpu.capture(partial(self._run, shape)) for shape in buffers.buckets[::-1]}
         except torch.OutOfMemoryError:
-            cache = f", with a cache of {options.num_blocks * KV_BLOCK_SIZE:,} tokens" * bool(options.num_blocks)
+            cache = f", with a cache of {options.cache_tokens:,} tokens" * bool(options.num_blocks)
             raise MtnlgError(
                 f"GPU {rank_info.local_rank} ran out of memory while loading{cache}. "
                 f"Use a smaller {'--cache-tokens or ' * bool(cache)}--step-tokens, or more GPUs."

@@ -16,7 +16,9 @@ class TorchBackend(TorchRank):
     def _allocate(self, config: ModelConfig, options: BackendOptions) -> None:
         self.ids = split_range(config.vocab, self.group.size, self.group.rank)
         kv_heads = len(heads_of(config, self.group.size, self.group.rank).kv)
-        shape = (len(self._stage.layers), 2, options.num_blocks * KV_BLOCK_SIZE, kv_heads, config.head_size)
+        layout, layers = options.cache_layout, self._stage.layers
+        self._places, self._groups = layout.places(config, layers), layout.groups
+        shape = (layout.depth(config, layers), 2, options.num_blocks * KV_BLOCK_SIZE, kv_heads, config.head_size)
         self._cache = torch.empty(shape, dtype=self._dtype, device=self.device)
 
     def forward(self, batch: ForwardBatch, hidden: torch.Tensor | None = None) -> TorchLogits:
@@ -28,7 +30,7 @@ class TorchBackend(TorchRank):
         rows = torch.tensor(batch.logits_indices, dtype=torch.long, device=self.device)
         if batch.pending_tokens:
             tokens[list(batch.pending_tokens.places)] = batch.pending_tokens.tokens
-        paged = PagedBatch(batch.seqs, self._cache, self._stage.layers.start)
+        paged = PagedBatch(batch.seqs, self._cache, self._places, self._groups)
         return self._model(tokens if hidden is None else hidden.to(self._cache), paged, rows)
 
     def copy_block(self, source: int, target: int) -> None:

@@ -12,6 +12,10 @@ _LEARNING_RATE = 0.05
 _FIRST_ROUND_TOKENS = 24
 
 
+def _scheduled(sequence: Sequence, start: int, length: int) -> ScheduledSeq:
+    return ScheduledSeq(start, length, sequence.block_table, len(sequence.tokens))
+
+
 class ModelDrafter:
     """Its KV cache has as many blocks as the target model's, so a sequence's block table serves for both."""
 
@@ -31,7 +35,7 @@ class ModelDrafter:
             if budget and (behind := sequence.num_computed_tokens - sequence.num_draft_computed_tokens) > few:
                 start, length = sequence.num_draft_computed_tokens, min(behind, budget)
                 tokens = self._clamp_ids(sequence.tokens[start : start + length])
-                self._backend.forward(ForwardBatch(tokens, [ScheduledSeq(start, length, sequence.block_table)], []))
+                self._backend.forward(ForwardBatch(tokens, [_scheduled(sequence, start, length)], []))
                 sequence.num_draft_computed_tokens += length
                 budget -= length
             if sequence.num_computed_tokens - sequence.num_draft_computed_tokens <= few:
@@ -46,7 +50,7 @@ class ModelDrafter:
             for sequence in sequences:
                 start = sequence.num_draft_computed_tokens
                 fresh = sequence.draft_tokens[-1:] or self._clamp_ids(sequence.tokens[start:])
-                seqs.append(ScheduledSeq(start, len(fresh), sequence.block_table))
+                seqs.append(_scheduled(sequence, start, len(fresh)))
                 sequence.num_draft_computed_tokens += len(fresh)
                 tokens += fresh
                 rows.append(len(tokens) - 1)

@@ -12,7 +12,7 @@ from mtnlg.model.rope import apply_rope
 from mtnlg.parallel.layout import heads_of
 from mtnlg.weights.base import InitialWeights
 from mtnlg.weights.quantization import QuantizedShard
-from mtnlg_serve.backends.base import KV_BLOCK_SIZE, ForwardBatch, MassQuery, SampleQuery, ScheduledSeq
+from mtnlg_serve.backends.base import KV_BLOCK_SIZE, BackendOptions, ForwardBatch, MassQuery, SampleQuery, ScheduledSeq
 from mtnlg_serve.backends.cuda.input_buffers import BufferedBatch, InputBuffers
 from mtnlg_serve.backends.cuda.kernels import matmul, rope_and_cache, sampling
 from mtnlg_serve.backends.cuda.logits import CudaLogits
@@ -66,10 +66,10 @@ def check_attention(device, spec, dtype, runs, cache, blocks):
         expected.append(output.transpose(0, 1))
         fresh.append(qkv[start:])
     qkv = torch.cat(fresh)
-    buffers = InputBuffers(config, heads_of(config, 1, 0), 300, device)
+    buffers = InputBuffers(config, heads_of(config, 1, 0), BackendOptions("fp32", None, 1, (), 24, 300), device)
     shape = buffers.write(ForwardBatch([0] * len(qkv), seqs, []))
     padded = functional.pad(qkv, (0, 0, 0, 0, 0, shape.tokens - len(qkv)), value=math.nan).to(device)
-    found = BufferedBatch(buffers, shape, cache, 0).attend(spec, *padded.split(counts, 1))[: len(qkv)]
+    found = BufferedBatch(buffers, shape, cache, {0: (0, 0)}).attend(spec, *padded.split(counts, 1))[: len(qkv)]
     torch.testing.assert_close(found.cpu().double(), torch.cat(expected), rtol=0, atol=TOLERANCE[dtype])
     return shape
 

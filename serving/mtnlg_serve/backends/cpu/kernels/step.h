@@ -21,4 +21,5 @@ struct Step {
     Run *runs;
     int64_t run_count;
     int64_t max_tokens, context, vocabulary, segment_count, num_blocks;
+    int64_t cache_groups, full_groups, window;  // As in kv_cache.py's CacheLayout.
 };

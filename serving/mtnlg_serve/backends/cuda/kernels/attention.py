@@ -113,6 +113,7 @@ def _attend(
             offsets = (table + key_pos) * token_stride + kv_head * head_stride
             visible = written[None, :]
         else:
+            written &= key_pos > start - window  # Older blocks may be freed.
             block = tl.load(blocks + table + key_pos // _KV_BLOCK, written, other=0)  # 64 bits, and so are the offsets.
             offsets = ((block * KV_HEADS + kv_head) * _KV_BLOCK + key_pos % _KV_BLOCK) * SIZE
             distance = (start + within)[:, None] - key_pos[None, :]

@@ -15,6 +15,7 @@ typedef struct {
     int64_t format;    // Of the cache. An encoder has none, and gives that of its weights.
     uint8_t *cache;  // This layer's part of block 0.
     int64_t block_stride;
+    int64_t cache_group, cache_groups;  // A block table interleaves the groups' blocks.
     Scratch scratch;
 } Attention;
 

@@ -84,7 +84,8 @@ INLINE void prefetch_task(Format format, const Attention *attention, const Step 
     const int64_t kv_head = task / step->run_count;
     prefetch_heads(attention, run, attention->heads + kv_head, 1);
     prefetch_heads(attention, run, attention->heads + attention->kv_heads + kv_head, 1);
-    prefetch_bytes(keys_of(format, attention, run->block_table[run->position / KV_BLOCK_SIZE], kv_head),
+    const int64_t block = block_at(attention, run->block_table, run->position / KV_BLOCK_SIZE);
+    prefetch_bytes(keys_of(format, attention, block, kv_head),
                    2 * block_bytes(format, cached_size(format, attention->head_size)));
 }
 
@@ -99,7 +100,8 @@ INLINE void write_runs(Format format, Thread *thread, const Attention *shared) {
     for (int64_t task = first / 256 * step->run_count; task < divide_up(end, 256) * step->run_count; task++) {
         const Run run = step->runs[task % step->run_count];
         const int64_t kv_head = task / step->run_count, key_head = attention->heads + kv_head;
-        const int64_t block = run.block_table[run.position / KV_BLOCK_SIZE], bucket = kv_head * 256 + block * 157 % 256;
+        const int64_t block = block_at(attention, run.block_table, run.position / KV_BLOCK_SIZE);
+        const int64_t bucket = kv_head * 256 + block * 157 % 256;
         if (bucket < first || bucket >= end) continue;
         uint8_t *keys = keys_of(format, attention, block, kv_head);
         prefetch_task(format, attention, step, (task + 1) % (attention->kv_heads * step->run_count));

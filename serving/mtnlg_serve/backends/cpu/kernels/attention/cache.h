@@ -39,6 +39,10 @@ INLINE int64_t block_bytes(Format format, int64_t size) {
     return scales_offset(format, size) + is_integer(format) * KV_BLOCK_SIZE * sizeof(float);
 }
 
+INLINE int64_t block_at(const Attention *attention, const int32_t *block_table, int64_t index) {
+    return block_table[index * attention->cache_groups + attention->cache_group];
+}
+
 INLINE uint8_t *keys_of(Format format, const Attention *attention, int64_t block, int64_t kv_head) {
     const int64_t bytes = block_bytes(format, cached_size(format, attention->head_size));
     return attention->cache + block * attention->block_stride + kv_head * 2 * bytes;

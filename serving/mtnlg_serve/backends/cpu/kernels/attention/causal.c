@@ -93,8 +93,9 @@ INLINE void open_chunk(Format format, const Attention *attention, const KvRange 
         const int64_t beyond = block + distance - kv->end;
         const KvRange *owner = beyond < 0 ? kv : next;
         const int64_t later = beyond < 0 ? block + distance : smaller(next->first + beyond, next->end - 1);
-        const uint8_t *keys = chunk->keys[index] = keys_of(format, attention, kv->block_table[block], kv->kv_head);
-        chunk->later[index] = keys_of(format, attention, owner->block_table[later], owner->kv_head);
+        const uint8_t *keys = chunk->keys[index] =
+            keys_of(format, attention, block_at(attention, kv->block_table, block), kv->kv_head);
+        chunk->later[index] = keys_of(format, attention, block_at(attention, owner->block_table, later), owner->kv_head);
         if (!is_integer(format)) continue;
         memcpy(chunk->key_scales + index * KV_BLOCK_SIZE, keys + scales, KV_BLOCK_SIZE * sizeof(float));
         memcpy(chunk->value_scales + index * KV_BLOCK_SIZE, keys + values + scales, KV_BLOCK_SIZE * sizeof(float));
@@ -186,7 +187,7 @@ INLINE void attend_tasks(Format format, Thread *thread, const Attention *shared)
         const KvRange kv = kv_range_of(attention, step, task), next = kv_range_of(attention, step, following);
         if (task == range_start(thread, tasks))  // No earlier task has prefetched this one.
             for (int64_t block = kv.first; block < smaller(kv.end, kv.first + CHUNK_BLOCKS); block++)
-                prefetch_bytes(keys_of(format, attention, kv.block_table[block], kv.kv_head),
+                prefetch_bytes(keys_of(format, attention, block_at(attention, kv.block_table, block), kv.kv_head),
                                2 * block_bytes(format, cached_size(format, attention->head_size)));
         prefetch_heads(attention, &step->runs[following % step->run_count], next.kv_head * group, group);
         attend_task(format, attention, work, step->runs + first, step->runs + end, &kv, &next);
