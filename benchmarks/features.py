@@ -6,13 +6,14 @@ from pathlib import Path
 
 from genbench.paths import REPO
 from mtnlg.utils.cli import positive_int, run_command
-from servebench import engine, memory, server, speculation
+from servebench import engine, host_share, memory, server, speculation
 
 MEASURES = {
     "speculation": speculation.measure,
     "prefix": engine.prefix_cache,
     "ranks": engine.ranks,
     "scaling": engine.scaling,
+    "host": host_share.measure,
     "http": server.streams,
     "start": server.start,
     "memory": memory.measure,

@@ -37,11 +37,12 @@ class FakeBackend:
     """
 
     group, ids, description = SingleRankGroup(), range(VOCAB), "fake"
-    device, device_group = torch.device("cpu"), group
+    device, device_group, vocab = torch.device("cpu"), group, VOCAB
 
     def __init__(self, num_blocks, model=hashed_logits, seconds=lambda step: 1.0, layout=ONE_GROUP, long_above=None):
         self.cache = np.full((num_blocks, KV_BLOCK_SIZE), 255)
         self.model, self.seconds, self.layout, self.long_above = model, seconds, layout, long_above
+        self._used_groups = range(layout.groups if layout.window else layout.full_groups)
         self.steps, self.elapsed = [], 0.0
 
     @property
@@ -62,7 +63,7 @@ class FakeBackend:
         self.elapsed += self.seconds(step)
         places = [(seq, position) for seq in step.seqs for position in range(seq.start, seq.start + seq.length)]
         for (seq, position), token in zip(places, tokens, strict=True):
-            for group in range(self.layout.groups):
+            for group in self._used_groups:
                 self.cache[self._slots(seq, group, position, position + 1)] = token + self._mark(seq, group)
         contexts = [self._context(*places[row]) for row in step.logits_indices]
         assert hidden in (None, contexts)
@@ -86,7 +87,7 @@ class FakeBackend:
 
     def _context(self, seq, position):
         layout, context = self.layout, None
-        for group in range(layout.groups if layout.window else layout.full_groups):
+        for group in self._used_groups:
             start = 0 if group < layout.full_groups else max(0, position + 1 - layout.window)
             seen = (self.cache[self._slots(seq, group, start, position + 1)] - self._mark(seq, group)).tolist()
             context = context or seen

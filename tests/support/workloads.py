@@ -25,6 +25,7 @@ generations = st.builds(
     n=st.integers(1, 3),
     seed=st.integers(0, 9),
     logprobs=st.booleans(),
+    top_logprobs=st.sampled_from([0, 2]),
     prompt_logprobs=st.booleans(),
 )
 scorings = st.builds(

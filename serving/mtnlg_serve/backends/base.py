@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from mtnlg.parallel.groups import TensorGroup
     from mtnlg.parallel.layout import Stage
 
+MAX_GATHERED_ROWS = 256  # Of logits, at once, when sampling on the device needs whole rows.
 NO_BLOCK = -1  # In a block table, where a window has passed the block and it is freed.
 
 
@@ -73,6 +74,15 @@ class SampleResult(NamedTuple):
     token: int  # Its id in the whole vocabulary.
 
 
+class SampleOptions(NamedTuple):
+    """Top-k, top-p and min-p apply in this order, after the temperature. Tokens that tie at the edge are all kept."""
+
+    temperature: float
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+
+
 class MassQuery(NamedTuple):
     """Asks how much of a row, at a temperature above 0, lies strictly above `threshold`."""
 
@@ -103,8 +113,16 @@ class Logits(Protocol):
 
 
 class DeviceLogits(Logits, Protocol):
-    def start_best(self, queries: Sequence[SampleQuery]) -> torch.Tensor:
-        """`best` as fp32 [queries, 3] on the device, which stays valid after later steps. It does not synchronize."""
+    def start_sampling(
+        self, rows: Sequence[int], keys: Sequence[int], options: Sequence[SampleOptions]
+    ) -> torch.Tensor:
+        """Like `best`, among the logits that `options` keep of this shard. It does not wait for the device.
+
+        The `SampleResult`s are fp32 [rows, 3] on the device, and stay valid after later steps.
+        """
+
+    def with_values(self, values: torch.Tensor, ids: range) -> DeviceLogits:
+        """Other logits on the same device."""
 
 
 class Backend(Protocol):
@@ -132,6 +150,7 @@ class DeviceBackend(Backend, Protocol):
 
     device: torch.device
     device_group: TensorGroup  # The ranks of `group`, for tensors on `device`.
+    vocab: int  # Of all of them.
 
     def forward(self, batch: ForwardBatch, hidden: torch.Tensor | None = None) -> DeviceLogits: ...
 

@@ -14,16 +14,26 @@ class StepBatch(NamedTuple):
     forward_batch: ForwardBatch
     sample_rows: list[SampleRow]
     prompt_rows: list[tuple[int, Sequence, int]]  # Each (row, sequence, prompt token) whose logprob is wanted.
+    placeholders: dict[Sequence, int]  # Where the tokens go that are still on the device.
 
 
 def build_batch(sequences: list[Sequence]) -> StepBatch:
     tokens: list[int] = []
     rows: list[int] = []
     seqs, sample_rows, prompt_rows = [], [], []
+    placeholders = {}
     for sequence in sequences:
+        if sequence.num_output_placeholders:  # A decode with no draft tokens, which a GPU's steps are full of.
+            start, place = sequence.num_computed_tokens, len(tokens)
+            seqs.append(ScheduledSeq(start, 1, sequence.block_table, start + 1))
+            sample_rows.append(SampleRow(len(rows), sequence, 0))
+            placeholders[sequence] = place
+            rows.append(place)
+            tokens.append(0)
+            continue
         start, end = sequence.num_computed_tokens, sequence.num_computed_tokens + sequence.num_scheduled_tokens
         shift = len(tokens) - start - 1  # From a position to the index of the token that predicts it.
-        tokens += (0,) if sequence.num_output_placeholders else sequence.tokens[start:end]
+        tokens += sequence.tokens[start:end]
         if sequence.score_position < sequence.prompt_length:
             for position in range(sequence.score_position, min(end + 1, sequence.prompt_length)):
                 prompt_rows.append((len(rows), sequence, sequence.tokens[position]))
@@ -34,7 +44,5 @@ def build_batch(sequences: list[Sequence]) -> StepBatch:
                 sample_rows.append(SampleRow(len(rows), sequence, depth))
                 rows.append(shift + end + depth)
         length = sequence.num_scheduled_tokens + len(sequence.draft_tokens)
-        seqs.append(
-            ScheduledSeq(start, length, sequence.block_table, len(sequence.tokens) + sequence.num_output_placeholders)
-        )
-    return StepBatch(sequences, ForwardBatch(tokens, seqs, rows), sample_rows, prompt_rows)
+        seqs.append(ScheduledSeq(start, length, sequence.block_table, len(sequence.tokens)))
+    return StepBatch(sequences, ForwardBatch(tokens, seqs, rows), sample_rows, prompt_rows, placeholders)

@@ -6,21 +6,21 @@ import math
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import wait
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
-from mtnlg.parallel.groups import TensorGroup
-from mtnlg_serve.backends.base import Backend
+from mtnlg_serve.backends.base import Backend, DeviceBackend, DeviceLogits, Logits
+from mtnlg_serve.engine.agreement import EarlyAgreement, agree_on_commands
 from mtnlg_serve.engine.batch_builder import StepBatch, build_batch
 from mtnlg_serve.engine.messages import ALL_CHOICES, EngineOutput, FinishReason, Logprob, Request
+from mtnlg_serve.engine.sampling.device_sampler import PendingSamples
 from mtnlg_serve.engine.sampling.sampler import SampleRow, logprobs, sample
-from mtnlg_serve.engine.sampling.sharded_logits import ShardedLogits, gather
+from mtnlg_serve.engine.sampling.sharded_logits import ShardedLogits
 from mtnlg_serve.engine.scheduler import Scheduler, SchedulerConfig
 from mtnlg_serve.engine.sequence import Sequence
 from mtnlg_serve.engine.spec_decode.speculator import Speculator
 
 if TYPE_CHECKING:
     from mtnlg.text.tokenizer import Tokenizer
-    from mtnlg_serve.backends.pipeline_p2p import Pipe
     from mtnlg_serve.engine.sampling.grammar import Grammars
 
 _IDLE_WAIT = 0.001  # Seconds for which an engine with no other work waits for a grammar, before it looks for commands.
@@ -35,18 +35,12 @@ class SamplerOutput(NamedTuple):
     grammar_finishes: list[FinishReason | None]
 
 
-def agree_on_commands(commands: int, group: TensorGroup, pipe: Pipe | None = None) -> int:
-    """Given how many commands this rank has waiting, how many all ranks apply before the next step."""
-    agreed = pipe.receive_count() if pipe and pipe.stage else int(min(gather(group, [[commands]])[0])[0])
-    if pipe and pipe.stage < pipe.stages - 1:
-        pipe.send_count(agreed)
-    return agreed
-
-
 class Engine:
     def __init__(self, backend: Backend, config: SchedulerConfig, speculator: Speculator | None = None) -> None:
         self._grammars: Grammars | None = None
         self.backend, self._config, self._speculator = backend, config, speculator
+        self._samples_on_device = isinstance(backend, DeviceBackend) and backend.device.type != "cpu"
+        self._agreement = EarlyAgreement(backend.group)
         self.reset()
 
     def reset(self) -> None:
@@ -82,7 +76,11 @@ class Engine:
         return self._has_first_token or bool(self.scheduler.finished or self._prompt_logprobs)
 
     def agree_on_commands(self, commands: int) -> int:
-        return agree_on_commands(commands, self.backend.group)
+        """Before a step. The caller must then apply just so many."""
+        return self._agreement.agree(commands, early=self._samples_on_device and not self.idle)
+
+    def _agree_now(self, count: int) -> int:
+        return agree_on_commands(count, self.backend.group)
 
     def is_open(self, request: int) -> bool:
         return self.scheduler.is_open(request) or request in self._compiling
@@ -124,7 +122,7 @@ class Engine:
         assert first.grammar
         compiled = self._grammars.compile(first.grammar)
         done, _ = wait([compiled], 0 if self._can_step else _IDLE_WAIT)
-        if not self.agree_on_commands(len(done)):  # The ranks' threads end at different times.
+        if not self._agree_now(len(done)):  # The ranks' threads end at different times.
             return
         waiting = self._compiling.values()
         for request in waiting:
@@ -138,35 +136,47 @@ class Engine:
         if self._speculator:
             self._speculator.propose(sequences, self.scheduler)
         batch = build_batch(sequences)
-        logits = ShardedLogits(self.backend, self.backend.forward(batch.forward_batch))
-        self._update(batch, self._run_sampler(logits, batch))
+        self._update(batch, self._run_sampler(self.backend.forward(batch.forward_batch), batch))
         if self._speculator:
             self._speculator.learn()
 
-    def _run_sampler(self, logits: ShardedLogits, batch: StepBatch) -> SamplerOutput:
+    def _run_sampler(self, own: Logits, batch: StepBatch) -> SamplerOutput:
         """Changes nothing that the scheduler sees."""
+        if self._samples_on_device:
+            return self._wait_for(self._start_sampling(cast(DeviceLogits, own), batch))
+        logits = ShardedLogits(self.backend, own)
         wanted = [(row, token, each.sampling.top_logprobs) for row, each, token in batch.prompt_rows]
         scores, rows = logprobs(logits, wanted) if wanted else [], batch.sample_rows
         # Logprobs are the model's own, without penalties or masks.
         with logits.restoring([row for row, x, _ in rows if x.sampling.logprobs and (x.penalized or x.grammar)]):
-            tokens = self._sample(logits, rows) if rows else []
+            self._mask(logits, rows)
+            tokens = sample(logits, rows) if rows else []
         wanted = [
             (row, max(token, 0), sequence.sampling.top_logprobs)
             for (row, sequence, _), token in zip(rows, tokens, strict=True)
             if sequence.sampling.logprobs
         ]
         found = dict(zip((row for row, _, _ in wanted), logprobs(logits, wanted), strict=True)) if wanted else {}
-        finishes = [sequence.grammar_finish for _, sequence, _ in rows]
-        return SamplerOutput(scores, tokens, [found.get(row) for row, _, _ in rows], finishes)
+        return SamplerOutput(scores, tokens, [found.get(row) for row, _, _ in rows], self._accept(rows, tokens))
 
-    def _sample(self, logits: ShardedLogits, sample_rows: list[SampleRow]) -> list[int]:
-        if not any(each.sequence.request.grammar for each in sample_rows):
-            return sample(logits, sample_rows)
-        assert self._grammars
-        self._grammars.mask(logits, sample_rows)
-        tokens = sample(logits, sample_rows)
+    def _start_sampling(self, logits: DeviceLogits, batch: StepBatch) -> PendingSamples:
+        backend = cast(DeviceBackend, self.backend)
+        return PendingSamples(backend, logits, batch.sample_rows, batch.prompt_rows, self._mask)
+
+    def _wait_for(self, pending: PendingSamples) -> SamplerOutput:
+        scores, tokens, found = pending.wait()
+        return SamplerOutput(scores, tokens, found, self._accept(pending.sample_rows, tokens))
+
+    def _mask(self, logits: ShardedLogits, sample_rows: list[SampleRow]) -> None:
+        if self._grammars and any(each.sequence.grammar for each in sample_rows):
+            self._grammars.mask(logits, sample_rows)
+
+    def _accept(self, sample_rows: list[SampleRow], tokens: list[int]) -> list[FinishReason | None]:
+        """Advance the grammars. Gives how each ends its reply, if it does."""
+        if not self._grammars:
+            return [None] * len(tokens)
         self._grammars.accept_tokens(sample_rows, tokens)
-        return tokens
+        return [sequence.grammar_finish for _, sequence, _ in sample_rows]
 
     def _update(self, batch: StepBatch, output: SamplerOutput) -> None:
         """Append the sampled tokens. A draft token is verified here: it is accepted if it equals the sampled one."""

@@ -7,12 +7,13 @@ others, and all of them, itself included, apply it at the same point, so that th
 from __future__ import annotations
 
 from collections import deque
+from functools import partial
 
 from mtnlg_serve.backends.base import Backend
 from mtnlg_serve.backends.pipeline_p2p import Pipe
+from mtnlg_serve.engine.agreement import agree_on_commands, through_stages
 from mtnlg_serve.engine.batch_builder import StepBatch, build_batch
-from mtnlg_serve.engine.engine import Engine, SamplerOutput, agree_on_commands
-from mtnlg_serve.engine.sampling.sharded_logits import ShardedLogits
+from mtnlg_serve.engine.engine import Engine, SamplerOutput
 from mtnlg_serve.engine.scheduler import SchedulerConfig
 
 
@@ -28,7 +29,10 @@ class PipelineEngine(Engine):
         return bool(self._in_flight) or not self.scheduler.idle
 
     def agree_on_commands(self, commands: int) -> int:
-        return agree_on_commands(commands, self.backend.group, self._pipe)
+        return through_stages(partial(super().agree_on_commands, commands), self._pipe)
+
+    def _agree_now(self, count: int) -> int:
+        return agree_on_commands(count, self.backend.group, self._pipe)
 
     def _step(self) -> None:
         """Start a batch if one can start, or else wait for the oldest."""
@@ -43,8 +47,7 @@ class PipelineEngine(Engine):
         hidden = None if self._is_first else self._pipe.receive_hidden(len(batch.forward_batch.tokens))
         output = None
         if self._is_last:
-            logits = ShardedLogits(self.backend, self.backend.forward(batch.forward_batch, hidden))
-            output = self._run_sampler(logits, batch)
+            output = self._run_sampler(self.backend.forward(batch.forward_batch, hidden), batch)
             self._pipe.send_back(output)
         else:
             self._pipe.send_hidden(self.backend.hidden_states(batch.forward_batch, hidden))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import xxhash
 
-from mtnlg_serve.backends.base import KV_BLOCK_SIZE
+from mtnlg_serve.backends.base import KV_BLOCK_SIZE, SampleOptions
 from mtnlg_serve.engine.messages import EngineOutput, FinishReason, Logprob, Request
 
 if TYPE_CHECKING:
@@ -58,6 +58,10 @@ class Sequence:
         is_greedy = sampling.temperature < _MIN_TEMPERATURE or sampling.top_k == 1
         self.temperature = 0.0 if is_greedy else sampling.temperature
         self.truncated = self.temperature > 0 and (sampling.top_k > 0 or sampling.top_p < 1 or sampling.min_p > 0)
+        limits = (max(sampling.top_k, 0), sampling.top_p, sampling.min_p)
+        self.sample_options = (
+            SampleOptions(self.temperature, *limits) if self.truncated else SampleOptions(self.temperature)
+        )
         self.penalized = bool(
             sampling.presence_penalty
             or sampling.frequency_penalty

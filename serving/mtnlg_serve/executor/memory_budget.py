@@ -10,6 +10,7 @@ from mtnlg.errors import MtnlgError
 from mtnlg.model.kv_cache import KV_BLOCK_SIZE, blocks_for, cache_layout, kv_token_bytes
 from mtnlg.parallel.layout import ParallelLayout, Stage, stage_of
 from mtnlg.parallel.sharding import parameter_count, shard_of, sharding_table
+from mtnlg_serve.backends.base import MAX_GATHERED_ROWS
 from mtnlg_serve.settings import Settings
 
 _BYTES = {"fp32": 4.0, "bf16": 2.0, "fp16": 2.0, "int8": 1.1, "int4": 0.6}
@@ -37,7 +38,8 @@ def cache_tokens(
     if on_gpu:
         memory = max(0, int(memory * _GPU_FRACTION) - _GPU_LIBRARY_BYTES - _step_bytes(configs, settings, dtype))
         block_tables = 8 * cache.groups * settings.max_sequences * sum(blocks_for(each.context) for each in configs)
-        memory = max(0, memory - block_tables)
+        gathered_logits = 8 * configs[0].vocab * MAX_GATHERED_ROWS * (settings.tp > 1)  # For top-k and top-p.
+        memory = max(0, memory - block_tables - gathered_logits)
 
     def weight_bytes(precision: str) -> float:
         if on_gpu:
@@ -45,14 +47,11 @@ def cache_tokens(
             return sum(_gpu_weight_bytes(config, layout, precision, floating) for config in configs)
         return sum(map(parameter_count, configs)) * _BYTES[precision] / hosts
 
-    token_bytes = (
-        ranks
-        * cache.groups
-        * sum(
-            placed.max_depth(config, layout.pp) * kv_token_bytes(config, settings.cache_dtype or dtype, layout.tp)
-            for config, placed in zip(configs, (cache, cache.for_draft()), strict=False)
-        )
+    layer_bytes = (
+        placed.max_depth(config, layout.pp) * kv_token_bytes(config, settings.cache_dtype or dtype, layout.tp)
+        for config, placed in zip(configs, (cache, cache.for_draft()), strict=False)
     )
+    token_bytes = ranks * cache.groups * sum(layer_bytes)
     fitting = int((memory - weight_bytes(precision)) / token_bytes)
     smallest = min(context, _SMALLEST_DEFAULT_CACHE)
     if fitting < 1:

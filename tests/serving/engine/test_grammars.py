@@ -53,10 +53,13 @@ def test_preemption_and_a_draft_model_change_nothing(llm, folder):
     assert len(set(map(tuple, wanted))) == 6
 
 
-def test_the_torch_back_end_is_constrained_too(folder):
-    with LLM(folder, backend="torch") as reference:
-        (reply,) = reference.chat(user("A point"), **ASKED | {"n": 1})
-    jsonschema.validate(json.loads(reply.content), POINT)
+def test_the_torch_back_end_is_constrained_too_and_alike_with_overlapped_steps(folder):
+    replies = []
+    for overlap in (False, True):
+        with LLM(folder, backend="torch", overlap=overlap) as reference:
+            replies += reference.chat(user("A point"), **ASKED | {"n": 1})
+    jsonschema.validate(json.loads(replies[0].content), POINT)
+    assert (replies[1].token_ids, replies[1].finish_reason) == (replies[0].token_ids, "stop")
 
 
 def test_a_free_request_is_unchanged_beside_a_constrained_one(llm):

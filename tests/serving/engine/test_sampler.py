@@ -13,6 +13,7 @@ from mtnlg.parallel.layout import split_range
 from mtnlg_serve.backends.base import MassQuery, MassResult, SampleQuery, SampleResult
 from mtnlg_serve.backends.reference.logits import TorchLogits, gumbel_noise
 from mtnlg_serve.engine.calls import Call
+from mtnlg_serve.engine.sampling.device_sampler import PendingSamples
 from mtnlg_serve.engine.sampling.sampler import SampleRow, logprobs, sample
 from mtnlg_serve.engine.sampling.sharded_logits import ShardedLogits
 from mtnlg_serve.engine.sequence import Sequence
@@ -78,17 +79,28 @@ def test_penalties_and_bias_follow_their_definitions_and_leave_logprobs_alone():
 
 
 @pytest.mark.parametrize("size", [2, 5])
-def test_ranks_that_hold_shards_agree_with_one_that_holds_all(size):
+def test_ranks_that_hold_shards_agree_with_one_that_holds_all_on_the_host_and_on_the_device(size):
     values = torch.randn(40, VOCAB, generator=torch.Generator().manual_seed(0))
     values[0] = 0  # A tie, which the lowest id wins.
     barrier, slots = Barrier(size, timeout=60), [None] * size
 
-    def answers(group):
-        logits = sharded_logits(values, group)
-        options = {"top_k": 9, "top_p": 0.8, "repetition_penalty": 3.0, "logit_bias": {20: 1.0}}
-        tokens = sample(logits, sample_rows(40, **options)) + sample(logits, sample_rows(40, temperature=0))
-        found = logprobs(logits, [(row, tokens[row], 7) for row in range(1, 40)])
-        return tokens, [x for logprob, top in found for pair in [(logprob,), *top] for x in pair]
+    truncated = {"top_k": 9, "top_p": 0.8, "repetition_penalty": 3.0, "logit_bias": {20: 1.0}}
+    asked = [{**options, "logprobs": True, "top_logprobs": 7} for options in (truncated, {}, {"temperature": 0})]
+
+    def on_host(group, rows):
+        tokens = sample(sharded_logits(values, group), rows)
+        return tokens, logprobs(sharded_logits(values, group), [(row, tokens[row], 7) for row in range(40)])
+
+    def on_device(group, rows):
+        own = sharded_logits(values, group)._logits
+        backend = SimpleNamespace(group=group, device_group=group, ids=own._ids, vocab=VOCAB)
+        return PendingSamples(backend, own, rows, [], lambda logits, rows: None).wait()[1:]
+
+    def answers(group, sampler=on_host):
+        results = [sampler(group, sample_rows(40, **options)) for options in asked]
+        found = [logprob for _, each in results for logprob in each[1:]]
+        numbers = [x for logprob, top in found for pair in [(logprob,), *top] for x in pair]
+        return [tokens for tokens, _ in results], numbers
 
     def rank(index):
         def gather(part):
@@ -99,14 +111,15 @@ def test_ranks_that_hold_shards_agree_with_one_that_holds_all(size):
             return gathered
 
         stacked = {"all_gather": lambda tensor: torch.stack(gather(tensor))}
-        return answers(SimpleNamespace(rank=index, size=size, gather_bytes=gather, **stacked))
+        group = SimpleNamespace(rank=index, size=size, gather_bytes=gather, **stacked)
+        return answers(group), answers(group, on_device)
 
     with ThreadPoolExecutor(size) as pool:
         first, *others = pool.map(rank, range(size))
     tokens, numbers = answers(None)
     assert all(other == first for other in others)
-    assert first[0] == tokens
-    assert first[1] == pytest.approx(numbers, abs=1e-5)
+    for found in first:
+        assert found == (tokens, pytest.approx(numbers, abs=1e-5))
 
 
 def test_the_noise_is_the_one_that_the_interface_defines():

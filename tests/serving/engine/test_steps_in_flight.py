@@ -125,21 +125,23 @@ def test_the_chunks_of_one_prompt_fill_the_pipeline():
 
 
 @pytest.mark.parametrize(
-    ("options", "overlapped"),
-    [({}, 9), ({"top_p": 0.5}, 0), ({"frequency_penalty": 1.0}, 0), ({"logprobs": True}, 0)],
+    "options",
+    [
+        {},
+        {"top_k": 5, "top_p": 0.5, "min_p": 0.1},
+        {"frequency_penalty": 1.0, "logit_bias": {3: 2.0}},
+        {"logprobs": True},
+    ],
 )
-def test_tokens_stay_on_the_device_unless_a_request_needs_the_host(options, overlapped):
+def test_no_sampling_option_ends_the_overlap(options):
     engine = OverlappingEngine(FakeBackend(ROOMY.num_blocks), ROOMY)
     run(engine, [make_request([1], max_tokens=10), make_request([2], max_tokens=10, **options)])
-    assert (len(engine.backend.steps), sum(bool(step.pending_tokens) for step in engine.backend.steps)) == (
-        10,
-        overlapped,
-    )
+    assert [bool(step.pending_tokens) for step in engine.backend.steps] == [False] + [True] * 9
 
 
 @pytest.mark.parametrize("factor", [np.nan, np.inf])
 def test_logits_that_are_not_finite_end_only_their_own_request_under_overlap(factor):
     backend = FakeBackend(ROOMY.num_blocks, lambda context: hashed_logits(context) * (factor if context[0] == 7 else 1))
-    requests = [make_request([7]), make_request([8])]
+    requests = [make_request([7]), make_request([7], top_p=0.5, logprobs=True), make_request([8])]
     results = run(OverlappingEngine(backend, ROOMY), requests)
-    assert [results[request.id, 0]["finish"] for request in requests] == [["error"], ["length"]]
+    assert [results[request.id, 0]["finish"] for request in requests] == [["error"], ["error"], ["length"]]

@@ -20,7 +20,7 @@ class CudaBackend(CudaRank):
         shape = (layout.depth(config, layers), 2, options.num_blocks, len(heads.kv), KV_BLOCK_SIZE, config.head_size)
         self._cache = torch.empty(shape, dtype=self._dtype, device=self.device)
         self._buffers = InputBuffers(config, heads, options, self.device)
-        self.ids = split_range(config.vocab, self.group.size, self.group.rank)
+        self.vocab, self.ids = config.vocab, split_range(config.vocab, self.group.size, self.group.rank)
         return self._buffers, len(self.ids)
 
     def _warm_up(self, tokens: int) -> None:
@@ -30,6 +30,8 @@ class CudaBackend(CudaRank):
             logits = CudaLogits(self._outputs, self.ids)
             logits.best([SampleQuery(0, 1.0, 0, 0.0)])
             logits.mass([MassQuery(0, 1.0, 0.0)])
+            # The rows that top-k and top-p gather from the ranks have another width, and so another kernel.
+            CudaLogits(self._outputs.new_zeros(1, self.vocab), range(self.vocab)).best([SampleQuery(0, 1.0, 0, 0.0)])
         self._buffers.write(ForwardBatch([], [], []))
 
     def _batch(self, shape: BatchShape) -> BufferedBatch:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from itertools import chain
 
+import numpy as np
 import torch
 
-from mtnlg_serve.backends.base import MassQuery, MassResult, SampleQuery, SampleResult
+from mtnlg_serve.backends.base import MassQuery, MassResult, SampleOptions, SampleQuery, SampleResult
 from mtnlg_serve.backends.cuda.device import upload
 from mtnlg_serve.backends.cuda.kernels.sampling import find_best, find_mass
 
@@ -15,20 +18,34 @@ class CudaLogits:
     def __init__(self, values: torch.Tensor, ids: range) -> None:
         self.values, self._ids = values, ids
 
-    def start_best(self, queries: Sequence[SampleQuery]) -> torch.Tensor:
-        if not queries:
-            return self.values.new_empty(0, 3)
-        packed = [(row, temperature, floor, key & 0xFFFFFFFF, key >> 32) for row, temperature, key, floor in queries]
-        return find_best(self.values, self._ids.start, self._upload(packed))
+    def with_values(self, values: torch.Tensor, ids: range) -> CudaLogits:
+        return CudaLogits(values, ids)
+
+    def start_sampling(
+        self,
+        rows: Sequence[int],
+        keys: Sequence[int],
+        options: Sequence[SampleOptions],
+        floors: Sequence[float] | float = -math.inf,
+    ) -> torch.Tensor:
+        queries = np.empty((len(rows), 8))
+        queries[:, 0], queries[:, 1] = rows, floors
+        queries[:, 2:4] = np.array(keys, "<u8").view("<u4").reshape(-1, 2)
+        queries[:, 4:] = np.fromiter(chain.from_iterable(options), float, 4 * len(rows)).reshape(-1, 4)
+        return find_best(self.values, self._ids.start, self._upload(queries))
 
     def best(self, queries: Sequence[SampleQuery]) -> list[SampleResult]:
-        return [SampleResult(score, logit, int(token)) for score, logit, token in self.start_best(queries).tolist()]
+        if not queries:
+            return []
+        rows, temperatures, keys, floors = zip(*queries, strict=True)
+        found = self.start_sampling(rows, keys, [*map(SampleOptions, temperatures)], floors)
+        return [SampleResult(score, logit, int(token)) for score, logit, token in found.tolist()]
 
     def mass(self, queries: Sequence[MassQuery]) -> list[MassResult]:
-        found = find_mass(self.values, self._upload(queries)).tolist() if queries else []
+        found = find_mass(self.values, self._upload(np.array(queries, float))).tolist() if queries else []
         return [MassResult(top, total, above, int(count)) for top, total, above, count in found]
 
-    def _upload(self, queries: Sequence[tuple[float, ...]]) -> torch.Tensor:
-        if not all(0 <= query[0] < len(self.values) for query in queries):
+    def _upload(self, queries: np.ndarray) -> torch.Tensor:
+        if queries[:, 0].min() < 0 or queries[:, 0].max() >= len(self.values):
             raise IndexError(f"The step has {len(self.values)} rows of logits.")
-        return upload(torch.tensor(queries, dtype=torch.float64), self.values.device)
+        return upload(torch.from_numpy(queries), self.values.device)

@@ -14,7 +14,7 @@ from mtnlg_serve.backends.reference.rank import TorchRank
 
 class TorchBackend(TorchRank):
     def _allocate(self, config: ModelConfig, options: BackendOptions) -> None:
-        self.ids = split_range(config.vocab, self.group.size, self.group.rank)
+        self.vocab, self.ids = config.vocab, split_range(config.vocab, self.group.size, self.group.rank)
         kv_heads = len(heads_of(config, self.group.size, self.group.rank).kv)
         layout, layers = options.cache_layout, self._stage.layers
         self._places, self._groups = layout.places(config, layers), layout.groups

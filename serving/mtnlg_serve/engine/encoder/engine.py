@@ -10,9 +10,9 @@ import torch
 from mtnlg.config import ModelConfig
 from mtnlg_serve.backends.base import EncoderBackend, EncoderForwardBatch
 from mtnlg_serve.backends.pipeline_p2p import Pipe
+from mtnlg_serve.engine.agreement import agree_on_commands
 from mtnlg_serve.engine.encoder.poolers import Poolers
 from mtnlg_serve.engine.encoder.scheduler import EncoderScheduler, ScheduledText
-from mtnlg_serve.engine.engine import agree_on_commands
 from mtnlg_serve.engine.messages import EngineOutput, Request
 from mtnlg_serve.engine.scheduler import SchedulerConfig
 

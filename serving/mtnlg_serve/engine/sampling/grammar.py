@@ -17,7 +17,7 @@ from mtnlg.text.tokenizer import Tokenizer
 from mtnlg_serve.engine.messages import FinishReason
 from mtnlg_serve.engine.sampling.grammar_sandbox import compile_grammar
 from mtnlg_serve.engine.sampling.sampler import SampleRow
-from mtnlg_serve.engine.sampling.sharded_logits import ShardedLogits, gather
+from mtnlg_serve.engine.sampling.sharded_logits import ShardedLogits, beside, gather
 from mtnlg_serve.engine.sequence import Sequence
 
 _CACHED_GRAMMARS = 16
@@ -76,7 +76,7 @@ class Grammars:
             if sequence.grammar:
                 forbidden = self._allowed(sequence, sequence.grammar)[ids.start : ids.stop] == 0
                 if isinstance(values, torch.Tensor):
-                    values[row].masked_fill_(torch.from_numpy(forbidden).to(values.device), -math.inf)
+                    values[row].masked_fill_(beside(values, forbidden), -math.inf)
                 else:
                     np.putmask(values[row], forbidden, -math.inf)
 

@@ -5,12 +5,11 @@ from __future__ import annotations
 import copy
 from array import array
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 import torch
 
-from mtnlg_serve.engine.sampling.sharded_logits import ShardedLogits
+from mtnlg_serve.engine.sampling.sharded_logits import ShardedLogits, beside
 from mtnlg_serve.engine.sequence import Sequence
 
 _MAX_SPARSE_BIAS = 256  # A larger logit bias is added as a whole row, which the sequences of a call share.
@@ -79,19 +78,14 @@ def penalize(logits: ShardedLogits, sample_rows: Iterable[tuple[int, Sequence, i
     if not (rows or biased):
         return
     values = logits.local()
-    index = _beside(values, rows), _beside(values, columns)
+    index = beside(values, rows), beside(values, columns)
     changed = values[index]
     if is_scaled:
-        scale, where = _beside(values, scales), torch.where if isinstance(values, torch.Tensor) else np.where
+        scale, where = beside(values, scales), torch.where if isinstance(values, torch.Tensor) else np.where
         changed = where(changed > 0, changed / scale, changed * scale)
-    changed += _beside(values, offsets)
+    changed += beside(values, offsets)
+    distinct = {id(bias): bias for _, bias in biased}
+    shards = {key: beside(values, bias)[logits.ids.start : logits.ids.stop] for key, bias in distinct.items()}
     for row, bias in biased:
-        own = _beside(values, bias)[logits.ids.start : logits.ids.stop]
-        values[row, : len(own)] += own
+        values[row, : len(shards[id(bias)])] += shards[id(bias)]
     values[index] = changed  # Their offsets hold their bias.
-
-
-def _beside(values: Any, numbers: array[Any]) -> Any:
-    """`numbers` as an array of the same library as `values`, on the same device."""
-    found = np.frombuffer(numbers, numbers.typecode)
-    return torch.from_numpy(found).to(values.device) if isinstance(values, torch.Tensor) else found

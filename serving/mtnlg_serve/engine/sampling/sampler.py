@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -30,11 +31,15 @@ def sample_query(row: int, sequence: Sequence, depth: int) -> SampleQuery:
     return SampleQuery(row, sequence.temperature, key, _NO_FLOOR)
 
 
-def sample(logits: ShardedLogits, sample_rows: list[SampleRow]) -> list[int]:
-    """A token for each row; -1 where the logits are not finite. Penalties stay in the logits."""
+def apply_penalties(logits: ShardedLogits, sample_rows: list[SampleRow]) -> None:
     if penalized := [each for each in sample_rows if each.sequence.penalized]:
         apply_rules(logits, penalized)
         penalize(logits, penalized)
+
+
+def sample(logits: ShardedLogits, sample_rows: list[SampleRow]) -> list[int]:
+    """A token for each row; -1 where the logits are not finite. Penalties stay in the logits."""
+    apply_penalties(logits, sample_rows)
     queries = [sample_query(*each) for each in sample_rows]
     chosen = logits.best(queries)
     if truncated := [index for index, each in enumerate(sample_rows) if each.sequence.truncated]:
@@ -77,8 +82,11 @@ def logprobs(logits: ShardedLogits, wanted: list[tuple[int, int, int]]) -> list[
     rows, tokens, counts = zip(*wanted, strict=True)
     masses = logits.mass([MassQuery(row, 1.0, math.inf) for row in rows])
     tops = logits.top(rows, counts) if any(counts) else [[] for _ in rows]
-    found = []
-    for mass, logit, top in zip(masses, logits.at(rows, tokens), tops, strict=True):
-        normalizer = mass.top + math.log(mass.total) if mass.total > 0 else math.nan
-        found.append((logit - normalizer, [(token, other - normalizer) for token, other in top]))
-    return found
+    found = zip(logits.at(rows, tokens), masses, tops, strict=True)
+    return [normalized(logit, likeliest, mass.top, mass.total) for logit, mass, likeliest in found]
+
+
+def normalized(logit: float, likeliest: Iterable[tuple[int, float]], top: float, total: float) -> Logprob:
+    """`total` is the row's sum of exp(logit - top)."""
+    normalizer = top + math.log(total) if total > 0 else math.nan
+    return logit - normalizer, [(token, other - normalizer) for token, other in likeliest]

@@ -13,6 +13,7 @@ import torch
 
 from mtnlg.parallel.groups import TensorGroup
 from mtnlg_serve.backends.base import Backend, Logits, MassQuery, MassResult, SampleQuery, SampleResult
+from mtnlg_serve.backends.cuda.device import upload
 
 
 def gather(group: TensorGroup, rows: Sequence[Sequence[float]]) -> list[list[list[float]]]:
@@ -23,6 +24,12 @@ def gather(group: TensorGroup, rows: Sequence[Sequence[float]]) -> list[list[lis
     mine = array("d", [number for row in rows for number in row]).tobytes()
     by_rank = [array("d", data).tolist() for data in group.gather_bytes(mine)]
     return [[version[start : start + width] for version in by_rank] for start in range(0, len(by_rank[0]), width)]
+
+
+def beside(values: Any, numbers: array[Any] | np.ndarray) -> Any:
+    """`numbers` as an array of the same library as `values`, on the same device. It does not wait for the device."""
+    found = np.frombuffer(numbers, numbers.typecode) if isinstance(numbers, array) else numbers
+    return upload(torch.from_numpy(found), values.device) if isinstance(values, torch.Tensor) else found
 
 
 class ShardedLogits:

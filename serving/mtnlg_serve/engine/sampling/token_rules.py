@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
+from array import array
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
-
-import numpy as np
-import torch
 
 from mtnlg_serve.engine.messages import TokenRules
-from mtnlg_serve.engine.sampling.sharded_logits import ShardedLogits
+from mtnlg_serve.engine.sampling.sharded_logits import ShardedLogits, beside
 from mtnlg_serve.engine.sequence import Sequence
 
 _BAN = -1e5  # No temperature undoes it. It is finite, so that rules which ban every token still leave one to sample.
@@ -27,9 +24,8 @@ def apply_rules(logits: ShardedLogits, sample_rows: Iterable[tuple[int, Sequence
     ]
     if not changes:
         return
-    values, (rows, columns, offsets) = logits.local(), map(list, zip(*changes, strict=True))
-    added: Any = values.new_tensor(offsets) if isinstance(values, torch.Tensor) else np.array(offsets, np.float32)
-    values[rows, columns] += added
+    values, (rows, columns, offsets) = logits.local(), zip(*changes, strict=True)
+    values[beside(values, array("q", rows)), beside(values, array("q", columns))] += beside(values, array("f", offsets))
 
 
 def _offsets(sequence: Sequence, depth: int) -> dict[int, float]:

@@ -60,7 +60,7 @@ def main():
     numbers, qkv = torch.zeros(2, dtype=torch.int64), torch.zeros(2, 3, 152, dtype=torch.bfloat16)
     rope_and_cache.rope(qkv, qkv, numbers, torch.zeros(8, 152))
     rope_and_cache.write_cache(qkv, qkv, qkv, qkv, numbers)
-    sampling.find_best(torch.zeros(1, 50257), 0, torch.zeros(1, 5, dtype=torch.float64))
+    sampling.find_best(torch.zeros(1, 50257), 0, torch.zeros(1, 8, dtype=torch.float64))
     sampling.find_mass(torch.zeros(1, 50257), torch.zeros(1, 3, dtype=torch.float64))
     attend(torch.float16, 152, 1, 16, 16)
     attend(torch.bfloat16, 160, 4, 64, 1)

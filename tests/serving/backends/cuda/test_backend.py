@@ -1,6 +1,5 @@
 import copy
 import dataclasses
-import math
 
 import pytest
 import torch
@@ -14,7 +13,7 @@ from mtnlg_serve.backends.base import (
     ForwardBatch,
     PendingTokens,
     RankInfo,
-    SampleQuery,
+    SampleOptions,
     ScheduledSeq,
 )
 from mtnlg_serve.backends.cuda import input_buffers
@@ -74,8 +73,8 @@ class Operations(TorchDispatchMode):
 
 def test_steps_chain_on_the_device_without_waiting_for_it(device, gpt):
     folder, model = gpt
-    backend, greedy = CudaBackend(find_model(folder), OPTIONS, RankInfo()), [SampleQuery(0, 0.0, 0, -math.inf)]
-    sampled = [backend.forward(ForwardBatch(TEXT[:6], [ScheduledSeq(0, 6, [3])], [5])).start_best(greedy)]
+    backend, greedy = CudaBackend(find_model(folder), OPTIONS, RankInfo()), ([0], [0], [SampleOptions(0.0)])
+    sampled = [backend.forward(ForwardBatch(TEXT[:6], [ScheduledSeq(0, 6, [3])], [5])).start_sampling(*greedy)]
     if device.type == "cuda":
         torch.cuda.set_sync_debug_mode("error")
     try:
@@ -85,7 +84,7 @@ def test_steps_chain_on_the_device_without_waiting_for_it(device, gpt):
                     [1, 0], torch.cat([sampled[-1][:, 2].long(), sampled[-1].new_full((1,), -1).long()])
                 )
                 batch = ForwardBatch([0, 0], [ScheduledSeq(0, 1, [1]), ScheduledSeq(position, 1, [3])], [1], pending)
-                sampled.append(backend.forward(batch).start_best(greedy))
+                sampled.append(backend.forward(batch).start_sampling(*greedy))
     finally:
         if device.type == "cuda":
             torch.cuda.set_sync_debug_mode("default")
