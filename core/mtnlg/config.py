@@ -317,3 +317,7 @@ class ModelConfig(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
             "nope_layers": set(self.nope_layers),
             "dense_layers": set(self.dense_layers),
         }
+
+    @property
+    def expert_layers(self) -> list[int]:
+        return list(filter(self.has_experts, range(self.layers)))

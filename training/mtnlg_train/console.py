@@ -61,6 +61,8 @@ class Progress:
         else:
             brief = f"loss {metrics['loss']:.4f}  {metrics['tokens_per_s']:,.0f} tokens/s"
             figures = f"{brief}  {left} left  lr {metrics['lr']:.2e}  norm {metrics['grad_norm']:.3g}"
+            if "balance_loss" in metrics:
+                figures += f"  experts' load {metrics['min_expert_load']:.2f} to {metrics['max_expert_load']:.2f}"
         due = skipped or step in (self._start + 1, self._last) or step % self._stride == 0
         if due or (not sys.stdout.isatty() and now - self._logged >= _SECONDS_BETWEEN_LOG_LINES):
             say(f"{count}  {figures}")

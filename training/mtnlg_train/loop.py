@@ -18,6 +18,7 @@ from mtnlg_train.config.lr_schedule import StepPlan, plan_step
 from mtnlg_train.console import Progress, say, warn
 from mtnlg_train.devices import describe_device
 from mtnlg_train.job import Job
+from mtnlg_train.layers.experts_balance import ExpertLoad
 from mtnlg_train.layers.microbatch import read_samples
 from mtnlg_train.monitoring.monitor import Monitor
 from mtnlg_train.parallel.process_groups import ProcessGroups
@@ -107,6 +108,9 @@ class _Loop:
             "batch": plan.batch,
         }
         metrics |= {name: _finite(term) for name, term in _task_losses(self._job.config.tasks, result.terms).items()}
+        if result.experts and not result.skipped:
+            in_full = plan.is_last or self._step % self._recipe.validate_every == 0
+            metrics |= _expert_metrics(result.experts, in_full)
         if result.loss_scale is not None:
             metrics["loss_scale"] = result.loss_scale
         if result.skipped:
@@ -242,6 +246,12 @@ def _evaluate(trainer: Trainer, blend: Blend, samples: Sequence[SampleId]) -> di
         if gathered := trainer.groups.gather(verdicts):
             values |= sources[0].metrics([verdict for of_rank in gathered for verdict in of_rank])
     return {f"validation_{name}": value for name, value in values.items()}
+
+
+def _expert_metrics(load: ExpertLoad, in_full: bool) -> Metrics:
+    least, most = (round(share, 4) for share in load.extremes())
+    metrics: Metrics = {"balance_loss": load.balance_loss, "min_expert_load": least, "max_expert_load": most}
+    return metrics | {"expert_tokens": load.tokens} if in_full else metrics
 
 
 def _task_losses(tasks: Sequence[str], terms: Sequence[float]) -> dict[str, float]:

@@ -19,6 +19,7 @@ from mtnlg_data.blend import SampleId
 from mtnlg_train.devices import tune_heap
 from mtnlg_train.initial_weights import initial_weights
 from mtnlg_train.job import Job
+from mtnlg_train.layers.experts_balance import ExpertBalance, ExpertLoad
 from mtnlg_train.layers.microbatch import DecoderMicroBatch, MicroBatch
 from mtnlg_train.layers.model_chunk import ModelChunk
 from mtnlg_train.parallel.flat_partition import FlatPartition
@@ -40,6 +41,7 @@ class StepResult:
     loss_scale: float | None = None  # In fp16, for the next step.
     terms: tuple[float, ...] = ()  # Of the loss.
     tokens: int = 0  # Input tokens, on all data ranks.
+    experts: ExpertLoad | None = None  # Their balancing loss is no part of `loss`.
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ class Trainer:
         self._zero = start_zero(
             lambda: [ModelChunk(self.model_ctx, stage, recipe) for stage in self.stages], recipe, groups
         )
-        self.parameters = self._zero.parameters
+        self.chunks, self.parameters = self._zero.chunks, self._zero.parameters
         fragments = {name: self._zero.fragment(name) for name in self.parameters}
         self.partition = FlatPartition(self.model_ctx, fragments, groups.data)
         self.optimizer = FlatOptimizer(self._zero.master, self.partition, job.config, recipe, groups)
@@ -86,6 +88,7 @@ class Trainer:
 
     def train(self, samples: MicroBatch, lr: float) -> StepResult:
         """One step. Data ranks may have different numbers of samples, or none, and other numbers at the next."""
+        balance = self._balance_experts(samples)
         scores, norm = self._run(samples, self.counters.loss_scale or 1.0), math.inf
 
         def update(gradient: torch.Tensor) -> None:
@@ -96,7 +99,8 @@ class Trainer:
         self._zero.step(update)
         skipped = not math.isfinite(norm)
         self.counters = self.counters.after_skip() if skipped else self.counters.after_update()
-        return StepResult(scores.loss, norm, skipped, self.counters.loss_scale, scores.terms, scores.tokens)
+        load = balance.load() if balance else None
+        return StepResult(scores.loss, norm, skipped, self.counters.loss_scale, scores.terms, scores.tokens, load)
 
     def score(self, samples: MicroBatch) -> Scores:
         """Without dropout. The samples may be of any number and length."""
@@ -134,6 +138,16 @@ class Trainer:
                 for state, flat in self.states.items():
                     found |= digests(self.model_ctx, name, state, self.partition.read(name, flat))
         return found
+
+    def _balance_experts(self, samples: MicroBatch) -> ExpertBalance | None:
+        if not self._job.config.expert_layers:
+            return None
+        assert isinstance(samples, DecoderMicroBatch)
+        factor = self._job.recipe.balance_loss_weight * (self.counters.loss_scale or 1.0)
+        balance = ExpertBalance(self._job.config, samples, factor, self.groups)
+        for chunk in self.chunks:
+            chunk.balance_experts(balance)
+        return balance
 
     def _run(self, samples: MicroBatch, loss_scale: float | None) -> Scores:
         """Each term is divided once, by all ranks' count. With a `loss_scale`, it runs backward too."""

@@ -83,6 +83,7 @@ class Recipe(BaseModel, extra="forbid", frozen=True):
     eps: Annotated[Amount, Field(gt=0)] = 1e-8
     weight_decay: Amount = 0.1
     gradient_clipping: Amount = 1.0
+    balance_loss_weight: Amount = 0.01  # With experts.
 
     save_every: Count = 500
     keep: Count | None = None  # The newest checkpoints to keep; None for all.

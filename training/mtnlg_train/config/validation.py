@@ -69,6 +69,8 @@ def setting_errors(values: Mapping[str, Any], config: ModelConfig | None) -> Ite
     yield from _unused_key_errors(values)
     if values.get("validation_data") and not is_default(values, "validation_fraction"):
         yield "validation_fraction: has no effect with validation_data. Remove it."
+    if config and not config.experts and not is_default(values, "balance_loss_weight"):
+        yield "balance_loss_weight: has no effect, as the model has no experts. Remove it."
     yield from task_errors(values, config)
 
 

@@ -54,6 +54,7 @@ class PlainBatch(DropoutMasks):
     ) -> None:
         super().__init__(micro_batch.keys.tolist(), recipe, device, training)
         self.sequences, self.length = micro_batch.inputs.shape
+        self.unpadded = micro_batch.unpadded.to(device, non_blocking=True)
         self._indices = torch.arange(self.length).expand(micro_batch.inputs.shape)
         self._starts = torch.zeros_like(micro_batch.inputs)  # Of each token's document.
         if recipe.isolate_documents:

@@ -94,8 +94,13 @@ class AccumulatingLookup(torch.autograd.Function):
     def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[None, None]:
         total = main_grad_of(ctx.weight)
         assert total is not None
-        if total.is_cpu:  # Each device gets the call that is deterministic on it.
-            total.index_add_(0, ctx.ids, grad_output.float())
-        else:
-            total.index_put_((ctx.ids,), grad_output.float(), accumulate=True)
+        add_rows(total, ctx.ids, grad_output)
         return None, None
+
+
+def add_rows(total: torch.Tensor, indices: torch.Tensor, rows: torch.Tensor) -> None:
+    """`total[indices] += rows` in fp32, where indices may repeat. Each device gets the call that is deterministic."""
+    if total.is_cpu:
+        total.index_add_(0, indices, rows.float())
+    else:
+        total.index_put_((indices,), rows.float(), accumulate=True)

@@ -41,6 +41,11 @@ class DecoderMicroBatch:
         """What the loss's one term is a mean over: the scored tokens."""
         return (int((self.targets != UNSCORED).sum()),)
 
+    @property
+    def unpadded(self) -> torch.Tensor:
+        """A mask of each sequence's inputs up to its last scored one. Later ones cannot change the loss."""
+        return (self.targets != UNSCORED).flip(1).cumsum(1).flip(1) > 0
+
     def split(self, count: int, size: int) -> list[DecoderMicroBatch]:
         """`count` parts of `size` sequences, padded with unscored ones."""
 
@@ -53,7 +58,7 @@ class DecoderMicroBatch:
 
     def trimmed(self) -> DecoderMicroBatch:
         """Without the padding after the last scored token, which cannot change the loss."""
-        length = max((self.targets != UNSCORED).any(0).nonzero().flatten().tolist(), default=0) + 1
+        length = max(1, int(self.unpadded.any(0).sum()))
         kept = slice(-(-length // _LENGTH_MULTIPLE) * _LENGTH_MULTIPLE)
         inputs, targets, documents = (x[:, kept].contiguous() for x in (self.inputs, self.targets, self.documents))
         return DecoderMicroBatch(inputs, targets, documents, self.keys)

@@ -15,6 +15,7 @@ from mtnlg.parallel.sharding import HEAD_OUTPUT, sharding_table
 from mtnlg_train.config.recipe import Recipe
 from mtnlg_train.layers.attention import FusedBatch
 from mtnlg_train.layers.encoder import EncoderBatch
+from mtnlg_train.layers.experts_balance import ExpertBalance
 from mtnlg_train.layers.fused_cross_entropy import FusedCrossEntropy
 from mtnlg_train.layers.microbatch import DecoderMicroBatch, MicroBatch
 from mtnlg_train.layers.ops import FusedOps
@@ -43,6 +44,10 @@ class ModelChunk(torch.nn.Module):
         table = sharding_table(self.model.model_ctx.config)
         partial = ("always", "sequence_parallel") if self._sequence_parallel else ("always",)
         return [name for name, _ in self.model.named_parameters() if table[name].grad_all_reduce in partial]
+
+    def balance_experts(self, balance: ExpertBalance) -> None:
+        """With experts, call this before each training step."""
+        self._ops.balance = balance
 
     def forward(self, hidden: torch.Tensor | None, samples: MicroBatch, loss_grad: float | None = None) -> torch.Tensor:
         """Hidden states; from the last chunk, an fp32 sum of losses for each of `samples.counts`. The first takes None.

@@ -9,9 +9,12 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from mtnlg.model.attention import Batch
+from mtnlg.model.experts import ExpertsSpec, Routing
 from mtnlg.model.ops import NormSpec
 from mtnlg.parallel.groups import SingleRankGroup, TensorGroup
-from mtnlg_train.layers.dropout import PlainDropout
+from mtnlg_train.layers.dropout import PlainBatch, PlainDropout
+from mtnlg_train.layers.experts import EnterExperts, ExpertsDownMatmul, ExpertsUpMatmul
+from mtnlg_train.layers.experts_balance import ExpertBalance
 from mtnlg_train.layers.fused_cross_entropy import FusedCrossEntropy
 from mtnlg_train.layers.linear import AccumulatingLookup, ColumnParallelMatmul, RecomputeSpec, RowParallelMatmul
 from mtnlg_train.layers.matmul import main_grad_of
@@ -23,6 +26,7 @@ class FusedOps(PlainDropout):
     """With selective `recompute`, matmuls do not save the outputs of norms and activations, but recompute them."""
 
     loss: FusedCrossEntropy  # Set it before each pass through the head, which then gives this in place of logits.
+    balance: ExpertBalance  # With experts, set it before each training step.
 
     def __init__(self, recompute: str) -> None:
         super().__init__()
@@ -73,6 +77,31 @@ class FusedOps(PlainDropout):
         self, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, group: TensorGroup
     ) -> torch.Tensor:
         outputs: torch.Tensor = RowParallelMatmul.apply(inputs, weight, bias, self.split, _recompute_spec(inputs))
+        return outputs
+
+    def enter_experts(self, hidden: torch.Tensor) -> torch.Tensor:
+        whole: torch.Tensor = EnterExperts.apply(hidden, self.split) if self.split.group.size > 1 else hidden
+        return whole
+
+    def route(self, hidden: torch.Tensor, weight: torch.Tensor, batch: Batch, spec: ExpertsSpec) -> Routing:
+        routing = super().route(hidden, weight, batch, spec)
+        if routing.probabilities.requires_grad:
+            assert isinstance(batch, PlainBatch)
+            self.balance.attach(routing, batch.unpadded)
+        return routing
+
+    def experts_up(self, hidden: torch.Tensor, weight: torch.Tensor, routing: Routing) -> torch.Tensor:
+        pairs, counts = routing.by_expert
+        outputs: torch.Tensor = ExpertsUpMatmul.apply(hidden, weight, pairs // routing.spec.top_k, counts)
+        return outputs
+
+    def experts_down(
+        self, inputs: torch.Tensor, weight: torch.Tensor, routing: Routing, group: TensorGroup
+    ) -> torch.Tensor:
+        pairs, counts = routing.by_expert
+        gates, tokens = routing.weights.flatten().gather(0, pairs), pairs // routing.spec.top_k
+        recompute = _recompute_spec(inputs)
+        outputs: torch.Tensor = ExpertsDownMatmul.apply(inputs, weight, gates, tokens, counts, self.split, recompute)
         return outputs
 
     def run_layer(self, layer: torch.nn.Module, hidden: torch.Tensor, batch: Batch) -> torch.Tensor:

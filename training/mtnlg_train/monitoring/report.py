@@ -111,6 +111,9 @@ def _training_plots(runs: Sequence[History], end: int, marks: Sequence[Mark]) ->
         Plot("Gradient norm", columns("grad_norm"), end, "auto", marks),
         Plot("Learning rate", columns("lr"), end, "from zero"),
         Plot("Loss scale", columns("loss_scale"), end, "auto", marks),
+        Plot("Experts' balancing loss", columns("balance_loss"), end),
+        Plot("Busiest expert's load", columns("max_expert_load"), end, "from zero"),
+        Plot("Idlest expert's load", columns("min_expert_load"), end, "from zero"),
     ]
     return [plot for plot in plots if plot.curves]
 

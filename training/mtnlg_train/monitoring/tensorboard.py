@@ -15,6 +15,7 @@ from mtnlg_train.monitoring.history import is_number
 
 FOLDER, _PREFIX = "tensorboard", "events.out.tfevents."
 _GROUPS = {"tokens_per_s": "speed", "model_flops_per_s": "speed", "utilisation": "speed", "peak_memory": "memory"}
+_GROUPS |= dict.fromkeys(["balance_loss", "min_expert_load", "max_expert_load"], "experts")
 
 
 class _Records(RecordWriter):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import torch
@@ -12,7 +12,8 @@ from torch.nn import functional
 from torch.optim.adamw import adamw
 
 from mtnlg.config import ModelConfig
-from mtnlg.parallel.sharding import sharding_table
+from mtnlg.parallel.regions import volume
+from mtnlg.parallel.sharding import ParamSpec, sharding_table
 from mtnlg_train.config.buffer_sizes import UPDATE_ELEMENTS
 from mtnlg_train.config.recipe import Recipe
 from mtnlg_train.parallel.flat_partition import FlatPartition, FlatRange
@@ -39,7 +40,7 @@ class FlatOptimizer:
         self.moments = {name: torch.zeros(len(master), device=master.device) for name in MOMENTS[recipe.optimizer]}
         self.gradient_hooks: list[Callable[[torch.Tensor], object]] = []  # Each gets the scaled, unclipped gradient.
         self._frozen = [part.flat for part in self._ranges if not sharding_table(config)[part.name].trained]
-        matrices, self._matrix_count = _number_matrices(config)
+        matrices, self._matrix_count = _number_matrices(config, by_expert=recipe.optimizer == "lamb")
         self._recipe, self._groups, self._buckets = recipe, groups, _buckets(master, self._ranges, matrices)
 
     @torch.no_grad()
@@ -139,33 +140,45 @@ class _MatrixPart(NamedTuple):
     primary: bool
 
 
-def _number_matrices(config: ModelConfig) -> tuple[dict[str, dict[int, int]], int]:
-    """For each parameter, the first row of each logical matrix in it, and that one's number; and how many there are.
+def _number_matrices(config: ModelConfig, by_expert: bool) -> tuple[dict[str, dict[range, int]], int]:
+    """For each parameter, the rows of each logical matrix in it, and that one's number; and how many there are.
 
-    Q, K and V are three, gate and up are two, and a tied head is the embedding.
+    Q, K and V are three, gate and up are two, and a tied head is the embedding. If `by_expert`, each has its own.
     """
-    numbers: dict[str, dict[int, int]] = {}
+    numbers: dict[str, dict[range, int]] = {}
     count = 0
     for name, spec in sharding_table(config).items():
         if spec.tied_to in numbers:
             numbers[name] = numbers[str(spec.tied_to)]
         elif spec.decays:
-            rows = accumulate((segment.size for segment in spec.segments[:-1]), initial=0)
-            numbers[name] = {row: count + index for index, row in enumerate(rows)}
+            bounds = pairwise(accumulate(_matrix_rows(config, spec, by_expert), initial=0))
+            numbers[name] = {range(*rows): count + index for index, rows in enumerate(bounds)}
             count += len(numbers[name])
     return numbers, count
 
 
+def _matrix_rows(config: ModelConfig, spec: ParamSpec, by_expert: bool) -> list[int]:
+    if spec.axis != 0:
+        return [spec.shape[0]]
+    if by_expert and spec.segments[0].by == "expert":
+        count = config.experts * (1 + (config.gated and spec.name.endswith(".up.weight")))
+        return [spec.shape[0] // count] * count
+    return [segment.size for segment in spec.segments]
+
+
 def _buckets(
-    master: FlatState, ranges: list[FlatRange], matrices: dict[str, dict[int, int]]
+    master: FlatState, ranges: list[FlatRange], matrices: dict[str, dict[range, int]]
 ) -> list[tuple[slice, list[_MatrixPart]]]:
     """The buckets that are updated one at a time, each with its parts that belong to matrices, and so decay."""
     size = UPDATE_ELEMENTS[master.device.type]
     found: list[list[_MatrixPart]] = [[] for _ in range(0, len(master), size)]
-    for part in (part for part in ranges if part.name in matrices):
-        flat = part.flat
-        matrix = max(number for row, number in matrices[part.name].items() if row <= part.shard_slice.region[0].start)
-        for bucket in range(flat.start // size, math.ceil(flat.stop / size)):
-            elements = slice(max(0, flat.start - bucket * size), flat.stop - bucket * size)
-            found[bucket].append(_MatrixPart(elements, matrix, part.shard_slice.primary))
+    for part in ranges:
+        region, primary = part.shard_slice.region, part.shard_slice.primary
+        row = volume(region[1:])
+        origin = part.flat.start - part.first - region[0].start * row  # Where the logical row 0 would lie.
+        for rows, matrix in matrices.get(part.name, {}).items():
+            start, stop = max(part.flat.start, origin + rows.start * row), min(part.flat.stop, origin + rows.stop * row)
+            for bucket in range(start // size, math.ceil(stop / size)) if start < stop else ():
+                elements = slice(max(0, start - bucket * size), stop - bucket * size)
+                found[bucket].append(_MatrixPart(elements, matrix, primary))
     return [(slice(bucket * size, (bucket + 1) * size), parts) for bucket, parts in enumerate(found)]

@@ -23,6 +23,7 @@ from deepspeed.runtime.pipe.schedule import TrainSchedule
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch import nn
 
+from mtnlg.model.transformer import Experts
 from mtnlg.parallel.sharding import HEAD_OUTPUT, sharding_table
 from mtnlg_train.config.buffer_sizes import BUCKET_ELEMENTS
 from mtnlg_train.config.recipe import Recipe
@@ -250,7 +251,10 @@ class _Zero3(_Zero2):
             config_dict_or_path=_settings(recipe, self._groups),
             mpu=self._mpu,
         ):
-            return build()
+            (chunk,) = build()
+        # DeepSpeed follows the backward pass by a module's output tensors, and would not find the router's.
+        deepspeed.utils.set_z3_leaf_modules(chunk, [Experts], raise_if_not_found=False)
+        return [chunk]
 
     def _options(self, recipe: Recipe) -> dict[str, Any]:
         hidden = self.chunks[0].model.model_ctx.config.hidden

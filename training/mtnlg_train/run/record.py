@@ -17,7 +17,7 @@ FIXED_KEYS = (
 LEARNING_KEYS = (
     *("data", "batch", "batch_ramp", "isolate_documents", "mask_fraction", "dropout", "attention_dropout"),
     *("lr", "min_lr", "warmup_steps", "warmup_tokens", "decay", "decay_steps", "decay_tokens"),
-    *("betas", "eps", "weight_decay", "gradient_clipping"),
+    *("betas", "eps", "weight_decay", "gradient_clipping", "balance_loss_weight"),
 )
 FREE_KEYS = (
     *("steps", "tokens", "epochs", "stop_at"),

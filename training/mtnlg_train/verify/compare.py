@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 
+from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
 from mtnlg.parallel import regions
 from mtnlg.parallel.sharding import ParamSpec, parameter_count, stored_params
@@ -20,6 +22,7 @@ from mtnlg_train.parallel.master_weights import FlatState
 from mtnlg_train.parallel.process_groups import ProcessGroups
 from mtnlg_train.trainer import StepResult, Trainer
 from mtnlg_train.verify.reference import Reference
+from mtnlg_train.verify.routing import RoutingRecorder
 
 _STEPS = 3
 _LARGEST_WHOLE_MODEL = 200_000_000  # Parameters. The leader holds a whole copy, at 24 bytes each, beside its own part.
@@ -29,7 +32,8 @@ _SMALLEST_UPDATE = 1e-5  # Relative to the weights. Below this, fp32's rounding 
 _SMALLEST_GRADIENT = 1e-4  # Relative to the whole. Some are 0 but for rounding, such as that of the span head's bias.
 
 _LOSS, _NORM, _WHOLE, _UPDATE = "loss", "gradient norm", "whole gradient", "weight update"
-_FP32_LIMITS, _FP32_GRADIENT_LIMIT = {_LOSS: 1e-4, _UPDATE: 0.1}, 5e-3
+_BALANCE, _ROUTING = "balancing loss", "choice of experts"
+_FP32_LIMITS, _FP32_GRADIENT_LIMIT = {_LOSS: 1e-4, _UPDATE: 0.1, _BALANCE: 1e-4, _ROUTING: 1e-3}, 5e-3
 _MATRIX = "matrix update"  # LAMB's worst. A trust ratio from part of a matrix would be only a few percent off.
 _16_BIT_LIMITS = {_LOSS: 0.25, _NORM: 0.25, _WHOLE: 0.4}
 
@@ -42,7 +46,7 @@ def verify(requested: Job, groups: ProcessGroups) -> None:
     for precision in dict.fromkeys(["fp32", job.recipe.precision]):
         worst = _compare(replace(job, recipe=job.recipe.model_copy(update={"precision": precision})), groups)
         if groups.is_leader:
-            fp32_limits = dict.fromkeys(worst, _FP32_GRADIENT_LIMIT) | _FP32_LIMITS
+            fp32_limits = {name: _FP32_LIMITS.get(name, _FP32_GRADIENT_LIMIT) for name in worst}
             _report(precision, worst, fp32_limits if precision == "fp32" else _16_BIT_LIMITS)
         groups.barrier()
     if groups.is_leader:
@@ -56,7 +60,7 @@ def _compare(job: Job, groups: ProcessGroups) -> dict[str, float]:
     gradient = torch.empty(len(trainer.optimizer.master), device=trainer.optimizer.master.device)
     trainer.optimizer.gradient_hooks.append(gradient.copy_)
     worst = dict.fromkeys([_LOSS, _NORM, _WHOLE, _UPDATE], 0.0)
-    tokens = 0
+    tokens, routing = 0, RoutingRecorder(trainer)
 
     def record(name: str, difference: float, size: float = 1.0) -> None:
         ratio = difference / max(size, torch.finfo(torch.float32).tiny)
@@ -67,7 +71,8 @@ def _compare(job: Job, groups: ProcessGroups) -> dict[str, float]:
         samples, tokens = blend.next_batch(plan.batch), plan.tokens
         lr = max(plan.lr, _LOWEST_LAMB_RATE if recipe.optimizer == "lamb" else _LOWEST_RATE)
         ours = _our_step(trainer, read_samples(blend, trainer.local_samples(samples)), lr, gradient)
-        theirs = reference.train(read_samples(blend, samples), lr) if reference else None
+        choices = routing.collect()
+        theirs = reference.train(read_samples(blend, samples), lr, choices) if reference else None
         gradient_errors, weight_errors, weight_norms = [], [], []
         for spec in stored_params(job.config):
             grad, weights = (_gather_full(trainer, spec, flat) for flat in (gradient, trainer.optimizer.master))
@@ -90,6 +95,9 @@ def _compare(job: Job, groups: ProcessGroups) -> dict[str, float]:
             record(_LOSS, abs(ours.loss - theirs.loss), max(1.0, theirs.loss) if recipe.task == "regress" else 1.0)
             record(_NORM, abs(ours.gradient_norm - theirs.gradient_norm), theirs.gradient_norm)
             record(_WHOLE, math.hypot(*gradient_errors), theirs.gradient_norm)
+            if ours.experts:
+                record(_BALANCE, abs(ours.experts.balance_loss - theirs.balance_loss), theirs.balance_loss)
+                record(_ROUTING, theirs.routing_shortfall)
             update_norm = max(theirs.update_norm, _SMALLEST_UPDATE * math.hypot(*weight_norms))
             record(_UPDATE, math.hypot(*weight_errors), update_norm)
     return worst
@@ -112,19 +120,48 @@ def affordable(job: Job) -> Job:
     batch = min(recipe.batch, recipe.micro_batch * recipe.layout.dp * (recipe.pp + 1))
     changes: dict[str, object] = {"batch": batch}
     if parameter_count(config) > _LARGEST_WHOLE_MODEL:
-        # The heads, the vocabulary and the family's parts stay, as they decide how the model is split.
-        layers = recipe.pp * recipe.interleave + 1
         datasets = map(IndexedDataset, job.datasets)  # Examples are never cut, so half of each source's must fit.
         context = max([128, *(int(np.median(d.document_lengths())) for d in datasets if d.holds_examples)])
         context = job.context if recipe.task else context  # Its examples are cut already.
-        sizes = {"layers": layers, "hidden": 64, "head_size": 8, "ffn": max(256, recipe.tp), "context": context}
-        config = config.model_copy(update={key: min(size, getattr(config, key)) for key, size in sizes.items()})
-        if config.rotary_size:
-            config = config.model_copy(update={"rotary_size": min(config.rotary_size, config.head_size // 4 * 2 or 2)})
+        config = _shrunk(config, recipe.pp * recipe.interleave + 1, recipe.tp, context, job.context)
         changes["context"], changes["validation_fraction"] = min(job.context, config.context), 0.0
         changes["data"] = [source.model_copy(update={"skip_long": True}) for source in recipe.data]
         job = replace(job, config=config, source=None, validation=None)
     return replace(job, recipe=recipe.model_copy(update=changes))
+
+
+def _shrunk(config: ModelConfig, layers: int, tp: int, context: int, trained_context: int) -> ModelConfig:
+    """The heads, the experts, the vocabulary and the family's parts stay, as they decide how the model is split.
+
+    It has a layer of each kind. A length that `trained_context` passes is still passed by the shorter context.
+    """
+
+    def capped(**sizes: int) -> dict[str, Any]:
+        return {key: min(size, getattr(config, key)) for key, size in sizes.items() if getattr(config, key)}
+
+    def limit(length: int) -> int:
+        return length if length >= trained_context else min(length, max(1, min(context, trained_context) // 2))
+
+    changes = capped(hidden=64, head_size=8, ffn=max(256, tp), expert_ffn=32, embedding_size=48, context=context)
+    changes |= capped(rotary_size=changes["head_size"] // 4 * 2 or 2)
+    if config.experts:
+        changes.setdefault("expert_ffn", min(32, config.ffn))
+    if config.window:
+        changes |= {"window": limit(config.window), "window_from_layer": 0}
+    if scaling := config.rope_scaling:
+        pairs = changes.get("rotary_size", changes["head_size"]) // 2
+        cut = {"short_factors": scaling.short_factors[:pairs], "long_factors": scaling.long_factors[:pairs]}
+        changes["rope_scaling"] = scaling.model_copy(update=cut | {"original_context": limit(scaling.original_context)})
+    lists = {
+        "full_attention_layers": [bool(config.window) and not config.attention_window(n) for n in range(config.layers)],
+        "nope_layers": [n in config.nope_layers for n in range(config.layers)],
+        "dense_layers": [n in config.dense_layers for n in range(config.layers)],
+    }
+    kinds = list({kind: n for n, kind in enumerate(zip(*lists.values(), strict=True))}.values())  # A layer of each.
+    changes["layers"] = count = min(config.layers, max(layers, len(kinds)))
+    for name, listed in lists.items():
+        changes[name] = tuple(n for n in range(count) if listed[kinds[n % len(kinds)]])
+    return config.model_copy(update=changes)
 
 
 def _gather_full(trainer: Trainer, spec: ParamSpec, flat: FlatState) -> torch.Tensor:

@@ -13,9 +13,10 @@ from mtnlg.model.transformer import EncoderHead, Model
 from mtnlg.parallel.sharding import sharding_table
 from mtnlg_train.initial_weights import initial_weights
 from mtnlg_train.job import Job
-from mtnlg_train.layers.dropout import PlainBatch, PlainDropout
+from mtnlg_train.layers.dropout import PlainBatch
 from mtnlg_train.layers.encoder import EncoderBatch
 from mtnlg_train.layers.microbatch import UNSCORED, DecoderMicroBatch, MicroBatch
+from mtnlg_train.verify.routing import Choices, ReplayingOps
 
 
 @dataclass(frozen=True)
@@ -24,12 +25,14 @@ class ReferenceStep:
     gradients: dict[str, torch.Tensor]  # Before clipping.
     gradient_norm: float
     update_norm: float
+    balance_loss: float
+    routing_shortfall: float
 
 
 class Reference:
     def __init__(self, job: Job, device: torch.device) -> None:
-        self._recipe, self._device = job.recipe, device
-        self._model = Model(ModelContext(job.config, ops=PlainDropout(), device=device)).load(initial_weights(job))
+        self._recipe, self._config, self._device, self._ops = job.recipe, job.config, device, ReplayingOps()
+        self._model = Model(ModelContext(job.config, ops=self._ops, device=device)).load(initial_weights(job))
         self.weights = {name: parameter.detach() for name, parameter in self._model.named_parameters()}
         table, parameters = sharding_table(job.config), dict(self._model.named_parameters())
         for name, parameter in parameters.items():
@@ -45,13 +48,17 @@ class Reference:
             else torch.optim.AdamW(groups, betas=job.recipe.betas, eps=job.recipe.eps)
         )
 
-    def train(self, samples: MicroBatch, lr: float) -> ReferenceStep:
+    def train(self, samples: MicroBatch, lr: float, choices: Choices) -> ReferenceStep:
         self._optimizer.zero_grad()
-        total, counts = 0.0, samples.counts
+        self._ops.choices = choices
+        total, balance, counts = 0.0, 0.0, samples.counts
         for one in samples.split(len(samples), 1):
             loss = torch.stack([x / max(1, count) for x, count in zip(self._loss_sums(one), counts, strict=True)]).sum()
-            loss.backward()
             total += loss.item()
+            if self._config.expert_layers and isinstance(samples, DecoderMicroBatch):
+                term = self._ops.balance_loss() / max(1, int(samples.unpadded.sum()))
+                loss, balance = loss + self._recipe.balance_loss_weight * term, balance + term.item()
+            loss.backward()
         gradients = {
             name: torch.zeros_like(p) if p.grad is None else p.grad.clone()
             for name, p in self._model.named_parameters()
@@ -66,7 +73,7 @@ class Reference:
         if self._recipe.optimizer == "lamb":
             self._apply_trust_ratio(before, lr)
         update = math.sqrt(sum(float(before[name].sub_(after).square_().sum()) for name, after in self.weights.items()))
-        return ReferenceStep(total, gradients, norm.item(), update)
+        return ReferenceStep(total, gradients, norm.item(), update, balance, self._ops.shortfall)
 
     def _loss_sums(self, one: MicroBatch) -> list[torch.Tensor]:
         """One sample's losses, for each of its counts."""
@@ -87,8 +94,10 @@ class Reference:
     def _apply_trust_ratio(self, before: dict[str, torch.Tensor], lr: float) -> None:
         """Turns AdamW's step at a rate of 1 into LAMB's."""
         for name, weights in self.weights.items():
-            spec = sharding_table(self._model.model_ctx.config)[name]
-            rows = [segment.size for segment in spec.segments] if spec.axis == 0 else [len(weights)]
+            spec = sharding_table(self._config)[name]
+            rows: int | list[int] = [segment.size for segment in spec.segments] if spec.axis == 0 else len(weights)
+            if name.endswith(("experts.up.weight", "experts.down.weight")):
+                rows = (self._config.expert_ffn or self._config.ffn) if ".up." in name else self._config.hidden
             for old, new in zip(before[name].split(rows), weights.split(rows), strict=True):
                 step = new - old
                 sizes = float(old.double().norm()), float(step.double().norm())

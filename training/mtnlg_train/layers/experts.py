@@ -1,0 +1,134 @@
+"""The experts' matmuls, with explicit backward passes. Each tensor rank runs its own experts on the tokens they got."""
+
+from __future__ import annotations
+
+from functools import cache
+from itertools import accumulate as running_sums
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from mtnlg_train.layers.linear import RecomputeSpec, add_rows
+from mtnlg_train.layers.matmul import accumulate, main_grad_of, matmul
+from mtnlg_train.layers.sequence_parallel import SequenceParallel
+
+_ALIGNMENT = 16  # Bytes, of each row that torch's grouped matmul reads.
+
+
+class EnterExperts(torch.autograd.Function):
+    """Gives each tensor rank all tokens, and sums the gradients that the ranks' experts send back."""
+
+    @staticmethod
+    def forward(ctx: Any, local: torch.Tensor, split: SequenceParallel) -> torch.Tensor:
+        ctx.split = split
+        return split.gather(local)
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return ctx.split.start_reduce(grad_output.clone(memory_format=torch.contiguous_format))(), None
+
+
+class ExpertsUpMatmul(torch.autograd.Function):
+    """A row for each of `tokens`, which are sorted by expert. It saves a token once, however many experts it has."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, tokens: torch.Tensor, counts: list[int]
+    ) -> torch.Tensor:
+        ctx.weight, ctx.counts = weight, counts
+        ctx.save_for_backward(hidden, tokens)
+        return _grouped_matmul(hidden.index_select(0, tokens), _by_expert(weight, counts).mT, counts)
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        hidden, tokens = ctx.saved_tensors
+        grad_weight = _weight_grad(ctx.weight, grad_output, hidden.index_select(0, tokens), ctx.counts)
+        grad_rows = _grouped_matmul(grad_output, _by_expert(ctx.weight, ctx.counts), ctx.counts)
+        return _sum_by_token(grad_rows, tokens, len(hidden)), grad_weight, None, None
+
+
+class ExpertsDownMatmul(torch.autograd.Function):
+    """Each token's sum over its experts. `gates`, the router's weights, scale the inputs, so no output is saved."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        inputs: torch.Tensor,
+        weight: torch.Tensor,
+        gates: torch.Tensor,
+        tokens: torch.Tensor,
+        counts: list[int],
+        split: SequenceParallel,
+        recompute: RecomputeSpec,
+    ) -> torch.Tensor:
+        ctx.weight, ctx.counts, ctx.split, ctx.function = weight, counts, split, recompute.function
+        ctx.save_for_backward(gates, tokens, *recompute.sources)
+        rows = _grouped_matmul(_gated(inputs, gates), _by_expert(weight, counts).mT, counts)
+        return split.start_reduce(_sum_by_token(rows, tokens, split.tokens))()
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        gates, tokens, *sources = ctx.saved_tensors
+        inputs, grad_rows = ctx.function(*sources), ctx.split.gather(grad_output).index_select(0, tokens)
+        grad_weight = _weight_grad(ctx.weight, grad_rows, _gated(inputs, gates), ctx.counts)
+        grad_gated = _grouped_matmul(grad_rows, _by_expert(ctx.weight, ctx.counts), ctx.counts)
+        grad_gates = (grad_gated.float() * inputs).sum(1)
+        return _gated(grad_gated, gates), grad_weight, grad_gates, None, None, None, None
+
+
+def _by_expert(stacked: torch.Tensor, counts: list[int]) -> torch.Tensor:
+    return stacked.unflatten(0, (len(counts), -1))
+
+
+def _gated(rows: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
+    return torch.mul(rows, gates[:, None], out=torch.empty_like(rows))
+
+
+def _sum_by_token(rows: torch.Tensor, tokens: torch.Tensor, count: int) -> torch.Tensor:
+    total = rows.new_zeros(count, rows.shape[1], dtype=torch.float32)
+    add_rows(total, tokens, rows)
+    return total.to(rows.dtype)
+
+
+def _grouped_matmul(rows: torch.Tensor, matrices: torch.Tensor, counts: list[int]) -> torch.Tensor:
+    """Each expert's rows times its own of `matrices`, [experts, in, out]."""
+    if not len(rows):
+        return rows.new_empty(0, matrices.shape[2])
+    if _takes_grouped_mm(rows, matrices):
+        return functional.grouped_mm(rows, matrices, offs=_ends(counts, rows.device))
+    parts = zip(rows.split(counts), matrices, strict=True)
+    return torch.cat([matmul(part, matrix) for part, matrix in parts if len(part)])
+
+
+def _weight_grad(
+    weight: torch.Tensor, grad_output: torch.Tensor, inputs: torch.Tensor, counts: list[int]
+) -> torch.Tensor | None:
+    """An expert with no token gets zeros, so that every data rank has the same gradients to reduce."""
+    main_grad = main_grad_of(weight)
+    total = torch.zeros(weight.shape, device=weight.device) if main_grad is None else main_grad
+    if len(inputs) and _takes_grouped_mm(grad_output, inputs):
+        total.add_(functional.grouped_mm(grad_output.T, inputs, offs=_ends(counts, inputs.device)).flatten(0, 1))
+    else:
+        parts = zip(_by_expert(total, counts), grad_output.split(counts), inputs.split(counts), strict=True)
+        for matrix, grads, rows in parts:
+            if len(rows):
+                accumulate(matrix, grads.T, rows)
+    return total.to(weight.dtype) if main_grad is None else None
+
+
+def _ends(counts: list[int], device: torch.device) -> torch.Tensor:
+    return torch.tensor(list(running_sums(counts)), dtype=torch.int32).to(device, non_blocking=True)
+
+
+def _takes_grouped_mm(*operands: torch.Tensor) -> bool:
+    return _has_grouped_kernel(operands[0].device, operands[0].dtype) and all(
+        1 in x.stride() and all(at % _ALIGNMENT == 0 for at in (x.data_ptr(), max(x.stride()[-2:]) * x.element_size()))
+        for x in operands
+    )
+
+
+@cache
+def _has_grouped_kernel(device: torch.device, dtype: torch.dtype) -> bool:
+    """Hopper and data-centre Blackwell, in bf16. Elsewhere torch's is a loop too, and waits for the device."""
+    return device.type == "cuda" and dtype == torch.bfloat16 and torch.cuda.get_device_capability(device)[0] in (9, 10)
