@@ -48,7 +48,12 @@ class Run:
             sequence_parallel=self.selective,
             recompute="selective" if self.selective else "full",
         )
-        megatron = Software(flash_attention=False, overlapped_all_reduce=self.source == "B", scattered_messages=True)
+        megatron = Software(
+            fused_kernels=False,
+            overlapped_all_reduce=self.source == "B",
+            overlapped_reduction=False,
+            scattered_messages=True,
+        )
         return step_time(PRESETS[self.model], recipe, GPUS["a100-80gb"], megatron, efficiency).total
 
     @property

@@ -52,22 +52,35 @@ def stage_of(config: ModelConfig, pp: int = 1, index: int = 0) -> Stage:
     return Stage(split_range(config.layers, pp, index), first=index == 0, last=index == pp - 1)
 
 
-def layer_cost(config: ModelConfig) -> int:
+def attended_keys(context: int, window: int | None) -> float:
+    """The keys that a token sees on average, with the causal mask's half counted in, as the Megatron papers do."""
+    return context if window is None or window >= context else 2 * window - window**2 / context
+
+
+def layer_weights_used(config: ModelConfig, layer: int) -> int:
+    """The elements of a layer's matrices that one token meets: of the experts, only its own."""
+    routed = config.has_experts(layer)
+    ffn = config.experts_per_token * (config.expert_ffn or config.ffn) if routed else config.ffn
+    attention = 2 * (config.heads + config.kv_heads) * config.head_size
+    return config.hidden * (attention + (2 + config.gated) * ffn + routed * config.experts)
+
+
+def layer_cost(config: ModelConfig, layer: int) -> int:
     """Multiply-adds for one token in one layer, at the model's full context."""
-    query, kv = config.heads * config.head_size, config.kv_heads * config.head_size
-    ffn = config.experts_per_token * (config.expert_ffn or config.ffn) or config.ffn
-    return config.hidden * (2 * query + 2 * kv + (2 + config.gated) * ffn) + config.context * query
+    keys = attended_keys(config.context, config.attention_window(layer))
+    return layer_weights_used(config, layer) + round(keys * config.heads * config.head_size)
 
 
 @lru_cache(maxsize=256)
 def balanced_stages(config: ModelConfig, pp: int = 1, interleave: int = 1) -> tuple[Stage, ...]:
     """Training's `pp` x `interleave` stages, in order, which leave the busiest rank the least work.
 
-    Each has a layer, except that the last may hold the head alone.
+    Each has a layer, except that the last may hold the head alone. With layers that differ, it is a local optimum.
     """
-    count, per_layer = pp * interleave, layer_cost(config)
+    layer_costs = [layer_cost(config, layer) for layer in range(config.layers)]
+    count, per_layer = pp * interleave, sum(layer_costs) // config.layers
     sizes = [1] * (count - 1) + [0]
-    head = config.vocab * config.hidden
+    head = config.vocab * (config.embedding_size or config.hidden)
     if config.is_encoder:  # Only about a seventh of the tokens are masked, and the other heads cost next to nothing.
         head = head // 7 * ("mask" in config.tasks)
     costs = [per_layer] * (count - 1) + [head]
@@ -77,8 +90,29 @@ def balanced_stages(config: ModelConfig, pp: int = 1, interleave: int = 1) -> tu
         index = min(range(rank, count, pp), key=costs.__getitem__)
         sizes[index] += 1
         costs[index] += per_layer
+    if len(set(layer_costs)) > 1:
+        sizes = _rebalanced(sizes, layer_costs, head, pp)
     bounds = pairwise(accumulate(sizes, initial=0))
     return tuple(Stage(range(*pair), first=index == 0, last=index == count - 1) for index, pair in enumerate(bounds))
+
+
+def _rebalanced(sizes: list[int], layer_costs: list[int], head: int, pp: int) -> list[int]:
+    """Takes a layer from a stage of the busiest rank and gives another stage one more, for as long as that helps."""
+    before = [0, *accumulate(layer_costs)]
+
+    def loads(sizes: list[int]) -> list[tuple[int, int]]:
+        costs = [before[stop] - before[start] for start, stop in pairwise(accumulate(sizes, initial=0))]
+        costs[-1] += head
+        return sorted(((sum(costs[rank::pp]), rank) for rank in range(pp)), reverse=True)
+
+    while True:
+        stages = range(len(sizes))
+        givers = [index for index in stages[loads(sizes)[0][1] :: pp] if sizes[index] > (index < stages[-1])]
+        moves = ([size - (n == a) + (n == b) for n, size in enumerate(sizes)] for a in givers for b in stages)
+        best = min([sizes, *moves], key=lambda moved: [load for load, _ in loads(moved)])
+        if best == sizes:
+            return sizes
+        sizes = best
 
 
 def chunks_of(config: ModelConfig, pp: int, interleave: int, pp_rank: int) -> tuple[Stage, ...]:

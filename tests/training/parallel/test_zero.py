@@ -117,7 +117,8 @@ def test_every_order_finishes_even_if_each_transfer_blocks(forward_only):
 def test_stages_cover_the_layers_and_never_load_a_rank_more_than_the_even_split():
     def cost(config, stages):
         return sum(
-            len(stage.layers) * layer_cost(config) + stage.last * config.vocab * config.hidden for stage in stages
+            sum(layer_cost(config, n) for n in stage.layers) + stage.last * config.vocab * config.hidden
+            for stage in stages
         )
 
     for config, pp, interleave in itertools.product(PRESETS.values(), (1, 2, 3, 4, 6), (1, 2)):

@@ -22,8 +22,9 @@ def plan_text(plan: dict[str, Any]) -> str:
 
 def _job(plan: dict[str, Any]) -> Iterator[str]:
     model, gpu = plan["model"], plan["gpu"]
+    active = f", {plan['active_parameters']:,} of them active" * (plan["active_parameters"] < plan["parameters"])
     yield (
-        f"{plan['name']}: {plan['parameters']:,} parameters "
+        f"{plan['name']}: {plan['parameters']:,} parameters{active} "
         f"({model['layers']} layers, hidden {model['hidden']}, {model['heads']} heads)"
     )
     yield (

@@ -10,7 +10,7 @@ from mtnlg.parallel.sharding import parameter_count
 from mtnlg_train.config.buffer_sizes import BUCKET_ELEMENTS, SENDS_IN_FLIGHT, UPDATE_ELEMENTS, head_rows
 from mtnlg_train.config.recipe import Recipe
 from mtnlg_train.planner.flops import predicted_fraction
-from mtnlg_train.planner.shapes import MicroBatchShape, RankLayers, layers_by_rank
+from mtnlg_train.planner.shapes import LayerKind, MicroBatchShape, RankLayers, layers_by_rank
 from mtnlg_train.planner.timing import micro_batches
 
 KINDS = ("weights", "gradients", "optimizer", "activations", "workspace", "runtime")
@@ -45,7 +45,7 @@ def checkpoint_bytes(config: ModelConfig, recipe: Recipe) -> int:
 
 def rank_memories(config: ModelConfig, recipe: Recipe, device: str) -> Iterator[RankMemory]:
     """One for each pipeline rank. `device` is cpu or cuda."""
-    model = _MemoryModel(config, recipe, device)
+    model = MemoryModel(config, recipe, device)
     return (model.rank(rank, held) for rank, held in enumerate(layers_by_rank(config, recipe.pp, recipe.interleave)))
 
 
@@ -64,10 +64,12 @@ def _state_bytes(recipe: Recipe) -> int:
     return 4 if recipe.optimizer == "sgd" else 12
 
 
-class _MemoryModel(MicroBatchShape):
+class MemoryModel(MicroBatchShape):
     def __init__(self, config: ModelConfig, recipe: Recipe, device: str) -> None:
         super().__init__(config, recipe)
         self.device, self.dp, self.residual = device, recipe.layout.dp, config.hidden / self.sequence_shards
+        self.saved = {kind: self.saved_activations(kind, recipe.recompute) for kind in self.widths.layers}
+        self.layer_workspace = max(map(self._layer_workspace, self.widths.layers))
 
     def rank(self, rank: int, held: RankLayers) -> RankMemory:
         recipe, on_gpu = self.recipe, self.device == "cuda"
@@ -89,53 +91,68 @@ class _MemoryModel(MicroBatchShape):
         kinds = (weights, gradients, optimizer, activations, workspace, RUNTIME[self.device])
         return RankMemory(*map(round, (*kinds, offloaded, saved * _state_bytes(recipe))))
 
-    def _saved_activations(self, recompute: str) -> float:
+    def saved_activations(self, kind: LayerKind, recompute: str) -> float:
         """The bytes of one micro-batch that one layer saves for the backward pass."""
-        recipe, widths = self.recipe, self.widths
+        config, widths, layer, on_cpu = self.config, self.widths, self.widths.layers[kind], self.device == "cpu"
         if recompute == "full":
             return self.tokens * self.residual * self.element
-        norm_inputs = 1 if self.config.parallel_residual else 2
-        elements = norm_inputs * self.residual + 2 * widths.query + 2 * widths.kv + widths.up
-        if self.config.is_encoder:  # Attention keeps its outputs, and the next matmul their concatenation.
+        # The inputs of the norms or, with none before them, of attention and the MLP.
+        inputs = 2 - config.parallel_residual + 2 * config.output_norms
+        heads = widths.query + widths.kv
+        elements = inputs * self.residual + 2 * heads + layer.up + layer.ffn * config.gated
+        elements += heads * (config.positions == "rotary" or bool(config.qk_norm))  # Beside the fused QKV.
+        if config.is_encoder and on_cpu:  # Attention keeps its outputs, and the next matmul their concatenation.
             elements += widths.query
-        masks = 2 * self.residual * bool(recipe.dropout)
         if recompute == "none":
-            elements += 2 * self.residual + widths.ffn
-            masks += 9 * widths.heads * self.context * bool(recipe.attention_dropout)
-        return self.tokens * (elements * self.element + masks)
+            elements += layer.ffn + self.residual * config.input_norms * (2 - kind.has_experts)
+        # On a CPU, torch's RMSNorm keeps the normed values in fp32, and a 16-bit input as fp32 too.
+        wide = heads * bool(config.qk_norm) + self.norms * self.residual * (config.norm == "rmsnorm")
+        extra = wide * on_cpu * (4 + 2 * (self.element == 2))
+        if kind.has_experts:  # Their input is never divided or recomputed. The router works in fp32, and sorts.
+            elements += config.hidden
+            extra += 4 * config.hidden * (self.element == 2) + 12 * config.experts
+        if recompute == "none" and self.recipe.attention_dropout and self.stores_scores(self.device):
+            extra += 8 * widths.heads * self.context
+        return self.tokens * (elements * self.element + extra)
+
+    def _layer_workspace(self, kind: LayerKind) -> float:
+        layer, hidden = self.widths.layers[kind], self.config.hidden
+        total = self.saved_activations(kind, "none") - self.saved[kind]
+        total += self.tokens * (layer.up + layer.ffn + 2 * hidden) * self.element
+        return total + self.tokens * layer.routes * hidden * (4 + self.element)  # A row for each of a token's experts.
 
     def _activations(self, rank: int, held: RankLayers) -> float:
-        recipe, count = self.recipe, micro_batches(self.recipe)
+        recipe, count, by_chunk = self.recipe, micro_batches(self.recipe), held.by_chunk(self.saved)
         pp, chunks = recipe.pp, len(held.chunks)
         if chunks == 1:
             passes = min(count, pp - rank)
-            layers = passes * held.layers
+            saved = passes * by_chunk[0]
         else:  # Forward passes go round the chunks, `pp` micro-batches at a time.
             passes = min(count * chunks, (chunks - 1) * pp + 2 * (pp - 1 - rank) + 1)
             group = min(count, pp)
             rounds, rest = divmod(passes, group)
-            layers = group * sum(held.chunks[index % chunks] for index in range(rounds))
-            layers += rest * held.chunks[rounds % chunks]
+            saved = group * sum(by_chunk[index % chunks] for index in range(rounds)) + rest * by_chunk[rounds % chunks]
         early = min(count, pp) * (chunks > 1 and rank in (0, pp - 1))  # Queued between the last rank and the first.
         outputs = passes + early + SENDS_IN_FLIGHT * (pp > 1)
-        return layers * self._saved_activations(recipe.recompute) + outputs * self.tokens * self.residual * self.element
+        return saved + outputs * self.tokens * self.residual * self.element
 
     def _pass_workspace(self, held: RankLayers, parameters: int) -> float:
         """The larger of one layer's backward pass and the head's, and ZeRO's buffers."""
         recipe, widths, hidden = self.recipe, self.widths, self.config.hidden
-        layer = self._saved_activations("none") - self._saved_activations(recipe.recompute)
-        layer += self.tokens * (widths.up + widths.ffn + 2 * hidden) * self.element
+        layers, on_gpu = widths.layers.values(), self.device == "cuda"
         predicted = self.tokens * predicted_fraction(self.config, recipe)
         rows = min(predicted, head_rows(widths.vocab))
-        logits = rows * widths.vocab * (self.element + 4 * (self.device == "cuda"))
+        logits = rows * widths.vocab * self.element
         head = logits + 2 * self.tokens * hidden * self.element
-        total = max(layer, head * held.last)
+        total = max(self.layer_workspace, head * held.last)
         if self.device == "cpu" and self.element == 2:  # Most CPUs upcast to fp32 for a matmul.
-            total += 4 * (widths.largest + max(self.tokens * widths.up, rows * widths.vocab * held.last))
+            up = max(layer.up for layer in layers)
+            total += 4 * (widths.largest + max(self.tokens * up, rows * widths.vocab * held.last))
         if recipe.zero > 1:
-            total += widths.largest * (self.element + 4) + 4 * min(parameters, BUCKET_ELEMENTS[self.device])
+            buckets = 2 if recipe.zero == 2 and on_gpu else 1  # One fills while the other is reduced.
+            total += widths.largest * (self.element + 4) + 4 * buckets * min(parameters, BUCKET_ELEMENTS[self.device])
         if recipe.zero == 3:
-            total += self.element * max(2 * widths.layer, widths.embedding, widths.head)
+            total += self.element * max(*(2 * layer.parameters for layer in layers), widths.embedding, widths.head)
         return total
 
     def _update_workspace(self, own: float) -> float:

@@ -12,7 +12,7 @@ from mtnlg_train.config.lr_schedule import tokens_after
 from mtnlg_train.config.recipe import Recipe
 from mtnlg_train.config.validation import recipe_layout_errors
 from mtnlg_train.planner import search
-from mtnlg_train.planner.flops import model_flops_per_token
+from mtnlg_train.planner.flops import active_parameters, model_flops_per_token
 from mtnlg_train.planner.hardware import Gpu
 from mtnlg_train.planner.memory import checkpoint_bytes, host_bytes_needed, rank_memories
 from mtnlg_train.planner.request import Request
@@ -36,6 +36,7 @@ def make_plan(request: Request, gpu: Gpu | None, ranks: int) -> dict[str, Any]:
         "version": VERSION,
         "name": request.name,
         "parameters": parameter_count(config),
+        "active_parameters": active_parameters(config),
         "model": {key: getattr(config, key) for key in ("family", "layers", "hidden", "heads", "vocab")},
         "gpus": ranks,
         "gpu": gpu and asdict(gpu),

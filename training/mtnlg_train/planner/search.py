@@ -7,6 +7,7 @@ from itertools import islice, product
 from typing import Any
 
 from mtnlg.config import ModelConfig
+from mtnlg.parallel.layout import ParallelLayout
 from mtnlg_train.config.recipe import Recipe
 from mtnlg_train.config.validation import recipe_layout_errors
 from mtnlg_train.planner.hardware import Gpu
@@ -103,7 +104,7 @@ def fewest_gpus(config: ModelConfig, recipe: Recipe, gpu: Gpu) -> Recipe | None:
 
 def replicas(config: ModelConfig, per_host: int) -> Iterator[tuple[int, int]]:
     """Growing pairs of tp and pp."""
-    tps = [tp for tp in range(1, min(per_host, config.heads, config.ffn, config.vocab) + 1) if per_host % tp == 0]
+    tps = [tp for tp in range(1, per_host + 1) if per_host % tp == 0 and not ParallelLayout(tp).errors(config)]
     yield from ((tp, 1) for tp in tps)
     yield from ((tps[-1], pp) for pp in range(2, config.layers + 1))
 

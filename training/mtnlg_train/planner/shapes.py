@@ -4,13 +4,48 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 from mtnlg.config import ModelConfig
 from mtnlg.parallel.layout import Stage, chunks_of, heads_of, split_range
-from mtnlg.parallel.sharding import HEAD_OUTPUT, shard_of, sharding_table
+from mtnlg.parallel.sharding import HEAD_OUTPUT, has_attention_norm, shard_of, sharding_table
 from mtnlg_train.config.recipe import Recipe
+
+
+class LayerKind(NamedTuple):
+    """All that the layers of one model can differ in, as far as their costs go."""
+
+    has_experts: bool
+    window: int | None
+    has_attention_norm: bool
+
+
+@cache
+def layer_kinds(config: ModelConfig) -> tuple[LayerKind, ...]:
+    return tuple(
+        LayerKind(config.has_experts(layer), config.attention_window(layer), has_attention_norm(config, layer))
+        for layer in range(config.layers)
+    )
+
+
+class Matmul(NamedTuple):
+    inputs: int
+    outputs: int
+    copies: int = 1  # Of the matrix: one for each of the rank's experts.
+    share: float = 1.0  # The part of the tokens that each copy sees, if the load is even.
+
+
+@dataclass(frozen=True)
+class LayerWidths:
+    parameters: int
+    matmuls: tuple[Matmul, ...]  # QKV, attention output, any router, MLP up and MLP down.
+    routes: float  # How many of this rank's experts a token goes to; 0 without experts.
+    # For each token, over all of those experts.
+    ffn: float
+    up: float
 
 
 @dataclass(frozen=True)
@@ -20,40 +55,53 @@ class Widths:
     heads: int
     query: int
     kv: int
-    ffn: int
-    up: int
     vocab: int
+    layers: Mapping[LayerKind, LayerWidths]
     # Parameter counts.
     embedding: int
-    layer: int
     head: int
     tied: int  # The head's parameters that are tied to the embedding.
     largest: int  # Of one tensor.
 
-    def matmuls(self, hidden: int) -> list[tuple[int, int]]:
-        """The input and output features of a layer's matmuls: QKV, attention output, MLP up and MLP down."""
-        return [(hidden, self.query + 2 * self.kv), (self.query, hidden), (hidden, self.up), (self.ffn, hidden)]
-
 
 @cache
 def widths_of(config: ModelConfig, tp: int) -> Widths:
+    # The first rank has the most of everything but, where KV heads are replicated, of query heads.
     rank = max(range(tp), key=lambda rank: len(heads_of(config, tp, rank).query))
-    one_layer = config.model_copy(update={"layers": 1})
-    sizes = {name: math.prod(shard_of(config, e, tp, rank).shape) for name, e in sharding_table(one_layer).items()}
-    parts: Counter[str] = Counter()
-    for name, size in sizes.items():
-        parts[name.partition(".")[0]] += size
-    heads, ffn = heads_of(config, tp, rank), len(split_range(config.ffn, tp, rank))
+    examples = {kind: layer for layer, kind in enumerate(layer_kinds(config))}
+    wanted = ("embedding.", "head.", *(f"blocks.{layer}." for layer in examples.values()))
+    sizes = {
+        name: max(math.prod(shard_of(config, spec, tp, each).shape) for each in {0, rank})
+        for name, spec in sharding_table(config).items()
+        if name.startswith(wanted)
+    }
+
+    def parameters(prefix: str) -> int:
+        return sum(size for name, size in sizes.items() if name.startswith(prefix))
+
+    heads, hidden = heads_of(config, tp, rank), config.hidden
+    query, kv = len(heads.query) * config.head_size, len(heads.kv) * config.head_size
+
+    def layer_widths(layer: int) -> LayerWidths:
+        matmuls = [Matmul(hidden, query + 2 * kv), Matmul(query, hidden)]
+        ffn, copies, share = len(split_range(config.ffn, tp, 0)), 1, 1.0
+        if config.has_experts(layer):
+            ffn, copies = config.expert_ffn or config.ffn, len(split_range(config.experts, tp, 0))
+            share = config.experts_per_token / config.experts
+            matmuls.append(Matmul(hidden, config.experts))
+        up, rows = ffn * (1 + config.gated), copies * share
+        matmuls += [Matmul(hidden, up, copies, share), Matmul(ffn, hidden, copies, share)]
+        routes = rows * config.has_experts(layer)
+        return LayerWidths(parameters(f"blocks.{layer}."), tuple(matmuls), routes, rows * ffn, rows * up)
+
     return Widths(
         heads=len(heads.query),
-        query=len(heads.query) * config.head_size,
-        kv=len(heads.kv) * config.head_size,
-        ffn=ffn,
-        up=ffn * (1 + config.gated),
-        vocab=len(split_range(config.vocab, tp, rank)),
-        embedding=parts["embedding"],
-        layer=parts["blocks"],
-        head=parts["head"],
+        query=query,
+        kv=kv,
+        vocab=len(split_range(config.vocab, tp, 0)),
+        layers={kind: layer_widths(layer) for kind, layer in examples.items()},
+        embedding=parameters("embedding."),
+        head=parameters("head."),
         tied=sizes.get(HEAD_OUTPUT, 0) * config.tied_head,
         largest=max(sizes.values()),
     )
@@ -63,26 +111,30 @@ def widths_of(config: ModelConfig, tp: int) -> Widths:
 class RankLayers:
     """One pipeline rank's layers."""
 
-    chunks: tuple[int, ...]  # The number of layers in each model chunk.
+    chunks: tuple[tuple[tuple[LayerKind, int], ...], ...]  # In each model chunk, how many there are of each kind.
     first: bool
     last: bool
 
     @classmethod
-    def of(cls, stages: tuple[Stage, ...]) -> RankLayers:
-        return cls(tuple(len(stage.layers) for stage in stages), stages[0].first, stages[-1].last)
+    def of(cls, config: ModelConfig, stages: tuple[Stage, ...]) -> RankLayers:
+        counts = (Counter(layer_kinds(config)[stage.layers.start : stage.layers.stop]) for stage in stages)
+        return cls(tuple(tuple(count.items()) for count in counts), stages[0].first, stages[-1].last)
 
     @property
     def layers(self) -> int:
-        return sum(self.chunks)
+        return sum(count for chunk in self.chunks for _, count in chunk)
+
+    def by_chunk(self, costs: Mapping[LayerKind, float]) -> list[float]:
+        return [sum(costs[kind] * count for kind, count in chunk) for chunk in self.chunks]
 
     def parameters(self, widths: Widths) -> int:
         ends = self.first * widths.embedding + self.last * (widths.head - self.first * widths.tied)
-        return self.layers * widths.layer + ends
+        return ends + sum(widths.layers[kind].parameters * count for chunk in self.chunks for kind, count in chunk)
 
 
 @cache
 def layers_by_rank(config: ModelConfig, pp: int, interleave: int) -> tuple[RankLayers, ...]:
-    return tuple(RankLayers.of(chunks_of(config, pp, interleave, rank)) for rank in range(pp))
+    return tuple(RankLayers.of(config, chunks_of(config, pp, interleave, rank)) for rank in range(pp))
 
 
 class MicroBatchShape:
@@ -94,3 +146,9 @@ class MicroBatchShape:
         self.tokens = recipe.micro_batch * self.context
         self.element = 4 if recipe.precision == "fp32" else 2  # Bytes.
         self.sequence_shards = recipe.tp if recipe.sequence_parallel else 1
+        # A layer's norms over the residual stream.
+        self.norms = 2 * (config.input_norms + config.output_norms)
+
+    def stores_scores(self, device: str) -> bool:
+        """Whether attention with dropout is not fused."""
+        return self.config.is_encoder and device == "cpu"
