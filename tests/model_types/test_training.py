@@ -1,0 +1,134 @@
+"""Every type's gradients, and the experts' balancing loss, against transformers' in several layouts; and fine-tuning."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from torch.nn import functional
+from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
+
+from mtnlg.loader import find_model
+from mtnlg_data.blend import UNSCORED
+from support import tiny
+from support.model_types import DECODERS, VOCAB, save_decoder
+
+pytestmark = pytest.mark.slow
+
+BALANCE_WEIGHT = 0.7  # Large enough to decide the routers' gradients.
+LENGTHS, PROMPT = (44, 21, 44, 37, 9), 4  # Three data ranks get unequal shares; longrope has both of its lengths.
+RECIPE = {"tokenizer": "tokenizer", "data": "text.txt", "data_cache": "cache", "steps": 1, "batch": 12, "context": 44}
+EVERY_TYPE = ["tp=2 pp=2 micro_batch=2 sequence_parallel=true recompute=selective", "tp=2 dp=3"]
+EXPERTS = [
+    "tp=2 pp=2 interleave=2 recompute=full",
+    "tp=2 dp=2 zero=2 micro_batch=3",
+    "tp=2 dp=2 zero=3 sequence_parallel=true recompute=full",
+    "dp=4 zero=3 recompute=selective",
+    "tp=4 micro_batch=6",
+]
+ONE_TOKEN = "model=mixtral tp=3 dp=2 zero=2 sequence_parallel=true"  # It has two experts, so one rank gets nothing.
+CASES = [
+    *(f"model={name} {layout}" for name in DECODERS for layout in EVERY_TYPE),
+    *(f"model=qwen3_moe {layout}" for layout in EXPERTS),
+    *(f"model={name} tp=2 dp=2 zero=3 recompute=selective" for name in ("olmo2", "gemma3_text", "opt-post-norm")),
+    ONE_TOKEN,
+]
+
+
+def name_of(case):
+    return case.split()[0].removeprefix("model=")
+
+
+def lengths_of(case):
+    return (1,) if case == ONE_TOKEN else LENGTHS
+
+
+def with_weight(case):
+    return f"{case} balance_loss_weight={BALANCE_WEIGHT}" if "num_local_experts" in DECODERS[name_of(case)] else case
+
+
+def columns(lengths):
+    """Those of a micro-batch: each sample has a prompt, which is not scored, and padding."""
+    ids = torch.randint(VOCAB, (len(lengths), max(lengths) + 1), generator=torch.Generator().manual_seed(0))
+    positions = torch.arange(max(lengths))
+    padding = positions >= torch.tensor(lengths)[:, None]
+    targets = ids[:, 1:].masked_fill(padding | (positions < min(PROMPT, min(lengths) - 1)), UNSCORED)
+    return ids[:, :-1].contiguous(), targets, padding.long(), torch.arange(1, len(lengths) + 1)
+
+
+def by_transformers(model, lengths, folder):
+    """Each sample alone, without its padding. The gradients get our names by being saved as a model's weights."""
+    inputs, targets, *_ = columns(lengths)
+    top_k = getattr(model.config, "num_experts_per_tok", 0)
+    loss = balance = tokens = 0
+    for ids, wanted, length in zip(inputs, targets, lengths, strict=True):
+        output = model(ids[None, :length], use_cache=False, **({"output_router_logits": True} if top_k else {}))
+        loss += functional.cross_entropy(output.logits[0], wanted[:length], ignore_index=UNSCORED, reduction="sum")
+        if top_k:
+            routers, experts = output.router_logits, output.router_logits[0].shape[1]
+            each = torch.stack([load_balancing_loss_func((logits,), experts, top_k) for logits in routers])
+            balance += each.mean() / top_k * length / sum(lengths)
+            tokens += torch.stack([x.topk(top_k).indices.flatten().bincount(minlength=experts) for x in routers])
+    loss /= (targets != UNSCORED).sum()
+    (loss + BALANCE_WEIGHT * balance).backward()
+    for parameter in model.parameters():
+        parameter.data = parameter.grad
+    model.save_pretrained(folder)
+    experts = {"balance_loss": pytest.approx(balance.item(), rel=1e-5), "tokens": tokens.tolist()} if top_k else None
+    return loss.item(), experts, find_model(str(folder)).weights()
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("training")
+
+
+@pytest.fixture(scope="module")
+def results(folder):
+    """For each case, ours and transformers'."""
+    chats = (json.dumps({"prompt": f"{n}?", "reply": "yes " * (1 + n % 9)}) + "\n" for n in range(17))
+    (folder / "chats.jsonl").write_text("".join(chats))
+    (folder / "tokenizer").mkdir()
+    tiny.tokenizer().save(folder / "tokenizer")
+    (folder / "text.txt").write_text(tiny.TEXT[:2000], encoding="utf-8")
+    (folder / "recipe.yaml").write_text(yaml.safe_dump(RECIPE | {"isolate_documents": True}))
+    expected = {
+        (name, lengths): by_transformers(save_decoder(folder / name, name), lengths, folder / f"{name}-{len(lengths)}")
+        for name, lengths in {(name_of(case), lengths_of(case)) for case in CASES}
+    }
+    torch.save({with_weight(case): columns(lengths_of(case)) for case in CASES}, folder / "cases.pt")
+    command = [sys.executable, Path(__file__).with_name("training_probe.py"), "cases.pt", *DECODERS]
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+    seen = {}
+    for file in folder.glob("seen-*.pt"):
+        seen |= torch.load(file, weights_only=True)
+    return {case: (seen[with_weight(case)], expected[name_of(case), lengths_of(case)]) for case in CASES}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_gradients_match_transformers(results, case):
+    ours, (loss, experts, gradients) = results[case]
+    assert ours["loss"] == pytest.approx(loss, abs=1e-5)
+    assert ours["experts"] == experts
+    expected = {name: gradients.read(name) for name in ours["gradients"]}
+    norm = torch.nn.utils.get_total_norm(expected.values())
+    assert ours["gradient_norm"] == pytest.approx(norm.item(), rel=1e-4)
+    for name, gradient in ours["gradients"].items():
+        assert (gradient - expected[name]).norm() < 1e-4 * expected[name].norm().clamp(min=1e-3 * norm), name
+
+
+@pytest.mark.usefixtures("results")
+@pytest.mark.parametrize("name", DECODERS)
+def test_a_shrunk_copy_is_verified_and_the_defaults_fine_tune_it(folder, name):
+    log = (folder / f"{name}.log").read_text()
+    assert "shrunk copy" in log and "matches plain torch" in log
+    before, after = (find_model(str(path)) for path in (folder / name, folder / "runs" / name))
+    assert after.config.model_copy(update={"eos_ids": ()}) == before.config
+    old, new = before.weights(), after.weights()
+    assert all(0 < (new.read(key) - old.read(key)).abs().max() < 1e-3 for key in old.table)
