@@ -16,11 +16,11 @@ from mtnlg_train.job import plan_job
 from mtnlg_train.launcher import run_ranks
 from mtnlg_train.layers.microbatch import DecoderMicroBatch
 from mtnlg_train.loop import train
-from mtnlg_train.run.folder import RunFolder
-from mtnlg_train.verify import compare
 from mtnlg_train.parallel.process_groups import ProcessGroups
+from mtnlg_train.run.folder import RunFolder
 from mtnlg_train.supervisor.heartbeat import Heartbeat
 from mtnlg_train.trainer import Trainer
+from mtnlg_train.verify import compare
 from mtnlg_train.worker import process_groups
 
 
