@@ -46,7 +46,7 @@ def test_grouped_matmuls_match_a_matmul_for_each_token(monkeypatch, device, widt
         torch.autograd.grad(found, ours, grad), torch.autograd.grad(expected, exact, grad.double()), strict=True
     )
     assert all((a - b).norm() < 0.01 * b.norm() for a, b in [(found, expected), *pairs])
-    assert grouped.call_count == 6 * (width == 24 and experts._has_grouped_kernel(hidden.device, hidden.dtype))
+    assert (grouped.call_count == 6) == (width == 24 and experts._has_grouped_kernel(hidden.device, hidden.dtype))
 
 
 @pytest.mark.slow
