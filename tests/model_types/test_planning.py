@@ -8,7 +8,6 @@ from unittest import mock
 import pytest
 import torch
 import transformers
-from support.model_types import DECODERS
 from torch.utils.flop_counter import FlopCounterMode
 
 from mtnlg.config import ModelConfig
@@ -23,6 +22,7 @@ from mtnlg_train.planner.flops import active_parameters, model_flops_per_token
 from mtnlg_train.planner.memory import MemoryModel
 from mtnlg_train.planner.shapes import layers_by_rank, widths_of
 from mtnlg_train.verify.compare import _shrunk
+from support.model_types import DECODERS
 
 LENGTH = 40
 

@@ -9,13 +9,13 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from support.model_types import DECODERS, VOCAB, save_decoder
 from torch.nn import functional
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from mtnlg.loader import find_model
 from mtnlg_data.blend import UNSCORED
 from support import tiny
+from support.model_types import DECODERS, VOCAB, save_decoder
 
 pytestmark = pytest.mark.slow
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate, pairwise
@@ -78,27 +79,33 @@ def balanced_stages(config: ModelConfig, pp: int = 1, interleave: int = 1) -> tu
     Each has a layer, except that the last may hold the head alone. With layers that differ, it is a local optimum.
     """
     layer_costs = [layer_cost(config, layer) for layer in range(config.layers)]
-    count, per_layer = pp * interleave, sum(layer_costs) // config.layers
-    sizes = [1] * (count - 1) + [0]
     head = config.vocab * (config.embedding_size or config.hidden)
     if config.is_encoder:  # Only about a seventh of the tokens are masked, and the other heads cost next to nothing.
         head = head // 7 * ("mask" in config.tasks)
-    costs = [per_layer] * (count - 1) + [head]
-    for _ in range(config.layers - count + 1):
+    count, divide = pp * interleave, _divide_alike if len(set(layer_costs)) == 1 else _divide_unlike
+    bounds = pairwise(accumulate(divide(layer_costs, head, pp, count), initial=0))
+    return tuple(Stage(range(*pair), first=index == 0, last=index == count - 1) for index, pair in enumerate(bounds))
+
+
+def _divide_alike(layer_costs: list[int], head: int, pp: int, count: int) -> list[int]:
+    sizes, costs = [1] * (count - 1) + [0], [layer_costs[0]] * (count - 1) + [head]
+    for cost in layer_costs[count - 1 :]:
         # Ties go to later ranks, which hold fewer activations at a time.
         rank = min(reversed(range(pp)), key=lambda rank: sum(costs[rank::pp]))
         index = min(range(rank, count, pp), key=costs.__getitem__)
         sizes[index] += 1
-        costs[index] += per_layer
-    if len(set(layer_costs)) > 1:
-        sizes = _rebalanced(sizes, layer_costs, head, pp)
-    bounds = pairwise(accumulate(sizes, initial=0))
-    return tuple(Stage(range(*pair), first=index == 0, last=index == count - 1) for index, pair in enumerate(bounds))
+        costs[index] += cost
+    return sizes
 
 
-def _rebalanced(sizes: list[int], layer_costs: list[int], head: int, pp: int) -> list[int]:
-    """Takes a layer from a stage of the busiest rank and gives another stage one more, for as long as that helps."""
-    before = [0, *accumulate(layer_costs)]
+def _divide_unlike(layer_costs: list[int], head: int, pp: int, count: int) -> list[int]:
+    """Cuts at equal costs. Then a stage of the busiest rank gives another a layer, for as long as that helps."""
+    before, layers, cuts = [0, *accumulate(layer_costs)], len(layer_costs), [0]
+    middles = [sum(pair) / 2 for pair in pairwise(before)]
+    for index in range(1, count):
+        cut = bisect(middles, (before[-1] + head) * index / count)
+        cuts.append(min(max(cut, cuts[-1] + 1), layers - (count - 1 - index)))
+    sizes = [stop - start for start, stop in pairwise([*cuts, layers])]
 
     def loads(sizes: list[int]) -> list[tuple[int, int]]:
         costs = [before[stop] - before[start] for start, stop in pairwise(accumulate(sizes, initial=0))]
@@ -106,7 +113,7 @@ def _rebalanced(sizes: list[int], layer_costs: list[int], head: int, pp: int) ->
         return sorted(((sum(costs[rank::pp]), rank) for rank in range(pp)), reverse=True)
 
     while True:
-        stages = range(len(sizes))
+        stages = range(count)
         givers = [index for index in stages[loads(sizes)[0][1] :: pp] if sizes[index] > (index < stages[-1])]
         moves = ([size - (n == a) + (n == b) for n, size in enumerate(sizes)] for a in givers for b in stages)
         best = min([sizes, *moves], key=lambda moved: [load for load, _ in loads(moved)])

@@ -100,6 +100,8 @@ class MemoryModel(MicroBatchShape):
         inputs = 2 - config.parallel_residual + 2 * config.output_norms
         heads = widths.query + widths.kv
         elements = inputs * self.residual + 2 * heads + layer.up + layer.ffn * config.gated
+        if config.activation in ("relu", "relu2") and not config.gated:  # ReLU saves its output in place of its input.
+            elements += layer.ffn if recompute == "selective" else -layer.ffn * (config.activation == "relu")
         elements += heads * (config.positions == "rotary" or bool(config.qk_norm))  # Beside the fused QKV.
         if config.is_encoder and on_cpu:  # Attention keeps its outputs, and the next matmul their concatenation.
             elements += widths.query
@@ -107,7 +109,8 @@ class MemoryModel(MicroBatchShape):
             elements += layer.ffn + self.residual * config.input_norms * (2 - kind.has_experts)
         # On a CPU, torch's RMSNorm keeps the normed values in fp32, and a 16-bit input as fp32 too.
         wide = heads * bool(config.qk_norm) + self.norms * self.residual * (config.norm == "rmsnorm")
-        extra = wide * on_cpu * (4 + 2 * (self.element == 2))
+        extra = wide * on_cpu * (4 if self.element == 4 else 8 if recompute == "selective" else 6)
+        extra += 4 * (widths.heads + config.head_size * (config.positions == "rotary"))  # Softmax's sums; the angles.
         if kind.has_experts:  # Their input is never divided or recomputed. The router works in fp32, and sorts.
             elements += config.hidden
             extra += 4 * config.hidden * (self.element == 2) + 12 * config.experts

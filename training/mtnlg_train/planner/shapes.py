@@ -70,14 +70,11 @@ def widths_of(config: ModelConfig, tp: int) -> Widths:
     rank = max(range(tp), key=lambda rank: len(heads_of(config, tp, rank).query))
     examples = {kind: layer for layer, kind in enumerate(layer_kinds(config))}
     wanted = ("embedding.", "head.", *(f"blocks.{layer}." for layer in examples.values()))
-    sizes = {
-        name: max(math.prod(shard_of(config, spec, tp, each).shape) for each in {0, rank})
-        for name, spec in sharding_table(config).items()
-        if name.startswith(wanted)
-    }
+    specs = [spec for name, spec in sharding_table(config).items() if name.startswith(wanted)]
+    by_rank = [{spec.name: math.prod(shard_of(config, spec, tp, each).shape) for spec in specs} for each in {0, rank}]
 
     def parameters(prefix: str) -> int:
-        return sum(size for name, size in sizes.items() if name.startswith(prefix))
+        return max(sum(size for name, size in sizes.items() if name.startswith(prefix)) for sizes in by_rank)
 
     heads, hidden = heads_of(config, tp, rank), config.hidden
     query, kv = len(heads.query) * config.head_size, len(heads.kv) * config.head_size
@@ -102,8 +99,8 @@ def widths_of(config: ModelConfig, tp: int) -> Widths:
         layers={kind: layer_widths(layer) for kind, layer in examples.items()},
         embedding=parameters("embedding."),
         head=parameters("head."),
-        tied=sizes.get(HEAD_OUTPUT, 0) * config.tied_head,
-        largest=max(sizes.values()),
+        tied=parameters(HEAD_OUTPUT) * config.tied_head,
+        largest=max(max(sizes.values()) for sizes in by_rank),
     )
 
 
