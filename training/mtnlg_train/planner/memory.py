@@ -110,6 +110,8 @@ class MemoryModel(MicroBatchShape):
         # On a CPU, torch's RMSNorm keeps the normed values in fp32, and a 16-bit input as fp32 too.
         wide = heads * bool(config.qk_norm) + self.norms * self.residual * (config.norm == "rmsnorm")
         extra = wide * on_cpu * (4 if self.element == 4 else 8 if recompute == "selective" else 6)
+        if config.zero_centered_gamma and config.norm == "layernorm" and self.element == 2:  # It works in fp32.
+            extra += self.norms * self.residual * (4 if recompute == "selective" else 2)
         extra += 4 * (widths.heads + config.head_size * (config.positions == "rotary"))  # Softmax's sums; the angles.
         if kind.has_experts:  # Their input is never divided or recomputed. The router works in fp32, and sorts.
             elements += config.hidden
