@@ -99,7 +99,7 @@ class MemoryModel(MicroBatchShape):
         # The inputs of the norms or, with none before them, of attention and the MLP.
         inputs = 2 - config.parallel_residual + 2 * config.output_norms
         heads = widths.query + widths.kv
-        elements = inputs * self.residual + 2 * heads + layer.up + layer.ffn * config.gated
+        elements = inputs * self.residual + 2 * heads + layer.up + layer.ffn * (config.gated and on_cpu)
         if config.activation in ("relu", "relu2") and not config.gated:  # ReLU saves its output in place of its input.
             elements += layer.ffn if recompute == "selective" else -layer.ffn * (config.activation == "relu")
         elements += heads * (config.positions == "rotary" or bool(config.qk_norm))  # Beside the fused QKV.
@@ -110,7 +110,7 @@ class MemoryModel(MicroBatchShape):
         # On a CPU, torch's RMSNorm keeps the normed values in fp32, and a 16-bit input as fp32 too.
         wide = heads * bool(config.qk_norm) + self.norms * self.residual * (config.norm == "rmsnorm")
         extra = wide * on_cpu * (4 if self.element == 4 else 8 if recompute == "selective" else 6)
-        if config.zero_centered_gamma and config.norm == "layernorm" and self.element == 2:  # It works in fp32.
+        if on_cpu and config.zero_centered_gamma and config.norm == "layernorm" and self.element == 2:  # In fp32.
             extra += self.norms * self.residual * (4 if recompute == "selective" else 2)
         extra += 4 * (widths.heads + config.head_size * (config.positions == "rotary"))  # Softmax's sums; the angles.
         if kind.has_experts:  # Their input is never divided or recomputed. The router works in fp32, and sorts.
