@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import math
+
 from rich.progress import Progress
 
 from mtnlg.checkpoint.reader import Checkpoint
 from mtnlg.onnx.manifest import PIECES, read_pieces
 from mtnlg.onnx.weights import Verifier
-from mtnlg.parallel import regions
 from mtnlg.weights.mapped import MappedWeights
-from mtnlg.weights.safetensors_io import DTYPES
+from mtnlg.weights.safetensors_io import RAW_DTYPES
 from mtnlg.weights.torch_file.reader import check_crc
 
 
 def check_slices(checkpoint: Checkpoint, progress: Progress) -> str:
     """Verify a checkpoint of ours, and return a summary."""
     slices = checkpoint.manifest.slices
-    sizes = [regions.volume(item.region) * DTYPES[item.dtype].itemsize for item in slices]
+    sizes = [math.prod(shape) * RAW_DTYPES[dtype].itemsize for dtype, shape in (item.in_file for item in slices)]
     task = progress.add_task("Checking", total=sum(sizes))
     for index, size in enumerate(sizes):
         checkpoint.verify(index, len(slices))

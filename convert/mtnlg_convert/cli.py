@@ -43,11 +43,15 @@ def _parser() -> Parser:
     parser.add_argument(
         "--dtype", choices=["fp32", "bf16", "fp16"], help="(default: as stored; 16 bits for a GPU's engines)"
     )
+    parser.add_argument(
+        "--quantize",
+        choices=["int8", "int4"],
+        help="store the layers' matrices quantized, for serving on GPUs; --to tensorrt takes int4",
+    )
     parser.add_argument("--tokenizer", help="a folder, file or hub name; Megatron needs one (default: MODEL's own)")
     parser.add_argument("--weights-only", action="store_true", help="drop the optimizer state and training position")
     parser.add_argument("--overwrite", action="store_true", help="replace the model in DEST; other files stay")
     tensorrt = parser.add_argument_group("with --to tensorrt")
-    tensorrt.add_argument("--quantize", choices=["int8", "int4"], help="the type of the matrices in the engines")
     tensorrt.add_argument(
         "--engines-for",
         metavar="sm_NN",

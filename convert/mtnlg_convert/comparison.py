@@ -6,7 +6,6 @@ from collections import defaultdict
 
 from mtnlg.errors import MtnlgError
 from mtnlg.parallel import regions
-from mtnlg.parallel.sharding import stored_params
 from mtnlg.weights.base import Weights
 from mtnlg_convert.streams import StreamKey, Streams
 
@@ -19,10 +18,9 @@ def compare(source: Streams, result: Weights) -> None:
     covered = defaultdict(set)
     for key in source.hashes:
         covered[key.name, key.state].add(key.region)
-    tensors = [(entry, state) for entry in stored_params(source.config) for state in source.states]
-    for entry, state in tensors:
-        if reason := regions.coverage_error(entry.shape, list(covered[entry.name, state])):
-            raise _differs(f"in the {state} of {entry.name}, {reason}")
+    for (name, state), shape in source.shapes.items():
+        if reason := regions.coverage_error(shape, list(covered[name, state])):
+            raise _differs(f"in the {state} of {name}, {reason}")
     total = sum(regions.volume(key.region) * source.dtype(key.name, key.state).itemsize for key in source.hashes)
     read_back = Streams(result, None, weights_only=False, progress=source.progress)
     read_back.start_phase("Comparing", total)
@@ -35,8 +33,8 @@ def compare(source: Streams, result: Weights) -> None:
             raise _differs(f"the {key.state} of {key.name}{regions.label(key.region)} has other values")
 
     read_back.map_concurrently(check, reversed(source.hashes))  # The newest are the likeliest to be cached.
-    cast = " after the cast" if source.casts else ""
-    source.report.append(f"Read back {len(tensors):,} tensors: all equal the source's, bit for bit{cast}.")
+    cast = " after rounding" if source.rounds else " after the cast" if source.casts else ""
+    source.report.append(f"Read back {len(source.shapes):,} tensors: all equal the source's, bit for bit{cast}.")
 
 
 def _differs(how: str) -> MtnlgError:

@@ -11,7 +11,7 @@ from rich.filesize import decimal
 from mtnlg.errors import MtnlgError
 from mtnlg.huggingface.config import to_fields
 from mtnlg.model.support import ONNX, require_support
-from mtnlg.onnx.manifest import Conversion
+from mtnlg.onnx.manifest import NO_INT8, Conversion
 from mtnlg.onnx.trt_builder import rtx_target
 from mtnlg.onnx.trt_library import RTX, load_library
 from mtnlg.parallel.layout import ParallelLayout
@@ -43,12 +43,12 @@ def convert(
     given = [flag for flag, value in {"--tp": tp, "--pp": pp, "--weights-only": weights_only}.items() if value]
     if to == "hf" and given:
         raise MtnlgError(f"--to hf always writes whole tensors and no optimizer state. Drop {' and '.join(given)}.")
-    tensorrt_flags = {"--quantize": quantize, "--engines-for": engines_for}
-    given = [flag for flag, value in tensorrt_flags.items() if value is not None]
-    if to != "tensorrt" and given:
-        raise MtnlgError(f"Only --to tensorrt takes {' and '.join(given)}. Add it, or drop {' and '.join(given)}.")
+    if quantize and to not in ("mtnlg", "tensorrt"):
+        raise MtnlgError(f"--to {to} writes only floating-point weights. Drop --quantize, or drop --to {to}.")
     if to == "tensorrt":
-        _check_tools(engines_for)
+        _check_tensorrt(quantize, engines_for)
+    elif engines_for is not None:
+        raise MtnlgError("Only --to tensorrt takes --engines-for. Add it, or drop --engines-for.")
     layout = ParallelLayout(1 if tp is None else tp, 1 if pp is None else pp)
     source = find_source(model, tokenizer)
     if source.lacks_vocabulary:
@@ -78,15 +78,23 @@ def convert(
         from mtnlg_convert.writers import write_checkpoint, write_huggingface
         from mtnlg_convert.zero_biases import WithZeroBiases
 
-        weights, pieces = source.weights(), None
+        weights, pieces, stored = source.weights(), None, source.quantization
+        exact_in = stored.exact_in if stored else None
+        in_shards = quantize = quantize or (exact_in if to == "mtnlg" and not dtype else None)
         if to == "tensorrt":
             from mtnlg_convert import tensorrt
 
             targets = [int(engines_for[3:])] if engines_for else [gpu.capability for gpu in start_gpus()]
             dtype = dtype or tensorrt.default_precision(weights, targets)
+            in_shards = exact_in if exact_in == "int4" and tensorrt.has_positive_scales(weights) else None
+            quantize = in_shards or quantize
             pieces = Conversion(layout.tp, layout.pp, dtype, quantize)
         written = weights if config == source.config else WithZeroBiases(weights, config)
-        streams = Streams(written, dtype, weights_only or to != "mtnlg", fp32_norms=pieces is not None)
+        streams = Streams(
+            written, dtype, weights_only or to != "mtnlg", fp32_norms=pieces is not None, quantize=in_shards
+        )
+        if stored:
+            notes.append(f"It has the {stored.describe(quantize, kept=bool(in_shards) and not streams.rounds)}.")
         megatron = MegatronExport(streams, layout, FORMS[to]) if to in FORMS else None
         size = (megatron or streams).size + (tensorrt.quantized_size(source.config, pieces) if pieces else 0)
         check_space(folder, size)
@@ -108,6 +116,7 @@ def convert(
         *{"hf": ["Hugging Face format"], "megatron": ["Megatron-LM format"]}.get(to.partition("-")[0], []),
         *([] if to == "hf" else [f"tp={layout.tp} pp={layout.pp}"]),
         *([f"ONNX pieces in {dtype}" + f" with {quantize} weights" * bool(quantize)] if pieces else []),
+        *([f"{quantize} weights"] if quantize and not pieces else []),
         f"{parameter_count(config):,} parameters",
         decimal(size),
         "with optimizer state" if len(streams.states) > 1 else "weights only",
@@ -117,7 +126,9 @@ def convert(
     return "\n".join([summary, *source.notes, *notes, *streams.report, *engines])
 
 
-def _check_tools(engines_for: str | None) -> None:
+def _check_tensorrt(quantize: str | None, engines_for: str | None) -> None:
+    if quantize == "int8":
+        raise MtnlgError(f"{NO_INT8} Use --quantize int4, or drop --to tensorrt: the cuda back end serves int8.")
     if not find_spec("onnx"):
         raise MtnlgError("--to tensorrt needs the onnx package. Install it with: pip install 'mtnlg[onnx]'")
     if engines_for is not None:

@@ -33,7 +33,8 @@ def inspect(source: ConversionSource) -> Iterator[tuple[str, str]]:
     yield "Tokenizer", f"{tokenizer.vocab_size:,} tokens" if tokenizer else "none"
     weights = source.weights()
     yield from zip(("Format", "Layout", "Step"), _storage(weights, source.folder), strict=True)
-    yield "Weights", _sizes(weights, (WEIGHT,))
+    stored = source.quantization
+    yield "Weights", (f"quantized to {stored.name}; once dequantized, " if stored else "") + _sizes(weights, (WEIGHT,))
     if moments := weights.states[1:]:
         yield "Optimizer", f"{_sizes(weights, moments)} ({', '.join(moments)})"
     files = [path.stat().st_size for path in source.folder.rglob("*") if path.is_file()]

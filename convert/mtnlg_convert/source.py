@@ -12,6 +12,7 @@ from mtnlg.errors import MtnlgError
 from mtnlg.loader import RELEASE, find_model, megatron_step
 from mtnlg.text.tokenizer import Tokenizer
 from mtnlg.utils.files import user_path
+from mtnlg.weights.schemes import StoredQuantization
 
 if TYPE_CHECKING:
     from mtnlg.weights.base import Weights
@@ -25,6 +26,7 @@ class ConversionSource:
     weights: Callable[[], Weights]  # Calling it imports torch.
     notes: Sequence[str] = ()
     lacks_vocabulary: bool = False  # So `config.vocab` may include padding.
+    quantization: StoredQuantization | None = None
 
 
 def find_source(model: str | Path, tokenizer: str | Path | None) -> ConversionSource:
@@ -33,7 +35,9 @@ def find_source(model: str | Path, tokenizer: str | Path | None) -> ConversionSo
         source = _megatron(step.resolve(), given)
     else:
         found = find_model(model)
-        source = ConversionSource(found.folder, found.config, given or found.tokenizer(), found.weights)
+        source = ConversionSource(
+            found.folder, found.config, given or found.tokenizer(), found.weights, quantization=found.quantization
+        )
     if given and given.vocab_size > source.config.vocab:
         raise MtnlgError(
             f"{tokenizer} has {given.vocab_size:,} tokens, and the model only {source.config.vocab:,}. "

@@ -12,16 +12,18 @@ from typing import NamedTuple, TypeVar
 import torch
 import xxhash
 
+from mtnlg.checkpoint.manifest import stored_tensors
 from mtnlg.checkpoint.reader import Checkpoint
 from mtnlg.errors import MtnlgError
 from mtnlg.parallel import regions
 from mtnlg.parallel.regions import Region
-from mtnlg.parallel.sharding import stored_params
 from mtnlg.utils.progress import ProgressDisplay
 from mtnlg.weights.base import CHUNK_ELEMENTS, WEIGHT, Weights
 from mtnlg.weights.dtypes import PRECISIONS
 from mtnlg.weights.safetensors_io import TensorStream, as_integers, bytes_of
+from mtnlg.weights.schemes import VALUES, Quantization
 from mtnlg.weights.scratch import Scratch
+from mtnlg_convert.rounded_weights import RoundedWeights
 
 # Transposing takes a pass over the whole stored matrix for each band of its columns, so bands are wide.
 BAND_BYTES = 1 << 27
@@ -45,7 +47,7 @@ class _Buffers(threading.local):
 
 
 class Streams:
-    """Streams the tensors that a conversion keeps of `weights`, in the target dtype."""
+    """Streams the tensors that a conversion keeps of `weights`, in the target dtype or quantized."""
 
     def __init__(
         self,
@@ -54,20 +56,23 @@ class Streams:
         weights_only: bool,
         fp32_norms: bool = False,
         progress: ProgressDisplay | None = None,
+        quantize: Quantization | None = None,
     ) -> None:
-        self._fp32_norms = fp32_norms
+        self._fp32_norms, self.quantize = fp32_norms, quantize
+        self.rounds = any(
+            quantize not in (None, weights.stored_as(x.name)) for x in weights.table.values() if x.quantized
+        )
+        weights = RoundedWeights(weights, quantize) if quantize else weights
         self._weights, self._weight_dtype = weights, PRECISIONS[dtype] if dtype else None
         self.config = weights.config
         self.states = (WEIGHT,) if weights_only else weights.states
         self.training = weights.manifest.training if isinstance(weights, Checkpoint) and not weights_only else None
-        self.size = sum(
-            math.prod(entry.shape) * self.dtype(entry.name, state).itemsize
-            for entry in stored_params(self.config)
-            for state in self.states
-        )
+        self.shapes = stored_tensors(self.config, self.states, quantize)
+        sizes = {key: math.prod(shape) * self.dtype(*key).itemsize for key, shape in self.shapes.items()}
+        self.size = sum(size // (2 if (key[1], quantize) == (VALUES, "int4") else 1) for key, size in sizes.items())
         self._buffers, self._readers, self._stopped = _Buffers(), 1, False
         self.progress = progress or ProgressDisplay(in_bytes=True)
-        self._task = self.progress.add_task("Converting", total=self.size)
+        self._task = self.progress.add_task("Converting", total=sum(sizes.values()))
         self.hashes: dict[StreamKey, bytes] = {}  # Of each box that has been read to its end.
         self.report: list[str] = []
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import partial
-from itertools import product
 from pathlib import Path
 
 import torch
@@ -15,15 +14,16 @@ from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
 from mtnlg.model.support import ONNX, require_support
 from mtnlg.onnx.manifest import Conversion, Precision, read_pieces
-from mtnlg.onnx.trt_engine_cache import EngineCache
 from mtnlg.onnx.trt_library import RTX, installed_library, load_library
+from mtnlg.parallel import regions
 from mtnlg.parallel.layout import ParallelLayout
 from mtnlg.parallel.sharding import stored_params
 from mtnlg.text.tokenizer import Tokenizer
 from mtnlg.utils.files import publish, staging_folder
 from mtnlg.utils.gpus import half_precision
-from mtnlg.weights.base import Weights
-from mtnlg.weights.quantization import INT4_GROUP
+from mtnlg.weights.base import CHUNK_ELEMENTS, Weights
+from mtnlg.weights.schemes import INT4_GROUP, SCALES, stored_shapes
+from mtnlg_convert.engine_workers import build_ranks, building_on
 from mtnlg_convert.onnx.export import export_pieces
 from mtnlg_convert.onnx.parity import ParityCheck
 from mtnlg_convert.streams import Streams
@@ -38,13 +38,20 @@ def default_precision(weights: Weights, capabilities: Sequence[int]) -> Precisio
     return half_precision(*capabilities) if capabilities else "bf16" if types == {torch.bfloat16} else "fp32"
 
 
+def has_positive_scales(weights: Weights) -> bool:
+    """For weights that are stored in int4. TensorRT takes no others, and some tools give a scale its peak's sign."""
+    return all(
+        weights.read(spec.name, chunk, SCALES).min() >= 2**-24
+        for spec in stored_params(weights.config)
+        if spec.quantized
+        for chunk in regions.row_chunks(regions.whole(stored_shapes(spec.shape, "int4")[SCALES]), CHUNK_ELEMENTS)
+    )
+
+
 def quantized_size(config: ModelConfig, conversion: Conversion) -> int:
     """In bytes, but for the little that is added to fill a group or replicate a KV head."""
-    scale = 4 if conversion.dtype == "fp32" else 2
-    each = {None: 0, "int8": 1, "int4": 1 / 2 + scale / INT4_GROUP}
-    return int(
-        each[conversion.quantize] * sum(math.prod(spec.shape) for spec in stored_params(config) if spec.quantized)
-    )
+    each = 1 / 2 + (4 if conversion.dtype == "fp32" else 2) / INT4_GROUP if conversion.quantize else 0
+    return int(each * sum(math.prod(spec.shape) for spec in stored_params(config) if spec.quantized))
 
 
 def write_pieces(
@@ -80,9 +87,11 @@ def build_engines(folder: Path, gpu: str | None, comparison: ParityCheck) -> str
     try:
         library = load_library(name)
         gpu = gpu or library.gpu_label(device)
-        for stage, rank in product(range(manifest.conversion.pp), range(manifest.conversion.tp)):
-            engines = EngineCache(folder, stage, rank, manifest)
-            engines.prepare(library, gpu, engines.sizes.large)
+        others = [x for x in range(torch.cuda.device_count()) if x != device.index] if device else []
+        alike = [index for index in others if library.gpu_label(index) == gpu][: len(manifest.programs) - 1]
+        with building_on(alike, folder, library, gpu):
+            build_ranks(folder, library, gpu, 0, len(alike) + 1)
+        engines = build_ranks(folder, library, gpu)
     except MtnlgError as error:
         raise MtnlgError(
             f"{folder} is whole but lacks engines, which mtnlg-serve will try to build. {error}"

@@ -12,7 +12,7 @@ import torch
 
 from mtnlg.checkpoint.manifest import Slice
 from mtnlg.checkpoint.reader import Checkpoint
-from mtnlg.checkpoint.writer import PendingSlice, owned_slices, write_manifest, write_shard
+from mtnlg.checkpoint.writer import PendingSlice, owned_slices, quantized_slices, write_manifest, write_shard
 from mtnlg.huggingface.config import CONFIG, declared_family, read_config
 from mtnlg.huggingface.generation import GENERATION_CONFIG, generation_file
 from mtnlg.huggingface.index import INDEX, WEIGHTS
@@ -20,6 +20,7 @@ from mtnlg.huggingface.names import TensorMapping, dense_mappings, tensor_mappin
 from mtnlg.huggingface.pooling import dense_path, sentence_files
 from mtnlg.huggingface.reader import HuggingFaceWeights
 from mtnlg.parallel.layout import ParallelLayout
+from mtnlg.parallel.sharding import sharding_table
 from mtnlg.text.tokenizer import Tokenizer
 from mtnlg.utils.files import publish, staging_folder
 from mtnlg.weights.safetensors_io import TensorStream, write_tensors
@@ -41,16 +42,18 @@ def write_shards(destination: Path, streams: Streams, layout: ParallelLayout) ->
 
     def write(ranks: tuple[int, int]) -> list[Slice]:
         pp_rank, tp_rank = ranks
-        parts = {
-            PendingSlice(name, state, item.region): streams.of(name, item.region, state)
-            for name, item in owned_slices(streams.config, layout, tp_rank, pp_rank)
-            for state in streams.states
-        }
-        return write_shard(destination, tp_rank, pp_rank, parts)
+        pending: list[PendingSlice] = []
+        for name, item in owned_slices(streams.config, layout, tp_rank, pp_rank):
+            if streams.quantize and (entry := sharding_table(streams.config)[name]).quantized:
+                pending += quantized_slices(entry, item.region, streams.quantize, layout.tp, tp_rank)
+            else:
+                pending += (PendingSlice(name, state, item.region) for state in streams.states)
+        parts = {part: streams.of(part.name, part.region, part.state) for part in pending}
+        return write_shard(destination, tp_rank, pp_rank, parts, streams.quantize)
 
     shards = streams.map_concurrently(write, product(range(layout.pp), range(layout.tp)))
     slices = [item for shard in shards for item in shard]
-    write_manifest(destination, streams.config, layout, slices, streams.training)
+    write_manifest(destination, streams.config, layout, slices, streams.training, streams.quantize)
     compare(streams, Checkpoint(staging_folder(destination)))
 
 

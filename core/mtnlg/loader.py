@@ -12,7 +12,7 @@ from mtnlg.checkpoint.manifest import MANIFEST, read_manifest
 from mtnlg.checkpoint.runs import CHECKPOINTS, newest_checkpoint, saved_steps
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
-from mtnlg.huggingface.config import CONFIG, read_config
+from mtnlg.huggingface.config import CONFIG, read_config, read_quantization
 from mtnlg.huggingface.generation import GENERATION_CONFIG
 from mtnlg.huggingface.index import ADAPTER, ENTRY_FILES, has_weights, refuse_adapter, weight_files
 from mtnlg.huggingface.pooling import MODULES, dense_folders, module_files, transformer_folder
@@ -22,6 +22,7 @@ from mtnlg.text.tokenizer_files import TOKENIZER_FILES
 from mtnlg.utils import hub
 from mtnlg.utils.files import user_path
 from mtnlg.utils.text_files import open_text
+from mtnlg.weights.schemes import StoredQuantization
 
 if TYPE_CHECKING:
     from mtnlg.weights.base import Weights
@@ -40,6 +41,7 @@ class ModelSource:
     config: ModelConfig
     pieces: Conversion | None = None  # Set for a checkpoint that also holds ONNX pieces.
     commit: str | None = None  # Set for a hub model: the one commit that all its files are from.
+    quantization: StoredQuantization | None = None
 
     def weights(self) -> Weights:
         from mtnlg.checkpoint.reader import Checkpoint
@@ -75,7 +77,7 @@ def find_model(model: str | Path) -> ModelSource:
         )
     if not (path / MANIFEST).is_file():
         if ((folder := transformer_folder(path.resolve())) / CONFIG).is_file():
-            return ModelSource(folder, "hf", read_config(folder))
+            return _huggingface(folder)
         if not (newest := newest_checkpoint(path.parent if path.name == CHECKPOINTS else path)):
             raise MtnlgError(
                 f"{path} holds no model: it has no {MANIFEST} (a checkpoint), no saved step under {CHECKPOINTS}/ "
@@ -83,7 +85,14 @@ def find_model(model: str | Path) -> ModelSource:
             )
         path = newest
     pieces = read_pieces(path).conversion if (path / PIECES).is_file() else None
-    return ModelSource(path.resolve(), "mtnlg", read_manifest(path).model, pieces)
+    manifest = read_manifest(path)
+    stored = StoredQuantization(manifest.quantize, manifest.quantize) if manifest.quantize else None
+    return ModelSource(path.resolve(), "mtnlg", manifest.model, pieces, quantization=stored)
+
+
+def _huggingface(folder: Path, commit: str | None = None) -> ModelSource:
+    config = read_config(folder)
+    return ModelSource(folder, "hf", config, commit=commit, quantization=read_quantization(folder, config))
 
 
 def _download(name: str, snapshot: hub.Snapshot) -> ModelSource:
@@ -102,7 +111,7 @@ def _download(name: str, snapshot: hub.Snapshot) -> ModelSource:
     snapshot.require(within(*ENTRY_FILES))  # Last, so that a stopped download leaves no commit that looks whole.
     for file in weight_files(folder):
         snapshot.require(within(file))
-    return ModelSource(folder, "hf", read_config(folder), commit=snapshot.commit)  # Again, for an encoder's heads.
+    return _huggingface(folder, snapshot.commit)  # The config is read again, for an encoder's heads.
 
 
 def _missing_path_hint(missing: Path) -> str:

@@ -119,7 +119,8 @@ class Builder:
         return IOptimizationProfile()
 
     def build_serialized_network(self, network, config):
-        assert not config._flags
+        dtype = json.loads(Path(network._path).with_name("pieces.json").read_text())["conversion"]["dtype"]
+        assert config._flags == (set() if dtype == "fp32" else {BuilderFlag.TF32})
         if _fails(self._logger):
             return None
         _built.append(network._path)
@@ -157,11 +158,10 @@ _Memory = namedtuple("_Memory", "address size")
 class IExecutionContext:
     def __init__(self, engine):
         self._engine, self._logger, self._profile = engine, engine._logger, engine._profiles[0]
-        self._shapes, self._addresses, self._memory, self._warm, self._captured = {}, {}, None, False, False
+        self._shapes, self._addresses, self._memory, self._warm = {}, {}, None, False
 
     def _change(self):
-        assert not self._captured, "a context was changed after its capture"
-        self._warm = False
+        assert not self._warm, "a context was changed after its first run"
 
     def set_optimization_profile_async(self, profile_index, stream_handle):
         self._change()
@@ -188,8 +188,7 @@ class IExecutionContext:
         assert stream_handle == _STREAM and self._memory.size >= self._engine.device_memory_size_v2
         assert len(set(self._addresses.values())) == len(self._addresses), "an output overlaps another tensor"
         if _capturing():
-            assert self._warm, "the first run after a change was captured"
-            self._captured = True
+            assert self._warm, "the first run was captured"
             _captures[-1].append(self._run)
         else:
             self._warm = True

@@ -20,7 +20,6 @@ TYPES = {
     "fp16": TensorProto.FLOAT16,
     "int32": TensorProto.INT32,
     "int64": TensorProto.INT64,
-    "int8": TensorProto.INT8,
     "int4": TensorProto.INT4,
 }
 _OPSET, _IR_VERSION = 21, 10  # The first with int4 and with scales by group.

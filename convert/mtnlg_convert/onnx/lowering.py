@@ -16,7 +16,7 @@ from mtnlg.model.trace import ModelGraph, module_of, op_of, refuse, source_of
 from mtnlg.model.transformer import Activation, CoreAttention, Model, Norm, QKNorm, SplitQKV
 from mtnlg.onnx.manifest import INPUTS, POSITIONS, SEGMENTS, Attend, DriverStep, Precision, Program, Turns
 from mtnlg.onnx.weights import QuantizedMatrix, ShardFiles
-from mtnlg.weights.quantization import INT4_GROUP
+from mtnlg.weights.schemes import INT4_GROUP
 from mtnlg_convert.onnx.graph_builder import GraphBuilder
 
 _LENGTHS = "sequence_lengths"  # Only the driver reads them, for longrope.
@@ -196,9 +196,8 @@ class Lowering:
         builder, shard = self._builder, matrix.shard
         if extra := shard.width - shard.inputs:
             inputs = builder.op("Pad", inputs, builder.constant("int64", [0, shard.lead, 0, extra - shard.lead]))
-        values, scales = builder.stored(shard.kind, [matrix.values]), builder.stored(self._dtype, [matrix.scales])
-        grouping = {"axis": 1, "block_size": INT4_GROUP} if shard.kind == "int4" else {"axis": 0}
-        return inputs, builder.op("DequantizeLinear", values, scales, **grouping)
+        values, scales = builder.stored("int4", [matrix.values]), builder.stored(self._dtype, [matrix.scales])
+        return inputs, builder.op("DequantizeLinear", values, scales, axis=1, block_size=INT4_GROUP)
 
     def _activation(self, inputs: str, layer: Activation) -> str:
         builder, value = self._builder, self._builder.value(inputs)

@@ -99,6 +99,6 @@ class _OneEngineAtATime:
         self._load = partial(TensorRTRunner, library, engines, buffers)
 
     def run(self, piece: Subgraph, count: int) -> None:
-        runner = self._load([piece])
+        runner = self._load(piece)
         runner.run(piece, count)
         torch.cuda.current_stream().synchronize()  # The engine must outlive its work.

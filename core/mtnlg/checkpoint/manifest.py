@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -16,6 +17,7 @@ from mtnlg.parallel.regions import Region, coverage_error, label
 from mtnlg.parallel.sharding import stored_params
 from mtnlg.utils.files import read_json_object
 from mtnlg.utils.validation import describe
+from mtnlg.weights.schemes import SCALES, VALUES, Quantization, stored_shapes
 
 MANIFEST = "manifest.json"
 VERSION = 2
@@ -36,15 +38,21 @@ class Slice(BaseModel, extra="forbid", frozen=True):
     """One box of one logical tensor, stored as one safetensors tensor."""
 
     name: str
-    state: str  # "weight", or an optimizer moment of the same shape.
+    state: str  # "weight", an optimizer moment of the same shape, or a quantized matrix's "values" or "scales".
     bounds: tuple[tuple[NonNegativeInt, NonNegativeInt], ...]
-    dtype: Literal["F64", "F32", "F16", "BF16"]
+    dtype: Literal["F64", "F32", "F16", "BF16", "I8", "I4"]
     file: Annotated[str, StringConstraints(pattern=r"^[\w-]+\.safetensors$")]
     checksums: tuple[str, ...]  # XXH3-64 of each 16 MiB.
 
     @property
     def region(self) -> Region:
         return tuple(range(*pair) for pair in self.bounds)
+
+    @property
+    def in_file(self) -> tuple[str, tuple[int, ...]]:
+        """The type and the shape of its safetensors tensor. That format has no int4."""
+        shape = tuple(stop - start for start, stop in self.bounds)
+        return ("U8", (shape[0], -(-shape[1] // 2))) if self.dtype == "I4" else (self.dtype, shape)
 
     @property
     def key(self) -> str:
@@ -55,6 +63,19 @@ def slice_key(name: str, state: str, region: Region) -> str:
     return f"{state}/{name}{label(region)}"
 
 
+def stored_tensors(
+    config: ModelConfig, states: Sequence[str], quantize: Quantization | None
+) -> dict[tuple[str, str], tuple[int, ...]]:
+    """The shape of each (name, state) that a checkpoint holds."""
+    return {
+        (entry.name, state): shape
+        for entry in stored_params(config)
+        for state, shape in (
+            stored_shapes(entry.shape, quantize) if quantize and entry.quantized else dict.fromkeys(states, entry.shape)
+        ).items()
+    }
+
+
 class Manifest(BaseModel, extra="forbid", frozen=True):
     format: Literal["mtnlg-checkpoint"] = "mtnlg-checkpoint"
     version: int = VERSION
@@ -62,14 +83,15 @@ class Manifest(BaseModel, extra="forbid", frozen=True):
     tp: PositiveInt
     pp: PositiveInt
     training: dict[str, Any] | None = None  # The trainer's step and data position.
+    quantize: Quantization | None = None  # Of the layers' matrices.
     slices: tuple[Slice, ...]
 
     @property
     def states(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(["weight", *(item.state for item in self.slices)]))
+        return ("weight",) if self.quantize else tuple(dict.fromkeys(["weight", *(x.state for x in self.slices)]))
 
     def to_json(self) -> str:
-        content = self.model_dump(mode="json")
+        content = self.model_dump(mode="json", exclude=None if self.quantize else {"quantize"})
         in_use = self.model.model_dump(mode="json", exclude_defaults=True)
         content["model"] = {name: x for name, x in content["model"].items() if name in _ALWAYS_STORED} | in_use
         return json.dumps(content | {"checksum": _checksum(content)}, separators=(",", ":")) + "\n"
@@ -83,14 +105,15 @@ class Manifest(BaseModel, extra="forbid", frozen=True):
 
     def coverage_error(self) -> str | None:
         """Why the slices are not exactly the model, or None if they are."""
-        grouped, states = self.by_tensor(), self.states
-        for entry in stored_params(self.model):
-            for state in states:
-                slices = grouped.pop((entry.name, state), [])
-                if reason := coverage_error(entry.shape, [item.region for item in slices]):
-                    return f"{state} of {entry.name}: {reason}"
-                if len({item.dtype for item in slices}) > 1:
-                    return f"{state} of {entry.name} is stored in several types"
+        grouped, types = self.by_tensor(), {VALUES: ["I4" if self.quantize == "int4" else "I8"], SCALES: ["F32"]}
+        for (name, state), shape in stored_tensors(self.model, self.states, self.quantize).items():
+            slices = grouped.pop((name, state), [])
+            if reason := coverage_error(shape, [item.region for item in slices]):
+                return f"{state} of {name}: {reason}"
+            if len({item.dtype for item in slices}) > 1:
+                return f"{state} of {name} is stored in several types"
+            if slices[0].dtype not in types.get(state, ["F64", "F32", "F16", "BF16"]):
+                return f"{state} of {name} cannot be {slices[0].dtype}"
         return f"{next(iter(grouped))[0]} is no part of this model" if grouped else None
 
 

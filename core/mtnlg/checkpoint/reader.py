@@ -12,8 +12,10 @@ from mtnlg.parallel import regions
 from mtnlg.parallel.layout import split_range
 from mtnlg.parallel.regions import Region
 from mtnlg.parallel.sharding import ParamSpec
-from mtnlg.weights.base import Weights
+from mtnlg.weights.base import CHUNK_ELEMENTS, WEIGHT, Weights
+from mtnlg.weights.quantization import unpack_int4
 from mtnlg.weights.safetensors_io import CHECKSUM_BLOCK_BYTES, DTYPES, StoredTensor, read_header
+from mtnlg.weights.schemes import INT4_GROUP, SCALES, VALUES, Quantization, groups_of
 
 
 class Checkpoint(Weights):
@@ -33,14 +35,33 @@ class Checkpoint(Weights):
         for item in self.manifest.slices[mine.start : mine.stop]:
             self._checked(item, range(len(item.region[0])))
 
+    def stored_as(self, name: str) -> Quantization | None:
+        return self.manifest.quantize if self.table[name].quantized else None
+
     def _dtype(self, entry: ParamSpec, state: str) -> torch.dtype:
-        return DTYPES[self._slices[entry.name, state][0].dtype]
+        return torch.float32 if self.stored_as(entry.name) else DTYPES[self._slices[entry.name, state][0].dtype]
 
     def _fill(self, entry: ParamSpec, state: str, region: Region, out: torch.Tensor) -> None:
+        if state == WEIGHT and (kind := self.stored_as(entry.name)):
+            return self._dequantize(entry.name, kind, region, out)
         for item in self._slices[entry.name, state]:
             if common := regions.intersect(item.region, region):
                 inside = regions.relative(common, item.region)
-                self._checked(item, inside[0]).read_into(inside, out[regions.index(regions.relative(common, region))])
+                stored, target = self._checked(item, inside[0]), out[regions.index(regions.relative(common, region))]
+                if item.dtype == "I4":
+                    rows, columns = inside
+                    packed = stored.read((rows, range(columns.start // 2, -(-columns.stop // 2))))
+                    target.copy_(unpack_int4(packed).narrow(1, columns.start % 2, len(columns)))
+                else:
+                    stored.read_into(inside, target)
+
+    def _dequantize(self, name: str, kind: Quantization, region: Region, out: torch.Tensor) -> None:
+        for rows, columns in regions.row_chunks(region, CHUNK_ELEMENTS):
+            scales = self.read(name, (rows, groups_of(columns, kind)), SCALES)
+            if kind == "int4":
+                scales = scales.repeat_interleave(INT4_GROUP, 1).narrow(1, columns.start % INT4_GROUP, len(columns))
+            target = out.narrow(0, rows.start - region[0].start, len(rows))
+            target.copy_(self.read(name, (rows, columns), VALUES)).mul_(scales)
 
     def _checked(self, item: Slice, rows: range) -> StoredTensor:
         if item.file not in self._headers:
@@ -48,7 +69,7 @@ class Checkpoint(Weights):
                 raise self._damaged(item, "is lost, because the file is missing")
             self._headers[item.file] = read_header(self.folder / item.file)
         stored = self._headers[item.file].get(item.key)
-        if stored is None or (stored.dtype_name, stored.shape) != (item.dtype, regions.shape_of(item.region)):
+        if stored is None or (stored.dtype_name, stored.shape) != item.in_file:
             raise self._damaged(item, "is not in the file as the manifest describes it")
         row_bytes = stored.size // stored.shape[0]
         first_byte, last_byte = rows.start * row_bytes, rows.stop * row_bytes - 1
@@ -57,7 +78,7 @@ class Checkpoint(Weights):
                 if item.checksums[block : block + 1] != (stored.checksum(block),):
                     raise self._damaged(item, "fails its checksum")
                 self._verified.add((item.key, block))
-        return stored
+        return stored.raw()
 
     def _damaged(self, item: Slice, reason: str) -> MtnlgError:
         return MtnlgError(

@@ -18,9 +18,12 @@ from mtnlg.huggingface.generation import GENERATION_CONFIG, generation_file, leg
 from mtnlg.huggingface.index import INDEX, WEIGHTS, stored_keys
 from mtnlg.huggingface.names import tensor_mappings
 from mtnlg.huggingface.pooling import cross_encoder_note, read_sentence_settings
+from mtnlg.huggingface.quantization import Schemes, read_schemes, summarize
 from mtnlg.huggingface.rope import LLAMA3_FIELDS, read_rope, rope_fraction, write_rope
+from mtnlg.parallel.sharding import sharding_table
 from mtnlg.utils.files import read_json_object
 from mtnlg.utils.validation import describe
+from mtnlg.weights.schemes import StoredQuantization
 
 CONFIG = "config.json"
 _TYPES = FAMILIES | {family.wrapper: family for family in FAMILIES.values() if family.wrapper}
@@ -35,10 +38,7 @@ _ACTIVATIONS = {
 }
 _TOKEN_IDS = TypeAdapter(list[int])
 # Fields that change what transformers computes for any family, and the fix. It ignores those that it does not know.
-_UNSUPPORTED = {
-    "quantization_config": "Use the model's unquantized weights; --quantize makes them smaller as they are loaded.",
-    "per_layer_config": "Use another model.",
-}
+_UNSUPPORTED = {"per_layer_config": "Use another model."}
 # The fields of a multimodal model's config that count for its text model too.
 _OUTER_FIELDS = {"bos_token_id", "eos_token_id", "tie_word_embeddings", "transformers_weights", "quantization_config"}
 
@@ -61,6 +61,18 @@ def read_config(folder: Path) -> ModelConfig:
     return read_sentence_settings(folder, config, fields) if is_encoder else with_generation(config, generation)
 
 
+def quantization_schemes(fields: dict[str, Any]) -> Schemes | None:
+    return read_schemes(_text_fields(fields))
+
+
+def read_quantization(folder: Path, config: ModelConfig) -> StoredQuantization | None:
+    fields = read_json_object(folder / CONFIG)
+    if not (schemes := quantization_schemes(fields)):
+        return None
+    table, mappings = sharding_table(config), tensor_mappings(config, declared_family(fields))
+    return summarize(schemes, stored_keys(folder), (x.key for x in mappings if table[x.name].quantized))
+
+
 def from_fields(given: dict[str, Any], keys: Collection[str] = ()) -> ModelConfig:
     """`keys`, the names of the stored tensors, tell which heads an encoder has."""
     family = declared_family(given)
@@ -79,6 +91,7 @@ def from_fields(given: dict[str, Any], keys: Collection[str] = ()) -> ModelConfi
     for field, fix in (_UNSUPPORTED | dict.fromkeys(family.unsupported, "Use another model.")).items():
         if unread.get(field):
             raise MtnlgError(f"the field {field} changes the model's results, and is not supported. {fix}")
+    read_schemes(unread)  # For its refusals.
     if (file := unread.get("transformers_weights")) not in (None, WEIGHTS, INDEX):
         raise MtnlgError(f"transformers_weights names {file!r}. Rename that file to {WEIGHTS}, and remove the field.")
     if "experts" in family.fields and not ours.get("experts"):

@@ -8,13 +8,14 @@ from pathlib import Path
 
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
-from mtnlg.huggingface.config import CONFIG, declared_family
+from mtnlg.huggingface.config import CONFIG, declared_family, quantization_schemes
 from mtnlg.huggingface.families.base import Family
 from mtnlg.huggingface.families.bert import DECODER_BIAS, WORD_BIAS
 from mtnlg.huggingface.families.registry import FAMILIES
 from mtnlg.huggingface.index import weight_files, weight_map
 from mtnlg.huggingface.names import TensorMapping, dense_mappings, tensor_mappings
 from mtnlg.huggingface.pooling import dense_folders
+from mtnlg.huggingface.quantized_tensors import join_quantized
 from mtnlg.parallel.regions import with_axis
 from mtnlg.parallel.sharding import TOKEN_EMBEDDING
 from mtnlg.utils.files import read_json_object
@@ -78,8 +79,9 @@ def _mappings(config: ModelConfig, family: Family, stored: dict[str, StoredTenso
 class HuggingFaceWeights(MappedWeights):
     def __init__(self, folder: Path, config: ModelConfig) -> None:
         super().__init__(config)
-        family = self._family = declared_family(read_json_object(folder / CONFIG))
-        unread = _stored_tensors(folder, family)
+        fields = read_json_object(folder / CONFIG)
+        family = self._family = declared_family(fields)
+        unread = join_quantized(_stored_tensors(folder, family), quantization_schemes(fields))
         if biases := [unread.pop(key) for key in (WORD_BIAS, DECODER_BIAS) if key in unread]:
             unread |= dict.fromkeys([WORD_BIAS] if config.tied_head else [WORD_BIAS, DECODER_BIAS], biases[-1])
         self._take(folder, _mappings(config, family, unread), unread)

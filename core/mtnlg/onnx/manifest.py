@@ -16,6 +16,7 @@ from mtnlg.utils.validation import describe
 PIECES = "pieces.json"
 VERSION = 2
 CONVERT_AGAIN = "Copy the folder again, or convert the model again."
+NO_INT8 = "TensorRT supports weight-only quantization in int4, and not in int8."
 # The values that the driver fills before a program's first step. Only some encoders' programs have the last.
 INPUTS, POSITIONS, SEGMENTS = "inputs", "positions", "segments"
 
@@ -30,7 +31,7 @@ class Conversion:
     tp: PositiveInt
     pp: PositiveInt
     dtype: Precision
-    quantize: Literal["int8", "int4"] | None
+    quantize: Literal["int8", "int4"] | None  # Only version 1 has int8.
 
     @property
     def flags(self) -> str:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from mtnlg.config import DECODER_STEP_TOKENS, ENCODER_STEP_TOKENS, ModelConfig
 from mtnlg.errors import MtnlgError
+from mtnlg.onnx.manifest import Precision
 from mtnlg.onnx.trt_library import INSTALL, RTX, Library
 
 SMALL_PROFILE, LARGE_PROFILE = 0, 1
@@ -44,8 +45,8 @@ def rtx_target(library: Library, gpu: str) -> Any:
 class Builder:
     """Plain TensorRT builds for the current CUDA device; RTX builds for `gpu`, and needs none."""
 
-    def __init__(self, library: Library, gpu: str, sizes: ProfileSizes) -> None:
-        self._library, self._sizes = library, sizes
+    def __init__(self, library: Library, gpu: str, sizes: ProfileSizes, dtype: Precision) -> None:
+        self._library, self._sizes, self._dtype = library, sizes, dtype
         self._builder = library.check(library.api.Builder(library.logger), "start")
         self._target = rtx_target(library, gpu) if library.name == RTX else None
         self._timings: Any = None
@@ -68,7 +69,9 @@ class Builder:
     def _config(self, network: Any) -> Any:
         api, check = self._library.api, self._library.check
         config = check(self._builder.create_builder_config(), "make a configuration")
-        config.clear_flag(api.BuilderFlag.TF32)  # fp32 means fp32.
+        # In 16 bits, the only fp32 matmul is the head's. TF32 holds its operands exactly, and runs on tensor cores.
+        if self._dtype == "fp32":
+            config.clear_flag(api.BuilderFlag.TF32)
         if self._target is None:
             # Layers are alike, so all but the first find their kernels already timed.
             self._timings = self._timings or check(config.create_timing_cache(b""), "make a timing cache")

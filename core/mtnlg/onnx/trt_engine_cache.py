@@ -56,7 +56,8 @@ class Record(BuildTarget):
 class EngineCache:
     def __init__(self, model: Path, stage: int, rank: int, manifest: PiecesManifest | None = None) -> None:
         self._model, self._name = model, rank_name(stage, rank)
-        self.program = (manifest or read_pieces(model)).program(stage, rank)
+        manifest = manifest or read_pieces(model)
+        self.program, self._dtype = manifest.program(stage, rank), manifest.conversion.dtype
         self.sizes = sizes_for(read_manifest(model).model)
         chosen = os.environ.get(LOCATION)
         key = xxhash.xxh3_64_hexdigest((model / PIECES).read_bytes())
@@ -70,7 +71,7 @@ class EngineCache:
         if not self._missing(required):
             return
         build = required.model_copy(update={"max_tokens": max(tokens, self.sizes.large)})
-        builder = Builder(library, gpu, self.sizes._replace(large=build.max_tokens))
+        builder = Builder(library, gpu, self.sizes._replace(large=build.max_tokens), self._dtype)
         if not _writable(self.folder):
             raise MtnlgError(f"Engines must be built, and {self.folder} cannot be written to. {_ANOTHER_FOLDER}.")
         waiting = "waiting for another process that is building these engines"

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,33 +15,37 @@ from mtnlg.onnx.trt_builder import LARGE_PROFILE, SMALL_PROFILE
 from mtnlg.onnx.trt_engine_cache import EngineCache
 from mtnlg.onnx.trt_library import Library
 
-
-@dataclass
-class _Context:
-    handle: Any
-    count: int = 0  # The rows that it last ran.
+# TensorRT does not say what a context takes beside its scratch memory. This is an allowance, and is not measured.
+_CONTEXT_BYTES = 1 << 20
 
 
-@dataclass
-class _Engine:
-    """A CUDA graph keeps its execution context's state, so a captured context can never be reshaped."""
+def context_sizes(tokens: int) -> list[int]:
+    """The row counts to which steps of up to `tokens` are padded. They are closer where matmuls are compute-bound."""
+    large = (size << doublings for doublings in range(tokens.bit_length()) for size in (128, 192))
+    return [*(size for size in (1, 8, 16, 32, 64, *large) if size < tokens), tokens]
 
-    handle: Any
-    reshapable: dict[int, _Context] = field(default_factory=dict)  # By profile.
-    captured: dict[int, _Context] = field(default_factory=dict)  # By count.
+
+def context_bytes(pieces: int, tokens: int) -> int:
+    return pieces * len(context_sizes(tokens)) * _CONTEXT_BYTES
 
 
 class TensorRTRunner:
-    def __init__(
-        self, library: Library, engines: EngineCache, buffers: Buffers, pieces: Sequence[Subgraph] = ()
-    ) -> None:
-        """It loads `pieces`, by default all of the rank's."""
+    """Each engine has an execution context for each of a few sizes, all made and run once before the first step.
+
+    So no step changes a shape, which is slow and would spoil a CUDA graph, and none allocates beside a full KV cache.
+    """
+
+    def __init__(self, library: Library, engines: EngineCache, buffers: Buffers, only: Subgraph | None = None) -> None:
+        """It loads all of the rank's pieces, or `only` one, for one size."""
         self._library, self._buffers, self._small = library, buffers, engines.sizes.small
         self._runtime = library.check(library.api.Runtime(library.logger), "start")  # It must outlive its engines.
-        self._engines = {piece.file: _Engine(self._load(engines, piece)) for piece in pieces or engines.program.pieces}
+        pieces, tokens = [only] if only else engines.program.pieces, len(buffers[INPUTS])
+        self._engines = {piece.file: self._load(engines, piece) for piece in pieces}
         # Pieces run one after another on one stream, so they can all work in the same memory.
-        size = max(1, *(engine.handle.device_memory_size_v2 for engine in self._engines.values()))
+        size = max(1, *(engine.device_memory_size_v2 for engine in self._engines.values()))
         self._scratch = torch.empty(size, dtype=torch.uint8, device=buffers[INPUTS].device)
+        self._sizes: Sequence[int] = [tokens] if only else context_sizes(tokens)
+        self._contexts = {piece.file: [self._context(piece, rows) for rows in self._sizes] for piece in pieces}
 
     def _load(self, engines: EngineCache, piece: Subgraph) -> Any:
         plan = engines.read(piece)
@@ -51,34 +55,24 @@ class TensorRTRunner:
             raise MtnlgError(f"{error}. Is the GPU's memory full? If not: {engines.how_to_rebuild()}") from None
 
     def run(self, piece: Subgraph, count: int) -> None:
-        engine, stream = self._engines[piece.file], torch.cuda.current_stream().cuda_stream
-        context = engine.captured.get(count) or self._context(engine, piece, count, stream)
-        self._library.check(context.handle.execute_async_v3(stream), f"run {piece.file} on {count} tokens")
+        """A piece never mixes rows, so those of the padding may hold anything."""
+        self._execute(piece, self._contexts[piece.file][bisect_left(self._sizes, count)])
 
-    def _context(self, engine: _Engine, piece: Subgraph, count: int, stream: int) -> _Context:
-        profile = SMALL_PROFILE if count <= self._small else LARGE_PROFILE
-        context = engine.reshapable.get(profile)
-        if torch.cuda.is_current_stream_capturing():
-            # The first run after a change of shape does work that a graph cannot capture.
-            if context is None or context.count != count:
-                raise RuntimeError(f"a step of {count} tokens must run once just before it is captured")
-            engine.captured[count] = engine.reshapable.pop(profile)
-            return context
-        if context is None:
-            context = engine.reshapable[profile] = self._new_context(engine, piece, profile, stream)
-        if context.count != count:
-            context.count = 0  # Until every input has the new shape.
-            for name in piece.inputs:
-                shape = (count, *self._buffers[name].shape[1:])
-                self._library.check(context.handle.set_input_shape(name, shape), f"give {piece.file} {count} tokens")
-            context.count = count
-        return context
+    def _execute(self, piece: Subgraph, context: Any) -> None:
+        self._library.check(context.execute_async_v3(torch.cuda.current_stream().cuda_stream), f"run {piece.file}")
 
-    def _new_context(self, engine: _Engine, piece: Subgraph, profile: int, stream: int) -> _Context:
+    def _context(self, piece: Subgraph, rows: int) -> Any:
         check, strategy = self._library.check, self._library.api.ExecutionContextAllocationStrategy.USER_MANAGED
-        handle = check(engine.handle.create_execution_context(strategy), f"make a context for {piece.file}")
-        check(handle.set_optimization_profile_async(profile, stream), f"choose a profile of {piece.file}")
-        handle.set_device_memory(self._scratch.data_ptr(), len(self._scratch))
+        context = check(
+            self._engines[piece.file].create_execution_context(strategy), f"make a context for {piece.file}"
+        )
+        profile, stream = SMALL_PROFILE if rows <= self._small else LARGE_PROFILE, torch.cuda.current_stream()
+        check(context.set_optimization_profile_async(profile, stream.cuda_stream), f"choose a profile of {piece.file}")
+        context.set_device_memory(self._scratch.data_ptr(), len(self._scratch))
         for name in (*piece.inputs, *piece.outputs):
-            check(handle.set_tensor_address(name, self._buffers[name].data_ptr()), f"bind {name} of {piece.file}")
-        return _Context(handle)
+            check(context.set_tensor_address(name, self._buffers[name].data_ptr()), f"bind {name} of {piece.file}")
+        for name in piece.inputs:
+            shape = (rows, *self._buffers[name].shape[1:])
+            check(context.set_input_shape(name, shape), f"give {piece.file} {rows} tokens")
+        self._execute(piece, context)  # The first run does work that a graph cannot capture.
+        return context

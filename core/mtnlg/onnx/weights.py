@@ -13,12 +13,12 @@ import xxhash
 from mtnlg.checkpoint.manifest import slice_key
 from mtnlg.checkpoint.reader import Checkpoint
 from mtnlg.errors import MtnlgError
-from mtnlg.onnx.manifest import CONVERT_AGAIN, Conversion, Subgraph, Weight, rank_name
+from mtnlg.onnx.manifest import CONVERT_AGAIN, NO_INT8, Conversion, Subgraph, Weight, rank_name
 from mtnlg.parallel.layout import stage_of
 from mtnlg.parallel.sharding import shard_of
 from mtnlg.weights.base import WEIGHT
 from mtnlg.weights.dtypes import PRECISIONS
-from mtnlg.weights.quantization import QuantizedShard
+from mtnlg.weights.quantization import QuantizedShard, pack_int4
 from mtnlg.weights.safetensors_io import CHECKSUM_BLOCK_BYTES, StoredTensor, TensorStream, read_header, write_tensors
 
 DTYPES = PRECISIONS | {"int32": torch.int32}
@@ -61,12 +61,13 @@ def write_quantized(
     """Quantize one rank's matrices into the checkpoint's folder. `advance` is told of the bytes of values written."""
     held = stage_of(checkpoint.config, conversion.pp, stage)
     shards = {
-        name: QuantizedShard(checkpoint, name, conversion.tp, rank, kind)
+        name: QuantizedShard(checkpoint, name, conversion.tp, rank, "int4")
         for name, spec in checkpoint.table.items()
-        if spec.held_by(held) and spec.quantized and (kind := conversion.quantize)
+        if spec.held_by(held) and spec.quantized and conversion.quantize
     }
     if not shards:
         return {}
+    assert conversion.quantize == "int4", NO_INT8
     dtype, stem = DTYPES[conversion.dtype], f"{rank_name(stage, rank)}-{conversion.quantize}"
     # Scales come with the values but are written after them, and those of a large model would not fit in memory.
     with tempfile.TemporaryFile(dir=checkpoint.folder) as spill:
@@ -84,22 +85,17 @@ def _values(
     def chunks() -> Iterator[torch.Tensor]:
         for rows in shard.chunks():
             spill.write(rows.scales.to(dtype).contiguous().view(torch.uint8).numpy().data)
-            values = rows.values
-            if shard.kind == "int4":  # As in ONNX: two to a byte, the first in the low half.
-                values = ((values[:, ::2] & 15) | (values[:, 1::2] << 4)).view(torch.uint8)
-            yield values
+            yield (values := pack_int4(rows.values))
             advance(values.nbytes)
 
-    if shard.kind == "int4":
-        return TensorStream(torch.uint8, (shard.outputs, shard.width // 2), chunks())
-    return TensorStream(torch.int8, (shard.outputs, shard.width), chunks())
+    return TensorStream(torch.uint8, (shard.outputs, shard.width // 2), chunks())
 
 
 def _scales(shard: QuantizedShard, dtype: torch.dtype, spill: IO[bytes]) -> TensorStream:
     def chunks() -> Iterator[torch.Tensor]:
         yield torch.frombuffer(bytearray(spill.read(shard.outputs * shard.groups * dtype.itemsize)), dtype=dtype)
 
-    return TensorStream(dtype, (shard.outputs, shard.groups) if shard.kind == "int4" else (shard.outputs,), chunks())
+    return TensorStream(dtype, (shard.outputs, shard.groups), chunks())
 
 
 def _write(path: Path, streams: dict[str, TensorStream]) -> dict[str, ExternalTensor]:

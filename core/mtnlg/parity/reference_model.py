@@ -52,7 +52,7 @@ class ReferenceModel:
         weights, tp, rank = self._weights, self._group.size, self._group.rank
         if weights.table[name].quantized and (kind := self._quantize):
             shard = QuantizedShard(weights, name, tp, rank, kind)
-            for chunk in shard.chunks(self._device):
+            for chunk in shard.chunks(self._device, self._group):
                 rounded = chunk.values.unflatten(1, (shard.groups, -1)) * chunk.scales[:, :, None]
                 yield rounded.flatten(1)[:, shard.lead : shard.lead + shard.inputs]
             return
@@ -115,5 +115,5 @@ class _AllGatherGroup:
         self.all_gather, self.gather_bytes = group.all_gather, group.gather_bytes
 
     def all_reduce(self, tensor: torch.Tensor, reduction: Reduction = "sum") -> None:
-        gathered = self.all_gather(tensor)
+        gathered = self.all_gather(tensor.cpu())
         tensor.copy_(gathered.sum(0) if reduction == "sum" else gathered.amax(0))

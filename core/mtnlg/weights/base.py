@@ -13,10 +13,12 @@ from mtnlg.config import ModelConfig
 from mtnlg.parallel import regions
 from mtnlg.parallel.regions import Region
 from mtnlg.parallel.sharding import ParamSpec, shard_of, sharding_table
+from mtnlg.weights.schemes import SCALES, VALUES, Quantization
 from mtnlg.weights.scratch import Scratch
 
 WEIGHT = "weight"
 CHUNK_ELEMENTS = 1 << 22  # 16 MB in fp32.
+_QUANTIZED_TYPES = {VALUES: torch.int8, SCALES: torch.float32}
 
 
 class Weights(ABC):
@@ -38,7 +40,11 @@ class Weights(ABC):
         return self.table[self.table[name].tied_to or name]
 
     def dtype(self, name: str, state: str = WEIGHT) -> torch.dtype:
-        return self._dtype(self._stored(name), state)
+        return _QUANTIZED_TYPES.get(state) or self._dtype(self._stored(name), state)
+
+    def stored_as(self, name: str) -> Quantization | None:
+        """If it is set, the matrix has the states VALUES and SCALES too. Its WEIGHT is their product, in fp32."""
+        return None
 
     def is_transposed(self, name: str) -> bool:
         """Whether a matrix is stored as [in, out], so that each of its rows is spread over the whole of it."""
@@ -50,7 +56,7 @@ class Weights(ABC):
         """A box of a logical tensor (by default all of it), in its stored type; in `scratch` if one is given."""
         entry = self._stored(name)
         region = region or regions.whole(entry.shape)
-        shape, dtype = regions.shape_of(region), self._dtype(entry, state)
+        shape, dtype = regions.shape_of(region), self.dtype(name, state)
         out = scratch.tensor(shape, dtype) if scratch else torch.empty(shape, dtype=dtype)
         self._fill(entry, state, region, out)
         return out

@@ -14,7 +14,9 @@ from mtnlg.parallel import regions
 from mtnlg.parallel.regions import Region
 from mtnlg.parallel.sharding import ParamSpec
 from mtnlg.weights.base import Weights
+from mtnlg.weights.quantized_tensor import QuantizedTensor
 from mtnlg.weights.safetensors_io import StoredTensor, as_integers
+from mtnlg.weights.schemes import SCALES, VALUES, Quantization
 from mtnlg.weights.scratch import Scratch
 
 _TILE_ELEMENTS = 1 << 18  # Small enough to be transposed within the CPU cache.
@@ -37,6 +39,11 @@ class MappedWeights(Weights):
     def is_transposed(self, name: str) -> bool:
         return any(stored.is_column_major for _, stored in self.stored_boxes[self._stored(name).name])
 
+    def stored_as(self, name: str) -> Quantization | None:
+        boxes = self.stored_boxes[self._stored(name).name]
+        kinds = {stored.exact_in if isinstance(stored, QuantizedTensor) else None for _, stored in boxes}
+        return kinds.pop() if len(kinds) == 1 else None
+
     def _dtype(self, entry: ParamSpec, state: str) -> torch.dtype:
         return reduce(torch.promote_types, {stored.dtype for _, stored in self.stored_boxes[entry.name]})
 
@@ -44,7 +51,10 @@ class MappedWeights(Weights):
         for box, stored in self.stored_boxes[entry.name]:
             if common := regions.intersect(box, region):
                 inside, target = regions.relative(common, box), out[regions.index(regions.relative(common, region))]
-                if stored.is_column_major:
+                if state in (VALUES, SCALES):
+                    assert isinstance(stored, QuantizedTensor)
+                    stored.read_state_into(state, inside, target)
+                elif stored.is_column_major:
                     _copy_in_tiles(stored.transposed(), inside[::-1], target.T)
                 elif stored.dtype == out.dtype:
                     stored.read_into(inside, target)

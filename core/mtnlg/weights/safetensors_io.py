@@ -20,10 +20,13 @@ from mtnlg.parallel import regions
 from mtnlg.parallel.regions import Region
 
 DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()} | {torch.int8: "I8", torch.uint8: "U8"}
+# With those that mean something only beside a scale.
+RAW_DTYPES = DTYPES | {"I64": torch.int64, "I32": torch.int32, "I8": torch.int8, "U8": torch.uint8}
+RAW_DTYPES |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E8M0": torch.float8_e8m0fnu}
+DTYPE_NAMES = {dtype: name for name, dtype in RAW_DTYPES.items()}
 CHECKSUM_BLOCK_BYTES = 1 << 24
 
-_SAME_SIZE_INTEGER = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+_SAME_SIZE_INTEGER = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 _WINDOW_BYTES = 1 << 24
 
@@ -69,12 +72,23 @@ class StoredTensor:
             raise MtnlgError(f"{self.path}: {self.key} is {self.dtype_name}; use a floating-point copy of the model.")
         return DTYPES[self.dtype_name]
 
+    def raw(self) -> StoredTensor:
+        """As a part of a quantized matrix, which may hold integers or FP8."""
+        return _RawTensor(**vars(self))
+
     @property
     def is_column_major(self) -> bool:
         return len(self.shape) == 2 and min(self.shape) > 1 and self.strides[0] < self.strides[1]
 
     def transposed(self) -> StoredTensor:
         return replace(self, shape=self.shape[::-1], strides=self.strides[::-1])
+
+    def with_unit_axes(self, shape: tuple[int, ...]) -> StoredTensor | None:
+        """It in `shape`, or None if that differs from its own in more than axes of size 1."""
+        long = [(size, stride) for size, stride in zip(self.shape, self.strides, strict=True) if size != 1]
+        if [size for size, _ in long] != [size for size in shape if size != 1]:
+            return None
+        return replace(self, shape=shape, strides=tuple(0 if size == 1 else long.pop(0)[1] for size in shape))
 
     def view(self, region: Region) -> StoredTensor:
         """A box of it, whose ranges may have steps."""
@@ -101,6 +115,11 @@ class StoredTensor:
         # A hash object, unlike the one-shot function, releases the GIL.
         return xxhash.xxh3_64(self._bytes(start, min(start + CHECKSUM_BLOCK_BYTES, self.size)).data).hexdigest()
 
+    def read(self, region: Region | None = None) -> torch.Tensor:
+        region = region or regions.whole(self.shape)
+        self.read_into(region, out := torch.empty(regions.shape_of(region), dtype=self.dtype))
+        return out
+
     def read_into(self, region: Region, out: torch.Tensor) -> None:
         """Copy `region` into `out`, a CPU tensor of the stored type that need not be contiguous."""
         if self.is_column_major:
@@ -111,6 +130,12 @@ class StoredTensor:
             part = self.view(regions.with_axis(region, 0, region[0][start : start + step]))
             strides = [stride * target.itemsize for stride in part.strides]
             target[start : start + step] = np.ndarray(part.shape, target.dtype, part._bytes(0, part.size), 0, strides)
+
+
+class _RawTensor(StoredTensor):
+    @property
+    def dtype(self) -> torch.dtype:
+        return RAW_DTYPES.get(self.dtype_name) or super().dtype
 
 
 def damaged(path: Path, reason: str) -> MtnlgError:
@@ -136,7 +161,7 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
     for key, tensor in tensors.items():
         if tensor.offset < 8 + length or tensor.offset + tensor.size > file_size:
             raise damaged(path, f"it ends before {key} does")
-        if tensor.dtype_name in DTYPES and tensor.size != math.prod(tensor.shape) * tensor.dtype.itemsize:
+        if (dtype := RAW_DTYPES.get(tensor.dtype_name)) and tensor.size != math.prod(tensor.shape) * dtype.itemsize:
             raise damaged(
                 path, f"{key} has {tensor.size} bytes, which is not {list(tensor.shape)} of {tensor.dtype_name}"
             )

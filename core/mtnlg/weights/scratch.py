@@ -10,8 +10,9 @@ import torch
 class Scratch:
     """A new tensor for each chunk would fragment glibc's heap: a gigabyte is lost after a few hundred of 16 MB."""
 
-    def __init__(self, size: int = 0) -> None:
-        self._bytes = torch.empty(size, dtype=torch.uint8)  # An OS page costs nothing until it is first written.
+    def __init__(self, size: int = 0, pinned: bool = False) -> None:
+        # Unless it is pinned, an OS page costs nothing until it is first written.
+        self._bytes = torch.empty(size, dtype=torch.uint8, pin_memory=pinned)
 
     def tensor(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """A contiguous CPU tensor, which the next call overwrites."""

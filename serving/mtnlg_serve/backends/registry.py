@@ -9,8 +9,10 @@ from typing import Any, Literal, NamedTuple
 
 from mtnlg.errors import MtnlgError
 from mtnlg.loader import ModelSource
+from mtnlg.onnx.manifest import NO_INT8
 from mtnlg.onnx.trt_library import INSTALL, installed_library
 from mtnlg.utils.gpus import AMPERE, GpuInfo, missing_for_triton
+from mtnlg.weights.schemes import StoredQuantization
 from mtnlg_serve.backends.base import BackendOptions, RankInfo
 from mtnlg_serve.settings import Settings
 
@@ -26,6 +28,7 @@ class BackendChoice(NamedTuple):
     dtype: Literal["fp32", "bf16", "fp16"] | None
     quantize: Literal["int8", "int4"] | None
     warning: str | None = None
+    note: str | None = None  # What becomes of weights that are stored quantized.
 
     @property
     def runs_pieces(self) -> bool:
@@ -42,6 +45,19 @@ def choose_backend(
     settings: Settings, gpu: bool, source: ModelSource | None = None, card: GpuInfo | None = None
 ) -> BackendChoice:
     """Without `source`, this only refuses what no model would make right. Only a rank knows its `card`."""
+    choice = _choose(settings, gpu, source, card)
+    return _for_stored(choice, source.quantization) if source and source.quantization else choice
+
+
+def _for_stored(choice: BackendChoice, stored: StoredQuantization) -> BackendChoice:
+    """A quantized model stays small: as stored where the kernels hold that, else in int8 if no --dtype is set."""
+    exact, quantize = None if choice.name in ("cpu", "torch") else stored.exact_in, choice.quantize
+    if choice.name in ("cpu", "cuda"):
+        quantize = quantize or exact or (None if choice.dtype else "int8")
+    return choice._replace(quantize=quantize, note=stored.describe(quantize, kept=bool(exact) and quantize == exact))
+
+
+def _choose(settings: Settings, gpu: bool, source: ModelSource | None, card: GpuInfo | None) -> BackendChoice:
     name, warning = settings.backend, None
     cpu_flag = "--kernels" if settings.kernels else "--cache-dtype" if settings.cache_dtype else None
     if name is None and settings.kernels:
@@ -95,6 +111,8 @@ def _why_pieces_cannot_run(name: Name, source: ModelSource) -> str | None:
     if source.pieces is None:
         command = f"mtnlg-convert {shlex.quote(str(source.folder))} DEST --to tensorrt"
         return f"The {name} back end needs a converted model. Run `{command}`, and serve DEST."
+    if name == "tensorrt" and source.pieces.quantize == "int8":
+        return f"{NO_INT8} Serve {source.folder} with --backend cuda --quantize int8, or convert it again with int4."
     if name == "tensorrt":
         return None if installed_library() else f"The tensorrt back end needs TensorRT. {INSTALL}"
     if source.pieces.dtype == "bf16":

@@ -9,6 +9,8 @@ import torch
 
 from mtnlg.errors import MtnlgError
 from mtnlg.model.kv_cache import blocks_for, cache_layout
+from mtnlg.onnx.manifest import read_pieces
+from mtnlg.onnx.trt_runner import context_bytes
 from mtnlg.parallel.groups import gather_json
 from mtnlg.parallel.sharding import stored_params
 from mtnlg.utils.gpus import GpuInfo, half_precision, may_have_gpu, start_gpus
@@ -57,6 +59,7 @@ def load_engine(deployment: Deployment, rank_info: RankInfo, draft_info: RankInf
     backend = build_backend(choice, source, options, rank_info)
     check = check_backend(choice, backend, source, options, rank_info, asked=deployment.self_check)
     description, model = backend.description + _describe_ranks(deployment), source.config
+    description += f", {choice.note}" if choice.note else ""
     if model.is_encoder:
         device = torch.device("cuda", rank_info.local_rank) if choice.on_gpu else torch.device("cpu")
         is_last, has_own_threads = rank_info.stage == rank_info.stages - 1, choice.name in ("cpu", "onnxruntime")
@@ -81,11 +84,14 @@ def _agree_on_options(
     deployment: Deployment, choice: BackendChoice, card: GpuInfo | None, rank_info: RankInfo
 ) -> BackendOptions:
     settings = deployment.settings.model_copy(update={"quantize": choice.quantize})
-    dtype, memory = choice.dtype or _default_dtype(deployment, card), deployment.memory
+    dtype, memory = choice.dtype or _default_dtype(deployment, choice, card), deployment.memory
     if choice.on_gpu:
         from mtnlg_serve.backends.cuda.device import free_gpu_memory
 
         memory = free_gpu_memory(rank_info)
+    if choice.name == "tensorrt":
+        program = read_pieces(deployment.source.folder).program(rank_info.stage, rank_info.rank)
+        memory -= context_bytes(len(program.pieces), settings.step_tokens)
     if card and choice.name == "cuda" and deployment.fits_steps:  # TensorRT's engines are built for one size.
         step_tokens = gpu_step_tokens(deployment.configs, settings, dtype, memory, card)
         settings = settings.model_copy(update={"step_tokens": step_tokens})
@@ -146,10 +152,12 @@ def _describe_ranks(deployment: Deployment) -> str:
     return ranks + f" in {settings.pp} stages" * (settings.pp > 1) + f" on {hosts} hosts" * (hosts > 1)
 
 
-def _default_dtype(deployment: Deployment, card: GpuInfo | None) -> Literal["fp32", "bf16", "fp16"]:
+def _default_dtype(
+    deployment: Deployment, choice: BackendChoice, card: GpuInfo | None
+) -> Literal["fp32", "bf16", "fp16"]:
     if card:  # fp32 would use no tensor core, and leave less than half of the KV cache.
         return half_precision(card.capability)
-    if deployment.settings.quantize:
+    if choice.quantize:
         return "bf16"
     weights = deployment.source.weights()
     matrices = (entry.name for entry in stored_params(weights.config) if len(entry.shape) == 2)

@@ -65,6 +65,9 @@ def plan_deployment(
         given = settings.model_dump(exclude_unset=True)
         source.pieces.check(source.folder, **{name: given.get(name) for name in vars(source.pieces)})
         settings = read_settings(**given | vars(source.pieces))
+    elif source.pieces and source.pieces.quantize == "int8" and (settings.backend, choice.name) == (None, "cuda"):
+        # TensorRT may not run them, and the model may fit only in the way that it was converted.
+        settings = read_settings(**vars(source.pieces) | settings.model_dump(exclude_unset=True, exclude_none=True))
     if source.config.is_encoder:
         settings = for_encoder(settings, source.config.context, choice.on_gpu)
     ParallelLayout(settings.tp, settings.pp).check(source.config)
@@ -88,6 +91,7 @@ def plan_deployment(
     )
     if not choice.on_gpu:
         # For its errors. The ranks look again, once they know the weights' own type.
+        settings = settings.model_copy(update={"quantize": choice.quantize})
         cache_tokens(deployment.configs, settings, settings.dtype or "bf16", machine.memory, False, host_info.hosts)
     return deployment
 

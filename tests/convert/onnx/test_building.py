@@ -13,10 +13,14 @@ import pytest
 from onnx import TensorProto, helper
 
 from mtnlg.errors import MtnlgError
+from mtnlg.onnx.manifest import Conversion
 from mtnlg.onnx.trt_builder import DECODER_SIZES, Builder
 from mtnlg.onnx.trt_library import RTX, load_library
 from mtnlg_convert.conversion import convert
+from mtnlg_convert.engine_workers import build_ranks, building_on
 from support import stand_in_tensorrt, tiny
+from support.cpu_models import RandomModel
+from support.onnx_ranks import PARTS, save_pieces
 
 pytestmark = pytest.mark.slow
 
@@ -25,15 +29,13 @@ pytestmark = pytest.mark.slow
     ("kind", "tp", "dtype", "quantize"),
     [
         ("gpt2", 1, "fp32", None),
-        ("gpt2", 1, "bf16", "int8"),
         ("gpt2", 2, "fp16", "int4"),
         ("llama", 1, "fp32", "int4"),
         ("llama", 1, "bf16", None),
-        ("llama", 1, "fp16", "int8"),
         ("llama", 1, "bf16", "int4"),
         ("bert", 2, "bf16", None),
         ("bert", 1, "fp16", None),
-        ("megatron-bert", 1, "fp32", "int8"),
+        ("megatron-bert", 1, "fp32", "int4"),
     ],
 )
 def test_every_piece_builds_for_sm_80(tmp_path, kind, tp, dtype, quantize):
@@ -50,6 +52,17 @@ def test_every_piece_builds_for_sm_80(tmp_path, kind, tp, dtype, quantize):
     assert record["inputs"]["inputs"] == [4096 if "bert" in kind else 512]
 
 
+def test_every_dense_part_builds_and_a_worker_builds_its_own_ranks(tmp_path):
+    library = load_library(RTX)
+    for name, config in PARTS.items():
+        one_layer = {"layers": 1, "full_attention_layers": (), "nope_layers": ()}
+        conversion = Conversion(2 if name == "olmo" else 1, 1, "bf16", None)
+        out = save_pieces(RandomModel(config.model_copy(update=one_layer)), tmp_path / name, conversion)
+        with building_on(range(1, conversion.tp), out, library, "sm_80"):
+            build_ranks(out, library, "sm_80", 0, conversion.tp)
+        assert {path.stem for path in out.glob("*.onnx")} == {path.stem for path in out.glob("engines/*.plan")}
+
+
 def save_sum(path, types, used):
     inputs = [helper.make_tensor_value_info(name, kind, ["tokens", 8]) for name, kind in zip("ab", types, strict=True)]
     output = helper.make_tensor_value_info("sum", types[0], ["tokens", 8])
@@ -59,7 +72,7 @@ def save_sum(path, types, used):
 
 
 def test_an_unused_input_and_a_bad_graph_are_errors(tmp_path):
-    builder, alike = Builder(load_library(RTX), "sm_80", DECODER_SIZES), [TensorProto.FLOAT] * 2
+    builder, alike = Builder(load_library(RTX), "sm_80", DECODER_SIZES, "fp32"), [TensorProto.FLOAT] * 2
     with pytest.raises(MtnlgError, match=r"dropped an input of .*unused\.onnx.*Unused Input: b"):
         builder.build(save_sum(tmp_path / "unused.onnx", alike, "aa"))
     with pytest.raises(MtnlgError, match=r"could not parse .*mixed\.onnx: .*(Half|type)"):

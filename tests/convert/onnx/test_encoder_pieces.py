@@ -29,7 +29,7 @@ def test_any_layout_gives_transformers_states_for_texts_of_unequal_lengths(berts
 
 @pytest.mark.parametrize(
     ("kind", "dtype", "quantize", "tolerance"),
-    [("bert", "fp16", None, 0.005), ("megatron-bert", "bf16", None, 0.04), ("bert", "fp16", "int8", 0.04)],
+    [("bert", "fp16", None, 0.005), ("megatron-bert", "bf16", None, 0.04), ("bert", "fp16", "int4", 0.5)],
 )
 def test_lower_precisions_are_within_rounding_and_the_converter_says_how_far(
     berts, tmp_path, kind, dtype, quantize, tolerance

@@ -55,16 +55,15 @@ def test_experts_are_refused_by_name(tmp_path):
 
 
 @pytest.mark.parametrize(("name", "tp"), [("gpt2", 2), ("llama", 3)])
-@pytest.mark.parametrize("quantize", ["int8", "int4"])
-def test_quantized_pieces_hold_the_whole_matrices_rounding(saved, ids, tmp_path, name, tp, quantize):
-    convert(saved(name)[0], tmp_path / "out", to="tensorrt", tp=tp, pp=2, quantize=quantize)
+def test_quantized_pieces_hold_the_whole_matrices_rounding(saved, ids, tmp_path, name, tp):
+    convert(saved(name)[0], tmp_path / "out", to="tensorrt", tp=tp, pp=2, quantize="int4")
     source = find_model(tmp_path / "out")
     model = Model(ModelContext(source.config)).load(source.weights()).requires_grad_(False)
     for key, layer in model.named_modules():
         if key.endswith(("qkv", "attention_output", "mlp_up", "mlp_down")):
-            chunks = list(QuantizedShard(source.weights(), f"{key}.weight", 1, 0, quantize).chunks())
+            chunks = list(QuantizedShard(source.weights(), f"{key}.weight", 1, 0, "int4").chunks())
             values, scales = torch.cat([rows.values for rows in chunks]), torch.cat([rows.scales for rows in chunks])
-            rounded = values * (scales.repeat_interleave(INT4_GROUP, 1) if quantize == "int4" else scales)
+            rounded = values * scales.repeat_interleave(INT4_GROUP, 1)
             layer.weight = torch.nn.Parameter(rounded[:, : layer.weight.shape[1]], requires_grad=False)
     expected = model(ids, CausalBatch(1, len(ids)))
     torch.testing.assert_close(Ranks(tmp_path / "out").logits(ids), expected, atol=1e-4, rtol=0)
@@ -180,7 +179,8 @@ def test_damage_is_named(tmp_path, file, damage, message):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"quantize": "int8"}, "Only --to tensorrt takes --quantize"),
+        ({"to": "hf", "quantize": "int8"}, "--to hf writes only floating-point weights"),
+        ({"to": "tensorrt", "quantize": "int8"}, "in int4, and not in int8. Use --quantize int4, or drop --to"),
         ({"to": "hf", "engines_for": "sm_80"}, "Only --to tensorrt takes --engines-for"),
         ({"to": "tensorrt", "engines_for": "sm_90"}, "builds for .*sm_80.* and not for sm_90"),
     ],

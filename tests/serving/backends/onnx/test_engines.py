@@ -18,11 +18,13 @@ from mtnlg.onnx import trt_engine_cache as engine_files
 from mtnlg.onnx.manifest import INPUTS
 from mtnlg.onnx.trt_engine_cache import EngineCache
 from mtnlg.onnx.trt_library import load_library
+from mtnlg.onnx.trt_runner import context_sizes
 from mtnlg_convert.conversion import convert
 from mtnlg_serve.backends.base import BackendOptions, EncoderForwardBatch, RankInfo
 from mtnlg_serve.backends.onnx.tensorrt import load_engines
 from mtnlg_serve.backends.parity import check_backend
-from mtnlg_serve.backends.registry import BackendChoice, build_backend
+from mtnlg_serve.backends.registry import BackendChoice, build_backend, choose_backend
+from mtnlg_serve.executor.deployment import plan_deployment
 from mtnlg_serve.settings import Settings, for_encoder
 from support import stand_in_tensorrt as stand_in
 from support import tiny
@@ -80,7 +82,7 @@ def test_engines_are_built_at_first_start_and_run_as_the_pieces_do(saved, ids, t
 
 def test_the_converter_builds_where_there_is_a_gpu_and_a_failure_keeps_the_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    said = convert(FIXTURE, tmp_path / "out", to="tensorrt")
+    said = convert(FIXTURE, tmp_path / "out", to="tensorrt", dtype="fp32")
     assert f"with tensorrt 11.4.0 for {GPU}" in said and "The engines match the source model" in said
     stand_in._failing.add("build_serialized_network")
     Ranks(tmp_path / "out", load_engines, 16)
@@ -97,31 +99,26 @@ def test_the_converter_refuses_engines_that_build_but_compute_wrongly(berts, tmp
         convert(berts("bert")[0], tmp_path / "out", to="tensorrt", tp=2, dtype="fp16")
 
 
-def test_a_captured_context_keeps_its_shape_while_other_steps_run(saved, ids, tmp_path):
+def test_no_step_makes_or_reshapes_a_context_and_any_can_be_captured(saved, ids, tmp_path):
     convert(saved("gpt2")[0], tmp_path / "out", to="tensorrt")
     driver = Ranks(tmp_path / "out", load_engines).stages[0][0]
-    runner, piece = driver._runner, driver._program.pieces[0]
-    graphs = {}
-    for count in (70, 8, 2, 8):
-        driver(ids[:count], CausalBatch(1, count))
-        stand_in._captures.append([])
-        driver(ids[:count], CausalBatch(1, count))
-        graphs[count] = stand_in._captures.pop()
-        assert len(graphs[count]) == len(driver._program.pieces)
-    for count in (3, 8, 66):  # The stand-in refuses any change to a captured context.
+    stand_in._failing.add("create_execution_context")  # The stand-in also refuses any change to one that has run.
+    stand_in._captures.append([])
+    driver(ids[:5], CausalBatch(1, 5))
+    graph, piece = stand_in._captures.pop(), driver._program.pieces[0]
+    assert len(graph) == len(driver._program.pieces)
+    for count in (70, 3, 8, 66, 9):
         logits = driver(ids[:count], CausalBatch(1, count))
         torch.testing.assert_close(logits, saved("gpt2")[1](ids[:count]), atol=1e-4, rtol=0)
     output = driver._buffers[piece.outputs[0]]
     driver._buffers[INPUTS][:70] = ids.flip(0)
-    runner.run(piece, 69)
+    driver._runner.run(piece, 69)
     expected = output[:8].clone()
     output.zero_()
-    graphs[8][0]()
+    graph[0]()
     torch.testing.assert_close(output[:8], expected)
     assert not output[8:].any()
-    stand_in._captures.append([])
-    with pytest.raises(RuntimeError, match="must run once just before it is captured"):
-        driver(ids[:5], CausalBatch(1, 5))
+    assert context_sizes(512) == [1, 8, 16, 32, 64, 128, 192, 256, 384, 512]
 
 
 @pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="the stand-in runs on the CPU")
@@ -130,11 +127,11 @@ def test_a_captured_context_keeps_its_shape_while_other_steps_run(saved, ids, tm
 def test_the_cuda_back_end_drives_the_engines_and_they_pass_its_check(tmp_path, is_encoder):
     sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 18}
     (tiny.save_hf_bert if is_encoder else partial(tiny.save_hf_model, kind="llama"))(tmp_path / "hf", **sizes)
-    convert(tmp_path / "hf", tmp_path / "out", to="tensorrt", quantize="int8")
-    source, rank_info, options = find_model(tmp_path / "out"), RankInfo(), BackendOptions("fp32", "int8", 1, (), 2, 16)
-    choice = BackendChoice("tensorrt", False, "fp32", "int8")
+    convert(tmp_path / "hf", tmp_path / "out", to="tensorrt", quantize="int4")
+    source, rank_info, options = find_model(tmp_path / "out"), RankInfo(), BackendOptions("fp32", "int4", 1, (), 2, 16)
+    choice = BackendChoice("tensorrt", False, "fp32", "int4")
     backend = build_backend(choice, source, options, rank_info)
-    assert backend.description == "tensorrt (NVIDIA A100), fp32 with int8 weights"
+    assert backend.description == "tensorrt (NVIDIA A100), fp32 with int4 weights"
     assert not EngineCache(source.folder, 0, 0).checked()
     check_backend(choice, backend, source, options, rank_info, asked=False)
     assert EngineCache(source.folder, 0, 0).checked()
@@ -185,6 +182,16 @@ def test_a_mismatch_says_what_differs_and_how_to_rebuild(folder, field, value, m
     stand_in._failing.add("deserialize_cuda_engine")  # The refusal comes first.
     with pytest.raises(MtnlgError, match=f"{message}.* Run `rm -r '{folder}/engines'`"):
         Ranks(folder, load_engines)
+
+
+def test_on_a_gpu_the_cuda_back_end_serves_the_int8_pieces_folder_as_it_was_converted(monkeypatch):
+    monkeypatch.setattr("mtnlg_serve.executor.deployment.may_have_gpu", lambda: True)
+    monkeypatch.setattr("mtnlg_serve.backends.registry._interpreting", lambda: False)
+    settings = plan_deployment(FIXTURE, Settings(quantize=None)).settings
+    choice = choose_backend(settings, True, find_model(FIXTURE))
+    assert (choice.name, choice.quantize, settings.tp) == ("cuda", "int8", 2) and "not in int8" in choice.warning
+    with pytest.raises(MtnlgError, match=r"not in int8\. Serve .* with --backend cuda --quantize int8"):
+        plan_deployment(FIXTURE, Settings(backend="tensorrt"))
 
 
 def test_a_side_file_of_version_1_is_read(folder):

@@ -53,7 +53,7 @@ def test_fp32_at_tp_2_gives_transformers_greedy_tokens(name, out):
 
 @pytest.mark.hub
 @pytest.mark.parametrize(
-    ("name", "quantize", "tolerance"), [(PRETRAINED[0], None, 0.0001), (PRETRAINED[1], "int8", 0.01)]
+    ("name", "quantize", "tolerance"), [(PRETRAINED[0], None, 0.0001), (PRETRAINED[0], "int4", 0.15)]
 )
 def test_lower_precisions_stay_close_to_transformers(out, name, quantize, tolerance):
     """By the mean KL divergence of the next token, in nats."""
@@ -115,7 +115,7 @@ def test_real_engines_give_transformers_greedy_tokens(saved, out, name, tp):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("quantize", [None, "int8", "int4"])
+@pytest.mark.parametrize("quantize", [None, "int4"])
 @pytest.mark.parametrize("dtype", ["fp16", "bf16"])
 def test_real_engines_pass_their_first_check_in_every_precision(saved, out, dtype, quantize):
     if not installed_library():
