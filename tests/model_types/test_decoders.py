@@ -94,6 +94,13 @@ def test_the_table_has_every_type():
     assert {fields["model_type"] for fields in DECODERS.values()} == decoders
 
 
+def test_the_page_on_adding_a_model_shows_a_real_file_and_its_row():
+    page = (ROOT / "docs/adding-a-model.md").read_text()
+    family, row = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    assert family == (ROOT / "core/mtnlg/huggingface/families/olmo2.py").read_text()
+    assert row in (ROOT / "tests/support/model_types.py").read_text()
+
+
 @every_row
 def test_the_model_definition_gives_the_logits_of_transformers(saved, name):
     folder, model = saved(name)
@@ -209,6 +216,7 @@ _OWN = {"family": "llama", "layers": 3, "hidden": 36, "heads": 3, "kv_heads": 1,
         ("mixtral", {"experts": 3, "experts_per_token": 1, "expert_ffn": 17, "window": 6, "tied_head": True}),
         ("granitemoe", {"experts": 5, "expert_ffn": 17, "qkv_bias": True, "output_bias": True}),
         ("qwen3_moe", {"experts": 5, "qk_norm": "head", "dense_layers": [0], "renormalize_routing": False}),
+        ("mistral", {"hidden": 35, "head_size": 8}),
         ("qwen3", {"qk_norm": "head"}),
         ("smollm3", {"window": 6, "full_attention_layers": [0, 2]}),
         ("granite", {"model_type": "granite"}),

@@ -118,6 +118,11 @@ def to_fields(config: ModelConfig) -> dict[str, Any]:
 
 
 def _fields_of(family: Family, config: ModelConfig) -> dict[str, Any]:
+    if family.heads_divide_hidden and config.hidden % config.heads:
+        raise MtnlgError(
+            f"transformers' {family.model_type} model needs hidden ({config.hidden}) to be a multiple of heads "
+            f"({config.heads}). Keep it in mtnlg's format."
+        )
     ours = config.model_dump() | {"activation": _ACTIVATIONS[config.activation][0]}
     eos = generation_file(config)["eos_token_id"]
     fields: dict[str, Any] = {"model_type": family.model_type, "bos_token_id": config.bos_id, "eos_token_id": eos}

@@ -67,6 +67,7 @@ class Family:
     aliases: Mapping[str, str] = field(default_factory=dict)  # Our field: another name of theirs, which wins.
     unsupported: tuple[str, ...] = ()  # Their fields that change its results if they are set, and that we lack.
     partial_rope: bool = False  # It honours partial_rotary_factor.
+    heads_divide_hidden: bool = False  # transformers demands this even of a model with its own head_dim.
     transposed: bool = False  # Its layers store matrices as [in, out].
     interleaved_qkv: bool = False  # Its fused QKV is ordered by KV head.
     # How many first rows of its position table no token uses. An export has zeros there.

@@ -59,4 +59,5 @@ GEMMA3 = Family(
     derive=_derive,
     write=_write,
     unsupported=("use_bidirectional_attention", "attn_logit_softcapping", "final_logit_softcapping"),
+    heads_divide_hidden=True,
 )

@@ -41,6 +41,7 @@ LLAMA = Family(
         "head.norm": "model.norm",
         "head.output": "lm_head",
     },
+    heads_divide_hidden=True,
 )
 MISTRAL = replace(
     LLAMA,
@@ -49,6 +50,7 @@ MISTRAL = replace(
     matches=lambda config: LLAMA.matches(config) and config.window is not None,
     fields=COMMON_FIELDS | usual_fields(context=131072, kv_heads=8, ffn=14336, window=4096),
     derive=read_layer_types,
+    heads_divide_hidden=False,
 )
 QWEN2 = replace(
     LLAMA,
@@ -62,4 +64,5 @@ QWEN2 = replace(
     read=lambda unread, _: {} if unread.pop("use_sliding_window", False) else {"window": None, "window_from_layer": 0},
     derive=read_layer_types,
     write=lambda config: {"use_sliding_window": config.window is not None} | write_layer_types(config),
+    heads_divide_hidden=False,
 )

@@ -26,4 +26,5 @@ def export_families(config: ModelConfig) -> list[Family]:
         return [FAMILIES[config.model_type]]
     usual = [family for family in FAMILIES.values() if family.matches and family.matches(config)][-1]
     decoders = [family for family in FAMILIES.values() if family.constants["family"] != "bert"]
+    decoders.sort(key=lambda family: family.matches is None)  # Those with `matches` are the best known.
     return [usual] if config.is_encoder else [usual, *(family for family in decoders if family is not usual)]
