@@ -16,6 +16,7 @@ import yaml
 from mtnlg.checkpoint.reader import Checkpoint
 from mtnlg.checkpoint.runs import saved_steps, step_folder
 from mtnlg.huggingface.names import tensor_mappings
+from mtnlg.model.attention import AttentionSpec
 from mtnlg_data.blend import Blend
 from mtnlg_data.dataset_cache import prepare
 from mtnlg_train.config.recipe import Recipe
@@ -143,7 +144,9 @@ class Workshop:
     def isolated_loss(model, sequences, training):
         """transformers' GPT-2, told the documents' bounds. In training, its dropout gets our masks."""
         together = (sequences.documents[:, :, None] == sequences.documents[:, None]).tril()
-        masks = PlainBatch(sequences, Recipe.model_construct(), "cpu", training)
+        masks = PlainBatch(
+            sequences, Recipe.model_construct(dropout=DROPOUT, attention_dropout=ATTENTION_DROPOUT), "cpu", training
+        )
         names = ["embedding"]
         for layer in range(model.config.n_layer):
             names += [f"blocks.{layer}.{part}" for part in ("head", "attention_output", "mlp_down")]
@@ -151,9 +154,8 @@ class Workshop:
         def dropout(tensor, *_, **__):
             name = names.pop(0)
             if tensor.ndim == 3:
-                return tensor * masks.kept([name], tensor.shape[1:], DROPOUT)[:, 0] / (1 - DROPOUT)
-            heads = [f"{name}.{head}" for head in range(tensor.shape[1])]
-            return tensor * masks.kept(heads, tensor.shape[2:], ATTENTION_DROPOUT) / (1 - ATTENTION_DROPOUT)
+                return masks.dropped(tensor.flatten(0, 1), name, masks.seeds).view(tensor.shape)
+            return masks.drop_attention(AttentionSpec(int(name.split(".")[1]), 0, 0, 0, 0, None), tensor)
 
         with mock.patch("torch.nn.functional.dropout", dropout if training else torch.nn.functional.dropout):
             bias = torch.where(together, 0, -math.inf)[:, None]

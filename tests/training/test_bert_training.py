@@ -188,7 +188,7 @@ def require_gradients(run, model, loss):
 MASKED_COUNTS = """
 import itertools, numpy
 from mtnlg_data.bert.sample import BertSample
-from mtnlg_train import loop
+from mtnlg_train import read_ahead
 from mtnlg_train.layers.microbatch import EncoderMicroBatch
 
 def passage(number):
@@ -204,7 +204,7 @@ def read(blend, samples):
 @pytest.mark.parametrize("layout", ["micro_batch=4", "micro_batch=1 --dp 2 zero=2"])
 def test_the_loss_is_divided_once_by_all_the_masked_tokens(bert, tmp_path, layout):
     arguments = f"model=bert {SETTINGS} stop_at=1 batch=4 validation_fraction=0 {layout}"
-    run = finished(bert, tmp_path, arguments, f"{MASKED_COUNTS}\nloop.read_samples = read").run
+    run = finished(bert, tmp_path, arguments, f"{MASKED_COUNTS}\nread_ahead.read_samples = read").run
     exec(MASKED_COUNTS, made := {})
     model = load(bert, "bert")
     require_gradients(run, model, loss_of(model, [made["passage"](number) for number in range(4)]))

@@ -139,19 +139,19 @@ def test_retention_deletes_only_its_own_older_checkpoints(tmp_path):
 # The data's seventh batch gives a loss 5 higher; with ALWAYS, so does any batch at step 7.
 BAD_BATCH = """
 import dataclasses
-from mtnlg_data.blend import Blend
-next_batch, train = Blend.next_batch, Trainer.train
-def noted(blend, size):
+from mtnlg_train.read_ahead import ReadAhead
+train = Trainer.train
+@before(ReadAhead, "take")
+def note(ahead, blend, size):
     global bad
     first = sum(blend.state()["positions"].values())
     bad = first == 6 * 8 or ALWAYS and step == 7
     if rank() == 0:
         print("reading from", first, flush=True)
-    return next_batch(blend, size)
 def spoilt(self, *arguments, **options):
     result = train(self, *arguments, **options)
     return dataclasses.replace(result, loss=result.loss + 5 * bad)
-Blend.next_batch, Trainer.train = noted, spoilt
+Trainer.train = spoilt
 """
 SPIKES = "--dp 2 save_every=4 spike_threshold=2 spike_skip=2"
 
@@ -177,9 +177,9 @@ def test_a_spike_rolls_back_and_its_batches_stay_skipped_after_a_restart(shop, t
 
     # The same updates, from a run that never saw a spike and was only moved on in its data.
     moved_on = """
-from mtnlg_data.blend import Blend
-@before(Blend, "next_batch")
-def jump(blend, size):
+from mtnlg_train.read_ahead import ReadAhead
+@before(ReadAhead, "take")
+def jump(ahead, blend, size):
     if step == 5 and first_time(rank()):
         blend.skip(5 * size)
 """

@@ -70,3 +70,28 @@ def test_a_parameter_that_is_not_trained_keeps_its_bits(shop, tmp_path, optimize
     assert "matches plain torch" in finished(shop, tmp_path, f"--verify {arguments}", change).output
     after, before = finished(shop, tmp_path / "run", arguments, change).run.tensors(2), shop.model("gpt2").state_dict()
     assert [key for key in after if after[key].equal(before[key])] == ["transformer.h.1.mlp.c_fc.weight"]
+
+
+TODAYS_PARTS = """
+from dataclasses import replace
+from mtnlg.config import ModelConfig
+from mtnlg_train import worker
+SIZES = dict(family="llama", layers=2, hidden=24, heads=6, kv_heads=1, context=16, init_std=0.2)
+LONGROPE = dict(kind="longrope", factor=2, original_context=9, short_factors=[1, 2], long_factors=[3, 5])
+verify = worker.verify
+def each(job, groups):
+    for parts in (
+        dict(qk_norm="head", output_norms=True, zero_centered_gamma=True, embedding_multiplier=3, window=5),
+        dict(qk_norm="all", output_norms=True, input_norms=False, rope_scaling=LONGROPE, residual_multiplier=0.3),
+        dict(family="gpt", post_norm=True, embedding_size=10, logits_divisor=2),
+        dict(family="gpt", positions="alibi", embedding_norm=True, zero_centered_gamma=True),
+    ):
+        verify(replace(job, config=ModelConfig(**SIZES | parts, vocab=job.config.vocab), source=None), groups)
+worker.verify = each
+"""
+
+
+def test_todays_dense_parts_pass_under_zero_3_with_sequence_parallelism_and_recomputation(shop, tmp_path):
+    layout = "--tp 2 --dp 2 zero=3 sequence_parallel=true recompute=selective micro_batch=1 context=15 batch=4 steps=2"
+    arguments = f"--verify {layout} warmup_steps=1 dropout=0.3 attention_dropout=0.2 isolate_documents=true"
+    assert finished(shop, tmp_path, arguments, TODAYS_PARTS).output.count("matches plain torch") == 4

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import math
 from collections import Counter
@@ -101,6 +102,12 @@ class Blend:
             batch.append(SampleId(number, source.training_window(draw, self._seed), draw))
             self._positions[source.identity] += 1
         return batch
+
+    def fork(self) -> Blend:
+        """The same stream from here on, over the same open sources. Reading one does not move the other."""
+        fork = copy.copy(self)
+        fork._order, fork._positions = copy.deepcopy(self._order), dict(self._positions)
+        return fork
 
     def skip(self, n: int) -> None:
         """Pass over `n` training samples. The round robin is periodic, so the cost stops growing with `n`."""

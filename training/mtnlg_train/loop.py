@@ -23,6 +23,7 @@ from mtnlg_train.layers.microbatch import read_samples
 from mtnlg_train.monitoring.monitor import Monitor
 from mtnlg_train.parallel.process_groups import ProcessGroups
 from mtnlg_train.planner.memory import checkpoint_bytes
+from mtnlg_train.read_ahead import ReadAhead
 from mtnlg_train.run.folder import RunFolder, TrainingState
 from mtnlg_train.run.loss_spikes import LOSS_WINDOW, Spike, Spikes, is_spike
 from mtnlg_train.supervisor.heartbeat import Deadlines, Heartbeat
@@ -85,6 +86,12 @@ class _Loop:
         self._tokens, self._skipped_in_a_row = (state.tokens, state.skipped_in_a_row) if state else (0, 0)
         self._losses = deque(state.recent_losses if state else (), LOSS_WINDOW)
         self._progress = Progress(self._step, self._recipe.last_step)
+        self._read_ahead(0)
+
+    def _read_ahead(self, batch: int) -> None:
+        stride = self._recipe.micro_batch * self._groups.layout.dp
+        self._ahead = ReadAhead(self._blend, batch, stride, self._trainer.local_samples)
+        self._trainer.after_micro_batch = self._ahead.read_some
 
     def _take_step(self) -> tuple[StepPlan, Metrics]:
         if position := self._spikes.data_after(self._step):
@@ -94,8 +101,10 @@ class _Loop:
         plan = plan_step(self._recipe, self._step, self._tokens, self._job.token_limit)
         with self._monitor.tracing(self._step):
             began = time.perf_counter()
-            samples = self._trainer.local_samples(self._blend.next_batch(plan.batch))
-            result = self._trainer.train(read_samples(self._blend, samples), lr=plan.lr)
+            samples = self._ahead.take(self._blend, plan.batch)
+            following = plan_step(self._recipe, self._step + 1, plan.tokens, self._job.token_limit)
+            self._read_ahead(0 if plan.is_last else following.batch)
+            result = self._trainer.train(samples, lr=plan.lr)
             seconds = time.perf_counter() - began
         self._deadlines.trained(seconds)
         metrics: Metrics = {

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -66,6 +66,7 @@ class Trainer:
     def __init__(self, job: Job, groups: ProcessGroups) -> None:
         recipe, dtype = job.recipe, PRECISIONS[job.recipe.precision]
         self.groups, self._job = groups, job
+        self.after_micro_batch: Callable[[], None] = lambda: None  # For the host's work while the device is busy.
         if groups.device.type == "cpu":
             tune_heap(thrifty=recipe.zero == 3)
         self.model_ctx = ModelContext(job.config, groups.tensor, dtype=dtype, device=groups.device)
@@ -115,12 +116,8 @@ class Trainer:
             raise MtnlgError(f"The newest checkpoint has no {missing[0]}. Name it as the model of a new run instead.")
         for moment in self.optimizer.moments.values():
             moment.zero_()
-        for name in self.parameters:  # The master weights come straight from the source, not through a rounded copy.
-            if self.partition.holds(name):
-                shard = torch.empty(self.model_ctx.shard(name).shape)
-                for state in states:
-                    weights.read_shard(name, recipe.tp, self.groups.tp_rank, shard, state)
-                    self.partition.write(name, self.states[state], shard)
+        for state in states:  # The master weights come straight from the source, not through a rounded copy.
+            self.partition.load(self.states[state], weights, state)
         self._zero.publish_master()
         counters = (saved.state.counters or LossScalerState(updates=saved.state.step)) if saved else LossScalerState()
         scale = (counters.loss_scale or recipe.loss_scale) if recipe.precision == "fp16" else None
@@ -157,11 +154,11 @@ class Trainer:
         )
         # Every data rank runs equally many micro-batches, so that all call the same collectives.
         micro_batches: Sequence[MicroBatch] = samples.split(max(1, math.ceil(int(sizes[:, 0].max()) / size)), size)
-        if recipe.examples_per_sequence and not (recipe.dropout or recipe.attention_dropout):  # A mask has its length.
+        if recipe.examples_per_sequence:
             micro_batches = [part.trimmed() if isinstance(part, DecoderMicroBatch) else part for part in micro_batches]
         _, tokens, *counts = sizes.sum(dim=0).tolist()
         factors = None if loss_scale is None else [loss_scale / max(1, count) for count in counts]
-        totals = run_pipeline(self._zero, groups, micro_batches, factors)
+        totals = run_pipeline(self._zero, groups, micro_batches, factors, self.after_micro_batch)
         totals *= groups.tp_rank == 0
         groups.world.all_reduce(totals)
         last = self._zero.chunks[-1]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -22,6 +23,9 @@ from mtnlg_train.verify.compare import verify
 
 
 def run_rank(job: Job, info: RankInfo) -> None:
+    if job.recipe.tp > 1 and job.recipe.zero == 1:
+        # With one queue, a collective starts before the matmul that should overlap it. CUDA reads this as it starts.
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
     if job.run:
         Deadlines(info.heartbeat, job.recipe).starting()
     try:
@@ -44,12 +48,12 @@ def run_rank(job: Job, info: RankInfo) -> None:
 def process_groups(layout: ParallelLayout, info: RankInfo, timeout: timedelta | None = None) -> Iterator[ProcessGroups]:
     """After an error the groups stay open, so that the rank can report it before its peers fail.
 
-    `timeout` is for the group of all ranks, in which they wait for a slow disk.
+    `timeout` is for every group, since ranks may wait in any of them for a slow disk.
     """
     device = claim_device(info.local_rank, info.local_ranks)
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=_store(info), rank=info.rank, world_size=info.ranks, timeout=timeout)
-    groups = ProcessGroups(layout, device)
+    groups = ProcessGroups(layout, device, timeout)
     yield groups
     groups.barrier()
     dist.destroy_process_group()

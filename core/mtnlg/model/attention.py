@@ -70,11 +70,11 @@ def causal_mask(query_positions: torch.Tensor, key_positions: torch.Tensor, wind
 
 def alibi_bias(slopes: tuple[float, ...], distance: torch.Tensor) -> torch.Tensor:
     """fp32 [..., heads, queries, keys], from the distances [..., queries, keys]."""
-    return _slope_tensor(slopes, distance.device)[:, None, None] * -distance.unsqueeze(-3)
+    return slope_tensor(slopes, distance.device)[:, None, None] * -distance.unsqueeze(-3)
 
 
 @lru_cache(maxsize=16)
-def _slope_tensor(slopes: tuple[float, ...], device: torch.device) -> torch.Tensor:
+def slope_tensor(slopes: tuple[float, ...], device: torch.device) -> torch.Tensor:
     return torch.tensor(slopes, device=device)
 
 
@@ -105,8 +105,8 @@ class BidirectionalBatch:
 
     def __init__(self, lengths: Sequence[int], segments: torch.Tensor) -> None:
         self.segments, self.lengths = segments, lengths
-        self.first_rows = torch.tensor([0, *accumulate(lengths[:-1])], device=segments.device)
-        self.positions = torch.cat([torch.arange(length) for length in lengths]).to(segments.device)
+        self.first_rows = torch.tensor([0, *accumulate(lengths[:-1])]).to(segments.device, non_blocking=True)
+        self.positions = torch.cat([torch.arange(length) for length in lengths]).to(segments.device, non_blocking=True)
 
     def attend(self, spec: AttentionSpec, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
         output, start = [], 0

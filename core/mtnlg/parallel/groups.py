@@ -56,12 +56,18 @@ class DistributedGroup:
             dist.all_reduce(tensor, dist.ReduceOp.SUM if reduction == "sum" else dist.ReduceOp.MAX, self.process_group)
 
     def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self._gather_to_all(tensor, async_op=False)[0]
+
+    def start_gather(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+        """Start an async `all_gather`. Call the result to wait for it."""
+        gathered, work = self._gather_to_all(tensor, async_op=True)
+        return _after(work, gathered)
+
+    def _gather_to_all(self, tensor: torch.Tensor, async_op: bool) -> tuple[torch.Tensor, Any]:
         gathered = tensor.new_empty(self.size, *tensor.shape)
-        if tensor.is_cuda:  # Given a list, NCCL gathers into a copy.
-            _all_gather_single(gathered, tensor.contiguous(), self.process_group)
-        else:
-            dist.all_gather(list(gathered), tensor.contiguous(), self.process_group)
-        return gathered
+        if not tensor.is_cpu:  # Given a list, NCCL gathers into a copy.
+            return gathered, _all_gather_single(gathered, tensor.contiguous(), self.process_group, async_op)
+        return gathered, dist.all_gather(list(gathered), tensor.contiguous(), self.process_group, async_op)
 
     def gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
         """Every rank's tensor on the group's first rank, and an empty list on the others."""
@@ -76,15 +82,18 @@ class DistributedGroup:
             work = _reduce_scatter_single(total, tensor, group=self.process_group, async_op=True)
         else:
             total, work = tensor, dist.all_reduce(tensor, group=self.process_group, async_op=True)
-
-        def finish() -> torch.Tensor:
-            work.wait()
-            return total
-
-        return finish
+        return _after(work, total)
 
     def gather_bytes(self, data: bytes) -> list[bytes]:
         return [row.numpy().tobytes() for row in self.all_gather(torch.tensor(bytearray(data), dtype=torch.uint8))]
+
+
+def _after(work: dist.Work, result: torch.Tensor) -> Callable[[], torch.Tensor]:
+    def wait() -> torch.Tensor:
+        work.wait()
+        return result
+
+    return wait
 
 
 def gather_json(group: TensorGroup, value: Any, device: torch.device | str = "cpu", to_all: bool = False) -> list[Any]:
@@ -96,5 +105,8 @@ def gather_json(group: TensorGroup, value: Any, device: torch.device | str = "cp
     longest = torch.tensor(len(data), device=device)
     group.all_reduce(longest, "max")
     padded = torch.frombuffer(bytearray(data.ljust(int(longest))), dtype=torch.uint8).to(device)
-    rows = group.gather(padded) if isinstance(group, DistributedGroup) and not to_all else group.all_gather(padded)
-    return [json.loads(row.cpu().numpy().tobytes()) for row in rows]
+    if isinstance(group, DistributedGroup) and padded.is_cpu and not to_all:
+        return [json.loads(row.numpy().tobytes()) for row in group.gather(padded)]
+    # NCCL's all-gather uses the ring that it has. For a gather, the first rank would connect to every other.
+    rows = group.all_gather(padded)
+    return [json.loads(row.tobytes()) for row in rows.cpu().numpy()] if to_all or group.rank == 0 else []

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from mtnlg_train.layers import native
+from mtnlg_train.layers.dropout import Mask
 
 folder, variant, *overflow = sys.argv[1:]
 native._FOLDER = Path(folder)
@@ -39,8 +40,9 @@ def attend(length, heads, kv_heads, size, dtype):
     tensors = [torch.ones(2 * length, count, size, dtype=dtype) for count in (heads, kv_heads, kv_heads, heads)]
     gradients = [torch.ones_like(tensors[place]) for place in (3, 0, 1, 2)]
     logsumexp = torch.empty(2 * heads * length)
-    fresh().attention(tensors, logsumexp, first, 0.4)
-    fresh().attention(tensors + gradients, logsumexp, first, 0.4)
+    options = first, 0.4, (0.5,) * heads, Mask(torch.arange(2 * length)[:, None], 1, 0.1)
+    fresh().attention(tensors, logsumexp, *options)
+    fresh().attention(tensors + gradients, logsumexp, *options)
 
 
 if overflow:
@@ -55,5 +57,6 @@ for threads, dtype in itertools.product((1, 3), DTYPES):
     for shape in ((1, 1), (4, 64), (41, 1003)):
         values = torch.ones(shape, dtype=dtype)
         fresh().gelu_tanh(values, fresh().gelu_tanh(values))
+        fresh().dropout(values, Mask(torch.arange(len(values))[:, None], 1, 0.1))
         fresh().exponentiate(values, torch.ones(len(values)))
 print("finished")

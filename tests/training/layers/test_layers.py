@@ -7,8 +7,9 @@ import pytest
 import torch
 from torch.nn import functional
 
-from mtnlg.config import ModelConfig
+from mtnlg.config import ModelConfig, RopeScaling
 from mtnlg.loader import find_model
+from mtnlg.model.attention import AttentionSpec, CausalBatch
 from mtnlg.model.linear import ModelContext
 from mtnlg.model.transformer import Model
 from mtnlg.native.builds import library_path
@@ -17,7 +18,7 @@ from mtnlg.parallel.layout import stage_of
 from mtnlg.weights.base import InitialWeights
 from mtnlg_train.config.recipe import Recipe
 from mtnlg_train.layers import attention, fused_cross_entropy, matmul, native
-from mtnlg_train.layers.dropout import PlainBatch, PlainDropout
+from mtnlg_train.layers.dropout import Mask, PlainBatch, PlainDropout
 from mtnlg_train.layers.microbatch import UNSCORED, DecoderMicroBatch
 from mtnlg_train.layers.model_chunk import ModelChunk
 from support import tiny
@@ -27,6 +28,7 @@ SIZES = {"layers": 2, "hidden": 48, "heads": 4, "context": 70, "vocab": 101, "in
 CONFIGS = {
     "gpt": ModelConfig(family="gpt", **SIZES),
     "llama": ModelConfig(family="llama", kv_heads=2, window=30, window_from_layer=1, **SIZES),
+    "alibi": ModelConfig(family="gpt", positions="alibi", embedding_norm=True, **SIZES),
 }
 
 
@@ -109,7 +111,7 @@ def test_attention_and_its_gradients_match_torch(kernels, length, heads, kv_head
     first = torch.stack([positions * 0, (positions - 40).clamp(min=0), positions // 50 * 50]).int()
     fused = torch.randn(3 * length, heads + 2 * kv_heads, size, dtype=dtype, requires_grad=True)
     exact, grad = fused.detach().double().requires_grad_(), torch.randn(3 * length, heads, size, dtype=dtype)
-    ours = attention._NativeAttention.apply(*fused.split([heads, kv_heads, kv_heads], 1), first, 0.4, kernels)
+    ours = attention._NativeAttention.apply(*fused.split([heads, kv_heads, kv_heads], 1), (first, 0.4), kernels)
     mask = ((positions >= first[:, :, None]) & (positions <= positions[:, None]))[:, None]
     parts = exact.unflatten(0, (3, length)).transpose(1, 2).split([heads, kv_heads, kv_heads], 1)
     theirs = (
@@ -139,12 +141,14 @@ def test_elementwise_passes_match_torch(kernels, dtype, limit):
 @pytest.mark.parametrize("family", CONFIGS)
 @pytest.mark.parametrize("recompute", ["none", "selective", "full"])
 @pytest.mark.parametrize(
-    "noise", [{}, {"dropout": 0.5, "isolate_documents": True}, {"attention_dropout": 0.5}], ids=str
+    "noise",
+    [{}, {"dropout": 0.5, "isolate_documents": True}, {"attention_dropout": 0.5, "isolate_documents": True}],
+    ids=str,
 )
 @pytest.mark.parametrize("way", ["kernels", "no kernels", "main_grad"])
 def test_gradients_match_plain_torch(family, recompute, noise, way, monkeypatch):
     config, settings, sequences = CONFIGS[family], recipe(recompute=recompute, **noise), samples()
-    monkeypatch.setattr(fused_cross_entropy, "head_rows", lambda vocab: 50)
+    monkeypatch.setattr(fused_cross_entropy, "head_rows", lambda *_: 50)
     if way == "no kernels":
         for module, name in ((native, "native_kernels"), (attention, "native_kernels"), (matmul, "_matmul_kernels")):
             monkeypatch.setattr(module, name, lambda: None)
@@ -191,7 +195,7 @@ def test_a_broken_promise_about_the_gradient_is_caught():
 @pytest.mark.parametrize("path", ["kernel", "torch's fused", "explicit"])
 def test_isolated_documents_score_as_transformers_scores_each_alone(kind, path, tmp_path, monkeypatch):
     oracle, source, sequences = tiny.save_hf_model(tmp_path, kind), find_model(tmp_path), samples(301)
-    if path == "torch's fused":
+    if path != "kernel":
         monkeypatch.setattr(attention, "native_kernels", lambda: None)
     settings = recipe(isolate_documents=True, attention_dropout=1e-12 if path == "explicit" else 0.0)
     expected = sum(
@@ -228,8 +232,46 @@ def test_dropout_hides_its_share_and_keeps_the_mean():
     assert (first * second).mean().item() == pytest.approx(1, abs=0.015)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_dropout_kernel_has_the_masks_of_plain_torch(kernels, dtype):
+    mask = Mask(torch.randint(-(2**63), 2**63 - 1, (41, 1)), 2**62 + 5, 0.75)
+    values = torch.randn(41, 1003).to(dtype)
+    assert torch.equal(kernels.dropout(values, mask), mask.apply(values))
+
+
+def test_masks_are_independent_across_samples_heads_layers_rows_and_columns():
+    batch = PlainBatch(samples(), recipe(attention_dropout=0.5), "cpu", training=True)
+    specs = [AttentionSpec(layer, 8, 8, 1, 1, None) for layer in range(4)]
+    signs = torch.stack([batch.drop_attention(spec, torch.ones(3, 8, 70, 256)) - 1 for spec in specs])
+    for axis, size in enumerate(signs.shape):
+        lines = signs.movedim(axis, 0).reshape(size, -1)
+        deviations = (lines @ lines.T).fill_diagonal_(0) / lines.shape[1] ** 0.5  # Each is a standard normal.
+        assert deviations.abs().max() < 5.5, axis
+
+
+@pytest.mark.parametrize("isolated", [True, False])
+@pytest.mark.parametrize("positions", ["alibi", "longrope"])
+def test_a_document_scores_as_it_does_alone_whatever_is_packed_or_padded_beside_it(positions, isolated):
+    """Documents of up to 30 tokens take longrope's short factors. Unless isolated, each second one is padding."""
+    scaling = RopeScaling(
+        kind="longrope", factor=4, original_context=30, short_factors=[1.5] * 6, long_factors=range(2, 8)
+    )
+    config = CONFIGS["alibi"] if positions == "alibi" else ModelConfig(family="llama", rope_scaling=scaling, **SIZES)
+    plain, sequences, expected = Model(ModelContext(config)).load(InitialWeights(config, 3)), samples(), 0
+    sequences.targets[0, 10:20] = sequences.targets[1, 55:] = sequences.targets[2, 20:] = UNSCORED
+    if not isolated:
+        sequences.targets[0, 20:] = UNSCORED
+    for ids, targets, documents in zip(sequences.inputs, sequences.targets, sequences.documents, strict=True):
+        for mine in (documents == number for number in documents.unique()):
+            logits = plain(ids[mine], CausalBatch(1, int(mine.sum())))
+            expected += functional.cross_entropy(logits, targets[mine], ignore_index=UNSCORED, reduction="sum").item()
+    chunk = chunk_of(config, recipe(isolate_documents=isolated))
+    assert chunk(None, sequences).item() == pytest.approx(expected, rel=1e-6)
+    assert sum(chunk(None, one.trimmed()).item() for one in sequences.split(3, 1)) == pytest.approx(expected, rel=1e-6)
+
+
 def test_recomputation_keeps_less():
-    def kept(recompute):
+    def kept(recompute, **keys):
         storages = {}
 
         def note(tensor):
@@ -237,7 +279,8 @@ def test_recomputation_keeps_less():
             return tensor
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            chunk_of(CONFIGS["gpt"], recipe(recompute=recompute), pp=2)(None, samples())
+            chunk_of(CONFIGS["gpt"], recipe(recompute=recompute, **keys), pp=2)(None, samples())
         return sum(storage.nbytes() for storage in storages.values()) / (210 * 48 * 4)
 
     assert [round(kept(recompute)) for recompute in ("none", "selective", "full")] == [16, 10, 1]
+    assert kept("none", dropout=0.1, attention_dropout=0.1) == kept("none")

@@ -1,73 +1,135 @@
-"""Dropout masks and attention masks for a training micro-batch, in plain torch."""
+"""Dropout masks and attention masks for a training micro-batch, in plain torch.
+
+A mask is a hash of the sample, the token, the place in the model and the column. So it is the same on any layout and
+device, and a backward pass computes it again instead of keeping it. kernels/dropout.h and cuda/dropout.py hash alike.
+"""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 
+import numpy as np
 import torch
 import xxhash
 from torch.nn import functional
 
-from mtnlg.model.attention import AttentionSpec, Batch
+from mtnlg.model.attention import AttentionSpec, Batch, alibi_bias
 from mtnlg.model.ops import Ops
 from mtnlg_train.config.recipe import Recipe
-from mtnlg_train.layers.microbatch import DecoderMicroBatch
+from mtnlg_train.layers.microbatch import DecoderMicroBatch, upload
 
+HEAD_STEP = 0x9E3779B97F5  # Between the sites of neighbouring heads.
+COLUMN_STEP, FIRST_FACTOR, SECOND_FACTOR = 0x61C88647, 0x7FEB352D, 0x735A2D97
 _ALL = slice(None)
 
 
-class DropoutMasks(ABC):
-    """A mask is seeded by the sample and the layer alone, so it is the same under recomputation and on any layout."""
+@dataclass(frozen=True)
+class Mask:
+    seeds: torch.Tensor  # int64 [..., 1]: one for each row.
+    site: int  # Added to each seed. It stands for the place in the model.
+    rate: float
 
-    def __init__(self, keys: Sequence[int], recipe: Recipe, device: torch.device | str, training: bool) -> None:
-        self.device, self.keys, self._generator = torch.device(device), keys, torch.Generator(device)
+    @property
+    def threshold(self) -> int:
+        """An element is kept if its hash, an int32, is at least this."""
+        return int(self.rate * 2**32) - 2**31
+
+    @property
+    def gain(self) -> float:
+        return 1 / (1 - self.rate)
+
+    def apply(self, values: torch.Tensor) -> torch.Tensor:
+        state = self.seeds + self.site
+        bits = state.int() + torch.arange(values.shape[-1], dtype=torch.int32, device=values.device) * COLUMN_STEP
+        bits = (bits ^ (bits >> 16 & 0xFFFF) ^ (state >> 32).int()) * FIRST_FACTOR
+        bits = (bits ^ (bits >> 15 & 0x1FFFF)) * SECOND_FACTOR
+        return values * (bits >= self.threshold) * self.gain
+
+
+def _site(name: str) -> int:
+    """Always of 63 bits, since Triton would compile a kernel again for an integer of another width."""
+    return xxhash.xxh3_64_intdigest(name.encode()) >> 3 | 1 << 62
+
+
+class DropoutMasks:
+    """`keys` seed the samples, whose tokens lie end to end."""
+
+    def __init__(
+        self, keys: Sequence[int], lengths: Sequence[int], recipe: Recipe, device: torch.device | str, training: bool
+    ) -> None:
+        self.device, self.keys, self._bounds = torch.device(device), keys, np.cumsum([0, *lengths])
         self.dropout, self.attention_dropout = (recipe.dropout, recipe.attention_dropout) if training else (0.0, 0.0)
 
-    @abstractmethod
-    def hidden_mask(self, name: str, width: int) -> torch.Tensor:
-        """The mask [tokens, width] of a layer's output."""
+    @cached_property
+    def seeds(self) -> torch.Tensor:
+        """[tokens, 1]: SplitMix64's stream from each sample's key."""
+        lengths = np.diff(self._bounds)
+        indices = np.arange(self._bounds[-1]) - self._bounds[:-1].repeat(lengths)
+        keys = np.array(self.keys, np.int64).repeat(lengths)
+        bits = keys.view(np.uint64) + (indices + 1).astype(np.uint64) * 0x9E3779B97F4A7C15
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+            bits = (bits ^ bits >> shift) * factor
+        return upload(bits.view(np.int64)[:, None], self.device)
 
-    def fill_mask(self, key: int, name: str, rate: float, out: torch.Tensor) -> None:
-        self._generator.manual_seed(xxhash.xxh3_64_intdigest(f"{key}/{name}".encode()))
-        torch.ge(torch.rand(out.shape, generator=self._generator, device=self.device), rate, out=out)
+    def drop(self, values: torch.Tensor, mask: Mask) -> torch.Tensor:
+        """The trainer's subclasses do this in one kernel."""
+        return mask.apply(values)
 
-    def kept(self, names: Iterable[str], shape: tuple[int, ...], rate: float, samples: slice = _ALL) -> torch.Tensor:
-        """A mask [samples, names, *shape]."""
-        names, keys = list(names), self.keys[samples]
-        mask = torch.empty(len(keys), len(names), *shape, dtype=torch.bool, device=self.device)
-        for key, masks in zip(keys, mask, strict=True):
-            for name, one in zip(names, masks, strict=True):
-                self.fill_mask(key, name, rate, one)
-        return mask
+    def dropped(self, values: torch.Tensor, name: str, seeds: torch.Tensor) -> torch.Tensor:
+        """Dropout on the output of layer `name`, which has a row for each of `seeds`."""
+        return self.drop(values, Mask(seeds, _site(name), self.dropout)) if self.dropout else values
+
+    def attention_mask(self, spec: AttentionSpec) -> Mask | None:
+        """That of this rank's first head. A row is a query, and a column is a key's index in its sample."""
+        if not self.attention_dropout:
+            return None
+        site = _site(f"blocks.{spec.layer}.attention") + spec.first_head * HEAD_STEP
+        return Mask(self.seeds, site, self.attention_dropout)
 
     def drop_attention(self, spec: AttentionSpec, weights: torch.Tensor, samples: slice = _ALL) -> torch.Tensor:
         """Dropout on attention weights, [samples, heads, queries, keys]."""
-        names = (f"blocks.{spec.layer}.head.{spec.first_head + head}" for head in range(spec.heads))
-        rate = self.attention_dropout
-        return weights * self.kept(names, weights.shape[2:], rate, samples) / (1 - rate) if rate else weights
+        if (mask := self.attention_mask(spec)) is None:
+            return weights
+        count, heads, length, _ = weights.shape
+        seeds = mask.seeds.narrow(0, int(self._bounds[samples][0]), count * length).view(count, 1, length, 1)
+        steps = torch.arange(heads, device=self.device).view(heads, 1, 1) * HEAD_STEP
+        return self.drop(weights, replace(mask, seeds=seeds + steps))
 
 
 class PlainBatch(DropoutMasks):
     def __init__(
         self, micro_batch: DecoderMicroBatch, recipe: Recipe, device: torch.device | str, training: bool
     ) -> None:
-        super().__init__(micro_batch.keys.tolist(), recipe, device, training)
         self.sequences, self.length = micro_batch.inputs.shape
-        self.unpadded = micro_batch.unpadded.to(device, non_blocking=True)
+        super().__init__(micro_batch.keys.tolist(), [self.length] * self.sequences, recipe, device, training)
+        self._micro_batch, self._isolated = micro_batch, recipe.isolate_documents
+        self.unpadded = upload(micro_batch.unpadded, self.device)
         self._indices = torch.arange(self.length).expand(micro_batch.inputs.shape)
         self._starts = torch.zeros_like(micro_batch.inputs)  # Of each token's document.
-        if recipe.isolate_documents:
+        if self._isolated:
             begins = micro_batch.documents.diff(prepend=micro_batch.documents[:, :1]) != 0
             self._starts = (self._indices * begins).cummax(dim=1).values
-        self.positions = (self._indices - self._starts).flatten().to(device, non_blocking=True)
+        self.positions = upload((self._indices - self._starts).flatten(), self.device)
+
+    @cached_property
+    def document_bounds(self) -> torch.Tensor:
+        """On the host: the first token of each stretch that attends only to itself, and then the number of tokens."""
+        firsts = (self._indices == self._starts).flatten().nonzero()[:, 0]
+        return functional.pad(firsts, (0, 1), value=self._micro_batch.tokens)
+
+    @cached_property
+    def sequence_lengths(self) -> torch.Tensor:
+        """For longrope. Neither padding nor the rest of the micro-batch counts, so the layout does not either."""
+        if self._isolated:
+            lengths = self.document_bounds.diff()
+            return upload(lengths.repeat_interleave(lengths), self.device)
+        return upload(self._micro_batch.used_lengths().repeat_interleave(self.length), self.device)
 
     def first_visible(self, window: int | None) -> torch.Tensor:
         """[sequences, length], on the host. Each token sees from there up to itself."""
         return self._starts if window is None else self._starts.maximum(self._indices - window + 1)
-
-    def hidden_mask(self, name: str, width: int) -> torch.Tensor:
-        return self.kept([name], (self.length, width), self.dropout).flatten(0, 2)
 
     def by_head(self, flat: torch.Tensor) -> torch.Tensor:
         return flat.unflatten(0, (self.sequences, self.length)).transpose(1, 2)
@@ -80,6 +142,9 @@ class PlainBatch(DropoutMasks):
     def attend(self, spec: AttentionSpec, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
         key, value = (self.by_head(x).repeat_interleave(spec.heads // spec.kv_heads, dim=1) for x in (key, value))
         scores = self.by_head(query * spec.scale) @ key.mT
+        if spec.alibi_slopes:
+            indices = torch.arange(self.length, device=self.device)
+            scores = scores + alibi_bias(spec.alibi_slopes, indices[:, None] - indices)
         weights = functional.softmax(
             scores.masked_fill(~self.visible(spec.window), -torch.inf), -1, dtype=torch.float32
         )
@@ -89,9 +154,7 @@ class PlainBatch(DropoutMasks):
 class PlainDropout(Ops):
     def dropout(self, hidden: torch.Tensor, batch: Batch, name: str) -> torch.Tensor:
         assert isinstance(batch, DropoutMasks)
-        if not batch.dropout:
-            return hidden
-        return hidden * self.rows_of(batch.hidden_mask(name, hidden.shape[1]), hidden) / (1 - batch.dropout)
+        return batch.dropped(hidden, name, self.rows_of(batch.seeds, hidden)) if batch.dropout else hidden
 
     def rows_of(self, whole: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
         """The rows of `whole`, which has one for each token, that go with those of `hidden`."""

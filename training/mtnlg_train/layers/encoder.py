@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from itertools import groupby
-from typing import Any
 
 import numpy as np
 import torch
-import xxhash
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
@@ -18,9 +16,7 @@ from mtnlg.model.transformer import EncoderHead
 from mtnlg_train.config.recipe import Recipe
 from mtnlg_train.layers.dropout import DropoutMasks
 from mtnlg_train.layers.matmul import arithmetic_type
-from mtnlg_train.layers.microbatch import EncoderMicroBatch
-
-_PCG_INCREMENT = 0x5851F42D4C957F2D14057B7EF767814F
+from mtnlg_train.layers.microbatch import EncoderMicroBatch, upload
 
 
 class EncoderBatch(DropoutMasks, BidirectionalBatch):
@@ -28,30 +24,15 @@ class EncoderBatch(DropoutMasks, BidirectionalBatch):
         self, micro_batch: EncoderMicroBatch, segments: int, recipe: Recipe, device: torch.device | str, training: bool
     ) -> None:
         """`segments` is the model's number of token types."""
-        DropoutMasks.__init__(self, micro_batch.keys, recipe, device, training)
+        lengths = [len(item.ids) for item in micro_batch.items]
+        DropoutMasks.__init__(self, micro_batch.keys, lengths, recipe, device, training)
         self._items, self._recompute_scores = micro_batch.items, recipe.recompute == "selective"
-        self._rng = np.random.PCG64(0)
         second = [(np.arange(len(item.ids)) >= item.boundary) & (segments > 1) for item in self._items]
-        BidirectionalBatch.__init__(self, [len(item.ids) for item in self._items], self._joined(second))
+        BidirectionalBatch.__init__(self, lengths, self._joined(second))
         self.ids = self._joined([item.ids for item in self._items])
         starts = np.cumsum([0, *self.lengths[:-1]])
         self.masked_rows = self._joined([start + item.masked for start, item in zip(starts, self._items, strict=True)])
         self.originals = torch.from_numpy(np.concatenate([item.originals for item in self._items]))  # On the host.
-
-    def fill_mask(self, key: int, name: str, rate: float, out: torch.Tensor) -> None:
-        """On a CPU, 16 bits of numpy's PCG64 for each element, which is several times as fast as torch.rand."""
-        if not out.is_cpu:
-            return super().fill_mask(key, name, rate, out)
-        state: Any = {"state": xxhash.xxh3_128_intdigest(f"{key}/{name}".encode()), "inc": _PCG_INCREMENT}
-        self._rng.state = {"bit_generator": "PCG64", "state": state, "has_uint32": 0, "uinteger": 0}
-        noise = self._rng.random_raw(-(-out.numel() // 4)).view(np.uint16)[: out.numel()]
-        np.greater_equal(noise.reshape(out.shape), int(rate * 65536), out=out.numpy())
-
-    def hidden_mask(self, name: str, width: int) -> torch.Tensor:
-        mask = torch.empty(len(self.ids), width, dtype=torch.bool, device=self.device)
-        for key, rows in zip(self.keys, mask.split(list(self.lengths)), strict=True):
-            self.fill_mask(key, name, self.dropout, rows)
-        return mask
 
     def attend(self, spec: AttentionSpec, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
         heads = [x.to(arithmetic_type(x.dtype, x.device)) for x in (query, key, value)]
@@ -71,7 +52,7 @@ class EncoderBatch(DropoutMasks, BidirectionalBatch):
         if tasks == ("mask",):
             return states.new_zeros((), dtype=torch.float32), []
         blank = (0.0,) * (2 if "span" in tasks else 1)
-        targets = torch.tensor([item.target or blank for item in self._items], dtype=torch.float32, device=self.device)
+        targets = upload(np.array([item.target or blank for item in self._items], np.float32), self.device)
         if "span" in tasks:
             each = list(head.span(states).float().split(list(self.lengths)))
             logits = pad_sequence(each, batch_first=True, padding_value=-torch.inf)
@@ -79,17 +60,17 @@ class EncoderBatch(DropoutMasks, BidirectionalBatch):
         else:
             pooled = head.pooled(states[self.first_rows])
             if "classify" in tasks and self.dropout:
-                pooled = pooled * self.kept(["head.pooler"], pooled.shape[1:], self.dropout)[:, 0] / (1 - self.dropout)
+                pooled = self.dropped(pooled, "head.pooler", self.seeds[self.first_rows])
             logits = (head.classify if "classify" in tasks else head.pair)(pooled).float()
             each = list(logits)
             if logits.shape[1] == 1:
                 losses = (logits - targets)[:, 0].square()
             else:
                 losses = functional.cross_entropy(logits, targets[:, 0].long(), reduction="none")
-        return (losses * losses.new_tensor([bool(item.target) for item in self._items])).sum(), each
+        return (losses * upload(np.array([bool(item.target) for item in self._items]), self.device)).sum(), each
 
     def _joined(self, arrays: list[np.ndarray]) -> torch.Tensor:
-        return torch.from_numpy(np.concatenate(arrays, dtype=np.int64)).to(self.device, non_blocking=True)
+        return upload(np.concatenate(arrays, dtype=np.int64), self.device)
 
     def _runs(self) -> Iterator[tuple[int, slice]]:
         """Neighbouring samples of one length, which attend in one call."""

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
+from torch.nn import functional
 
-from mtnlg.parallel.groups import TensorGroup
 from mtnlg_train.config.buffer_sizes import head_rows
 from mtnlg_train.layers.matmul import accumulate, arithmetic_type, main_grad_of, matmul
+from mtnlg_train.layers.microbatch import upload
 from mtnlg_train.layers.native import kernels_for
 from mtnlg_train.layers.sequence_parallel import SequenceParallel
+
+_ALIGNED, _PADDED_MULTIPLE = 8, 64  # cuBLAS has only slow kernels for rows that are no multiple of 16 bytes.
 
 
 @dataclass(frozen=True)
@@ -28,10 +31,37 @@ class FusedCrossEntropy:
     ids: range  # This rank's shard of the vocabulary.
     split: SequenceParallel
     loss_grad: float | None
+    pads_vocabulary: ClassVar[bool] = False  # If so, `cross_entropy` gets further columns, which it must ignore.
 
     def __call__(self, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         loss: torch.Tensor = _Fused.apply(hidden, weight, bias, self, torch.is_grad_enabled())
         return loss
+
+    def cross_entropy(
+        self, logits: torch.Tensor, targets: torch.Tensor, scale: float, needs_grad: bool
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Each row's loss, and `scale` times the logits' gradient. `targets` count from this rank's first id."""
+        group = self.split.group
+        local = (targets >= 0) & (targets < logits.shape[1])
+        rows, columns = torch.arange(len(logits), device=logits.device), targets.masked_fill(~local, 0)
+        maxima = logits.amax(dim=1).float()
+        group.all_reduce(maxima, "max")
+        target_logits = logits[rows, columns] - maxima
+        if kernels := kernels_for(logits):
+            weights, sums = logits, kernels.exponentiate(logits, maxima)
+        else:
+            weights = logits.float().sub_(maxima[:, None]).exp_()
+            sums = weights.sum(dim=1)
+        totals = torch.stack([sums, target_logits.masked_fill(~local, 0)])
+        group.all_reduce(totals)
+        losses = totals[0].log() - totals[1]
+        if not needs_grad:
+            return losses, None
+        # In fp32, as it may be a small difference.
+        at_target = (target_logits.exp() / totals[0] - local.float()) * scale
+        weights.mul_((scale / totals[0])[:, None].to(weights.dtype))
+        weights[rows, columns] = at_target.to(weights.dtype)  # scatter_ would copy all of a bf16 tensor, and back.
+        return losses, weights.to(logits.dtype)
 
 
 class _Fused(torch.autograd.Function):
@@ -52,18 +82,22 @@ class _Fused(torch.autograd.Function):
         if needs_grad and weight_grad is None:
             weight_grad = ctx.own_weight_grad = torch.zeros(weight.shape, device=device)
         ctx.grad_bias = torch.zeros(bias.shape, device=device) if needs_grad and bias is not None else None
+        if loss_fn.pads_vocabulary and len(matrix) % _ALIGNED:
+            padding = -len(matrix) % _PADDED_MULTIPLE
+            matrix = functional.pad(matrix, (0, 0, 0, padding))
+            bias = None if bias is None else functional.pad(bias, (0, padding))
         scored = (loss_fn.targets >= 0).nonzero()[:, 0]
-        indices = torch.stack([scored, loss_fn.targets[scored] - loss_fn.ids.start]).to(device, non_blocking=True)
-        parts = math.ceil(len(scored) / head_rows(math.ceil(loss_fn.vocab / group.size)))
+        indices = upload(torch.stack([scored, loss_fn.targets[scored] - loss_fn.ids.start]), device)
+        parts = math.ceil(len(scored) / head_rows(math.ceil(loss_fn.vocab / group.size), device.type))
         for rows, targets in indices.tensor_split(parts, dim=1) if parts else ():
             inputs, scale = whole[rows], loss_fn.loss_grad or 1.0
-            losses, grads = _cross_entropy(matmul(inputs, matrix.T, bias), targets, group, scale, needs_grad)
+            losses, grads = loss_fn.cross_entropy(matmul(inputs, matrix.T, bias), targets, scale, needs_grad)
             loss += losses.sum()
             if grads is not None and weight_grad is not None:
                 grad_hidden[rows] = matmul(grads, matrix)
-                accumulate(weight_grad, grads.T, inputs)
+                _accumulate_unpadded(weight_grad, grads, inputs)
                 if bias is not None:
-                    ctx.grad_bias += grads.sum(0, dtype=torch.float32)
+                    ctx.grad_bias += grads.sum(0, dtype=torch.float32)[: len(weight)]
             del grads  # Before the next logits are allocated.
         if needs_grad:
             ctx.wait_for_reduce = loss_fn.split.start_reduce(grad_hidden)
@@ -81,26 +115,11 @@ class _Fused(torch.autograd.Function):
         return grad_hidden.to(ctx.dtype), None, grad_bias, None, None
 
 
-def _cross_entropy(
-    logits: torch.Tensor, targets: torch.Tensor, group: TensorGroup, scale: float, needs_grad: bool
-) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """Each row's loss, and `scale` times the logits' gradient. `targets` count from this rank's first id."""
-    local = (targets >= 0) & (targets < logits.shape[1])
-    rows, columns = torch.arange(len(logits), device=logits.device), targets.masked_fill(~local, 0)
-    maxima = logits.amax(dim=1).float()
-    group.all_reduce(maxima, "max")
-    target_logits = logits[rows, columns] - maxima
-    if kernels := kernels_for(logits):
-        weights, sums = logits, kernels.exponentiate(logits, maxima)
-    else:
-        weights = logits.float().sub_(maxima[:, None]).exp_()
-        sums = weights.sum(dim=1)
-    totals = torch.stack([sums, target_logits.masked_fill(~local, 0)])
-    group.all_reduce(totals)
-    losses = totals[0].log() - totals[1]
-    if not needs_grad:
-        return losses, None
-    at_target = (target_logits.exp() / totals[0] - local.float()) * scale  # In fp32, as it may be a small difference.
-    weights.mul_((scale / totals[0])[:, None].to(weights.dtype))
-    weights[rows, columns] = at_target.to(weights.dtype)  # scatter_ would copy all of a bf16 tensor, and back.
-    return losses, weights.to(logits.dtype)
+def _accumulate_unpadded(total: torch.Tensor, grads: torch.Tensor, inputs: torch.Tensor) -> None:
+    """`total += grads.T @ inputs`, without the rows that only padding would give."""
+    if len(total) == grads.shape[1]:
+        return accumulate(total, grads.T, inputs)
+    body, tail = grads.shape[1] - _PADDED_MULTIPLE, total.new_zeros(_PADDED_MULTIPLE, total.shape[1])
+    accumulate(total[:body], grads[:, :body].T, inputs)
+    accumulate(tail, grads[:, body:].T, inputs)
+    total[body:] += tail[: len(total) - body]

@@ -51,8 +51,10 @@ class ColumnParallelMatmul(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        inputs = ctx.split.gather(ctx.function(*ctx.saved_tensors))
-        wait_for_reduce = ctx.split.start_reduce(matmul(grad_output, ctx.weight))  # Overlaps the next two lines.
+        wait_for_gather = ctx.split.start_gather(ctx.function(*ctx.saved_tensors))  # Overlaps the next line.
+        grad_inputs = matmul(grad_output, ctx.weight)
+        inputs = wait_for_gather()
+        wait_for_reduce = ctx.split.start_reduce(grad_inputs)  # Overlaps the next two lines.
         grad_weight = _weight_grad(ctx.weight, grad_output, inputs)
         grad_bias = grad_output.sum(0) if ctx.needs_input_grad[2] else None
         return wait_for_reduce(), grad_weight, grad_bias, None, None
@@ -76,9 +78,11 @@ class RowParallelMatmul(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        whole = ctx.split.gather(grad_output)
-        grad_weight = _weight_grad(ctx.weight, whole, ctx.function(*ctx.saved_tensors))
+        wait_for_gather = ctx.split.start_gather(grad_output)  # Overlaps the next two lines.
+        inputs = ctx.function(*ctx.saved_tensors)
         grad_bias = grad_output.sum(0) if ctx.needs_input_grad[2] else None
+        grad_weight = _weight_grad(ctx.weight, whole := wait_for_gather(), inputs)
+        del inputs
         return matmul(whole, ctx.weight), grad_weight, grad_bias, None, None
 
 

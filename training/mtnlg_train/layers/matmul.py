@@ -9,7 +9,7 @@ import torch
 from mtnlg.native.builds import cpu_flags, has_fast_bf16_vectors
 from mtnlg_train.layers.native import NativeKernels, native_kernels
 
-_PART_ELEMENTS = {"cpu": 1 << 21, "cuda": 1 << 26}  # On a CPU, each rounded part is added from the cache.
+_PART_ELEMENTS = 1 << 21  # On a CPU, each rounded part is added from the cache.
 
 
 def arithmetic_type(dtype: torch.dtype, device: torch.device) -> torch.dtype:
@@ -56,8 +56,10 @@ def accumulate(total: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> None:
         kernels.matmul(a, b, total, total)
     elif dtype == torch.float32:
         total.addmm_(a, b)
+    elif not total.is_cpu:
+        torch.addmm(total, a, b, out_dtype=torch.float32, out=total)
     else:
-        rows = max(1024, _PART_ELEMENTS[total.device.type] // total.shape[1])
+        rows = max(1024, _PART_ELEMENTS // total.shape[1])
         for part, factors in zip(total.split(rows), a.split(rows), strict=True):
             part.add_(factors @ b)
 

@@ -14,6 +14,13 @@ from mtnlg_data.blend import UNSCORED, Blend, SampleId
 _LENGTH_MULTIPLE = 64
 
 
+def upload(values: torch.Tensor | np.ndarray, device: torch.device | str) -> torch.Tensor:
+    """A copy that does not wait for the work queued on the device, as one from pageable memory may."""
+    tensor = torch.as_tensor(values)
+    pinned = tensor.is_cpu and torch.device(device).type == "cuda"
+    return (tensor.pin_memory() if pinned else tensor).to(device, non_blocking=True)
+
+
 @dataclass(frozen=True)
 class DecoderMicroBatch:
     """Some samples, as int64 on the host."""
@@ -56,9 +63,14 @@ class DecoderMicroBatch:
         columns = parts(self.inputs, 0), parts(self.targets, UNSCORED), parts(self.documents, 0), parts(self.keys, 0)
         return [DecoderMicroBatch(*part) for part in zip(*columns, strict=True)][:count]
 
+    def used_lengths(self) -> torch.Tensor:
+        """For each sequence, where its last document with a scored token ends."""
+        last = self.documents.masked_fill(self.targets == UNSCORED, -1).amax(1, keepdim=True)
+        return (self.documents <= last).sum(1)
+
     def trimmed(self) -> DecoderMicroBatch:
-        """Without the padding after the last scored token, which cannot change the loss."""
-        length = max(1, int(self.unpadded.any(0).sum()))
+        """Without the padding, which cannot change the loss."""
+        length = max(1, int(self.used_lengths().max()))
         kept = slice(-(-length // _LENGTH_MULTIPLE) * _LENGTH_MULTIPLE)
         inputs, targets, documents = (x[:, kept].contiguous() for x in (self.inputs, self.targets, self.documents))
         return DecoderMicroBatch(inputs, targets, documents, self.keys)
@@ -98,6 +110,14 @@ class EncoderMicroBatch:
 
 
 MicroBatch = DecoderMicroBatch | EncoderMicroBatch
+
+
+def joined(parts: Sequence[MicroBatch]) -> MicroBatch:
+    """Parts of one kind, end to end."""
+    columns = zip(*(vars(part).values() for part in parts), strict=True)
+    if isinstance(parts[0], DecoderMicroBatch):
+        return DecoderMicroBatch(*map(torch.cat, columns))
+    return EncoderMicroBatch(*([each for part in column for each in part] for column in columns))
 
 
 def read_samples(blend: Blend, samples: Sequence[SampleId]) -> MicroBatch:

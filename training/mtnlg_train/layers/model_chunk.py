@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
@@ -13,13 +14,28 @@ from mtnlg.model.transformer import Embedding, EncoderHead, Model, TransformerLa
 from mtnlg.parallel.layout import Stage
 from mtnlg.parallel.sharding import HEAD_OUTPUT, sharding_table
 from mtnlg_train.config.recipe import Recipe
-from mtnlg_train.layers.attention import FusedBatch
+from mtnlg_train.layers.attention import FusedBatch, FusedEncoderBatch
 from mtnlg_train.layers.encoder import EncoderBatch
 from mtnlg_train.layers.experts_balance import ExpertBalance
 from mtnlg_train.layers.fused_cross_entropy import FusedCrossEntropy
-from mtnlg_train.layers.microbatch import DecoderMicroBatch, MicroBatch
+from mtnlg_train.layers.microbatch import DecoderMicroBatch, MicroBatch, upload
 from mtnlg_train.layers.ops import FusedOps
 from mtnlg_train.layers.sequence_parallel import SequenceParallel
+
+
+class _Kernels(NamedTuple):
+    ops: type[FusedOps]
+    decoder_batch: type[FusedBatch]
+    encoder_batch: type[FusedEncoderBatch]
+    loss: type[FusedCrossEntropy]
+
+
+def _kernels_on(device: torch.device | str) -> _Kernels:
+    if torch.device(device).type == "cpu":
+        return _Kernels(FusedOps, FusedBatch, FusedEncoderBatch, FusedCrossEntropy)
+    from mtnlg_train.layers.cuda import batches, loss, ops  # Only a GPU's torch comes with Triton.
+
+    return _Kernels(ops.CudaOps, batches.CudaBatch, batches.CudaEncoderBatch, loss.CudaCrossEntropy)
 
 
 class ModelChunk(torch.nn.Module):
@@ -27,7 +43,8 @@ class ModelChunk(torch.nn.Module):
 
     def __init__(self, model_ctx: ModelContext, stage: Stage, recipe: Recipe) -> None:
         super().__init__()
-        self._ops, self._recipe = FusedOps(recipe.recompute), recipe
+        self._kernels = _kernels_on(model_ctx.device)
+        self._ops, self._recipe = self._kernels.ops(recipe.recompute), recipe
         self._sequence_parallel = recipe.sequence_parallel and model_ctx.group.size > 1
         require_support(model_ctx.config, TRAINER)
         self.model = Model(replace(model_ctx, ops=self._ops), stage)
@@ -57,16 +74,18 @@ class ModelChunk(torch.nn.Module):
         model, device, split = self.model, self.model.model_ctx.device, self._split(samples.tokens)
         batch: FusedBatch | EncoderBatch
         if isinstance(samples, DecoderMicroBatch):
-            batch, ids = FusedBatch(samples, self._recipe, device, self.training), samples.inputs.flatten()
+            batch = self._kernels.decoder_batch(samples, self._recipe, device, self.training)
+            ids = samples.inputs.flatten()
         else:
-            batch = EncoderBatch(samples, model.model_ctx.config.segments, self._recipe, device, self.training)
+            segments = model.model_ctx.config.segments
+            batch = self._kernels.encoder_batch(samples, segments, self._recipe, device, self.training)
             ids = batch.ids
 
         self._ops.split = split
         if model.stage.last and isinstance(samples, DecoderMicroBatch):
             vocab = model.model_ctx.config.vocab
-            self._ops.loss = FusedCrossEntropy(samples.targets.flatten(), vocab, model.head.ids, split, loss_grad)
-        outputs: torch.Tensor = model(ids.to(device, non_blocking=True) if hidden is None else hidden, batch)
+            self._ops.loss = self._kernels.loss(samples.targets.flatten(), vocab, model.head.ids, split, loss_grad)
+        outputs: torch.Tensor = model(upload(ids, device) if hidden is None else hidden, batch)
         if model.stage.last and isinstance(batch, EncoderBatch):
             return self._encoder_losses(outputs, batch, loss_grad)
         return outputs
@@ -80,7 +99,7 @@ class ModelChunk(torch.nn.Module):
         mlm_loss = torch.zeros_like(task_loss)
         if "mask" in model_ctx.config.tasks:
             undivided = SequenceParallel(model_ctx.group, len(batch.originals), divided=False)
-            self._ops.loss = FusedCrossEntropy(batch.originals, model_ctx.config.vocab, head.ids, undivided, loss_grad)
+            self._ops.loss = self._kernels.loss(batch.originals, model_ctx.config.vocab, head.ids, undivided, loss_grad)
             mlm_loss = head.mask_logits(states[batch.masked_rows])
         return torch.stack([mlm_loss, task_loss])
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import ctypes
-from ctypes import POINTER, c_float, c_int64, c_void_p
+from ctypes import POINTER, c_float, c_int64, c_uint64, c_void_p
 from functools import cache
 from pathlib import Path
 
 import torch
 
 from mtnlg.native import builds
+from mtnlg_train.layers.dropout import HEAD_STEP, Mask
 
 _FOLDER = Path(__file__).parent
 
@@ -29,13 +30,28 @@ class _Matmul(ctypes.Structure):
     )
 
 
+class _Dropout(ctypes.Structure):
+    _fields_ = (
+        ("seeds", c_void_p),
+        *((name, c_uint64) for name in ("site", "head_step")),
+        ("threshold", c_int64),
+        ("gain", c_float),
+    )
+
+    @classmethod
+    def of(cls, mask: Mask | None) -> _Dropout:
+        assert mask is None or mask.seeds.is_contiguous()
+        return cls() if mask is None else cls(mask.seeds.data_ptr(), mask.site, HEAD_STEP, mask.threshold, mask.gain)
+
+
 class _Attention(ctypes.Structure):
     _fields_ = (
         *((name, _Matrix) for name in ("query", "key", "value", "output")),
         *((name, _Matrix) for name in ("grad_output", "grad_query", "grad_key", "grad_value")),
-        *((name, c_void_p) for name in ("logsumexp", "first", "scratch")),
+        *((name, c_void_p) for name in ("logsumexp", "first", "slopes", "scratch")),
         *((name, c_int64) for name in ("sequences", "length", "heads", "kv_heads", "head_size", "threads", "bf16")),
         ("scale", c_float),
+        ("dropout", _Dropout),
     )
 
 
@@ -48,6 +64,7 @@ class NativeKernels:
         library.matmul.argtypes = [POINTER(_Matmul), c_void_p, c_int64]
         library.gelu_tanh.argtypes = [*[c_void_p] * 3, *[c_int64] * 3]
         library.exponentiate.argtypes = [*[c_void_p] * 3, *[c_int64] * 4]
+        library.drop.argtypes = [c_void_p, c_void_p, POINTER(_Dropout), *[c_int64] * 4]
         library.attention_scratch.argtypes = [c_int64, c_int64]
         library.matmul_scratch.restype = library.attention_scratch.restype = c_int64
         library.matmul_depth.restype = c_int64
@@ -80,6 +97,14 @@ class NativeKernels:
         self._library.gelu_tanh(inputs.data_ptr(), pointer, result.data_ptr(), *sizes)
         return result
 
+    def dropout(self, values: torch.Tensor, mask: Mask) -> torch.Tensor:
+        """`mask.apply`, for contiguous values."""
+        result, rows = torch.empty_like(values), values.shape[:-1].numel()
+        assert rows == mask.seeds.numel()
+        sizes = rows, values.shape[-1], values.dtype == torch.bfloat16, torch.get_num_threads()
+        self._library.drop(values.data_ptr(), result.data_ptr(), _Dropout.of(mask), *sizes)
+        return result
+
     def exponentiate(self, logits: torch.Tensor, tops: torch.Tensor) -> torch.Tensor:
         """Replace contiguous logits by exp(logit - its row's maximum), and return each row's sum."""
         sums = torch.empty(len(logits))
@@ -88,7 +113,13 @@ class NativeKernels:
         return sums
 
     def attention(
-        self, tensors: list[torch.Tensor], logsumexp: torch.Tensor, first: torch.Tensor, scale: float
+        self,
+        tensors: list[torch.Tensor],
+        logsumexp: torch.Tensor,
+        first: torch.Tensor,
+        scale: float,
+        alibi_slopes: tuple[float, ...] = (),
+        mask: Mask | None = None,
     ) -> None:
         """Fill the last of query, key, value and output; or, where their gradients follow, the last three of those.
 
@@ -98,7 +129,9 @@ class NativeKernels:
         scratch, threads = self._scratch_for(self._library.attention_scratch(length, head_size))
         matrices = (_Matrix * 8)(*(_Matrix(tensor.data_ptr(), tensor.stride(0), 1) for tensor in tensors))
         sizes = sequences, length, heads, tensors[1].shape[1], head_size, threads, tensors[0].dtype == torch.bfloat16
-        args = _Attention(*matrices, logsumexp.data_ptr(), first.data_ptr(), scratch, *sizes, scale)
+        slopes = (c_float * heads)(*alibi_slopes)
+        pointers = logsumexp.data_ptr(), first.data_ptr(), ctypes.addressof(slopes) if alibi_slopes else None, scratch
+        args = _Attention(*matrices, *pointers, *sizes, scale, _Dropout.of(mask))
         (self._library.attention_forward if len(tensors) == 4 else self._library.attention_backward)(ctypes.byref(args))
 
 

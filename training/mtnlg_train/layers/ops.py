@@ -36,12 +36,17 @@ class FusedOps(PlainDropout):
     def norm(
         self, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, spec: NormSpec
     ) -> torch.Tensor:
-        function = partial(super().norm, spec=spec)
+        function = partial(self._normalize, spec=spec)
         normed = function(hidden, weight, bias)
         if self._recompute == "selective":  # From clones: ZeRO-3 frees a parameter outside its module's passes.
             clones = (None if tensor is None else tensor.detach().clone() for tensor in (weight, bias))
             vars(normed)["recompute"] = normed._version, RecomputeSpec(function, (hidden, *clones))
         return normed
+
+    def _normalize(
+        self, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, spec: NormSpec
+    ) -> torch.Tensor:
+        return super().norm(hidden, weight, bias, spec)
 
     def activation(self, inputs: torch.Tensor, kind: str, gated: bool) -> torch.Tensor:
         function = partial(self._activate, kind=kind, gated=gated)

@@ -34,6 +34,14 @@ class SequenceParallel:
     def gather(self, local: torch.Tensor) -> torch.Tensor:
         return self.group.all_gather(local).flatten(0, 1)[: self.tokens] if self.divided else local
 
+    def start_gather(self, local: torch.Tensor) -> Callable[[], torch.Tensor]:
+        """Starts `gather`. Returns a function that waits for the result."""
+        if not self.divided:
+            return lambda: local
+        assert isinstance(self.group, DistributedGroup)
+        wait = self.group.start_gather(local)
+        return lambda: wait().flatten(0, 1)[: self.tokens]
+
     def start_reduce(self, partial: torch.Tensor) -> Callable[[], torch.Tensor]:
         """Starts an all-reduce, or if `divided` a reduce-scatter. Returns a function that waits for the result."""
         if self.group.size == 1:

@@ -9,8 +9,11 @@ from dataclasses import dataclass
 import torch
 
 from mtnlg.model.linear import ModelContext
+from mtnlg.parallel import regions
 from mtnlg.parallel.groups import TensorGroup
 from mtnlg.parallel.sharding import ShardSlice
+from mtnlg.weights.base import CHUNK_ELEMENTS, Weights
+from mtnlg.weights.scratch import Scratch
 from mtnlg_train.parallel.master_weights import FlatState
 
 
@@ -36,9 +39,6 @@ class FlatPartition:
     def __init__(self, model_ctx: ModelContext, fragments: dict[str, ParamFragment], data_group: TensorGroup) -> None:
         self._model_ctx, self._fragments, self._group = model_ctx, fragments, data_group
 
-    def holds(self, name: str) -> bool:
-        return bool(self._fragments[name].elements)
-
     def flat_ranges(self) -> Iterator[FlatRange]:
         for name, fragment in self._fragments.items():
             shard = self._model_ctx.shard(name)
@@ -60,9 +60,18 @@ class FlatPartition:
         self._group.all_reduce(whole.view(torch.int32))  # As integers, every bit survives, even of -0.0.
         return whole.view(shape)
 
-    def write(self, name: str, flat: FlatState, shard: torch.Tensor) -> None:
-        elements = self._fragments[name].elements
-        flat[self._flat_slice(name)] = shard.flatten()[elements.start : elements.stop]
+    def load(self, flat: FlatState, weights: Weights, state: str) -> None:
+        """Fills `flat`. It reads, or generates, only the rows that this rank holds a part of."""
+        scratch = Scratch()
+        for part in self.flat_ranges():
+            region, start, stop = part.shard_slice.region, part.flat.start, part.flat.stop
+            row, origin = regions.volume(region[1:]), start - part.first  # Where the slice would begin in `flat`.
+            rows = region[0][part.first // row : -((origin - stop) // row)]
+            for chunk in regions.row_chunks(regions.with_axis(region, 0, rows), CHUNK_ELEMENTS):
+                values = weights.read(part.name, chunk, state, scratch).flatten()
+                at = origin + (chunk[0].start - region[0].start) * row
+                wanted = slice(max(start, at), min(stop, at + len(values)))
+                flat[wanted] = values[wanted.start - at : wanted.stop - at].float()
 
     def _flat_slice(self, name: str) -> slice:
         fragment = self._fragments[name]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -18,17 +18,24 @@ _Transfer = tuple[torch.Tensor, dist.Work]
 
 
 def run_pipeline(
-    zero: Zero, groups: ProcessGroups, micro_batches: Sequence[MicroBatch], factors: Sequence[float] | None
+    zero: Zero,
+    groups: ProcessGroups,
+    micro_batches: Sequence[MicroBatch],
+    factors: Sequence[float] | None,
+    after_micro_batch: Callable[[], None],
 ) -> torch.Tensor:
     """Each term's sum of losses, or 0 on a rank without the head. `factors` weigh them for the backward pass."""
     actions = pipeline_order(groups.layout.pp, len(zero.chunks), groups.pp_rank, len(micro_batches))
     for chunk in zero.chunks:
         chunk.train(factors is not None)
     run = _PipelineRun(zero, groups, micro_batches, factors)
+    final = Kind.BACKWARD if zero.chunks[0].model.stage.first else Kind.SEND_GRADIENT
     with torch.set_grad_enabled(factors is not None):
         for action in actions:
             if factors is not None or action.kind in FORWARD_KINDS:
                 run.execute(action)
+                if action.kind is final and action.chunk == 0:
+                    after_micro_batch()
     run.await_sends(0)
     return run.loss
 
@@ -86,7 +93,7 @@ class _PipelineRun:
     def _backward(self, action: Action) -> None:
         hidden, output = self._passes.pop(action)
         grad = None if self._zero.chunks[action.chunk].model.stage.last else self._await_receive(action)
-        self._zero.backward(output, grad, action.chunk == 0 and action.micro_batch == len(self._micro_batches) - 1)
+        self._zero.backward(output, grad, action.micro_batch == len(self._micro_batches) - 1)
         if hidden is not None:
             assert hidden.grad is not None
             self._to_send[action._replace(kind=Kind.SEND_GRADIENT)] = hidden.grad

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -14,7 +15,8 @@ from mtnlg.parallel.layout import ParallelLayout
 class ProcessGroups:
     """Ranks count along tp first, then dp, then pp, so that a tensor-parallel group stays inside a host."""
 
-    def __init__(self, layout: ParallelLayout, device: torch.device) -> None:
+    def __init__(self, layout: ParallelLayout, device: torch.device, timeout: timedelta | None = None) -> None:
+        self._timeout = timeout  # A subgroup does not inherit the world's.
         self.layout, self.device, self.rank = layout, device, dist.get_rank()
         self.ranks = torch.arange(layout.ranks).view(layout.pp, layout.dp, layout.tp)
         self.pp_rank, self.dp_rank, self.tp_rank = (self.ranks == self.rank).nonzero()[0].tolist()
@@ -29,7 +31,7 @@ class ProcessGroups:
 
     def group_of(self, members: torch.Tensor) -> dist.ProcessGroup | None:
         """Make a group of each row, and return this rank's. All ranks must call this together."""
-        group: dist.ProcessGroup | None = dist.new_subgroups_by_enumeration(members.tolist())[0]
+        group: dist.ProcessGroup | None = dist.new_subgroups_by_enumeration(members.tolist(), self._timeout)[0]
         return group
 
     def gather(self, value: Any) -> list[Any]:

@@ -44,7 +44,7 @@ class ReplicatedGrads:
 
     For a `partial` parameter, each tensor rank has seen only some tokens, so the gradients are summed. The others'
     differ only by rounding: with three or more data ranks, the order of their sum depends on an element's offset in
-    the flat buffer. An all-reduce with max makes those equal.
+    the flat buffer, and some of a GPU's kernels add in any order. An all-reduce with max makes those equal.
     """
 
     def __init__(
@@ -60,7 +60,8 @@ class ReplicatedGrads:
         self._all_reduces: list[_AllReduce] = []
         if layout.tp > 1:
             stage = DistributedGroup(groups.group_of(groups.ranks.flatten(1)))
-            by_max = [name for name in names if name not in partial and layout.dp > 2]
+            may_differ = layout.dp > 2 or groups.device.type != "cpu"
+            by_max = [name for name in names if name not in partial and may_differ]
             reductions: dict[Reduction, Sequence[str]] = {"sum": partial, "max": by_max}
             for reduction, chosen in reductions.items():
                 size, offsets = 0, {}

@@ -11,6 +11,7 @@ import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, Protocol
 from unittest import mock
@@ -29,6 +30,7 @@ from mtnlg_train.config.buffer_sizes import BUCKET_ELEMENTS
 from mtnlg_train.config.recipe import Recipe
 from mtnlg_train.layers.model_chunk import ModelChunk
 from mtnlg_train.parallel.flat_partition import ParamFragment
+from mtnlg_train.parallel.grad_buckets import GradBuckets
 from mtnlg_train.parallel.master_weights import FlatState, SplitMaster
 from mtnlg_train.parallel.optimizer import VECTOR_ELEMENTS
 from mtnlg_train.parallel.process_groups import ProcessGroups
@@ -53,7 +55,8 @@ class Zero(Protocol):
 
     def forward(self, chunk: int, *inputs: Any) -> torch.Tensor: ...
 
-    def backward(self, output: torch.Tensor, gradient: torch.Tensor | None, ends_step: bool) -> None: ...
+    def backward(self, output: torch.Tensor, gradient: torch.Tensor | None, is_last: bool) -> None:
+        """`is_last`: whether this is its chunk's last backward pass of the step."""
 
     def step(self, update: Update) -> None:
         """Reduce the gradients over the data ranks and call `update`. If they are not finite, all ranks may skip it."""
@@ -87,7 +90,8 @@ class _DelegateOptimizer(torch.optim.Optimizer):
     update: Update
 
     def __init__(self, parameters: dict[str, nn.Parameter]) -> None:
-        super().__init__(parameters.values(), {"lr": 0.0})
+        # One of an odd size goes last. It would misalign those after it, and cuBLAS chooses kernels by alignment.
+        super().__init__(sorted(parameters.values(), key=lambda each: each.numel() % 8 > 0), {"lr": 0.0})
 
     def step(self, closure: Any = None) -> Any:
         self.update(self.param_groups[0]["params"][0].grad)
@@ -118,13 +122,18 @@ class _Zero1:
         )
         (master,), (gradients,) = flat.fp32_groups_flat_partition, flat.fp32_groups_gradients
         self._fragments = {name: _flat_fragment(parameter) for name, parameter in self.parameters.items()}
-        for parameter, gradient in zip(self.parameters.values(), gradients, strict=True):
+        for parameter, gradient in zip(flat.bf16_groups[0], gradients, strict=True):
             vars(parameter)["main_grad"] = gradient.view(parameter.shape)
             vars(parameter)["_hp_mapping"] = None  # It pins the old master.
-            parameter.register_post_accumulate_grad_hook(_add_to_main_grad)
+        places, self._in_last_pass = {}, False
+        for name, parameter in self.parameters.items():
+            parameter.register_post_accumulate_grad_hook(partial(self._accumulate, name))
+            start = vars(parameter)["main_grad"].storage_offset()
+            places[name] = range(start, start + parameter.numel())
         self.master = _smallest_master(master, flat.bf16_partitioned_groups[0][groups.dp_rank].data, recipe.offload)
         config, pp = self.chunks[0].model.model_ctx.config, groups.layout.pp
-        self._tied = [p for name, p in self.parameters.items() if tied_across_stages(config, name, pp)]
+        self._tied = [name for name in self.parameters if tied_across_stages(config, name, pp)]
+        self._buckets = GradBuckets(flat.fp32_groups_gradients_flat[0], places, self._tied, groups.data_group)
         if tied_across_stages(config, HEAD_OUTPUT, pp):
             self._embedding_group = groups.group_of(groups.ranks[[0, -1]].flatten(1).T)
 
@@ -135,16 +144,14 @@ class _Zero1:
         output: torch.Tensor = self.chunks[chunk](*inputs)
         return output
 
-    def backward(self, output: torch.Tensor, gradient: torch.Tensor | None, ends_step: bool) -> None:
+    def backward(self, output: torch.Tensor, gradient: torch.Tensor | None, is_last: bool) -> None:
+        self._in_last_pass = is_last
         output.backward(gradient)
 
     def step(self, update: Update) -> None:
         (whole,), (local,) = self._flat.fp32_groups_gradients_flat, self._flat.fp32_groups_gradient_flat_partition
         self._sum_tied_gradients()
-        if self._groups.layout.dp > 1 and whole.is_cuda:
-            dist.reduce_scatter_tensor(local, whole, group=self._groups.data_group)
-        else:
-            self._groups.data.all_reduce(whole)  # gloo's reduce-scatter is this too, on a copy.
+        self._buckets.finish()
         update(local)
         self.publish_master()
         whole.zero_()
@@ -163,9 +170,17 @@ class _Zero1:
     def gathered(self, name: str) -> AbstractContextManager[object]:
         return nullcontext()
 
+    def _accumulate(self, name: str, parameter: torch.Tensor) -> None:
+        """Autograd calls this once in a pass, after all of the parameter's uses, also if they added their own."""
+        if parameter.grad is not None:
+            vars(parameter)["main_grad"].add_(parameter.grad)
+            parameter.grad = None
+        if self._in_last_pass:
+            self._buckets.complete(name)
+
     def _sum_tied_gradients(self) -> None:
-        for parameter in self._tied:
-            dist.all_reduce(vars(parameter)["main_grad"], group=self._embedding_group)
+        for name in self._tied:
+            dist.all_reduce(vars(self.parameters[name])["main_grad"], group=self._embedding_group)
 
 
 class _Zero2:
@@ -195,9 +210,9 @@ class _Zero2:
         output: torch.Tensor = self._engine(*inputs)
         return output
 
-    def backward(self, output: torch.Tensor, gradient: torch.Tensor | None, ends_step: bool) -> None:
+    def backward(self, output: torch.Tensor, gradient: torch.Tensor | None, is_last: bool) -> None:
         # Left to count micro-batches itself, DeepSpeed goes wrong when the batch changes.
-        self._engine.set_gradient_accumulation_boundary(ends_step)
+        self._engine.set_gradient_accumulation_boundary(is_last)
         self._engine.backward(output)
 
     def step(self, update: Update) -> None:
@@ -216,7 +231,8 @@ class _Zero2:
         return build()
 
     def _options(self, recipe: Recipe) -> dict[str, Any]:
-        return {"compute_grad_norm": recipe.offload}  # Offload insists on it.
+        # Offload insists on the norm. ZeRO-3 overlaps by default.
+        return {"compute_grad_norm": recipe.offload, "overlap_comm": self._groups.device.type == "cuda"}
 
     def _master(self) -> torch.Tensor:
         master: torch.Tensor = self._flat.single_partition_of_fp32_groups[0]
@@ -285,12 +301,6 @@ def _smallest_master(master: torch.Tensor, working: torch.Tensor, offload: bool)
         master.data = master.new_empty(0)
         return SplitMaster(working)
     return master.detach()
-
-
-def _add_to_main_grad(parameter: torch.Tensor) -> None:
-    if parameter.grad is not None:
-        vars(parameter)["main_grad"].add_(parameter.grad)
-        parameter.grad = None
 
 
 def _flat_fragment(parameter: nn.Parameter) -> ParamFragment:

@@ -146,7 +146,7 @@ class MemoryModel(MicroBatchShape):
         recipe, widths, hidden = self.recipe, self.widths, self.config.hidden
         layers, on_gpu = widths.layers.values(), self.device == "cuda"
         predicted = self.tokens * predicted_fraction(self.config, recipe)
-        rows = min(predicted, head_rows(widths.vocab))
+        rows = min(predicted, head_rows(widths.vocab, self.device))
         logits = rows * widths.vocab * self.element
         head = logits + 2 * self.tokens * hidden * self.element
         total = max(self.layer_workspace, head * held.last)

@@ -3,6 +3,7 @@
 #include <omp.h>
 
 #include "attention_matmuls.h"
+#include "dropout.h"
 #include "elements.h"
 #include "functions.h"
 
@@ -11,9 +12,11 @@ typedef struct {
     Matrix query, key, value, output, grad_output, grad_query, grad_key, grad_value;
     float *logsumexp;  // [sequences, heads, length], to base 2.
     const int32_t *first;  // [sequences, length], non-decreasing.
+    const float *slopes;  // ALiBi's, for each head; or NULL.
     float *scratch;
     int64_t sequences, length, heads, kv_heads, head_size, threads, bf16;
     float scale;
+    Dropout dropout;
 } Attention;
 
 // One thread's copies of one head, filled up with zeros to whole tiles.
@@ -98,6 +101,20 @@ static void mask_scores(Block block, int64_t row, float *scores) {
     for (int64_t j = block.start + row + 1 - block.first_key; j < block.keys; j++) scores[j] = -INFINITY;
 }
 
+// The scores are yet to be multiplied by `gain`.
+static void add_alibi(Block block, int64_t row, float slope, float gain, float *scores) {
+    const int64_t own = block.start + row - block.first_key;
+    const Floats step = splat(slope * LOG2_E / gain);
+    for (int64_t j = 0; j < block.keys; j += LANES)
+        store(scores + j, multiply_add(to_floats(lane_numbers() + (int32_t)(j - own)), step, load(scores + j)));
+}
+
+static void drop_weights(Dropout dropout, Block block, int64_t token, int64_t head, float *weights) {
+    const uint64_t state = row_state(&dropout, token, head);
+    for (int64_t j = 0; j < block.keys; j += LANES)
+        store(weights + j, load(weights + j) * dropout_factors(&dropout, state, block.first_key + j));
+}
+
 static void pack_keys(const Attention *args, float *words, Matrix source, int64_t token, int64_t kv, Matrix rows,
                       float *panels) {
     load_head(args, source, token, kv, args->length, 1, rows);
@@ -118,6 +135,7 @@ static void forward(const Attention *args, Work work, int64_t sequence, int64_t 
         float sums[BLOCK];
         for (int64_t i = 0; i < block.rows; i++) {
             float *scores = from(work.scores, i, 0).values;
+            if (args->slopes) add_alibi(block, i, args->slopes[head], gain, scores);
             mask_scores(block, i, scores);
             Floats top = splat(-INFINITY), sum = {0};
             for (int64_t j = 0; j < block.keys; j += LANES) top = maximum(top, load(scores + j));
@@ -129,6 +147,7 @@ static void forward(const Attention *args, Work work, int64_t sequence, int64_t 
             }
             sums[i] = sum_lanes(sum)[0];
             logsumexp[start + i] = top[0] + log2f(sums[i]);
+            if (args->dropout.seeds) drop_weights(args->dropout, block, token + start + i, head, scores);
         }
         multiply(work.words, work.scores, right_from(work.words, work.values, block.first_key), TILE_COLUMNS,
                  block.rows, block.keys, size, false, work.result);
@@ -155,12 +174,15 @@ static void backward_block(const Attention *args, Work work, int64_t sequence, i
     for (int64_t i = 0; i < block.rows; i++) {
         float *scores = from(work.scores, i, 0).values, *grads = from(work.score_grads, i, 0).values;
         const float mean = dot(from(work.grads, i, 0).values, from(work.result, i, 0).values, work.result.row);
+        if (args->slopes) add_alibi(block, i, args->slopes[head], gain, scores);
         mask_scores(block, i, scores);
+        if (args->dropout.seeds) drop_weights(args->dropout, block, token + i, head, grads);
         for (int64_t j = 0; j < block.keys; j += LANES) {
             const Floats weight = power_of_two(load(scores + j) * gain - logsumexp[i]);
             store(scores + j, weight);
             store(grads + j, weight * (load(grads + j) - mean));
         }
+        if (args->dropout.seeds) drop_weights(args->dropout, block, token + i, head, scores);
     }
     multiply(work.words, work.score_grads, right_from(work.words, work.keys, block.first_key), TILE_COLUMNS, block.rows,
              block.keys, size, false, work.result);

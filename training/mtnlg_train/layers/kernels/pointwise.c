@@ -1,6 +1,7 @@
-// The two element-wise passes that cost most in torch, on contiguous fp32 or bf16.
+// The element-wise passes that cost most in torch, on contiguous fp32 or bf16.
 #include <math.h>
 
+#include "dropout.h"
 #include "elements.h"
 #include "functions.h"
 
@@ -23,6 +24,19 @@ EXPORT void gelu_tanh(const void *inputs, const void *grad_output, void *result,
             write_at(result, at, count - at, bf16,
                      grad_output ? read_at(grad_output, at, count - at, bf16, 0) * gelu_tanh_grad(x)
                                  : activate(GELU_TANH, x));
+        }
+    }
+}
+
+EXPORT void drop(const void *inputs, void *result, const Dropout *dropout, int64_t rows, int64_t columns, int64_t bf16,
+                 int64_t threads) {
+#pragma omp parallel for num_threads(threads) if (rows * columns > 8 * RUN)
+    for (int64_t row = 0; row < rows; row++) {
+        const Dropout own = *dropout;  // A copy, which the stores cannot change.
+        const uint64_t state = row_state(&own, row, 0);
+        for (int64_t column = 0; column < columns; column += LANES) {
+            const int64_t at = row * columns + column, left = columns - column;
+            write_at(result, at, left, bf16, read_at(inputs, at, left, bf16, 0) * dropout_factors(&own, state, column));
         }
     }
 }

@@ -1,0 +1,1 @@
+"""The trainer's layers on a GPU: Triton kernels, where torch has none as good."""
