@@ -38,12 +38,12 @@ def self_check(host: Host, width: str, precision: str, tp: int = 1, pp: int = 1)
     """Two layers hold every kernel and every shape that the whole model has."""
     config = ModelConfig(**shape(width, host.is_toy, layers=pp if host.is_toy else 2))
     # Several checks share a GPU, so none may take all of its memory.
-    small = {"step_tokens": 16 if host.is_toy else 512, "threads": CHECK_THREADS * tp * pp}
-    small |= {} if config.is_encoder else {"cache_tokens": 256 if host.is_toy else 4096}
+    small = {"step_tokens": 512, "threads": CHECK_THREADS * tp * pp}
+    small |= {} if config.is_encoder else {"cache_tokens": 4096}
     with _engine(host, config, precision, True, tp=tp, pp=pp, **small) as client:
         try:
             with redirect_stdout(said := StringIO()):
-                check_engine(client, config)
+                check_engine(client, config, _TOY.streams if host.is_toy else 16)
         finally:
             print(said.getvalue(), end="")
     return "; ".join(" ".join(line.split()) for line in said.getvalue().splitlines() if " error " in line)
@@ -82,14 +82,14 @@ def _llama(host: Host) -> ModelConfig:
 
 @contextmanager
 def _engine(
-    host: Host, config: ModelConfig, precision: str, checked: bool = False, **settings: Any
+    host: Host, config: ModelConfig, precision: str, checked: bool = False, pp: int = 1, **settings: Any
 ) -> Iterator[EngineClient]:
     settings["quantize" if precision.startswith("int") else "dtype"] = precision
     if host.is_toy:
-        settings = {"step_tokens": 16, "cache_tokens": 64} | settings
-        settings |= {"overlap": True} if not checked else {}  # As on a GPU.
+        settings["step_tokens"] = 16
+        settings |= {} if config.is_encoder else {"cache_tokens": 64, "overlap": pp == 1}  # As on a GPU.
     source, began = ModelSource(host.scratch, "dummy", config), time.perf_counter()
-    deployment = plan_deployment(source, read_settings(backend="cuda", **settings), self_check=checked)
+    deployment = plan_deployment(source, read_settings(backend="cuda", pp=pp, **settings), self_check=checked)
     with closing((InprocClient if deployment.settings.ranks == 1 else MultiprocClient)(deployment)) as client:
         print(f"Loaded in {time.perf_counter() - began:.0f} s: {client.ready.description}")
         yield client

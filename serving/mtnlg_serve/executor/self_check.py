@@ -30,7 +30,7 @@ def run_self_check(deployment: Deployment, peers: Sequence[Peer] = ()) -> None:
         check_engine(client, deployment.source.config)
 
 
-def check_engine(client: EngineClient, config: ModelConfig) -> None:
+def check_engine(client: EngineClient, config: ModelConfig, streams: int = _STREAMS) -> None:
     """Print the errors and the speed. Raises if the back end is wrong."""
     ready, report = client.ready, client.ready.check
     assert report, "the deployment did not ask for a check"
@@ -50,7 +50,7 @@ def check_engine(client: EngineClient, config: ModelConfig) -> None:
             "Try --pp 1, or another --backend."
         )
     unit, measure = ("text", _encoder_tokens_per_second) if config.is_encoder else ("stream", _tokens_per_second)
-    for at_once in (1, _STREAMS):
+    for at_once in (1, streams):
         speed = measure(client, report["texts"][0], at_once)
         _show(f"{at_once} {unit}{'s' * (at_once > 1)}", f"{speed:,.1f} tokens/s")
     print("The self-check passed.")
