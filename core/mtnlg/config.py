@@ -18,8 +18,8 @@ from pydantic import (
 )
 
 ActivationName = Literal["gelu", "gelu_tanh", "relu", "relu2", "silu"]
-# An encoder's heads: masked words, whether a sentence follows another, an answer's span, and labels.
-Task = Literal["mask", "pair", "span", "classify"]
+# An encoder's heads: masked words, whether a sentence follows another, an answer's span, a text's label, each token's.
+Task = Literal["mask", "pair", "span", "classify", "tag"]
 OutputActivation = Literal["identity", "sigmoid", "tanh"]
 PoolingMode = Literal["cls", "max", "mean", "mean_sqrt_len", "weighted_mean", "last_token"]
 
@@ -54,7 +54,10 @@ FAMILY_PARTS: dict[str, dict[str, Any]] = {
         "tied_head": False,
     },
 }
-_ENCODER_ONLY = ("segments", "tasks", "pooler", "labels", "multi_label", "pooling", "cross_encoder")
+_ENCODER_ONLY = (
+    *("segments", "tasks", "pooler", "labels", "multi_label", "pooling", "cross_encoder"),
+    *("relative_bias", "pad_id"),
+)
 _DECODER_ONLY = (
     *("parallel_residual", "window", "generation", "experts", "qk_norm", "output_norms"),
     *("embedding_norm", "embedding_size"),
@@ -181,6 +184,8 @@ class ModelConfig(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
     dense_layers: tuple[NonNegativeInt, ...] = ()  # Layers with one MLP in place of experts.
 
     segments: NonNegativeInt = 0
+    relative_bias: bool = False  # MPNet's: a trained bias on the scores, by distance, which all layers share.
+    pad_id: NonNegativeInt | None = None  # transformers numbers RoBERTa's and MPNet's positions from the next.
     tasks: tuple[Task, ...] = ()
     pooler: Literal["tanh", "relu"] | None = None  # A layer on the first token, which pair and classify read.
     labels: tuple[str, ...] = ()  # A single one names a regression's score.
@@ -235,8 +240,10 @@ class ModelConfig(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
             raise ValueError(f"the {self.family} family does not take {given[0]}")
         if self.is_encoder and (self.positions, self.kv_heads) != ("learned", self.heads):
             raise ValueError("the bert family has learned positions, and as many kv_heads as heads")
-        if ("classify" in self.tasks) != bool(self.labels) or (self.multi_label and not self.labels):
-            raise ValueError("labels and the task classify go together")
+        if len({"classify", "tag"}.intersection(self.tasks)) != bool(self.labels):
+            raise ValueError("labels go together with one of the tasks classify and tag")
+        if self.multi_label and "classify" not in self.tasks:
+            raise ValueError("multi_label needs labels and the task classify")
         if len(set(self.labels)) < len(self.labels):
             raise ValueError("labels must all differ")
         if self.pooler is None and {"pair", "classify"}.intersection(self.tasks):

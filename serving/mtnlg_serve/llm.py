@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
     from mtnlg_serve.tasks.bulk import LikelihoodsReply
     from mtnlg_serve.tasks.classify import ClassifyReply
+    from mtnlg_serve.tasks.entities import EntitiesReply
     from mtnlg_serve.tasks.fill_mask import FillMaskReply
     from mtnlg_serve.tasks.rerank import RerankReply
     from mtnlg_serve.tasks.rounds import Steps
@@ -96,7 +97,7 @@ class LLM:
 
     @property
     def labels(self) -> list[str]:
-        """The labels that `classify` chooses among."""
+        """The labels that `classify` or `entities` chooses among."""
         return list(self._input_processor.config.labels)
 
     def __repr__(self) -> str:
@@ -184,12 +185,16 @@ class LLM:
         """An encoder's labels for each text, or for each pair."""
         return self._task("classify", texts=_as_batch(texts), second_texts=_as_batch(second_texts), truncate=truncate)
 
+    def entities(self, texts: str | Sequence[str], **options: Any) -> EntitiesReply:
+        """The entities in each text, of any length. The options are the route's, such as `aggregation_strategy`."""
+        return self._task("entities", texts=_as_batch(texts), **options)
+
     def rerank(self, query: str, documents: Sequence[str | Mapping[str, Any]], **options: Any) -> RerankReply:
         """A cross-encoder's ranking of the documents, the best first. The options are the route's, such as `top_n`."""
         return self._task("rerank", query=query, documents=_as_batch(documents), **options)
 
     def fill_mask(self, texts: str | Sequence[str], *, top_k: int = 5) -> FillMaskReply:
-        """An encoder's likeliest tokens for each `[MASK]`."""
+        """An encoder's likeliest tokens for each `[MASK]`, or the model's own mask token."""
         return self._task("fill-mask", texts=_as_batch(texts), top_k=top_k)
 
     def embed(

@@ -1,4 +1,4 @@
-"""The BERT family beside transformers: every head, both norm placements, and the way back."""
+"""Encoders' configs and older files, beside transformers. Their results are compared in model_types/."""
 
 import json
 
@@ -11,95 +11,38 @@ from mtnlg.config import ModelConfig, Pooling
 from mtnlg.errors import MtnlgError
 from mtnlg.huggingface.config import from_fields
 from mtnlg.loader import find_model
-from mtnlg.model.attention import BidirectionalBatch
-from mtnlg.model.linear import ModelContext
-from mtnlg.model.transformer import Model
 from mtnlg.parallel.sharding import parameter_count
 from mtnlg.presets import PRESETS
 from mtnlg_convert.conversion import convert
-from support.tiny import save_hf_bert
-
-LENGTHS = [7, 23, 23, 4]
-LABELS = {"id2label": {0: "low", 1: "middle", 2: "high"}}
-CASES = [
-    ("bert", "ForPreTraining", {}),
-    ("bert", "ForMaskedLM", {"tie_word_embeddings": False, "hidden_act": "gelu_new"}),
-    ("bert", "ForQuestionAnswering", {"layer_norm_eps": 0.1}),
-    ("bert", "ForSequenceClassification", LABELS),
-    ("bert", "Model", {}),
-    ("megatron-bert", "ForPreTraining", {}),
-    ("megatron-bert", "ForSequenceClassification", {"num_labels": 1}),
-    ("distilbert", "ForMaskedLM", {}),
-    ("distilbert", "ForQuestionAnswering", {}),
-    ("distilbert", "ForSequenceClassification", LABELS),
-    ("distilbert", "Model", {}),
-]
-MASK = torch.arange(max(LENGTHS)) < torch.tensor(LENGTHS)[:, None]
-IDS = torch.randint(5, 401, MASK.shape, generator=torch.Generator().manual_seed(1))
-SEGMENTS = (torch.arange(max(LENGTHS)) >= torch.tensor(LENGTHS)[:, None] // 2).long()
+from support.model_types import ENCODERS, save_encoder
+from support.tiny import load_quietly, save_hf_bert
 
 
-@torch.no_grad()
-def ours(folder):
-    source = find_model(folder)
-    model = Model(ModelContext(source.config)).load(source.weights())
-    batch, head = BidirectionalBatch(LENGTHS, SEGMENTS[MASK]), model.head
-    states = model(IDS[MASK], batch)
-    readers = {
-        "mask": lambda: head.mask_logits(states),
-        "pair": lambda: head.pair(head.pooled(states[batch.first_rows])),
-        "span": lambda: head.span(states),
-        "classify": lambda: head.classify(head.pooled(states[batch.first_rows])),
-    }
-    return {task: readers[task]() for task in source.config.tasks} or {"states": states}
-
-
-@torch.no_grad()
-def theirs(model):
-    segments = {} if model.config.model_type == "distilbert" else {"token_type_ids": SEGMENTS}
-    out = model(IDS, attention_mask=MASK.long(), **segments)
-    if "prediction_logits" in out:
-        return {"mask": out.prediction_logits[MASK], "pair": out.seq_relationship_logits}
-    if "start_logits" in out:
-        return {"span": torch.stack([out.start_logits[MASK], out.end_logits[MASK]], 1)}
-    if "logits" in out:
-        return {"mask": out.logits[MASK]} if out.logits.ndim == 3 else {"classify": out.logits}
-    return {"states": out.last_hidden_state[MASK]}
+def tensors(folder):
+    weights = find_model(folder).weights()
+    return {name: weights.read(name) for name in weights.table}
 
 
 def edit_json(path, **fields):
     path.write_text(json.dumps(json.loads(path.read_text()) | fields))
 
 
-@pytest.mark.parametrize(("kind", "head", "fields"), CASES)
-def test_unpadded_outputs_match_and_survive_resharding_and_export(tmp_path, kind, head, fields):
-    model = save_hf_bert(tmp_path / "source", head, kind, **fields)
-    expected = theirs(model)
-    torch.testing.assert_close(ours(tmp_path / "source"), expected, atol=1e-4, rtol=0)
-
-    convert(tmp_path / "source", tmp_path / "split", tp=3, pp=2)
-    convert(tmp_path / "split", tmp_path / "back", to="hf")
-    back, report = type(model).from_pretrained(tmp_path / "back", attn_implementation="eager", output_loading_info=True)
-    assert not report["missing_keys"] and not report["unexpected_keys"]
-    assert back.config.architectures == [type(model).__name__] and back.config.id2label == model.config.id2label
-    torch.testing.assert_close(theirs(back), expected, atol=1e-6, rtol=0)
-
-
 def test_the_first_berts_names_and_heads_beyond_the_class_load(tmp_path):
-    expected = theirs(save_hf_bert(tmp_path))
+    save_hf_bert(tmp_path)
+    expected = tensors(tmp_path)
     stored = load_file(tmp_path / "model.safetensors")
     old = {key.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): x for key, x in stored.items()}
     old["bert.embeddings.position_ids"] = torch.arange(80)[None]
     old["cls.predictions.decoder.weight"] = stored["bert.embeddings.word_embeddings.weight"].clone()
     save_file(old, tmp_path / "model.safetensors")
     edit_json(tmp_path / "config.json", architectures=["BertForMaskedLM"])
-    torch.testing.assert_close(ours(tmp_path), expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(tensors(tmp_path), expected, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"architectures": ["BertForTokenClassification"]}, "BertForTokenClassification"),
+        ({"architectures": ["BertForMultipleChoice"]}, "BertForMultipleChoice"),
         ({"architectures": ["BertForQuestionAnswering"]}, "qa_outputs.weight is missing"),
         ({"position_embedding_type": "relative_key"}, "position_embedding_type"),
         ({"problem_type": "regression"}, "several labels"),
@@ -116,7 +59,28 @@ def test_what_would_change_the_result_is_refused_by_name(tmp_path, change, named
         find_model(tmp_path).weights()
 
 
-@pytest.mark.parametrize("kind", ["bert", "distilbert", "megatron-bert"])
+@pytest.mark.parametrize(("kind", "head"), [("roberta", "ForMaskedLM"), ("bert", "ForTokenClassification")])
+def test_a_stored_pooler_that_the_class_lacks_is_left_out(tmp_path, kind, head):
+    size = save_encoder(tmp_path / "source", kind, head).config.hidden_size
+    pooler = {f"{kind}.pooler.dense.weight": torch.ones(size, size), f"{kind}.pooler.dense.bias": torch.ones(size)}
+    save_file(load_file(path := tmp_path / "source/model.safetensors") | pooler, path)
+    convert(tmp_path / "source", tmp_path / "back", to="hf")
+    load_quietly(tmp_path / "back", f"AutoModel{head}")
+
+
+def test_a_base_model_has_no_head_whatever_its_config_says(tmp_path):
+    save_encoder(tmp_path, "mpnet", "Model")
+    edit_json(tmp_path / "config.json", architectures=["MPNetForMaskedLM"])  # As in all-mpnet-base-v2.
+    assert find_model(tmp_path).weights().config.tasks == ()
+
+
+@pytest.mark.parametrize("change", [{"hidden_act": "relu"}, {"relative_attention_num_buckets": 64}], ids=str)
+def test_a_field_that_transformers_only_partly_honours_is_refused(change):
+    with pytest.raises(MtnlgError, match=next(iter(change))):
+        from_fields({"model_type": "mpnet", "architectures": ["MPNetForMaskedLM"]} | change)
+
+
+@pytest.mark.parametrize("kind", ENCODERS)
 def test_absent_fields_mean_what_they_do_in_transformers(kind):
     assert from_fields({"model_type": kind}) == from_fields(transformers.AutoConfig.for_model(kind).to_dict())
 

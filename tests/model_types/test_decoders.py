@@ -1,12 +1,6 @@
 """Every type of decoder against transformers: on each back end, and through each conversion."""
 
-import functools
-import json
-import os
 import re
-import subprocess
-import sys
-from contextlib import suppress
 from copy import deepcopy
 
 import pytest
@@ -31,11 +25,10 @@ from mtnlg_convert.inspection import inspect
 from mtnlg_convert.source import find_source
 from mtnlg_convert.writers import write_huggingface
 from mtnlg_serve.backends.base import RankInfo
-from support import served_logits
 from support.cpu_models import RandomModel
 from support.model_types import DECODERS, EAGER, VARIANTS, save_decoder
-from support.served_logits import NEW_TOKENS, PROMPT
-from support.tiny import ROOT, load_quietly, randomize
+from support.served_logits import NEW_TOKENS, PROMPT, servable, serve
+from support.tiny import load_quietly, randomize
 
 IDS = torch.randint(301, (2, 37), generator=torch.Generator().manual_seed(1))
 SERVED = [
@@ -46,18 +39,6 @@ SERVED = [
 ]
 every_row = pytest.mark.parametrize("name", DECODERS | VARIANTS)
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, in Triton's interpreter.
-
-
-@pytest.fixture(scope="module")
-def saved(tmp_path_factory):
-    """Gives a row's folder, and its model in transformers."""
-
-    @functools.cache
-    def save(name):
-        folder = tmp_path_factory.mktemp(name)
-        return folder, save_decoder(folder, name).requires_grad_(False)
-
-    return save
 
 
 def assert_same_logits(found, expected):
@@ -78,15 +59,6 @@ def assert_served_like_transformers(model, ranks):
     # A pass for each token, since with longrope a later token changes the earlier ones' states.
     expected = [model(torch.tensor([tokens[:end]])).logits[0, -1] for end in range(len(PROMPT), len(tokens))]
     assert_same_logits(torch.cat([logits for _, logits in ranks], 1), torch.stack(expected))
-
-
-def servable(folder, backend, tp, work):
-    if backend == "cuda" and not os.environ.get("TRITON_INTERPRET") and torch.cuda.device_count() < tp:
-        pytest.skip(f"needs {tp} GPUs or Triton's interpreter")
-    if backend != "onnxruntime":
-        return folder
-    convert(folder, work / folder.name, to="tensorrt", tp=tp)
-    return work / folder.name
 
 
 def test_the_table_has_every_type():
@@ -111,43 +83,13 @@ def test_the_model_definition_gives_the_logits_of_transformers(saved, name):
 @pytest.mark.parametrize(("name", "backend"), SERVED)
 def test_one_rank_serves_the_logits_of_transformers(saved, tmp_path, name, backend):
     folder, model = saved(name)
-    threads = torch.get_num_threads()
-    try:
-        served = served_logits.serve(servable(folder, backend, 1, tmp_path), backend, RankInfo())
-    finally:
-        torch.set_num_threads(threads)
-    assert_served_like_transformers(model, [served])
-
-
-@pytest.fixture(scope="module")
-def on_two_ranks(request, saved, tmp_path_factory):
-    """What each rank gave for each of the selected cases, from one launch."""
-    work, folders = tmp_path_factory.mktemp("ranks"), {}
-    for item in request.session.items:
-        if getattr(item, "module", None) is request.module and "on_two_ranks" in item.fixturenames:
-            name, backend = item.callspec.params["name"], item.callspec.params["backend"]
-            with suppress(pytest.skip.Exception):
-                folders[name, backend] = servable(saved(name)[0], backend, 2, work)
-    (work / "cases.json").write_text(json.dumps([(str(folder), backend) for (_, backend), folder in folders.items()]))
-    command = [sys.executable, "-m", served_logits.__name__]
-    ranks = [subprocess.Popen([*command, str(rank), work], cwd=ROOT / "tests") for rank in range(2)]
-    try:
-        assert [rank.wait(500) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
-            rank.wait()
-    results = zip(*(torch.load(work / f"rank-{rank}.pt", weights_only=True) for rank in range(2)), strict=True)
-    return dict(zip(folders, results, strict=True))
+    assert_served_like_transformers(model, [serve(servable(folder, backend, 1, tmp_path), backend, RankInfo())])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "backend"), SERVED)
 def test_two_uneven_ranks_serve_the_logits_of_transformers(saved, on_two_ranks, name, backend):
-    ranks = on_two_ranks.get((name, backend)) or pytest.skip("needs 2 GPUs or Triton's interpreter")
-    if errors := [rank for rank in ranks if isinstance(rank, str)]:
-        pytest.fail(errors[0], pytrace=False)
-    assert_served_like_transformers(saved(name)[1], ranks)
+    assert_served_like_transformers(saved(name)[1], on_two_ranks(name, backend))
 
 
 @every_row

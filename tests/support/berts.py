@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import tokenizers
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -10,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from support import tiny
 
 LABELS = ["no", "<b>maybe</b>", "yes"]
+TAGS = ["O", "B-PER", "I-PER", "B-LOC", "I-LOC"]
 CONTEXT, POOLED_TOKENS = 80, 60
 _MODES = ("cls_token", "max_tokens", "mean_tokens", "mean_sqrt_len_tokens")
 
@@ -76,6 +78,18 @@ class Bert:
                 _, start, end = max(spans)
                 return {"answer": context[start:end], "start": start, "end": end}
             start += room - room // 2
+
+
+def save_roberta(folder, head, **fields):
+    """With a byte-level vocabulary in the files of the first RoBERTa, which leave all else to the tokenizer's class."""
+    model = tiny.save_hf_bert(folder, head, "roberta", **{"type_vocab_size": 1} | fields)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        (folder / name).unlink()
+    vocabulary = tokenizers.ByteLevelBPETokenizer()
+    special = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
+    vocabulary.train_from_iterator([tiny.TEXT[:50_000]], 401, special_tokens=special, show_progress=False)
+    vocabulary.save_model(str(folder))
+    return model
 
 
 def assert_close(found, expected):

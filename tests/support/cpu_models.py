@@ -78,7 +78,9 @@ NEOX_SHAPES = {
 ENCODER_SHAPES = {
     "post-norm": ModelConfig(family="bert", hidden=192, heads=3, ffn=300, **_SMALL),
     "pre-norm": ModelConfig(family="bert", hidden=21, heads=3, post_norm=False, segments=0, tasks=(), **_SMALL),
-    "wide heads": ModelConfig(family="bert", hidden=60, heads=3, head_size=83, ffn=70, activation="relu", **_SMALL),
+    "wide heads": ModelConfig(
+        family="bert", hidden=60, heads=3, head_size=83, ffn=70, activation="relu", relative_bias=True, **_SMALL
+    ),
 }
 
 

@@ -3,6 +3,7 @@
 Within a model no two sizes are alike, and two tensor ranks divide neither its heads, its MLP nor its experts evenly.
 """
 
+import json
 from copy import deepcopy
 
 import transformers
@@ -99,6 +100,15 @@ VARIANTS = {
     | _QWEN_EXPERTS
     | window(6),
 }
+ENCODERS = {
+    "bert": row("bert", 39, 3, ffn=53),
+    "megatron-bert": row("megatron-bert", 35, 5, ffn=59),
+    "distilbert": row("distilbert", 33, 3, hidden_dim=61),
+    "roberta": row("roberta", 45, 5, ffn=67, pad_token_id=1, type_vocab_size=1),
+    "xlm-roberta": row("xlm-roberta", 51, 3, ffn=43, pad_token_id=1, layer_norm_eps=1e-5),
+    "mpnet": row("mpnet", 55, 5, ffn=47, layers=3, pad_token_id=1),
+}
+EMBEDDERS = {"qwen3-embedding": "qwen3", "phi3-embedding": "phi3"}  # Rows of DECODERS, as sentence-transformers'.
 
 
 def save_decoder(folder, name, **options):
@@ -106,4 +116,33 @@ def save_decoder(folder, name, **options):
     config = transformers.AutoConfig.for_model(**deepcopy((DECODERS | VARIANTS)[name]))
     model = randomize(transformers.AutoModelForCausalLM.from_config(config, **EAGER))
     model.save_pretrained(folder, **options)
+    return model
+
+
+def save_encoder(folder, name, head, **fields):
+    """Likewise. `head` ends the class's name, as in `ForMaskedLM`."""
+    config = transformers.AutoConfig.for_model(**ENCODERS[name] | fields, attn_implementation="eager")
+    model = randomize(getattr(transformers, type(config).__name__.removesuffix("Config") + head)(config))
+    model.save_pretrained(folder)
+    return model
+
+
+def save_embedder(folder, name, **pooling):
+    """A decoder laid out as Qwen3-Embedding is: with no LM head, and no prefix on its keys."""
+    config = transformers.AutoConfig.for_model(**deepcopy(DECODERS[name]))
+    model = randomize(transformers.AutoModel.from_config(config, **EAGER))
+    model.save_pretrained(folder)
+    kinds = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
+    files = {
+        "modules.json": [
+            {"idx": index, "name": str(index), "type": f"sentence_transformers.models.{kind}", "path": path}
+            for index, (kind, path) in enumerate(kinds.items())
+        ],
+        "config_sentence_transformers.json": {"prompts": {"query": "Instruct: find it\nQuery:", "document": ""}},
+        "1_Pooling/config.json": {"word_embedding_dimension": config.hidden_size}
+        | (pooling or {"pooling_mode_lasttoken": True, "pooling_mode_mean_tokens": False}),
+    }
+    (folder / "1_Pooling").mkdir()
+    for file, content in files.items():
+        (folder / file).write_text(json.dumps(content))
     return model

@@ -90,7 +90,7 @@ def load_evaluator(source, options, rank_info, model_ctx, stage):
     from mtnlg_convert.onnx.reference_runner import ReferenceRunner
 
     program = read_pieces(source.folder).program(rank_info.stage, rank_info.rank)
-    return Driver(program, model_ctx, options.step_tokens, partial(ReferenceRunner, source.folder))
+    return Driver(program, model_ctx, source.weights(), options.step_tokens, partial(ReferenceRunner, source.folder))
 
 
 class Ranks:

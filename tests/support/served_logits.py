@@ -4,11 +4,15 @@ import json
 import os
 import sys
 import traceback
+from base64 import b64decode
 from pathlib import Path
 
+import pytest
 import torch
 
+from mtnlg.loader import find_model
 from mtnlg_serve.backends.base import RankInfo
+from mtnlg_serve.engine.messages import EncoderInputs
 from mtnlg_serve.executor.build_engine import load_engine
 from mtnlg_serve.executor.deployment import plan_deployment
 from mtnlg_serve.settings import Settings
@@ -16,9 +20,44 @@ from support.fake_backend import make_request, run
 
 # Two chunks of prefill. The decodes then pass the end of a KV block, and longrope's original context.
 PROMPT, STEP_TOKENS, NEW_TOKENS = [0, 150, 151, 300, *(index * 37 % 301 for index in range(1, 28))], 20, 4
+# For models that only read. No token is a pad token, and one text is beyond longrope's original context.
+TEXTS = [[(length + 41 * index) % 299 + 2 for index in range(length)] for length in (7, 45, 4, 19, 19)]
+
+
+def servable(folder, backend, tp, work):
+    if backend == "cuda" and not os.environ.get("TRITON_INTERPRET") and torch.cuda.device_count() < tp:
+        pytest.skip(f"needs {tp} GPUs or Triton's interpreter")
+    if backend != "onnxruntime":
+        return folder
+    from mtnlg_convert.conversion import convert  # The ranks' processes do without it.
+
+    convert(folder, work / folder.name, to="tensorrt", tp=tp)
+    return work / folder.name
 
 
 def serve(folder, backend, rank_info):
+    threads = torch.get_num_threads()
+    try:
+        return (_generate if find_model(folder).config.generates else _read)(folder, backend, rank_info)
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _read(folder, backend, rank_info):
+    """An encoder's logits for each token of `TEXTS`, or a decoder's embeddings, which it reads in chunks."""
+    is_encoder, lengths = find_model(folder).config.is_encoder, list(map(len, TEXTS))
+    sizes = {"tp": rank_info.size, "threads": rank_info.size, "step_tokens": 80 if is_encoder else STEP_TOKENS}
+    deployment = plan_deployment(folder, Settings(backend=backend, dtype="fp32", **sizes))
+    engine, _ = load_engine(deployment, rank_info, RankInfo())
+    texts = EncoderInputs(head="tag" if is_encoder else "pool", lengths=lengths, boundaries=[x // 2 for x in lengths])
+    engine.add(make_request([token for text in TEXTS for token in text]).model_copy(update={"texts": texts}))
+    while not engine.idle:
+        engine.step()
+    (output,) = engine.take_outputs()
+    return torch.frombuffer(bytearray(b64decode(output.values)), dtype=torch.float32).clone()
+
+
+def _generate(folder, backend, rank_info):
     """The new tokens, and this rank's logits for each."""
     sizes = {"tp": rank_info.size, "threads": rank_info.size, "cache_tokens": 128, "step_tokens": STEP_TOKENS}
     settings = Settings(backend=backend, dtype="fp32", speculate=False, overlap=False, **sizes)

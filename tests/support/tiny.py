@@ -26,6 +26,7 @@ _BERT_SIZES = {key: size for key, size in _LLAMA_SIZES.items() if key != "num_ke
 _SIZES = {
     "bert": _BERT_SIZES,
     "megatron-bert": _BERT_SIZES,
+    "roberta": _BERT_SIZES,
     "distilbert": {"n_layers": 3, "dim": 48, "n_heads": 4, "hidden_dim": 88, "max_position_embeddings": 80},
     "gpt2": {"n_layer": 3, "n_embd": 48, "n_head": 4, "n_positions": 80},
     "gpt_neox": _BERT_SIZES | {"rotary_pct": 0.5},

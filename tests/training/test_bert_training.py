@@ -20,6 +20,7 @@ from mtnlg_train.job import plan_job
 from mtnlg_train.layers.microbatch import read_samples
 from mtnlg_train.run.folder import RunFolder
 from support import tiny
+from support.berts import TAGS
 from support.launches import finished
 
 pytestmark = pytest.mark.slow
@@ -34,6 +35,7 @@ HEADS = {
     "classify": ("ForSequenceClassification", {"id2label": dict(enumerate(["yes", "no", "maybe"]))}),
     "regress": ("ForSequenceClassification", {"num_labels": 1}),
     "span": ("ForQuestionAnswering", {}),
+    "tag": ("ForTokenClassification", {"id2label": dict(enumerate(TAGS))}),
 }
 WORDS = re.findall(r"[a-z]+", tiny.TEXT[:20_000])
 
@@ -59,6 +61,9 @@ def bert(shop):
         (shop.path / f"{name}.tsv").write_text("\n".join(["sentence1\tsentence2\tlabel\tscore", *rows]))
         questions = {"data": [{"paragraphs": [paragraph() for _ in range(count)]}]}
         (shop.path / f"{name}.json").write_text(json.dumps(questions))
+        # Some are longer than the context.
+        sentences = ([f"{word} {draw.choice(TAGS)}" for word in text(25).split()] for _ in range(count))
+        (shop.path / f"{name}.conll").write_text("\n\n".join(map("\n".join, sentences)))
     return shop
 
 
@@ -85,6 +90,8 @@ def forward(model, items):
         "attention_mask": padded(torch.ones(len(item.ids)) for item in items),
         "token_type_ids": padded(torch.arange(len(item.ids)) >= item.boundary for item in items),
     }
+    if len(items[0].tags):
+        return model(**inputs, labels=padded((item.tags for item in items), -100))
     targets = torch.tensor([item.target for item in items])
     if hasattr(model, "qa_outputs"):
         return model(**inputs, start_positions=targets[:, 0], end_positions=targets[:, 1])
@@ -216,6 +223,7 @@ def test_the_loss_is_divided_once_by_all_the_masked_tokens(bert, tmp_path, layou
         ("classify", "--tp 2 --dp 2 data=train.tsv validation_data=dev.tsv"),
         ("regress", "data=train.tsv data.0.label_key=score validation_data=dev.tsv"),
         ("span", "--tp 2 --pp 2 interleave=2 sequence_parallel=true data=train.json validation_data=dev.json"),
+        ("tag", "--pp 2 --dp 2 micro_batch=3 data=train.conll validation_data=dev.conll"),
     ],
 )
 def test_fine_tuning_has_transformers_gradients_and_scores_each_example_once(bert, task, layout):
@@ -228,10 +236,11 @@ def test_fine_tuning_has_transformers_gradients_and_scores_each_example_once(ber
     held_out, line = blend.validation(), run.metrics[0]
     items = read_samples(blend, held_out).items
     assert line["validation_loss"] == pytest.approx(loss_of(model, items).item(), rel=1e-5)
-    if task == "span":
+    if task in ("span", "tag"):
         assert len(items) > 7
         outputs = [forward(model, [item]) for item in items]
-        logits = [torch.cat([each.start_logits, each.end_logits]).T.detach().numpy() for each in outputs]
+        rows = (x.logits[0] if task == "tag" else torch.cat([x.start_logits, x.end_logits]).T for x in outputs)
+        logits = [each.detach().numpy() for each in rows]
         (source,) = blend.sources
         expected = source.metrics([source.predict(s.window, x) for s, x in zip(held_out, logits, strict=True)])
     else:

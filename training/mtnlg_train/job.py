@@ -155,7 +155,7 @@ def outline(raw: RawRecipe) -> tuple[Recipe, ModelConfig]:
     raw.raise_errors()
     assert config
     recipe = Recipe.model_validate({"data": []} | values)
-    labels = ("0", "1") if recipe.task in ("classify", "regress") else ()  # The head's size is negligible.
+    labels = ("0", "1") if recipe.task in ("classify", "regress", "tag") else ()  # The head's size is negligible.
     return recipe, with_heads(config, recipe.task, labels) if config.is_encoder else config
 
 

@@ -86,7 +86,7 @@ class Lowering:
                 return self._activation(inputs[0], module)
             case "query" | "key" | "value" | "rope_query" | "rope_key":
                 return self._tuples[source_of(node)][cast(int, node.args[1])]
-            case "attention" if len(inputs) == 3:
+            case "attention" | "biased_attention" if len(inputs) == 3:
                 return self._attention(inputs, module)
             case "add" if len(set(map(self._builder.value, inputs))) == 1:
                 return self._like(inputs[0], self._builder.op("Add", *inputs))

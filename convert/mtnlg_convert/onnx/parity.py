@@ -37,7 +37,7 @@ class ParityCheck:
     ) -> None:
         self.report: list[str] = []
         self._config, self._manifest, self._conversion = source.config, manifest, manifest.conversion
-        self._case = ParityCase(source.config, tokenizer, CPU_LENGTH)
+        self._converted, self._case = converted, ParityCase(source.config, tokenizer, CPU_LENGTH)
         self._exact = self._expected = self._reference(source, None)
         if self._conversion.quantize:
             # Quantize the converted weights: the cast to 16 bits moves some of them to the next level.
@@ -64,7 +64,8 @@ class ParityCheck:
             for rank in range(tp):
                 program = self._manifest.program(stage, rank)
                 model_ctx = ModelContext(config, FakeGroup(rank, tp), device=device)
-                drivers.append(Driver(program, model_ctx, len(case.tokens), partial(load_runner, stage, rank)))
+                runner = partial(load_runner, stage, rank)
+                drivers.append(Driver(program, model_ctx, self._converted, len(case.tokens), runner))
             outputs = run_stage(drivers, outputs[0], batch, rows)
         return torch.cat(outputs, 0 if config.is_encoder else 1)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -16,17 +17,20 @@ _TASKS_OF_CLASS: dict[str, tuple[str, ...]] = {
     "ForPreTraining": ("mask", "pair"),
     "ForQuestionAnswering": ("span",),
     "ForSequenceClassification": ("classify",),
+    "ForTokenClassification": ("tag",),
 }
 _TASK_OF_MODULE = {
     "cls.predictions": "mask",
     "vocab_transform": "mask",
+    "lm_head": "mask",
     "cls.seq_relationship": "pair",
     "qa_outputs": "span",
-    "classifier": "classify",
 }
 
 
 def model_type(config: ModelConfig) -> str:
+    if config.pad_id is not None:
+        return "mpnet" if config.relative_bias else "roberta"
     return "megatron-bert" if not config.post_norm else "bert" if config.segments else "distilbert"
 
 
@@ -37,9 +41,14 @@ def read_encoder(unread: dict[str, Any], keys: Collection[str]) -> dict[str, Any
     if (positions := unread.pop("position_embedding_type", None) or "absolute") != "absolute":
         raise MtnlgError(f"position_embedding_type {positions!r} is not supported. Use a model with absolute ones.")
     tasks = {task for module, task in _TASK_OF_MODULE.items() if any(key.startswith(f"{module}.") for key in keys)}
-    tasks.update(_declared_tasks(unread.get("architectures") or [], "classify" in tasks))
+    has_classifier = any(key.startswith("classifier.") for key in keys)
+    # sentence-transformers saves the base model alone, at times with the config of one that had a head.
+    if tasks or has_classifier or not any(key.startswith("embeddings.") for key in keys):
+        tasks.update(_declared_tasks(unread.get("architectures") or [], has_classifier))
     ours: dict[str, Any] = {"tasks": tuple(tasks)}
-    if any("pooler.dense." in key for key in keys):
+    if "tag" in tasks:  # Older versions saved a pooler with it, which that class does not have.
+        ours["labels"] = _labels(unread)
+    elif any("pooler.dense." in key for key in keys):
         ours["pooler"] = "tanh"
     if "classify" in tasks:
         ours |= {"labels": _labels(unread), "multi_label": unread.get("problem_type") == "multi_label_classification"}
@@ -58,21 +67,22 @@ def write_encoder(config: ModelConfig, class_prefix: str) -> dict[str, Any]:
     if config.labels:
         fields["id2label"] = {str(index): label for index, label in enumerate(config.labels)}
         fields["label2id"] = {label: index for index, label in enumerate(config.labels)}
-    if config.multi_label or len(config.labels) == 1:  # Unless told, their pipeline takes the sigmoid of a score.
+    # Unless told, their pipeline takes the sigmoid of a score.
+    if config.multi_label or (len(config.labels) == 1 and "classify" in config.tasks):
         fields["problem_type"] = "multi_label_classification" if config.multi_label else "regression"
     return fields
 
 
 def _declared_tasks(classes: Any, has_classifier: bool) -> tuple[str, ...]:
     name = str(classes[0]) if isinstance(classes, list) and classes else ""
-    tasks = next((tasks for suffix, tasks in _TASKS_OF_CLASS.items() if name.endswith(f"Bert{suffix}")), None)
-    # The heads for tokens and for choices are also stored as "classifier", and would be misread.
+    tasks = _TASKS_OF_CLASS.get(re.sub(".*(Bert|Roberta|MPNet)", "", name))
+    # The heads for texts, for tokens and for choices are all stored as "classifier".
     if tasks is None and (has_classifier or name.endswith(("TokenClassification", "MultipleChoice"))):
         raise MtnlgError(
             f"the head of {name or 'a model with no architectures field'} is not supported. "
             f"Use a model whose class ends in {', '.join(_TASKS_OF_CLASS)}."
         )
-    return tasks or ()
+    return (*(tasks or ()), *["classify"] * (has_classifier and tasks != ("tag",)))
 
 
 def _labels(unread: dict[str, Any]) -> list[Any]:

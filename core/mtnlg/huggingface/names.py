@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
 from mtnlg.huggingface.families.base import Family
-from mtnlg.huggingface.families.bert import DECODER_BIAS, WORD_BIAS
 from mtnlg.huggingface.families.registry import export_families
 from mtnlg.parallel.regions import Region, shape_of, whole, with_axis
 from mtnlg.parallel.sharding import DENSE, stored_params
 from mtnlg.weights.qkv_order import qkv_by_group
+
+_WORD_BIAS = "head.output.bias"
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ def tensor_mappings(config: ModelConfig, family: Family | None = None) -> list[T
     """By default, with the names of the family that an export tries first."""
     family, found = family or export_families(config)[0], []
     names = {**family.names, **(family.post_norm_names if config.post_norm else {})}
+    if "classify" in config.tasks and "classifier's pooler" in names:
+        names["head.pooler"] = names["classifier's pooler"]
     for entry in stored_params(config):
         if entry.name.startswith(DENSE):
             continue
@@ -60,10 +63,16 @@ def tensor_mappings(config: ModelConfig, family: Family | None = None) -> list[T
         skipped = family.position_offset(config) if module == "embedding.positions" else 0
         for key, size in zip(keys, sizes, strict=True):
             region = with_axis(whole(entry.shape), 0, range(start, start + size))
-            copies = [key] if key != DECODER_BIAS else [WORD_BIAS] if config.tied_head else [WORD_BIAS, DECODER_BIAS]
+            copies = word_bias_keys(family)[: 1 if config.tied_head else 2] if entry.name == _WORD_BIAS else [key]
             found += [TensorMapping(copy, entry.name, region, transposed, order, stacked, skipped) for copy in copies]
             start += size
     return found
+
+
+def word_bias_keys(family: Family) -> list[str]:
+    """BERT holds this bias under two names. A tied model is saved with the first; an untied one uses the second."""
+    output = str(family.names["head.output"])
+    return list(dict.fromkeys([f"{output.removesuffix('.decoder')}.bias", f"{output}.bias"]))
 
 
 def dense_mappings(config: ModelConfig, layer: int) -> list[TensorMapping]:

@@ -90,7 +90,7 @@ def read_sentence_settings(folder: Path, config: ModelConfig, fields: dict[str, 
             ours |= {"dimensions": model.get("truncate_dim"), "similarity": model.get("similarity_fn_name")}
             config = config.model_copy(update={"pooling": Pooling.model_validate(ours)})
         notes = {"sentence_transformers", "sbert_ce_default_activation_function"} & fields.keys()
-        if config.labels and (kind == "CrossEncoder" or notes):
+        if "classify" in config.tasks and (kind == "CrossEncoder" or notes):
             ours = _text_settings(folder, model, config.context)
             ours["activation"] = _activation(folder, _score_function(model, fields, len(config.labels)))
             config = config.model_copy(update={"cross_encoder": CrossEncoder.model_validate(ours)})

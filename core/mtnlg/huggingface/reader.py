@@ -10,10 +10,9 @@ from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
 from mtnlg.huggingface.config import CONFIG, declared_family, quantization_schemes
 from mtnlg.huggingface.families.base import Family
-from mtnlg.huggingface.families.bert import DECODER_BIAS, WORD_BIAS
 from mtnlg.huggingface.families.registry import FAMILIES
 from mtnlg.huggingface.index import weight_files, weight_map
-from mtnlg.huggingface.names import TensorMapping, dense_mappings, tensor_mappings
+from mtnlg.huggingface.names import TensorMapping, dense_mappings, tensor_mappings, word_bias_keys
 from mtnlg.huggingface.pooling import dense_folders
 from mtnlg.huggingface.quantized_tensors import join_quantized
 from mtnlg.parallel.regions import with_axis
@@ -25,8 +24,8 @@ from mtnlg.weights.torch_file.reader import TorchFile
 
 # Masks, positions and RoPE frequencies that older versions of transformers saved with the weights.
 _BUFFER = re.compile(r".*\.((attn|attention)\.(masked_)?bias|rotary_emb\.inv_freq|position_ids|token_type_ids)")
-# Heads that a causal model does not use: TRL's value head, and that of GPT2DoubleHeadsModel.
-_OTHER_HEAD = re.compile(r"(v_head|multiple_choice_head)\.")
+# Heads that nothing uses: TRL's value head, that of GPT2DoubleHeadsModel, and a pooler beside a head with none.
+_OTHER_HEAD = re.compile(r"(v_head|multiple_choice_head|pooler)\.")
 _ROOTS = {str(x.names["embedding.tokens"]).partition(".")[0] for x in FAMILIES.values()} - {"transformer", "model"}
 _PREFIX = re.compile(rf"^(({'|'.join(_ROOTS)})\.)?(transformer\.)?(model\.)?")
 _RENAMED = {
@@ -82,8 +81,8 @@ class HuggingFaceWeights(MappedWeights):
         fields = read_json_object(folder / CONFIG)
         family = self._family = declared_family(fields)
         unread = join_quantized(_stored_tensors(folder, family), quantization_schemes(fields))
-        if biases := [unread.pop(key) for key in (WORD_BIAS, DECODER_BIAS) if key in unread]:
-            unread |= dict.fromkeys([WORD_BIAS] if config.tied_head else [WORD_BIAS, DECODER_BIAS], biases[-1])
+        if biases := [unread.pop(key) for key in word_bias_keys(family) if key in unread]:
+            unread |= dict.fromkeys(word_bias_keys(family)[: 1 if config.tied_head else 2], biases[-1])
         self._take(folder, _mappings(config, family, unread), unread)
         for layer, path in enumerate(dense_folders(folder) if config.pooling else ()):
             self._take(path, dense_mappings(config, layer), _stored_tensors(path, family))

@@ -12,6 +12,7 @@ import torch
 from torch.nn import functional
 
 from mtnlg.config import ModelConfig
+from mtnlg.model.relative_bias import bias_matrix
 from mtnlg.parallel.layout import heads_of
 
 
@@ -61,6 +62,16 @@ class SegmentedBatch(Batch, Protocol):
 
     segments: torch.Tensor  # [tokens]
 
+    def attend(
+        self,
+        spec: AttentionSpec,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        bias: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """`bias`, from `bias_by_distance`, is added to the scaled scores."""
+
 
 def causal_mask(query_positions: torch.Tensor, key_positions: torch.Tensor, window: int | None) -> torch.Tensor:
     """The causal mask [queries, keys]."""
@@ -108,11 +119,19 @@ class BidirectionalBatch:
         self.first_rows = torch.tensor([0, *accumulate(lengths[:-1])]).to(segments.device, non_blocking=True)
         self.positions = torch.cat([torch.arange(length) for length in lengths]).to(segments.device, non_blocking=True)
 
-    def attend(self, spec: AttentionSpec, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    def attend(
+        self,
+        spec: AttentionSpec,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        bias: torch.Tensor | None = None,
+    ) -> torch.Tensor:
         output, start = [], 0
         for length, same_length in groupby(self.lengths):
             rows = slice(start, start := start + length * len(list(same_length)))
             q, k, v = (x[rows].unflatten(0, (-1, length)).transpose(1, 2) for x in (query, key, value))
-            attended = functional.scaled_dot_product_attention(q, k, v, scale=spec.scale)
+            mask = None if bias is None else bias_matrix(bias, length).to(q.dtype)
+            attended = functional.scaled_dot_product_attention(q, k, v, mask, scale=spec.scale)
             output.append(attended.transpose(1, 2).flatten(0, 1))
         return torch.cat(output)

@@ -9,13 +9,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.nn import functional
 
-from mtnlg.model.attention import AttentionSpec, Batch
+from mtnlg.model.attention import AttentionSpec, Batch, SegmentedBatch
 from mtnlg.model.experts import ExpertsSpec, Routing, combine, grouped_linear, route
+from mtnlg.model.relative_bias import bias_by_distance
 from mtnlg.model.rope import RopeSpec, apply_rope, rope_cos_sin
 from mtnlg.parallel.groups import TensorGroup
 
@@ -126,6 +127,19 @@ class Ops:
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, batch: Batch, spec: AttentionSpec
     ) -> torch.Tensor:
         return batch.attend(spec, query, key, value).flatten(1)
+
+    def biased_attention(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        batch: Batch,
+        spec: AttentionSpec,
+        weight: torch.Tensor,
+        context: int,
+    ) -> torch.Tensor:
+        """An encoder's, with a relative bias."""
+        return cast(SegmentedBatch, batch).attend(spec, query, key, value, bias_by_distance(weight, context)).flatten(1)
 
     def rope(
         self,

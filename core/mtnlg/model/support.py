@@ -23,7 +23,7 @@ _ANY_VALUE = """
     cross_encoder.lowercase cross_encoder.prompts cross_encoder.default_prompt pooling.dense
     model_type full_attention_layers window_rope_theta nope_layers input_norms output_norms qk_norm zero_centered_gamma
     embedding_norm embedding_size embedding_multiplier residual_multiplier attention_multiplier logits_divisor
-    rope_scaling.short_factors rope_scaling.long_factors
+    rope_scaling.short_factors rope_scaling.long_factors relative_bias pad_id
 """
 _EVERYWHERE: dict[str, Collection[str] | None] = dict.fromkeys(_ANY_VALUE.split()) | {
     "family": ("gpt", "llama", "bert"),

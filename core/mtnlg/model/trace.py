@@ -36,6 +36,7 @@ _MODULE_OPS: dict[type, str] = {
     transformer.SplitQKV: "split_qkv",
     transformer.Rope: "rope",
     transformer.CoreAttention: "attention",
+    transformer.BiasedAttention: "biased_attention",
 }
 _BATCH_FIELDS = ("positions", "segments", "sequence_lengths")
 _TUPLE_ITEMS: dict[str | None, tuple[str, ...]] = {
@@ -149,5 +150,5 @@ class ModelGraph:
         # Attention alone mixes tokens. What follows its last use needs only the rows that the step selects.
         self.needs_all_rows: set[fx.Node] = set()
         for node in reversed(self.nodes):
-            if op_of(node) == "attention" or self.needs_all_rows.intersection(node.users):
+            if op_of(node) in ("attention", "biased_attention") or self.needs_all_rows.intersection(node.users):
                 self.needs_all_rows.add(node)

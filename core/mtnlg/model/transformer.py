@@ -122,6 +122,16 @@ class CoreAttention(nn.Module):
         return self.ops.attention(query, key, value, batch, self.spec)
 
 
+class BiasedAttention(CoreAttention):
+    def __init__(self, model_ctx: ModelContext, spec: AttentionSpec) -> None:
+        super().__init__(model_ctx, spec)
+        self.weight = model_ctx.parameter(f"blocks.{spec.layer}.attention.core.weight")
+        self.context = model_ctx.config.context
+
+    def forward(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, batch: Batch) -> torch.Tensor:
+        return self.ops.biased_attention(query, key, value, batch, self.spec, self.weight, self.context)
+
+
 class Attention(nn.Module):
     """From this rank's fused Q, K and V to its heads' outputs."""
 
@@ -129,7 +139,8 @@ class Attention(nn.Module):
         super().__init__()
         config, group, name = model_ctx.config, model_ctx.group, f"blocks.{layer}.attention"
         spec, rope = AttentionSpec.of(config, layer, group.size, group.rank), RopeSpec.of(config, layer)
-        self.split, self.core = SplitQKV(model_ctx, spec), CoreAttention(model_ctx, spec)
+        self.split = SplitQKV(model_ctx, spec)
+        self.core = (BiasedAttention if config.relative_bias else CoreAttention)(model_ctx, spec)
         owns_kv = heads_of(config, group.size, group.rank).owns_kv
         self.query_norm = QKNorm(model_ctx, f"{name}.query_norm", counted=True) if config.qk_norm else None
         self.key_norm = QKNorm(model_ctx, f"{name}.key_norm", counted=owns_kv) if config.qk_norm else None
@@ -247,7 +258,8 @@ class Head(nn.Module):
 class EncoderHead(nn.Module):
     """Gives the final states, the same on every tensor rank. Each of the model's tasks has a layer that reads them.
 
-    `span` takes any rows, and gives a start and an end logit. `pair` and `classify` take `pooled` first tokens.
+    `span` and `tag` take any rows; `span` gives a start and an end logit. `pair` and `classify` take `pooled` first
+    tokens.
     """
 
     def __init__(self, model_ctx: ModelContext) -> None:
@@ -268,6 +280,8 @@ class EncoderHead(nn.Module):
             self.span = ReplicatedLinear(model_ctx, "head.span")
         if "classify" in self.config.tasks:
             self.classify = ReplicatedLinear(model_ctx, "head.classify")
+        if "tag" in self.config.tasks:
+            self.tag = ReplicatedLinear(model_ctx, "head.tag")
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
         return self.norm(self.ops.gather_tokens(hidden))
@@ -294,6 +308,9 @@ class Model(nn.Module):
         output = sharding_table(model_ctx.config).get(HEAD_OUTPUT)
         if self.stage.first and self.stage.last and output and output.tied_to:
             self.head.output.weight = self.embedding.tokens.weight
+        biased = [module for module in self.modules() if isinstance(module, BiasedAttention)]
+        for module in biased[1:]:
+            module.weight = biased[0].weight
 
     def forward(self, inputs: torch.Tensor, batch: Batch, rows: torch.Tensor | None = None) -> torch.Tensor:
         """From ids on the first stage, else from hidden states.

@@ -10,9 +10,11 @@ import torch
 
 from mtnlg.model.attention import AttentionSpec, Batch, LongRopeBatch, SegmentedBatch
 from mtnlg.model.linear import ModelContext
+from mtnlg.model.relative_bias import read_bias
 from mtnlg.model.rope import RopeSpec, rope_cos_sin
 from mtnlg.onnx.manifest import INPUTS, POSITIONS, SEGMENTS, Attend, Program, Subgraph, Turns, Value
 from mtnlg.onnx.weights import DTYPES
+from mtnlg.weights.base import Weights
 
 Buffers = Mapping[str, torch.Tensor]
 
@@ -26,8 +28,15 @@ class Driver:
     """A `StageModel`. Buffers have fixed addresses and nothing synchronizes, so a CUDA graph can capture a call."""
 
     def __init__(
-        self, program: Program, model_ctx: ModelContext, tokens: int, load_runner: Callable[[Buffers], Runner]
+        self,
+        program: Program,
+        model_ctx: ModelContext,
+        weights: Weights,
+        tokens: int,
+        load_runner: Callable[[Buffers], Runner],
     ) -> None:
+        bias = read_bias(weights, model_ctx.group.size, model_ctx.group.rank)
+        self._bias = () if bias is None else (bias.to(model_ctx.device),)
         self._program, self._model_ctx, self._tokens = program, model_ctx, tokens
         self._buffers = _allocate(program, tokens, model_ctx.device)
         self._runner = load_runner(self._buffers)
@@ -57,7 +66,7 @@ class Driver:
             sources = [buffers[name][:count] for name in step.inputs]
             targets = [buffers[name] for name in step.outputs]
             if isinstance(step, Attend):
-                targets[0][:count] = batch.attend(self._specs[step.layer], *sources).flatten(1)
+                targets[0][:count] = batch.attend(self._specs[step.layer], *sources, *self._bias).flatten(1)
             elif isinstance(step, Turns):
                 # One table serves many layers, and an engine's fast sine is poor at large angles.
                 rope = RopeSpec.of(self._model_ctx.config, step.layer)

@@ -15,6 +15,8 @@ from mtnlg.parallel.regions import Region, shape_of, shifted, whole, with_axis
 
 TOKEN_EMBEDDING = "embedding.tokens.weight"
 HEAD_OUTPUT = "head.output.weight"
+RELATIVE_BIAS = "blocks.0.attention.core.weight"  # Every other layer's is tied to it.
+RELATIVE_BUCKETS = 32
 DENSE = "head.dense"  # The prefix of an embedding model's layers after pooling.
 
 # When a replicated parameter's gradient is all-reduced over the tensor ranks, because each saw only part of its input.
@@ -113,7 +115,7 @@ def sharding_table(config: ModelConfig) -> Mapping[str, ParamSpec]:
 
 
 def stored_params(config: ModelConfig) -> list[ParamSpec]:
-    """The parameters with values of their own: all but a tied head."""
+    """The parameters with values of their own: all but the tied ones."""
     return [spec for spec in sharding_table(config).values() if spec.tied_to is None]
 
 
@@ -181,6 +183,10 @@ def _param_specs(config: ModelConfig) -> Iterator[ParamSpec]:
         if config.qk_norm:
             yield qk_norm(f"{prefix}.attention.query_norm.weight", query)
             yield qk_norm(f"{prefix}.attention.key_norm.weight", kv)
+        if config.relative_bias:
+            name, heads = f"{prefix}.attention.core.weight", Segment(config.heads)
+            shared = RELATIVE_BIAS if layer else None
+            yield ParamSpec(name, (RELATIVE_BUCKETS, heads.size), 1, (heads,), tied_to=shared, init_std=std)
         yield from row(f"{prefix}.attention_output", query, config.output_bias)
         if config.output_norms:
             yield from norm(f"{prefix}.attention_output_norm")
@@ -223,7 +229,7 @@ def _param_specs(config: ModelConfig) -> Iterator[ParamSpec]:
         yield ParamSpec("head.output.bias", (config.vocab,), 0, (vocab,))
     if config.pooler:
         yield from head_linear("head.pooler", hidden)
-    for task, outputs in (("pair", 2), ("span", 2), ("classify", len(config.labels))):
+    for task, outputs in (("pair", 2), ("span", 2), ("classify", len(config.labels)), ("tag", len(config.labels))):
         if task in config.tasks:
             yield from head_linear(f"head.{task}", outputs)
     if pooling := config.pooling:

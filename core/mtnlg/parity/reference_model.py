@@ -38,7 +38,8 @@ class ReferenceModel:
     def run(self, stage: Stage, inputs: torch.Tensor, batch: Batch, rows: torch.Tensor) -> torch.Tensor:
         weights = self._weights
         model_ctx = ModelContext(without_tasks(weights.config), self._group)
-        model, weightless = meta_model(model_ctx, stage, lambda name: len(weights.table[name].shape) == 2)
+        matrices = {x.name for x in weights.table.values() if len(x.shape) == 2 and ".core." not in x.name}
+        model, weightless = meta_model(model_ctx, stage, matrices.__contains__)
         for name, layer in weightless.items():
             outputs = model_ctx.shard(name).shape[0]
             layer.ops = _StreamedOps(partial(self._rows, name), outputs, self._device)

@@ -199,6 +199,11 @@ class Tokenizer:
         inputs = self._kept_settings.get("model_input_names", ["token_type_ids"])
         return len(empty.ids) - 2, empty.type_ids[-1] == 1 and "token_type_ids" in inputs
 
+    @cached_property
+    def word_piece_prefix(self) -> str:
+        """What marks a token that continues a word, such as `##`. Empty for most other vocabularies than BERT's."""
+        return getattr(self._backend.model, "continuing_subword_prefix", None) or ""
+
     def _with_bert_pairs(self) -> Tokenizer:
         """A copy whose pairs have BERT's layout, whatever this one's are."""
         assert self.cls_id is not None and self.sep_id is not None

@@ -99,8 +99,9 @@ def read_with_transformers(folder: Path) -> tuple[tokenizers.Tokenizer, dict[str
     settings = {key: value for key, value in declared.items() if not key.endswith("_token")}
     for role, token in roles.items():
         # A class's default for these changes no id, but would change the chat format that datasets record.
+        # An encoder's are kept, since transformers pads its batches.
         idle = role in ("unk_token", "pad_token") and role not in declared and role not in templates
-        if not idle and backend.token_to_id(token) is not None:
+        if (not idle or {"cls_token", "mask_token"} <= roles.keys()) and backend.token_to_id(token) is not None:
             settings[role] = token
     if "bos_token" not in roles:
         template = _without_bos(template)

@@ -89,6 +89,7 @@ class LanguageModel:
     Summarize = partialmethod(_run_plain_task, "summarize", messages.SummarizeResponse)
     Answers = partialmethod(_run_plain_task, "answers", messages.AnswersResponse)
     Classify = partialmethod(_run_plain_task, "classify", messages.ClassifyResponse)
+    Entities = partialmethod(_run_plain_task, "entities", messages.EntitiesResponse)
     FillMask = partialmethod(_run_plain_task, "fill-mask", messages.FillMaskResponse)
     Embed = partialmethod(_run_task, "embeddings", grpc_fields.embed_body, grpc_fields.embed_response)
     Rerank = partialmethod(_run_task, "rerank", grpc_fields.rerank_body, grpc_fields.rerank_response)

@@ -39,7 +39,7 @@ from mtnlg_serve.frontend.openai.schemas import CompletionChunk, CompletionReque
 from mtnlg_serve.frontend.output_processor import OutputChunk
 from mtnlg_serve.tasks.registry import TASKS, Task
 
-_BULK_TASKS = ("answers", "classify", "fill-mask", "embeddings", "rerank")
+_BULK_TASKS = ("answers", "classify", "entities", "fill-mask", "embeddings", "rerank")
 _DONE = b"data: [DONE]\n\n"
 
 
@@ -55,6 +55,7 @@ class Model(ReplyModel, extra="forbid"):
     max_model_len: int
     tasks: list[str]
     labels: list[str]
+    mask_token: str | None
     commit: str | None
     # What Anthropic's clients read.
     type: Literal["model"]
@@ -100,6 +101,7 @@ def _operations(engine: AsyncEngine) -> list[Operation]:
             max_model_len=engine.input_processor().context,
             tasks=engine.tasks,
             labels=list(engine.config.labels),
+            mask_token=engine.input_processor().mask_token,
             commit=engine.commit,
             type="model",
             display_name=engine.name,

@@ -15,7 +15,7 @@ ALL_CHOICES = -1
 _MAX_STOPS = 16
 
 FinishReason = Literal["stop", "length", "error", "grammar"]  # Failures: logits not finite, a matcher's error.
-Head = Literal["classify", "span", "mask", "pool"]
+Head = Literal["classify", "span", "tag", "mask", "pool"]
 Logprob = tuple[float, list[tuple[int, float]]]  # A token's own, and the likeliest (id, logprob) at its position.
 
 _Penalty = Annotated[float, Field(strict=True, ge=-2, le=2)]
@@ -78,7 +78,8 @@ class EncoderInputs(BaseModel):
     """An encoder's request: the head to apply, and how the prompt divides into texts.
 
     A text gives fp32 numbers: for `classify` each label's logit, for `span` each token's start and end logit, for
-    `mask` the `top_k` likeliest (id, logprob) at each `mask_id`, and for `pool` its embedding before normalization.
+    `tag` each token's logit of each label, for `mask` the `top_k` likeliest (id, logprob) at each `mask_id`, and for
+    `pool` its embedding before normalization.
     """
 
     head: Head

@@ -13,6 +13,7 @@ _SPAN = ("span", "fine-tuned on SQuAD, or a GPT or Llama")
 _HEADS = {  # The head that an encoder needs, and where to find one.
     "classify": ("classify", "fine-tuned on labelled texts"),
     "rerank": ("classify", "a cross-encoder, such as cross-encoder/ms-marco-MiniLM-L6-v2"),
+    "entities": ("tag", "fine-tuned for token classification, such as dslim/bert-base-NER"),
     "fill-mask": ("mask", "pre-trained and not yet fine-tuned, such as google-bert/bert-base-uncased"),
     "answer": _SPAN,
     "answers": _SPAN,

@@ -136,6 +136,11 @@ class InputProcessor:
         )
         return self._prefill_request(tokens, texts=texts)
 
+    @property
+    def mask_token(self) -> str | None:
+        tokenizer = self._tokenizer
+        return tokenizer.token(tokenizer.mask_id) if tokenizer and tokenizer.mask_id is not None else None
+
     def tokenizer(self, field: str) -> Tokenizer:
         if self._tokenizer is None:
             raise bad_field(field, "this model has no tokenizer. Put one in its folder.")

@@ -19,7 +19,7 @@ _TEXTS_IN_A_PIECE = 64
 
 
 class FillMaskRequest(TaskRequest):
-    """Finds the likeliest tokens for each `[MASK]` in some texts."""
+    """Finds the likeliest tokens for each mask in some texts: `[MASK]`, or the model's own, such as `<mask>`."""
 
     texts: ManyTexts = Field(examples=[["Paris is the [MASK] of France."]])
     top_k: int = Field(5, ge=1, le=100)
@@ -27,6 +27,7 @@ class FillMaskRequest(TaskRequest):
 
 class Candidate(TaskReply):
     token: str = Field(description="As the vocabulary spells it, such as `##ing`.")
+    text: str = Field(description="What it adds to a text: `ing`, or ` Paris` with the space that starts a word.")
     token_id: int
     probability: float
 
@@ -67,16 +68,19 @@ def fill_mask(input_processor: InputProcessor, params: FillMaskRequest) -> Steps
     values = yield from texts.run_encoder(input_processor, "mask", pairs, "texts", top_k=top_k)
     found = iter(values.reshape(-1, top_k, 2).tolist())
 
-    def mask(start: int, end: int) -> Mask:
-        candidates = [
-            Candidate(token=tokenizer.token(int(token)), token_id=int(token), probability=math.exp(logprob))
-            for token, logprob in next(found)
-        ]
+    def candidate(token: int, logprob: float) -> Candidate:
+        text = tokenizer.token_bytes(token).decode(errors="replace")
+        return Candidate(token=tokenizer.token(token), text=text, token_id=token, probability=math.exp(logprob))
+
+    def mask(text: str, start: int, end: int) -> Mask:
+        candidates = [candidate(int(token), logprob) for token, logprob in next(found)]
+        # RoBERTa's mask takes in the spaces before it.
+        start, end = end - len(text[start:end].lstrip()), start + len(text[start:end].rstrip())
         return Mask(start=start, end=end, candidates=candidates)
 
     def filling(text: str) -> Filling:
         tokens = (token for piece in pieces.with_offsets(tokenizer, text) for token in zip(*piece, strict=True))
-        return Filling(masks=[mask(*span) for token, span in tokens if token == mask_id])
+        return Filling(masks=[mask(text, *span) for token, span in tokens if token == mask_id])
 
     results: list[Filling] = []
     for batch in pieces.batches(params.texts, pieces.PIECE_CHARACTERS, _TEXTS_IN_A_PIECE):

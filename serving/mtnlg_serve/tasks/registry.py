@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 from mtnlg_serve.engine.messages import Request
 from mtnlg_serve.frontend.input_processor import InputProcessor, read_fields
 from mtnlg_serve.frontend.output_processor import OutputChunk
-from mtnlg_serve.tasks import bulk, classify, embeddings, fill_mask, rerank, schemas, spans, tokenize
+from mtnlg_serve.tasks import bulk, classify, embeddings, entities, fill_mask, rerank, schemas, spans, tokenize
 from mtnlg_serve.tasks.answer import answer
 from mtnlg_serve.tasks.choose import choose
 from mtnlg_serve.tasks.reason import reason
@@ -49,6 +49,7 @@ _TASKS = (
     Task("likelihoods", bulk.LikelihoodsRequest, bulk.LikelihoodsReply, bulk.likelihoods),
     Task("answers", spans.AnswersRequest, spans.AnswersReply, spans.answers),
     Task("classify", classify.ClassifyRequest, classify.ClassifyReply, classify.classify),
+    Task("entities", entities.EntitiesRequest, entities.EntitiesReply, entities.entities),
     Task("fill-mask", fill_mask.FillMaskRequest, fill_mask.FillMaskReply, fill_mask.fill_mask),
     Task("embeddings", embeddings.EmbeddingsRequest, embeddings.EmbeddingsReply, embeddings.embeddings),
     # Cohere's second version, and vLLM's.

@@ -13,8 +13,6 @@ from mtnlg_serve.tasks.rounds import Steps
 from mtnlg_serve.tasks.schemas import MANY, AnswerReply, AnswerRequest, PassageQuestion, TaskReply, TaskRequest
 from mtnlg_serve.tasks.tokenize import longest_piece
 
-_CHARACTERS_PER_TOKEN = 16  # So many characters count as one more token of a round.
-
 
 class AnswersRequest(TaskRequest):
     """Answers many questions at once, each about its own passage."""
@@ -47,17 +45,15 @@ def _answer(
     field = "questions" if in_bulk else "context"
     pair_format = texts.pair_format(input_processor, min(WINDOW, input_processor.context), field)
     best: dict[int, AnswerSpan] = {}  # By question.
-    pending: list[tuple[int, Window]] = []  # Only a round's windows: their offsets take much memory.
-    room = texts.ROUND_TOKENS
-    for index, each in enumerate(questions):
-        # A long passage may have few tokens, and still take long to tokenize.
-        room -= (len(each.context) + len(each.question)) // _CHARACTERS_PER_TOKEN
-        for window in _windows(input_processor, pair_format, each, index if in_bulk else None, field):
-            pending.append((index, window))
-            if (room := room - len(window.pair.ids)) <= 0:
-                yield from _read(input_processor, pending, best, field)
-                pending, room = [], texts.ROUND_TOKENS
-    yield from _read(input_processor, pending, best, field)
+
+    def windows() -> Iterator[tuple[tuple[int, Window] | None, int]]:
+        for index, each in enumerate(questions):
+            yield None, (len(each.context) + len(each.question)) // texts.CHARACTERS_PER_TOKEN
+            for window in _windows(input_processor, pair_format, each, index if in_bulk else None, field):
+                yield (index, window), len(window.pair.ids)
+
+    for pending in texts.window_rounds(windows()):
+        yield from _read(input_processor, pending, best, field)
     return [
         AnswerReply(answer=each.context[span.start : span.end], start=span.start, end=span.end)
         for each, span in zip(questions, best.values(), strict=True)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 from base64 import b64decode
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -22,6 +22,9 @@ from mtnlg_serve.tasks.tokenize import check_size, encode_in_pieces
 ROUND_TOKENS = 1 << 15  # Enough for many steps, and few enough that no message stalls the workers.
 _MAX_TOKENS = _MAX_REPLY_NUMBERS = 1024 * MAX_TEXTS  # Of one call to a server.
 _NUMBERS_IN_A_PIECE = 1 << 16
+# So many characters count as one more token of a round: a long text may have few tokens, and take long to tokenize.
+CHARACTERS_PER_TOKEN = 16
+_Window = TypeVar("_Window")
 
 
 class Tokens(NamedTuple):
@@ -47,8 +50,7 @@ class Reader:
             self._special_pattern = re.compile(f"({'|'.join(map(re.escape, sorted(self._special)))})")
 
     def read(self, texts: Sequence[str], field: str, prompt: str = "", most: int | None = None) -> Steps[list[Tokens]]:
-        if self._input_processor.is_server:
-            _refuse_long(texts, field)
+        refuse_long(self._input_processor, texts, field)
         found: list[Tokens] = []
         prompted, total = [prompt + text for text in texts], 0
         for finished in encode_in_pieces(self._input_processor, self._encode, prompted, field):
@@ -121,8 +123,8 @@ def too_long(field: str, reason: str) -> ContextLengthExceeded:
     return ContextLengthExceeded(f"{field}: {reason}", field)
 
 
-def _refuse_long(texts: Sequence[str], field: str) -> None:
-    for index, text in enumerate(texts):
+def refuse_long(input_processor: InputProcessor, texts: Sequence[str], field: str) -> None:
+    for index, text in enumerate(texts if input_processor.is_server else ()):
         if len(text) > MAX_TEXT_CHARACTERS:
             detail = f"number {index} has {len(text):,} characters, and a server takes {MAX_TEXT_CHARACTERS:,}"
             raise too_long(field, f"{detail}. Shorten it.")
@@ -137,6 +139,21 @@ def refuse_truncated(pairs: Sequence[Pair], field: str, advice: str = "Shorten i
             raise too_long(field, f"{detail}. This model's maximum context length is {fitting} tokens. {advice}")
 
 
+def window_rounds(windows: Iterable[tuple[_Window | None, int]]) -> Iterator[list[_Window]]:
+    """From each window and its tokens, a round's at a time: their offsets take much memory. None is only a cost."""
+    pending: list[_Window] = []
+    room = ROUND_TOKENS
+    for window, tokens in windows:
+        room -= tokens
+        if window is not None:
+            pending.append(window)
+        if room <= 0:
+            yield pending
+            pending, room = [], ROUND_TOKENS
+    if pending:
+        yield pending
+
+
 def run_encoder(
     input_processor: InputProcessor, head: Head, pairs: Sequence[Pair], field: str, **options: int
 ) -> Steps[np.ndarray]:
@@ -149,6 +166,8 @@ def run_encoder(
             room = ROUND_TOKENS
         rounds[-1].append(pair)
         room -= len(pair.ids)
+    if not rounds:
+        yield []  # Finding that texts have no tokens takes time too.
     data = bytearray()
     for each in rounds:
         (chunk,) = yield [input_processor.encoder_request(head, each, field, **options)]

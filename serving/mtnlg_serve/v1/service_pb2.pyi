@@ -512,6 +512,42 @@ class ClassifyResponse(_message.Message):
     results: _containers.RepeatedCompositeFieldContainer[ClassifyResponse.Result]
     def __init__(self, labels: _Optional[_Iterable[str]] = ..., results: _Optional[_Iterable[_Union[ClassifyResponse.Result, _Mapping]]] = ...) -> None: ...
 
+class EntitiesRequest(_message.Message):
+    __slots__ = ("model", "texts", "aggregation_strategy", "ignore_labels")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    TEXTS_FIELD_NUMBER: _ClassVar[int]
+    AGGREGATION_STRATEGY_FIELD_NUMBER: _ClassVar[int]
+    IGNORE_LABELS_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    texts: _containers.RepeatedScalarFieldContainer[str]
+    aggregation_strategy: str
+    ignore_labels: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, model: _Optional[str] = ..., texts: _Optional[_Iterable[str]] = ..., aggregation_strategy: _Optional[str] = ..., ignore_labels: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class EntitiesResponse(_message.Message):
+    __slots__ = ("results",)
+    class Entity(_message.Message):
+        __slots__ = ("entity_group", "score", "word", "start", "end")
+        ENTITY_GROUP_FIELD_NUMBER: _ClassVar[int]
+        SCORE_FIELD_NUMBER: _ClassVar[int]
+        WORD_FIELD_NUMBER: _ClassVar[int]
+        START_FIELD_NUMBER: _ClassVar[int]
+        END_FIELD_NUMBER: _ClassVar[int]
+        entity_group: str
+        score: float
+        word: str
+        start: int
+        end: int
+        def __init__(self, entity_group: _Optional[str] = ..., score: _Optional[float] = ..., word: _Optional[str] = ..., start: _Optional[int] = ..., end: _Optional[int] = ...) -> None: ...
+    class Result(_message.Message):
+        __slots__ = ("entities",)
+        ENTITIES_FIELD_NUMBER: _ClassVar[int]
+        entities: _containers.RepeatedCompositeFieldContainer[EntitiesResponse.Entity]
+        def __init__(self, entities: _Optional[_Iterable[_Union[EntitiesResponse.Entity, _Mapping]]] = ...) -> None: ...
+    RESULTS_FIELD_NUMBER: _ClassVar[int]
+    results: _containers.RepeatedCompositeFieldContainer[EntitiesResponse.Result]
+    def __init__(self, results: _Optional[_Iterable[_Union[EntitiesResponse.Result, _Mapping]]] = ...) -> None: ...
+
 class FillMaskRequest(_message.Message):
     __slots__ = ("model", "texts", "top_k")
     MODEL_FIELD_NUMBER: _ClassVar[int]
@@ -525,14 +561,16 @@ class FillMaskRequest(_message.Message):
 class FillMaskResponse(_message.Message):
     __slots__ = ("results",)
     class Candidate(_message.Message):
-        __slots__ = ("token", "token_id", "probability")
+        __slots__ = ("token", "token_id", "probability", "text")
         TOKEN_FIELD_NUMBER: _ClassVar[int]
         TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
         PROBABILITY_FIELD_NUMBER: _ClassVar[int]
+        TEXT_FIELD_NUMBER: _ClassVar[int]
         token: str
         token_id: int
         probability: float
-        def __init__(self, token: _Optional[str] = ..., token_id: _Optional[int] = ..., probability: _Optional[float] = ...) -> None: ...
+        text: str
+        def __init__(self, token: _Optional[str] = ..., token_id: _Optional[int] = ..., probability: _Optional[float] = ..., text: _Optional[str] = ...) -> None: ...
     class Mask(_message.Message):
         __slots__ = ("start", "end", "candidates")
         START_FIELD_NUMBER: _ClassVar[int]

@@ -104,6 +104,11 @@ class LanguageModelStub:
                 request_serializer=mtnlg__serve_dot_v1_dot_service__pb2.ClassifyRequest.SerializeToString,
                 response_deserializer=mtnlg__serve_dot_v1_dot_service__pb2.ClassifyResponse.FromString,
                 _registered_method=True)
+        self.Entities = channel.unary_unary(
+                '/mtnlg.v1.LanguageModel/Entities',
+                request_serializer=mtnlg__serve_dot_v1_dot_service__pb2.EntitiesRequest.SerializeToString,
+                response_deserializer=mtnlg__serve_dot_v1_dot_service__pb2.EntitiesResponse.FromString,
+                _registered_method=True)
         self.FillMask = channel.unary_unary(
                 '/mtnlg.v1.LanguageModel/FillMask',
                 request_serializer=mtnlg__serve_dot_v1_dot_service__pb2.FillMaskRequest.SerializeToString,
@@ -217,8 +222,15 @@ class LanguageModelServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Entities(self, request, context):
+        """Finds the entities in some texts, such as names and places.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def FillMask(self, request, context):
-        """Finds the likeliest tokens for each [MASK] in some texts.
+        """Finds the likeliest tokens for each mask in some texts: [MASK], or the model's own, such as <mask>.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -305,6 +317,11 @@ def add_LanguageModelServicer_to_server(servicer, server):
                     servicer.Classify,
                     request_deserializer=mtnlg__serve_dot_v1_dot_service__pb2.ClassifyRequest.FromString,
                     response_serializer=mtnlg__serve_dot_v1_dot_service__pb2.ClassifyResponse.SerializeToString,
+            ),
+            'Entities': grpc.unary_unary_rpc_method_handler(
+                    servicer.Entities,
+                    request_deserializer=mtnlg__serve_dot_v1_dot_service__pb2.EntitiesRequest.FromString,
+                    response_serializer=mtnlg__serve_dot_v1_dot_service__pb2.EntitiesResponse.SerializeToString,
             ),
             'FillMask': grpc.unary_unary_rpc_method_handler(
                     servicer.FillMask,
@@ -678,6 +695,33 @@ class LanguageModel:
             '/mtnlg.v1.LanguageModel/Classify',
             mtnlg__serve_dot_v1_dot_service__pb2.ClassifyRequest.SerializeToString,
             mtnlg__serve_dot_v1_dot_service__pb2.ClassifyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Entities(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mtnlg.v1.LanguageModel/Entities',
+            mtnlg__serve_dot_v1_dot_service__pb2.EntitiesRequest.SerializeToString,
+            mtnlg__serve_dot_v1_dot_service__pb2.EntitiesResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -1,9 +1,10 @@
 """One browser and a few servers for all of the page's tests."""
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from support import tiny
-from support.berts import Bert
+from support.berts import Bert, save_roberta
 from support.browser import SCREENS, Page, start_chromium
 from support.page_models import save_scripted_model
 from support.servers import Server
@@ -44,6 +45,18 @@ def reader(browser, tmp_path_factory):
 def ranker(browser, tmp_path_factory):
     folder = tmp_path_factory.mktemp("cross-encoder")
     tiny.save_hf_bert(folder, "ForSequenceClassification", num_labels=1)
+    with Server(folder, "--threads", 1) as running:
+        yield running
+
+
+@pytest.fixture(scope="package")
+def tagger(browser, tmp_path_factory):
+    """A RoBERTa that finds entities and fills masks."""
+    folder = tmp_path_factory.mktemp("tagger")
+    save_roberta(folder, "ForMaskedLM")
+    masked_lm = load_file(folder / "model.safetensors")
+    save_roberta(folder, "ForTokenClassification", id2label={0: "O", 1: "B-<b>", 2: "I-<b>"})
+    save_file(masked_lm | load_file(folder / "model.safetensors"), folder / "model.safetensors")
     with Server(folder, "--threads", 1) as running:
         yield running
 

@@ -149,6 +149,19 @@ def test_thinking_is_shown_apart_and_folds_away(visit, thinker, screen):
     assert page.all(".thinking p")[1].is_displayed()
 
 
+def test_entities_are_marked_and_the_example_has_the_models_own_mask(visit, tagger):
+    page, text = visit(tagger), "🙂 <b>Ada</b> names a block of the class."
+    assert page.tabs() == ["Entities", "Fill mask", "Embed"]
+    page.open("entities")
+    page.run(text=text)
+    (result,) = ask(tagger, "entities", texts=[text])["results"]
+    assert page.text("#entities .prose") == text and page.all("#entities mark")
+    assert page.texts("#entities .value") == [f"<b>, {each['score']:.1%}" for each in result["entities"]] != []
+    page.open("fill-mask")
+    page.run()
+    assert len(page.all("#fill-mask mark")) == 2 and "<mask>" in page.text("#fill-mask label")
+
+
 def test_an_encoder_has_the_tabs_of_its_heads(visit, reader):
     page = visit(reader)
     assert page.tabs() == ["Answer", "Classify", "Fill mask", "Embed"]

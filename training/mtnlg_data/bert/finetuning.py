@@ -51,7 +51,7 @@ class SupervisedSource(BertSource):
         self.training_windows, self.validation_windows = len(training), len(validation)
         digest = xxhash.xxh3_128()
         for sample in training:
-            digest.update(sample.ids.tobytes() + repr(sample.target).encode())
+            digest.update(sample.ids.tobytes() + repr(sample.target).encode() + sample.tags.tobytes())
         self.identity = digest.hexdigest()
         self._unknown = unknown_tokens(np.concatenate([sample.ids for sample in training]), pair_format.tokenizer)
 

@@ -123,7 +123,7 @@ def read_labelled(path: Path, columns: Columns | None = None, version_1: bool = 
     if version_1:
         return labelled_records(path, version_1_records(path, _cola_header(path)), columns, version_1=True)
     records = list(open_records(path, filter(None, columns)))
-    return labelled_records(path, records, columns, _class_names(path))
+    return labelled_records(path, records, columns, class_names(path))
 
 
 def open_records(path: Path, columns: Iterable[str] = ()) -> Iterator[Record]:
@@ -163,15 +163,15 @@ def labelled_records(
     source: Path,
     records: Sequence[Record],
     columns: Columns,
-    class_names: dict[str, tuple[str, ...]] | None = None,
+    declared: dict[str, tuple[str, ...]] | None = None,
     version_1: bool = False,
 ) -> Labelled:
-    """`class_names` has the names of the numbers in some columns."""
+    """`declared` has the names of the numbers in some columns."""
     if not records:
         raise MtnlgError(f"{source} has no examples. Give a header and rows, or a JSON object on each line.")
     names = list(dict.fromkeys(name for record in records for name in record.fields))
     first, second, label = _find_columns(source, names, columns)
-    classes = (class_names or {}).get(label, ())
+    classes = (declared or {}).get(label, ())
 
     def to_example(row: Row) -> Example:
         name = _class_name(row[label], classes) if classes else _label(row[label], label, version_1)
@@ -220,7 +220,7 @@ def _cola_header(path: Path) -> list[str] | None:
         return _COLA_COLUMNS if _COLA_LINE.match(file.read(1000)) else None
 
 
-def _class_names(path: Path) -> dict[str, tuple[str, ...]]:
+def class_names(path: Path) -> dict[str, tuple[str, ...]]:
     """The names of each ClassLabel column, which `datasets` keeps in a Parquet or Arrow file's metadata."""
     if file_format(path) not in ("parquet", "arrow"):
         return {}
@@ -229,7 +229,8 @@ def _class_names(path: Path) -> dict[str, tuple[str, ...]]:
         features = json.loads(metadata[b"huggingface"])["info"]["features"]
         return {
             column: tuple(map(tidy, feature["names"]))
-            for column, feature in features.items()
+            for column, whole in features.items()
+            for feature in [whole[0] if isinstance(whole, list) else whole.get("feature", whole)]  # Or a list of them.
             if isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
         }
     except (LookupError, TypeError, ValueError, AttributeError):  # Another program's file.

@@ -13,6 +13,7 @@ from mtnlg_data.gpt_dataset import Source
 from mtnlg_data.tokenizing import count_unknown, unknown_warning
 
 _NOTHING = np.zeros(0, np.int64)
+NO_TAG = -100  # torch's cross-entropy leaves it out.
 
 
 class BertSample(NamedTuple):
@@ -21,6 +22,12 @@ class BertSample(NamedTuple):
     target: tuple[float, ...] = ()  # A label's index, a score, or an answer's first and last token. Empty for none.
     masked: np.ndarray = _NOTHING  # The positions that masked LM predicts.
     originals: np.ndarray = _NOTHING  # The original tokens at those positions.
+    tags: np.ndarray = _NOTHING  # In token classification, each token's label or NO_TAG, in place of `target`.
+
+    @property
+    def scored(self) -> int:
+        """How many terms it adds to its task's loss."""
+        return int(np.count_nonzero(self.tags != NO_TAG)) + bool(self.target)
 
 
 class BertSource(Source, ABC):

@@ -16,13 +16,19 @@ from mtnlg.utils.files import user_path
 from mtnlg_data.bert.finetuning import LabelSource, SpanSource, SupervisedSource, Target, divide
 from mtnlg_data.bert.labelled import SCORE, Columns, Labelled, has_usual_columns, join, read_labelled
 from mtnlg_data.bert.questions import read_questions
+from mtnlg_data.bert.tagged import Tagged, has_prefixes, read_tagged
+from mtnlg_data.bert.tagging import TagSource, tag_labels
 from mtnlg_data.records.files import find_files
 from mtnlg_data.records.reader import file_format, first_record
 from mtnlg_train.config.recipe import DataSource, NewVocabulary, Recipe
 
 _MAX_LABELS_SHOWN = 1000
 _MAX_COLUMNS_SHOWN = 12
-_SOURCE_KEYS = {None: set(DataSource.model_fields) - {"pair_key", "label_key"}, "span": {"path"}}
+_SOURCE_KEYS = {
+    None: set(DataSource.model_fields) - {"pair_key", "label_key", "labels"},
+    "span": {"path"},
+    "tag": {"path", "text_key", "label_key", "labels"},
+}
 
 
 def task_errors(values: Mapping[str, Any], config: ModelConfig | None) -> Iterator[str]:
@@ -46,19 +52,20 @@ def task_errors(values: Mapping[str, Any], config: ModelConfig | None) -> Iterat
 def require_plain_text(path: Path, text_key: str | None) -> None:
     """Pre-training would pass over labels."""
     record = first_record(path) if text_key is None else {}
-    if "label" in record or (has_usual_columns(record) and file_format(path) == "table"):
+    if {"label", "ner_tags"} & record.keys() or (has_usual_columns(record) and file_format(path) == "table"):
         raise MtnlgError(
-            f"{path} looks like labelled examples. Add task: classify or regress, or name its text_key to pre-train."
+            f"{path} looks like labelled examples. Add task: classify, regress or tag, "
+            "or name its text_key to pre-train."
         )
 
 
 def with_heads(config: ModelConfig, task: str | None, labels: tuple[str, ...] = ()) -> ModelConfig:
     """With just the heads that `task` trains. Without one, that is pre-training."""
     if task is None:
-        pairs = "pair" in config.tasks or ("mask" not in config.tasks and config.segments > 1)
+        pairs = "pair" in config.tasks or ("mask" not in config.tasks and config.segments > 1 and config.pad_id is None)
         tasks = ("mask", "pair") if pairs else ("mask",)
     else:
-        tasks = ("span",) if task == "span" else ("classify",)
+        tasks = (task,) if task in ("span", "tag") else ("classify",)
     usual = "relu" if model_type(config) == "distilbert" else "tanh"  # With the other, it could not be exported.
     pooler = (config.pooler or usual) if {"pair", "classify"}.intersection(tasks) else None
     # The trainer fits the logits of the texts as they are, and dense layers after pooling are a head like any other.
@@ -74,7 +81,8 @@ def new_parameters(before: ModelConfig, after: ModelConfig) -> list[str]:
     return [
         name
         for name, entry in sharding_table(after).items()
-        if not entry.tied_to and (name not in known or (name.startswith("head.classify.") and not same_labels))
+        if not entry.tied_to
+        and (name not in known or (name.startswith(("head.classify.", "head.tag.")) and not same_labels))
     ]
 
 
@@ -105,6 +113,8 @@ def open_examples(
         questions = [question for path, _ in sources for question in read_questions(path)]
         validation = [question for path in held_out for question in read_questions(path)] or None
         return SpanSource(pair_format, *divide(questions, validation, recipe.validation_fraction, limit)), ()
+    if recipe.task == "tag":
+        return _open_tagged(recipe, config, pair_format, limit, held_out)
     files = [read_labelled(path, columns, version_1) for path, columns in sources]
     training = join(files, ", ".join(source.path for source in recipe.data))
     labels = _labels(training, config, recipe.task == "regress")
@@ -123,6 +133,24 @@ def open_examples(
     return source, labels
 
 
+def _open_tagged(
+    recipe: Recipe, config: ModelConfig, pair_format: PairFormat, limit: int | None, held_out: list[Path]
+) -> tuple[TagSource, tuple[str, ...]]:
+    def read(paths: list[Path], source: DataSource) -> list[Tagged]:
+        columns = Columns(source.text_key, None, source.label_key)
+        return [example for path in paths for example in read_tagged(path, columns, source.labels or ())]
+
+    examples = [each for source in recipe.data for each in read(_training_files(source.path, held_out), source)]
+    prefixed = has_prefixes(examples)
+    labels = tag_labels(examples, prefixed)
+    if len(labels) < 2:
+        raise MtnlgError(f"every word in {recipe.data[0].path} has the same tag. Give examples with others.")
+    if "tag" in config.tasks and set(labels) <= set(config.labels):
+        labels = config.labels  # Its trained head is kept.
+    split = divide(examples, read(held_out, recipe.data[0]) or None, recipe.validation_fraction, limit)
+    return TagSource(pair_format, *split, labels, prefixed), labels
+
+
 def _training_files(name: str, held_out: list[Path]) -> list[Path]:
     """A folder or a glob may take in the validation files too, which must not be trained on."""
     files = find_files(name, "train")
@@ -138,7 +166,7 @@ def task_of(config: ModelConfig) -> str | None:
     """The task of the run that saved a model."""
     if "classify" in config.tasks:
         return "classify" if len(config.labels) > 1 else "regress"
-    return "span" if "span" in config.tasks else None
+    return next((task for task in ("span", "tag") if task in config.tasks), None)
 
 
 def _labels(training: Labelled, config: ModelConfig, regression: bool) -> tuple[str, ...]:

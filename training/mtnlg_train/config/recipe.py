@@ -26,6 +26,7 @@ class DataSource(BaseModel, extra="forbid", frozen=True):
     text_key: Text | None = None
     pair_key: Text | None = None
     label_key: Text | None = None
+    labels: list[Text] | None = None  # The names of tags that are numbers.
     messages_key: Text | None = None
     prompt_key: Text | None = None
     reply_key: Text | None = None
@@ -50,7 +51,7 @@ class Recipe(BaseModel, extra="forbid", frozen=True):
     model: Text | dict[str, Any]
     tokenizer: Text | NewVocabulary | None = None
     special_tokens: list[Text] = []
-    task: Literal["classify", "regress", "span"] | None = None  # What a BERT is fine-tuned for.
+    task: Literal["classify", "regress", "span", "tag"] | None = None  # What a BERT is fine-tuned for.
     data: list[DataSource]
     data_cache: Text | None = None
     context: Count | None = None

@@ -12,7 +12,9 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
 from mtnlg.model.attention import AttentionSpec, BidirectionalBatch
+from mtnlg.model.relative_bias import bias_matrix
 from mtnlg.model.transformer import EncoderHead
+from mtnlg_data.bert.sample import NO_TAG
 from mtnlg_train.config.recipe import Recipe
 from mtnlg_train.layers.dropout import DropoutMasks
 from mtnlg_train.layers.matmul import arithmetic_type
@@ -34,13 +36,20 @@ class EncoderBatch(DropoutMasks, BidirectionalBatch):
         self.masked_rows = self._joined([start + item.masked for start, item in zip(starts, self._items, strict=True)])
         self.originals = torch.from_numpy(np.concatenate([item.originals for item in self._items]))  # On the host.
 
-    def attend(self, spec: AttentionSpec, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    def attend(
+        self,
+        spec: AttentionSpec,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        bias: torch.Tensor | None = None,
+    ) -> torch.Tensor:
         heads = [x.to(arithmetic_type(x.dtype, x.device)) for x in (query, key, value)]
         context: torch.Tensor
         if self.attention_dropout and self._recompute_scores:
-            context = checkpoint(self._attend, spec, *heads, use_reentrant=False, preserve_rng_state=False)
+            context = checkpoint(self._attend, spec, bias, *heads, use_reentrant=False, preserve_rng_state=False)
         else:
-            context = self._attend(spec, *heads)
+            context = self._attend(spec, bias, *heads)
         return context.to(query.dtype)
 
     def target_loss(self, head: EncoderHead, states: torch.Tensor) -> tuple[torch.Tensor, list[torch.Tensor]]:
@@ -51,6 +60,11 @@ class EncoderBatch(DropoutMasks, BidirectionalBatch):
         tasks = head.config.tasks
         if tasks == ("mask",):
             return states.new_zeros((), dtype=torch.float32), []
+        if tasks == ("tag",):
+            logits = head.tag(self.dropped(states, "head.tag", self.seeds)).float()
+            tags = [item.tags if len(item.tags) else np.full(len(item.ids), NO_TAG) for item in self._items]
+            loss = functional.cross_entropy(logits, self._joined(tags), ignore_index=NO_TAG, reduction="sum")
+            return loss, list(logits.split(list(self.lengths)))
         blank = (0.0,) * (2 if "span" in tasks else 1)
         targets = upload(np.array([item.target or blank for item in self._items], np.float32), self.device)
         if "span" in tasks:
@@ -78,16 +92,18 @@ class EncoderBatch(DropoutMasks, BidirectionalBatch):
         for length, alike in groupby(self.lengths):
             yield length, slice(start, start := start + len(list(alike)))
 
-    def _attend(self, spec: AttentionSpec, *heads: torch.Tensor) -> torch.Tensor:
+    def _attend(self, spec: AttentionSpec, bias: torch.Tensor | None, *heads: torch.Tensor) -> torch.Tensor:
         runs, context = list(self._runs()), []
         sizes = [length * (run.stop - run.start) for length, run in runs]
         # Slicing instead would allocate a full-size gradient for each slice.
         for (length, run), *flat in zip(runs, *(x.split(sizes) for x in heads), strict=True):
             query, key, value = (x.unflatten(0, (-1, length)).transpose(1, 2) for x in flat)
+            mask = None if bias is None else bias_matrix(bias, length).to(query.dtype)
             if self.attention_dropout:
-                weights = functional.softmax((query * spec.scale) @ key.mT, -1, dtype=torch.float32)
+                scores = (query * spec.scale) @ key.mT
+                weights = functional.softmax(scores if mask is None else scores + mask, -1, dtype=torch.float32)
                 output = self.drop_attention(spec, weights, run).to(value.dtype) @ value
             else:
-                output = functional.scaled_dot_product_attention(query, key, value, scale=spec.scale)
+                output = functional.scaled_dot_product_attention(query, key, value, mask, scale=spec.scale)
             context.append(output.transpose(1, 2).flatten(0, 1))
         return torch.cat(context)

@@ -95,8 +95,8 @@ class EncoderMicroBatch:
 
     @property
     def counts(self) -> tuple[int, ...]:
-        """What each term of the loss is a mean over: the masked tokens, and the samples with a target."""
-        return sum(len(item.masked) for item in self.items), sum(bool(item.target) for item in self.items)
+        """What each term of the loss is a mean over: the masked tokens, and the targets or the tags."""
+        return sum(len(item.masked) for item in self.items), sum(item.scored for item in self.items)
 
     def split(self, count: int, size: int) -> list[EncoderMicroBatch]:
         """`count` parts of up to `size`, each in order of length. One that would be empty has an unscored token."""

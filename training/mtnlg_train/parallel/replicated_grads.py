@@ -14,7 +14,14 @@ from mtnlg.errors import MtnlgError
 from mtnlg.model.linear import ModelContext
 from mtnlg.parallel import regions
 from mtnlg.parallel.groups import DistributedGroup, Reduction
-from mtnlg.parallel.sharding import HEAD_OUTPUT, TOKEN_EMBEDDING, ParamSpec, sharding_table
+from mtnlg.parallel.sharding import (
+    HEAD_OUTPUT,
+    RELATIVE_BIAS,
+    RELATIVE_BUCKETS,
+    TOKEN_EMBEDDING,
+    ParamSpec,
+    sharding_table,
+)
 from mtnlg_train.parallel.flat_partition import FlatPartition
 from mtnlg_train.parallel.process_groups import ProcessGroups
 
@@ -86,6 +93,13 @@ class ReplicatedGrads:
             ]
             size = math.prod(model_ctx.shard(HEAD_OUTPUT).shape)
             self._all_reduces.append(_AllReduce(DistributedGroup(ends), "max", size, ranges))
+        if config.relative_bias and layout.pp > 1:  # Each chunk has a copy, with its own layers' gradient.
+            ranges = [
+                (part.flat, part.shard_slice.region[1].start * RELATIVE_BUCKETS + part.first)
+                for part in partition.flat_ranges()
+                if RELATIVE_BIAS in (part.name, table[part.name].tied_to)
+            ]
+            self._all_reduces.append(_AllReduce(groups.world, "sum", RELATIVE_BUCKETS * config.heads, ranges))
 
     def sync(self, gradient: torch.Tensor) -> None:
         for all_reduce in self._all_reduces:
@@ -93,7 +107,10 @@ class ReplicatedGrads:
             buffer = gradient.new_full((all_reduce.size,), identity, device=self._device)
             pairs = [(gradient[flat], buffer[at : at + flat.stop - flat.start]) for flat, at in all_reduce.ranges]
             for local, shared in pairs:
-                shared.copy_(local).nan_to_num_(math.inf, math.inf, math.inf)  # max could drop a NaN or -inf.
+                if all_reduce.reduction == "sum":
+                    shared.add_(local.to(self._device))
+                else:
+                    shared.copy_(local).nan_to_num_(math.inf, math.inf, math.inf)  # max could drop a NaN or -inf.
             all_reduce.group.all_reduce(buffer, all_reduce.reduction)
             for local, shared in pairs:
                 local.copy_(shared)

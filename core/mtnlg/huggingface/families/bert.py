@@ -6,9 +6,6 @@ from dataclasses import replace
 from mtnlg.huggingface.encoders import model_type, read_encoder
 from mtnlg.huggingface.families.base import Family, Fields, usual_fields, usual_names
 
-# BERT holds this bias under two names. A tied model is saved with the first; an untied one computes with the second.
-WORD_BIAS, DECODER_BIAS = "cls.predictions.bias", "cls.predictions.decoder.bias"
-
 _FIELDS = {
     **usual_fields(layers=12, hidden=768, heads=12, context=512, vocab=30522, ffn=3072),
     **usual_fields(activation="gelu", tied_head=True, init_std=0.02),
@@ -34,6 +31,7 @@ _NAMES: dict[str, str | list[str]] = {
     "head.pair": "cls.seq_relationship",
     "head.span": "qa_outputs",
     "head.classify": "classifier",
+    "head.tag": "classifier",
 }
 
 
@@ -81,6 +79,7 @@ DISTILBERT = Family(
         "head.pooler": "pre_classifier",
         "head.span": "qa_outputs",
         "head.classify": "classifier",
+        "head.tag": "classifier",
     },
     read=_read_distilbert,
     aliases=usual_names("layers", "hidden", "heads"),

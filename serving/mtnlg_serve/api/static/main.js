@@ -49,6 +49,7 @@ tasks.setUpReason(document.forms.reason);
 tasks.setUpSummarize(document.forms.summarize);
 tasks.setUpRerank(document.forms.rerank);
 tasks.setUpClassify(document.forms.classify);
+tasks.setUpEntities(document.forms.entities);
 tasks.setUpFillMask(document.forms["fill-mask"]);
 tasks.setUpEmbeddings(document.forms.embeddings);
 connect();

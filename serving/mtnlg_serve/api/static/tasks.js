@@ -85,16 +85,35 @@ export function setUpClassify(form) {
   });
 }
 
+export function setUpEntities(form) {
+  const read = ({ text }) => ({ texts: [text.value] });
+  task(form, read, ({ results: [{ entities }] }, { texts: [text] }) => {
+    if (!entities.length) return [section("Entities", headline(""))];
+    // Tokens that share a character, as the bytes of an emoji do, can give entities that overlap.
+    const apart = entities.filter(({ start }, i) => !i || start >= entities[i - 1].end);
+    const marked = passage("In the text", text, apart.map(({ start, end, word }) => ({ start, end, text: word })));
+    const rows = entities.map(({ entity_group: kind, word, score }) => [word, score, `${kind}, ${percent(score)}`]);
+    return [marked, section("Entities", bars(rows))];
+  });
+}
+
 export function setUpFillMask(form) {
+  let mask = "[MASK]";
+  document.addEventListener("model", ({ detail: { mask_token: own } }) => {
+    if (!own || own === mask) return;
+    const [field, label] = [form.elements.text, form.elements.text.closest("label").firstChild];
+    [field.value, label.data] = [field.value, label.data].map((text) => text.split(mask).join(own));
+    mask = own;
+  });
   const read = ({ text, top_k }) => ({ texts: [text.value], top_k: Number(top_k.value) });
   task(form, read, ({ results: [{ masks }] }, { texts: [text] }) => {
     const points = Array.from(text);
-    const filled = masks.map(({ start, end, candidates: [{ token }] }) => {
-      while (WORD_PIECE.test(token) && points[start - 1] === " ") start--;
-      return { start, end, text: token.replace(WORD_PIECE, "") };
+    const filled = masks.map(({ start, end, candidates: [best] }) => {
+      while (WORD_PIECE.test(best.token) && points[start - 1] === " ") start--;
+      return { start, end, text: best.text.trim() };
     });
     const lists = masks.map(({ candidates }, i) => {
-      const rows = candidates.map(({ token, probability: p }) => [token.replace(WORD_PIECE, "…"), p, percent(p)]);
+      const rows = candidates.map((each) => [spelt(each), each.probability, percent(each.probability)]);
       return section(`Mask ${i + 1}`, bars(rows, 0));
     });
     return [passage("Likeliest", text, filled), ...lists];
@@ -124,6 +143,7 @@ function task(form, read, render) {
 }
 
 const lines = (field) => field.value.split("\n").map((line) => line.trim()).filter(Boolean);
+const spelt = ({ token, text }) => (WORD_PIECE.test(token) ? `…${text}` : text.trim() || token);
 const percent = (fraction) => `${(100 * fraction).toFixed(1)}%`;
 const section = (title, ...content) => element("section", "", element("h3", "", title), ...content);
 const headline = (text) => (text ? element("p", "headline", text) : element("p", "note", "The model gave none."));

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from torch import fx
 
 from mtnlg.model.linear import Linear, RowParallelLinear, VocabParallelEmbedding
+from mtnlg.model.relative_bias import read_bias
 from mtnlg.model.support import CPU
 from mtnlg.model.trace import ModelGraph, module_of, only_user, op_of, source_of
 from mtnlg.model.transformer import CoreAttention, Model
@@ -72,6 +73,7 @@ class Lowering:
         self._results: dict[fx.Node, Rows] = {}
         self._producers: dict[fx.Node, structs.Linear] = {}
         self._lowered_early: set[fx.Node] = set()
+        self._bias = read_bias(weights, self._group.size, self._group.rank)
         if not model.stage.first:
             rows = self._results[self._graph.nodes[0]] = self._space.buffer("hidden", self._config.hidden)
             self.input = self._space.tensor_of(rows)
@@ -95,7 +97,7 @@ class Lowering:
                 self._lookup(node, module_of(node))
             case "column_linear" | "row_linear" | "replicated_linear" | "lm_head":
                 self._linear(node, module_of(node))
-            case "attention":
+            case "attention" | "biased_attention":
                 self._attention(node, module_of(node))
             case "qk_norm":
                 add_qk_norm(self._space, self._packer, module_of(node), self._heads(source_of(node)))
@@ -287,6 +289,8 @@ class Lowering:
             self._space.calls += [("write_cache", attention), ("attend", attention)]
         else:
             attention.format = self._formats.layers
+            if self._bias is not None:
+                attention.bias = Rows(self._bias.data_ptr(), self._bias.shape[1], self._bias.stride(0))
             scratch_bytes = self._kernels.library.bidirectional_scratch_bytes(spec.head_size, context)
             self._space.calls.append(("attend_bidirectionally", attention))
         attention.scratch = self._space.scratch("attention", scratch_bytes)

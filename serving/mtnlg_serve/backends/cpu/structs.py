@@ -202,6 +202,7 @@ class Attention(Structure):
         cache_group=c_int64,
         cache_groups=c_int64,
         scratch=Scratch,
+        bias=Rows,
     )
 
 

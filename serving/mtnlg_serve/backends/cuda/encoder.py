@@ -61,10 +61,17 @@ class BufferedEncoderBatch:
         self.positions, self.segments = buffers.positions[: shape.tokens], buffers.segments[: shape.tokens]
         self._tiles = buffers.tiles(shape)
 
-    def attend(self, spec: AttentionSpec, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    def attend(
+        self,
+        spec: AttentionSpec,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        bias: torch.Tensor | None = None,
+    ) -> torch.Tensor:
         if not query.stride() == key.stride() == value.stride() or query.stride(2) != 1:  # The kernel shares strides.
             query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
-        return attend(spec, query, key, value, self.positions, self._tiles)
+        return attend(spec, query, key, value, self.positions, self._tiles, bias=bias)
 
 
 class CudaEncoder(CudaRank):

@@ -36,7 +36,7 @@ def load_sessions(
 ) -> Driver:
     program = read_pieces(source.folder).program(rank_info.stage, rank_info.rank)
     runner = partial(OnnxRuntimeRunner, source.folder, program.pieces, options.threads)
-    return Driver(program, model_ctx, options.step_tokens, runner)
+    return Driver(program, model_ctx, source.weights(), options.step_tokens, runner)
 
 
 class OnnxRuntimeRunner:

@@ -34,4 +34,5 @@ def load_engines(
     library = load_library(str(installed_library()))
     engines = EngineCache(source.folder, rank_info.stage, rank_info.rank)
     engines.prepare(library, library.gpu_label(model_ctx.device), options.step_tokens)
-    return Driver(engines.program, model_ctx, options.step_tokens, partial(TensorRTRunner, library, engines))
+    runner = partial(TensorRTRunner, library, engines)
+    return Driver(engines.program, model_ctx, source.weights(), options.step_tokens, runner)

@@ -64,6 +64,8 @@ class Poolers:
             states = self._likeliest(states, top_k)
         elif head == "span":
             states = self._head.span(states)
+        elif head == "tag":
+            states = self._head.tag(states)
         elif head == "classify":
             states = self._head.classify(self._head.pooled(states))
         return states.cpu().numpy()

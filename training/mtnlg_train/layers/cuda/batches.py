@@ -1,4 +1,4 @@
-"""A GPU's batches. Their attention is always flash attention: torch's where it can, and otherwise ours."""
+"""A GPU's batches. Except in MPNet, their attention is flash attention: torch's where it can, and otherwise ours."""
 
 from __future__ import annotations
 
@@ -47,7 +47,16 @@ class CudaEncoderBatch(FusedEncoderBatch):
         dropped: torch.Tensor = FusedDropout.apply(values, mask, dropout)
         return dropped
 
-    def attend(self, spec: AttentionSpec, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    def attend(
+        self,
+        spec: AttentionSpec,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        bias: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        if bias is not None:  # No flash kernel gives a trained bias its gradient.
+            return super().attend(spec, query, key, value, bias)
         return _attend(spec, query, key, value, self._documents, self.attention_mask(spec))
 
 

@@ -17,6 +17,7 @@ typedef struct {
     int64_t block_stride;
     int64_t cache_group, cache_groups;  // A block table interleaves the groups' blocks.
     Scratch scratch;
+    Rows bias;  // An encoder's relative bias, or NULL values: a row for each head, by query - key + width / 2.
 } Attention;
 
 INLINE int64_t padded_head(const Attention *attention) { return round_up(attention->head_size, KV_BLOCK_SIZE); }

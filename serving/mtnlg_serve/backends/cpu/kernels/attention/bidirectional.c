@@ -23,6 +23,7 @@ typedef struct {
     float *value_scales;    // The quantization scales: of each feature of the values, and of all keys.
     float key_scale;
     float *value_words;  // For AMX: [feature][token word]
+    int64_t first_row;   // Of the sequence, in the step.
 } Head;
 
 // Gives the number of floats.
@@ -159,13 +160,28 @@ INLINE Floats top_score(Format format, const float *scores, const float *end) {
     return maximum(tops[0], tops[1]);
 }
 
-// Converts one vector of queries' scores into weights that sum to 1, or to INT16_LIMIT.
-INLINE void softmax(Format format, float *scores, int64_t tokens, Floats scale) {
+// Makes one vector of queries' sums into fp32 scores in base 2, with the relative bias. `count` of `rows` are left.
+INLINE void add_bias(Format format, const Attention *attention, const Head *head, int64_t head_index,
+                     const int32_t *rows, int count, float *scores, Floats scale) {
+    const float *bias = row_of(&attention->bias, head_index) + attention->bias.width / 2;
+    const bool adjacent = count >= LANES && rows[LANES - 1] - rows[0] == LANES - 1;
+    for (int64_t token = 0; token < head->tokens; token++, scores += QUERIES) {
+        const int64_t key_row = head->first_row + token;
+        Floats biases = {0};
+        if (adjacent) biases = load(bias + (rows[0] - key_row));
+        else
+            for (int lane = 0; lane < smaller(count, LANES); lane++) biases[lane] = bias[rows[lane] - key_row];
+        store(scores, multiply_add(sum_at(format, scores), scale, biases * (float)LOG2_E));
+    }
+}
+
+// Converts one vector of queries' scores, of type `given`, into weights that sum to 1, or to INT16_LIMIT.
+INLINE void softmax(Format format, Format given, float *scores, int64_t tokens, Floats scale) {
     float *const end = scores + tokens * QUERIES;
-    const Floats top = top_score(format, scores, end);
+    const Floats top = top_score(given, scores, end);
     Floats total = {0};
     for (float *score = scores; score < end; score += QUERIES) {
-        const Floats exponents = (sum_at(format, score) - top) * scale;
+        const Floats exponents = (sum_at(given, score) - top) * scale;
         // The floor keeps denormal numbers, which are slow, out of the matmul.
         const Floats weights =
             format == FP32 ? power_of_two(maximum(splat(-64), exponents)) : rough_power_of_two(exponents);
@@ -197,8 +213,13 @@ INLINE void attend_rows(Format format, const Attention *attention, const Head *h
     const Matmul qk = {head->scores, head->queries, head->keys, head->tokens, words, QUERIES, words, 1};
     multiply(format, &qk, count, fetch);
     const float scale = attention->scale * LOG2_E * head->key_scale;
-    for (int lane = 0; lane < count; lane += LANES)
-        softmax(format, head->scores + lane, head->tokens, query_scales[lane / LANES] * scale);
+    for (int lane = 0; lane < count; lane += LANES) {
+        const Floats scales = query_scales[lane / LANES] * scale;
+        if (attention->bias.values) {
+            add_bias(format, attention, head, head_index, rows + lane, count - lane, head->scores + lane, scales);
+            softmax(format, FP32, head->scores + lane, head->tokens, splat(1));
+        } else softmax(format, format, head->scores + lane, head->tokens, scales);
+    }
     const int64_t token_words = divide_up(head->tokens, per_word);
     const Matmul pv = {head->outputs, head->values, head->scores, count, token_words, size, 1, QUERIES};
     multiply(format, &pv, size, fetch);
@@ -229,10 +250,10 @@ INLINE void attend_sequences(Format format, Thread *thread, const Attention *sha
         if (task == range_start(thread, step->run_count * heads))  // No earlier task has prefetched this one.
             for (Prefetcher own = plan_fetch(attention, run, head_index, list); own.next < own.last;) fetch_some(&own);
         Prefetcher fetch = plan_fetch(attention, &step->runs[next / heads], next % heads, list);
-        Head head = {.key_scale = 1};
+        Head head = {.key_scale = 1, .first_row = run->first_row - run->position};
         carve_scratch(&head, scratch_of(thread, &attention->scratch), attention->head_size, run->sequence_length);
         for (int64_t token = 0; token < head.tokens; token++) {
-            const float *row = row_of(&attention->qkv, run->first_row - run->position + token);
+            const float *row = row_of(&attention->qkv, head.first_row + token);
             const float *key = row + (heads + head_index) * attention->head_size;
             for (int64_t feature = 0; feature < head.size; feature += LANES) {
                 store(head.keys + token * head.size + feature, features_at(attention, key, feature));

@@ -46,8 +46,13 @@ INLINE void attend_rows_with_amx(const Attention *attention, const Head *head, i
     for (int lane = 0; lane < count; lane += LANES) place_queries(BF16, attention, head, head_index, rows, count, lane);
     amx_pack(DEPTH_DOWN, false, queries, head->size, count, queries);
     multiply_blocks((Grid){head->keys, head->size}, queries, head->tokens, head->size, count, scores);
-    for (int lane = 0; lane < count; lane += LANES)
-        gains[lane / LANES] = 1 / exponentiate(head->scores + lane, head->tokens, attention->scale * LOG2_E, fetch);
+    const float scale = attention->scale * LOG2_E;
+    for (int lane = 0; lane < count; lane += LANES) {
+        if (attention->bias.values)
+            add_bias(FP32, attention, head, head_index, rows + lane, count - lane, head->scores + lane, splat(scale));
+        gains[lane / LANES] =
+            1 / exponentiate(head->scores + lane, head->tokens, attention->bias.values ? 1 : scale, fetch);
+    }
     multiply_blocks(value_words(head), scores, head->size, head->tokens, count, outputs);
     for (int lane = 0; lane < count; lane += LANES)
         for (int64_t feature = 0; feature < attention->head_size; feature += LANES) {
