@@ -55,7 +55,7 @@ FAMILY_PARTS: dict[str, dict[str, Any]] = {
     },
 }
 _ENCODER_ONLY = (
-    *("segments", "tasks", "pooler", "labels", "multi_label", "pooling", "cross_encoder"),
+    *("segments", "tasks", "pooler", "labels", "multi_label", "cross_encoder"),
     *("relative_bias", "pad_id"),
 )
 _DECODER_ONLY = (
@@ -81,7 +81,7 @@ class RopeScaling(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
 
 
 class TextSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
-    """What sentence-transformers does to a text before an encoder reads it."""
+    """What sentence-transformers does to a text before the model reads it."""
 
     max_tokens: PositiveInt | None = None
     truncate_left: bool = False
@@ -198,6 +198,11 @@ class ModelConfig(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
         """Whether attention is bidirectional. Such a model does not generate text."""
         return self.family == "bert"
 
+    @property
+    def generates(self) -> bool:
+        """Whether it ends in an LM head. An encoder, and a decoder with `pooling`, give their final states instead."""
+        return not self.is_encoder and self.pooling is None
+
     @model_validator(mode="before")
     @classmethod
     def _fill_in(cls, given: Any) -> Any:
@@ -244,6 +249,8 @@ class ModelConfig(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
             raise ValueError("labels go together with one of the tasks classify and tag")
         if self.multi_label and "classify" not in self.tasks:
             raise ValueError("multi_label needs labels and the task classify")
+        if self.pooling and self.embedding_size:
+            raise ValueError("pooling does not go with embedding_size")
         if len(set(self.labels)) < len(self.labels):
             raise ValueError("labels must all differ")
         if self.pooler is None and {"pair", "classify"}.intersection(self.tasks):

@@ -54,7 +54,7 @@ class LocalEngine:
         if not Tokenizer.present_in(source.folder):
             raise MtnlgError(f"{source.folder} has no tokenizer, and tasks are text. Put its tokenizer.json there.")
         self._llm = LLM(source.folder, **settings)
-        self.context, self.is_encoder = self._llm.context, source.config.is_encoder
+        self.context, self.is_encoder = self._llm.context, not source.config.generates
         self.labels: Sequence[str] = source.config.labels
         self._folder = source.folder
         self.description = repr(self._llm).removeprefix("<LLM: ").removesuffix(">")

@@ -205,7 +205,7 @@ class LLM:
         truncate: bool | None = None,
         prompt_name: str | None = None,
     ) -> np.ndarray:
-        """An encoder's embeddings, as a row of fp32 for each input. Token ids include [CLS] and [SEP]."""
+        """Embeddings, as a row of fp32 for each input. Token ids include the special ones, such as [CLS]."""
         from mtnlg_serve.tasks.embeddings import vectors
 
         inputs = _as_batch(inputs)

@@ -6,12 +6,12 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, ValidationError
 
-from mtnlg.config import DECODER_STEP_TOKENS, ENCODER_STEP_TOKENS
+from mtnlg.config import DECODER_STEP_TOKENS, ENCODER_STEP_TOKENS, ModelConfig
 from mtnlg.errors import MtnlgError
 from mtnlg.utils.validation import describe
 
 _DECODERS_ONLY = {
-    **dict.fromkeys(("cache_tokens", "cache_dtype", "prefix_cache"), "keeps no cache"),
+    **dict.fromkeys(("cache_tokens", "cache_dtype", "prefix_cache"), "keeps no cache between texts"),
     **dict.fromkeys(("speculate", "draft_model", "overlap"), "generates no tokens"),
 }
 
@@ -41,12 +41,13 @@ class Settings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
         return self.tp * self.pp
 
 
-def for_encoder(settings: Settings, context: int, on_gpu: bool) -> Settings:
-    """Refuses decoder-only settings, and makes a step's token budget fit the longest text."""
+def for_encoder(settings: Settings, config: ModelConfig, on_gpu: bool) -> Settings:
+    """Refuses the settings of generation, and makes a step fit the longest text; a decoder reads that in chunks."""
+    kind, context = ("is an encoder", config.context) if config.is_encoder else ("gives embeddings", 1)
     given = settings.model_dump(exclude_unset=True)
     for name, reason in _DECODERS_ONLY.items():
         if given.get(name):
-            raise MtnlgError(f"This model is an encoder, which {reason}. Drop --{name.replace('_', '-')}.")
+            raise MtnlgError(f"This model {kind}, and {reason}. Drop --{name.replace('_', '-')}.")
     tokens = given.get("step_tokens", max(context, ENCODER_STEP_TOKENS if on_gpu else settings.step_tokens))
     if tokens < context:
         raise MtnlgError(

@@ -96,7 +96,7 @@ def test_presets_have_the_published_sizes():
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"family": "gpt", "post_norm": True}, "does not take post_norm"),
+        ({"family": "gpt", "relative_bias": True}, "does not take relative_bias"),
         ({"family": "bert", "window": 4}, "does not take window"),
         ({"family": "bert", "tasks": ["classify"]}, "labels"),
         ({"family": "bert", "pooler": None}, "need a pooler"),

@@ -28,7 +28,7 @@ from mtnlg_serve.backends.base import RankInfo
 from support.cpu_models import RandomModel
 from support.model_types import DECODERS, EAGER, VARIANTS, save_decoder
 from support.served_logits import NEW_TOKENS, PROMPT, servable, serve
-from support.tiny import load_quietly, randomize
+from support.tiny import ROOT, load_quietly, randomize
 
 IDS = torch.randint(301, (2, 37), generator=torch.Generator().manual_seed(1))
 SERVED = [

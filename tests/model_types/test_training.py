@@ -13,9 +13,10 @@ from torch.nn import functional
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from mtnlg.loader import find_model
+from mtnlg.text.tokenizer import Tokenizer
 from mtnlg_data.blend import UNSCORED
 from support import tiny
-from support.model_types import DECODERS, VOCAB, save_decoder
+from support.model_types import DECODERS, ENCODERS, VOCAB, save_decoder, save_encoder
 
 pytestmark = pytest.mark.slow
 
@@ -31,7 +32,16 @@ EXPERTS = [
     "tp=4 micro_batch=6",
 ]
 ONE_TOKEN = "model=mixtral tp=3 dp=2 zero=2 sequence_parallel=true"  # It has two experts, so one rank gets nothing.
+SHARED_BIAS = [  # MPNet's, which each chunk of each stage has a copy of.
+    "pp=2 dp=3 micro_batch=2",
+    "tp=2 pp=2 interleave=2 recompute=full",
+    "tp=2 dp=2 zero=2",
+    "tp=2 dp=2 zero=3 recompute=full",
+]
+AS_ENCODER = "tokenizer=wordpieces isolate_documents=false"
 CASES = [
+    *(f"model={name} {layout} {AS_ENCODER}" for name in ("roberta", "xlm-roberta", "mpnet") for layout in EVERY_TYPE),
+    *(f"model=mpnet {layout} {AS_ENCODER}" for layout in SHARED_BIAS),
     *(f"model={name} {layout}" for name in DECODERS for layout in EVERY_TYPE),
     *(f"model=qwen3_moe {layout}" for layout in EXPERTS),
     *(f"model={name} tp=2 dp=2 zero=3 recompute=selective" for name in ("olmo2", "gemma3_text", "opt-post-norm")),
@@ -48,16 +58,26 @@ def lengths_of(case):
 
 
 def with_weight(case):
-    return f"{case} balance_loss_weight={BALANCE_WEIGHT}" if "num_local_experts" in DECODERS[name_of(case)] else case
+    return (
+        f"{case} balance_loss_weight={BALANCE_WEIGHT}"
+        if "num_local_experts" in DECODERS.get(name_of(case), ())
+        else case
+    )
 
 
 def columns(lengths):
     """Those of a micro-batch: each sample has a prompt, which is not scored, and padding."""
     ids = torch.randint(VOCAB, (len(lengths), max(lengths) + 1), generator=torch.Generator().manual_seed(0))
+    ids[ids == 1] = 2  # transformers' RoBERTa and MPNet give their pad token no position.
     positions = torch.arange(max(lengths))
     padding = positions >= torch.tensor(lengths)[:, None]
     targets = ids[:, 1:].masked_fill(padding | (positions < min(PROMPT, min(lengths) - 1)), UNSCORED)
     return ids[:, :-1].contiguous(), targets, padding.long(), torch.arange(1, len(lengths) + 1)
+
+
+def save(folder, name):
+    """An encoder has its masked-LM head, and predicts the decoders' targets."""
+    return save_encoder(folder, name, "ForMaskedLM") if name in ENCODERS else save_decoder(folder, name)
 
 
 def by_transformers(model, lengths, folder):
@@ -94,10 +114,11 @@ def results(folder):
     (folder / "chats.jsonl").write_text("".join(chats))
     (folder / "tokenizer").mkdir()
     tiny.tokenizer().save(folder / "tokenizer")
+    Tokenizer.train_wordpiece(lambda: [tiny.TEXT[:2000]], 200).save(folder / "wordpieces")
     (folder / "text.txt").write_text(tiny.TEXT[:2000], encoding="utf-8")
     (folder / "recipe.yaml").write_text(yaml.safe_dump(RECIPE | {"isolate_documents": True}))
     expected = {
-        (name, lengths): by_transformers(save_decoder(folder / name, name), lengths, folder / f"{name}-{len(lengths)}")
+        (name, lengths): by_transformers(save(folder / name, name), lengths, folder / f"{name}-{len(lengths)}")
         for name, lengths in {(name_of(case), lengths_of(case)) for case in CASES}
     }
     torch.save({with_weight(case): columns(lengths_of(case)) for case in CASES}, folder / "cases.pt")

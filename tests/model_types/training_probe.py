@@ -11,10 +11,12 @@ import torch._dynamo
 
 from mtnlg.parallel.layout import ParallelLayout
 from mtnlg.parallel.sharding import stored_params
+from mtnlg_data.bert.sample import BertSample
+from mtnlg_data.blend import UNSCORED
 from mtnlg_train.config.recipe_file import find_recipe, read_recipe
 from mtnlg_train.job import plan_job
 from mtnlg_train.launcher import run_ranks
-from mtnlg_train.layers.microbatch import DecoderMicroBatch
+from mtnlg_train.layers.microbatch import DecoderMicroBatch, EncoderMicroBatch
 from mtnlg_train.loop import train
 from mtnlg_train.parallel.process_groups import ProcessGroups
 from mtnlg_train.run.folder import RunFolder
@@ -24,11 +26,20 @@ from mtnlg_train.verify import compare
 from mtnlg_train.worker import process_groups
 
 
+def as_masked_lm(samples):
+    items = []
+    for ids, targets, padding in zip(samples.inputs, samples.targets, samples.documents, strict=True):
+        ids, (masked,) = ids[padding == 0].numpy(), (targets != UNSCORED).numpy().nonzero()
+        items.append(BertSample(ids, len(ids), masked=masked, originals=targets.numpy()[masked]))
+    return EncoderMicroBatch(items, samples.keys.tolist())
+
+
 def step(job, groups, columns):
     trainer = Trainer(job, groups)
     gradient = torch.empty(len(trainer.optimizer.master))
     trainer.optimizer.gradient_hooks.append(gradient.copy_)
-    result = compare._our_step(trainer, DecoderMicroBatch(*map(trainer.local_samples, columns)), 0.0, gradient)
+    samples = DecoderMicroBatch(*map(trainer.local_samples, columns))
+    result = compare._our_step(trainer, as_masked_lm(samples) if job.config.is_encoder else samples, 0.0, gradient)
     gradients = {spec.name: compare._gather_full(trainer, spec, gradient) for spec in stored_params(job.config)}
     return asdict(result) | {"gradients": gradients}
 

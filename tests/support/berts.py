@@ -92,5 +92,16 @@ def save_roberta(folder, head, **fields):
     return model
 
 
+@torch.no_grad()
+def save_tagger(folder, kind, tags=TAGS):
+    """With no biases and weak layers. Otherwise a random model gives every token the same label."""
+    model = (tiny.save_hf_bert if kind == "bert" else save_roberta)(
+        folder, "ForTokenClassification", id2label=dict(enumerate(tags))
+    )
+    for name, parameter in model.named_parameters():
+        parameter *= 0 if name.endswith("bias") else 0.3 if ".dense." in name else 1
+    model.save_pretrained(folder)
+
+
 def assert_close(found, expected):
     np.testing.assert_allclose(found, expected, atol=1e-4, rtol=0)

@@ -223,7 +223,7 @@ def test_the_loss_is_divided_once_by_all_the_masked_tokens(bert, tmp_path, layou
         ("classify", "--tp 2 --dp 2 data=train.tsv validation_data=dev.tsv"),
         ("regress", "data=train.tsv data.0.label_key=score validation_data=dev.tsv"),
         ("span", "--tp 2 --pp 2 interleave=2 sequence_parallel=true data=train.json validation_data=dev.json"),
-        ("tag", "--pp 2 --dp 2 micro_batch=3 data=train.conll validation_data=dev.conll"),
+        ("tag", "--pp 2 --dp 2 data=train.conll validation_data=dev.conll"),
     ],
 )
 def test_fine_tuning_has_transformers_gradients_and_scores_each_example_once(bert, task, layout):

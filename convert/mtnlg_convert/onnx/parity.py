@@ -67,10 +67,10 @@ class ParityCheck:
                 runner = partial(load_runner, stage, rank)
                 drivers.append(Driver(program, model_ctx, self._converted, len(case.tokens), runner))
             outputs = run_stage(drivers, outputs[0], batch, rows)
-        return torch.cat(outputs, 0 if config.is_encoder else 1)
+        return torch.cat(outputs, 1 if config.generates else 0)
 
     def _error(self, found: torch.Tensor, expected: torch.Tensor) -> float:
-        if self._config.is_encoder:  # Each rank gives all the states.
+        if not self._config.generates:  # Each rank gives all the states.
             return state_error(found, expected.repeat(self._conversion.tp, 1), SingleRankGroup())
         return logit_error(found, expected, SingleRankGroup())
 

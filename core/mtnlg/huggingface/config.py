@@ -58,7 +58,7 @@ def read_config(folder: Path) -> ModelConfig:
         config = from_fields(fields, stored_keys(folder) if is_encoder else ())
     except MtnlgError as error:
         raise MtnlgError(f"{folder / CONFIG}: {error}") from error
-    return read_sentence_settings(folder, config, fields) if is_encoder else with_generation(config, generation)
+    return read_sentence_settings(folder, config if is_encoder else with_generation(config, generation), fields)
 
 
 def quantization_schemes(fields: dict[str, Any]) -> Schemes | None:

@@ -14,7 +14,8 @@ from mtnlg.utils.files import read_json, read_json_object, read_optional_object
 from mtnlg.utils.validation import describe
 
 MODULES, MODEL_SETTINGS, POOLING = "modules.json", "config_sentence_transformers.json", "1_Pooling/config.json"
-SETTINGS, _OLD_SETTINGS = "sentence_bert_config.json", "sentence_distilbert_config.json"
+SETTINGS = "sentence_bert_config.json"
+_ANY_SETTINGS = (SETTINGS, *(f"sentence_{x}_config.json" for x in ("roberta", "distilbert", "xlm-roberta")))
 
 # Our name: (its name, its flag in older versions, which concatenate them in this order).
 _MODES = {
@@ -68,7 +69,7 @@ def dense_path(layer: int) -> str:
 def module_files(root: Path) -> list[str]:
     """Those that `read_sentence_settings` reads, given modules.json."""
     paths = [PurePosixPath(path) for _, path in _modules(root)]
-    settings = [str(path / name) for path in paths[:1] for name in (SETTINGS, _OLD_SETTINGS)]
+    settings = [str(path / name) for path in paths[:1] for name in _ANY_SETTINGS]
     return [MODEL_SETTINGS, *settings, *(str(path / "config.json") for path in paths[1:])] if paths else []
 
 
@@ -76,7 +77,12 @@ def read_sentence_settings(folder: Path, config: ModelConfig, fields: dict[str, 
     """`config` with its `pooling` or `cross_encoder`. `fields` are those of the config.json in `folder`."""
     root = _root(folder)
     modules = [(kind, path) for kind, path in _modules(root) if kind != "Dropout"]
-    kinds, model = [kind for kind, _ in modules], read_optional_object(root / MODEL_SETTINGS) if modules else {}
+    kinds = [kind for kind, _ in modules]
+    if not config.is_encoder and "Pooling" not in kinds:  # It generates, whatever else the library does with it.
+        return config
+    if not config.is_encoder and isinstance(classes := fields.get("auto_map"), dict) and "AutoModel" in classes:
+        raise MtnlgError(f"{folder}: auto_map defines its embeddings in code, which is never run. Use another model.")
+    model = read_optional_object(root / MODEL_SETTINGS) if modules else {}
     if kinds and not re.fullmatch("Transformer( Pooling( Dense)*( Normalize)?)?", " ".join(kinds)):
         raise MtnlgError(
             f"{root / MODULES} lists {', '.join(kinds)}, and only Transformer, Pooling, Dense and Normalize are "
@@ -86,12 +92,12 @@ def read_sentence_settings(folder: Path, config: ModelConfig, fields: dict[str, 
         raise MtnlgError(f"{root / MODEL_SETTINGS}: model_type {kind!r} is not supported. Use another model.")
     try:
         if "Pooling" in kinds:
-            ours = _text_settings(folder, model, config.context) | _pooling(root, modules[1:])
+            ours = _text_settings(folder, model, config) | _pooling(root, modules[1:])
             ours |= {"dimensions": model.get("truncate_dim"), "similarity": model.get("similarity_fn_name")}
-            config = config.model_copy(update={"pooling": Pooling.model_validate(ours)})
+            config = ModelConfig.model_validate(config.model_dump() | {"pooling": Pooling.model_validate(ours)})
         notes = {"sentence_transformers", "sbert_ce_default_activation_function"} & fields.keys()
         if "classify" in config.tasks and (kind == "CrossEncoder" or notes):
-            ours = _text_settings(folder, model, config.context)
+            ours = _text_settings(folder, model, config)
             ours["activation"] = _activation(folder, _score_function(model, fields, len(config.labels)))
             config = config.model_copy(update={"cross_encoder": CrossEncoder.model_validate(ours)})
     except ValidationError as error:
@@ -168,15 +174,17 @@ def _flat(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return found
 
 
-def _text_settings(folder: Path, model: dict[str, Any], context: int) -> dict[str, Any]:
-    path = folder / (_OLD_SETTINGS if (folder / _OLD_SETTINGS).is_file() else SETTINGS)
+def _text_settings(folder: Path, model: dict[str, Any], config: ModelConfig) -> dict[str, Any]:
+    path = next(filter(Path.is_file, map(folder.joinpath, _ANY_SETTINGS)), folder / SETTINGS)
     settings, tokenizer = _flat(read_optional_object(path)), read_optional_object(folder / "tokenizer_config.json")
+    if not config.is_encoder:  # A decoder's batches are padded on either side.
+        settings.pop("processor_kwargs.padding_side", None)
     for name, value in settings.items():
         if not ({name, name.rpartition(".")[2]} & _READ_OR_HARMLESS or value in _USUAL.get(name, ())):
             raise MtnlgError(f"{path} sets {name} to {value!r}, which is not supported. Use another model.")
     limit = next((settings[name] for name in _LENGTHS if name in settings), None)
     limit = tokenizer.get("model_max_length", tokenizer.get("max_len")) if limit is None else limit
-    if limit != settings.get("max_seq_length") and isinstance(limit, int | float) and limit >= context:
+    if limit != settings.get("max_seq_length") and isinstance(limit, int | float) and limit >= config.context:
         limit = None  # A tokenizer without a limit stores a huge number.
     side = settings.get("processor_kwargs.truncation_side", tokenizer.get("truncation_side"))
     prompts = model.get("prompts") or {}

@@ -16,7 +16,7 @@ from mtnlg.huggingface.names import TensorMapping, dense_mappings, tensor_mappin
 from mtnlg.huggingface.pooling import dense_folders
 from mtnlg.huggingface.quantized_tensors import join_quantized
 from mtnlg.parallel.regions import with_axis
-from mtnlg.parallel.sharding import TOKEN_EMBEDDING
+from mtnlg.parallel.sharding import HEAD_OUTPUT, TOKEN_EMBEDDING
 from mtnlg.utils.files import read_json_object
 from mtnlg.weights.mapped import MappedWeights, same_values
 from mtnlg.weights.safetensors_io import StoredTensor, read_header
@@ -87,7 +87,7 @@ class HuggingFaceWeights(MappedWeights):
         for layer, path in enumerate(dense_folders(folder) if config.pooling else ()):
             self._take(path, dense_mappings(config, layer), _stored_tensors(path, family))
         head = unread.pop(_normalized(f"{family.names['head.output']}.weight", family), None)
-        if head and not same_values(head, self.stored_boxes[TOKEN_EMBEDDING][0][1]):
+        if head and HEAD_OUTPUT in self.table and not same_values(head, self.stored_boxes[TOKEN_EMBEDDING][0][1]):
             raise MtnlgError(
                 f"{folder}: {head.key} differs from the embedding that it is tied to. "
                 'Set "tie_word_embeddings": false in config.json.'

@@ -90,7 +90,7 @@ class CacheLayout:
 def cache_layout(config: ModelConfig, pp: int = 1, has_draft: bool = False) -> CacheLayout:
     """The grouping that leaves the least of a block empty, among those that make a whole context smaller."""
     windowed = sum(config.attention_window(layer) is not None for layer in range(config.layers))
-    if not (config.window and windowed):
+    if not (config.window and windowed and config.generates):
         return CacheLayout()
     if windowed == config.layers:
         return CacheLayout() if has_draft else CacheLayout(0, 1, config.window)

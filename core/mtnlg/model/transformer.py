@@ -259,7 +259,7 @@ class EncoderHead(nn.Module):
     """Gives the final states, the same on every tensor rank. Each of the model's tasks has a layer that reads them.
 
     `span` and `tag` take any rows; `span` gives a start and an end logit. `pair` and `classify` take `pooled` first
-    tokens.
+    tokens. A decoder that gives embeddings has it too, with no tasks.
     """
 
     def __init__(self, model_ctx: ModelContext) -> None:
@@ -304,7 +304,7 @@ class Model(nn.Module):
             self.embedding = Embedding(model_ctx)
         self.blocks = nn.ModuleDict({str(layer): TransformerLayer(model_ctx, layer) for layer in self.stage.layers})
         if self.stage.last:
-            self.head = EncoderHead(model_ctx) if model_ctx.config.is_encoder else Head(model_ctx)
+            self.head = Head(model_ctx) if model_ctx.config.generates else EncoderHead(model_ctx)
         output = sharding_table(model_ctx.config).get(HEAD_OUTPUT)
         if self.stage.first and self.stage.last and output and output.tied_to:
             self.head.output.weight = self.embedding.tokens.weight

@@ -220,7 +220,7 @@ def _param_specs(config: ModelConfig) -> Iterator[ParamSpec]:
         yield replicated("head.projection.weight", embedding, hidden, grad=in_head, init_std=std)
     tie = TOKEN_EMBEDDING if config.tied_head else None
     output = ParamSpec(HEAD_OUTPUT, (config.vocab, embedding), 0, (vocab,), tied_to=tie, init_std=std)
-    if not config.is_encoder:
+    if config.generates:
         yield output
     if "mask" in config.tasks:
         yield from head_linear("head.transform", hidden)

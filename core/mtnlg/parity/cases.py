@@ -40,7 +40,7 @@ class ParityCase:
         self.tokens = torch.tensor(tokens)
         halves = 2 if config.segments > 1 else 1
         self.segments = torch.cat([torch.arange(size) * halves // size for size in self.lengths])
-        self.scored = [at for at in range(len(tokens)) if config.is_encoder or at % length >= length - SCORED]
+        self.scored = [at for at in range(len(tokens)) if not config.generates or at % length >= length - SCORED]
 
     def batch(self, device: torch.device | str = "cpu") -> Batch:
         if self._is_encoder:

@@ -155,6 +155,14 @@ class DeviceBackend(Backend, Protocol):
     def forward(self, batch: ForwardBatch, hidden: torch.Tensor | None = None) -> DeviceLogits: ...
 
 
+class Chunk(NamedTuple):
+    """Says that one of a batch's sequences is a part of a longer text. The parts come in order, one text at a time."""
+
+    sequence: int
+    start: int  # Its first token's position.
+    text_length: int
+
+
 class EncoderForwardBatch(NamedTuple):
     """One forward pass of an encoder: whole sequences, concatenated, with no padding and no cache."""
 
@@ -162,6 +170,7 @@ class EncoderForwardBatch(NamedTuple):
     segments: Sequence[int]  # One for each token; a model with no segment embedding ignores them.
     lengths: Sequence[int]
     output_indices: Sequence[int]  # Indices into `tokens` whose final states are requested, ascending; at least one.
+    chunk: Chunk | None = None  # Only for a decoder that gives embeddings. The batch may then request no states.
 
 
 class EncoderBackend(Protocol):

@@ -35,7 +35,7 @@ from mtnlg_serve.backends.reference.logits import TorchLogits
 from mtnlg_serve.backends.registry import BackendChoice
 
 _DECODED = 3  # The last tokens of each text, which are decoded one per step.
-_POOLINGS = ("cls", "max", "mean")
+_POOLINGS = ("cls", "max", "mean", "weighted_mean", "last_token")
 
 
 def check_backend(
@@ -51,7 +51,7 @@ def check_backend(
     tolerance = cases.TOLERANCES[own_rounding or options.dtype]
     device = torch.device("cuda", rank_info.local_rank) if choice.on_gpu else torch.device("cpu")
     reference = ReferenceModel(source.weights(), backend.group, None if own_rounding else choice.quantize, device)
-    check = (_EncoderCheck if source.config.is_encoder else _DecoderCheck)(backend, source, options, choice.on_gpu)
+    check = (_DecoderCheck if source.config.generates else _EncoderCheck)(backend, source, options, choice.on_gpu)
     inputs = expected = check.case.tokens
     for index in range(rank_info.stage + 1):
         stage = stage_of(source.config, rank_info.stages, index)
@@ -180,7 +180,11 @@ class _EncoderCheck:
             yield cases.state_error(found, expected[selected], self._backend.group)
 
     def report(self, states: torch.Tensor) -> dict[str, Any]:
-        texts = [torch.stack([x[0], x.amax(0), x.mean(0)]).tolist() for x in states.split(self.case.lengths)]
+        def pooled(rows: torch.Tensor) -> torch.Tensor:
+            weights = torch.arange(1.0, len(rows) + 1)
+            return torch.stack([rows[0], rows.amax(0), rows.mean(0), weights @ rows / weights.sum(), rows[-1]])
+
+        texts = [pooled(rows).tolist() for rows in states.split(self.case.lengths)]
         return {
             "boundaries": [int((text == 0).sum()) for text in self.case.segments.split(self.case.lengths)],
             "pooled": [dict(zip(_POOLINGS, text, strict=True)) for text in texts],

@@ -14,6 +14,7 @@ from mtnlg.onnx.trt_library import INSTALL, installed_library
 from mtnlg.utils.gpus import AMPERE, GpuInfo, missing_for_triton
 from mtnlg.weights.schemes import StoredQuantization
 from mtnlg_serve.backends.base import BackendOptions, RankInfo
+from mtnlg_serve.backends.causal_encoder import CausalEncoder
 from mtnlg_serve.settings import Settings
 
 Name = Literal["cpu", "cuda", "onnxruntime", "tensorrt", "torch"]
@@ -137,7 +138,14 @@ def _cpu_or_torch(choice: BackendChoice, settings: Settings, cpu_only: str | Non
 
 
 def build_backend(choice: BackendChoice, source: ModelSource, options: BackendOptions, rank_info: RankInfo) -> Any:
-    """A `Backend`, or for an encoder an `EncoderBackend`. `choice` must come from `choose_backend`."""
+    """A `Backend` if the model generates, or else an `EncoderBackend`. `choice` must come from `choose_backend`."""
+    backend = _build(choice, source, options, rank_info)
+    if source.config.is_encoder or source.config.generates:
+        return backend
+    return CausalEncoder(backend, options.step_tokens, is_last_stage=rank_info.stage == rank_info.stages - 1)
+
+
+def _build(choice: BackendChoice, source: ModelSource, options: BackendOptions, rank_info: RankInfo) -> Any:
     arguments, is_encoder = (source, options, rank_info), source.config.is_encoder
     if choice.runs_pieces and (pieces := source.pieces):
         tp, pp = rank_info.size, rank_info.stages

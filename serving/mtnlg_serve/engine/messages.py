@@ -88,6 +88,7 @@ class EncoderInputs(BaseModel):
     mask_id: int | None = None
     top_k: int = 0
     unpooled: int = 0  # How many of each text's first tokens `pool` leaves out.
+    dense: bool = True  # Whether `pool` applies the model's dense layers. The self-check's reference has none.
 
 
 class TokenRules(BaseModel):

@@ -15,6 +15,7 @@ from mtnlg.parallel.groups import gather_json
 from mtnlg.parallel.sharding import stored_params
 from mtnlg.utils.gpus import GpuInfo, half_precision, may_have_gpu, start_gpus
 from mtnlg_serve.backends.base import Backend, BackendOptions, DeviceBackend, RankInfo
+from mtnlg_serve.backends.causal_encoder import scratch_tokens
 from mtnlg_serve.backends.groups import join_all_ranks
 from mtnlg_serve.backends.parity import check_backend
 from mtnlg_serve.backends.pipeline_p2p import Pipe
@@ -60,12 +61,16 @@ def load_engine(deployment: Deployment, rank_info: RankInfo, draft_info: RankInf
     check = check_backend(choice, backend, source, options, rank_info, asked=deployment.self_check)
     description, model = backend.description + _describe_ranks(deployment), source.config
     description += f", {choice.note}" if choice.note else ""
-    if model.is_encoder:
+    if not model.generates:
         device = torch.device("cuda", rank_info.local_rank) if choice.on_gpu else torch.device("cpu")
         is_last, has_own_threads = rank_info.stage == rank_info.stages - 1, choice.name in ("cpu", "onnxruntime")
         poolers = Poolers(source, backend.group, device, single_thread=has_own_threads) if is_last else None
         pipe = Pipe(rank_info, device, model.hidden) if rank_info.stages > 1 else None
-        ready = Ready(f"{description}, steps of {config.step_tokens:,} tokens", model.context, choice.warning, check)
+        # An encoder's step holds its context. A decoder's longer texts are read in chunks, through its cache.
+        context = min(
+            model.context, max(options.step_tokens, options.cache_tokens - scratch_tokens(options.step_tokens))
+        )
+        ready = Ready(f"{description}, steps of {config.step_tokens:,} tokens", context, choice.warning, check)
         return EncoderEngine(backend, model, config, poolers, pipe), ready
     drafter = None
     if draft := deployment.draft:
@@ -118,7 +123,7 @@ def _agree_on_options(
         settings.kernels,
         settings.cache_dtype,
         layout,
-        settings.max_sequences,
+        settings.max_sequences if deployment.source.config.generates else None,  # Or else it counts calls.
     )
 
 

@@ -68,8 +68,8 @@ def plan_deployment(
     elif source.pieces and source.pieces.quantize == "int8" and (settings.backend, choice.name) == (None, "cuda"):
         # TensorRT may not run them, and the model may fit only in the way that it was converted.
         settings = read_settings(**vars(source.pieces) | settings.model_dump(exclude_unset=True, exclude_none=True))
-    if source.config.is_encoder:
-        settings = for_encoder(settings, source.config.context, choice.on_gpu)
+    if not source.config.generates:
+        settings = for_encoder(settings, source.config, choice.on_gpu)
     ParallelLayout(settings.tp, settings.pp).check(source.config)
     if settings.ranks % host_info.hosts:
         raise MtnlgError(
@@ -87,7 +87,7 @@ def plan_deployment(
         memory=machine.memory,
         host_info=host_info,
         self_check=self_check,
-        fits_steps="step_tokens" not in settings.model_fields_set and not source.config.is_encoder,
+        fits_steps="step_tokens" not in settings.model_fields_set and source.config.generates,
     )
     if not choice.on_gpu:
         # For its errors. The ranks look again, once they know the weights' own type.
@@ -123,7 +123,7 @@ def _fingerprint(source: ModelSource) -> str:
 
 def _find_draft(name: str, source: ModelSource, tp: int) -> ModelSource:
     draft = find_model(name)
-    if draft.config.is_encoder:
+    if not draft.config.generates:
         raise MtnlgError(f"The draft model {name} is an encoder, which cannot propose tokens. Choose a small decoder.")
     if errors := ParallelLayout(tp).errors(draft.config):
         raise MtnlgError(f"The draft model is split over the same ranks, and {errors[0]}.")

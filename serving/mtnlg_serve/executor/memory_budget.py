@@ -11,6 +11,7 @@ from mtnlg.model.kv_cache import KV_BLOCK_SIZE, blocks_for, cache_layout, kv_tok
 from mtnlg.parallel.layout import ParallelLayout, Stage, stage_of
 from mtnlg.parallel.sharding import parameter_count, shard_of, sharding_table
 from mtnlg_serve.backends.base import MAX_GATHERED_ROWS
+from mtnlg_serve.backends.causal_encoder import scratch_tokens
 from mtnlg_serve.settings import Settings
 
 _BYTES = {"fp32": 4.0, "bf16": 2.0, "fp16": 2.0, "int8": 1.1, "int4": 0.6}
@@ -63,6 +64,13 @@ def cache_tokens(
         )
     if configs[0].is_encoder:
         return 0
+    if not configs[0].generates:
+        if (scratch := scratch_tokens(settings.step_tokens)) > fitting:
+            raise MtnlgError(
+                f"A step's cache takes {_gib(scratch * token_bytes)}, and the weights leave room for "
+                f"{_gib(fitting * token_bytes)}. Use a smaller --step-tokens."
+            )
+        return scratch + min(context, (fitting - scratch) // 2)
     if (least := settings.cache_tokens or smallest) > fitting:
         raise MtnlgError(
             f"A cache of {least:,} tokens takes {_gib(least * token_bytes)}, and the weights leave room for "

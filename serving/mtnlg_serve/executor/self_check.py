@@ -39,7 +39,7 @@ def check_engine(client: EngineClient, config: ModelConfig, streams: int = _STRE
     _show("Back end", ready.description)
     _show("Reference", f"torch, fp32{', with the weights rounded alike' * report['rounded']}")
     _show("Layers", f"error {report['error']:.1e}, limit {report['tolerance']:g}")
-    if config.is_encoder:
+    if not config.generates:
         label, error = "Embeddings", _embedding_error(client, report, config.pooling or Pooling())
     else:
         label, error = "Logprobs", _logprob_error(client, report)
@@ -49,7 +49,7 @@ def check_engine(client: EngineClient, config: ModelConfig, streams: int = _STRE
             "The self-check fails: each stage agrees with the reference, but the whole engine does not. "
             "Try --pp 1, or another --backend."
         )
-    unit, measure = ("text", _encoder_tokens_per_second) if config.is_encoder else ("stream", _tokens_per_second)
+    unit, measure = ("stream", _tokens_per_second) if config.generates else ("text", _encoder_tokens_per_second)
     for at_once in (1, streams):
         speed = measure(client, report["texts"][0], at_once)
         _show(f"{at_once} {unit}{'s' * (at_once > 1)}", f"{speed:,.1f} tokens/s")
@@ -112,7 +112,7 @@ def _embed(client: EngineClient, texts: list[list[int]], boundaries: list[int]) 
         sampling=SamplingParams(),
         max_tokens=0,
         seed=0,
-        texts=EncoderInputs(head="pool", lengths=[*map(len, texts)], boundaries=boundaries),
+        texts=EncoderInputs(head="pool", lengths=[*map(len, texts)], boundaries=boundaries, dense=False),
     )
     (output,) = _complete(client, [request])
     return np.frombuffer(b64decode(output.values), np.float32).reshape(len(texts), -1)

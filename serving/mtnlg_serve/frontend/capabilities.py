@@ -29,7 +29,7 @@ def served_tasks(config: ModelConfig, tokenizer: Tokenizer | None) -> list[str]:
 
 def supported_tasks(config: ModelConfig) -> list[str]:
     """Those that the weights allow. A task that lacks its tokenizer or chat template says so itself."""
-    if not config.is_encoder:
+    if config.generates:
         return [*_DECODER_TASKS, *_TOKENIZING]
     with_head = [task for task, (head, _) in _HEADS.items() if head in config.tasks]
     return [*(task for task in with_head if task != "rerank" or len(config.labels) == 1), "embeddings", *_TOKENIZING]
@@ -38,9 +38,12 @@ def supported_tasks(config: ModelConfig) -> list[str]:
 def require_task(config: ModelConfig, task: str) -> None:
     if task in (served := supported_tasks(config)):
         return
-    if not config.is_encoder:
+    if config.generates:
         instead = {"classify": ", or weigh the labels with choose", "answers": ", or use answer"}.get(task, "")
+        instead = ", or a decoder that sentence-transformers saved" if task == "embeddings" else instead
         cause = f"this model is a decoder, which writes text, and {task} needs an encoder. Serve a BERT model{instead}."
+    elif not config.is_encoder:
+        cause = "this decoder was saved by sentence-transformers to give embeddings, and has no other head."
     elif task == "rerank" and "classify" in served:
         cause = f"this model has {len(config.labels)} labels, and a ranking needs one score. Use classify."
     elif task in _HEADS:

@@ -1,4 +1,4 @@
-"""An encoder's embeddings, in the format of OpenAI's API."""
+"""Embeddings, from an encoder or a decoder that pools, in the format of OpenAI's API."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from pydantic import Field, WithJsonSchema
 
 from mtnlg.config import Pooling
 from mtnlg.text.bert_inputs import Pair
+from mtnlg.text.pieces import special_ids
 from mtnlg_serve.errors import BadRequest, bad_field
 from mtnlg_serve.frontend.fixed_fields import Empty, Ignored, On, Zero
 from mtnlg_serve.frontend.input_processor import InputProcessor
@@ -104,7 +105,8 @@ def vectors(input_processor: InputProcessor, params: EmbeddingsRequest) -> Steps
     if not (is_cut if params.truncate is None else params.truncate):
         texts.refuse_truncated(pairs, "input")
     if any(len(pair.ids) <= unpooled for pair in pairs):
-        raise bad_field("input", "the model's prompt leaves no token to pool. Give a longer text.")
+        cause = "the model's prompt leaves" if unpooled else "an empty text has"
+        raise bad_field("input", f"{cause} no token to pool. Give a longer text.")
     values = yield from texts.run_encoder(input_processor, "pool", pairs, "input", unpooled=unpooled)
     found = values.reshape(-1, size)[:, : params.dimensions]
     if pooling.normalize:
@@ -118,7 +120,9 @@ def _encode(
     """The inputs, and how many of each one's first tokens are a prompt that is not pooled."""
     reader, prompt = texts.Reader(input_processor, pooling, "input"), texts.find_prompt(pooling, prompt_name)
     *pairs, prompt_alone = reader.join((yield from reader.read([*items, ""], "input", prompt)))
-    return pairs, len(prompt_alone.ids) - 1 if prompt and not pooling.include_prompt else 0
+    if pooling.include_prompt or not (prompt and prompt_alone.ids):
+        return pairs, 0
+    return pairs, len(prompt_alone.ids) - input_processor.tokenizer("input").is_special(prompt_alone.ids[-1])
 
 
 def _from_ids(input_processor: InputProcessor, items: list[Any], pooling: Pooling) -> list[Pair]:
@@ -126,24 +130,31 @@ def _from_ids(input_processor: InputProcessor, items: list[Any], pooling: Poolin
         raise bad_field("input", "expected a text, a list of token ids, or a list of either, and no empty list.")
     texts.check_tokens(input_processor, sum(map(len, items)), "input")
     limit, pairs = min(pooling.max_tokens or input_processor.context, input_processor.context), []
-    for index, ids in enumerate(items):
-        _check_ends(input_processor, ids, index)
+    _check_ends(input_processor, items)
+    for ids in items:
         input_processor.check_ids(ids, "input")
         kept = ids if len(ids) <= limit else ids[: limit - 1] + ids[-1:]
         pairs.append(Pair(kept, len(kept), len(ids) - len(kept)))
     return pairs
 
 
-def _check_ends(input_processor: InputProcessor, ids: list[int], index: int) -> None:
+def _check_ends(input_processor: InputProcessor, items: list[list[int]]) -> None:
     """Another tokenizer's ids would give noise that looks like an embedding."""
     try:
         tokenizer = input_processor.tokenizer("input")
     except BadRequest:  # With no tokenizer, nothing says how a text starts.
         return
-    first, last = tokenizer.cls_id, tokenizer.sep_id
-    if first is not None and last is not None and (ids[0], ids[-1]) != (first, last):
+    if input_processor.config.is_encoder:
+        ends = tokenizer.cls_id, tokenizer.sep_id
+        first, last = ([end] if end is not None and None not in ends else [] for end in ends)
+    else:
+        first, last = special_ids(tokenizer.encode)
+    for index, ids in enumerate(items):
+        if ids[: len(first)] == first and ids[len(ids) - len(last) :] == last:
+            continue
+        usual = (f"{verb} with {', '.join(map(str, end))}" for verb, end in (("start", first), ("end", last)) if end)
         raise bad_field(
             "input",
-            f"the ids of number {index} do not start with {first} and end with {last}, as this model's texts do, so "
+            f"the ids of number {index} do not {' and '.join(usual)}, as this model's texts do, so "
             "they may be another tokenizer's. Send texts; in LangChain, set check_embedding_ctx_length=False.",
         )

@@ -12,6 +12,7 @@ import numpy as np
 from mtnlg.config import TextSettings
 from mtnlg.errors import suggestion
 from mtnlg.text.bert_inputs import Pair, PairFormat
+from mtnlg.text.pieces import special_ids
 from mtnlg_serve.engine.messages import Head
 from mtnlg_serve.errors import ContextLengthExceeded, NumericalError, as_bad_request, bad_field
 from mtnlg_serve.frontend.input_processor import InputProcessor
@@ -35,6 +36,21 @@ class Tokens(NamedTuple):
     unread: int = 0  # How many more the request itself has cut.
 
 
+class _DecoderFormat:
+    """Like `PairFormat`, for one text, with whatever the tokenizer puts around it, such as a last EOS to pool."""
+
+    def __init__(self, input_processor: InputProcessor, limit: int, field: str) -> None:
+        self.tokenizer, self.limit = input_processor.tokenizer(field), limit
+        self._before, self._after = special_ids(self.tokenizer.encode)
+
+    def kept(self, length: int) -> tuple[int, ...]:
+        return (max(0, min(length, self.limit - len(self._before) - len(self._after))),)
+
+    def join(self, text: Sequence[int]) -> Pair:
+        ids = [*self._before, *text, *self._after]
+        return Pair(ids, len(ids), kept=(len(text),))
+
+
 class Reader:
     """Tokenizes texts as `settings` say, and cuts them to `limit` tokens. The caller checks a pair's `dropped`."""
 
@@ -43,7 +59,8 @@ class Reader:
     ) -> None:
         limit = limit or input_processor.context
         self._input_processor, self._settings, self._field = input_processor, settings, field
-        self._format = pair_format(input_processor, min(settings.max_tokens or limit, limit), field)
+        make_format = pair_format if input_processor.config.is_encoder else _DecoderFormat
+        self._format = make_format(input_processor, min(settings.max_tokens or limit, limit), field)
         self._tokenizer = tokenizer = self._format.tokenizer
         if settings.lowercase:
             self._special = {tokenizer.token(x) for x in range(tokenizer.vocab_size) if tokenizer.is_special(x)}

@@ -42,7 +42,7 @@ def test_under_random_arrivals_and_cancellations_each_text_is_read_once_in_order
     generator, scheduler = random.Random(0), EncoderScheduler(step_tokens=12, max_running=3, causal=causal)
     waiting, finished, cached = {}, 0, None
     for number in range(2000):
-        if number < 1500 and generator.random() < 0.5:
+        if number < 1500 and generator.random() < (0.25 if causal else 0.5):
             lengths = generator.choices(range(1, 20 if causal else 13), k=generator.randint(1, 6))
             scheduler.add(request(number, lengths))
             waiting[number] = [[index] * length for index, length in enumerate(lengths)]

@@ -4,7 +4,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from support import tiny
-from support.berts import Bert, save_roberta
+from support.berts import Bert, save_roberta, save_tagger
 from support.browser import SCREENS, Page, start_chromium
 from support.page_models import save_scripted_model
 from support.servers import Server
@@ -55,7 +55,7 @@ def tagger(browser, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tagger")
     save_roberta(folder, "ForMaskedLM")
     masked_lm = load_file(folder / "model.safetensors")
-    save_roberta(folder, "ForTokenClassification", id2label={0: "O", 1: "B-<b>", 2: "I-<b>"})
+    save_tagger(folder, "roberta", ["O", "B-<b>", "I-<b>"])
     save_file(masked_lm | load_file(folder / "model.safetensors"), folder / "model.safetensors")
     with Server(folder, "--threads", 1) as running:
         yield running

@@ -16,19 +16,18 @@ from mtnlg_serve.tasks import entities as entities_task
 from mtnlg_serve.tasks import texts as encoder_texts
 from mtnlg_serve.v1 import service_pb2 as pb
 from support import tiny
-from support.berts import TAGS, assert_close, save_roberta
+from support.berts import TAGS, assert_close, save_roberta, save_tagger
 from support.servers import Server
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Tokenizer does not support real words")]
 STRATEGIES = ["none", "simple", "first", "average", "max"]
 TEXTS = ["🙂 The café's name, unpronounceable, is bound.", "Assignment statements (re)bind  names", "a"]
-NAMED = {"id2label": dict(enumerate(TAGS))}
 
 
 @pytest.fixture(scope="module", params=["bert", "roberta"])
 def tagger(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
-    (tiny.save_hf_bert if request.param == "bert" else save_roberta)(folder, "ForTokenClassification", **NAMED)
+    save_tagger(folder, request.param)
     with LLM(folder, threads=1) as llm:
         yield llm, transformers.pipeline("token-classification", str(folder), device="cpu"), folder
 
@@ -50,7 +49,7 @@ def test_entities_are_those_of_the_pipeline(tagger, strategy):
     for ignored in (["O"], [], ["PER", "B-PER"]):
         options = {"aggregation_strategy": strategy, "ignore_labels": ignored}
         *found, of_nothing = entities(llm, [*TEXTS, ""], **options)
-        assert any(found) and not of_nothing
+        assert not of_nothing and (ignored or len(found[0]) > 2)
         for text, each in zip(TEXTS, found, strict=True):
             assert_like_pipeline(text, each, pipeline(text, **options))
 
@@ -86,8 +85,8 @@ def test_each_token_of_a_long_text_is_labelled_once_by_a_window_with_context(tag
     whole = entities(llm, [text, "a", text], ignore_labels=[])
     assert all(before["end"] <= after["start"] for before, after in pairwise(whole[0]))
     monkeypatch.setattr(encoder_texts, "ROUND_TOKENS", 50)
-    for each, expected in zip(entities(llm, [text, "a", text], ignore_labels=[]), whole, strict=True):
-        assert_like_pipeline(text if len(each) > 1 else "a", each, expected)
+    for both in zip([text, "a", text], entities(llm, [text, "a", text], ignore_labels=[]), whole, strict=True):
+        assert_like_pipeline(*both)
 
 
 def test_tags_that_mark_an_end_are_understood():

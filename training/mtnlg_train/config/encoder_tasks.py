@@ -35,6 +35,8 @@ def task_errors(values: Mapping[str, Any], config: ModelConfig | None) -> Iterat
     if "task" not in values:
         return
     task = values["task"]
+    if config and not (config.is_encoder or config.generates):
+        yield "model: this decoder gives embeddings, and has no LM head to train. Name the model that it was made from."
     if config and task and not config.is_encoder:
         yield f"task: {task} is for BERT, and this model is a {config.family}. Remove the key, or name a BERT model."
     if config and config.is_encoder and values.get("isolate_documents"):

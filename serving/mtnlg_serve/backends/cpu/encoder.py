@@ -10,7 +10,7 @@ from mtnlg_serve.backends.cpu.rank import CpuRank
 
 class CpuEncoder(CpuRank):
     def read(self, batch: EncoderForwardBatch, hidden: torch.Tensor | None = None) -> torch.Tensor:
-        tokens, segments, lengths, rows = batch
+        tokens, segments, lengths, rows, _ = batch
         if len(segments) != len(tokens):
             raise ValueError(f"The step cannot run: it has {len(tokens)} tokens but {len(segments)} segments.")
         plan = [len(tokens), len(rows), *tokens, *rows, *segments, *lengths]

@@ -141,7 +141,7 @@ class Lowering:
     def _lookup(self, node: fx.Node, layer: VocabParallelEmbedding) -> None:
         source, name, width = source_of(node), f"{layer.name}.weight", layer.weight.shape[1]
         key, (result, factor) = str(op_of(source)), _scaled(node)
-        if key == "ids" and not self._config.is_encoder:
+        if key == "ids" and self._config.generates:
             matrix = self._matrix(name, self._formats.head).matrix
         else:
             matrix = self._packer.table(name, layer.ids, self._formats.floating)

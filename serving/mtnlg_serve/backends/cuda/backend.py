@@ -21,12 +21,13 @@ class CudaBackend(CudaRank):
         self._cache = torch.empty(shape, dtype=self._dtype, device=self.device)
         self._buffers = InputBuffers(config, heads, options, self.device)
         self.vocab, self.ids = config.vocab, split_range(config.vocab, self.group.size, self.group.rank)
-        return self._buffers, len(self.ids)
+        self._samples = config.generates and self._stage.last
+        return self._buffers, len(self.ids) if config.generates else config.hidden
 
     def _warm_up(self, tokens: int) -> None:
         seq = ScheduledSeq(0, 1, range(len(self._buffers.slots)))  # A block for each group.
         self._run(self._buffers.write(ForwardBatch([0] * tokens, [seq] * tokens, range(tokens))))
-        if self._stage.last:
+        if self._samples:
             logits = CudaLogits(self._outputs, self.ids)
             logits.best([SampleQuery(0, 1.0, 0, 0.0)])
             logits.mass([MassQuery(0, 1.0, 0.0)])

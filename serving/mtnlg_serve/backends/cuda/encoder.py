@@ -71,7 +71,7 @@ class BufferedEncoderBatch:
     ) -> torch.Tensor:
         if not query.stride() == key.stride() == value.stride() or query.stride(2) != 1:  # The kernel shares strides.
             query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
-        return attend(spec, query, key, value, self.positions, self._tiles, bias=bias)
+        return attend(spec, query, key, value, self.positions, self._tiles, *(() if bias is None else (bias,)))
 
 
 class CudaEncoder(CudaRank):

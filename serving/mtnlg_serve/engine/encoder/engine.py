@@ -8,7 +8,7 @@ from collections import deque
 import torch
 
 from mtnlg.config import ModelConfig
-from mtnlg_serve.backends.base import EncoderBackend, EncoderForwardBatch
+from mtnlg_serve.backends.base import Chunk, EncoderBackend, EncoderForwardBatch
 from mtnlg_serve.backends.pipeline_p2p import Pipe
 from mtnlg_serve.engine.agreement import agree_on_commands
 from mtnlg_serve.engine.encoder.poolers import Poolers
@@ -32,11 +32,11 @@ class EncoderEngine:
     ) -> None:
         """Only the last stage has `poolers`."""
         self.backend, self._config, self._poolers, self._pipe = backend, config, poolers, pipe
-        self._second_segment = int(model.segments > 1)
+        self._second_segment, self._causal = int(model.segments > 1), not model.is_encoder
         self.reset()
 
     def reset(self) -> None:
-        self.scheduler = EncoderScheduler(self._config.step_tokens, self._config.max_sequences)
+        self.scheduler = EncoderScheduler(self._config.step_tokens, self._config.max_sequences, self._causal)
         self._in_flight: deque[tuple[list[ScheduledText], list[bytes] | None]] = deque()  # Outputs: last stage only.
         self._outputs: list[EngineOutput] = []
 
@@ -64,7 +64,7 @@ class EncoderEngine:
         self.scheduler.remove(request)
 
     def audit(self) -> None:
-        """It has no cache to check."""
+        """It has no block manager to check."""
 
     def take_outputs(self) -> list[EngineOutput]:
         outputs, self._outputs = self._outputs, []
@@ -85,8 +85,10 @@ class EncoderEngine:
         tokens: list[int] = []
         segments: list[int] = []
         rows: list[int] = []
-        counts = []
-        for text in batch:
+        counts, chunk = [], None
+        for index, text in enumerate(batch):
+            if text.before or text.after:
+                chunk = Chunk(index, text.before, text.before + len(text.tokens) + text.after)
             wanted = poolers.rows(text) if poolers else (0,)
             rows += map(len(tokens).__add__, wanted)
             counts.append(len(wanted))
@@ -94,7 +96,7 @@ class EncoderEngine:
             segments += [0] * text.boundary + [self._second_segment] * (len(text.tokens) - text.boundary)
         hidden: torch.Tensor | None = pipe.receive_hidden(len(tokens)) if pipe and pipe.stage else None
         lengths = [len(text.tokens) for text in batch]
-        states = self.backend.read(EncoderForwardBatch(tokens, segments, lengths, rows), hidden)
+        states = self.backend.read(EncoderForwardBatch(tokens, segments, lengths, rows, chunk), hidden)
         outputs = poolers.outputs(batch, counts, states) if poolers else None
         if pipe and outputs:
             pipe.send_back([b64encode(output).decode() for output in outputs])
@@ -106,7 +108,10 @@ class EncoderEngine:
         if outputs is None:
             assert self._pipe
             outputs = list(map(b64decode, self._pipe.receive_back()))
-        for (state, _, _), output in zip(batch, outputs, strict=True):
+        for text, output in zip(batch, outputs, strict=True):
+            if text.after:
+                continue
+            state = text.state
             state.outputs.append(output)
             # It may have been cancelled while the batch was in flight.
             if len(state.outputs) == len(state.texts.lengths) and self.scheduler.is_open(state.request.id):

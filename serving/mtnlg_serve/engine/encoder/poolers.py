@@ -36,8 +36,13 @@ class Poolers:
         texts = text.state.texts
         if texts.head == "mask":
             return [index for index, token in enumerate(text.tokens) if token == texts.mask_id]
-        first_only = texts.head == "classify" or (texts.head == "pool" and self._pooling.modes == ("cls",))
-        return range(len(text.tokens))[texts.unpooled :][: 1 if first_only else None]
+        stop, modes = text.before + len(text.tokens), self._pooling.modes if texts.head == "pool" else ()
+        wanted = range(texts.unpooled, stop + text.after)
+        if texts.head == "classify" or modes == ("cls",):
+            wanted = wanted[:1]
+        elif modes == ("last_token",):
+            wanted = wanted[-1:]
+        return range(max(wanted.start, text.before) - text.before, min(wanted.stop, stop) - text.before)
 
     def outputs(self, batch: Sequence[ScheduledText], counts: Sequence[int], states: torch.Tensor) -> list[bytes]:
         """Each text's numbers, as `Texts` describes them. `counts` are how many rows of `states` each has."""
@@ -71,12 +76,18 @@ class Poolers:
         return states.cpu().numpy()
 
     def _output(self, text: ScheduledText, rows: np.ndarray) -> bytes:
-        texts = text.state.texts
+        texts, earlier = text.state.texts, text.state.chunk_rows
+        if text.after:
+            earlier.append(rows.copy())  # The back end will overwrite them.
+            return b""
+        if text.before:
+            rows = np.concatenate([*earlier, rows])
+            earlier.clear()
         if texts.head == "mask":
             rows = rows[:, : texts.top_k]
         elif texts.head == "pool":
             rows = np.concatenate([_pool(rows, mode, texts.unpooled) for mode in self._pooling.modes])
-            for index, layer in enumerate(self._pooling.dense):
+            for index, layer in enumerate(self._pooling.dense if texts.dense else ()):
                 weight, bias = self._dense[f"{DENSE}.{index}.weight"], self._dense.get(f"{DENSE}.{index}.bias")
                 vector = torch.nn.functional.linear(torch.from_numpy(rows), weight, bias)
                 rows = (vector if layer.activation == "identity" else getattr(vector, layer.activation)()).numpy()
