@@ -12,7 +12,8 @@ from typing import Any
 from gpucheck.host import ROOT, CheckFailed, Host
 from gpucheck.runner import Part
 
-_WIDTHS, _PRECISIONS = ("llama-8b", "turing-nlg", "530b-rank"), ("bf16", "int8", "int4", "fp16", "fp32")
+_WIDTHS = ("llama-8b", "turing-nlg", "530b-rank")
+_PRECISIONS = ("int4", "int8", "bf16", "fp16", "fp32")  # Those with the most kernels to compile start first.
 _TEST_WORKERS = 4
 
 
@@ -22,13 +23,13 @@ def all_parts(host: Host) -> list[Part]:
     parts.append(Part("nccl", _call("collectives.check_in_a_graph"), 90))
     if host.gpus > 1:
         tp = min(host.gpus, 8)
-        parts.append(Part("self-check/tp", _call("serving.self_check", "llama-8b", "bf16", tp=tp), 150))
-        parts.append(Part("self-check/pp", _call("serving.self_check", "turing-nlg", "int4", tp=tp // 2, pp=2), 150))
+        parts.append(Part("self-check/tp", _call("serving.self_check", "llama-8b", "bf16", tp=tp), 200))
+        parts.append(Part("self-check/pp", _call("serving.self_check", "turing-nlg", "int4", tp=tp // 2, pp=2), 200))
     # The interpreter is slow, so a rehearsal takes each precision and each shape, but not each pair.
     pairs = zip(_PRECISIONS, cycle(_WIDTHS)) if host.is_toy else product(_PRECISIONS, _WIDTHS)
     for precision, width in [*pairs, ("bf16", "bert-large")]:
         run = _call("serving.self_check", width, precision)
-        parts.append(Part(f"self-check/{width}/{precision}", run, 150, one_gpu=True))
+        parts.append(Part(f"self-check/{width}/{precision}", run, 200, one_gpu=True))
 
     def timing(name: str, seconds: float, run: Callable[[Host], str], *needs: str) -> None:
         parts.append(Part(f"speed/{name}", run, seconds, is_timing=True, needs=tuple(f"speed/{x}" for x in needs)))

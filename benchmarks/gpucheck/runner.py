@@ -18,7 +18,7 @@ from mtnlg.errors import MtnlgError
 from mtnlg.utils.host import die_with_parent
 
 CHECK_THREADS = 2
-_CHECK_BYTES = 9 << 30  # Of GPU memory, for the largest check.
+_CHECK_BYTES = 6 << 30  # Of GPU memory. Only two checks, in fp32, need a little more.
 _STACK_SIGNAL = signal.SIGUSR2
 
 
@@ -88,7 +88,7 @@ def run_parts(parts: Sequence[Part], host: Host, report: Report, end: float, pac
     def before(later: Sequence[Part]) -> float:
         return end - pace * sum(part.seconds for part in later)
 
-    slots = len(os.sched_getaffinity(0)) // CHECK_THREADS
+    slots = len(os.sched_getaffinity(0)) * 3 // 4  # A check mostly waits for Triton's compiler, on one core.
     if host.card:
         slots = min(slots, host.gpus * (host.card.memory // _CHECK_BYTES))
     _run_together([part for part in parts if not part.is_timing], host, report, max(1, slots), before(timings), pace)
