@@ -62,7 +62,8 @@ class Streams:
         self.rounds = any(
             quantize not in (None, weights.stored_as(x.name)) for x in weights.table.values() if x.quantized
         )
-        weights = RoundedWeights(weights, quantize) if quantize else weights
+        if quantize:
+            weights, weights_only = RoundedWeights(weights, quantize), True
         self._weights, self._weight_dtype = weights, PRECISIONS[dtype] if dtype else None
         self.config = weights.config
         self.states = (WEIGHT,) if weights_only else weights.states

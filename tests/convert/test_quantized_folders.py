@@ -32,9 +32,11 @@ from mtnlg_convert.conversion import convert
 from mtnlg_convert.inspection import inspect
 from mtnlg_convert.source import find_source
 from mtnlg_serve import LLM
-from mtnlg_serve.backends.registry import choose_backend
+from mtnlg_serve.backends.base import BackendOptions, RankInfo
+from mtnlg_serve.backends.registry import BackendChoice, build_backend, choose_backend
 from mtnlg_serve.settings import Settings
 from support import tiny
+from support.cpu_models import whole_logits
 from support.model_types import experts, row
 from support.onnx_ranks import Ranks
 
@@ -232,6 +234,18 @@ def test_a_conversion_keeps_every_value(sources, tmp_path, name, options, fate):
         torch.testing.assert_close(Ranks(tmp_path / "out").logits(IDS), expected, atol=2e-4, rtol=0)
 
 
+def test_a_group_index_may_be_unset_but_not_out_of_range(sources, tmp_path):
+    folder, dequantized = quantized(sources, tmp_path, "W4A16")
+
+    def with_groups(group):
+        added = {"model.layers.0.mlp.down_proj.weight_g_idx": torch.full((384,), group, dtype=torch.int32)}
+        return save_as(folder, tmp_path / str(group), load_file(folder / "model.safetensors") | added)
+
+    assert torch.equal(logits_of(with_groups(-1)), logits_of(dequantized))
+    with pytest.raises(MtnlgError, match="weight_g_idx names a group that has no scale"):
+        logits_of(with_groups(3))
+
+
 def test_negative_scales_are_rounded_again_for_tensorrt_alone(sources, tmp_path):
     folder = quantized(sources, tmp_path, "W4A16")[0]
     tensors = load_file(folder / "model.safetensors")
@@ -267,6 +281,13 @@ def test_the_server_says_what_it_rounds_and_fp32_rounds_nothing(sources, tmp_pat
         with LLM(folder, backend="cpu", dtype=dtype, cache_tokens=64) as llm:
             assert f"stored int4 weights {fate}" in repr(llm)
             assert llm.generate([IDS.tolist()], max_tokens=1, temperature=0)[0].token_ids == [expected]
+
+
+def test_the_cuda_back_end_serves_stored_values_as_they_are(sources, tmp_path):
+    folder, dequantized = quantized(sources, tmp_path, "W4 by channel")
+    options, source = BackendOptions("fp32", "int4", 1, (), 2, 16), find_model(folder)
+    backend = build_backend(BackendChoice("cuda", False, "fp32", "int4"), source, options, RankInfo())
+    torch.testing.assert_close(whole_logits(backend, IDS[:9].tolist()), logits_of(dequantized)[:9], atol=1e-4, rtol=0)
 
 
 def compressed(weights=W4A16, **fields):

@@ -13,8 +13,13 @@ from mtnlg.checkpoint.reader import Checkpoint
 from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
 from mtnlg.loader import find_model
-from mtnlg.parallel.layout import ParallelLayout
+from mtnlg.model.attention import CausalBatch
+from mtnlg.model.linear import ModelContext
+from mtnlg.model.transformer import Model
+from mtnlg.parallel.groups import SingleRankGroup
+from mtnlg.parallel.layout import ParallelLayout, stage_of
 from mtnlg.parallel.regions import volume
+from mtnlg.parity.reference_model import ReferenceModel
 from mtnlg.weights import quantization
 from mtnlg.weights.quantization import QuantizedShard
 from mtnlg.weights.safetensors_io import StoredTensor
@@ -110,6 +115,22 @@ def test_version_2_still_opens_and_is_still_what_is_written(tmp_path, kind):
     said += dict(inspect(find_source(folder, None)))["Weights"]
     assert f"{kind} weights, " in said and "bit for bit after rounding" in said and f"quantized to {kind}" in said
     assert (tmp_path / "out" / "manifest.json").read_text() == (folder / "manifest.json").read_text()
+
+
+def test_a_run_is_quantized_without_its_optimizer(tmp_path):
+    assert "weights only" in convert(FIXTURES / "run-v1" / "run", tmp_path / "out", quantize="int8", dtype="bf16")
+    stored = Checkpoint(tmp_path / "out")
+    assert stored.manifest.training is None and stored.dtype("head.norm.weight") == torch.bfloat16
+
+
+@KINDS
+def test_the_self_checks_reference_streams_experts_and_rounds_them_alike(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(quantization, "CHUNK_ELEMENTS", 7000)  # Chunks end inside an expert.
+    model, ids = RandomModel(CONFIG), torch.tensor([3, 1, 4, 15, 9])
+    rounded = Model(ModelContext(CONFIG)).load(Checkpoint(save(model, tmp_path / "out", kind)))
+    reference = ReferenceModel(model, SingleRankGroup(), kind, torch.device("cpu"))
+    found = reference.run(stage_of(CONFIG), ids, CausalBatch(1, 5), torch.arange(5))
+    torch.testing.assert_close(found, rounded(ids, CausalBatch(1, 5)).detach(), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(

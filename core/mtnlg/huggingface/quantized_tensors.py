@@ -63,4 +63,6 @@ def _fit(
         return None
     if not group_index and (scheme.reordered or "_g_idx" in parts):
         return None
+    if group_index and group_index.read().min() == -1:  # It was never set, so the inputs are in order.
+        group_index = None
     return QuantizedParts(scheme, shape, values, blocks, None if scheme.symmetric else zero_points, group_index)
