@@ -8,7 +8,6 @@ import pytest
 import torch
 import torch.distributed as dist
 import yaml
-from support.meta_device import MetaDevice
 from torch.nn import functional
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -22,6 +21,7 @@ from mtnlg_data.bert.sample import BertSample
 from mtnlg_train.config.recipe import Recipe
 from mtnlg_train.layers.microbatch import DecoderMicroBatch, EncoderMicroBatch
 from mtnlg_train.layers.model_chunk import ModelChunk
+from support.meta_device import MetaDevice
 
 RECIPES = Path(mtnlg_train.__file__).with_name("recipes")
 LLAMA = {"family": "llama", "layers": 2, "hidden": 4096, "heads": 32, "kv_heads": 8, "context": 2048, "vocab": 128256}

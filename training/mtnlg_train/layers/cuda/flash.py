@@ -46,7 +46,7 @@ def _tilings(features: int, dtype: torch.dtype) -> tuple[_Tiling, _Tiling, _Tili
     if features <= 64:
         return _Tiling(64, 64, 4), _Tiling(64, 32, 4), _Tiling(64, 32, 4)
     if features <= 160:
-        return _Tiling(128, 32, 8), _Tiling(128, 32, 8), _Tiling(64, 32, 8)
+        return _Tiling(128, 32, 8), _Tiling(64, 32, 4), _Tiling(64, 32, 8)
     return _Tiling(64, 16, 8), _Tiling(32, 16, 8), _Tiling(32, 16, 8)
 
 
@@ -89,11 +89,13 @@ def _launch(
     tiles = triton.cdiv(documents.longest, tiling.own)
     slopes = slope_tensor(spec.alibi_slopes, query.device) if spec.alibi_slopes else None
     dropout = (mask.seeds, mask.site, mask.threshold, mask.gain) if mask else (None, 0, 0, 1.0)
+    # Strides are constants: of an argument, Triton would know only whether it is a multiple of 16.
     kernel[len(documents.offsets) * tiles, spec.kv_heads if kernel is _key_grads else spec.heads](
         *tensors, *(x.stride(0) for x in tensors[:3]), documents.bounds, documents.offsets, tiles,
         spec.scale, min(spec.window or _NO_WINDOW, _NO_WINDOW), slopes, *dropout,
         HEADS=spec.heads, GROUP=spec.heads // spec.kv_heads, CAUSAL=documents.causal, SIZE=size, MAIN=main, REST=rest,
         OWN=tiling.own, STEP=tiling.step, num_warps=tiling.warps, num_stages=2,
+        maxnreg=255,  # Or ptxas may spill a few, to fit more programs on a multiprocessor.
     )  # fmt: skip
 
 
@@ -183,7 +185,8 @@ def _key_range(
 @triton.jit(do_not_specialize=_VARYING)
 def _output(
     query: tl.tensor, key: tl.tensor, value: tl.tensor, output: tl.tensor, logsumexp: tl.tensor,
-    query_stride: int, key_stride: int, value_stride: int, bounds: tl.tensor, offsets: tl.tensor, tiles: int,
+    QUERY_STRIDE: tl.constexpr, KEY_STRIDE: tl.constexpr, VALUE_STRIDE: tl.constexpr,
+    bounds: tl.tensor, offsets: tl.tensor, tiles: int,
     scale: float, window: int, slopes: tl.tensor, seeds: tl.tensor, site: int, threshold: int, gain: float,
     HEADS: tl.constexpr, GROUP: tl.constexpr, CAUSAL: tl.constexpr,
     SIZE: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
@@ -193,7 +196,7 @@ def _output(
     if first >= length:
         return
     rows, kv = first + tl.arange(0, OWN), head // GROUP * SIZE
-    q, q_rest = _load(query + head * SIZE, query_stride, start + first, length - first, OWN, SIZE, MAIN, REST)
+    q, q_rest = _load(query + head * SIZE, QUERY_STRIDE, start + first, length - first, OWN, SIZE, MAIN, REST)
     if seeds is not None:
         states = _states(seeds + start + rows, rows < length, site, head)
     total, total_rest = tl.zeros(q.shape, tl.float32), tl.zeros(q_rest.shape, tl.float32)
@@ -202,8 +205,8 @@ def _output(
     begin, end = _key_range(first, length, window, OWN, CAUSAL)
     for at in range(begin, end, STEP):
         keys = at + tl.arange(0, STEP)[None, :]
-        k, k_rest = _load(key + kv, key_stride, start + at, length - at, STEP, SIZE, MAIN, REST)
-        v, v_rest = _load(value + kv, value_stride, start + at, length - at, STEP, SIZE, MAIN, REST)
+        k, k_rest = _load(key + kv, KEY_STRIDE, start + at, length - at, STEP, SIZE, MAIN, REST)
+        v, v_rest = _load(value + kv, VALUE_STRIDE, start + at, length - at, STEP, SIZE, MAIN, REST)
         products = _products(q, q_rest, k, k_rest, REST)
         scores = _scores(products, rows[:, None], keys, length, scale, window, slopes, head, CAUSAL)
         new_top = tl.maximum(top, tl.max(scores, 1))
@@ -223,7 +226,8 @@ def _output(
 def _query_grads(
     query: tl.tensor, key: tl.tensor, value: tl.tensor, grad_output: tl.tensor, logsumexp: tl.tensor, means: tl.tensor,
     output: tl.tensor, grad_query: tl.tensor,
-    query_stride: int, key_stride: int, value_stride: int, bounds: tl.tensor, offsets: tl.tensor, tiles: int,
+    QUERY_STRIDE: tl.constexpr, KEY_STRIDE: tl.constexpr, VALUE_STRIDE: tl.constexpr,
+    bounds: tl.tensor, offsets: tl.tensor, tiles: int,
     scale: float, window: int, slopes: tl.tensor, seeds: tl.tensor, site: int, threshold: int, gain: float,
     HEADS: tl.constexpr, GROUP: tl.constexpr, CAUSAL: tl.constexpr,
     SIZE: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
@@ -234,7 +238,7 @@ def _query_grads(
     if first >= length:
         return
     rows, kv, token, count = first + tl.arange(0, OWN), head // GROUP * SIZE, start + first, length - first
-    q, q_rest = _load(query + head * SIZE, query_stride, token, count, OWN, SIZE, MAIN, REST)
+    q, q_rest = _load(query + head * SIZE, QUERY_STRIDE, token, count, OWN, SIZE, MAIN, REST)
     g, g_rest = _load(grad_output + head * SIZE, HEADS * SIZE, token, count, OWN, SIZE, MAIN, REST)
     o, o_rest = _load(output + head * SIZE, HEADS * SIZE, token, count, OWN, SIZE, MAIN, REST)
     mean = tl.sum(g.to(tl.float32) * o.to(tl.float32), 1)
@@ -248,8 +252,8 @@ def _query_grads(
     begin, end = _key_range(first, length, window, OWN, CAUSAL)
     for at in range(begin, end, STEP):
         keys = at + tl.arange(0, STEP)[None, :]
-        k, k_rest = _load(key + kv, key_stride, start + at, length - at, STEP, SIZE, MAIN, REST)
-        v, v_rest = _load(value + kv, value_stride, start + at, length - at, STEP, SIZE, MAIN, REST)
+        k, k_rest = _load(key + kv, KEY_STRIDE, start + at, length - at, STEP, SIZE, MAIN, REST)
+        v, v_rest = _load(value + kv, VALUE_STRIDE, start + at, length - at, STEP, SIZE, MAIN, REST)
         products = _products(q, q_rest, k, k_rest, REST)
         scores = _scores(products, rows[:, None], keys, length, scale, window, slopes, head, CAUSAL)
         grads = _products(g, g_rest, v, v_rest, REST)
@@ -264,7 +268,8 @@ def _query_grads(
 def _key_grads(
     query: tl.tensor, key: tl.tensor, value: tl.tensor, grad_output: tl.tensor, logsumexp: tl.tensor, means: tl.tensor,
     grad_key: tl.tensor, grad_value: tl.tensor,
-    query_stride: int, key_stride: int, value_stride: int, bounds: tl.tensor, offsets: tl.tensor, tiles: int,
+    QUERY_STRIDE: tl.constexpr, KEY_STRIDE: tl.constexpr, VALUE_STRIDE: tl.constexpr,
+    bounds: tl.tensor, offsets: tl.tensor, tiles: int,
     scale: float, window: int, slopes: tl.tensor, seeds: tl.tensor, site: int, threshold: int, gain: float,
     HEADS: tl.constexpr, GROUP: tl.constexpr, CAUSAL: tl.constexpr,
     SIZE: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
@@ -275,8 +280,8 @@ def _key_grads(
     if first >= length:
         return
     keys, token, count = first + tl.arange(0, OWN)[:, None], start + first, length - first
-    k, k_rest = _load(key + kv, key_stride, token, count, OWN, SIZE, MAIN, REST)
-    v, v_rest = _load(value + kv, value_stride, token, count, OWN, SIZE, MAIN, REST)
+    k, k_rest = _load(key + kv, KEY_STRIDE, token, count, OWN, SIZE, MAIN, REST)
+    v, v_rest = _load(value + kv, VALUE_STRIDE, token, count, OWN, SIZE, MAIN, REST)
     of_k, of_k_rest = tl.zeros(k.shape, tl.float32), tl.zeros(k_rest.shape, tl.float32)
     of_v, of_v_rest = tl.zeros(k.shape, tl.float32), tl.zeros(k_rest.shape, tl.float32)
     begin = first if CAUSAL else 0
@@ -284,7 +289,7 @@ def _key_grads(
     for step in range(GROUP * steps):
         head, at = tl.program_id(1) * GROUP + step // steps, begin + step % steps * STEP
         rows = at + tl.arange(0, STEP)
-        q, q_rest = _load(query + head * SIZE, query_stride, start + at, length - at, STEP, SIZE, MAIN, REST)
+        q, q_rest = _load(query + head * SIZE, QUERY_STRIDE, start + at, length - at, STEP, SIZE, MAIN, REST)
         g, g_rest = _load(grad_output + head * SIZE, HEADS * SIZE, start + at, length - at, STEP, SIZE, MAIN, REST)
         log_mass = tl.load(logsumexp + (start + rows) * HEADS + head, rows < length, other=0.0)
         mean = tl.load(means + (start + rows) * HEADS + head, rows < length, other=0.0)

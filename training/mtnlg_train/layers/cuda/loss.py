@@ -31,21 +31,21 @@ class CudaCrossEntropy(FusedCrossEntropy):
 
 
 @triton.jit
-def _load_logits(row: tl.tensor, columns: tl.tensor, width: int, vocab: int) -> tl.tensor:
+def _load_logits(row: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr, vocab: int) -> tl.tensor:
     """The load is masked by the padded width, which is aligned, so that it stays a vector's."""
-    return tl.where(columns < vocab, tl.load(row + columns, columns < width).to(tl.float32), float("-inf"))
+    return tl.where(columns < vocab, tl.load(row + columns, columns < WIDTH).to(tl.float32), float("-inf"))
 
 
 @triton.jit(do_not_specialize_on_alignment=["targets"])
 def _log_mass(
-    logits: tl.tensor, targets: tl.tensor, found: tl.tensor, width: int, vocab: int, COLUMNS: tl.constexpr
+    logits: tl.tensor, targets: tl.tensor, found: tl.tensor, WIDTH: tl.constexpr, vocab: int, COLUMNS: tl.constexpr
 ) -> None:
     """`found` is [2, rows]: this shard's logsumexp, and the target's logit, or 0 if another rank has it."""
     row = tl.program_id(0)
-    logits += row.to(tl.int64) * width
+    logits += row.to(tl.int64) * WIDTH
     top, mass = tl.full((), -1e30, tl.float32), tl.zeros((), tl.float32)
     for start in range(0, vocab, COLUMNS):
-        values = _load_logits(logits, start + tl.arange(0, COLUMNS), width, vocab)
+        values = _load_logits(logits, start + tl.arange(0, COLUMNS), WIDTH, vocab)
         new_top = tl.maximum(top, tl.max(values))
         top, mass = new_top, mass * tl.exp(top - new_top) + tl.sum(tl.exp(values - new_top))
     target = tl.load(targets + row)
@@ -55,11 +55,11 @@ def _log_mass(
 
 @triton.jit(do_not_specialize_on_alignment=["targets"])
 def _logit_grads(
-    logits: tl.tensor, targets: tl.tensor, log_mass: tl.tensor, width: int, vocab: int, scale: float,
+    logits: tl.tensor, targets: tl.tensor, log_mass: tl.tensor, WIDTH: tl.constexpr, vocab: int, scale: float,
     COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     row, columns = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    logits += row.to(tl.int64) * width
-    probabilities = tl.exp(_load_logits(logits, columns, width, vocab) - tl.load(log_mass + row))
+    logits += row.to(tl.int64) * WIDTH
+    probabilities = tl.exp(_load_logits(logits, columns, WIDTH, vocab) - tl.load(log_mass + row))
     is_target = (columns == tl.load(targets + row)) & (columns < vocab)
-    tl.store(logits + columns, (probabilities - is_target.to(tl.float32)) * scale, columns < width)
+    tl.store(logits + columns, (probabilities - is_target.to(tl.float32)) * scale, columns < WIDTH)

@@ -24,11 +24,11 @@ class Rotation(torch.autograd.Function):
 
 
 def _rotated(heads: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, sign: float) -> torch.Tensor:
-    heads = heads if heads.stride(2) == 1 else heads.contiguous()
+    heads = heads if heads[0].is_contiguous() else heads.contiguous()
     (tokens, count, size), pairs, result = heads.shape, cos.shape[1], heads.new_empty(heads.shape)
     rows = max(1, 2048 // triton.next_power_of_2(size))
     _rotate[(triton.cdiv(tokens * count, rows),)](
-        heads, result, cos, sin, tokens, *heads.stride()[:2], sign, count, size, pairs, rows,
+        heads, result, cos, sin, tokens, sign, heads.stride(0), count, size, pairs, rows,
         triton.next_power_of_2(pairs), triton.next_power_of_2(size - 2 * pairs),
     )  # fmt: skip
     return result
@@ -36,14 +36,14 @@ def _rotated(heads: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, sign: fl
 
 @triton.jit(do_not_specialize=["token_count"])
 def _rotate(
-    heads: tl.tensor, result: tl.tensor, cosines: tl.tensor, sines: tl.tensor, token_count: int, token_stride: int,
-    head_stride: int, sign: float, HEADS: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr,
+    heads: tl.tensor, result: tl.tensor, cosines: tl.tensor, sines: tl.tensor, token_count: int, sign: float,
+    TOKEN_STRIDE: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr,
     ROWS: tl.constexpr, TURNED: tl.constexpr, KEPT: tl.constexpr,
 ) -> None:  # fmt: skip
     """A row is one head of one token. TURNED and KEPT are powers of two that hold its pairs and its other features."""
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     tokens, pairs = (rows // HEADS).to(tl.int64), tl.arange(0, TURNED)[None, :]
-    source = heads + tokens * token_stride + (rows % HEADS).to(tl.int64) * head_stride
+    source = heads + tokens * TOKEN_STRIDE + rows % HEADS * SIZE
     target, inside = result + rows.to(tl.int64) * SIZE, (tokens < token_count) & (pairs < PAIRS)
     cos, sin = tl.load(cosines + tokens * PAIRS + pairs, inside), tl.load(sines + tokens * PAIRS + pairs, inside) * sign
     first = tl.load(source + pairs, inside).to(tl.float32)
