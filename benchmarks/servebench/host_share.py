@@ -3,6 +3,7 @@
 It leaves out what only a GPU can time: a graph's launch, a kernel's, and pinning a few kilobytes.
 """
 
+import gc
 import statistics
 import time
 from argparse import Namespace
@@ -74,6 +75,8 @@ def step_seconds(engine: OverlappingEngine) -> float:
 
 
 def measure(args: Namespace) -> Iterator[str]:
+    torch.set_num_threads(1)  # The null device's copies would wake others.
+    gc.freeze()  # As a worker does.
     with mock.patch.object(logits, "find_best", lambda values, first_id, queries: torch.ones(len(queries), 3)):
         for name, options in SAMPLINGS.items():
             for kind, prompt_tokens in PROMPTS.items():
@@ -82,3 +85,4 @@ def measure(args: Namespace) -> Iterator[str]:
                 median, spread = statistics.median(rounds), f"{min(rounds):.2f} to {max(rounds):.2f}"
                 verdict = f"{'under' if median < LIMIT_MS else 'OVER'} {LIMIT_MS} ms"
                 yield f"{STREAMS} streams of {TOKENS:,}, {name}, {kind}: {median:.2f} ms a step ({spread}), {verdict}"
+    gc.unfreeze()

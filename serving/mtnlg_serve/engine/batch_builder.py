@@ -8,6 +8,8 @@ from mtnlg_serve.backends.base import ForwardBatch, ScheduledSeq
 from mtnlg_serve.engine.sampling.sampler import SampleRow
 from mtnlg_serve.engine.sequence import Sequence
 
+_new = tuple.__new__  # A named tuple's own constructor takes twice as long.
+
 
 class StepBatch(NamedTuple):
     sequences: list[Sequence]
@@ -25,8 +27,8 @@ def build_batch(sequences: list[Sequence]) -> StepBatch:
     for sequence in sequences:
         if sequence.num_output_placeholders:  # A decode with no draft tokens, which a GPU's steps are full of.
             start, place = sequence.num_computed_tokens, len(tokens)
-            seqs.append(ScheduledSeq(start, 1, sequence.block_table, start + 1))
-            sample_rows.append(SampleRow(len(rows), sequence, 0))
+            seqs.append(_new(ScheduledSeq, (start, 1, sequence.block_table, start + 1)))
+            sample_rows.append(_new(SampleRow, (len(rows), sequence, 0)))
             placeholders[sequence] = place
             rows.append(place)
             tokens.append(0)

@@ -96,15 +96,16 @@ class BlockTables:
         self.extend(sequence, sequence.num_computed_tokens + 1)
         return sequence.num_computed_tokens - start
 
-    def offer_to_cache(self, sequence: Sequence) -> None:
+    def offer_to_cache(self, sequences: list[Sequence]) -> None:
         """Scheduled blocks enter the prefix cache before they are computed, so that the rest of the step hits them."""
-        known = sequence.num_computed_tokens + sequence.num_scheduled_tokens - sequence.num_output_placeholders
-        if (full := known // KV_BLOCK_SIZE) > sequence.num_cached_blocks and self._prefix_cache:
-            hashes, groups = self._hashes(sequence, full), self._groups
-            for entry in range(sequence.num_cached_blocks * groups, full * groups):
-                if (block := sequence.block_table[entry]) != NO_BLOCK:
-                    self.blocks.cache_block(block, _key(hashes[entry // groups], entry % groups))
-            sequence.num_cached_blocks = full
+        for sequence in sequences if self._prefix_cache else ():
+            known = sequence.num_computed_tokens + sequence.num_scheduled_tokens - sequence.num_output_placeholders
+            if (full := known // KV_BLOCK_SIZE) > sequence.num_cached_blocks:
+                hashes, groups = self._hashes(sequence, full), self._groups
+                for entry in range(sequence.num_cached_blocks * groups, full * groups):
+                    if (block := sequence.block_table[entry]) != NO_BLOCK:
+                        self.blocks.cache_block(block, _key(hashes[entry // groups], entry % groups))
+                sequence.num_cached_blocks = full
 
     def fork(self, parent: Sequence, child: Sequence) -> None:
         """Start `child` at the prompt's last token, which gives it logits of its own. It takes a block a group."""

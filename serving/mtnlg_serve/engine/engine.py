@@ -205,17 +205,22 @@ class Engine:
         if token < 0 or (logprob and math.isnan(logprob[0])):
             self.scheduler.finish(sequence, "grammar" if sequence.grammar_finish == "grammar" else "error")
             return False
-        sequence.tokens.append(token)
+        tokens, request = sequence.tokens, sequence.request
+        tokens.append(token)
+        length = len(tokens)
         if logprob:
             sequence.logprobs.append(logprob)
-        if token in sequence.request.stop_ids or sequence.grammar_finish:
+        if token in request.stop_ids or sequence.grammar_finish:
             self.scheduler.finish(sequence, sequence.grammar_finish or "stop")
-        elif len(sequence.tokens) == sequence.max_length:
+            return False
+        if length == sequence.max_length:
             self.scheduler.finish(sequence, "length")
-        elif sequence.request.incremental:
+            return False
+        if request.incremental:
             self._unreported[sequence] = None
-            self._has_first_token |= len(sequence.tokens) == sequence.prompt_length + 1
-        if len(sequence.tokens) == sequence.restart_length and sequence.finish_reason is None:
+            if length == sequence.prompt_length + 1:
+                self._has_first_token = True
+        if length == sequence.restart_length:
             self.scheduler.restart_as_long(sequence)
             return False
-        return sequence.finish_reason is None
+        return True

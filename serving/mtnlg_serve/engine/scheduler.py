@@ -41,7 +41,7 @@ class Scheduler:
     """Decodes go first. Calls take turns at the rest of the step, and within a call it is first come, first served."""
 
     def __init__(self, config: SchedulerConfig, copy_block: Callable[[int, int], None]) -> None:
-        self._config, self._costs = config, config.costs
+        self._config, self._costs, self._has_windows = config, config.costs, config.cache_layout.window_groups > 0
         self._open: dict[int, dict[int, Sequence]] = {}  # By request and choice.
         self._calls: dict[int, Call] = {}  # The oldest first.
         self._tables = BlockTables(config.num_blocks, config.cache_layout, config.prefix_cache, copy_block)
@@ -122,7 +122,7 @@ class Scheduler:
         calls, budget = [call for call in self._calls.values() if call.running], self._budget
         budget.start(is_shared=len(calls) > 1 and any(call.is_short for call in calls))
         self._batch, self._decodes_left = {}, -(-len(self.running) // batches) if batches > 1 else budget.tokens
-        contenders = [call for call in calls if not self._schedule_decodes(call)]
+        contenders = self._schedule_decodes(calls)
         for call in self._turns.order(contenders):
             self._take_turn(call)
         self.token_budget = 0 if budget.is_shared and contenders else budget.tokens
@@ -137,9 +137,9 @@ class Scheduler:
         sequence.num_computed_tokens += sequence.num_scheduled_tokens
         if sequence.children and sequence.num_computed_tokens >= len(sequence.request.prompt) - 1:
             self._fork(sequence)
-        if sequence.has_no_work:
+        if not sequence.generates and sequence.has_no_work:
             self.finish(sequence, "length")
-        elif self._config.cache_layout.window_groups:
+        elif self._has_windows:
             self._tables.slide_window(sequence)
 
     def restart_as_long(self, sequence: Sequence) -> None:
@@ -150,21 +150,33 @@ class Scheduler:
     def audit(self) -> None:
         self._tables.audit([sequence for choices in self._open.values() for sequence in choices.values()])
 
-    def _schedule_decodes(self, call: Call) -> bool:
-        """Whether that is all that the call wants. In a shared step, many or costly decodes wait for its turn."""
-        decodes = [each for each in call.running if each.num_uncomputed_tokens == 1 and not each.awaits_output]
-        is_all, cost = len(decodes) == len(call.running), 0.0
-        del decodes[self._decodes_left :]
-        if self._budget.is_shared:
-            if len(decodes) > FEW_CHOICES:
-                return False
-            if (cost := sum(self._costs.chunk(each, 1) for each in decodes)) > self._costs.step:
-                return False
-        self._budget.spend_on_decodes(len(decodes), cost)
-        self._decodes_left -= len(decodes)
-        for sequence in decodes:
-            self._add_to_batch(sequence, 1)
-        return is_all and not (call.waiting and self._admission.has_slot)
+    def _schedule_decodes(self, calls: list[Call]) -> list[Call]:
+        """Returns the calls that want more. In a shared step, many or costly decodes wait for their call's turn."""
+        # Hundreds of calls may pass through this loop before each of a GPU's steps, so it calls little.
+        is_shared, has_slot, costs = self._budget.is_shared, self._admission.has_slot, self._costs
+        contenders, spent, left = [], 0.0, self._decodes_left
+        decodes: list[Sequence] = []
+        for call in calls:
+            count, cost, wants_more = 0, 0.0, has_slot and len(call.waiting) > 0
+            for each in call.running:
+                if each.awaits_output or not (each.num_output_placeholders or each.num_uncomputed_tokens == 1):
+                    wants_more = True
+                elif count < left:
+                    decodes.append(each)
+                    count += 1
+                    if is_shared:
+                        cost += costs.decode(each)
+            if is_shared and (count > FEW_CHOICES or cost > costs.step):
+                del decodes[-count:]
+                wants_more = True
+            else:
+                left, spent = left - count, spent + cost
+            if wants_more:
+                contenders.append(call)
+        self._decodes_left = left
+        self._budget.spend_on_decodes(len(decodes), spent)
+        self._add_to_batch(decodes, 1)
+        return contenders
 
     def _take_turn(self, call: Call) -> None:
         for sequence in self._candidates(call):
@@ -178,7 +190,7 @@ class Scheduler:
             count = min(count, self._tables.num_slots_within_reach(sequence) - start)
             self._tables.extend(sequence, start + count)
             self._turns.charge(call, self._budget.spend(sequence, count, is_light))
-            self._add_to_batch(sequence, count)
+            self._add_to_batch([sequence], count)
 
     def _candidates(self, call: Call) -> Iterator[Sequence]:
         """The call's running sequences that are not yet in the step, and then those that can start."""
@@ -192,10 +204,11 @@ class Scheduler:
                 return
             yield admitted
 
-    def _add_to_batch(self, sequence: Sequence, count: int) -> None:
-        sequence.num_scheduled_tokens = count
-        self._tables.offer_to_cache(sequence)
-        self._batch[sequence] = None
+    def _add_to_batch(self, sequences: list[Sequence], count: int) -> None:
+        for sequence in sequences:
+            sequence.num_scheduled_tokens = count
+            self._batch[sequence] = None
+        self._tables.offer_to_cache(sequences)
 
     def _fork(self, parent: Sequence) -> None:
         children, parent.children, unstarted = list(filter(self._is_open, parent.children)), [], []

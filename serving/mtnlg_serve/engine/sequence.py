@@ -34,6 +34,7 @@ class Sequence:
         self._ending = request.endings[choice] if request.endings else []
         self.prompt_length = len(request.prompt) + len(self._ending)
         self.max_length = self.prompt_length + request.max_tokens
+        self.generates = request.max_tokens > 0
         self.finish_reason: FinishReason | None = None
 
         # With longrope, a sequence past `long_above` tokens has other keys at every position.
@@ -112,7 +113,7 @@ class Sequence:
 
     @property
     def has_no_work(self) -> bool:
-        return self.max_length == self.prompt_length and self.score_position >= self.prompt_length
+        return not self.generates and self.score_position >= self.prompt_length
 
     def noise_key(self, position: int) -> int:
         """The seed of the Gumbel noise at `position`. Batching, preemption and speculation cannot change it."""

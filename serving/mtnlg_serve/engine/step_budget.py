@@ -47,6 +47,11 @@ class StepCosts:
         rows = sequence.is_inspected + max(count - sequence.num_unscored_tokens, 0)
         return self.sequence + self.tokens(start, start + count) + rows * self.inspection
 
+    def decode(self, sequence: Sequence) -> float:
+        """`chunk` for a sequence's last token, with less work."""
+        rows = sequence.is_inspected + (sequence.score_position < sequence.prompt_length)
+        return self.sequence + 1.0 + self.attention * (sequence.num_computed_tokens + 0.5) + rows * self.inspection
+
 
 class StepBudget:
     """One step's tokens, rows of prompt logprobs, and cost."""
