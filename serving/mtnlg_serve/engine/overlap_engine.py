@@ -35,9 +35,11 @@ class OverlappingEngine(Engine):
         if self._sampled and (places := batch.placeholders):
             pending = PendingTokens(list(places.values()), self._sampled.tokens_of(list(places)))
         logits = self.backend.forward(batch.forward_batch._replace(pending_tokens=pending))
+        before = len(running := self.scheduler.running)
         self._collect()
-        running = self.scheduler.running
-        batch = batch._replace(sample_rows=[each for each in batch.sample_rows if each.sequence in running])
+        if len(running) < before:
+            sequences = [sequence for sequence in sequences if sequence in running]
+            batch = batch._replace(sample_rows=[each for each in batch.sample_rows if each.sequence in running])
         if batch.prompt_rows:  # How far a prompt is scored decides its next chunk.
             self._update(batch, self._run_sampler(logits, batch))
             return
@@ -45,10 +47,10 @@ class OverlappingEngine(Engine):
             self._sampled = self._start_sampling(logits, batch)
         for _, sequence, _ in batch.sample_rows:
             sequence.num_output_placeholders, length = 1, len(sequence.tokens) + 1
-            sequence.awaits_output = length in (sequence.max_length, sequence.restart_length)
+            if length in (sequence.max_length, sequence.restart_length):
+                sequence.awaits_output = True
         for sequence in sequences:
-            if sequence in running:
-                self.scheduler.advance(sequence)
+            self.scheduler.advance(sequence)
 
     def _collect(self) -> None:
         sampled, self._sampled = self._sampled, None

@@ -36,13 +36,16 @@ class PendingSamples:
         """`mask` applies the grammars."""
         self._backend, self.sample_rows, self._prompt_count = backend, sample_rows, len(prompt_rows)
         values, sharded = logits.values, ShardedLogits(backend, logits)
-        self._scored = [at for at, each in enumerate(sample_rows) if each.sequence.sampling.logprobs]
+        self._sequences = [sequence for _, sequence, _ in sample_rows]
+        unusual = [at for at, sequence in enumerate(self._sequences) if sequence.is_inspected or sequence.penalized]
+        self._scored = [at for at in unusual if self._sequences[at].sampling.logprobs]
         scored = [*prompt_rows, *(sample_rows[at] for at in self._scored)]
         self._counts = [sequence.sampling.top_logprobs for _, sequence, _ in scored]
         # Logprobs are the model's own, without penalties or masks.
         raw = values[_indices(values, [row for row, _, _ in scored])] if scored else None
-        mask(sharded, sample_rows)
-        apply_penalties(sharded, sample_rows)
+        if changed := [sample_rows[at] for at in unusual]:
+            mask(sharded, changed)
+            apply_penalties(sharded, changed)
         found = self._sample(logits) if sample_rows else values.new_empty(0, 3)
         self._tokens = found[:, 2].long().clamp_(min=0)
         if raw is not None:
@@ -58,17 +61,17 @@ class PendingSamples:
 
     def tokens_of(self, sequences: list[Sequence]) -> torch.Tensor:
         """For their next step: int64, on the device, and never -1."""
-        sampled = [sequence for _, sequence, _ in self.sample_rows]
-        if sequences == sampled:
+        if sequences == self._sequences:
             return self._tokens
-        places = dict(zip(sampled, range(len(sampled)), strict=True))
+        places = {sequence: at for at, sequence in enumerate(self._sequences)}
         return self._tokens[_indices(self._tokens, [places[sequence] for sequence in sequences])]
 
     def wait(self) -> tuple[list[Logprob], list[int], list[Logprob | None]]:
         """The prompt rows' logprobs, and the sample rows' tokens (-1 for logits that are not finite) and logprobs."""
         if self._copied:
             self._copied.synchronize()
-        found, scores = np.split(self._on_host.numpy().ravel(), [3 * len(self.sample_rows)])
+        numbers, end = self._on_host.numpy().ravel(), 3 * len(self.sample_rows)
+        found, scores = numbers[:end], numbers[end:]
         tokens = np.where(found[1::3] < math.inf, found[2::3], -1).astype(int).tolist()
         merged = self._merge(scores.astype(float)) if self._counts else []
         logprobs: list[Logprob | None] = [None] * len(tokens)
@@ -77,12 +80,14 @@ class PendingSamples:
         return merged[: self._prompt_count], tokens, logprobs
 
     def _sample(self, logits: DeviceLogits) -> torch.Tensor:
-        group, asked = self._backend.device_group, self.sample_rows
-        rows, options = [row for row, _, _ in asked], [sequence.sample_options for _, sequence, _ in asked]
-        keys = [x.noise_key(len(x.tokens) + depth) if x.temperature else 0 for _, x, depth in asked]
+        group, rows, keys, options = self._backend.device_group, [], [], []
+        for row, sequence, depth in self.sample_rows:
+            rows.append(row)
+            keys.append(sequence.noise_key(len(sequence.tokens) + depth) if sequence.temperature else 0)
+            options.append(sequence.sample_options)
         if group.size == 1:
             return logits.start_sampling(rows, keys, options)
-        if any(sequence.truncated for _, sequence, _ in asked):
+        if any(sequence.truncated for sequence in self._sequences):
             parts = [slice(at, at + MAX_GATHERED_ROWS) for at in range(0, len(rows), MAX_GATHERED_ROWS)]
             return torch.cat([self._sample_gathered(logits, rows[x], keys[x], options[x]) for x in parts])
         by_rank = group.all_gather(logits.start_sampling(rows, keys, options))
