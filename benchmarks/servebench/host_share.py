@@ -75,6 +75,7 @@ def step_seconds(engine: OverlappingEngine) -> float:
 
 
 def measure(args: Namespace) -> Iterator[str]:
+    threads = torch.get_num_threads()
     torch.set_num_threads(1)  # The null device's copies would wake others.
     gc.freeze()  # As a worker does.
     with mock.patch.object(logits, "find_best", lambda values, first_id, queries: torch.ones(len(queries), 3)):
@@ -86,3 +87,4 @@ def measure(args: Namespace) -> Iterator[str]:
                 verdict = f"{'under' if median < LIMIT_MS else 'OVER'} {LIMIT_MS} ms"
                 yield f"{STREAMS} streams of {TOKENS:,}, {name}, {kind}: {median:.2f} ms a step ({spread}), {verdict}"
     gc.unfreeze()
+    torch.set_num_threads(threads)

@@ -24,7 +24,8 @@ def test_a_comparison_alternates_and_drops_its_warm_up():
 def test_the_measures_run_on_a_tiny_model(tmp_path):
     save_hf_model(tmp_path, n_positions=1024)
     measures = ["prefix", "scaling", "http", "memory"]
-    command = [sys.executable, ROOT / "benchmarks/features.py", "--model", tmp_path, "--rounds", "1", "--only"]
+    command = [sys.executable, ROOT / "benchmarks/features.py", "--model", tmp_path, "--rounds", "1", "--only", "host"]
     result = subprocess.run([*command, *measures], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert set(re.findall(r"^(\w+): .*\dx", result.stdout, re.MULTILINE)) == set(measures)
+    assert len(re.findall(r"^host: 256 streams .*\d ms a step", result.stdout, re.MULTILINE)) == 4

@@ -37,6 +37,7 @@ class Admission:
         """Give each running sequence a slot for its next token, and then each call its share of the sequences."""
         preemptions, self._victim_is_in_flight = self.preemptions, False
         for sequence in [each for each in self.running if each.num_computed_tokens >= each.num_slots]:
+            self._tables.slide_window(sequence)  # Accepted draft tokens may have moved it.
             while sequence in self.running and not (
                 sequence.awaits_output or self._tables.extend(sequence, sequence.num_computed_tokens + 1)
             ):

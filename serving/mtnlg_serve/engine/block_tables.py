@@ -69,7 +69,7 @@ class BlockTables:
     def slide_window(self, sequence: Sequence) -> None:
         """Free the blocks that the windows have passed. Back ends run steps in order, so the last may be in flight."""
         first_kept, table = self._layout.first_kept(sequence.num_computed_tokens), sequence.block_table
-        if first_kept > sequence.first_kept_block:
+        if self._window_groups and first_kept > sequence.first_kept_block:
             for index in range(sequence.first_kept_block, first_kept):
                 passed = slice(index * self._groups + self._layout.full_groups, (index + 1) * self._groups)
                 self.blocks.release(_held(table[passed]))
@@ -91,8 +91,7 @@ class BlockTables:
         sequence.block_table = sequence.block_table[:kept] + cached
         sequence.num_cached_blocks = len(sequence.block_table) // self._groups
         sequence.num_computed_tokens = sequence.num_slots = sequence.num_cached_blocks * KV_BLOCK_SIZE
-        if self._window_groups:
-            self.slide_window(sequence)
+        self.slide_window(sequence)
         self.extend(sequence, sequence.num_computed_tokens + 1)
         return sequence.num_computed_tokens - start
 
@@ -118,8 +117,7 @@ class BlockTables:
         child.block_table, child.first_kept_block = common + own, parent.first_kept_block
         child.num_computed_tokens, child.num_cached_blocks = shared, full
         self._recount(child)
-        if self._window_groups:
-            self.slide_window(child)
+        self.slide_window(child)
 
     def release(self, sequence: Sequence) -> None:
         self._promised.pop(sequence, None)
