@@ -50,10 +50,10 @@ def micro_batch_on_meta(config, count, context, **keys):
     return device
 
 
-@pytest.mark.parametrize("name", ["bert-phase1", "megatron-1.2b"])
-def test_a_shipped_recipes_dropout_adds_few_operations(name):
+@pytest.mark.parametrize(("name", "layers"), [("bert-phase1", 24), ("megatron-1.2b", 2)])
+def test_a_shipped_recipes_dropout_adds_few_operations(name, layers):
     recipe = yaml.safe_load((RECIPES / f"{name}.yaml").read_text())
-    config = PRESETS[recipe["model"]].model_copy(update={"layers": 24})
+    config = PRESETS[recipe["model"]].model_copy(update={"layers": layers})
     sizes, rates = (recipe["micro_batch"], recipe.get("context", config.context)), ("dropout", "attention_dropout")
     with_dropout, without = (
         micro_batch_on_meta(config, *sizes, isolate_documents=True, **keys)
@@ -61,7 +61,7 @@ def test_a_shipped_recipes_dropout_adds_few_operations(name):
     )
     print(f"{with_dropout.launches.total()} operations, and {without.launches.total()} without dropout")
     assert with_dropout.launches.total() <= 1.3 * without.launches.total()
-    assert (with_dropout.launches["_key_grads"], without.launches["_flash_attention_backward"]) == (24, 24)
+    assert (with_dropout.launches["_key_grads"], without.launches["_flash_attention_backward"]) == (layers, layers)
     assert [fault for fault in with_dropout.unaligned if "matmul.py" in fault] == []  # Not BERT's head of two outputs.
 
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 Reduction = Literal["sum", "max"]
 # torch 2.13 renamed these two, and warns at the old names.
-_all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
@@ -66,7 +66,7 @@ class DistributedGroup:
     def _gather_to_all(self, tensor: torch.Tensor, async_op: bool) -> tuple[torch.Tensor, Any]:
         gathered = tensor.new_empty(self.size, *tensor.shape)
         if not tensor.is_cpu:  # Given a list, NCCL gathers into a copy.
-            return gathered, _all_gather_single(gathered, tensor.contiguous(), self.process_group, async_op)
+            return gathered, all_gather_single(gathered, tensor.contiguous(), self.process_group, async_op)
         return gathered, dist.all_gather(list(gathered), tensor.contiguous(), self.process_group, async_op)
 
     def gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:

@@ -25,6 +25,7 @@ from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch import nn
 
 from mtnlg.model.transformer import Experts
+from mtnlg.parallel.groups import all_gather_single
 from mtnlg.parallel.sharding import HEAD_OUTPUT, sharding_table
 from mtnlg_train.config.buffer_sizes import BUCKET_ELEMENTS
 from mtnlg_train.config.recipe import Recipe
@@ -160,8 +161,8 @@ class _Zero1:
         partitions, group = [part.data for part in self._flat.bf16_partitioned_groups[0]], self._groups.data_group
         if isinstance(self.master, torch.Tensor):
             partitions[self._groups.dp_rank].copy_(self.master)
-        if len(partitions) > 1 and self._groups.device.type == "cuda":
-            dist.all_gather_into_tensor(self._flat.bf16_groups_flat[0].data, partitions[self._groups.dp_rank], group)
+        if len(partitions) > 1 and self._groups.device.type != "cpu":
+            all_gather_single(self._flat.bf16_groups_flat[0].data, partitions[self._groups.dp_rank], group)
         elif len(partitions) > 1:  # gloo's all-gather would hold a second copy of all the weights.
             sends = [dist.broadcast(part, group=group, group_src=n, async_op=True) for n, part in enumerate(partitions)]
             for send in sends:
