@@ -93,7 +93,7 @@ def _gpu_weight_bytes(config: ModelConfig, layout: ParallelLayout, precision: st
             if entry.held_by(stage) and not (entry.tied_to and stage.first)
         )
 
-    return max(held_by(stage_of(config, layout.pp, index)) for index in {0, layout.pp - 1})
+    return max(held_by(stage_of(config, layout.pp, index)) for index in range(layout.pp))
 
 
 def _step_bytes(configs: Sequence[ModelConfig], settings: Settings, dtype: str) -> int:

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from mtnlg.config import ModelConfig
 from mtnlg.errors import MtnlgError
 from mtnlg.loader import find_model
 from mtnlg.presets import PRESETS
@@ -68,6 +69,14 @@ def test_530b_fits_sixteen_80_gb_cards_in_bf16_and_eight_in_int8():
         weights = layers * 12 * 20480**2 / 8 * (1 if settings.quantize else 2)
         cache = tokens * layers * 2 * 20480 / 8 * 2
         assert 0.88 * A100_FREE < weights + cache < 0.95 * A100_FREE
+
+
+def test_the_fullest_gpu_may_be_a_middle_stage_with_all_of_its_experts():
+    sizes = {"layers": 3, "hidden": 4096, "heads": 32, "context": 512, "vocab": 1000, "ffn": 8192}
+    config = ModelConfig(family="llama", experts=512, dense_layers=(0, 2), **sizes)
+    with pytest.raises(MtnlgError, match=r"take 96\.1 GiB"):  # 512 x 3 x 4,096 x 8,192 x 2 bytes, and attention's.
+        cache_tokens([config], Settings(pp=3), "bf16", A100_FREE, on_gpu=True)
+    assert cache_tokens([config], Settings(pp=3, tp=2), "bf16", A100_FREE, on_gpu=True)
 
 
 def test_hosts_share_the_weights_and_the_cache():
