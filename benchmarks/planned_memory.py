@@ -34,6 +34,7 @@ CASES = [
     "--dp 2",
     "--dp 2 zero=2",
     "--dp 2 zero=3",
+    "model.family=llama model.layers=6 model.ffn=512 model.experts=16 model.experts_per_token=4 micro_batch=2",
 ]
 
 

@@ -148,8 +148,9 @@ def test_gradients_match_transformers(results, case):
 @pytest.mark.parametrize("name", DECODERS)
 def test_a_shrunk_copy_is_verified_and_the_defaults_fine_tune_it(folder, name):
     log = (folder / f"{name}.log").read_text()
-    assert "shrunk copy" in log and "matches plain torch" in log
+    assert "matches plain torch" in log
     before, after = (find_model(str(path)) for path in (folder / name, folder / "runs" / name))
     assert after.config.model_copy(update={"eos_ids": ()}) == before.config
+    assert "shrunk copy" in log or before.config.head_size <= 8
     old, new = before.weights(), after.weights()
     assert all(0 < (new.read(key) - old.read(key)).abs().max() < 1e-3 for key in old.table)

@@ -1,5 +1,6 @@
 """Trains every case, with one launch for each number of ranks. test_training.py judges what it saves."""
 
+import gc
 import sys
 from contextlib import redirect_stdout
 from dataclasses import asdict
@@ -65,6 +66,7 @@ def fine_tune(names, info):
 
 
 def launch(work, ranks):
+    gc.freeze()  # DeepSpeed collects garbage for each trainer.
     failure = run_ranks(work, [Heartbeat.shared() for _ in range(ranks)])
     assert failure is None, failure.trace + failure.message
 
