@@ -9,6 +9,7 @@ import triton.language as tl
 
 os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # Triton 3.9 warns if this is unset, and 3.10 turns it off.
 
+BUSY_PROGRAMS = 512  # Of four warps: about four for each multiprocessor of an A100 or an H100.
 INTERPRETED: bool = triton.knobs.runtime.interpret
 _WIDEN = tl.constexpr(INTERPRETED)
 

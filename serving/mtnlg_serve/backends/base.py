@@ -20,6 +20,11 @@ if TYPE_CHECKING:
 MAX_GATHERED_ROWS = 256  # Of logits, at once, when sampling on the device needs whole rows.
 NO_BLOCK = -1  # In a block table, where a window has passed the block and it is freed.
 
+# The cuda back end's thresholds that the memory budget depends on.
+GRAPH_TOKENS = 1024  # A larger step takes the GPU longer than its launches take the host.
+DEQUANTIZE_ABOVE_TOKENS = 512  # From here cuBLAS gains more than a floating-point copy of a matrix costs.
+DEQUANTIZED_WEIGHTS = 1 << 26  # The most that such a copy holds at a time.
+
 
 class ScheduledSeq(NamedTuple):
     """The tokens of one sequence that a step computes: a prefill chunk, or a decode.

@@ -9,7 +9,8 @@ from mtnlg_serve.engine.sequence import Sequence
 
 TOKENS_PER_READ = 15  # Reading the weights takes a CPU about as long as the arithmetic for this many tokens.
 _TOKENS_PER_READ_ON_GPU = 200
-_MAX_PROMPT_LOGPROB_ROWS = 128  # In a step. Each row is a whole vocabulary of logits.
+MAX_PROMPT_LOGPROB_ROWS = 128  # In a step. Each row is a whole vocabulary of logits.
+MAX_DRAFT_TOKENS = 7  # For a sequence in a step.
 _NEIGHBOURS_SHARE = 3  # Beside a short call, the long ones get this many times what the step costs without them.
 _DEEPEST_STEP = 4  # Attention at deep context may make a step's prefill this many times as costly as at the start.
 _EFFICIENT_CHUNK = 64
@@ -58,13 +59,13 @@ class StepBudget:
 
     def __init__(self, costs: StepCosts, step_tokens: int) -> None:
         self._costs, self._step_tokens = costs, step_tokens
-        self.tokens, self._rows = step_tokens, _MAX_PROMPT_LOGPROB_ROWS
+        self.tokens, self._rows = step_tokens, MAX_PROMPT_LOGPROB_ROWS
         self._credit = 0.0
         self.is_shared = False
 
     def start(self, is_shared: bool) -> None:
         """A step `is_shared` if a short call waits on it. Such a step gives the others only a small allowance."""
-        self.tokens, self._rows = self._step_tokens, _MAX_PROMPT_LOGPROB_ROWS
+        self.tokens, self._rows = self._step_tokens, MAX_PROMPT_LOGPROB_ROWS
         # One token may cost more than a step's allowance. Then later steps pay for it.
         debt = min(self._credit, 0) if self.is_shared else 0
         self._credit = debt + _NEIGHBOURS_SHARE * self._costs.step if is_shared else _DEEPEST_STEP * self._step_tokens

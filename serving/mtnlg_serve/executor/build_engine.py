@@ -88,7 +88,7 @@ def load_engine(deployment: Deployment, rank_info: RankInfo, draft_info: RankInf
 def _agree_on_options(
     deployment: Deployment, choice: BackendChoice, card: GpuInfo | None, rank_info: RankInfo
 ) -> BackendOptions:
-    settings = deployment.settings.model_copy(update={"quantize": choice.quantize})
+    settings = deployment.settings.model_copy(update={"backend": choice.name, "quantize": choice.quantize})
     dtype, memory = choice.dtype or _default_dtype(deployment, choice, card), deployment.memory
     if choice.on_gpu:
         from mtnlg_serve.backends.cuda.device import free_gpu_memory

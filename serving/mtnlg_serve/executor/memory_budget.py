@@ -10,8 +10,9 @@ from mtnlg.errors import MtnlgError
 from mtnlg.model.kv_cache import KV_BLOCK_SIZE, blocks_for, cache_layout, kv_token_bytes
 from mtnlg.parallel.layout import ParallelLayout, Stage, stage_of
 from mtnlg.parallel.sharding import parameter_count, shard_of, sharding_table
-from mtnlg_serve.backends.base import MAX_GATHERED_ROWS
+from mtnlg_serve.backends.base import DEQUANTIZE_ABOVE_TOKENS, DEQUANTIZED_WEIGHTS, GRAPH_TOKENS, MAX_GATHERED_ROWS
 from mtnlg_serve.backends.causal_encoder import scratch_tokens
+from mtnlg_serve.engine.step_budget import MAX_DRAFT_TOKENS, MAX_PROMPT_LOGPROB_ROWS
 from mtnlg_serve.settings import Settings
 
 _BYTES = {"fp32": 4.0, "bf16": 2.0, "fp16": 2.0, "int8": 1.1, "int4": 0.6}
@@ -97,11 +98,21 @@ def _gpu_weight_bytes(config: ModelConfig, layout: ParallelLayout, precision: st
 
 
 def _step_bytes(configs: Sequence[ModelConfig], settings: Settings, dtype: str) -> int:
-    """The largest step's activations, once for graphs and once for eager steps, and three copies of its logits."""
-    widths = (
-        2 * (6 * c.hidden + 4 * c.ffn / settings.tp) * _BYTES[dtype] + 12 * c.vocab / settings.tp for c in configs
-    )
-    return int(settings.step_tokens * sum(widths))
+    """The largest step's activations, those of the largest graph, three copies of the logits, and RoPE's tables."""
+    step, tp = settings.step_tokens, settings.tp
+    rows = settings.max_sequences * (1 + MAX_DRAFT_TOKENS * bool(settings.speculate or len(configs) > 1))
+    rows = step if settings.backend == "tensorrt" else min(step, rows + MAX_PROMPT_LOGPROB_ROWS)
+
+    def of(c: ModelConfig) -> float:
+        # Every rank has a row for each pair of a token and an expert, since any routing must fit.
+        mlp = max(4 * c.ffn / tp, c.experts_per_token * (3 * (c.expert_ffn or c.ffn) + c.hidden) + 4 * c.experts)
+        elements = (step + min(step, GRAPH_TOKENS)) * (6 * c.hidden + mlp)
+        if settings.quantize and step > DEQUANTIZE_ABOVE_TOKENS:  # In eager steps, and in the graphs.
+            elements += 2 * DEQUANTIZED_WEIGHTS
+        rope_tables = (c.positions == "rotary") * (1 + bool(c.window_rope_theta)) * c.context * c.head_size * 4
+        return elements * _BYTES[dtype] + rows * 12 * c.vocab / tp + rope_tables
+
+    return int(sum(map(of, configs)))
 
 
 def _how_to_fit(sizes: dict[str, float], memory: int, on_gpu: bool) -> str:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import torch
 
 from mtnlg.config import ModelConfig
+from mtnlg.model.kv_cache import blocks_for
 from mtnlg.parallel.layout import heads_of, split_range
 from mtnlg_serve.backends.base import KV_BLOCK_SIZE, BackendOptions, ForwardBatch, MassQuery, SampleQuery, ScheduledSeq
-from mtnlg_serve.backends.cuda.input_buffers import BatchShape, BufferedBatch, InputBuffers
+from mtnlg_serve.backends.cuda.input_buffers import BufferedBatch, InputBuffers
 from mtnlg_serve.backends.cuda.logits import CudaLogits
 from mtnlg_serve.backends.cuda.rank import CudaRank
+from mtnlg_serve.backends.cuda.tiling import BatchShape
 
 
 class CudaBackend(CudaRank):
@@ -20,13 +22,16 @@ class CudaBackend(CudaRank):
         shape = (layout.depth(config, layers), 2, options.num_blocks, len(heads.kv), KV_BLOCK_SIZE, config.head_size)
         self._cache = torch.empty(shape, dtype=self._dtype, device=self.device)
         self._buffers = InputBuffers(config, heads, options, self.device)
+        self._context, self._max_sequences = config.context, options.max_sequences or options.step_tokens
         self.vocab, self.ids = config.vocab, split_range(config.vocab, self.group.size, self.group.rank)
         self._samples = config.generates and self._stage.last
         return self._buffers, len(self.ids) if config.generates else config.hidden
 
     def _warm_up(self, tokens: int) -> None:
-        seq = ScheduledSeq(0, 1, range(len(self._buffers.slots)))  # A block for each group.
-        self._run(self._buffers.write(ForwardBatch([0] * tokens, [seq] * tokens, range(tokens))))
+        lengths = [min(self._context, tokens - start) for start in range(0, tokens, self._context)]
+        table = [0] * (blocks_for(self._context) * len(self._buffers.slots))
+        seqs, rows = [ScheduledSeq(0, length, table) for length in lengths], range(min(tokens, self._max_sequences))
+        self._run(self._buffers.write(ForwardBatch([0] * tokens, seqs, rows)))
         if self._samples:
             logits = CudaLogits(self._outputs, self.ids)
             logits.best([SampleQuery(0, 1.0, 0, 0.0)])
@@ -39,13 +44,11 @@ class CudaBackend(CudaRank):
         return BufferedBatch(self._buffers, shape, self._cache, self._places)
 
     def forward(self, batch: ForwardBatch, hidden: torch.Tensor | None = None) -> CudaLogits:
-        self._queue(lambda: self._buffers.write(batch), hidden)
-        return CudaLogits(self._outputs[: len(batch.logits_indices)], self.ids)
+        outputs = self._queue(lambda: self._buffers.write(batch), hidden)
+        return CudaLogits(outputs[: len(batch.logits_indices)], self.ids)
 
     def hidden_states(self, batch: ForwardBatch, hidden: torch.Tensor | None = None) -> torch.Tensor:
-        self._queue(lambda: self._buffers.write(batch), hidden)
-        return self._outputs[: len(batch.tokens)]
+        return self._queue(lambda: self._buffers.write(batch), hidden)[: len(batch.tokens)]
 
     def copy_block(self, source: int, target: int) -> None:
-        self._gpu.use()
         self._cache[:, :, target] = self._cache[:, :, source].clone()

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 
 import torch
@@ -36,8 +37,8 @@ class Interpreter:
 
     device, name = torch.device("cpu"), "interpreted on the CPU"
 
-    def use(self) -> None:
-        pass
+    def use(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def capture(self, run: Callable[[], None]) -> Replay:
         return run
@@ -46,18 +47,19 @@ class Interpreter:
 class Gpu:
     def __init__(self, index: int) -> None:
         self.device, self.name = torch.device("cuda", index), torch.cuda.get_device_name(index)
-        if torch.cuda.get_device_capability(index) < (8, 0):
-            raise MtnlgError(
-                f"The GPU kernels need compute capability 8.0, which {self.name} lacks. Use --backend torch."
-            )
         self._stream, self._pool = _stream_of(index), torch.cuda.graph_pool_handle()
 
-    def use(self) -> None:
-        """Send this thread's work to our stream, after what it has queued elsewhere."""
+    @contextmanager
+    def use(self) -> Iterator[None]:
+        """Queue on our stream. The caller's stream is left as it was, and sees the work in order with its own."""
         torch.cuda.set_device(self.device)
-        if (current := torch.cuda.current_stream()) != self._stream:
-            self._stream.wait_stream(current)
-            torch.cuda.set_stream(self._stream)
+        callers = torch.cuda.current_stream()
+        self._stream.wait_stream(callers)
+        try:
+            with torch.cuda.stream(self._stream):
+                yield
+        finally:
+            callers.wait_stream(self._stream)
 
     def capture(self, run: Callable[[], None]) -> Replay:
         """`run` must leave its results in buffers made beforehand: then all graphs can share their memory."""

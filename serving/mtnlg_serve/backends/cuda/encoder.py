@@ -9,9 +9,10 @@ import torch
 from mtnlg.config import ModelConfig
 from mtnlg.model.attention import AttentionSpec
 from mtnlg_serve.backends.base import BackendOptions, EncoderForwardBatch
-from mtnlg_serve.backends.cuda.input_buffers import BatchShape, Columns
+from mtnlg_serve.backends.cuda.input_buffers import Columns
 from mtnlg_serve.backends.cuda.kernels.attention import Tiles, attend
 from mtnlg_serve.backends.cuda.rank import CudaRank
+from mtnlg_serve.backends.cuda.tiling import BatchShape
 
 BUCKETS = (16, 32, 48, 64, 96, 128, 192, 256, 384, 512)  # Tokens. An encoder's layers are too small to hide launches.
 _FEW_TOKENS = 128  # These would leave most of a GPU idle in large tiles.
@@ -26,7 +27,7 @@ class EncoderInputBuffers:
         self.tokens, self.segments, self.positions, self.rows, *self._tile_columns = self._data.columns
         sizes = sorted({min(size, step_tokens) for size in BUCKETS})
         # In the worst case each token is a text, and so a tile, of its own.
-        self.buckets = [BatchShape(size, size, size, 16 if size <= _FEW_TOKENS else 64, 1) for size in sizes]
+        self.buckets = [BatchShape(size, size, size, 16 if size <= _FEW_TOKENS else 64) for size in sizes]
 
     def write(self, batch: EncoderForwardBatch) -> BatchShape:
         """Queue the copy of the batch to the device, padded to a bucket if one holds it."""
@@ -47,11 +48,11 @@ class EncoderInputBuffers:
             positions.extend(range(length))
         tiles = query_starts, lengths, seq_starts, seq_lengths
         self._data.write((batch.tokens, batch.segments, positions, batch.output_indices, *tiles))
-        return bucket or BatchShape(count, len(batch.output_indices), len(query_starts), tile_rows, 1)
+        return bucket or BatchShape(count, len(batch.output_indices), len(query_starts), tile_rows)
 
     def tiles(self, shape: BatchShape) -> Tiles:
         query_starts, lengths, seq_starts, seq_lengths = (column[: shape.tiles] for column in self._tile_columns)
-        return Tiles(query_starts, lengths, seq_starts, None, shape.tile_rows, shape.splits, seq_lengths)
+        return Tiles(query_starts, lengths, seq_starts, None, shape.tile_rows, seq_lengths)
 
 
 class BufferedEncoderBatch:
@@ -71,7 +72,7 @@ class BufferedEncoderBatch:
     ) -> torch.Tensor:
         if not query.stride() == key.stride() == value.stride() or query.stride(2) != 1:  # The kernel shares strides.
             query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
-        return attend(spec, query, key, value, self.positions, self._tiles, *(() if bias is None else (bias,)))
+        return attend(spec, query, key, value, self.positions, self._tiles, bias)
 
 
 class CudaEncoder(CudaRank):
@@ -87,5 +88,5 @@ class CudaEncoder(CudaRank):
         return BufferedEncoderBatch(self._buffers, shape)
 
     def read(self, batch: EncoderForwardBatch, hidden: torch.Tensor | None = None) -> torch.Tensor:
-        self._queue(lambda: self._buffers.write(batch), hidden)
-        return self._outputs[: len(batch.output_indices if self._stage.last else batch.tokens)]
+        outputs = self._queue(lambda: self._buffers.write(batch), hidden)
+        return outputs[: len(batch.output_indices if self._stage.last else batch.tokens)]

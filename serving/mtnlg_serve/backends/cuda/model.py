@@ -1,63 +1,49 @@
-"""The model, with Triton kernels for its quantized matmuls, its RoPE and its logits."""
+"""Loads a stage of the one model with the cuda back end's operations."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
+from typing import cast
 
 import torch
 
-from mtnlg.config import ModelConfig
 from mtnlg.model.linear import ModelContext
 from mtnlg.model.meta_model import meta_model
-from mtnlg.model.ops import Ops
-from mtnlg.model.rope import RopeSpec, rope_cos_sin
-from mtnlg.model.transformer import Model
-from mtnlg.parallel.groups import TensorGroup
+from mtnlg.model.transformer import Model, Norm, TransformerLayer
 from mtnlg.parallel.layout import Stage
 from mtnlg.weights.base import Weights
 from mtnlg.weights.quantization import Quantization, QuantizedShard
-from mtnlg_serve.backends.cuda.kernels.matmul import Matrix, matmul, pack
-from mtnlg_serve.backends.cuda.kernels.rope_and_cache import rope
+from mtnlg_serve.backends.cuda.kernels.packed_weights import pack
+from mtnlg_serve.backends.cuda.ops import CudaOps
+
+_ALIGNED_ROWS = 8  # cuBLAS has only slow kernels for other widths, such as 50,257.
 
 
 def load_model(weights: Weights, quantize: Quantization | None, model_ctx: ModelContext, stage: Stage) -> Model:
     config, group, device = model_ctx.config, model_ctx.group, torch.device(model_ctx.device)
-    model_ctx = replace(model_ctx, ops=_TritonOps(config, device))
-    model, weightless = meta_model(model_ctx, stage, lambda name: bool(quantize) and weights.table[name].quantized)
+    ops = CudaOps(config, device)
+    model, weightless = meta_model(
+        replace(model_ctx, ops=ops), stage, lambda name: bool(quantize) and weights.table[name].quantized
+    )
+    ops.next_norms = dict(_next_norms(model))
+    if stage.last and hasattr(model.head, "output"):
+        weight = model.head.output.weight
+        if extra := -len(weight) % _ALIGNED_ROWS:
+            ops.padded[weight] = weight.new_zeros(len(weight) + extra, weight.shape[1])
+            weight.data = ops.padded[weight][:-extra]
     if quantize:
         for name, layer in weightless.items():
-            matrix = pack(QuantizedShard(weights, name, group.size, group.rank, quantize), device)
-            layer.ops = Ops(partial(_quantized_matmul, matrix))
+            shard = QuantizedShard(weights, name, group.size, group.rank, quantize)
+            layer.ops = ops.with_matrix(pack(shard, shard.chunks(device, group), device))
     return model.load(weights).requires_grad_(False)
 
 
-def _quantized_matmul(matrix: Matrix, inputs: torch.Tensor, _: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    return matmul(inputs, matrix, bias, inputs.dtype)
-
-
-class _TritonOps(Ops):
-    def __init__(self, config: ModelConfig, device: torch.device) -> None:
-        super().__init__()
-        specs = {RopeSpec.of(config, layer) for layer in range(config.layers)}
-        positions = torch.arange(config.context)
-        self._cos_sin = {spec: torch.cat(rope_cos_sin(spec, positions), dim=1).to(device) for spec in specs if spec}
-
-    def rope(
-        self,
-        query: torch.Tensor,
-        key: torch.Tensor,
-        positions: torch.Tensor,
-        sequence_lengths: torch.Tensor | None,
-        spec: RopeSpec,
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """One kernel, where torch launches about twenty."""
-        return rope(query, key, positions, self._cos_sin[spec])
-
-    def lm_head(
-        self, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, group: TensorGroup
-    ) -> torch.Tensor:
-        """Gives fp32: GPT-2's logits lie near -100, where bf16 has steps of 0.5."""
-        if inputs.dtype == torch.float32:
-            return super().lm_head(inputs, weight, bias, group)
-        return matmul(inputs, Matrix(weight), bias, torch.float32)
+def _next_norms(model: Model) -> Iterator[tuple[str, Norm]]:
+    """Each residual add that a norm follows, with that norm. The head's reads only some of the rows."""
+    layers = cast(list[TransformerLayer], list(model.blocks.values()))
+    for layer, following in zip(layers, [*layers[1:], None], strict=True):
+        if layer.mlp_norm and not layer.parallel:
+            yield f"{layer.name}.attention_output", layer.mlp_norm
+        if following and following.attention_norm:
+            yield f"{layer.name}.mlp_down", following.attention_norm

@@ -17,13 +17,14 @@ from mtnlg.model.attention import Batch
 from mtnlg.model.linear import ModelContext
 from mtnlg.model.meta_model import without_tasks
 from mtnlg.model.support import CUDA, require_support
+from mtnlg.native.triton_common import INTERPRETED
 from mtnlg.parallel.layout import stage_of
 from mtnlg.weights.dtypes import PRECISIONS
 from mtnlg_serve.backends.base import BackendOptions, RankInfo, StageLoader
+from mtnlg_serve.backends.cuda.all_reduce import with_one_shot
 from mtnlg_serve.backends.cuda.device import Gpu, Interpreter, upload
-from mtnlg_serve.backends.cuda.input_buffers import BatchShape
-from mtnlg_serve.backends.cuda.kernels.common import INTERPRETED
 from mtnlg_serve.backends.cuda.model import load_model
+from mtnlg_serve.backends.cuda.tiling import BatchShape
 from mtnlg_serve.backends.groups import join_tensor_ranks
 
 
@@ -40,31 +41,39 @@ class CudaRank(ABC):
         require_support(source.config, CUDA)
         torch.set_num_threads(options.threads)
         self._gpu = Interpreter() if INTERPRETED else Gpu(rank_info.local_rank)
-        self._gpu.use()
         config = without_tasks(source.config)
         self._dtype, self.device = PRECISIONS[options.dtype], self._gpu.device
         self.group, self.device_group = join_tensor_ranks(rank_info, self.device)
+        layers_group = with_one_shot(self.group, self.device_group, self.device)
         self._stage = stage = stage_of(config, rank_info.stages, rank_info.stage)
         precision = f"{options.quantize} weights, {options.dtype}" if options.quantize else options.dtype
         self.description = f"cuda ({self._gpu.name}), {precision}"
-        zeros = partial(torch.zeros, options.step_tokens, dtype=self._dtype, device=self.device)
         load_stage = load_stage or partial(load_model, source.weights(), options.quantize)
-        model_ctx = ModelContext(config, self.device_group, dtype=self._dtype, device=self.device)
+        model_ctx = ModelContext(config, layers_group, dtype=self._dtype, device=self.device)
         try:
-            self._model = load_stage(model_ctx, stage)
-            buffers, width = self._allocate(config, options)
-            self._inputs, self._rows = buffers.tokens if stage.first else zeros(config.hidden), buffers.rows
-            self._outputs = zeros(width, dtype=torch.float32) if stage.last else zeros(config.hidden)
-            self._warm_up(1 if INTERPRETED else options.step_tokens)
-            gc.collect()  # Freeing another model's graphs would invalidate a capture.
-            # The largest first, so that the others fit in its memory.
-            self._graphs = {shape: self._gpu.capture(partial(self._run, shape)) for shape in buffers.buckets[::-1]}
+            with self._gpu.use():
+                self._model = load_stage(model_ctx, stage)
+                self._prepare(config, options)
         except torch.OutOfMemoryError:
             cache = f", with a cache of {options.cache_tokens:,} tokens" * bool(options.num_blocks)
             raise MtnlgError(
                 f"GPU {rank_info.local_rank} ran out of memory while loading{cache}. "
                 f"Use a smaller {'--cache-tokens or ' * bool(cache)}--step-tokens, or more GPUs."
             ) from None
+
+    def _prepare(self, config: ModelConfig, options: BackendOptions) -> None:
+        stage, zeros = self._stage, partial(torch.zeros, dtype=self._dtype, device=self.device)
+        buffers, width = self._allocate(config, options)
+        self._inputs = buffers.tokens if stage.first else zeros(options.step_tokens, config.hidden)
+        self._rows = buffers.rows
+        if stage.last:
+            self._outputs = zeros(max(shape.rows for shape in buffers.buckets), width, dtype=torch.float32)
+        else:
+            self._outputs = zeros(buffers.buckets[-1].tokens, config.hidden)
+        self._warm_up(1 if INTERPRETED else options.step_tokens)
+        gc.collect()  # Freeing another model's graphs would invalidate a capture.
+        # The largest first, so that the others fit in its memory.
+        self._graphs = {shape: self._gpu.capture(partial(self._fill_outputs, shape)) for shape in buffers.buckets[::-1]}
 
     @abstractmethod
     def _allocate(self, config: ModelConfig, options: BackendOptions) -> tuple[StaticInputs, int]:
@@ -80,17 +89,21 @@ class CudaRank(ABC):
     @abstractmethod
     def _batch(self, shape: BatchShape) -> Batch: ...
 
-    def _queue(self, write_inputs: Callable[[], BatchShape], hidden: torch.Tensor | None) -> None:
-        self._gpu.use()
-        shape = write_inputs()
-        if hidden is not None:
-            self._inputs[: len(hidden)].copy_(upload(hidden, self.device))
-        if replay := self._graphs.get(shape):
-            replay()
-        else:
-            self._run(shape)
+    def _queue(self, write_inputs: Callable[[], BatchShape], hidden: torch.Tensor | None) -> torch.Tensor:
+        """Gives the step's outputs, which may have more rows than it asked for."""
+        with self._gpu.use():
+            shape = write_inputs()
+            if hidden is not None:
+                self._inputs[: len(hidden)].copy_(upload(hidden, self.device))
+            if replay := self._graphs.get(shape):
+                replay()
+                return self._outputs
+            return self._run(shape).to(self._outputs.dtype).contiguous()
 
     @torch.no_grad()
-    def _run(self, shape: BatchShape) -> None:
-        outputs = self._model(self._inputs[: shape.tokens], self._batch(shape), self._rows[: shape.rows])
+    def _run(self, shape: BatchShape) -> torch.Tensor:
+        return self._model(self._inputs[: shape.tokens], self._batch(shape), self._rows[: shape.rows])
+
+    def _fill_outputs(self, shape: BatchShape) -> None:
+        outputs = self._run(shape)
         self._outputs[: len(outputs)].copy_(outputs)

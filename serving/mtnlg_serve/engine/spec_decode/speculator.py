@@ -11,9 +11,8 @@ from mtnlg_serve.engine.sequence import Sequence
 from mtnlg_serve.engine.spec_decode.cost_model import CostModel, Timing
 from mtnlg_serve.engine.spec_decode.draft_model import ModelDrafter
 from mtnlg_serve.engine.spec_decode.ngram import NgramDrafter
-from mtnlg_serve.engine.step_budget import TOKENS_PER_READ
+from mtnlg_serve.engine.step_budget import MAX_DRAFT_TOKENS, TOKENS_PER_READ
 
-_MAX_DRAFT_TOKENS = 7
 _MARGIN = 0.05  # By which a draft token's acceptance probability must exceed its cost.
 _PROBING_FRACTION = 0.01  # Of decoding time, for finding out whether an idle draft model would pay off again.
 
@@ -34,7 +33,7 @@ class Speculator:
             is_prefill = sequence.num_computed_tokens + 1 != len(sequence.tokens)
             if is_prefill:
                 return  # The step is compute-bound, so verification would not be cheap.
-        room = min(_MAX_DRAFT_TOKENS, scheduler.token_budget // len(batch))
+        room = min(MAX_DRAFT_TOKENS, scheduler.token_budget // len(batch))
         if self._costs.needs_plain_step(len(batch)):
             room = 0
         min_chance = self._costs.token_cost(len(batch)) + _MARGIN
@@ -72,16 +71,16 @@ class Speculator:
     def _repays_catching_up(self, sequence: Sequence, model: ModelDrafter, min_chance: float) -> bool:
         """Whether the rest of the reply may save more than the draft model spends on its prefill."""
         round_cost, behind = self._costs.round_cost, sequence.num_computed_tokens - sequence.num_draft_computed_tokens
-        probabilities = (model.acceptance**depth for depth in range(1, _MAX_DRAFT_TOKENS + 1))
+        probabilities = (model.acceptance**depth for depth in range(1, MAX_DRAFT_TOKENS + 1))
         saving = sum(max(probability - min_chance - round_cost, 0) for probability in probabilities)
-        steps_left = (sequence.max_length - len(sequence.tokens)) * max(1 - model.acceptance, 1 / _MAX_DRAFT_TOKENS)
+        steps_left = (sequence.max_length - len(sequence.tokens)) * max(1 - model.acceptance, 1 / MAX_DRAFT_TOKENS)
         affordable = max(saving, _PROBING_FRACTION) * steps_left
         return behind <= TOKENS_PER_READ or affordable > round_cost * behind / TOKENS_PER_READ
 
     def _paying_rounds(self, model: ModelDrafter, min_chance: float) -> int:
         costs = self._costs
         threshold = min_chance + costs.round_cost
-        if rounds := sum(model.acceptance**depth > threshold for depth in range(1, _MAX_DRAFT_TOKENS + 1)):
+        if rounds := sum(model.acceptance**depth > threshold for depth in range(1, MAX_DRAFT_TOKENS + 1)):
             self._last_paid = (costs.drafting_seconds, costs.decoding_seconds)
             return rounds
         drafting, decoding = costs.drafting_seconds - self._last_paid[0], costs.decoding_seconds - self._last_paid[1]

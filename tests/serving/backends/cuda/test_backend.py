@@ -5,7 +5,9 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from mtnlg.config import ModelConfig
 from mtnlg.loader import find_model
+from mtnlg.model.transformer import TransformerLayer
 from mtnlg_serve import LLM
 from mtnlg_serve.backends.base import (
     BackendOptions,
@@ -16,9 +18,9 @@ from mtnlg_serve.backends.base import (
     SampleOptions,
     ScheduledSeq,
 )
-from mtnlg_serve.backends.cuda import input_buffers
+from mtnlg_serve.backends.cuda import tiling
 from mtnlg_serve.backends.cuda.backend import CudaBackend
-from support.cpu_models import RandomModel
+from support.cpu_models import RandomModel, whole_logits
 from support.onnx_ranks import NEOX, round_to_int8
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, on NaNs in padding.
@@ -28,7 +30,7 @@ TEXT = [(7 * index + 3) % 301 for index in range(40)]
 
 @pytest.fixture(autouse=True)
 def small_buckets(monkeypatch):
-    monkeypatch.setattr(input_buffers, "BUCKETS", (1, 4))
+    monkeypatch.setattr(tiling, "BUCKETS", (1, 4))
 
 
 @torch.no_grad()
@@ -102,7 +104,7 @@ def test_steps_of_one_bucket_launch_the_same_kernels_on_the_same_addresses(devic
         for seqs in ([ScheduledSeq(0, 4, [1])], [ScheduledSeq(90, 1, range(6)), ScheduledSeq(3, 2, [7])])
     )
     assert first == second
-    assert {name for name, *_ in first} == {"_rope", "_write", "_attend", "_merge"}
+    assert {name for name, *_ in first} == {"_norm", "_rope", "_write", "_attend", "_merge", "_activate"}
 
 
 def test_int8_is_transformers_with_rounded_weights_and_keeps_no_float_matrix(device, mistral):
@@ -114,11 +116,41 @@ def test_int8_is_transformers_with_rounded_weights_and_keeps_no_float_matrix(dev
     assert all(parameter.ndim == 1 for parameter in backend._model.blocks.parameters())
 
 
-def test_parallel_residuals_and_partly_rotary_heads_are_the_model_definition(device):
-    model = RandomModel(NEOX)
-    backend = CudaBackend(model, OPTIONS, RankInfo())
-    found = backend.forward(ForwardBatch(TEXT[:9], [ScheduledSeq(0, 9, [0])], range(9))).values.cpu()
-    torch.testing.assert_close(found, model.torch_logits(TEXT[:9]), rtol=0, atol=1e-4)
+_SIZES = {"family": "llama", "layers": 2, "hidden": 24, "heads": 3, "kv_heads": 1, "head_size": 6, "ffn": 20}
+_LONGROPE = {"kind": "longrope", "factor": 4, "original_context": 6, "attention_factor": 1.3}
+PARTS = {
+    "alibi": {"positions": "alibi", "activation": "relu2", "gated": False, "norm": "layernorm", "output_bias": True},
+    "gemma": {"qk_norm": "head", "zero_centered_gamma": True, "output_norms": True, "activation": "gelu_tanh"}
+    | {"window": 3, "full_attention_layers": (1,), "window_rope_theta": 7.0, "residual_multiplier": 0.6},
+    "olmo": {"qk_norm": "all", "input_norms": False, "output_norms": True, "nope_layers": (0,)},
+    "longrope": {"rope_scaling": _LONGROPE | {"short_factors": (1, 2, 3), "long_factors": (4, 9, 20)}},
+    "experts": {"experts": 5, "experts_per_token": 3, "expert_ffn": 14, "dense_layers": (0,)},
+}
+
+
+def model_with(parts):
+    return RandomModel(NEOX if parts == "neox" else ModelConfig(**_SIZES, **PARTS[parts], context=24, vocab=301))
+
+
+@pytest.mark.parametrize("parts", ["neox", *PARTS])
+def test_each_part_is_the_model_definition_eagerly_and_in_a_bucket(device, nan_in_new_memory, parts):
+    model = model_with(parts)
+    backend, long, short = CudaBackend(model, OPTIONS, RankInfo()), TEXT[:7], TEXT[7:11]
+    steps = [
+        ForwardBatch(long[:5] + short[:3], [ScheduledSeq(0, 5, [0], 7), ScheduledSeq(0, 3, [1])], [4]),
+        ForwardBatch(long[5:] + short[3:], [ScheduledSeq(5, 2, [0]), ScheduledSeq(3, 1, [1])], [1, 2]),
+    ]
+    found = torch.cat([backend.forward(batch).values.cpu().clone() for batch in steps])
+    expected = torch.cat([model.torch_logits(long)[[4, 6]], model.torch_logits(short)[3:]])
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)
+
+
+def test_a_change_in_place_between_a_residual_add_and_its_norm_is_not_lost(device, monkeypatch):
+    add = TransformerLayer._add
+    monkeypatch.setattr(TransformerLayer, "_add", lambda *given: add(*given).clamp_(-1, 1))
+    model = model_with("longrope")
+    found = whole_logits(CudaBackend(model, OPTIONS, RankInfo()), TEXT[:2]).cpu()
+    torch.testing.assert_close(found, model.torch_logits(TEXT[:2]), rtol=0, atol=1e-4)
 
 
 @pytest.mark.slow

@@ -80,7 +80,7 @@ def test_batches_of_one_bucket_launch_the_same_kernels_on_the_same_addresses(dev
     first, second = (
         launches(backend.read, batch) for batch in (SHORT, EncoderForwardBatch([1] * 8, [0] * 8, [1] * 8, [7]))
     )
-    assert first == second and [name for name, *_ in first] == ["_attend"] * 2
+    assert first == second and [name for name, *_ in first].count("_attend") == 2
 
 
 class Faulty(TorchEncoder):

@@ -1,20 +1,22 @@
 import math
 import mmap
+from typing import get_args
 
 import pytest
 import torch
 from torch.nn import functional
 
-from mtnlg.config import ModelConfig
+from mtnlg.config import ActivationName, ModelConfig
 from mtnlg.errors import MtnlgError
 from mtnlg.model.attention import AttentionSpec, causal_mask
+from mtnlg.model.ops import NormSpec, Ops
 from mtnlg.model.rope import apply_rope
 from mtnlg.parallel.layout import heads_of
 from mtnlg.weights.base import InitialWeights
 from mtnlg.weights.quantization import QuantizedShard
 from mtnlg_serve.backends.base import KV_BLOCK_SIZE, BackendOptions, ForwardBatch, MassQuery, SampleQuery, ScheduledSeq
 from mtnlg_serve.backends.cuda.input_buffers import BufferedBatch, InputBuffers
-from mtnlg_serve.backends.cuda.kernels import matmul, rope_and_cache, sampling
+from mtnlg_serve.backends.cuda.kernels import activation, norm, rope_and_cache, sampling
 from mtnlg_serve.backends.cuda.logits import CudaLogits
 from mtnlg_serve.backends.reference.logits import TorchLogits
 
@@ -47,8 +49,28 @@ def test_rope_matches_apply_rope_and_leaves_its_inputs(
     torch.testing.assert_close((query, key), before, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("spec", [NormSpec(1e-5, True), NormSpec(0.1, False), NormSpec(1e-6, False, True)], ids=str)
+def test_norms_match_torch_after_a_residual_add_and_on_strided_heads(device, nan_in_new_memory, spec, dtype):
+    values = (torch.randn(4, 5, 330, generator=torch.Generator().manual_seed(0)) + 2).to(device, dtype)
+    residual, branch, weight, bias = 300 * values[0], values[1], values[2, 0], values[3, 0] if spec.centred else None
+    expected = residual + branch, Ops().norm(residual + branch, weight, bias, spec)  # Its squares are beyond fp16.
+    torch.testing.assert_close(norm.add_and_norm(residual, branch, weight, bias, spec), expected)
+    heads = values[0].view(5, 11, 30)[:, 2:9]
+    torch.testing.assert_close(norm.norm(heads, weight[:30], None, spec), Ops().norm(heads, weight[:30], None, spec))
+
+
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("kind", get_args(ActivationName))
+def test_activations_match_torch(device, nan_in_new_memory, kind, gated):
+    inputs = 3 * torch.randn(7, 302, generator=torch.Generator().manual_seed(0))
+    inputs[0, :3] = torch.tensor([-200, 200, math.nan])
+    found = activation.activate(inputs.to(device), kind, gated).cpu()
+    torch.testing.assert_close(found, Ops().activation(inputs, kind, gated), equal_nan=True)
+
+
 def check_attention(device, spec, dtype, runs, cache, blocks):
-    """Each run is (tokens in the cache, new tokens). Gives the shape that the step ran in."""
+    """Each run is (tokens in the cache, new tokens). Gives the shape that the step ran in, and its most splits."""
     sizes = {"heads": spec.heads, "kv_heads": spec.kv_heads, "head_size": spec.head_size}
     config = ModelConfig(family="llama", layers=1, hidden=8, context=512, vocab=9, **sizes)
     generator, seqs, fresh, expected = torch.Generator().manual_seed(0), [], [], []
@@ -61,6 +83,9 @@ def check_attention(device, spec, dtype, runs, cache, blocks):
             block = seqs[-1].block_table[position // KV_BLOCK_SIZE]
             cache[0, :, block, :, position % KV_BLOCK_SIZE] = torch.stack([key[position], value[position]])
         mask = causal_mask(torch.arange(start, end), torch.arange(end), spec.window)
+        if spec.alibi_slopes:
+            bias = torch.tensor(spec.alibi_slopes)[:, None, None].double() * torch.arange(end)  # As BLOOM has it.
+            mask = bias.where(mask, -math.inf)
         heads = (x.double().transpose(0, 1) for x in (query[start:], key, value))
         output = functional.scaled_dot_product_attention(*heads, mask, scale=spec.scale, enable_gqa=True)
         expected.append(output.transpose(0, 1))
@@ -71,29 +96,30 @@ def check_attention(device, spec, dtype, runs, cache, blocks):
     padded = functional.pad(qkv, (0, 0, 0, 0, 0, shape.tokens - len(qkv)), value=math.nan).to(device)
     found = BufferedBatch(buffers, shape, cache, {0: (0, 0)}).attend(spec, *padded.split(counts, 1))[: len(qkv)]
     torch.testing.assert_close(found.cpu().double(), torch.cat(expected), rtol=0, atol=TOLERANCE[dtype])
-    return shape
+    return shape, int(buffers.tiles(shape, 0).split_counts.max())
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "size", "window", "dtype", "runs", "splits"),
+    ("heads", "kv_heads", "size", "window", "slopes", "dtype", "runs", "tile_rows", "splits"),
     [
-        (2, 2, 152, None, torch.float32, [(70, 1), (0, 1), (15, 1)], 4),
-        (1, 1, 160, None, torch.bfloat16, [(140, 1), (3, 18)], 4),
-        (6, 2, 12, 20, torch.float16, [(130, 1), (58, 6)], 4),
-        (20, 1, 64, None, torch.float32, [(66, 2)], 4),
-        (3, 1, 96, 70, torch.float32, [(5, 200), (17, 1), (0, 60)], 1),
+        (2, 2, 152, None, (), torch.float32, [(270, 1), (0, 1), (15, 1)], 16, 3),
+        (1, 1, 160, None, (), torch.bfloat16, [(140, 1), (3, 18)], 64, 2),
+        (6, 2, 12, 20, (), torch.float16, [(130, 1), (58, 6)], 16, 2),
+        (20, 1, 64, None, (), torch.float32, [(66, 2)], 32, 1),
+        (3, 1, 96, 70, (), torch.float32, [(5, 200), (17, 1), (0, 60)], 64, 2),
+        (4, 2, 24, None, (0.5, 0.25, 0.01, 0.125), torch.float32, [(120, 19), (40, 1)], 64, 2),
     ],
-    ids=["turing-nlg decode", "mt-nlg mixed", "window", "large group", "eager prompts"],
+    ids=["turing-nlg decode", "mt-nlg mixed", "window", "large group", "prompts", "alibi"],
 )
 def test_attention_matches_torch_and_ignores_unwritten_slots(
-    device, heads, kv_heads, size, window, dtype, runs, splits
+    device, nan_in_new_memory, monkeypatch, heads, kv_heads, size, window, slopes, dtype, runs, tile_rows, splits
 ):
+    monkeypatch.setattr("mtnlg_serve.backends.cuda.tiling.BUSY_PROGRAMS", 32)  # The interpreter runs every program.
     cache = torch.full((1, 2, 24, kv_heads, KV_BLOCK_SIZE, size), math.nan, dtype=dtype, device=device)
     blocks = torch.randperm(24, generator=torch.Generator().manual_seed(1)).tolist()
-    shape = check_attention(
-        device, AttentionSpec(0, heads, kv_heads, size, size**-0.5, window), dtype, runs, cache, blocks
-    )
-    assert shape.splits == splits
+    spec = AttentionSpec(0, heads, kv_heads, size, size**-0.5, window, 0, slopes)
+    shape, most_splits = check_attention(device, spec, dtype, runs, cache, blocks)
+    assert (shape.tile_rows, most_splits) == (tile_rows, splits)
     assert (~cache.isnan()).sum() == 2 * sum(map(sum, runs)) * kv_heads * size  # Padding wrote nothing.
 
 
@@ -108,49 +134,6 @@ def test_attention_reaches_blocks_beyond_32_bit_offsets(device):
     check_attention(
         device, AttentionSpec(0, 1, 1, 16, 0.25, None), torch.float16, [(14, 4)], cache, [count - 1, count - 2]
     )
-
-
-@pytest.mark.parametrize(
-    ("kind", "dtype", "tokens"),
-    [
-        ("int8", torch.float32, 3),
-        ("int4", torch.float32, 17),
-        ("int8", torch.bfloat16, 130),
-        ("int4", torch.float16, 70),
-    ],
-)
-def test_quantized_matmuls_are_near_the_exact_one_and_alike_in_any_layout(device, kind, dtype, tokens):
-    weights = InitialWeights(ModelConfig(family="gpt", layers=1, hidden=40, heads=4, ffn=300, context=8, vocab=9), 0)
-    name, generator = "blocks.0.mlp_down.weight", torch.Generator().manual_seed(0)
-    inputs, bias = torch.randn(tokens, 300, generator=generator).to(dtype), torch.randn(40, generator=generator)
-    (whole,) = QuantizedShard(weights, name, 1, 0, kind).chunks(device)
-    rounded = (
-        (whole.values.unflatten(1, (whole.scales.shape[1], -1)) * whole.scales[:, :, None]).flatten(1)[:, :300].cpu()
-    )
-    exact = weights.read(name)
-    assert (rounded - exact).norm() / exact.norm() < {"int8": 0.01, "int4": 0.12}[kind]
-    found = 0
-    for rank, part in enumerate(inputs.to(device).chunk(2, dim=1)):  # The second starts inside an int4 group.
-        matrix = matmul.pack(QuantizedShard(weights, name, 2, rank, kind), device)
-        found += matmul.matmul(part, matrix, bias.to(device) if rank else None, torch.float32).cpu()
-    torch.testing.assert_close(found, inputs.float() @ rounded.T + bias, rtol=0, atol=1e-5)
-
-
-@pytest.mark.parametrize("kind", ["int8", "int4"])
-@pytest.mark.parametrize("name", ["blocks.0.qkv.weight", "blocks.0.mlp_down.weight"])
-def test_a_matrix_is_quantized_slice_by_slice_to_the_same_bits(kind, name, monkeypatch):
-    weights = InitialWeights(ModelConfig(family="gpt", layers=1, hidden=80, heads=4, ffn=300, context=8, vocab=9), 0)
-    shard, cpu, sizes, read = QuantizedShard(weights, name, 2, 1, kind), torch.device("cpu"), [], weights.read
-    whole = matmul.pack(shard, cpu)
-
-    def counted_read(*args):
-        sizes.append((box := read(*args)).numel())
-        return box
-
-    monkeypatch.setattr("mtnlg.weights.quantization.CHUNK_ELEMENTS", 1000)
-    monkeypatch.setattr(weights, "read", counted_read)
-    torch.testing.assert_close(matmul.pack(shard, cpu), whole, rtol=0, atol=0)
-    assert max(sizes) <= 1000
 
 
 def test_weights_that_are_not_finite_are_not_quantized():

@@ -1,90 +1,181 @@
-"""Weight-only quantized matmul (int8, int4 or floating-point weights), accumulated in fp32."""
+"""Matmuls that torch lacks: with int8 or int4 weights, and grouped by expert. They accumulate in fp32.
+
+The weights are the left operand, which a tensor core takes from registers, where they are unpacked.
+"""
 
 from __future__ import annotations
 
+from functools import cache
 from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
-from torch.nn import functional
 
-from mtnlg.weights.quantization import INT4_GROUP, QuantizedShard
-from mtnlg_serve.backends.cuda.kernels.common import dot
+from mtnlg.native.triton_common import BUSY_PROGRAMS, dot
+from mtnlg_serve.backends.base import DEQUANTIZE_ABOVE_TOKENS, DEQUANTIZED_WEIGHTS
+from mtnlg_serve.backends.cuda.kernels.packed_weights import GROUP, Matrix, dequantize, unpack
 
-_RUN = 2 * INT4_GROUP  # Quantized rows are padded to whole runs. A byte of int4 has a weight of each group of a run.
-
-
-class Matrix(NamedTuple):
-    values: torch.Tensor  # [outputs, width]: floats, int8, or pairs of int4 (plus 8) as uint8.
-    scales: torch.Tensor | None = None  # fp32 [groups, outputs].
-    lead: int = 0  # Columns before the first input's.
+_MAX_SPLITS = 8
+_TILES_TOGETHER = 8  # Neighbouring programs take these tiles of rows, and so share their weights in the L2 cache.
 
 
-def pack(shard: QuantizedShard, device: torch.device) -> Matrix:
-    """Quantize a few rows at a time, so that the matrix never exists in floating point."""
-    runs, int4 = triton.cdiv(shard.width, _RUN), shard.kind == "int4"
-    width, kind = (runs * INT4_GROUP, torch.uint8) if int4 else (runs * _RUN, torch.int8)
-    values = torch.empty(shard.outputs, width, dtype=kind, device=device)
-    scales = torch.zeros(2 * runs if int4 else 1, shard.outputs, dtype=torch.float32, device=device)
-    for chunk in shard.chunks(device):
-        rows, padded = slice(chunk.rows.start, chunk.rows.stop), functional.pad(chunk.values, (0, -shard.width % _RUN))
-        if int4:
-            low, high = (padded + 8).view(torch.uint8).unflatten(1, (runs, 2, INT4_GROUP)).unbind(2)
-            padded = (low | high << 4).flatten(1)
-        values[rows], scales[: shard.groups, rows] = padded, chunk.scales.T
-    return Matrix(values, scales, shard.lead)
+class ExpertRows(NamedTuple):
+    """Which rows of the result each of this rank's experts computes. A row is a pair of a token and an expert."""
+
+    pairs: torch.Tensor  # int32 [experts, tokens]. Only the first `counts` of an expert's are set.
+    counts: torch.Tensor  # int32 [experts]
+    total: int  # Of all ranks' pairs.
+    usual: int  # How many an expert gets on average.
 
 
-def matmul(inputs: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
-    """`inputs @ matrix.T + bias`, in `dtype`."""
-    inputs, (outputs, width) = inputs.contiguous(), matrix.values.shape
-    tokens, narrow = len(inputs), inputs.element_size() == 2
-    result = inputs.new_empty(tokens, outputs, dtype=dtype)
-    # Small batches are memory-bound and need many programs. Large ones need each weight unpacked less often.
-    rows, columns = (16, 32) if tokens <= 16 or not narrow else (64, 64) if tokens <= 128 else (128, 64)
-    _matmul[triton.cdiv(tokens, rows), triton.cdiv(outputs, columns)](
-        inputs, matrix.values, matrix.scales, bias, result, tokens,
-        INPUTS=inputs.shape[1], OUTPUTS=outputs, WIDTH=width, LEAD=matrix.lead, ROWS=rows, COLUMNS=columns,
-        DEPTH=_RUN if matrix.values.dtype == torch.int8 and rows < 128 else INT4_GROUP,
-        num_warps=4, num_stages={16: 4, 64: 3, 128: 2}[rows],
+class _Tile(NamedTuple):
+    rows: int
+    columns: int
+    depth: int  # In stored elements.
+    warps: int
+    stages: int
+
+
+def matmul(inputs: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None) -> torch.Tensor:
+    """`inputs @ matrix.T + bias`, for a quantized matrix."""
+    if len(inputs) > DEQUANTIZE_ABOVE_TOKENS:
+        return _with_cublas(inputs, matrix, bias)
+    tile = _choose_tile(len(inputs), inputs, matrix)
+    return _launch(inputs, matrix, bias, tile, triton.cdiv(len(inputs), tile.rows), None)
+
+
+def grouped_matmul(inputs: torch.Tensor, stacked: Matrix, rows: ExpertRows) -> torch.Tensor:
+    """A row for each pair, from a row for each token or for each pair. Other ranks' pairs are left unwritten.
+
+    The launch allows for the worst routing. Programs with no rows end at once, so an unused expert is never read.
+    """
+    tile, (experts, tokens) = _choose_tile(min(2 * rows.usual, len(inputs)), inputs, stacked), rows.pairs.shape
+    tiles = min(experts * triton.cdiv(tokens, tile.rows), rows.total // tile.rows + experts, rows.total)
+    return _launch(inputs, stacked, None, tile, tiles, rows)
+
+
+def _with_cublas(inputs: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None) -> torch.Tensor:
+    outputs, width = len(matrix.values), inputs.shape[1]
+    result, most = inputs.new_empty(len(inputs), outputs), max(1, DEQUANTIZED_WEIGHTS // width // 256) * 256
+    copy = inputs.new_empty(min(most, outputs), width)
+    for first in range(0, outputs, most):
+        weights, columns = dequantize(matrix, first, copy[: outputs - first]).T, slice(first, first + most)
+        if bias is None:
+            torch.mm(inputs, weights, out=result[:, columns])
+        else:
+            torch.addmm(bias[columns], inputs, weights, out=result[:, columns])
+    return result
+
+
+def _choose_tile(rows: int, inputs: torch.Tensor, matrix: Matrix) -> _Tile:
+    """Few rows are memory-bound, and need many programs. Many rows need each weight unpacked less often."""
+    if inputs.dtype == torch.float32:  # No tensor cores: a thread holds the whole depth of its operands.
+        return _Tile(16, 64, 16, 4, 2)
+    if rows <= 32:
+        return _Tile(max(8, triton.next_power_of_2(rows)), 64, 64, 4, 4 if rows <= 16 else 3)
+    depth = 32 if matrix.bits == 4 else 64 if matrix.bits is None or rows <= 64 else 32
+    return _Tile(64, 128, depth, 8, 3) if rows <= 64 else _Tile(128, 128, depth, 8, 3)
+
+
+def _launch(
+    inputs: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None, tile: _Tile, tiles: int, rows: ExpertRows | None
+) -> torch.Tensor:
+    experts, tokens = rows.pairs.shape if rows else (1, len(inputs))
+    outputs, width = len(matrix.values) // experts, matrix.values.shape[1]
+    result = inputs.new_empty(rows.total if rows else tokens, outputs)
+    column_tiles, together = triton.cdiv(outputs, tile.columns), min(tiles, _TILES_TOGETHER)
+    # Split-K, where the outputs alone would leave most of a GPU idle. A split has two iterations or more.
+    idle = BUSY_PROGRAMS * 4 // tile.warps // (tiles * column_tiles)
+    splits = max(1, min(idle, _MAX_SPLITS, width // (2 * tile.depth)))
+    parts = inputs.new_empty(tiles * column_tiles * splits * (splits > 1), tile.columns, tile.rows, dtype=torch.float32)
+    _matmul[together, column_tiles * splits, triton.cdiv(tiles, together)](
+        inputs.contiguous(), matrix.values, matrix.scales, bias, result, parts, _arrivals(inputs.device),
+        rows and rows.pairs, rows and rows.counts, tokens,
+        INPUTS=inputs.shape[1], OUTPUTS=outputs, WIDTH=width, LEAD=matrix.lead, BITS=matrix.bits or 16,
+        EXPERTS=experts, EXPERTS_BLOCK=triton.next_power_of_2(experts), REPEATS=len(result) // len(inputs),
+        ROWS=tile.rows, COLUMNS=tile.columns, DEPTH=tile.depth, SPLITS=splits, STAGES=tile.stages, num_warps=tile.warps,
     )  # fmt: skip
     return result
 
 
-@triton.jit
-def _load_inputs(starts: tl.tensor, valid: tl.tensor, columns: tl.tensor, INPUTS: tl.constexpr) -> tl.tensor:
-    return tl.load(starts + columns[None, :], valid & ((columns >= 0) & (columns < INPUTS))[None, :], other=0.0)
+@cache
+def _arrivals(device: torch.device) -> torch.Tensor:
+    """How many splits of each tile have finished. Launches share it, since each leaves it zero."""
+    return torch.zeros(BUSY_PROGRAMS, dtype=torch.int32, device=device)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _matmul(
-    inputs: tl.tensor, values: tl.tensor, scales: tl.tensor, bias: tl.tensor, result: tl.tensor, tokens: int,
-    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, WIDTH: tl.constexpr, LEAD: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    inputs: tl.tensor, values: tl.tensor, scales: tl.tensor, bias: tl.tensor, result: tl.tensor,
+    parts: tl.tensor, arrivals: tl.tensor, pairs: tl.tensor, counts: tl.tensor, tokens: int,
+    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, WIDTH: tl.constexpr, LEAD: tl.constexpr, BITS: tl.constexpr,
+    EXPERTS: tl.constexpr, EXPERTS_BLOCK: tl.constexpr, REPEATS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SPLITS: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
-    rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
-    columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
-    row_mask, column_mask, depth = rows < tokens, columns < OUTPUTS, tl.arange(0, DEPTH)
-    starts = inputs + rows * INPUTS
-    acc = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for at in range(0, WIDTH, DEPTH):
-        k_offsets = (at + depth)[:, None]
-        stored = tl.load(values + columns * WIDTH + k_offsets, column_mask & (k_offsets < WIDTH), other=0)
-        if values.dtype.element_ty == tl.uint8:
-            for half in tl.static_range(2):
-                group = at // DEPTH * 2 + half
-                x = _load_inputs(starts, row_mask, group * DEPTH + depth - LEAD, INPUTS)
-                weights = (((stored >> 4 * half) & 15).to(tl.float32) - 8).to(x.dtype)
-                scale = tl.load(scales + group * OUTPUTS + columns, column_mask, other=0.0)
-                acc += dot(x, weights, tl.zeros((ROWS, COLUMNS), tl.float32)) * scale
+    tile = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)
+    column_tile, split = tl.program_id(1) // SPLITS, tl.program_id(1) % SPLITS
+    columns = column_tile * COLUMNS + tl.arange(0, COLUMNS)[:, None]
+    stored = tl.minimum(columns, OUTPUTS - 1).to(tl.int64)  # Repeating the last one is cheaper than a mask.
+    if pairs is None:
+        if tile * ROWS >= tokens:
+            return
+        rows = tile * ROWS + tl.arange(0, ROWS)[None, :]
+        valid = rows < tokens
+    else:
+        experts = tl.arange(0, EXPERTS_BLOCK)
+        tiles = (tl.load(counts + experts, experts < EXPERTS, other=0) + ROWS - 1) // ROWS
+        is_before = tl.cumsum(tiles, 0) <= tile
+        expert = tl.sum(is_before.to(tl.int32), 0)
+        if expert >= EXPERTS:
+            return
+        places = (tile - tl.sum(tl.where(is_before, tiles, 0), 0)) * ROWS + tl.arange(0, ROWS)[None, :]
+        valid = places < tl.load(counts + expert)
+        rows = tl.load(pairs + expert * tokens + places, valid, other=0)
+        stored += expert * OUTPUTS
+
+    starts, depth = inputs + (rows // REPEATS).to(tl.int64) * INPUTS, tl.arange(0, DEPTH)
+    STEPS: tl.constexpr = (WIDTH + DEPTH - 1) // DEPTH
+    acc = tl.zeros((COLUMNS, ROWS), tl.float32)
+    # With its own `num_stages`, a loop also loads ahead what feeds no matmul: the scales.
+    for step in tl.range(split * STEPS // SPLITS, (split + 1) * STEPS // SPLITS, num_stages=STAGES):
+        at = step * DEPTH
+        if WIDTH % DEPTH:
+            words = tl.load(values + stored * WIDTH + at + depth[None, :], at + depth[None, :] < WIDTH, other=0.0)
         else:
-            x = _load_inputs(starts, row_mask, at + depth, INPUTS)
-            if values.dtype.element_ty == tl.int8:
-                stored = stored.to(tl.float32).to(x.dtype)
-            acc = dot(x, stored, acc)
-    if values.dtype.element_ty == tl.int8:
-        acc *= tl.load(scales + columns, column_mask, other=0.0)
+            words = tl.load(values + stored * WIDTH + at + depth[None, :])
+        for field in tl.static_range(16 // BITS):
+            group = at // GROUP * (16 // BITS) + field
+            # A remainder would hide from Triton that these are aligned.
+            features = at + (group - at // GROUP) * GROUP - LEAD + depth[:, None]
+            if LEAD or WIDTH * (16 // BITS) != INPUTS or WIDTH % DEPTH:
+                x = tl.load(starts + features, valid & (features >= 0) & (features < INPUTS), other=0.0)
+            else:
+                x = tl.load(starts + features, valid, other=0.0)
+            weights = unpack(words, field, BITS, x.dtype)
+            if BITS == 4:
+                scale = tl.load(scales + group * (EXPERTS * OUTPUTS) + stored)
+                if ROWS <= 32:  # Scale whichever is smaller.
+                    acc += dot(weights, x, tl.zeros((COLUMNS, ROWS), tl.float32)) * scale
+                else:
+                    acc = dot(weights * scale.to(weights.dtype), x, acc)
+            else:
+                acc = dot(weights, x, acc)
+
+    if SPLITS > 1:  # The last split to finish adds them all, in order, so that the result repeats.
+        number = tile * (tl.num_programs(1) // SPLITS) + column_tile
+        own = parts + (number * SPLITS * COLUMNS + tl.arange(0, COLUMNS)[:, None]) * ROWS + tl.arange(0, ROWS)[None, :]
+        tl.store(own + split * COLUMNS * ROWS, acc)
+        tl.debug_barrier()  # One thread's atomic then publishes the stores of all.
+        if tl.atomic_add(arrivals + number, 1, sem="acq_rel") < SPLITS - 1:
+            return
+        tl.debug_barrier()
+        tl.store(arrivals + number, 0)
+        acc = tl.zeros((COLUMNS, ROWS), tl.float32)
+        for other in tl.range(SPLITS, loop_unroll_factor=SPLITS if ROWS <= 16 else 1):
+            acc += tl.load(own + other * COLUMNS * ROWS, cache_modifier=".cg")
+    if BITS == 8:
+        acc *= tl.load(scales + stored)
     if bias is not None:
-        acc += tl.load(bias + columns, column_mask, other=0.0).to(tl.float32)
-    tl.store(result + rows * OUTPUTS + columns, acc, row_mask & column_mask)
+        acc += tl.load(bias + stored).to(tl.float32)
+    tl.store(result + rows.to(tl.int64) * OUTPUTS + columns, acc, valid & (columns < OUTPUTS))
