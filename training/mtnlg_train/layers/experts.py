@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from functools import cache
-from itertools import accumulate as running_sums
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from torch.nn import functional
 
 from mtnlg_train.layers.linear import RecomputeSpec, add_rows
 from mtnlg_train.layers.matmul import accumulate, main_grad_of, matmul
+from mtnlg_train.layers.microbatch import upload
 from mtnlg_train.layers.sequence_parallel import SequenceParallel
 
 _ALIGNMENT = 16  # Bytes, of each row that torch's grouped matmul reads.
@@ -118,7 +118,7 @@ def _weight_grad(
 
 
 def _ends(counts: list[int], device: torch.device) -> torch.Tensor:
-    return torch.tensor(list(running_sums(counts)), dtype=torch.int32).to(device, non_blocking=True)
+    return upload(torch.tensor(counts).cumsum(0, dtype=torch.int32), device)
 
 
 def _takes_grouped_mm(*operands: torch.Tensor) -> bool:

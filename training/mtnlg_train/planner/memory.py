@@ -116,7 +116,9 @@ class MemoryModel(MicroBatchShape):
         if kind.has_experts:  # Their input is never divided or recomputed. The router works in fp32, and sorts.
             elements += config.hidden
             extra += 4 * config.hidden * (self.element == 2) + 12 * config.experts
-        if recompute == "none" and self.recipe.attention_dropout and self.stores_scores(self.device):
+        if not self.recipe.attention_dropout:  # Attention keeps its scores where it is not fused.
+            extra += 4 * widths.heads * self.context * config.relative_bias
+        elif recompute == "none" and (config.relative_bias or (config.is_encoder and on_cpu)):
             extra += 8 * widths.heads * self.context
         return self.tokens * (elements * self.element + extra)
 

@@ -145,7 +145,3 @@ class MicroBatchShape:
         self.sequence_shards = recipe.tp if recipe.sequence_parallel else 1
         # A layer's norms over the residual stream.
         self.norms = 2 * (config.input_norms + config.output_norms)
-
-    def stores_scores(self, device: str) -> bool:
-        """Whether attention with dropout is not fused."""
-        return self.config.is_encoder and device == "cpu"
