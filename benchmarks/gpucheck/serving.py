@@ -15,6 +15,8 @@ from gpucheck.runner import CHECK_THREADS
 from gpucheck.shapes import shape
 from mtnlg.config import ModelConfig
 from mtnlg.loader import ModelSource
+from mtnlg.parity import cases
+from mtnlg_serve.backends.base import GRAPH_TOKENS
 from mtnlg_serve.engine.messages import Request, SamplingParams
 from mtnlg_serve.executor.deployment import plan_deployment
 from mtnlg_serve.executor.engine_client import EngineClient, InprocClient, MultiprocClient
@@ -31,14 +33,17 @@ class _Load(NamedTuple):
 
 
 _REAL, _TOY = _Load(128, 128, 8192, 256, 3), _Load(2, 3, 8, 2, 1)
+_LONG_TEXT = GRAPH_TOKENS * 5 // 8  # Two are prefilled with no graph, and with matrices dequantized for cuBLAS.
 _request_ids = count()
 
 
 def self_check(host: Host, width: str, precision: str, tp: int = 1, pp: int = 1) -> str:
     """Two layers hold every kernel and every shape that the whole model has."""
     config = ModelConfig(**shape(width, host.is_toy, layers=pp if host.is_toy else 2))
+    if is_long := width == "llama-8b" and tp * pp == 1:
+        cases.GPU_LENGTH = _LONG_TEXT  # This process is the rank.
     # Several checks share a GPU, so none may take all of its memory.
-    small = {"step_tokens": 512, "threads": CHECK_THREADS * tp * pp}
+    small = {"step_tokens": 2048 if is_long else 512, "threads": CHECK_THREADS * tp * pp}
     small |= {} if config.is_encoder else {"cache_tokens": 4096}
     with _engine(host, config, precision, True, tp=tp, pp=pp, **small) as client:
         try:

@@ -14,7 +14,7 @@ from mtnlg.text.tokenizer import Tokenizer
 
 # int8 and int4 are for the cpu back end, which rounds in its own way and so is compared with the unrounded model.
 TOLERANCES = {"fp32": 0.001, "fp16": 0.03, "bf16": 0.15, "int8": 0.1, "int4": 0.6}
-CPU_LENGTH, GPU_LENGTH = 40, 160  # Of the longest text. GPU_LENGTH exceeds a decoder's largest CUDA graph.
+CPU_LENGTH, GPU_LENGTH = 40, 160  # Of the longest text.
 SCORED = 12  # The last tokens of each of a decoder's texts, whose logits are compared.
 TEXTS = (
     "The river rises in the hills to the north, and runs for two hundred miles before it reaches the sea. In spring, "
