@@ -45,6 +45,14 @@ def scorer(tmp_path_factory):
     return cased_bert(tmp_path_factory, "ForSequenceClassification", num_hidden_layers=1, num_labels=1)
 
 
+@pytest.mark.hub
+@pytest.mark.slow
+def test_the_published_mpnet_gives_the_librarys_vectors():
+    name, texts = "sentence-transformers/all-mpnet-base-v2", ["How do I keep bread <mask>?", TEXT[2000:2600]]
+    with LLM(name) as llm:
+        np.testing.assert_allclose(llm.embed(texts), SentenceTransformer(name, device="cpu").encode(texts), atol=1e-5)
+
+
 def through_a_checkpoint(folder):
     convert(folder, folder.with_name("checkpoint"))
     convert(folder.with_name("checkpoint"), folder.with_name("export"), to="hf")

@@ -46,7 +46,7 @@ class EncoderBatch(DropoutMasks, BidirectionalBatch):
     ) -> torch.Tensor:
         heads = [x.to(arithmetic_type(x.dtype, x.device)) for x in (query, key, value)]
         context: torch.Tensor
-        if self.attention_dropout and self._recompute_scores:
+        if self._recompute_scores and (self.attention_dropout or bias is not None):
             context = checkpoint(self._attend, spec, bias, *heads, use_reentrant=False, preserve_rng_state=False)
         else:
             context = self._attend(spec, bias, *heads)

@@ -116,10 +116,9 @@ class MemoryModel(MicroBatchShape):
         if kind.has_experts:  # Their input is never divided or recomputed. The router works in fp32, and sorts.
             elements += config.hidden
             extra += 4 * config.hidden * (self.element == 2) + 12 * config.experts
-        if not self.recipe.attention_dropout:  # Attention keeps its scores where it is not fused.
-            extra += 4 * widths.heads * self.context * config.relative_bias
-        elif recompute == "none" and (config.relative_bias or (config.is_encoder and on_cpu)):
-            extra += 8 * widths.heads * self.context
+        dropout = self.recipe.attention_dropout
+        if recompute == "none" and (config.relative_bias or (config.is_encoder and on_cpu and dropout)):
+            extra += (8 if dropout else 4) * widths.heads * self.context  # Unfused attention keeps its scores.
         return self.tokens * (elements * self.element + extra)
 
     def _layer_workspace(self, kind: LayerKind) -> float:
