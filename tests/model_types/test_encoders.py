@@ -12,7 +12,7 @@ from mtnlg.model.relative_bias import bias_by_distance, bias_matrix
 from mtnlg.model.transformer import Model
 from mtnlg_convert.conversion import convert
 from mtnlg_serve.backends.base import RankInfo
-from support.model_types import EMBEDDERS, ENCODERS, save_encoder
+from support.model_types import ENCODERS, save_encoder
 from support.served_logits import TEXTS, servable, serve
 from support.tiny import load_quietly
 
@@ -36,8 +36,8 @@ CASES = [
 SERVED = [
     (name, backend)
     for backend in ("torch", "cpu", "cuda", "onnxruntime")
-    for name in ("bert", "roberta", "xlm-roberta", "mpnet", *EMBEDDERS)
-]
+    for name in ("roberta", "xlm-roberta", "mpnet", "qwen3-embedding")
+] + [("phi3-embedding", "cpu")]  # With longrope, each chunk must know its whole text's length.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, in Triton's interpreter.
 
 

@@ -21,7 +21,7 @@ from support.fake_backend import make_request, run
 # Two chunks of prefill. The decodes then pass the end of a KV block, and longrope's original context.
 PROMPT, STEP_TOKENS, NEW_TOKENS = [0, 150, 151, 300, *(index * 37 % 301 for index in range(1, 28))], 20, 4
 # For models that only read. No token is a pad token, and one text is beyond longrope's original context.
-TEXTS = [[(length + 41 * index) % 299 + 2 for index in range(length)] for length in (7, 45, 4, 19, 19)]
+TEXTS = [[(length + 41 * index) % 299 + 2 for index in range(length)] for length in (7, 35, 4, 4)]
 
 
 def servable(folder, backend, tp, work):

@@ -159,7 +159,7 @@ def test_entities_are_marked_and_the_example_has_the_models_own_mask(visit, tagg
     assert page.texts("#entities .value") == [f"<b>, {each['score']:.1%}" for each in result["entities"]] != []
     page.open("fill-mask")
     page.run()
-    assert len(page.all("#fill-mask mark")) == 2 and "<mask>" in page.text("#fill-mask label")
+    assert len(page.all("#fill-mask mark")) == 2 and "<mask>" in page.texts("#fill-mask label")[0]
 
 
 def test_an_encoder_has_the_tabs_of_its_heads(visit, reader):
