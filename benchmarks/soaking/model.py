@@ -62,7 +62,7 @@ def save_random_chat_model(folder: Path) -> None:
 
 
 def save_random_encoder(folder: Path) -> None:
-    """A BERT with every head, so that it serves every route that an encoder can. Its one label lets it rerank."""
+    """A BERT that serves every route of an encoder but `entities`. Its one label lets it rerank."""
     Tokenizer.train_wordpiece(lambda: [TEXT[:100_000]], _VOCABULARY).save(folder)
     config = {
         "model_type": "bert",

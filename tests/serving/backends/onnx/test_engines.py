@@ -140,7 +140,7 @@ def test_the_cuda_back_end_drives_the_engines_and_they_pass_its_check(tmp_path, 
 def test_an_encoders_engines_take_the_servers_largest_step_and_name_another_version(berts, tmp_path):
     (folder, expected), out = berts("bert"), tmp_path / "out"
     convert(folder, out, to="tensorrt")
-    for rank_tokens in (80, for_encoder(Settings(), 80, on_gpu=True).step_tokens):
+    for rank_tokens in (80, for_encoder(Settings(), find_model(out).config, on_gpu=True).step_tokens):
         ranks = Ranks(out, load_engines, rank_tokens)
     many = EncoderForwardBatch(
         *(list(numbers) * 9 for numbers in ENCODER_BATCH[:3]), output_indices=[0, 9 * 65 - 1]
