@@ -59,7 +59,8 @@ def attend(dtype, size, group, rows, slopes=()):
 @case
 def attentions():
     attend(FP16, 152, 1, 16, slopes=(0.5,) * 8)
-    attend(BF16, 160, 4, 64)
+    attend(BF16, 160, 1, 64)
+    attend(BF16, 128, 4, 64)
     attend(FP32, 128, 4, 64)
     numbers, query = empty(2, dtype=torch.int64), empty(2, 12, 64, dtype=BF16)
     tiles = attention.Tiles(numbers, numbers, numbers, None, 64, numbers)

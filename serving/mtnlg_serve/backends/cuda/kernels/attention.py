@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
+from triton.language import target_info
 
 from mtnlg.model.attention import AttentionSpec
 from mtnlg.native.triton_common import INTERPRETED, dot
@@ -58,16 +59,13 @@ def attend(
     # Triton's shapes are powers of two: a head of 152 or 160 is 128 + 32, where padding would make it 256.
     main = max(16, 1 << size.bit_length() - 1)
     rest = max(16, triton.next_power_of_2(size - main)) if size > main else 0
-    key_bytes, window = (main + rest) * query.element_size(), min(spec.window or _NO_WINDOW, _NO_WINDOW)
-    slopes = _slope_tensor(spec.alibi_slopes, query.device)
-    num_keys = 64 if key_bytes <= 256 and bias is None else 32 if key_bytes <= 512 else 16  # What registers can hold.
+    window, slopes = min(spec.window or _NO_WINDOW, _NO_WINDOW), _slope_tensor(spec.alibi_slopes, query.device)
     _attend[(len(tiles.query_starts) * spec.kv_heads,)](
         query, keys, values, output, parts, lse, positions, tiles.query_starts, tiles.lengths, tiles.table_starts,
         tiles.blocks, tiles.seq_lengths, tiles.split_numbers, tiles.split_counts, slopes, bias,
         *query.stride()[:2], spec.scale * _LOG2_E.value, window, 0 if bias is None else bias.shape[1],
         KV_HEADS=spec.kv_heads, GROUP=group, SIZE=size, MAIN=main, REST=rest, ROWS=tiles.rows,
-        KEYS=16 if query.dtype == torch.float32 and not INTERPRETED else num_keys,
-        num_warps=8 if tiles.rows * key_bytes > 64 * 320 else 4, num_stages=2,
+        num_warps=8 if tiles.rows * (main + rest) * query.element_size() > 64 * 320 else 4, num_stages=2,
         maxnreg=255,  # Otherwise ptxas may spill a few, to fit one more program on a multiprocessor.
     )  # fmt: skip
     if tiles.num_split:
@@ -82,6 +80,17 @@ def attend(
 @cache  # Never freed, since graphs hold its address.
 def _slope_tensor(slopes: tuple[float, ...], device: torch.device) -> torch.Tensor | None:
     return torch.tensor(slopes, device=device) if slopes else None
+
+
+@triton.constexpr_function
+def _keys_at_a_time(rows: int, width: int, is_fp32: bool, has_bias: bool) -> int:
+    """The most that registers can hold. Before Hopper, the operands of a matmul take registers too."""
+    if INTERPRETED:
+        return 64
+    if is_fp32 or width > 256:
+        return 16
+    is_tight = rows * width > 64 * 64 and not target_info.cuda_capability_geq(9, 0)
+    return 32 if width > 128 or has_bias or is_tight else 64
 
 
 @triton.jit
@@ -108,8 +117,9 @@ def _attend(
     seq_lengths: tl.tensor, split_numbers: tl.tensor, split_counts: tl.tensor, slopes: tl.tensor, bias: tl.tensor,
     token_stride: int, head_stride: int, scale: float, window: int, bias_width: int,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr,
+    ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
+    KEYS: tl.constexpr = _keys_at_a_time(ROWS, MAIN + REST, query.dtype.element_ty == tl.float32, bias is not None)
     tile, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     length = tl.load(lengths + tile).to(tl.int32)
     if length == 0:
