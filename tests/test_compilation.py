@@ -34,7 +34,7 @@ def launched_kernels():
 @pytest.mark.parametrize("capability", SHARED_BYTES)
 def test_no_kernel_spills_registers_or_outgrows_shared_memory(compiled, capability):
     own = [each for each in compiled if each["capability"] == capability]
-    assert {each["kernel"] for each in own} == set(launched_kernels()), "add a case to support/compile_kernels.py"
+    assert {each["kernel"] for each in own} >= set(launched_kernels()), "add a case to support/compile_kernels.py"
     assert [each for each in own if each["spilled"] or each["shared"] > SHARED_BYTES[capability]] == []
 
 

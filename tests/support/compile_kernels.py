@@ -1,7 +1,7 @@
 """Compiles Triton kernels for GPUs that are not there, with the arguments that their launchers really pass on `meta`.
 
 Usage, from tests/: python -m support.compile_kernels CAPABILITY... [--only CASE...]. Prints JSON for each kernel.
-The case `models` takes some minutes, and runs only if it is named.
+The cases `models` and `training_models` take some minutes, and run only if they are named.
 """
 
 import argparse
@@ -20,8 +20,14 @@ from triton.backends.compiler import GPUTarget
 from mtnlg.model.attention import AttentionSpec
 from mtnlg.model.experts import ExpertsSpec
 from mtnlg.model.ops import NormSpec
+from mtnlg.model.rope import RopeSpec
+from mtnlg.parallel.groups import SingleRankGroup
 from mtnlg_serve.backends.cuda.kernels import activation, attention, experts, matmul, norm, rope_and_cache, sampling
 from mtnlg_serve.backends.cuda.kernels.packed_weights import Matrix
+from mtnlg_train.layers.cuda import dropout, flash, loss
+from mtnlg_train.layers.cuda.ops import CudaOps
+from mtnlg_train.layers.dropout import Mask
+from mtnlg_train.layers.sequence_parallel import SequenceParallel
 from support.meta_device import MetaDevice
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -84,6 +90,33 @@ def mixtures():
     experts.combine(matmul.grouped_matmul(inputs, stacked, routing.rows), routing)
 
 
+def train_attention(dtype, size, causal=True):
+    """With all the options that take registers."""
+    qkv, bounds = empty(64, 5, size, dtype=dtype, requires_grad=True), empty(2, dtype=torch.int32)
+    spec = AttentionSpec(0, 3, 1, size, 1.0, None, 0, (0.5,) * 3 * causal)
+    options = flash.Documents(bounds, bounds[:1], 64, causal), Mask(empty(64, 1, dtype=torch.int64), 2**62, 0.1)
+    flash.FlashAttention.apply(*qkv.split([3, 1, 1], 1), spec, *options).sum().backward()
+
+
+@case
+def training():
+    train_attention(BF16, 152)
+    ops, numbers = CudaOps("none"), empty(64, dtype=torch.int64)
+    hidden = empty(64, 8192, dtype=BF16, requires_grad=True)
+    dropout.dropout(hidden, Mask(numbers[:, None], 2**62, 0.1))
+    normed = ops.norm(hidden, hidden[0], hidden[0], NormSpec(1e-5, centred=True, zero_centered_gamma=True))
+    heads = ops.activation(normed, "silu", gated=True).unflatten(1, (-1, 128))
+    ops.rope(heads, heads, numbers, None, RopeSpec(96, 1e4, None))[0].sum().backward()
+    head = loss.CudaCrossEntropy(numbers, 50257, range(50257), SequenceParallel(SingleRankGroup(), 64, False), None)
+    head.cross_entropy(empty(64, 50304, dtype=BF16), numbers, 1.0, needs_grad=True)
+
+
+@case
+def training_models():
+    for dtype, size in ((BF16, 64), (FP16, 96), (BF16, 128), (BF16, 160), (BF16, 256), (FP32, 128), (FP32, 256)):
+        train_attention(dtype, size, causal=size > 64)
+
+
 @case
 def models():
     """All that the cuda back end launches as it starts."""
@@ -129,7 +162,7 @@ def main_loop(cubin):
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("capabilities", nargs="+", type=int)
-    parser.add_argument("--only", nargs="+", choices=CASES, default=[name for name in CASES if name != "models"])
+    parser.add_argument("--only", nargs="+", choices=CASES, default=[name for name in CASES if "models" not in name])
     arguments, seen = parser.parse_args(), set()
     with MetaDevice() as device:
         for name in arguments.only:

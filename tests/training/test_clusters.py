@@ -25,6 +25,17 @@ def gate(*_):
 """
 
 
+def test_subgroups_wait_as_long_as_the_world_and_tensor_ranks_get_one_cuda_queue(shop, tmp_path):
+    fault = """
+@before(Trainer, "train")
+def check(trainer, *_):
+    groups = trainer.groups.tensor_group, trainer.groups.data_group
+    days = [group._get_backend(torch.device("cpu")).options._timeout.days for group in groups]
+    print(f"{days} {os.environ['CUDA_DEVICE_MAX_CONNECTIONS']}", flush=True)
+"""
+    assert finished(shop, tmp_path, "--tp 2 stop_at=1", fault).output.count("[30, 30] 1") == 2
+
+
 class Agent:
     """One host's torchrun."""
 

@@ -139,5 +139,10 @@ def test_a_whole_step_overlaps_its_messages_and_waits_only_at_its_ends(step_on_m
     # A column-parallel layer's backward pass: each collective starts before a matmul that does not need it.
     assert order.count("allgather_base mm reduce_scatter_base addmm") == 2 * len(trainer.stages[0].layers)
     assert order[: order.rindex("addmm")].split().count("reduce") >= 2
-    odd = [p.storage_offset() % 8 > 0 for p in trainer.parameters.values() if p.numel() % 8 == 0]
-    assert not any(odd)
+    assert {p.storage_offset() % 8 for p in trainer.parameters.values() if p.numel() % 8 == 0} == {0}
+    # Sequence parallelism sums a decoder's replicas. BERT's head has others, which are levelled at any dp.
+    reductions = [each.reduction for each in trainer.optimizer.gradient_hooks[0].__self__._all_reduces]
+    assert reductions == ["sum", "max"][: 1 + (family == "bert")]
+    with MetaCluster() as device:
+        assert trainer.groups.gather("small") == []
+    assert device.order == ["allreduce", "allgather_base"]  # With a gather, the leader would connect to every rank.

@@ -37,12 +37,13 @@ class _Tiling(NamedTuple):
     own: int
     step: int
     warps: int
+    registers: int | None = None  # Unless it is told, ptxas may spill a small tile's, to run more programs at once.
 
 
 def _tilings(features: int, dtype: torch.dtype) -> tuple[_Tiling, _Tiling, _Tiling]:
     """For the output, the queries' gradients and the keys' gradients: large tiles that spill no register."""
     if dtype == torch.float32:
-        return (_Tiling(16, 16, 8),) * 3
+        return (_Tiling(16, 16, 8, 255) if features <= 160 else _Tiling(16, 16, 16, 128),) * 3
     if features <= 64:
         return _Tiling(64, 64, 4), _Tiling(64, 32, 4), _Tiling(64, 32, 4)
     if features <= 160:
@@ -95,7 +96,7 @@ def _launch(
         spec.scale, min(spec.window or _NO_WINDOW, _NO_WINDOW), slopes, *dropout,
         HEADS=spec.heads, GROUP=spec.heads // spec.kv_heads, CAUSAL=documents.causal, SIZE=size, MAIN=main, REST=rest,
         OWN=tiling.own, STEP=tiling.step, num_warps=tiling.warps, num_stages=2,
-        maxnreg=255,  # Or ptxas may spill a few, to fit more programs on a multiprocessor.
+        maxnreg=tiling.registers,
     )  # fmt: skip
 
 
