@@ -47,6 +47,9 @@ CASES = [
     *(f"model={name} tp=2 dp=2 zero=3 recompute=selective" for name in ("olmo2", "gemma3_text", "opt-post-norm")),
     ONE_TOKEN,
 ]
+TUNED = [
+    name for name in DECODERS if name not in ("gpt2", "gpt_neox", "llama", "mistral", "qwen2")
+]  # Others test those.
 
 
 def name_of(case):
@@ -122,30 +125,31 @@ def results(folder):
         for name, lengths in {(name_of(case), lengths_of(case)) for case in CASES}
     }
     torch.save({with_weight(case): columns(lengths_of(case)) for case in CASES}, folder / "cases.pt")
-    command = [sys.executable, Path(__file__).with_name("training_probe.py"), "cases.pt", *DECODERS]
+    command = [sys.executable, Path(__file__).with_name("training_probe.py"), "cases.pt", *TUNED]
     environment = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
-    seen = {}
-    for file in folder.glob("seen-*.pt"):
-        seen |= torch.load(file, weights_only=True)
-    return {case: (seen[with_weight(case)], expected[name_of(case), lengths_of(case)]) for case in CASES}
+    ranks = [torch.load(file, weights_only=True) for file in folder.glob("seen-*.pt")]
+    ours = {case: [seen[with_weight(case)] for seen in ranks if with_weight(case) in seen] for case in CASES}
+    return {case: (ours[case], expected[name_of(case), lengths_of(case)]) for case in CASES}
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_gradients_match_transformers(results, case):
-    ours, (loss, experts, gradients) = results[case]
+    ranks, (loss, experts, gradients) = results[case]
+    ours = ranks[0]
     assert ours["loss"] == pytest.approx(loss, abs=1e-5)
     assert ours["experts"] == experts
     expected = {name: gradients.read(name) for name in ours["gradients"]}
     norm = torch.nn.utils.get_total_norm(expected.values())
     assert ours["gradient_norm"] == pytest.approx(norm.item(), rel=1e-4)
-    for name, gradient in ours["gradients"].items():
+    for name in expected:
+        gradient = sum(rank["gradients"][name] for rank in ranks)
         assert (gradient - expected[name]).norm() < 1e-4 * expected[name].norm().clamp(min=1e-3 * norm), name
 
 
 @pytest.mark.usefixtures("results")
-@pytest.mark.parametrize("name", DECODERS)
+@pytest.mark.parametrize("name", TUNED)
 def test_a_shrunk_copy_is_verified_and_the_defaults_fine_tune_it(folder, name):
     log = (folder / f"{name}.log").read_text()
     assert "matches plain torch" in log

@@ -11,6 +11,7 @@ import torch
 import torch._dynamo
 
 from mtnlg.parallel.layout import ParallelLayout
+from mtnlg.parallel.regions import index
 from mtnlg.parallel.sharding import stored_params
 from mtnlg_data.bert.sample import BertSample
 from mtnlg_data.blend import UNSCORED
@@ -41,7 +42,11 @@ def step(job, groups, columns):
     trainer.optimizer.gradient_hooks.append(gradient.copy_)
     samples = DecoderMicroBatch(*map(trainer.local_samples, columns))
     result = compare._our_step(trainer, as_masked_lm(samples) if job.config.is_encoder else samples, 0.0, gradient)
-    gradients = {spec.name: compare._gather_full(trainer, spec, gradient) for spec in stored_params(job.config)}
+    gradients = {spec.name: torch.zeros(spec.shape) for spec in stored_params(job.config)}  # The ranks' add up.
+    for part in trainer.partition.flat_ranges():
+        if part.shard_slice.primary:
+            box, values = gradients[part.name][index(part.shard_slice.region)], gradient[part.flat]
+            box.put_(part.first + torch.arange(len(values)), values)
     return asdict(result) | {"gradients": gradients}
 
 
@@ -49,8 +54,7 @@ def take_steps(cases, info):
     with process_groups(ParallelLayout(dp=info.ranks), info) as world:
         groups_of = cache(partial(ProcessGroups, device=world.device))
         seen = {case: step(job, groups_of(job.recipe.layout), columns) for case, job, columns in cases}
-        if world.is_leader:
-            torch.save(seen, f"seen-{info.ranks}.pt")
+        torch.save(seen, f"seen-{info.rank}-of-{info.ranks}.pt")
 
 
 def fine_tune(names, info):
