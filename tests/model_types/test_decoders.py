@@ -27,7 +27,7 @@ from mtnlg_convert.writers import write_huggingface
 from mtnlg_serve.backends.base import RankInfo
 from support.cpu_models import RandomModel
 from support.model_types import DECODERS, EAGER, VARIANTS, save_decoder
-from support.served_logits import NEW_TOKENS, PROMPT, servable, serve
+from support.served_logits import PROMPT, servable, serve
 from support.tiny import ROOT, load_quietly, randomize
 
 IDS = torch.randint(301, (2, 37), generator=torch.Generator().manual_seed(1))
@@ -55,7 +55,6 @@ def our_logits(folder):
 
 def assert_served_like_transformers(model, ranks):
     tokens = PROMPT + ranks[0][0]
-    assert len(tokens) == len(PROMPT) + NEW_TOKENS
     # A pass for each token, since with longrope a later token changes the earlier ones' states.
     expected = [model(torch.tensor([tokens[:end]])).logits[0, -1] for end in range(len(PROMPT), len(tokens))]
     assert_same_logits(torch.cat([logits for _, logits in ranks], 1), torch.stack(expected))

@@ -70,7 +70,11 @@ def _generate(folder, backend, rank_info):
         return logits
 
     engine.backend.forward = recording
-    (reply,) = run(engine, [make_request(PROMPT, max_tokens=NEW_TOKENS, temperature=1.0, seed=3)]).values()
+    scaling = find_model(folder).config.rope_scaling
+    # Triton's interpreter is slow, so it decodes only once unless the length matters.
+    count = 2 if backend == "cuda" and not (scaling and scaling.kind == "longrope") else NEW_TOKENS
+    (reply,) = run(engine, [make_request(PROMPT, max_tokens=count, temperature=1.0, seed=3)]).values()
+    assert len(reply["tokens"]) == count
     return reply["tokens"], torch.cat(rows)
 
 
