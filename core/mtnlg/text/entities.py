@@ -12,12 +12,14 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from mtnlg.text.bert_inputs import WINDOW_OVERLAP, Pair, PairFormat
+from mtnlg.text.bert_inputs import Pair, PairFormat
 from mtnlg.text.pieces import with_offsets
 from mtnlg.text.tokenizer import Tokenizer
 
 Aggregation = Literal["none", "simple", "first", "average", "max"]
 OUTSIDE = "O"  # The label of a token that is in no entity.
+# For a text that the context cannot hold. Taggers are tuned on sentences, and label late positions poorly.
+_WINDOW_TOKENS, _MARGIN = 254, 32
 
 
 class Token(NamedTuple):
@@ -54,12 +56,13 @@ def usual_aggregation(tokenizer: Tokenizer) -> Aggregation:
 
 def tag_windows(pair_format: PairFormat, text: str, longest_piece: int | None = None) -> Iterator[TagWindow]:
     """None if the text has no tokens. It is tokenized only as far as the windows that are asked for."""
-    room = pair_format.limit - 2
-    margin, first = min(WINDOW_OVERLAP, room // 2) // 2, 0
+    room, first = pair_format.limit - 2, 0
+    margin = min(_MARGIN, room // 4)
     tokens: list[Token] = []
     for ids, offsets in with_offsets(pair_format.tokenizer, text, longest_piece):
         tokens += (_token(pair_format.tokenizer, text, *token) for token in zip(ids, offsets, strict=True))
         while len(tokens) > room:
+            room = min(room, _WINDOW_TOKENS)
             ends = range(room - margin, max(first, room - 2 * margin), -1)
             end = next((at for at in ends if not tokens[at].continues), room - margin)  # Between words.
             yield TagWindow(tokens[:room], slice(first, end))

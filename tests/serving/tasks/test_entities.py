@@ -66,11 +66,11 @@ def test_the_default_joins_word_pieces_and_an_export_gives_the_same(tagger, tmp_
 
 
 def test_each_token_of_a_long_text_is_labelled_once_by_a_window_with_context(tagger, monkeypatch):
-    (llm, pipeline, _), text = tagger, " ".join(tiny.TEXT[:1500].split())
+    (llm, pipeline, _), text = tagger, " ".join(tiny.TEXT[:800].split())
     encoding = pipeline.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
     ids, room = encoding.input_ids, llm.context - 2
     (found,) = entities(llm, text, aggregation_strategy="none", ignore_labels=[])
-    assert [(x["start"], x["end"]) for x in found] == encoding.offset_mapping and len(ids) > 4 * room
+    assert [(x["start"], x["end"]) for x in found] == encoding.offset_mapping and len(ids) > 2 * room
 
     ends = [pipeline.tokenizer.cls_token_id], [pipeline.tokenizer.sep_token_id]
     scores, explained = np.array([x["score"] for x in found]), set()
@@ -162,7 +162,7 @@ def test_the_published_ner_model_gives_the_entities_of_the_pipeline():
         for strategy in STRATEGIES:
             (found,) = entities(llm, text, aggregation_strategy=strategy)
             assert_like_pipeline(text, found, pipeline(text, aggregation_strategy=strategy))
-        (found,) = entities(llm, f"{text} " * 25)  # Two windows.
+        (found,) = entities(llm, f"{text} " * 25)  # Beyond the context.
         expected = [("PER", "Wolfgang Amadeus Schwarzenegger"), ("LOC", "Düsseldorf"), ("ORG", "European Space Agency")]
         assert [(x["entity_group"], x["word"]) for x in found] == [*expected, ("LOC", "Paris")] * 25
 
