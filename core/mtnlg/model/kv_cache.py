@@ -101,5 +101,5 @@ def cache_layout(config: ModelConfig, pp: int = 1, has_draft: bool = False) -> C
 
     _, ungrouped = sizes(CacheLayout())
     counts = (pair for pair in product(range(1, _MAX_GROUPS), repeat=2) if sum(pair) <= _MAX_GROUPS)
-    layouts = (CacheLayout(*pair, config.window) for pair in counts)
+    layouts = (CacheLayout(full, windows, config.window) for full, windows in counts)
     return min((layout for layout in layouts if sizes(layout)[1] < ungrouped), key=sizes, default=CacheLayout())

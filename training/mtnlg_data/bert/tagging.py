@@ -61,7 +61,7 @@ class TagSource(SupervisedSource):
 
     def metrics(self, predictions: Sequence[_Prediction]) -> dict[str, float]:
         """As CoNLL's: an entity counts only with exactly the right span and kind."""
-        by_example = defaultdict(list)
+        by_example: defaultdict[int, list[tuple[int, int, int]]] = defaultdict(list)
         for window, tags in sorted(predictions):
             by_example[self._windows[window][0]] += tags
         hits = given = expected = 0

@@ -33,7 +33,7 @@ class GradBuckets:
         self._complete: set[str] = set()
         self._works: list[dist.Work] = []
         size, buckets = min(OVERLAP_ELEMENTS, len(flat) // _FEWEST_BUCKETS), [_Bucket()]
-        for name in reversed(places):
+        for name in reversed(list(places)):
             if name not in late:
                 if sum(map(len, buckets[-1].ranges)) >= size:
                     buckets.append(_Bucket())

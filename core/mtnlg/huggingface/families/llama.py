@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from mtnlg.config import ModelConfig
 from mtnlg.huggingface.families.base import Family, usual_fields
 from mtnlg.huggingface.layer_types import read_layer_types, write_layer_types
 
@@ -24,10 +25,16 @@ FUSED_EXPERTS = {  # As transformers 5 holds them in memory, and so as many trai
     "experts.up": "model.layers.{}.mlp.experts.gate_up_proj",
     "experts.down": "model.layers.{}.mlp.experts.down_proj",
 }
+
+
+def _is_llama(config: ModelConfig) -> bool:
+    return config.positions == "rotary" and config.gated
+
+
 LLAMA = Family(
     model_type="llama",
     architecture="LlamaForCausalLM",
-    matches=lambda config: config.positions == "rotary" and config.gated,
+    matches=_is_llama,
     constants={"family": "llama", "positions": "rotary"},
     fields=COMMON_FIELDS | ATTENTION_BIAS | {"mlp_bias": ("mlp_bias", False)},
     names={
@@ -47,7 +54,7 @@ MISTRAL = replace(
     LLAMA,
     model_type="mistral",
     architecture="MistralForCausalLM",
-    matches=lambda config: LLAMA.matches(config) and config.window is not None,
+    matches=lambda config: _is_llama(config) and config.window is not None,
     fields=COMMON_FIELDS | usual_fields(context=131072, kv_heads=8, ffn=14336, window=4096),
     derive=read_layer_types,
     heads_divide_hidden=False,
@@ -56,7 +63,7 @@ QWEN2 = replace(
     LLAMA,
     model_type="qwen2",
     architecture="Qwen2ForCausalLM",
-    matches=lambda x: LLAMA.matches(x) and ((x.qkv_bias and not x.output_bias) or x.window_from_layer > 0),
+    matches=lambda x: _is_llama(x) and ((x.qkv_bias and not x.output_bias) or x.window_from_layer > 0),
     constants=LLAMA.constants | {"qkv_bias": True},
     fields=COMMON_FIELDS
     | usual_fields(context=32768, vocab=151936, kv_heads=32, ffn=22016, window=4096)
