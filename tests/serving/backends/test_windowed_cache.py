@@ -12,7 +12,7 @@ from mtnlg.model.kv_cache import cache_layout
 from mtnlg_serve import LLM
 from mtnlg_serve.backends.base import BackendOptions, RankInfo
 from mtnlg_serve.backends.cpu.backend import CpuBackend
-from mtnlg_serve.backends.cuda import input_buffers
+from mtnlg_serve.backends.cuda import tiling
 from mtnlg_serve.backends.cuda.backend import CudaBackend
 from mtnlg_serve.backends.reference.backend import TorchBackend
 from mtnlg_serve.engine.engine import Engine
@@ -62,7 +62,7 @@ def spoil(backend, block):
     ],
 )
 def test_no_back_end_reads_a_freed_block(name, shape, monkeypatch):
-    monkeypatch.setattr(input_buffers, "BUCKETS", (2,))
+    monkeypatch.setattr(tiling, "BUCKETS", (2,))
     pp = 2 if shape == "two stages" else 1
     model, layout = RandomModel(MODELS[shape]), cache_layout(MODELS[shape], pp)
     count = layout.num_blocks(100) + 2 * layout.groups

@@ -10,11 +10,16 @@ from mtnlg_serve.backends.cuda.kernels import sampling
 from mtnlg_serve.backends.cuda.logits import CudaLogits
 from mtnlg_serve.backends.reference.logits import TorchLogits
 from mtnlg_serve.engine.calls import Call
+from mtnlg_serve.engine.engine import Engine
+from mtnlg_serve.engine.overlap_engine import OverlappingEngine
 from mtnlg_serve.engine.sampling.device_sampler import PendingSamples
 from mtnlg_serve.engine.sampling.sampler import SampleRow, sample
 from mtnlg_serve.engine.sampling.sharded_logits import ShardedLogits
+from mtnlg_serve.engine.scheduler import SchedulerConfig
 from mtnlg_serve.engine.sequence import Sequence
 from support.fake_backend import make_request
+from support.meta_backend import MODELS, cuda_backend_on_meta
+from support.meta_device import MetaDevice
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, on infinities.
 OPTIONS = [
@@ -43,3 +48,26 @@ def test_the_kernel_gives_the_host_samplers_tokens_for_a_seed(device, monkeypatc
     expected = sample(ShardedLogits(backend, TorchLogits(values.clone(), ids)), rows())
     for logits in (CudaLogits(values.clone().to(device), ids), TorchLogits(values.clone().to(device), ids)):
         assert PendingSamples(backend, logits, rows(), [], lambda logits, rows: None).wait()[1] == expected
+
+
+@pytest.mark.parametrize(("kind", "tp"), [(OverlappingEngine, 1), (OverlappingEngine, 3), (Engine, 1)])
+def test_a_sampled_step_waits_for_the_device_once_whatever_its_options(kind, tp):
+    asked = [
+        *OPTIONS,
+        {"presence_penalty": 1.0, "frequency_penalty": 1.0, "min_tokens": 9, "stop_ids": [7]},
+        {"logit_bias": dict.fromkeys(range(300), 1.0)},
+        {"logprobs": True, "top_logprobs": 5, "repetition_penalty": 1.2, "n": 2},
+    ]
+    with MetaDevice() as device:
+        backend = cuda_backend_on_meta(MODELS["llama-8b"], tp=tp, step_tokens=64)
+        backend.device_group.all_gather = lambda tensor: tensor.expand(tp, *tensor.shape)
+        engine, waits = kind(backend, SchedulerConfig(1024, 64, 64, True)), []
+        for _ in range(4):
+            for options in asked:  # Anew, since on `meta` a logprob is NaN and ends its reply.
+                engine.add(make_request([2, 5], **options))
+            device.reset()
+            engine.step()
+            assert (device.mixed, device.blocking_copies, device.launches["_best"]) == ([], [], 1)
+            waits.append(len(device.waits))
+    # With overlap, the wait is for the step before.
+    assert waits == [kind is Engine, 1, 1, 1]
