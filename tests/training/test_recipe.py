@@ -100,6 +100,7 @@ def test_all_errors_are_reported_at_once_without_torch(shop, tmp_path):
         (["optimizer=sgd", "eps=1e-3"], "no effect"),
         (["loss_scale=8"], "loss_scale: has no effect"),
         (["spike_skip=2"], "spike_skip: has no effect"),
+        (["balance_loss_weight=0.1"], "the model has no experts"),
         (["evaluate_limit=2"], "evaluate_limit: has no effect"),
         (["data.0.skip_long=true"], "data.0.skip_long: has no effect"),
         (["data.0.prompt_key=text"], "no key 'reply'"),
