@@ -1,16 +1,20 @@
 """What a step asks of a GPU, at real widths on `meta`."""
 
-from collections import Counter
+import weakref
+from collections import Counter, deque
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from mtnlg.parallel.layout import heads_of
 from mtnlg_serve.backends.base import EncoderForwardBatch, ForwardBatch, ScheduledSeq
 from mtnlg_serve.backends.cuda.tiling import Tiler
+from mtnlg_serve.executor.memory_budget import _step_bytes
+from mtnlg_serve.settings import Settings
 from support.meta_backend import MODELS, cuda_backend_on_meta
 from support.meta_device import MetaDevice
 
@@ -66,6 +70,33 @@ def test_logits_are_made_and_kept_only_for_the_rows_that_need_them(monkeypatch):
         for runs in ([(0, 200)], LARGE):
             run(backend, config, runs)
     assert rows == [256, 16, 48] and len(backend._outputs) == 256  # The first is the warm-up's.
+
+
+class PeakMemory(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.sizes, self.peak = weakref.WeakKeyDictionary(), 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if torch.is_tensor(result) and result.is_meta and not (func.is_view or func._schema.is_mutable):
+            self.sizes[result.untyped_storage()] = result.untyped_storage().nbytes()
+            self.peak = max(self.peak, sum(self.sizes.values()))
+        return result
+
+
+@pytest.mark.parametrize(
+    ("name", "quantize", "tp"), [("llama-8b", "int4", 1), ("experts", None, 4), ("gemma", None, 2)]
+)
+def test_the_memory_budget_holds_the_largest_step_and_not_much_more(name, quantize, tp):
+    config = MODELS[name]
+    with MetaDevice() as device:
+        backend = cuda_backend_on_meta(config, quantize=quantize, tp=tp)
+        device.triton_launches = deque(maxlen=0)  # They would keep their tensors.
+        with PeakMemory() as memory:
+            run(backend, config, [(700, 1)] * 248 + [(0, 993)] * 8)
+    budget = _step_bytes([config], Settings(tp=tp, quantize=quantize, step_tokens=8192), "bf16")
+    assert memory.peak < budget < 3 * memory.peak
 
 
 def plan(runs, rows, name="llama-8b", tp=1):

@@ -80,7 +80,7 @@ def test_a_matrix_is_quantized_slice_by_slice_to_the_same_bits(kind, name, monke
     monkeypatch.setattr("mtnlg.weights.quantization.CHUNK_ELEMENTS", 1000)
     monkeypatch.setattr(weights, "read", counted_read)
     torch.testing.assert_close(packed(weights, name, kind, "cpu", 2, 1), whole, rtol=0, atol=0)
-    assert max(sizes) <= 1000
+    assert max(sizes) <= 2 * 1000  # With no group, a rank also reads the other's columns, for their scales.
 
 
 def run_ptx(ptx, registers, dtype):
