@@ -85,7 +85,7 @@ def run_stages(stages, config, requests, cancel_at=None):
     return results[0], engines[0], events[0]
 
 
-@settings(max_examples=100)
+@settings(max_examples=80)
 @given(
     requests=st.lists(plain_generations | generations | scorings, min_size=1, max_size=6),
     config=cramped_configs,

@@ -15,7 +15,8 @@ class DeviceBlockTables:
 
     def __init__(self, groups: int, rows: int, width: int, device: torch.device) -> None:
         self._groups, self._width = groups, width
-        self.on_device = torch.zeros(groups, rows * width, dtype=torch.int64, device=device)
+        self._flat = torch.zeros(groups * rows * width, dtype=torch.int64, device=device)
+        self.on_device = self._flat.view(groups, -1)
         self.on_host = np.zeros((groups, rows * width), np.int32)
         self._tables: list[Sequence[int] | None] = [None] * rows  # Held, so that no other table gets their ids.
         self._row_of: dict[int, int] = {}
@@ -60,5 +61,4 @@ class DeviceBlockTables:
         columns, groups = np.divmod(changes[0], self._groups)
         self.on_host[groups, columns] = changes[1]
         changes[0] = groups * self.on_host.shape[1] + columns
-        places, blocks = upload(torch.from_numpy(changes), self.on_device.device)
-        self.on_device.view(-1).index_copy_(0, places, blocks)
+        self._flat.index_copy_(0, *upload(torch.from_numpy(changes), self._flat.device).unbind())

@@ -32,7 +32,7 @@ class CudaLogits:
         queries[:, 0], queries[:, 1] = rows, floors
         queries[:, 2:4] = np.array(keys, "<u8").view("<u4").reshape(-1, 2)
         queries[:, 4:] = np.fromiter(chain.from_iterable(options), float, 4 * len(rows)).reshape(-1, 4)
-        return find_best(self.values, self._ids.start, self._upload(queries))
+        return find_best(self.values, self._ids.start, self._upload(queries, rows))
 
     def best(self, queries: Sequence[SampleQuery]) -> list[SampleResult]:
         if not queries:
@@ -42,10 +42,12 @@ class CudaLogits:
         return [SampleResult(score, logit, int(token)) for score, logit, token in found.tolist()]
 
     def mass(self, queries: Sequence[MassQuery]) -> list[MassResult]:
-        found = find_mass(self.values, self._upload(np.array(queries, float))).tolist() if queries else []
+        if not (rows := [query.row for query in queries]):
+            return []
+        found = find_mass(self.values, self._upload(np.array(queries, float), rows)).tolist()
         return [MassResult(top, total, above, int(count)) for top, total, above, count in found]
 
-    def _upload(self, queries: np.ndarray) -> torch.Tensor:
-        if queries[:, 0].min() < 0 or queries[:, 0].max() >= len(self.values):
+    def _upload(self, queries: np.ndarray, rows: Sequence[int]) -> torch.Tensor:
+        if min(rows) < 0 or max(rows) >= self.values.shape[0]:
             raise IndexError(f"The step has {len(self.values)} rows of logits.")
         return upload(torch.from_numpy(queries), self.values.device)

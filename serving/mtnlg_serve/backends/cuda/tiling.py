@@ -83,7 +83,7 @@ class Tiler:
         offsets = numbers * tile_tokens
         sizes = np.minimum(lengths[seqs] - offsets, tile_tokens)
         contexts, query_starts = starts[seqs] + offsets + sizes, (lengths.cumsum() - lengths)[seqs] + offsets
-        share = max(_MIN_SPLIT_KEYS, triton.cdiv(int(contexts.sum()), self._spare))
+        share = max(_MIN_SPLIT_KEYS, -(-int(contexts.sum()) // self._spare))
         order = (-contexts).argsort(kind="stable")
         counts = np.minimum(-(-contexts[order] // share), self._max_splits)
         whole, split_numbers = spread(counts)
