@@ -1,5 +1,7 @@
 """Token classification's files, its samples and its scores."""
 
+import csv
+import io
 import json
 
 import datasets
@@ -37,7 +39,39 @@ def objects(start, end, label):
     return [[dict(zip((start, end, label), span, strict=True)) for span in spans] for spans in SPANS]
 
 
+def retagged(tags, **changes):
+    return [[changes.get(tag.replace("-", "_"), tag) for tag in each] for each in tags]
+
+
+def table(separator, header, rows):
+    csv.writer(file := io.StringIO(), delimiter=separator).writerows([header, *rows])
+    return file.getvalue()
+
+
+def task(text, spans, **others):
+    results = [{"type": "labels", "value": span} for span in spans] + [{"type": "relation", "from_id": "a"}]
+    return {"data": {"text": text}, "annotations": [{"result": results, **others}]}
+
+
+STUDIO = [[{"start": a, "end": b, "text": TEXTS[0][a:b], "labels": [kind]} for a, b, kind in x] for x in SPANS]
+ROWS = [(n, *both) for n in (0, 1) for both in zip(WORDS[n], IOB2[n], strict=True)]
 FILES = {
+    "studio.json": json.dumps([task("skipped", [], was_cancelled=True), *map(task, TEXTS, STUDIO)]),
+    "studio-min.json": json.dumps([{"text": TEXTS[0], "label": STUDIO[0]}, {"text": TEXTS[1]}]),
+    "studio.csv": table(",", ["label", "text"], [(json.dumps(STUDIO[0]), TEXTS[0]), ("", TEXTS[1])]),
+    "spacy.json": json.dumps([[text, {"entities": spans}] for text, spans in zip(TEXTS, SPANS, strict=True)]),
+    "spacy-docs.jsonl": lines(text=TEXTS, ents=objects("start", "end", "label"), spans=[{}, {}]),
+    "spacy.iob": columns("{1}|NNP|{2}", IOB2).replace("\n\n", "\r").replace("\n", " "),
+    "verdicts.jsonl": lines(text=[*TEXTS, "a", ""], spans=[*SPANS, [], []], answer=["accept", "", "ignore", ""]),
+    "kaggle.csv": table(",", ["Sentence #", "Word", "Tag"], [(x[0] if x[1] in "#No" else "", *x[1:]) for x in ROWS]),
+    "rows.tsv": table("\t", ["sentence_id", "words", "labels"], ROWS),
+    "spaced.tsv": table("\t", ["text", "labels"], zip(TEXTS, map(" ".join, IOB2), strict=True)),
+    "numbered.conllu": columns("{0}\t{1}\t{2}", IOB2, "# text = a label\n"),
+    "universal.iob2": columns("{0}\t{1}\t{2}\t-\tannotator", IOB2),
+    "nested.tsv": columns("{0}\t{1}\t{2}\tO", IOB2, "#\tsource\t[2009]\n").replace("I-PER\tO", "I-PER\tB-LOC"),
+    "tag-first.bio": columns("{2}\t{1}", IOB2),
+    "chinese.bmes": columns("{1} {2}", retagged(IOB2, I_PER="M-PER")),
+    "suffixes.txt": columns("{1} {2}", retagged(IOB2, B_PER="PER_B", I_PER="PER_I", B_LOC="LOC_B")),
     "names.jsonl": lines(tokens=WORDS, tags=BIOES),
     "hub.jsonl": lines(id="01", tokens=WORDS, pos_tags=NUMBERS, chunk_tags=NUMBERS, ner_tags=NUMBERS),
     "spaced.jsonl": lines(text=TEXTS, labels=list(map(" ".join, IOB2))),
@@ -67,14 +101,20 @@ def test_each_form_gives_the_same_entities(tmp_path, name):
 
 def test_what_datasets_saves_is_read_with_its_names_or_with_the_recipes(tmp_path):
     kinds = {"tokens": datasets.List(datasets.Value("string")), "ner": datasets.List(datasets.ClassLabel(names=NAMES))}
-    table = datasets.Dataset.from_dict({"tokens": WORDS, "ner": NUMBERS}, datasets.Features(kinds))
-    table.to_parquet(tmp_path / "a.parquet")
+    saved = datasets.Dataset.from_dict({"tokens": WORDS, "ner": NUMBERS}, datasets.Features(kinds))
+    saved.to_parquet(tmp_path / "a.parquet")
     assert_whole(read_tagged(tmp_path / "a.parquet", Columns()))
-    for name, save in (("a.jsonl", table.to_json), ("a.csv", table.to_csv)):
+    for name, save in (("a.jsonl", saved.to_json), ("a.csv", saved.to_csv)):
         save(tmp_path / name)
         assert_whole(read_tagged(tmp_path / name, Columns(), NAMES))
         with pytest.raises(MtnlgError, match=r"line \d: the tag 0 is a number.*labels: \[O, B-PER\]"):
             read_tagged(tmp_path / name, Columns())
+
+
+def test_offsets_in_utf_16_are_known_by_the_text_that_a_span_quotes(tmp_path):
+    spans = [[{"start": start, "end": start + 3, "text": "Ada", "labels": ["PER"]}] for start in (3, 5)]
+    examples = read(tmp_path, "a.jsonl", lines(text=["🙂🙂 Ada"] * 2, label=spans))
+    assert [each.spans for each in examples] == [[(3, 6, "PER")]] * 2
 
 
 def test_conll_u_gives_parts_of_speech_and_a_key_numbers_another_column(tmp_path):
@@ -97,6 +137,8 @@ def test_conll_u_gives_parts_of_speech_and_a_key_numbers_another_column(tmp_path
         ("a.jsonl", lines(body=["abc"], tags=[[]]), "no column for the text"),
         ("a.txt", "a O\nb\n", "line 2: expected a word and its tag"),
         ("a.txt", "\n", "no examples"),
+        ("a.tsv", "Ada left\tB-PER O\n", "line 1: 'B-PER O' is several tags"),
+        ("a.jsonl", lines(text=["abc"], spans=[[{"start": 0, "end": 1, "text": "ab", "label": "A"}]]), "quotes 'ab'"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_line(tmp_path, name, content, cause):

@@ -86,8 +86,8 @@ def _token(tokenizer: Tokenizer, text: str, token: int, span: tuple[int, int]) -
 
 def split_tag(label: str) -> tuple[str, str]:
     """Its place in an entity, as B, I, E (the end) or S (all of it), and the entity's kind. With no prefix, I."""
-    if label[1:2] == "-" and label[0] in "BIESLU" and label[2:]:
-        return {"L": "E", "U": "S"}.get(label[0], label[0]), label[2:]
+    if label[1:2] == "-" and label[0] in "BIMESLU" and label[2:]:
+        return {"M": "I", "L": "E", "U": "S"}.get(label[0], label[0]), label[2:]
     return "I", label
 
 

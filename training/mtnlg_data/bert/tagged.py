@@ -3,30 +3,35 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
-from itertools import accumulate, chain, groupby, pairwise
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, chain, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from mtnlg.errors import MtnlgError, suggestion
 from mtnlg.text.entities import OUTSIDE, Entity, add_tag, split_tag
 from mtnlg.utils.text_files import find_surrogate, read_text
+from mtnlg_data.bert.annotations import is_label_studio, label_studio_fields, spacy_pairs, span_parts
+from mtnlg_data.bert.conll import Word, read_conll
 from mtnlg_data.bert.labelled import Columns, class_names
+from mtnlg_data.records.fields import is_empty
 from mtnlg_data.records.reader import Record, file_format, read_records
-from mtnlg_data.tables import Row, convert_records, nested, text
+from mtnlg_data.tables import Row, convert, convert_records, nested, text
 
-_TEXT_COLUMNS = ("tokens", "words", "text", "sentence")
-_TAG_COLUMNS = ("ner_tags", "tags", "labels", "ner", "entities", "spans", "label", "upos", "pos_tags")
-_SPAN_KEYS = (
-    ("start", "start_offset", "begin"),
-    ("end", "end_offset"),
-    ("label", "type", "entity_group", "entity", "tag"),
-)
+_TEXT_COLUMNS = ("tokens", "words", "word", "token", "text", "sentence", "data")
+_SPAN_COLUMNS = ("entities", "ents", "spans", "label")
+_TAG_COLUMNS = ("ner_tags", "tags", "labels", "ner", *_SPAN_COLUMNS, "ner_tag", "tag", "upos", "pos_tags")
+# In a table with a word in each row.
+_SENTENCE_COLUMN = re.compile(r"sent(ence)?[ _]?(#|idx?|no|number)?", re.IGNORECASE)
+_HEADER_LINES = 10  # Titles may come first.
 # The hub's CoNLL-2003 numbers its tags, and JSON Lines cannot name them. Its columns tell it from other data.
 _CONLL_2003_COLUMNS = {"tokens", "pos_tags", "chunk_tags", "ner_tags"}
 _CONLL_2003_TAGS = ("O", "B-PER", "I-PER", "B-ORG", "I-ORG", "B-LOC", "I-LOC", "B-MISC", "I-MISC")
-_CONLL_U_COLUMNS = 10
-_HEADER = re.compile(r"(word|token)s?\s.*(tag|label|ner)s?\s*", re.IGNORECASE)
+_SPELLINGS = (
+    r"(?P<place>[BIMESLU])[-_](?P<kind>.+)",
+    r"(?P<kind>.+)[-_](?P<place>[BIES])",
+    "(?P<place>[BIES])(?P<kind>)",
+)
 
 Span = tuple[int, int, str]  # Characters [start, end), and an entity's kind or a word's tag.
 
@@ -43,13 +48,14 @@ def read_tagged(path: Path, columns: Columns, names: Sequence[str] = ()) -> list
     """`names` are those of tags that are numbers, where the file does not name them."""
     wanted = [*_TEXT_COLUMNS, *_TAG_COLUMNS, *filter(None, columns)]
     form = file_format(path, wanted)
-    if form in ("text", "table") and not _has_lists(path, wanted):
-        found = list(_conll(path, columns, names))
+    if form in ("text", "table"):
+        found = _lines(path, wanted, columns, names)
     else:
-        found = _records(path, list(read_records(path, wanted)), columns, names)
+        pairs = spacy_pairs(path) if form == "json" else None
+        found = _records(path, pairs or list(read_records(path, wanted)), columns, names)
     if not found:
         raise MtnlgError(f"{path} has no examples. Give words with their tags, or texts with their spans.")
-    return found
+    return _respelled(found)
 
 
 def has_prefixes(examples: Sequence[Tagged]) -> bool:
@@ -59,7 +65,7 @@ def has_prefixes(examples: Sequence[Tagged]) -> bool:
 
 
 def entities_of(example: Tagged) -> list[Span]:
-    """From any scheme: IOB1, IOB2, BIOES or BILOU."""
+    """From any scheme: IOB1, IOB2, BIOES, BMES or BILOU."""
     if not example.by_word:
         return example.spans
     found: list[Entity] = []
@@ -68,60 +74,76 @@ def entities_of(example: Tagged) -> list[Span]:
     return [(entity.start, entity.end, entity.kind) for entity in found if entity.kind != OUTSIDE]
 
 
-def _has_lists(path: Path, wanted: list[str]) -> bool:
-    """Whether it is a table with an example in each row, as pandas and `datasets` write one."""
-    header, _, rest = read_text(path).lstrip().partition("\n")
-    named = {name.strip('" \r').lower() for name in re.split("[,;\t]", header)} & {name.lower() for name in wanted}
-    return len(named) > 1 and "[" in rest.partition("\n")[0]
+def _respelled(examples: list[Tagged]) -> list[Tagged]:
+    """A file whose tags are all like B_PER, b-PER, PER-B or a bare B gets the usual ones."""
+    tags = {tag for example in examples if example.by_word for _, _, tag in example.spans}
+    usual = dict.fromkeys(tags & {OUTSIDE, OUTSIDE.lower()}, OUTSIDE)
+    for spelling in _SPELLINGS if usual else ():
+        parts = [x for tag in tags if (x := re.fullmatch(spelling, tag, re.IGNORECASE))]
+        if len(parts) + len(usual) == len(tags):
+            usual |= {x[0]: f"{x['place'].upper()}-{x['kind'] or 'ENTITY'}" for x in parts}
+            return [x._replace(spans=[(*span[:2], usual.get(span[2], span[2])) for span in x.spans]) for x in examples]
+    return examples
 
 
-def _conll(path: Path, columns: Columns, names: Sequence[str]) -> Iterator[Tagged]:
-    """A word on each line, first, and its tag last. A blank line ends a sentence."""
-    numbered = enumerate(read_text(path).split("\n"), 1)
-    for is_blank, block in groupby(numbered, lambda item: not item[1].strip() or item[1].startswith("-DOCSTART-")):
-        lines = [] if is_blank else list(block)
-        while lines and _is_comment(lines[0][1], lines[-1][1]):
-            del lines[0]
-        rows = [(number, _cells(line)) for number, line in lines]
-        if lines and lines[0][0] == 1 and _HEADER.fullmatch(lines[0][1]):
-            del rows[0]
-        is_universal = all(len(cells) == _CONLL_U_COLUMNS and cells[0][:1].isdigit() for _, cells in rows)
-        if is_universal:  # Its other lines are contractions and words that are left unsaid.
-            rows = [(number, cells) for number, cells in rows if cells[0].isdigit()]
-        word_at = _column(path, columns.text_key, "text_key", 1 if is_universal else 0)
-        tag_at = _column(path, columns.label_key, "label_key", 3 if is_universal else -1)
-        words, tags = [], []
-        for number, cells in rows:
-            try:
-                if len(cells) <= max(word_at, tag_at, 1) or len(cells) != len(rows[0][1]):
-                    raise ValueError(
-                        "expected a word and its tag, in the same columns as on the sentence's other lines"
-                    )
-                words.append(cells[word_at])
-                tags.append(_tag(cells[tag_at], names))
-            except ValueError as error:
-                raise MtnlgError(f"{path}, line {number}: {error}. Correct it, or give JSON Lines.") from None
-        if words:
-            yield _from_words(words, tags)
+def _lines(path: Path, wanted: list[str], columns: Columns, names: Sequence[str]) -> list[Tagged]:
+    """CoNLL's columns, or a table with a header."""
+    lines = read_text(path).split("\n")
+    for number, line in enumerate(lines[:_HEADER_LINES], 1):
+        header = [name.strip('" ') for name in re.split("[,;\t]" if re.search("[,;\t]", line) else " +", line)]
+        text_key, tags_key = (
+            _named(header, columns.text_key, _TEXT_COLUMNS),
+            _named(header, columns.label_key, _TAG_COLUMNS),
+        )
+        if not (text_key and tags_key) or line.startswith("# "):
+            continue
+        text_at, tags_at = header.index(text_key), header.index(tags_key)
+        tags = (cell.strip() for below in lines[number:] for cell in below.split("\t")[tags_at:][:1] if "\t" in below)
+        is_table = re.search("[,;]", line) or any(map(_SENTENCE_COLUMN.fullmatch, header)) or any(map(_is_list, tags))
+        if is_table:
+            return _records(path, list(read_records(path, wanted)), columns, names, is_table=True)
+        # Not as a table, since a word may be a quotation mark.
+        given = Columns(*(None if key in header else key for key in columns))
+        numbers = Columns(given.text_key or str(text_at + 1), None, given.label_key or str(tags_at + 1))
+        return _from_sentences(path, read_conll(path, lines[number:], numbers, number + 1), names)
+    return _from_sentences(path, read_conll(path, lines, columns), names)
 
 
-def _is_comment(line: str, last_line: str) -> bool:
-    """A line whose word is "#" has the columns of its sentence's last line."""
-    is_alike = len(_cells(line)) == len(_cells(last_line)) and ("\t" in line) == ("\t" in last_line)
-    return line.startswith("# ") and not (is_alike and "=" not in line)
+def _is_list(cell: str) -> bool:
+    return cell.startswith("[") or len(cell.split()) > 1
 
 
-def _cells(line: str) -> list[str]:
-    return [cell.strip() for cell in line.rstrip().split("\t")] if "\t" in line else re.split(" +", line.strip(" \r"))
+def _from_sentences(path: Path, sentences: Iterable[list[Word]], names: Sequence[str]) -> list[Tagged]:
+    def tags(words: list[Word]) -> list[str]:
+        return convert(path, ((word.line, word.tag) for word in words), lambda tag: _tag(tag, names, is_word=True))
+
+    return [_from_words([word.text for word in words], tags(words)) for words in sentences if words]
 
 
-def _column(path: Path, given: str | None, key: str, usual: int) -> int:
-    if given is not None and not (given.isdecimal() and int(given)):
-        raise MtnlgError(f"{path} has CoNLL's columns, which have no names. Give {key} as a number from 1, as in '2'.")
-    return usual if given is None else int(given) - 1
+def _sentences(records: list[Record], text_key: str, tags_key: str) -> Iterator[list[Word]]:
+    """From a word in each row. A sentence ends where its column changes, or without one at an empty row."""
+    key = next((name for name in records[0].fields if name != text_key and _SENTENCE_COLUMN.fullmatch(name)), None)
+    words: list[Word] = []
+    sentence = ""
+    for record in records:
+        own = record.fields[key].strip() or sentence if key else ""  # Some name it only on its first row.
+        if words and (own != sentence if key else record.number > words[-1].line + 1):
+            yield words
+            words = []
+        if "\n" in (word := record.fields[text_key].strip()):
+            raise MtnlgError(f'{record.where}: a quote is not closed. Write the word " as """".')
+        sentence = own
+        words.append(Word(record.number, word, record.fields[tags_key]))
+    yield words
 
 
-def _records(path: Path, records: list[Record], columns: Columns, names: Sequence[str]) -> list[Tagged]:
+def _records(
+    path: Path, records: list[Record], columns: Columns, names: Sequence[str], is_table: bool = False
+) -> list[Tagged]:
+    if records and is_label_studio(records[0].fields):
+        tasks = zip(records, convert_records(records, label_studio_fields), strict=True)
+        records = [record._replace(fields=fields) for record, fields in tasks if fields]
+        columns = columns._replace(label_key="spans")
     present = list(dict.fromkeys(chain.from_iterable(record.fields for record in records)))
     if not present:
         return []
@@ -129,7 +151,11 @@ def _records(path: Path, records: list[Record], columns: Columns, names: Sequenc
         # The file is one example, whose lists the reader took for a table's columns.
         records = [Record(path, 1, {name: [record.fields.get(name) for record in records] for name in present})]
     tags_key = _find(path, present, columns.label_key, _TAG_COLUMNS, "label_key")
-    has_spans = tags_key.lower() in ("entities", "spans", "label")  # Prodigy saves tokens beside such a text.
+    if is_table and not any(_is_list(record.fields[tags_key].strip()) for record in records):
+        text_key = _find(path, present, columns.text_key, _TEXT_COLUMNS, "text_key")
+        if 2 * sum(" " in record.fields[text_key].strip() for record in records) < len(records):
+            return _from_sentences(path, _sentences(records, text_key, tags_key), names)
+    has_spans = tags_key.lower() in _SPAN_COLUMNS  # Prodigy saves tokens beside such a text.
     text_key = _find(path, present, columns.text_key, ("text",) * has_spans + _TEXT_COLUMNS, "text_key")
     if _CONLL_2003_COLUMNS.issubset(present) and tags_key == "ner_tags":
         names = names or _CONLL_2003_TAGS
@@ -137,11 +163,16 @@ def _records(path: Path, records: list[Record], columns: Columns, names: Sequenc
 
     def example(row: Row) -> Tagged | None:
         words, tags = nested(row[text_key]), nested(row.get(tags_key) if has_spans else row[tags_key])
+        if row.get("answer") in ("reject", "ignore") or (is_empty(words) and is_empty(tags)):  # Prodigy's verdicts.
+            return None
         if isinstance(tags, str):
             tags = tags.strip().removeprefix("[").removesuffix("]").split()  # As NumPy prints numbers.
+        if isinstance(tags, dict) and all(isinstance(column, list) for column in tags.values()):  # As `datasets` does.
+            tags = [dict(zip(tags, span, strict=True)) for span in zip(*tags.values(), strict=True)]
         if not isinstance(tags := [] if tags is None and has_spans else tags, list):
             raise ValueError(f"'{tags_key}' should be a list of tags or of spans")
-        if isinstance(words, str) and all(isinstance(span, list | tuple | dict) for span in tags):
+        is_text = isinstance(row[text_key] if tags else words, str)  # A text with spans may look like a list.
+        if is_text and all(isinstance(span, list | tuple | dict) for span in tags):
             return _from_spans(text(row, text_key), tags, names)
         words = words.split() if isinstance(words, str) else words
         if not isinstance(words, list) or not all(isinstance(word, str) for word in words):
@@ -150,16 +181,22 @@ def _records(path: Path, records: list[Record], columns: Columns, names: Sequenc
             raise ValueError(f"it has {len(words)} words and {len(tags)} tags")
         if find_surrogate("".join(words)) is not None:
             raise ValueError(f"'{text_key}' has half of a surrogate pair")
-        return _from_words(words, [_tag(tag, names) for tag in tags]) if words else None
+        return _from_words(words, [_tag(tag, names) for tag in tags])
 
     return [each for each in convert_records(records, example) if each]
+
+
+def _named(present: list[str], given: str | None, usual: Sequence[str]) -> str | None:
+    if given in present and not str(given).isdecimal():
+        return given
+    spelled = {name.lower(): name for name in present}
+    return next((spelled[name] for name in usual if name in spelled), None)
 
 
 def _find(path: Path, present: list[str], given: str | None, usual: Sequence[str], key: str) -> str:
     if given is not None and given not in present:
         raise MtnlgError(f"{path} has no column {given!r} for {key}. {suggestion(given, present)}")
-    spelled = {name.lower(): name for name in present}
-    if found := given or next((spelled[name] for name in usual if name in spelled), None):
+    if found := given or _named(present, None, usual):
         return found
     raise MtnlgError(
         f"{path} has no column for the {'text' if key == 'text_key' else 'tags'} among "
@@ -168,7 +205,9 @@ def _find(path: Path, present: list[str], given: str | None, usual: Sequence[str
     )
 
 
-def _tag(value: Any, names: Sequence[str]) -> str:
+def _tag(value: Any, names: Sequence[str], is_word: bool = False) -> str:
+    if isinstance(value, str) and any(x == OUTSIDE or split_tag(x)[1] != x for x in value.split()[1:]) and is_word:
+        raise ValueError(f"{value!r:.40} is several tags, and no header names the columns as text and tags")
     if isinstance(value, str) and value.strip() and not value.strip().isdecimal():
         return value.strip()
     if type(value) is not int and not (isinstance(value, str) and value.strip()):
@@ -191,15 +230,10 @@ def _from_words(words: list[str], tags: list[str]) -> Tagged:
 def _from_spans(whole: str, given: list[Any], names: Sequence[str]) -> Tagged:
     spans = []
     for span in given:
-        if isinstance(span, dict):
-            span = [next((span[key] for key in keys if key in span), None) for keys in _SPAN_KEYS]
-        if len(span) != 3 or {type(span[0]), type(span[1])} != {int}:
-            raise ValueError("each span needs a start, an end and a label")
-        start, end, kind = span
+        start, end, kind = span_parts(whole, span)
         if not 0 <= start < end <= len(whole) or not (inside := whole[start:end]).strip():
             raise ValueError(f"the span from {start} to {end} holds no word of a text of {len(whole)} characters")
-        kind = _tag(kind[0] if isinstance(kind, list) and len(kind) == 1 else kind, names)
-        spans.append((end - len(inside.lstrip()), start + len(inside.rstrip()), kind))
+        spans.append((end - len(inside.lstrip()), start + len(inside.rstrip()), _tag(kind, names)))
     spans = sorted(span for span in set(spans) if span[2] != OUTSIDE)
     for before, after in pairwise(spans):
         if after[0] < before[1]:
