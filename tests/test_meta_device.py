@@ -67,6 +67,17 @@ def test_a_planted_fault_is_found_and_placed(kind, name):
     assert "test_meta_device.py" in getattr(device, kind)[0]
 
 
+def test_an_argument_that_a_gpu_would_truncate_is_refused():
+    @triton.jit
+    def _fill(target, value: int):
+        tl.store(target, value)
+
+    with MetaDevice():
+        _fill[(1,)](torch.empty(1, device="meta"), 2**31 - 1)
+        with pytest.raises(AssertionError, match="value is no int32"):
+            _fill[(1,)](torch.empty(1, device="meta"), 2**31)
+
+
 def test_sound_work_is_only_counted_and_torch_is_left_as_it_was():
     with MetaDevice() as device:
         x = HOST.pin_memory().to("meta", non_blocking=True)

@@ -11,6 +11,7 @@ Nothing is computed: whatever is read from the device is zero, and Triton's kern
 `is_cuda` takes its other branch, so test for the CPU instead.
 """
 
+import inspect
 import sys
 from collections import Counter
 from contextlib import ExitStack
@@ -137,6 +138,7 @@ class MetaDevice(TorchDispatchMode):
 
         def launcher(kernel, grid):
             def launch(*args, **options):
+                _require_declared_types(kernel, args, options)
                 device.launches[kernel.fn.__name__] += 1
                 device.triton_launches.append(TritonLaunch(kernel, grid, args, options))
                 if any(isinstance(x, torch.Tensor) and not x.is_meta for x in (*args, *options.values())):
@@ -165,6 +167,14 @@ class MetaDevice(TorchDispatchMode):
         yield torch.cuda, "synchronize", synchronize
         yield torch.cuda, "Event", Event
         yield KernelInterface, "__getitem__", launcher
+
+
+def _require_declared_types(kernel, args, options):
+    """On a GPU, Triton takes `int` for 32 bits and drops the others without a word. Its interpreter keeps them."""
+    declared = inspect.signature(kernel.fn).parameters
+    for name, value in (*zip(declared, args, strict=False), *options.items()):
+        if name in declared and declared[name].annotation in (int, "int"):
+            assert isinstance(value, int) and -(2**31) <= value < 2**31, f"{kernel.fn.__name__}: {name} is no int32"
 
 
 def _on_zeros(func, args, kwargs):

@@ -49,7 +49,7 @@ class Mask:
 
 
 def _site(name: str) -> int:
-    """Always of 63 bits, since Triton would compile a kernel again for an integer of another width."""
+    """It leaves room in an int64 for the heads' steps. A Triton kernel must declare it so: `int` means 32 bits."""
     return xxhash.xxh3_64_intdigest(name.encode()) >> 3 | 1 << 62
 
 

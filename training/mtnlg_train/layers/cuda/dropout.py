@@ -33,7 +33,7 @@ def is_kept(states: tl.tensor, columns: tl.tensor, threshold: int) -> tl.tensor:
 @triton.jit(do_not_specialize=["row_count", "site", "threshold"])
 def _dropout(
     values: tl.tensor, result: tl.tensor, seeds: tl.tensor, row_count: int, width: int,
-    site: int, threshold: int, gain: float, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    site: tl.int64, threshold: int, gain: float, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]

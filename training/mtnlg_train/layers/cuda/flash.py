@@ -172,7 +172,7 @@ def _scores(
 
 
 @triton.jit
-def _states(seeds: tl.tensor, inside: tl.tensor, site: int, head: tl.tensor) -> tl.tensor:
+def _states(seeds: tl.tensor, inside: tl.tensor, site: tl.int64, head: tl.tensor) -> tl.tensor:
     return tl.load(seeds, inside, other=0) + (site + head.to(tl.int64) * _HEAD_STEP)
 
 
@@ -188,7 +188,7 @@ def _output(
     query: tl.tensor, key: tl.tensor, value: tl.tensor, output: tl.tensor, logsumexp: tl.tensor,
     QUERY_STRIDE: tl.constexpr, KEY_STRIDE: tl.constexpr, VALUE_STRIDE: tl.constexpr,
     bounds: tl.tensor, offsets: tl.tensor, tiles: int,
-    scale: float, window: int, slopes: tl.tensor, seeds: tl.tensor, site: int, threshold: int, gain: float,
+    scale: float, window: int, slopes: tl.tensor, seeds: tl.tensor, site: tl.int64, threshold: int, gain: float,
     HEADS: tl.constexpr, GROUP: tl.constexpr, CAUSAL: tl.constexpr,
     SIZE: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -229,7 +229,7 @@ def _query_grads(
     output: tl.tensor, grad_query: tl.tensor,
     QUERY_STRIDE: tl.constexpr, KEY_STRIDE: tl.constexpr, VALUE_STRIDE: tl.constexpr,
     bounds: tl.tensor, offsets: tl.tensor, tiles: int,
-    scale: float, window: int, slopes: tl.tensor, seeds: tl.tensor, site: int, threshold: int, gain: float,
+    scale: float, window: int, slopes: tl.tensor, seeds: tl.tensor, site: tl.int64, threshold: int, gain: float,
     HEADS: tl.constexpr, GROUP: tl.constexpr, CAUSAL: tl.constexpr,
     SIZE: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -271,7 +271,7 @@ def _key_grads(
     grad_key: tl.tensor, grad_value: tl.tensor,
     QUERY_STRIDE: tl.constexpr, KEY_STRIDE: tl.constexpr, VALUE_STRIDE: tl.constexpr,
     bounds: tl.tensor, offsets: tl.tensor, tiles: int,
-    scale: float, window: int, slopes: tl.tensor, seeds: tl.tensor, site: int, threshold: int, gain: float,
+    scale: float, window: int, slopes: tl.tensor, seeds: tl.tensor, site: tl.int64, threshold: int, gain: float,
     HEADS: tl.constexpr, GROUP: tl.constexpr, CAUSAL: tl.constexpr,
     SIZE: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
