@@ -22,6 +22,16 @@ _MIN_TEMPERATURE = 1e-5  # Below this, dividing by the temperature loses more th
 
 
 class Sequence:
+    # Python gives an object with this many attributes a large dict, and a GPU's step reads hundreds of them.
+    __slots__ = """
+        request choice call sampling _ending prompt_length max_length generates finish_reason is_long restart_length
+        block_table num_slots num_blocks first_kept_block num_computed_tokens num_scheduled_tokens
+        num_output_placeholders awaits_output block_hashes num_cached_blocks children is_first_prefill was_preempted
+        cached_tokens temperature truncated sample_options penalized is_inspected penalties grammar matcher
+        grammar_finish _noise_seed draft_tokens num_draft_computed_tokens ngram_text score_position prompt_logprobs
+        logprobs _reported __dict__
+    """.split()  # noqa: SIM905
+
     def __init__(
         self,
         request: Request,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from mtnlg.config import ModelConfig
+from mtnlg.parallel.layout import layer_weights_used
 from mtnlg_serve.engine.sequence import Sequence
 
 TOKENS_PER_READ = 15  # Reading the weights takes a CPU about as long as the arithmetic for this many tokens.
@@ -27,8 +28,8 @@ class StepCosts:
 
     @classmethod
     def of(cls, model: ModelConfig, on_gpu: bool) -> StepCosts:
-        queries, keys = model.heads * model.head_size, model.kv_heads * model.head_size
-        token = model.layers * model.hidden * (2 * queries + 2 * keys + (2 + model.gated) * model.ffn)
+        queries = model.heads * model.head_size
+        token = sum(layer_weights_used(model, layer) for layer in range(model.layers))
         head = model.vocab * model.hidden / token
         # For a small model, Python's time outweighs the multiply-adds.
         microsecond = (1e8 if on_gpu else 5e4) / token
