@@ -65,6 +65,7 @@ FILES = {
     "verdicts.jsonl": lines(text=[*TEXTS, "a", ""], spans=[*SPANS, [], []], answer=["accept", "", "ignore", ""]),
     "kaggle.csv": table(",", ["Sentence #", "Word", "Tag"], [(x[0] if x[1] in "#No" else "", *x[1:]) for x in ROWS]),
     "rows.tsv": table("\t", ["sentence_id", "words", "labels"], ROWS),
+    "quoted.tsv": '"word"\t"tag"\n' + columns('"{1}"\t"{2}"', IOB2).replace('"""', '""""'),
     "spaced.tsv": table("\t", ["text", "labels"], zip(TEXTS, map(" ".join, IOB2), strict=True)),
     "numbered.conllu": columns("{0}\t{1}\t{2}", IOB2, "# text = a label\n"),
     "universal.iob2": columns("{0}\t{1}\t{2}\t-\tannotator", IOB2),

@@ -99,7 +99,7 @@ def _lines(path: Path, wanted: list[str], columns: Columns, names: Sequence[str]
             continue
         text_at, tags_at = header.index(text_key), header.index(tags_key)
         tags = (cell.strip() for below in lines[number:] for cell in below.split("\t")[tags_at:][:1] if "\t" in below)
-        is_table = re.search("[,;]", line) or any(map(_SENTENCE_COLUMN.fullmatch, header)) or any(map(_is_list, tags))
+        is_table = re.search('[,;"]', line) or any(map(_SENTENCE_COLUMN.fullmatch, header)) or any(map(_is_list, tags))
         if is_table:
             return _records(path, list(read_records(path, wanted)), columns, names, is_table=True)
         # Not as a table, since a word may be a quotation mark.
@@ -110,7 +110,12 @@ def _lines(path: Path, wanted: list[str], columns: Columns, names: Sequence[str]
 
 
 def _is_list(cell: str) -> bool:
-    return cell.startswith("[") or len(cell.split()) > 1
+    """An entity's kind may have spaces too."""
+    return cell.startswith("[") or _is_several(cell) or (" " in cell and split_tag(cell)[1] == cell)
+
+
+def _is_several(tags: str) -> bool:
+    return any(tag == OUTSIDE or split_tag(tag)[1] != tag for tag in tags.split()[1:])
 
 
 def _from_sentences(path: Path, sentences: Iterable[list[Word]], names: Sequence[str]) -> list[Tagged]:
@@ -206,7 +211,7 @@ def _find(path: Path, present: list[str], given: str | None, usual: Sequence[str
 
 
 def _tag(value: Any, names: Sequence[str], is_word: bool = False) -> str:
-    if isinstance(value, str) and any(x == OUTSIDE or split_tag(x)[1] != x for x in value.split()[1:]) and is_word:
+    if is_word and _is_several(value):
         raise ValueError(f"{value!r:.40} is several tags, and no header names the columns as text and tags")
     if isinstance(value, str) and value.strip() and not value.strip().isdecimal():
         return value.strip()
