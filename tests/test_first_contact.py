@@ -1,8 +1,10 @@
 """What each command does on a host with GPUs. The driver's files and torch's answers are stand-ins."""
 
 import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -17,6 +19,7 @@ from mtnlg_serve.executor import build_engine
 from mtnlg_train.config.recipe_file import read_recipe
 from mtnlg_train.devices import choose_accelerator
 from mtnlg_train.job import plan_job
+from mtnlg_train.run.folder import RunFolder
 from support import tiny
 
 H100 = SimpleNamespace(name="H100", total_memory=80 << 30, major=9, minor=0)
@@ -143,6 +146,18 @@ def test_fp32_weights_get_16_bits_that_the_card_has(host, model, job, tmp_path, 
     assert [job(*given).recipe.precision for given in ([], ["precision=fp32"])] == [half, "fp32"]
     convert(model, tmp_path / "out", to="tensorrt")
     assert find_model(tmp_path / "out").pieces.dtype == half
+
+
+def test_a_released_run_keeps_its_precision_on_a_gpu_and_bf16_needs_ampere(host, job, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(tiny.ROOT / "tests/fixtures/run-v1", tmp_path / "old"))
+    Path("bare.yaml").write_text(Path("run/recipe.yaml").read_text().replace("precision: fp32\n", ""))
+    host(T4)
+    for given, expected in (([], "fp32"), (["precision=fp16"], "fp16")):
+        raw = read_recipe(Path("bare.yaml"), [f"data_cache={tmp_path}/cache", *given])
+        assert plan_job(raw, RunFolder(Path("run"))).recipe.precision == expected
+    assert job("loss_scale=8").recipe.precision == "fp16"
+    with pytest.raises(MtnlgError, match="Add precision=fp16"):
+        job("precision=bf16")
 
 
 @pytest.mark.parametrize(("count", "accelerator"), [(1, "cpu"), (8, "cuda")])

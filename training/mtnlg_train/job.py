@@ -182,13 +182,12 @@ def _new_job(
         raw.errors.append("examples_per_sequence: has no effect, as the data holds no examples. Remove it.")
     chooses_batch = tuning and defaults.counts_examples(raw.given)
     raw.errors += layout_errors(values, initial.config, any_batch=bool(saved) or restarted or chooses_batch)
+    _resolve_precision(raw, values, saved)
     raw.errors += setting_errors(values, initial.config)
     if initial.config and _has_schedule(values) and not tuning:  # Early, so that all errors come together.
         _resolve_schedule(raw, dict(values), initial.config, saved)
     raw.errors += evaluation_errors(values)
     raw.raise_errors()
-    if (gpus := probe_gpus()) and "precision" not in raw.given:
-        values["precision"] = half_precision(*(gpu.capability for gpu in gpus))
 
     recipe = Recipe.model_validate({"steps": 1} | values)  # Epochs become steps once the data is open.
     if recipe.task:
@@ -215,6 +214,17 @@ def _new_job(
         )
     job = replace(job, recipe=recipe, epoch_samples=epoch, notes=(*notes, *job.notes))
     return replace(job, record=_record(raw, job, blend, initial))
+
+
+def _resolve_precision(raw: RawRecipe, values: dict[str, Any], saved: Saved | None) -> None:
+    """Unless the recipe names one, a run keeps its own, and a new run on GPUs takes their 16 bits."""
+    gpus = probe_gpus()
+    half = half_precision(*(gpu.capability for gpu in gpus)) if gpus else None
+    if "precision" not in raw.given and (precision := (saved and changes.stored_precision(saved)) or half):
+        values["precision"] = precision
+    if half == "fp16" and values.get("precision") == "bf16":
+        name = min(gpus, key=lambda gpu: gpu.capability).name
+        raw.errors.append(f"precision: a {name} has no bf16 arithmetic. Add precision=fp16.")
 
 
 def _supervised_job(

@@ -72,7 +72,7 @@ def test_keys_on_the_command_line_hold_for_every_layout(run):
 
 
 def test_a_recipe_with_no_precision_is_planned_in_the_gpu_s_own(run):
-    plans = [run(f"gpt2-124m --gpus 1 --gpu {gpu} --json") for gpu in ("h100", "v100", "cpu")]
+    plans = [run(f"megatron-1.2b model=gpt2-124m --gpus 1 --gpu {gpu} --json") for gpu in ("h100", "v100", "cpu")]
     assert [plan["precision"] for plan in plans] == ["bf16", "fp16", "fp32"]
 
 

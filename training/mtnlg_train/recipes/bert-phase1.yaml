@@ -18,6 +18,7 @@ attention_dropout: 0.1
 # Our choices.
 decay: linear
 min_lr: 0
+precision: bf16
 micro_batch: 64
 save_every: 200
 keep: 3

@@ -7,6 +7,7 @@ steps: 20000
 batch: 512
 micro_batch: 4
 lr: 6e-4
+precision: bf16
 save_every: 1000
 validate_every: 250
 validation_samples: 512

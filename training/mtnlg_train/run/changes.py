@@ -68,6 +68,14 @@ def stored_record(saved: Saved) -> RunRecord:
     return RunRecord(rules=1, settings=settings, defaulted=defaulted, sources=tuple(sources))
 
 
+def stored_precision(saved: Saved) -> str | None:
+    """That of the run's last launch, if its recipe is still there."""
+    with suppress(MtnlgError, OSError):
+        precision: str | None = read_recipe(saved.run / RECIPE).valid_values().get("precision")
+        return precision
+    return None
+
+
 def defaulted_keys(given: Mapping[str, Any], settings: Mapping[str, Any], old: RunRecord) -> tuple[str, ...]:
     """A default stays one when it comes back in the run's own recipe, which spells all of them out."""
     return tuple(
