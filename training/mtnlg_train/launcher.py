@@ -135,6 +135,9 @@ def _work(job: Job, devices_needed: int) -> Work:
 
         run_rank(job, info)
 
+    if job.recipe.tp > 1 and job.recipe.zero == 1:
+        # With one queue, a collective starts before the matmul that should overlap it. CUDA reads this as it starts.
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
     # On GPUs, importing DeepSpeed may start CUDA, which does not survive a fork.
     if choose_accelerator(devices_needed) == "cpu":
         for module in ("mtnlg_train.worker", "torch._dynamo"):  # Every torch optimizer imports the latter.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -23,9 +22,6 @@ from mtnlg_train.verify.compare import verify
 
 
 def run_rank(job: Job, info: RankInfo) -> None:
-    if job.recipe.tp > 1 and job.recipe.zero == 1:
-        # With one queue, a collective starts before the matmul that should overlap it. CUDA reads this as it starts.
-        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
     if job.run:
         Deadlines(info.heartbeat, job.recipe).starting()
     try:
