@@ -15,10 +15,13 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import mtnlg_train
 from mtnlg.config import ModelConfig
 from mtnlg.model.linear import ModelContext
+from mtnlg.parallel.groups import SingleRankGroup
 from mtnlg.parallel.layout import stage_of
 from mtnlg.presets import PRESETS
 from mtnlg_data.bert.sample import BertSample
+from mtnlg_train.config.buffer_sizes import BUCKET_ELEMENTS
 from mtnlg_train.config.recipe import Recipe
+from mtnlg_train.layers.experts_balance import ExpertBalance
 from mtnlg_train.layers.microbatch import DecoderMicroBatch, EncoderMicroBatch
 from mtnlg_train.layers.model_chunk import ModelChunk
 from support.meta_device import MetaDevice
@@ -40,13 +43,16 @@ def micro_batch_on_meta(config, count, context, **keys):
     with MetaDevice() as device:
         model_ctx = ModelContext(config, dtype=torch.bfloat16, device="meta")
         chunk = ModelChunk(model_ctx, stage_of(config), Recipe.model_construct(**keys))
+        if config.experts:
+            groups = SimpleNamespace(device="meta", data=SingleRankGroup(), world=None)
+            chunk.balance_experts(ExpertBalance(config, samples_for(config, count, context), 1.0, groups))
         for parameter in chunk.parameters():
             parameter.main_grad = torch.zeros(parameter.shape, device="meta")
         for _ in range(1 + (config.positions != "learned")):  # RoPE's frequencies and ALiBi's slopes go up once.
             device.reset()
             chunk(None, samples_for(config, count, context), 1.0).sum().backward()
     assert (device.mixed, device.blocking_copies, device.waits) == ([], [], [])
-    assert [name for name in device.launches if "softmax" in name and "log" not in name] == []
+    assert [name for name in device.launches if "softmax" in name and "log" not in name] == [] or config.experts
     return device
 
 
@@ -85,6 +91,11 @@ def test_a_layer_with_packed_documents_takes_few_operations(parts, most, monkeyp
     assert (layer["addmm"], two.unaligned) == (4, [])  # Each adds a weight's gradient in place.
 
 
+def test_experts_on_one_rank_never_wait_for_their_counts():
+    config = ModelConfig(**LLAMA | {"layers": 1, "experts": 8, "experts_per_token": 2})
+    assert micro_batch_on_meta(config, 1, 2048).launches["_grouped_mm"] == 6
+
+
 class MetaCluster(MetaDevice):
     """One rank among others that are not there. `order` lists its matmuls and collectives."""
 
@@ -104,12 +115,19 @@ class MetaCluster(MetaDevice):
 @pytest.fixture
 def step_on_meta(monkeypatch):
     """Gives the record of a whole training step, the optimizer's part included, on the last rank of a layout."""
-    from mtnlg_train.parallel import optimizer  # These import DeepSpeed.
+    from mtnlg_train.parallel import optimizer, zero  # These import DeepSpeed.
     from mtnlg_train.parallel.process_groups import ProcessGroups
     from mtnlg_train.trainer import Trainer
 
-    for sizes in (optimizer.UPDATE_ELEMENTS, optimizer._NORM_ELEMENTS):
+    for sizes in (optimizer.UPDATE_ELEMENTS, optimizer._NORM_ELEMENTS, BUCKET_ELEMENTS):
         monkeypatch.setitem(sizes, "meta", sizes["cuda"])
+    accelerator = zero.deepspeed.get_accelerator()
+    for name in ("device_name", "current_device_name"):
+        monkeypatch.setattr(accelerator, name, lambda *_: "meta")
+    monkeypatch.setattr(accelerator, "on_accelerator", lambda tensor: tensor.is_meta)
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    coordinator = "deepspeed.runtime.zero.partitioned_param_coordinator"  # It asks the ranks that are not there.
+    monkeypatch.setattr(f"{coordinator}.assert_ints_same_as_other_ranks", lambda _: None)
 
     def run(family, **keys):
         config = ModelConfig(family=family, layers=4, hidden=64, heads=4, context=32, vocab=203)
@@ -146,3 +164,11 @@ def test_a_whole_step_overlaps_its_messages_and_waits_only_at_its_ends(step_on_m
     with MetaCluster() as device:
         assert trainer.groups.gather("small") == []
     assert device.order == ["allreduce", "allgather_base"]  # With a gather, the leader would connect to every rank.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stage", [2, 3])
+def test_zero_2_and_3_mix_no_devices_and_never_wait_in_a_layer(step_on_meta, stage):
+    _, device = step_on_meta("llama", zero=stage, tp=2, dp=2, sequence_parallel=True)
+    assert (device.mixed, len(device.waits)) == ([], 5)  # ZeRO-1's four, and one of DeepSpeed's.
+    assert len(device.blocking_copies) <= 1

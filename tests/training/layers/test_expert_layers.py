@@ -27,7 +27,8 @@ def test_grouped_matmuls_match_a_matmul_for_each_token(monkeypatch, device, widt
         monkeypatch.setattr(experts, "_has_grouped_kernel", lambda *_: True)
     monkeypatch.setattr(experts.functional, "grouped_mm", grouped := mock.Mock(wraps=torch.nn.functional.grouped_mm))
     torch.manual_seed(0)
-    tokens, counts = torch.tensor([0, 2, 3, 1, 2, 4, 0], device=device), [3, 0, 3, 1]
+    tokens = torch.tensor([0, 2, 3, 1, 2, 4, 0], device=device)
+    counts = experts.ExpertRows(torch.tensor([3, 3, 6, 7], dtype=torch.int32, device=device))
     hidden, up, down = (
         torch.randn(shape, device=device).bfloat16() for shape in [(6, 16), (4 * width, 16), (64, width)]
     )

@@ -2,18 +2,49 @@
 
 from __future__ import annotations
 
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, cached_property
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch.nn import functional
 
+from mtnlg.model.experts import Routing
 from mtnlg_train.layers.linear import RecomputeSpec, add_rows
 from mtnlg_train.layers.matmul import accumulate, main_grad_of, matmul
-from mtnlg_train.layers.microbatch import upload
 from mtnlg_train.layers.sequence_parallel import SequenceParallel
 
 _ALIGNMENT = 16  # Bytes, of each row that torch's grouped matmul reads.
+
+
+class ExpertRows:
+    """Which rows belong to each of this rank's experts. `ends` is int32, on the device."""
+
+    def __init__(self, ends: torch.Tensor) -> None:
+        self.ends = ends
+
+    @cached_property
+    def counts(self) -> list[int]:
+        """This waits for the device, so only a loop over the experts asks for it."""
+        return [stop - start for start, stop in pairwise([0, *self.ends.tolist()])]
+
+
+@dataclass(frozen=True)
+class SortedRouting(Routing):
+    pairs: torch.Tensor  # Those of this rank's experts, sorted by expert.
+    rows: ExpertRows
+
+    @classmethod
+    def of(cls, routing: Routing) -> SortedRouting:
+        own = routing.spec.own
+        experts, pairs = routing.chosen.flatten().sort(stable=True)
+        bounds = torch.searchsorted(experts, torch.arange(own.start, own.stop + 1, device=pairs.device), out_int32=True)
+        rows = ExpertRows(bounds[1:] - bounds[0])
+        if len(own) < routing.spec.experts:  # This waits. Room for every pair instead would take tp times the memory.
+            found = bounds.tolist()
+            pairs, rows.counts = pairs[found[0] : found[-1]], [stop - start for start, stop in pairwise(found)]
+        return cls(routing.spec, routing.probabilities, routing.chosen, routing.weights, pairs, rows)
 
 
 class EnterExperts(torch.autograd.Function):
@@ -34,17 +65,17 @@ class ExpertsUpMatmul(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, tokens: torch.Tensor, counts: list[int]
+        ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, tokens: torch.Tensor, groups: ExpertRows
     ) -> torch.Tensor:
-        ctx.weight, ctx.counts = weight, counts
+        ctx.weight, ctx.groups = weight, groups
         ctx.save_for_backward(hidden, tokens)
-        return _grouped_matmul(hidden.index_select(0, tokens), _by_expert(weight, counts).mT, counts)
+        return _grouped_matmul(hidden.index_select(0, tokens), _by_expert(weight, groups).mT, groups)
 
     @staticmethod
     def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         hidden, tokens = ctx.saved_tensors
-        grad_weight = _weight_grad(ctx.weight, grad_output, hidden.index_select(0, tokens), ctx.counts)
-        grad_rows = _grouped_matmul(grad_output, _by_expert(ctx.weight, ctx.counts), ctx.counts)
+        grad_weight = _weight_grad(ctx.weight, grad_output, hidden.index_select(0, tokens), ctx.groups)
+        grad_rows = _grouped_matmul(grad_output, _by_expert(ctx.weight, ctx.groups), ctx.groups)
         return _sum_by_token(grad_rows, tokens, len(hidden)), grad_weight, None, None
 
 
@@ -58,27 +89,27 @@ class ExpertsDownMatmul(torch.autograd.Function):
         weight: torch.Tensor,
         gates: torch.Tensor,
         tokens: torch.Tensor,
-        counts: list[int],
+        groups: ExpertRows,
         split: SequenceParallel,
         recompute: RecomputeSpec,
     ) -> torch.Tensor:
-        ctx.weight, ctx.counts, ctx.split, ctx.function = weight, counts, split, recompute.function
+        ctx.weight, ctx.groups, ctx.split, ctx.function = weight, groups, split, recompute.function
         ctx.save_for_backward(gates, tokens, *recompute.sources)
-        rows = _grouped_matmul(_gated(inputs, gates), _by_expert(weight, counts).mT, counts)
+        rows = _grouped_matmul(_gated(inputs, gates), _by_expert(weight, groups).mT, groups)
         return split.start_reduce(_sum_by_token(rows, tokens, split.tokens))()
 
     @staticmethod
     def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         gates, tokens, *sources = ctx.saved_tensors
         inputs, grad_rows = ctx.function(*sources), ctx.split.gather(grad_output).index_select(0, tokens)
-        grad_weight = _weight_grad(ctx.weight, grad_rows, _gated(inputs, gates), ctx.counts)
-        grad_gated = _grouped_matmul(grad_rows, _by_expert(ctx.weight, ctx.counts), ctx.counts)
+        grad_weight = _weight_grad(ctx.weight, grad_rows, _gated(inputs, gates), ctx.groups)
+        grad_gated = _grouped_matmul(grad_rows, _by_expert(ctx.weight, ctx.groups), ctx.groups)
         grad_gates = (grad_gated.float() * inputs).sum(1)
         return _gated(grad_gated, gates), grad_weight, grad_gates, None, None, None, None
 
 
-def _by_expert(stacked: torch.Tensor, counts: list[int]) -> torch.Tensor:
-    return stacked.unflatten(0, (len(counts), -1))
+def _by_expert(stacked: torch.Tensor, groups: ExpertRows) -> torch.Tensor:
+    return stacked.unflatten(0, (len(groups.ends), -1))
 
 
 def _gated(rows: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
@@ -91,34 +122,31 @@ def _sum_by_token(rows: torch.Tensor, tokens: torch.Tensor, count: int) -> torch
     return total.to(rows.dtype)
 
 
-def _grouped_matmul(rows: torch.Tensor, matrices: torch.Tensor, counts: list[int]) -> torch.Tensor:
+def _grouped_matmul(rows: torch.Tensor, matrices: torch.Tensor, groups: ExpertRows) -> torch.Tensor:
     """Each expert's rows times its own of `matrices`, [experts, in, out]."""
     if not len(rows):
         return rows.new_empty(0, matrices.shape[2])
     if _takes_grouped_mm(rows, matrices):
-        return functional.grouped_mm(rows, matrices, offs=_ends(counts, rows.device))
-    parts = zip(rows.split(counts), matrices, strict=True)
+        return functional.grouped_mm(rows, matrices, offs=groups.ends)
+    parts = zip(rows.split(groups.counts), matrices, strict=True)
     return torch.cat([matmul(part, matrix) for part, matrix in parts if len(part)])
 
 
 def _weight_grad(
-    weight: torch.Tensor, grad_output: torch.Tensor, inputs: torch.Tensor, counts: list[int]
+    weight: torch.Tensor, grad_output: torch.Tensor, inputs: torch.Tensor, groups: ExpertRows
 ) -> torch.Tensor | None:
     """An expert with no token gets zeros, so that every data rank has the same gradients to reduce."""
     main_grad = main_grad_of(weight)
     total = torch.zeros(weight.shape, device=weight.device) if main_grad is None else main_grad
     if len(inputs) and _takes_grouped_mm(grad_output, inputs):
-        total.add_(functional.grouped_mm(grad_output.T, inputs, offs=_ends(counts, inputs.device)).flatten(0, 1))
+        total.add_(functional.grouped_mm(grad_output.T, inputs, offs=groups.ends).flatten(0, 1))
     else:
-        parts = zip(_by_expert(total, counts), grad_output.split(counts), inputs.split(counts), strict=True)
+        counts = groups.counts
+        parts = zip(_by_expert(total, groups), grad_output.split(counts), inputs.split(counts), strict=True)
         for matrix, grads, rows in parts:
             if len(rows):
                 accumulate(matrix, grads.T, rows)
     return total.to(weight.dtype) if main_grad is None else None
-
-
-def _ends(counts: list[int], device: torch.device) -> torch.Tensor:
-    return upload(torch.tensor(counts).cumsum(0, dtype=torch.int32), device)
 
 
 def _takes_grouped_mm(*operands: torch.Tensor) -> bool:
@@ -131,4 +159,5 @@ def _takes_grouped_mm(*operands: torch.Tensor) -> bool:
 @cache
 def _has_grouped_kernel(device: torch.device, dtype: torch.dtype) -> bool:
     """Hopper and data-centre Blackwell, in bf16. Elsewhere torch's is a loop too, and waits for the device."""
-    return device.type == "cuda" and dtype == torch.bfloat16 and torch.cuda.get_device_capability(device)[0] in (9, 10)
+    fits = torch.cuda.get_device_capability(device)[0] in (9, 10) if device.type == "cuda" else device.type != "cpu"
+    return fits and dtype == torch.bfloat16

@@ -13,7 +13,7 @@ from mtnlg.model.experts import ExpertsSpec, Routing
 from mtnlg.model.ops import NormSpec
 from mtnlg.parallel.groups import SingleRankGroup, TensorGroup
 from mtnlg_train.layers.dropout import PlainBatch, PlainDropout
-from mtnlg_train.layers.experts import EnterExperts, ExpertsDownMatmul, ExpertsUpMatmul
+from mtnlg_train.layers.experts import EnterExperts, ExpertsDownMatmul, ExpertsUpMatmul, SortedRouting
 from mtnlg_train.layers.experts_balance import ExpertBalance
 from mtnlg_train.layers.fused_cross_entropy import FusedCrossEntropy
 from mtnlg_train.layers.linear import AccumulatingLookup, ColumnParallelMatmul, RecomputeSpec, RowParallelMatmul
@@ -93,20 +93,21 @@ class FusedOps(PlainDropout):
         if routing.probabilities.requires_grad:
             assert isinstance(batch, PlainBatch)
             self.balance.attach(routing, batch.unpadded)
-        return routing
+        return SortedRouting.of(routing)
 
     def experts_up(self, hidden: torch.Tensor, weight: torch.Tensor, routing: Routing) -> torch.Tensor:
-        pairs, counts = routing.by_expert
-        outputs: torch.Tensor = ExpertsUpMatmul.apply(hidden, weight, pairs // routing.spec.top_k, counts)
+        assert isinstance(routing, SortedRouting)
+        outputs: torch.Tensor = ExpertsUpMatmul.apply(hidden, weight, routing.pairs // routing.spec.top_k, routing.rows)
         return outputs
 
     def experts_down(
         self, inputs: torch.Tensor, weight: torch.Tensor, routing: Routing, group: TensorGroup
     ) -> torch.Tensor:
-        pairs, counts = routing.by_expert
+        assert isinstance(routing, SortedRouting)
+        pairs, rows = routing.pairs, routing.rows
         gates, tokens = routing.weights.flatten().gather(0, pairs), pairs // routing.spec.top_k
         recompute = _recompute_spec(inputs)
-        outputs: torch.Tensor = ExpertsDownMatmul.apply(inputs, weight, gates, tokens, counts, self.split, recompute)
+        outputs: torch.Tensor = ExpertsDownMatmul.apply(inputs, weight, gates, tokens, rows, self.split, recompute)
         return outputs
 
     def run_layer(self, layer: torch.nn.Module, hidden: torch.Tensor, batch: Batch) -> torch.Tensor:
