@@ -71,6 +71,13 @@ def test_keys_on_the_command_line_hold_for_every_layout(run):
     assert plan["layout"] == plan["ranking"][0] and plan["batch"] == 128 and plan["assumed"] == ["precision", "tokens"]
 
 
+def test_a_bare_model_with_a_long_context_is_planned_at_one_that_it_is_trained_at(run, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3_moe", "max_position_embeddings": 262144}))
+    assumed, given = (run(f"{tmp_path} --gpus 8 --tp 8 steps=9 {more} --json") for more in ("", "context=16384"))
+    assert (assumed["context"], assumed["assumed"]) == (8192, ["precision", "batch", "context"])
+    assert (given["context"], given["assumed"]) == (16384, ["precision", "batch"])
+
+
 def test_a_recipe_with_no_precision_is_planned_in_the_gpu_s_own(run):
     plans = [run(f"megatron-1.2b model=gpt2-124m --gpus 1 --gpu {gpu} --json") for gpu in ("h100", "v100", "cpu")]
     assert [plan["precision"] for plan in plans] == ["bf16", "fp16", "fp32"]

@@ -20,6 +20,7 @@ from mtnlg_train.planner.hardware import Gpu
 
 _TOKENS_PER_PARAMETER = 20  # Chinchilla's rule (arXiv 2203.15556).
 _DEFAULT_BATCH = 512
+_LONGEST_DEFAULT_CONTEXT = 8192  # Models with longer ones are trained at about this, and extended at the end.
 _MAX_LAYERS, _MAX_RANKS = 2000, 1_000_000
 
 
@@ -45,9 +46,11 @@ def read_request(name: str, overrides: Sequence[str], gpu: Gpu | None, ranks: in
     else:
         raw = with_overrides(Path(name), {"model": name}, overrides)
         defaults = {"precision": precision, "batch": ranks * math.ceil(_DEFAULT_BATCH / ranks)}
+        shape = {key: value for key, value in raw.given.items() if key in ("model", "tokenizer")}
+        _, config = _outline_of_model(RawRecipe(raw.path, shape | {"steps": 1}))
+        if config.context > _LONGEST_DEFAULT_CONTEXT:
+            defaults["context"] = _LONGEST_DEFAULT_CONTEXT
         if not raw.given.keys() & {"steps", "tokens"}:
-            shape = {key: value for key, value in raw.given.items() if key in ("model", "tokenizer")}
-            _, config = _outline_of_model(RawRecipe(raw.path, shape | {"steps": 1}))
             defaults["tokens"] = int(float(f"{_TOKENS_PER_PARAMETER * parameter_count(_bounded(config)):.2g}"))
         assumed = {key: value for key, value in defaults.items() if key not in raw.given}
         raw.given |= assumed
