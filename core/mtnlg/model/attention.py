@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache
 from itertools import accumulate, groupby
 from typing import Protocol
 
@@ -84,7 +84,7 @@ def alibi_bias(slopes: tuple[float, ...], distance: torch.Tensor) -> torch.Tenso
     return slope_tensor(slopes, distance.device)[:, None, None] * -distance.unsqueeze(-3)
 
 
-@lru_cache(maxsize=16)
+@cache  # Never freed, since a CUDA graph keeps reading it.
 def slope_tensor(slopes: tuple[float, ...], device: torch.device) -> torch.Tensor:
     return torch.tensor(slopes, device=device)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache
 
 import torch
 
@@ -39,7 +39,7 @@ class RopeSpec:
         return self.scaling.original_context if self.scaling and self.scaling.kind == "longrope" else None
 
 
-@lru_cache(maxsize=16)
+@cache  # Never freed, since a CUDA graph keeps reading it.
 def rope_frequencies(spec: RopeSpec, device: torch.device | str = "cpu", long: bool = False) -> torch.Tensor:
     """The inverse frequencies, one per rotated pair. Not a module buffer, which would be cast to 16 bits."""
     size, scaling = spec.size, spec.scaling

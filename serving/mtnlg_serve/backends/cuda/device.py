@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
@@ -21,6 +22,7 @@ def free_gpu_memory(rank_info: RankInfo) -> int:
             f"Each rank needs a GPU of its own, and this host has {count}. Use a smaller --tp or --pp, or more hosts."
         )
     torch.cuda.set_device(rank_info.local_rank)
+    gc.collect()  # A closed model's layers refer to each other, and would count as taken.
     torch.cuda.empty_cache()
     return torch.cuda.mem_get_info(rank_info.local_rank)[0]
 
@@ -48,6 +50,9 @@ class Gpu:
     def __init__(self, index: int) -> None:
         self.device, self.name = torch.device("cuda", index), torch.cuda.get_device_name(index)
         self._stream, self._pool = _stream_of(index), torch.cuda.graph_pool_handle()
+        # cuBLAS has a workspace for each stream, and torch frees it with any graph that was captured there
+        # (pytorch/pytorch#193402). So no other model's graphs may be captured on this one.
+        self._capture_stream = torch.cuda.Stream(index)
 
     @contextmanager
     def use(self) -> Iterator[None]:
@@ -66,12 +71,12 @@ class Gpu:
         run()  # Compiling kernels and connecting NCCL's ranks cannot be captured.
         graph = torch.cuda.CUDAGraph()
         # NCCL's watchdog thread polls events meanwhile, which the default mode forbids.
-        with torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, pool=self._pool, stream=self._capture_stream, capture_error_mode="thread_local"):
             run()
         return graph.replay
 
 
 @cache
 def _stream_of(index: int) -> torch.cuda.Stream:
-    """One for a model and its draft model. The default stream cannot be captured, and slows TensorRT."""
+    """One for all models, since their split matmuls share counters. The default stream slows TensorRT."""
     return torch.cuda.Stream(index)

@@ -35,6 +35,7 @@ class StaticInputs(Protocol):
 
 
 class CudaRank(ABC):
+    @torch.inference_mode(False)  # The caller's would make buffers that only it could write later.
     def __init__(
         self, source: ModelSource, options: BackendOptions, rank_info: RankInfo, load_stage: StageLoader | None = None
     ) -> None:
@@ -100,6 +101,7 @@ class CudaRank(ABC):
                 return self._outputs
             return self._run(shape).to(self._outputs.dtype).contiguous()
 
+    @torch.inference_mode(False)  # The fused norms read tensors' versions, which that mode does not count.
     @torch.no_grad()
     def _run(self, shape: BatchShape) -> torch.Tensor:
         return self._model(self._inputs[: shape.tokens], self._batch(shape), self._rows[: shape.rows])

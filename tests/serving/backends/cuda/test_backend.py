@@ -1,5 +1,6 @@
 import copy
 import dataclasses
+import gc
 
 import pytest
 import torch
@@ -151,6 +152,18 @@ def test_a_change_in_place_between_a_residual_add_and_its_norm_is_not_lost(devic
     model = model_with("longrope")
     found = whole_logits(CudaBackend(model, OPTIONS, RankInfo()), TEXT[:2]).cpu()
     torch.testing.assert_close(found, model.torch_logits(TEXT[:2]), rtol=0, atol=1e-4)
+
+
+def test_a_model_outlives_another_and_its_callers_inference_mode(device):
+    model = model_with("longrope")
+    other = CudaBackend(model, OPTIONS, RankInfo()) if device.type == "cuda" else None
+    with torch.inference_mode():
+        backend = CudaBackend(model, OPTIONS, RankInfo())
+        first = whole_logits(backend, TEXT[:2]).cpu().clone()
+    del other
+    gc.collect()
+    torch.cuda.empty_cache()  # A graph that still used the other's memory would now fault.
+    assert whole_logits(backend, TEXT[:2]).cpu().equal(first)
 
 
 @pytest.mark.slow

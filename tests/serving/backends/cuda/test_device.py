@@ -1,12 +1,17 @@
 """Streams and the one-shot all-reduce, with stand-ins for what needs CUDA."""
 
+import weakref
 from contextlib import contextmanager
+from functools import cache
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
 import torch
 import torch.distributed as dist
 
+from mtnlg.model.attention import slope_tensor
+from mtnlg.model.rope import RopeSpec, rope_frequencies
 from mtnlg.parallel.groups import DistributedGroup, SingleRankGroup
 from mtnlg_serve.backends.cuda import all_reduce, device
 
@@ -29,6 +34,29 @@ def test_the_callers_stream_is_kept_and_ordered_with_ours(monkeypatch):
     with device.Gpu.use(SimpleNamespace(device=None, _stream=ours)):
         log.append("work")
     assert log == ["ours waits for caller's", "enter ours", "work", "leave", "caller's waits for ours"]
+
+
+def test_models_queue_on_one_stream_and_each_captures_on_its_own(monkeypatch):
+    """Freeing a graph frees the cuBLAS workspace of the stream that captured it."""
+    cuda = MagicMock(Stream=lambda index: object())
+    monkeypatch.setattr(device.torch, "cuda", cuda)
+    monkeypatch.setattr(device, "_stream_of", cache(device._stream_of.__wrapped__))
+    first, second = device.Gpu(0), device.Gpu(0)
+    for gpu in (first, first, second):
+        gpu.capture(lambda: None)
+    large, small, others = (call.kwargs["stream"] for call in cuda.graph.call_args_list)
+    assert large is small  # Or they would share no memory.
+    assert first._stream is second._stream and len({first._stream, large, others}) == 3
+
+
+def test_the_constants_that_a_graph_reads_outlive_other_models():
+    def constants(number):
+        return rope_frequencies(RopeSpec(8, 2.0 + number, None)), slope_tensor((float(number),), torch.device("cpu"))
+
+    held = [*map(weakref.ref, constants(0))]
+    for number in range(1, 300):
+        constants(number)
+    assert all(each() is not None for each in held)
 
 
 @pytest.fixture

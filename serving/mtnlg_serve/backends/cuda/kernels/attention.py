@@ -7,7 +7,6 @@ sequence, and their context or one split of it (split-KV). Cached keys and value
 
 from __future__ import annotations
 
-from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -15,7 +14,7 @@ import triton
 import triton.language as tl
 from triton.language import target_info
 
-from mtnlg.model.attention import AttentionSpec
+from mtnlg.model.attention import AttentionSpec, slope_tensor
 from mtnlg.native.triton_common import INTERPRETED, dot
 from mtnlg_serve.backends.base import KV_BLOCK_SIZE
 
@@ -59,7 +58,8 @@ def attend(
     # Triton's shapes are powers of two: a head of 152 or 160 is 128 + 32, where padding would make it 256.
     main = max(16, 1 << size.bit_length() - 1)
     rest = max(16, triton.next_power_of_2(size - main)) if size > main else 0
-    window, slopes = min(spec.window or _NO_WINDOW, _NO_WINDOW), _slope_tensor(spec.alibi_slopes, query.device)
+    window = min(spec.window or _NO_WINDOW, _NO_WINDOW)
+    slopes = slope_tensor(spec.alibi_slopes, query.device) if spec.alibi_slopes else None
     _attend[(len(tiles.query_starts) * spec.kv_heads,)](
         query, keys, values, output, parts, lse, positions, tiles.query_starts, tiles.lengths, tiles.table_starts,
         tiles.blocks, tiles.seq_lengths, tiles.split_numbers, tiles.split_counts, slopes, bias,
@@ -75,11 +75,6 @@ def attend(
             spec.kv_heads, group, size, tiles.rows, block, MAX_SPLITS, num_warps=max(4, block // 32),
         )  # fmt: skip
     return output
-
-
-@cache  # Never freed, since graphs hold its address.
-def _slope_tensor(slopes: tuple[float, ...], device: torch.device) -> torch.Tensor | None:
-    return torch.tensor(slopes, device=device) if slopes else None
 
 
 @triton.constexpr_function
