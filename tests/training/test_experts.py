@@ -92,13 +92,13 @@ def test_verify_passes(launch, tmp_path, arguments):
 def test_verify_fails_a_router_that_chooses_badly_though_the_reference_follows_it(launch, tmp_path):
     fault = """
 from dataclasses import replace
-from mtnlg_train.layers.ops import FusedOps
+from mtnlg_train.layers.ops import FusedOps, SortedRouting
 route = FusedOps.route
 def next_experts(*arguments):
     routing = route(*arguments)
     chosen = (routing.chosen + 1) % 5
     weights = routing.probabilities.gather(1, chosen)
-    return replace(routing, chosen=chosen, weights=weights / weights.sum(1, keepdim=True))
+    return SortedRouting.of(replace(routing, chosen=chosen, weights=weights / weights.sum(1, keepdim=True)))
 FusedOps.route = next_experts
 """
     output = launch(tmp_path, "--verify balance_loss_weight=0", fault, status=1).output
