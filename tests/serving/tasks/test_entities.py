@@ -168,7 +168,8 @@ def test_the_published_ner_model_gives_the_entities_of_the_pipeline():
 
 
 @pytest.mark.hub
-def test_the_published_roberta_fills_masks_as_the_pipeline_does():
-    pipeline = transformers.pipeline("fill-mask", "FacebookAI/roberta-base", device="cpu")
-    with LLM("FacebookAI/roberta-base") as llm:
+@pytest.mark.parametrize("name", ["FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"])
+def test_the_published_roberta_fills_masks_as_the_pipeline_does(name):
+    pipeline = transformers.pipeline("fill-mask", name, device="cpu")
+    with LLM(name) as llm:
         assert_fills_like_pipeline(llm, pipeline, "The <mask> of France is Paris, on the river <mask>.")

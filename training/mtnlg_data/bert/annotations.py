@@ -42,21 +42,18 @@ def is_label_studio(row: Row) -> bool:
 
 def label_studio_fields(task: Row) -> Row:
     """With the spans of its ground truth, or else of its last annotation. Empty if it was skipped or never seen."""
-    done = [each for each in map(dict, task["annotations"]) if not each.get("was_cancelled")]
+    done = [dict(each) for each in task["annotations"] if not dict(each).get("was_cancelled")]
     if not done:
         return {}
-    results = map(dict, next((each for each in done if each.get("ground_truth")), done[-1])["result"])
+    results = [dict(x) for x in next((each for each in done if each.get("ground_truth")), done[-1])["result"]]
     return {**task["data"], "spans": [result["value"] for result in results if result.get("type") == "labels"]}
 
 
 def span_parts(whole: str, span: Any) -> tuple[int, int, Any]:
     """Its start, end and label. A span that quotes its own text must agree with it."""
-    parts, quoted = span, None
+    parts, quoted = span, span.get("text") if isinstance(span, dict) else None
     if isinstance(span, dict):
-        parts, quoted = (
-            [next((span[key] for key in keys if key in span), None) for keys in _SPAN_KEYS],
-            span.get("text"),
-        )
+        parts = [next((span[key] for key in keys if key in span), None) for keys in _SPAN_KEYS]
     if len(parts) != 3 or {type(parts[0]), type(parts[1])} != {int} or parts[2] is None:
         raise ValueError("each span needs a start, an end and a label")
     start, end, label = parts
