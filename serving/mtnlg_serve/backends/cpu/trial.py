@@ -52,6 +52,7 @@ def results_of(path: Path) -> list[list[float]]:
     kernels, memory, outputs = Kernels(path, threads=1), _Memory(), _STRIPS * STRIP
     step = structs.Step(
         positions=memory.zeros(4 * _ROWS),
+        sequence_lengths=memory.zeros(4 * _ROWS),
         runs=memory.zeros(structs.RUN_BYTES),
         max_tokens=_ROWS,
         context=_ROWS,
