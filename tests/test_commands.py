@@ -80,7 +80,7 @@ def test_the_listed_names_and_formats_are_those_that_exist():
     python, formats = REFERENCE.partition("## Python")[2].split("## Stored formats")
     for name in re.findall(r"`(mtnlg[\w.]+)`", python.partition("`python -m`")[0]):
         assert pkgutil.resolve_name(name)
-    samples = set(re.findall(r"`([a-z]+-v[0-9]+(?:\.json)?)`", formats))
+    samples = set(re.findall(r"`([a-z]+-v[0-9]+(?:-int[48]|\.json)?)`", formats))
     assert samples == {path.name for path in (ROOT / "tests/fixtures").iterdir()}
 
 

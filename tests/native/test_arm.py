@@ -136,8 +136,11 @@ def arm(request, tmp_path_factory):
     shared.close()
 
 
-@pytest.mark.parametrize(("precision", "cache"), [*((each, None) for each in PRECISIONS), ("int8", "int8")])
-@pytest.mark.parametrize("shape", ["gpt", "llama"])
+CASES = [(shape, each, None) for shape in ("gpt", "llama") for each in PRECISIONS]
+CASES += [("gpt", "int8", "int8"), ("llama", "int8", "int8"), ("experts", "fp32", None), ("output norms", "int8", None)]
+
+
+@pytest.mark.parametrize(("shape", "precision", "cache"), CASES)
 def test_logits_match_torch_with_the_same_bits_in_any_batch(arm, shape, precision, cache):
     model, tokens = RandomModel(SHAPES[shape], exact_in=precision), random_tokens(23)
     backend = load(model, "portable", precision, cache_dtype=cache)

@@ -1,4 +1,4 @@
-"""What attention's kernels need besides the fused Q, K and V: QK norms, RoPE's tables and ALiBi's slopes."""
+"""What attention's kernels need besides the fused Q, K and V: QK norms, RoPE's tables and position biases."""
 
 from __future__ import annotations
 
@@ -7,8 +7,10 @@ import math
 import torch
 
 from mtnlg.model.attention import AttentionSpec
+from mtnlg.model.relative_bias import read_bias
 from mtnlg.model.rope import RopeSpec, rope_frequencies
 from mtnlg.model.transformer import QKNorm
+from mtnlg.weights.base import Weights
 from mtnlg_serve.backends.cpu import structs
 from mtnlg_serve.backends.cpu.packing import Packer
 from mtnlg_serve.backends.cpu.structs import Rows
@@ -52,3 +54,12 @@ def alibi_slopes(space: Workspace, spec: AttentionSpec) -> int | None:
     return space.once(
         "slopes", lambda: space.memory.padded_copy(torch.tensor(spec.alibi_slopes) / math.log(2))
     ).data_ptr()
+
+
+def relative_bias(space: Workspace, weights: Weights) -> Rows:
+    """With no values, unless the model has one."""
+    if (bias := read_bias(weights, space.group.size, space.group.rank)) is None:
+        return Rows()
+    rows, values = space.memory.rows(*bias.shape)
+    values.copy_(bias)
+    return rows

@@ -24,7 +24,8 @@ def add_experts(
     """`prepare` has the tokens, encoded and in fp32. The caller sets the result's output and scale."""
     spec, pairs = router.spec, space.step_tokens * router.spec.top_k
     chunks = space.bytes("expert chunks", pairs * ctypes.sizeof(structs.ExpertChunk))
-    groups = ctypes.addressof(space.once("expert groups", lambda: structs.ExpertChunks(chunks=chunks)))
+    groups = space.bytes("expert groups", ctypes.sizeof(structs.ExpertChunks))
+    structs.ExpertChunks.from_address(groups).chunks = chunks
     inputs, activated = (
         Encoded(space.panels(role, packed.matrix, spec.top_k), packed.matrix.format)
         for role, packed in (("experts' inputs", up), ("experts' activations", down))

@@ -9,14 +9,13 @@ from dataclasses import dataclass
 from torch import fx
 
 from mtnlg.model.linear import Linear, RowParallelLinear, VocabParallelEmbedding
-from mtnlg.model.relative_bias import read_bias
 from mtnlg.model.support import CPU
 from mtnlg.model.trace import ModelGraph, module_of, only_user, op_of, source_of
 from mtnlg.model.transformer import CoreAttention, Model
 from mtnlg.parallel.sharding import sharding_table
 from mtnlg.weights.base import Weights
 from mtnlg_serve.backends.cpu import structs
-from mtnlg_serve.backends.cpu.attention import add_qk_norm, alibi_slopes, rope_table
+from mtnlg_serve.backends.cpu.attention import add_qk_norm, alibi_slopes, relative_bias, rope_table
 from mtnlg_serve.backends.cpu.cache import Cache
 from mtnlg_serve.backends.cpu.experts import add_experts
 from mtnlg_serve.backends.cpu.memory import Arena
@@ -73,7 +72,7 @@ class Lowering:
         self._results: dict[fx.Node, Rows] = {}
         self._producers: dict[fx.Node, structs.Linear] = {}
         self._lowered_early: set[fx.Node] = set()
-        self._bias = read_bias(weights, self._group.size, self._group.rank)
+        self._bias = relative_bias(self._space, weights)
         if not model.stage.first:
             rows = self._results[self._graph.nodes[0]] = self._space.buffer("hidden", self._config.hidden)
             self.input = self._space.tensor_of(rows)
@@ -289,8 +288,7 @@ class Lowering:
             self._space.calls += [("write_cache", attention), ("attend", attention)]
         else:
             attention.format = self._formats.layers
-            if self._bias is not None:
-                attention.bias = Rows(self._bias.data_ptr(), self._bias.shape[1], self._bias.stride(0))
+            attention.bias = self._bias
             scratch_bytes = self._kernels.library.bidirectional_scratch_bytes(spec.head_size, context)
             self._space.calls.append(("attend_bidirectionally", attention))
         attention.scratch = self._space.scratch("attention", scratch_bytes)

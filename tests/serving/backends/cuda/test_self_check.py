@@ -120,7 +120,7 @@ def test_a_piece_that_loads_but_computes_wrongly_is_refused_unasked(gpt, tmp_pat
     import onnx  # A GPU host may lack it.
 
     folder = tmp_path / "pieces"
-    convert(gpt[0], folder, to="tensorrt", dtype="fp32", quantize="int8")
+    convert(gpt[0], folder, to="tensorrt", dtype="fp32")
     with LLM(folder, backend="onnxruntime", threads=torch.get_num_threads()) as llm:
         assert llm.generate([[1, 2]], max_tokens=1)[0].token_ids
 
