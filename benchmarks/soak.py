@@ -11,6 +11,7 @@ import shlex
 import sys
 import tempfile
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 
 from mtnlg.config import DECODER_STEP_TOKENS
@@ -41,7 +42,7 @@ def main() -> None:
     add("--cache-tokens", type=positive_int, default=1024, metavar="N", help="(default: 1024)")
     add("--growth", type=float, default=4, metavar="MIB", help="that one process's memory may show (default: 4)")
     add = parser.add_argument_group("the heavy neighbour").add_argument
-    add("--neighbour", action="store_true", help="on MODEL, or on a tiny decoder and then a tiny encoder")
+    add("--neighbour", action="store_true", help="on MODEL, or on a tiny decoder and then two tiny encoders")
     add(
         "--seconds",
         type=float,
@@ -86,7 +87,8 @@ def _neighbour(arguments: argparse.Namespace, scratch: Path) -> None:
     if arguments.model is None:
         models = {
             _saved(save_random_chat_model, scratch / "decoder"): 0.8,
-            _saved(save_random_encoder, scratch / "encoder"): 0.2,
+            _saved(save_random_encoder, scratch / "encoder"): 0.15,
+            _saved(partial(save_random_encoder, tags=True), scratch / "tagger"): 0.05,
         }
     flags = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     flags.add_argument("--step-tokens", type=int, default=DECODER_STEP_TOKENS)

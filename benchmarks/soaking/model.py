@@ -61,13 +61,14 @@ def save_random_chat_model(folder: Path) -> None:
     _save(folder, {f"{name}.weight": shape for name, shape in shapes.items()})
 
 
-def save_random_encoder(folder: Path) -> None:
-    """A BERT that serves every route of an encoder but `entities`. Its one label lets it rerank."""
+def save_random_encoder(folder: Path, tags: bool = False) -> None:
+    """A BERT with every head. Its classifier has one label, which lets it rerank; or else it `tags` tokens."""
+    labels = ["O", "B-PER", "I-PER"] if tags else ["score"]
     Tokenizer.train_wordpiece(lambda: [TEXT[:100_000]], _VOCABULARY).save(folder)
     config = {
         "model_type": "bert",
-        "architectures": ["BertForSequenceClassification"],
-        "num_labels": 1,
+        "architectures": ["BertForTokenClassification" if tags else "BertForSequenceClassification"],
+        "id2label": dict(enumerate(labels)),
         "vocab_size": _VOCABULARY,
         "num_hidden_layers": _LAYERS,
         "hidden_size": _HIDDEN,
@@ -82,7 +83,7 @@ def save_random_encoder(folder: Path) -> None:
         "bert.pooler.dense": (_HIDDEN, _HIDDEN),
         "cls.predictions.transform.dense": (_HIDDEN, _HIDDEN),
         "cls.predictions.transform.LayerNorm": (_HIDDEN,),
-        "classifier": (1, _HIDDEN),
+        "classifier": (len(labels), _HIDDEN),
         "qa_outputs": (2, _HIDDEN),
     }
     shapes = {f"{name}.weight": shape for name, shape in layers.items()}

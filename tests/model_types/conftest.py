@@ -32,12 +32,12 @@ def saved(tmp_path_factory):
     return save
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def on_two_ranks(request, saved, tmp_path_factory):
-    """Gives what each rank gave for a case. All the selected ones share one launch."""
+    """Gives what each rank gave for a case. All the selected ones of a module share one launch."""
     work, folders = tmp_path_factory.mktemp("ranks"), {}
     for item in request.session.items:
-        if "on_two_ranks" in getattr(item, "fixturenames", ()):
+        if item.path == request.path and "on_two_ranks" in item.fixturenames:
             name, backend = item.callspec.params["name"], item.callspec.params["backend"]
             with suppress(pytest.skip.Exception):
                 folders[name, backend] = served_logits.servable(saved(name)[0], backend, 2, work)
