@@ -79,6 +79,11 @@ class RopeScaling(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
     short_factors: tuple[PositiveFloat, ...] = ()
     long_factors: tuple[PositiveFloat, ...] = ()
 
+    @property
+    def long_above(self) -> int | None:
+        """With longrope, a sequence of more tokens than this has the long frequencies, at all of its positions."""
+        return self.original_context if self.kind == "longrope" else None
+
 
 class TextSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
     """What sentence-transformers does to a text before the model reads it."""
@@ -317,7 +322,7 @@ class ModelConfig(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
     def _normal_form(self) -> dict[str, Any]:
         sliding = [layer for layer in range(self.layers) if self.attention_window(layer)]
         own_base = sliding and (self.rope_scaling or self.window_rope_theta != self.rope_theta)
-        ffn = self.ffn if self.dense_layers else self.expert_ffn or self.ffn
+        ffn = self.ffn if self.dense_layers else self.expert_width
         usual_scale = self.scale_by_head_size and self.attention_multiplier == self.head_size**-0.5
         return {
             **self.model_dump(exclude={"model_type"}),
@@ -331,6 +336,10 @@ class ModelConfig(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
             "nope_layers": set(self.nope_layers),
             "dense_layers": set(self.dense_layers),
         }
+
+    @property
+    def expert_width(self) -> int:
+        return self.expert_ffn or self.ffn
 
     @property
     def expert_layers(self) -> list[int]:

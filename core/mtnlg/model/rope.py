@@ -35,8 +35,7 @@ class RopeSpec:
 
     @property
     def long_above(self) -> int | None:
-        """With longrope, a sequence of more tokens than this has the long frequencies, at all of its positions."""
-        return self.scaling.original_context if self.scaling and self.scaling.kind == "longrope" else None
+        return self.scaling.long_above if self.scaling else None
 
 
 @cache  # Never freed, since a CUDA graph keeps reading it.

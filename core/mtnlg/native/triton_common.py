@@ -11,7 +11,20 @@ os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # Triton 3.9 warns if th
 
 BUSY_PROGRAMS = 512  # Of four warps: about four for each multiprocessor of an A100 or an H100.
 INTERPRETED: bool = triton.knobs.runtime.interpret
+LOG2_E = tl.constexpr(1.4426950408889634)
+_NO_WINDOW = 2**30
 _WIDEN = tl.constexpr(INTERPRETED)
+
+
+def head_parts(size: int) -> tuple[int, int]:
+    """Triton's shapes are powers of two: a head of 152 or 160 is 128 + 32, where padding would make it 256."""
+    main = max(16, 1 << size.bit_length() - 1)
+    return main, max(16, triton.next_power_of_2(size - main)) if size > main else 0
+
+
+def window_size(window: int | None) -> int:
+    """As an int32 to which a position can be added."""
+    return min(window or _NO_WINDOW, _NO_WINDOW)
 
 
 @triton.jit

@@ -61,7 +61,7 @@ def attended_keys(context: int, window: int | None) -> float:
 def layer_weights_used(config: ModelConfig, layer: int) -> int:
     """The elements of a layer's matrices that one token meets: of the experts, only its own."""
     routed = config.has_experts(layer)
-    ffn = config.experts_per_token * (config.expert_ffn or config.ffn) if routed else config.ffn
+    ffn = config.experts_per_token * config.expert_width if routed else config.ffn
     attention = 2 * (config.heads + config.kv_heads) * config.head_size
     return config.hidden * (attention + (2 + config.gated) * ffn + routed * config.experts)
 

@@ -164,7 +164,7 @@ def _param_specs(config: ModelConfig) -> Iterator[ParamSpec]:
 
     def experts(name: str) -> Iterator[ParamSpec]:
         """Each expert's rows are together, its gate's before its up's."""
-        width = config.expert_ffn or config.ffn
+        width = config.expert_width
         # A rank learns only what its own experts made of the router's weights.
         yield replicated(f"{name}.router.weight", config.experts, hidden, grad="always", init_std=std)
         for part, rows, inputs, init in (

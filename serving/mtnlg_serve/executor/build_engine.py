@@ -47,7 +47,7 @@ def load_engine(deployment: Deployment, rank_info: RankInfo, draft_info: RankInf
     options = _agree_on_options(deployment, choice, card, rank_info)
     costs = StepCosts.of(source.config, choice.on_gpu)
     layout, scaling = options.cache_layout, source.config.rope_scaling
-    long_above = scaling.original_context if scaling and scaling.kind == "longrope" else None
+    long_above = scaling.long_above if scaling else None
     config = SchedulerConfig(
         options.num_blocks,
         options.step_tokens,

@@ -105,7 +105,7 @@ def _step_bytes(configs: Sequence[ModelConfig], settings: Settings, dtype: str) 
 
     def of(c: ModelConfig) -> float:
         # Every rank has a row for each pair of a token and an expert, since any routing must fit.
-        mlp = max(4 * c.ffn / tp, c.experts_per_token * (3 * (c.expert_ffn or c.ffn) + c.hidden) + 4 * c.experts)
+        mlp = max(4 * c.ffn / tp, c.experts_per_token * (3 * c.expert_width + c.hidden) + 4 * c.experts)
         elements = (step + min(step, GRAPH_TOKENS)) * (6 * c.hidden + mlp)
         if settings.quantize and step > DEQUANTIZE_ABOVE_TOKENS:  # In eager steps, and in the graphs.
             elements += 2 * DEQUANTIZED_WEIGHTS

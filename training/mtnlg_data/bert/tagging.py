@@ -10,7 +10,7 @@ import numpy as np
 
 from mtnlg.errors import MtnlgError
 from mtnlg.text.bert_inputs import PairFormat
-from mtnlg.text.entities import OUTSIDE, Entity, TagWindow, Token, add_tag, tag_windows, usual_aggregation, word_tags
+from mtnlg.text.entities import OUTSIDE, TagWindow, Token, tag_windows, usual_aggregation, word_tags
 from mtnlg_data.bert.finetuning import SupervisedSource
 from mtnlg_data.bert.sample import NO_TAG, BertSample
 from mtnlg_data.bert.tagged import Span, Tagged, entities_of
@@ -82,10 +82,7 @@ class TagSource(SupervisedSource):
     def _predicted(self, example: Tagged, tags: list[tuple[int, int, int]]) -> list[Span]:
         named = [(start, end, self._labels[label]) for label, start, end in tags]
         if not example.by_word:
-            found: list[Entity] = []
-            for start, end, label in named:
-                add_tag(found, label, start, end)
-            return [(entity.start, entity.end, entity.kind) for entity in found if entity.kind != OUTSIDE]
+            return entities_of(Tagged(example.text, named, by_word=True))
         firsts: dict[int, Span] = {}
         for word, (_, _, label) in zip(_holders(example.spans, [span[:2] for span in named]), named, strict=True):
             if word is not None:

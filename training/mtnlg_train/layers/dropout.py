@@ -17,8 +17,9 @@ from torch.nn import functional
 
 from mtnlg.model.attention import AttentionSpec, Batch, alibi_bias
 from mtnlg.model.ops import Ops
+from mtnlg.utils.transfers import upload
 from mtnlg_train.config.recipe import Recipe
-from mtnlg_train.layers.microbatch import DecoderMicroBatch, upload
+from mtnlg_train.layers.microbatch import DecoderMicroBatch
 
 HEAD_STEP = 0x9E3779B97F5  # Between the sites of neighbouring heads.
 COLUMN_STEP, FIRST_FACTOR, SECOND_FACTOR = 0x61C88647, 0x7FEB352D, 0x735A2D97
@@ -105,13 +106,17 @@ class PlainBatch(DropoutMasks):
         self.sequences, self.length = micro_batch.inputs.shape
         super().__init__(micro_batch.keys.tolist(), [self.length] * self.sequences, recipe, device, training)
         self._micro_batch, self._isolated = micro_batch, recipe.isolate_documents
-        self.unpadded = upload(micro_batch.unpadded, self.device)
         self._indices = torch.arange(self.length).expand(micro_batch.inputs.shape)
         self._starts = torch.zeros_like(micro_batch.inputs)  # Of each token's document.
         if self._isolated:
             begins = micro_batch.documents.diff(prepend=micro_batch.documents[:, :1]) != 0
             self._starts = (self._indices * begins).cummax(dim=1).values
         self.positions = upload((self._indices - self._starts).flatten(), self.device)
+
+    @cached_property
+    def unpadded(self) -> torch.Tensor:
+        """Only the experts' balancing loss reads it."""
+        return upload(self._micro_batch.unpadded, self.device)
 
     @cached_property
     def document_bounds(self) -> torch.Tensor:

@@ -14,11 +14,12 @@ from torch.utils.checkpoint import checkpoint
 from mtnlg.model.attention import AttentionSpec, BidirectionalBatch
 from mtnlg.model.relative_bias import bias_matrix
 from mtnlg.model.transformer import EncoderHead
+from mtnlg.utils.transfers import upload
 from mtnlg_data.bert.sample import NO_TAG
 from mtnlg_train.config.recipe import Recipe
 from mtnlg_train.layers.dropout import DropoutMasks
 from mtnlg_train.layers.matmul import arithmetic_type
-from mtnlg_train.layers.microbatch import EncoderMicroBatch, upload
+from mtnlg_train.layers.microbatch import EncoderMicroBatch
 
 
 class EncoderBatch(DropoutMasks, BidirectionalBatch):

@@ -9,9 +9,9 @@ from typing import Any, ClassVar
 import torch
 from torch.nn import functional
 
+from mtnlg.utils.transfers import upload
 from mtnlg_train.config.buffer_sizes import head_rows
 from mtnlg_train.layers.matmul import accumulate, arithmetic_type, main_grad_of, matmul
-from mtnlg_train.layers.microbatch import upload
 from mtnlg_train.layers.native import kernels_for
 from mtnlg_train.layers.sequence_parallel import SequenceParallel
 

@@ -14,13 +14,6 @@ from mtnlg_data.blend import UNSCORED, Blend, SampleId
 _LENGTH_MULTIPLE = 64
 
 
-def upload(values: torch.Tensor | np.ndarray, device: torch.device | str) -> torch.Tensor:
-    """A copy that does not wait for the work queued on the device, as one from pageable memory may."""
-    tensor = torch.as_tensor(values)
-    pinned = tensor.is_cpu and torch.device(device).type == "cuda"
-    return (tensor.pin_memory() if pinned else tensor).to(device, non_blocking=True)
-
-
 @dataclass(frozen=True)
 class DecoderMicroBatch:
     """Some samples, as int64 on the host."""

@@ -13,12 +13,13 @@ from mtnlg.model.trace import op_of, record, refuse, source_of
 from mtnlg.model.transformer import Embedding, EncoderHead, Model, TransformerLayer
 from mtnlg.parallel.layout import Stage
 from mtnlg.parallel.sharding import HEAD_OUTPUT, sharding_table
+from mtnlg.utils.transfers import upload
 from mtnlg_train.config.recipe import Recipe
 from mtnlg_train.layers.attention import FusedBatch, FusedEncoderBatch
 from mtnlg_train.layers.encoder import EncoderBatch
 from mtnlg_train.layers.experts_balance import ExpertBalance
 from mtnlg_train.layers.fused_cross_entropy import FusedCrossEntropy
-from mtnlg_train.layers.microbatch import DecoderMicroBatch, MicroBatch, upload
+from mtnlg_train.layers.microbatch import DecoderMicroBatch, MicroBatch
 from mtnlg_train.layers.ops import FusedOps
 from mtnlg_train.layers.sequence_parallel import SequenceParallel
 

@@ -15,7 +15,7 @@ def predicted_fraction(config: ModelConfig, recipe: Recipe) -> float:
 
 def active_parameters(config: ModelConfig) -> int:
     """All but those of the experts that a token does not go to."""
-    expert = (2 + config.gated) * config.hidden * (config.expert_ffn or config.ffn)
+    expert = (2 + config.gated) * config.hidden * config.expert_width
     return parameter_count(config) - len(config.expert_layers) * (config.experts - config.experts_per_token) * expert
 
 

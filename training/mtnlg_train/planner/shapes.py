@@ -83,7 +83,7 @@ def widths_of(config: ModelConfig, tp: int) -> Widths:
         matmuls = [Matmul(hidden, query + 2 * kv), Matmul(query, hidden)]
         ffn, copies, share = len(split_range(config.ffn, tp, 0)), 1, 1.0
         if config.has_experts(layer):
-            ffn, copies = config.expert_ffn or config.ffn, len(split_range(config.experts, tp, 0))
+            ffn, copies = config.expert_width, len(split_range(config.experts, tp, 0))
             share = config.experts_per_token / config.experts
             matmuls.append(Matmul(hidden, config.experts))
         up, rows = ffn * (1 + config.gated), copies * share

@@ -97,7 +97,7 @@ class Reference:
             spec = sharding_table(self._config)[name]
             rows: int | list[int] = [segment.size for segment in spec.segments] if spec.axis == 0 else len(weights)
             if name.endswith(("experts.up.weight", "experts.down.weight")):
-                rows = (self._config.expert_ffn or self._config.ffn) if ".up." in name else self._config.hidden
+                rows = self._config.expert_width if ".up." in name else self._config.hidden
             for old, new in zip(before[name].split(rows), weights.split(rows), strict=True):
                 step = new - old
                 sizes = float(old.double().norm()), float(step.double().norm())

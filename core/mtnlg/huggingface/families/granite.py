@@ -35,5 +35,5 @@ GRANITE_MOE = replace(
         r"experts\.down_proj": "output_linear",
         r"router\.weight": "router.layer.weight",
     },
-    write=lambda config: GRANITE.write(config) | {"intermediate_size": config.expert_ffn or config.ffn},
+    write=lambda config: GRANITE.write(config) | {"intermediate_size": config.expert_width},
 )

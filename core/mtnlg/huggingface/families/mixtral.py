@@ -22,6 +22,6 @@ MIXTRAL = Family(
     },
     other_names=FUSED_EXPERTS,
     renamed={r"\.mlp\.": ".block_sparse_moe."},
-    write=lambda config: {"intermediate_size": config.expert_ffn or config.ffn},
+    write=lambda config: {"intermediate_size": config.expert_width},
     aliases={"experts": "num_experts"},
 )

@@ -46,7 +46,7 @@ QWEN3_MOE = replace(
     derive=_dense_layers,
     write=lambda config: {
         "use_sliding_window": config.window is not None,
-        "moe_intermediate_size": config.expert_ffn or config.ffn,
+        "moe_intermediate_size": config.expert_width,
         "mlp_only_layers": list(config.dense_layers),
     },
     aliases={"experts": "num_local_experts"},

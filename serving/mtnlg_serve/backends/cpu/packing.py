@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import torch
 from torch.nn import functional
 
-from mtnlg.errors import MtnlgError
 from mtnlg.parallel.groups import TensorGroup
 from mtnlg.parallel.layout import split_range
 from mtnlg.parallel.regions import whole
 from mtnlg.parallel.sharding import HEAD_OUTPUT, TOKEN_EMBEDDING, ParamSpec, shard_of
 from mtnlg.weights.base import Weights
+from mtnlg.weights.quantization import check_finite
 from mtnlg_serve.backends.cpu.memory import Arena
 from mtnlg_serve.backends.cpu.native import Kernels, Program
 from mtnlg_serve.backends.cpu.structs import GROUP, STRIP, Format, Int4Fit, Matrix, round_up
@@ -130,11 +130,11 @@ class Packer:
         self._kernels.library.rotate_rows(values.div_(STRIP).data_ptr(), *values.shape, scales.data_ptr())
         if across_ranks:
             self._group.all_reduce(scales, "max")
-        _check_finite(name, scales)
+        check_finite(name, scales.isfinite().all())
         return values.div_(scales[:, None]).round_().to(torch.int8).view(torch.uint8).bitwise_xor_(128), scales
 
     def _write_int4(self, name: str, values: torch.Tensor, strips: torch.Tensor) -> None:
-        _check_finite(name, values.sum())
+        check_finite(name, values.sum().isfinite())
         groups = values.view(len(values), -1, GROUP)
         fitted = torch.empty(groups.shape[:2])
         fit = Int4Fit(groups.data_ptr(), fitted.data_ptr(), fitted.numel())
@@ -150,8 +150,3 @@ class Packer:
 def _write_lines(values: torch.Tensor, strips: torch.Tensor) -> None:
     words = values.view(torch.int32).view(len(strips), STRIP, -1)
     strips.view(len(strips), -1, STRIP).copy_(words.transpose(1, 2))
-
-
-def _check_finite(name: str, values: torch.Tensor) -> None:
-    if not values.isfinite().all():
-        raise MtnlgError(f"{name} holds NaN or infinity, so it cannot be quantized. Use an earlier checkpoint.")

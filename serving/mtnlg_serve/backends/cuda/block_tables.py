@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from mtnlg_serve.backends.cuda.device import upload
+from mtnlg.utils.transfers import upload
 
 
 class DeviceBlockTables:

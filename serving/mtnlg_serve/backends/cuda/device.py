@@ -27,13 +27,6 @@ def free_gpu_memory(rank_info: RankInfo) -> int:
     return torch.cuda.mem_get_info(rank_info.local_rank)[0]
 
 
-def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """An async copy. torch reuses pinned memory only once its copy is done, so any number may be in flight."""
-    if tensor.is_cpu and device.type == "cuda":
-        tensor = tensor.pin_memory()
-    return tensor.to(device, non_blocking=True)
-
-
 class Interpreter:
     """Stands in for `Gpu`. As with a CUDA graph, a replay sees only what the input buffers hold."""
 

@@ -11,9 +11,9 @@ from mtnlg.config import ModelConfig
 from mtnlg.model.attention import AttentionSpec
 from mtnlg.model.kv_cache import KV_BLOCK_SIZE, LayerPlace, blocks_for
 from mtnlg.parallel.layout import HeadShard
+from mtnlg.utils.transfers import upload
 from mtnlg_serve.backends.base import BackendOptions, ForwardBatch
 from mtnlg_serve.backends.cuda.block_tables import DeviceBlockTables
-from mtnlg_serve.backends.cuda.device import upload
 from mtnlg_serve.backends.cuda.kernels.attention import Tiles, attend
 from mtnlg_serve.backends.cuda.kernels.rope_and_cache import write_cache
 from mtnlg_serve.backends.cuda.tiling import BatchShape, Tiler, spread

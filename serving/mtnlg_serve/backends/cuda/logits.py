@@ -9,8 +9,8 @@ from itertools import chain
 import numpy as np
 import torch
 
+from mtnlg.utils.transfers import upload
 from mtnlg_serve.backends.base import MassQuery, MassResult, SampleOptions, SampleQuery, SampleResult
-from mtnlg_serve.backends.cuda.device import upload
 from mtnlg_serve.backends.cuda.kernels.sampling import find_best, find_mass
 
 

@@ -19,10 +19,11 @@ from mtnlg.model.meta_model import without_tasks
 from mtnlg.model.support import CUDA, require_support
 from mtnlg.native.triton_common import INTERPRETED
 from mtnlg.parallel.layout import stage_of
+from mtnlg.utils.transfers import upload
 from mtnlg.weights.dtypes import PRECISIONS
 from mtnlg_serve.backends.base import BackendOptions, RankInfo, StageLoader
 from mtnlg_serve.backends.cuda.all_reduce import with_one_shot
-from mtnlg_serve.backends.cuda.device import Gpu, Interpreter, upload
+from mtnlg_serve.backends.cuda.device import Gpu, Interpreter
 from mtnlg_serve.backends.cuda.model import load_model
 from mtnlg_serve.backends.cuda.tiling import BatchShape
 from mtnlg_serve.backends.groups import join_tensor_ranks

@@ -10,8 +10,8 @@ import torch
 from torch.nn import functional
 
 from mtnlg.parallel.layout import split_range
+from mtnlg.utils.transfers import upload
 from mtnlg_serve.backends.base import MAX_GATHERED_ROWS, DeviceBackend, DeviceLogits, SampleOptions
-from mtnlg_serve.backends.cuda.device import upload
 from mtnlg_serve.engine.messages import Logprob
 from mtnlg_serve.engine.sampling.sampler import SampleRow, apply_penalties, normalized
 from mtnlg_serve.engine.sampling.sharded_logits import ShardedLogits

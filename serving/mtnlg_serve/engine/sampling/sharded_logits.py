@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 from mtnlg.parallel.groups import TensorGroup
+from mtnlg.utils.transfers import upload
 from mtnlg_serve.backends.base import Backend, Logits, MassQuery, MassResult, SampleQuery, SampleResult
-from mtnlg_serve.backends.cuda.device import upload
 
 
 def gather(group: TensorGroup, rows: Sequence[Sequence[float]]) -> list[list[list[float]]]:

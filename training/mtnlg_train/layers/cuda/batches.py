@@ -9,11 +9,11 @@ import torch
 from torch.nn import functional
 
 from mtnlg.model.attention import AttentionSpec
+from mtnlg.utils.transfers import upload
 from mtnlg_train.layers.attention import FusedBatch, FusedDropout, FusedEncoderBatch
 from mtnlg_train.layers.cuda.dropout import dropout
 from mtnlg_train.layers.cuda.flash import Documents, FlashAttention
 from mtnlg_train.layers.dropout import Mask
-from mtnlg_train.layers.microbatch import upload
 
 
 class CudaBatch(FusedBatch):

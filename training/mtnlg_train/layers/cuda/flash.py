@@ -13,12 +13,11 @@ import triton
 import triton.language as tl
 
 from mtnlg.model.attention import AttentionSpec, slope_tensor
-from mtnlg.native.triton_common import dot
+from mtnlg.native.triton_common import LOG2_E, dot, head_parts, window_size
 from mtnlg_train.layers.cuda.dropout import is_kept
 from mtnlg_train.layers.dropout import HEAD_STEP, Mask
 
-_HEAD_STEP, _LOG2_E = tl.constexpr(HEAD_STEP), tl.constexpr(1.4426950408889634)
-_NO_WINDOW = 2**30
+_HEAD_STEP = tl.constexpr(HEAD_STEP)
 _VARYING = ["tiles", "window", "site", "threshold"]  # Or Triton would compile for each kind of value.
 
 
@@ -82,10 +81,8 @@ class FlashAttention(torch.autograd.Function):
 def _launch(
     kernel: Any, tensors: list[torch.Tensor], spec: AttentionSpec, documents: Documents, mask: Mask | None
 ) -> None:
-    # Triton's shapes are powers of two: a head of 152 or 160 is 128 + 32, where padding would make it 256.
     size, query = spec.head_size, tensors[0]
-    main = max(16, 1 << size.bit_length() - 1)
-    rest = max(16, triton.next_power_of_2(size - main)) if size > main else 0
+    main, rest = head_parts(size)
     tiling = _tilings(main + rest, query.dtype)[(_output, _query_grads, _key_grads).index(kernel)]
     tiles = triton.cdiv(documents.longest, tiling.own)
     slopes = slope_tensor(spec.alibi_slopes, query.device) if spec.alibi_slopes else None
@@ -93,7 +90,7 @@ def _launch(
     # Strides are constants: of an argument, Triton would know only whether it is a multiple of 16.
     kernel[len(documents.offsets) * tiles, spec.kv_heads if kernel is _key_grads else spec.heads](
         *tensors, *(x.stride(0) for x in tensors[:3]), documents.bounds, documents.offsets, tiles,
-        spec.scale, min(spec.window or _NO_WINDOW, _NO_WINDOW), slopes, *dropout,
+        spec.scale, window_size(spec.window), slopes, *dropout,
         HEADS=spec.heads, GROUP=spec.heads // spec.kv_heads, CAUSAL=documents.causal, SIZE=size, MAIN=main, REST=rest,
         OWN=tiling.own, STEP=tiling.step, num_warps=tiling.warps, num_stages=2,
         maxnreg=tiling.registers,
@@ -163,9 +160,9 @@ def _scores(
     slopes: tl.tensor, head: tl.tensor, CAUSAL: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """To base 2, and masked. `queries` and `keys` are positions in the document."""
-    scores = products * (scale * _LOG2_E)
+    scores = products * (scale * LOG2_E)
     if slopes is not None:
-        scores += (keys.to(tl.float32) - queries.to(tl.float32)) * (tl.load(slopes + head) * _LOG2_E)
+        scores += (keys.to(tl.float32) - queries.to(tl.float32)) * (tl.load(slopes + head) * LOG2_E)
     # As an unsigned number, the distance to a later key is beyond any window.
     visible = (queries - keys).to(tl.uint32) < window if CAUSAL else keys < length
     return tl.where(visible, scores, float("-inf"))

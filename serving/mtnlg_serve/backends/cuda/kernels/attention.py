@@ -15,13 +15,11 @@ import triton.language as tl
 from triton.language import target_info
 
 from mtnlg.model.attention import AttentionSpec, slope_tensor
-from mtnlg.native.triton_common import INTERPRETED, dot
+from mtnlg.native.triton_common import INTERPRETED, LOG2_E, dot, head_parts, window_size
 from mtnlg_serve.backends.base import KV_BLOCK_SIZE
 
 MAX_SPLITS = 64
 _KV_BLOCK = tl.constexpr(KV_BLOCK_SIZE)
-_LOG2_E = tl.constexpr(1.4426950408889634)
-_NO_WINDOW = 2**30
 _FP32_DEPTH = tl.constexpr(64 if INTERPRETED else 16)  # The interpreter has no registers, and slow loops.
 
 
@@ -55,15 +53,13 @@ def attend(
     size, group, output = spec.head_size, spec.heads // spec.kv_heads, query.new_empty(query.shape)
     parts = query.new_empty(tiles.num_split, spec.kv_heads, tiles.rows, size, dtype=torch.float32)
     lse = parts.new_empty(parts.shape[:3])
-    # Triton's shapes are powers of two: a head of 152 or 160 is 128 + 32, where padding would make it 256.
-    main = max(16, 1 << size.bit_length() - 1)
-    rest = max(16, triton.next_power_of_2(size - main)) if size > main else 0
-    window = min(spec.window or _NO_WINDOW, _NO_WINDOW)
+    main, rest = head_parts(size)
+    window = window_size(spec.window)
     slopes = slope_tensor(spec.alibi_slopes, query.device) if spec.alibi_slopes else None
     _attend[(len(tiles.query_starts) * spec.kv_heads,)](
         query, keys, values, output, parts, lse, positions, tiles.query_starts, tiles.lengths, tiles.table_starts,
         tiles.blocks, tiles.seq_lengths, tiles.split_numbers, tiles.split_counts, slopes, bias,
-        *query.stride()[:2], spec.scale * _LOG2_E.value, window, 0 if bias is None else bias.shape[1],
+        *query.stride()[:2], spec.scale * LOG2_E.value, window, 0 if bias is None else bias.shape[1],
         KV_HEADS=spec.kv_heads, GROUP=group, SIZE=size, MAIN=main, REST=rest, ROWS=tiles.rows,
         num_warps=8 if tiles.rows * (main + rest) * query.element_size() > 64 * 320 else 4, num_stages=2,
         maxnreg=255,  # Otherwise ptxas may spill a few, to fit one more program on a multiprocessor.
@@ -132,7 +128,7 @@ def _attend(
         query_rest = _load_features(queries, valid, MAIN, REST, SIZE)
         acc_rest = tl.zeros((ROWS, REST), tl.float32)
     if slopes is not None:
-        slope = tl.load(slopes + heads)[:, None] * _LOG2_E
+        slope = tl.load(slopes + heads)[:, None] * LOG2_E
 
     if blocks is None:
         begin, end, splits = 0, tl.load(seq_lengths + tile).to(tl.int32), 1
@@ -169,7 +165,7 @@ def _attend(
             scores -= slope * distance.to(tl.float32)
         if bias is not None:
             middles = bias + heads[:, None] * bias_width + bias_width // 2
-            scores += tl.load(middles + distance, valid[:, None] & visible, other=0.0) * _LOG2_E
+            scores += tl.load(middles + distance, valid[:, None] & visible, other=0.0) * LOG2_E
         scores = tl.where(visible, scores, float("-inf"))
         new_max = tl.maximum(row_max, tl.max(scores, 1))
         weights, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
